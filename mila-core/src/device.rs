@@ -1,0 +1,84 @@
+//! Where tensors live and operations run.
+
+use std::fmt;
+use std::sync::Arc;
+
+use anyhow::Result;
+
+use crate::buffer::Allocation;
+use crate::ops::Factories;
+use crate::{DType, Packed, Tensor};
+
+/// A place to keep tensors and run operations, such as the CPU. Clones are handles to the same device.
+#[derive(Clone)]
+pub struct Device(Arc<dyn Backend>);
+
+/// Memory and whole-tensor basics. [`Tensor`] checks dtypes and sizes before it calls these.
+///
+/// # Safety
+///
+/// `is_host` may be true only if the host can dereference what `allocate` returns.
+pub unsafe trait Backend: Factories + Send + Sync {
+    /// As `--device` spells it.
+    fn name(&self) -> &str;
+    /// Whether tensors are in host memory.
+    fn is_host(&self) -> bool;
+    /// The type of activations beside weights stored as `weights`.
+    fn arithmetic(&self, weights: DType) -> DType;
+    /// Zeroed memory.
+    fn allocate(&self, bytes: usize) -> Result<Arc<dyn Allocation>>;
+    /// Copies `bytes` to the start of `target`.
+    fn upload(&self, bytes: &[u8], target: &mut Tensor) -> Result<()>;
+    /// Fills `bytes` from the start of `source`, waiting for the device.
+    fn download(&self, source: &Tensor, bytes: &mut [u8]) -> Result<()>;
+    /// Copies `source` to the start of `target`.
+    fn copy(&self, source: &Tensor, target: &mut Tensor) -> Result<()>;
+    /// Sets every byte of `target`.
+    fn fill(&self, target: &mut Tensor, byte: u8) -> Result<()>;
+    /// `target = keep * target + scale * source`. With `keep` zero, `target` is not read.
+    fn blend(&self, target: &mut Tensor, keep: f64, source: Option<(&Tensor, f64)>) -> Result<()>;
+    /// The fastest form of `[.., outputs, inputs]` matrices for inference, if it is not the dense one.
+    fn pack(&self, matrices: &Tensor) -> Result<Option<Arc<dyn Packed>>>;
+}
+
+impl Device {
+    #[doc(hidden)]
+    pub fn from_backend(backend: impl Backend + 'static) -> Self {
+        Self(Arc::new(backend))
+    }
+
+    #[doc(hidden)]
+    pub fn backend(&self) -> &dyn Backend {
+        &*self.0
+    }
+
+    /// `cpu`, or `cuda:N`.
+    pub fn name(&self) -> &str {
+        self.0.name()
+    }
+
+    /// Whether a tensor of `other` can be used here as it is. All CPU devices share the host's memory.
+    pub fn shares_memory_with(&self, other: &Device) -> bool {
+        self == other || (self.0.is_host() && other.0.is_host())
+    }
+}
+
+impl PartialEq for Device {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
+impl Eq for Device {}
+
+impl fmt::Display for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.name())
+    }
+}
+
+impl fmt::Debug for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}

@@ -1,0 +1,37 @@
+//! Tensors, devices, operation traits and the workspace planner of mila.
+//!
+//! Use these through the `mila` crate. Hidden items only join mila's own crates and may change.
+
+mod buffer;
+mod cache;
+mod device;
+mod dtype;
+mod random;
+mod shape;
+mod tensor;
+mod weights;
+mod workspace;
+
+#[doc(hidden)]
+pub mod ops;
+
+pub use anyhow::{Error, Result};
+pub use cache::{CacheLayout, KvCache, Position};
+pub use device::Device;
+pub use dtype::{DType, Element};
+pub use half::{bf16, f16};
+pub use ops::{Function, OperationInfo, OperationKind};
+pub use random::Random;
+pub use shape::Shape;
+pub use tensor::{Gradient, Tensor};
+pub use weights::{Packed, Weights};
+pub use workspace::{Mode, Slot};
+
+/// What a back end implements and builds on.
+#[doc(hidden)]
+pub mod backend {
+    pub use crate::buffer::{Allocation, HostMemory};
+    pub use crate::cache::{CacheView, PAGE};
+    pub use crate::device::Backend;
+    pub use crate::workspace::Workspace;
+}

@@ -1,0 +1,102 @@
+//! Causal attention and rotary positions. A row of `qkv` holds every query head, then the keys, then the values.
+
+use anyhow::Result;
+
+use super::{Factories, Made, OperationKind, Positions, Spec, Workspace, map_sequences};
+use crate::cache::CacheView;
+use crate::{Shape, Tensor};
+
+/// `softmax(scale * q k^T) v` over earlier tokens. Query head `h` uses key head `h / (heads / kv_heads)`.
+#[derive(Clone, Copy, Debug)]
+#[allow(missing_docs)]
+pub struct AttentionSpec {
+    pub heads: usize,
+    pub kv_heads: usize,
+    pub head_size: usize,
+    /// A token sees this many, itself included.
+    pub window: Option<usize>,
+    pub scale: f64,
+}
+
+impl AttentionSpec {
+    /// The columns of all query heads, and of the output.
+    pub fn query_width(&self) -> usize {
+        self.heads * self.head_size
+    }
+
+    /// The columns of the keys, and of the values.
+    pub fn key_width(&self) -> usize {
+        self.kv_heads * self.head_size
+    }
+
+    /// The columns of `qkv`.
+    pub fn qkv_width(&self) -> usize {
+        self.query_width() + 2 * self.key_width()
+    }
+}
+
+/// It saves a log-sum-exp for each row and head, never the scores.
+pub trait AttentionOp: Send {
+    /// Whole sequences from position 0.
+    fn forward(&mut self, qkv: &Tensor, output: &mut Tensor) -> Result<()>;
+    /// Overwrites `qkv_grad`.
+    fn backward(
+        &mut self,
+        qkv: &Tensor,
+        output: &Tensor,
+        output_grad: &Tensor,
+        qkv_grad: &mut Tensor,
+    ) -> Result<()>;
+    /// Appends the rows' keys and values to the cache, and attends to it.
+    fn decode(&mut self, qkv: &Tensor, cache: CacheView<'_>, output: &mut Tensor) -> Result<()>;
+}
+
+impl Spec for AttentionSpec {
+    type Op = dyn AttentionOp;
+
+    fn kind(&self) -> OperationKind {
+        OperationKind::Attention
+    }
+
+    fn output(&self, input: Shape) -> Result<Shape> {
+        map_sequences(input, self.qkv_width(), self.query_width())
+    }
+
+    fn make(&self, device: &dyn Factories, input: Shape, workspace: &mut Workspace) -> Made<Self::Op> {
+        device.attention(self, input, workspace)
+    }
+}
+
+/// Turns the pair `(i, i + size / 2)` of each head by `position * frequencies[i]`.
+#[derive(Clone, Debug)]
+pub struct RopeSpec {
+    /// Radians for each position, one for each pair.
+    pub frequencies: Vec<f64>,
+    /// The heads at the start of a row that turn: the queries and the keys.
+    pub heads: usize,
+    /// The columns of a row.
+    pub stride: usize,
+}
+
+/// In place. Angles are taken in f64, whatever the dtype.
+#[allow(missing_docs)]
+pub trait RopeOp: Send {
+    fn forward(&mut self, qkv: &mut Tensor, positions: Positions<'_>) -> Result<()>;
+    fn backward(&mut self, qkv_grad: &mut Tensor) -> Result<()>;
+}
+
+impl Spec for RopeSpec {
+    type Op = dyn RopeOp;
+
+    fn kind(&self) -> OperationKind {
+        OperationKind::Rope
+    }
+
+    fn output(&self, input: Shape) -> Result<Shape> {
+        map_sequences(input, self.stride, self.stride)
+    }
+
+    fn make(&self, device: &dyn Factories, input: Shape, workspace: &mut Workspace) -> Made<Self::Op> {
+        device.rope(self, input, workspace)
+    }
+}

@@ -1,0 +1,164 @@
+//! The cell in which a component keeps its operation, and the checks that every call passes.
+
+use anyhow::{Context, Result, anyhow, ensure};
+
+use super::{Factories, Made};
+use crate::workspace::Workspace;
+use crate::{DType, Device, Mode, Shape, Tensor};
+
+/// A family of operations.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+#[allow(missing_docs)]
+pub enum OperationKind {
+    Activation,
+    Attention,
+    Dropout,
+    Embedding,
+    Experts,
+    HeadLoss,
+    LayerNorm,
+    Linear,
+    Lpe,
+    Optimizer,
+    RmsNorm,
+    Rope,
+    Router,
+}
+
+/// What a built operation says of itself.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct OperationInfo {
+    /// The device, the kernels' instruction set and the kind, as in `cpu/avx2/Linear`.
+    pub name: String,
+    /// Its family.
+    pub kind: OperationKind,
+    /// Where it runs.
+    pub device: Device,
+    /// The type of its activations.
+    pub dtype: DType,
+    /// The tables, saved values and scratch that it reserved. Parameters are not its own.
+    pub state_bytes: usize,
+    /// What it was built for.
+    pub mode: Mode,
+}
+
+/// The settings of an operation, with its shape rule.
+pub trait Spec: Clone {
+    /// The trait that a back end implements for it.
+    type Op: ?Sized;
+    /// The family.
+    fn kind(&self) -> OperationKind;
+    /// The shape rule.
+    fn output(&self, input: Shape) -> Result<Shape>;
+    /// Calls the family's factory.
+    fn make(&self, device: &dyn Factories, input: Shape, workspace: &mut Workspace) -> Made<Self::Op>;
+}
+
+/// A spec and, once built, the device's operation for it. A clone is not built.
+pub struct Op<S: Spec> {
+    /// The settings. Changes count from the next build.
+    pub spec: S,
+    built: Option<Built<S::Op>>,
+}
+
+struct Built<K: ?Sized> {
+    op: Box<K>,
+    capacity: Shape,
+    info: OperationInfo,
+}
+
+impl<S: Spec> Op<S> {
+    /// Not yet built.
+    pub fn new(spec: S) -> Self {
+        Self { spec, built: None }
+    }
+
+    /// Builds for inputs up to `input`, and gives the output's shape.
+    pub fn build(&mut self, input: Shape, workspace: &mut Workspace) -> Result<Shape> {
+        self.built = None;
+        let (kind, device) = (self.spec.kind(), workspace.device().clone());
+        let output = self.spec.output(input).with_context(|| format!("{kind:?}"))?;
+        ensure!(input.elements() > 0, "{kind:?}: can't build for the empty shape {input}");
+        let before = workspace.requested_bytes();
+        workspace.enter();
+        let op = self.spec.make(device.backend(), input, workspace);
+        workspace.leave();
+        let info = OperationInfo {
+            name: format!("{device}/{}/{kind:?}", device.backend().flavour()),
+            kind,
+            device,
+            dtype: workspace.dtype(),
+            state_bytes: workspace.requested_bytes() - before,
+            mode: workspace.mode(),
+        };
+        self.built = Some(Built { op: op?, capacity: input, info });
+        Ok(output)
+    }
+
+    /// The report of a built operation.
+    pub fn info(&self) -> Option<&OperationInfo> {
+        self.built.as_ref().map(|built| &built.info)
+    }
+
+    /// The operation, with no input to check.
+    pub fn get(&mut self) -> Result<&mut S::Op> {
+        let kind = self.spec.kind();
+        Ok(&mut self.built.as_mut().ok_or_else(|| not_built(kind))?.op)
+    }
+
+    /// Checks `input` against the build, and gives the operation and its output's shape.
+    pub fn ready(&mut self, input: &Tensor) -> Result<(&mut S::Op, Shape)> {
+        let (kind, shape) = (self.spec.kind(), input.shape());
+        let Built { op, capacity, info } = self.built.as_mut().ok_or_else(|| not_built(kind))?;
+        let output = self.spec.output(shape).with_context(|| format!("{kind:?}"))?;
+        ensure!(shape.elements() > 0, "{kind:?}: the input {shape} is empty");
+        ensure!(shape.elements() <= capacity.elements(), too_large(kind, shape, *capacity));
+        let (here, there) = (&info.device, input.device());
+        ensure!(here.shares_memory_with(there), "{kind:?}: built on {here}, but the input is on {there}");
+        Ok((op, output))
+    }
+
+    /// Like `ready`, and fits `output` for a forward pass.
+    pub fn forward(&mut self, input: &Tensor, output: &mut Tensor) -> Result<&mut S::Op> {
+        let (op, shape) = self.ready(input)?;
+        output.fit(shape)?;
+        Ok(op)
+    }
+
+    /// Like `ready`, and checks the mode and `output_grad` for a backward pass.
+    pub fn backward(&mut self, input: &Tensor, output_grad: &Tensor) -> Result<&mut S::Op> {
+        let (kind, evaluating) =
+            (self.spec.kind(), self.info().is_some_and(|info| info.mode != Mode::Training));
+        ensure!(!evaluating, "{kind:?}: built for evaluation; build for training to call `backward`");
+        let (op, shape) = self.ready(input)?;
+        output_grad.expect_shape("an output gradient", shape).with_context(|| format!("{kind:?}"))?;
+        Ok(op)
+    }
+
+    /// For whole sequences: the batch and the sequence must each be within the build.
+    pub fn expect_sequences(&self, input: &Tensor) -> Result<()> {
+        let (kind, shape) = (self.spec.kind(), input.shape());
+        let capacity = self.built.as_ref().ok_or_else(|| not_built(kind))?.capacity;
+        let within = shape.iter().zip(&*capacity).take(2).all(|(got, most)| got <= most);
+        ensure!(within || shape.len() != capacity.len(), too_large(kind, shape, capacity));
+        Ok(())
+    }
+}
+
+fn not_built(kind: OperationKind) -> anyhow::Error {
+    anyhow!("{kind:?}: not built; call `build` with the largest input shape first")
+}
+
+fn too_large(kind: OperationKind, shape: Shape, capacity: Shape) -> anyhow::Error {
+    anyhow!(
+        "{kind:?}: the input {shape} is larger than the {capacity} it was built for; build again with more room"
+    )
+}
+
+impl<S: Spec> Clone for Op<S> {
+    fn clone(&self) -> Self {
+        Self::new(self.spec.clone())
+    }
+}

@@ -1,0 +1,62 @@
+//! Looking up rows of a table.
+
+use anyhow::{Result, bail};
+
+use super::{Factories, Made, OperationKind, Spec, Workspace};
+use crate::{Shape, Tensor, Weights};
+
+/// The position of each row of `[batch, sequence, ..]`.
+#[derive(Clone, Copy)]
+pub enum Positions<'a> {
+    /// Every sequence counts up from here.
+    From(usize),
+    /// One i32 for each row.
+    Rows(&'a Tensor),
+}
+
+/// Ids `[batch, sequence]` give `[batch, sequence, width]`.
+#[derive(Clone, Debug)]
+pub struct EmbeddingSpec {
+    /// The rows of the position table, if there is one.
+    pub context: Option<usize>,
+    /// The columns of both.
+    pub width: usize,
+}
+
+/// `tokens[id] + places[position]`. An id or a position out of range is an error.
+pub trait EmbeddingOp: Send {
+    /// `tokens` is `[vocab, width]` and `places` is `[context, width]`.
+    fn forward(
+        &mut self,
+        ids: &Tensor,
+        tokens: &Weights,
+        places: Option<(&Weights, Positions<'_>)>,
+        output: &mut Tensor,
+    ) -> Result<()>;
+
+    /// Adds into both tables' gradients, for sequences that start at position 0.
+    fn backward(
+        &mut self,
+        ids: &Tensor,
+        output_grad: &Tensor,
+        tokens_grad: &mut Tensor,
+        places_grad: Option<&mut Tensor>,
+    ) -> Result<()>;
+}
+
+impl Spec for EmbeddingSpec {
+    type Op = dyn EmbeddingOp;
+
+    fn kind(&self) -> OperationKind {
+        if self.context.is_some() { OperationKind::Lpe } else { OperationKind::Embedding }
+    }
+
+    fn output(&self, input: Shape) -> Result<Shape> {
+        let [batch, sequence] = *input else { bail!("expected ids of shape [batch, sequence], got {input}") };
+        Ok([batch, sequence, self.width].into())
+    }
+
+    fn make(&self, device: &dyn Factories, input: Shape, workspace: &mut Workspace) -> Made<Self::Op> {
+        device.embedding(self, input, workspace)
+    }
+}

@@ -1,0 +1,73 @@
+//! Products with a weight matrix.
+
+use anyhow::Result;
+
+use super::{ActivationSpec, Factories, Made, OperationKind, Spec, Workspace, map_width};
+use crate::{Gradient, Shape, Tensor, Weights};
+
+/// `input * weight^T + bias`, with `weight` of `[outputs, inputs]`.
+#[derive(Clone, Debug)]
+pub struct LinearSpec {
+    /// The input's width.
+    pub inputs: usize,
+    /// The output's width.
+    pub outputs: usize,
+}
+
+/// What is done to the product while it is still in the cache.
+pub enum Epilogue<'a> {
+    /// Nothing.
+    None,
+    /// Add a tensor of the output's shape.
+    Residual(&'a Tensor),
+    /// Also write the activated output to this tensor, which is fitted already.
+    Activate(ActivationSpec, &'a mut Tensor),
+}
+
+/// Where a backward pass writes.
+pub struct LinearGrads<'a> {
+    /// `[outputs, inputs]`
+    pub weight: &'a mut Tensor,
+    /// `[outputs]`
+    pub bias: Option<&'a mut Tensor>,
+    /// The input's gradient, or with `through` that of the tensor there, which must be overwritten.
+    pub input: Gradient<'a>,
+    /// The activation that made the input, and what it was given: carry the gradient through it too.
+    pub through: Option<(ActivationSpec, &'a Tensor)>,
+}
+
+#[allow(missing_docs)]
+pub trait LinearOp: Send {
+    fn forward(
+        &mut self,
+        input: &Tensor,
+        weight: &Weights,
+        bias: Option<&Tensor>,
+        epilogue: Epilogue<'_>,
+        output: &mut Tensor,
+    ) -> Result<()>;
+
+    fn backward(
+        &mut self,
+        input: &Tensor,
+        weight: &Tensor,
+        output_grad: &Tensor,
+        grads: LinearGrads<'_>,
+    ) -> Result<()>;
+}
+
+impl Spec for LinearSpec {
+    type Op = dyn LinearOp;
+
+    fn kind(&self) -> OperationKind {
+        OperationKind::Linear
+    }
+
+    fn output(&self, input: Shape) -> Result<Shape> {
+        map_width(input, self.inputs, self.outputs)
+    }
+
+    fn make(&self, device: &dyn Factories, input: Shape, workspace: &mut Workspace) -> Made<Self::Op> {
+        device.linear(self, input, workspace)
+    }
+}

@@ -1,0 +1,87 @@
+//! The operations that a back end provides, one family a file: a spec, its shape rule and a trait.
+//!
+//! Operations borrow weights and gradients on each call, add into parameter gradients, and never
+//! allocate or read back. Callers fit outputs first. `rows` stands for all dimensions but the last.
+
+mod attention;
+mod built;
+mod embedding;
+mod linear;
+mod loss;
+mod moe;
+mod norm;
+mod optimizer;
+mod pointwise;
+
+pub use attention::{AttentionOp, AttentionSpec, RopeOp, RopeSpec};
+pub use built::{Op, OperationInfo, OperationKind, Spec};
+pub use embedding::{EmbeddingOp, EmbeddingSpec, Positions};
+pub use linear::{Epilogue, LinearGrads, LinearOp, LinearSpec};
+pub use loss::{HeadGrads, HeadOp, HeadSpec};
+pub use moe::{AuxLoss, ExpertGrads, ExpertsOp, ExpertsSpec, RouterOp, RouterSpec, Routing};
+pub use norm::{Affine, NormOp, NormSpec};
+pub use optimizer::{OptimizerOp, OptimizerSpec, Rule, Step, Trainable, Trainables};
+pub use pointwise::{ActivationOp, ActivationSpec, DropoutOp, DropoutSpec, Function};
+
+use anyhow::{Result, ensure};
+
+use crate::Shape;
+use crate::workspace::Workspace;
+
+/// What a factory gives.
+pub type Made<T> = Result<Box<T>>;
+
+/// One factory for each family, so that a missing operation is a compile error. Each gets the largest
+/// input that it will see, reserves its memory in the workspace, and picks its kernels.
+#[allow(missing_docs)]
+pub trait Factories {
+    /// What the kernels are written for, such as `avx2`.
+    fn flavour(&self) -> &str;
+
+    fn activation(
+        &self,
+        spec: &ActivationSpec,
+        input: Shape,
+        workspace: &mut Workspace,
+    ) -> Made<dyn ActivationOp>;
+    fn attention(
+        &self,
+        spec: &AttentionSpec,
+        input: Shape,
+        workspace: &mut Workspace,
+    ) -> Made<dyn AttentionOp>;
+    fn dropout(&self, spec: &DropoutSpec, input: Shape, workspace: &mut Workspace) -> Made<dyn DropoutOp>;
+    fn embedding(
+        &self,
+        spec: &EmbeddingSpec,
+        input: Shape,
+        workspace: &mut Workspace,
+    ) -> Made<dyn EmbeddingOp>;
+    fn experts(&self, spec: &ExpertsSpec, input: Shape, workspace: &mut Workspace) -> Made<dyn ExpertsOp>;
+    fn head(&self, spec: &HeadSpec, input: Shape, workspace: &mut Workspace) -> Made<dyn HeadOp>;
+    fn linear(&self, spec: &LinearSpec, input: Shape, workspace: &mut Workspace) -> Made<dyn LinearOp>;
+    fn norm(&self, spec: &NormSpec, input: Shape, workspace: &mut Workspace) -> Made<dyn NormOp>;
+    fn optimizer(
+        &self,
+        spec: &OptimizerSpec,
+        input: Shape,
+        workspace: &mut Workspace,
+    ) -> Made<dyn OptimizerOp>;
+    fn rope(&self, spec: &RopeSpec, input: Shape, workspace: &mut Workspace) -> Made<dyn RopeOp>;
+    fn router(&self, spec: &RouterSpec, input: Shape, workspace: &mut Workspace) -> Made<dyn RouterOp>;
+}
+
+/// The rule of an operation on rows: `[.., from]` gives `[.., to]`.
+fn map_width(input: Shape, from: usize, to: usize) -> Result<Shape> {
+    ensure!(
+        !input.is_empty() && input.width() == from,
+        "expected an input of shape [.., {from}], got {input}"
+    );
+    Ok(input.with_width(to))
+}
+
+/// The rule of an operation on sequences: `[batch, sequence, from]` gives `[batch, sequence, to]`.
+fn map_sequences(input: Shape, from: usize, to: usize) -> Result<Shape> {
+    ensure!(input.len() == 3, "expected an input of shape [batch, sequence, width], got {input}");
+    map_width(input, from, to)
+}

@@ -1,0 +1,57 @@
+//! LayerNorm and RMSNorm.
+
+use anyhow::Result;
+
+use super::{Factories, Made, OperationKind, Spec, Workspace, map_width};
+use crate::{Gradient, Shape, Tensor};
+
+/// Normalises `groups` runs of `width` columns, from column `offset` of rows that are `stride` wide.
+/// Other columns are left alone. A plain norm has one group; QK-norm has one for each head.
+#[derive(Clone, Copy, Debug)]
+#[allow(missing_docs)]
+pub struct NormSpec {
+    /// LayerNorm subtracts the mean; RMSNorm does not.
+    pub centred: bool,
+    pub epsilon: f64,
+    pub width: usize,
+    pub groups: usize,
+    pub offset: usize,
+    pub stride: usize,
+}
+
+/// A gain and a bias of `[width]`, or their gradients.
+#[allow(missing_docs)]
+pub struct Affine<T> {
+    pub gain: Option<T>,
+    pub bias: Option<T>,
+}
+
+#[allow(missing_docs)]
+pub trait NormOp: Send {
+    fn forward(&mut self, input: &Tensor, affine: Affine<&Tensor>, output: &mut Tensor) -> Result<()>;
+
+    fn backward(
+        &mut self,
+        input: &Tensor,
+        gain: Option<&Tensor>,
+        output_grad: &Tensor,
+        grads: Affine<&mut Tensor>,
+        input_grad: Gradient<'_>,
+    ) -> Result<()>;
+}
+
+impl Spec for NormSpec {
+    type Op = dyn NormOp;
+
+    fn kind(&self) -> OperationKind {
+        if self.centred { OperationKind::LayerNorm } else { OperationKind::RmsNorm }
+    }
+
+    fn output(&self, input: Shape) -> Result<Shape> {
+        map_width(input, self.stride, self.stride)
+    }
+
+    fn make(&self, device: &dyn Factories, input: Shape, workspace: &mut Workspace) -> Made<Self::Op> {
+        device.norm(self, input, workspace)
+    }
+}

@@ -1,0 +1,96 @@
+//! Functions of one element at a time.
+
+use anyhow::Result;
+use serde::{Deserialize, Serialize};
+
+use super::{Factories, Made, OperationKind, Spec, Workspace, map_width};
+use crate::{Gradient, Random, Shape, Tensor};
+
+/// An activation function.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Function {
+    /// `x * Phi(x)`, with the exact normal distribution.
+    Gelu,
+    /// GELU with the tanh approximation, as in GPT-2.
+    GeluTanh,
+    /// `max(x, 0)`
+    Relu,
+    /// `max(x, 0)^2`
+    ReluSquared,
+    /// `x * sigmoid(x)`
+    Silu,
+    /// `1 / (1 + exp(-x))`
+    Sigmoid,
+    /// The hyperbolic tangent.
+    Tanh,
+}
+
+/// `f(x)`; or, gated, `[gate | up]` gives `f(gate) * up` at half the width.
+#[derive(Clone, Copy, Debug)]
+pub struct ActivationSpec {
+    /// `f`
+    pub function: Function,
+    /// Whether the input holds a gate and what it gates.
+    pub gated: bool,
+}
+
+impl ActivationSpec {
+    /// The input's columns for each column of the output.
+    pub fn fan(&self) -> usize {
+        1 + usize::from(self.gated)
+    }
+}
+
+#[allow(missing_docs)]
+pub trait ActivationOp: Send {
+    fn forward(&mut self, input: &Tensor, output: &mut Tensor) -> Result<()>;
+    fn backward(&mut self, input: &Tensor, output_grad: &Tensor, input_grad: Gradient<'_>) -> Result<()>;
+}
+
+impl Spec for ActivationSpec {
+    type Op = dyn ActivationOp;
+
+    fn kind(&self) -> OperationKind {
+        OperationKind::Activation
+    }
+
+    fn output(&self, input: Shape) -> Result<Shape> {
+        let width = input.width() / self.fan();
+        map_width(input, width * self.fan(), width)
+    }
+
+    fn make(&self, device: &dyn Factories, input: Shape, workspace: &mut Workspace) -> Made<Self::Op> {
+        device.activation(self, input, workspace)
+    }
+}
+
+/// Zeroes elements at random and scales the rest by `1 / (1 - rate)`.
+#[derive(Clone, Copy, Debug)]
+pub struct DropoutSpec {
+    /// The chance of being zeroed.
+    pub rate: f64,
+}
+
+/// The mask is a function of the counter alone, so the same call is the forward and the backward pass.
+pub trait DropoutOp: Send {
+    /// Element `i` is zeroed if `random.uniform(first + i) < rate`.
+    fn apply(&mut self, input: &Tensor, random: Random, first: u64, output: Gradient<'_>) -> Result<()>;
+}
+
+impl Spec for DropoutSpec {
+    type Op = dyn DropoutOp;
+
+    fn kind(&self) -> OperationKind {
+        OperationKind::Dropout
+    }
+
+    fn output(&self, input: Shape) -> Result<Shape> {
+        Ok(input)
+    }
+
+    fn make(&self, device: &dyn Factories, input: Shape, workspace: &mut Workspace) -> Made<Self::Op> {
+        device.dropout(self, input, workspace)
+    }
+}
