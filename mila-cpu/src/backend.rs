@@ -1,0 +1,173 @@
+//! The CPU as a device.
+
+use std::sync::Arc;
+
+use anyhow::{Context, Result, bail, ensure};
+use mila_core::backend::{Allocation, Backend, HostMemory, Workspace};
+use mila_core::ops::*;
+use mila_core::{DType, Device, Packed, Shape, Tensor};
+
+use crate::engine::{Engine, Runs};
+use crate::gemm::{self, PackedMatrices};
+use crate::pool::Pool;
+use crate::simd::{Portable, Simd, Token, with_simd};
+use crate::{Isa, ops};
+
+/// How to open the CPU.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct CpuOptions {
+    threads: Option<usize>,
+    isa: Option<Isa>,
+}
+
+impl CpuOptions {
+    /// Uses this many threads rather than one for each core. Results do not depend on it.
+    pub fn threads(self, threads: usize) -> Self {
+        Self { threads: Some(threads), ..self }
+    }
+
+    /// Uses this instruction set rather than that in `MILA_ISA` or else the fastest.
+    pub fn isa(self, isa: Isa) -> Self {
+        Self { isa: Some(isa), ..self }
+    }
+
+    /// Starts the threads.
+    pub fn open(self) -> Result<Device> {
+        const MOST_THREADS: usize = 1024;
+        let isa = match (self.isa, std::env::var("MILA_ISA")) {
+            (Some(isa), _) => isa,
+            (None, Ok(name)) if !name.is_empty() => name.parse().context("MILA_ISA")?,
+            _ => Isa::available()[0],
+        };
+        let token = Token::detect(isa)
+            .with_context(|| format!("this machine lacks {isa}; it has {}", Isa::list(&Isa::available())))?;
+        let threads =
+            self.threads.unwrap_or_else(|| std::thread::available_parallelism().map_or(1, usize::from));
+        ensure!(
+            (1..=MOST_THREADS).contains(&threads),
+            "threads must be from 1 to {MOST_THREADS}, got {threads}"
+        );
+        Ok(Device::from_backend(Cpu { isa, token, pool: Arc::new(Pool::new(threads)?) }))
+    }
+}
+
+struct Cpu {
+    isa: Isa,
+    token: Token,
+    pool: Arc<Pool>,
+}
+
+impl Cpu {
+    fn engine<S: Simd>(&self, simd: S) -> Engine<S> {
+        Engine { simd, pool: self.pool.clone() }
+    }
+}
+
+/// Evaluates `$body` with the engine for `$dtype`: the one place where a dtype becomes a type.
+macro_rules! with_engine {
+    ($cpu:expr, $dtype:expr, $engine:ident => $body:expr) => {
+        match $dtype {
+            DType::F32 => with_simd!($cpu.token, simd => {
+                let $engine = $cpu.engine(simd);
+                $body
+            }),
+            DType::F64 => {
+                let $engine = $cpu.engine(Portable::<f64>::new());
+                $body
+            }
+            other => bail!("the CPU computes in f32 or f64, not in {other}"),
+        }
+    };
+}
+
+macro_rules! factories {
+    ($($factory:ident($spec:ty) -> $op:ident: $made:ident;)*) => {$(
+        fn $factory(&self, spec: &$spec, input: Shape, workspace: &mut Workspace) -> Made<dyn $op> {
+            self.pool.reserve(match workspace.dtype() {
+                _ if !workspace.has_storage() => 0,
+                DType::F64 => gemm::scratch_bytes::<f64>(),
+                _ => gemm::scratch_bytes::<f32>(),
+            });
+            with_engine!(self, workspace.dtype(), engine => Ok(Box::new(ops::$made::new(engine, spec, input, workspace)?)))
+        }
+    )*};
+}
+
+impl Factories for Cpu {
+    fn flavour(&self) -> &str {
+        self.isa.name()
+    }
+
+    factories! {
+        activation(ActivationSpec) -> ActivationOp: Activation;
+        attention(AttentionSpec) -> AttentionOp: Attention;
+        dropout(DropoutSpec) -> DropoutOp: Dropout;
+        embedding(EmbeddingSpec) -> EmbeddingOp: Embedding;
+        experts(ExpertsSpec) -> ExpertsOp: Experts;
+        head(HeadSpec) -> HeadOp: Head;
+        linear(LinearSpec) -> LinearOp: Linear;
+        norm(NormSpec) -> NormOp: Norm;
+        optimizer(OptimizerSpec) -> OptimizerOp: Optimizer;
+        rope(RopeSpec) -> RopeOp: Rope;
+        router(RouterSpec) -> RouterOp: Router;
+    }
+}
+
+fn panel<S: Simd>(_: &Engine<S>) -> usize {
+    S::PANEL
+}
+
+// SAFETY: `HostMemory` is the host's.
+unsafe impl Backend for Cpu {
+    fn name(&self) -> &str {
+        "cpu"
+    }
+
+    fn is_host(&self) -> bool {
+        true
+    }
+
+    fn arithmetic(&self, weights: DType) -> DType {
+        if weights == DType::F64 { DType::F64 } else { DType::F32 }
+    }
+
+    fn allocate(&self, bytes: usize) -> Result<Arc<dyn Allocation>> {
+        Ok(Arc::new(HostMemory::new(bytes)?))
+    }
+
+    fn upload(&self, bytes: &[u8], target: &mut Tensor) -> Result<()> {
+        target.as_mut_bytes()?[..bytes.len()].copy_from_slice(bytes);
+        Ok(())
+    }
+
+    fn download(&self, source: &Tensor, bytes: &mut [u8]) -> Result<()> {
+        bytes.copy_from_slice(&source.as_bytes()?[..bytes.len()]);
+        Ok(())
+    }
+
+    fn copy(&self, source: &Tensor, target: &mut Tensor) -> Result<()> {
+        if source.dtype() != DType::F32 {
+            return self.upload(source.as_bytes()?, target);
+        }
+        // Activations are copied by the threads that will use them.
+        let source = source.as_slice::<f32>()?;
+        let mut target = Runs::new(&mut target.as_mut_slice()?[..source.len()]);
+        self.engine(Portable::<f32>::new())
+            .split(&mut target, |(range, run)| run.copy_from_slice(&source[range]));
+        Ok(())
+    }
+
+    fn fill(&self, target: &mut Tensor, byte: u8) -> Result<()> {
+        target.as_mut_bytes()?.fill(byte);
+        Ok(())
+    }
+
+    fn blend(&self, target: &mut Tensor, keep: f64, source: Option<(&Tensor, f64)>) -> Result<()> {
+        with_engine!(self, target.dtype(), engine => ops::blend(&engine, target, keep, source))
+    }
+
+    fn pack(&self, matrices: &Tensor) -> Result<Option<Arc<dyn Packed>>> {
+        let panel = with_engine!(self, self.arithmetic(matrices.dtype()), engine => panel(&engine));
+        Ok(Some(Arc::new(PackedMatrices::new(matrices, panel, &self.pool)?)))
+    }
+}

@@ -1,0 +1,107 @@
+//! Weight matrices kept as panels, for inference.
+
+use anyhow::{Result, ensure};
+use mila_core::{DType, Element, Packed, Shape, Tensor, with_element};
+
+use super::kernel::Panels;
+use crate::matrix::{MatrixMut, piece};
+use crate::pool::Pool;
+use crate::simd::Simd;
+
+/// `[.., outputs, inputs]` stored as `[matrices, panels, inputs, panel]`, in its own dtype. One row of a
+/// product then reads the weights once, in order. The last panel is padded with zeros.
+pub struct PackedMatrices {
+    values: Tensor,
+    shape: Shape,
+    outputs: usize,
+    panel: usize,
+}
+
+impl PackedMatrices {
+    pub fn new(dense: &Tensor, panel: usize, pool: &Pool) -> Result<Self> {
+        let shape = dense.shape();
+        ensure!(shape.len() >= 2 && shape.elements() > 0, "only matrices can be packed, got {shape}");
+        let (outputs, inputs) = (shape[shape.len() - 2], shape.width());
+        let (matrices, panels) = (shape.rows() / outputs, outputs.div_ceil(panel));
+        let mut values = Tensor::zeros([matrices * panels, inputs * panel], dense.dtype(), dense.device())?;
+        with_element!(dense.dtype(), W => {
+            let (from, to) = (dense.as_slice::<W>()?, MatrixMut::<W>::of(&mut values)?);
+            pool.run(to.rows(), &|index, _| {
+                let (first, rows) = (index / panels * outputs, piece(index % panels, panel, outputs));
+                // SAFETY: each task has its own row.
+                let to = unsafe { to.claim(index..index + 1, 0..to.cols()) }.into_row(0);
+                interleave(&from[(first + rows.start) * inputs..(first + rows.end) * inputs], inputs, to);
+            });
+        });
+        Ok(Self { values, shape, outputs, panel })
+    }
+
+    pub fn shape(&self) -> Shape {
+        self.shape
+    }
+
+    pub fn dtype(&self) -> DType {
+        self.values.dtype()
+    }
+
+    pub fn panel(&self) -> usize {
+        self.panel
+    }
+
+    /// Everything from the given input of the panel that holds `output` of `matrix`.
+    fn tail<W: Element>(&self, matrix: usize, output: usize, input: usize) -> &[W] {
+        let panel = matrix * self.outputs.div_ceil(self.panel) + output / self.panel;
+        let values = self.values.as_slice().expect("callers match on `dtype`");
+        &values[(panel * self.shape.width() + input) * self.panel..]
+    }
+
+    /// A block of one matrix's transpose. `outputs` starts at a panel.
+    pub fn panels<S: Simd, W: Element>(
+        &self,
+        matrix: usize,
+        inputs: std::ops::Range<usize>,
+        outputs: std::ops::Range<usize>,
+    ) -> Panels<'_, W> {
+        let values = self.tail(matrix, outputs.start, inputs.start);
+        Panels::packed::<S>(values, inputs.len(), outputs.len(), self.shape.width() * self.panel)
+    }
+
+    /// One row of the dense form, counted through all matrices.
+    pub fn row<W: Element>(&self, row: usize) -> impl Iterator<Item = W> {
+        let (matrix, output) = (row / self.outputs, row % self.outputs);
+        self.tail(matrix, output, 0)[output % self.panel..]
+            .iter()
+            .copied()
+            .step_by(self.panel)
+            .take(self.shape.width())
+    }
+}
+
+/// Writes `[rows, inputs]` as `[inputs, panel]`, in blocks that stay in the first cache.
+fn interleave<W: Element>(rows: &[W], inputs: usize, to: &mut [W]) {
+    const BLOCK: usize = 32;
+    let panel = to.len() / inputs;
+    for (block, to) in to.chunks_mut(BLOCK * panel).enumerate() {
+        for (lane, row) in rows.chunks_exact(inputs).enumerate() {
+            for (to, &value) in to.chunks_exact_mut(panel).zip(&row[block * BLOCK..]) {
+                to[lane] = value;
+            }
+        }
+    }
+}
+
+impl Packed for PackedMatrices {
+    fn unpack(&self) -> Result<Tensor> {
+        let mut dense = Tensor::zeros(self.shape, self.dtype(), self.values.device())?;
+        with_element!(self.dtype(), W => {
+            for (row, to) in dense.as_mut_slice::<W>()?.chunks_exact_mut(self.shape.width()).enumerate() {
+                to.iter_mut().zip(self.row(row)).for_each(|(to, value)| *to = value);
+            }
+        });
+        Ok(dense)
+    }
+
+    fn bytes(&self) -> usize {
+        self.values.bytes()
+    }
+}

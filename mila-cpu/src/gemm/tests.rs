@@ -1,0 +1,76 @@
+use std::sync::Arc;
+
+use mila_core::{Packed, Random, Tensor};
+
+use super::*;
+use crate::pool::Pool;
+use crate::simd::{Token, with_simd};
+use crate::{CpuOptions, Isa};
+
+fn engine<S: Simd>(simd: S, threads: usize) -> Engine<S> {
+    let pool = Arc::new(Pool::new(threads).unwrap());
+    pool.reserve(scratch_bytes::<S::T>());
+    Engine { simd, pool }
+}
+
+/// Multiples of 1/64 below 1: exact in every storage type.
+fn values(random: Random, len: usize) -> Vec<f32> {
+    (0..len as u64).map(|i| (random.below(i, 127) as f32 - 63.0) / 64.0).collect()
+}
+
+fn view(values: &[f32], rows: usize, cols: usize, transposed: bool) -> Matrix<'_, f32> {
+    if transposed { Matrix::new(values, cols, rows).transposed() } else { Matrix::new(values, rows, cols) }
+}
+
+/// Every sum of these values is exact, so the naive twin must be matched to the bit.
+fn check_against_naive<S: Simd<T = f32>>(simd: S) {
+    let device = CpuOptions::default().threads(1).open().unwrap();
+    let engines = [engine(simd, 1), engine(simd, 5)];
+    for case in 0..120 {
+        let random = Random::new(case);
+        let size = |axis, large| 1 + random.below(axis, if case % 4 == axis { large } else { 70 }) as usize;
+        let (rows, cols, depth) = (size(0, 500), size(1, 1200), size(2, 900));
+        let (flip_a, flip_b, add) = (random.below(3, 2) == 1, random.below(4, 2) == 1, random.below(5, 3));
+        let (a, b) = (values(random.fork(1), rows * depth), values(random.fork(2), depth * cols));
+        let (before, bias) = (values(random.fork(3), rows * cols), values(random.fork(4), cols));
+        let expected: Vec<f32> = (0..rows * cols)
+            .map(|at| {
+                let (i, j) = (at / cols, at % cols);
+                let term = |k: usize| {
+                    a[if flip_a { k * rows + i } else { i * depth + k }]
+                        * b[if flip_b { j * depth + k } else { k * cols + j }]
+                };
+                (0..depth).map(term).sum::<f32>() + [0.0, before[at], bias[j]][add as usize] + at as f32 % 3.0
+            })
+            .collect();
+
+        let engine = &engines[case as usize % 3 % 2];
+        let dtype = [DType::F32, DType::BF16, DType::F16][random.below(6, 3) as usize];
+        let dense = Tensor::from_slice(&b, [cols, depth], &device).unwrap().to(&device, dtype).unwrap();
+        let packed = PackedMatrices::new(&dense, S::PANEL, &engine.pool).unwrap();
+        assert_eq!(packed.unpack().unwrap().as_bytes().unwrap(), dense.as_bytes().unwrap());
+        let rights = [Right::Dense(view(&b, depth, cols, flip_b)), Right::Packed(&packed, 0)];
+        for &b in &rights[..1 + usize::from(flip_b)] {
+            let addend =
+                [Addend::Zero, Addend::Output, Addend::Matrix(Matrix::repeat(&bias, rows))][add as usize];
+            let mut c = before.clone();
+            let finish =
+                |block_rows: Range<usize>, block_cols: Range<usize>, mut block: MatrixMut<'_, f32>| {
+                    for (within, i) in block_rows.enumerate() {
+                        let row = block.row(within).iter_mut().zip(block_cols.clone());
+                        row.for_each(|(value, j)| *value += (i * cols + j) as f32 % 3.0);
+                    }
+                };
+            let product = Product { a: view(&a, rows, depth, flip_a), b, addend };
+            engine.product(product, MatrixMut::new(&mut c, rows, cols), Some(&finish));
+            assert!(c == expected, "case {case}: {rows} x {cols} x {depth}");
+        }
+    }
+}
+
+#[test]
+fn products_equal_their_naive_twin_on_every_instruction_set() {
+    for isa in Isa::available() {
+        with_simd!(Token::detect(isa).unwrap(), simd => check_against_naive(simd));
+    }
+}

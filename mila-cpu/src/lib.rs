@@ -1,0 +1,16 @@
+//! The SIMD CPU back end of mila. Use it through the `mila` crate.
+//!
+//! Kernels are written once against [`simd::Simd`] and instantiated for each instruction set. Every sum
+//! has an order that depends on the shapes alone, so the thread count never changes a bit.
+
+mod backend;
+mod engine;
+mod gemm;
+mod isa;
+mod matrix;
+mod ops;
+mod pool;
+mod simd;
+
+pub use backend::CpuOptions;
+pub use isa::Isa;

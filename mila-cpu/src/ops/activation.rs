@@ -1,0 +1,229 @@
+//! Activation functions, plain and gated. Linear and the experts use the same rows as epilogues.
+
+use std::ops::Range;
+
+use anyhow::Result;
+use mila_core::backend::Workspace;
+use mila_core::ops::{ActivationOp, ActivationSpec};
+use mila_core::{Function, Gradient, Shape, Tensor};
+
+use crate::engine::{Bands, Engine, rows_per_task};
+use crate::gemm::Product;
+use crate::matrix::{Matrix, MatrixMut};
+use crate::simd::{Simd, Vector, math};
+
+/// `f(x)` and `f'(x)`. The one that a caller leaves unused is compiled out.
+#[inline(always)]
+fn evaluate<S: Simd>(s: S, function: Function, x: S::V) -> (S::V, S::V) {
+    let (zero, one) = (s.zero(), s.constant(1.0));
+    match function {
+        Function::Gelu => {
+            let (below, density) = math::normal(s, x);
+            (x * below, x.mul_add(density, below))
+        }
+        Function::GeluTanh => {
+            // (1 + tanh u) / 2 = sigmoid(2u), with 2u = x (a + b x^2).
+            let a = 2.0 * std::f64::consts::FRAC_2_PI.sqrt();
+            let b = 0.044715 * a;
+            let (gate, slope) = math::sigmoid(s, x * (x * x).mul_add(s.constant(b), s.constant(a)));
+            (x * gate, (x * slope).mul_add((x * x).mul_add(s.constant(3.0 * b), s.constant(a)), gate))
+        }
+        Function::Relu => (x.at_least(zero), zero.if_below(x, one, zero)),
+        Function::ReluSquared => {
+            let positive = x.at_least(zero);
+            (positive * positive, positive + positive)
+        }
+        Function::Silu => {
+            let (gate, slope) = math::sigmoid(s, x);
+            (x * gate, x.mul_add(slope, gate))
+        }
+        Function::Sigmoid => math::sigmoid(s, x),
+        Function::Tanh => {
+            let y = math::tanh(s, x);
+            (y, one - y * y)
+        }
+        _ => unreachable!("`specialise` lists the functions"),
+    }
+}
+
+/// Makes `$function` a constant within `$body`, so that each function gets a loop of its own.
+macro_rules! specialise {
+    ($function:ident, $body:expr) => {
+        specialise!($function, $body, Gelu GeluTanh Relu ReluSquared Silu Sigmoid Tanh)
+    };
+    ($function:ident, $body:expr, $($name:ident)*) => {
+        match $function {
+            $(Function::$name => {
+                let $function = Function::$name;
+                $body
+            })*
+            other => unreachable!("the CPU has no kernel for {other:?}"),
+        }
+    };
+}
+
+/// What an activation was given: `x`, and if it is gated, what `f(x)` multiplies.
+#[derive(Clone, Copy)]
+struct Inputs<'a, T> {
+    x: Matrix<'a, T>,
+    up: Option<Matrix<'a, T>>,
+}
+
+impl<'a, T: mila_core::Element> Inputs<'a, T> {
+    fn new(spec: ActivationSpec, input: Matrix<'a, T>) -> Self {
+        let width = input.cols() / spec.fan();
+        Self { x: input.columns(0..width), up: spec.gated.then(|| input.columns(width..2 * width)) }
+    }
+
+    fn block(self, rows: Range<usize>, cols: Range<usize>) -> Self {
+        Self { x: self.x.block(rows.clone(), cols.clone()), up: self.up.map(|up| up.block(rows, cols)) }
+    }
+}
+
+#[inline(never)]
+fn activate<S: Simd>(s: S, function: Function, inputs: Inputs<'_, S::T>, mut output: MatrixMut<'_, S::T>) {
+    s.run(
+        #[inline(always)]
+        || {
+            for row in 0..output.rows() {
+                let (x, up, y) = (inputs.x.row(row), inputs.up.map(|up| up.row(row)), output.row(row));
+                specialise!(
+                    function,
+                    for i in s.steps(y.len()) {
+                        let value = evaluate(s, function, s.load(x, i)).0;
+                        s.store(y, i, if let Some(up) = up { value * s.load(up, i) } else { value });
+                    }
+                );
+            }
+        },
+    );
+}
+
+/// Turns the output's gradient, in `grad`, into that of `x`, and writes that of `up`.
+#[inline(never)]
+fn carry_back<S: Simd>(
+    s: S,
+    function: Function,
+    inputs: Inputs<'_, S::T>,
+    mut grad: MatrixMut<'_, S::T>,
+    mut up_grad: MatrixMut<'_, S::T>,
+) {
+    s.run(
+        #[inline(always)]
+        || {
+            for row in 0..grad.rows() {
+                let (x, up) = (inputs.x.row(row), inputs.up.map(|up| up.row(row)));
+                let (grad, up_grad) = (grad.row(row), up_grad.row(row));
+                specialise!(
+                    function,
+                    for i in s.steps(grad.len()) {
+                        let ((value, slope), mut incoming) =
+                            (evaluate(s, function, s.load(x, i)), s.load(grad, i));
+                        if let Some(up) = up {
+                            s.store(up_grad, i, incoming * value);
+                            incoming = incoming * s.load(up, i);
+                        }
+                        s.store(grad, i, incoming * slope);
+                    }
+                );
+            }
+        },
+    );
+}
+
+/// The groups of [`Engine::products`]: their count, their first rows and their operands.
+pub type Groups<'g, 'a, T> =
+    (usize, &'g (dyn Fn(usize) -> usize + Sync), &'g (dyn Fn(usize) -> Product<'a, T> + Sync));
+
+impl<S: Simd> Engine<S> {
+    fn activate(&self, spec: ActivationSpec, input: Matrix<'_, S::T>, output: MatrixMut<'_, S::T>) {
+        let (inputs, width) = (Inputs::new(spec, input), output.cols());
+        self.split(&mut Bands(output, rows_per_task(width)), |(rows, band)| {
+            activate(self.simd, spec.function, inputs.block(rows, 0..width), band);
+        });
+    }
+
+    /// `output = products`, and `activated = f(output)`.
+    pub fn activated_products(
+        &self,
+        (groups, start, product): Groups<'_, '_, S::T>,
+        spec: ActivationSpec,
+        mut output: MatrixMut<'_, S::T>,
+        activated: MatrixMut<'_, S::T>,
+    ) {
+        if spec.gated {
+            // A gate and what it gates fall to different tasks.
+            self.products(groups, start, product, output.reborrow(), None);
+            return self.activate(spec, output.view(), activated);
+        }
+        let finish = |rows, cols, block: MatrixMut<'_, S::T>| {
+            // SAFETY: each block is finished once, and blocks do not overlap.
+            let target = unsafe { activated.claim(rows, cols) };
+            activate(self.simd, spec.function, Inputs::new(spec, block.view()), target);
+        };
+        self.products(groups, start, product, output, Some(&finish));
+    }
+
+    /// The products are the gradient of `f(input)`; `input_grad` becomes that of `input`.
+    pub fn products_through(
+        &self,
+        (groups, start, product): Groups<'_, '_, S::T>,
+        spec: ActivationSpec,
+        input: Matrix<'_, S::T>,
+        input_grad: MatrixMut<'_, S::T>,
+    ) {
+        let inputs = Inputs::new(spec, input);
+        let (grad, up_grad) = input_grad.split_columns(inputs.x.cols());
+        let finish = |rows: Range<usize>, cols: Range<usize>, block: MatrixMut<'_, S::T>| {
+            // SAFETY: each block is finished once, and blocks do not overlap.
+            let up_grad =
+                unsafe { up_grad.claim(rows.clone(), if spec.gated { cols.clone() } else { 0..0 }) };
+            carry_back(self.simd, spec.function, inputs.block(rows, cols), block, up_grad);
+        };
+        self.products(groups, start, product, grad, Some(&finish));
+    }
+}
+
+pub struct Activation<S> {
+    engine: Engine<S>,
+    spec: ActivationSpec,
+}
+
+impl<S: Simd> Activation<S> {
+    pub fn new(engine: Engine<S>, spec: &ActivationSpec, _: Shape, _: &mut Workspace) -> Result<Self> {
+        Ok(Self { engine, spec: *spec })
+    }
+}
+
+impl<S: Simd> ActivationOp for Activation<S> {
+    fn forward(&mut self, input: &Tensor, output: &mut Tensor) -> Result<()> {
+        self.engine.activate(self.spec, Matrix::of(input)?, MatrixMut::of(output)?);
+        Ok(())
+    }
+
+    fn backward(&mut self, input: &Tensor, output_grad: &Tensor, input_grad: Gradient<'_>) -> Result<()> {
+        const RUN: usize = 256;
+        let (s, spec) = (self.engine.simd, self.spec);
+        let (input_grad, add) = input_grad.open(input.shape())?;
+        let (inputs, incoming) = (Inputs::new(spec, Matrix::of(input)?), Matrix::<S::T>::of(output_grad)?);
+        let width = incoming.cols();
+        self.engine.rows(
+            MatrixMut::of(input_grad)?,
+            #[inline(always)]
+            |row, target| {
+                let [mut grad, mut up_grad] = [[bytemuck::Zeroable::zeroed(); RUN]; 2];
+                for cols in crate::matrix::pieces(0..width, RUN) {
+                    let len = cols.len();
+                    math::put(s, &mut grad[..len], &incoming.row(row)[cols.clone()], false);
+                    let (first, second) =
+                        (MatrixMut::new(&mut grad, 1, len), MatrixMut::new(&mut up_grad, 1, len));
+                    carry_back(s, spec.function, inputs.block(row..row + 1, cols.clone()), first, second);
+                    for (half, grad) in [&grad, &up_grad].into_iter().take(spec.fan()).enumerate() {
+                        math::put(s, &mut target[half * width..][cols.clone()], grad, add);
+                    }
+                }
+            },
+        );
+        Ok(())
+    }
+}

@@ -1,0 +1,226 @@
+//! The backward pass, a page of keys at a time. The weights come back from the saved log-sum-exps:
+//!
+//! ```text
+//! P = exp(scale Q K^T - log_sum)    dS = scale P (dO V^T - delta)    delta = sum(dO O)
+//! dQ = dS K                         dK = dS^T Q                      dV = P^T dO
+//! ```
+
+use std::ops::Range;
+
+use anyhow::Result;
+use mila_core::backend::PAGE;
+use mila_core::{Element, Tensor};
+use num_traits::Float;
+
+use super::{Attention, Heads};
+use crate::gemm::{self, Addend, Panels, TILE_ROWS, multiply};
+use crate::matrix::{Matrix, MatrixMut, pieces};
+use crate::pool::Scratch;
+use crate::simd::{Simd, Vector, math};
+
+/// The queries that meet a page at once.
+const BLOCK: usize = 12 * TILE_ROWS;
+
+pub fn scratch_bytes<S: Simd>(heads: &Heads) -> usize {
+    let page = PAGE * heads.size;
+    Scratch::bytes::<S::T>(&[page, page, page, page, page, BLOCK * PAGE, BLOCK * PAGE])
+}
+
+/// One query head of one sequence: `[sequence, head size]`, and `[sequence, 1]` for the last two.
+struct Head<'a, T> {
+    queries: Matrix<'a, T>,
+    output_grad: Matrix<'a, T>,
+    queries_grad: MatrixMut<'a, T>,
+    log_sums: Matrix<'a, T>,
+    deltas: Matrix<'a, T>,
+}
+
+/// A page of keys and values, with the gradients that it has gathered.
+struct KeyPage<'a, S: Simd> {
+    s: S,
+    heads: &'a Heads,
+    positions: Range<usize>,
+    /// `[PAGE, head size]`
+    keys: MatrixMut<'a, S::T>,
+    keys_grad: MatrixMut<'a, S::T>,
+    values_grad: MatrixMut<'a, S::T>,
+    /// `[head size, PAGE]`
+    keys_transposed: MatrixMut<'a, S::T>,
+    values_transposed: MatrixMut<'a, S::T>,
+    /// `[BLOCK, PAGE]`: P and dS.
+    weights: MatrixMut<'a, S::T>,
+    scores_grad: MatrixMut<'a, S::T>,
+}
+
+impl<'a, S: Simd> KeyPage<'a, S> {
+    fn new<'s: 'a>(s: S, heads: &'a Heads, scratch: &mut Scratch<'s>) -> Self {
+        let mut take = |rows, cols| MatrixMut::new(scratch.take(rows * cols), rows, cols);
+        Self {
+            s,
+            heads,
+            positions: 0..0,
+            keys: take(PAGE, heads.size),
+            keys_grad: take(PAGE, heads.size),
+            values_grad: take(PAGE, heads.size),
+            keys_transposed: take(heads.size, PAGE),
+            values_transposed: take(heads.size, PAGE),
+            weights: take(BLOCK, PAGE),
+            scores_grad: take(BLOCK, PAGE),
+        }
+    }
+
+    fn load(&mut self, positions: Range<usize>, keys: Matrix<'_, S::T>, values: Matrix<'_, S::T>) {
+        let (s, len, size) = (self.s, positions.len(), self.heads.size);
+        let (keys, values) = (keys.band(positions.clone()), values.band(positions.clone()));
+        gemm::copy(s, keys, self.keys.band(0..len));
+        gemm::copy(s, keys.transposed(), self.keys_transposed.block(0..size, 0..len));
+        gemm::copy(s, values.transposed(), self.values_transposed.block(0..size, 0..len));
+        self.keys_grad.clear();
+        self.values_grad.clear();
+        self.positions = positions;
+    }
+
+    /// The keys of this page that the query at `position` sees, counted from the page's start.
+    #[inline(always)]
+    fn visible(&self, position: usize) -> Range<usize> {
+        let (keys, Range { start, end }) = (self.heads.visible(position), self.positions.clone());
+        keys.start.clamp(start, end) - start..keys.end.clamp(start, end) - start
+    }
+
+    /// Adds what the queries at `block`, none of which is before the page, contribute.
+    fn meet(&mut self, head: &mut Head<'_, S::T>, block: Range<usize>) {
+        let (s, first) = (self.s, block.start);
+        for tile in pieces(block.clone(), TILE_ROWS) {
+            let (rows, seen) = (tile.start - first..tile.end - first, self.visible(tile.end - 1).end);
+            let computed = 0..seen.next_multiple_of(S::LANES);
+            for (left, right, target) in [
+                (head.queries, &self.keys_transposed, &mut self.weights),
+                (head.output_grad, &self.values_transposed, &mut self.scores_grad),
+            ] {
+                let right = Panels::in_place::<S>(right.view().columns(computed.clone()));
+                multiply(
+                    s,
+                    left.band(tile.clone()),
+                    right,
+                    target.block(rows.clone(), computed.clone()),
+                    Addend::Zero,
+                );
+            }
+            s.run(
+                #[inline(always)]
+                || {
+                    for position in tile.clone() {
+                        self.weigh(head, position, position - first, computed.end);
+                    }
+                },
+            );
+            let (left, right) =
+                (self.scores_grad.view().block(rows, 0..seen), self.keys.view().band(0..seen));
+            multiply(s, left, Panels::in_place::<S>(right), head.queries_grad.band(tile), Addend::Output);
+        }
+        // Tiles of keys start where tiles of queries do, so on the diagonal they read only what was computed.
+        for keys in pieces(0..self.visible(block.end - 1).end, TILE_ROWS) {
+            let queries = first.max(self.positions.start + keys.start)..block.end;
+            for (left, right, target) in [
+                (&self.weights, head.output_grad, &mut self.values_grad),
+                (&self.scores_grad, head.queries, &mut self.keys_grad),
+            ] {
+                let left =
+                    left.view().block(queries.start - first..queries.end - first, keys.clone()).transposed();
+                multiply(
+                    s,
+                    left,
+                    Panels::in_place::<S>(right.band(queries.clone())),
+                    target.band(keys.clone()),
+                    Addend::Output,
+                );
+            }
+        }
+    }
+
+    /// Turns one row's scores into P, and the gradient of P into dS.
+    #[inline(always)]
+    fn weigh(&mut self, head: &Head<'_, S::T>, position: usize, row: usize, computed: usize) {
+        let (s, visible) = (self.s, self.visible(position));
+        let (weights, grads) =
+            (&mut self.weights.row(row)[..computed], &mut self.scores_grad.row(row)[..computed]);
+        // Past the page's last key lies whatever the scratch held, so both are masked.
+        math::keep_only(s, weights, visible.clone(), S::T::neg_infinity());
+        math::keep_only(s, grads, visible, S::T::from_f64(0.0));
+        let (scale, delta) = (s.constant(self.heads.spec.scale), s.splat(head.deltas.row(position)[0]));
+        let shift = s.splat(-head.log_sums.row(position)[0]);
+        for i in s.steps(computed) {
+            let weight = math::exp(s, s.load(weights, i).mul_add(scale, shift));
+            s.store(weights, i, weight);
+            s.store(grads, i, (s.load(grads, i) - delta) * weight * scale);
+        }
+    }
+}
+
+impl<S: Simd> Attention<S> {
+    pub(super) fn run_backward(
+        &self,
+        qkv: &Tensor,
+        output: &Tensor,
+        output_grad: &Tensor,
+        qkv_grad: &mut Tensor,
+    ) -> Result<()> {
+        let (s, heads, batch, sequence) = (self.engine.simd, &self.heads, qkv.shape()[0], qkv.shape()[1]);
+        let (Heads { spec, group, size }, rows) = (*heads, batch * sequence);
+        let (log_sums, mut deltas) = (self.log_sums.kept()?, self.deltas.fresh([rows, spec.heads])?);
+        let (qkv, log_sums) = (Matrix::of(qkv)?, Matrix::sized(&log_sums, rows, spec.heads)?);
+        let (output, output_grad) =
+            (Matrix::sized(output, rows, spec.query_width())?, Matrix::of(output_grad)?);
+        let qkv_grad = MatrixMut::sized(qkv_grad, rows, spec.qkv_width())?;
+
+        self.engine.split(
+            &mut crate::engine::Bands(
+                MatrixMut::of(&mut deltas)?,
+                crate::engine::rows_per_task(spec.query_width()),
+            ),
+            #[inline(always)]
+            |(rows, mut deltas)| {
+                for (within, row) in rows.enumerate() {
+                    for (delta, cols) in
+                        deltas.row(within).iter_mut().zip(pieces(0..spec.query_width(), size))
+                    {
+                        *delta = math::dot(s, &output.row(row)[cols.clone()], &output_grad.row(row)[cols]);
+                    }
+                }
+            },
+        );
+        let deltas = Matrix::of(&deltas)?;
+
+        self.engine.pool.run(batch * spec.kv_heads, &|task, mut scratch| {
+            let (first, kv_head) = (task / spec.kv_heads * sequence, task % spec.kv_heads);
+            let rows = first..first + sequence;
+            let columns = [heads.queries(kv_head), heads.keys(kv_head), heads.values(kv_head)];
+            // SAFETY: a task has this sequence's columns of this key head to itself.
+            let [mut queries_grad, mut keys_grad, mut values_grad] =
+                columns.map(|cols| unsafe { qkv_grad.claim(rows.clone(), cols) });
+            queries_grad.clear();
+            let (qkv, mut page) = (qkv.band(rows.clone()), KeyPage::new(s, heads, &mut scratch));
+            for keys in pieces(0..sequence, PAGE) {
+                page.load(keys.clone(), qkv.columns(heads.keys(kv_head)), qkv.columns(heads.values(kv_head)));
+                let last = spec
+                    .window
+                    .map_or(sequence, |window| sequence.min((keys.end - 1).saturating_add(window)));
+                for member in 0..group {
+                    let index = kv_head * group + member;
+                    let cols = index * size..(index + 1) * size;
+                    let mut head = Head {
+                        queries: qkv.columns(cols.clone()),
+                        output_grad: output_grad.block(rows.clone(), cols),
+                        queries_grad: queries_grad.block(0..sequence, member * size..(member + 1) * size),
+                        log_sums: log_sums.block(rows.clone(), index..index + 1),
+                        deltas: deltas.block(rows.clone(), index..index + 1),
+                    };
+                    pieces(keys.start..last, BLOCK).for_each(|block| page.meet(&mut head, block));
+                }
+                gemm::copy(s, page.keys_grad.view().band(0..keys.len()), keys_grad.band(keys.clone()));
+                gemm::copy(s, page.values_grad.view().band(0..keys.len()), values_grad.band(keys));
+            }
+        });
+        Ok(())
+    }
+}

@@ -1,0 +1,150 @@
+//! Causal attention in blocks. Training and decoding share one loop, over pages of keys and values.
+
+mod backward;
+mod decode;
+mod queries;
+
+use std::ops::Range;
+
+use anyhow::Result;
+use mila_core::backend::{CacheView, PAGE, Workspace};
+use mila_core::ops::{AttentionOp, AttentionSpec};
+use mila_core::{DType, Element, Shape, Slot, Tensor};
+use queries::{Page, Queries, SPAN};
+
+use crate::engine::Engine;
+use crate::matrix::{Matrix, MatrixMut, piece, pieces};
+use crate::pool::Scratch;
+use crate::simd::Simd;
+
+/// The query rows, tokens times the heads of a group, that a task keeps in its scratch.
+const TASK_ROWS: usize = 384;
+
+/// The spec, with what the kernels derive from it.
+#[derive(Clone, Copy)]
+struct Heads {
+    spec: AttentionSpec,
+    /// The query heads that share a key head.
+    group: usize,
+    size: usize,
+}
+
+impl Heads {
+    /// The keys that the token at `position` sees.
+    #[inline(always)]
+    fn visible(&self, position: usize) -> Range<usize> {
+        self.spec.window.map_or(0, |window| (position + 1).saturating_sub(window))..position + 1
+    }
+
+    fn task_tokens(&self) -> usize {
+        (TASK_ROWS / self.group).max(1)
+    }
+
+    /// The columns of a key head's queries, in `qkv` and in the output.
+    fn queries(&self, kv_head: usize) -> Range<usize> {
+        kv_head * self.group * self.size..(kv_head + 1) * self.group * self.size
+    }
+
+    fn keys(&self, kv_head: usize) -> Range<usize> {
+        let start = self.spec.query_width() + kv_head * self.size;
+        start..start + self.size
+    }
+
+    fn values(&self, kv_head: usize) -> Range<usize> {
+        self.keys(self.spec.kv_heads + kv_head)
+    }
+
+    /// The elements of one key head's page.
+    fn page_len(&self) -> usize {
+        2 * PAGE * self.size
+    }
+}
+
+pub struct Attention<S> {
+    engine: Engine<S>,
+    heads: Heads,
+    /// `[rows, heads]`
+    log_sums: Slot,
+    /// `[rows, heads]`: each head's output times its gradient.
+    deltas: Slot,
+    /// `[rows + 1]`: where each piece of a decoding step starts.
+    starts: Slot,
+}
+
+impl<S: Simd> Attention<S> {
+    pub fn new(
+        engine: Engine<S>,
+        spec: &AttentionSpec,
+        input: Shape,
+        workspace: &mut Workspace,
+    ) -> Result<Self> {
+        let heads = Heads { spec: *spec, group: spec.heads / spec.kv_heads, size: spec.head_size };
+        if workspace.has_storage() {
+            let pages = Scratch::bytes::<S::T>(&[SPAN / PAGE * heads.page_len()]);
+            engine.pool.reserve(
+                (Queries::<S>::scratch_bytes(&heads) + pages).max(backward::scratch_bytes::<S>(&heads)),
+            );
+        }
+        let per_head = [input.rows(), spec.heads];
+        Ok(Self {
+            engine,
+            heads,
+            log_sums: workspace.saved(S::T::DTYPE, per_head),
+            deltas: workspace.backward_scratch(S::T::DTYPE, per_head),
+            starts: workspace.scratch(DType::I32, [input.rows().saturating_add(1)]),
+        })
+    }
+}
+
+impl<S: Simd> AttentionOp for Attention<S> {
+    fn forward(&mut self, qkv: &Tensor, output: &mut Tensor) -> Result<()> {
+        let (s, heads, batch, sequence) = (self.engine.simd, &self.heads, qkv.shape()[0], qkv.shape()[1]);
+        let mut log_sums = self.log_sums.fresh([batch * sequence, heads.spec.heads])?;
+        let (qkv, log_sums) = (Matrix::of(qkv)?, MatrixMut::of(&mut log_sums)?);
+        let output = MatrixMut::sized(output, qkv.rows(), heads.spec.query_width())?;
+        let (blocks, kv_heads) = (sequence.div_ceil(heads.task_tokens()), heads.spec.kv_heads);
+        self.engine.pool.run(batch * kv_heads * blocks, &|task, mut scratch| {
+            let (first, kv_head) = (task / blocks / kv_heads * sequence, task / blocks % kv_heads);
+            // Later blocks see more keys, so they go first and the short ones fill the gaps.
+            let tokens = piece(blocks - 1 - task % blocks, heads.task_tokens(), sequence);
+            let (rows, qkv) = (first + tokens.start..first + tokens.end, qkv.band(first..first + sequence));
+            let mut queries = Queries::new(
+                s,
+                heads,
+                qkv.block(tokens.clone(), heads.queries(kv_head)),
+                tokens.start,
+                &mut scratch,
+            );
+            let pages = scratch.take(SPAN / PAGE * heads.page_len());
+            for span in queries.spans() {
+                for (keys, page) in pieces(span.clone(), PAGE).zip(pages.chunks_exact_mut(heads.page_len())) {
+                    Page::write(s, heads, page, 0, qkv.band(keys), kv_head);
+                }
+                queries.attend(span, &|page| {
+                    Page::new(heads, &pages[page % (SPAN / PAGE) * heads.page_len()..])
+                });
+            }
+            let own_heads = kv_head * heads.group..(kv_head + 1) * heads.group;
+            // SAFETY: a task has these tokens of this key head's queries to itself.
+            let targets = unsafe {
+                (output.claim(rows.clone(), heads.queries(kv_head)), log_sums.claim(rows, own_heads))
+            };
+            queries.finish(targets.0, Some(targets.1));
+        });
+        Ok(())
+    }
+
+    fn backward(
+        &mut self,
+        qkv: &Tensor,
+        output: &Tensor,
+        output_grad: &Tensor,
+        qkv_grad: &mut Tensor,
+    ) -> Result<()> {
+        self.run_backward(qkv, output, output_grad, qkv_grad)
+    }
+
+    fn decode(&mut self, qkv: &Tensor, cache: CacheView<'_>, output: &mut Tensor) -> Result<()> {
+        self.run_decode(qkv, cache, output)
+    }
+}

@@ -1,0 +1,142 @@
+//! Token and position tables.
+
+use anyhow::{Context, Result, bail, ensure};
+use mila_core::backend::Workspace;
+use mila_core::ops::{EmbeddingOp, EmbeddingSpec, Positions};
+use mila_core::{Element, Shape, Tensor, Weights, with_element};
+
+use super::RowPositions;
+use crate::engine::{Engine, Strips};
+use crate::gemm::PackedMatrices;
+use crate::matrix::{Matrix, MatrixMut};
+use crate::simd::{Simd, math};
+
+const FOREIGN: &str = "the table was packed by another back end";
+
+pub struct Embedding<S> {
+    engine: Engine<S>,
+    spec: EmbeddingSpec,
+}
+
+impl<S: Simd> Embedding<S> {
+    pub fn new(engine: Engine<S>, spec: &EmbeddingSpec, _: Shape, _: &mut Workspace) -> Result<Self> {
+        Ok(Self { engine, spec: spec.clone() })
+    }
+
+    fn checked(ids: &Tensor, vocab: usize) -> Result<&[i32]> {
+        let ids = ids.as_slice::<i32>()?;
+        if let Some(id) = ids.iter().find(|&&id| !usize::try_from(id).is_ok_and(|id| id < vocab)) {
+            bail!("token id {id} is out of range: the vocabulary has {vocab} ids, from 0");
+        }
+        Ok(ids)
+    }
+
+    /// Writes or adds row `pick(r)` of `table` to each row `r` of `output`.
+    fn gather(
+        &self,
+        table: &Weights,
+        height: usize,
+        pick: &(dyn Fn(usize) -> usize + Sync),
+        output: MatrixMut<'_, S::T>,
+        add: bool,
+    ) -> Result<()> {
+        fn deliver<T: Element + std::ops::Add<Output = T>>(
+            to: &mut [T],
+            from: impl Iterator<Item = impl Element>,
+            add: bool,
+        ) {
+            for (to, from) in to.iter_mut().zip(from.map(|value| T::from_f64(value.into_f64()))) {
+                *to = if add { *to + from } else { from };
+            }
+        }
+        let width = self.spec.width;
+        if let Weights::Dense(table) = table {
+            with_element!(table.dtype(), W => {
+                let table = Matrix::<W>::sized(table, height, width)?;
+                self.engine.rows(output, |row, to| deliver(to, table.row(pick(row)).iter().copied(), add));
+            });
+        } else {
+            // A tied table is packed for the head's sake.
+            let table = table.packed::<PackedMatrices>().context(FOREIGN)?;
+            ensure!(
+                *table.shape() == [height, width],
+                "expected a table of {height} x {width}, got {}",
+                table.shape()
+            );
+            with_element!(table.dtype(), W => self.engine.rows(output, |row, to| deliver(to, table.row::<W>(pick(row)), add)));
+        }
+        Ok(())
+    }
+
+    /// Adds each row `r` of `grad` to row `pick(r)` of `table`. Tasks own columns, so they never collide.
+    fn scatter(
+        &self,
+        grad: Matrix<'_, S::T>,
+        pick: &(dyn Fn(usize) -> usize + Sync),
+        table: MatrixMut<'_, S::T>,
+    ) {
+        let s = self.engine.simd;
+        let share = grad.cols().div_ceil(self.engine.pool.threads()).next_multiple_of(64);
+        self.engine.split(
+            &mut Strips(table, share),
+            #[inline(always)]
+            |(cols, mut table)| {
+                for row in 0..grad.rows() {
+                    math::put(s, table.row(pick(row)), &grad.row(row)[cols.clone()], true);
+                }
+            },
+        );
+    }
+
+    /// The position table's height, once every row's position is known to be within it.
+    fn context_for(&self, positions: RowPositions<'_>, rows: usize) -> Result<usize> {
+        let (context, last) =
+            (self.spec.context.unwrap_or(0), (0..rows).map(|row| positions.of(row)).max().unwrap_or(0));
+        ensure!(
+            last < context,
+            "position {last} is out of range: the context has {context} positions, from 0"
+        );
+        Ok(context)
+    }
+}
+
+impl<S: Simd> EmbeddingOp for Embedding<S> {
+    fn forward(
+        &mut self,
+        ids: &Tensor,
+        tokens: &Weights,
+        places: Option<(&Weights, Positions<'_>)>,
+        output: &mut Tensor,
+    ) -> Result<()> {
+        let vocab = match tokens {
+            Weights::Dense(table) => table.shape().rows(),
+            packed => packed.packed::<PackedMatrices>().context(FOREIGN)?.shape().rows(),
+        };
+        let checked = Self::checked(ids, vocab)?;
+        let mut output = MatrixMut::sized(output, checked.len(), self.spec.width)?;
+        if let Some((table, positions)) = places {
+            let positions = RowPositions::new(positions, ids)?;
+            let context = self.context_for(positions, checked.len())?;
+            self.gather(table, context, &|row| positions.of(row), output.reborrow(), false)?;
+        }
+        self.gather(tokens, vocab, &|row| checked[row] as usize, output, places.is_some())
+    }
+
+    fn backward(
+        &mut self,
+        ids: &Tensor,
+        output_grad: &Tensor,
+        tokens_grad: &mut Tensor,
+        places_grad: Option<&mut Tensor>,
+    ) -> Result<()> {
+        let (checked, width) = (Self::checked(ids, tokens_grad.shape().rows())?, self.spec.width);
+        let grad = Matrix::sized(output_grad, checked.len(), width)?;
+        if let Some(table) = places_grad {
+            let positions = RowPositions::new(Positions::From(0), ids)?;
+            let context = self.context_for(positions, checked.len())?;
+            self.scatter(grad, &|row| positions.of(row), MatrixMut::sized(table, context, width)?);
+        }
+        self.scatter(grad, &|row| checked[row] as usize, MatrixMut::of(tokens_grad)?);
+        Ok(())
+    }
+}

@@ -1,0 +1,260 @@
+//! Stacked experts: sort the tokens by expert, run all experts' products as one job, and sum the results.
+//!
+//! A *pick* is one of a token's `top_k` choices, numbered `token * top_k + rank`.
+
+use std::ops::Range;
+
+use anyhow::{Result, ensure};
+use mila_core::backend::Workspace;
+use mila_core::ops::{ExpertGrads, ExpertsOp, ExpertsSpec, Routing};
+use mila_core::{DType, Element, Shape, Slot, Tensor, Weights};
+use num_traits::One;
+
+use crate::engine::Engine;
+use crate::gemm::{Addend, Product, Stack};
+use crate::matrix::{Matrix, MatrixMut};
+use crate::simd::{Simd, math};
+
+pub struct Experts<S> {
+    engine: Engine<S>,
+    spec: ExpertsSpec,
+    /// The three lists of an [`Order`].
+    order: Slot,
+    /// In sorted order: `[picks, width]`, `[picks, fan * hidden]`, `[picks, hidden]` and `[picks, width]`.
+    inputs: Slot,
+    before: Slot,
+    activated: Slot,
+    results: Slot,
+    /// `[picks, width]`: the gradient of `results`, and then that of `inputs`.
+    outer_grad: Slot,
+    before_grad: Slot,
+}
+
+/// The picks sorted by expert, and within an expert by token.
+struct Order<'a> {
+    /// `[experts + 1]`: where each expert's rows start.
+    starts: &'a [i32],
+    /// `[picks]`: the sorted row of each pick.
+    places: &'a [i32],
+    /// `[picks]`: the pick in each sorted row.
+    picks: &'a [i32],
+}
+
+impl<'a> Order<'a> {
+    /// A counting sort.
+    fn sort(choices: &[i32], experts: usize, lists: &mut [i32]) -> Result<()> {
+        ensure!(choices.iter().all(|&expert| (expert as usize) < experts), "a chosen expert is out of range");
+        let (starts, rest) = lists.split_at_mut(experts + 1);
+        let (places, picks) = rest.split_at_mut(choices.len());
+        starts.fill(0);
+        choices.iter().for_each(|&expert| starts[expert as usize] += 1);
+        (1..=experts).for_each(|expert| starts[expert] += starts[expert - 1]);
+        // Filling each expert's rows from the back turns its end into its start.
+        for (pick, &expert) in choices.iter().enumerate().rev() {
+            starts[expert as usize] -= 1;
+            places[pick] = starts[expert as usize];
+            picks[places[pick] as usize] = pick as i32;
+        }
+        Ok(())
+    }
+
+    fn new(lists: &'a Tensor, experts: usize) -> Result<Self> {
+        let (starts, rest) = lists.as_slice::<i32>()?.split_at(experts + 1);
+        let (places, picks) = rest.split_at(rest.len() / 2);
+        Ok(Self { starts, places, picks })
+    }
+
+    fn start(&self, expert: usize) -> usize {
+        self.starts[expert] as usize
+    }
+
+    fn rows(&self, expert: usize) -> Range<usize> {
+        self.start(expert)..self.start(expert + 1)
+    }
+}
+
+impl<S: Simd> Experts<S> {
+    pub fn new(
+        engine: Engine<S>,
+        spec: &ExpertsSpec,
+        input: Shape,
+        workspace: &mut Workspace,
+    ) -> Result<Self> {
+        let (dtype, picks) = (S::T::DTYPE, input.rows().saturating_mul(spec.top_k));
+        ensure!(picks < 1 << 30, "{picks} expert choices are too many for one batch; use accumulation");
+        let (outer, inner) = ([picks, spec.width], [picks, spec.activation.fan() * spec.hidden]);
+        Ok(Self {
+            engine,
+            spec: *spec,
+            order: workspace.saved(DType::I32, [spec.experts + 1 + 2 * picks]),
+            inputs: workspace.saved(dtype, outer),
+            before: workspace.saved(dtype, inner),
+            activated: workspace.saved(dtype, [picks, spec.hidden]),
+            results: workspace.saved(dtype, outer),
+            outer_grad: workspace.backward_scratch(dtype, outer),
+            before_grad: workspace.backward_scratch(dtype, inner),
+        })
+    }
+
+    /// Copies each token's row to its sorted rows, times its gates if they are given.
+    fn spread(
+        &self,
+        order: &Order<'_>,
+        tokens: Matrix<'_, S::T>,
+        gates: Option<&[S::T]>,
+        sorted: MatrixMut<'_, S::T>,
+    ) {
+        let (s, top_k) = (self.engine.simd, self.spec.top_k);
+        self.engine.rows(
+            sorted,
+            #[inline(always)]
+            |place, row| {
+                let pick = order.picks[place] as usize;
+                math::put_scaled(
+                    s,
+                    row,
+                    tokens.row(pick / top_k),
+                    gates.map_or(S::T::one(), |gates| gates[pick]),
+                    false,
+                );
+            },
+        );
+    }
+
+    /// The reverse: sums each token's sorted rows, best first, onto `addend`.
+    fn collect(
+        &self,
+        order: &Order<'_>,
+        sorted: Matrix<'_, S::T>,
+        gates: Option<&[S::T]>,
+        addend: Addend<'_, S::T>,
+        tokens: MatrixMut<'_, S::T>,
+    ) {
+        let (s, top_k) = (self.engine.simd, self.spec.top_k);
+        self.engine.rows(
+            tokens,
+            #[inline(always)]
+            |token, row| {
+                for pick in token * top_k..(token + 1) * top_k {
+                    let add = pick > token * top_k || matches!(addend, Addend::Output);
+                    let gate = gates.map_or(S::T::one(), |gates| gates[pick]);
+                    math::put_scaled(s, row, sorted.row(order.places[pick] as usize), gate, add);
+                }
+                if let Addend::Matrix(residual) = addend {
+                    math::put(s, row, residual.row(token), true);
+                }
+            },
+        );
+    }
+
+    /// Adds `output_grad^T * input` of each expert's rows to its matrix of `grad`.
+    fn weight_grad(
+        &self,
+        order: &Order<'_>,
+        input: Matrix<'_, S::T>,
+        output_grad: Matrix<'_, S::T>,
+        grad: &mut Tensor,
+    ) -> Result<()> {
+        let (experts, outputs) = (self.spec.experts, output_grad.cols());
+        let product =
+            |e| Product::dense(output_grad.band(order.rows(e)).transposed(), input.band(order.rows(e)), true);
+        let grad = MatrixMut::sized(grad, experts * outputs, input.cols())?;
+        self.engine.products(experts, &|expert| expert * outputs, &product, grad, None);
+        Ok(())
+    }
+}
+
+impl<S: Simd> ExpertsOp for Experts<S> {
+    fn forward(
+        &mut self,
+        input: &Tensor,
+        routing: Routing<&Tensor>,
+        [up, down]: [&Weights; 2],
+        residual: Option<&Tensor>,
+        output: &mut Tensor,
+    ) -> Result<()> {
+        let ExpertsSpec { experts, top_k, width, hidden, activation } = self.spec;
+        let (tokens, inner) = (input.shape().rows(), activation.fan() * hidden);
+        let picks = tokens * top_k;
+        let (up, down) =
+            (Stack::new::<S>(up, experts, inner, width)?, Stack::new::<S>(down, experts, width, hidden)?);
+        let gates = Matrix::sized(routing.gates, 1, picks)?.row(0);
+        let residual = residual.map(|residual| Matrix::sized(residual, tokens, width)).transpose()?;
+
+        let mut order = self.order.fresh([experts + 1 + 2 * picks])?;
+        Order::sort(Matrix::sized(routing.choices, 1, picks)?.row(0), experts, order.as_mut_slice()?)?;
+        let order = Order::new(&order, experts)?;
+        let start = |expert| order.start(expert);
+
+        let (mut inputs, mut before) =
+            (self.inputs.fresh([picks, width])?, self.before.fresh([picks, inner])?);
+        let (mut activated, mut results) =
+            (self.activated.fresh([picks, hidden])?, self.results.fresh([picks, width])?);
+        self.spread(&order, Matrix::of(input)?, None, MatrixMut::of(&mut inputs)?);
+
+        let a = Matrix::of(&inputs)?;
+        let product = |e| Product { a: a.band(order.rows(e)), b: up.transposed(e), addend: Addend::Zero };
+        let targets = (MatrixMut::of(&mut before)?, MatrixMut::of(&mut activated)?);
+        self.engine.activated_products((experts, &start, &product), activation, targets.0, targets.1);
+
+        let a = Matrix::of(&activated)?;
+        let product = |e| Product { a: a.band(order.rows(e)), b: down.transposed(e), addend: Addend::Zero };
+        self.engine.products(experts, &start, &product, MatrixMut::of(&mut results)?, None);
+
+        let (addend, output) =
+            (residual.map_or(Addend::Zero, Addend::Matrix), MatrixMut::sized(output, tokens, width)?);
+        self.collect(&order, Matrix::of(&results)?, Some(gates), addend, output);
+        Ok(())
+    }
+
+    fn backward(
+        &mut self,
+        gates: &Tensor,
+        [up, down]: [&Tensor; 2],
+        output_grad: &Tensor,
+        grads: ExpertGrads<'_>,
+    ) -> Result<()> {
+        let (s, ExpertsSpec { experts, top_k, width, hidden, activation }) = (self.engine.simd, self.spec);
+        let (input_grad, add) = grads.input.open(output_grad.shape())?;
+        let (output_grad, inner) = (Matrix::of(output_grad)?, activation.fan() * hidden);
+        let picks = output_grad.rows() * top_k;
+        let (up, down) =
+            (Matrix::sized(up, experts * inner, width)?, Matrix::sized(down, experts * width, hidden)?);
+        let (order, inputs, before) = (self.order.kept()?, self.inputs.kept()?, self.before.kept()?);
+        let (activated, results) = (self.activated.kept()?, self.results.kept()?);
+        let (order, results) = (Order::new(&order, experts)?, Matrix::sized(&results, picks, width)?);
+        let start = |expert| order.start(expert);
+
+        self.engine.split(
+            &mut crate::engine::Bands(MatrixMut::<S::T>::sized(grads.gates, picks, 1)?, 64),
+            #[inline(always)]
+            |(picks, mut grads)| {
+                for (within, pick) in picks.enumerate() {
+                    let result = results.row(order.places[pick] as usize);
+                    grads.row(within)[0] = math::dot(s, output_grad.row(pick / top_k), result);
+                }
+            },
+        );
+
+        let (mut outer, mut inner_grad) =
+            (self.outer_grad.fresh([picks, width])?, self.before_grad.fresh([picks, inner])?);
+        self.spread(
+            &order,
+            output_grad,
+            Some(Matrix::sized(gates, 1, picks)?.row(0)),
+            MatrixMut::of(&mut outer)?,
+        );
+        let a = Matrix::of(&outer)?;
+        self.weight_grad(&order, Matrix::of(&activated)?, a, grads.down)?;
+        let product = |e| Product::dense(a.band(order.rows(e)), down.band(e * width..(e + 1) * width), false);
+        let target = MatrixMut::of(&mut inner_grad)?;
+        self.engine.products_through((experts, &start, &product), activation, Matrix::of(&before)?, target);
+
+        let a = Matrix::of(&inner_grad)?;
+        self.weight_grad(&order, Matrix::of(&inputs)?, a, grads.up)?;
+        let product = |e| Product::dense(a.band(order.rows(e)), up.band(e * inner..(e + 1) * inner), false);
+        self.engine.products(experts, &start, &product, MatrixMut::of(&mut outer)?, None);
+        self.collect(&order, Matrix::of(&outer)?, None, Addend::output_if(add), MatrixMut::of(input_grad)?);
+        Ok(())
+    }
+}

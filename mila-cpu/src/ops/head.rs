@@ -1,0 +1,110 @@
+//! The head and cross-entropy, fused over chunks of rows.
+
+use anyhow::{Result, bail};
+use mila_core::backend::Workspace;
+use mila_core::ops::{HeadGrads, HeadOp, HeadSpec};
+use mila_core::{DType, Element, Shape, Slot, Tensor, Weights};
+use num_traits::Zero;
+
+use crate::engine::{Bands, Engine, rows_per_task};
+use crate::gemm::{Addend, Product, Stack};
+use crate::matrix::{Matrix, MatrixMut, pieces};
+use crate::simd::{Simd, math};
+
+pub struct Head<S> {
+    engine: Engine<S>,
+    spec: HeadSpec,
+    chunk: usize,
+    /// `[chunk, vocab]`: the logits, and then their gradient.
+    logits: Slot,
+    /// `[chunk]`
+    losses: Slot,
+}
+
+impl<S: Simd> Head<S> {
+    pub fn new(engine: Engine<S>, spec: &HeadSpec, input: Shape, workspace: &mut Workspace) -> Result<Self> {
+        // Each chunk reads the weights twice and rewrites their gradient, so it must be tall enough to hide that.
+        let tallest = ((32 << 20) / spec.vocab).clamp(64, 512);
+        let chunk = input.rows().div_ceil(input.rows().div_ceil(tallest));
+        let logits = workspace.scratch(S::T::DTYPE, [chunk, Self::stride(spec)]);
+        Ok(Self { engine, spec: *spec, chunk, logits, losses: workspace.scratch(DType::F64, [chunk]) })
+    }
+
+    /// Rows start on a cache line, whatever the vocabulary.
+    fn stride(spec: &HeadSpec) -> usize {
+        spec.vocab.next_multiple_of(16)
+    }
+
+    /// Writes each row's loss, and turns its logits into the gradient of `scale` times that loss.
+    fn cross_entropy(
+        &self,
+        logits: MatrixMut<'_, S::T>,
+        targets: &[i32],
+        scale: S::T,
+        losses: MatrixMut<'_, f64>,
+    ) {
+        let (s, grain) = (self.engine.simd, rows_per_task(self.spec.vocab));
+        self.engine.split(
+            &mut (Bands(logits, grain), Bands(losses, grain)),
+            #[inline(always)]
+            |((rows, mut logits), (_, mut losses))| {
+                for (within, &target) in targets[rows].iter().enumerate() {
+                    let (row, loss) = (logits.row(within), &mut losses.row(within)[0]);
+                    if let Ok(target) = usize::try_from(target) {
+                        let wanted = row[target].into_f64();
+                        *loss = math::softmax(s, row, scale) - wanted;
+                        row[target] += -scale;
+                    } else {
+                        *loss = 0.0;
+                        row.fill(S::T::zero());
+                    }
+                }
+            },
+        );
+    }
+}
+
+impl<S: Simd> HeadOp for Head<S> {
+    fn loss(
+        &mut self,
+        input: &Tensor,
+        weight: &Weights,
+        targets: &Tensor,
+        total: &mut Tensor,
+        mut grads: Option<HeadGrads<'_>>,
+    ) -> Result<()> {
+        let (HeadSpec { width, vocab }, rows) = (self.spec, input.shape().rows());
+        let (input, targets) =
+            (Matrix::sized(input, rows, width)?, Matrix::<i32>::sized(targets, 1, rows)?.row(0));
+        if let Some(target) =
+            targets.iter().find(|&&target| usize::try_from(target).is_ok_and(|id| id >= vocab))
+        {
+            bail!("target id {target} is out of range: the vocabulary has {vocab} ids, from 0");
+        }
+        let transposed = Stack::new::<S>(weight, 1, vocab, width)?.transposed(0);
+        let scale = S::T::from_f64(grads.as_ref().map_or(1.0, |grads| grads.scale));
+        let total = &mut MatrixMut::<f64>::sized(total, 1, 1)?.into_row(0)[0];
+        for chunk in pieces(0..rows, self.chunk) {
+            let mut logits = self.logits.fresh([chunk.len(), Self::stride(&self.spec)])?;
+            let mut losses = self.losses.fresh([chunk.len(), 1])?;
+            let (mut logits, _) = MatrixMut::of(&mut logits)?.split_columns(vocab);
+            let a = input.band(chunk.clone());
+            self.engine.product(Product { a, b: transposed, addend: Addend::Zero }, logits.reborrow(), None);
+            self.cross_entropy(
+                logits.reborrow(),
+                &targets[chunk.clone()],
+                scale,
+                MatrixMut::of(&mut losses)?,
+            );
+            losses.as_slice::<f64>()?.iter().for_each(|loss| *total += loss);
+            if let Some(grads) = &mut grads {
+                let (grad, weight) = (logits.view(), Matrix::sized(weight.dense()?, vocab, width)?);
+                let mut input_grad = MatrixMut::sized(grads.input, rows, width)?;
+                self.engine.product(Product::dense(grad, weight, false), input_grad.band(chunk), None);
+                let weight_grad = MatrixMut::sized(grads.weight, vocab, width)?;
+                self.engine.product(Product::dense(grad.transposed(), a, true), weight_grad, None);
+            }
+        }
+        Ok(())
+    }
+}

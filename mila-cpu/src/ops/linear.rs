@@ -1,0 +1,112 @@
+//! Linear: three products, with their epilogues.
+
+use anyhow::{Result, ensure};
+use mila_core::backend::Workspace;
+use mila_core::ops::{Epilogue, LinearGrads, LinearOp, LinearSpec};
+use mila_core::{Shape, Tensor, Weights};
+
+use super::Widened;
+use crate::engine::Engine;
+use crate::gemm::{Addend, Product, Stack};
+use crate::matrix::{Matrix, MatrixMut};
+use crate::simd::{Simd, math};
+
+pub struct Linear<S: Simd> {
+    engine: Engine<S>,
+    spec: LinearSpec,
+    bias: Widened<S::T>,
+}
+
+impl<S: Simd> Linear<S> {
+    pub fn new(engine: Engine<S>, spec: &LinearSpec, _: Shape, workspace: &mut Workspace) -> Result<Self> {
+        let bias = Widened::new(if workspace.has_storage() { spec.outputs } else { 0 });
+        Ok(Self { engine, spec: spec.clone(), bias })
+    }
+}
+
+impl<S: Simd> LinearOp for Linear<S> {
+    fn forward(
+        &mut self,
+        input: &Tensor,
+        weight: &Weights,
+        bias: Option<&Tensor>,
+        epilogue: Epilogue<'_>,
+        output: &mut Tensor,
+    ) -> Result<()> {
+        let (s, LinearSpec { inputs, outputs }, rows) =
+            (self.engine.simd, self.spec.clone(), input.shape().rows());
+        let bias = self.bias.of(bias, outputs)?;
+        let mut product = Product {
+            a: Matrix::sized(input, rows, inputs)?,
+            b: Stack::new::<S>(weight, 1, outputs, inputs)?.transposed(0),
+            addend: bias.map_or(Addend::Zero, |bias| Addend::Matrix(Matrix::repeat(bias, rows))),
+        };
+        let output = MatrixMut::sized(output, rows, outputs)?;
+        match epilogue {
+            Epilogue::None => self.engine.product(product, output, None),
+            Epilogue::Residual(residual) => {
+                // The tile adds the residual, whose loads it hides; the bias is in the cache anyway.
+                product.addend = Addend::Matrix(Matrix::sized(residual, rows, outputs)?);
+                let add_bias = |_, cols: std::ops::Range<usize>, mut block: MatrixMut<'_, S::T>| {
+                    let bias = &bias.unwrap_or_default()[cols];
+                    s.run(
+                        #[inline(always)]
+                        || {
+                            for row in 0..block.rows() {
+                                math::put(s, block.row(row), bias, true);
+                            }
+                        },
+                    );
+                };
+                self.engine.product(product, output, bias.map(|_| &add_bias as _));
+            }
+            Epilogue::Activate(spec, activated) => {
+                let activated = MatrixMut::sized(activated, rows, outputs / spec.fan())?;
+                self.engine.activated_products(
+                    (1, &|group| group * rows, &|_| product),
+                    spec,
+                    output,
+                    activated,
+                );
+            }
+        }
+        Ok(())
+    }
+
+    fn backward(
+        &mut self,
+        input: &Tensor,
+        weight: &Tensor,
+        output_grad: &Tensor,
+        grads: LinearGrads<'_>,
+    ) -> Result<()> {
+        let (LinearSpec { inputs, outputs }, shape) = (self.spec.clone(), input.shape());
+        let (rows, engine) = (shape.rows(), &self.engine);
+        let (input, output_grad) =
+            (Matrix::sized(input, rows, inputs)?, Matrix::sized(output_grad, rows, outputs)?);
+        let weight = Matrix::sized(weight, outputs, inputs)?;
+
+        let (input_grad, add) =
+            grads.input.open(grads.through.map_or(shape, |(_, before)| before.shape()))?;
+        let product = Product::dense(output_grad, weight, add);
+        if let Some((spec, before)) = grads.through {
+            ensure!(!add, "a gradient that passes through an activation must be overwritten");
+            let before = Matrix::sized(before, rows, inputs * spec.fan())?;
+            engine.products_through(
+                (1, &|group| group * rows, &|_| product),
+                spec,
+                before,
+                MatrixMut::of(input_grad)?,
+            );
+        } else {
+            engine.product(product, MatrixMut::of(input_grad)?, None);
+        }
+
+        let weight_grad = MatrixMut::sized(grads.weight, outputs, inputs)?;
+        engine.product(Product::dense(output_grad.transposed(), input, true), weight_grad, None);
+        if let Some(bias_grad) = grads.bias {
+            engine.add_rows(output_grad, MatrixMut::sized(bias_grad, 1, outputs)?.into_row(0));
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,118 @@
+//! One struct for each family of operations, generic over the instruction set.
+
+mod activation;
+mod attention;
+mod dropout;
+mod embedding;
+mod experts;
+mod head;
+mod linear;
+mod norm;
+mod optimizer;
+mod rope;
+mod router;
+
+pub use activation::Activation;
+use anyhow::{Result, bail, ensure};
+pub use attention::Attention;
+pub use dropout::Dropout;
+pub use embedding::Embedding;
+pub use experts::Experts;
+pub use head::Head;
+pub use linear::Linear;
+use mila_core::ops::Positions;
+use mila_core::{Element, Tensor, with_element};
+pub use norm::Norm;
+pub use optimizer::Optimizer;
+pub use rope::Rope;
+pub use router::Router;
+
+use crate::engine::{Engine, Runs};
+use crate::matrix::Matrix;
+use crate::simd::{Simd, math};
+
+/// `target = keep * target + scale * source`
+pub fn blend<S: Simd>(
+    engine: &Engine<S>,
+    target: &mut Tensor,
+    keep: f64,
+    source: Option<(&Tensor, f64)>,
+) -> Result<()> {
+    let s = engine.simd;
+    let source =
+        source.map(|(source, scale)| source.as_slice::<S::T>().map(|values| (values, scale))).transpose()?;
+    engine.split(
+        &mut Runs::new(target.as_mut_slice()?),
+        #[inline(always)]
+        |(range, run)| {
+            if keep != 1.0 && (keep != 0.0 || source.is_none()) {
+                math::scale(s, run, S::T::from_f64(keep));
+            }
+            if let Some((source, scale)) = source {
+                math::put_scaled(s, run, &source[range], S::T::from_f64(scale), keep != 0.0);
+            }
+        },
+    );
+    Ok(())
+}
+
+/// Room for a bias or a gain that is stored in 16 bits.
+struct Widened<T>(Vec<T>);
+
+impl<T: Element> Widened<T> {
+    fn new(len: usize) -> Self {
+        Self(Vec::with_capacity(len))
+    }
+
+    /// The `len` values of `stored` in the arithmetic's type.
+    fn of<'a>(&'a mut self, stored: Option<&'a Tensor>, len: usize) -> Result<Option<&'a [T]>> {
+        let Some(stored) = stored else { return Ok(None) };
+        stored.expect_shape("a bias or a gain", [len])?;
+        if stored.dtype().bytes() > 2 {
+            return stored.as_slice().map(Some);
+        }
+        self.0.clear();
+        with_element!(stored.dtype(), W => {
+            self.0.extend(stored.as_slice::<W>()?.iter().map(|value| T::from_f64(value.into_f64())));
+        });
+        Ok(Some(&self.0))
+    }
+}
+
+/// [`Positions`], read on the host.
+#[derive(Clone, Copy)]
+enum RowPositions<'a> {
+    From { start: usize, sequence: usize },
+    Rows(&'a [i32]),
+}
+
+impl<'a> RowPositions<'a> {
+    /// For an input of `[batch, sequence, ..]`.
+    fn new(positions: Positions<'a>, input: &Tensor) -> Result<Self> {
+        let [batch, sequence, ..] = *input.shape() else {
+            bail!("expected [batch, sequence, ..], got {input:?}")
+        };
+        match positions {
+            Positions::From(start) => {
+                ensure!(start <= i32::MAX as usize, "position {start} is out of range");
+                Ok(Self::From { start, sequence })
+            }
+            Positions::Rows(rows) => Ok(Self::Rows(step_rows(rows, batch * sequence)?)),
+        }
+    }
+
+    #[inline(always)]
+    fn of(self, row: usize) -> usize {
+        match self {
+            Self::From { start, sequence } => start + row % sequence,
+            Self::Rows(rows) => rows[row] as usize,
+        }
+    }
+}
+
+/// One of the cache's lists with an entry for each row of the input.
+fn step_rows(list: &Tensor, rows: usize) -> Result<&[i32]> {
+    let listed = list.shape().elements();
+    ensure!(listed == rows, "the cache was advanced by {listed} tokens, but the input has {rows}");
+    Ok(Matrix::sized(list, 1, rows)?.row(0))
+}

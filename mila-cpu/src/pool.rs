@@ -1,0 +1,251 @@
+//! A thread pool whose hand-over costs about a microsecond and allocates nothing.
+//!
+//! A job is a count of tasks. Each thread starts on its own share, so that successive jobs find their rows
+//! in the same cache, and then steals from the others. The caller works too, and waits only for threads
+//! that joined in: one that the system has not scheduled holds nobody up.
+
+use std::cell::UnsafeCell;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::thread::{self, JoinHandle};
+
+use anyhow::{Context, Result};
+use bytemuck::{Pod, Zeroable};
+use parking_lot::Mutex;
+
+/// Checks before a waiting thread starts to yield, and yields before it sleeps.
+const SPINS: usize = 4000;
+const YIELDS: usize = 400;
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C, align(64))]
+struct Line([u8; 64]);
+
+/// The memory of the thread that runs a task, with unspecified contents.
+pub struct Scratch<'a>(&'a mut [Line]);
+
+impl<'a> Scratch<'a> {
+    /// The bytes to [`reserve`](Pool::reserve) for pieces of `T` with these lengths.
+    pub fn bytes<T>(lengths: &[usize]) -> usize {
+        lengths.iter().map(|len| (len * size_of::<T>()).next_multiple_of(size_of::<Line>())).sum()
+    }
+
+    /// Cuts off an aligned piece.
+    pub fn take<T: Pod>(&mut self, len: usize) -> &'a mut [T] {
+        let (piece, rest) =
+            std::mem::take(&mut self.0).split_at_mut(Self::bytes::<T>(&[len]) / size_of::<Line>());
+        self.0 = rest;
+        &mut bytemuck::cast_slice_mut(piece)[..len]
+    }
+}
+
+type Task<'a> = dyn Fn(usize, Scratch<'_>) + Sync + 'a;
+
+/// What one thread owns, on cache lines of its own.
+#[derive(Default)]
+#[repr(align(128))]
+struct Seat {
+    /// How many tasks of this thread's share have been claimed.
+    claimed: AtomicUsize,
+    asleep: AtomicBool,
+    scratch: Mutex<Vec<Line>>,
+}
+
+struct Shared {
+    /// Odd while a job is open.
+    epoch: AtomicUsize,
+    /// The workers that may be looking at the job.
+    joined: AtomicUsize,
+    job: UnsafeCell<(usize, *const Task<'static>)>,
+    panicked: AtomicBool,
+    stop: AtomicBool,
+    spins: usize,
+    seats: Vec<Seat>,
+}
+
+// SAFETY: `job` is written only while no job is open and no worker is in one, and its task is `Sync`.
+unsafe impl Sync for Shared {}
+// SAFETY: as above.
+unsafe impl Send for Shared {}
+
+pub struct Pool {
+    shared: Arc<Shared>,
+    workers: Vec<JoinHandle<()>>,
+    /// One job at a time.
+    turn: Mutex<()>,
+}
+
+impl Pool {
+    /// The caller is one of the `threads`.
+    pub fn new(threads: usize) -> Result<Self> {
+        let idle: &Task = &|_, _| {};
+        let crowded = thread::available_parallelism().is_ok_and(|cores| threads > cores.get());
+        let shared = Arc::new(Shared {
+            epoch: AtomicUsize::new(0),
+            joined: AtomicUsize::new(0),
+            job: UnsafeCell::new((0, idle)),
+            panicked: AtomicBool::new(false),
+            stop: AtomicBool::new(false),
+            // A spinning thread would only keep a working one off its core.
+            spins: if crowded { 0 } else { SPINS },
+            seats: (0..threads).map(|_| Seat::default()).collect(),
+        });
+        let mut pool = Self { shared, workers: Vec::new(), turn: Mutex::new(()) };
+        for seat in 1..threads {
+            let shared = pool.shared.clone();
+            let worker =
+                thread::Builder::new().name(format!("mila-{seat}")).spawn(move || shared.serve(seat));
+            pool.workers
+                .push(worker.with_context(|| format!("can't start {threads} threads; ask for fewer"))?);
+        }
+        Ok(pool)
+    }
+
+    pub fn threads(&self) -> usize {
+        self.shared.seats.len()
+    }
+
+    /// Gives every thread at least `bytes` of scratch.
+    pub fn reserve(&self, bytes: usize) {
+        for seat in &self.shared.seats {
+            let mut scratch = seat.scratch.lock();
+            let lines = bytes.div_ceil(size_of::<Line>()).max(scratch.len());
+            scratch.resize(lines, Line::zeroed());
+        }
+    }
+
+    /// Calls `task` once with each index below `tasks`. A task must not start a job.
+    pub fn run(&self, tasks: usize, task: &Task<'_>) {
+        let _turn = self.turn.lock();
+        let shared = &*self.shared;
+        if tasks <= 1 || self.workers.is_empty() {
+            let mut scratch = shared.seats[0].scratch.lock();
+            return (0..tasks).for_each(|index| task(index, Scratch(&mut scratch)));
+        }
+        // SAFETY: no job is open, so nobody reads `job`. The lifetime is erased, but this call returns
+        // only after every worker has left the job.
+        unsafe { *shared.job.get() = (tasks, std::mem::transmute::<&Task<'_>, &Task<'static>>(task)) };
+        shared.seats.iter().for_each(|seat| seat.claimed.store(0, Relaxed));
+        shared.epoch.fetch_add(1, SeqCst);
+        for (worker, seat) in self.workers.iter().zip(&shared.seats[1..]).take(tasks - 1) {
+            if seat.asleep.load(SeqCst) {
+                worker.thread().unpark();
+            }
+        }
+        shared.work(0, tasks, task);
+        shared.epoch.fetch_add(1, SeqCst);
+        while !shared.wait_briefly(|| shared.joined.load(SeqCst) == 0) {}
+        assert!(!shared.panicked.swap(false, Relaxed), "a task of the CPU back end panicked");
+    }
+}
+
+impl Shared {
+    fn work(&self, own: usize, tasks: usize, task: &Task<'_>) {
+        let mut scratch = self.seats[own].scratch.lock();
+        let threads = self.seats.len();
+        let outcome = catch_unwind(AssertUnwindSafe(|| {
+            for seat in (own..threads).chain(0..own) {
+                let (start, end) = ((seat * tasks).div_ceil(threads), ((seat + 1) * tasks).div_ceil(threads));
+                let claimed = &self.seats[seat].claimed;
+                while start + claimed.load(Relaxed) < end {
+                    let index = start + claimed.fetch_add(1, Relaxed);
+                    if index < end {
+                        task(index, Scratch(&mut scratch));
+                    }
+                }
+            }
+        }));
+        if outcome.is_err() {
+            self.panicked.store(true, Relaxed);
+        }
+    }
+
+    /// Spins, then yields, and says whether `done` came true meanwhile.
+    fn wait_briefly(&self, done: impl Fn() -> bool) -> bool {
+        (0..self.spins + YIELDS).any(|round| {
+            let finished = done();
+            if !finished {
+                if round < self.spins { std::hint::spin_loop() } else { thread::yield_now() }
+            }
+            finished
+        })
+    }
+
+    fn serve(&self, own: usize) {
+        let mut seen = 0;
+        while !self.stop.load(SeqCst) {
+            let news = || self.epoch.load(SeqCst) != seen || self.stop.load(SeqCst);
+            if !self.wait_briefly(news) {
+                self.seats[own].asleep.store(true, SeqCst);
+                if !news() {
+                    thread::park();
+                }
+                self.seats[own].asleep.store(false, SeqCst);
+            }
+            let before = std::mem::replace(&mut seen, self.epoch.load(SeqCst));
+            if seen % 2 == 0 || seen == before {
+                continue;
+            }
+            self.joined.fetch_add(1, SeqCst);
+            if self.epoch.load(SeqCst) == seen {
+                // SAFETY: the job was still open after this worker joined, so its caller is waiting.
+                let (tasks, task) = unsafe { ((*self.job.get()).0, &*(*self.job.get()).1) };
+                self.work(own, tasks, task);
+            }
+            self.joined.fetch_sub(1, SeqCst);
+        }
+    }
+}
+
+impl Drop for Pool {
+    fn drop(&mut self) {
+        self.shared.stop.store(true, SeqCst);
+        for worker in self.workers.drain(..) {
+            worker.thread().unpark();
+            // Workers catch their tasks' panics, so there is nothing to report.
+            let _ = worker.join();
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_task_runs_exactly_once() {
+        for threads in [1, 2, 3, 16] {
+            let pool = Pool::new(threads).unwrap();
+            for tasks in (0..300).map(|round| round % 41) {
+                let runs: Vec<_> = (0..tasks).map(|_| AtomicUsize::new(0)).collect();
+                pool.run(tasks, &|index, _| _ = runs[index].fetch_add(1, Relaxed));
+                assert!(runs.iter().all(|runs| runs.load(Relaxed) == 1), "{threads} threads, {tasks} tasks");
+            }
+        }
+    }
+
+    #[test]
+    fn sleeping_workers_wake_and_run_at_once() {
+        let pool = Pool::new(3).unwrap();
+        while !pool.shared.seats[1..].iter().all(|seat| seat.asleep.load(SeqCst)) {
+            thread::yield_now();
+        }
+        let (meeting, met) = (std::sync::Barrier::new(3), AtomicUsize::new(0));
+        pool.run(3, &|_, _| {
+            meeting.wait();
+            met.fetch_add(1, Relaxed);
+        });
+        assert_eq!(met.load(Relaxed), 3);
+    }
+
+    #[test]
+    fn a_panic_reaches_the_caller_and_the_pool_goes_on() {
+        let pool = Pool::new(2).unwrap();
+        assert!(catch_unwind(AssertUnwindSafe(|| pool.run(8, &|index, _| assert_ne!(index, 7)))).is_err());
+        let sum = AtomicUsize::new(0);
+        pool.run(8, &|index, _| _ = sum.fetch_add(index, Relaxed));
+        assert_eq!(sum.load(Relaxed), 28);
+    }
+}

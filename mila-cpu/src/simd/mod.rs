@@ -1,0 +1,254 @@
+//! One portable layer over the instruction sets.
+//!
+//! A [`Simd`] value is a token that only detection hands out, and a [`Vector`] can only be made with a
+//! token. Holding either proves that the instructions exist, so their methods are safe. Code gets those
+//! instructions only if it is inlined into [`Simd::run`]: hence `#[inline(always)]` on every helper.
+
+#[cfg(target_arch = "x86_64")]
+mod avx2;
+#[cfg(target_arch = "x86_64")]
+mod avx512;
+pub mod math;
+#[cfg(target_arch = "aarch64")]
+mod neon;
+mod portable;
+
+use std::iter::StepBy;
+use std::ops::{Add, AddAssign, Div, Mul, Range, Sub};
+
+use half::{bf16, f16};
+use mila_core::Element;
+use num_traits::{Float, Zero};
+pub use portable::Portable;
+
+use crate::Isa;
+
+/// The most lanes that any vector has.
+pub const MAX_LANES: usize = 16;
+
+/// A type that arithmetic is done in.
+pub trait Real: Element + Float + AddAssign {}
+impl Real for f32 {}
+impl Real for f64 {}
+
+pub trait Vector<T>:
+    Copy + Add<Output = Self> + Sub<Output = Self> + Mul<Output = Self> + Div<Output = Self>
+{
+    /// `self * factor + addend`
+    fn mul_add(self, factor: Self, addend: Self) -> Self;
+    /// The larger of the two; NaN if `self` is.
+    fn at_least(self, floor: Self) -> Self;
+    fn abs(self) -> Self;
+    fn sqrt(self) -> Self;
+    /// `then` where `self < bound`, else `otherwise`.
+    fn if_below(self, bound: Self, then: Self, otherwise: Self) -> Self;
+    /// Moves the low 9 bits of an f32 into its sign and exponent, and clears the rest.
+    fn low_bits_to_exponent(self) -> Self;
+    fn sum(self) -> T;
+    fn largest(self) -> T;
+}
+
+pub trait Simd: Copy + Send + Sync + 'static {
+    type T: Real;
+    type V: Vector<Self::T>;
+    const LANES: usize;
+    /// The vectors across one tile of a product, so that six rows of them fit in the registers.
+    const TILE_VECTORS: usize;
+    /// The columns of that tile.
+    const PANEL: usize = Self::LANES * Self::TILE_VECTORS;
+
+    /// Calls `kernel` with this instruction set enabled.
+    fn run<R>(self, kernel: impl FnOnce() -> R) -> R;
+
+    fn splat(self, value: Self::T) -> Self::V;
+
+    /// # Safety
+    /// `from` must be valid for `LANES` reads.
+    unsafe fn read(self, from: *const Self::T) -> Self::V;
+
+    /// # Safety
+    /// `to` must be valid for `LANES` writes.
+    unsafe fn write(self, to: *mut Self::T, vector: Self::V);
+
+    /// # Safety
+    /// As `read`.
+    #[inline(always)]
+    unsafe fn read_bf16(self, from: *const bf16) -> Self::V {
+        // SAFETY: the caller's promise.
+        self.widen(unsafe { std::slice::from_raw_parts(from, Self::LANES) })
+    }
+
+    /// # Safety
+    /// As `read`.
+    #[inline(always)]
+    unsafe fn read_f16(self, from: *const f16) -> Self::V {
+        // SAFETY: the caller's promise.
+        self.widen(unsafe { std::slice::from_raw_parts(from, Self::LANES) })
+    }
+
+    /// Fewer than `LANES` values, followed by `fill`.
+    #[inline(always)]
+    fn load_part(self, from: &[Self::T], fill: Self::T) -> Self::V {
+        let mut lanes = [fill; MAX_LANES];
+        lanes[..from.len()].copy_from_slice(from);
+        // SAFETY: the array is at least a vector long.
+        unsafe { self.read(lanes.as_ptr()) }
+    }
+
+    /// The first lanes, into fewer than `LANES` places.
+    #[inline(always)]
+    fn store_part(self, to: &mut [Self::T], vector: Self::V) {
+        to.copy_from_slice(&self.lanes(vector)[..to.len()]);
+    }
+
+    /// Transposes an 8 x 8 block.
+    ///
+    /// # Safety
+    /// Both blocks must be valid, with their rows that far apart, and must not overlap.
+    #[inline(always)]
+    unsafe fn transpose(self, from: *const Self::T, from_stride: usize, to: *mut Self::T, to_stride: usize) {
+        for row in 0..8 {
+            for col in 0..8 {
+                // SAFETY: within both blocks.
+                unsafe { *to.add(col * to_stride + row) = *from.add(row * from_stride + col) };
+            }
+        }
+    }
+
+    /// Hints that the line at `address`, which need not be valid, is wanted soon.
+    #[inline(always)]
+    fn prefetch<P>(self, address: *const P) {
+        #[cfg(target_arch = "x86_64")]
+        // SAFETY: a prefetch never faults, and every x86-64 has it.
+        unsafe {
+            std::arch::x86_64::_mm_prefetch(address.cast(), std::arch::x86_64::_MM_HINT_T0);
+        }
+        let _ = address;
+    }
+
+    #[inline(always)]
+    fn constant(self, value: f64) -> Self::V {
+        self.splat(Self::T::from_f64(value))
+    }
+
+    #[inline(always)]
+    fn zero(self) -> Self::V {
+        self.constant(0.0)
+    }
+
+    /// The start of each vector of a row of `len` values; the last may be partial.
+    #[inline(always)]
+    fn steps(self, len: usize) -> StepBy<Range<usize>> {
+        (0..len).step_by(Self::LANES)
+    }
+
+    /// The vector at `at`, with `fill` in the lanes past the row's end.
+    #[inline(always)]
+    fn load_or(self, row: &[Self::T], at: usize, fill: Self::T) -> Self::V {
+        match row.get(at..at + Self::LANES) {
+            // SAFETY: that slice is a vector long.
+            Some(whole) => unsafe { self.read(whole.as_ptr()) },
+            None => self.load_part(&row[at..], fill),
+        }
+    }
+
+    /// The vector at `at`, with zeros past the row's end.
+    #[inline(always)]
+    fn load(self, row: &[Self::T], at: usize) -> Self::V {
+        self.load_or(row, at, Self::T::zero())
+    }
+
+    /// Stores the lanes that fall within the row.
+    #[inline(always)]
+    fn store(self, row: &mut [Self::T], at: usize, vector: Self::V) {
+        match row.get_mut(at..at + Self::LANES) {
+            // SAFETY: that slice is a vector long.
+            Some(whole) => unsafe { self.write(whole.as_mut_ptr(), vector) },
+            None => self.store_part(&mut row[at..], vector),
+        }
+    }
+
+    /// Stores `vector`, or with `add` adds it to what is there.
+    #[inline(always)]
+    fn put(self, row: &mut [Self::T], at: usize, vector: Self::V, add: bool) {
+        self.store(row, at, if add { vector + self.load(row, at) } else { vector });
+    }
+
+    #[inline(always)]
+    fn lanes(self, vector: Self::V) -> [Self::T; MAX_LANES] {
+        let mut lanes = [Self::T::zero(); MAX_LANES];
+        // SAFETY: the array is at least a vector long.
+        unsafe { self.write(lanes.as_mut_ptr(), vector) };
+        lanes
+    }
+
+    /// Up to `LANES` values of any type, one at a time, followed by zeros.
+    #[inline(always)]
+    fn widen<W: Element>(self, from: &[W]) -> Self::V {
+        let mut lanes = [Self::T::zero(); MAX_LANES];
+        for (lane, value) in lanes.iter_mut().zip(from) {
+            *lane = Self::T::from_f64(value.into_f64());
+        }
+        self.load(&lanes, 0)
+    }
+}
+
+/// The f32 token of any instruction set that this build knows.
+#[derive(Clone, Copy)]
+pub enum Token {
+    #[cfg(target_arch = "x86_64")]
+    Avx512(avx512::Avx512),
+    #[cfg(target_arch = "x86_64")]
+    Avx2(avx2::Avx2),
+    #[cfg(target_arch = "aarch64")]
+    Neon(neon::Neon),
+    Portable(Portable<f32>),
+}
+
+impl Token {
+    pub fn detect(isa: Isa) -> Option<Self> {
+        match isa {
+            #[cfg(target_arch = "x86_64")]
+            Isa::Avx512 => avx512::Avx512::detect().map(Self::Avx512),
+            #[cfg(target_arch = "x86_64")]
+            Isa::Avx2 => avx2::Avx2::detect().map(Self::Avx2),
+            #[cfg(target_arch = "aarch64")]
+            Isa::Neon => neon::Neon::detect().map(Self::Neon),
+            Isa::Portable => Some(Self::Portable(Portable::new())),
+            _ => None,
+        }
+    }
+}
+
+/// Evaluates `$body` with `$simd` bound to the token's own type.
+macro_rules! with_simd {
+    ($token:expr, $simd:ident => $body:expr) => {
+        match $token {
+            #[cfg(target_arch = "x86_64")]
+            $crate::simd::Token::Avx512($simd) => $body,
+            #[cfg(target_arch = "x86_64")]
+            $crate::simd::Token::Avx2($simd) => $body,
+            #[cfg(target_arch = "aarch64")]
+            $crate::simd::Token::Neon($simd) => $body,
+            $crate::simd::Token::Portable($simd) => $body,
+        }
+    };
+}
+pub(crate) use with_simd;
+
+/// Implements the four operators of a vector with an intrinsic each.
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+macro_rules! operators {
+    ($vector:ident: $($operator:ident $method:ident $intrinsic:ident),*) => {$(
+        impl std::ops::$operator for $vector {
+            type Output = Self;
+            #[inline(always)]
+            fn $method(self, other: Self) -> Self {
+                // SAFETY: a vector proves that its instructions exist.
+                Self(unsafe { $intrinsic(self.0, other.0) })
+            }
+        }
+    )*};
+}
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+use operators;
