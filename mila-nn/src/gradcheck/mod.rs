@@ -1,0 +1,78 @@
+//! Checking backward passes against central differences, in f64.
+//!
+//! Every element of every input and parameter is checked. Gradients start out filled and the backward pass runs
+//! twice, so one that is missing, or that overwrites where it should add, fails as a wrong one does.
+
+mod differences;
+mod subjects;
+mod suite;
+
+use anyhow::Result;
+use mila_core::{Device, Shape};
+use serde::Serialize;
+pub use suite::suite;
+
+use crate::{Component, Layer, Model, ModelConfig};
+
+/// The largest error that passes, relative to the check's largest gradient.
+pub const TOLERANCE: f64 = 1e-6;
+
+/// The result of one check.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Check {
+    /// What was checked.
+    pub name: String,
+    /// The largest error, relative to the largest gradient. It is infinite if one is not finite, or all are zero.
+    pub max_error: f64,
+    /// Whether that is within [`TOLERANCE`].
+    pub passed: bool,
+    /// The tensor with that error: a parameter's name, or `input`.
+    pub worst: String,
+    /// The elements that were checked.
+    pub elements: usize,
+}
+
+/// What a layer is fed.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub enum Input {
+    /// Random numbers of this shape, whose gradient is checked too.
+    Values(Shape),
+    /// Random ids of this shape, below this bound.
+    Ids(Shape, usize),
+}
+
+impl<const RANK: usize> From<[usize; RANK]> for Input {
+    fn from(shape: [usize; RANK]) -> Self {
+        Self::Values(shape.into())
+    }
+}
+
+/// Checks a layer. Its parameters are cast to f64 and refilled at random, so give it one made for the purpose.
+pub fn layer(mut layer: impl Layer, input: impl Into<Input>, device: &Device) -> Result<Check> {
+    subjects::check_layer(layer.kind(), &mut layer, input.into(), device)
+}
+
+/// Checks an architecture at a small size: each kind of component in it, and then the whole model with its loss.
+pub fn model(config: &ModelConfig, device: &Device) -> Result<Vec<Check>> {
+    // Shrinking could hide a mistake in the config.
+    Model::declare(
+        ModelConfig { vocab: config.vocab.max(1), context: config.context.max(1), ..config.clone() },
+        device,
+    )?;
+    let small = config.shrunk()?;
+    let (site, ids) = (small.site()?, Shape::from([2, 5]));
+    let mut parts = vec![(small.embedding.clone(), Input::Ids(ids, small.vocab))];
+    for block in small.blocks()? {
+        for part in [Some(block.norm), block.attention, block.mlp].into_iter().flatten() {
+            if parts.iter().all(|known| known.0 != part) {
+                parts.push((part, [ids[0], ids[1], small.width].into()));
+            }
+        }
+    }
+    let check = |(part, input): &(crate::LayerConfig, Input)| {
+        subjects::check_layer(part.kind(), &mut *part.declare(&site, device)?, *input, device)
+    };
+    parts.iter().map(check).chain([subjects::check_model("model", small.clone(), device)]).collect()
+}

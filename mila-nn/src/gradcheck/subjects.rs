@@ -1,0 +1,117 @@
+//! Layers and models as scalar functions.
+
+use anyhow::Result;
+use mila_core::{DType, Device, Gradient, Random, Tensor};
+
+use super::differences::{Subject, compare, noise};
+use super::{Check, Input};
+use crate::pass::Pass;
+use crate::{
+    Batch, Build, Component, Depth, Init, InitSpec, Layer, Model, ModelConfig, Module, ModuleExt, Parameter,
+};
+
+/// Casts to f64 and gives the parameters values at which no gradient is zero or tiny by accident.
+fn randomise(module: &dyn Module, device: &Device) -> Result<Vec<(String, Parameter)>> {
+    module.to((device, DType::F64))?;
+    module.init_weights(&InitSpec::new(0))?;
+    let parameters = module.named_parameters(Depth::All);
+    for (name, parameter) in &parameters {
+        let shape = parameter.spec().shape;
+        let (scale, mean) =
+            if shape.len() > 1 { ((shape.width() as f64).sqrt().recip(), 0.0) } else { (0.4, 0.6) };
+        parameter.bind(noise(parameter, Random::new(2).fork_named(name), scale, mean)?)?;
+    }
+    Ok(parameters)
+}
+
+fn build(input: impl Into<mila_core::Shape>, device: &Device) -> Build {
+    Build::training(input).on(device).dtype(DType::F64).seed(0).poisoned()
+}
+
+/// `sum(output * weights)`, plus the routers' losses.
+struct Projected<'a> {
+    layer: &'a mut dyn Layer,
+    pass: Pass,
+    /// A slot, so that it is checked as the parameters are.
+    input: Parameter,
+    output: Tensor,
+    weights: Tensor,
+}
+
+impl Subject for Projected<'_> {
+    fn value(&mut self) -> Result<f64> {
+        self.layer.forward(&self.input.dense()?, &mut self.output)?;
+        let products = self.output.to_vec::<f64>()?.into_iter().zip(self.weights.to_vec::<f64>()?);
+        Ok(products.map(|(output, weight)| output * weight).sum::<f64>() + self.pass.take_aux_loss()?)
+    }
+
+    fn add_gradients(&mut self, round: usize) -> Result<()> {
+        self.value()?;
+        let (input, mut total) = (self.input.dense()?, self.input.grad_mut()?);
+        if round == 0 {
+            return self.layer.backward(&input, &self.weights, Gradient::Add(&mut total));
+        }
+        let mut fresh = Tensor::from_fn(input.shape(), DType::F64, input.device(), |_| f64::NAN)?;
+        self.layer.backward(&input, &self.weights, Gradient::Overwrite(&mut fresh))?;
+        total.add_scaled(&fresh, 1.0)
+    }
+}
+
+pub(super) fn check_layer(name: &str, layer: &mut dyn Layer, input: Input, device: &Device) -> Result<Check> {
+    let (mut slots, random) = (randomise(layer, device)?, Random::new(3));
+    let tensor = match input {
+        Input::Values(shape) => Tensor::from_fn(shape, DType::F64, device, |i| random.normal(i as u64))?,
+        Input::Ids(shape, bound) => {
+            Tensor::from_fn(shape, DType::I32, device, |i| random.below(i as u64, bound as u64) as f64)?
+        }
+    };
+    let slot = Parameter::of_dtype(tensor.shape(), tensor.dtype(), Init::ZEROS, device);
+    slot.set_grad(Some(Tensor::zeros(tensor.shape(), DType::F64, device)?));
+    let plan = layer.build(build(tensor.shape(), device))?;
+    slot.bind(tensor)?;
+    if matches!(input, Input::Values(_)) {
+        slots.push(("input".into(), slot.clone()));
+    }
+    // Every pass must see the same dropout mask.
+    plan.pass.facts().first_sequence = Some(0);
+    let weights = Tensor::from_fn(plan.output, DType::F64, device, |i| random.fork(1).normal(i as u64))?;
+    compare(
+        name,
+        &mut Projected { layer, input: slot, output: plan.new_output()?, weights, pass: plan.pass },
+        &slots,
+    )
+}
+
+/// The loss that training minimises.
+struct Scored {
+    model: Model,
+    batch: Batch,
+}
+
+impl Subject for Scored {
+    fn value(&mut self) -> Result<f64> {
+        self.model.seek(0, 0);
+        self.model.evaluate(&self.batch)?;
+        self.model.take_metrics().map(|metrics| metrics.loss + metrics.aux_loss)
+    }
+
+    fn add_gradients(&mut self, _: usize) -> Result<()> {
+        self.model.seek(0, 0);
+        self.model.backpropagate(std::slice::from_ref(&self.batch))?;
+        self.model.take_metrics().map(drop)
+    }
+}
+
+pub(super) fn check_model(name: &str, config: ModelConfig, device: &Device) -> Result<Check> {
+    const LENGTH: usize = 5;
+    let draw = |seed| -> Vec<i32> {
+        (0..2 * LENGTH as u64).map(|i| Random::new(seed).below(i, config.vocab as u64) as i32).collect()
+    };
+    let (ids, mut targets) = (draw(4), draw(5));
+    // One target that is not scored, and one token of padding.
+    (targets[1], targets[2 * LENGTH - 1]) = (Batch::IGNORE, Batch::IGNORE);
+    let mut model = Model::declare(config, device)?;
+    let slots = randomise(&model, device)?;
+    model.build(build([2, LENGTH], device))?;
+    compare(name, &mut Scored { model, batch: Batch::new(&ids, &targets, LENGTH, device)? }, &slots)
+}

@@ -1,0 +1,107 @@
+//! The table of checks for everything built in.
+
+use anyhow::Result;
+use mila_core::Device;
+use serde_json::json;
+
+use super::subjects::{check_layer, check_model};
+use super::{Check, Input};
+use crate::{Block, BlockConfig, Component, LayerConfig, Model, ModelConfig, Site, json};
+
+/// What sets each case apart, and its config.
+const LAYERS: &[(&str, &str)] = &[
+    ("", r#"{"type": "lpe"}"#),
+    ("", r#"{"type": "embedding"}"#),
+    ("bias", r#"{"type": "linear", "outputs": 9}"#),
+    ("no bias", r#"{"type": "linear", "outputs": 3, "bias": false}"#),
+    ("", r#"{"type": "layer_norm"}"#),
+    ("no gain or bias", r#"{"type": "layer_norm", "gain": false, "bias": false}"#),
+    ("", r#"{"type": "rms_norm"}"#),
+    ("no gain", r#"{"type": "rms_norm", "gain": false}"#),
+    ("", r#"{"type": "dropout", "rate": 0.3}"#),
+    ("gelu", r#"{"type": "activation", "function": "gelu"}"#),
+    ("gelu_tanh", r#"{"type": "activation", "function": "gelu_tanh"}"#),
+    ("relu", r#"{"type": "activation", "function": "relu"}"#),
+    ("relu_squared", r#"{"type": "activation", "function": "relu_squared"}"#),
+    ("silu", r#"{"type": "activation", "function": "silu"}"#),
+    ("sigmoid", r#"{"type": "activation", "function": "sigmoid"}"#),
+    ("tanh", r#"{"type": "activation", "function": "tanh"}"#),
+    ("gated silu", r#"{"type": "activation", "function": "silu", "gated": true}"#),
+    ("plain", r#"{"type": "mlp", "hidden": 11}"#),
+    ("gated", r#"{"type": "mlp", "hidden": 11, "gated": true, "bias": false}"#),
+    ("multi-head", r#"{"type": "attention", "heads": 2}"#),
+    ("grouped-query", r#"{"type": "attention", "heads": 6, "kv_heads": 2, "head_size": 3}"#),
+    ("rope", r#"{"type": "attention", "heads": 3, "kv_heads": 1, "head_size": 6, "rope": true}"#),
+    ("qk-norm, rope", r#"{"type": "attention", "heads": 2, "head_size": 4, "rope": true, "qk_norm": true}"#),
+    ("window", r#"{"type": "attention", "heads": 2, "window": 3}"#),
+    ("top 2", r#"{"type": "moe", "experts": 5, "hidden": 3, "balance_loss": 0}"#),
+    (
+        "balance loss, z-loss",
+        r#"{"type": "moe", "experts": 5, "hidden": 3, "balance_loss": 0.7, "z_loss": 0.3}"#,
+    ),
+    ("top 1, plain", r#"{"type": "moe", "experts": 3, "top_k": 1, "hidden": 5, "gated": false}"#),
+    (
+        "shared expert",
+        r#"{"type": "moe", "experts": 4, "hidden": 3, "shared_hidden": 5, "normalize": false}"#,
+    ),
+];
+
+const BLOCKS: &[(&str, &str)] = &[
+    ("", r#"{"attention": {"heads": 2}, "mlp": {"hidden": 7}}"#),
+    (
+        "one branch, dropout, scale",
+        r#"{"attention": null, "mlp": {"hidden": 7}, "dropout": 0.2, "residual_scale": 0.4}"#,
+    ),
+];
+
+const MODELS: &[(&str, &str)] = &[
+    ("gpt2", r#"{"block": {"mlp": {"activation": "gelu_tanh"}}}"#),
+    (
+        "llama",
+        r#"{"bias": false, "embedding": "embedding", "head": {"tied": false}, "block": {"norm": "rms_norm",
+            "attention": {"kv_heads": 2, "rope": true}, "mlp": {"gated": true}}}"#,
+    ),
+    (
+        "lpe, rms_norm, moe in every second layer, dropout, scales",
+        r#"{"dropout": 0.2, "embedding_scale": 1.7, "head": {"scale": 0.6},
+            "block": {"norm": "rms_norm", "attention": {"window": 3, "qk_norm": true}, "residual_scale": 0.8},
+            "overrides": [{"layers": {"every": 2}, "mlp": {"type": "moe", "balance_loss": 0.5, "z_loss": 0.1}}]}"#,
+    ),
+];
+
+fn title(kind: &str, detail: &str) -> String {
+    if detail.is_empty() { kind.into() } else { format!("{kind} ({detail})") }
+}
+
+/// Checks every built-in component, and whole models of each style.
+pub fn suite(device: &Device) -> Result<Vec<Check>> {
+    let site = Site { width: 10, vocab: 11, context: 9, ..Site::default() };
+    let (ids, values) = (Input::Ids([3, 7].into(), site.vocab), Input::from([3, 7, site.width]));
+    let mut checks = Vec::new();
+    for (detail, config) in LAYERS {
+        let config: LayerConfig = serde_json::from_str(config)?;
+        let input = if matches!(config.kind(), "lpe" | "embedding") { ids } else { values };
+        checks.push(check_layer(
+            &title(config.kind(), detail),
+            &mut *config.declare(&site, device)?,
+            input,
+            device,
+        )?);
+    }
+    // Long enough for several pages and spans of keys, and for blocks of queries that the window cuts off.
+    let long: LayerConfig =
+        json::parse(&json!({"type": "attention", "heads": 2, "kv_heads": 1, "head_size": 2, "window": 70}))?;
+    let mut long = long.declare(&Site { width: 1, ..site }, device)?;
+    checks.push(check_layer("attention (270 tokens)", &mut *long, [1, 270, 1].into(), device)?);
+    for (detail, config) in BLOCKS {
+        let mut block =
+            Block::declare(BlockConfig { width: site.width, ..serde_json::from_str(config)? }, device)?;
+        checks.push(check_layer(&title("block", detail), &mut block, values, device)?);
+    }
+    for (detail, config) in MODELS {
+        checks.push(check_model(&title("model", detail), ModelConfig::from_json(config)?.shrunk()?, device)?);
+    }
+    let mut model = Model::declare(ModelConfig::default().shrunk()?, device)?;
+    checks.push(check_layer("model (through its logits)", &mut model, ids, device)?);
+    Ok(checks)
+}

@@ -1,0 +1,82 @@
+//! The traits of things that run, and of things that are made from a config.
+
+use anyhow::Result;
+use dyn_clone::DynClone;
+use mila_core::{Device, Gradient, Position, Tensor};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::{InitSpec, Module, ModuleExt, Site, fresh_seed};
+
+/// A module with one input and one output. These methods are hot: they must not allocate.
+///
+/// An output is fitted to its shape, so it only needs the room. A clone shares the original's tensors and
+/// is built on its own: use one to apply a layer twice, or on several threads.
+pub trait Layer: Module + DynClone {
+    /// Runs whole sequences, from position 0. A training build saves what `backward` needs.
+    fn forward(&mut self, input: &Tensor, output: &mut Tensor) -> Result<()>;
+
+    /// Follows `forward` on the same `input`: adds into the parameters' gradients, and delivers the input's.
+    fn backward(&mut self, input: &Tensor, output_grad: &Tensor, input_grad: Gradient<'_>) -> Result<()>;
+
+    /// What [`decode`](Self::decode) calls. A layer that treats each token alone just calls `forward`.
+    fn decode_at(&mut self, input: &Tensor, output: &mut Tensor, position: &mut Position<'_>) -> Result<()>;
+
+    /// Runs one token or a chunk at an absolute position: a `usize`, or what a cache's `advance` gives.
+    fn decode<'a>(
+        &mut self,
+        input: &Tensor,
+        output: &mut Tensor,
+        position: impl Into<Position<'a>>,
+    ) -> Result<()>
+    where
+        Self: Sized,
+    {
+        self.decode_at(input, output, &mut position.into())
+    }
+
+    /// `decode_at` if there is a position, else `forward`; plus `residual`, if there is one. A layer
+    /// overrides this to add the residual without another pass.
+    fn run(
+        &mut self,
+        input: &Tensor,
+        residual: Option<&Tensor>,
+        output: &mut Tensor,
+        position: Option<&mut Position<'_>>,
+    ) -> Result<()> {
+        match position {
+            Some(position) => self.decode_at(input, output, position)?,
+            None => self.forward(input, output)?,
+        }
+        residual.map_or(Ok(()), |residual| output.add_scaled(residual, 1.0))
+    }
+}
+
+dyn_clone::clone_trait_object!(Layer);
+
+/// A module that is made from a config. [`register`](crate::register) one to use it in JSON.
+pub trait Component: Module + Sized {
+    /// Its settings.
+    type Config: Serialize + DeserializeOwned;
+
+    /// Checks the config and makes the module with unbound slots, which take no memory.
+    fn declare(config: Self::Config, device: &Device) -> Result<Self>;
+
+    /// Declares the module and fills its slots. Each call draws other values; for a chosen seed, call
+    /// `declare` and then [`init_weights`](ModuleExt::init_weights).
+    fn new(config: Self::Config, device: &Device) -> Result<Self> {
+        let module = Self::declare(config, device)?;
+        module.init_weights(&InitSpec::new(fresh_seed()))?;
+        Ok(module)
+    }
+
+    /// Fills in what the config leaves to the model around it, such as the width.
+    fn inherit(config: &mut Self::Config, site: &Site) {
+        let _ = (config, site);
+    }
+
+    /// Makes the config's own sizes small enough for a gradient check, keeping its architecture.
+    fn shrink(config: &mut Self::Config) {
+        let _ = config;
+    }
+}

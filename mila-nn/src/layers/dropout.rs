@@ -1,0 +1,118 @@
+//! Dropout.
+
+use anyhow::{Context, Result};
+use mila_core::ops::{DropoutSpec, Op};
+use mila_core::{Device, Gradient, Mode, Position, Random, Shape, Tensor};
+use serde::{Deserialize, Serialize};
+
+use crate::pass::Pass;
+use crate::{Component, Layer, Module, Planner, Visitor, limits};
+
+/// The settings of a [`Dropout`].
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct DropoutConfig {
+    /// The chance that an element is zeroed.
+    pub rate: f64,
+}
+
+impl DropoutConfig {
+    /// Drops this share of the elements.
+    pub fn new(rate: f64) -> Self {
+        Self { rate }
+    }
+}
+
+/// In training, zeroes elements at random and scales up the rest; otherwise it copies.
+///
+/// A mask depends on the seed, the layer's name and the sequence's number in the run, so neither splitting a
+/// batch nor resuming changes it.
+#[derive(Clone)]
+pub struct Dropout {
+    device: Device,
+    op: Op<DropoutSpec>,
+    pass: Pass,
+    /// This layer's own stream.
+    label: u64,
+    sequences_seen: u64,
+    /// The stream and the first counter of the last forward pass.
+    last: Option<(Random, u64)>,
+}
+
+impl Dropout {
+    /// `None` at a rate of 0.
+    pub(crate) fn if_any(rate: f64, device: &Device) -> Result<Option<Self>> {
+        (rate != 0.0)
+            .then(|| Self::declare(DropoutConfig::new(rate), device).context("`dropout`"))
+            .transpose()
+    }
+
+    /// Whether it was built to drop anything.
+    pub(crate) fn is_active(&self) -> bool {
+        self.op.info().is_some_and(|info| info.mode == Mode::Training)
+    }
+}
+
+impl Component for Dropout {
+    type Config = DropoutConfig;
+
+    fn declare(DropoutConfig { rate }: DropoutConfig, device: &Device) -> Result<Self> {
+        limits::fractions(&[("rate", rate)])?;
+        let op = Op::new(DropoutSpec { rate });
+        Ok(Self {
+            device: device.clone(),
+            op,
+            pass: Pass::default(),
+            label: 0,
+            sequences_seen: 0,
+            last: None,
+        })
+    }
+}
+
+impl Module for Dropout {
+    fn kind(&self) -> &'static str {
+        "dropout"
+    }
+
+    fn visit<'a>(&'a self, visitor: &mut Visitor<'a>) {
+        visitor.default_device(&self.device);
+        visitor.operation(&self.op);
+    }
+
+    fn plan(&mut self, input: Shape, planner: &mut Planner) -> Result<Shape> {
+        (self.pass, self.label) = (planner.pass.share(), Random::new(0).fork_named(&planner.path).bits(0));
+        (self.sequences_seen, self.last) = (0, None);
+        planner.operation(&mut self.op, input)
+    }
+}
+
+impl Layer for Dropout {
+    fn forward(&mut self, input: &Tensor, output: &mut Tensor) -> Result<()> {
+        let (active, op) = (self.is_active(), self.op.forward(input, output)?);
+        if !active {
+            return output.copy_from(input);
+        }
+        let (shape, facts) = (input.shape(), self.pass.facts());
+        let sequences = shape.first().copied().unwrap_or(1);
+        let first = facts
+            .first_sequence
+            .unwrap_or(self.sequences_seen)
+            .wrapping_mul((shape.elements() / sequences) as u64);
+        self.sequences_seen += sequences as u64;
+        let &mut (random, first) = self.last.insert((facts.random.fork(self.label), first));
+        op.apply(input, random, first, Gradient::Overwrite(output))
+    }
+
+    fn backward(&mut self, input: &Tensor, output_grad: &Tensor, input_grad: Gradient<'_>) -> Result<()> {
+        let op = self.op.backward(input, output_grad)?;
+        let (random, first) = self.last.context("Dropout: call `forward` before `backward`")?;
+        op.apply(output_grad, random, first, input_grad)
+    }
+
+    fn decode_at(&mut self, input: &Tensor, output: &mut Tensor, _: &mut Position<'_>) -> Result<()> {
+        self.op.ready(input)?;
+        output.copy_from(input)
+    }
+}

@@ -1,0 +1,209 @@
+//! Token embeddings, with or without learned positions.
+
+use anyhow::{Result, ensure};
+use mila_core::ops::{EmbeddingSpec, Op, Positions};
+use mila_core::{Device, Gradient, Position, Shape, Tensor};
+use serde::{Deserialize, Serialize};
+
+use crate::json::is_unset;
+use crate::registry::fill;
+use crate::{Component, Init, Layer, Module, Parameter, Planner, Site, Visitor, limits};
+
+const TABLE_INIT: Init = Init::Normal { std: 0.02 };
+
+/// The settings of an [`Embedding`]. In a model, sizes left at 0 are the model's.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct EmbeddingConfig {
+    /// The number of ids.
+    #[serde(skip_serializing_if = "is_unset")]
+    pub vocab: usize,
+    /// The size of each vector.
+    #[serde(skip_serializing_if = "is_unset")]
+    pub width: usize,
+    /// How the table starts. Alone, it is normal with a deviation of 0.02.
+    pub init: Option<Init>,
+}
+
+impl EmbeddingConfig {
+    /// A table of `[vocab, width]`.
+    pub fn new(vocab: usize, width: usize) -> Self {
+        Self { vocab, width, init: None }
+    }
+}
+
+/// `weight[id]`: i32 ids of `[batch, sequence]` give `[batch, sequence, width]`.
+#[derive(Clone)]
+pub struct Embedding {
+    weight: Parameter,
+    op: Op<EmbeddingSpec>,
+}
+
+impl Embedding {
+    /// Adds into the table's gradient. Ids have none.
+    pub fn backward(&mut self, ids: &Tensor, output_grad: &Tensor) -> Result<()> {
+        self.op.backward(ids, output_grad)?.backward(ids, output_grad, &mut *self.weight.grad_mut()?, None)
+    }
+}
+
+impl Component for Embedding {
+    type Config = EmbeddingConfig;
+
+    fn declare(EmbeddingConfig { vocab, width, init }: EmbeddingConfig, device: &Device) -> Result<Self> {
+        limits::sizes(&[("vocab", vocab), ("width", width)])?;
+        let weight = Parameter::new([vocab, width], init.unwrap_or(TABLE_INIT), device);
+        Ok(Self { weight, op: Op::new(EmbeddingSpec { context: None, width }) })
+    }
+
+    fn inherit(config: &mut EmbeddingConfig, site: &Site) {
+        fill(&mut config.vocab, site.vocab);
+        fill(&mut config.width, site.width);
+        config.init = config.init.or(site.init);
+    }
+
+    fn shrink(config: &mut EmbeddingConfig) {
+        (config.vocab, config.width) = (0, 0);
+    }
+}
+
+impl Module for Embedding {
+    fn kind(&self) -> &'static str {
+        "embedding"
+    }
+
+    fn visit<'a>(&'a self, visitor: &mut Visitor<'a>) {
+        visitor.parameter("weight", &self.weight);
+        visitor.operation(&self.op);
+    }
+
+    fn plan(&mut self, input: Shape, planner: &mut Planner) -> Result<Shape> {
+        planner.operation(&mut self.op, input)
+    }
+}
+
+impl Layer for Embedding {
+    fn forward(&mut self, ids: &Tensor, output: &mut Tensor) -> Result<()> {
+        self.op.forward(ids, output)?.forward(ids, &self.weight.resident()?, None, output)
+    }
+
+    fn backward(&mut self, ids: &Tensor, output_grad: &Tensor, _: Gradient<'_>) -> Result<()> {
+        Embedding::backward(self, ids, output_grad)
+    }
+
+    super::positionless!();
+}
+
+/// The settings of an [`Lpe`]. In a model, sizes left at 0 are the model's.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct LpeConfig {
+    /// The number of ids.
+    #[serde(skip_serializing_if = "is_unset")]
+    pub vocab: usize,
+    /// The number of positions.
+    #[serde(skip_serializing_if = "is_unset")]
+    pub context: usize,
+    /// The size of each vector.
+    #[serde(skip_serializing_if = "is_unset")]
+    pub width: usize,
+    /// How both tables start. Alone, they are normal with a deviation of 0.02.
+    pub init: Option<Init>,
+}
+
+impl LpeConfig {
+    /// Tables of `[vocab, width]` and `[context, width]`.
+    pub fn new(vocab: usize, context: usize, width: usize) -> Self {
+        Self { vocab, context, width, init: None }
+    }
+}
+
+/// Token plus learned position embedding, `wte[id] + wpe[position]`: i32 ids of `[batch, sequence]` give
+/// `[batch, sequence, width]`.
+#[derive(Clone)]
+pub struct Lpe {
+    wte: Parameter,
+    wpe: Parameter,
+    op: Op<EmbeddingSpec>,
+}
+
+impl Lpe {
+    /// Adds into both tables' gradients. Ids have none.
+    pub fn backward(&mut self, ids: &Tensor, output_grad: &Tensor) -> Result<()> {
+        self.op.expect_sequences(ids)?;
+        let op = self.op.backward(ids, output_grad)?;
+        op.backward(ids, output_grad, &mut *self.wte.grad_mut()?, Some(&mut *self.wpe.grad_mut()?))
+    }
+
+    fn look_up(&mut self, ids: &Tensor, positions: Positions<'_>, output: &mut Tensor) -> Result<()> {
+        self.op.forward(ids, output)?.forward(
+            ids,
+            &self.wte.resident()?,
+            Some((&self.wpe.resident()?, positions)),
+            output,
+        )
+    }
+}
+
+impl Component for Lpe {
+    type Config = LpeConfig;
+
+    fn declare(LpeConfig { vocab, context, width, init }: LpeConfig, device: &Device) -> Result<Self> {
+        limits::sizes(&[("vocab", vocab), ("context", context), ("width", width)])?;
+        let table = |rows| Parameter::new([rows, width], init.unwrap_or(TABLE_INIT), device);
+        Ok(Self {
+            wte: table(vocab),
+            wpe: table(context),
+            op: Op::new(EmbeddingSpec { context: Some(context), width }),
+        })
+    }
+
+    fn inherit(config: &mut LpeConfig, site: &Site) {
+        fill(&mut config.vocab, site.vocab);
+        fill(&mut config.context, site.context);
+        fill(&mut config.width, site.width);
+        config.init = config.init.or(site.init);
+    }
+
+    fn shrink(config: &mut LpeConfig) {
+        (config.vocab, config.context, config.width) = (0, 0, 0);
+    }
+}
+
+impl Module for Lpe {
+    fn kind(&self) -> &'static str {
+        "lpe"
+    }
+
+    fn visit<'a>(&'a self, visitor: &mut Visitor<'a>) {
+        visitor.parameter("wte", &self.wte);
+        visitor.parameter("wpe", &self.wpe);
+        visitor.operation(&self.op);
+    }
+
+    fn plan(&mut self, input: Shape, planner: &mut Planner) -> Result<Shape> {
+        let (sequence, context) = (input.width(), self.wpe.spec().shape[0]);
+        ensure!(
+            sequence <= context,
+            "Lpe: a sequence of {sequence} is longer than the {context} positions; shorten it or raise `context`"
+        );
+        planner.cache.limit_context(context);
+        planner.operation(&mut self.op, input)
+    }
+}
+
+impl Layer for Lpe {
+    fn forward(&mut self, ids: &Tensor, output: &mut Tensor) -> Result<()> {
+        self.op.expect_sequences(ids)?;
+        self.look_up(ids, Positions::From(0), output)
+    }
+
+    fn backward(&mut self, ids: &Tensor, output_grad: &Tensor, _: Gradient<'_>) -> Result<()> {
+        Lpe::backward(self, ids, output_grad)
+    }
+
+    fn decode_at(&mut self, ids: &Tensor, output: &mut Tensor, position: &mut Position<'_>) -> Result<()> {
+        self.look_up(ids, position.positions(), output)
+    }
+}

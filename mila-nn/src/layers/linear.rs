@@ -1,0 +1,160 @@
+//! The fully connected layer.
+
+use anyhow::{Result, bail};
+use mila_core::ops::{ActivationSpec, Epilogue, LinearGrads, LinearSpec, Op, Spec};
+use mila_core::{Device, Gradient, Mode, Position, Shape, Tensor, Weights};
+use serde::{Deserialize, Serialize};
+
+use crate::json::is_unset;
+use crate::registry::fill;
+use crate::{Component, Init, Layer, Module, Parameter, Planner, Site, Visitor, limits};
+
+/// The settings of a [`Linear`]. In a model, sizes left at 0 are the model's width.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct LinearConfig {
+    /// The input's width.
+    #[serde(skip_serializing_if = "is_unset")]
+    pub inputs: usize,
+    /// The output's width.
+    #[serde(skip_serializing_if = "is_unset")]
+    pub outputs: usize,
+    /// Whether there is a bias. By default the model decides; alone, there is one.
+    pub bias: Option<bool>,
+    /// How the weight starts. Alone, it is Kaiming-uniform. The bias starts at zero.
+    pub init: Option<Init>,
+}
+
+impl LinearConfig {
+    /// A weight of `[outputs, inputs]`.
+    pub fn new(inputs: usize, outputs: usize) -> Self {
+        Self { inputs, outputs, ..Self::default() }
+    }
+
+    /// Turns the bias on or off.
+    pub fn with_bias(self, bias: bool) -> Self {
+        Self { bias: Some(bias), ..self }
+    }
+}
+
+/// `input * weight^T + bias`: `[.., inputs]` gives `[.., outputs]`.
+#[derive(Clone)]
+pub struct Linear {
+    weight: Parameter,
+    bias: Option<Parameter>,
+    op: Op<LinearSpec>,
+}
+
+/// A weight in the form that `op` was built for: packed for evaluation, dense for training.
+pub(crate) fn weights_for<S: Spec>(op: &Op<S>, weight: &Parameter) -> Result<Weights> {
+    match op.info().map(|info| info.mode) {
+        Some(Mode::Evaluation) => weight.packed(),
+        _ => weight.dense().map(Weights::Dense),
+    }
+}
+
+impl Linear {
+    /// A layer without a bias on an existing `[outputs, inputs]` slot, which it shares.
+    pub fn tied(weight: &Parameter) -> Result<Self> {
+        let [outputs, inputs] = *weight.spec().shape else {
+            bail!("Linear: the weight must be a matrix, got {weight:?}")
+        };
+        Ok(Self {
+            weight: weight.clone().for_products(),
+            bias: None,
+            op: Op::new(LinearSpec { inputs, outputs }),
+        })
+    }
+
+    pub(crate) fn weight(&self) -> &Parameter {
+        &self.weight
+    }
+
+    pub(crate) fn apply(
+        &mut self,
+        input: &Tensor,
+        epilogue: Epilogue<'_>,
+        output: &mut Tensor,
+    ) -> Result<()> {
+        self.op.ready(input)?;
+        let (weight, bias) =
+            (weights_for(&self.op, &self.weight)?, self.bias.as_ref().map(Parameter::dense).transpose()?);
+        self.op.forward(input, output)?.forward(input, &weight, bias.as_ref(), epilogue, output)
+    }
+
+    /// With `through`, `input_grad` is that of what the activation that made `input` was given.
+    pub(crate) fn carry_back(
+        &mut self,
+        input: &Tensor,
+        output_grad: &Tensor,
+        through: Option<(ActivationSpec, &Tensor)>,
+        input_grad: Gradient<'_>,
+    ) -> Result<()> {
+        let (op, weight) = (self.op.backward(input, output_grad)?, self.weight.dense()?);
+        let (mut weight_grad, mut bias_grad) =
+            (self.weight.grad_mut()?, self.bias.as_ref().map(Parameter::grad_mut).transpose()?);
+        let grads = LinearGrads {
+            weight: &mut weight_grad,
+            bias: bias_grad.as_deref_mut(),
+            input: input_grad,
+            through,
+        };
+        op.backward(input, &weight, output_grad, grads)
+    }
+}
+
+impl Component for Linear {
+    type Config = LinearConfig;
+
+    fn declare(LinearConfig { inputs, outputs, bias, init }: LinearConfig, device: &Device) -> Result<Self> {
+        limits::sizes(&[("inputs", inputs), ("outputs", outputs)])?;
+        let weight = Parameter::new([outputs, inputs], init.unwrap_or(Init::KaimingUniform), device);
+        let bias = bias.unwrap_or(true).then(|| Parameter::new([outputs], Init::ZEROS, device));
+        Ok(Self { bias, ..Self::tied(&weight)? })
+    }
+
+    fn inherit(config: &mut LinearConfig, site: &Site) {
+        fill(&mut config.inputs, site.width);
+        fill(&mut config.outputs, site.width);
+        (config.bias, config.init) = (config.bias.or(site.bias), config.init.or(site.output_init));
+    }
+
+    fn shrink(config: &mut LinearConfig) {
+        (config.inputs, config.outputs) = (0, 0);
+    }
+}
+
+impl Module for Linear {
+    fn kind(&self) -> &'static str {
+        "linear"
+    }
+
+    fn visit<'a>(&'a self, visitor: &mut Visitor<'a>) {
+        visitor.parameter("weight", &self.weight);
+        visitor.optional_parameter("bias", &self.bias);
+        visitor.operation(&self.op);
+    }
+
+    fn plan(&mut self, input: Shape, planner: &mut Planner) -> Result<Shape> {
+        planner.operation(&mut self.op, input)
+    }
+}
+
+impl Layer for Linear {
+    super::through_run!();
+
+    fn run(
+        &mut self,
+        input: &Tensor,
+        residual: Option<&Tensor>,
+        output: &mut Tensor,
+        _: Option<&mut Position<'_>>,
+    ) -> Result<()> {
+        self.apply(input, residual.map_or(Epilogue::None, Epilogue::Residual), output)
+    }
+
+    fn backward(&mut self, input: &Tensor, output_grad: &Tensor, input_grad: Gradient<'_>) -> Result<()> {
+        self.carry_back(input, output_grad, None, input_grad)
+    }
+}

@@ -1,0 +1,151 @@
+//! The feed-forward layer, plain or gated.
+
+use anyhow::Result;
+use mila_core::ops::{ActivationSpec, Epilogue};
+use mila_core::{Device, Function, Gradient, Position, Shape, Slot, Tensor};
+use serde::{Deserialize, Serialize};
+
+use super::{Linear, LinearConfig};
+use crate::json::is_unset;
+use crate::registry::fill;
+use crate::{Component, Init, Layer, Module, Planner, Site, Visitor, limits};
+
+/// The settings of an [`Mlp`].
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct MlpConfig {
+    /// The input's and the output's width. In a model, 0 is the model's.
+    #[serde(skip_serializing_if = "is_unset")]
+    pub width: usize,
+    /// The inner width: by default four times the outer, or if gated 8/3 times, up to a multiple of 32.
+    pub hidden: Option<usize>,
+    /// By default GELU, or if gated SiLU.
+    pub activation: Option<Function>,
+    /// Whether the activation gates a second projection, as in SwiGLU.
+    pub gated: bool,
+    /// Whether the projections have biases. By default the model decides; alone, they do.
+    pub bias: Option<bool>,
+    /// How `up` starts.
+    pub init: Option<Init>,
+    /// How `down` starts.
+    pub output_init: Option<Init>,
+}
+
+impl MlpConfig {
+    /// A plain one with GELU.
+    pub fn new(width: usize, hidden: usize) -> Self {
+        Self { width, hidden: Some(hidden), ..Self::default() }
+    }
+
+    /// The inner width, with the default applied.
+    pub fn hidden_width(&self) -> usize {
+        let width = self.width.min(1 << 32);
+        self.hidden.unwrap_or(if self.gated {
+            (8 * width).div_ceil(3).next_multiple_of(32)
+        } else {
+            4 * width
+        })
+    }
+
+    /// The activation, with the default applied.
+    pub fn function(&self) -> Function {
+        self.activation.unwrap_or(if self.gated { Function::Silu } else { Function::Gelu })
+    }
+
+    pub(crate) fn activation_spec(&self) -> ActivationSpec {
+        ActivationSpec { function: self.function(), gated: self.gated }
+    }
+}
+
+/// `down(f(up(x)))`. If gated, `up` holds the gate's rows and then those that it gates.
+#[derive(Clone)]
+pub struct Mlp {
+    up: Linear,
+    down: Linear,
+    activation: ActivationSpec,
+    hidden: usize,
+    /// `[.., fan * hidden]`, and `[.., hidden]` after the activation.
+    before: Slot,
+    activated: Slot,
+    before_grad: Slot,
+}
+
+impl Component for Mlp {
+    type Config = MlpConfig;
+
+    fn declare(config: MlpConfig, device: &Device) -> Result<Self> {
+        let (width, hidden, activation, bias) =
+            (config.width, config.hidden_width(), config.activation_spec(), config.bias);
+        limits::sizes(&[("width", width), ("hidden", hidden)])?;
+        let linear =
+            |inputs, outputs, init| Linear::declare(LinearConfig { inputs, outputs, bias, init }, device);
+        Ok(Self {
+            up: linear(width, activation.fan() * hidden, config.init)?,
+            down: linear(hidden, width, config.output_init)?,
+            activation,
+            hidden,
+            before: Slot::default(),
+            activated: Slot::default(),
+            before_grad: Slot::default(),
+        })
+    }
+
+    fn inherit(config: &mut MlpConfig, site: &Site) {
+        fill(&mut config.width, site.width);
+        config.bias = config.bias.or(site.bias);
+        (config.init, config.output_init) =
+            (config.init.or(site.init), config.output_init.or(site.output_init));
+    }
+
+    fn shrink(config: &mut MlpConfig) {
+        (config.width, config.hidden) = (0, Some(9));
+    }
+}
+
+impl Module for Mlp {
+    fn kind(&self) -> &'static str {
+        "mlp"
+    }
+
+    fn visit<'a>(&'a self, visitor: &mut Visitor<'a>) {
+        visitor.child("up", &self.up);
+        visitor.child("down", &self.down);
+    }
+
+    fn plan(&mut self, input: Shape, planner: &mut Planner) -> Result<Shape> {
+        let (before, activated) = (planner.child("up", &mut self.up, input)?, input.with_width(self.hidden));
+        (self.before, self.activated) = (planner.saved(before), planner.saved(activated));
+        self.before_grad = planner.backward_scratch(before);
+        planner.child("down", &mut self.down, activated)
+    }
+}
+
+impl Layer for Mlp {
+    super::through_run!();
+
+    fn run(
+        &mut self,
+        input: &Tensor,
+        residual: Option<&Tensor>,
+        output: &mut Tensor,
+        _: Option<&mut Position<'_>>,
+    ) -> Result<()> {
+        let mut before = self.before.fresh(input.shape().with_width(self.activation.fan() * self.hidden))?;
+        let mut activated = self.activated.fresh(input.shape().with_width(self.hidden))?;
+        self.up.apply(input, Epilogue::Activate(self.activation, &mut activated), &mut before)?;
+        self.down.run(&activated, residual, output, None)
+    }
+
+    fn backward(&mut self, input: &Tensor, output_grad: &Tensor, input_grad: Gradient<'_>) -> Result<()> {
+        let (before, activated) = (self.before.kept()?, self.activated.kept()?);
+        let mut before_grad = self.before_grad.fresh(before.shape())?;
+        self.down.carry_back(
+            &activated,
+            output_grad,
+            Some((self.activation, &before)),
+            Gradient::Overwrite(&mut before_grad),
+        )?;
+        self.up.backward(input, &before_grad, input_grad)
+    }
+}

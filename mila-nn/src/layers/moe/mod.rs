@@ -1,0 +1,245 @@
+//! A mixture of experts.
+
+mod config;
+mod stats;
+
+use anyhow::{Context, Result};
+pub use config::MoeConfig;
+use mila_core::ops::{AuxLoss, ExpertGrads, ExpertsSpec, Op, RouterSpec, Routing};
+use mila_core::{DType, Device, Gradient, Mode, Position, Shape, Slot, Tensor};
+pub use stats::RouterStats;
+
+use super::linear::weights_for;
+use super::{Linear, LinearConfig, Mlp, MlpConfig};
+use crate::pass::{Facts, Pass};
+use crate::registry::fill;
+use crate::{Component, Init, Layer, Module, Parameter, Planner, Site, Visitor};
+
+/// Each token of `[batch, sequence, width]` goes to its `top_k` best experts; none is dropped.
+///
+/// `backward` adds the gradients of the balance loss and the z-loss by itself. Each is taken for one layer and
+/// one sequence at a time and then averaged, so that splitting a batch changes nothing.
+#[derive(Clone)]
+pub struct Moe {
+    router: Linear,
+    choose: Op<RouterSpec>,
+    experts: Experts,
+    shared: Option<Mlp>,
+    /// The weights of the balance loss and the z-loss.
+    loss_weights: [f64; 2],
+    pass: Pass,
+    tally: usize,
+    slots: Slots,
+}
+
+/// `up` is `[experts, fan * hidden, width]`, with the gates' rows first; `down` is `[experts, width, hidden]`.
+#[derive(Clone)]
+struct Experts {
+    up: Parameter,
+    down: Parameter,
+    op: Op<ExpertsSpec>,
+}
+
+#[derive(Clone, Default)]
+struct Slots {
+    /// `[.., experts]`
+    logits: Slot,
+    logits_grad: Slot,
+    /// `[.., top_k]`
+    choices: Slot,
+    gates: Slot,
+    gates_grad: Slot,
+    /// `[.., width]`: the shared expert's output.
+    shared: Slot,
+}
+
+fn aux_loss<'a>(
+    [balance, z]: [f64; 2],
+    facts: &Facts,
+    lengths: Option<&'a Tensor>,
+    batch: usize,
+) -> AuxLoss<'a> {
+    let share = 1.0 / (facts.sequences.unwrap_or(batch).max(1) * facts.tallies.len()) as f64;
+    AuxLoss { lengths, balance: balance * share, z: z * share }
+}
+
+impl Moe {
+    /// The losses and the load of the training passes since the last call. It waits for the device.
+    pub fn take_stats(&mut self) -> Result<RouterStats> {
+        let mut stats = RouterStats::default();
+        stats.take(
+            self.pass.facts().tallies.get_mut(self.tally).context("Moe: not built; call `build` first")?,
+        )?;
+        Ok(stats)
+    }
+}
+
+impl Component for Moe {
+    type Config = MoeConfig;
+
+    fn declare(config: MoeConfig, device: &Device) -> Result<Self> {
+        let (router, spec) = config.specs()?;
+        let ExpertsSpec { experts, width, hidden, activation, .. } = spec;
+        let stack = |rows, cols, init: Option<Init>| {
+            Parameter::new([experts, rows, cols], init.unwrap_or(Init::KaimingUniform), device).for_products()
+        };
+        let shared = config
+            .shared_hidden
+            .map(|hidden| Mlp::declare(MlpConfig { hidden: Some(hidden), ..config.expert() }, device));
+        Ok(Self {
+            router: Linear::declare(
+                LinearConfig { inputs: width, outputs: experts, bias: Some(false), init: config.init },
+                device,
+            )?,
+            choose: Op::new(router),
+            experts: Experts {
+                up: stack(activation.fan() * hidden, width, config.init),
+                down: stack(width, hidden, config.output_init),
+                op: Op::new(spec),
+            },
+            shared: shared.transpose().context("`shared_hidden`")?,
+            loss_weights: [config.balance_loss, config.z_loss],
+            pass: Pass::default(),
+            tally: 0,
+            slots: Slots::default(),
+        })
+    }
+
+    fn inherit(config: &mut MoeConfig, site: &Site) {
+        fill(&mut config.width, site.width);
+        (config.init, config.output_init) =
+            (config.init.or(site.init), config.output_init.or(site.output_init));
+    }
+
+    fn shrink(config: &mut MoeConfig) {
+        (config.experts, config.top_k) = (config.experts.min(4), config.top_k.min(2));
+        (config.width, config.hidden, config.shared_hidden) = (0, Some(5), config.shared_hidden.map(|_| 3));
+    }
+}
+
+impl Module for Experts {
+    fn kind(&self) -> &'static str {
+        "experts"
+    }
+
+    fn visit<'a>(&'a self, visitor: &mut Visitor<'a>) {
+        visitor.parameter("up", &self.up);
+        visitor.parameter("down", &self.down);
+        visitor.operation(&self.op);
+    }
+
+    fn plan(&mut self, input: Shape, planner: &mut Planner) -> Result<Shape> {
+        planner.operation(&mut self.op, input)
+    }
+}
+
+impl Module for Moe {
+    fn kind(&self) -> &'static str {
+        "moe"
+    }
+
+    fn visit<'a>(&'a self, visitor: &mut Visitor<'a>) {
+        visitor.child("router", &self.router);
+        visitor.child("experts", &self.experts);
+        visitor.optional_child("shared", &self.shared);
+        visitor.operation(&self.choose);
+    }
+
+    fn plan(&mut self, input: Shape, planner: &mut Planner) -> Result<Shape> {
+        let logits = planner.child("router", &mut self.router, input)?;
+        let chosen = planner.operation(&mut self.choose, logits)?;
+        let shared = self.shared.as_mut().map(|shared| planner.child("shared", shared, input)).transpose()?;
+        self.slots = Slots {
+            logits: planner.saved(logits),
+            logits_grad: planner.backward_scratch(logits),
+            choices: planner.workspace.saved(DType::I32, chosen),
+            gates: planner.saved(chosen),
+            gates_grad: planner.backward_scratch(chosen),
+            shared: shared.map(|shape| planner.scratch(shape)).unwrap_or_default(),
+        };
+        self.pass = planner.pass.share();
+        let tally =
+            Tensor::zeros([RouterSpec::TALLY_HEAD + self.choose.spec.experts], DType::F64, planner.device())?;
+        self.tally = self.pass.facts().tallies.len();
+        self.pass.facts().tallies.push(tally);
+        planner.child("experts", &mut self.experts, input)
+    }
+}
+
+impl Layer for Moe {
+    super::through_run!();
+
+    fn run(
+        &mut self,
+        input: &Tensor,
+        residual: Option<&Tensor>,
+        output: &mut Tensor,
+        position: Option<&mut Position<'_>>,
+    ) -> Result<()> {
+        let (RouterSpec { experts, top_k, .. }, shape) = (self.choose.spec, input.shape());
+        let training =
+            position.is_none() && self.choose.info().is_some_and(|info| info.mode == Mode::Training);
+        if training {
+            self.choose.expect_sequences(input)?;
+        }
+        let (mut logits, chosen) =
+            (self.slots.logits.fresh(shape.with_width(experts))?, shape.with_width(top_k));
+        let (mut choices, mut gates) = (self.slots.choices.fresh(chosen)?, self.slots.gates.fresh(chosen)?);
+        self.router.forward(input, &mut logits)?;
+        let (choose, _) = self.choose.ready(&logits)?;
+        choose.forward(&logits, Routing { choices: &mut choices, gates: &mut gates })?;
+        if training {
+            let facts = &mut *self.pass.facts();
+            let aux = aux_loss(self.loss_weights, facts, facts.lengths.as_ref(), shape[0]);
+            choose.tally(&logits, &choices, aux, &mut facts.tallies[self.tally])?;
+        }
+
+        let mut with_shared = None;
+        if let Some(shared) = &mut self.shared {
+            shared.run(input, residual, with_shared.insert(self.slots.shared.fresh(shape)?), None)?;
+        }
+        let Experts { up, down, op } = &mut self.experts;
+        let (up, down, routing) =
+            (weights_for(op, up)?, weights_for(op, down)?, Routing { choices: &choices, gates: &gates });
+        op.forward(input, output)?.forward(
+            input,
+            routing,
+            [&up, &down],
+            with_shared.as_ref().or(residual),
+            output,
+        )
+    }
+
+    fn backward(&mut self, input: &Tensor, output_grad: &Tensor, mut input_grad: Gradient<'_>) -> Result<()> {
+        let Experts { up, down, op } = &mut self.experts;
+        let op = op.backward(input, output_grad)?;
+        let (logits, choices, gates) =
+            (self.slots.logits.kept()?, self.slots.choices.kept()?, self.slots.gates.kept()?);
+        let mut gates_grad = self.slots.gates_grad.fresh(gates.shape())?;
+        let (mut up_grad, mut down_grad) = (up.grad_mut()?, down.grad_mut()?);
+        let grads = ExpertGrads {
+            up: &mut up_grad,
+            down: &mut down_grad,
+            gates: &mut gates_grad,
+            input: input_grad.reborrow(),
+        };
+        op.backward(&gates, [&up.dense()?, &down.dense()?], output_grad, grads)?;
+
+        let (mut logits_grad, facts) = (self.slots.logits_grad.fresh(logits.shape())?, self.pass.facts());
+        let aux = aux_loss(self.loss_weights, &facts, facts.lengths.as_ref(), logits.shape()[0]);
+        let routing = Routing { choices: &choices, gates: &gates };
+        self.choose.backward(&logits, &gates_grad)?.backward(
+            &logits,
+            routing,
+            &gates_grad,
+            aux,
+            &mut logits_grad,
+        )?;
+
+        let input_grad = input_grad.into_tensor();
+        self.router.backward(input, &logits_grad, Gradient::Add(input_grad))?;
+        self.shared
+            .as_mut()
+            .map_or(Ok(()), |shared| shared.backward(input, output_grad, Gradient::Add(input_grad)))
+    }
+}

@@ -1,0 +1,81 @@
+//! The frequencies of rotary positions.
+
+use std::f64::consts::TAU;
+
+use anyhow::{Result, ensure};
+use serde::{Deserialize, Serialize};
+
+use crate::limits;
+
+/// Rotary positions: element `i` of a head pairs with element `i + size / 2`, as in transformers.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct RopeConfig {
+    /// Pair `i` turns by `theta^(-2i / size)` for each position.
+    pub theta: f64,
+    /// How those frequencies are stretched for a longer context.
+    pub scaling: Option<RopeScaling>,
+}
+
+impl Default for RopeConfig {
+    fn default() -> Self {
+        Self { theta: 10_000.0, scaling: None }
+    }
+}
+
+/// A way to stretch rotary frequencies.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "type", rename_all = "snake_case", deny_unknown_fields)]
+#[non_exhaustive]
+pub enum RopeScaling {
+    /// All are divided alike.
+    Linear {
+        /// The divisor.
+        factor: f64,
+    },
+    /// Llama 3's: slow pairs are divided, fast ones are kept, and those between are blended.
+    Llama3 {
+        /// The divisor of the slow pairs.
+        factor: f64,
+        /// A pair is slow if it makes fewer turns than this within the original context.
+        low_freq_factor: f64,
+        /// It is fast if it makes more than this.
+        high_freq_factor: f64,
+        /// The context before stretching.
+        original_context: usize,
+    },
+}
+
+impl RopeConfig {
+    pub(super) fn frequencies(&self, head_size: usize) -> Result<Vec<f64>> {
+        ensure!(
+            head_size.is_multiple_of(2),
+            "`rope` turns pairs, so the head size must be even, got {head_size}"
+        );
+        limits::positive(&[("rope.theta", self.theta)])?;
+        let plain = (0..head_size / 2).map(|pair| self.theta.powf(-2.0 * pair as f64 / head_size as f64));
+        match self.scaling {
+            None => Ok(plain.collect()),
+            Some(RopeScaling::Linear { factor }) => {
+                limits::positive(&[("rope.scaling.factor", factor)])?;
+                Ok(plain.map(|frequency| frequency / factor).collect())
+            }
+            Some(RopeScaling::Llama3 {
+                factor,
+                low_freq_factor: low,
+                high_freq_factor: high,
+                original_context,
+            }) => {
+                limits::positive(&[("rope.scaling.factor", factor), ("rope.scaling.low_freq_factor", low)])?;
+                ensure!(high >= low, "`rope.scaling.high_freq_factor` must not be below `low_freq_factor`");
+                let stretch = |frequency: f64| {
+                    let turns = original_context as f64 * frequency / TAU;
+                    let kept = if turns >= high { 1.0 } else { ((turns - low) / (high - low)).max(0.0) };
+                    frequency * (kept + (1.0 - kept) / factor)
+                };
+                Ok(plain.map(stretch).collect())
+            }
+        }
+    }
+}

@@ -1,0 +1,120 @@
+//! Layers in a row.
+
+use anyhow::{Result, ensure};
+use mila_core::{Gradient, Mode, Position, Shape, Slot, Tensor};
+
+use crate::{Layer, Module, Planner, Visitor};
+
+/// Layers that feed each other, named `0`, `1` and so on. With none, it copies its input.
+#[derive(Clone, Default)]
+pub struct Sequential {
+    layers: Vec<Box<dyn Layer>>,
+    /// The largest output of each layer.
+    shapes: Vec<Shape>,
+    /// Between the layers: one each in training, and two in turn in evaluation.
+    links: Vec<Slot>,
+    grads: [Slot; 2],
+}
+
+impl Sequential {
+    /// An empty one.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Appends a layer.
+    pub fn then(mut self, layer: impl Layer + 'static) -> Self {
+        self.push(Box::new(layer));
+        self
+    }
+
+    /// Appends a layer of any type. Build again afterwards.
+    pub fn push(&mut self, layer: Box<dyn Layer>) {
+        self.layers.push(layer);
+    }
+
+    /// The layers, in order.
+    pub fn layers(&self) -> &[Box<dyn Layer>] {
+        &self.layers
+    }
+
+    fn expect_built(&self) -> Result<()> {
+        ensure!(
+            self.shapes.len() == self.layers.len(),
+            "Sequential: not built; call `build` with the largest input shape first"
+        );
+        Ok(())
+    }
+}
+
+impl Module for Sequential {
+    fn kind(&self) -> &'static str {
+        "sequential"
+    }
+
+    fn visit<'a>(&'a self, visitor: &mut Visitor<'a>) {
+        self.layers.iter().enumerate().for_each(|(index, layer)| visitor.child(&index.to_string(), &**layer));
+    }
+
+    fn plan(&mut self, input: Shape, planner: &mut Planner) -> Result<Shape> {
+        let mut shape = input;
+        self.shapes.clear();
+        for (index, layer) in self.layers.iter_mut().enumerate() {
+            shape = planner.child(&index.to_string(), &mut **layer, shape)?;
+            self.shapes.push(shape);
+        }
+        let between = &self.shapes[..self.shapes.len().saturating_sub(1)];
+        let largest = [between.iter().map(Shape::elements).max().unwrap_or(0)];
+        self.links = match planner.mode() {
+            Mode::Training => between.iter().map(|&shape| planner.saved(shape)).collect(),
+            _ => vec![planner.scratch(largest), planner.scratch(largest)],
+        };
+        self.grads = [planner.backward_scratch(largest), planner.backward_scratch(largest)];
+        Ok(shape)
+    }
+}
+
+impl Layer for Sequential {
+    super::through_run!();
+
+    fn run(
+        &mut self,
+        input: &Tensor,
+        residual: Option<&Tensor>,
+        output: &mut Tensor,
+        mut position: Option<&mut Position<'_>>,
+    ) -> Result<()> {
+        self.expect_built()?;
+        let Some((last, earlier)) = self.layers.split_last_mut() else {
+            output.copy_from(input)?;
+            return residual.map_or(Ok(()), |residual| output.add_scaled(residual, 1.0));
+        };
+        let mut current = None;
+        for (index, layer) in earlier.iter_mut().enumerate() {
+            let link = &self.links[index % self.links.len()];
+            let mut next = link.fresh(self.shapes[index])?;
+            layer.run(current.as_ref().unwrap_or(input), None, &mut next, position.as_deref_mut())?;
+            link.keep_shape(&next)?;
+            current = Some(next);
+        }
+        last.run(current.as_ref().unwrap_or(input), residual, output, position)
+    }
+
+    fn backward(&mut self, input: &Tensor, output_grad: &Tensor, input_grad: Gradient<'_>) -> Result<()> {
+        self.expect_built()?;
+        let Some((first, later)) = self.layers.split_first_mut() else {
+            return input_grad.put_scaled(output_grad, 1.0);
+        };
+        let mut current = None;
+        for (index, layer) in later.iter_mut().enumerate().rev() {
+            let mut grad = self.grads[index % 2].fresh(self.shapes[index])?;
+            layer.backward(
+                &self.links[index].kept()?,
+                current.as_ref().unwrap_or(output_grad),
+                Gradient::Overwrite(&mut grad),
+            )?;
+            current = Some(grad);
+        }
+        first.backward(input, current.as_ref().unwrap_or(output_grad), input_grad)
+    }
+}

@@ -1,0 +1,65 @@
+//! Sequences with their targets, on the device.
+
+use anyhow::{Result, ensure};
+use mila_core::{DType, Device, Tensor};
+
+/// Token ids and the id that should follow each. A negative target is not scored, and whatever follows a
+/// sequence's last target is padding.
+#[derive(Debug)]
+pub struct Batch {
+    /// `[sequences, length]` each.
+    pub(super) ids: Tensor,
+    pub(super) targets: Tensor,
+    /// `[sequences]`: the tokens before the padding.
+    pub(super) lengths: Tensor,
+    host_lengths: Vec<i32>,
+    pub(super) scored: usize,
+}
+
+impl Batch {
+    /// The target that is not scored.
+    pub const IGNORE: i32 = -1;
+
+    /// Sequences of `length`, one after another in `ids` and in `targets`.
+    pub fn new(ids: &[i32], targets: &[i32], length: usize, device: &Device) -> Result<Self> {
+        let mut batch = Self::with_capacity(ids.len() / length.max(1), length, device)?;
+        batch.fill(ids, targets, length)?;
+        Ok(batch)
+    }
+
+    /// Room to [`fill`](Self::fill) with up to `sequences` of `length`. Until then it scores nothing.
+    pub fn with_capacity(sequences: usize, length: usize, device: &Device) -> Result<Self> {
+        Ok(Self {
+            ids: Tensor::zeros([sequences, length], DType::I32, device)?,
+            targets: Tensor::zeros([sequences, length], DType::I32, device)?,
+            lengths: Tensor::zeros([sequences], DType::I32, device)?,
+            host_lengths: Vec::with_capacity(sequences),
+            scored: 0,
+        })
+    }
+
+    /// Replaces the contents, without allocating.
+    pub fn fill(&mut self, ids: &[i32], targets: &[i32], length: usize) -> Result<()> {
+        let whole = length > 0 && ids.len().is_multiple_of(length) && ids.len() == targets.len();
+        ensure!(whole, "{} ids and {} targets are not whole sequences of {length}", ids.len(), targets.len());
+        let shape = [ids.len() / length, length];
+        self.scored = 0;
+        self.host_lengths.clear();
+        let before_padding =
+            |targets: &[i32]| targets.iter().rposition(|&id| id >= 0).map_or(0, |last| last as i32 + 1);
+        self.host_lengths.extend(targets.chunks_exact(length).map(before_padding));
+        self.lengths.fit([shape[0]])?;
+        self.lengths.write(&self.host_lengths)?;
+        for (tensor, values) in [(&mut self.ids, ids), (&mut self.targets, targets)] {
+            tensor.fit(shape)?;
+            tensor.write(values)?;
+        }
+        self.scored = targets.iter().filter(|&&id| id >= 0).count();
+        Ok(())
+    }
+
+    /// The sequences that have a target.
+    pub(super) fn scored_sequences(&self) -> usize {
+        self.host_lengths.iter().filter(|&&length| length > 0).count()
+    }
+}

@@ -1,0 +1,245 @@
+//! The `model` section of a config.
+
+use anyhow::{Context, Result, ensure};
+use serde::de::Error;
+use serde::{Deserialize, Deserializer, Serialize};
+use serde_json::{Map, Value};
+
+use super::BlockConfig;
+use crate::json::{self, Fault, is_unset, typed};
+use crate::{Init, LayerConfig, Site, limits};
+
+/// The architecture of a [`Model`](crate::Model). The default is a small GPT-2.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct ModelConfig {
+    /// The number of token ids. Left at 0, training takes it from the tokenizer or the data.
+    #[serde(skip_serializing_if = "is_unset")]
+    pub vocab: usize,
+    /// The longest sequence. Left at 0, training uses its own sequence length.
+    #[serde(skip_serializing_if = "is_unset")]
+    pub context: usize,
+    /// The width of the residual stream.
+    pub width: usize,
+    /// The number of blocks.
+    pub layers: usize,
+    /// Whether linear layers and LayerNorms have biases, unless they say otherwise. The head has none.
+    pub bias: bool,
+    /// The dropout on the embeddings and, unless a block says otherwise, on each branch's output.
+    pub dropout: f64,
+    /// What turns ids into vectors.
+    #[serde(deserialize_with = "embedding")]
+    pub embedding: LayerConfig,
+    /// What those vectors are multiplied by.
+    pub embedding_scale: f64,
+    /// Every block, but for the overrides. The final norm is of the same kind as its norm.
+    pub block: BlockConfig,
+    /// Changes to some of the blocks, applied in order.
+    pub overrides: Vec<Override>,
+    /// What turns vectors into logits.
+    pub head: HeadConfig,
+    /// How matrices start, unless they say otherwise.
+    pub init: ModelInit,
+}
+
+fn embedding<'de, D: Deserializer<'de>>(deserializer: D) -> Result<LayerConfig, D::Error> {
+    typed(deserializer, "lpe")
+}
+
+impl Default for ModelConfig {
+    fn default() -> Self {
+        Self {
+            vocab: 0,
+            context: 0,
+            width: 128,
+            layers: 4,
+            bias: true,
+            dropout: 0.0,
+            embedding: LayerConfig::plain("lpe"),
+            embedding_scale: 1.0,
+            block: BlockConfig::default(),
+            overrides: Vec::new(),
+            head: HeadConfig::default(),
+            init: ModelInit::default(),
+        }
+    }
+}
+
+/// The settings of a model's head.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct HeadConfig {
+    /// Whether its weight is the token table.
+    pub tied: bool,
+    /// What the logits are multiplied by.
+    pub scale: f64,
+    /// How an untied weight starts.
+    pub init: Option<Init>,
+}
+
+impl Default for HeadConfig {
+    fn default() -> Self {
+        Self { tied: true, scale: 1.0, init: None }
+    }
+}
+
+/// How a model's matrices start: normal, around zero.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct ModelInit {
+    /// The standard deviation.
+    pub std: f64,
+    /// Whether it is divided by `sqrt(2 * layers)` for matrices that write to the residual stream.
+    pub scale_residual: bool,
+}
+
+impl Default for ModelInit {
+    fn default() -> Self {
+        Self { std: 0.02, scale_residual: true }
+    }
+}
+
+/// A change to some blocks. In JSON, the block's keys stand beside `layers`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Override {
+    /// Which blocks.
+    pub layers: Layers,
+    /// Laid over the block's JSON key by key. A part that names another `"type"` replaces the old one whole.
+    #[serde(flatten)]
+    pub block: Map<String, Value>,
+}
+
+/// A choice of blocks, counted from 0.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+#[serde(untagged)]
+#[non_exhaustive]
+pub enum Layers {
+    /// These.
+    List(Vec<usize>),
+    /// `from`, `from + every`, and so on.
+    Every {
+        /// The step.
+        every: usize,
+        /// The first. In JSON the default is `every - 1`, so that "every second" starts with the second.
+        from: usize,
+    },
+}
+
+impl<'de> Deserialize<'de> for Layers {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        #[derive(Deserialize)]
+        #[serde(deny_unknown_fields, expecting = "a list of layers, or {\"every\": N}")]
+        struct Every {
+            every: usize,
+            from: Option<usize>,
+        }
+        let layers = match Value::deserialize(deserializer)? {
+            list @ Value::Array(_) => json::parse(&list).map(Self::List),
+            other => json::parse(&other).map(|Every { every, from }| Self::Every {
+                every,
+                from: from.unwrap_or(every.saturating_sub(1)),
+            }),
+        };
+        layers.map_err(D::Error::custom)
+    }
+}
+
+impl Layers {
+    fn contains(&self, layer: usize) -> bool {
+        match *self {
+            Self::List(ref layers) => layers.contains(&layer),
+            Self::Every { every, from } => layer >= from && (layer - from).is_multiple_of(every),
+        }
+    }
+}
+
+impl ModelConfig {
+    /// Reads the JSON of a `model` section.
+    pub fn from_json(json: &str) -> Result<Self> {
+        Ok(json::parse(&json::from_text(json)?)?)
+    }
+
+    /// Each block's settings, with the overrides and the model's dropout applied.
+    pub fn blocks(&self) -> Result<Vec<BlockConfig>> {
+        const MOST_LAYERS: usize = 4096;
+        let layers = self.layers;
+        ensure!(layers <= MOST_LAYERS, "`layers` must be at most {MOST_LAYERS}, got {layers}");
+        let mut blocks =
+            vec![
+                BlockConfig { dropout: self.block.dropout.or(Some(self.dropout)), ..self.block.clone() };
+                layers
+            ];
+        for (index, change) in self.overrides.iter().enumerate() {
+            let key = format!("model.overrides[{index}]");
+            match &change.layers {
+                Layers::List(list) => {
+                    let beyond = list.iter().find(|&&layer| layer >= layers);
+                    beyond.map_or(Ok(()), |layer| {
+                        Err(anyhow::anyhow!(
+                            "`{key}.layers`: there is no layer {layer}; the {layers} layers count from 0"
+                        ))
+                    })?;
+                }
+                Layers::Every { every, .. } => limits::sizes(&[(&format!("{key}.layers.every"), *every)])?,
+            }
+            let apply = |block: &BlockConfig| -> Result<BlockConfig> {
+                let mut merged = serde_json::to_value(block)?;
+                json::merge(&mut merged, &change.block.clone().into());
+                Ok(json::parse(&merged).map_err(|fault| Fault::within(&key, &fault.to_string()))?)
+            };
+            if !(0..layers).any(|layer| change.layers.contains(layer)) {
+                // It changes nothing, but a misspelt key must still be found.
+                apply(&self.block)?;
+            }
+            for (_, block) in
+                blocks.iter_mut().enumerate().filter(|(layer, _)| change.layers.contains(*layer))
+            {
+                *block = apply(block)?;
+            }
+        }
+        Ok(blocks)
+    }
+
+    pub(crate) fn site(&self) -> Result<Site> {
+        let Self { vocab, context, width, bias, .. } = *self;
+        limits::sizes(&[("vocab", vocab), ("context", context), ("width", width)])?;
+        limits::non_negative(&[("init.std", self.init.std)])?;
+        limits::positive(&[("embedding_scale", self.embedding_scale), ("head.scale", self.head.scale)])?;
+        let depth = if self.init.scale_residual { (2.0 * self.layers.max(1) as f64).sqrt() } else { 1.0 };
+        let [init, output_init] =
+            [self.init.std, self.init.std / depth].map(|std| Some(Init::Normal { std }));
+        Ok(Site { width, vocab, context, bias: Some(bias), init, output_init })
+    }
+
+    /// The same architecture at a size that a gradient check can cover: one block of each kind, and at least two.
+    pub(crate) fn shrunk(&self) -> Result<Self> {
+        let mut kinds = Vec::new();
+        for block in self.blocks()? {
+            let block = block.shrunk()?;
+            if !kinds.contains(&block) {
+                kinds.push(block);
+            }
+        }
+        if kinds.len() == 1 && self.layers > 1 {
+            kinds.push(kinds[0].clone());
+        }
+        let whole = |(layer, block)| -> Result<Override> {
+            let block = json::parse(&serde_json::to_value(block)?).context("a block is an object")?;
+            Ok(Override { layers: Layers::List(vec![layer]), block })
+        };
+        Ok(Self {
+            vocab: 11,
+            context: 7,
+            width: 6,
+            layers: kinds.len(),
+            embedding: self.embedding.shrunk()?,
+            block: self.block.shrunk()?,
+            overrides: kinds.iter().enumerate().map(whole).collect::<Result<_>>()?,
+            ..self.clone()
+        })
+    }
+}

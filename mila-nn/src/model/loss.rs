@@ -1,0 +1,134 @@
+//! The model's passes from ids and targets to a loss.
+
+use anyhow::{Context, Result};
+use mila_core::ops::{HeadGrads, HeadSpec, Op};
+use mila_core::{DType, Random, Shape, Tensor};
+
+use super::{Batch, Model};
+use crate::layers::weights_for;
+use crate::pass::Pass;
+use crate::{Planner, RouterStats};
+
+/// What the batches since the last reading came to.
+#[derive(Clone, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct Metrics {
+    /// The mean cross-entropy over the scored targets, and nothing else; 0 if there were none.
+    pub loss: f64,
+    /// The scored targets.
+    pub tokens: usize,
+    /// The routers' weighted losses, which training adds to `loss`, summed over the calls.
+    pub aux_loss: f64,
+    /// One for each MoE layer, in order.
+    pub routers: Vec<RouterStats>,
+}
+
+/// The fused head and cross-entropy, with running totals that stay on the device.
+#[derive(Clone)]
+pub(super) struct Scoring {
+    pub op: Op<HeadSpec>,
+    pass: Pass,
+    /// The summed loss, once built.
+    total: Option<Tensor>,
+    tokens: usize,
+    /// The number, within the run, of the next sequence.
+    next_sequence: u64,
+    metrics: Metrics,
+}
+
+impl Scoring {
+    pub fn new(width: usize, vocab: usize) -> Self {
+        let op = Op::new(HeadSpec { width, vocab });
+        Self {
+            op,
+            pass: Pass::default(),
+            total: None,
+            tokens: 0,
+            next_sequence: 0,
+            metrics: Metrics::default(),
+        }
+    }
+
+    pub fn plan(&mut self, features: Shape, planner: &mut Planner) -> Result<()> {
+        (self.pass, self.tokens) = (planner.pass.share(), 0);
+        self.total = Some(Tensor::zeros([1], DType::F64, planner.device())?);
+        planner.operation(&mut self.op, features).map(drop)
+    }
+}
+
+const NOT_BUILT: &str = "Model: not built; call `build` with the largest [batch, sequence] first";
+
+impl Model {
+    /// One step's forward and backward passes: adds the gradient of the mean loss over all targets of all
+    /// `batches`. However the sequences are divided among the batches, the gradient is the same.
+    pub fn backpropagate(&mut self, batches: &[Batch]) -> Result<()> {
+        let scale = 1.0 / batches.iter().map(|batch| batch.scored).sum::<usize>() as f64;
+        let sequences = batches.iter().map(Batch::scored_sequences).sum();
+        batches.iter().try_for_each(|batch| self.score(batch, sequences, Some(scale)))
+    }
+
+    /// Adds a batch's loss to the metrics, without gradients.
+    pub fn evaluate(&mut self, batch: &Batch) -> Result<()> {
+        self.score(batch, batch.scored_sequences(), None)
+    }
+
+    /// Reads the metrics, which waits for the device, and starts them afresh.
+    pub fn take_metrics(&mut self) -> Result<&Metrics> {
+        let Scoring { pass, total, tokens, metrics, .. } = &mut self.scoring;
+        let (total, mut sum) = (total.as_mut().context(NOT_BUILT)?, [0.0]);
+        total.read(&mut sum)?;
+        total.clear()?;
+        metrics.tokens = std::mem::take(tokens);
+        (metrics.loss, metrics.aux_loss) = (sum[0] / metrics.tokens.max(1) as f64, 0.0);
+        let tallies = &mut pass.facts().tallies;
+        metrics.routers.resize_with(tallies.len(), RouterStats::default);
+        for (stats, tally) in metrics.routers.iter_mut().zip(tallies) {
+            metrics.aux_loss += stats.take(tally)?;
+        }
+        Ok(metrics)
+    }
+
+    /// Puts dropout where a run with `seed` is after `sequences` sequences. Call it after `build`.
+    pub fn seek(&mut self, seed: u64, sequences: u64) {
+        (self.scoring.pass.facts().random, self.scoring.next_sequence) = (Random::new(seed), sequences);
+    }
+
+    /// With `scale`, also adds the gradients of that times the summed loss.
+    fn score(&mut self, batch: &Batch, sequences: usize, scale: Option<f64>) -> Result<()> {
+        let tell = |scoring: &Scoring, batch: Option<&Batch>| {
+            let mut facts = scoring.pass.facts();
+            facts.first_sequence = batch.map(|_| scoring.next_sequence);
+            (facts.lengths, facts.sequences) = batch.map(|batch| (batch.lengths.clone(), sequences)).unzip();
+        };
+        tell(&self.scoring, Some(batch));
+        let outcome = if batch.scored == 0 { Ok(()) } else { self.run_scored(batch, scale) };
+        tell(&self.scoring, None);
+        self.scoring.next_sequence += batch.ids.shape()[0] as u64;
+        outcome
+    }
+
+    fn run_scored(&mut self, batch: &Batch, scale: Option<f64>) -> Result<()> {
+        let features = self.features(&batch.ids, None)?;
+        let Scoring { op, total, tokens, .. } = &mut self.scoring;
+        let (weight, total) = (weights_for(op, self.head.weight())?, total.as_mut().context(NOT_BUILT)?);
+        let (op, _) = op.ready(&features)?;
+        let Some(scale) = scale else {
+            return op
+                .loss(&features, &weight, &batch.targets, total, None)
+                .map(|()| *tokens += batch.scored);
+        };
+        let (mut grad, mut weight_grad) =
+            (self.slots.grad.fresh(features.shape())?, self.head.weight().grad_mut()?);
+        op.loss(
+            &features,
+            &weight,
+            &batch.targets,
+            total,
+            Some(HeadGrads { scale, weight: &mut weight_grad, input: &mut grad }),
+        )?;
+        *tokens += batch.scored;
+        // A tied embedding is about to add to the same gradient.
+        drop(weight_grad);
+        self.features_backward(&batch.ids, grad)
+    }
+}

@@ -1,0 +1,13 @@
+//! The language model that a config composes.
+
+mod batch;
+mod block;
+mod config;
+mod loss;
+mod network;
+
+pub use batch::Batch;
+pub use block::{Block, BlockConfig};
+pub use config::{HeadConfig, Layers, ModelConfig, ModelInit, Override};
+pub use loss::Metrics;
+pub use network::Model;

@@ -1,0 +1,211 @@
+//! The model's layers, and its passes from ids to logits.
+
+use anyhow::{Context, Result, ensure};
+use mila_core::ops::{EmbeddingSpec, Op};
+use mila_core::{Device, Gradient, Position, Shape, Slot, Tensor, Weights};
+
+use super::loss::Scoring;
+use super::{Block, ModelConfig};
+use crate::layers::through_run;
+use crate::{
+    Component, Depth, Dropout, Layer, Linear, LinearConfig, Module, ModuleExt, Planner, Sequential, Visitor,
+};
+
+/// A decoder-only language model: i32 ids of `[batch, sequence]` give logits of `[batch, sequence, vocab]`.
+///
+/// Train it with [`backpropagate`](Self::backpropagate), which never holds all the logits.
+#[derive(Clone)]
+pub struct Model {
+    config: ModelConfig,
+    embedding: Box<dyn Layer>,
+    dropout: Option<Dropout>,
+    blocks: Sequential,
+    norm: Box<dyn Layer>,
+    pub(super) head: Linear,
+    /// Picks the rows whose logits are wanted, with the hidden states as its table.
+    select: Op<EmbeddingSpec>,
+    pub(super) scoring: Scoring,
+    pub(super) slots: Slots,
+}
+
+/// All are `[batch, sequence, width]`.
+#[derive(Clone, Default)]
+pub(super) struct Slots {
+    /// The blocks' input and output, and the head's input.
+    embedded: Slot,
+    hidden: Slot,
+    pub features: Slot,
+    /// In `forward` the embeddings before dropout, or the selected rows; in `backward`, gradients.
+    spare: Slot,
+    pub grad: Slot,
+}
+
+impl Model {
+    /// The config that it was made from.
+    pub fn config(&self) -> &ModelConfig {
+        &self.config
+    }
+
+    /// Adds into every parameter's gradient, after `forward` on the same ids. Ids have none.
+    pub fn backward(&mut self, ids: &Tensor, logits_grad: &Tensor) -> Result<()> {
+        let features = self.slots.features.kept()?;
+        let mut grad = self.slots.grad.fresh(features.shape())?;
+        self.head.backward(&features, logits_grad, Gradient::Overwrite(&mut grad))?;
+        self.features_backward(ids, grad)
+    }
+
+    /// Like `decode`, but computes logits only for the rows of `ids` that the i32 `rows` lists, as
+    /// `[1, rows, vocab]`. With no rows it only fills the cache.
+    pub fn decode_selected<'a>(
+        &mut self,
+        ids: &Tensor,
+        rows: &Tensor,
+        logits: &mut Tensor,
+        position: impl Into<Position<'a>>,
+    ) -> Result<()> {
+        let features = self.features(ids, Some(&mut position.into()))?;
+        let (count, mut rows) = (rows.shape().elements(), rows.clone());
+        if count == 0 {
+            return logits.fit([1, 0, self.config.vocab]);
+        }
+        rows.fit([1, count])?;
+        let mut selected = self.slots.spare.fresh([1, count, self.config.width])?;
+        let op = self.select.forward(&rows, &mut selected)?;
+        op.forward(&rows, &Weights::Dense(features), None, &mut selected)
+            .context("a selected row is not in the input")?;
+        self.head.forward(&selected, logits)
+    }
+
+    /// Everything before the head.
+    pub(super) fn features(
+        &mut self,
+        ids: &Tensor,
+        mut position: Option<&mut Position<'_>>,
+    ) -> Result<Tensor> {
+        let shape = self.select.ready(ids).context("Model")?.1;
+        let mut embedded = self.slots.embedded.fresh(shape)?;
+        if let Some(dropout) = &mut self.dropout {
+            let mut plain = self.slots.spare.fresh(shape)?;
+            self.embedding.run(ids, None, &mut plain, position.as_deref_mut())?;
+            dropout.run(&plain, None, &mut embedded, position.as_deref_mut())?;
+        } else {
+            self.embedding.run(ids, None, &mut embedded, position.as_deref_mut())?;
+        }
+        embedded.scale(self.config.embedding_scale)?;
+        let (mut hidden, mut features) = (self.slots.hidden.fresh(shape)?, self.slots.features.fresh(shape)?);
+        self.blocks.run(&embedded, None, &mut hidden, position.as_deref_mut())?;
+        self.norm.run(&hidden, None, &mut features, position)?;
+        // The head has no bias, so scaling its input scales the logits, at a fraction of the cost.
+        features.scale(self.config.head.scale)?;
+        Ok(features)
+    }
+
+    pub(super) fn features_backward(&mut self, ids: &Tensor, mut grad: Tensor) -> Result<()> {
+        let (embedded, mut other) = (self.slots.embedded.kept()?, self.slots.spare.fresh(grad.shape())?);
+        grad.scale(self.config.head.scale)?;
+        self.norm.backward(&self.slots.hidden.kept()?, &grad, Gradient::Overwrite(&mut other))?;
+        self.blocks.backward(&embedded, &other, Gradient::Overwrite(&mut grad))?;
+        grad.scale(self.config.embedding_scale)?;
+        if let Some(dropout) = &mut self.dropout {
+            dropout.backward(&embedded, &grad, Gradient::Overwrite(&mut other))?;
+            std::mem::swap(&mut grad, &mut other);
+        }
+        self.embedding.backward(ids, &grad, Gradient::Overwrite(&mut other))
+    }
+}
+
+impl Component for Model {
+    type Config = ModelConfig;
+
+    fn declare(config: ModelConfig, device: &Device) -> Result<Self> {
+        let site = config.site().context("`model`")?;
+        let (vocab, width) = (config.vocab, config.width);
+        let embedding = config.embedding.declare(&site, device).context("`model.embedding`")?;
+        let mut blocks = Sequential::new();
+        for (layer, block) in config.blocks()?.iter().enumerate() {
+            blocks = blocks.then(
+                Block::declare_at(block, &site, device)
+                    .with_context(|| format!("`model.block` of layer {layer}"))?,
+            );
+        }
+        let head = if config.head.tied {
+            let tables = embedding.named_parameters(Depth::All);
+            let table = tables.iter().find(|(_, table)| *table.spec().shape == [vocab, width]);
+            Linear::tied(&table.context("the embedding has no [vocab, width] table to tie the head to; set `model.head.tied` to false")?.1)?
+        } else {
+            let init = config.head.init.or(site.init);
+            Linear::declare(LinearConfig { inputs: width, outputs: vocab, bias: Some(false), init }, device)?
+        };
+        Ok(Self {
+            embedding,
+            dropout: Dropout::if_any(config.dropout, device).context("`model`")?,
+            blocks,
+            norm: config.block.norm.declare(&site, device).context("`model.block.norm`")?,
+            head,
+            select: Op::new(EmbeddingSpec { context: None, width }),
+            scoring: Scoring::new(width, vocab),
+            slots: Slots::default(),
+            config,
+        })
+    }
+}
+
+impl Module for Model {
+    fn kind(&self) -> &'static str {
+        "model"
+    }
+
+    fn visit<'a>(&'a self, visitor: &mut Visitor<'a>) {
+        visitor.child("embedding", &*self.embedding);
+        visitor.optional_child("dropout", &self.dropout);
+        visitor.child("blocks", &self.blocks);
+        visitor.child("norm", &*self.norm);
+        visitor.child("head", &self.head);
+        visitor.operation(&self.scoring.op);
+    }
+
+    fn plan(&mut self, ids: Shape, planner: &mut Planner) -> Result<Shape> {
+        let (sequence, context) = (ids.width(), self.config.context);
+        ensure!(
+            sequence <= context,
+            "a sequence of {sequence} is longer than the model's context of {context}; shorten it or raise `model.context`"
+        );
+        planner.cache.limit_context(context);
+        let stream = planner.operation(&mut self.select, ids)?;
+        let embedded = planner.child("embedding", &mut *self.embedding, ids)?;
+        ensure!(embedded == stream, "the embedding must give {stream}, but gives {embedded}");
+        if let Some(dropout) = &mut self.dropout {
+            planner.child("dropout", dropout, stream)?;
+        }
+        planner.child("blocks", &mut self.blocks, stream)?;
+        planner.child("norm", &mut *self.norm, stream)?;
+        self.scoring.plan(stream, planner)?;
+        self.slots = Slots {
+            embedded: planner.saved(stream),
+            hidden: planner.saved(stream),
+            features: planner.saved(stream),
+            spare: planner.scratch(stream),
+            grad: planner.backward_scratch(stream),
+        };
+        planner.child("head", &mut self.head, stream)
+    }
+}
+
+impl Layer for Model {
+    through_run!();
+
+    fn run(
+        &mut self,
+        ids: &Tensor,
+        residual: Option<&Tensor>,
+        logits: &mut Tensor,
+        position: Option<&mut Position<'_>>,
+    ) -> Result<()> {
+        let features = self.features(ids, position)?;
+        self.head.run(&features, residual, logits, None)
+    }
+
+    fn backward(&mut self, ids: &Tensor, logits_grad: &Tensor, _: Gradient<'_>) -> Result<()> {
+        Model::backward(self, ids, logits_grad)
+    }
+}

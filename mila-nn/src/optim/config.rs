@@ -1,0 +1,143 @@
+//! The settings of the optimizers.
+
+use anyhow::Result;
+use mila_core::ops::Rule;
+use serde::{Deserialize, Serialize};
+
+use crate::limits;
+
+/// An optimizer and its settings.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "type", rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum OptimizerConfig {
+    /// Adam with decoupled weight decay.
+    AdamW(AdamWConfig),
+    /// Stochastic gradient descent.
+    Sgd(SgdConfig),
+}
+
+/// The settings of AdamW.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct AdamWConfig {
+    /// The peak learning rate.
+    pub lr: f64,
+    /// The decay of the first and the second moment.
+    pub betas: [f64; 2],
+    /// Added to the denominator.
+    pub epsilon: f64,
+    /// For tensors of two or more dimensions; gains and biases have none, unless a group says so.
+    pub weight_decay: f64,
+    /// Other settings for some parameters.
+    pub groups: Vec<ParameterGroup>,
+}
+
+impl Default for AdamWConfig {
+    fn default() -> Self {
+        Self { lr: 1e-3, betas: [0.9, 0.99], epsilon: 1e-8, weight_decay: 0.1, groups: Vec::new() }
+    }
+}
+
+/// The settings of SGD. The default is plain: no momentum and no decay.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct SgdConfig {
+    /// The peak learning rate.
+    pub lr: f64,
+    /// The share of the last update that is kept.
+    pub momentum: f64,
+    /// For tensors of two or more dimensions, added to the gradient.
+    pub weight_decay: f64,
+    /// Other settings for some parameters.
+    pub groups: Vec<ParameterGroup>,
+}
+
+impl Default for SgdConfig {
+    fn default() -> Self {
+        Self { lr: 0.01, momentum: 0.0, weight_decay: 0.0, groups: Vec::new() }
+    }
+}
+
+/// Settings for the parameters whose names match. Where groups overlap, the later one wins.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+#[non_exhaustive]
+pub struct ParameterGroup {
+    /// A dotted name, in which `*` is any text. In JSON the key is `match`.
+    #[serde(rename = "match")]
+    pub pattern: String,
+    /// Their peak learning rate. The schedule scales it as it does the optimizer's.
+    pub lr: Option<f64>,
+    /// Their weight decay.
+    pub weight_decay: Option<f64>,
+}
+
+impl ParameterGroup {
+    /// A group that changes nothing yet.
+    pub fn new(pattern: &str) -> Self {
+        Self { pattern: pattern.into(), lr: None, weight_decay: None }
+    }
+}
+
+impl Default for OptimizerConfig {
+    fn default() -> Self {
+        Self::AdamW(AdamWConfig::default())
+    }
+}
+
+impl OptimizerConfig {
+    /// AdamW at this rate, with the other defaults.
+    pub fn adamw(lr: f64) -> Self {
+        Self::AdamW(AdamWConfig { lr, ..AdamWConfig::default() })
+    }
+
+    /// Plain SGD at this rate.
+    pub fn sgd(lr: f64) -> Self {
+        Self::Sgd(SgdConfig { lr, ..SgdConfig::default() })
+    }
+
+    /// The peak learning rate.
+    pub fn lr(&self) -> f64 {
+        self.common().0
+    }
+
+    /// The tensors of state that it keeps for each parameter.
+    pub fn moments(&self) -> usize {
+        match self {
+            Self::AdamW(_) => 2,
+            Self::Sgd(sgd) => usize::from(sgd.momentum != 0.0),
+        }
+    }
+
+    /// The rate, the decay and the groups.
+    pub(super) fn common(&self) -> (f64, f64, &[ParameterGroup]) {
+        let (Self::AdamW(AdamWConfig { lr, weight_decay, groups, .. })
+        | Self::Sgd(SgdConfig { lr, weight_decay, groups, .. })) = self;
+        (*lr, *weight_decay, groups)
+    }
+
+    /// Checks every number.
+    #[doc(hidden)]
+    pub fn rule(&self) -> Result<Rule> {
+        let (lr, weight_decay, groups) = self.common();
+        limits::non_negative(&[("lr", lr), ("weight_decay", weight_decay)])?;
+        for group in groups {
+            limits::non_negative(&[
+                ("groups.lr", group.lr.unwrap_or(0.0)),
+                ("groups.weight_decay", group.weight_decay.unwrap_or(0.0)),
+            ])?;
+        }
+        match *self {
+            Self::AdamW(AdamWConfig { betas, epsilon, .. }) => {
+                limits::fractions(&betas.map(|beta| ("betas", beta)))?;
+                limits::positive(&[("epsilon", epsilon)]).map(|()| Rule::AdamW { betas, epsilon })
+            }
+            Self::Sgd(SgdConfig { momentum, .. }) => {
+                limits::fractions(&[("momentum", momentum)]).map(|()| Rule::Sgd { momentum })
+            }
+        }
+    }
+}

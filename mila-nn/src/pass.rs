@@ -1,0 +1,66 @@
+//! What the root of a build tells the few layers that need more than their input.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use mila_core::{Random, Tensor};
+use parking_lot::{Mutex, MutexGuard};
+
+pub(crate) struct Facts {
+    /// Dropout's stream.
+    pub random: Random,
+    /// The number, within the whole run, of the batch's first sequence. If unset, each dropout counts for itself.
+    pub first_sequence: Option<u64>,
+    /// i32 `[batch]`: the tokens of each sequence that are not padding.
+    pub lengths: Option<Tensor>,
+    /// The sequences that the routers' losses are averaged over. If unset, those of the batch.
+    pub sequences: Option<usize>,
+    /// Each router's totals since they were last taken.
+    pub tallies: Vec<Tensor>,
+}
+
+/// Shared by the layers of one build. The default, and any clone, belongs to none.
+pub(crate) struct Pass(Arc<Mutex<Facts>>);
+
+impl Pass {
+    pub fn new(seed: u64) -> Self {
+        let (random, tallies) = (Random::new(seed), Vec::new());
+        Self(Arc::new(Mutex::new(Facts {
+            random,
+            first_sequence: None,
+            lengths: None,
+            sequences: None,
+            tallies,
+        })))
+    }
+
+    pub fn share(&self) -> Self {
+        Self(self.0.clone())
+    }
+
+    pub fn facts(&self) -> MutexGuard<'_, Facts> {
+        self.0.lock()
+    }
+
+    /// The routers' weighted losses since the last call.
+    pub fn take_aux_loss(&self) -> Result<f64> {
+        let mut total = 0.0;
+        for tally in &mut self.facts().tallies {
+            total += tally.to_vec::<f64>()?[0];
+            tally.clear()?;
+        }
+        Ok(total)
+    }
+}
+
+impl Default for Pass {
+    fn default() -> Self {
+        Self::new(0)
+    }
+}
+
+impl Clone for Pass {
+    fn clone(&self) -> Self {
+        Self::default()
+    }
+}

@@ -1,0 +1,56 @@
+//! Patterns over dotted names.
+
+/// Whether `name` matches `pattern`, in which `*` stands for any run of characters, dots included.
+pub(crate) fn matches(pattern: &str, name: &str) -> bool {
+    let Some((head, rest)) = pattern.split_once('*') else { return pattern == name };
+    let (middle, tail) = rest.rsplit_once('*').unwrap_or(("", rest));
+    let between = name.strip_prefix(head).and_then(|name| name.strip_suffix(tail));
+    let skip_past = |text: &'_ str, part: &str| text.find(part).map(|at| at + part.len());
+    between.is_some_and(|text| {
+        middle.split('*').try_fold(0, |at, part| Some(at + skip_past(&text[at..], part)?)).is_some()
+    })
+}
+
+/// `; did you mean ..?` with the nearest of `names`, or nothing if there are none.
+pub fn suggestion<'a>(wanted: &str, names: impl IntoIterator<Item = &'a str>) -> String {
+    // A name that holds the whole of what was typed, or the reverse, is nearer than its spelling says.
+    let likeness = |name: &str| {
+        let holds = name.len().min(wanted.len()) > 2 && (name.contains(wanted) || wanted.contains(name));
+        strsim::normalized_damerau_levenshtein(wanted, name) + if holds { 0.3 } else { 0.0 }
+    };
+    let nearest = names.into_iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b)));
+    nearest.map_or(String::new(), |name| format!("; did you mean `{name}`?"))
+}
+
+#[cfg(test)]
+mod tests {
+    use mila_core::Random;
+
+    use super::*;
+
+    fn by_definition(pattern: &[u8], name: &[u8]) -> bool {
+        match pattern.split_first() {
+            None => name.is_empty(),
+            Some((b'*', rest)) => (0..=name.len()).any(|skip| by_definition(rest, &name[skip..])),
+            Some((first, rest)) => name.first() == Some(first) && by_definition(rest, &name[1..]),
+        }
+    }
+
+    #[test]
+    fn patterns_match_as_defined() {
+        let word = |random: Random, letters: &[u8]| -> String {
+            (0..random.below(99, 7))
+                .map(|i| letters[random.below(i, letters.len() as u64) as usize] as char)
+                .collect()
+        };
+        for case in 0..20_000 {
+            let (pattern, name) =
+                (word(Random::new(case), b"ab.**"), word(Random::new(case).fork(1), b"ab."));
+            assert_eq!(
+                matches(&pattern, &name),
+                by_definition(pattern.as_bytes(), name.as_bytes()),
+                "{pattern} {name}"
+            );
+        }
+    }
+}

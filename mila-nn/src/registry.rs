@@ -1,0 +1,152 @@
+//! The component types that a config can name.
+
+use std::collections::BTreeMap;
+use std::sync::LazyLock;
+
+use anyhow::{Context, Result, ensure};
+use mila_core::Device;
+use parking_lot::RwLock;
+use serde::de::{DeserializeOwned, Error};
+use serde::{Deserialize, Deserializer, Serialize};
+use serde_json::{Map, Value};
+
+use crate::json::{self, Fault};
+use crate::layers::*;
+use crate::{Component, Init, Layer};
+
+/// What a model offers the components in it.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Site {
+    /// The width of the residual stream.
+    pub width: usize,
+    /// The number of token ids.
+    pub vocab: usize,
+    /// The longest sequence.
+    pub context: usize,
+    /// Whether layers that can have a bias do.
+    pub bias: Option<bool>,
+    /// How matrices start.
+    pub init: Option<Init>,
+    /// How matrices that write to the residual stream start.
+    pub output_init: Option<Init>,
+}
+
+/// Sets a size that the config left at 0.
+pub(crate) fn fill(size: &mut usize, inherited: usize) {
+    if *size == 0 {
+        *size = inherited;
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Factory {
+    /// Checks the settings and writes out their defaults, after shrinking them if asked to.
+    resolve: fn(&Value, bool) -> Result<Value>,
+    declare: fn(&Value, &Site, &Device) -> Result<Box<dyn Layer>>,
+}
+
+impl Factory {
+    fn of<C: Component + Layer + 'static>() -> Self {
+        Self {
+            resolve: |settings, shrink| {
+                let mut config: C::Config = json::parse(settings)?;
+                if shrink {
+                    C::shrink(&mut config);
+                }
+                Ok(serde_json::to_value(config)?)
+            },
+            declare: |settings, site, device| {
+                let mut config: C::Config = json::parse(settings)?;
+                C::inherit(&mut config, site);
+                Ok(Box::new(C::declare(config, device)?))
+            },
+        }
+    }
+
+    fn named(kind: &str) -> Result<Self, Fault> {
+        let types = TYPES.read();
+        let unknown = || json::unknown("type", kind, &types.keys().map(String::as_str).collect::<Vec<_>>());
+        types.get(kind).copied().ok_or_else(|| Fault::new("type", unknown()))
+    }
+}
+
+static TYPES: LazyLock<RwLock<BTreeMap<String, Factory>>> = LazyLock::new(|| {
+    let built_in = [
+        ("activation", Factory::of::<Activation>()),
+        ("attention", Factory::of::<Attention>()),
+        ("dropout", Factory::of::<Dropout>()),
+        ("embedding", Factory::of::<Embedding>()),
+        ("layer_norm", Factory::of::<LayerNorm>()),
+        ("linear", Factory::of::<Linear>()),
+        ("lpe", Factory::of::<Lpe>()),
+        ("mlp", Factory::of::<Mlp>()),
+        ("moe", Factory::of::<Moe>()),
+        ("rms_norm", Factory::of::<RmsNorm>()),
+    ];
+    RwLock::new(built_in.into_iter().map(|(kind, factory)| (kind.to_owned(), factory)).collect())
+});
+
+/// Lets every config in this process name `C` as `"type": kind`. A name can be taken once.
+pub fn register<C: Component + Layer + 'static>(kind: &str) -> Result<()> {
+    let mut types = TYPES.write();
+    ensure!(!types.contains_key(kind), "a component type named `{kind}` exists already; choose another name");
+    types.insert(kind.into(), Factory::of::<C>());
+    Ok(())
+}
+
+/// The config of a layer of any registered type: in JSON, its settings beside `"type"`.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct LayerConfig {
+    #[serde(rename = "type")]
+    kind: String,
+    #[serde(flatten)]
+    settings: Map<String, Value>,
+}
+
+impl LayerConfig {
+    /// A layer of type `kind`, with that type's config.
+    pub fn new(kind: &str, config: &impl Serialize) -> Result<Self> {
+        Self::resolved(kind, &serde_json::to_value(config)?, false)
+    }
+
+    /// A built-in type with its defaults.
+    pub(crate) fn plain(kind: &str) -> Self {
+        Self::new(kind, &Map::new()).expect("every built-in type has defaults")
+    }
+
+    fn resolved(kind: &str, settings: &Value, shrink: bool) -> Result<Self> {
+        let settings = (Factory::named(kind)?.resolve)(settings, shrink)?;
+        Ok(Self {
+            kind: kind.into(),
+            settings: json::parse(&settings).context("a config must be an object")?,
+        })
+    }
+
+    /// The type's name.
+    pub fn kind(&self) -> &str {
+        &self.kind
+    }
+
+    /// The settings, as the type's own config.
+    pub fn settings<C: DeserializeOwned>(&self) -> Result<C> {
+        Ok(json::parse(&self.settings.clone().into())?)
+    }
+
+    pub(crate) fn declare(&self, site: &Site, device: &Device) -> Result<Box<dyn Layer>> {
+        (Factory::named(&self.kind)?.declare)(&self.settings.clone().into(), site, device)
+    }
+
+    pub(crate) fn shrunk(&self) -> Result<Self> {
+        Self::resolved(&self.kind, &self.settings.clone().into(), true)
+    }
+}
+
+impl<'de> Deserialize<'de> for LayerConfig {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let mut settings = Map::deserialize(deserializer)?;
+        let kind = settings.shift_remove("type").ok_or_else(|| D::Error::missing_field("type"))?;
+        let kind = kind.as_str().ok_or_else(|| D::Error::custom("`type`: expected a name in quotes"))?;
+        Self::resolved(kind, &settings.into(), false).map_err(D::Error::custom)
+    }
+}

@@ -1,0 +1,182 @@
+//! What can be done with any module.
+
+use anyhow::{Context, Result};
+use mila_core::{Element, OperationInfo};
+
+use super::{
+    InitSpec, Listing, LoadOptions, Module, Parameter, ParameterSpec, Role, StateDict, Target, slices,
+};
+use crate::pattern::suggestion;
+use crate::{Build, Plan};
+
+/// How far a listing goes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Depth {
+    /// Only what the module holds itself.
+    Own,
+    /// Everything below it too.
+    All,
+}
+
+fn slots(module: &(impl Module + ?Sized), depth: Depth, parameters: bool) -> Vec<(String, Parameter)> {
+    let entries =
+        Listing::down_to(module, if depth == Depth::Own { 0 } else { usize::MAX }).entries.into_iter();
+    entries
+        .filter(|entry| (entry.role == Role::Parameter) == parameters)
+        .map(|entry| (entry.name, entry.slot.clone()))
+        .collect()
+}
+
+fn find(module: &(impl Module + ?Sized), name: &str, parameter: bool) -> Result<Parameter> {
+    let tree = Listing::of(module);
+    let kin = || tree.entries.iter().filter(|entry| (entry.role == Role::Parameter) == parameter);
+    let found = kin().find(|entry| entry.names().any(|known| known == name)).map(|entry| entry.slot.clone());
+    let role = if parameter { "parameter" } else { "buffer" };
+    found.with_context(|| {
+        format!("no {role} is named `{name}`{}", suggestion(name, kin().map(|entry| &*entry.name)))
+    })
+}
+
+/// Runs `action` on each slot, naming the one that fails.
+fn each_slot<T>(tree: &Listing<'_>, action: impl Fn(&Parameter) -> Result<T>) -> Result<()> {
+    tree.entries
+        .iter()
+        .try_for_each(|entry| action(entry.slot).map(drop).with_context(|| format!("`{}`", entry.name)))
+}
+
+/// The methods that every [`Module`] has. Names are dotted paths, in registration order; a shared tensor is
+/// listed once, under its first name, and is found under any.
+pub trait ModuleExt: Module {
+    /// The cold phase: prepares for inputs up to a shape, for training unless the [`Build`] says otherwise.
+    /// Every slot must be bound. Building again is allowed, and gradients outlast it.
+    fn build(&mut self, build: impl Into<Build>) -> Result<Plan> {
+        build.into().run(self, true)
+    }
+
+    /// Plans as `build` does but allocates nothing, and needs no weights. The module is left unbuilt.
+    fn estimate(&mut self, build: impl Into<Build>) -> Result<Plan> {
+        build.into().run(self, false)
+    }
+
+    /// Each built operation, with the name of the module that holds it.
+    fn operations(&self) -> Vec<(String, OperationInfo)> {
+        Listing::of(self).operations.into_iter().map(|(name, info)| (name, info.clone())).collect()
+    }
+
+    /// The parameters.
+    fn named_parameters(&self, depth: Depth) -> Vec<(String, Parameter)> {
+        slots(self, depth, true)
+    }
+
+    /// The buffers, persistent or not.
+    fn named_buffers(&self, depth: Depth) -> Vec<(String, Parameter)> {
+        slots(self, depth, false)
+    }
+
+    /// The children. A clone of an earlier one, which shares all its tensors, is that child again.
+    fn named_children(&self, depth: Depth) -> Vec<(String, &dyn Module)> {
+        let children = Listing::of(self).children.into_iter();
+        let listed = children.filter(|child| !child.repeated && (depth == Depth::All || child.depth == 0));
+        listed.map(|child| (child.name, child.module)).collect()
+    }
+
+    /// A parameter by name.
+    fn get_parameter(&self, name: &str) -> Result<Parameter> {
+        find(self, name, true)
+    }
+
+    /// A buffer by name.
+    fn get_buffer(&self, name: &str) -> Result<Parameter> {
+        find(self, name, false)
+    }
+
+    /// A parameter's shape, dtype and device. No weights are read.
+    fn parameter_spec(&self, name: &str) -> Result<ParameterSpec> {
+        Ok(self.get_parameter(name)?.spec())
+    }
+
+    /// The elements of all parameters.
+    fn parameter_count(&self) -> usize {
+        Listing::of(self)
+            .parameters()
+            .fold(0, |sum, entry| sum.saturating_add(entry.slot.spec().shape.elements()))
+    }
+
+    /// The memory that parameters and buffers take now.
+    fn resident_bytes(&self) -> usize {
+        Listing::of(self).entries.iter().map(|entry| entry.slot.resident_bytes()).sum()
+    }
+
+    /// Frees a parameter's value and gradient. The slot stays in its place, unbound.
+    fn release_parameter(&self, name: &str) -> Result<()> {
+        self.get_parameter(name).map(|slot| slot.release())
+    }
+
+    /// Frees a buffer's value. The slot stays in its place, unbound.
+    fn release_buffer(&self, name: &str) -> Result<()> {
+        self.get_buffer(name).map(|slot| slot.release())
+    }
+
+    /// Fills the unbound slots. A bad spec names the slot and changes nothing.
+    fn init_weights(&self, spec: &InitSpec) -> Result<()> {
+        spec.apply(&Listing::of(self))
+    }
+
+    /// Sets every gradient to zero. An optimizer's step does so by itself.
+    fn clear_gradients(&self) -> Result<()> {
+        each_slot(
+            &Listing::of(self),
+            |slot| if slot.grad().is_some() { slot.grad_mut()?.clear() } else { Ok(()) },
+        )
+    }
+
+    /// A snapshot of the parameters and the persistent buffers.
+    fn state_dict(&self) -> Result<StateDict> {
+        let mut dict = StateDict::new();
+        for entry in Listing::of(self).persistent() {
+            dict.insert_source(
+                &entry.name,
+                entry.slot.snapshot().with_context(|| format!("`{}`", entry.name))?,
+            );
+        }
+        Ok(dict)
+    }
+
+    /// Binds each slot to its entry, on the slot's own device and in its dtype. A failure changes nothing.
+    fn load_state_dict(&self, dict: &StateDict, options: &LoadOptions) -> Result<()> {
+        options.apply(&Listing::of(self), dict)
+    }
+
+    /// Sets the parameters, in order, from row-major slices: for a Linear, the weight and then the bias.
+    fn set_weights<T: Element>(&self, values: &[&[T]]) -> Result<()> {
+        slices::set(self, self.named_parameters(Depth::All), values)
+    }
+
+    /// Sets the parameters from one list of slices for each layer that has parameters of its own, in order.
+    fn load_weight_list<T: Element>(&self, layers: &[&[&[T]]]) -> Result<()> {
+        slices::set_by_layer(self, layers)
+    }
+
+    /// Moves every slot to a `&Device`, a `DType` or both. A refusal names the leaf and changes nothing.
+    /// Build again afterwards.
+    fn to(&self, target: impl Into<Target>) -> Result<()> {
+        target.into().apply(self)
+    }
+
+    /// Packs every weight now, rather than at the first inference.
+    fn initialize(&self) -> Result<()> {
+        each_slot(&Listing::of(self), Parameter::packed)
+    }
+
+    /// Frees the weights that a file still holds unchanged, and gives the bytes freed. They come back when used.
+    fn evict_weights(&self) -> usize {
+        Listing::of(self).entries.iter().map(|entry| entry.slot.evict()).sum()
+    }
+
+    /// Reads evicted weights back now, rather than at their next use.
+    fn prefetch_weights(&self) -> Result<()> {
+        each_slot(&Listing::of(self), |slot| if slot.is_bound() { slot.resident().map(drop) } else { Ok(()) })
+    }
+}
+
+impl<M: Module + ?Sized> ModuleExt for M {}

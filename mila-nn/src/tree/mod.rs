@@ -1,0 +1,23 @@
+//! The module tree: named parameters, buffers and children, and all that walks them.
+
+mod cast;
+mod ext;
+mod init;
+mod module;
+mod parameter;
+mod slices;
+mod source;
+mod state;
+mod value;
+
+pub use cast::Target;
+pub use ext::{Depth, ModuleExt};
+pub(crate) use init::fresh_seed;
+pub use init::{Init, InitSpec};
+pub(crate) use module::{Listing, Role};
+pub use module::{Module, Visitor};
+pub(crate) use parameter::Lent;
+pub use parameter::{GradGuard, Parameter};
+pub use source::Source;
+pub use state::{LoadOptions, Residency, StateDict};
+pub use value::ParameterSpec;

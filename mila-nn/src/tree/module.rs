@@ -1,0 +1,181 @@
+//! The trait that puts a type in the tree, and the one walk over it.
+
+use std::collections::{HashMap, HashSet};
+
+use anyhow::{Result, bail};
+use mila_core::ops::{Op, Spec};
+use mila_core::{DType, Device, OperationInfo, Shape};
+
+use super::Parameter;
+use crate::Planner;
+
+/// A node of the module tree. [`ModuleExt`](crate::ModuleExt) has everything that can be done with one.
+pub trait Module: Send {
+    /// The type's name, as a config spells it.
+    fn kind(&self) -> &'static str;
+
+    /// Lists the module's own parameters, buffers and children, always in the same order.
+    fn visit<'a>(&'a self, visitor: &mut Visitor<'a>);
+
+    /// The cold phase: checks the largest `input`, reserves memory, plans the children, and gives the
+    /// output's shape. Users call [`build`](crate::ModuleExt::build), which calls this.
+    fn plan(&mut self, input: Shape, planner: &mut Planner) -> Result<Shape> {
+        let _ = (input, planner);
+        bail!("`{}` only holds other modules; implement `Module::plan` to build it", self.kind())
+    }
+
+    /// Says why the module can't move to `device` or become `dtype`, if it can't. `None` is no change.
+    fn check_cast(&self, device: Option<&Device>, dtype: Option<DType>) -> Result<()> {
+        let _ = (device, dtype);
+        Ok(())
+    }
+}
+
+/// What a slot is to its module.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Role {
+    Parameter,
+    Buffer { persistent: bool },
+}
+
+enum Member<'a> {
+    Slot(&'a Parameter, Role),
+    Child(&'a dyn Module),
+}
+
+/// Takes down what one module holds.
+#[derive(Default)]
+pub struct Visitor<'a> {
+    members: Vec<(String, Member<'a>)>,
+    operations: Vec<&'a OperationInfo>,
+    device: Option<&'a Device>,
+}
+
+impl<'a> Visitor<'a> {
+    /// A tensor that training updates.
+    pub fn parameter(&mut self, name: &str, parameter: &'a Parameter) {
+        self.members.push((name.into(), Member::Slot(parameter, Role::Parameter)));
+    }
+
+    /// A tensor that has no gradient. Only a `persistent` one is in the state dict.
+    pub fn buffer(&mut self, name: &str, buffer: &'a Parameter, persistent: bool) {
+        self.members.push((name.into(), Member::Slot(buffer, Role::Buffer { persistent })));
+    }
+
+    /// A module within this one.
+    pub fn child(&mut self, name: &str, child: &'a dyn Module) {
+        self.members.push((name.into(), Member::Child(child)));
+    }
+
+    /// Where a module without tensors runs, unless the tree around it has some.
+    pub fn default_device(&mut self, device: &'a Device) {
+        self.device = Some(device);
+    }
+
+    pub(crate) fn optional_parameter(&mut self, name: &str, parameter: &'a Option<Parameter>) {
+        parameter.iter().for_each(|parameter| self.parameter(name, parameter));
+    }
+
+    pub(crate) fn optional_child(&mut self, name: &str, child: &'a Option<impl Module>) {
+        child.iter().for_each(|child| self.child(name, child));
+    }
+
+    pub(crate) fn operation<S: Spec>(&mut self, op: &'a Op<S>) {
+        self.operations.extend(op.info());
+    }
+}
+
+/// A slot, once, under its first name.
+pub(crate) struct Entry<'a> {
+    pub name: String,
+    /// The other names of a shared slot.
+    pub aliases: Vec<String>,
+    pub slot: &'a Parameter,
+    pub role: Role,
+}
+
+impl Entry<'_> {
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        std::iter::once(&self.name).chain(&self.aliases).map(String::as_str)
+    }
+}
+
+pub(crate) struct Child<'a> {
+    pub name: String,
+    pub module: &'a dyn Module,
+    pub depth: usize,
+    /// Whether it is a clone of an earlier child, or within one.
+    pub repeated: bool,
+}
+
+/// A whole tree, flat and in registration order.
+#[derive(Default)]
+pub(crate) struct Listing<'a> {
+    pub entries: Vec<Entry<'a>>,
+    pub children: Vec<Child<'a>>,
+    pub operations: Vec<(String, &'a OperationInfo)>,
+    pub default_device: Option<&'a Device>,
+    /// The entry of each slot.
+    index: HashMap<usize, usize>,
+    met: HashSet<(&'static str, usize, Vec<usize>)>,
+}
+
+impl<'a> Listing<'a> {
+    /// Everything down to `levels` below the root.
+    pub fn down_to(root: &'a (impl Module + ?Sized), levels: usize) -> Self {
+        let (mut listing, mut visitor) = (Self::default(), Visitor::default());
+        root.visit(&mut visitor);
+        listing.add(visitor, "", 0, levels);
+        listing
+    }
+
+    pub fn of(root: &'a (impl Module + ?Sized)) -> Self {
+        Self::down_to(root, usize::MAX)
+    }
+
+    /// Gives the ids of the slots that it met.
+    fn add(&mut self, visitor: Visitor<'a>, path: &str, depth: usize, levels: usize) -> Vec<usize> {
+        self.operations.extend(visitor.operations.into_iter().map(|info| (path.to_owned(), info)));
+        self.default_device = self.default_device.or(visitor.device);
+        let mut slots = Vec::new();
+        for (name, member) in visitor.members {
+            let name = if path.is_empty() { name } else { format!("{path}.{name}") };
+            match member {
+                Member::Slot(slot, role) => {
+                    slots.push(slot.id());
+                    let at = *self.index.entry(slot.id()).or_insert(self.entries.len());
+                    match self.entries.get_mut(at) {
+                        Some(first) => first.aliases.push(name),
+                        None => self.entries.push(Entry { name, aliases: Vec::new(), slot, role }),
+                    }
+                }
+                Member::Child(module) if depth < levels => {
+                    let (at, mut visitor) = (self.children.len(), Visitor::default());
+                    self.children.push(Child { name: name.clone(), module, depth, repeated: false });
+                    module.visit(&mut visitor);
+                    let own = self.add(visitor, &name, depth + 1, levels);
+                    slots.extend(&own);
+                    // The size of its subtree tells a clone from a wrapper, which has the same slots too.
+                    if !own.is_empty() && !self.met.insert((module.kind(), self.children.len() - at, own)) {
+                        self.children[at..].iter_mut().for_each(|child| child.repeated = true);
+                    }
+                }
+                Member::Child(_) => {}
+            }
+        }
+        slots
+    }
+
+    pub fn parameters(&self) -> impl Iterator<Item = &Entry<'a>> {
+        self.entries.iter().filter(|entry| entry.role == Role::Parameter)
+    }
+
+    /// The slots that a state dict holds.
+    pub fn persistent(&self) -> impl Iterator<Item = &Entry<'a>> {
+        self.entries.iter().filter(|entry| entry.role != Role::Buffer { persistent: false })
+    }
+
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        self.entries.iter().flat_map(Entry::names)
+    }
+}

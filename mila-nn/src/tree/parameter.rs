@@ -1,0 +1,225 @@
+//! The handle through which modules hold, share and use a slot.
+
+use std::fmt;
+use std::ops::{Deref, DerefMut};
+use std::sync::Arc;
+
+use anyhow::{Context, Result, bail};
+use mila_core::{DType, Device, Packed, Shape, Tensor, Weights};
+use parking_lot::{MappedMutexGuard, MappedRwLockWriteGuard, Mutex, MutexGuard, RwLock, RwLockWriteGuard};
+
+use super::source::{Held, Origin};
+use super::value::{UNBOUND, Value};
+use super::{Init, ParameterSpec, Source};
+
+struct Shared {
+    value: RwLock<Value>,
+    grad: Mutex<Option<Tensor>>,
+}
+
+/// A slot for a parameter or a buffer. Clones are handles to the same slot: that is how weights are tied.
+///
+/// A slot starts unbound and takes no memory. Once bound, its value is resident, dense or packed but never
+/// both, or is evicted and comes back from its file on the next use.
+#[derive(Clone)]
+pub struct Parameter(Arc<Shared>);
+
+/// Declaring and inspecting.
+impl Parameter {
+    /// An unbound f32 slot, which `init_weights` fills with `init`.
+    pub fn new(shape: impl Into<Shape>, init: Init, device: &Device) -> Self {
+        Self::of_dtype(shape, DType::F32, init, device)
+    }
+
+    /// An unbound slot of any dtype.
+    pub fn of_dtype(shape: impl Into<Shape>, dtype: DType, init: Init, device: &Device) -> Self {
+        let spec = ParameterSpec { shape: shape.into(), dtype, device: device.clone() };
+        let state = Value { spec, init, source: None, resident: None, packer: None, offered: false };
+        Self(Arc::new(Shared { value: RwLock::new(state), grad: Mutex::new(None) }))
+    }
+
+    /// Has `pack` make the form that inference uses. It runs once for each value, on one thread.
+    pub fn set_packing<P: Packed>(&self, pack: impl Fn(&Tensor) -> Result<P> + Send + Sync + 'static) {
+        let mut state = self.0.value.write();
+        state.packer = Some(Arc::new(move |dense| Ok(Some(Arc::new(pack(dense)?)))));
+        state.offered = false;
+    }
+
+    /// Marks the slot as matrices for products, which the device packs.
+    pub(crate) fn for_products(self) -> Self {
+        self.0.value.write().packer = Some(Arc::new(|dense| dense.device().backend().pack(dense)));
+        self
+    }
+
+    /// The shape, dtype and device.
+    pub fn spec(&self) -> ParameterSpec {
+        self.0.value.read().spec.clone()
+    }
+
+    /// Whether the slot has a value, resident or not.
+    pub fn is_bound(&self) -> bool {
+        let state = self.0.value.read();
+        state.resident.is_some() || state.source.is_some()
+    }
+
+    /// Whether the resident form is a packed one.
+    pub fn is_packed(&self) -> bool {
+        matches!(self.0.value.read().resident, Some(Weights::Packed(_)))
+    }
+
+    /// The memory that the value takes now.
+    pub fn resident_bytes(&self) -> usize {
+        self.0.value.read().resident.as_ref().map_or(0, Weights::bytes)
+    }
+
+    /// Whether both are handles to one slot.
+    pub fn is_same(&self, other: &Parameter) -> bool {
+        self.id() == other.id()
+    }
+
+    pub(crate) fn id(&self) -> usize {
+        Arc::as_ptr(&self.0) as usize
+    }
+}
+
+/// Reading and writing the value.
+impl Parameter {
+    /// Gives the slot a value of its shape, converted to its dtype and device.
+    pub fn bind(&self, value: Tensor) -> Result<()> {
+        self.0.value.write().bind(Arc::new(value))
+    }
+
+    /// Makes the slot unbound again, and frees its value and gradient.
+    pub fn release(&self) {
+        let mut state = self.0.value.write();
+        (state.source, state.resident) = (None, None);
+        drop(state);
+        *self.0.grad.lock() = None;
+    }
+
+    /// A copy of the value, which leaves the resident form as it is.
+    pub fn to_tensor(&self) -> Result<Tensor> {
+        self.snapshot()?.read()
+    }
+
+    /// The dense value, for training. A packed one is unpacked for good.
+    pub fn dense(&self) -> Result<Tensor> {
+        if let Some(Weights::Dense(dense)) = &self.0.value.read().resident {
+            return Ok(dense.clone());
+        }
+        self.0.value.write().unpack().cloned()
+    }
+
+    /// The value in its fastest form, for inference. The first call packs it.
+    pub fn packed(&self) -> Result<Weights> {
+        if let Value { resident: Some(weights), offered: true, .. } = &*self.0.value.read() {
+            return Ok(weights.clone());
+        }
+        self.0.value.write().pack().cloned()
+    }
+
+    /// The value in whichever form it is.
+    pub(crate) fn resident(&self) -> Result<Weights> {
+        if let Some(weights) = &self.0.value.read().resident {
+            return Ok(weights.clone());
+        }
+        self.0.value.write().restore().cloned()
+    }
+
+    /// Changes the value in place. It is then no longer backed by a file. `change` must not use this slot.
+    pub fn update<R>(&self, change: impl FnOnce(&mut Tensor) -> Result<R>) -> Result<R> {
+        let (spec, mut value) = (self.spec(), self.lend()?);
+        let result = change(&mut value);
+        if (value.shape(), value.dtype(), value.device()) != (spec.shape, spec.dtype, &spec.device) {
+            drop(value);
+            self.release();
+            bail!("an update changed the slot's shape, dtype or device, so the slot is now unbound");
+        }
+        result
+    }
+
+    pub(crate) fn lend(&self) -> Result<Lent<'_>> {
+        let mut state = self.0.value.write();
+        state.unpack()?;
+        // Eviction would bring the old value back.
+        state.source = None;
+        RwLockWriteGuard::try_map(state, |state| state.unpack().ok())
+            .ok()
+            .context("the value can't be unpacked")
+    }
+
+    /// Frees the resident value if a file holds it too, and gives the bytes freed.
+    pub(crate) fn evict(&self) -> usize {
+        let mut state = self.0.value.write();
+        if state.source.is_some() { state.resident.take().map_or(0, |weights| weights.bytes()) } else { 0 }
+    }
+
+    /// The value as it is now, without copying or reading it.
+    pub(crate) fn snapshot(&self) -> Result<Arc<dyn Source>> {
+        let state = self.0.value.read();
+        match (&state.resident, &state.source) {
+            (Some(weights), _) => {
+                Ok(Arc::new(Held { spec: state.spec.clone(), from: Origin::Resident(weights.clone()) }))
+            }
+            (None, Some(source)) => Ok(source.clone()),
+            (None, None) => bail!(UNBOUND),
+        }
+    }
+
+    pub(crate) fn stage(&self) -> Value {
+        self.0.value.read().clone()
+    }
+
+    pub(crate) fn commit(&self, state: Value) {
+        *self.0.value.write() = state;
+    }
+}
+
+/// A dense value, locked for writing.
+pub(crate) type Lent<'a> = MappedRwLockWriteGuard<'a, Tensor>;
+
+/// The gradient, which exists once the module has been built for training.
+impl Parameter {
+    /// A snapshot of the gradient.
+    pub fn grad(&self) -> Option<Tensor> {
+        self.0.grad.lock().clone()
+    }
+
+    /// The gradient, to add to.
+    pub fn grad_mut(&self) -> Result<GradGuard<'_>> {
+        // Waiting would hang if one operation were given the same slot twice.
+        let grad = self.0.grad.try_lock().context("the gradient is being written elsewhere")?;
+        MutexGuard::try_map(grad, Option::as_mut)
+            .ok()
+            .map(GradGuard)
+            .context("there is no gradient; build for training first")
+    }
+
+    pub(crate) fn set_grad(&self, grad: Option<Tensor>) {
+        *self.0.grad.lock() = grad;
+    }
+}
+
+/// Exclusive access to a gradient.
+pub struct GradGuard<'a>(MappedMutexGuard<'a, Tensor>);
+
+impl Deref for GradGuard<'_> {
+    type Target = Tensor;
+
+    fn deref(&self) -> &Tensor {
+        &self.0
+    }
+}
+
+impl DerefMut for GradGuard<'_> {
+    fn deref_mut(&mut self) -> &mut Tensor {
+        &mut self.0
+    }
+}
+
+impl fmt::Debug for Parameter {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let ParameterSpec { shape, dtype, device } = self.spec();
+        write!(f, "Parameter({dtype} {shape} on {device}{})", if self.is_bound() { "" } else { ", unbound" })
+    }
+}

@@ -1,0 +1,70 @@
+//! Values that are produced on demand.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use mila_core::{DType, Shape, Tensor, Weights};
+
+use super::ParameterSpec;
+
+/// A tensor that is produced when it is asked for, and is the same each time.
+pub trait Source: Send + Sync {
+    /// The tensor's shape.
+    fn shape(&self) -> Shape;
+    /// The tensor's dtype.
+    fn dtype(&self) -> DType;
+    /// Produces the tensor.
+    fn read(&self) -> Result<Tensor>;
+    /// Whether the value lives in a file, so that a copy in memory can be evicted.
+    fn is_on_disk(&self) -> bool {
+        false
+    }
+}
+
+impl Source for Tensor {
+    fn shape(&self) -> Shape {
+        self.shape()
+    }
+
+    fn dtype(&self) -> DType {
+        self.dtype()
+    }
+
+    fn read(&self) -> Result<Tensor> {
+        Ok(self.clone())
+    }
+}
+
+/// A value as a slot holds it: converted to the slot's spec, or unpacked.
+pub(super) struct Held {
+    pub spec: ParameterSpec,
+    pub from: Origin,
+}
+
+pub(super) enum Origin {
+    Source(Arc<dyn Source>),
+    Resident(Weights),
+}
+
+impl Source for Held {
+    fn shape(&self) -> Shape {
+        self.spec.shape
+    }
+
+    fn dtype(&self) -> DType {
+        self.spec.dtype
+    }
+
+    fn read(&self) -> Result<Tensor> {
+        let tensor = match &self.from {
+            Origin::Source(source) => source.read()?,
+            Origin::Resident(weights) => weights.to_tensor()?,
+        };
+        tensor.expect_shape("a value", self.spec.shape)?;
+        tensor.to(&self.spec.device, self.spec.dtype)
+    }
+
+    fn is_on_disk(&self) -> bool {
+        matches!(&self.from, Origin::Source(source) if source.is_on_disk())
+    }
+}
