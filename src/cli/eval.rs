@@ -1,0 +1,44 @@
+//! `mila eval`
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use clap::Args;
+use mila_core::Device;
+use mila_nn::Residency;
+
+use super::Weights;
+use super::output::{Output, grouped, note};
+use crate::Tokens;
+use crate::data::Source;
+
+#[derive(Args)]
+pub(super) struct Eval {
+    /// A run folder or a checkpoint folder
+    model: PathBuf,
+    /// Text or .bin files, folders or globs
+    #[arg(long, value_name = "PATH", required = true)]
+    data: Vec<PathBuf>,
+    /// The tokens of each window [default: the training sequence, else the context up to 1024]
+    #[arg(long, value_name = "N")]
+    sequence: Option<usize>,
+    #[command(flatten)]
+    weights: Weights,
+}
+
+impl Eval {
+    pub fn run(self, device: &Device, output: Output) -> Result<()> {
+        let mut model = self.weights.open(&self.model, Residency::Packed, device)?;
+        let sources: Vec<_> = self.data.into_iter().map(Source::Path).collect();
+        let tokens = Tokens::read_with_notes(&sources, model.tokenizer(), &mut note)?;
+        let result = model.evaluate(&tokens, self.sequence)?;
+        output.result(&result, || {
+            format!(
+                "loss {:.4}  perplexity {:.3}  tokens {}",
+                result.loss,
+                result.perplexity,
+                grouped(result.tokens)
+            )
+        })
+    }
+}

@@ -1,0 +1,112 @@
+//! `mila inspect`
+
+use std::path::PathBuf;
+
+use anyhow::{Result, ensure};
+use clap::Args;
+use mila_core::Device;
+use mila_nn::{Component, Depth, Model, Module, ModuleExt, Residency};
+
+use super::output::{Output, grouped, note};
+use super::{Changes, Weights};
+use crate::config::is_recipe;
+use crate::data::{Corpus, Source, TokenizerChoice};
+use crate::inspect::show_bytes;
+use crate::{Config, Footprint, Tokenizer, TokenizerConfig, TrainConfig};
+
+#[derive(Args)]
+pub(super) struct Inspect {
+    /// A model, a JSON config or a recipe
+    #[arg(value_name = "MODEL|CONFIG")]
+    target: PathBuf,
+    #[command(flatten)]
+    changes: Changes,
+    #[command(flatten)]
+    weights: Weights,
+}
+
+/// The vocabulary that training would arrive at, without downloading or training anything.
+fn vocabulary(config: &Config) -> Result<usize> {
+    const GUESS: usize = 256;
+    let local = !config.data.train.is_empty()
+        && config.data.train.iter().all(|source| matches!(source, Source::Path(_)));
+    Ok(match &config.tokenizer {
+        _ if config.model.vocab > 0 => config.model.vocab,
+        TokenizerConfig::Byte {} => 256,
+        TokenizerConfig::Bpe { vocab } => *vocab,
+        TokenizerConfig::File { path } => Tokenizer::load(path)?.vocab(),
+        TokenizerConfig::Char {} if local => {
+            Corpus::load(&config.data, TokenizerChoice::Make(&config.tokenizer), &mut note)?.vocab()
+        }
+        TokenizerConfig::Char {} => {
+            note(&format!(
+                "assuming {GUESS} characters; pass `--data`, or set `model.vocab`, for exact figures"
+            ));
+            GUESS
+        }
+    })
+}
+
+impl Inspect {
+    pub fn run(self, device: &Device, output: Output) -> Result<()> {
+        let (model, train) = self.subject(device)?;
+        let footprint = Footprint::of(&model, &train)?;
+        output.result(&footprint, || {
+            let mut lines = Vec::new();
+            draw(&model, "model", 0, &mut lines);
+            let width = lines.iter().map(|line| line.0.chars().count()).max().unwrap_or(0);
+            let tree: String = lines.iter().map(|(text, count)| format!("{text:width$}  {:>14}\n", grouped(*count))).collect();
+            format!(
+                "{tree}\nparameters  {}\nweights     {}\ntraining    {} at {} x {} tokens, {} of it for activations",
+                grouped(footprint.parameters),
+                show_bytes(footprint.weight_bytes),
+                show_bytes(footprint.train_bytes),
+                train.batch,
+                train.sequence,
+                show_bytes(footprint.workspace_bytes)
+            )
+        })
+    }
+
+    fn subject(&self, device: &Device) -> Result<(Model, TrainConfig)> {
+        let (path, named_json) =
+            (&self.target, self.target.extension().is_some_and(|end| end.eq_ignore_ascii_case("json")));
+        if !path.is_dir() && (path.exists() || named_json || is_recipe(&path.to_string_lossy())) {
+            let config = self.changes.load(path)?;
+            let model = Model::declare(config.sized_model(vocabulary(&config)?), device)?;
+            self.weights.weights.map_or(Ok(()), |dtype| model.to(dtype))?;
+            return Ok((model, config.train));
+        }
+        ensure!(
+            self.changes.set.is_empty() && self.changes.data.is_empty(),
+            "`--set` and `--data` change a config, not a model"
+        );
+        let opened = self.weights.open(path, Residency::OnDisk, device)?;
+        let unknown = TrainConfig { batch: 1, sequence: opened.default_sequence(), ..TrainConfig::default() };
+        Ok((opened.model, opened.run.map_or(unknown, |run| run.train)))
+    }
+}
+
+/// Adds a line with its parameter count for each module. A run of numbered children that are alike shows once.
+fn draw(module: &dyn Module, name: &str, depth: usize, lines: &mut Vec<(String, usize)>) {
+    let shapes: Vec<_> = module
+        .named_parameters(Depth::Own)
+        .iter()
+        .map(|(name, slot)| format!("{name} {}", slot.spec().shape))
+        .collect();
+    lines.push((
+        format!("{}{name}: {}  {}", "  ".repeat(depth), module.kind(), shapes.join(", ")),
+        module.parameter_count(),
+    ));
+    let body = |child: &dyn Module| {
+        let mut lines = Vec::new();
+        draw(child, "", 0, &mut lines);
+        lines
+    };
+    let children = module.named_children(Depth::Own);
+    for run in children.chunk_by(|a, b| a.0.parse::<usize>().is_ok() && body(a.1) == body(b.1)) {
+        let (first, last) = (&run[0], &run[run.len() - 1]);
+        let name = if run.len() > 1 { format!("{} to {}, each", first.0, last.0) } else { first.0.clone() };
+        draw(first.1, &name, depth + 1, lines);
+    }
+}

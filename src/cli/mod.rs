@@ -1,0 +1,130 @@
+//! The `mila` command. A program that has registered its own components can offer it too.
+
+mod eval;
+mod generate;
+mod gradcheck;
+mod inspect;
+mod output;
+mod progress;
+mod train;
+
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+use anyhow::{Result, bail};
+use clap::{Args, Parser, Subcommand};
+use mila_core::{DType, Device};
+use mila_nn::Residency;
+use output::{Output, note};
+
+use crate::data::Source;
+use crate::{Config, CpuOptions, LanguageModel, OpenOptions, open_device};
+
+/// Train and run small language models.
+#[derive(Parser)]
+#[command(name = "mila", version, after_help = "Start with: mila train quickstart --data YOUR_TEXT")]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+    /// cpu, cuda or cuda:N [default: the DEV variable, else cpu]
+    #[arg(long, global = true, help_heading = "Common options")]
+    device: Option<String>,
+    /// CPU threads; results do not depend on it [default: one for each core]
+    #[arg(long, global = true, value_name = "N", help_heading = "Common options")]
+    threads: Option<usize>,
+    /// Print results as JSON objects, one a line
+    #[arg(long, global = true, help_heading = "Common options")]
+    json: bool,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Train a model from a config
+    Train(train::Train),
+    /// Continue prompts with a model
+    Generate(generate::Generate),
+    /// Measure a model's loss on some data
+    Eval(eval::Eval),
+    /// Show a model's tree, size and training memory, without loading it
+    Inspect(inspect::Inspect),
+    /// Check gradients against central differences in f64
+    Gradcheck(gradcheck::Gradcheck),
+}
+
+/// Changes to a config.
+#[derive(Args)]
+struct Changes {
+    /// Training data in place of the config's: text or .bin files, folders or globs
+    #[arg(long, value_name = "PATH", num_args = 1)]
+    data: Vec<PathBuf>,
+    /// Change one key, as in train.steps=100; the value is JSON, or a bare word
+    #[arg(long, value_name = "KEY=VALUE")]
+    set: Vec<String>,
+}
+
+impl Changes {
+    fn load(&self, name: &Path) -> Result<Config> {
+        let mut config = Config::load(name, &self.set.iter().map(String::as_str).collect::<Vec<_>>())?;
+        if !self.data.is_empty() {
+            config.data.train = self
+                .data
+                .iter()
+                .map(|path| Source::Path(crate::files::absolute(Path::new(""), path)))
+                .collect();
+        }
+        Ok(config)
+    }
+}
+
+/// How weights are held.
+#[derive(Args)]
+struct Weights {
+    /// Hold the weights as f32, bf16 or f16 [default: the checkpoint's own]
+    #[arg(long, value_name = "W", value_parser = storage)]
+    weights: Option<DType>,
+}
+
+fn storage(name: &str) -> Result<DType> {
+    match [DType::F32, DType::BF16, DType::F16]
+        .into_iter()
+        .find(|dtype| dtype.to_string().eq_ignore_ascii_case(name))
+    {
+        Some(dtype) => Ok(dtype),
+        None => bail!("this version holds weights as f32, bf16 or f16"),
+    }
+}
+
+impl Weights {
+    fn open(&self, model: &Path, residency: Residency, device: &Device) -> Result<LanguageModel> {
+        LanguageModel::open_with(model, &OpenOptions { weights: self.weights, residency }, device)
+    }
+}
+
+fn run(cli: Cli) -> Result<()> {
+    let cpu = cli.threads.map_or(CpuOptions::default(), |threads| CpuOptions::default().threads(threads));
+    let (device, output) = (open_device(cli.device.as_deref(), cpu)?, Output { json: cli.json });
+    if let Some(threads) = cli.threads {
+        // Tokenizers have a pool of their own. It exists already only if the host program made it.
+        let _ = rayon::ThreadPoolBuilder::new().num_threads(threads).build_global();
+    }
+    match cli.command {
+        Command::Train(command) => command.run(&device, output),
+        Command::Generate(command) => command.run(&device, output),
+        Command::Eval(command) => command.run(&device, output),
+        Command::Inspect(command) => command.run(&device, output),
+        Command::Gradcheck(command) => command.run(&device, output),
+    }
+}
+
+/// Runs the command in the process's arguments. The status is 2 for bad usage and 1 for any other failure.
+pub fn main() -> ExitCode {
+    match run(Cli::parse()) {
+        Ok(()) => ExitCode::SUCCESS,
+        // The reader, such as `head`, has all that it wants.
+        Err(error) if error.is::<output::Closed>() => ExitCode::SUCCESS,
+        Err(error) => {
+            note(&format!("error: {error:#}"));
+            ExitCode::FAILURE
+        }
+    }
+}

@@ -1,0 +1,63 @@
+//! Results go to standard output, and all else to standard error.
+
+use std::fmt;
+use std::io::{ErrorKind, Write, stderr, stdout};
+
+use anyhow::Result;
+use serde::Serialize;
+
+/// Standard output has no reader any more.
+#[derive(Debug)]
+pub(super) struct Closed;
+
+impl fmt::Display for Closed {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("standard output is closed")
+    }
+}
+
+impl std::error::Error for Closed {}
+
+#[derive(Clone, Copy)]
+pub(super) struct Output {
+    pub json: bool,
+}
+
+impl Output {
+    /// Prints one result: `value` with `--json`, and otherwise `text`.
+    pub fn result(self, value: &impl Serialize, text: impl FnOnce() -> String) -> Result<()> {
+        print(&(if self.json { serde_json::to_string(value)? } else { text() } + "\n"))
+    }
+}
+
+/// Prints at once, without a line end.
+pub(super) fn print(text: &str) -> Result<()> {
+    let mut out = stdout().lock();
+    match out.write_all(text.as_bytes()).and_then(|()| out.flush()) {
+        Err(error) if error.kind() == ErrorKind::BrokenPipe => Err(Closed.into()),
+        written => Ok(written?),
+    }
+}
+
+/// Tells the user something. A run must not end because nobody is listening.
+pub(super) fn note(text: &str) {
+    let _ = writeln!(stderr(), "{text}");
+}
+
+/// `1,234,567`
+pub(super) fn grouped(number: usize) -> String {
+    if number < 1000 {
+        number.to_string()
+    } else {
+        format!("{},{:03}", grouped(number / 1000), number % 1000)
+    }
+}
+
+/// `42s`, `3m07s` or `2h05m`
+pub(super) fn duration(seconds: f64) -> String {
+    match seconds.round() as u64 {
+        whole @ ..60 => format!("{whole}s"),
+        whole @ ..3600 => format!("{}m{:02}s", whole / 60, whole % 60),
+        whole => format!("{}h{:02}m", whole / 3600, whole / 60 % 60),
+    }
+}

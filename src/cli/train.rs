@@ -1,0 +1,85 @@
+//! `mila train`
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use clap::Args;
+use mila_core::Device;
+use mila_nn::ModuleExt;
+use serde_json::json;
+
+use super::Changes;
+use super::output::{Output, duration, note, print};
+use super::progress::Progress;
+use crate::{Sampling, TrainOptions, Trained};
+
+const SAMPLE_TOKENS: usize = 240;
+
+#[derive(Args)]
+pub(super) struct Train {
+    /// A JSON file, or a recipe: quickstart, shakespeare-char, llama-small, moe-small, gpt2-124m, bench/NAME
+    config: PathBuf,
+    #[command(flatten)]
+    changes: Changes,
+    /// Fine-tune this model, keeping its architecture and tokenizer
+    #[arg(long, value_name = "MODEL")]
+    init: Option<PathBuf>,
+    /// The run folder [default: a fresh one under runs/]
+    #[arg(long, value_name = "DIR")]
+    out: Option<PathBuf>,
+    /// Carry on from the latest checkpoint in --out, or start if there is none
+    #[arg(long)]
+    resume: bool,
+    /// Save and stop at this step, with the schedule unchanged
+    #[arg(long, value_name = "STEP")]
+    stop_after: Option<u64>,
+}
+
+impl Train {
+    pub fn run(self, device: &Device, output: Output) -> Result<()> {
+        let config = self.changes.load(&self.config)?;
+        let options =
+            TrainOptions { out: self.out, init: self.init, resume: self.resume, stop_after: self.stop_after };
+        let mut progress = Progress::default();
+        let mut trained = crate::train(&config, &options, device, move |event| progress.observe(event))?;
+
+        let Trained { steps, val_loss, elapsed_s, ref folder, .. } = trained;
+        let (parameters, out) = (trained.model.model.parameter_count(), folder.display().to_string());
+        let summary = json!({ "steps": steps, "val_loss": val_loss, "parameters": parameters, "elapsed_s": elapsed_s, "out": out });
+        output.result(&summary, || {
+            let validation =
+                val_loss.map_or(String::new(), |loss| format!(" to a validation loss of {loss:.4}"));
+            format!("Trained {steps} steps in {}{validation}, saved in {out}", duration(elapsed_s))
+        })?;
+        if !output.json && trained.model.tokenizer().is_some() {
+            print_sample(&mut trained, config.train.seed)?;
+            note(&format!("For more: mila generate {out} --prompt TEXT"));
+        }
+        Ok(())
+    }
+}
+
+/// Continues the start of the data. Where the context is short, it starts again from the latest tokens.
+fn print_sample(Trained { model, opening, .. }: &mut Trained, seed: u64) -> Result<()> {
+    let (mut tokens, recalled) = (opening.clone(), model.default_sequence().div_ceil(2));
+    print("\nA sample:\n\n")?;
+    while tokens.len() < SAMPLE_TOKENS {
+        let prompt = tokens[tokens.len().saturating_sub(recalled)..].to_vec();
+        let max_tokens = (SAMPLE_TOKENS - tokens.len()).min(model.default_sequence() - prompt.len());
+        let seed = seed.wrapping_add(tokens.len() as u64);
+        let sampling = Sampling {
+            max_tokens,
+            temperature: 0.8,
+            top_k: 40,
+            seed,
+            ignore_eos: true,
+            ..Sampling::default()
+        };
+        let new = model.generate(&[prompt], &sampling, |_, _| Ok(()))?.completions.remove(0).ids;
+        if new.is_empty() {
+            break;
+        }
+        tokens.extend(new);
+    }
+    print(&(model.tokenizer().map_or(String::new(), |tokenizer| tokenizer.decode(&tokens)) + "\n\n"))
+}

@@ -1,0 +1,157 @@
+//! Reading a config from a file or a recipe, with `KEY=VALUE` changes.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+use mila_nn::json;
+use serde_json::{Map, Value};
+
+use super::{Config, FORMAT_VERSION, recipes};
+use crate::data::Source;
+use crate::files;
+
+/// One `KEY=VALUE`.
+struct Change<'a> {
+    key: &'a str,
+    value: Value,
+}
+
+impl<'a> Change<'a> {
+    fn parse(text: &'a str) -> Result<Self> {
+        let (key, value) = text
+            .split_once('=')
+            .with_context(|| format!("`{text}` is not KEY=VALUE, as in train.steps=100"))?;
+        let value = match serde_json::from_str(value) {
+            Ok(value) => value,
+            Err(error) if value.starts_with(['{', '[']) => {
+                bail!("the value of `{key}` is not valid JSON ({error}); mind the shell's quotes")
+            }
+            Err(_) => value.into(),
+        };
+        Ok(Self { key: key.trim(), value })
+    }
+
+    /// Whether it sets `key`, something around it or something within it.
+    fn touches(&self, key: &str) -> bool {
+        self.key.split('.').zip(key.split('.')).all(|(ours, theirs)| ours == theirs)
+    }
+}
+
+/// The value at a dotted key, made if need be. A number steps into a list.
+fn reach<'v>(root: &'v mut Value, key: &str) -> Result<&'v mut Value> {
+    const DEEPEST: usize = 32;
+    ensure!(key.split('.').count() <= DEEPEST, "a key has at most {DEEPEST} parts");
+    key.split('.').try_fold(root, |value, part| {
+        match value {
+            Value::Array(_) | Value::Object(_) => {}
+            // A bare name stands for a section of that type.
+            Value::String(kind) => {
+                *value = Value::Object(Map::from_iter([("type".into(), kind.clone().into())]))
+            }
+            _ => *value = Value::Object(Map::new()),
+        }
+        match value {
+            Value::Array(list) => {
+                let len = list.len();
+                part.parse()
+                    .ok()
+                    .and_then(|index: usize| list.get_mut(index))
+                    .with_context(|| format!("`{key}`: the list has {len} entries, from 0"))
+            }
+            object => Ok(&mut object[part]),
+        }
+    })
+}
+
+impl Config {
+    /// Reads the JSON file at `name`, or else the built-in recipe of that name, and applies `KEY=VALUE` changes.
+    ///
+    /// Paths come out absolute: those in the file count from its folder, those in a change from the current one.
+    pub fn load(name: impl AsRef<Path>, changes: &[&str]) -> Result<Self> {
+        let (path, shown) = (name.as_ref(), name.as_ref().display().to_string());
+        let (text, folder) = match recipes::find(&shown) {
+            Some(recipe) if !path.is_file() => (recipe.to_owned(), recipes::checkout_folder()),
+            _ if path.is_dir() => {
+                bail!("{shown} is a folder; give a JSON file, such as its config.json, or a recipe")
+            }
+            _ if path.exists() => (files::read_text(path)?, path.parent().map(PathBuf::from)),
+            _ => bail!(
+                "there is no file or recipe named `{shown}`; the recipes are {}",
+                recipes::names().collect::<Vec<_>>().join(", ")
+            ),
+        };
+        let changes = changes.iter().map(|text| Change::parse(text)).collect::<Result<Vec<_>>>()?;
+        let mut config = Self::parse(&text, &changes).with_context(|| format!("in {shown}"))?;
+
+        let changed = |key| changes.iter().any(|change| change.touches(key));
+        if folder.is_none() && !changed("data.train") {
+            // Outside a checkout, a recipe's own files do not exist.
+            config.data.train.retain(|source| !matches!(source, Source::Path(_)));
+        }
+        let [mut from_file, mut from_here] = [config.clone(), config];
+        for (config, base) in [(&mut from_file, folder.unwrap_or_default()), (&mut from_here, PathBuf::new())]
+        {
+            config.data.resolve_paths(&base);
+            config.tokenizer.resolve_paths(&base);
+        }
+        if changed("data.train") {
+            from_file.data.train = from_here.data.train;
+        }
+        if changed("data.validation") {
+            from_file.data.validation = from_here.data.validation;
+        }
+        if changed("tokenizer.path") {
+            from_file.tokenizer = from_here.tokenizer;
+        }
+        Ok(from_file)
+    }
+
+    /// Reads a config from JSON text. Its paths are left as they are.
+    pub fn from_json(text: &str) -> Result<Self> {
+        Self::parse(text, &[])
+    }
+
+    fn parse(text: &str, changes: &[Change<'_>]) -> Result<Self> {
+        let mut value = json::from_text(text)?;
+        ensure!(value.is_object(), "a config is a JSON object, such as {{\"train\": {{\"steps\": 100}}}}");
+        ensure!(
+            value.get("model_type").is_none(),
+            "this is a Hugging Face config; give its folder as the model, or to `--init`"
+        );
+        if let Some(version) =
+            value["format_version"].as_u64().filter(|&version| version > FORMAT_VERSION.into())
+        {
+            bail!(
+                "it has format version {version}, and this mila reads up to {FORMAT_VERSION}; upgrade mila"
+            );
+        }
+        for change in changes {
+            *reach(&mut value, change.key)? = change.value.clone();
+        }
+        let config = loop {
+            let fault = match json::parse::<Self>(&value) {
+                Ok(config) => break config,
+                Err(fault) => fault,
+            };
+            // Changing a section's type drops the file's keys that only the old type had.
+            let left_over =
+                fault.unknown_key().filter(|key| !changes.iter().any(|change| change.touches(key)));
+            let retyped = |(section, _): &(&str, &str)| {
+                changes.iter().any(|change| change.key.strip_suffix(".type") == Some(section))
+            };
+            let Some((section, key)) = left_over.and_then(|key| key.rsplit_once('.')).filter(retyped) else {
+                bail!(fault)
+            };
+            if reach(&mut value, section)?
+                .as_object_mut()
+                .and_then(|section| section.shift_remove(key))
+                .is_none()
+            {
+                bail!(fault);
+            }
+        };
+        config.train.check()?;
+        config.model.blocks()?;
+        Ok(config)
+    }
+}

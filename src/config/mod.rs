@@ -1,0 +1,138 @@
+//! The config of a run.
+
+mod load;
+mod recipes;
+
+use anyhow::{Context, Result, ensure};
+use mila_nn::{ModelConfig, OptimizerConfig, Schedule, json, limits};
+pub(crate) use recipes::is_recipe;
+use serde::{Deserialize, Deserializer, Serialize};
+
+use crate::{DataConfig, TokenizerConfig};
+
+/// The version of `config.json`, and with it of the folder that holds it.
+pub(crate) const FORMAT_VERSION: u32 = 1;
+
+/// Everything that decides a training run. Every key has a default.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct Config {
+    /// Written with every saved model, so that a later format is not misread.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) format_version: Option<u32>,
+    /// A note for people.
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub description: String,
+    /// The architecture.
+    pub model: ModelConfig,
+    /// How text becomes ids.
+    #[serde(deserialize_with = "tokenizer")]
+    pub tokenizer: TokenizerConfig,
+    /// What is trained and validated on.
+    pub data: DataConfig,
+    /// How it is trained.
+    pub train: TrainConfig,
+}
+
+/// The `train` section.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct TrainConfig {
+    /// The updates of the whole run.
+    pub steps: u64,
+    /// The sequences in memory at once.
+    pub batch: usize,
+    /// The tokens of each sequence.
+    pub sequence: usize,
+    /// The batches of each step.
+    pub accumulate: usize,
+    /// Decides the first weights, the data's order and dropout.
+    pub seed: u64,
+    /// The largest gradient norm, or 0 for no limit.
+    pub clip: f64,
+    /// The steps between validations, or 0 for only the last.
+    pub eval_every: u64,
+    /// About the tokens that a validation before the last one covers, spread over the whole split.
+    pub eval_tokens: usize,
+    /// The steps between checkpoints, or 0 for only the last.
+    pub checkpoint_every: u64,
+    /// How many of the latest checkpoints are kept.
+    pub keep_checkpoints: usize,
+    /// What makes the updates.
+    #[serde(deserialize_with = "optimizer")]
+    pub optimizer: OptimizerConfig,
+    /// The learning rate over the run.
+    #[serde(deserialize_with = "schedule")]
+    pub schedule: Schedule,
+}
+
+fn tokenizer<'de, D: Deserializer<'de>>(deserializer: D) -> Result<TokenizerConfig, D::Error> {
+    json::typed(deserializer, "char")
+}
+
+fn optimizer<'de, D: Deserializer<'de>>(deserializer: D) -> Result<OptimizerConfig, D::Error> {
+    json::typed(deserializer, "adamw")
+}
+
+fn schedule<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Schedule, D::Error> {
+    json::typed(deserializer, "cosine")
+}
+
+impl Default for TrainConfig {
+    fn default() -> Self {
+        let mut schedule = Schedule::default();
+        schedule.warmup = 100;
+        Self {
+            steps: 2000,
+            batch: 12,
+            sequence: 64,
+            accumulate: 1,
+            seed: 1337,
+            clip: 1.0,
+            eval_every: 250,
+            eval_tokens: 32_768,
+            checkpoint_every: 500,
+            keep_checkpoints: 3,
+            optimizer: OptimizerConfig::default(),
+            schedule,
+        }
+    }
+}
+
+impl TrainConfig {
+    pub(crate) fn check(&self) -> Result<()> {
+        let Self { batch, sequence, accumulate, eval_tokens, keep_checkpoints, .. } = *self;
+        limits::sizes(&[
+            ("train.batch", batch),
+            ("train.sequence", sequence),
+            ("train.accumulate", accumulate),
+            ("train.eval_tokens", eval_tokens),
+            ("train.keep_checkpoints", keep_checkpoints),
+        ])?;
+        let tokens = batch.saturating_mul(sequence).saturating_mul(accumulate);
+        ensure!(
+            tokens <= 1 << 30,
+            "a step of {tokens} tokens is too large; lower `train.batch`, `sequence` or `accumulate`"
+        );
+        limits::non_negative(&[("train.clip", self.clip)])?;
+        self.optimizer.rule().context("`train.optimizer`")?;
+        self.schedule.check().context("`train.schedule`")
+    }
+
+    /// The sequences of a step.
+    pub(crate) fn sequences(&self) -> u64 {
+        (self.batch * self.accumulate) as u64
+    }
+}
+
+impl Config {
+    /// The model with its context, and with `vocab` unless the config gives one.
+    pub(crate) fn sized_model(&self, vocab: usize) -> ModelConfig {
+        let mut model = self.model.clone();
+        model.vocab = if model.vocab == 0 { vocab } else { model.vocab };
+        model.context = if model.context == 0 { self.train.sequence } else { model.context };
+        model
+    }
+}

@@ -1,0 +1,115 @@
+//! `.bin` files of token ids: nanoGPT's bare u16, or llm.c's header and ids.
+
+use std::fs::File;
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use memmap2::Mmap;
+
+use super::Tokens;
+use super::tokens::Width;
+
+/// llm.c's header is 256 little-endian i32: a magic number, a version, the count of ids, and zeros.
+const HEADER_BYTES: usize = 1024;
+
+/// llm.c's formats, as magic number, version and width.
+const FORMATS: [(i32, i32, Width); 2] = [(20240520, 1, Width::U16), (20240801, 7, Width::U32)];
+
+pub(super) fn has_extension(path: &Path) -> bool {
+    path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("bin"))
+}
+
+pub(super) fn read(path: &Path) -> Result<Tokens> {
+    let tokens = || -> Result<Tokens> {
+        let file = File::open(path)?;
+        // SAFETY: the map is only read, as plain bytes. As with any map, the file must not be
+        // changed while it is in use, which `Tokens` documents.
+        let map = unsafe { Mmap::map(&file) }?;
+        let (offset, width) = layout(&map)?;
+        Ok(Tokens::mapped(map, offset, width))
+    };
+    tokens().with_context(|| format!("cannot read token ids from {}", path.display()))
+}
+
+/// Where the ids start and how wide they are. They fill the rest of the file, and there is at least one.
+fn layout(bytes: &[u8]) -> Result<(usize, Width)> {
+    let word = |index: usize| bytes.as_chunks().0.get(index).copied().map_or(0, i32::from_le_bytes);
+    let size = bytes.len();
+    let Some((_, version, width)) = FORMATS.into_iter().find(|&(magic, ..)| magic == word(0)) else {
+        ensure!(size > 0, "the file is empty; copy or prepare it again");
+        ensure!(
+            size.is_multiple_of(2),
+            "its {size} bytes are not a whole number of 16-bit ids; if it was cut short, copy it again"
+        );
+        return Ok((0, Width::U16));
+    };
+    ensure!(size >= HEADER_BYTES, "it ends inside llm.c's {HEADER_BYTES}-byte header; copy it again");
+    ensure!(word(1) == version, "its llm.c header has version {}; prepare it as version {version}", word(1));
+    let count = word(2);
+    ensure!(count > 0, "its llm.c header counts {count} ids; prepare it again");
+    let expected = HEADER_BYTES as u64 + count as u64 * width.bytes() as u64;
+    ensure!(
+        size as u64 == expected,
+        "its llm.c header counts {count} ids, which makes {expected} bytes, but it has {size}; copy it again"
+    );
+    Ok((HEADER_BYTES, width))
+}
+
+#[cfg(test)]
+mod tests {
+    use mila_core::Random;
+
+    use super::*;
+
+    fn with_header(words: [i32; 3], ids: &[u8]) -> Vec<u8> {
+        let mut bytes = words.map(i32::to_le_bytes).concat();
+        bytes.resize(HEADER_BYTES, 0);
+        [&bytes, ids].concat()
+    }
+
+    fn ids_of(bytes: &[u8]) -> Result<Vec<i32>> {
+        let file = tempfile::NamedTempFile::new()?;
+        std::fs::write(&file, bytes)?;
+        Ok(read(file.path())?.to_vec())
+    }
+
+    #[test]
+    fn every_format_gives_its_ids() {
+        let cases = [
+            (vec![1, 2, 255, 255], [513, 65_535]),
+            (with_header([20240520, 1, 2], &[1, 2, 255, 255]), [513, 65_535]),
+            (with_header([20240801, 7, 2], &[7, 0, 0, 0, 0, 0, 1, 0]), [7, 65_536]),
+        ];
+        for (bytes, ids) in cases {
+            assert_eq!(ids_of(&bytes).unwrap(), ids);
+        }
+    }
+
+    #[test]
+    fn damaged_files_say_how() {
+        let cases = [
+            (vec![], "is empty"),
+            (vec![1, 2, 3], "3 bytes are not a whole number"),
+            (with_header([20240520, 1, 2], &[])[..100].to_vec(), "ends inside"),
+            (with_header([20240520, 7, 1], &[0; 2]), "has version 7"),
+            (with_header([20240520, 1, -1], &[]), "counts -1 ids"),
+            (with_header([20240801, 7, 2], &[0; 4]), "makes 1032 bytes, but it has 1028"),
+        ];
+        for (bytes, cause) in cases {
+            let message = format!("{:#}", ids_of(&bytes).unwrap_err());
+            assert!(message.contains(cause), "{message}");
+        }
+    }
+
+    #[test]
+    fn a_header_is_accepted_only_with_exactly_its_ids() {
+        for random in (0..5000).map(Random::new) {
+            let (magic, version, width) = FORMATS[random.below(0, 2) as usize];
+            let count = [i32::MIN, -1, 0, 1, 2, 3, i32::MAX][random.below(1, 7) as usize];
+            let mut bytes = with_header([magic, version, count], &[9; 16]);
+            bytes.truncate(1020 + random.below(2, 20) as usize);
+            let whole = count > 0 && bytes.len() as i64 == 1024 + i64::from(count) * width.bytes() as i64;
+            assert_eq!(layout(&bytes).ok(), whole.then_some((1024, width)));
+        }
+    }
+}

@@ -1,0 +1,47 @@
+//! Choosing a device.
+
+use std::sync::Mutex;
+
+use anyhow::{Context, Result, bail};
+use mila_core::Device;
+use mila_cpu::CpuOptions;
+
+/// Opens `cpu`, `cuda` or `cuda:N`; or with no name, the one in the `DEV` variable, else the CPU.
+pub fn open_device(name: Option<&str>, cpu: CpuOptions) -> Result<Device> {
+    match (name, std::env::var("DEV")) {
+        (Some(name), _) => open_named(name, cpu),
+        (None, Ok(name)) if !name.is_empty() => open_named(&name, cpu).context("the DEV variable"),
+        (None, _) => cpu.open(),
+    }
+}
+
+fn open_named(name: &str, cpu: CpuOptions) -> Result<Device> {
+    let lower = name.to_ascii_lowercase();
+    let card = if lower == "cuda" {
+        Some(0)
+    } else {
+        lower.strip_prefix("cuda:").and_then(|index| index.parse::<usize>().ok())
+    };
+    match card {
+        None if lower == "cpu" => cpu.open(),
+        None => bail!("unknown device `{name}`; use cpu, cuda or cuda:N"),
+        Some(index) => {
+            let cards = mila_cuda::cards()
+                .with_context(|| format!("can't open {name} (`--device cpu` needs no GPU)"))?;
+            let card = cards
+                .get(index)
+                .with_context(|| format!("there is no {name}: the driver sees {} cards", cards.len()))?;
+            bail!("found {card}, but this version of mila has no CUDA kernels; use `--device cpu`")
+        }
+    }
+}
+
+/// The process-wide device, opened on first use as [`open_device`] would with no name.
+pub fn default_device() -> Result<Device> {
+    static DEFAULT: Mutex<Option<Device>> = Mutex::new(None);
+    let mut default = DEFAULT.lock().unwrap_or_else(std::sync::PoisonError::into_inner);
+    match &*default {
+        Some(device) => Ok(device.clone()),
+        None => Ok(default.insert(open_device(None, CpuOptions::default())?).clone()),
+    }
+}

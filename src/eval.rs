@@ -1,0 +1,82 @@
+//! The loss of a model on a stream of tokens.
+
+use anyhow::{Result, ensure};
+use mila_nn::{Batch, Build, Model, ModuleExt};
+use serde::Serialize;
+
+use crate::{LanguageModel, Tokens};
+
+/// About the tokens of one batch: enough for the products to run at full speed.
+const BATCH_TOKENS: usize = 1024;
+
+/// How well a model predicts some tokens.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct Evaluation {
+    /// The mean cross-entropy, in nats.
+    pub loss: f64,
+    /// `exp(loss)`
+    pub perplexity: f64,
+    /// The tokens that were predicted.
+    pub tokens: usize,
+}
+
+impl LanguageModel {
+    /// Cuts `tokens` into windows at 0, N, 2N, ... and predicts every token but the first exactly once. N is
+    /// `sequence`: by default the training sequence, or where that is unknown, the context up to 1,024.
+    pub fn evaluate(&mut self, tokens: &Tokens, sequence: Option<usize>) -> Result<Evaluation> {
+        let (sequence, context) = (sequence.unwrap_or(self.default_sequence()), self.model.config().context);
+        ensure!(
+            (1..=context).contains(&sequence),
+            "the sequence must be from 1 to the model's context of {context}, got {sequence}"
+        );
+        expect_within(tokens, self.model.config().vocab)?;
+        evaluate(&mut self.model, tokens, sequence, usize::MAX)
+    }
+}
+
+/// Refuses ids that the model has no row for.
+pub(crate) fn expect_within(tokens: &Tokens, vocab: usize) -> Result<()> {
+    let largest = tokens.largest().unwrap_or(0);
+    ensure!(
+        (largest as usize) < vocab,
+        "the data holds id {largest}, but the model's vocabulary has {vocab} ids; use its tokenizer, or raise `model.vocab`"
+    );
+    Ok(())
+}
+
+/// Builds `model` for evaluation. If there are more than `limit` tokens, it takes evenly spread windows.
+pub(crate) fn evaluate(
+    model: &mut Model,
+    tokens: &Tokens,
+    sequence: usize,
+    limit: usize,
+) -> Result<Evaluation> {
+    ensure!(tokens.len() >= 2, "evaluation needs at least 2 tokens, got {}", tokens.len());
+    let targets = tokens.len() - 1;
+    let sequence = sequence.min(targets);
+    let all = targets.div_ceil(sequence);
+    let taken = all.min(limit.div_ceil(sequence));
+    let rows = (BATCH_TOKENS / sequence).clamp(1, taken);
+    let device = model.build(Build::evaluation([rows, sequence]))?.device;
+
+    let mut batch = Batch::with_capacity(rows, sequence, &device)?;
+    let (mut ids, mut next) = (vec![0; rows * sequence], vec![0; rows * sequence]);
+    for first in (0..taken).step_by(rows) {
+        let windows = first..taken.min(first + rows);
+        let used = windows.len() * sequence;
+        for ((window, ids), next) in
+            windows.zip(ids.chunks_exact_mut(sequence)).zip(next.chunks_exact_mut(sequence))
+        {
+            let start = (window as u128 * all as u128 / taken as u128) as usize * sequence;
+            let len = sequence.min(targets - start);
+            tokens.copy_to(start, &mut ids[..len]);
+            tokens.copy_to(start + 1, &mut next[..len]);
+            next[len..].fill(Batch::IGNORE);
+        }
+        batch.fill(&ids[..used], &next[..used], sequence)?;
+        model.evaluate(&batch)?;
+    }
+    let metrics = model.take_metrics()?;
+    Ok(Evaluation { loss: metrics.loss, perplexity: metrics.loss.exp(), tokens: metrics.tokens })
+}

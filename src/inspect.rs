@@ -1,0 +1,47 @@
+//! What a model costs, worked out without allocating it.
+
+use anyhow::Result;
+use mila_core::DType;
+use mila_nn::{Build, Depth, Model, ModuleExt};
+use serde::Serialize;
+
+use crate::TrainConfig;
+
+/// The size of a model, and of training it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct Footprint {
+    /// The elements of all parameters, tied ones counted once.
+    pub parameters: usize,
+    /// The weights, in their own dtype.
+    pub weight_bytes: usize,
+    /// The activations and scratch of a training step.
+    pub workspace_bytes: usize,
+    /// The weights in f32, their gradients, the optimizer's state and that workspace.
+    pub train_bytes: usize,
+}
+
+impl Footprint {
+    /// Plans a training step of `model`, whose slots may be unbound.
+    pub fn of(model: &Model, train: &TrainConfig) -> Result<Self> {
+        let workspace_bytes =
+            model.clone().estimate(Build::training([train.batch, train.sequence]))?.workspace_bytes;
+        let (parameters, slots) = (model.parameter_count(), model.named_parameters(Depth::All));
+        let per_parameter = DType::F32.bytes() * (2 + train.optimizer.moments());
+        Ok(Self {
+            parameters,
+            weight_bytes: slots.iter().fold(0, |sum, (_, slot)| slot.spec().bytes().saturating_add(sum)),
+            workspace_bytes,
+            train_bytes: parameters.saturating_mul(per_parameter).saturating_add(workspace_bytes),
+        })
+    }
+}
+
+/// Bytes for people, as in `1.25 GB`.
+pub(crate) fn show_bytes(bytes: usize) -> String {
+    let units = [(1e12, "TB"), (1e9, "GB"), (1e6, "MB"), (1e3, "kB")];
+    match units.into_iter().find(|unit| bytes as f64 >= unit.0) {
+        Some((size, unit)) => format!("{:.2} {unit}", bytes as f64 / size),
+        None => format!("{bytes} B"),
+    }
+}

@@ -1,0 +1,126 @@
+//! A model together with its tokenizer, and opening one.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use mila_core::{DType, Device};
+use mila_nn::{Component, Depth, LoadOptions, Model, ModuleExt, Residency};
+
+use crate::store::folder::{self, TextFiles};
+use crate::{Config, Tokenizer, files, read_safetensors};
+
+/// A model with what it takes to read and write text.
+#[derive(Clone)]
+pub struct LanguageModel {
+    pub(crate) model: Model,
+    pub(crate) text: TextFiles,
+    /// The run that made it, if mila did.
+    pub(crate) run: Option<Config>,
+}
+
+/// How [`LanguageModel::open_with`] holds the weights.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct OpenOptions {
+    /// The type that they are stored in. By default, the checkpoint's own.
+    pub weights: Option<DType>,
+    /// The form that they are left in. By default they are packed for inference.
+    pub residency: Residency,
+}
+
+impl Default for OpenOptions {
+    fn default() -> Self {
+        Self { weights: None, residency: Residency::Packed }
+    }
+}
+
+fn locate(source: &Path) -> Result<PathBuf> {
+    ensure!(
+        source.is_dir(),
+        "there is no folder {}; give a run folder or one of its checkpoints",
+        source.display()
+    );
+    ensure!(
+        source.join(folder::CONFIG).exists(),
+        "{} is not a model: it has no {}",
+        source.display(),
+        folder::CONFIG
+    );
+    Ok(source.into())
+}
+
+impl LanguageModel {
+    /// Joins a model and its tokenizer. Without one, it takes and gives only ids.
+    pub fn new(model: Model, tokenizer: Option<Tokenizer>) -> Self {
+        Self { model, text: TextFiles::of(tokenizer), run: None }
+    }
+
+    /// Opens a run folder or a checkpoint folder, ready for inference.
+    pub fn open(source: impl AsRef<Path>, device: &Device) -> Result<Self> {
+        Self::open_with(source, &OpenOptions::default(), device)
+    }
+
+    /// Like [`open`](Self::open), with a choice of how the weights are held.
+    pub fn open_with(source: impl AsRef<Path>, options: &OpenOptions, device: &Device) -> Result<Self> {
+        let folder = locate(source.as_ref())?;
+        let open = || -> Result<Self> {
+            let run = Config::load(folder.join(folder::CONFIG), &[])?;
+            let dict = read_safetensors(folder::weights_path(&folder)?, device)?;
+            let model = Model::declare(run.model.clone(), device)?;
+            let largest = dict.iter().map(|entry| entry.1).max_by_key(|source| source.shape().elements());
+            model.to(options.weights.or(largest.map(|source| source.dtype())).unwrap_or(DType::F32))?;
+            model.load_state_dict(&dict, &LoadOptions::strict().residency(options.residency))?;
+            Ok(Self { model, text: TextFiles::read(&folder)?, run: Some(run) })
+        };
+        open().with_context(|| format!("can't open the model {}", source.as_ref().display()))
+    }
+
+    /// Writes a folder that [`open`](Self::open) reads. It must be new or empty.
+    pub fn save(&self, folder: impl AsRef<Path>) -> Result<()> {
+        let folder = folder.as_ref();
+        files::create_empty_folder(folder, "choose another folder")?;
+        let mut config = self.run.clone().unwrap_or_default();
+        config.model = self.model.config().clone();
+        config.train.sequence = self.default_sequence();
+        folder::describe(folder, &config, &self.text)?;
+        folder::write_weights(folder, &self.model)
+    }
+
+    /// The network.
+    pub fn model(&self) -> &Model {
+        &self.model
+    }
+
+    /// The network, to build and run by hand.
+    pub fn model_mut(&mut self) -> &mut Model {
+        &mut self.model
+    }
+
+    /// The tokenizer, unless the model was trained on bare ids.
+    pub fn tokenizer(&self) -> Option<&Tokenizer> {
+        self.text.tokenizer.as_ref()
+    }
+
+    /// The ids of a prompt, with any token that the model expects before it.
+    pub fn encode(&self, prompt: &str) -> Result<Vec<u32>> {
+        self.tokenizer()
+            .context("the model has no tokenizer; give ids, as with `--prompt-ids`")?
+            .encode_prompt(prompt)
+    }
+
+    /// The training sequence where it is known, else the context up to 1,024.
+    pub(crate) fn default_sequence(&self) -> usize {
+        self.run.as_ref().map_or(1024, |run| run.train.sequence).min(self.model.config().context)
+    }
+
+    pub(crate) fn device(&self) -> Result<Device> {
+        Ok(self
+            .model
+            .named_parameters(Depth::All)
+            .first()
+            .context("the model has no parameters")?
+            .1
+            .spec()
+            .device)
+    }
+}

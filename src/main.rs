@@ -1,0 +1,5 @@
+//! The `mila` command.
+
+fn main() -> std::process::ExitCode {
+    mila::cli::main()
+}

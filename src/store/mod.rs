@@ -1,0 +1,6 @@
+//! What is stored on disk: tensor files and model folders.
+
+pub(crate) mod folder;
+mod tensor_file;
+
+pub use tensor_file::{read_safetensors, write_safetensors};

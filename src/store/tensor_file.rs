@@ -1,0 +1,165 @@
+//! Safetensors files as state dicts.
+
+use std::collections::HashMap;
+use std::fs::File;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use memmap2::{Mmap, MmapOptions};
+use mila_core::{DType, Device, Shape, Tensor, with_element};
+use mila_nn::{Source, StateDict};
+use safetensors::tensor::{Metadata, TensorInfo};
+use safetensors::{Dtype, SafeTensorError, SafeTensors};
+
+use crate::files;
+
+const DTYPES: [(DType, Dtype); 5] = [
+    (DType::F64, Dtype::F64),
+    (DType::F32, Dtype::F32),
+    (DType::BF16, Dtype::BF16),
+    (DType::F16, Dtype::F16),
+    (DType::I32, Dtype::I32),
+];
+
+/// The bytes mapped at a time. Mapped pages count as resident, so a whole tensor would be held twice.
+const WINDOW: usize = 8 << 20;
+
+/// An open file. Replacing or deleting it changes nothing here; writing into it is noticed.
+struct Opened {
+    path: PathBuf,
+    file: File,
+    stamp: (u64, Option<SystemTime>),
+    device: Device,
+}
+
+fn stamp(file: &File) -> Result<(u64, Option<SystemTime>)> {
+    Ok(file.metadata().map(|metadata| (metadata.len(), metadata.modified().ok()))?)
+}
+
+impl Opened {
+    fn map(&self, options: &MmapOptions) -> Result<Mmap> {
+        ensure!(
+            stamp(&self.file)? == self.stamp,
+            "{} has changed since it was opened; load it again",
+            self.path.display()
+        );
+        // SAFETY: the map is only read, is dropped within the call that made it, and the file has just been
+        // seen to be unchanged.
+        Ok(unsafe { options.map(&self.file) }?)
+    }
+}
+
+/// One tensor of a file.
+struct Stored {
+    file: Arc<Opened>,
+    offset: usize,
+    shape: Shape,
+    stored: Dtype,
+}
+
+impl Stored {
+    fn known_dtype(&self) -> Option<DType> {
+        DTYPES.iter().find(|pair| pair.1 == self.stored).map(|pair| pair.0)
+    }
+}
+
+impl Source for Stored {
+    fn shape(&self) -> Shape {
+        self.shape
+    }
+
+    /// A type that mila lacks is an error only if the tensor is read: files hold masks that nobody needs.
+    fn dtype(&self) -> DType {
+        self.known_dtype().unwrap_or(DType::F32)
+    }
+
+    fn read(&self) -> Result<Tensor> {
+        let dtype = self.known_dtype().with_context(|| {
+            format!("it is stored as {}; mila reads F64, F32, BF16, F16 and I32", self.stored)
+        })?;
+        let mut tensor = Tensor::zeros(self.shape, dtype, &self.file.device)?;
+        with_element!(dtype, T => tensor.write_with(|values: &mut [T]| {
+            for (index, target) in bytemuck::cast_slice_mut::<T, u8>(values).chunks_mut(WINDOW).enumerate() {
+                let offset = (self.offset + index * WINDOW) as u64;
+                target.copy_from_slice(&self.file.map(MmapOptions::new().offset(offset).len(target.len()).populate())?);
+            }
+            Ok(())
+        }))?;
+        Ok(tensor)
+    }
+
+    fn is_on_disk(&self) -> bool {
+        true
+    }
+}
+
+/// Opens a safetensors file and reads only its header. Each tensor is mapped and read onto `device` when it
+/// is asked for, so a module that loads the dict can evict its weights.
+pub fn read_safetensors(path: impl AsRef<Path>, device: &Device) -> Result<StateDict> {
+    let path = path.as_ref();
+    let read = || -> Result<StateDict> {
+        let file = File::open(path)?;
+        ensure!(file.metadata()?.is_file(), "it is not a file");
+        let file = Arc::new(Opened { path: path.into(), stamp: stamp(&file)?, file, device: device.clone() });
+        let whole = file.map(&MmapOptions::new())?;
+        if whole.starts_with(b"version https://git-lfs") {
+            bail!("it is a Git LFS pointer, not the weights; run `git lfs pull` in its repository");
+        }
+        let (header, metadata) = SafeTensors::read_metadata(&whole).map_err(|error| match error {
+            SafeTensorError::MetadataIncompleteBuffer | SafeTensorError::InvalidHeaderLength | SafeTensorError::HeaderTooSmall => {
+                anyhow!("its {} bytes are not what its header promises, as after a cut download; fetch or copy it again", whole.len())
+            }
+            other => anyhow!("it is damaged, or is not a safetensors file ({other}); fetch or copy it again"),
+        })?;
+        let mut dict = StateDict::new();
+        for (name, info) in metadata
+            .offset_keys()
+            .into_iter()
+            .filter_map(|name| metadata.info(&name).map(|info| (name, info)))
+        {
+            let (offset, shape) = (8 + header + info.data_offsets.0, Shape::try_from(&info.shape[..])?);
+            dict.insert_source(
+                name,
+                Arc::new(Stored { file: file.clone(), offset, shape, stored: info.dtype }),
+            );
+        }
+        Ok(dict)
+    };
+    read().with_context(|| format!("can't read {}", path.display()))
+}
+
+/// Writes a safetensors file atomically, a tensor at a time, with the metadata that transformers asks for.
+pub fn write_safetensors(path: impl AsRef<Path>, dict: &StateDict) -> Result<()> {
+    // Wider types go first, which keeps every tensor aligned.
+    let mut entries: Vec<_> = dict.iter().collect();
+    entries.sort_by_key(|(_, source)| std::cmp::Reverse(source.dtype().bytes()));
+    let (mut infos, mut end) = (Vec::new(), 0);
+    for (name, source) in &entries {
+        let dtype =
+            DTYPES.iter().find(|pair| pair.0 == source.dtype()).context("safetensors lacks that dtype")?.1;
+        let start = end;
+        end += source.shape().elements() * source.dtype().bytes();
+        infos.push((
+            name.to_string(),
+            TensorInfo { dtype, shape: source.shape().to_vec(), data_offsets: (start, end) },
+        ));
+    }
+    let mut header =
+        serde_json::to_vec(&Metadata::new(Some(HashMap::from([("format".into(), "pt".into())])), infos)?)?;
+    header.resize(header.len().next_multiple_of(8), b' ');
+    files::write_atomically(path.as_ref(), |out| {
+        out.write_all(&(header.len() as u64).to_le_bytes())?;
+        out.write_all(&header)?;
+        for (name, source) in entries {
+            let tensor = dict.get(name)?;
+            ensure!(
+                (tensor.shape(), tensor.dtype()) == (source.shape(), source.dtype()),
+                "`{name}` is not as its source declared"
+            );
+            with_element!(tensor.dtype(), T => tensor.read_with(|values: &[T]| Ok(out.write_all(bytemuck::cast_slice(values))?)))?;
+        }
+        Ok(())
+    })
+}

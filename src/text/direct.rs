@@ -1,0 +1,71 @@
+//! Encoding by table, for tokenizers with one token for each character or byte.
+
+use std::collections::HashMap;
+
+use anyhow::{Context, Result};
+use tokenizers::{ModelWrapper, PreTokenizerWrapper};
+
+use super::spelling::byte_symbol;
+
+pub(super) enum Direct {
+    /// Ids by code point.
+    Characters(Vec<Option<u32>>),
+    /// Ids by byte value.
+    Bytes(Vec<u32>),
+}
+
+impl Direct {
+    /// The table that gives the ids of `tokenizer`, if one does. It goes by structure, so that a
+    /// saved tokenizer needs no mark of ours.
+    pub(super) fn recognise(tokenizer: &tokenizers::Tokenizer, ids: &HashMap<String, u32>) -> Option<Self> {
+        let ModelWrapper::BPE(model) = tokenizer.get_model() else { return None };
+        let plain = tokenizer.get_normalizer().is_none()
+            && tokenizer.get_added_vocabulary().is_empty()
+            && model.continuing_subword_prefix.as_ref().is_none_or(String::is_empty)
+            && model.end_of_word_suffix.as_ref().is_none_or(String::is_empty)
+            && model.unk_token.as_ref().is_none_or(|unknown| !ids.contains_key(unknown));
+        if !plain {
+            return None;
+        }
+        // A merge would have put a token of several symbols in the vocabulary.
+        let symbols: HashMap<char, u32> =
+            ids.iter().map(|(name, &id)| Some((name.parse().ok()?, id))).collect::<Option<_>>()?;
+
+        match tokenizer.get_pre_tokenizer() {
+            None => {
+                let mut table = vec![None; *symbols.keys().max()? as usize + 1];
+                for (character, id) in symbols {
+                    table[character as usize] = Some(id);
+                }
+                Some(Self::Characters(table))
+            }
+            Some(PreTokenizerWrapper::ByteLevel(step)) if !step.add_prefix_space => {
+                let table = (0..=u8::MAX).map(|byte| symbols.get(&byte_symbol(byte)).copied());
+                table.collect::<Option<_>>().map(Self::Bytes)
+            }
+            Some(_) => None,
+        }
+    }
+
+    pub(super) fn encode(&self, text: &str) -> Result<Vec<u32>> {
+        match self {
+            Self::Bytes(table) => Ok(text.bytes().map(|byte| table[usize::from(byte)]).collect()),
+            Self::Characters(table) => {
+                let mut ids = Vec::with_capacity(text.chars().count());
+                for character in text.chars() {
+                    let id = table.get(character as usize).copied().flatten();
+                    ids.push(id.with_context(|| unknown(character))?);
+                }
+                Ok(ids)
+            }
+        }
+    }
+}
+
+fn unknown(character: char) -> String {
+    format!(
+        "the character {character:?} (U+{:04X}) is not in the tokenizer, which knows only those of the \
+         data it was made from; leave it out, or train with a \"byte\" or \"bpe\" tokenizer",
+        u32::from(character)
+    )
+}

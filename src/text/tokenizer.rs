@@ -1,0 +1,146 @@
+//! The tokenizer: a standard `tokenizer.json`, with faster routes that give the same ids.
+
+use std::fmt;
+use std::path::Path;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, anyhow};
+
+use super::TextStream;
+use super::cuts;
+use super::direct::Direct;
+use super::spelling::Spellings;
+use crate::files;
+
+pub(super) const END_OF_TEXT: &str = "<|endoftext|>";
+
+/// Ends of documents come first: chat models have one of those as well as an end of turn.
+const END_TOKENS: [&str; 6] = [END_OF_TEXT, "<|end_of_text|>", "<eos>", "</s>", "<|im_end|>", "<|eot_id|>"];
+
+/// `tokenizers` holds over a hundred bytes for each byte that it encodes, so it gets a megabyte at a time.
+const PIECES_PER_BATCH: usize = 256;
+
+/// Turns text into token ids and back. Cloning is cheap.
+#[derive(Clone)]
+pub struct Tokenizer(Arc<Inner>);
+
+struct Inner {
+    standard: tokenizers::Tokenizer,
+    route: Route,
+    spellings: Spellings,
+    vocab: usize,
+}
+
+/// The fastest way to the ids that `standard` gives for a whole text.
+enum Route {
+    Direct(Direct),
+    Pieces,
+    Whole,
+}
+
+impl Tokenizer {
+    /// Loads a `tokenizer.json`, or the one in a folder.
+    pub fn load(path: impl AsRef<Path>) -> Result<Self> {
+        let path = path.as_ref();
+        let file = if path.is_dir() { path.join("tokenizer.json") } else { path.to_owned() };
+        Self::from_json(&files::read_text(&file)?)
+            .with_context(|| format!("{} is not a tokenizer.json in Hugging Face's format", file.display()))
+    }
+
+    pub(super) fn from_json(json: &str) -> Result<Self> {
+        // `tokenizers` panics on some damaged files.
+        let parsed = std::panic::catch_unwind(|| json.parse()).map_err(|_| anyhow!("it is damaged"))?;
+        Self::new(parsed.map_err(anyhow::Error::from_boxed)?)
+    }
+
+    pub(super) fn new(mut standard: tokenizers::Tokenizer) -> Result<Self> {
+        standard.with_padding(None).with_truncation(None).map_err(anyhow::Error::from_boxed)?;
+        let ids = standard.get_vocab(true);
+        let vocab = *ids.values().max().context("it has no tokens")? as usize + 1;
+        let route = match Direct::recognise(&standard, &ids) {
+            Some(table) => Route::Direct(table),
+            None if cuts::keep_ids(&standard) => Route::Pieces,
+            None => Route::Whole,
+        };
+        let spellings = Spellings::new(&standard, &ids);
+        Ok(Self(Arc::new(Inner { standard, route, spellings, vocab })))
+    }
+
+    /// Writes the file `path`, a `tokenizer.json` that Hugging Face's libraries load with the same ids.
+    pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
+        files::write_atomically(path.as_ref(), |out| Ok(serde_json::to_writer(out, &self.0.standard)?))
+    }
+
+    /// The number of ids that a model must cover: the largest plus one.
+    pub fn vocab(&self) -> usize {
+        self.0.vocab
+    }
+
+    /// The ids of `text`, with no special token added, and neither truncated nor padded.
+    pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
+        match &self.0.route {
+            Route::Direct(table) => table.encode(text),
+            Route::Pieces if text.len() > cuts::PIECE_BYTES => self.encode_pieces(text, cuts::PIECE_BYTES),
+            Route::Pieces | Route::Whole => self.encode_whole(text, false),
+        }
+    }
+
+    /// The ids of `text` with the tokens that the model expects around it, such as a beginning of text.
+    pub(crate) fn encode_prompt(&self, text: &str) -> Result<Vec<u32>> {
+        match self.0.standard.get_post_processor() {
+            Some(_) => self.encode_whole(text, true),
+            None => self.encode(text),
+        }
+    }
+
+    pub(super) fn encode_whole(&self, text: &str, post_process: bool) -> Result<Vec<u32>> {
+        let encoding = self.0.standard.encode_fast(text, post_process).map_err(anyhow::Error::from_boxed)?;
+        Ok(encoding.get_ids().to_vec())
+    }
+
+    pub(super) fn encode_pieces(&self, text: &str, piece_bytes: usize) -> Result<Vec<u32>> {
+        let pieces: Vec<&str> = cuts::pieces(text, piece_bytes).collect();
+        let mut ids = Vec::new();
+        for batch in pieces.chunks(PIECES_PER_BATCH) {
+            let encodings = self
+                .0
+                .standard
+                .encode_batch_fast(batch.to_vec(), false)
+                .map_err(anyhow::Error::from_boxed)?;
+            ids.extend(encodings.iter().flat_map(|encoding| encoding.get_ids()));
+        }
+        Ok(ids)
+    }
+
+    /// The text of `ids`, as a [`TextStream`] with no prompt gives it.
+    pub fn decode(&self, ids: &[u32]) -> String {
+        let mut stream = TextStream::new(self, &[]);
+        let mut text = String::new();
+        for &id in ids {
+            text.push_str(stream.push(id));
+        }
+        text + stream.finish()
+    }
+
+    /// The token that ends a document, if there is one: `<|endoftext|>` or another of the usual names.
+    pub fn end_token(&self) -> Option<u32> {
+        // Only added tokens count: a vocabulary that has seen HTML may hold `</s>` as plain text.
+        let added = self.0.standard.get_added_vocabulary().get_vocab();
+        END_TOKENS.iter().find_map(|&name| added.get(name).copied())
+    }
+
+    /// The name of a token in the vocabulary, such as `Ġthe`.
+    pub fn token_name(&self, id: u32) -> Option<String> {
+        self.0.standard.id_to_token(id)
+    }
+
+    pub(super) fn spellings(&self) -> &Spellings {
+        &self.0.spellings
+    }
+}
+
+impl fmt::Debug for Tokenizer {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.debug_struct("Tokenizer").field("vocab", &self.vocab()).finish_non_exhaustive()
+    }
+}

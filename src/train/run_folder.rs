@@ -1,0 +1,105 @@
+//! The folder of a run, held by one process at a time, and its log.
+
+use std::fs::{self, File, TryLockError};
+use std::io::{BufRead, BufReader, ErrorKind, Seek, SeekFrom, Write};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail};
+
+use super::{StepReport, TrainOptions};
+use crate::files;
+
+const METRICS: &str = "metrics.jsonl";
+
+pub(super) struct RunFolder {
+    pub path: PathBuf,
+    /// Locked for as long as this lives.
+    log: File,
+    line: Vec<u8>,
+}
+
+/// `runs/1`, `runs/2`, ...: one after the highest, so that the latest run sorts last.
+fn fresh_folder() -> Result<PathBuf> {
+    let runs = Path::new("runs");
+    let failed = || "can't create a folder under runs/; choose one with `--out`";
+    let entries = fs::create_dir_all(runs).and_then(|()| runs.read_dir()).with_context(failed)?;
+    let numbers = entries.filter_map(|entry| entry.ok()?.file_name().to_str()?.parse::<u32>().ok());
+    let mut number = u64::from(numbers.max().unwrap_or(0));
+    loop {
+        number += 1;
+        let folder = runs.join(number.to_string());
+        match fs::create_dir(&folder) {
+            Err(error) if error.kind() == ErrorKind::AlreadyExists => {}
+            made => return made.map(|()| folder).with_context(failed),
+        }
+    }
+}
+
+impl RunFolder {
+    /// The run that `--resume` carries on, if one has been started.
+    pub fn existing(options: &TrainOptions) -> Result<Option<Self>> {
+        match &options.out {
+            None if options.resume => bail!("`--resume` needs `--out`, the folder of the run to carry on"),
+            Some(out) if options.resume && out.join(METRICS).exists() => Self::lock(out.clone()).map(Some),
+            Some(out) if out.read_dir().is_ok_and(|mut entries| entries.next().is_some()) => {
+                Self::create(options).map(Some)
+            }
+            _ => Ok(None),
+        }
+    }
+
+    /// Starts a run in a new or empty folder.
+    pub fn create(options: &TrainOptions) -> Result<Self> {
+        let path = options.out.clone().map_or_else(fresh_folder, Ok)?;
+        let resumable = path.join(METRICS).exists();
+        files::create_empty_folder(
+            &path,
+            if resumable {
+                "add `--resume` to carry that run on, or choose another `--out`"
+            } else {
+                "choose another `--out`"
+            },
+        )?;
+        Self::lock(path)
+    }
+
+    fn lock(path: PathBuf) -> Result<Self> {
+        let log =
+            File::options().read(true).write(true).create(true).truncate(false).open(path.join(METRICS));
+        let log = log.with_context(|| format!("can't write in {}", path.display()))?;
+        // A file system without locks is no reason to refuse.
+        if let Err(TryLockError::WouldBlock) = log.try_lock() {
+            bail!(
+                "another process is training in {}; wait for it, or choose another `--out`",
+                path.display()
+            );
+        }
+        Ok(Self { path, log, line: Vec::with_capacity(1 << 16) })
+    }
+
+    /// Drops the lines after `step`, which a resumed run writes again.
+    pub fn rewind_log(&mut self, step: u64) -> Result<()> {
+        let (mut lines, mut kept) = (BufReader::new(&self.log), 0);
+        for _ in 0..step {
+            self.line.clear();
+            lines.read_until(b'\n', &mut self.line)?;
+            kept += if self.line.ends_with(b"\n") { self.line.len() as u64 } else { 0 };
+        }
+        self.log.set_len(kept)?;
+        Ok(self.log.seek(SeekFrom::Start(kept)).map(drop)?)
+    }
+
+    pub fn log(&mut self, report: &StepReport) -> Result<()> {
+        self.line.clear();
+        serde_json::to_writer(&mut self.line, report)?;
+        self.line.push(b'\n');
+        self.log
+            .write_all(&self.line)
+            .with_context(|| format!("can't write {}", self.path.join(METRICS).display()))
+    }
+
+    /// Puts the log on the disk, so that no checkpoint is ahead of it.
+    pub fn sync_log(&self) -> Result<()> {
+        Ok(self.log.sync_data()?)
+    }
+}
