@@ -1,0 +1,98 @@
+"""Running mila from a script, and reporting what was found. Needs only the standard library."""
+
+import argparse
+import json
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NoReturn
+
+ROOT = Path(__file__).resolve().parent.parent
+
+
+class CheckError(Exception):
+    """A command failed, or its result is not the expected one."""
+
+
+@dataclass(frozen=True)
+class Finished:
+    """A process that ended successfully."""
+
+    stdout: str
+    peak_bytes: int
+
+    def json(self) -> Any:
+        return json.loads(self.stdout)
+
+
+def run(*command: object) -> Finished:
+    """Runs a command to its end. Its standard error is ours.
+
+    Linux counts the parent's memory at the fork towards the child's peak, so a script that reports
+    `peak_bytes` must not import anything large.
+    """
+    words = [str(word) for word in command]
+    with subprocess.Popen(words, stdout=subprocess.PIPE, encoding="utf-8") as process:
+        assert process.stdout is not None
+        stdout = process.stdout.read()
+        _, status, usage = os.wait4(process.pid, 0)
+        process.returncode = os.waitstatus_to_exitcode(status)
+    require(process.returncode == 0, f"`{shlex.join(words)}` ended with status {process.returncode}")
+    return Finished(stdout, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024))
+
+
+class Mila:
+    """The mila command: `mila("inspect", "quickstart")` runs it with `--json`."""
+
+    def __init__(self, binary: str) -> None:
+        found = shutil.which(binary)
+        if found is None:
+            raise argparse.ArgumentTypeError(f"no program at {binary}; run `cargo build --release`")
+        self.binary = found
+
+    def __call__(self, *arguments: object) -> Finished:
+        return run(self.binary, *arguments, "--json")
+
+
+def argument_parser(description: str | None) -> argparse.ArgumentParser:
+    """A parser whose `--mila` option gives a `Mila`."""
+    parser = argparse.ArgumentParser(
+        description=description, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument(
+        "--mila",
+        type=Mila,
+        default=str(ROOT / "target/release/mila"),
+        metavar="PATH",
+        help="the binary (default: target/release/mila)",
+    )
+    return parser
+
+
+def positive(text: str) -> int:
+    """An argument that is a whole number above zero."""
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError("must be at least 1")
+    return int(text)
+
+
+def require(condition: bool, otherwise: str) -> None:
+    if not condition:
+        raise CheckError(otherwise)
+
+
+def check_all(names: Iterable[str], check: Callable[[str], str]) -> NoReturn:
+    """Prints the outcome of `check` for every name, then exits, with status 1 if any of them failed."""
+    failed = False
+    for name in names:
+        try:
+            print(f"ok    {name}: {check(name)}", flush=True)
+        except Exception as error:
+            failed = True
+            print(f"FAIL  {name}: {error if isinstance(error, CheckError) else repr(error)}", flush=True)
+    sys.exit(1 if failed else 0)

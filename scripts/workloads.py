@@ -1,0 +1,57 @@
+"""The training workloads that mila and PyTorch are timed on. Each mirrors configs/bench/NAME.json."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+WARM_UP_STEPS = 3
+
+
+@dataclass(frozen=True)
+class Workload:
+    """A model with a tied head, and how long to train it.
+
+    The `gpt2` style is learned positions, LayerNorm, biases and tanh GELU.
+    The `llama` style is RoPE, RMSNorm and SwiGLU, without biases.
+    """
+
+    style: Literal["gpt2", "llama"]
+    vocab: int
+    context: int
+    width: int
+    layers: int
+    heads: int
+    kv_heads: int
+    hidden: int
+    batch: int
+    sequence: int
+    parameters: int
+    timed_steps: int
+    experts: int = 0
+
+    @property
+    def steps(self) -> int:
+        return WARM_UP_STEPS + self.timed_steps
+
+    @property
+    def tokens_per_step(self) -> int:
+        return self.batch * self.sequence
+
+
+WORKLOADS = {
+    "char": Workload(
+        "gpt2", vocab=65, context=64, width=128, layers=4, heads=4, kv_heads=4, hidden=512,
+        batch=12, sequence=64, parameters=809_856, timed_steps=100,
+    ),
+    "llama": Workload(
+        "llama", vocab=8_192, context=512, width=384, layers=6, heads=6, kv_heads=2, hidden=1_024,
+        batch=4, sequence=512, parameters=12_587_904, timed_steps=8,
+    ),
+    "moe": Workload(
+        "llama", vocab=8_192, context=256, width=256, layers=4, heads=4, kv_heads=4, hidden=256,
+        batch=8, sequence=256, parameters=15_747_328, timed_steps=12, experts=16,
+    ),
+    "gpt2": Workload(
+        "gpt2", vocab=50_257, context=1_024, width=768, layers=12, heads=12, kv_heads=12, hidden=3_072,
+        batch=4, sequence=256, parameters=124_439_808, timed_steps=4,
+    ),
+}  # fmt: skip
