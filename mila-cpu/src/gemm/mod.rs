@@ -122,8 +122,9 @@ fn grid<S: Simd>(rows: usize, cols: usize, depth: usize, threads: usize) -> (usi
         panels.div_ceil(BLOCK / stretch(depth) / S::PANEL).max(threads.div_ceil(down)).min(panels);
     // With few tasks, an odd one out would leave the other threads idle.
     if down * across < 8 * threads {
-        across =
-            (across..=panels.min(2 * across)).find(|across| (down * across) % threads == 0).unwrap_or(across);
+        across = (across..=panels.min(2 * across))
+            .find(|across| (down * across).is_multiple_of(threads))
+            .unwrap_or(across);
     }
     (down.max(threads.div_ceil(across).min(rows.div_ceil(TILE_ROWS))), across)
 }

@@ -66,13 +66,13 @@ pub(super) fn compare(name: &str, subject: &mut dyn Subject, slots: &[(String, P
     let claimed =
         analytic.iter().flat_map(|rounds| &rounds[0]).fold(0.0, |largest: f64, grad| largest.max(grad.abs()));
     let (mut largest, mut worst, mut elements) = (0f64, (-1.0, ""), 0);
-    for ((slot_name, slot), rounds) in slots.iter().zip(&analytic) {
+    for ((slot_name, slot), [first, second]) in slots.iter().zip(&analytic) {
         let mut values = slot.to_tensor()?.to_vec::<f64>()?;
-        for index in 0..values.len() {
+        for (index, (first, second)) in first.iter().zip(second).enumerate() {
             let mut best = (f64::INFINITY, 0.0);
             for step in STEPS {
                 let expected = numeric(subject, slot, &mut values, index, step)?;
-                let errors = [0, 1].map(|round| (rounds[round][index] - expected).abs());
+                let errors = [first, second].map(|grad| (grad - expected).abs());
                 // `max` would drop a NaN.
                 if errors.iter().all(|&error| error < best.0) {
                     best = (errors[0].max(errors[1]), expected);
