@@ -72,5 +72,5 @@ pub mod nn {
 /// The traits whose methods components have, and the types that nearly every use needs.
 pub mod prelude {
     pub use mila_core::{DType, Device, Gradient, Shape, Tensor};
-    pub use mila_nn::{Build, Component, Layer, Module, ModuleExt};
+    pub use mila_nn::{Build, Component, Layer, Loss, Module, ModuleExt};
 }

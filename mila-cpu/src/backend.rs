@@ -106,10 +106,12 @@ impl Factories for Cpu {
         experts(ExpertsSpec) -> ExpertsOp: Experts;
         head(HeadSpec) -> HeadOp: Head;
         linear(LinearSpec) -> LinearOp: Linear;
+        loss(LossSpec) -> LossOp: Loss;
         norm(NormSpec) -> NormOp: Norm;
         optimizer(OptimizerSpec) -> OptimizerOp: Optimizer;
         rope(RopeSpec) -> RopeOp: Rope;
         router(RouterSpec) -> RouterOp: Router;
+        softmax(SoftmaxSpec) -> SoftmaxOp: Softmax;
     }
 }
 

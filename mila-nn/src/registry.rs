@@ -77,12 +77,18 @@ static TYPES: LazyLock<RwLock<BTreeMap<String, Factory>>> = LazyLock::new(|| {
         ("attention", Factory::of::<Attention>()),
         ("dropout", Factory::of::<Dropout>()),
         ("embedding", Factory::of::<Embedding>()),
+        ("flatten", Factory::of::<Flatten>()),
+        ("identity", Factory::of::<Identity>()),
         ("layer_norm", Factory::of::<LayerNorm>()),
         ("linear", Factory::of::<Linear>()),
+        ("log_softmax", Factory::of::<LogSoftmax>()),
         ("lpe", Factory::of::<Lpe>()),
         ("mlp", Factory::of::<Mlp>()),
         ("moe", Factory::of::<Moe>()),
         ("rms_norm", Factory::of::<RmsNorm>()),
+        ("sigmoid", Factory::of::<Sigmoid>()),
+        ("softmax", Factory::of::<Softmax>()),
+        ("tanh", Factory::of::<Tanh>()),
     ];
     RwLock::new(built_in.into_iter().map(|(kind, factory)| (kind.to_owned(), factory)).collect())
 });

@@ -13,17 +13,21 @@ use crate::{DType, Device, Mode, Shape, Tensor};
 pub enum OperationKind {
     Activation,
     Attention,
+    CrossEntropyLoss,
     Dropout,
     Embedding,
     Experts,
     HeadLoss,
     LayerNorm,
     Linear,
+    LogSoftmax,
     Lpe,
+    MseLoss,
     Optimizer,
     RmsNorm,
     Rope,
     Router,
+    Softmax,
 }
 
 /// What a built operation says of itself.

@@ -21,6 +21,8 @@ pub struct EmbeddingSpec {
     pub context: Option<usize>,
     /// The columns of both.
     pub width: usize,
+    /// An id whose look-ups add nothing to the token table's gradient.
+    pub padding: Option<usize>,
 }
 
 /// `tokens[id] + places[position]`. An id or a position out of range is an error.

@@ -3,7 +3,7 @@
 use anyhow::Result;
 
 use super::{Factories, Made, OperationKind, Spec, Workspace, map_width};
-use crate::{Shape, Tensor, Weights};
+use crate::{Gradient, Shape, Tensor, Weights};
 
 /// The head's product and cross-entropy in one, over chunks of rows, so that all logits never exist.
 #[derive(Clone, Copy, Debug)]
@@ -49,5 +49,42 @@ impl Spec for HeadSpec {
 
     fn make(&self, device: &dyn Factories, input: Shape, workspace: &mut Workspace) -> Made<Self::Op> {
         device.head(self, input, workspace)
+    }
+}
+
+/// A mean loss of predictions `[.., width]` against targets.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum LossSpec {
+    /// `(input - target)^2`, averaged over all elements. The targets are like the input.
+    SquaredError,
+    /// `-ln softmax(row)[target]`, with one i32 target a row, averaged over those that are not negative. With
+    /// none the loss and the gradient are 0. A target of `width` or more is an error.
+    CrossEntropy,
+}
+
+/// Nothing is saved, so `backward` needs no `forward` before it. Callers check the targets' shape and dtype.
+pub trait LossOp: Send {
+    /// Writes the mean, summed in a fixed order, to the one element of `output`.
+    fn forward(&mut self, input: &Tensor, targets: &Tensor, output: &mut Tensor) -> Result<()>;
+    /// Delivers the mean's gradient.
+    fn backward(&mut self, input: &Tensor, targets: &Tensor, input_grad: Gradient<'_>) -> Result<()>;
+}
+
+impl Spec for LossSpec {
+    type Op = dyn LossOp;
+
+    fn kind(&self) -> OperationKind {
+        match self {
+            Self::SquaredError => OperationKind::MseLoss,
+            Self::CrossEntropy => OperationKind::CrossEntropyLoss,
+        }
+    }
+
+    fn output(&self, input: Shape) -> Result<Shape> {
+        map_width(input, input.width(), 1).map(|_| [1].into())
+    }
+
+    fn make(&self, device: &dyn Factories, input: Shape, workspace: &mut Workspace) -> Made<Self::Op> {
+        device.loss(self, input, workspace)
     }
 }

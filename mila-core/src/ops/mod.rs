@@ -12,16 +12,18 @@ mod moe;
 mod norm;
 mod optimizer;
 mod pointwise;
+mod softmax;
 
 pub use attention::{AttentionOp, AttentionSpec, RopeOp, RopeSpec};
 pub use built::{Op, OperationInfo, OperationKind, Spec};
 pub use embedding::{EmbeddingOp, EmbeddingSpec, Positions};
 pub use linear::{Epilogue, LinearGrads, LinearOp, LinearSpec};
-pub use loss::{HeadGrads, HeadOp, HeadSpec};
+pub use loss::{HeadGrads, HeadOp, HeadSpec, LossOp, LossSpec};
 pub use moe::{AuxLoss, ExpertGrads, ExpertsOp, ExpertsSpec, RouterOp, RouterSpec, Routing};
 pub use norm::{Affine, NormOp, NormSpec};
 pub use optimizer::{OptimizerOp, OptimizerSpec, Rule, Step, Trainable, Trainables};
 pub use pointwise::{ActivationOp, ActivationSpec, DropoutOp, DropoutSpec, Function};
+pub use softmax::{SoftmaxOp, SoftmaxSpec};
 
 use anyhow::{Result, ensure};
 
@@ -60,6 +62,7 @@ pub trait Factories {
     fn experts(&self, spec: &ExpertsSpec, input: Shape, workspace: &mut Workspace) -> Made<dyn ExpertsOp>;
     fn head(&self, spec: &HeadSpec, input: Shape, workspace: &mut Workspace) -> Made<dyn HeadOp>;
     fn linear(&self, spec: &LinearSpec, input: Shape, workspace: &mut Workspace) -> Made<dyn LinearOp>;
+    fn loss(&self, spec: &LossSpec, input: Shape, workspace: &mut Workspace) -> Made<dyn LossOp>;
     fn norm(&self, spec: &NormSpec, input: Shape, workspace: &mut Workspace) -> Made<dyn NormOp>;
     fn optimizer(
         &self,
@@ -69,6 +72,7 @@ pub trait Factories {
     ) -> Made<dyn OptimizerOp>;
     fn rope(&self, spec: &RopeSpec, input: Shape, workspace: &mut Workspace) -> Made<dyn RopeOp>;
     fn router(&self, spec: &RouterSpec, input: Shape, workspace: &mut Workspace) -> Made<dyn RouterOp>;
+    fn softmax(&self, spec: &SoftmaxSpec, input: Shape, workspace: &mut Workspace) -> Made<dyn SoftmaxOp>;
 }
 
 /// The rule of an operation on rows: `[.., from]` gives `[.., to]`.

@@ -68,11 +68,11 @@ impl<S: Simd> Embedding<S> {
         Ok(())
     }
 
-    /// Adds each row `r` of `grad` to row `pick(r)` of `table`. Tasks own columns, so they never collide.
+    /// Adds each row `r` of `grad` to row `pick(r)` of `table`, if any. Tasks own columns, so they never collide.
     fn scatter(
         &self,
         grad: Matrix<'_, S::T>,
-        pick: &(dyn Fn(usize) -> usize + Sync),
+        pick: &(dyn Fn(usize) -> Option<usize> + Sync),
         table: MatrixMut<'_, S::T>,
     ) {
         let s = self.engine.simd;
@@ -82,7 +82,9 @@ impl<S: Simd> Embedding<S> {
             #[inline(always)]
             |(cols, mut table)| {
                 for row in 0..grad.rows() {
-                    math::put(s, table.row(pick(row)), &grad.row(row)[cols.clone()], true);
+                    if let Some(picked) = pick(row) {
+                        math::put(s, table.row(picked), &grad.row(row)[cols.clone()], true);
+                    }
                 }
             },
         );
@@ -134,9 +136,14 @@ impl<S: Simd> EmbeddingOp for Embedding<S> {
         if let Some(table) = places_grad {
             let positions = RowPositions::new(Positions::From(0), ids)?;
             let context = self.context_for(positions, checked.len())?;
-            self.scatter(grad, &|row| positions.of(row), MatrixMut::sized(table, context, width)?);
+            self.scatter(grad, &|row| Some(positions.of(row)), MatrixMut::sized(table, context, width)?);
         }
-        self.scatter(grad, &|row| checked[row] as usize, MatrixMut::of(tokens_grad)?);
+        let padding = self.spec.padding;
+        self.scatter(
+            grad,
+            &|row| Some(checked[row] as usize).filter(|&id| Some(id) != padding),
+            MatrixMut::of(tokens_grad)?,
+        );
         Ok(())
     }
 }

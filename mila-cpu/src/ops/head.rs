@@ -1,11 +1,12 @@
 //! The head and cross-entropy, fused over chunks of rows.
 
-use anyhow::{Result, bail};
+use anyhow::Result;
 use mila_core::backend::Workspace;
 use mila_core::ops::{HeadGrads, HeadOp, HeadSpec};
 use mila_core::{DType, Element, Shape, Slot, Tensor, Weights};
 use num_traits::Zero;
 
+use super::loss::class_targets;
 use crate::engine::{Bands, Engine, rows_per_task};
 use crate::gemm::{Addend, Product, Stack};
 use crate::matrix::{Matrix, MatrixMut, pieces};
@@ -74,13 +75,7 @@ impl<S: Simd> HeadOp for Head<S> {
         mut grads: Option<HeadGrads<'_>>,
     ) -> Result<()> {
         let (HeadSpec { width, vocab }, rows) = (self.spec, input.shape().rows());
-        let (input, targets) =
-            (Matrix::sized(input, rows, width)?, Matrix::<i32>::sized(targets, 1, rows)?.row(0));
-        if let Some(target) =
-            targets.iter().find(|&&target| usize::try_from(target).is_ok_and(|id| id >= vocab))
-        {
-            bail!("target id {target} is out of range: the vocabulary has {vocab} ids, from 0");
-        }
+        let (input, targets) = (Matrix::sized(input, rows, width)?, class_targets(targets, rows, vocab)?);
         let transposed = Stack::new::<S>(weight, 1, vocab, width)?.transposed(0);
         let scale = S::T::from_f64(grads.as_ref().map_or(1.0, |grads| grads.scale));
         let total = &mut MatrixMut::<f64>::sized(total, 1, 1)?.into_row(0)[0];

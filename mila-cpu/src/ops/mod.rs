@@ -7,10 +7,12 @@ mod embedding;
 mod experts;
 mod head;
 mod linear;
+mod loss;
 mod norm;
 mod optimizer;
 mod rope;
 mod router;
+mod softmax;
 
 pub use activation::Activation;
 use anyhow::{Result, bail, ensure};
@@ -20,12 +22,14 @@ pub use embedding::Embedding;
 pub use experts::Experts;
 pub use head::Head;
 pub use linear::Linear;
+pub use loss::Loss;
 use mila_core::ops::Positions;
 use mila_core::{Element, Tensor, with_element};
 pub use norm::Norm;
 pub use optimizer::Optimizer;
 pub use rope::Rope;
 pub use router::Router;
+pub use softmax::Softmax;
 
 use crate::engine::{Engine, Runs};
 use crate::matrix::Matrix;

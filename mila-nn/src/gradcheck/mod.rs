@@ -3,6 +3,7 @@
 //! Every element of every input and parameter is checked. Gradients start out filled and the backward pass runs
 //! twice, so one that is missing, or that overwrites where it should add, fails as a wrong one does.
 
+mod branches;
 mod differences;
 mod subjects;
 mod suite;

@@ -1,13 +1,14 @@
 //! Layers and models as scalar functions.
 
 use anyhow::Result;
-use mila_core::{DType, Device, Gradient, Random, Tensor};
+use mila_core::{DType, Device, Gradient, Random, Shape, Tensor};
 
 use super::differences::{Subject, compare, noise};
 use super::{Check, Input};
 use crate::pass::Pass;
 use crate::{
-    Batch, Build, Component, Depth, Init, InitSpec, Layer, Model, ModelConfig, Module, ModuleExt, Parameter,
+    Batch, Build, Component, Depth, Init, InitSpec, Layer, Loss, Model, ModelConfig, Module, ModuleExt,
+    Parameter,
 };
 
 /// Casts to f64 and gives the parameters values at which no gradient is zero or tiny by accident.
@@ -24,7 +25,7 @@ fn randomise(module: &dyn Module, device: &Device) -> Result<Vec<(String, Parame
     Ok(parameters)
 }
 
-fn build(input: impl Into<mila_core::Shape>, device: &Device) -> Build {
+fn build(input: impl Into<Shape>, device: &Device) -> Build {
     Build::training(input).on(device).dtype(DType::F64).seed(0).poisoned()
 }
 
@@ -47,14 +48,23 @@ impl Subject for Projected<'_> {
 
     fn add_gradients(&mut self, round: usize) -> Result<()> {
         self.value()?;
-        let (input, mut total) = (self.input.dense()?, self.input.grad_mut()?);
-        if round == 0 {
-            return self.layer.backward(&input, &self.weights, Gradient::Add(&mut total));
-        }
-        let mut fresh = Tensor::from_fn(input.shape(), DType::F64, input.device(), |_| f64::NAN)?;
-        self.layer.backward(&input, &self.weights, Gradient::Overwrite(&mut fresh))?;
-        total.add_scaled(&fresh, 1.0)
+        add_input_gradient(&self.input, round, |input, grad| self.layer.backward(input, &self.weights, grad))
     }
+}
+
+/// Has `backward` add to the input's gradient in round 0, and overwrite NaNs in round 1.
+fn add_input_gradient(
+    slot: &Parameter,
+    round: usize,
+    backward: impl FnOnce(&Tensor, Gradient<'_>) -> Result<()>,
+) -> Result<()> {
+    let (input, mut total) = (slot.dense()?, slot.grad_mut()?);
+    if round == 0 {
+        return backward(&input, Gradient::Add(&mut total));
+    }
+    let mut fresh = Tensor::from_fn(input.shape(), DType::F64, input.device(), |_| f64::NAN)?;
+    backward(&input, Gradient::Overwrite(&mut fresh))?;
+    total.add_scaled(&fresh, 1.0)
 }
 
 pub(super) fn check_layer(name: &str, layer: &mut dyn Layer, input: Input, device: &Device) -> Result<Check> {
@@ -80,6 +90,32 @@ pub(super) fn check_layer(name: &str, layer: &mut dyn Layer, input: Input, devic
         &mut Projected { layer, input: slot, output: plan.new_output()?, weights, pass: plan.pass },
         &slots,
     )
+}
+
+/// A loss against fixed targets.
+struct Compared<'a> {
+    loss: &'a mut dyn Loss,
+    input: Parameter,
+    targets: Tensor,
+    output: Tensor,
+}
+
+impl Subject for Compared<'_> {
+    fn value(&mut self) -> Result<f64> {
+        self.loss.forward(&self.input.dense()?, &self.targets, &mut self.output)?;
+        Ok(self.output.to_vec()?[0])
+    }
+
+    fn add_gradients(&mut self, round: usize) -> Result<()> {
+        add_input_gradient(&self.input, round, |input, grad| self.loss.backward(input, &self.targets, grad))
+    }
+}
+
+pub(super) fn check_loss(loss: &mut dyn Loss, shape: Shape, targets: Tensor) -> Result<Check> {
+    let input = Parameter::of_dtype(shape, DType::F64, Init::ZEROS, targets.device());
+    input.bind(noise(&input, Random::new(3), 1.0, 0.0)?)?;
+    let (name, output) = (loss.kind(), loss.build(build(shape, targets.device()))?.new_output()?);
+    compare(name, &mut Compared { loss, input: input.clone(), targets, output }, &[("input".into(), input)])
 }
 
 /// The loss that training minimises.

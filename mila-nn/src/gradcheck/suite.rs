@@ -1,12 +1,16 @@
 //! The table of checks for everything built in.
 
 use anyhow::Result;
-use mila_core::Device;
+use mila_core::{DType, Device, Random, Tensor};
 use serde_json::json;
 
-use super::subjects::{check_layer, check_model};
+use super::branches::Branches;
+use super::subjects::{check_layer, check_loss, check_model};
 use super::{Check, Input};
-use crate::{Block, BlockConfig, Component, LayerConfig, Model, ModelConfig, Site, json};
+use crate::{
+    Block, BlockConfig, Component, CrossEntropyLoss, LayerConfig, Model, ModelConfig, Module, MseLoss, Site,
+    json,
+};
 
 /// What sets each case apart, and its config.
 const LAYERS: &[(&str, &str)] = &[
@@ -27,6 +31,12 @@ const LAYERS: &[(&str, &str)] = &[
     ("sigmoid", r#"{"type": "activation", "function": "sigmoid"}"#),
     ("tanh", r#"{"type": "activation", "function": "tanh"}"#),
     ("gated silu", r#"{"type": "activation", "function": "silu", "gated": true}"#),
+    ("", r#"{"type": "sigmoid"}"#),
+    ("", r#"{"type": "tanh"}"#),
+    ("", r#"{"type": "softmax"}"#),
+    ("", r#"{"type": "log_softmax"}"#),
+    ("", r#"{"type": "identity"}"#),
+    ("", r#"{"type": "flatten"}"#),
     ("plain", r#"{"type": "mlp", "hidden": 11}"#),
     ("gated", r#"{"type": "mlp", "hidden": 11, "gated": true, "bias": false}"#),
     ("multi-head", r#"{"type": "attention", "heads": 2}"#),
@@ -88,6 +98,13 @@ pub fn suite(device: &Device) -> Result<Vec<Check>> {
             device,
         )?);
     }
+    let mut branches = Branches::new(site.width, device)?;
+    checks.push(check_layer(branches.kind(), &mut branches, values, device)?);
+    let wanted = Tensor::from_fn([3, 7, 5], DType::F64, device, |i| Random::new(6).normal(i as u64))?;
+    checks.push(check_loss(&mut MseLoss::new(device), [3, 7, 5].into(), wanted)?);
+    // From -1, which is not scored.
+    let classes = Tensor::from_fn([3, 7], DType::I32, device, |i| (i % 6) as f64 - 1.0)?;
+    checks.push(check_loss(&mut CrossEntropyLoss::new(device), [3, 7, 5].into(), classes)?);
     // Long enough for several pages and spans of keys, and for blocks of queries that the window cuts off.
     let long: LayerConfig =
         json::parse(&json!({"type": "attention", "heads": 2, "kv_heads": 1, "head_size": 2, "window": 70}))?;

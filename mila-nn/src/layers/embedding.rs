@@ -24,12 +24,15 @@ pub struct EmbeddingConfig {
     pub width: usize,
     /// How the table starts. Alone, it is normal with a deviation of 0.02.
     pub init: Option<Init>,
+    /// An id whose look-ups give its vector no gradient, as PyTorch's `padding_idx`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub padding: Option<usize>,
 }
 
 impl EmbeddingConfig {
     /// A table of `[vocab, width]`.
     pub fn new(vocab: usize, width: usize) -> Self {
-        Self { vocab, width, init: None }
+        Self { vocab, width, ..Self::default() }
     }
 }
 
@@ -50,10 +53,12 @@ impl Embedding {
 impl Component for Embedding {
     type Config = EmbeddingConfig;
 
-    fn declare(EmbeddingConfig { vocab, width, init }: EmbeddingConfig, device: &Device) -> Result<Self> {
+    fn declare(config: EmbeddingConfig, device: &Device) -> Result<Self> {
+        let EmbeddingConfig { vocab, width, init, padding } = config;
         limits::sizes(&[("vocab", vocab), ("width", width)])?;
+        ensure!(padding.is_none_or(|id| id < vocab), "`padding` must be one of the {vocab} ids, from 0");
         let weight = Parameter::new([vocab, width], init.unwrap_or(TABLE_INIT), device);
-        Ok(Self { weight, op: Op::new(EmbeddingSpec { context: None, width }) })
+        Ok(Self { weight, op: Op::new(EmbeddingSpec { context: None, width, padding }) })
     }
 
     fn inherit(config: &mut EmbeddingConfig, site: &Site) {
@@ -63,7 +68,8 @@ impl Component for Embedding {
     }
 
     fn shrink(config: &mut EmbeddingConfig) {
-        (config.vocab, config.width) = (0, 0);
+        // A padding id's gradient is wrong on purpose.
+        (config.vocab, config.width, config.padding) = (0, 0, None);
     }
 }
 
@@ -155,7 +161,7 @@ impl Component for Lpe {
         Ok(Self {
             wte: table(vocab),
             wpe: table(context),
-            op: Op::new(EmbeddingSpec { context: Some(context), width }),
+            op: Op::new(EmbeddingSpec { context: Some(context), width, padding: None }),
         })
     }
 

@@ -4,10 +4,13 @@ mod activation;
 mod attention;
 mod dropout;
 mod embedding;
+mod functions;
 mod linear;
+mod loss;
 mod mlp;
 mod moe;
 mod norm;
+mod reshape;
 mod rope;
 mod sequential;
 
@@ -15,11 +18,14 @@ pub use activation::{Activation, ActivationConfig};
 pub use attention::{Attention, AttentionConfig};
 pub use dropout::{Dropout, DropoutConfig};
 pub use embedding::{Embedding, EmbeddingConfig, Lpe, LpeConfig};
+pub use functions::{LogSoftmax, NoSettings, Sigmoid, Softmax, Tanh};
 pub(crate) use linear::weights_for;
 pub use linear::{Linear, LinearConfig};
+pub use loss::{CrossEntropyLoss, Loss, MseLoss};
 pub use mlp::{Mlp, MlpConfig};
 pub use moe::{Moe, MoeConfig, RouterStats};
 pub use norm::{LayerNorm, LayerNormConfig, RmsNorm, RmsNormConfig};
+pub use reshape::{Flatten, FlattenConfig, Identity};
 pub use rope::{RopeConfig, RopeScaling};
 pub use sequential::Sequential;
 

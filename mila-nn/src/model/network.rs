@@ -142,7 +142,7 @@ impl Component for Model {
             blocks,
             norm: config.block.norm.declare(&site, device).context("`model.block.norm`")?,
             head,
-            select: Op::new(EmbeddingSpec { context: None, width }),
+            select: Op::new(EmbeddingSpec { context: None, width, padding: None }),
             scoring: Scoring::new(width, vocab),
             slots: Slots::default(),
             config,

@@ -1,6 +1,7 @@
 //! The module tree: named parameters, buffers and children, and all that walks them.
 
 mod cast;
+mod containers;
 mod ext;
 mod init;
 mod module;
@@ -11,6 +12,7 @@ mod state;
 mod value;
 
 pub use cast::Target;
+pub use containers::{ModuleDict, ModuleList};
 pub use ext::{Depth, ModuleExt};
 pub(crate) use init::fresh_seed;
 pub use init::{Init, InitSpec};

@@ -31,6 +31,24 @@ pub trait Module: Send {
     }
 }
 
+impl<M: Module + ?Sized> Module for Box<M> {
+    fn kind(&self) -> &'static str {
+        (**self).kind()
+    }
+
+    fn visit<'a>(&'a self, visitor: &mut Visitor<'a>) {
+        (**self).visit(visitor);
+    }
+
+    fn plan(&mut self, input: Shape, planner: &mut Planner) -> Result<Shape> {
+        (**self).plan(input, planner)
+    }
+
+    fn check_cast(&self, device: Option<&Device>, dtype: Option<DType>) -> Result<()> {
+        (**self).check_cast(device, dtype)
+    }
+}
+
 /// What a slot is to its module.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Role {

@@ -1,0 +1,37 @@
+//! Softmax over the last dimension.
+
+use anyhow::Result;
+
+use super::{Factories, Made, OperationKind, Spec, Workspace, map_width};
+use crate::{Gradient, Shape, Tensor};
+
+/// Each row becomes `p = exp(x) / sum(exp(x))`, or its logarithm.
+#[derive(Clone, Copy, Debug)]
+pub struct SoftmaxSpec {
+    /// Whether the output is `ln p`.
+    pub log: bool,
+}
+
+/// Nothing is saved: `backward` works `p` out again from the input.
+pub trait SoftmaxOp: Send {
+    /// An input of minus infinity gives `p = 0`.
+    fn forward(&mut self, input: &Tensor, output: &mut Tensor) -> Result<()>;
+    /// Delivers `p * (g - sum(p * g))`, or for the logarithm `g - p * sum(g)`.
+    fn backward(&mut self, input: &Tensor, output_grad: &Tensor, input_grad: Gradient<'_>) -> Result<()>;
+}
+
+impl Spec for SoftmaxSpec {
+    type Op = dyn SoftmaxOp;
+
+    fn kind(&self) -> OperationKind {
+        if self.log { OperationKind::LogSoftmax } else { OperationKind::Softmax }
+    }
+
+    fn output(&self, input: Shape) -> Result<Shape> {
+        map_width(input, input.width(), input.width())
+    }
+
+    fn make(&self, device: &dyn Factories, input: Shape, workspace: &mut Workspace) -> Made<Self::Op> {
+        device.softmax(self, input, workspace)
+    }
+}

@@ -1,0 +1,77 @@
+//! Layers that are one fixed function, with neither settings nor tensors.
+
+use anyhow::Result;
+use mila_core::ops::{ActivationSpec, Op, SoftmaxSpec};
+use mila_core::{Device, Function, Gradient, Shape, Tensor};
+use serde::{Deserialize, Serialize};
+
+use crate::{Component, Layer, Module, Planner, Visitor};
+
+/// The config of a component that has no settings.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct NoSettings {}
+
+macro_rules! functions {
+    ($($(#[$doc:meta])* $name:ident $kind:literal = $spec:ident $settings:tt;)*) => {$(
+        $(#[$doc])*
+        #[derive(Clone)]
+        pub struct $name {
+            device: Device,
+            op: Op<$spec>,
+        }
+
+        impl $name {
+            /// It runs on `device`, unless the tree around it has tensors elsewhere.
+            pub fn new(device: &Device) -> Self {
+                Self { device: device.clone(), op: Op::new($spec $settings) }
+            }
+        }
+
+        impl Component for $name {
+            type Config = NoSettings;
+
+            fn declare(_: NoSettings, device: &Device) -> Result<Self> {
+                Ok(Self::new(device))
+            }
+        }
+
+        impl Module for $name {
+            fn kind(&self) -> &'static str {
+                $kind
+            }
+
+            fn visit<'a>(&'a self, visitor: &mut Visitor<'a>) {
+                visitor.default_device(&self.device);
+                visitor.operation(&self.op);
+            }
+
+            fn plan(&mut self, input: Shape, planner: &mut Planner) -> Result<Shape> {
+                planner.operation(&mut self.op, input)
+            }
+        }
+
+        impl Layer for $name {
+            fn forward(&mut self, input: &Tensor, output: &mut Tensor) -> Result<()> {
+                self.op.forward(input, output)?.forward(input, output)
+            }
+
+            fn backward(&mut self, input: &Tensor, output_grad: &Tensor, input_grad: Gradient<'_>) -> Result<()> {
+                self.op.backward(input, output_grad)?.backward(input, output_grad, input_grad)
+            }
+
+            super::positionless!();
+        }
+    )*};
+}
+
+functions! {
+    /// `exp(x) / sum(exp(x))`, over the last dimension.
+    Softmax "softmax" = SoftmaxSpec { log: false };
+    /// `x - ln sum(exp(x))`, over the last dimension.
+    LogSoftmax "log_softmax" = SoftmaxSpec { log: true };
+    /// `1 / (1 + exp(-x))`, of each element.
+    Sigmoid "sigmoid" = ActivationSpec { function: Function::Sigmoid, gated: false };
+    /// The hyperbolic tangent of each element.
+    Tanh "tanh" = ActivationSpec { function: Function::Tanh, gated: false };
+}

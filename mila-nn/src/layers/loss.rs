@@ -1,0 +1,85 @@
+//! Losses for models other than [`Model`](crate::Model), which has its own fused with its head.
+
+use anyhow::{Context, Result, ensure};
+use mila_core::ops::{LossSpec, Op, Spec};
+use mila_core::{DType, Device, Gradient, Shape, Tensor};
+
+use crate::{Module, Planner, Visitor};
+
+/// A module that scores predictions against targets. Build it for the largest predictions.
+pub trait Loss: Module {
+    /// Writes the mean loss to `output`, as `[1]`.
+    fn forward(&mut self, input: &Tensor, targets: &Tensor, output: &mut Tensor) -> Result<()>;
+
+    /// Delivers that mean's gradient. It needs no `forward` before it.
+    fn backward(&mut self, input: &Tensor, targets: &Tensor, input_grad: Gradient<'_>) -> Result<()>;
+}
+
+fn expect_targets(spec: LossSpec, input: &Tensor, targets: &Tensor) -> Result<()> {
+    let (shape, dtype) = match spec {
+        LossSpec::SquaredError => (input.shape(), input.dtype()),
+        LossSpec::CrossEntropy => {
+            (Shape::try_from(input.shape().split_last().context("the input is a scalar")?.1)?, DType::I32)
+        }
+    };
+    let fitting = (targets.shape(), targets.dtype()) == (shape, dtype);
+    ensure!(
+        fitting && targets.device().shares_memory_with(input.device()),
+        "{:?}: {input:?} needs targets of {dtype} {shape} beside it, got {targets:?}",
+        spec.kind()
+    );
+    Ok(())
+}
+
+macro_rules! losses {
+    ($($(#[$doc:meta])* $name:ident $kind:literal = $spec:expr;)*) => {$(
+        $(#[$doc])*
+        #[derive(Clone)]
+        pub struct $name {
+            device: Device,
+            op: Op<LossSpec>,
+        }
+
+        impl $name {
+            /// It runs on `device`, unless the tree around it has tensors elsewhere.
+            pub fn new(device: &Device) -> Self {
+                Self { device: device.clone(), op: Op::new($spec) }
+            }
+        }
+
+        impl Module for $name {
+            fn kind(&self) -> &'static str {
+                $kind
+            }
+
+            fn visit<'a>(&'a self, visitor: &mut Visitor<'a>) {
+                visitor.default_device(&self.device);
+                visitor.operation(&self.op);
+            }
+
+            fn plan(&mut self, input: Shape, planner: &mut Planner) -> Result<Shape> {
+                planner.operation(&mut self.op, input)
+            }
+        }
+
+        impl Loss for $name {
+            fn forward(&mut self, input: &Tensor, targets: &Tensor, output: &mut Tensor) -> Result<()> {
+                expect_targets(self.op.spec, input, targets)?;
+                self.op.forward(input, output)?.forward(input, targets, output)
+            }
+
+            fn backward(&mut self, input: &Tensor, targets: &Tensor, input_grad: Gradient<'_>) -> Result<()> {
+                expect_targets(self.op.spec, input, targets)?;
+                self.op.ready(input)?.0.backward(input, targets, input_grad)
+            }
+        }
+    )*};
+}
+
+losses! {
+    /// The mean of `(input - target)^2` over all elements. The targets have the input's shape and dtype.
+    MseLoss "mse_loss" = LossSpec::SquaredError;
+    /// The mean of `-ln softmax(logits)[target]`, for logits of `[.., classes]` and i32 targets of `[..]`.
+    /// A negative target is not scored, and with none scored the loss is 0.
+    CrossEntropyLoss "cross_entropy_loss" = LossSpec::CrossEntropy;
+}

@@ -1,0 +1,131 @@
+//! Layers that change no value.
+
+use anyhow::{Result, ensure};
+use mila_core::{Device, Gradient, Shape, Tensor};
+use serde::{Deserialize, Serialize};
+
+use crate::{Component, Layer, Module, NoSettings, Planner, Visitor};
+
+/// Copies its input: a stand-in for a layer that is left out.
+#[derive(Clone)]
+pub struct Identity {
+    device: Device,
+}
+
+impl Identity {
+    /// It runs on `device`, unless the tree around it has tensors elsewhere.
+    pub fn new(device: &Device) -> Self {
+        Self { device: device.clone() }
+    }
+}
+
+impl Component for Identity {
+    type Config = NoSettings;
+
+    fn declare(_: NoSettings, device: &Device) -> Result<Self> {
+        Ok(Self::new(device))
+    }
+}
+
+impl Module for Identity {
+    fn kind(&self) -> &'static str {
+        "identity"
+    }
+
+    fn visit<'a>(&'a self, visitor: &mut Visitor<'a>) {
+        visitor.default_device(&self.device);
+    }
+
+    fn plan(&mut self, input: Shape, _: &mut Planner) -> Result<Shape> {
+        Ok(input)
+    }
+}
+
+impl Layer for Identity {
+    fn forward(&mut self, input: &Tensor, output: &mut Tensor) -> Result<()> {
+        output.copy_from(input)
+    }
+
+    fn backward(&mut self, input: &Tensor, output_grad: &Tensor, input_grad: Gradient<'_>) -> Result<()> {
+        output_grad.expect_shape("an output gradient", input.shape())?;
+        input_grad.put_scaled(output_grad, 1.0)
+    }
+
+    super::positionless!();
+}
+
+/// The settings of a [`Flatten`].
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct FlattenConfig {
+    /// The first dimension to be joined. The default, 1, keeps the batch.
+    pub from: usize,
+}
+
+impl FlattenConfig {
+    /// Joins the dimensions from this one on.
+    pub fn new(from: usize) -> Self {
+        Self { from }
+    }
+}
+
+impl Default for FlattenConfig {
+    fn default() -> Self {
+        Self::new(1)
+    }
+}
+
+/// Joins the last dimensions into one: `[batch, 28, 28]` gives `[batch, 784]`.
+#[derive(Clone)]
+pub struct Flatten {
+    device: Device,
+    from: usize,
+}
+
+impl Flatten {
+    fn output(&self, input: Shape) -> Result<Shape> {
+        let from = self.from;
+        ensure!(from < input.len(), "Flatten: the input {input} has no dimension {from}; they count from 0");
+        Ok(Shape::try_from(&input[..=from])?.with_width(Shape::try_from(&input[from..])?.elements()))
+    }
+}
+
+impl Component for Flatten {
+    type Config = FlattenConfig;
+
+    fn declare(FlattenConfig { from }: FlattenConfig, device: &Device) -> Result<Self> {
+        Ok(Self { device: device.clone(), from })
+    }
+}
+
+impl Module for Flatten {
+    fn kind(&self) -> &'static str {
+        "flatten"
+    }
+
+    fn visit<'a>(&'a self, visitor: &mut Visitor<'a>) {
+        visitor.default_device(&self.device);
+    }
+
+    fn plan(&mut self, input: Shape, _: &mut Planner) -> Result<Shape> {
+        self.output(input)
+    }
+}
+
+impl Layer for Flatten {
+    fn forward(&mut self, input: &Tensor, output: &mut Tensor) -> Result<()> {
+        let shape = self.output(input.shape())?;
+        output.copy_from(input)?;
+        output.fit(shape)
+    }
+
+    fn backward(&mut self, input: &Tensor, output_grad: &Tensor, input_grad: Gradient<'_>) -> Result<()> {
+        output_grad.expect_shape("an output gradient", self.output(input.shape())?)?;
+        let mut grad = output_grad.clone();
+        grad.fit(input.shape())?;
+        input_grad.put_scaled(&grad, 1.0)
+    }
+
+    super::positionless!();
+}
