@@ -1,0 +1,67 @@
+// Shows what each wrapper of ptx.cuh does, lane by lane, so that a card can be compared with the host twins.
+#include "ptx.cuh"
+
+// A thread for each of `count` values. Blocks of up to 256. Each fills five words of `out`: its value as
+// bf16; its value packed below the next one (the first, after the last); its value as f16; the f32 bits of
+// its low 16 bits, read as f16; and the f32 bits of 2^value, the only one that may differ, by 2 ulp.
+extern "C" __global__ void __launch_bounds__(256)
+    probe_scalars(const float* values, unsigned* out, int count) {
+    const int at = blockIdx.x * blockDim.x + threadIdx.x;
+    if (at >= count) return;
+    const float value = values[at];
+    out += at * 5;
+    out[0] = float_to_bf16_bits(value);
+    out[1] = pack_bf16(value, values[(at + 1) % count]);
+    out[2] = float_to_f16_bits(value);
+    out[3] = __float_as_uint(f16_bits_to_float(__float_as_uint(value) & 0xffff));
+    out[4] = __float_as_uint(fast_exp2(value));
+}
+
+#if __CUDA_ARCH__ >= 800
+
+// One block of 32. `a` is [32, 4], `b` is [32, 2] and `acc`, which is added to, is [32, 4]: each lane's
+// registers.
+extern "C" __global__ void __launch_bounds__(32) probe_mma(const unsigned* a, const unsigned* b, float* acc) {
+    const int lane = threadIdx.x;
+    unsigned left[4];
+    float sums[4];
+    for (int i = 0; i < 4; ++i) left[i] = a[lane * 4 + i], sums[i] = acc[lane * 4 + i];
+    mma_bf16(sums, left, b[lane * 2], b[lane * 2 + 1]);
+    for (int i = 0; i < 4; ++i) acc[lane * 4 + i] = sums[i];
+}
+
+// One block of 32, with 512 bytes of dynamic shared memory. Lane i points to row i of `rows`, [32, 4] words.
+// `out` is [32, 8]: each lane's plain registers, then its transposed ones.
+extern "C" __global__ void __launch_bounds__(32) probe_load_matrices(const uint4* rows, uint4* out) {
+    const int lane = threadIdx.x;
+    // Rows are scattered, as each has its own address.
+    uint4* own = reinterpret_cast<uint4*>(dynamic_shared()) + lane * 5 % 32;
+    *own = rows[lane];
+    __syncthreads();
+    unsigned r[4];
+    load_matrices(r, own);
+    out[lane * 2] = make_uint4(r[0], r[1], r[2], r[3]);
+    load_matrices_transposed(r, own);
+    out[lane * 2 + 1] = make_uint4(r[0], r[1], r[2], r[3]);
+}
+
+// One block of 32, with 1,024 bytes of dynamic shared memory. Copies `rows`, [64, 4] words, to `out` in two
+// groups. Each third row, from the first, is absent and must become zeros.
+extern "C" __global__ void __launch_bounds__(32) probe_copy_async(const uint4* rows, uint4* out) {
+    const int lane = threadIdx.x, other = 31 - lane;
+    uint4* shared = reinterpret_cast<uint4*>(dynamic_shared());
+    for (int row = lane; row < 64; row += 32) {
+        shared[row] = make_uint4(1, 2, 3, 4);
+        __syncthreads();
+        copy_async(shared + row, rows + row, row % 3 != 0);
+        commit_copies();
+    }
+    wait_copies<1>();
+    __syncthreads();
+    out[other] = shared[other];
+    wait_copies<0>();
+    __syncthreads();
+    out[32 + other] = shared[32 + other];
+}
+
+#endif

@@ -1,0 +1,224 @@
+// Settings, cards, contexts, counters and error texts.
+#include <cstdarg>
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+
+#include "driver.h"
+
+namespace cuda_host {
+
+std::mutex big_lock;
+thread_local Context* current_context;
+
+namespace {
+
+constexpr int MAX_CARDS = 16;
+Context contexts[MAX_CARDS];
+bool initialized;
+
+std::string text_setting(const char* name, const char* otherwise) {
+    const char* text = getenv(name);
+    return text && *text ? text : otherwise;
+}
+
+size_t number_setting(const char* name, const char* otherwise) {
+    const std::string text = text_setting(name, otherwise);
+    if (text.find_first_not_of("0123456789") != text.npos) fail("%s must be a whole number", name);
+    return strtoull(text.c_str(), nullptr, 10);
+}
+
+Settings read_settings() {
+    const std::string order = text_setting("CUDA_HOST_ORDER", "forward");
+    if (order != "forward" && order != "reverse") fail("CUDA_HOST_ORDER must be forward or reverse");
+    const size_t arch = number_setting("CUDA_HOST_ARCH", "90"),
+                 cards = number_setting("CUDA_HOST_CARDS", "1");
+    const size_t shared_kb = arch == 75 ? 64 : arch == 80 ? 163 : arch == 86 ? 99 : arch == 90 ? 227 : 0;
+    if (!shared_kb) fail("CUDA_HOST_ARCH must be 75, 80, 86 or 90");
+    if (cards > MAX_CARDS) fail("CUDA_HOST_CARDS must be at most %d", MAX_CARDS);
+    return {.reverse = order == "reverse",
+            .arch = int(arch),
+            .driver = int(number_setting("CUDA_HOST_DRIVER", "13000")),
+            .cards = int(cards),
+            .memory = number_setting("CUDA_HOST_MEMORY", "4294967296"),
+            .shared_limit = shared_kb << 10,
+            .broken_kernel = text_setting("CUDA_HOST_BREAK", "")};
+}
+
+CUresult check_initialized() {
+    REQUIRE(initialized, CUDA_ERROR_NOT_INITIALIZED, "cuInit has not succeeded");
+    return CUDA_SUCCESS;
+}
+
+#define ENTER_CARD(card) \
+    const std::lock_guard lock(big_lock); \
+    TRY(check_initialized()); \
+    if (card < 0 || card >= settings().cards) return CUDA_ERROR_INVALID_DEVICE
+
+} // namespace
+
+const Settings& settings() {
+    static const Settings& settings = *new Settings(read_settings());
+    return settings;
+}
+
+CUresult check_context() {
+    TRY(check_initialized());
+    REQUIRE(current_context, CUDA_ERROR_INVALID_CONTEXT, "this thread has no current context");
+    REQUIRE(current_context->references > 0, CUDA_ERROR_CONTEXT_IS_DESTROYED, "the context was released");
+    return CUDA_SUCCESS;
+}
+
+unsigned long long& counter(const char* what) {
+    static const char* const names[] = {"waits",          "allocations", "launches",
+                                        "graph_launches", "products",    "compiles"};
+    thread_local unsigned long long counts[std::size(names)];
+    for (size_t i = 0; i < std::size(names); i++)
+        if (!strcmp(what, names[i])) return counts[i];
+    fail("there is no counter named %s", what);
+}
+
+void explain(const char* format, ...) {
+    char text[512];
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(text, sizeof text, format, arguments);
+    va_end(arguments);
+    fprintf(stderr, "cuda-host: %s\n", text);
+}
+
+extern "C" {
+
+unsigned long long cuda_host_count(const char* what) { return counter(what); }
+
+CUresult cuInit(unsigned flags) {
+    const std::lock_guard lock(big_lock);
+    REQUIRE(flags == 0, CUDA_ERROR_INVALID_VALUE, "cuInit takes no flags");
+    if (settings().cards == 0) return CUDA_ERROR_NO_DEVICE;
+    if (!initialized) report_faults();
+    initialized = true;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuDriverGetVersion(int* version) {
+    *version = settings().driver;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuDeviceGetCount(int* count) {
+    ENTER_CARD(0);
+    *count = settings().cards;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuDeviceGet(int* device, int card) {
+    ENTER_CARD(card);
+    *device = card;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuDeviceGetName(char* name, int length, int card) {
+    ENTER_CARD(card);
+    REQUIRE(length > 0, CUDA_ERROR_INVALID_VALUE, "there is no room for the card's name");
+    snprintf(name, length, "mila host stand-in");
+    return CUDA_SUCCESS;
+}
+
+CUresult cuDeviceGetUuid_v2(char* uuid, int card) {
+    ENTER_CARD(card);
+    memcpy(uuid, "mila-stand-in-", 14);
+    uuid[14] = char(settings().arch);
+    uuid[15] = char(card);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuDeviceGetUuid(char* uuid, int card) { return cuDeviceGetUuid_v2(uuid, card); }
+
+CUresult cuDeviceTotalMem_v2(size_t* bytes, int card) {
+    ENTER_CARD(card);
+    *bytes = settings().memory;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuDeviceGetAttribute(int* value, int attribute, int card) {
+    ENTER_CARD(card);
+    const int arch = settings().arch, shared = int(settings().shared_limit);
+    const std::pair<int, int> attributes[] = {
+        {1, 1024},                 // MAX_THREADS_PER_BLOCK
+        {2, 1024},                 // MAX_BLOCK_DIM_X
+        {3, 1024},                 // MAX_BLOCK_DIM_Y
+        {4, 64},                   // MAX_BLOCK_DIM_Z
+        {5, 0x7fffffff},           // MAX_GRID_DIM_X
+        {6, 65535},                // MAX_GRID_DIM_Y
+        {7, 65535},                // MAX_GRID_DIM_Z
+        {8, DEFAULT_SHARED_LIMIT}, // MAX_SHARED_MEMORY_PER_BLOCK
+        {10, 32},                  // WARP_SIZE
+        {16, 4},                   // MULTIPROCESSOR_COUNT
+        {38, 4 << 20},             // L2_CACHE_SIZE
+        {39, arch == 75   ? 1024
+             : arch == 86 ? 1536
+                          : 2048},                 // MAX_THREADS_PER_MULTIPROCESSOR
+        {75, arch / 10},                           // COMPUTE_CAPABILITY_MAJOR
+        {76, arch % 10},                           // COMPUTE_CAPABILITY_MINOR
+        {81, arch == 75 ? shared : shared + 1024}, // MAX_SHARED_MEMORY_PER_MULTIPROCESSOR
+        {97, shared},                              // MAX_SHARED_MEMORY_PER_BLOCK_OPTIN
+        {115, 0},                                  // MEMORY_POOLS_SUPPORTED
+    };
+    for (const auto& [known, answer] : attributes) {
+        if (known != attribute) continue;
+        *value = answer;
+        return CUDA_SUCCESS;
+    }
+    explain("the stand-in lacks device attribute %d", attribute);
+    return CUDA_ERROR_INVALID_VALUE;
+}
+
+CUresult cuDevicePrimaryCtxRetain(Context** context, int card) {
+    ENTER_CARD(card);
+    *context = &contexts[card];
+    contexts[card].card = card;
+    contexts[card].references++;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuDevicePrimaryCtxRelease_v2(int card) {
+    ENTER_CARD(card);
+    REQUIRE(contexts[card].references > 0, CUDA_ERROR_INVALID_CONTEXT, "the context is not retained");
+    if (--contexts[card].references == 0) finish_all_work();
+    return CUDA_SUCCESS;
+}
+
+CUresult cuCtxSetCurrent(Context* context) {
+    ENTER_CARD(0);
+    const bool known = context >= contexts && context < contexts + settings().cards;
+    REQUIRE(!context || known, CUDA_ERROR_INVALID_CONTEXT, "%p is no context", (void*)context);
+    current_context = context;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuCtxGetCurrent(Context** context) {
+    ENTER_CARD(0);
+    *context = current_context;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuCtxGetDevice(int* card) {
+    ENTER();
+    *card = current_context->card;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuGetErrorName(CUresult result, const char** name) {
+#define NAME(code, value, text) result == code ? #code:
+    *name = DRIVER_RESULTS(NAME) nullptr;
+    return *name ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
+}
+
+CUresult cuGetErrorString(CUresult result, const char** description) {
+#define TEXT(code, value, text) result == code ? text:
+    *description = DRIVER_RESULTS(TEXT) nullptr;
+    return *description ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
+}
+
+} // extern "C"
+} // namespace cuda_host

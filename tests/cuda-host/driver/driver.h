@@ -1,0 +1,93 @@
+// What the parts of the driver, and cuBLAS, share. One lock covers every call and all device work.
+#pragma once
+#include <functional>
+#include <mutex>
+#include <set>
+#include <string>
+
+#include "../api.h"
+#include "../shim/abi.h"
+
+namespace cuda_host {
+
+struct Settings {
+    bool reverse;
+    int arch, driver, cards;
+    size_t memory, shared_limit;
+    std::string broken_kernel;
+};
+const Settings& settings();
+
+// A block may use this much shared memory without opting in.
+constexpr size_t DEFAULT_SHARED_LIMIT = 48 << 10;
+
+struct Context {
+    int card, references;
+    size_t allocated;
+};
+extern thread_local Context* current_context;
+CUresult check_context();
+
+extern std::mutex big_lock;
+// The calling thread's counter of that name.
+unsigned long long& counter(const char* what);
+// Says on stderr why a call was refused, which a result code can't.
+__attribute__((format(printf, 1, 2))) void explain(const char* format, ...);
+
+#define REQUIRE(condition, result, ...) \
+    do { \
+        if (!(condition)) return cuda_host::explain(__VA_ARGS__), result; \
+    } while (false)
+#define TRY(call) \
+    do { \
+        if (const auto result = (call)) return result; \
+    } while (false)
+// Starts each entry point that needs a context.
+#define ENTER() \
+    const std::lock_guard lock(cuda_host::big_lock); \
+    TRY(cuda_host::check_context())
+
+// The live objects of a type, so that a stale handle is an error. Like all the driver's containers, it is
+// never destroyed: other threads may still call in while the process exits.
+template <class T> std::set<T*>& live() {
+    static auto& objects = *new std::set<T*>;
+    return objects;
+}
+template <class T> T* create(T object) { return *live<T>().insert(new T(std::move(object))).first; }
+template <class T> void destroy(T* object) {
+    live<T>().erase(object);
+    delete object;
+}
+template <class T> CUresult check_handle(T* object, const char* kind) {
+    REQUIRE(live<T>().contains(object), CUDA_ERROR_INVALID_HANDLE, "%p is no live %s", (void*)object, kind);
+    REQUIRE(object->context == current_context, CUDA_ERROR_INVALID_HANDLE, "the %s is of another card", kind);
+    return CUDA_SUCCESS;
+}
+
+// memory.cpp
+bool is_device_memory(const void* start, size_t bytes);
+// Aborts if the bytes around the allocation that holds `address`, if any does, were written.
+void check_margins(const void* address);
+
+// stream.cpp
+using Work = std::function<void()>;
+// Queues the work, or records it if the stream is capturing.
+CUresult submit(Stream* stream, Work work);
+CUresult wait_for(Stream* stream);
+bool is_capturing(Stream* stream);
+// Fails, and spoils the capture, if one forbids this thread to allocate or wait.
+CUresult check_not_capturing(const char* action);
+// What freeing does first: runs the queued work of every stream.
+void finish_all_work();
+
+// scheduler.cpp
+struct Launch {
+    std::string name, arguments;
+    const Kernel* kernel;
+    uint3 grid, block;
+    size_t shared_bytes, shared_limit;
+};
+void run(const Launch& launch);
+void report_faults();
+
+} // namespace cuda_host
