@@ -1,0 +1,178 @@
+//! One table of components, run against the reference, on each instruction set and at each thread count.
+
+use mila::Mode::{Evaluation, Training};
+use mila::nn::{Activation, ActivationConfig, Build, Dropout, DropoutConfig, Function};
+use mila::prelude::*;
+use serde_json::{Value, json};
+
+use crate::common::*;
+use crate::subject::Subject;
+
+/// The larger sizes cross the kernels' edges: tiles of 6 x 64, a depth of 384, bands of 32 to 192 rows,
+/// pages of 64 keys and spans of 256.
+fn subjects() -> Vec<Subject> {
+    let llama3 = json!({
+        "type": "llama3", "factor": 8, "low_freq_factor": 1, "high_freq_factor": 4, "original_context": 64
+    });
+    let mut table: Vec<([usize; 3], Value)> = vec![
+        ([3, 7, 0], json!({"type": "lpe", "vocab": 11, "context": 9, "width": 5})),
+        ([2, 71, 0], json!({"type": "lpe", "vocab": 53, "context": 71, "width": 131})),
+        ([3, 45, 0], json!({"type": "embedding", "vocab": 13, "width": 197})),
+        ([1, 1, 1], json!({"type": "linear", "inputs": 1, "outputs": 1})),
+        ([1, 1, 397], json!({"type": "linear", "inputs": 397, "outputs": 403})),
+        ([1, 5, 17], json!({"type": "linear", "inputs": 17, "outputs": 67, "bias": false})),
+        ([1, 49, 389], json!({"type": "linear", "inputs": 389, "outputs": 391})),
+        ([3, 131, 35], json!({"type": "linear", "inputs": 35, "outputs": 133})),
+        ([3, 7, 3], json!({"type": "layer_norm", "width": 3, "epsilon": 0.3, "gain": false, "bias": false})),
+        ([3, 47, 131], json!({"type": "layer_norm", "width": 131})),
+        ([3, 7, 17], json!({"type": "rms_norm", "width": 17, "epsilon": 0.3, "gain": false})),
+        ([3, 47, 131], json!({"type": "rms_norm", "width": 131})),
+        ([3, 23, 21], json!({"type": "mlp", "width": 21, "hidden": 397})),
+        ([1, 1, 67], json!({"type": "mlp", "width": 67, "hidden": 263, "gated": true})),
+        ([2, 101, 19], json!({"type": "mlp", "width": 19, "hidden": 263, "gated": true, "bias": false})),
+        ([3, 7, 10], json!({"type": "attention", "width": 10, "heads": 2, "scale": 0.9})),
+        ([2, 1, 5], json!({"type": "attention", "width": 5, "heads": 5, "window": 1})),
+        ([2, 77, 9], json!({"type": "attention", "width": 9, "heads": 6, "kv_heads": 2, "head_size": 7})),
+        ([1, 67, 9], json!({"type": "attention", "width": 9, "heads": 1, "head_size": 134, "rope": true})),
+        (
+            [1, 397, 13],
+            json!({"type": "attention", "width": 13, "heads": 3, "kv_heads": 1, "head_size": 18,
+                   "rope": {"theta": 500}, "qk_norm": true}),
+        ),
+        (
+            [2, 331, 7],
+            json!({"type": "attention", "width": 7, "heads": 2, "head_size": 10, "window": 69,
+                   "rope": {"scaling": llama3}, "qk_norm": {"epsilon": 0.2}}),
+        ),
+        (
+            [1, 19, 12],
+            json!({"type": "attention", "width": 12, "heads": 2, "window": 4,
+                   "rope": {"scaling": {"type": "linear", "factor": 3}}}),
+        ),
+        ([1, 1, 11], json!({"type": "moe", "width": 11, "hidden": 5, "experts": 19, "top_k": 3})),
+        ([3, 91, 35], json!({"type": "moe", "width": 35, "hidden": 67, "experts": 5, "z_loss": 0.3})),
+        (
+            [2, 9, 7],
+            json!({"type": "moe", "width": 7, "hidden": 5, "experts": 3, "top_k": 1, "gated": false}),
+        ),
+        (
+            [2, 33, 9],
+            json!({"type": "moe", "width": 9, "hidden": 17, "experts": 3, "top_k": 3, "normalize": false,
+                   "shared_hidden": 21, "balance_loss": 0.7}),
+        ),
+        (
+            [2, 21, 0],
+            json!({"type": "model", "vocab": 71, "context": 23, "width": 12, "layers": 4,
+                   "embedding_scale": 1.7, "head": {"tied": false, "scale": 0.6},
+                   "block": {"norm": "rms_norm", "attention": {"window": 5}, "residual_scale": 0.8},
+                   "overrides": [{"layers": {"every": 2}, "mlp": {"type": "moe", "hidden": 7}},
+                                 {"layers": [2], "attention": null}]}),
+        ),
+    ];
+    for function in ["gelu", "gelu_tanh", "relu", "relu_squared", "silu", "sigmoid", "tanh"] {
+        table.push(([3, 43, 67], json!({"type": "activation", "function": function})));
+        table.push(([1, 5, 526], json!({"type": "activation", "function": function, "gated": true})));
+        table.push(([2, 5, 7], json!({"type": "mlp", "width": 7, "hidden": 21, "activation": function})));
+    }
+    for (_, recipe) in recipes() {
+        let mut config = small(&recipe, 13);
+        config["type"] = "model".into();
+        table.push(([2, 11, 0], config));
+    }
+    table
+        .into_iter()
+        .map(|([batch, sequence, width], config)| Subject { config, batch, sequence, width })
+        .collect()
+}
+
+/// A mask has no reference, but it is the same everywhere.
+fn subjects_and_dropout() -> impl Iterator<Item = Subject> {
+    let config = json!({"type": "dropout", "rate": 0.3});
+    subjects().into_iter().chain([Subject { config, batch: 3, sequence: 43, width: 131 }])
+}
+
+#[test]
+fn f64_forward_matches_the_reference() {
+    let device = cpu();
+    for subject in subjects() {
+        let expected = subject.expected(&device);
+        for mode in [Training, Evaluation] {
+            assert_close(&subject.run(mode, DType::F64, &device)[0].1, &expected, 1e-12, &subject.label());
+        }
+    }
+}
+
+#[test]
+fn f32_matches_f64_on_every_instruction_set() {
+    let (exact, devices): (_, Vec<_>) = (cpu(), every_isa().collect());
+    for subject in subjects_and_dropout() {
+        for mode in [Training, Evaluation] {
+            let expected = subject.run(mode, DType::F64, &exact);
+            for (isa, device) in &devices {
+                let label = format!("{isa}, {mode:?}, {}", subject.label());
+                assert_all_close(&subject.run(mode, DType::F32, device), &expected, 2e-5, &label);
+            }
+        }
+    }
+}
+
+#[test]
+fn the_thread_count_changes_no_bit() {
+    let devices = [1, 2, 3, 7].map(threads);
+    for subject in subjects_and_dropout() {
+        for mode in [Training, Evaluation] {
+            let [first, others @ ..] = devices.each_ref().map(|device| subject.run(mode, DType::F32, device));
+            others.iter().for_each(|other| assert_all_close(other, &first, 0.0, &subject.label()));
+        }
+    }
+}
+
+#[test]
+fn activations_keep_their_limits_far_from_zero() {
+    // The values and then the slopes, as x goes far below and far above zero.
+    type Limits = fn(f64) -> [f64; 4];
+    let table: [(Function, Limits); 5] = [
+        (Function::Gelu, |x| [0.0, x, 0.0, 1.0]),
+        (Function::GeluTanh, |x| [0.0, x, 0.0, 1.0]),
+        (Function::Silu, |x| [0.0, x, 0.0, 1.0]),
+        (Function::Sigmoid, |_| [0.0, 1.0, 0.0, 0.0]),
+        (Function::Tanh, |_| [-1.0, 1.0, 0.0, 0.0]),
+    ];
+    for (isa, device) in every_isa() {
+        for ((function, limits), far) in
+            table.into_iter().flat_map(|row| [20.0, 100.0, 1e4, 1e9].map(|x| (row, x)))
+        {
+            for dtype in [DType::F32, DType::F64] {
+                let mut layer = Activation::new(ActivationConfig::new(function), &device).unwrap();
+                let mut output =
+                    layer.build(Build::training([2]).dtype(dtype)).unwrap().new_output().unwrap();
+                let [input, ones, mut slopes] =
+                    [[-far, far], [1.0; 2], [f64::NAN; 2]].map(|values| tensor(&values, [2], dtype, &device));
+                layer.forward(&input, &mut output).unwrap();
+                layer.backward(&input, &ones, Gradient::Overwrite(&mut slopes)).unwrap();
+                let got = [output.to_vec::<f64>().unwrap(), slopes.to_vec().unwrap()].concat();
+                let close = got.iter().zip(limits(far)).all(|(got, limit)| (got - limit).abs() < 1e-7);
+                assert!(close, "{function:?} at {far} in {dtype} on {isa}: {got:?}");
+            }
+        }
+    }
+}
+
+#[test]
+fn dropout_zeroes_its_share_in_training_and_nothing_in_evaluation() {
+    let (device, shape) = (cpu(), [5, 41, 97]);
+    let mut dropout = Dropout::new(DropoutConfig::new(0.25), &device).unwrap();
+    let threes = Tensor::from_fn(shape, DType::F32, &device, |_| 3.0).unwrap();
+    let mut twice = |build: Build| {
+        let mut output = dropout.build(build).unwrap().new_output().unwrap();
+        [(); 2].map(|()| dropout.forward(&threes, &mut output).and_then(|()| output.to_vec::<f32>()).unwrap())
+    };
+    let [first, second] = twice(Build::training(shape).seed(1));
+    let zeros = first.iter().filter(|&&value| value == 0.0).count();
+    assert!(first.iter().all(|&value| value == 0.0 || value == 4.0));
+    assert!((zeros as f64 / first.len() as f64 - 0.25).abs() < 0.01, "{zeros}");
+    assert_ne!(first, second);
+    assert_eq!(twice(Build::training(shape).seed(1))[0], first);
+    assert_ne!(twice(Build::training(shape).seed(2))[0], first);
+    assert_eq!(twice(Build::evaluation(shape))[0], threes.to_vec::<f32>().unwrap());
+}

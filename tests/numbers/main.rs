@@ -1,0 +1,14 @@
+//! The chain of trust: finite differences and a plain reference check f64, and f64 checks each f32 path.
+
+#[path = "../common/mod.rs"]
+mod common;
+
+mod components;
+mod contracts;
+mod decoding;
+mod gradients;
+mod loss;
+mod moe;
+mod optimizers;
+mod reference;
+mod subject;

@@ -1,0 +1,115 @@
+//! A component of any type with a fixed input, to run on any device.
+
+use mila::nn::*;
+use mila::prelude::*;
+use mila::{Mode, Result};
+use serde_json::Value;
+
+use crate::common::{Values, gradients, noise, random_ids, randomise, tensor};
+use crate::reference::{Reference, Rows};
+
+pub struct Subject {
+    /// With `"type"`, and with every size given.
+    pub config: Value,
+    pub batch: usize,
+    pub sequence: usize,
+    /// The input's. A component with a `vocab` is fed ids instead.
+    pub width: usize,
+}
+
+pub fn declare(config: &Value, device: &Device) -> Result<Box<dyn Layer>> {
+    fn of<C: Component + Layer + 'static>(config: Value, device: &Device) -> Result<Box<dyn Layer>> {
+        Ok(Box::new(C::declare(serde_json::from_value(config)?, device)?))
+    }
+    let mut config = config.clone();
+    let declare = match config.as_object_mut().unwrap().remove("type").unwrap().as_str().unwrap() {
+        "activation" => of::<Activation>,
+        "attention" => of::<Attention>,
+        "dropout" => of::<Dropout>,
+        "embedding" => of::<Embedding>,
+        "layer_norm" => of::<LayerNorm>,
+        "linear" => of::<Linear>,
+        "lpe" => of::<Lpe>,
+        "mlp" => of::<Mlp>,
+        "model" => of::<Model>,
+        "moe" => of::<Moe>,
+        "rms_norm" => of::<RmsNorm>,
+        kind => panic!("unknown type {kind}"),
+    };
+    declare(config, device)
+}
+
+impl Subject {
+    pub fn label(&self) -> String {
+        format!("{} on {} x {}", self.config, self.batch, self.sequence)
+    }
+
+    fn vocab(&self) -> Option<usize> {
+        self.config["vocab"].as_u64().map(|vocab| vocab as usize)
+    }
+
+    fn shape(&self, batch: usize) -> Shape {
+        if self.vocab().is_some() {
+            [batch, self.sequence].into()
+        } else {
+            [batch, self.sequence, self.width].into()
+        }
+    }
+
+    fn input(&self) -> Vec<f64> {
+        let count = self.shape(self.batch).elements();
+        match self.vocab() {
+            Some(vocab) => random_ids("input", count, vocab).into_iter().map(f64::from).collect(),
+            None => noise("input", count, 1.5),
+        }
+    }
+
+    fn layer(&self, dtype: DType, device: &Device) -> Box<dyn Layer> {
+        let layer = declare(&self.config, device).unwrap();
+        randomise(&*layer, dtype);
+        layer
+    }
+
+    /// The output by the plain reference.
+    pub fn expected(&self, device: &Device) -> Vec<f64> {
+        let (reference, input) = (Reference::of(&*self.layer(DType::F64, device)), self.input());
+        let run = |values: &[f64]| {
+            let rows = Rows::from_shape_vec((self.sequence, values.len() / self.sequence), values.to_vec());
+            reference.layer("", &self.config, &rows.unwrap())
+        };
+        input.chunks(input.len() / self.batch).flat_map(run).collect()
+    }
+
+    /// The output, and in training each gradient. The build has room to spare and a poisoned workspace,
+    /// outputs start as NaN, and gradients start filled.
+    pub fn run(&self, mode: Mode, dtype: DType, device: &Device) -> Values {
+        let (mut layer, room) = (self.layer(dtype, device), self.shape(self.batch + 1));
+        let build = if mode == Mode::Training { Build::training(room) } else { Build::evaluation(room) };
+        let plan = layer.build(build.dtype(dtype).seed(1).poisoned()).unwrap();
+        let filled = |label, shape: Shape| tensor(&noise(label, shape.elements(), 1.0), shape, dtype, device);
+
+        let input_type = if self.vocab().is_some() { DType::I32 } else { dtype };
+        let input = tensor(&self.input(), self.shape(self.batch), input_type, device);
+        let mut output = Tensor::from_fn(plan.output, dtype, device, |_| f64::NAN).unwrap();
+        layer.forward(&input, &mut output).unwrap();
+        let mut values = vec![("output".into(), output.to_vec().unwrap())];
+        if mode != Mode::Training {
+            return values;
+        }
+
+        for (_, parameter) in layer.named_parameters(Depth::All) {
+            *parameter.grad_mut().unwrap() = filled("earlier", parameter.spec().shape);
+        }
+        let (output_grad, mut added) = (filled("output", output.shape()), filled("added", input.shape()));
+        let mut replaced = Tensor::from_fn(input.shape(), dtype, device, |_| f64::NAN).unwrap();
+        layer.backward(&input, &output_grad, Gradient::Add(&mut added)).unwrap();
+        layer.forward(&input, &mut output).unwrap();
+        layer.backward(&input, &output_grad, Gradient::Overwrite(&mut replaced)).unwrap();
+        if self.vocab().is_none() {
+            values.push(("added input gradient".into(), added.to_vec().unwrap()));
+            values.push(("replaced input gradient".into(), replaced.to_vec().unwrap()));
+        }
+        values.extend(gradients(&*layer));
+        values
+    }
+}
