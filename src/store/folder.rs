@@ -88,6 +88,14 @@ impl TextFiles {
         };
         self.companions.iter().try_for_each(write)
     }
+
+    /// Deletes whatever `write` may have left in `folder`.
+    pub fn remove(folder: &Path) -> Result<()> {
+        let paths = [TOKENIZER, GENERATION].into_iter().chain(COMPANIONS).map(|name| folder.join(name));
+        paths.filter(|path| path.exists()).try_for_each(|path| {
+            fs::remove_file(&path).with_context(|| format!("can't remove {}", path.display()))
+        })
+    }
 }
 
 /// Writes all but the weights.

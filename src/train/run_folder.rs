@@ -4,10 +4,11 @@ use std::fs::{self, File, TryLockError};
 use std::io::{BufRead, BufReader, ErrorKind, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 
 use super::{StepReport, TrainOptions};
 use crate::files;
+use crate::store::folder::{self, TextFiles};
 
 const METRICS: &str = "metrics.jsonl";
 
@@ -40,7 +41,15 @@ impl RunFolder {
     pub fn existing(options: &TrainOptions) -> Result<Option<Self>> {
         match &options.out {
             None if options.resume => bail!("`--resume` needs `--out`, the folder of the run to carry on"),
-            Some(out) if options.resume && out.join(METRICS).exists() => Self::lock(out.clone()).map(Some),
+            Some(out) if options.resume && out.join(METRICS).exists() => {
+                let run = Self::lock(out.clone())?;
+                ensure!(
+                    !out.join(folder::WEIGHTS).exists() || !folder::checkpoints(out)?.is_empty(),
+                    "{} has trained weights but no checkpoint to carry on from; start a new run with `--init`",
+                    out.display()
+                );
+                Ok(Some(run))
+            }
             Some(out) if out.read_dir().is_ok_and(|mut entries| entries.next().is_some()) => {
                 Self::create(options).map(Some)
             }
@@ -79,6 +88,10 @@ impl RunFolder {
 
     /// Drops the lines after `step`, which a resumed run writes again.
     pub fn rewind_log(&mut self, step: u64) -> Result<()> {
+        if folder::checkpoints(&self.path)?.is_empty() {
+            // The run starts afresh, perhaps with another tokenizer than that of a failed attempt.
+            TextFiles::remove(&self.path)?;
+        }
         let (mut lines, mut kept) = (BufReader::new(&self.log), 0);
         for _ in 0..step {
             self.line.clear();
