@@ -83,27 +83,15 @@ impl Config {
         let changes = changes.iter().map(|text| Change::parse(text)).collect::<Result<Vec<_>>>()?;
         let mut config = Self::parse(&text, &changes).with_context(|| format!("in {shown}"))?;
 
-        let changed = |key| changes.iter().any(|change| change.touches(key));
+        let changed = |key: &str| changes.iter().any(|change| change.touches(key));
         if folder.is_none() && !changed("data.train") {
             // Outside a checkout, a recipe's own files do not exist.
             config.data.train.retain(|source| !matches!(source, Source::Path(_)));
         }
-        let [mut from_file, mut from_here] = [config.clone(), config];
-        for (config, base) in [(&mut from_file, folder.unwrap_or_default()), (&mut from_here, PathBuf::new())]
-        {
-            config.data.resolve_paths(&base);
-            config.tokenizer.resolve_paths(&base);
-        }
-        if changed("data.train") {
-            from_file.data.train = from_here.data.train;
-        }
-        if changed("data.validation") {
-            from_file.data.validation = from_here.data.validation;
-        }
-        if changed("tokenizer.path") {
-            from_file.tokenizer = from_here.tokenizer;
-        }
-        Ok(from_file)
+        let base = |key: &str| folder.as_deref().filter(|_| !changed(key)).unwrap_or(Path::new(""));
+        config.data.resolve_paths(base);
+        config.tokenizer.resolve_paths(base("tokenizer.path"));
+        Ok(config)
     }
 
     /// Reads a config from JSON text. Its paths are left as they are.

@@ -58,19 +58,21 @@ impl Default for Validation {
 }
 
 impl DataConfig {
-    /// Makes paths that are relative to `base` absolute. Glob characters in `base` need no escape,
-    /// because the part of a path that exists is never read as a pattern.
-    pub(crate) fn resolve_paths(&mut self, base: &Path) {
+    /// Makes each path absolute, from the folder that `base` gives for its dotted key. Glob characters in
+    /// that folder need no escape, because the part of a path that exists is never read as a pattern.
+    pub(crate) fn resolve_paths<'a>(&mut self, base: impl Fn(&str) -> &'a Path) {
         let validation = match &mut self.validation {
             Validation::Sources(sources) => &mut sources[..],
             Validation::Share(_) => &mut [],
         };
-        for source in self.train.iter_mut().chain(validation) {
-            // A bad source stays as it was typed, so that loading can say what is wrong with it.
-            if source.check().is_ok()
-                && let Source::Path(path) = source
-            {
-                *path = files::absolute(base, path);
+        for (list, sources) in [("train", &mut self.train[..]), ("validation", validation)] {
+            for (index, source) in sources.iter_mut().enumerate() {
+                // A bad source stays as it was typed, so that loading can say what is wrong with it.
+                if source.check().is_ok()
+                    && let Source::Path(path) = source
+                {
+                    *path = files::absolute(base(&format!("data.{list}.{index}")), path);
+                }
             }
         }
     }

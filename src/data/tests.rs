@@ -40,7 +40,7 @@ fn folder() -> TempDir {
 
 fn load(folder: &TempDir, data: Value, tokenizer: TokenizerChoice) -> Result<(Corpus, Vec<String>)> {
     let mut data: DataConfig = serde_json::from_value(data)?;
-    data.resolve_paths(folder.path());
+    data.resolve_paths(|_| folder.path());
     let mut notes = Vec::new();
     Ok((Corpus::load(&data, tokenizer, &mut |note| notes.push(note.to_owned()))?, notes))
 }
