@@ -201,6 +201,10 @@ impl ModelConfig {
                 *block = apply(block)?;
             }
         }
+        ensure!(
+            blocks.iter().all(|block| [0, self.width].contains(&block.width)),
+            "every block has the model's width; leave a block's `width` out, and set `model.width`"
+        );
         Ok(blocks)
     }
 
