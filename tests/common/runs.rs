@@ -7,7 +7,7 @@ use mila::{Config, Result, TrainOptions, Trained};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-/// 25 distinct characters.
+/// 24 distinct characters.
 pub const TEXT: &str = "the cat sat on the mat.\nthe dog dug in the fog.\na bird was by every park.\n";
 
 /// A folder with `text.txt` and `tiny.json`, which trains on it for 10 steps of 2 x 8 tokens.

@@ -1,0 +1,83 @@
+//! Steady training and decoding steps allocate nothing, on any thread.
+//!
+//! The count is the whole process's, so this binary holds a single test.
+
+mod common;
+
+use std::alloc::{GlobalAlloc, Layout, System};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+
+use common::runs::{Scratch, TEXT};
+use mila::{Event, Sampling};
+
+static ALLOCATIONS: AtomicUsize = AtomicUsize::new(0);
+
+struct Counting;
+
+// SAFETY: every call goes to the system's allocator unchanged. `realloc` and `alloc_zeroed` call `alloc`.
+unsafe impl GlobalAlloc for Counting {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        ALLOCATIONS.fetch_add(1, Relaxed);
+        // SAFETY: the caller's promises are passed on.
+        unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
+        // SAFETY: as above.
+        unsafe { System.dealloc(pointer, layout) }
+    }
+}
+
+#[global_allocator]
+static ALLOCATOR: Counting = Counting;
+
+/// `counts` holds the total before anything ran, and then after each step.
+fn assert_steady(counts: &[usize], warm_up: usize, steps: usize, label: &str) {
+    let each: Vec<usize> = counts.windows(2).map(|pair| pair[1] - pair[0]).collect();
+    assert!(each.len() == steps && each[0] > 0, "{label}: nothing was counted");
+    assert!(each[warm_up..].iter().all(|&count| count == 0), "{label}: {each:?}");
+}
+
+#[test]
+fn steady_steps_allocate_nothing() {
+    let scratch = Scratch::new();
+    scratch.write("text.txt", TEXT.repeat(20));
+    let sizes = [
+        "model.width=48",
+        "model.context=160",
+        "train.sequence=70",
+        "train.accumulate=2",
+        "train.eval_every=0",
+    ];
+    let dense = ["model.dropout=0.1", "model.block.mlp.hidden=200"];
+    let sparse = [
+        "tokenizer=bpe",
+        "train.optimizer={\"type\": \"sgd\", \"momentum\": 0.9}",
+        "model.embedding=embedding",
+        r#"model.block={"norm": "rms_norm", "mlp": {"type": "moe", "shared_hidden": 9, "z_loss": 0.01},
+                        "attention": {"kv_heads": 2, "rope": true, "qk_norm": true, "window": 20}}"#,
+    ];
+    for (name, changes, threads) in [("dense", &dense[..], 1), ("dense", &dense, 3), ("moe", &sparse, 3)] {
+        let (label, config) = (format!("{name}-{threads}"), scratch.config(&[&sizes, changes].concat()));
+        let (mut options, mut counts) = (scratch.options(&label), Vec::with_capacity(1024));
+        // The last step of a whole run also validates, which builds.
+        options.stop_after = Some(8);
+        counts.push(ALLOCATIONS.load(Relaxed));
+        let trained = mila::train(&config, &options, &common::threads(threads), |event| {
+            counts.extend(matches!(event, Event::Step(_)).then(|| ALLOCATIONS.load(Relaxed)));
+        });
+        assert_steady(&counts, 1, 8, &label);
+
+        // Far enough to start two more pages of the cache.
+        let (mut model, mut sampling) = (trained.unwrap().model, Sampling::default());
+        (sampling.max_tokens, sampling.top_k, sampling.top_p, sampling.ignore_eos) = (140, 9, 0.9, true);
+        counts.splice(.., [ALLOCATIONS.load(Relaxed)]);
+        let count = |_, _: &str| {
+            counts.push(ALLOCATIONS.load(Relaxed));
+            Ok(())
+        };
+        model.generate(&[vec![1, 2, 3], vec![4]], &sampling, count).unwrap();
+        assert_steady(&counts, 1, 2 * 140, &label);
+    }
+}

@@ -1,0 +1,126 @@
+//! `mila generate`, `eval`, `inspect` and `gradcheck`
+
+use std::process::Stdio;
+
+use serde_json::{Value, json};
+
+use crate::common::assert_close;
+use crate::common::runs::{Scratch, TEXT, id_file};
+use crate::{command, object, objects, succeed};
+
+/// With the model `run`, of context 8, and its validation loss on `TEXT`.
+fn trained() -> (Scratch, Value) {
+    let scratch = Scratch::new();
+    let val_loss = scratch.train("run", &["data.validation=0.5"]).unwrap().val_loss;
+    (scratch, json!(val_loss))
+}
+
+#[test]
+fn generate_gives_an_object_for_each_prompt_in_order() {
+    let (scratch, _) = trained();
+    let tokenizer = mila::Tokenizer::load(scratch.path("run")).unwrap();
+    let ids = tokenizer.encode("the").unwrap().iter().map(u32::to_string).collect::<Vec<_>>().join(",");
+    let lines = objects(
+        &scratch,
+        &format!("generate run --prompt the --prompt thedogs --prompt-ids {ids} --max-tokens 4 --seed 1"),
+    );
+    assert_eq!(lines.len(), 3);
+    for (line, (count, finish)) in lines.iter().zip([(4, "length"), (1, "context"), (4, "length")]) {
+        let ids: Vec<u32> = serde_json::from_value(line["ids"].clone()).unwrap();
+        let logprobs: Vec<f64> = serde_json::from_value(line["logprobs"].clone()).unwrap();
+        assert_eq!((ids.len(), logprobs.len(), &line["finish"]), (count, count, &json!(finish)));
+        assert_eq!(line["text"], tokenizer.decode(&ids));
+        assert!(
+            logprobs.iter().all(|&logprob| logprob < 0.0)
+                && line["prefill_s"].is_f64()
+                && line["decode_s"].is_f64()
+        );
+    }
+    assert_eq!(lines[0], lines[2]);
+
+    let plain = succeed(&scratch, "generate run --prompt the --prompt thedogs --max-tokens 4 --seed 1");
+    let text = |index: usize| lines[index]["text"].as_str().unwrap();
+    assert_eq!(plain.stdout, format!("the{}\n\nthedogs{}\n", text(0), text(1)));
+    assert_eq!(plain.stderr, "stopped at the end of the model's context of 8 tokens\n");
+}
+
+#[test]
+fn each_way_to_keep_one_token_is_greedy() {
+    let (scratch, _) = trained();
+    let ids = |flags: &str| object(&scratch, &format!("generate run --prompt t {flags}"))["ids"].clone();
+    let greedy = ids("--temperature 0");
+    for flags in ["--top-k 1", "--top-p 0.0001", "--temperature 1e-9 --ignore-eos"] {
+        assert_eq!(ids(flags), greedy, "{flags}");
+    }
+    assert_ne!(ids("--temperature 99 --seed 1"), ids("--temperature 99 --seed 2"));
+}
+
+#[test]
+fn a_reader_that_leaves_early_is_no_failure() {
+    let (scratch, _) = trained();
+    let (reader, writer) = std::io::pipe().unwrap();
+    drop(reader);
+    let output = command(&scratch, "generate run --prompt t").stdout(Stdio::from(writer)).output().unwrap();
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+}
+
+#[test]
+fn eval_reads_text_and_ids_alike() {
+    let (scratch, val_loss) = trained();
+    let ids = mila::Tokenizer::load(scratch.path("run")).unwrap().encode(TEXT).unwrap();
+    scratch.write("held.txt", TEXT);
+    scratch.write("held.bin", id_file(ids.into_iter().map(|id| id as u16)));
+    let result = object(&scratch, "eval run --data held.txt");
+    let loss = val_loss.as_f64().unwrap();
+    assert_eq!(result, json!({"loss": loss, "perplexity": loss.exp(), "tokens": TEXT.len() - 1}));
+    assert_eq!(object(&scratch, "eval run/checkpoints/step-00000010 --data held.bin --sequence 8"), result);
+    assert!(succeed(&scratch, "eval run --data held.txt").stdout.starts_with(&format!("loss {loss:.4}")));
+    for flags in ["--sequence 3", "--weights bf16", "--weights f16"] {
+        let other = object(&scratch, &format!("eval run --data held.txt {flags}"))["loss"].as_f64().unwrap();
+        assert_ne!(other, loss, "{flags}");
+        assert_close(&[other], &[loss], 0.05, flags);
+    }
+}
+
+#[test]
+fn inspect_counts_without_allocating() {
+    let (scratch, _) = trained();
+    assert_eq!(object(&scratch, "inspect run"), object(&scratch, "inspect tiny.json"));
+    // GPT-2's and nanoGPT's published sizes, and a model that no machine could hold.
+    let table: [(&str, u64); 3] = [
+        ("gpt2-124m", 124_439_808),
+        ("shakespeare-char --set model.vocab=65", 804_096),
+        (
+            "gpt2-124m --set model.vocab=16000000 --set model.width=768000 --set model.layers=0",
+            12_288_787_968_000,
+        ),
+    ];
+    for (target, parameters) in table {
+        let sizes = object(&scratch, &format!("inspect {target}"));
+        assert_eq!([&sizes["parameters"], &sizes["weight_bytes"]], [parameters, 4 * parameters]);
+        assert_eq!(sizes["train_bytes"], 16 * parameters + sizes["workspace_bytes"].as_u64().unwrap());
+    }
+    assert_eq!(object(&scratch, "inspect gpt2-124m --weights bf16")["weight_bytes"], 2 * 124_439_808);
+    let tree = succeed(&scratch, "inspect gpt2-124m").stdout;
+    for part in ["wte [50257, 768]", "0 to 11, each: block", "parameters  124,439,808", "497.76 MB"] {
+        assert!(tree.contains(part), "{tree}");
+    }
+}
+
+#[test]
+fn gradcheck_reports_each_check() {
+    let scratch = Scratch::new();
+    let (all, own) = (objects(&scratch, "gradcheck"), objects(&scratch, "gradcheck tiny.json"));
+    assert!(
+        all.iter()
+            .chain(&own)
+            .all(|check| check["passed"] == true && check["max_error"].as_f64().unwrap() <= 1e-6)
+    );
+    assert!(all.iter().any(|check| check["name"].as_str().unwrap().contains("moe")));
+    assert_eq!(
+        Vec::from_iter(own.iter().map(|check| &check["name"])),
+        ["lpe", "layer_norm", "attention", "mlp", "model"]
+    );
+    let table = succeed(&scratch, "gradcheck tiny.json").stdout;
+    assert_eq!(table.lines().filter(|line| line.ends_with(" ok")).count(), 5, "{table}");
+}

@@ -1,0 +1,12 @@
+//! The whole job through the library: configs, runs, their folders, evaluation and generation.
+
+#[path = "../common/mod.rs"]
+mod common;
+
+mod config;
+mod evaluation;
+mod formats;
+mod generation;
+mod manual;
+mod resume;
+mod runs;
