@@ -37,7 +37,7 @@ class Run:
         return [end - start for start, end in pairwise([0.0, *self.elapsed_s])][WARM_UP_STEPS:]
 
 
-type Side = Callable[[str, Path, int], Run]
+Side = Callable[[str, Path, int], Run]
 
 
 def train_mila(mila: Mila, name: str, data: Path, threads: int) -> Run:
