@@ -135,11 +135,24 @@ pub fn from_text(text: &str) -> anyhow::Result<Value> {
     })
 }
 
+/// `value` with numbers such as `12.0` and `1e4` as integers, which is all that serde takes for a count.
+fn with_integers(value: &Value) -> Value {
+    const EXACT: f64 = (1u64 << f64::MANTISSA_DIGITS) as f64;
+    match (value, value.as_f64()) {
+        (Value::Array(list), _) => list.iter().map(with_integers).collect(),
+        (Value::Object(object), _) => object.iter().map(|(key, value)| (key, with_integers(value))).collect(),
+        (_, Some(number)) if number.fract() == 0.0 && number.abs() < EXACT => (number as i64).into(),
+        _ => value.clone(),
+    }
+}
+
 fn attempt<T: DeserializeOwned>(value: &Value) -> Result<T, Fault> {
-    serde_path_to_error::deserialize(value).map_err(|error| {
-        let path = error.path().to_string();
-        Fault::within(if path == "." { "" } else { &path }, &error.inner().to_string())
-    })
+    T::deserialize(value).or_else(|_| serde_path_to_error::deserialize(&with_integers(value))).map_err(
+        |error| {
+            let path = error.path().to_string();
+            Fault::within(if path == "." { "" } else { &path }, &error.inner().to_string())
+        },
+    )
 }
 
 /// Reads `value` as a `T`.

@@ -14,7 +14,9 @@ pub(crate) fn matches(pattern: &str, name: &str) -> bool {
 /// `; did you mean ..?` with the nearest of `names`, or nothing if there are none.
 pub fn suggestion<'a>(wanted: &str, names: impl IntoIterator<Item = &'a str>) -> String {
     // A name that holds the whole of what was typed, or the reverse, is nearer than its spelling says.
+    let wanted = &wanted.to_lowercase();
     let likeness = |name: &str| {
+        let name = &name.to_lowercase();
         let holds = name.len().min(wanted.len()) > 2 && (name.contains(wanted) || wanted.contains(name));
         strsim::normalized_damerau_levenshtein(wanted, name) + if holds { 0.3 } else { 0.0 }
     };

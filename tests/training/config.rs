@@ -17,6 +17,7 @@ fn an_unknown_name_gives_its_path_and_the_nearest() {
         (json!({"train": {"optimizer": "adam"}}), "train.optimizer.type", "adamw"),
         (json!({"train": {"schedule": {"warm_up": 1}}}), "train.schedule.warm_up", "warmup"),
         (json!({"train": {"schedule": "cos"}}), "train.schedule.type", "cosine"),
+        (json!({"tokenizer": "CHAR"}), "tokenizer.type", "char"),
         (json!({"data": {"validaton": 0}}), "data.validaton", "validation"),
         (json!({"tokenizer": {"type": "bpe", "vocab_size": 300}}), "tokenizer.vocab_size", "vocab"),
         (json!({"model": {"n_layers": 1}}), "model.n_layers", "layers"),
@@ -63,6 +64,7 @@ fn other_mistakes_are_named() {
         ),
         (r#"{"train": {"optimizer": {"lr": "fast"}}}"#, "`train.optimizer.lr`: invalid type"),
         (r#"{"train": {"optimizer": {"betas": [0.9, 1]}}}"#, "`betas` must be at least 0 and below 1, got 1"),
+        (r#"{"train": {"steps": 2.5}}"#, "floating point `2.5`, expected a whole number"),
         (r#"{"train": {"batch": 0}}"#, "`train.batch` must be from 1"),
         (r#"{"train": {"schedule": {"decay": 2}}}"#, "`decay` must be from 0 to 1"),
         (r#"{"model": {"overrides": [{"layers": [4]}]}}"#, "there is no layer 4"),
@@ -100,6 +102,8 @@ fn overrides_change_their_layers_in_order() {
 fn a_change_sets_one_key() {
     let table = [
         ("train.steps=7", "/train/steps", json!(7)),
+        ("train.steps=1e4", "/train/steps", json!(10_000)),
+        ("model.block.attention.heads=12.0", "/model/block/attention/heads", json!(12)),
         ("description=a=b c", "/description", json!("a=b c")),
         ("train.optimizer.betas.1=0.5", "/train/optimizer/betas", json!([0.9, 0.5])),
         (
