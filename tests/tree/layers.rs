@@ -1,10 +1,8 @@
 //! The small layers and the losses, against their definitions in f64.
 
-use mila::nn::*;
-use mila::prelude::*;
-use mila::{CpuOptions, Isa, Random, Result};
+use mila::{CpuOptions, Isa};
 
-use crate::{device, refusal};
+use crate::*;
 
 fn noise(shape: impl Into<Shape>, seed: u64, scale: f64, device: &Device) -> Result<Tensor> {
     Tensor::from_fn(shape, DType::F32, device, |i| scale * Random::new(seed).normal(i as u64))

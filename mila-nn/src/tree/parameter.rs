@@ -40,14 +40,12 @@ impl Parameter {
 
     /// Has `pack` make the form that inference uses. It runs once for each value, on one thread.
     pub fn set_packing<P: Packed>(&self, pack: impl Fn(&Tensor) -> Result<P> + Send + Sync + 'static) {
-        let mut state = self.0.value.write();
-        state.packer = Some(Arc::new(move |dense| Ok(Some(Arc::new(pack(dense)?)))));
-        state.offered = false;
+        self.0.value.write().set_packer(Arc::new(move |dense| Ok(Some(Arc::new(pack(dense)?)))));
     }
 
     /// Marks the slot as matrices for products, which the device packs.
     pub(crate) fn for_products(self) -> Self {
-        self.0.value.write().packer = Some(Arc::new(|dense| dense.device().backend().pack(dense)));
+        self.0.value.write().set_packer(Arc::new(|dense| dense.device().backend().pack(dense)));
         self
     }
 

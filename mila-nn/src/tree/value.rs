@@ -68,12 +68,15 @@ impl Value {
         self.resident.as_mut().context(UNBOUND)
     }
 
+    /// It applies to the present value too, even one that is packed already.
+    pub fn set_packer(&mut self, packer: Packer) {
+        (self.packer, self.offered) = (Some(packer), false);
+    }
+
     pub fn pack(&mut self) -> Result<&mut Weights> {
         self.restore()?;
-        if let (Some(Weights::Dense(dense)), Some(packer), false) =
-            (&self.resident, &self.packer, self.offered)
-        {
-            self.resident = packer(dense)?.map(Weights::Packed).or(self.resident.take());
+        if let Some(packer) = self.packer.clone().filter(|_| !self.offered) {
+            self.resident = packer(self.unpack()?)?.map(Weights::Packed).or(self.resident.take());
         }
         self.offered = true;
         self.restore()
