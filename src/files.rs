@@ -112,6 +112,12 @@ pub(crate) fn create_empty_folder(folder: &Path, advice: &str) -> Result<()> {
     Ok(())
 }
 
+/// Whether `name` is one part of a path or of a URL, and means itself in both.
+pub(crate) fn is_plain_name(name: &str) -> bool {
+    let plain = |byte: u8| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte);
+    !name.is_empty() && !name.starts_with('.') && name.bytes().all(plain)
+}
+
 /// Where downloads are kept: `MILA_CACHE`, or `mila` in the platform's cache folder. It may not exist yet.
 pub(crate) fn cache_dir() -> Result<PathBuf> {
     match std::env::var_os("MILA_CACHE").filter(|folder| !folder.is_empty()) {

@@ -1,13 +1,13 @@
 //! A model together with its tokenizer, and opening one.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use mila_core::{DType, Device};
 use mila_nn::{Component, Depth, LoadOptions, Model, ModuleExt, Residency};
 
-use crate::store::folder::{self, TextFiles};
-use crate::{Config, Tokenizer, files, read_safetensors};
+use crate::store::folder::{self, Contents, TextFiles};
+use crate::{Config, Tokenizer, files, hf};
 
 /// A model with what it takes to read and write text.
 #[derive(Clone)]
@@ -16,6 +16,8 @@ pub struct LanguageModel {
     pub(crate) text: TextFiles,
     /// The run that made it, if mila did.
     pub(crate) run: Option<Config>,
+    /// How training it here differs from training it where it came from.
+    pub(crate) training_notes: Vec<String>,
 }
 
 /// How [`LanguageModel::open_with`] holds the weights.
@@ -34,43 +36,29 @@ impl Default for OpenOptions {
     }
 }
 
-fn locate(source: &Path) -> Result<PathBuf> {
-    ensure!(
-        source.is_dir(),
-        "there is no folder {}; give a run folder or one of its checkpoints",
-        source.display()
-    );
-    ensure!(
-        source.join(folder::CONFIG).exists(),
-        "{} is not a model: it has no {}",
-        source.display(),
-        folder::CONFIG
-    );
-    Ok(source.into())
-}
-
 impl LanguageModel {
     /// Joins a model and its tokenizer. Without one, it takes and gives only ids.
     pub fn new(model: Model, tokenizer: Option<Tokenizer>) -> Self {
-        Self { model, text: TextFiles::of(tokenizer), run: None }
+        Self { model, text: TextFiles::of(tokenizer), run: None, training_notes: Vec::new() }
     }
 
-    /// Opens a run folder or a checkpoint folder, ready for inference.
+    /// Opens a run folder, a checkpoint folder, a Hugging Face folder or a hub name, ready for inference. To see
+    /// a download's progress, call [`locate`](Self::locate) first.
     pub fn open(source: impl AsRef<Path>, device: &Device) -> Result<Self> {
         Self::open_with(source, &OpenOptions::default(), device)
     }
 
     /// Like [`open`](Self::open), with a choice of how the weights are held.
     pub fn open_with(source: impl AsRef<Path>, options: &OpenOptions, device: &Device) -> Result<Self> {
-        let folder = locate(source.as_ref())?;
+        let folder = Self::locate(&source, |_| {})?;
         let open = || -> Result<Self> {
-            let run = Config::load(folder.join(folder::CONFIG), &[])?;
-            let dict = read_safetensors(folder::weights_path(&folder)?, device)?;
-            let model = Model::declare(run.model.clone(), device)?;
-            let largest = dict.iter().map(|entry| entry.1).max_by_key(|source| source.shape().elements());
-            model.to(options.weights.or(largest.map(|source| source.dtype())).unwrap_or(DType::F32))?;
-            model.load_state_dict(&dict, &LoadOptions::strict().residency(options.residency))?;
-            Ok(Self { model, text: TextFiles::read(&folder)?, run: Some(run) })
+            let read = if hf::is_config(&folder.join(folder::CONFIG)) { hf::read } else { folder::read };
+            let Contents { model, weights, text, run, notes } = read(&folder, device)?;
+            let model = Model::declare(model, device)?;
+            let stored = weights.iter().map(|entry| entry.1.dtype()).filter(|dtype| dtype.is_float());
+            model.to(options.weights.unwrap_or(hf::common_dtype(stored)))?;
+            model.load_state_dict(&weights, &LoadOptions::strict().residency(options.residency))?;
+            Ok(Self { model, text, run, training_notes: notes })
         };
         open().with_context(|| format!("can't open the model {}", source.as_ref().display()))
     }
@@ -104,7 +92,7 @@ impl LanguageModel {
     /// The ids of a prompt, with any token that the model expects before it.
     pub fn encode(&self, prompt: &str) -> Result<Vec<u32>> {
         self.tokenizer()
-            .context("the model has no tokenizer; give ids, as with `--prompt-ids`")?
+            .context("the model has no tokenizer; give ids, as with `--prompt-ids`, or put a tokenizer.json in its folder")?
             .encode_prompt(prompt)
     }
 

@@ -40,8 +40,12 @@ mod device;
 mod eval;
 mod files;
 mod generate;
+mod hf;
+#[cfg(feature = "download")]
+mod http;
 mod inspect;
 mod language_model;
+mod locate;
 mod store;
 mod text;
 mod train;
@@ -51,8 +55,10 @@ pub use data::{DataConfig, Source as DataSource, Tokens, Validation};
 pub use device::{default_device, open_device};
 pub use eval::Evaluation;
 pub use generate::{Completion, Finish, Generation, Sampling};
+pub use hf::Exported;
 pub use inspect::Footprint;
 pub use language_model::{LanguageModel, OpenOptions};
+pub use locate::Download;
 pub use mila_core::{
     DType, Device, Element, Error, Gradient, KvCache, Mode, OperationInfo, OperationKind, Position, Random,
     Result, Shape, Tensor, bf16, f16,

@@ -14,7 +14,7 @@ use crate::data::Source;
 
 #[derive(Args)]
 pub(super) struct Eval {
-    /// A run folder or a checkpoint folder
+    /// A run folder, a checkpoint folder, a Hugging Face folder or a hub name
     model: PathBuf,
     /// Text or .bin files, folders or globs
     #[arg(long, value_name = "PATH", required = true)]

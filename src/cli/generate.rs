@@ -15,7 +15,7 @@ use crate::{Completion, Finish, Sampling};
 
 #[derive(Args)]
 pub(super) struct Generate {
-    /// A run folder or a checkpoint folder
+    /// A run folder, a checkpoint folder, a Hugging Face folder or a hub name
     model: PathBuf,
     #[command(flatten)]
     prompts: Prompts,

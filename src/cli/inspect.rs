@@ -12,7 +12,9 @@ use super::{Changes, Weights};
 use crate::config::is_recipe;
 use crate::data::{Corpus, Source, TokenizerChoice};
 use crate::inspect::show_bytes;
-use crate::{Config, Footprint, Tokenizer, TokenizerConfig, TrainConfig};
+use crate::locate::{Wanted, locate};
+use crate::store::folder::CONFIG;
+use crate::{Config, Footprint, LanguageModel, Tokenizer, TokenizerConfig, TrainConfig, hf};
 
 #[derive(Args)]
 pub(super) struct Inspect {
@@ -71,7 +73,8 @@ impl Inspect {
     fn subject(&self, device: &Device) -> Result<(Model, TrainConfig)> {
         let (path, named_json) =
             (&self.target, self.target.extension().is_some_and(|end| end.eq_ignore_ascii_case("json")));
-        if !path.is_dir() && (path.exists() || named_json || is_recipe(&path.to_string_lossy())) {
+        let is_file = !path.is_dir() && (path.exists() || named_json || is_recipe(&path.to_string_lossy()));
+        if is_file && !hf::is_config(path) {
             let config = self.changes.load(path)?;
             let model = Model::declare(config.sized_model(vocabulary(&config)?), device)?;
             self.weights.weights.map_or(Ok(()), |dtype| model.to(dtype))?;
@@ -81,7 +84,17 @@ impl Inspect {
             self.changes.set.is_empty() && self.changes.data.is_empty(),
             "`--set` and `--data` change a config, not a model"
         );
-        let opened = self.weights.open(path, Residency::OnDisk, device)?;
+        let folder = if is_file { None } else { Some(locate(path, Wanted::Config, &mut |_| {})?) };
+        let config = folder.as_ref().map_or(path.clone(), |folder| folder.join(CONFIG));
+        // A Hugging Face config says enough, so no weights are fetched.
+        let opened = if hf::is_config(&config) && !(path.is_dir() && hf::has_weights(path)) {
+            let imported = hf::read_config(&config)?;
+            let model = Model::declare(imported.model, device)?;
+            model.to(self.weights.weights.unwrap_or(imported.dtype))?;
+            LanguageModel::new(model, None)
+        } else {
+            self.weights.open(path, Residency::OnDisk, device)?
+        };
         let unknown = TrainConfig { batch: 1, sequence: opened.default_sequence(), ..TrainConfig::default() };
         Ok((opened.model, opened.run.map_or(unknown, |run| run.train)))
     }

@@ -1,6 +1,8 @@
 //! The `mila` command. A program that has registered its own components can offer it too.
 
+mod download;
 mod eval;
+mod export;
 mod generate;
 mod gradcheck;
 mod inspect;
@@ -47,6 +49,8 @@ enum Command {
     Eval(eval::Eval),
     /// Show a model's tree, size and training memory, without loading it
     Inspect(inspect::Inspect),
+    /// Write a model for another program to load
+    Export(export::Export),
     /// Check gradients against central differences in f64
     Gradcheck(gradcheck::Gradcheck),
 }
@@ -96,7 +100,9 @@ fn storage(name: &str) -> Result<DType> {
 
 impl Weights {
     fn open(&self, model: &Path, residency: Residency, device: &Device) -> Result<LanguageModel> {
-        LanguageModel::open_with(model, &OpenOptions { weights: self.weights, residency }, device)
+        let mut downloads = download::Downloads::default();
+        let folder = LanguageModel::locate(model, |download| downloads.observe(download))?;
+        LanguageModel::open_with(folder, &OpenOptions { weights: self.weights, residency }, device)
     }
 }
 
@@ -112,6 +118,7 @@ fn run(cli: Cli) -> Result<()> {
         Command::Generate(command) => command.run(&device, output),
         Command::Eval(command) => command.run(&device, output),
         Command::Inspect(command) => command.run(&device, output),
+        Command::Export(command) => command.run(&device, output),
         Command::Gradcheck(command) => command.run(&device, output),
     }
 }

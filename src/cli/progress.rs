@@ -5,11 +5,15 @@ use std::time::{Duration, Instant};
 
 use indicatif::{ProgressBar, ProgressStyle};
 
+use super::download::Downloads;
 use super::output::{duration, grouped, note};
 use crate::{Event, StepReport};
 
 #[derive(Default)]
-pub(super) struct Progress(Option<Running>);
+pub(super) struct Progress {
+    running: Option<Running>,
+    downloads: Downloads,
+}
 
 struct Running {
     bar: Option<ProgressBar>,
@@ -22,8 +26,9 @@ struct Running {
 
 impl Progress {
     pub fn observe(&mut self, event: Event<'_>) {
-        match (event, &mut self.0) {
+        match (event, &mut self.running) {
             (Event::Note(text), _) => note(text),
+            (Event::Download(download), _) => self.downloads.observe(download),
             (Event::Start { folder, config, parameters, from, to }, running) => {
                 let step_tokens = config.train.sequences() as usize * config.train.sequence;
                 let resumed = if from > 0 { format!(", resuming after step {from}") } else { String::new() };

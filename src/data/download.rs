@@ -52,22 +52,7 @@ fn copy_and_hash(mut from: impl Read, to: &mut dyn Write) -> io::Result<String> 
 
 #[cfg(feature = "download")]
 fn open(url: &str) -> Result<impl Read> {
-    use ureq::tls::{RootCerts, TlsConfig};
-
-    // These limit each wait and not the whole transfer, which may rightly take hours.
-    let patience = Some(std::time::Duration::from_secs(30));
-    let mut config = ureq::Agent::config_builder()
-        .tls_config(TlsConfig::builder().root_certs(RootCerts::PlatformVerifier).build())
-        .timeout_resolve(patience)
-        .timeout_connect(patience)
-        .timeout_per_write(patience)
-        .timeout_per_read(patience);
-    let address: ureq::http::Uri = url.parse()?;
-    if matches!(address.host(), Some("localhost" | "127.0.0.1" | "[::1]")) {
-        // To a proxy, these names would mean its own machine.
-        config = config.proxy(None);
-    }
-    Ok(config.build().new_agent().get(address).call()?.into_body().into_reader())
+    Ok(crate::http::agent(url, crate::http::PATIENCE)?.get(url).call()?.into_body().into_reader())
 }
 
 #[cfg(not(feature = "download"))]

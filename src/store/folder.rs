@@ -4,10 +4,11 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use mila_nn::{Model, ModuleExt};
+use mila_core::Device;
+use mila_nn::{Model, ModelConfig, ModuleExt, StateDict};
 use serde::{Deserialize, Serialize};
 
-use super::write_safetensors;
+use super::{read_safetensors, write_safetensors};
 use crate::config::FORMAT_VERSION;
 use crate::{Config, Tokenizer, files};
 
@@ -15,9 +16,23 @@ pub(crate) const CONFIG: &str = "config.json";
 pub(crate) const WEIGHTS: &str = "model.safetensors";
 pub(crate) const TOKENIZER: &str = "tokenizer.json";
 pub(crate) const CHECKPOINTS: &str = "checkpoints";
-const GENERATION: &str = "generation_config.json";
+pub(crate) const GENERATION: &str = "generation_config.json";
+pub(crate) const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
+/// The `config.json` of the Hugging Face model that this one began as.
+pub(crate) const SOURCE_CONFIG: &str = "source_config.json";
 /// What transformers keeps beside a tokenizer. They are carried along as they are, for export.
-const COMPANIONS: [&str; 3] = ["tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"];
+pub(crate) const COMPANIONS: [&str; 4] =
+    [TOKENIZER_CONFIG, "special_tokens_map.json", "chat_template.jinja", SOURCE_CONFIG];
+
+/// What a model's folder holds, in any format. The weights have our names, and are not read yet.
+pub(crate) struct Contents {
+    pub model: ModelConfig,
+    pub weights: StateDict,
+    pub text: TextFiles,
+    pub run: Option<Config>,
+    /// How training here differs from training where the model came from.
+    pub notes: Vec<String>,
+}
 
 /// Everything about a model's text: its tokenizer, and what came with that.
 #[derive(Clone, Debug, Default)]
@@ -36,7 +51,7 @@ pub(crate) struct EndTokens {
 }
 
 #[derive(Debug, Serialize, Deserialize)]
-#[serde(untagged)]
+#[serde(untagged, expecting = "`eos_token_id` must be an id or a list of ids")]
 enum OneOrMany {
     One(i64),
     Many(Vec<i64>),
@@ -98,6 +113,18 @@ impl TextFiles {
     }
 }
 
+pub(crate) fn read(folder: &Path, device: &Device) -> Result<Contents> {
+    let run = Config::load(folder.join(CONFIG), &[])?;
+    let weights = read_safetensors(weights_path(folder)?, device)?;
+    Ok(Contents {
+        model: run.model.clone(),
+        weights,
+        text: TextFiles::read(folder)?,
+        run: Some(run),
+        notes: Vec::new(),
+    })
+}
+
 /// Writes all but the weights.
 pub(crate) fn describe(folder: &Path, config: &Config, text: &TextFiles) -> Result<()> {
     files::write_json(
@@ -133,7 +160,7 @@ pub(crate) fn checkpoints(run: &Path) -> Result<Vec<PathBuf>> {
 }
 
 /// The weights of a folder: its own, or while it is still training, those of its latest checkpoint.
-pub(crate) fn weights_path(folder: &Path) -> Result<PathBuf> {
+fn weights_path(folder: &Path) -> Result<PathBuf> {
     let holder =
         if folder.join(WEIGHTS).exists() { Some(folder.to_owned()) } else { checkpoints(folder)?.pop() };
     Ok(holder

@@ -11,7 +11,7 @@ use anyhow::Result;
 use mila_core::Device;
 use serde::Serialize;
 
-use crate::{Config, LanguageModel};
+use crate::{Config, Download, LanguageModel};
 
 /// What a run needs beside its config.
 #[derive(Clone, Debug, Default)]
@@ -33,6 +33,8 @@ pub struct TrainOptions {
 pub enum Event<'a> {
     /// Something that a person would want to know, such as a download or a skipped file.
     Note(&'a str),
+    /// A part of the model to fine-tune has arrived from the hub.
+    Download(Download<'a>),
     /// Everything is loaded.
     #[non_exhaustive]
     Start {
@@ -105,6 +107,5 @@ pub fn train(
     device: &Device,
     mut observe: impl FnMut(Event<'_>),
 ) -> Result<Trained> {
-    setup::prepare(config, options, device, &mut |note| observe(Event::Note(note)))?
-        .run(options.stop_after, &mut observe)
+    setup::prepare(config, options, device, &mut observe)?.run(options.stop_after, &mut observe)
 }

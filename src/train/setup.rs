@@ -5,10 +5,10 @@ use mila_core::{DType, Device};
 use mila_nn::{Component, InitSpec, Model, ModuleExt, Optimizer, Residency};
 use serde_json::Value;
 
-use super::TrainOptions;
 use super::checkpoint::{self, Progress};
 use super::run_folder::RunFolder;
 use super::trainer::Trainer;
+use super::{Event, TrainOptions};
 use crate::data::{Corpus, TokenizerChoice, Windows};
 use crate::eval::expect_within;
 use crate::inspect::show_bytes;
@@ -19,7 +19,7 @@ pub(super) fn prepare(
     config: &Config,
     options: &TrainOptions,
     device: &Device,
-    note: &mut dyn FnMut(&str),
+    observe: &mut dyn FnMut(Event<'_>),
 ) -> Result<Trainer> {
     config.train.check()?;
     let existing = RunFolder::existing(options)?;
@@ -29,11 +29,13 @@ pub(super) fn prepare(
         .transpose()?
         .and_then(|mut all| all.pop());
     let unread = OpenOptions { weights: Some(DType::F32), residency: Residency::OnDisk };
-    let given = latest
-        .as_ref()
-        .or(options.init.as_ref())
-        .map(|source| LanguageModel::open_with(source, &unread, device))
-        .transpose()?;
+    let open = |source| {
+        let folder = LanguageModel::locate(source, |download| observe(Event::Download(download)))?;
+        LanguageModel::open_with(folder, &unread, device)
+    };
+    let given = latest.as_ref().or(options.init.as_ref()).map(open).transpose()?;
+    let note = &mut |text: &str| observe(Event::Note(text));
+    given.iter().flat_map(|given| &given.training_notes).for_each(|text| note(text));
 
     let choice = given.as_ref().map_or(TokenizerChoice::Make(&config.tokenizer), |given| {
         TokenizerChoice::Given(given.tokenizer().cloned())

@@ -1,0 +1,140 @@
+//! Writing a folder that transformers loads.
+
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use mila_nn::{Component, Model, ModuleExt, StateDict};
+use serde::Serialize;
+use serde_json::{Value, json};
+
+use super::config::DTYPES;
+use super::counterpart::{self, Counterpart};
+use super::family::Family;
+use super::names::Spelling;
+use super::pieces::{self, LastRead};
+use crate::store::folder::{CONFIG, SOURCE_CONFIG, TOKENIZER_CONFIG, WEIGHTS};
+use crate::{LanguageModel, files, write_safetensors};
+
+/// Settings that our config has no place for, which an imported model gets back.
+const CARRIED: [&str; 8] = [
+    "bos_token_id",
+    "pad_token_id",
+    "initializer_range",
+    "attn_pdrop",
+    "attention_dropout",
+    "output_router_logits",
+    "router_aux_loss_coef",
+    "router_jitter_noise",
+];
+
+/// What an export came to.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Exported {
+    /// The family that the model became, such as `llama`.
+    pub model_type: &'static str,
+    /// The bytes of its weights.
+    pub weight_bytes: usize,
+    /// What its users should know.
+    pub notes: Vec<String>,
+}
+
+impl LanguageModel {
+    /// Writes a folder, which must be new or empty, that `AutoModelForCausalLM` and `AutoTokenizer` load. An
+    /// architecture that transformers lacks is refused, with the settings that are in the way.
+    pub fn export_hf(&self, folder: impl AsRef<Path>) -> Result<Exported> {
+        let (folder, source) = (folder.as_ref(), self.companion(SOURCE_CONFIG)?);
+        let origin = source["model_type"].as_str().and_then(|name| Family::named(name).ok());
+        let Counterpart { family, mut config, twin } = counterpart::find(self.model.config(), origin)?;
+        let weights = self.their_weights(family, &Model::declare(twin, &self.device()?)?)?;
+
+        let dtype = pieces::common_dtype(weights.iter().map(|entry| entry.1.dtype()));
+        let dtype = DTYPES.iter().find(|pair| pair.1 == dtype).map(|pair| pair.0);
+        (config["dtype"], config["torch_dtype"]) = (dtype.into(), dtype.into());
+        // Left out, these would default to ids that mean something else here.
+        config["bos_token_id"] = Value::Null;
+        config["eos_token_id"] = match &self.text.end_tokens[..] {
+            [] => Value::Null,
+            [one] => json!(one),
+            several => json!(several),
+        };
+        for key in CARRIED.into_iter().filter(|key| !source[key].is_null()) {
+            config[key] = source[key].clone();
+        }
+        let mut text = self.text.clone();
+        text.companions.retain(|companion| ![SOURCE_CONFIG, TOKENIZER_CONFIG].contains(&companion.0));
+        let tokenizer_config = self.tokenizer_config(&config)?;
+
+        files::create_empty_folder(folder, "choose another folder")?;
+        write_safetensors(folder.join(WEIGHTS), &weights)?;
+        text.write(folder)?;
+        tokenizer_config
+            .map_or(Ok(()), |settings| files::write_json(&folder.join(TOKENIZER_CONFIG), &settings))?;
+        // Last, so that a folder that was cut short is not a model.
+        files::write_json(&folder.join(CONFIG), &config)?;
+
+        let mut notes = Vec::new();
+        if family == Family::Qwen2 && origin != Some(family) && self.tokenizer().is_some() {
+            notes.push(
+                "`AutoTokenizer` may give a qwen2 model Qwen's rules; use `PreTrainedTokenizerFast`".into(),
+            );
+        }
+        let weight_bytes =
+            weights.iter().map(|(_, source)| source.shape().elements() * source.dtype().bytes()).sum();
+        Ok(Exported { model_type: family.model_type(), weight_bytes, notes })
+    }
+
+    /// A JSON file that came with the model, or else an empty object.
+    fn companion(&self, name: &str) -> Result<Value> {
+        let text =
+            self.text.companions.iter().find(|companion| companion.0 == name).map_or("{}", |found| &found.1);
+        Ok(Value::Object(
+            serde_json::from_str(text).with_context(|| format!("the model's {name} is damaged"))?,
+        ))
+    }
+
+    /// Our tensors, unread, under the family's names and in its layouts.
+    fn their_weights(&self, family: Family, twin: &Model) -> Result<StateDict> {
+        let (mut ours, mut theirs, last) = (self.model.state_dict()?, StateDict::new(), LastRead::default());
+        let (dtype, device) =
+            (pieces::common_dtype(ours.iter().map(|entry| entry.1.dtype())), self.device()?);
+        for link in Spelling::standard(family).links(twin)? {
+            // Only a bias or a norm's gain can be absent.
+            let neutral = if link.ours.ends_with(".bias") { 0.0 } else { 1.0 };
+            let whole = ours
+                .remove(&link.ours)
+                .unwrap_or_else(|| pieces::filled(neutral, link.shape, dtype, &device));
+            let (name, got, shape) = (&link.ours, whole.shape(), link.shape);
+            ensure!(got == shape, "`{name}` is {got}, but in transformers the model's sizes make it {shape}");
+            let (whole, mut offset) = (if link.transposed { pieces::transposed(whole) } else { whole }, 0);
+            for (name, shape) in link.parts {
+                theirs.insert_source(name, pieces::cut(&whole, offset, shape, &last));
+                offset += shape.elements();
+            }
+        }
+        let left: Vec<_> = ours.names().collect();
+        ensure!(left.is_empty(), "{} has no place for {}", family.model_type(), left.join(", "));
+        Ok(theirs)
+    }
+
+    fn tokenizer_config(&self, config: &Value) -> Result<Option<Value>> {
+        let (Some(tokenizer), mut settings) = (self.tokenizer(), self.companion(TOKENIZER_CONFIG)?) else {
+            return Ok(None);
+        };
+        // Any other class may rebuild the tokenizer by its own rules, and so give other ids than ours.
+        settings["tokenizer_class"] = "PreTrainedTokenizerFast".into();
+        let name = |id: Option<u64>| json!(id.and_then(|id| tokenizer.token_name(id.try_into().ok()?)));
+        for (key, otherwise) in [
+            ("clean_up_tokenization_spaces", json!(false)),
+            ("model_input_names", json!(["input_ids", "attention_mask"])),
+            ("model_max_length", json!(self.model.config().context)),
+            ("bos_token", name(config["bos_token_id"].as_u64())),
+            ("eos_token", name(self.text.end_tokens.first().map(|&id| id.into()))),
+        ] {
+            if settings.get(key).is_none() && !otherwise.is_null() {
+                settings[key] = otherwise;
+            }
+        }
+        Ok(Some(settings))
+    }
+}

@@ -1,0 +1,160 @@
+//! One repository in the standard cache, which Python's libraries share:
+//!
+//! ```text
+//! models--OWNER--NAME/refs/REVISION            holds a commit
+//!                     blobs/ETAG               a file's contents, or ETAG.incomplete while they arrive
+//!                     snapshots/COMMIT/FILE    a link to a blob
+//!                     .no_exist/COMMIT/FILE    the hub has no such file
+//! ```
+
+use std::fs::{self, File, OpenOptions};
+use std::io::{self, Read, Seek, Write};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+use sha2::{Digest, Sha256};
+
+use super::client::{Client, Remote, is_hash};
+use super::variable;
+use crate::files;
+use crate::locate::Download;
+
+/// A variable that names a folder or a file, which may start with `~`.
+pub(super) fn path_variable(name: &str) -> Option<PathBuf> {
+    let path = PathBuf::from(variable(name)?);
+    Some(path.strip_prefix("~").ok().and_then(|rest| Some(dirs::home_dir()?.join(rest))).unwrap_or(path))
+}
+
+pub(super) fn home() -> Option<PathBuf> {
+    let caches = || path_variable("XDG_CACHE_HOME").or_else(|| Some(dirs::home_dir()?.join(".cache")));
+    path_variable("HF_HOME").or_else(|| Some(caches()?.join("huggingface")))
+}
+
+/// Makes the folder that is to hold `path`.
+fn prepared(path: PathBuf) -> Result<PathBuf> {
+    let folder = path.parent().unwrap_or(&path);
+    fs::create_dir_all(folder)
+        .with_context(|| format!("can't create {}; set HF_HUB_CACHE to another folder", folder.display()))?;
+    Ok(path)
+}
+
+pub(super) struct Repository {
+    folder: PathBuf,
+    locks: PathBuf,
+}
+
+impl Repository {
+    pub fn new(name: &str) -> Result<Self> {
+        let cache = ["HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"].into_iter().find_map(path_variable);
+        let cache = cache
+            .or_else(|| Some(home()?.join("hub")))
+            .context("found no cache folder; set HF_HOME to one")?;
+        let own = format!("models--{}", name.replace('/', "--"));
+        Ok(Self { folder: cache.join(&own), locks: cache.join(".locks").join(own) })
+    }
+
+    pub fn folder(&self) -> &Path {
+        &self.folder
+    }
+
+    /// What `revision` stood for when it was fetched.
+    pub fn commit(&self, revision: &str) -> Option<String> {
+        let named =
+            || Some(fs::read_to_string(self.folder.join("refs").join(revision)).ok()?.trim().to_owned());
+        if is_hash(revision) { Some(revision.into()) } else { named().filter(|commit| is_hash(commit)) }
+    }
+
+    pub fn remember(&self, revision: &str, commit: &str) -> Result<()> {
+        let path = prepared(self.folder.join("refs").join(revision))?;
+        files::write_atomically(&path, |out| Ok(out.write_all(commit.as_bytes())?))
+    }
+
+    pub fn snapshot(&self, commit: &str) -> PathBuf {
+        self.folder.join("snapshots").join(commit)
+    }
+
+    fn marker(&self, commit: &str, file: &str) -> PathBuf {
+        self.folder.join(".no_exist").join(commit).join(file)
+    }
+
+    pub fn lacks(&self, commit: &str, file: &str) -> bool {
+        self.marker(commit, file).exists()
+    }
+
+    pub fn mark_lacking(&self, commit: &str, file: &str) -> Result<()> {
+        Ok(fs::write(prepared(self.marker(commit, file))?, "")?)
+    }
+
+    /// Puts `file` in the snapshot, downloading what the blobs do not hold already.
+    pub fn store(
+        &self,
+        commit: &str,
+        file: &str,
+        remote: &Remote,
+        client: &Client,
+        observe: &mut dyn FnMut(Download<'_>),
+    ) -> Result<()> {
+        let (blob, link) = (
+            prepared(self.folder.join("blobs").join(&remote.etag))?,
+            prepared(self.snapshot(commit).join(file))?,
+        );
+        let lock = File::create(prepared(self.locks.join(format!("{}.lock", remote.etag)))?)?;
+        // Some network file systems have no locks; there the checks below still refuse a spoilt file.
+        let _ = lock.lock();
+        if !blob.metadata().is_ok_and(|blob| blob.len() == remote.size) {
+            let mut report = |done| observe(Download { file, done, total: remote.size });
+            download(&blob, remote, client, &mut report).with_context(|| format!("can't download {file}"))?;
+        }
+        if !link.exists() {
+            // It may be a link to a blob that was deleted.
+            let _ = fs::remove_file(&link);
+            #[cfg(unix)]
+            let _ = std::os::unix::fs::symlink(Path::new("../../blobs").join(&remote.etag), &link);
+        }
+        if !link.exists() {
+            fs::hard_link(&blob, &link).or_else(|_| fs::rename(&blob, &link))?;
+        }
+        Ok(())
+    }
+}
+
+/// Carries on from what an earlier try left, and gives `blob` its name only when it is whole.
+fn download(blob: &Path, remote: &Remote, client: &Client, report: &mut dyn FnMut(u64)) -> Result<()> {
+    let partial = blob.with_extension("incomplete");
+    let mut out = OpenOptions::new().read(true).write(true).create(true).truncate(false).open(&partial)?;
+    let kept = Some(out.metadata()?.len()).filter(|&kept| kept < remote.size).unwrap_or(0);
+    let (mut done, body) = client.open(remote, kept)?;
+    out.set_len(done)?;
+    let mut hash = Sha256::new();
+    io::copy(&mut out, &mut hash)?;
+    ensure!(out.stream_position()? == done, "another program is writing {}", partial.display());
+
+    let (mut body, mut block) = (body.take(remote.size - done), vec![0; 1 << 18]);
+    while done < remote.size {
+        report(done);
+        let cause = match body.read(&mut block) {
+            Ok(0) => "the hub closed the connection".into(),
+            Err(error) => error.to_string(),
+            Ok(count) => {
+                out.write_all(&block[..count])
+                    .with_context(|| format!("can't write {}", partial.display()))?;
+                hash.update(&block[..count]);
+                done += count as u64;
+                continue;
+            }
+        };
+        bail!(
+            "it was cut after {done} of {} bytes ({cause}); run the command again to carry on",
+            remote.size
+        );
+    }
+    // The tag of a large file is its SHA-256.
+    if remote.etag.len() == 64 && format!("{:x}", hash.finalize()) != remote.etag {
+        fs::remove_file(&partial)?;
+        bail!("what arrived does not have the SHA-256 that the hub states; run the command again");
+    }
+    out.sync_all()?;
+    fs::rename(&partial, blob)?;
+    report(done);
+    Ok(())
+}

@@ -1,0 +1,65 @@
+//! Hugging Face checkpoints, in and out. A family is a mapping onto our config and names, not another model.
+
+mod checkpoint;
+mod config;
+mod counterpart;
+mod export;
+mod family;
+#[cfg(feature = "hub")]
+mod hub;
+mod names;
+mod outline;
+mod pieces;
+mod settings;
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+pub(crate) use config::Imported;
+pub use export::Exported;
+use mila_core::Device;
+use mila_nn::json;
+pub(crate) use pieces::common_dtype;
+use serde_json::Value;
+
+use crate::files;
+use crate::locate::{Download, Wanted};
+use crate::store::folder::{CONFIG, Contents, SOURCE_CONFIG, TextFiles};
+
+/// Whether a JSON file is transformers' config rather than ours. One that can't be read is neither.
+pub(crate) fn is_config(path: &Path) -> bool {
+    let marks = ["model_type", "architectures", "transformers_version"];
+    files::read_json::<Value>(path).is_ok_and(|config| marks.iter().any(|mark| config.get(mark).is_some()))
+}
+
+pub(crate) fn read_config(path: &Path) -> Result<Imported> {
+    let text = files::read_text(path)?;
+    json::from_text(&text)
+        .and_then(|value| config::import(&value))
+        .with_context(|| path.display().to_string())
+}
+
+pub(crate) fn has_weights(folder: &Path) -> bool {
+    checkpoint::FILES.iter().any(|name| folder.join(name).exists())
+}
+
+/// Everything in a Hugging Face folder, under our names. Of the weights, only the headers are read.
+pub(crate) fn read(folder: &Path, device: &Device) -> Result<Contents> {
+    let Imported { family, mut model, notes, .. } = read_config(&folder.join(CONFIG))?;
+    let weights = checkpoint::translate(checkpoint::read(folder, device)?, family, &mut model, device)?;
+    let mut text = TextFiles::read(folder)?;
+    text.companions.retain(|companion| companion.0 != SOURCE_CONFIG);
+    text.companions.push((SOURCE_CONFIG, files::read_text(&folder.join(CONFIG))?));
+    Ok(Contents { model, weights, text, run: None, notes })
+}
+
+/// The folder of a hub model, in the cache.
+#[cfg(feature = "hub")]
+pub(crate) fn fetch(name: &str, wanted: Wanted, observe: &mut dyn FnMut(Download<'_>)) -> Result<PathBuf> {
+    hub::fetch(name, wanted, observe)
+}
+
+#[cfg(not(feature = "hub"))]
+pub(crate) fn fetch(_: &str, _: Wanted, _: &mut dyn FnMut(Download<'_>)) -> Result<PathBuf> {
+    anyhow::bail!("mila was built without its `hub` feature")
+}

@@ -1,0 +1,122 @@
+//! What an architecture computes at inference, as a flat list with every default written out.
+
+use anyhow::Result;
+use mila_nn::{
+    AttentionConfig, LayerConfig, LayerNormConfig, MlpConfig, ModelConfig, MoeConfig, RmsNormConfig,
+};
+use serde_json::{Value, json};
+
+/// Objects from a key of the `model` section to its value: the model's own, and then one for each block.
+pub(super) struct Outline(Vec<Value>);
+
+/// Puts `settings` and the layer's type under `prefix`.
+fn add(to: &mut Value, prefix: &str, layer: Option<&LayerConfig>, config: &ModelConfig) -> Result<()> {
+    to[format!("{prefix}.type")] = layer.map(LayerConfig::kind).into();
+    let settings = layer.map_or(Ok(Value::Null), |layer| settings(layer, config))?;
+    for (key, value) in settings.as_object().into_iter().flatten() {
+        to[format!("{prefix}.{key}")] = value.clone();
+    }
+    Ok(())
+}
+
+fn settings(layer: &LayerConfig, model: &ModelConfig) -> Result<Value> {
+    let bias = |own: Option<bool>| own.unwrap_or(model.bias);
+    Ok(match layer.kind() {
+        "layer_norm" => {
+            let norm: LayerNormConfig = layer.settings()?;
+            json!({ "epsilon": norm.epsilon, "gain": norm.gain, "bias": bias(norm.bias) })
+        }
+        "rms_norm" => {
+            let norm: RmsNormConfig = layer.settings()?;
+            json!({ "epsilon": norm.epsilon, "gain": norm.gain })
+        }
+        "attention" => {
+            let mut config: AttentionConfig = layer.settings()?;
+            config.width = model.width;
+            let (spec, norm) = (config.spec()?, config.qk_norm.as_ref());
+            json!({
+                "heads": spec.heads, "kv_heads": spec.kv_heads, "head_size": spec.head_size, "scale": spec.scale,
+                "window": spec.window.filter(|&window| window < model.context), "rope": config.rope,
+                "qk_norm": norm.map(|norm| json!({ "epsilon": norm.epsilon })),
+                "bias": bias(config.bias), "output_bias": bias(config.output_bias.or(config.bias)),
+            })
+        }
+        "mlp" => {
+            let mut mlp: MlpConfig = layer.settings()?;
+            mlp.width = model.width;
+            json!({ "hidden": mlp.hidden_width(), "activation": mlp.function(), "gated": mlp.gated, "bias": bias(mlp.bias) })
+        }
+        "moe" => {
+            let mut moe: MoeConfig = layer.settings()?;
+            moe.width = model.width;
+            json!({
+                "hidden": moe.expert().hidden_width(), "activation": moe.expert().function(), "gated": moe.gated,
+                "experts": moe.experts, "top_k": moe.top_k, "normalize": moe.normalize.unwrap_or(moe.top_k > 1),
+                "shared_hidden": moe.shared_hidden,
+            })
+        }
+        _ => Value::Null,
+    })
+}
+
+/// How one outline stands to another.
+#[derive(Default)]
+pub(super) struct Comparison {
+    /// Each key that differs, once, and a sentence about it.
+    pub differences: Vec<(String, String)>,
+    /// The biases and gains that only the other has, which zeros and ones can stand for.
+    pub fills: usize,
+}
+
+impl Outline {
+    pub fn of(config: &ModelConfig) -> Result<Self> {
+        let mut own = json!({ "embedding_scale": config.embedding_scale, "head.scale": config.head.scale });
+        add(&mut own, "embedding", Some(&config.embedding), config)?;
+        // The final norm.
+        add(&mut own, "block.norm", Some(&config.block.norm), config)?;
+        let mut parts = vec![own];
+        for block in config.blocks()? {
+            let mut part = json!({ "block.residual_scale": block.residual_scale });
+            add(&mut part, "block.norm", Some(&block.norm), config)?;
+            add(&mut part, "block.attention", block.attention.as_ref(), config)?;
+            add(&mut part, "block.mlp", block.mlp.as_ref(), config)?;
+            parts.push(part);
+        }
+        Ok(Self(parts))
+    }
+
+    /// A block's key, in each block.
+    pub fn each(&self, key: &str) -> impl Iterator<Item = &Value> {
+        self.0[1..].iter().map(move |block| &block[key])
+    }
+
+    /// A block's key, in the first block that has it.
+    pub fn first(&self, key: &str) -> Option<&Value> {
+        self.each(key).find(|value| !value.is_null())
+    }
+
+    pub fn any(&self, key: &str) -> bool {
+        self.each(key).any(|value| value == true)
+    }
+
+    pub fn compare(&self, other: &Self) -> Comparison {
+        let mut found = Comparison::default();
+        for (index, (part, theirs)) in self.0.iter().zip(&other.0).enumerate() {
+            for (key, ours) in part.as_object().into_iter().flatten() {
+                // A key that they lack belongs to a type that differs, which is reported.
+                let Some(theirs) = theirs.get(key) else { continue };
+                let near =
+                    ours.as_f64().zip(theirs.as_f64()).is_some_and(|(a, b)| (a - b).abs() <= 1e-12 * a.abs());
+                if (key.ends_with("bias") || key.ends_with("gain")) && ours == false && theirs == true {
+                    found.fills += 1;
+                } else if ours != theirs && !near && found.differences.iter().all(|known| known.0 != *key) {
+                    let place = if index > 1 { format!(" in layer {}", index - 1) } else { String::new() };
+                    found
+                        .differences
+                        .push((key.clone(), format!("`model.{key}` is {ours}{place}, not {theirs}")));
+                }
+            }
+        }
+        found
+    }
+}

@@ -1,0 +1,199 @@
+//! Models by name, from a mock of the hub.
+
+use serde_json::json;
+
+use crate::command::{Ran, mila};
+use crate::mock::{COMMIT, Hub};
+use crate::*;
+
+const GENERATE: &str = "--prompt-ids 5,6,7 --temperature 0 --max-tokens 4 --ignore-eos";
+const REPOSITORY: &str = ".cache/huggingface/hub/models--acme--tiny";
+
+/// A hub, and a user with an empty home.
+struct Scene {
+    hub: Hub,
+    home: TempDir,
+}
+
+impl Scene {
+    fn new(files: TempDir) -> Self {
+        Self { hub: Hub::serve(files), home: tempfile::tempdir().unwrap() }
+    }
+
+    fn llama() -> Self {
+        Self::new(Checkpoint::of("llama").write())
+    }
+
+    fn run(&self, line: &str, variables: &[(&str, &str)]) -> Ran {
+        self.hub.state().requests.clear();
+        mila(self.home.path(), line, &[&[("HF_ENDPOINT", &*self.hub.url)], variables].concat())
+    }
+
+    fn generate(&self, name: &str, variables: &[(&str, &str)]) -> Ran {
+        self.run(&format!("generate {name} {GENERATE}"), variables)
+    }
+
+    /// Checks that the model arrives, and computes what the served folder does.
+    #[track_caller]
+    fn assert_loads(&self, name: &str, variables: &[(&str, &str)]) -> Ran {
+        let (ran, local) = (
+            self.generate(name, variables),
+            mila(self.hub.files.path(), &format!("generate . {GENERATE}"), &[]),
+        );
+        assert_eq!(ran.json()["logprobs"], local.json()["logprobs"]);
+        ran
+    }
+
+    fn requests(&self, with: &str) -> usize {
+        self.hub.state().requests.iter().filter(|request| request.contains(with)).count()
+    }
+
+    fn cached(&self, path: &str) -> PathBuf {
+        self.home.path().join(REPOSITORY).join(path)
+    }
+}
+
+#[test]
+fn a_model_is_fetched_once_into_the_standard_layout() -> Result<()> {
+    for files in [Checkpoint::of("llama").write(), Checkpoint::of("mixtral").write_sharded()] {
+        let scene = Scene::new(files);
+        assert_says(
+            &scene.assert_loads("acme/tiny", &[]).stderr,
+            &["fetching config.json", ".safetensors ("],
+        );
+        assert_eq!(fs::read_to_string(scene.cached("refs/main"))?, COMMIT);
+        assert!(scene.cached(&format!(".no_exist/{COMMIT}/tokenizer.json")).exists());
+        for served in fs::read_dir(&scene.hub.files)?.flatten() {
+            let cached = scene.cached("snapshots").join(COMMIT).join(served.file_name());
+            assert_eq!(fs::read(&cached)?, fs::read(served.path())?);
+            assert!(cfg!(windows) || cached.read_link()?.starts_with("../../blobs"));
+        }
+        for name in ["acme/tiny", &format!("acme/tiny@{COMMIT}")] {
+            assert_eq!(scene.assert_loads(name, &[]).stderr, "");
+            assert_eq!(scene.requests(""), 0);
+        }
+        scene.assert_loads("acme/tiny@v1", &[]);
+        assert_eq!((scene.requests("resolve/v1"), scene.requests("get ")), (1, 0));
+    }
+    Ok(())
+}
+
+#[test]
+fn the_variables_choose_the_cache() {
+    for (variables, folder) in [
+        (&[("XDG_CACHE_HOME", "x")][..], "x/huggingface/hub"),
+        (&[("XDG_CACHE_HOME", "x"), ("HF_HOME", "~/h")], "h/hub"),
+        (&[("HF_HOME", "h"), ("HF_HUB_CACHE", "c")], "c"),
+    ] {
+        let scene = Scene::llama();
+        scene.assert_loads("acme/tiny", variables);
+        assert!(scene.home.path().join(folder).join("models--acme--tiny/refs/main").exists(), "{folder}");
+    }
+}
+
+#[test]
+fn offline_only_the_cache_is_used() -> Result<()> {
+    let (scene, offline) = (Scene::llama(), [("HF_HUB_OFFLINE", "1")]);
+    scene.generate("acme/tiny", &offline).assert_refused(&["no folder acme/tiny", "HF_HUB_OFFLINE"]);
+    assert_eq!(scene.requests(""), 0);
+    // As Python leaves it where there are no links, having loaded the model alone.
+    let snapshot = scene.cached(&format!("snapshots/{COMMIT}"));
+    [&snapshot, &scene.cached("refs")].into_iter().try_for_each(fs::create_dir_all)?;
+    fs::write(scene.cached("refs/main"), COMMIT)?;
+    for file in ["config.json", "model.safetensors"] {
+        fs::copy(scene.hub.files.path().join(file), snapshot.join(file))?;
+    }
+    scene.assert_loads("acme/tiny", &offline);
+    assert_eq!(scene.requests(""), 0);
+    scene.assert_loads("acme/tiny", &[]);
+    assert_eq!((scene.requests("/tokenizer.json"), scene.requests("get ")), (1, 0));
+    Ok(())
+}
+
+#[test]
+fn the_token_reaches_the_hub_and_not_the_file_server() -> Result<()> {
+    let scene = Scene::llama();
+    scene.hub.state().token = Some("made-up");
+    scene.generate("acme/tiny", &[]).assert_refused(&["401", "gated or private", "HF_TOKEN"]);
+    scene.assert_loads("acme/tiny", &[("HF_TOKEN", "made-up")]);
+    assert_eq!((scene.requests("/store/"), scene.requests("made-up")), (1, scene.requests("/resolve/")));
+
+    // A stored token, and a repository that was renamed.
+    fs::write(scene.home.path().join(".cache/huggingface/token"), "made-up\n")?;
+    scene.assert_loads("acme/old", &[]);
+    Ok(())
+}
+
+#[test]
+fn a_cut_download_carries_on() {
+    for ignores_ranges in [false, true] {
+        let scene = Scene::llama();
+        scene.hub.state().cut = Some(5000);
+        scene.generate("acme/tiny", &[]).assert_refused(&[
+            "model.safetensors",
+            "cut after 5000 of",
+            "run the command again",
+        ]);
+        scene.hub.state().cut = None;
+        scene.hub.state().ignores_ranges = ignores_ranges;
+        scene.assert_loads("acme/tiny", &[]);
+        assert_eq!((scene.requests("range: bytes=5000-"), scene.requests("/config.json")), (2, 1));
+    }
+}
+
+#[test]
+fn a_corrupt_download_is_not_kept() {
+    let scene = Scene::llama();
+    scene.hub.state().corrupts = true;
+    scene.generate("acme/tiny", &[]).assert_refused(&["SHA-256"]);
+    scene.hub.state().corrupts = false;
+    scene.assert_loads("acme/tiny", &[]);
+}
+
+#[test]
+fn weights_are_fetched_only_when_they_will_be_used() {
+    let scene = Scene::llama();
+    assert_eq!(scene.run("inspect acme/tiny", &[]).json(), mila(&fixture("llama"), "inspect .", &[]).json());
+    assert_eq!(scene.requests("safetensors"), 0);
+
+    let scene = Scene::new(Checkpoint::of("llama").with(json!({ "model_type": "gemma" })).write());
+    scene.generate("acme/tiny", &[]).assert_refused(&["`model_type` is `gemma`"]);
+    assert_eq!(scene.requests("safetensors"), 0);
+}
+
+#[test]
+fn fine_tuning_fetches_too() -> Result<()> {
+    let scene = Scene::llama();
+    fs::write(scene.home.path().join("ids.bin"), [3, 0].repeat(200))?;
+    let ran = scene.run(
+        "train quickstart --init acme/tiny --data ids.bin --set train.steps=1 --set train.sequence=8",
+        &[],
+    );
+    assert_eq!(ran.json()["steps"], 1);
+    assert_says(&ran.stderr, &["fetching model.safetensors"]);
+    Ok(())
+}
+
+#[test]
+fn failures_name_the_cause() -> Result<()> {
+    let scene = Scene::llama();
+    for name in ["acme/typo", "acme/tiny@v9"] {
+        scene.generate(name, &[]).assert_refused(&["no config.json", "check the name"]);
+    }
+    fs::create_dir(scene.home.path().join("runs"))?;
+    for path in ["runs/typo", "typo", "./acme/tiny", "acme/tiny/more", "acme/..", "acme/tiny@../x"] {
+        scene.generate(path, &[]).assert_refused(&[&format!("there is no folder {path};")]);
+        assert_eq!(scene.requests(""), 0);
+    }
+    scene.hub.state().etag = Some("../../outside");
+    scene.generate("acme/tiny", &[]).assert_refused(&["check HF_ENDPOINT"]);
+    assert!(!scene.home.path().join(".cache").exists());
+
+    scene.hub.state().etag = None;
+    fs::rename(
+        scene.hub.files.path().join("model.safetensors"),
+        scene.hub.files.path().join("pytorch_model.bin"),
+    )?;
+    scene.generate("acme/tiny", &[]).assert_refused(&["pytorch_model.bin", "save_pretrained"]);
+    Ok(())
+}
