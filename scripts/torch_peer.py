@@ -148,10 +148,12 @@ class Model(nn.Module):
         return F.cross_entropy(logits.flatten(0, 1), windows[:, 1:].flatten()) + BALANCE_WEIGHT * balance
 
 
-def train(shape: Workload, data: Path, compiled: bool) -> dict[str, object]:
+def train(
+    shape: Workload, data: Path, compiled: bool, device: str = "cpu", mixed: bool = False
+) -> dict[str, object]:
     torch.manual_seed(0)
     windows = torch.from_numpy(np.fromfile(data, "<u2").astype(np.int64)).unfold(0, shape.sequence + 1, 1)
-    model = Model(shape)
+    model = Model(shape).to(device)
     if compiled:
         model.compile()
     parameters = list(model.parameters())
@@ -164,7 +166,8 @@ def train(shape: Workload, data: Path, compiled: bool) -> dict[str, object]:
     losses, elapsed = [], []
     start = time.perf_counter()
     for _ in range(shape.steps):
-        loss = model(windows[torch.randint(len(windows), (shape.batch,))])
+        with torch.autocast(device, torch.bfloat16, enabled=mixed):
+            loss = model(windows[torch.randint(len(windows), (shape.batch,))].to(device))
         loss.backward()
         nn.utils.clip_grad_norm_(parameters, 1.0)
         optimizer.step()

@@ -1,6 +1,6 @@
 """The training workloads that mila and PyTorch are timed on. Each mirrors configs/bench/NAME.json."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 WARM_UP_STEPS = 3
@@ -55,3 +55,21 @@ WORKLOADS = {
         batch=4, sequence=256, parameters=124_439_808, timed_steps=4,
     ),
 }  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Decoding:
+    """One sequence: the tokens of its prompt, and the new ones."""
+
+    prompt: int
+    tokens: int
+
+
+# What gpu_check.py times, and its stand-ins in a rehearsal.
+GPU_TRAIN = replace(WORKLOADS["gpt2"], batch=32, sequence=1_024, timed_steps=20)
+GPU_DECODE = Decoding(prompt=32, tokens=256)
+REHEARSAL_TRAIN = replace(
+    GPU_TRAIN, vocab=101, context=32, width=64, layers=1, heads=1, kv_heads=1, hidden=128,
+    batch=2, sequence=16, parameters=42_112, timed_steps=2,
+)  # fmt: skip
+REHEARSAL_DECODE = Decoding(prompt=4, tokens=24)

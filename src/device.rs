@@ -5,13 +5,20 @@ use std::sync::Mutex;
 use anyhow::{Context, Result, bail};
 use mila_core::Device;
 use mila_cpu::CpuOptions;
+use mila_cuda::CudaOptions;
 
-/// Opens `cpu`, `cuda` or `cuda:N`; or with no name, the one in the `DEV` variable, else the CPU.
+/// Opens `cpu`, `cuda` or `cuda:N`. With no name it opens the one in the `DEV` variable, else the first of CUDA
+/// and the CPU that opens. If a card is there and can't be used, it says why on standard error.
 pub fn open_device(name: Option<&str>, cpu: CpuOptions) -> Result<Device> {
     match (name, std::env::var("DEV")) {
         (Some(name), _) => open_named(name, cpu),
         (None, Ok(name)) if !name.is_empty() => open_named(&name, cpu).context("the DEV variable"),
-        (None, _) => cpu.open(),
+        (None, _) => CudaOptions::default().open().or_else(|error| {
+            if !error.is::<mila_cuda::NoCard>() {
+                mila_cuda::warn(&format!("using the CPU, as the CUDA card can't be opened: {error:#}"));
+            }
+            cpu.open()
+        }),
     }
 }
 
@@ -25,14 +32,8 @@ fn open_named(name: &str, cpu: CpuOptions) -> Result<Device> {
     match card {
         None if lower == "cpu" => cpu.open(),
         None => bail!("unknown device `{name}`; use cpu, cuda or cuda:N"),
-        Some(index) => {
-            let cards = mila_cuda::cards()
-                .with_context(|| format!("can't open {name} (`--device cpu` needs no GPU)"))?;
-            let card = cards
-                .get(index)
-                .with_context(|| format!("there is no {name}: the driver sees {} cards", cards.len()))?;
-            bail!("found {card}, but this version of mila has no CUDA kernels; use `--device cpu`")
-        }
+        Some(index) => (CudaOptions::default().card(index).open())
+            .with_context(|| format!("can't open {name} (`--device cpu` needs no GPU)")),
     }
 }
 

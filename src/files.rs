@@ -118,14 +118,6 @@ pub(crate) fn is_plain_name(name: &str) -> bool {
     !name.is_empty() && !name.starts_with('.') && name.bytes().all(plain)
 }
 
-/// Where downloads are kept: `MILA_CACHE`, or `mila` in the platform's cache folder. It may not exist yet.
-pub(crate) fn cache_dir() -> Result<PathBuf> {
-    match std::env::var_os("MILA_CACHE").filter(|folder| !folder.is_empty()) {
-        Some(folder) => Ok(folder.into()),
-        None => Ok(dirs::cache_dir().context("found no cache folder; set MILA_CACHE to one")?.join("mila")),
-    }
-}
-
 /// `path` as seen from the folder `base`, in a form that no longer depends on the current folder.
 pub(crate) fn absolute(base: &Path, path: &Path) -> PathBuf {
     let joined = base.join(path);

@@ -1,8 +1,8 @@
 //! What a model costs, worked out without allocating it.
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use mila_core::DType;
-use mila_nn::{Build, Depth, Model, ModuleExt};
+use mila_nn::{Depth, Model, ModuleExt};
 use serde::Serialize;
 
 use crate::TrainConfig;
@@ -24,9 +24,9 @@ pub struct Footprint {
 impl Footprint {
     /// Plans a training step of `model`, whose slots may be unbound.
     pub fn of(model: &Model, train: &TrainConfig) -> Result<Self> {
-        let workspace_bytes =
-            model.clone().estimate(Build::training([train.batch, train.sequence]))?.workspace_bytes;
         let (parameters, slots) = (model.parameter_count(), model.named_parameters(Depth::All));
+        let device = slots.first().context("the model has no parameters")?.1.spec().device;
+        let workspace_bytes = model.clone().estimate(train.build(&device)?)?.workspace_bytes;
         let per_parameter = DType::F32.bytes() * (2 + train.optimizer.moments());
         Ok(Self {
             parameters,

@@ -37,6 +37,7 @@ pub mod cli;
 mod config;
 mod data;
 mod device;
+mod doctor;
 mod eval;
 mod files;
 mod generate;
@@ -50,9 +51,10 @@ mod store;
 mod text;
 mod train;
 
-pub use config::{Config, TrainConfig};
+pub use config::{Config, Precision, TrainConfig};
 pub use data::{DataConfig, Source as DataSource, Tokens, Validation};
 pub use device::{default_device, open_device};
+pub use doctor::{Diagnosis, diagnose};
 pub use eval::Evaluation;
 pub use generate::{Completion, Finish, Generation, Sampling};
 pub use hf::Exported;
@@ -64,6 +66,7 @@ pub use mila_core::{
     Result, Shape, Tensor, bf16, f16,
 };
 pub use mila_cpu::{CpuOptions, Isa};
+pub use mila_cuda::{CardReport, CudaOptions, CudaReport, KernelCheck};
 pub use mila_nn::gradcheck;
 pub use store::{read_safetensors, write_safetensors};
 pub use text::{TextStream, Tokenizer, TokenizerConfig};

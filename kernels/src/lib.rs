@@ -1,3 +1,27 @@
 //! The CUDA sources of mila, embedded as text so that they travel inside the binary.
-//!
-//! There are none yet: the CUDA back end only looks for the driver.
+
+/// A file of `cuda/`.
+#[derive(Clone, Copy, Debug)]
+pub struct File {
+    /// As an `#include` spells it.
+    pub name: &'static str,
+    /// Its contents.
+    pub text: &'static str,
+}
+
+macro_rules! files {
+    ($($name:literal)*) => {
+        &[$(File { name: $name, text: include_str!(concat!("../cuda/", $name)) }),*]
+    };
+}
+
+/// The files with kernels, each of which is compiled alone.
+pub const SOURCES: &[File] = files!(
+    "attention.cu" "cross_entropy.cu" "elementwise.cu" "embedding.cu" "epilogue.cu" "experts.cu" "few_rows.cu"
+    "flash_backward.cu" "flash_forward.cu" "norm.cu" "optimizer.cu" "ptx_probe.cu" "rope.cu"
+    "router.cu" "sampler.cu" "softmax.cu"
+);
+
+/// What they include.
+pub const HEADERS: &[File] =
+    files!("attention.cuh" "flash.cuh" "functions.cuh" "prelude.cuh" "ptx.cuh" "reduce.cuh");

@@ -39,6 +39,14 @@ pub unsafe trait Backend: Factories + Send + Sync {
     fn blend(&self, target: &mut Tensor, keep: f64, source: Option<(&Tensor, f64)>) -> Result<()>;
     /// The fastest form of `[.., outputs, inputs]` matrices for inference, if it is not the dense one.
     fn pack(&self, matrices: &Tensor) -> Result<Option<Arc<dyn Packed>>>;
+    /// Waits for all work that has been started.
+    fn synchronize(&self) -> Result<()>;
+    /// The bytes that can still be allocated, if that is known.
+    fn free_memory(&self) -> Option<usize>;
+    /// Runs `pass`. The device may hold its work back until the end, to fuse it or to replay it as one.
+    fn as_one_pass(&self, pass: &mut dyn FnMut() -> Result<()>) -> Result<()> {
+        pass()
+    }
 }
 
 impl Device {
@@ -55,6 +63,11 @@ impl Device {
     /// `cpu`, or `cuda:N`.
     pub fn name(&self) -> &str {
         self.0.name()
+    }
+
+    /// Waits until the device has done all that it was asked to. Reading a tensor does so by itself.
+    pub fn synchronize(&self) -> Result<()> {
+        self.0.synchronize()
     }
 
     /// Whether a tensor of `other` can be used here as it is. All CPU devices share the host's memory.

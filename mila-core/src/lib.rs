@@ -4,6 +4,7 @@
 
 mod buffer;
 mod cache;
+mod cache_folder;
 mod device;
 mod dtype;
 mod random;
@@ -32,6 +33,7 @@ pub use workspace::{Mode, Slot};
 pub mod backend {
     pub use crate::buffer::{Allocation, HostMemory};
     pub use crate::cache::{CacheView, PAGE};
+    pub use crate::cache_folder::cache_folder;
     pub use crate::device::Backend;
     pub use crate::workspace::Workspace;
 }

@@ -33,6 +33,12 @@ impl Random {
         name.bytes().fold(self, |stream, byte| stream.fork(byte.into()))
     }
 
+    /// What a kernel needs to make the same bits.
+    #[doc(hidden)]
+    pub fn key(self) -> u64 {
+        self.key
+    }
+
     /// 64 random bits.
     #[inline]
     pub fn bits(self, index: u64) -> u64 {

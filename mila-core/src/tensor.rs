@@ -19,6 +19,8 @@ pub struct Tensor {
     shape: Shape,
     dtype: DType,
     buffer: Arc<Buffer>,
+    /// The least and the greatest of i32 values that the host sent to another device, until they change.
+    bounds: Option<[i32; 2]>,
 }
 
 /// Making tensors.
@@ -27,7 +29,7 @@ impl Tensor {
     pub fn zeros(shape: impl Into<Shape>, dtype: DType, device: &Device) -> Result<Self> {
         let shape = shape.into();
         let buffer = Buffer::new(device, shape.elements().saturating_mul(dtype.bytes()))?;
-        Ok(Self { shape, dtype, buffer: Arc::new(buffer) })
+        Ok(Self { shape, dtype, buffer: Arc::new(buffer), bounds: None })
     }
 
     /// A tensor with a copy of `values`, which are in row-major order.
@@ -80,7 +82,7 @@ impl Tensor {
     }
 
     pub(crate) fn over(buffer: Arc<Buffer>, dtype: DType, shape: Shape) -> Result<Self> {
-        let mut tensor = Self { shape: [0].into(), dtype, buffer };
+        let mut tensor = Self { shape: [0].into(), dtype, buffer, bounds: None };
         tensor.fit(shape)?;
         Ok(tensor)
     }
@@ -120,6 +122,7 @@ impl Tensor {
             shape.elements() <= capacity,
             "{shape} does not fit in a tensor made for {capacity} elements; make it, or build, for the largest shape"
         );
+        self.bounds = self.bounds.filter(|_| shape.elements() == self.shape.elements());
         self.shape = shape;
         Ok(())
     }
@@ -172,6 +175,25 @@ impl Tensor {
         Ok(unsafe { std::slice::from_raw_parts_mut(self.buffer.address(), self.bytes()) })
     }
 
+    /// The first byte, in the device's address space.
+    #[doc(hidden)]
+    pub fn address(&self) -> u64 {
+        self.buffer.address() as u64
+    }
+
+    /// Like `address`, to write to.
+    #[doc(hidden)]
+    pub fn address_mut(&mut self) -> Result<u64> {
+        self.bounds = None;
+        self.make_exclusive().map(|()| self.address())
+    }
+
+    /// Lets a device refuse a bad index at once, without reading anything back.
+    #[doc(hidden)]
+    pub fn bounds(&self) -> Option<[i32; 2]> {
+        self.bounds
+    }
+
     fn expect_host(&self) -> Result<()> {
         let device = self.device();
         ensure!(device.backend().is_host(), "a tensor on {device} has no host slice; copy it with `to_vec`");
@@ -190,7 +212,12 @@ impl Tensor {
     /// Replaces the elements with `values`.
     pub fn write<T: Element>(&mut self, values: &[T]) -> Result<()> {
         self.expect::<T>(values.len())?;
-        self.device().clone().backend().upload(cast_slice(values), self)
+        self.device().clone().backend().upload(cast_slice(values), self)?;
+        if T::DTYPE == DType::I32 && !self.device().backend().is_host() {
+            let indices = cast_slice::<T, i32>(values).iter().copied();
+            self.bounds = indices.clone().min().zip(indices.max()).map(Into::into);
+        }
+        Ok(())
     }
 
     /// Copies the elements into `values`, waiting for the device.

@@ -111,6 +111,7 @@ impl Factories for Cpu {
         optimizer(OptimizerSpec) -> OptimizerOp: Optimizer;
         rope(RopeSpec) -> RopeOp: Rope;
         router(RouterSpec) -> RouterOp: Router;
+        sampler(SamplerSpec) -> SamplerOp: Sampler;
         softmax(SoftmaxSpec) -> SoftmaxOp: Softmax;
     }
 }
@@ -166,6 +167,18 @@ unsafe impl Backend for Cpu {
 
     fn blend(&self, target: &mut Tensor, keep: f64, source: Option<(&Tensor, f64)>) -> Result<()> {
         with_engine!(self, target.dtype(), engine => ops::blend(&engine, target, keep, source))
+    }
+
+    fn synchronize(&self) -> Result<()> {
+        Ok(())
+    }
+
+    fn free_memory(&self) -> Option<usize> {
+        let info = std::fs::read_to_string("/proc/meminfo").ok()?;
+        let kilobytes = |key: &str| -> Option<usize> {
+            info.lines().find_map(|line| line.strip_prefix(key)?.split_whitespace().next()?.parse().ok())
+        };
+        Some(1024 * (kilobytes("MemAvailable:")? + kilobytes("SwapFree:").unwrap_or(0)))
     }
 
     fn pack(&self, matrices: &Tensor) -> Result<Option<Arc<dyn Packed>>> {

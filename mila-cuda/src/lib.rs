@@ -1,16 +1,34 @@
-//! The CUDA back end of mila. So far it only finds the driver and its cards; it runs nothing.
+//! The CUDA back end of mila: hand-written kernels and cuBLAS. Use it through the `mila` crate.
+//!
+//! NVIDIA's libraries are loaded at run time, so this builds with no toolkit and runs with no card.
 
-use anyhow::{Context, Result, ensure};
-use cudarc::driver::{result, sys};
+mod backend;
+mod blas;
+mod card;
+mod gpu;
+mod kernel;
+mod libraries;
+mod memory;
+mod ops;
+mod profile;
+mod queue;
+mod report;
+mod self_check;
+mod store;
 
-/// The names of the cards that the driver sees, or what is missing. The driver is loaded at run time.
-pub fn cards() -> Result<Vec<String>> {
-    // SAFETY: this loads NVIDIA's library, if there is one, whose initialisers are safe to run. Every other
-    // call of cudarc would panic without it.
-    let present = unsafe { sys::is_culib_present() };
-    ensure!(present, "no CUDA driver (libcuda) was found; install NVIDIA's driver");
-    result::init().context("the CUDA driver did not start")?;
-    let name = |index| result::device::get(index).and_then(result::device::get_name);
-    let names = result::device::get_count().and_then(|count| (0..count).map(name).collect());
-    names.context("the CUDA driver can't list its cards")
+#[doc(hidden)]
+pub mod compile;
+
+use std::io::Write;
+
+pub use backend::CudaOptions;
+#[doc(hidden)]
+pub use libraries::NoCard;
+pub use report::{CardReport, CudaReport};
+pub use self_check::KernelCheck;
+
+/// Tells the user of something that went wrong without being an error. Nobody may be listening.
+#[doc(hidden)]
+pub fn warn(text: &str) {
+    let _ = writeln!(std::io::stderr(), "warning: {text}");
 }

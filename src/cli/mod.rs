@@ -1,5 +1,6 @@
 //! The `mila` command. A program that has registered its own components can offer it too.
 
+mod doctor;
 mod download;
 mod eval;
 mod export;
@@ -28,7 +29,7 @@ use crate::{Config, CpuOptions, LanguageModel, OpenOptions, open_device};
 struct Cli {
     #[command(subcommand)]
     command: Command,
-    /// cpu, cuda or cuda:N [default: the DEV variable, else cpu]
+    /// cpu, cuda or cuda:N [default: the DEV variable, else cuda if a card opens, else cpu]
     #[arg(long, global = true, help_heading = "Common options")]
     device: Option<String>,
     /// CPU threads; results do not depend on it [default: one for each core]
@@ -53,6 +54,8 @@ enum Command {
     Export(export::Export),
     /// Check gradients against central differences in f64
     Gradcheck(gradcheck::Gradcheck),
+    /// Show the devices and libraries found, and check each card's fast kernels
+    Doctor,
 }
 
 /// Changes to a config.
@@ -108,18 +111,21 @@ impl Weights {
 
 fn run(cli: Cli) -> Result<()> {
     let cpu = cli.threads.map_or(CpuOptions::default(), |threads| CpuOptions::default().threads(threads));
-    let (device, output) = (open_device(cli.device.as_deref(), cpu)?, Output { json: cli.json });
+    let (device, output) = (|| open_device(cli.device.as_deref(), cpu), Output { json: cli.json });
+    // For work that gains nothing from a card, or that needs f64: the CPU, unless another device is named.
+    let host = || open_device(cli.device.as_deref().or(Some("cpu")), cpu);
     if let Some(threads) = cli.threads {
         // Tokenizers have a pool of their own. It exists already only if the host program made it.
         let _ = rayon::ThreadPoolBuilder::new().num_threads(threads).build_global();
     }
     match cli.command {
-        Command::Train(command) => command.run(&device, output),
-        Command::Generate(command) => command.run(&device, output),
-        Command::Eval(command) => command.run(&device, output),
-        Command::Inspect(command) => command.run(&device, output),
-        Command::Export(command) => command.run(&device, output),
-        Command::Gradcheck(command) => command.run(&device, output),
+        Command::Train(command) => command.run(&device()?, output),
+        Command::Generate(command) => command.run(&device()?, output),
+        Command::Eval(command) => command.run(&device()?, output),
+        Command::Inspect(command) => command.run(&device()?, output),
+        Command::Export(command) => command.run(&host()?, output),
+        Command::Gradcheck(command) => command.run(&host()?, output),
+        Command::Doctor => doctor::run(cli.device.as_deref(), cpu, output),
     }
 }
 

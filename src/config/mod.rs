@@ -4,7 +4,8 @@ mod load;
 mod recipes;
 
 use anyhow::{Context, Result, ensure};
-use mila_nn::{ModelConfig, OptimizerConfig, Schedule, json, limits};
+use mila_core::{DType, Device};
+use mila_nn::{Build, ModelConfig, OptimizerConfig, Schedule, json, limits};
 pub(crate) use recipes::is_recipe;
 use serde::{Deserialize, Deserializer, Serialize};
 
@@ -50,6 +51,8 @@ pub struct TrainConfig {
     pub accumulate: usize,
     /// Decides the first weights, the data's order and dropout.
     pub seed: u64,
+    /// The type of activations.
+    pub precision: Precision,
     /// The largest gradient norm, or 0 for no limit.
     pub clip: f64,
     /// The steps between validations, or 0 for only the last.
@@ -66,6 +69,19 @@ pub struct TrainConfig {
     /// The learning rate over the run.
     #[serde(deserialize_with = "schedule")]
     pub schedule: Schedule,
+}
+
+/// The type that a training step computes in. Weights, gradients, sums and the optimizer's state stay in f32.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Precision {
+    /// On any device.
+    F32,
+    /// Mixed precision, on CUDA cards from sm_80.
+    Bf16,
+    /// `Bf16` where the device has it, else `F32`.
+    Auto,
 }
 
 fn tokenizer<'de, D: Deserializer<'de>>(deserializer: D) -> Result<TokenizerConfig, D::Error> {
@@ -90,6 +106,7 @@ impl Default for TrainConfig {
             sequence: 64,
             accumulate: 1,
             seed: 1337,
+            precision: Precision::F32,
             clip: 1.0,
             eval_every: 250,
             eval_tokens: 32_768,
@@ -119,6 +136,17 @@ impl TrainConfig {
         limits::non_negative(&[("train.clip", self.clip)])?;
         self.optimizer.rule().context("`train.optimizer`")?;
         self.schedule.check().context("`train.schedule`")
+    }
+
+    /// What a model on `device` is built for.
+    pub(crate) fn build(&self, device: &Device) -> Result<Build> {
+        let narrowest = device.backend().arithmetic(DType::BF16);
+        ensure!(
+            self.precision != Precision::Bf16 || narrowest == DType::BF16,
+            "`train.precision` is bf16, which needs a CUDA card from sm_80, and {device} is not one; set it to f32 or auto"
+        );
+        let dtype = if self.precision == Precision::F32 { DType::F32 } else { narrowest };
+        Ok(Build::training([self.batch, self.sequence]).dtype(dtype))
     }
 
     /// The sequences of a step.

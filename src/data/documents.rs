@@ -69,7 +69,7 @@ pub(super) fn read(sources: &[Source], note: &mut dyn FnMut(&str)) -> Result<Vec
         let path = match source {
             Source::Path(path) => path.clone(),
             Source::Url { url, sha256 } => {
-                download::fetch(url, sha256, &files::cache_dir()?.join("data"), note)?
+                download::fetch(url, sha256, &mila_core::backend::cache_folder()?.join("data"), note)?
             }
         };
         if path.exists() && !path.is_dir() {

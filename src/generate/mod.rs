@@ -7,12 +7,13 @@ use std::time::Instant;
 
 use anyhow::{Result, bail, ensure};
 use mila_core::Random;
+use mila_core::ops::Pick;
 use sampler::Sampler;
 pub use sampler::Sampling;
 use serde::Serialize;
 use stepper::Stepper;
 
-use crate::{LanguageModel, TextStream};
+use crate::{LanguageModel, TextStream, Tokenizer};
 
 /// The new tokens that memory is set aside for at the start; a longer reply grows it between steps.
 const RESERVED_TOKENS: usize = 1024;
@@ -93,9 +94,8 @@ impl LanguageModel {
         let (vocab, context) = (self.model.config().vocab, self.model.config().context);
         let mut sequences =
             prompts.iter().map(|prompt| self.start(prompt, sampling)).collect::<Result<Vec<_>>>()?;
-        let mut sampler =
-            Sampler::new(self.tokenizer().map_or(vocab, |tokenizer| tokenizer.vocab().min(vocab)));
         let mut stepper = Stepper::new(&mut self.model, &sequences)?;
+        let mut sampler = Sampler::new(&stepper.logits, self.tokenizer().map_or(vocab, Tokenizer::vocab))?;
         for (index, sequence) in sequences.iter().enumerate() {
             stepper.cache.reserve(index, sequence.tokens.capacity().min(context))?;
         }
@@ -106,10 +106,12 @@ impl LanguageModel {
             while stepper
                 .step(&mut self.model, &sequences, |sequence| !prefilling || sequence.logprobs.is_empty())?
             {
-                for (index, logits) in stepper.results(vocab) {
+                let random = Random::new(sampling.seed);
+                let uniforms =
+                    stepper.finished().map(|index| random.uniform(sequences[index].logprobs.len() as u64));
+                let picks = sampler.choose(&stepper.logits, sampling, uniforms)?;
+                for (index, &Pick { id, logprob }) in stepper.finished().zip(picks) {
                     let sequence = &mut sequences[index];
-                    let uniform = Random::new(sampling.seed).uniform(sequence.logprobs.len() as u64);
-                    let (id, logprob) = sampler.choose(logits, sampling, uniform)?;
                     let shown = sequence.text.len();
                     if self.text.end_tokens.contains(&id) && !sampling.ignore_eos {
                         sequence.finish = Some(Finish::Eos);

@@ -1,6 +1,9 @@
 //! From logits to a token.
 
 use anyhow::{Result, ensure};
+use mila_core::backend::Workspace;
+use mila_core::ops::{Draw, Op, Pick, SamplerSpec};
+use mila_core::{Mode, Tensor};
 use mila_nn::limits;
 
 /// How tokens are chosen, and when to stop.
@@ -43,78 +46,62 @@ impl Sampling {
     }
 }
 
-/// Chooses tokens without allocating.
+/// Chooses tokens on the logits' device, without allocating.
 pub(super) struct Sampler {
-    /// The ids that may be chosen are below this: a model's vocabulary can be padded beyond its tokenizer's.
-    real: usize,
-    /// A weight and its id.
-    candidates: Vec<(f32, u32)>,
-}
-
-fn likeliest_first(a: &(f32, u32), b: &(f32, u32)) -> std::cmp::Ordering {
-    b.0.total_cmp(&a.0).then(a.1.cmp(&b.1))
+    op: Op<SamplerSpec>,
+    draws: Vec<Draw>,
+    picks: Vec<Pick>,
 }
 
 impl Sampler {
-    pub fn new(real: usize) -> Self {
-        Self { real, candidates: Vec::with_capacity(real) }
+    /// For up to as many rows as `logits` has, of which only the first `real` ids may be chosen.
+    pub fn new(logits: &Tensor, real: usize) -> Result<Self> {
+        let (rows, vocab) = (logits.shape().rows(), logits.shape().width());
+        let mut op = Op::new(SamplerSpec { vocab, real: real.clamp(1, vocab) });
+        let mut workspace = Workspace::new(logits.device(), logits.dtype(), Mode::Evaluation, true);
+        op.build(logits.shape(), &mut workspace)?;
+        workspace.finish(false)?;
+        Ok(Self { op, draws: Vec::with_capacity(rows), picks: Vec::with_capacity(rows) })
     }
 
-    /// A token, for `uniform` in `[0, 1)`, and its log-probability under the raw logits.
-    pub fn choose(&mut self, logits: &[f32], sampling: &Sampling, uniform: f64) -> Result<(u32, f32)> {
-        let largest = logits.iter().copied().fold(f32::NEG_INFINITY, f32::max);
-        let log_sum = f64::from(largest)
-            + logits.iter().map(|logit| f64::from((logit - largest).exp())).sum::<f64>().ln();
+    /// A token for each row, given its point in `[0, 1)`.
+    pub fn choose(
+        &mut self,
+        logits: &Tensor,
+        &Sampling { temperature, top_k, top_p, .. }: &Sampling,
+        uniforms: impl Iterator<Item = f64>,
+    ) -> Result<&[Pick]> {
+        self.draws.clear();
+        self.draws.extend(uniforms.map(|uniform| Draw { temperature, top_k, top_p, uniform }));
+        self.picks.resize(self.draws.len(), Pick::default());
+        if !self.draws.is_empty() {
+            self.op.ready(logits)?.0.choose(logits, &self.draws, &mut self.picks)?;
+        }
         ensure!(
-            log_sum.is_finite(),
+            self.picks.iter().all(|pick| pick.logprob.is_finite()),
             "the model's logits are non-finite; its weights are damaged, or overflow their dtype"
         );
-        let real = &logits[..self.real];
-        let best = (1..real.len()).fold(0, |best, id| if real[id] > real[best] { id } else { best });
-        let id =
-            if sampling.temperature == 0.0 { best } else { self.draw(real, real[best], sampling, uniform) };
-        Ok((id as u32, (f64::from(logits[id]) - log_sum) as f32))
+        Ok(&self.picks)
     }
-
-    fn draw(&mut self, logits: &[f32], largest: f32, sampling: &Sampling, uniform: f64) -> usize {
-        let (candidates, total) =
-            (&mut self.candidates, |list: &[(f32, u32)]| list.iter().map(|c| f64::from(c.0)).sum::<f64>());
-        candidates.clear();
-        candidates.extend(logits.iter().copied().zip(0..));
-        if (1..candidates.len()).contains(&sampling.top_k) {
-            candidates.select_nth_unstable_by(sampling.top_k, likeliest_first);
-            candidates.truncate(sampling.top_k);
-            candidates.sort_unstable_by(likeliest_first);
-        }
-        for (weight, _) in candidates.iter_mut() {
-            *weight = ((f64::from(*weight - largest) / sampling.temperature) as f32).exp();
-        }
-        if sampling.top_p < 1.0 {
-            // All the tokens below this together weigh less than what is cut, so they need no sorting.
-            let all = total(candidates);
-            let floor = ((1.0 - sampling.top_p) * all / candidates.len() as f64).min(1.0);
-            candidates.retain(|candidate| f64::from(candidate.0) >= floor);
-            candidates.sort_unstable_by(likeliest_first);
-            candidates.truncate(reaching(candidates, |sum| sum >= sampling.top_p * all) + 1);
-        }
-        let point = uniform * total(candidates);
-        candidates[reaching(candidates, |sum| sum > point)].1 as usize
-    }
-}
-
-/// The index at which the running sum of weights first is `enough`, or else the last.
-fn reaching(candidates: &[(f32, u32)], enough: impl Fn(f64) -> bool) -> usize {
-    let mut sum = 0.0;
-    let found = candidates.iter().position(|candidate| {
-        sum += f64::from(candidate.0);
-        enough(sum)
-    });
-    found.unwrap_or(candidates.len() - 1)
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::{CpuOptions, Isa};
+
+    fn choose(
+        isa: Isa,
+        logits: &[f32],
+        real: usize,
+        sampling: &Sampling,
+        points: usize,
+    ) -> Result<Vec<Pick>> {
+        let device = CpuOptions::default().isa(isa).threads(1).open()?;
+        let logits = Tensor::from_slice(&logits.repeat(points), [points, logits.len()], &device)?;
+        let uniforms = (0..points).map(|point| point as f64 / points as f64);
+        Ok(Sampler::new(&logits, real)?.choose(&logits, sampling, uniforms)?.to_vec())
+    }
 
     #[test]
     fn each_setting_gives_its_distribution() {
@@ -134,9 +121,7 @@ mod tests {
         for (temperature, top_k, top_p, weights) in table {
             let (sampling, mut counts) =
                 (Sampling { temperature, top_k, top_p, ..Sampling::default() }, [0.0; 5]);
-            for point in 0..1000 {
-                let (id, logprob) =
-                    Sampler::new(5).choose(&logits, &sampling, f64::from(point) / 1000.0).unwrap();
+            for Pick { id, logprob } in choose(Isa::available()[0], &logits, 5, &sampling, 1000).unwrap() {
                 assert!((logprob - (logits[id as usize] - 10f32.ln())).abs() < 1e-5);
                 counts[id as usize] += 1.0;
             }
@@ -152,7 +137,12 @@ mod tests {
     #[test]
     fn non_finite_logits_are_an_error() {
         for bad in [f32::NAN, f32::INFINITY] {
-            assert!(Sampler::new(2).choose(&[0.0, bad], &Sampling::default(), 0.5).is_err());
+            for (isa, real) in Isa::available().into_iter().flat_map(|isa| [(isa, 1), (isa, 3)]) {
+                assert!(
+                    choose(isa, &[0.0, bad, 1.0], real, &Sampling::default(), 1).is_err(),
+                    "{bad} on {isa}"
+                );
+            }
         }
     }
 }

@@ -1,6 +1,6 @@
 //! One decoding step over a ragged batch.
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use mila_core::{DType, KvCache, Tensor};
 use mila_nn::{Build, Model, ModuleExt};
 
@@ -17,10 +17,10 @@ pub(super) struct Stepper {
     host_ids: Vec<i32>,
     /// The last row of each sequence that is now fed in full.
     host_rows: Vec<i32>,
-    host_logits: Vec<f32>,
     ids: Tensor,
     rows: Tensor,
-    logits: Tensor,
+    /// A row for each of [`finished`](Self::finished).
+    pub logits: Tensor,
     capacity: usize,
 }
 
@@ -30,21 +30,15 @@ impl Stepper {
         let capacity =
             sequences.iter().map(|sequence| sequence.prompt).sum::<usize>().min(PREFILL_CHUNK).max(count);
         let plan = model.build(Build::evaluation([capacity, 1]))?;
-        ensure!(
-            plan.dtype == DType::F32,
-            "generation computes in f32, not {}; convert the model with `to`",
-            plan.dtype
-        );
         model.initialize()?;
         Ok(Self {
             cache: plan.new_cache()?,
             additions: Vec::with_capacity(count),
             host_ids: Vec::with_capacity(capacity),
             host_rows: Vec::with_capacity(count),
-            host_logits: vec![0.0; count * vocab],
             ids: Tensor::zeros([capacity], DType::I32, &plan.device)?,
             rows: Tensor::zeros([count], DType::I32, &plan.device)?,
-            logits: Tensor::zeros([count, vocab], DType::F32, &plan.device)?,
+            logits: Tensor::zeros([count, vocab], plan.dtype, &plan.device)?,
             capacity,
         })
     }
@@ -83,16 +77,11 @@ impl Stepper {
             &mut self.logits,
             self.cache.advance(&self.additions)?,
         )?;
-        self.logits.read(&mut self.host_logits[..self.host_rows.len() * model.config().vocab])?;
         Ok(true)
     }
 
     /// The sequences that the last step gave logits for. Only the last one fed can have been cut short.
-    pub fn results(&self, vocab: usize) -> impl Iterator<Item = (usize, &[f32])> {
-        self.additions
-            .iter()
-            .map(|addition| addition.0)
-            .zip(self.host_logits.chunks_exact(vocab))
-            .take(self.host_rows.len())
+    pub fn finished(&self) -> impl Iterator<Item = usize> {
+        self.additions.iter().map(|addition| addition.0).take(self.host_rows.len())
     }
 }

@@ -22,6 +22,7 @@ pub(super) fn prepare(
     observe: &mut dyn FnMut(Event<'_>),
 ) -> Result<Trainer> {
     config.train.check()?;
+    config.train.build(device)?;
     let existing = RunFolder::existing(options)?;
     let latest = existing
         .as_ref()
@@ -74,7 +75,7 @@ pub(super) fn prepare(
     [&corpus.train, &corpus.validation]
         .into_iter()
         .try_for_each(|tokens| expect_within(tokens, config.model.vocab))?;
-    expect_to_fit(&Footprint::of(&model.model, &config.train)?)?;
+    expect_to_fit(&Footprint::of(&model.model, &config.train)?, device)?;
     model.model.init_weights(&InitSpec::new(config.train.seed))?;
     model.model.prefetch_weights()?;
     model.run = Some(config.clone());
@@ -105,8 +106,8 @@ fn vocabulary(config: &Config, corpus: &Corpus) -> Result<usize> {
 /// Refuses to resume with a config that would have trained the steps so far differently.
 fn expect_same_run(before: &Config, now: &Config) -> Result<()> {
     fn difference(path: &str, before: &Value, now: &Value) -> Option<String> {
-        const FREE: [&str; 5] =
-            ["steps", "eval_every", "eval_tokens", "checkpoint_every", "keep_checkpoints"];
+        const FREE: [&str; 6] =
+            ["steps", "eval_every", "eval_tokens", "checkpoint_every", "keep_checkpoints", "precision"];
         match (before, now) {
             _ if path.strip_prefix("train.").is_some_and(|key| FREE.contains(&key)) => None,
             (Value::Object(old), Value::Object(new)) => old
@@ -130,20 +131,12 @@ fn expect_same_run(before: &Config, now: &Config) -> Result<()> {
     }
 }
 
-/// The system would grant the memory and kill the process later, so the estimate is checked first.
-fn expect_to_fit(footprint: &Footprint) -> Result<()> {
-    let info = std::fs::read_to_string("/proc/meminfo").unwrap_or_default();
-    let kilobytes = |key: &str| {
-        info.lines().find_map(|line| line.strip_prefix(key)?.split_whitespace().next()?.parse::<usize>().ok())
-    };
-    let Some(free) =
-        kilobytes("MemAvailable:").map(|free| 1024 * (free + kilobytes("SwapFree:").unwrap_or(0)))
-    else {
-        return Ok(());
-    };
+/// The host would grant the memory and kill the process later, so the estimate is checked first.
+fn expect_to_fit(footprint: &Footprint, device: &Device) -> Result<()> {
+    let Some(free) = device.backend().free_memory() else { return Ok(()) };
     ensure!(
         footprint.train_bytes <= free,
-        "training needs about {} of memory ({} of it for activations), and {} is free; lower `train.batch` and raise \
+        "training needs about {} of memory ({} of it for activations), and {} is free on {device}; lower `train.batch` and raise \
          `train.accumulate`, shorten `train.sequence`, or shrink the model",
         show_bytes(footprint.train_bytes),
         show_bytes(footprint.workspace_bytes),

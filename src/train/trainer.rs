@@ -119,10 +119,10 @@ impl Trainer {
 
     /// One update. In the steady state it allocates nothing.
     fn step(&mut self) -> Result<()> {
-        let (train, model, step) = (&self.config.train, &mut self.model.model, self.progress.step + 1);
         if !std::mem::replace(&mut self.built, true) {
-            model.build([train.batch, train.sequence])?;
+            self.model.model.build(self.config.train.build(&self.model.device()?)?)?;
         }
+        let (train, model, step) = (&self.config.train, &mut self.model.model, self.progress.step + 1);
         let mut sequence = self.progress.step * train.sequences();
         model.seek(train.seed, sequence);
         for batch in &mut self.batches {

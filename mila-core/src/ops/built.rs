@@ -27,6 +27,7 @@ pub enum OperationKind {
     RmsNorm,
     Rope,
     Router,
+    Sampler,
     Softmax,
 }
 

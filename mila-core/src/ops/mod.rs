@@ -12,6 +12,7 @@ mod moe;
 mod norm;
 mod optimizer;
 mod pointwise;
+mod sampler;
 mod softmax;
 
 pub use attention::{AttentionOp, AttentionSpec, RopeOp, RopeSpec};
@@ -23,6 +24,7 @@ pub use moe::{AuxLoss, ExpertGrads, ExpertsOp, ExpertsSpec, RouterOp, RouterSpec
 pub use norm::{Affine, NormOp, NormSpec};
 pub use optimizer::{OptimizerOp, OptimizerSpec, Rule, Step, Trainable, Trainables};
 pub use pointwise::{ActivationOp, ActivationSpec, DropoutOp, DropoutSpec, Function};
+pub use sampler::{Draw, Pick, SamplerOp, SamplerSpec};
 pub use softmax::{SoftmaxOp, SoftmaxSpec};
 
 use anyhow::{Result, ensure};
@@ -72,6 +74,7 @@ pub trait Factories {
     ) -> Made<dyn OptimizerOp>;
     fn rope(&self, spec: &RopeSpec, input: Shape, workspace: &mut Workspace) -> Made<dyn RopeOp>;
     fn router(&self, spec: &RouterSpec, input: Shape, workspace: &mut Workspace) -> Made<dyn RouterOp>;
+    fn sampler(&self, spec: &SamplerSpec, input: Shape, workspace: &mut Workspace) -> Made<dyn SamplerOp>;
     fn softmax(&self, spec: &SoftmaxSpec, input: Shape, workspace: &mut Workspace) -> Made<dyn SoftmaxOp>;
 }
 

@@ -12,6 +12,7 @@ mod norm;
 mod optimizer;
 mod rope;
 mod router;
+mod sampler;
 mod softmax;
 
 pub use activation::Activation;
@@ -29,6 +30,7 @@ pub use norm::Norm;
 pub use optimizer::Optimizer;
 pub use rope::Rope;
 pub use router::Router;
+pub use sampler::Sampler;
 pub use softmax::Softmax;
 
 use crate::engine::{Engine, Runs};

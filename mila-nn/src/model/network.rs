@@ -63,17 +63,20 @@ impl Model {
         logits: &mut Tensor,
         position: impl Into<Position<'a>>,
     ) -> Result<()> {
-        let features = self.features(ids, Some(&mut position.into()))?;
-        let (count, mut rows) = (rows.shape().elements(), rows.clone());
-        if count == 0 {
-            return logits.fit([1, 0, self.config.vocab]);
-        }
-        rows.fit([1, count])?;
-        let mut selected = self.slots.spare.fresh([1, count, self.config.width])?;
-        let op = self.select.forward(&rows, &mut selected)?;
-        op.forward(&rows, &Weights::Dense(features), None, &mut selected)
-            .context("a selected row is not in the input")?;
-        self.head.forward(&selected, logits)
+        let mut position = position.into();
+        ids.device().backend().as_one_pass(&mut || {
+            let features = self.features(ids, Some(&mut position))?;
+            let (count, mut rows) = (rows.shape().elements(), rows.clone());
+            if count == 0 {
+                return logits.fit([1, 0, self.config.vocab]);
+            }
+            rows.fit([1, count])?;
+            let mut selected = self.slots.spare.fresh([1, count, self.config.width])?;
+            let op = self.select.forward(&rows, &mut selected)?;
+            op.forward(&rows, &Weights::Dense(features), None, &mut selected)
+                .context("a selected row is not in the input")?;
+            self.head.forward(&selected, logits)
+        })
     }
 
     /// Everything before the head.
@@ -93,8 +96,10 @@ impl Model {
         }
         embedded.scale(self.config.embedding_scale)?;
         let (mut hidden, mut features) = (self.slots.hidden.fresh(shape)?, self.slots.features.fresh(shape)?);
-        self.blocks.run(&embedded, None, &mut hidden, position.as_deref_mut())?;
-        self.norm.run(&hidden, None, &mut features, position)?;
+        ids.device().backend().as_one_pass(&mut || {
+            self.blocks.run(&embedded, None, &mut hidden, position.as_deref_mut())?;
+            self.norm.run(&hidden, None, &mut features, position.as_deref_mut())
+        })?;
         // The head has no bias, so scaling its input scales the logits, at a fraction of the cost.
         features.scale(self.config.head.scale)?;
         Ok(features)
@@ -199,10 +204,12 @@ impl Layer for Model {
         ids: &Tensor,
         residual: Option<&Tensor>,
         logits: &mut Tensor,
-        position: Option<&mut Position<'_>>,
+        mut position: Option<&mut Position<'_>>,
     ) -> Result<()> {
-        let features = self.features(ids, position)?;
-        self.head.run(&features, residual, logits, None)
+        ids.device().backend().as_one_pass(&mut || {
+            let features = self.features(ids, position.as_deref_mut())?;
+            self.head.run(&features, residual, logits, None)
+        })
     }
 
     fn backward(&mut self, ids: &Tensor, logits_grad: &Tensor, _: Gradient<'_>) -> Result<()> {

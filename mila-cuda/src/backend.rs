@@ -1,0 +1,180 @@
+//! A card as a device.
+
+use std::ffi::c_void;
+use std::sync::{Arc, OnceLock};
+
+use anyhow::{Context, Result, ensure};
+use mila_core::backend::{Allocation, Backend, Workspace};
+use mila_core::ops::*;
+use mila_core::{DType, Device, Packed, Shape, Tensor};
+
+use crate::card::Card;
+use crate::compile::{AMPERE, DTYPES};
+use crate::gpu::Gpu;
+use crate::memory::Memory;
+use crate::ops::{self, Elementwise};
+use crate::self_check::{self, Fast, Trusted};
+
+/// How to open a CUDA card.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct CudaOptions {
+    card: usize,
+    stream: Option<*mut c_void>,
+}
+
+impl CudaOptions {
+    /// Uses this card rather than the first.
+    pub fn card(self, card: usize) -> Self {
+        Self { card, ..self }
+    }
+
+    /// Puts all work on the caller's `CUstream` rather than on a stream of the device's own.
+    ///
+    /// # Safety
+    ///
+    /// The stream must belong to the card's primary context, and outlive the device and its tensors.
+    pub unsafe fn stream(self, stream: *mut c_void) -> Self {
+        Self { stream: Some(stream), ..self }
+    }
+
+    /// Loads NVIDIA's libraries and opens the card, or says what is missing.
+    pub fn open(self) -> Result<Device> {
+        Ok(Cuda::device(&Arc::new(Card::open(self.card, self.stream)?), None))
+    }
+}
+
+pub struct Cuda {
+    card: Arc<Card>,
+    flavour: String,
+    /// Set only for the self-check, which compares one choice of kernels with another.
+    forced: Option<Trusted>,
+    /// For each of `DTYPES`, made at its first use.
+    prepared: [OnceLock<(Trusted, Elementwise)>; 3],
+}
+
+impl Cuda {
+    pub fn device(card: &Arc<Card>, forced: Option<Trusted>) -> Device {
+        let flavour = format!("sm_{}", card.facts.architecture);
+        Device::from_backend(Self { card: card.clone(), flavour, forced, prepared: Default::default() })
+    }
+
+    fn gpu(&self, device: &Device, dtype: DType, runs: bool) -> Result<(Gpu, Elementwise)> {
+        let index = DTYPES.iter().position(|&known| known == dtype);
+        let index =
+            index.with_context(|| format!("CUDA computes in f32, bf16 or f16; for {dtype} use the CPU"))?;
+        ensure!(
+            self.arithmetic(dtype) == dtype,
+            "{dtype} needs a card from sm_80, and this is {}; use f32",
+            self.flavour
+        );
+        let gpu = |trusted| Gpu { card: self.card.clone(), device: device.clone(), dtype, trusted, runs };
+        if !runs {
+            return Ok((gpu(Trusted::ALL), Elementwise::new(&gpu(Trusted::ALL))?));
+        }
+        // The turn keeps a second thread from checking the card at the same time.
+        let _turn = self.card.turn()?;
+        let (trusted, elementwise) = match self.prepared[index].get() {
+            Some(&prepared) => prepared,
+            None => {
+                let trusted = self.forced.map_or_else(|| self_check::trusted(&self.card, dtype), Ok)?;
+                let elementwise = Elementwise::new(&gpu(trusted))?;
+                *self.prepared[index].get_or_init(|| (trusted, elementwise))
+            }
+        };
+        Ok((gpu(trusted), elementwise))
+    }
+}
+
+macro_rules! factories {
+    ($($factory:ident($spec:ty) -> $op:ident: $made:ident;)*) => {$(
+        fn $factory(&self, spec: &$spec, input: Shape, workspace: &mut Workspace) -> Made<dyn $op> {
+            let (gpu, _) = self.gpu(workspace.device(), workspace.dtype(), workspace.has_storage())?;
+            Ok(Box::new(ops::$made::new(gpu, spec, input, workspace)?))
+        }
+    )*};
+}
+
+impl Factories for Cuda {
+    fn flavour(&self) -> &str {
+        &self.flavour
+    }
+
+    factories! {
+        activation(ActivationSpec) -> ActivationOp: Activation;
+        attention(AttentionSpec) -> AttentionOp: Attention;
+        dropout(DropoutSpec) -> DropoutOp: Dropout;
+        embedding(EmbeddingSpec) -> EmbeddingOp: Embedding;
+        experts(ExpertsSpec) -> ExpertsOp: Experts;
+        head(HeadSpec) -> HeadOp: Head;
+        linear(LinearSpec) -> LinearOp: Linear;
+        loss(LossSpec) -> LossOp: Loss;
+        norm(NormSpec) -> NormOp: Norm;
+        optimizer(OptimizerSpec) -> OptimizerOp: Optimizer;
+        rope(RopeSpec) -> RopeOp: Rope;
+        router(RouterSpec) -> RouterOp: Router;
+        sampler(SamplerSpec) -> SamplerOp: Sampler;
+        softmax(SoftmaxSpec) -> SoftmaxOp: Softmax;
+    }
+}
+
+// SAFETY: `is_host` is false.
+unsafe impl Backend for Cuda {
+    fn name(&self) -> &str {
+        &self.card.name
+    }
+
+    fn is_host(&self) -> bool {
+        false
+    }
+
+    fn arithmetic(&self, weights: DType) -> DType {
+        let narrow = matches!(weights, DType::BF16 | DType::F16);
+        if narrow && self.card.facts.architecture < AMPERE { DType::F32 } else { weights }
+    }
+
+    fn allocate(&self, bytes: usize) -> Result<Arc<dyn Allocation>> {
+        Ok(Arc::new(Memory::new(&self.card, bytes)?))
+    }
+
+    fn upload(&self, bytes: &[u8], target: &mut Tensor) -> Result<()> {
+        self.card.turn()?.upload(bytes, target.address_mut()?)
+    }
+
+    fn download(&self, source: &Tensor, bytes: &mut [u8]) -> Result<()> {
+        self.card.turn()?.download(source.address(), bytes)
+    }
+
+    fn copy(&self, source: &Tensor, target: &mut Tensor) -> Result<()> {
+        self.card.turn()?.copy(source.address(), target.address_mut()?, source.bytes())
+    }
+
+    fn fill(&self, target: &mut Tensor, byte: u8) -> Result<()> {
+        self.card.turn()?.fill(target.address_mut()?, byte, target.bytes())
+    }
+
+    fn blend(&self, target: &mut Tensor, keep: f64, source: Option<(&Tensor, f64)>) -> Result<()> {
+        let ((gpu, elementwise), count) =
+            (self.gpu(target.device(), target.dtype(), true)?, target.shape().elements());
+        let (source, scale) =
+            (gpu.stored(source.map(|source| source.0), count)?, source.map_or(0.0, |source| source.1));
+        elementwise.blend(&gpu.turn()?, gpu.write(target, count)?, keep, source, scale, count)
+    }
+
+    fn pack(&self, _: &Tensor) -> Result<Option<Arc<dyn Packed>>> {
+        Ok(None)
+    }
+
+    fn synchronize(&self) -> Result<()> {
+        self.card.turn()?.wait()
+    }
+
+    fn free_memory(&self) -> Option<usize> {
+        self.card.turn().and_then(|turn| turn.free_memory()).ok()
+    }
+
+    fn as_one_pass(&self, pass: &mut dyn FnMut() -> Result<()>) -> Result<()> {
+        let graphs =
+            self.prepared.iter().filter_map(OnceLock::get).all(|(trusted, _)| trusted.has(Fast::Graphs));
+        self.card.turn()?.as_one_pass(graphs, pass)
+    }
+}

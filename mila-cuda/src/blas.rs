@@ -1,0 +1,129 @@
+//! Row-major products on cuBLAS.
+
+use std::fmt;
+use std::ops::Range;
+
+use anyhow::{Context, Result, ensure};
+use cudarc::cublas::sys::{
+    cublasComputeType_t, cublasGemmAlgo_t, cublasHandle_t, cublasOperation_t, cudaDataType,
+};
+use mila_core::DType;
+
+use crate::kernel::{In, Out};
+use crate::libraries::call;
+
+/// A block of a row-major matrix on the card.
+#[derive(Clone, Copy, PartialEq)]
+pub struct Matrix {
+    address: u64,
+    dtype: DType,
+    /// As it is stored, whether or not it is `transposed`.
+    rows: usize,
+    cols: usize,
+    stride: usize,
+    transposed: bool,
+}
+
+impl Matrix {
+    pub fn new(start: impl Into<In>, dtype: DType, rows: usize, cols: usize) -> Self {
+        Self { address: start.into().0, dtype, rows, cols, stride: cols, transposed: false }
+    }
+
+    /// Some of the stored rows.
+    pub fn band(self, rows: Range<usize>) -> Self {
+        let address = self.address + (rows.start * self.stride * self.dtype.bytes()) as u64;
+        Self { address, rows: rows.len(), ..self }
+    }
+
+    /// Some of the stored columns.
+    pub fn columns(self, cols: Range<usize>) -> Self {
+        Self { address: self.address + (cols.start * self.dtype.bytes()) as u64, cols: cols.len(), ..self }
+    }
+
+    pub fn transposed(self) -> Self {
+        Self { transposed: !self.transposed, ..self }
+    }
+
+    pub fn start(self) -> Out {
+        Out(self.address)
+    }
+
+    fn shape(self) -> [usize; 2] {
+        if self.transposed { [self.cols, self.rows] } else { [self.rows, self.cols] }
+    }
+
+    fn kind(self) -> cudaDataType {
+        match self.dtype {
+            DType::BF16 => cudaDataType::CUDA_R_16BF,
+            DType::F16 => cudaDataType::CUDA_R_16F,
+            _ => cudaDataType::CUDA_R_32F,
+        }
+    }
+
+    fn operation(self) -> cublasOperation_t {
+        if self.transposed { cublasOperation_t::CUBLAS_OP_T } else { cublasOperation_t::CUBLAS_OP_N }
+    }
+}
+
+/// `c = a * b`, or with `add`, `c += a * b`, summed in f32. `c` has the operands' type, or f32.
+#[derive(Clone, Copy, PartialEq)]
+pub struct Product {
+    a: Matrix,
+    b: Matrix,
+    c: Matrix,
+    add: bool,
+}
+
+impl Product {
+    /// `None` if it would change nothing.
+    pub fn new(a: Matrix, b: Matrix, c: Matrix, add: bool) -> Result<Option<Self>> {
+        let (product, [rows, depth], [_, cols]) = (Self { a, b, c, add }, a.shape(), b.shape());
+        let fits = b.shape()[0] == depth && c.shape() == [rows, cols] && !c.transposed && a.dtype == b.dtype;
+        ensure!(fits && (add || depth > 0), "the operands of {product} do not fit together");
+        let largest = [rows, depth, cols, a.stride, b.stride, c.stride].into_iter().max();
+        ensure!(largest <= Some(i32::MAX as usize), "{product} is too large for cuBLAS; reduce the batch");
+        Ok((rows > 0 && depth > 0 && cols > 0).then_some(product))
+    }
+
+    /// # Safety
+    ///
+    /// The three matrices must stay allocated until the handle's stream has run this.
+    pub unsafe fn launch(&self, handle: cublasHandle_t) -> Result<()> {
+        let (Self { a, b, c, add }, depth) = (*self, self.a.shape()[1]);
+        let (alpha, beta) = (1f32, f32::from(u8::from(add)));
+        // cuBLAS is column-major, so it sees every matrix transposed, and is asked for c^T = b^T * a^T.
+        // SAFETY: `new` has checked the shapes, and the two scalars are read before the call returns.
+        let launched = unsafe {
+            call!(cublas::cublasGemmEx(
+                handle,
+                b.operation(),
+                a.operation(),
+                c.cols as i32,
+                c.rows as i32,
+                depth as i32,
+                (&raw const alpha).cast(),
+                b.address as *const _,
+                b.kind(),
+                b.stride as i32,
+                a.address as *const _,
+                a.kind(),
+                a.stride as i32,
+                (&raw const beta).cast(),
+                c.address as *mut _,
+                c.kind(),
+                c.stride as i32,
+                cublasComputeType_t::CUBLAS_COMPUTE_32F,
+                cublasGemmAlgo_t::CUBLAS_GEMM_DEFAULT,
+            ))
+        };
+        launched.with_context(|| self.to_string())
+    }
+}
+
+impl fmt::Display for Product {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let [a, b] = [self.a, self.b].map(|matrix| if matrix.transposed { "T" } else { "N" });
+        let [rows, depth] = self.a.shape();
+        write!(f, "product {a}{b} {rows} x {depth} x {} in {}", self.b.shape()[1], self.a.dtype)
+    }
+}

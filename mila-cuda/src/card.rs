@@ -1,0 +1,191 @@
+//! An open card: its context, its stream, and all that lives as long as they do.
+
+use std::cell::RefCell;
+use std::collections::HashMap;
+use std::ffi::{CStr, c_void};
+use std::ops::Deref;
+use std::ptr::null_mut;
+
+use anyhow::{Result, ensure};
+use cudarc::cublas::sys::{cublasHandle_t, cublasMath_t};
+use cudarc::driver::sys::{self, CUdevice_attribute as Attribute};
+use parking_lot::{ReentrantMutex, ReentrantMutexGuard};
+
+use crate::compile::Unit;
+use crate::libraries::{Libraries, call, count_cards};
+use crate::memory::Buffers;
+use crate::profile::Profile;
+use crate::queue::Queue;
+use crate::store::Entry;
+
+/// What a card is, known without opening it.
+#[derive(Clone, Debug)]
+pub struct Facts {
+    pub device: sys::CUdevice,
+    pub name: String,
+    pub uuid: String,
+    /// 90 for sm_90.
+    pub architecture: u32,
+    pub multiprocessors: usize,
+    pub memory_bytes: usize,
+}
+
+impl Facts {
+    pub fn of(index: usize) -> Result<Self> {
+        let cards = count_cards()?;
+        ensure!(index < cards, "the driver sees {cards} cards, numbered from 0");
+        let (mut device, mut name, mut uuid, mut memory_bytes) =
+            (0, [0u8; 256], sys::CUuuid { bytes: [0; 16] }, 0);
+        // SAFETY: the driver has started, and every pointer is to a local of the size that the call is told.
+        unsafe {
+            call!(driver::cuDeviceGet(&mut device, index as i32))?;
+            call!(driver::cuDeviceGetName(name.as_mut_ptr().cast(), 255, device))?;
+            call!(driver::cuDeviceGetUuid_v2(&mut uuid, device))?;
+            call!(driver::cuDeviceTotalMem_v2(&mut memory_bytes, device))?;
+            let ask = |attribute| {
+                let mut value = 0;
+                call!(driver::cuDeviceGetAttribute(&mut value, attribute, device)).map(|()| value as u32)
+            };
+            Ok(Self {
+                device,
+                name: CStr::from_bytes_until_nul(&name)?.to_string_lossy().into(),
+                uuid: format!("{:?}", uuid.bytes),
+                architecture: 10 * ask(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?
+                    + ask(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?,
+                multiprocessors: ask(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize,
+                memory_bytes,
+            })
+        }
+    }
+}
+
+/// All work goes to one stream, in the order in which threads take their [`Turn`].
+pub struct Card {
+    /// `cuda:N`
+    pub name: String,
+    pub facts: Facts,
+    pub libraries: Libraries,
+    context: sys::CUcontext,
+    state: ReentrantMutex<State>,
+}
+
+pub struct State {
+    pub stream: sys::CUstream,
+    owns_stream: bool,
+    pub blas: cublasHandle_t,
+    pub buffers: RefCell<Buffers>,
+    pub queue: RefCell<Queue>,
+    pub profile: Option<RefCell<Profile>>,
+    modules: RefCell<HashMap<Unit, sys::CUmodule>>,
+}
+
+// SAFETY: CUDA's handles belong to no thread, and are used only under the lock.
+unsafe impl Send for Card {}
+// SAFETY: as above.
+unsafe impl Sync for Card {}
+
+/// One thread's use of the card, with its context current. A thread may take a turn within its own.
+pub struct Turn<'a> {
+    pub card: &'a Card,
+    state: ReentrantMutexGuard<'a, State>,
+}
+
+impl Deref for Turn<'_> {
+    type Target = State;
+
+    fn deref(&self) -> &State {
+        &self.state
+    }
+}
+
+impl Card {
+    /// Opens a card, to work on `stream` or else on one of its own.
+    pub fn open(index: usize, stream: Option<*mut c_void>) -> Result<Self> {
+        let facts = Facts::of(index)?;
+        let (libraries, mut context) = (Libraries::find(facts.architecture)?, null_mut());
+        // SAFETY: the driver has started. The primary context is the one that other libraries use too.
+        unsafe { call!(driver::cuDevicePrimaryCtxRetain(&mut context, facts.device))? };
+        let state = State {
+            stream: stream.unwrap_or(null_mut()).cast(),
+            owns_stream: stream.is_none(),
+            blas: null_mut(),
+            buffers: RefCell::default(),
+            queue: RefCell::default(),
+            profile: Profile::if_asked_for(libraries.driver).map(RefCell::new),
+            modules: RefCell::default(),
+        };
+        // From here on, dropping it frees whatever has been made.
+        let mut card = Self { name: format!("cuda:{index}"), facts, libraries, context, state: state.into() };
+        let state = card.state.get_mut();
+        // SAFETY: the libraries are there, and each handle is made before it is used.
+        unsafe {
+            call!(driver::cuCtxSetCurrent(context))?;
+            if state.owns_stream {
+                call!(driver::cuStreamCreate(
+                    &mut state.stream,
+                    sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32
+                ))?;
+            }
+            call!(cublas::cublasCreate_v2(&mut state.blas))?;
+            call!(cublas::cublasSetStream_v2(state.blas, state.stream.cast()))?;
+            // Sums stay in f32 even where cuBLAS splits them. f32 products are not rounded to TF32 either.
+            call!(cublas::cublasSetMathMode(
+                state.blas,
+                cublasMath_t::CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION
+            ))?;
+        }
+        card.turn()?.make_buffers()?;
+        Ok(card)
+    }
+
+    pub fn turn(&self) -> Result<Turn<'_>> {
+        let state = self.state.lock();
+        // SAFETY: the context is retained until the card is dropped.
+        unsafe { call!(driver::cuCtxSetCurrent(self.context))? };
+        Ok(Turn { card: self, state })
+    }
+}
+
+impl Turn<'_> {
+    /// A unit's module: loaded already, or from the disk, or compiled now. It stays until the card is dropped.
+    pub fn module(&self, unit: Unit) -> Result<sys::CUmodule> {
+        if let Some(&module) = self.modules.borrow().get(&unit) {
+            return Ok(module);
+        }
+        let Card { facts, libraries, .. } = self.card;
+        let entry =
+            Entry::new(unit.file, &format!("{:?} {}", unit.options(facts.architecture), libraries.nvrtc));
+        let compile = || unit.compile(facts.architecture, &[]).inspect(|cubin| entry.write(cubin));
+        let (cubin, mut module) = (entry.read().map_or_else(compile, Ok)?, null_mut());
+        // SAFETY: the bytes are a whole cubin: NVRTC just made them, or their checksum holds.
+        unsafe { call!(driver::cuModuleLoadData(&mut module, cubin.as_ptr().cast()))? };
+        self.modules.borrow_mut().insert(unit, module);
+        Ok(module)
+    }
+}
+
+impl Drop for Card {
+    fn drop(&mut self) {
+        // Nothing can be done about a failure here, and a context that has faulted fails every call.
+        if let Ok(turn) = self.turn() {
+            let _ = turn.wait();
+            turn.queue.take();
+            turn.free_buffers();
+            turn.profile.iter().for_each(|profile| profile.borrow().print());
+            // SAFETY: the stream is idle, and no operation or tensor is left to use these.
+            unsafe {
+                for module in turn.modules.take().into_values() {
+                    sys::cuModuleUnload(module);
+                }
+                if !turn.blas.is_null() {
+                    cudarc::cublas::sys::cublasDestroy_v2(turn.blas);
+                }
+                if turn.owns_stream && !turn.stream.is_null() {
+                    sys::cuStreamDestroy_v2(turn.stream);
+                }
+            }
+        }
+        // SAFETY: this pairs with the retain in `open`.
+        unsafe { sys::cuDevicePrimaryCtxRelease_v2(self.facts.device) };
+    }
+}

@@ -1,0 +1,134 @@
+//! What every operation holds: the card, the type of its activations, and checked access to tensors.
+
+use std::sync::Arc;
+
+use anyhow::{Result, bail, ensure};
+use bytemuck::{Pod, Zeroable};
+use mila_core::{DType, Device, Gradient, Shape, Slot, Tensor};
+
+use crate::blas::{Matrix, Product};
+use crate::card::{Card, Turn};
+use crate::compile::Variant;
+use crate::kernel::{In, Out};
+use crate::queue::Command;
+use crate::self_check::{Fast, Trusted};
+
+#[derive(Clone)]
+pub struct Gpu {
+    pub card: Arc<Card>,
+    pub device: Device,
+    pub dtype: DType,
+    pub trusted: Trusted,
+    /// False in a plan that only estimates, which compiles nothing.
+    pub runs: bool,
+}
+
+/// A parameter in whichever float type it is stored in. The default is absent.
+#[derive(Clone, Copy, Default, PartialEq, Pod, Zeroable)]
+#[repr(C)]
+pub struct Stored {
+    address: In,
+    kind: usize,
+}
+
+impl Stored {
+    pub fn is_present(self) -> bool {
+        self.address != In::default()
+    }
+}
+
+impl Gpu {
+    pub fn turn(&self) -> Result<Turn<'_>> {
+        self.card.turn()
+    }
+
+    /// A turn in which to load kernels, if they will run.
+    pub fn loading(&self) -> Result<Option<Turn<'_>>> {
+        self.runs.then(|| self.turn()).transpose()
+    }
+
+    /// The 16-byte variant, if `family` is trusted and rows of these widths all start on such a boundary.
+    pub fn variant(&self, family: Fast, widths: &[usize]) -> Variant {
+        let aligned = widths.iter().all(|width| (width * self.dtype.bytes()).is_multiple_of(16));
+        if aligned && self.trusted.has(family) { Variant::Wide } else { Variant::Plain }
+    }
+
+    /// Kernels trust their sizes, so every tensor passes this first.
+    fn expect(&self, tensor: &Tensor, dtype: DType, elements: usize) -> Result<()> {
+        let fits = (tensor.dtype(), tensor.shape().elements()) == (dtype, elements);
+        ensure!(
+            fits && *tensor.device() == self.device,
+            "expected {elements} elements of {dtype} on this {}, got {tensor:?}",
+            self.device
+        );
+        Ok(())
+    }
+
+    pub fn read_as(&self, dtype: DType, tensor: &Tensor, elements: usize) -> Result<In> {
+        self.expect(tensor, dtype, elements).map(|()| In(tensor.address()))
+    }
+
+    pub fn write_as(&self, dtype: DType, tensor: &mut Tensor, elements: usize) -> Result<Out> {
+        self.expect(tensor, dtype, elements)?;
+        tensor.address_mut().map(Out)
+    }
+
+    /// Activations.
+    pub fn read(&self, tensor: &Tensor, elements: usize) -> Result<In> {
+        self.read_as(self.dtype, tensor, elements)
+    }
+
+    pub fn read_optional(&self, tensor: Option<&Tensor>, elements: usize) -> Result<In> {
+        tensor.map_or(Ok(In::default()), |tensor| self.read(tensor, elements))
+    }
+
+    pub fn write(&self, tensor: &mut Tensor, elements: usize) -> Result<Out> {
+        self.write_as(self.dtype, tensor, elements)
+    }
+
+    /// An input's gradient, and 1 if it is to be added to.
+    pub fn deliver(&self, gradient: Gradient<'_>, shape: Shape) -> Result<(Out, i32)> {
+        let (tensor, add) = gradient.open(shape)?;
+        Ok((self.write(tensor, shape.elements())?, add.into()))
+    }
+
+    /// A parameter's gradient, which is always f32.
+    pub fn grad(&self, tensor: &mut Tensor, rows: usize, cols: usize) -> Result<Matrix> {
+        Ok(Matrix::new(self.write_as(DType::F32, tensor, rows * cols)?, DType::F32, rows, cols))
+    }
+
+    pub fn stored<'a>(&self, tensor: impl Into<Option<&'a Tensor>>, elements: usize) -> Result<Stored> {
+        let Some(tensor) = tensor.into() else { return Ok(Stored::default()) };
+        let kind = match tensor.dtype() {
+            DType::F32 => 0,
+            DType::BF16 => 1,
+            DType::F16 => 2,
+            other => bail!("CUDA holds parameters as f32, bf16 or f16, not as {other}"),
+        };
+        Ok(Stored { address: self.read_as(tensor.dtype(), tensor, elements)?, kind })
+    }
+
+    /// Activations as an operand of a product.
+    pub fn matrix(&self, start: impl Into<In>, rows: usize, cols: usize) -> Matrix {
+        Matrix::new(start, self.dtype, rows, cols)
+    }
+}
+
+/// An operation's own slot, to be written.
+pub fn fresh(slot: &Slot, elements: usize) -> Result<Out> {
+    slot.fresh([elements])?.address_mut().map(Out)
+}
+
+/// An operation's own slot, as `forward` left it.
+pub fn kept(slot: &Slot, elements: usize) -> Result<In> {
+    let tensor = slot.kept()?;
+    ensure!(tensor.shape().elements() == elements, "`backward` must get the input of the last `forward`");
+    Ok(In(tensor.address()))
+}
+
+impl Turn<'_> {
+    /// `c = a * b`, or with `add`, `c += a * b`.
+    pub fn multiply(&self, a: Matrix, b: Matrix, c: Matrix, add: bool) -> Result<()> {
+        Product::new(a, b, c, add)?.map_or(Ok(()), |product| self.submit(Command::Product(product)))
+    }
+}

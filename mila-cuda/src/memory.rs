@@ -1,0 +1,175 @@
+//! A card's memory, and copies to and from the host.
+
+use std::ptr::null_mut;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, bail};
+use cudarc::driver::sys;
+use mila_core::backend::Allocation;
+
+use crate::card::{Card, Turn};
+use crate::libraries::call;
+use crate::queue::Command;
+
+const STAGING_BYTES: usize = 8 << 20;
+/// What NVIDIA recommends for Hopper. With its own, cuBLAS never allocates within a step or a graph.
+const BLAS_BYTES: usize = 32 << 20;
+
+/// The memory that a card keeps for itself.
+#[derive(Default)]
+pub struct Buffers {
+    /// Pinned, so that a copy from it never makes the host wait. It is free again after any wait.
+    staging: Option<*mut u8>,
+    staged: usize,
+    blas: u64,
+    /// Where weights of another type are converted to for one product, and its bytes.
+    conversion: (u64, usize),
+}
+
+/// Zeroed memory on a card.
+pub struct Memory {
+    card: Arc<Card>,
+    address: u64,
+}
+
+impl Memory {
+    pub fn new(card: &Arc<Card>, bytes: usize) -> Result<Self> {
+        let turn = card.turn()?;
+        let memory = Self { card: card.clone(), address: turn.allocate(bytes)? };
+        turn.fill(memory.address, 0, bytes).map(|()| memory)
+    }
+}
+
+// SAFETY: the driver aligns to 256 bytes, and the memory stays until the drop below.
+unsafe impl Allocation for Memory {
+    fn address(&self) -> *mut u8 {
+        self.address as *mut u8
+    }
+}
+
+impl Drop for Memory {
+    fn drop(&mut self) {
+        let _ = self.card.turn().map(|turn| turn.free(self.address));
+    }
+}
+
+impl Turn<'_> {
+    pub fn make_buffers(&self) -> Result<()> {
+        let (mut staging, blas) = (null_mut(), self.allocate(BLAS_BYTES)?);
+        self.buffers.borrow_mut().blas = blas;
+        // SAFETY: both are freed only after the stream's last work.
+        unsafe {
+            call!(cublas::cublasSetWorkspace_v2(self.blas, blas as *mut _, BLAS_BYTES))?;
+            call!(driver::cuMemAllocHost_v2(&mut staging, STAGING_BYTES))?;
+        }
+        self.buffers.borrow_mut().staging = Some(staging.cast());
+        Ok(())
+    }
+
+    pub fn free_buffers(&self) {
+        let Buffers { staging, blas, conversion, .. } = self.buffers.take();
+        self.free(blas);
+        self.free(conversion.0);
+        // SAFETY: `free` has waited for the stream, so no copy still reads it.
+        staging.map(|staging| unsafe { sys::cuMemFreeHost(staging.cast()) });
+    }
+
+    pub fn free_memory(&self) -> Result<usize> {
+        let (mut free, mut total) = (0, 0);
+        // SAFETY: both pointers are to locals.
+        unsafe { call!(driver::cuMemGetInfo_v2(&mut free, &mut total)).map(|()| free) }
+    }
+
+    /// No bytes give the address 0.
+    fn allocate(&self, bytes: usize) -> Result<u64> {
+        if bytes == 0 {
+            return Ok(0);
+        }
+        let mut address = 0;
+        // SAFETY: the pointer is to a local.
+        if let Err(error) = unsafe { call!(driver::cuMemAlloc_v2(&mut address, bytes)) } {
+            let (free, total) = (self.free_memory().map_err(|_| error)?, self.card.facts.memory_bytes);
+            let [needed, free, total] = [bytes, free, total].map(|bytes| bytes.div_ceil(1_000_000));
+            bail!(
+                "out of memory on {}: {needed} MB more is needed, and {free} of {total} MB is free; reduce the batch \
+                 (and raise `train.accumulate`), the sequence or the model, or use 16-bit weights or precision",
+                self.card.name
+            );
+        }
+        Ok(address)
+    }
+
+    fn free(&self, address: u64) {
+        if address != 0 {
+            // Work that is held back or under way may still use it.
+            let _ = self.wait();
+            // SAFETY: its owner is gone, and the stream is idle.
+            unsafe { sys::cuMemFree_v2(address) };
+        }
+    }
+
+    /// At least `bytes`, for use within this turn. It grows on first need, as weights are packed on first use.
+    pub fn conversion_buffer(&self, bytes: usize) -> Result<u64> {
+        if self.buffers.borrow().conversion.1 < bytes {
+            let (old, _) = std::mem::take(&mut self.buffers.borrow_mut().conversion);
+            self.free(old);
+            self.buffers.borrow_mut().conversion = (self.allocate(bytes)?, bytes);
+        }
+        Ok(self.buffers.borrow().conversion.0)
+    }
+
+    /// Waits until all work is done.
+    pub fn wait(&self) -> Result<()> {
+        self.flush()?;
+        // SAFETY: the stream lives as long as the card.
+        unsafe { call!(driver::cuStreamSynchronize(self.stream))? };
+        self.buffers.borrow_mut().staged = 0;
+        Ok(())
+    }
+
+    pub fn fill(&self, to: u64, byte: u8, bytes: usize) -> Result<()> {
+        if bytes == 0 { Ok(()) } else { self.submit(Command::Fill { to, byte, bytes }) }
+    }
+
+    pub fn copy(&self, from: u64, to: u64, bytes: usize) -> Result<()> {
+        if bytes == 0 { Ok(()) } else { self.submit(Command::Copy { from, to, bytes }) }
+    }
+
+    /// A part of the staging buffer that no copy under way uses. It waits only if there is none.
+    fn stage(&self, bytes: usize) -> Result<*mut u8> {
+        if self.buffers.borrow().staged + bytes > STAGING_BYTES {
+            self.wait()?;
+        }
+        let mut buffers = self.buffers.borrow_mut();
+        let part = buffers.staging.context("the card is not open")?.wrapping_add(buffers.staged);
+        buffers.staged += bytes.next_multiple_of(256);
+        Ok(part)
+    }
+
+    pub fn upload(&self, bytes: &[u8], to: u64) -> Result<()> {
+        self.flush()?;
+        for (piece, to) in bytes.chunks(STAGING_BYTES).zip((to..).step_by(STAGING_BYTES)) {
+            let staged = self.stage(piece.len())?;
+            // SAFETY: the staged part has that room, and is this copy's until the next wait.
+            unsafe {
+                staged.copy_from_nonoverlapping(piece.as_ptr(), piece.len());
+                call!(driver::cuMemcpyHtoDAsync_v2(to, staged.cast(), piece.len(), self.stream))?;
+            }
+        }
+        Ok(())
+    }
+
+    pub fn download(&self, from: u64, bytes: &mut [u8]) -> Result<()> {
+        self.flush()?;
+        for (piece, from) in bytes.chunks_mut(STAGING_BYTES).zip((from..).step_by(STAGING_BYTES)) {
+            let staged = self.stage(piece.len())?;
+            // SAFETY: as in `upload`; the part is read after the wait, within the same turn.
+            unsafe {
+                call!(driver::cuMemcpyDtoHAsync_v2(staged.cast(), from, piece.len(), self.stream))?;
+                self.wait()?;
+                staged.copy_to_nonoverlapping(piece.as_mut_ptr(), piece.len());
+            }
+        }
+        Ok(())
+    }
+}

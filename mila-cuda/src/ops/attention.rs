@@ -1,0 +1,200 @@
+//! Causal attention: flash kernels where they apply, and plain ones for everything else and for the cache.
+
+use anyhow::{Result, ensure};
+use bytemuck::{Pod, Zeroable};
+use mila_core::backend::{CacheView, PAGE, Workspace};
+use mila_core::ops::{AttentionOp, AttentionSpec};
+use mila_core::{DType, Shape, Slot, Tensor};
+
+use super::flash::Flash;
+use super::step_rows;
+use crate::gpu::{Gpu, fresh, kept};
+use crate::kernel::{Grid, In, Out, WARP, kernels};
+use crate::self_check::Fast;
+
+const _: () = assert!(PAGE == 64, "attention.cu has the same constant");
+/// The shared memory that a block gets without asking.
+const SHARED_BYTES: usize = 48 << 10;
+const MOST_SPLITS: usize = 32;
+
+kernels! {
+    struct Kernels in "attention.cu" {
+        attention_forward(In, Out, Out, AttentionShape);
+        attention_queries_backward(In, In, In, In, Out, Out, AttentionShape);
+        attention_keys_backward(In, In, In, In, Out, AttentionShape);
+        cache_append(In, Cache, AttentionShape);
+        attention_decode(In, Cache, Out, Out, i32, AttentionShape);
+        attention_join(In, Out, i32, usize, usize);
+    }
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct AttentionShape {
+    pub batch: u32,
+    pub sequence: u32,
+    pub heads: u32,
+    pub kv_heads: u32,
+    head_size: u32,
+    window: u32,
+    scale: f32,
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Cache {
+    pool: Out,
+    positions: In,
+    sequences: In,
+    table: In,
+    table_width: usize,
+}
+
+/// The tensors of a backward pass.
+#[derive(Clone, Copy)]
+pub struct Backward {
+    pub qkv: In,
+    pub output: In,
+    pub output_grad: In,
+    pub log_sums: In,
+    pub deltas: Out,
+    pub qkv_grad: Out,
+}
+
+pub struct Attention {
+    gpu: Gpu,
+    spec: AttentionSpec,
+    kernels: Kernels,
+    flash: Option<Flash>,
+    /// The warps that keep the card busy. A decoding step with fewer queries splits their keys.
+    busy: usize,
+    /// `[batch, heads, sequence]` each.
+    log_sums: Slot,
+    deltas: Slot,
+    /// `[queries * splits, head size + 2]`
+    partials: Slot,
+}
+
+fn warp_bytes(head_size: usize) -> usize {
+    (2 * head_size + WARP) * size_of::<f32>()
+}
+
+impl Attention {
+    pub fn new(gpu: Gpu, spec: &AttentionSpec, input: Shape, workspace: &mut Workspace) -> Result<Self> {
+        let (size, queries) = (spec.head_size, input.rows().saturating_mul(spec.heads));
+        ensure!(
+            warp_bytes(size) <= SHARED_BYTES,
+            "a head size of {size} is too large for CUDA; use more heads"
+        );
+        ensure!(
+            input.rows() < 1 << 30,
+            "{} tokens are too many for one batch; use accumulation",
+            input.rows()
+        );
+        let busy = if gpu.trusted.has(Fast::SplitDecode) { 32 * gpu.card.facts.multiprocessors } else { 0 };
+        Ok(Self {
+            kernels: Kernels::load(&gpu, gpu.variant(Fast::Attention, &[size]))?,
+            flash: Flash::if_possible(&gpu, size)?,
+            log_sums: workspace.saved(DType::F32, [queries]),
+            deltas: workspace.backward_scratch(DType::F32, [queries]),
+            partials: workspace
+                .scratch(DType::F32, [busy.min(queries.saturating_mul(MOST_SPLITS)), size + 2]),
+            spec: *spec,
+            busy,
+            gpu,
+        })
+    }
+
+    fn shape(&self, qkv: &Tensor) -> (AttentionShape, usize) {
+        let (AttentionSpec { heads, kv_heads, head_size, window, scale }, shape) = (self.spec, qkv.shape());
+        let [batch, sequence, heads, kv_heads, head_size, window] =
+            [shape[0], shape[1], heads, kv_heads, head_size, window.unwrap_or(1 << 30)]
+                .map(|size| size as u32);
+        (
+            AttentionShape { batch, sequence, heads, kv_heads, head_size, window, scale: scale as f32 },
+            shape.rows(),
+        )
+    }
+
+    fn grid(&self, warps: usize) -> Grid {
+        let each = warp_bytes(self.spec.head_size);
+        let together = (SHARED_BYTES / each).min(4);
+        Grid { shared_bytes: together * each, ..Grid::blocks(warps.div_ceil(together), together * WARP) }
+    }
+}
+
+impl AttentionOp for Attention {
+    fn forward(&mut self, qkv: &Tensor, output: &mut Tensor) -> Result<()> {
+        let (gpu, spec, (shape, rows)) = (&self.gpu, &self.spec, self.shape(qkv));
+        let (qkv, output) =
+            (gpu.read(qkv, rows * spec.qkv_width())?, gpu.write(output, rows * spec.query_width())?);
+        let arguments = (qkv, output, fresh(&self.log_sums, rows * spec.heads)?, shape);
+        match &self.flash {
+            Some(flash) => flash.forward(&gpu.turn()?, arguments),
+            None => {
+                self.kernels.attention_forward.launch(&gpu.turn()?, self.grid(rows * spec.heads), arguments)
+            }
+        }
+    }
+
+    fn backward(
+        &mut self,
+        qkv: &Tensor,
+        output: &Tensor,
+        output_grad: &Tensor,
+        qkv_grad: &mut Tensor,
+    ) -> Result<()> {
+        let (gpu, spec, (shape, rows), turn) = (&self.gpu, &self.spec, self.shape(qkv), self.gpu.turn()?);
+        let tensors = Backward {
+            qkv: gpu.read(qkv, rows * spec.qkv_width())?,
+            output: gpu.read(output, rows * spec.query_width())?,
+            output_grad: gpu.read(output_grad, rows * spec.query_width())?,
+            log_sums: kept(&self.log_sums, rows * spec.heads)?,
+            deltas: fresh(&self.deltas, rows * spec.heads)?,
+            qkv_grad: gpu.write(qkv_grad, rows * spec.qkv_width())?,
+        };
+        if let Some(flash) = &self.flash {
+            return flash.backward(&turn, tensors, shape);
+        }
+        let Backward { qkv, output, output_grad, log_sums, deltas, qkv_grad } = tensors;
+        let arguments = (qkv, output, output_grad, log_sums, deltas, qkv_grad, shape);
+        self.kernels.attention_queries_backward.launch(&turn, self.grid(rows * spec.heads), arguments)?;
+        let arguments = (qkv, output_grad, log_sums, deltas.into(), qkv_grad, shape);
+        self.kernels.attention_keys_backward.launch(&turn, self.grid(rows * spec.kv_heads), arguments)
+    }
+
+    fn decode(&mut self, qkv: &Tensor, cache: CacheView<'_>, output: &mut Tensor) -> Result<()> {
+        let (Self { gpu, spec, kernels, .. }, (shape, rows), turn) =
+            (&*self, self.shape(qkv), self.gpu.turn()?);
+        let (qkv, output) =
+            (gpu.read(qkv, rows * spec.qkv_width())?, gpu.write(output, rows * spec.query_width())?);
+        let (token, pages) = (2 * spec.key_width(), cache.pool.shape().rows());
+        let cache = Cache {
+            pool: gpu.write(cache.pool, pages * PAGE * token)?,
+            positions: step_rows(gpu, cache.positions, rows)?,
+            sequences: step_rows(gpu, cache.sequences, rows)?,
+            table: gpu.read_as(DType::I32, cache.table, cache.table.shape().elements())?,
+            table_width: cache.table.shape().width(),
+        };
+        kernels.cache_append.launch(
+            &turn,
+            Grid::threads(rows * token / kernels.lanes),
+            (qkv, cache, shape),
+        )?;
+
+        let queries = rows * spec.heads;
+        let splits = (self.busy / queries).min(cache.table_width * PAGE / WARP).clamp(1, MOST_SPLITS);
+        let partials = if splits > 1 {
+            fresh(&self.partials, queries * splits * (spec.head_size + 2))?
+        } else {
+            Out::default()
+        };
+        let arguments = (qkv, cache, output, partials, splits as i32, shape);
+        kernels.attention_decode.launch(&turn, self.grid(queries * splits), arguments)?;
+        if splits > 1 {
+            let arguments = (partials.into(), output, splits as i32, queries, spec.head_size);
+            kernels.attention_join.launch(&turn, Grid::threads(queries * spec.head_size), arguments)?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,85 @@
+//! Work on whole tensors: blending, converting weights, and dropout.
+
+use anyhow::Result;
+use mila_core::backend::Workspace;
+use mila_core::ops::{DropoutOp, DropoutSpec};
+use mila_core::{DType, Gradient, Mode, Random, Shape, Tensor};
+
+use crate::blas::Matrix;
+use crate::card::Turn;
+use crate::gpu::{Gpu, Stored};
+use crate::kernel::{Grid, In, Out, kernels};
+use crate::self_check::Fast;
+
+kernels! {
+    pub struct Elementwise in "elementwise.cu" {
+        blend(Out, f32, Stored, f32, usize);
+        dropout(In, Out, i32, u64, u64, u64, f32, usize);
+    }
+}
+
+impl Elementwise {
+    pub fn new(gpu: &Gpu) -> Result<Self> {
+        Self::load(gpu, gpu.variant(Fast::Elementwise, &[]))
+    }
+
+    /// For an operation with this many weights. Mixed precision will convert them, so it gets the room now.
+    pub fn for_weights(gpu: &Gpu, workspace: &Workspace, elements: usize) -> Result<Self> {
+        if let Some(turn) =
+            gpu.loading()?.filter(|_| workspace.mode() == Mode::Training && gpu.dtype != DType::F32)
+        {
+            turn.conversion_buffer(elements * gpu.dtype.bytes())?;
+        }
+        Self::new(gpu)
+    }
+
+    fn grid(&self, count: usize) -> Grid {
+        Grid::threads(count.div_ceil(self.lanes))
+    }
+
+    pub fn blend(
+        &self,
+        turn: &Turn<'_>,
+        target: Out,
+        keep: f64,
+        source: Stored,
+        scale: f64,
+        count: usize,
+    ) -> Result<()> {
+        self.blend.launch(turn, self.grid(count), (target, keep as f32, source, scale as f32, count))
+    }
+
+    /// Weights in the activations' type: themselves, or a copy that lasts until the next call.
+    pub fn operand(&self, gpu: &Gpu, weights: &Tensor, rows: usize, cols: usize) -> Result<Matrix> {
+        let (turn, count) = (gpu.turn()?, rows * cols);
+        if weights.dtype() == gpu.dtype {
+            return Ok(gpu.matrix(gpu.read(weights, count)?, rows, cols));
+        }
+        let (source, copy) =
+            (gpu.stored(weights, count)?, Out(turn.conversion_buffer(count * gpu.dtype.bytes())?));
+        self.blend(&turn, copy, 0.0, source, 1.0, count).map(|()| gpu.matrix(copy, rows, cols))
+    }
+}
+
+pub struct Dropout {
+    gpu: Gpu,
+    kernels: Elementwise,
+    rate: f64,
+}
+
+impl Dropout {
+    pub fn new(gpu: Gpu, spec: &DropoutSpec, _: Shape, _: &mut Workspace) -> Result<Self> {
+        Ok(Self { kernels: Elementwise::new(&gpu)?, gpu, rate: spec.rate })
+    }
+}
+
+impl DropoutOp for Dropout {
+    fn apply(&mut self, input: &Tensor, random: Random, first: u64, output: Gradient<'_>) -> Result<()> {
+        let (Self { gpu, kernels, rate }, count) = (&*self, input.shape().elements());
+        let ((output, add), input) = (gpu.deliver(output, input.shape())?, gpu.read(input, count)?);
+        // A uniform number is 53 bits over 2^53, so this drops exactly the elements that the CPU does.
+        let (threshold, kept) = ((rate * (1u64 << 53) as f64).ceil() as u64, (1.0 / (1.0 - rate)) as f32);
+        let arguments = (input, output, add, random.key(), first, threshold, kept, count);
+        kernels.dropout.launch(&gpu.turn()?, kernels.grid(count), arguments)
+    }
+}

@@ -1,0 +1,111 @@
+//! Token and position tables.
+
+use anyhow::{Result, bail, ensure};
+use mila_core::backend::Workspace;
+use mila_core::ops::{EmbeddingOp, EmbeddingSpec, Positions};
+use mila_core::{DType, Shape, Tensor, Weights};
+
+use super::RowPositions;
+use crate::gpu::{Gpu, Stored};
+use crate::kernel::{Grid, In, Out, WARP, kernels};
+use crate::self_check::Fast;
+
+kernels! {
+    struct Kernels in "embedding.cu" {
+        embedding_forward(In, Stored, Stored, RowPositions, Out, usize, [usize; 3]);
+        tokens_backward(In, In, Out, usize, usize, i32, [usize; 3]);
+        places_backward(In, Out, usize, usize, usize);
+    }
+}
+
+pub struct Embedding {
+    gpu: Gpu,
+    spec: EmbeddingSpec,
+    kernels: Kernels,
+}
+
+impl Embedding {
+    pub fn new(gpu: Gpu, spec: &EmbeddingSpec, _: Shape, _: &mut Workspace) -> Result<Self> {
+        Ok(Self {
+            kernels: Kernels::load(&gpu, gpu.variant(Fast::Embedding, &[spec.width]))?,
+            spec: spec.clone(),
+            gpu,
+        })
+    }
+
+    fn ids(&self, ids: &Tensor, vocab: usize) -> Result<In> {
+        if let Some(id) =
+            ids.bounds().into_iter().flatten().find(|&id| !usize::try_from(id).is_ok_and(|id| id < vocab))
+        {
+            bail!("token id {id} is out of range: the vocabulary has {vocab} ids, from 0");
+        }
+        self.gpu.read_as(DType::I32, ids, ids.shape().elements())
+    }
+
+    /// The positions, and the height of their table.
+    fn positions(&self, positions: Positions<'_>, ids: &Tensor) -> Result<(RowPositions, usize)> {
+        let ((positions, last), context) =
+            (RowPositions::new(&self.gpu, positions, ids)?, self.spec.context.unwrap_or(0));
+        ensure!(
+            last < context,
+            "position {last} is out of range: the context has {context} positions, from 0"
+        );
+        Ok((positions, context))
+    }
+}
+
+impl EmbeddingOp for Embedding {
+    fn forward(
+        &mut self,
+        ids: &Tensor,
+        tokens: &Weights,
+        places: Option<(&Weights, Positions<'_>)>,
+        output: &mut Tensor,
+    ) -> Result<()> {
+        let (gpu, tokens, width) = (&self.gpu, tokens.dense()?, self.spec.width);
+        let (rows, vocab) = (ids.shape().elements(), tokens.shape().rows());
+        let (positions, context) =
+            places.map(|places| self.positions(places.1, ids)).transpose()?.unwrap_or_default();
+        let places = gpu.stored(places.map(|places| places.0.dense()).transpose()?, context * width)?;
+        let (ids, tokens, output) =
+            (self.ids(ids, vocab)?, gpu.stored(tokens, vocab * width)?, gpu.write(output, rows * width)?);
+        let arguments = (ids, tokens, places, positions, output, rows, [vocab, context, width]);
+        self.kernels.embedding_forward.launch(
+            &gpu.turn()?,
+            Grid::threads(rows * width / self.kernels.lanes),
+            arguments,
+        )
+    }
+
+    fn backward(
+        &mut self,
+        ids: &Tensor,
+        output_grad: &Tensor,
+        tokens_grad: &mut Tensor,
+        places_grad: Option<&mut Tensor>,
+    ) -> Result<()> {
+        let (Self { gpu, spec, kernels }, turn) = (&*self, self.gpu.turn()?);
+        let (rows, vocab, width) = (ids.shape().elements(), tokens_grad.shape().rows(), spec.width);
+        let (checked, grad) = (self.ids(ids, vocab)?, gpu.read(output_grad, rows * width)?);
+        if let Some(table) = places_grad {
+            let (RowPositions { sequence, .. }, context) = self.positions(Positions::From(0), ids)?;
+            let arguments =
+                (grad, gpu.write_as(DType::F32, table, context * width)?, rows / sequence, sequence, width);
+            kernels.places_backward.launch(
+                &turn,
+                Grid::threads(sequence * width / kernels.lanes),
+                arguments,
+            )?;
+        }
+        // Every owner reads all the ids, so there are only as many as it takes to fill the card.
+        let owners = rows.div_ceil(16).min(vocab).min(1024).next_power_of_two();
+        let (table, padding) =
+            (gpu.write_as(DType::F32, tokens_grad, vocab * width)?, spec.padding.map_or(-1, |id| id as i32));
+        let grid = Grid::warps(owners * (width / kernels.lanes).div_ceil(WARP));
+        kernels.tokens_backward.launch(
+            &turn,
+            grid,
+            (checked, grad, table, rows, owners, padding, [vocab, 0, width]),
+        )
+    }
+}

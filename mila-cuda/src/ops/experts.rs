@@ -1,0 +1,237 @@
+//! Stacked experts: sort the tokens by expert on the card, run a product for each, and sum the results.
+//!
+//! cuBLAS needs the products' sizes on the host, so `forward` waits once, for the experts' counts. With few
+//! tokens each one instead meets its own experts in one kernel, which needs no wait and can be part of a graph.
+
+use std::ops::Range;
+
+use anyhow::{Result, ensure};
+use mila_core::backend::Workspace;
+use mila_core::ops::{ExpertGrads, ExpertsOp, ExpertsSpec, Routing};
+use mila_core::{DType, Shape, Slot, Tensor, Weights};
+
+use super::Elementwise;
+use super::epilogue::{Activate, FewRows, Finish, Finishers};
+use crate::blas::Matrix;
+use crate::gpu::{Gpu, fresh, kept};
+use crate::kernel::{Grid, In, Out, kernels};
+use crate::self_check::Fast;
+
+/// Past this, reading an expert once for each of its tokens costs more than the wait.
+const FEW_PICKS: usize = 256;
+
+kernels! {
+    struct Kernels in "experts.cu" {
+        sort_picks(In, Out, Out, usize);
+        spread(In, In, In, Out, [usize; 3]);
+        collect(In, In, In, In, Out, [usize; 3]);
+        gates_backward(In, In, In, Out, [usize; 3]);
+    }
+}
+
+pub struct Experts {
+    gpu: Gpu,
+    spec: ExpertsSpec,
+    kernels: Kernels,
+    elementwise: Elementwise,
+    finishers: Finishers,
+    few_rows: Option<FewRows>,
+    activate: Activate,
+    /// `[experts + 1]`: where each expert's sorted rows start, on the host and on the card.
+    host_starts: Vec<i32>,
+    starts: Slot,
+    /// `[picks]`: the sorted row of each of the tokens' choices.
+    places: Slot,
+    /// In sorted order: `[picks, width]`, `[picks, fan * hidden]`, `[picks, hidden]` and `[picks, width]`.
+    inputs: Slot,
+    before: Slot,
+    activated: Slot,
+    results: Slot,
+    /// `[picks, width]`: the gradient of `results`, and then that of `inputs`.
+    outer_grad: Slot,
+    before_grad: Slot,
+}
+
+impl Experts {
+    pub fn new(gpu: Gpu, spec: &ExpertsSpec, input: Shape, workspace: &mut Workspace) -> Result<Self> {
+        let ExpertsSpec { experts, top_k, width, hidden, activation } = *spec;
+        let (dtype, picks, inner) =
+            (gpu.dtype, input.rows().saturating_mul(top_k), activation.fan() * hidden);
+        ensure!(picks < 1 << 30, "{picks} expert choices are too many for one batch; use accumulation");
+        Ok(Self {
+            kernels: Kernels::load(&gpu, gpu.variant(Fast::Experts, &[width]))?,
+            elementwise: Elementwise::for_weights(&gpu, workspace, experts.saturating_mul(inner * width))?,
+            finishers: Finishers::new(&gpu, &[hidden])?,
+            few_rows: FewRows::if_useful(&gpu, workspace, &[width, hidden])?,
+            activate: Activate::new(activation)?,
+            host_starts: vec![0; experts + 1],
+            starts: workspace.scratch(DType::I32, [experts + 1]),
+            places: workspace.saved(DType::I32, [picks]),
+            inputs: workspace.saved(dtype, [picks, width]),
+            before: workspace.saved(dtype, [picks, inner]),
+            activated: workspace.saved(dtype, [picks, hidden]),
+            results: workspace.saved(dtype, [picks, width]),
+            outer_grad: workspace.backward_scratch(dtype, [picks, width]),
+            before_grad: workspace.backward_scratch(dtype, [picks, inner]),
+            spec: *spec,
+            gpu,
+        })
+    }
+
+    /// Gives each pick's place, and reads where the experts start.
+    fn sort(&mut self, choices: In, picks: usize) -> Result<In> {
+        let (turn, experts) = (self.gpu.turn()?, self.spec.experts);
+        let (starts, places) = (fresh(&self.starts, experts + 1)?, fresh(&self.places, picks)?);
+        self.kernels.sort_picks.launch(
+            &turn,
+            Grid::teams(experts, picks, 4),
+            (choices, starts, places, picks),
+        )?;
+        turn.download(starts.0, bytemuck::cast_slice_mut(&mut self.host_starts))?;
+        let whole = self.host_starts.is_sorted() && self.host_starts[experts] as usize == picks;
+        ensure!(whole && self.host_starts[0] == 0, "a chosen expert is out of range");
+        Ok(places.into())
+    }
+
+    /// Each expert's sorted rows, and its `height` rows of the stacked weights.
+    fn groups(&self, height: usize) -> impl Iterator<Item = (Range<usize>, Range<usize>)> {
+        let rows = self.host_starts.windows(2).map(|ends| ends[0] as usize..ends[1] as usize);
+        rows.enumerate().map(move |(expert, rows)| (rows, expert * height..(expert + 1) * height))
+    }
+
+    /// `output = input * weights^T`, for weights of `[experts * outputs, inputs]`.
+    fn project(
+        &self,
+        input: In,
+        weights: &Tensor,
+        output: Out,
+        [picks, inputs, outputs]: [usize; 3],
+    ) -> Result<()> {
+        let (gpu, turn) = (&self.gpu, self.gpu.turn()?);
+        let (input, output) = (gpu.matrix(input, picks, inputs), gpu.matrix(output, picks, outputs));
+        let weights = self.elementwise.operand(gpu, weights, self.spec.experts * outputs, inputs)?;
+        self.groups(outputs).try_for_each(|(rows, own)| {
+            turn.multiply(input.band(rows.clone()), weights.band(own).transposed(), output.band(rows), false)
+        })
+    }
+
+    /// The two gradients of `project`.
+    fn project_back(
+        &self,
+        input: In,
+        (weights, weights_grad): (&Tensor, &mut Tensor),
+        output_grad: Out,
+        input_grad: Matrix,
+        [picks, inputs, outputs]: [usize; 3],
+    ) -> Result<()> {
+        let (gpu, turn, height) = (&self.gpu, self.gpu.turn()?, self.spec.experts * outputs);
+        let (input, grad) = (gpu.matrix(input, picks, inputs), gpu.matrix(output_grad, picks, outputs));
+        let (weights, weights_grad) = (
+            self.elementwise.operand(gpu, weights, height, inputs)?,
+            gpu.grad(weights_grad, height, inputs)?,
+        );
+        self.groups(outputs).try_for_each(|(rows, own)| {
+            let grad = grad.band(rows.clone());
+            turn.multiply(grad.transposed(), input.band(rows.clone()), weights_grad.band(own.clone()), true)?;
+            turn.multiply(grad, weights.band(own), input_grad.band(rows), false)
+        })
+    }
+
+    /// The shape that the kernels take, and a thread for each pack of the tokens.
+    fn over_tokens(&self, tokens: usize) -> ([usize; 3], Grid) {
+        (
+            [tokens, self.spec.top_k, self.spec.width],
+            Grid::threads(tokens * self.spec.width / self.kernels.lanes),
+        )
+    }
+}
+
+impl ExpertsOp for Experts {
+    fn forward(
+        &mut self,
+        input: &Tensor,
+        routing: Routing<&Tensor>,
+        [up, down]: [&Weights; 2],
+        residual: Option<&Tensor>,
+        output: &mut Tensor,
+    ) -> Result<()> {
+        let (ExpertsSpec { experts, top_k, width, hidden, activation }, gpu) = (self.spec, self.gpu.clone());
+        let (tokens, inner, up, down) =
+            (input.shape().rows(), activation.fan() * hidden, up.dense()?, down.dense()?);
+        let (turn, picks, (shape, grid)) = (gpu.turn()?, tokens * top_k, self.over_tokens(tokens));
+        let (input, choices) =
+            (gpu.read(input, tokens * width)?, gpu.read_as(DType::I32, routing.choices, picks)?);
+        let (activated, results) =
+            (fresh(&self.activated, picks * hidden)?, fresh(&self.results, picks * width)?);
+        let activating = Finish { activated, activate: self.activate, ..Finish::default() };
+
+        let mut places = In::default();
+        if let Some(few_rows) = self.few_rows.filter(|_| picks <= FEW_PICKS) {
+            let (up, down) =
+                (gpu.stored(up, experts * inner * width)?, gpu.stored(down, experts * width * hidden)?);
+            few_rows.multiply(&turn, (input, top_k), (up, choices), activating, [picks, width, inner])?;
+            let finish = Finish { summed: results, ..Finish::default() };
+            few_rows.multiply(
+                &turn,
+                (activated.into(), 1),
+                (down, choices),
+                finish,
+                [picks, hidden, width],
+            )?;
+        } else {
+            places = self.sort(choices, picks)?;
+            let (inputs, before) = (fresh(&self.inputs, picks * width)?, fresh(&self.before, picks * inner)?);
+            self.kernels.spread.launch(&turn, grid, (input, In::default(), places, inputs, shape))?;
+            self.project(inputs.into(), up, before, [picks, width, inner])?;
+            self.finishers.finish(&turn, before.into(), activating, picks, inner)?;
+            self.project(activated.into(), down, results, [picks, hidden, width])?;
+        }
+        let (gates, residual) =
+            (gpu.read(routing.gates, picks)?, gpu.read_optional(residual, tokens * width)?);
+        let arguments = (results.into(), gates, places, residual, gpu.write(output, tokens * width)?, shape);
+        self.kernels.collect.launch(&turn, grid, arguments)
+    }
+
+    fn backward(
+        &mut self,
+        gates: &Tensor,
+        [up, down]: [&Tensor; 2],
+        output_grad: &Tensor,
+        grads: ExpertGrads<'_>,
+    ) -> Result<()> {
+        let (ExpertsSpec { top_k, width, hidden, activation, .. }, Self { gpu, kernels, .. }) =
+            (self.spec, &*self);
+        let (tokens, inner) = (output_grad.shape().rows(), activation.fan() * hidden);
+        let (turn, picks, (shape, grid)) = (gpu.turn()?, tokens * top_k, self.over_tokens(tokens));
+        let (input_grad, add) = gpu.deliver(grads.input, output_grad.shape())?;
+        let (output_grad, places) = (gpu.read(output_grad, tokens * width)?, kept(&self.places, picks)?);
+        let arguments =
+            (kept(&self.results, picks * width)?, output_grad, places, gpu.write(grads.gates, picks)?, shape);
+        kernels.gates_backward.launch(&turn, Grid::warps(picks), arguments)?;
+
+        let (outer, inner_grad) =
+            (fresh(&self.outer_grad, picks * width)?, fresh(&self.before_grad, picks * inner)?);
+        kernels.spread.launch(&turn, grid, (output_grad, gpu.read(gates, picks)?, places, outer, shape))?;
+        let (activated, target) =
+            (kept(&self.activated, picks * hidden)?, gpu.matrix(inner_grad, picks, inner));
+        self.project_back(
+            activated,
+            (down, grads.down),
+            outer,
+            target.columns(0..hidden),
+            [picks, hidden, width],
+        )?;
+        let through = (self.activate, kept(&self.before, picks * inner)?);
+        self.finishers.carry_back(
+            &turn,
+            through,
+            (inner_grad.into(), inner),
+            (inner_grad, 0),
+            [picks, hidden],
+        )?;
+        let (inputs, target) = (kept(&self.inputs, picks * width)?, gpu.matrix(outer, picks, width));
+        self.project_back(inputs, (up, grads.up), inner_grad, target, [picks, width, inner])?;
+        let addend = if add == 0 { In::default() } else { input_grad.into() };
+        kernels.collect.launch(&turn, grid, (outer.into(), In::default(), places, addend, input_grad, shape))
+    }
+}

@@ -1,0 +1,117 @@
+//! The head and cross-entropy, fused over chunks of rows.
+
+use anyhow::Result;
+use mila_core::backend::Workspace;
+use mila_core::ops::{HeadGrads, HeadOp, HeadSpec};
+use mila_core::{DType, Shape, Slot, Tensor, Weights};
+
+use super::{Elementwise, class_targets};
+use crate::gpu::{Gpu, fresh};
+use crate::kernel::{Grid, In, Out, kernels};
+use crate::self_check::Fast;
+
+/// The logits of a chunk: enough rows that adding to the weights' gradient once a chunk costs little.
+const CHUNK_LOGITS: usize = 1 << 28;
+/// cuBLAS has its fastest kernels only for extents that are multiples of 16 bytes, which few vocabularies are.
+/// So rows of logits are padded to this, and the ids past the last multiple of it get products of their own.
+const EVEN: usize = 64;
+
+kernels! {
+    struct Kernels in "cross_entropy.cu" {
+        cross_entropy(Out, In, Out, i32, f32, usize, usize);
+        add_losses(In, Out, usize);
+    }
+}
+
+pub struct Head {
+    gpu: Gpu,
+    spec: HeadSpec,
+    kernels: Kernels,
+    elementwise: Elementwise,
+    chunk: usize,
+    /// `[chunk, padded vocab]`: the logits, and then their gradient.
+    logits: Slot,
+    /// `[rows]`
+    losses: Slot,
+}
+
+impl Head {
+    pub fn new(gpu: Gpu, spec: &HeadSpec, input: Shape, workspace: &mut Workspace) -> Result<Self> {
+        let (rows, stride) = (input.rows(), spec.vocab.next_multiple_of(EVEN));
+        let chunks = rows.div_ceil((CHUNK_LOGITS / stride).max(1));
+        let chunk = rows.div_ceil(chunks).next_multiple_of(EVEN).min(rows);
+        Ok(Self {
+            kernels: Kernels::load(&gpu, gpu.variant(Fast::CrossEntropy, &[]))?,
+            elementwise: Elementwise::for_weights(&gpu, workspace, spec.vocab * spec.width)?,
+            logits: workspace.scratch(gpu.dtype, [chunk, stride]),
+            losses: workspace.scratch(DType::F32, [rows]),
+            spec: *spec,
+            chunk,
+            gpu,
+        })
+    }
+}
+
+impl HeadOp for Head {
+    fn loss(
+        &mut self,
+        input: &Tensor,
+        weight: &Weights,
+        targets: &Tensor,
+        total: &mut Tensor,
+        grads: Option<HeadGrads<'_>>,
+    ) -> Result<()> {
+        let (gpu, HeadSpec { width, vocab }, rows, turn) =
+            (&self.gpu, self.spec, input.shape().rows(), self.gpu.turn()?);
+        let (input, targets) = (
+            gpu.matrix(gpu.read(input, rows * width)?, rows, width),
+            class_targets(gpu, targets, rows, vocab)?,
+        );
+        let (total, losses) = (gpu.write_as(DType::F64, total, 1)?, fresh(&self.losses, rows)?);
+        let weight = self.elementwise.operand(gpu, weight.dense()?, vocab, width)?;
+        let scale = grads.as_ref().map_or(0.0, |grads| grads.scale as f32);
+        let open = |grads: HeadGrads<'_>| -> Result<_> {
+            Ok((
+                gpu.matrix(gpu.write(grads.input, rows * width)?, rows, width),
+                gpu.grad(grads.weight, vocab, width)?,
+            ))
+        };
+        let (grads, stride, bulk) =
+            (grads.map(open).transpose()?, vocab.next_multiple_of(EVEN), vocab / EVEN * EVEN);
+        // The few ids go first, so that the large product is the one that adds, and its sum is rounded once.
+        let parts = || [bulk..vocab, 0..bulk].into_iter().filter(|ids| !ids.is_empty());
+
+        for first in (0..rows).step_by(self.chunk) {
+            let chunk = first..rows.min(first + self.chunk);
+            let (input, logits) = (
+                input.band(chunk.clone()),
+                gpu.matrix(fresh(&self.logits, chunk.len() * stride)?, chunk.len(), stride),
+            );
+            for ids in parts() {
+                turn.multiply(input, weight.band(ids.clone()).transposed(), logits.columns(ids), false)?;
+            }
+            let offset = (first * size_of::<f32>()) as u64;
+            let arguments = (
+                logits.start(),
+                In(targets.0 + offset),
+                Out(losses.0 + offset),
+                grads.is_some().into(),
+                scale,
+                vocab,
+                stride,
+            );
+            self.kernels.cross_entropy.launch(
+                &turn,
+                Grid::teams(chunk.len(), vocab, 4 * self.kernels.lanes),
+                arguments,
+            )?;
+            let Some((input_grad, weight_grad)) = grads else { continue };
+            for (index, ids) in parts().enumerate() {
+                let grad = logits.columns(ids.clone());
+                turn.multiply(grad, weight.band(ids.clone()), input_grad.band(chunk.clone()), index > 0)?;
+                turn.multiply(grad.transposed(), input, weight_grad.band(ids), true)?;
+            }
+        }
+        self.kernels.add_losses.launch(&turn, Grid::teams(1, rows, 8), (losses.into(), total, rows))
+    }
+}

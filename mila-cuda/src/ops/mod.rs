@@ -1,0 +1,83 @@
+//! One struct for each family of operations, beside the declarations of its kernels.
+
+mod activation;
+mod attention;
+mod elementwise;
+mod embedding;
+mod epilogue;
+mod experts;
+mod flash;
+mod head;
+mod linear;
+mod norm;
+mod optimizer;
+mod rope;
+mod router;
+mod sampler;
+mod softmax;
+
+pub use activation::Activation;
+use anyhow::{Result, bail, ensure};
+pub use attention::Attention;
+use bytemuck::{Pod, Zeroable};
+pub use elementwise::{Dropout, Elementwise};
+pub use embedding::Embedding;
+pub use experts::Experts;
+pub use head::Head;
+pub use linear::Linear;
+use mila_core::ops::Positions;
+use mila_core::{DType, Tensor};
+pub use norm::{Norm, ResidualAdd};
+pub use optimizer::Optimizer;
+pub use rope::Rope;
+pub use router::Router;
+pub use sampler::Sampler;
+pub use softmax::{Loss, Softmax};
+
+use crate::gpu::Gpu;
+use crate::kernel::In;
+
+/// [`Positions`], as kernels take them.
+#[derive(Clone, Copy, Default, Pod, Zeroable)]
+#[repr(C)]
+pub struct RowPositions {
+    rows: In,
+    start: usize,
+    sequence: usize,
+}
+
+impl RowPositions {
+    /// For an input of `[batch, sequence, ..]`. It also gives the last position, where the host knows it.
+    fn new(gpu: &Gpu, positions: Positions<'_>, input: &Tensor) -> Result<(Self, usize)> {
+        let [batch, sequence, ..] = *input.shape() else {
+            bail!("expected [batch, sequence, ..], got {input:?}")
+        };
+        match positions {
+            Positions::From(start) => {
+                ensure!(start <= i32::MAX as usize, "position {start} is out of range");
+                Ok((Self { start, sequence, ..Self::default() }, start + sequence - 1))
+            }
+            Positions::Rows(list) => {
+                let last = list.bounds().map_or(0, |[_, last]| last as usize);
+                Ok((Self { rows: step_rows(gpu, list, batch * sequence)?, ..Self::default() }, last))
+            }
+        }
+    }
+}
+
+/// One of the cache's lists with an entry for each row of the input.
+fn step_rows(gpu: &Gpu, list: &Tensor, rows: usize) -> Result<In> {
+    let listed = list.shape().elements();
+    ensure!(listed == rows, "the cache was advanced by {listed} tokens, but the input has {rows}");
+    gpu.read_as(DType::I32, list, rows)
+}
+
+/// One class for each of `rows`. One beyond `classes` that the host has not seen gives a loss of NaN instead.
+fn class_targets(gpu: &Gpu, targets: &Tensor, rows: usize, classes: usize) -> Result<In> {
+    match targets.bounds() {
+        Some([_, target]) if usize::try_from(target).is_ok_and(|target| target >= classes) => {
+            bail!("target id {target} is out of range: the vocabulary has {classes} ids, from 0")
+        }
+        _ => gpu.read_as(DType::I32, targets, rows),
+    }
+}

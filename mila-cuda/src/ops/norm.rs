@@ -1,0 +1,124 @@
+//! LayerNorm and RMSNorm, fused with the residual add before them and, in `backward`, with the one after.
+
+use anyhow::Result;
+use bytemuck::{Pod, Zeroable};
+use mila_core::backend::Workspace;
+use mila_core::ops::{Affine, NormOp, NormSpec};
+use mila_core::{DType, Gradient, Shape, Slot, Tensor};
+
+use super::epilogue::{ColumnSums, Finishers};
+use crate::gpu::{Gpu, Stored, fresh};
+use crate::kernel::{Grid, In, Out, kernels};
+use crate::self_check::Fast;
+
+kernels! {
+    struct Kernels in "norm.cu" {
+        norm_forward(In, Stored, In, Stored, Stored, Out, NormShape);
+        norm_backward(In, Stored, In, Out, i32, Out, NormShape);
+        norm_parameters(In, In, In, Out, Out, NormShape);
+    }
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct NormShape {
+    rows: usize,
+    groups: usize,
+    width: usize,
+    offset: usize,
+    stride: usize,
+    epsilon: f32,
+    centred: i32,
+}
+
+/// `product += bias + residual`, which a Linear has submitted and the card has not started.
+#[derive(Clone, Copy, Default)]
+pub struct ResidualAdd {
+    pub product: Out,
+    pub bias: Stored,
+    pub residual: In,
+    pub shape: [usize; 2],
+}
+
+pub struct Norm {
+    gpu: Gpu,
+    spec: NormSpec,
+    kernels: Kernels,
+    finishers: Finishers,
+    /// `[rows * groups, 2]`: each group's mean and scale, from one kernel of `backward` to the next.
+    statistics: Slot,
+    /// For the gain and the bias.
+    sums: [ColumnSums; 2],
+}
+
+impl Norm {
+    pub fn new(gpu: Gpu, spec: &NormSpec, input: Shape, workspace: &mut Workspace) -> Result<Self> {
+        let groups = input.rows().saturating_mul(spec.groups);
+        Ok(Self {
+            kernels: Kernels::load(&gpu, gpu.variant(Fast::Norm, &[spec.width, spec.offset, spec.stride]))?,
+            finishers: Finishers::new(&gpu, &[spec.width])?,
+            statistics: workspace.backward_scratch(DType::F32, [groups, 2]),
+            sums: [(); 2].map(|()| ColumnSums::new(groups, spec.width, workspace)),
+            spec: *spec,
+            gpu,
+        })
+    }
+
+    fn shape(&self, rows: usize) -> NormShape {
+        let NormSpec { centred, epsilon, width, groups, offset, stride } = self.spec;
+        NormShape { rows, groups, width, offset, stride, epsilon: epsilon as f32, centred: centred.into() }
+    }
+}
+
+impl NormOp for Norm {
+    fn forward(&mut self, input: &Tensor, affine: Affine<&Tensor>, output: &mut Tensor) -> Result<()> {
+        let (gpu, shape) = (&self.gpu, self.shape(input.shape().rows()));
+        let (turn, count) = (gpu.turn()?, shape.rows * shape.stride);
+        let (input, output) = (gpu.read(input, count)?, gpu.write(output, count)?);
+        let (gain, bias) = (gpu.stored(affine.gain, shape.width)?, gpu.stored(affine.bias, shape.width)?);
+        let add = turn.take_residual_add(|add| {
+            // The residual's slot has been given back, so the output may lie over it.
+            let apart = add.residual.0.abs_diff(output.0) >= (count * gpu.dtype.bytes()) as u64;
+            let same =
+                (add.product.0, add.shape, shape.width) == (input.0, [shape.rows, shape.width], shape.stride);
+            same && apart && gpu.trusted.has(Fast::NormWithResidual)
+        });
+        let add = add.unwrap_or_default();
+        let arguments = (input, add.bias, add.residual, gain, bias, output, shape);
+        self.kernels.norm_forward.launch(&turn, Grid::warps(shape.rows * shape.groups), arguments)
+    }
+
+    fn backward(
+        &mut self,
+        input: &Tensor,
+        gain: Option<&Tensor>,
+        output_grad: &Tensor,
+        grads: Affine<&mut Tensor>,
+        input_grad: Gradient<'_>,
+    ) -> Result<()> {
+        let (gpu, shape) = (&self.gpu, self.shape(input.shape().rows()));
+        let (turn, count, groups) = (gpu.turn()?, shape.rows * shape.stride, shape.rows * shape.groups);
+        let (input_grad, add) = gpu.deliver(input_grad, input.shape())?;
+        let (input, output_grad) = (gpu.read(input, count)?, gpu.read(output_grad, count)?);
+        let (gain, statistics) = (gpu.stored(gain, shape.width)?, fresh(&self.statistics, 2 * groups)?);
+        let arguments = (input, gain, output_grad, input_grad, add, statistics, shape);
+        self.kernels.norm_backward.launch(&turn, Grid::warps(groups), arguments)?;
+
+        let (grads, mut partials) = ([grads.gain, grads.bias], [Out::default(); 2]);
+        for index in (0..2).filter(|&index| grads[index].is_some()) {
+            partials[index] = self.sums[index].partials(groups)?;
+        }
+        if partials != [Out::default(); 2] {
+            let arguments = (input, output_grad, statistics.into(), partials[0], partials[1], shape);
+            self.kernels.norm_parameters.launch(
+                &turn,
+                self.sums[0].grid(groups, self.kernels.lanes),
+                arguments,
+            )?;
+        }
+        for ((grad, partials), sums) in grads.into_iter().zip(partials).zip(&self.sums) {
+            grad.map_or(Ok(()), |grad| self.finishers.add_partials(gpu, partials, groups, sums, grad))?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,111 @@
+//! The gradient norm and the update of all parameters, in three launches.
+
+use anyhow::{Result, ensure};
+use bytemuck::{Pod, Zeroable};
+use mila_core::backend::Workspace;
+use mila_core::ops::{OptimizerOp, OptimizerSpec, Rule, Step, Trainable, Trainables};
+use mila_core::{DType, Shape, Slot, Tensor};
+
+use crate::gpu::{Gpu, fresh};
+use crate::kernel::{Grid, In, Out, kernels};
+use crate::self_check::Fast;
+
+/// The elements of one block, as in optimizer.cu.
+const CHUNK: usize = 16_384;
+
+kernels! {
+    struct Kernels in "optimizer.cu" {
+        sum_squares(In, usize, Out);
+        finish_norm(In, usize, Out);
+        adamw(In, usize, In, f32, [f32; 7]);
+        sgd(In, usize, In, f32, f32);
+    }
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Member {
+    value: Out,
+    grad: Out,
+    moments: [Out; 2],
+    count: usize,
+    first_chunk: usize,
+    lr: f32,
+    weight_decay: f32,
+}
+
+pub struct Optimizer {
+    gpu: Gpu,
+    spec: OptimizerSpec,
+    kernels: Kernels,
+    /// Written afresh at each step, as tensors may move and rates do change.
+    members: Vec<Member>,
+    table: Slot,
+    /// `[chunks]`: sums of squares.
+    partials: Slot,
+}
+
+impl Optimizer {
+    pub fn new(gpu: Gpu, spec: &OptimizerSpec, _: Shape, workspace: &mut Workspace) -> Result<Self> {
+        ensure!(gpu.dtype == DType::F32, "CUDA trains f32 weights, not {}; call `to(DType::F32)`", gpu.dtype);
+        Ok(Self {
+            kernels: Kernels::load(&gpu, gpu.variant(Fast::Optimizer, &[]))?,
+            members: Vec::with_capacity(spec.sizes.len()),
+            table: workspace.scratch(DType::I32, [spec.sizes.len(), size_of::<Member>() / size_of::<i32>()]),
+            partials: workspace
+                .scratch(DType::F32, [spec.sizes.iter().map(|size| size.div_ceil(CHUNK)).sum()]),
+            spec: spec.clone(),
+            gpu,
+        })
+    }
+}
+
+impl OptimizerOp for Optimizer {
+    fn step(&mut self, tensors: &mut dyn Trainables, step: Step, norm: &mut Tensor) -> Result<()> {
+        let (Self { gpu, spec, kernels, members, table, partials }, mut chunks) = (&mut *self, 0);
+        members.clear();
+        for (index, &count) in spec.sizes.iter().enumerate() {
+            let Trainable { value, grad, moments: own, lr, weight_decay } = tensors.get(index)?;
+            ensure!(own.len() == 2 || matches!(spec.rule, Rule::Sgd { .. }), "AdamW needs two moments");
+            let (value, grad, mut moments) =
+                (gpu.write(value, count)?, gpu.write(grad, count)?, [Out::default(); 2]);
+            for (address, moment) in moments.iter_mut().zip(own) {
+                *address = gpu.write(moment, count)?;
+            }
+            let (lr, weight_decay) = (lr as f32, weight_decay as f32);
+            members.push(Member { value, grad, moments, count, first_chunk: chunks, lr, weight_decay });
+            chunks += count.div_ceil(CHUNK);
+        }
+        let (turn, bytes, count) = (gpu.turn()?, bytemuck::cast_slice(members), members.len());
+        let (table, partials) =
+            (In::from(fresh(table, bytes.len() / size_of::<i32>())?), fresh(partials, chunks)?);
+        let (norm, grid, clip) =
+            (gpu.write_as(DType::F64, norm, 1)?, Grid::blocks(chunks, 256), step.clip as f32);
+        turn.upload(bytes, table.0)?;
+        kernels.sum_squares.launch(&turn, grid, (table, count, partials))?;
+        kernels.finish_norm.launch(&turn, Grid::blocks(1, 256), (partials.into(), chunks, norm))?;
+        match spec.rule {
+            Rule::AdamW { betas: [first, second], epsilon } => {
+                let [first_bias, second_bias] =
+                    [first, second].map(|beta| 1.0 - beta.powf(step.number as f64));
+                let rule = [
+                    first,
+                    second,
+                    1.0 - first,
+                    1.0 - second,
+                    first_bias.recip(),
+                    second_bias.sqrt().recip(),
+                    epsilon,
+                ];
+                kernels.adamw.launch(
+                    &turn,
+                    grid,
+                    (table, count, norm.into(), clip, rule.map(|value| value as f32)),
+                )
+            }
+            Rule::Sgd { momentum } => {
+                kernels.sgd.launch(&turn, grid, (table, count, norm.into(), clip, momentum as f32))
+            }
+        }
+    }
+}

@@ -1,0 +1,63 @@
+//! Rotary positions.
+
+use std::f64::consts::TAU;
+
+use anyhow::Result;
+use mila_core::backend::Workspace;
+use mila_core::ops::{Positions, RopeOp, RopeSpec};
+use mila_core::{DType, Shape, Tensor};
+
+use super::RowPositions;
+use crate::gpu::Gpu;
+use crate::kernel::{Grid, In, Out, kernels};
+use crate::self_check::Fast;
+
+kernels! {
+    struct Kernels in "rope.cu" {
+        rope(Out, RowPositions, In, f32, usize, usize, usize, usize);
+    }
+}
+
+pub struct Rope {
+    gpu: Gpu,
+    spec: RopeSpec,
+    kernels: Kernels,
+    /// f64 `[pairs]`: the frequencies, in whole turns.
+    turns: Tensor,
+}
+
+impl Rope {
+    pub fn new(gpu: Gpu, spec: &RopeSpec, _: Shape, workspace: &mut Workspace) -> Result<Self> {
+        let pairs = spec.frequencies.len();
+        Ok(Self {
+            kernels: Kernels::load(&gpu, gpu.variant(Fast::Rope, &[pairs, spec.stride]))?,
+            turns: workspace.table(DType::F64, [pairs], |pair| spec.frequencies[pair] / TAU)?,
+            spec: spec.clone(),
+            gpu,
+        })
+    }
+
+    /// Turns forwards for a `direction` of 1, and back for -1.
+    fn rotate(&self, qkv: &mut Tensor, positions: Positions<'_>, direction: f32) -> Result<()> {
+        let (gpu, &RopeSpec { heads, stride, ref frequencies }) = (&self.gpu, &self.spec);
+        let (rows, pairs, (positions, _)) =
+            (qkv.shape().rows(), frequencies.len(), RowPositions::new(gpu, positions, qkv)?);
+        let (qkv, turns) = (gpu.write(qkv, rows * stride)?, In(self.turns.address()));
+        let grid = Grid::threads(rows * heads * pairs / self.kernels.lanes);
+        self.kernels.rope.launch(
+            &gpu.turn()?,
+            grid,
+            (qkv, positions, turns, direction, rows, heads, pairs, stride),
+        )
+    }
+}
+
+impl RopeOp for Rope {
+    fn forward(&mut self, qkv: &mut Tensor, positions: Positions<'_>) -> Result<()> {
+        self.rotate(qkv, positions, 1.0)
+    }
+
+    fn backward(&mut self, qkv_grad: &mut Tensor) -> Result<()> {
+        self.rotate(qkv_grad, Positions::From(0), -1.0)
+    }
+}

@@ -1,0 +1,68 @@
+//! From logits to tokens on the card, so that eight bytes a row come back and not the vocabulary.
+
+use anyhow::{Result, ensure};
+use bytemuck::{Pod, Zeroable};
+use mila_core::backend::Workspace;
+use mila_core::ops::{Draw, Pick, SamplerOp, SamplerSpec};
+use mila_core::{DType, Shape, Slot, Tensor};
+
+use crate::compile::Variant;
+use crate::gpu::{Gpu, fresh};
+use crate::kernel::{Grid, In, Out, kernels};
+
+kernels! {
+    struct Kernels in "sampler.cu" {
+        sample(In, In, Out, usize, usize);
+    }
+}
+
+/// `Draw` of sampler.cu.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Settings {
+    uniform: f64,
+    top_p: f64,
+    temperature: f32,
+    top_k: i32,
+}
+
+const WORDS: usize = size_of::<Settings>() / size_of::<f64>();
+
+pub struct Sampler {
+    gpu: Gpu,
+    spec: SamplerSpec,
+    kernels: Kernels,
+    host_settings: Vec<Settings>,
+    /// One entry for each row.
+    settings: Slot,
+    picks: Slot,
+}
+
+impl Sampler {
+    pub fn new(gpu: Gpu, spec: &SamplerSpec, input: Shape, workspace: &mut Workspace) -> Result<Self> {
+        Ok(Self {
+            kernels: Kernels::load(&gpu, Variant::Plain)?,
+            host_settings: Vec::with_capacity(input.rows()),
+            settings: workspace.scratch(DType::F64, [input.rows(), WORDS]),
+            picks: workspace.scratch(DType::I32, [input.rows(), 2]),
+            spec: *spec,
+            gpu,
+        })
+    }
+}
+
+impl SamplerOp for Sampler {
+    fn choose(&mut self, logits: &Tensor, draws: &[Draw], picks: &mut [Pick]) -> Result<()> {
+        let (SamplerSpec { vocab, real }, rows, turn) = (self.spec, draws.len(), self.gpu.turn()?);
+        ensure!(rows == picks.len(), "{rows} draws can't give {} picks", picks.len());
+        self.host_settings.clear();
+        self.host_settings.extend(draws.iter().map(|&Draw { temperature, top_k, top_p, uniform }| {
+            Settings { uniform, top_p, temperature: temperature as f32, top_k: top_k.min(real) as i32 }
+        }));
+        let (settings, chosen) = (fresh(&self.settings, rows * WORDS)?, fresh(&self.picks, rows * 2)?);
+        turn.upload(bytemuck::cast_slice(&self.host_settings), settings.0)?;
+        let arguments = (self.gpu.read(logits, rows * vocab)?, settings.into(), chosen, vocab, real);
+        self.kernels.sample.launch(&turn, Grid::teams(rows, vocab, 8), arguments)?;
+        turn.download(chosen.0, bytemuck::cast_slice_mut(picks))
+    }
+}

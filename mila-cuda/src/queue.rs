@@ -1,0 +1,173 @@
+//! Work for the stream, as values: run at once, or held back for a whole pass.
+//!
+//! A pass whose commands equal those of a recent one, addresses and all, is replayed as a CUDA graph. The
+//! comparison is what makes that safe: a cache that grew or a weight that moved simply gives other commands.
+
+use std::ptr::null_mut;
+
+use anyhow::Result;
+use cudarc::driver::sys;
+
+use crate::blas::Product;
+use crate::card::Turn;
+use crate::kernel::KernelCall;
+use crate::libraries::call;
+use crate::ops::ResidualAdd;
+
+/// The recent passes that are remembered: a few batch sizes' worth.
+const REMEMBERED: usize = 4;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Command {
+    Kernel(KernelCall),
+    Product(Product),
+    Copy { from: u64, to: u64, bytes: usize },
+    Fill { to: u64, byte: u8, bytes: usize },
+}
+
+#[derive(Default)]
+pub struct Queue {
+    holding: bool,
+    held: Vec<Command>,
+    /// What the last held command does, if a norm could do it instead.
+    residual_add: Option<ResidualAdd>,
+    /// The latest first.
+    recent: [Pass; REMEMBERED],
+    cannot_capture: bool,
+}
+
+#[derive(Default)]
+struct Pass {
+    commands: Vec<Command>,
+    graph: Option<Graph>,
+}
+
+struct Graph(sys::CUgraphExec);
+
+impl Drop for Graph {
+    fn drop(&mut self) {
+        // SAFETY: a queue is only changed within a turn. The driver lets a launch that is under way finish.
+        unsafe { sys::cuGraphExecDestroy(self.0) };
+    }
+}
+
+/// Ends the holding even if the pass panics.
+struct Holding<'a>(&'a Turn<'a>);
+
+impl Drop for Holding<'_> {
+    fn drop(&mut self) {
+        self.0.queue.borrow_mut().holding = false;
+        let _ = self.0.flush();
+    }
+}
+
+impl Turn<'_> {
+    pub fn submit(&self, command: Command) -> Result<()> {
+        let mut queue = self.queue.borrow_mut();
+        if !queue.holding {
+            return self.run(&command);
+        }
+        queue.residual_add = None;
+        queue.held.push(command);
+        Ok(())
+    }
+
+    /// Says that the command just submitted is this add.
+    pub fn offer_residual_add(&self, add: ResidualAdd) {
+        let mut queue = self.queue.borrow_mut();
+        queue.residual_add = queue.holding.then_some(add);
+    }
+
+    /// Withdraws the last command if it is an add that the caller can do itself.
+    pub fn take_residual_add(&self, wanted: impl FnOnce(&mut ResidualAdd) -> bool) -> Option<ResidualAdd> {
+        let mut queue = self.queue.borrow_mut();
+        let add = queue.residual_add.take_if(wanted)?;
+        queue.held.pop().map(|_| add)
+    }
+
+    /// Starts whatever is held back.
+    pub fn flush(&self) -> Result<()> {
+        let mut queue = self.queue.borrow_mut();
+        queue.residual_add = None;
+        queue.held.drain(..).try_for_each(|command| self.run(&command))
+    }
+
+    /// Holds back the work of `pass`, and then starts it: as a graph, if it may and the work is a repeat.
+    pub fn as_one_pass(&self, graphs: bool, pass: &mut dyn FnMut() -> Result<()>) -> Result<()> {
+        if std::mem::replace(&mut self.queue.borrow_mut().holding, true) {
+            return pass();
+        }
+        let _holding = Holding(self);
+        pass()?;
+        // The default streams, whose handles are 0 to 2, can't be captured; a profile times each kernel alone.
+        if graphs && self.stream as usize > 2 && self.profile.is_none() && self.replay()? {
+            return Ok(());
+        }
+        self.flush()
+    }
+
+    /// Launches the held commands as a graph if they have been seen before, and otherwise remembers them.
+    fn replay(&self) -> Result<bool> {
+        let Queue { held, recent, cannot_capture, .. } = &mut *self.queue.borrow_mut();
+        if *cannot_capture || held.len() < 2 {
+            return Ok(false);
+        }
+        let known = recent.iter().position(|pass| pass.commands == *held);
+        recent[..=known.unwrap_or(REMEMBERED - 1)].rotate_right(1);
+        if known.is_none() {
+            recent[0].graph = None;
+            recent[0].commands.clear();
+            recent[0].commands.reserve(held.capacity());
+            recent[0].commands.extend_from_slice(held);
+            return Ok(false);
+        }
+        if recent[0].graph.is_none() {
+            recent[0].graph = self.capture(held).ok();
+        }
+        let Some(graph) = &recent[0].graph else {
+            *cannot_capture = true;
+            return Ok(false);
+        };
+        held.clear();
+        // SAFETY: the graph does what the held commands would have.
+        unsafe { call!(driver::cuGraphLaunch(graph.0, self.stream)).map(|()| true) }
+    }
+
+    fn capture(&self, commands: &[Command]) -> Result<Graph> {
+        let (mut graph, mut executable) = (null_mut(), null_mut());
+        // SAFETY: capturing runs nothing, and is always ended. Other threads are kept off the stream by the turn.
+        unsafe {
+            let mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL;
+            call!(driver::cuStreamBeginCapture_v2(self.stream, mode))?;
+            let recorded = commands.iter().try_for_each(|command| self.start(command));
+            call!(driver::cuStreamEndCapture(self.stream, &mut graph))?;
+            let made =
+                recorded.and_then(|()| call!(driver::cuGraphInstantiateWithFlags(&mut executable, graph, 0)));
+            sys::cuGraphDestroy(graph);
+            made.map(|()| Graph(executable))
+        }
+    }
+
+    fn run(&self, command: &Command) -> Result<()> {
+        match &self.profile {
+            Some(profile) => profile.borrow_mut().time(self.stream, command, || self.start(command)),
+            None => self.start(command),
+        }
+    }
+
+    fn start(&self, command: &Command) -> Result<()> {
+        // SAFETY: operations check their tensors' sizes before they submit, and memory is freed only after a wait.
+        unsafe {
+            match *command {
+                Command::Kernel(ref call) => call.launch(self.stream),
+                Command::Product(ref product) => product.launch(self.blas),
+                Command::Copy { from, to, bytes } => {
+                    call!(driver::cuMemcpyDtoDAsync_v2(to, from, bytes, self.stream))
+                }
+                Command::Fill { to, byte, bytes } => {
+                    call!(driver::cuMemsetD8Async(to, byte, bytes, self.stream))
+                }
+            }
+        }
+    }
+}

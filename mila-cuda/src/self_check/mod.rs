@@ -1,0 +1,130 @@
+//! Checking each fast kernel against its plain twin, once for each card and type.
+//!
+//! A kernel that has never met this hardware must not silently ruin a run, so one that differs is switched off.
+//! The verdicts are remembered until the card, a library or a kernel's source changes.
+
+mod probes;
+mod rig;
+
+use std::sync::Arc;
+
+use anyhow::{Context, Result, ensure};
+use mila_core::DType;
+use rig::Rig;
+use serde::{Deserialize, Serialize};
+
+use crate::backend::Cuda;
+use crate::card::Card;
+use crate::store::Entry;
+
+/// What can be switched off. The twin of a 16-byte kernel is the same source, an element at a time.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Fast {
+    Attention,
+    CrossEntropy,
+    Elementwise,
+    Embedding,
+    Epilogue,
+    Experts,
+    Norm,
+    Optimizer,
+    Rope,
+    Softmax,
+    /// Its twin is cuBLAS.
+    FewRows,
+    /// Its twin is the plain attention.
+    FlashAttention,
+    /// Its twin launches the kernels one by one.
+    Graphs,
+    /// Its twin is the add and then the norm.
+    NormWithResidual,
+    /// Its twin has one warp for all of a query's keys.
+    SplitDecode,
+}
+
+/// A set of [`Fast`].
+#[derive(Clone, Copy, Debug)]
+pub struct Trusted(u32);
+
+impl Trusted {
+    pub const ALL: Self = Self(!0);
+
+    pub fn has(self, fast: Fast) -> bool {
+        self.0 >> fast as u32 & 1 != 0
+    }
+
+    fn of(members: impl IntoIterator<Item = Fast>) -> Self {
+        Self(members.into_iter().fold(0, |bits, fast| bits | 1 << fast as u32))
+    }
+}
+
+/// The verdict on one fast kernel.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct KernelCheck {
+    /// Its family, such as `FlashAttention`.
+    pub kernel: String,
+    /// The type of its activations.
+    pub dtype: DType,
+    /// How it differs from its plain twin, which then runs in its place.
+    pub fault: Option<String>,
+}
+
+/// The two may round at other points, so they agree to a few units of the type, not exactly.
+fn compare(fast: &[Vec<f32>], plain: &[Vec<f32>], dtype: DType) -> Result<()> {
+    let tolerance = match dtype {
+        DType::BF16 => 3e-2,
+        DType::F16 => 4e-3,
+        _ => 1e-4,
+    };
+    for (index, (fast, plain)) in fast.iter().zip(plain).enumerate() {
+        let largest = plain.iter().fold(0f32, |largest, value| largest.max(value.abs()));
+        for (at, (fast, plain)) in fast.iter().zip(plain).enumerate() {
+            let close = (fast - plain).abs() <= tolerance * largest;
+            ensure!(close, "element {at} of result {index} is {fast}, where its twin gives {plain}");
+        }
+    }
+    Ok(())
+}
+
+/// The verdicts for one type, remembered or made now, and the file that holds them.
+pub fn checks(card: &Arc<Card>, dtype: DType) -> Result<(Vec<KernelCheck>, Entry)> {
+    let entry = Entry::new(&format!("check-{dtype}"), &format!("{:?} {:?}", card.facts.uuid, card.libraries));
+    let mut checks: Vec<KernelCheck> =
+        entry.read().and_then(|bytes| serde_json::from_slice(&bytes).ok()).unwrap_or_default();
+    for (fast, probe) in probes::for_dtype(dtype) {
+        let kernel = format!("{fast:?}");
+        if checks.iter().any(|check| check.kernel == kernel) {
+            continue;
+        }
+        let run = |fast: Option<Fast>| {
+            let mut rig = Rig::new(Cuda::device(card, Some(Trusted::of(fast))), dtype);
+            probe(&mut rig).map(|()| rig.results)
+        };
+        let plain = run(None)
+            .with_context(|| format!("the plain kernels beside {kernel} do not run on {}", card.name))?;
+        let fault = run(Some(fast)).and_then(|results| compare(&results, &plain, dtype)).err();
+        checks.push(KernelCheck { kernel, dtype, fault: fault.map(|fault| format!("{fault:#}")) });
+        // At once: a kernel that faults takes the context with it, and the next process must know better.
+        entry.write(&serde_json::to_vec(&checks)?);
+    }
+    Ok((checks, entry))
+}
+
+/// The fast kernels that may be used. It warns of the others.
+pub fn trusted(card: &Arc<Card>, dtype: DType) -> Result<Trusted> {
+    let (checks, entry) = checks(card, dtype)?;
+    let again =
+        entry.path().map_or(String::new(), |path| format!(". To check again, delete {}", path.display()));
+    for KernelCheck { kernel, fault, .. } in &checks {
+        if let Some(fault) = fault {
+            let (device, name) = (&card.name, &card.facts.name);
+            crate::warn(&format!(
+                "{kernel} in {dtype} is wrong on {device} ({name}), so its slower twin runs: {fault}{again}"
+            ));
+        }
+    }
+    let passed =
+        |fast: &Fast| checks.iter().any(|check| check.kernel == format!("{fast:?}") && check.fault.is_none());
+    Ok(Trusted::of(probes::for_dtype(dtype).map(|(fast, _)| fast).filter(passed)))
+}

@@ -1,0 +1,253 @@
+//! Small workloads that reach each fast kernel: widths of whole packs, and row counts that end within a block.
+
+use anyhow::Result;
+use mila_core::Mode::{Evaluation, Training};
+use mila_core::ops::*;
+use mila_core::{CacheLayout, DType, Gradient, KvCache, Mode, Random, Tensor, Weights};
+
+use super::{Fast, Rig};
+use crate::compile::FLASH_HEADS;
+
+type Probe = fn(&mut Rig) -> Result<()>;
+
+const ROWS: usize = 37;
+const WIDTH: usize = 264;
+const HIDDEN: usize = 24;
+const GATED: ActivationSpec = ActivationSpec { function: Function::Silu, gated: true };
+const NORM: NormSpec =
+    NormSpec { centred: true, epsilon: 1e-5, width: WIDTH, groups: 1, offset: 0, stride: WIDTH };
+
+pub fn for_dtype(dtype: DType) -> impl Iterator<Item = (Fast, Probe)> {
+    let all: [(Fast, Probe); 15] = [
+        (Fast::Elementwise, elementwise),
+        (Fast::Epilogue, |rig| linear(rig, ROWS, Training)),
+        (Fast::FewRows, |rig| linear(rig, 3, Evaluation).and_then(|()| experts(rig, Evaluation))),
+        (Fast::Norm, norm),
+        (Fast::NormWithResidual, passes),
+        (Fast::Graphs, passes),
+        (Fast::Embedding, embedding),
+        (Fast::Rope, rope),
+        (Fast::Attention, |rig| attention(rig, 16, 41, Some(35)).and_then(|()| decode(rig))),
+        (Fast::FlashAttention, |rig| {
+            attention(rig, FLASH_HEADS[0], 150, None)
+                .and_then(|()| attention(rig, FLASH_HEADS[1], 150, Some(70)))
+        }),
+        (Fast::SplitDecode, decode),
+        (Fast::Experts, |rig| experts(rig, Training)),
+        (Fast::CrossEntropy, head),
+        (Fast::Softmax, softmax),
+        (Fast::Optimizer, optimizer),
+    ];
+    all.into_iter().filter(move |(fast, _)| match fast {
+        Fast::FlashAttention => dtype == DType::BF16,
+        Fast::Optimizer => dtype == DType::F32,
+        _ => true,
+    })
+}
+
+fn elementwise(rig: &mut Rig) -> Result<()> {
+    let (input, mut output) = (rig.values([ROWS, 31])?, rig.values([ROWS, 31])?);
+    output.add_scaled(&input, 0.5)?;
+    let mut dropout = rig.build(DropoutSpec { rate: 0.3 }, &input, Training)?;
+    dropout.get()?.apply(&input, Random::new(1), 5, Gradient::Add(&mut output))?;
+    rig.record(&[&output])
+}
+
+fn linear(rig: &mut Rig, rows: usize, mode: Mode) -> Result<()> {
+    let (input, weight, bias) =
+        (rig.values([rows, HIDDEN])?, rig.master([2 * WIDTH, HIDDEN])?, rig.master([2 * WIDTH])?);
+    let (mut output, mut activated) = (rig.values([rows, 2 * WIDTH])?, rig.values([rows, WIDTH])?);
+    let mut op = rig.build(LinearSpec { inputs: HIDDEN, outputs: 2 * WIDTH }, &input, mode)?;
+    let (op, dense, residual) = (op.get()?, Weights::Dense(weight.clone()), rig.values(output.shape())?);
+    for epilogue in [Epilogue::Residual(&residual), Epilogue::Activate(GATED, &mut activated)] {
+        op.forward(&input, &dense, Some(&bias), epilogue, &mut output)?;
+        rig.record(&[&output])?;
+    }
+    rig.record(&[&activated])?;
+    if mode == Training {
+        let (mut weight_grad, mut bias_grad) = (rig.master(weight.shape())?, rig.master(bias.shape())?);
+        let (before, mut before_grad) = (rig.values([rows, 2 * HIDDEN])?, rig.values([rows, 2 * HIDDEN])?);
+        let (input_grad, through) = (Gradient::Overwrite(&mut before_grad), Some((GATED, &before)));
+        let grads =
+            LinearGrads { weight: &mut weight_grad, bias: Some(&mut bias_grad), input: input_grad, through };
+        op.backward(&input, &weight, &residual, grads)?;
+        rig.record(&[&weight_grad, &bias_grad, &before_grad])?;
+    }
+    Ok(())
+}
+
+fn norm(rig: &mut Rig) -> Result<()> {
+    let (input, gain, bias) = (rig.values([ROWS, WIDTH])?, rig.master([WIDTH])?, rig.master([WIDTH])?);
+    let (mut output, mut input_grad) = (rig.values(input.shape())?, rig.values(input.shape())?);
+    let (mut op, mut gain_grad, mut bias_grad) =
+        (rig.build(NORM, &input, Training)?, rig.master([WIDTH])?, rig.master([WIDTH])?);
+    op.get()?.forward(&input, Affine { gain: Some(&gain), bias: Some(&bias) }, &mut output)?;
+    let grads = Affine { gain: Some(&mut gain_grad), bias: Some(&mut bias_grad) };
+    op.get()?.backward(
+        &input,
+        Some(&gain),
+        &rig.values(input.shape())?,
+        grads,
+        Gradient::Add(&mut input_grad),
+    )?;
+    rig.record(&[&output, &input_grad, &gain_grad, &bias_grad])
+}
+
+/// A product with a residual, and then a norm: as one pass, often enough to be replayed, on changing input.
+fn passes(rig: &mut Rig) -> Result<()> {
+    let (mut input, residual) = (rig.values([ROWS, HIDDEN])?, rig.values([ROWS, WIDTH])?);
+    let (weight, bias) = (Weights::Dense(rig.master([WIDTH, HIDDEN])?), rig.master([WIDTH])?);
+    let (mut stream, mut normed) = (rig.values([ROWS, WIDTH])?, rig.values([ROWS, WIDTH])?);
+    let mut linear = rig.build(LinearSpec { inputs: HIDDEN, outputs: WIDTH }, &input, Training)?;
+    let mut norm = rig.build(NORM, &stream, Training)?;
+    for _ in 0..4 {
+        input.copy_from(&rig.values(input.shape())?)?;
+        rig.device.backend().as_one_pass(&mut || {
+            linear.get()?.forward(
+                &input,
+                &weight,
+                Some(&bias),
+                Epilogue::Residual(&residual),
+                &mut stream,
+            )?;
+            norm.get()?.forward(&stream, Affine { gain: None, bias: None }, &mut normed)
+        })?;
+        rig.record(&[&stream, &normed])?;
+    }
+    Ok(())
+}
+
+fn embedding(rig: &mut Rig) -> Result<()> {
+    let (ids, mut output) = (rig.ids([3, ROWS], 11)?, rig.values([3, ROWS, WIDTH])?);
+    let (mut tokens, mut places) = (rig.master([11, WIDTH])?, rig.master([ROWS, WIDTH])?);
+    let mut op =
+        rig.build(EmbeddingSpec { context: Some(ROWS), width: WIDTH, padding: None }, &ids, Training)?;
+    let tables = [&tokens, &places].map(|table| Weights::Dense(table.clone()));
+    op.get()?.forward(&ids, &tables[0], Some((&tables[1], Positions::From(0))), &mut output)?;
+    op.get()?.backward(&ids, &output, &mut tokens, Some(&mut places))?;
+    rig.record(&[&output, &tokens, &places])
+}
+
+fn rope(rig: &mut Rig) -> Result<()> {
+    let (mut qkv, frequencies) =
+        (rig.values([2, ROWS, 128])?, (0..16).map(|pair| 0.6f64.powi(pair)).collect());
+    let mut op = rig.build(RopeSpec { frequencies, heads: 3, stride: 128 }, &qkv, Training)?;
+    op.get()?.forward(&mut qkv, Positions::From(250))?;
+    rig.record(&[&qkv])
+}
+
+/// The scale is sharp, so that a later key often outweighs all before it, and running sums must be rescaled.
+fn heads(head_size: usize, window: Option<usize>) -> AttentionSpec {
+    AttentionSpec { heads: 2, kv_heads: 1, head_size, window, scale: 4.0 / (head_size as f64).sqrt() }
+}
+
+fn attention(rig: &mut Rig, head_size: usize, sequence: usize, window: Option<usize>) -> Result<()> {
+    let spec = heads(head_size, window);
+    let (qkv, mut output) =
+        (rig.values([1, sequence, spec.qkv_width()])?, rig.values([1, sequence, spec.query_width()])?);
+    let (mut op, mut qkv_grad) = (rig.build(spec, &qkv, Training)?, rig.values(qkv.shape())?);
+    op.get()?.forward(&qkv, &mut output)?;
+    op.get()?.backward(&qkv, &output, &rig.values(output.shape())?, &mut qkv_grad)?;
+    rig.record(&[&output, &qkv_grad])
+}
+
+/// A prompt that fills more than a page, and then one token.
+fn decode(rig: &mut Rig) -> Result<()> {
+    let (spec, mut layout) = (heads(16, None), CacheLayout::new(&rig.device, rig.dtype));
+    let layer = layout.add_layer(2 * spec.key_width());
+    let mut cache = KvCache::new(&layout)?;
+    for tokens in [70, 1] {
+        let (qkv, mut output) =
+            (rig.values([1, tokens, spec.qkv_width()])?, rig.values([1, tokens, spec.query_width()])?);
+        let (mut op, mut position) = (rig.build(spec, &qkv, Evaluation)?, cache.advance(&[(0, tokens)])?);
+        op.get()?.decode(&qkv, position.cache(layer, 2 * spec.key_width())?, &mut output)?;
+        rig.record(&[&output])?;
+    }
+    Ok(())
+}
+
+fn experts(rig: &mut Rig, mode: Mode) -> Result<()> {
+    const TOKENS: usize = 5;
+    let (input, mut output) = (rig.values([TOKENS, 40])?, rig.values([TOKENS, 40])?);
+    let (choices, gates) = (rig.ids([TOKENS, 2], 3)?, rig.values([TOKENS, 2])?);
+    let (up, down) = (rig.master([3, 2 * HIDDEN, 40])?, rig.master([3, 40, HIDDEN])?);
+    let mut op = rig.build(
+        ExpertsSpec { experts: 3, top_k: 2, width: 40, hidden: HIDDEN, activation: GATED },
+        &input,
+        mode,
+    )?;
+    let (dense, routing) = (
+        [&up, &down].map(|stack| Weights::Dense(stack.clone())),
+        Routing { choices: &choices, gates: &gates },
+    );
+    op.get()?.forward(&input, routing, dense.each_ref(), Some(&input), &mut output)?;
+    rig.record(&[&output])?;
+    if mode == Training {
+        let [mut up_grad, mut down_grad, mut gates_grad] = [&up, &down, &gates].map(Tensor::clone);
+        let input_grad = Gradient::Overwrite(&mut output);
+        let grads =
+            ExpertGrads { up: &mut up_grad, down: &mut down_grad, gates: &mut gates_grad, input: input_grad };
+        op.get()?.backward(&gates, [&up, &down], &input, grads)?;
+        rig.record(&[&up_grad, &down_grad, &gates_grad, &output])?;
+    }
+    Ok(())
+}
+
+fn head(rig: &mut Rig) -> Result<()> {
+    const VOCAB: usize = 1301;
+    let (input, weight, targets) =
+        (rig.values([5, HIDDEN])?, rig.master([VOCAB, HIDDEN])?, rig.ids([5], VOCAB as u64)?);
+    let (mut input_grad, mut weight_grad) = (rig.values(input.shape())?, rig.master(weight.shape())?);
+    let mut total = Tensor::zeros([1], DType::F64, &rig.device)?;
+    let mut op = rig.build(HeadSpec { width: HIDDEN, vocab: VOCAB }, &input, Training)?;
+    let grads = HeadGrads { scale: 1.0, weight: &mut weight_grad, input: &mut input_grad };
+    op.get()?.loss(&input, &Weights::Dense(weight), &targets, &mut total, Some(grads))?;
+    rig.record(&[&total, &input_grad, &weight_grad])
+}
+
+fn softmax(rig: &mut Rig) -> Result<()> {
+    let (input, mut output, mut mean) = (rig.values([5, WIDTH])?, rig.values([5, WIDTH])?, rig.values([1])?);
+    let mut op = rig.build(SoftmaxSpec { log: false }, &input, Training)?;
+    op.get()?.forward(&input, &mut output)?;
+    op.get()?.backward(&input, &rig.values(input.shape())?, Gradient::Add(&mut output))?;
+    rig.record(&[&output])?;
+    for (spec, targets) in
+        [(LossSpec::SquaredError, rig.values(input.shape())?), (LossSpec::CrossEntropy, rig.ids([5], 99)?)]
+    {
+        let mut op = rig.build(spec, &input, Training)?;
+        op.get()?.forward(&input, &targets, &mut mean)?;
+        op.get()?.backward(&input, &targets, Gradient::Overwrite(&mut output))?;
+        rig.record(&[&mean, &output])?;
+    }
+    Ok(())
+}
+
+/// Each parameter's value, gradient and two moments.
+struct Parameters(Vec<[Tensor; 4]>);
+
+impl Trainables for Parameters {
+    fn get(&mut self, index: usize) -> Result<Trainable<'_>> {
+        let [value, grad, moments @ ..] = &mut self.0[index];
+        Ok(Trainable { value, grad, moments, lr: 0.1, weight_decay: 0.1 })
+    }
+}
+
+fn optimizer(rig: &mut Rig) -> Result<()> {
+    let (sizes, mut norm) = (vec![7, 17_001], Tensor::zeros([1], DType::F64, &rig.device)?);
+    for rule in [Rule::AdamW { betas: [0.9, 0.99], epsilon: 1e-8 }, Rule::Sgd { momentum: 0.9 }] {
+        let make = |&size: &usize| {
+            Ok([
+                rig.master([size])?,
+                rig.master([size])?,
+                rig.master([size])?,
+                Tensor::zeros([size], DType::F32, &rig.device)?,
+            ])
+        };
+        let mut parameters = Parameters(sizes.iter().map(make).collect::<Result<_>>()?);
+        let mut op = rig.build(OptimizerSpec { rule, sizes: sizes.clone() }, &norm, Training)?;
+        op.get()?.step(&mut parameters, Step { number: 1, clip: 0.0 }, &mut norm)?;
+        rig.record(&[&norm])?;
+        parameters.0.iter().try_for_each(|tensors| rig.record(&tensors.each_ref()))?;
+    }
+    Ok(())
+}

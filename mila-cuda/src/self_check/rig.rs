@@ -1,0 +1,56 @@
+//! What a probe makes its inputs with, and leaves its results in.
+
+use std::cell::Cell;
+
+use anyhow::Result;
+use mila_core::backend::Workspace;
+use mila_core::ops::{Op, Spec};
+use mila_core::{DType, Device, Mode, Random, Shape, Tensor};
+
+pub struct Rig {
+    pub device: Device,
+    pub dtype: DType,
+    pub results: Vec<Vec<f32>>,
+    /// Each tensor has a stream of its own, the same in both runs of a probe.
+    made: Cell<u64>,
+}
+
+impl Rig {
+    pub fn new(device: Device, dtype: DType) -> Self {
+        Self { device, dtype, results: Vec::new(), made: Cell::new(0) }
+    }
+
+    fn random(&self) -> Random {
+        Random::new(self.made.replace(self.made.get() + 1))
+    }
+
+    fn noise(&self, shape: impl Into<Shape>, dtype: DType, scale: f64) -> Result<Tensor> {
+        let random = self.random();
+        Tensor::from_fn(shape, dtype, &self.device, |i| scale * random.normal(i as u64))
+    }
+
+    /// Activations, or an output that starts out wrong.
+    pub fn values(&self, shape: impl Into<Shape>) -> Result<Tensor> {
+        self.noise(shape, self.dtype, 1.0)
+    }
+
+    /// A parameter or its gradient, in f32.
+    pub fn master(&self, shape: impl Into<Shape>) -> Result<Tensor> {
+        self.noise(shape, DType::F32, 0.25)
+    }
+
+    pub fn ids(&self, shape: impl Into<Shape>, bound: u64) -> Result<Tensor> {
+        let random = self.random();
+        Tensor::from_fn(shape, DType::I32, &self.device, |i| random.below(i as u64, bound) as f64)
+    }
+
+    pub fn build<S: Spec>(&self, spec: S, input: &Tensor, mode: Mode) -> Result<Op<S>> {
+        let (mut op, mut workspace) = (Op::new(spec), Workspace::new(&self.device, self.dtype, mode, true));
+        op.build(input.shape(), &mut workspace)?;
+        workspace.finish(true).map(|_| op)
+    }
+
+    pub fn record(&mut self, tensors: &[&Tensor]) -> Result<()> {
+        tensors.iter().try_for_each(|tensor| tensor.to_vec().map(|values| self.results.push(values)))
+    }
+}

@@ -1,0 +1,29 @@
+//! What this machine offers.
+
+use mila_cpu::Isa;
+use mila_cuda::CudaReport;
+use serde::Serialize;
+
+/// The devices and libraries that were found.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Diagnosis {
+    /// Of mila.
+    pub version: &'static str,
+    /// The cores that this process may use.
+    pub cores: usize,
+    /// The CPU's instruction sets that mila has kernels for, fastest first.
+    pub instruction_sets: Vec<String>,
+    /// NVIDIA's libraries and cards.
+    pub cuda: CudaReport,
+}
+
+/// Looks for every device. A card whose fast kernels have not been checked yet is checked now.
+pub fn diagnose() -> Diagnosis {
+    Diagnosis {
+        version: env!("CARGO_PKG_VERSION"),
+        cores: std::thread::available_parallelism().map_or(1, usize::from),
+        instruction_sets: Isa::available().iter().map(Isa::to_string).collect(),
+        cuda: CudaReport::make(),
+    }
+}

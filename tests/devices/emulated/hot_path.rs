@@ -1,0 +1,133 @@
+//! A steady step neither waits nor allocates, and a decoding step is one graph.
+
+use std::alloc::{GlobalAlloc, Layout, System};
+use std::cell::Cell;
+use std::ffi::c_char;
+
+use cudarc::driver::sys;
+use mila::nn::*;
+use mila::prelude::*;
+use mila::{CudaOptions, Result};
+
+use crate::models::architectures;
+use crate::support::{CUDA, open_card};
+
+thread_local!(static HEAP_ALLOCATIONS: Cell<u64> = const { Cell::new(0) });
+
+struct Counting;
+
+// SAFETY: it passes every call on to the system's allocator.
+unsafe impl GlobalAlloc for Counting {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        HEAP_ALLOCATIONS.set(HEAP_ALLOCATIONS.get() + 1);
+        // SAFETY: the caller's promises are the system's.
+        unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
+        // SAFETY: as above.
+        unsafe { System.dealloc(pointer, layout) }
+    }
+}
+
+#[global_allocator]
+static ALLOCATOR: Counting = Counting;
+
+#[derive(Debug, Default, PartialEq)]
+struct Calls {
+    waits: u64,
+    /// On the card, on the heap, or by NVRTC.
+    allocations: u64,
+    launches: u64,
+    graphs: u64,
+}
+
+/// What this thread asks of the driver during `work`.
+fn calls(work: impl FnOnce() -> Result<()>) -> Result<Calls> {
+    // SAFETY: the stand-in's README gives this signature.
+    let count = unsafe { *sys::culib().get::<extern "C" fn(*const c_char) -> u64>(b"cuda_host_count")? };
+    let names = [c"waits", c"allocations", c"compiles", c"launches", c"products", c"graph_launches"];
+    let (before, heap) = (names.map(|name| count(name.as_ptr())), HEAP_ALLOCATIONS.get());
+    work()?;
+    let [waits, on_card, compiles, kernels, products, graphs] =
+        std::array::from_fn(|i| count(names[i].as_ptr()) - before[i]);
+    let allocations = on_card + compiles + HEAP_ALLOCATIONS.get() - heap;
+    Ok(Calls { waits, allocations, launches: kernels + products, graphs })
+}
+
+fn model(mut config: serde_json::Value, device: &Device) -> Result<Model> {
+    config["vocab"] = 19.into();
+    Model::new(serde_json::from_value(config)?, device)
+}
+
+#[test]
+#[ignore = "needs the stand-in"]
+fn a_training_step_waits_only_for_the_experts_counts() -> Result<()> {
+    for (name, config) in architectures() {
+        let device = open_card();
+        let (mut model, ids) = (model(config, &device)?, [3, 1, 4, 1, 5, 9]);
+        model.build(Build::training([2, 3]).dtype(DType::BF16))?;
+        let (mut optimizer, mut batch) =
+            (Optimizer::new(&OptimizerConfig::adamw(0.01), &model)?, [Batch::new(&ids, &ids, 3, &device)?]);
+        let mut step = || {
+            batch[0].fill(&ids, &ids, 3)?;
+            model.backpropagate(&batch)?;
+            optimizer.step()
+        };
+        (0..5).try_for_each(|_| step())?;
+        let Calls { waits, allocations, .. } = calls(step)?;
+        assert_eq!((waits, allocations), (if name == "moe" { 2 } else { 0 }, 0), "{name}");
+    }
+    Ok(())
+}
+
+#[test]
+#[ignore = "needs the stand-in"]
+fn a_decoding_step_is_one_graph_until_something_moves() -> Result<()> {
+    for (name, config) in architectures() {
+        let device = open_card();
+        let mut model = model(config, &device)?;
+        let plan = model.build(Build::evaluation([1, 1]))?;
+        let (mut cache, mut logits, id) =
+            (plan.new_cache()?, plan.new_output()?, Tensor::from_slice(&[7], [1, 1], &device)?);
+        let mut steps = Vec::new();
+        for _ in 0..67 {
+            steps.push(calls(|| model.decode(&id, &mut logits, cache.advance(&[(0, 1)])?))?);
+        }
+        // The first step is remembered and the second captured; at 64 tokens the cache grows, and moves.
+        let replayed = Calls { graphs: 1, ..Calls::default() };
+        let others: Vec<usize> = (0..67).filter(|&step| steps[step] != replayed).collect();
+        assert_eq!((others, steps[64].graphs), (vec![0, 1, 64, 65], 0), "{name}: {:?}", steps[2]);
+    }
+    Ok(())
+}
+
+#[test]
+#[ignore = "needs the stand-in"]
+fn a_norm_takes_over_the_residual_add_before_it() -> Result<()> {
+    let (device, [_, (_, llama), _]) = (open_card(), architectures());
+    let (mut model, ids) = (model(llama, &device)?, Tensor::from_slice(&[1; 9], [1, 9], &device)?);
+    let mut logits = model.build(Build::evaluation([1, 9]))?.new_output()?;
+    // A block is two norms, four products, RoPE, attention and the gate; then come a norm and the head.
+    assert_eq!(calls(|| model.forward(&ids, &mut logits))?.launches, 1 + 2 * 9 + 2);
+    Ok(())
+}
+
+/// The stand-in runs a stream's work only when that stream is waited for.
+#[test]
+#[ignore = "needs the stand-in"]
+fn work_goes_to_the_callers_stream() -> Result<()> {
+    let (mut stream, mut seen) = (std::ptr::null_mut(), [0f32; 2]);
+    CUDA.synchronize()?;
+    // SAFETY: the stream is of the primary context, and is never destroyed; the copy is waited for.
+    unsafe {
+        sys::cuStreamCreate(&mut stream, 1).result()?;
+        let mut tensor =
+            Tensor::from_slice(&[1f32, 2.0], [2], &CudaOptions::default().stream(stream.cast()).open()?)?;
+        tensor.scale(3.0)?;
+        sys::cuMemcpyDtoHAsync_v2(seen.as_mut_ptr().cast(), tensor.address(), 8, stream).result()?;
+        sys::cuStreamSynchronize(stream).result()?;
+    }
+    assert_eq!(seen, [3.0, 6.0]);
+    Ok(())
+}

@@ -1,0 +1,219 @@
+//! The command, on cards and installations that are not as they should be.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use serde_json::Value;
+use tempfile::TempDir;
+
+use crate::models::{architectures, write_config};
+
+struct Said {
+    succeeded: bool,
+    json: Value,
+    errors: String,
+}
+
+fn mila(arguments: &[&str], settings: &[(&str, &str)]) -> Said {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_mila"));
+    let output = command
+        .args(arguments)
+        .arg("--json")
+        .env_remove("DEV")
+        .envs(settings.iter().copied())
+        .output()
+        .unwrap();
+    let (json, errors) = (
+        serde_json::from_slice(&output.stdout).unwrap_or_default(),
+        String::from_utf8(output.stderr).unwrap(),
+    );
+    assert!(matches!(output.status.code(), Some(0 | 1)), "{errors}");
+    Said { succeeded: output.status.success(), json, errors }
+}
+
+fn text(path: &Path) -> &str {
+    path.to_str().unwrap()
+}
+
+/// Trains the small GPT-2 for two steps, into `run` within `folder`.
+fn train(folder: &TempDir, run: &str, precision: &str, settings: &[(&str, &str)]) -> Said {
+    let (config, out) = (write_config(folder.path(), &architectures()[0].1), folder.path().join(run));
+    let precision = format!("train.precision={precision}");
+    mila(
+        &["train", text(&config), "--out", text(&out), "--set", "train.steps=2", "--set", &precision],
+        settings,
+    )
+}
+
+fn loss(said: &Said) -> f64 {
+    said.json["val_loss"].as_f64().unwrap_or_else(|| panic!("{}", said.errors))
+}
+
+/// A cache with the compiled kernels but no verdicts.
+fn fresh_cache(folder: &TempDir) -> PathBuf {
+    assert!(mila(&["doctor"], &[]).succeeded);
+    let (cache, shared) = (folder.path().join("cache"), PathBuf::from(std::env::var("MILA_CACHE").unwrap()));
+    fs::create_dir_all(cache.join("cuda")).unwrap();
+    for entry in fs::read_dir(shared.join("cuda")).unwrap().map(Result::unwrap) {
+        if entry.file_name().to_str().unwrap().contains(".cu-") {
+            fs::copy(entry.path(), cache.join("cuda").join(entry.file_name())).unwrap();
+        }
+    }
+    cache
+}
+
+/// The kernels that `doctor` reports as wrong.
+fn faults(said: &Said) -> Vec<String> {
+    let checks = said.json["cuda"]["cards"][0]["checks"].as_array().unwrap();
+    assert!(checks.len() > 40, "{}", said.json);
+    checks
+        .iter()
+        .filter(|check| !check["fault"].is_null())
+        .map(|check| format!("{} {}", check["kernel"], check["dtype"]))
+        .collect()
+}
+
+#[test]
+#[ignore = "needs the stand-in"]
+fn a_sound_card_is_the_default_and_passes_every_check() {
+    let said = mila(&["doctor"], &[]);
+    assert_eq!(
+        (faults(&said), said.json["device"].as_str(), said.errors.as_str()),
+        (vec![], Some("cuda:0"), "")
+    );
+    assert_eq!(mila(&["doctor"], &[("DEV", "cpu")]).json["device"], "cpu");
+    assert_eq!(mila(&["doctor", "--device", "cuda"], &[("DEV", "cpu")]).json["device"], "cuda:0");
+    assert!(mila(&["inspect", "bench/char", "--device", "cuda:1"], &[("CUDA_HOST_CARDS", "2")]).succeeded);
+    assert!(mila(&["inspect", "bench/char", "--device", "cuda:1"], &[]).errors.contains("numbered from 0"));
+    // Only the CPU has f64.
+    assert!(mila(&["gradcheck", "bench/char"], &[]).succeeded);
+}
+
+#[test]
+#[ignore = "needs the stand-in"]
+fn a_wrong_kernel_falls_back_with_a_warning_and_is_remembered() {
+    let folder = tempfile::tempdir().unwrap();
+    let (cache, sound) = (fresh_cache(&folder), train(&folder, "sound", "bf16", &[]));
+    let broken = train(
+        &folder,
+        "broken",
+        "bf16",
+        &[("MILA_CACHE", text(&cache)), ("CUDA_HOST_BREAK", "flash_forward")],
+    );
+    assert!(
+        broken.errors.contains("warning: FlashAttention in bf16 is wrong on cuda:0"),
+        "{}",
+        broken.errors
+    );
+    assert!((loss(&broken) - loss(&sound)).abs() < 0.01 && !sound.errors.contains("warning"));
+    assert_eq!(faults(&mila(&["doctor"], &[("MILA_CACHE", text(&cache))])), [r#""FlashAttention" "bf16""#]);
+}
+
+#[test]
+#[ignore = "needs the stand-in"]
+fn a_damaged_kernel_is_compiled_again_and_the_others_are_not() {
+    let folder = tempfile::tempdir().unwrap();
+    let cache = fresh_cache(&folder);
+    let mut files: Vec<PathBuf> =
+        fs::read_dir(cache.join("cuda")).unwrap().map(|entry| entry.unwrap().path()).collect();
+    files.retain(|file| text(file).contains("optimizer.cu") || text(file).contains("norm.cu"));
+    for file in files.iter().filter(|file| text(file).contains("optimizer.cu")) {
+        fs::write(file, &fs::read(file).unwrap()[..999]).unwrap();
+    }
+    let written =
+        || files.iter().map(|file| file.metadata().unwrap().modified().unwrap()).collect::<Vec<_>>();
+    let (before, said) = (written(), train(&folder, "run", "f32", &[("MILA_CACHE", text(&cache))]));
+    assert!(said.succeeded && !said.errors.contains("warning"), "{}", said.errors);
+    let again: Vec<_> =
+        files.iter().zip(before).zip(written()).filter(|((_, before), after)| before != after).collect();
+    assert!(
+        again.len() == 2 && again.iter().all(|((file, _), _)| text(file).contains("optimizer.cu")),
+        "{again:?}"
+    );
+}
+
+#[test]
+#[ignore = "needs the stand-in"]
+fn a_card_before_sm_80_works_in_f32() {
+    let (folder, old) = (tempfile::tempdir().unwrap(), [("CUDA_HOST_ARCH", "75")]);
+    assert!(train(&folder, "refused", "bf16", &old).errors.contains("needs a CUDA card from sm_80"));
+    let (on_card, on_cpu) =
+        (train(&folder, "card", "auto", &old), train(&folder, "cpu", "f32", &[("DEV", "cpu")]));
+    assert!((loss(&on_card) - loss(&on_cpu)).abs() < 1e-4);
+
+    let run = folder.path().join("card");
+    let generate = [
+        "generate",
+        text(&run),
+        "--prompt",
+        "7 times seven",
+        "--temperature",
+        "0",
+        "--max-tokens",
+        "5",
+        "--weights",
+        "bf16",
+    ];
+    let (on_card, on_cpu) = (mila(&generate, &old), mila(&generate, &[("DEV", "cpu")]));
+    assert!(
+        on_card.json["ids"].is_array() && on_card.json["ids"] == on_cpu.json["ids"],
+        "{}",
+        on_card.errors
+    );
+}
+
+#[test]
+#[ignore = "needs the stand-in"]
+fn a_card_that_cannot_open_says_why_whether_or_not_it_was_asked_for() {
+    let stand_in = std::env::split_paths(&std::env::var_os("LD_LIBRARY_PATH").unwrap())
+        .find(|folder| folder.join("libcuda.so").exists());
+    let only = |libraries: &[&str]| {
+        let folder = tempfile::tempdir().unwrap();
+        for name in libraries {
+            fs::copy(stand_in.as_ref().unwrap().join(name), folder.path().join(name)).unwrap();
+        }
+        folder
+    };
+    let (no_nvrtc, no_cublas) = (only(&["libcuda.so"]), only(&["libcuda.so", "libnvrtc.so"]));
+    let table = [
+        (("CUDA_HOST_DRIVER", "12020"), "the driver runs CUDA 12.2, and mila needs 12.4"),
+        (("CUDA_HOST_DRIVER", "12080"), "NVRTC is 13.0, but the driver runs only CUDA 12.8"),
+        (
+            ("LD_LIBRARY_PATH", text(no_nvrtc.path())),
+            "NVRTC (libnvrtc), which compiles the kernels, was not found",
+        ),
+        (("LD_LIBRARY_PATH", text(no_cublas.path())), "cuBLAS (libcublas) was not found"),
+    ];
+    for (setting, reason) in table {
+        let (asked, unasked) = (
+            mila(&["inspect", "bench/char", "--device", "cuda"], &[setting]),
+            mila(&["inspect", "bench/char"], &[setting]),
+        );
+        assert!(!asked.succeeded && asked.errors.contains(reason), "{}", asked.errors);
+        assert!(
+            unasked.succeeded && unasked.errors.contains("using the CPU") && unasked.errors.contains(reason),
+            "{}",
+            unasked.errors
+        );
+    }
+}
+
+#[test]
+#[ignore = "needs the stand-in"]
+fn a_run_that_does_not_fit_says_what_it_needs_and_what_to_reduce() {
+    let folder = tempfile::tempdir().unwrap();
+    let (config, out) = (write_config(folder.path(), &architectures()[0].1), folder.path().join("run"));
+    let said = mila(
+        &["train", text(&config), "--out", text(&out), "--set", "train.batch=5000"],
+        &[("CUDA_HOST_MEMORY", "60000000")],
+    );
+    assert!(
+        ["needs about", "free on cuda:0", "lower `train.batch`"]
+            .iter()
+            .all(|part| said.errors.contains(part)),
+        "{}",
+        said.errors
+    );
+    assert!(!out.exists());
+}

@@ -1,0 +1,10 @@
+//! CUDA against the CPU. The ignored tests need a card, or the host stand-in: see `scripts/check-cuda`.
+
+mod choice;
+mod emulated;
+mod models;
+mod operations;
+mod parity;
+mod ptx;
+mod refusals;
+mod support;

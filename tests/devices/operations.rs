@@ -1,0 +1,220 @@
+//! The operations that are not layers, and the values at which kernels have gone wrong elsewhere.
+
+use mila::nn::*;
+use mila::prelude::*;
+use mila::{Mode, Random, Result};
+use mila_core::backend::Workspace;
+use mila_core::ops::{Draw, HeadGrads, HeadSpec, Op, Pick, Positions, RopeSpec, SamplerSpec, Spec};
+use serde_json::json;
+
+use crate::support::{CPU, CUDA, Place, Results, differences, disagreements, in_each_dtype, result};
+
+fn built<S: Spec>(spec: S, input: &Tensor, place: &Place) -> Result<Op<S>> {
+    let (mut op, mut workspace) =
+        (Op::new(spec), Workspace::new(&place.device, place.arithmetic, Mode::Training, true));
+    op.build(input.shape(), &mut workspace)?;
+    workspace.finish(true).map(|_| op)
+}
+
+/// Ids below `bound`, with every fourth not scored.
+fn targets(place: &Place, rows: usize, bound: usize) -> Result<Tensor> {
+    let id = |row: usize| if row % 4 == 1 { -1.0 } else { ((row + 1) * (bound - 1) % bound) as f64 };
+    Tensor::from_fn([rows], DType::I32, &place.device, id)
+}
+
+fn head(place: &Place, [rows, width, vocab]: [usize; 3]) -> Result<Results> {
+    let (input, weight) =
+        (place.values([rows, width], "input")?, place.noise([vocab, width], DType::F32, "weight", 0.5)?);
+    let (mut input_grad, mut weight_grad) = (place.poison(input.shape())?, weight.clone());
+    let mut total = Tensor::from_slice(&[3f64], [1], &place.device)?;
+    let (mut op, weight, targets) = (
+        built(HeadSpec { width, vocab }, &input, place)?,
+        Weights::Dense(weight),
+        targets(place, rows, vocab)?,
+    );
+    let grads = HeadGrads { scale: 0.5, weight: &mut weight_grad, input: &mut input_grad };
+    op.get()?.loss(&input, &weight, &targets, &mut total, Some(grads))?;
+    if rows < 1000 {
+        op.get()?.loss(&input, &weight, &targets, &mut total, None)?;
+    }
+    Ok(vec![
+        result("loss", &total),
+        result("input gradient", &input_grad),
+        result("weight gradient", &weight_grad),
+    ])
+}
+
+in_each_dtype!(fused_cross_entropy, |dtype| {
+    let sizes = [[7, 13, 5], [9, 8, 128], [11, 24, 1301]];
+    sizes.into_iter().flat_map(|size| disagreements(dtype, |place| head(place, size))).collect()
+});
+
+#[test]
+#[ignore = "needs CUDA"]
+fn large_head_in_two_chunks() {
+    assert_eq!(disagreements(DType::BF16, |place| head(place, [3901, 8, 70_001])), [""; 0]);
+}
+
+/// 43,008 x 50,264 elements are past 32-bit offsets, in a product and in the kernel that adds its bias.
+#[test]
+#[ignore = "needs CUDA, and 9 GB"]
+fn huge_logits_have_their_last_row() -> Result<()> {
+    let ([rows, outputs], device) = ([43_008, 50_264], &*CUDA);
+    let mut linear = Linear::declare(LinearConfig::new(1, outputs), device)?;
+    linear.set_weights(&[&vec![2f32; outputs], &vec![1f32; outputs]])?;
+    linear.to(DType::BF16)?;
+    let mut logits = linear.build(Build::evaluation([rows, 1]))?.new_output()?;
+    linear.forward(&Tensor::from_fn([rows, 1], DType::BF16, device, |row| (row % 5) as f64)?, &mut logits)?;
+
+    let mut select = Embedding::declare(EmbeddingConfig::new(rows, outputs), device)?;
+    select.to(DType::BF16)?;
+    select.get_parameter("weight")?.bind(logits)?;
+    let mut last = select.build(Build::evaluation([1, 1]))?.new_output()?;
+    select.forward(&Tensor::from_slice(&[rows as i32 - 1], [1, 1], device)?, &mut last)?;
+    assert!(last.to_vec::<f32>()?.iter().all(|&logit| logit == 5.0));
+    Ok(())
+}
+
+in_each_dtype!(losses, |dtype| {
+    let run = |place: &Place, loss: &mut dyn Loss, width: usize| -> Result<Results> {
+        let (input, mut mean) = (place.values([7, width], "input")?, place.poison([1])?);
+        let targets = if loss.kind() == "mse_loss" {
+            place.values([7, width], "targets")?
+        } else {
+            targets(place, 7, width)?
+        };
+        let mut grad = place.poison(input.shape())?;
+        loss.build(place.build(Build::training(input.shape())))?;
+        loss.forward(&input, &targets, &mut mean)?;
+        loss.backward(&input, &targets, Gradient::Overwrite(&mut grad))?;
+        loss.backward(&input, &targets, Gradient::Add(&mut grad))?;
+        Ok(vec![result(loss.kind(), &mean), result("gradient", &grad)])
+    };
+    let both = |place: &Place, width| -> Result<Results> {
+        let squared = run(place, &mut MseLoss::new(&place.device), width)?;
+        Ok([squared, run(place, &mut CrossEntropyLoss::new(&place.device), width)?].concat())
+    };
+    [13, 264].into_iter().flat_map(|width| disagreements(dtype, |place| both(place, width))).collect()
+});
+
+// bf16 can't tell 256 from 257, so the angle must never pass through it.
+in_each_dtype!(rope_far_from_the_start, |dtype| {
+    let run = |place: &Place, start| -> Result<Results> {
+        let (mut qkv, frequencies) =
+            (place.values([1, 2, 48], "qkv")?, (0..8).map(|pair| 0.3f64.powi(pair)).collect());
+        built(RopeSpec { frequencies, heads: 2, stride: 48 }, &qkv, place)?
+            .get()?
+            .forward(&mut qkv, Positions::From(start))?;
+        Ok(vec![result(format!("from {start}"), &qkv)])
+    };
+    [256, 131_070].into_iter().flat_map(|start| disagreements(dtype, |place| run(place, start))).collect()
+});
+
+in_each_dtype!(gelu_does_not_overflow, |dtype| {
+    let run = |function| -> Result<Results> {
+        let (mut gelu, input) =
+            (Activation::new(ActivationConfig::new(function), &CUDA)?, [20.0, -20.0].repeat(4));
+        let [input, ones] =
+            [input, vec![1.0; 8]].map(|values| Tensor::from_fn([8], dtype, &CUDA, |i| values[i]).unwrap());
+        let (mut output, mut slopes) =
+            (gelu.build(Build::training([8]).dtype(dtype))?.new_output()?, ones.clone());
+        gelu.forward(&input, &mut output)?;
+        gelu.backward(&input, &ones, Gradient::Overwrite(&mut slopes))?;
+        Ok(vec![result("values", &output), result("slopes", &slopes)])
+    };
+    let expected = vec![(String::new(), [20.0, 0.0].repeat(4)), (String::new(), [1.0, 0.0].repeat(4))];
+    [Function::Gelu, Function::GeluTanh]
+        .into_iter()
+        .flat_map(|function| differences(&run(function).unwrap(), &expected, 1e-7))
+        .collect()
+});
+
+// On the grid of the 16-bit types nearly every logit has equals, so ties are cut in the middle.
+in_each_dtype!(sampling, |dtype| {
+    let settings = [
+        (0.0, 0, 1.0),
+        (1e-300, 0, 0.5),
+        (1.0, 0, 1.0),
+        (0.7, 5, 1.0),
+        (1.3, 0, 0.6),
+        (0.9, 40, 0.85),
+        (1.0, 0, 1e-9),
+    ];
+    let draw = |index: usize| {
+        let ((temperature, top_k, top_p), uniform) =
+            (settings[index % settings.len()], Random::new(5).uniform(index as u64));
+        // A temperature that f32 can't hold splits ties by id on a card, and by lot on the CPU.
+        Draw { temperature, top_k, top_p, uniform: if temperature < 1e-100 { 0.0 } else { uniform } }
+    };
+    let draws: Vec<Draw> = (0..42).map(draw).collect();
+    let run = |place: &Place, vocab, real| -> Result<Results> {
+        let (logits, mut picks) =
+            (place.noise([draws.len(), vocab], place.arithmetic, "logits", 4.0)?, [Pick::default(); 42]);
+        built(SamplerSpec { vocab, real }, &logits, place)?.get()?.choose(&logits, &draws, &mut picks)?;
+        // One-hot, so that no tolerance takes a neighbouring id for the right one.
+        let chosen = picks.iter().flat_map(|pick| (0..vocab as u32).map(|id| f32::from(id == pick.id)));
+        Ok(vec![("ids".into(), chosen.collect()), ("logprobs".into(), picks.map(|pick| pick.logprob).into())])
+    };
+    [(8, 5), (601, 601)]
+        .into_iter()
+        .flat_map(|(vocab, real)| disagreements(dtype, |place| run(place, vocab, real)))
+        .collect()
+});
+
+fn optimize(place: &Place, config: serde_json::Value, clip: f64) -> Result<Results> {
+    // The weight spans two chunks, and neither tensor is whole packs.
+    let mut layer = Linear::declare(LinearConfig::new(131, 129), &place.device)?;
+    layer.init_weights(&InitSpec::new(1))?;
+    layer.build([1, 131])?;
+    let (mut optimizer, mut results) =
+        (Optimizer::new(&serde_json::from_value(config)?, &layer)?.with_clip(clip)?, Vec::new());
+    for step in 0..4 {
+        for (name, parameter) in layer.named_parameters(Depth::All) {
+            let noise = place.values(parameter.spec().shape, &format!("{name} {step}"))?;
+            parameter.grad_mut()?.add_scaled(&noise, if step == 2 { f64::NAN } else { 1.0 })?;
+        }
+        optimizer.step_scaled(1.0 / f64::from(step + 1))?;
+        // A step with a non-finite gradient changes nothing, and leaves the gradient for the caller to see.
+        assert_eq!(optimizer.grad_norm()?.is_finite(), step != 2);
+        match step {
+            2 => layer.clear_gradients()?,
+            _ => results.push(("norm".into(), vec![optimizer.grad_norm()? as f32])),
+        }
+    }
+    for dict in [layer.state_dict()?, optimizer.state_dict()?] {
+        results.extend(dict.names().map(|name| result(name, &dict.get(name).unwrap())));
+    }
+    Ok(results)
+}
+
+#[test]
+#[ignore = "needs CUDA"]
+fn optimizers() {
+    let table = [
+        (json!({"type": "adamw", "lr": 0.01, "groups": [{"match": "bias", "lr": 0.1}]}), 1.0),
+        (json!({"type": "adamw", "lr": 0.01, "weight_decay": 3.0}), 0.0),
+        (json!({"type": "sgd", "lr": 0.1}), 1e6),
+        (json!({"type": "sgd", "lr": 0.1, "momentum": 0.9, "weight_decay": 0.5}), 20.0),
+    ];
+    for (config, clip) in table {
+        assert_eq!(
+            disagreements(DType::F32, |place| optimize(place, config.clone(), clip)),
+            [""; 0],
+            "{config}"
+        );
+    }
+}
+
+#[test]
+#[ignore = "needs CUDA"]
+fn tensors_travel_whole_and_clones_are_snapshots() -> Result<()> {
+    // More than the staging buffer holds.
+    let on_host = Tensor::from_fn([3_000_001], DType::F32, &CPU, |i| i as f64)?;
+    let mut on_card = on_host.to(&CUDA, DType::F32)?;
+    let snapshot = on_card.clone();
+    on_card.clear()?;
+    assert!(snapshot.to_vec::<f32>()? == on_host.to_vec::<f32>()?);
+    assert!(on_card.to_vec::<f32>()?.iter().all(|&value| value == 0.0));
+    assert!(on_card.as_slice::<f32>().is_err());
+    Ok(())
+}

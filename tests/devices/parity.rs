@@ -1,0 +1,175 @@
+//! One table of layers, run forward, backward and decoding on both devices.
+
+use mila::nn::*;
+use mila::prelude::*;
+use mila::{Result, gradcheck::Input};
+use serde_json::{Value, json};
+
+use crate::support::{Place, Results, disagreements, in_each_dtype, result};
+
+type Declare = dyn Fn(&Device) -> Result<Box<dyn Layer>>;
+
+struct Case {
+    name: String,
+    declare: Box<Declare>,
+    /// `[batch, sequence, ..]`
+    input: Input,
+}
+
+fn case<C: Component + Layer + 'static>(config: Value, input: impl Into<Input>) -> Case {
+    let (kind, input) = (std::any::type_name::<C>().rsplit("::").next().unwrap(), input.into());
+    Case {
+        name: format!("{kind} {config} on {input:?}"),
+        declare: Box::new(move |device| {
+            Ok(Box::new(C::declare(serde_json::from_value(config.clone())?, device)?))
+        }),
+        input,
+    }
+}
+
+fn plain<L: Layer + 'static>(make: fn(&Device) -> L, input: [usize; 3]) -> Case {
+    let name = format!("{} on {input:?}", std::any::type_name::<L>());
+    Case { name, declare: Box::new(move |device| Ok(Box::new(make(device)))), input: input.into() }
+}
+
+/// Odd widths reach the plain kernels, and multiples of 8 the 16-byte ones; 264 is more than a warp's worth.
+fn table() -> Vec<Case> {
+    let mut cases = Vec::new();
+    for width in [13, 264] {
+        let (ids, values) = (Input::Ids([3, 23].into(), 11), [3, 23, width]);
+        cases.extend([
+            case::<Lpe>(json!({"vocab": 11, "context": 29, "width": width}), ids),
+            case::<Embedding>(json!({"vocab": 11, "width": width, "padding": 4}), ids),
+            case::<Linear>(json!({"inputs": width, "outputs": 19}), values),
+            case::<Linear>(json!({"inputs": 7, "outputs": width, "bias": false}), [3, 23, 7]),
+            case::<LayerNorm>(json!({"width": width}), values),
+            case::<LayerNorm>(json!({"width": width, "gain": false}), values),
+            case::<RmsNorm>(json!({"width": width}), values),
+            case::<RmsNorm>(json!({"width": width, "gain": false}), values),
+            case::<Dropout>(json!({"rate": 0.3}), values),
+            case::<Activation>(json!({"function": "gelu", "gated": true}), [3, 5, 2 * width]),
+            plain(Softmax::new, values),
+            plain(LogSoftmax::new, values),
+        ]);
+    }
+    for function in ["gelu", "gelu_tanh", "relu", "relu_squared", "silu", "sigmoid", "tanh"] {
+        cases.extend([13, 24].map(|width| case::<Activation>(json!({"function": function}), [2, 5, width])));
+    }
+    for (width, hidden) in [(13, 11), (24, 40), (24, 20)] {
+        let (values, mlp) = ([3, 7, width], json!({"hidden": hidden, "activation": "silu"}));
+        let moe = |mut config: Value| {
+            (config["width"], config["hidden"]) = (width.into(), hidden.into());
+            config
+        };
+        cases.extend([
+            case::<Mlp>(json!({"width": width, "hidden": hidden, "activation": "relu_squared"}), values),
+            case::<Mlp>(json!({"width": width, "hidden": hidden, "gated": true}), values),
+            case::<Moe>(moe(json!({"experts": 5, "balance_loss": 7.0, "z_loss": 3.0})), values),
+            case::<Moe>(moe(json!({"experts": 37, "top_k": 1, "gated": false, "shared_hidden": 9})), values),
+            case::<Block>(
+                json!({"width": width, "attention": {"heads": 2, "head_size": 8}, "mlp": mlp}),
+                values,
+            ),
+            case::<Block>(
+                json!({"width": width, "attention": null, "mlp": mlp, "dropout": 0.2, "residual_scale": 0.5}),
+                values,
+            ),
+        ]);
+    }
+    // More picks than the few-row kernel takes, and than one pass of the sort.
+    cases.push(case::<Moe>(
+        json!({"width": 8, "hidden": 8, "experts": 6, "top_k": 3, "normalize": false}),
+        [2, 90, 8],
+    ));
+    let attention = [
+        (json!({"heads": 3, "head_size": 5}), [2, 9]),
+        (json!({"heads": 6, "kv_heads": 2, "head_size": 6, "rope": true, "qk_norm": true}), [3, 7]),
+        (json!({"heads": 2, "kv_heads": 1, "head_size": 16, "rope": true, "qk_norm": true}), [2, 70]),
+        (json!({"heads": 1, "head_size": 40, "window": 33}), [1, 135]),
+        (json!({"heads": 2, "head_size": 3, "window": 2}), [2, 35]),
+        // In bf16, these are the flash kernels'.
+        (json!({"heads": 6, "kv_heads": 2, "head_size": 64, "rope": true}), [2, 9]),
+        (json!({"heads": 1, "head_size": 64}), [1, 131]),
+        (json!({"heads": 1, "head_size": 64, "scale": 4.0}), [1, 200]),
+        (json!({"heads": 2, "kv_heads": 1, "head_size": 128, "window": 50}), [1, 67]),
+    ];
+    for (mut config, [batch, sequence]) in attention {
+        (config["width"], config["bias"]) = (9.into(), false.into());
+        cases.push(case::<Attention>(config, [batch, sequence, 9]));
+    }
+    cases
+}
+
+fn make(case: &Case, place: &Place) -> Result<Box<dyn Layer>> {
+    let layer = (case.declare)(&place.device)?;
+    for (name, parameter) in layer.named_parameters(Depth::All) {
+        let shape = parameter.spec().shape;
+        parameter.bind(place.noise(shape, DType::F32, &name, if shape.len() > 1 { 0.25 } else { 1.0 })?)?;
+    }
+    Ok(layer)
+}
+
+/// The case's input, or some with another `[batch, sequence]`.
+fn input(case: &Case, place: &Place, rows: Option<[usize; 2]>, seed: &str) -> Result<Tensor> {
+    match case.input {
+        Input::Ids(shape, bound) => place.ids(rows.map_or(shape, Shape::from), seed, bound),
+        Input::Values(shape) => {
+            place.values(rows.map_or(shape, |[batch, length]| [batch, length, shape.width()].into()), seed)
+        }
+        _ => unreachable!(),
+    }
+}
+
+/// Twice, so that gradients must add: first overwriting the input's, and then adding to it.
+fn train(case: &Case, place: &Place) -> Result<Results> {
+    let (mut layer, input) = (make(case, place)?, input(case, place, None, "input")?);
+    let plan = layer.build(place.build(Build::training(input.shape())))?;
+    let (mut output, mut input_grad) = (place.poison(plan.output)?, place.poison(input.shape())?);
+    layer.forward(&input, &mut output)?;
+    layer.backward(&input, &place.values(plan.output, "first")?, Gradient::Overwrite(&mut input_grad))?;
+    layer.forward(&input, &mut output)?;
+    layer.backward(&input, &place.values(plan.output, "second")?, Gradient::Add(&mut input_grad))?;
+
+    let mut results = vec![result("output", &output)];
+    results.extend(input.dtype().is_float().then(|| result("input gradient", &input_grad)));
+    let parameters = layer.named_parameters(Depth::All);
+    results.extend(
+        parameters.iter().map(|(name, slot)| result(format!("gradient of {name}"), &slot.grad().unwrap())),
+    );
+    Ok(results)
+}
+
+/// With weights in the type under test: whole sequences, and then ragged steps on the cache.
+fn infer(case: &Case, place: &Place) -> Result<Results> {
+    let (mut layer, whole) = (make(case, place)?, input(case, place, None, "input")?);
+    layer.to(place.dtype)?;
+    let plan = layer.build(place.build(Build::evaluation(whole.shape())))?;
+    let (mut output, mut cache) = (place.poison(plan.output)?, plan.new_cache()?);
+    layer.forward(&whole, &mut output)?;
+    let mut results = vec![result("output", &output)];
+    let long = whole.shape()[1] - 3;
+    for (index, step) in
+        [&[(1, long), (0, 2)][..], &[(1, 1)], &[(0, 3), (1, 1), (2, 1)], &[(0, 1), (1, 1)]].iter().enumerate()
+    {
+        let rows = step.iter().map(|(_, tokens)| tokens).sum();
+        let mut output = place.poison(plan.output)?;
+        layer.decode_at(
+            &input(case, place, Some([1, rows]), &index.to_string())?,
+            &mut output,
+            &mut cache.advance(step)?,
+        )?;
+        results.push(result(format!("step {index}"), &output));
+    }
+    Ok(results)
+}
+
+fn over_table(dtype: DType, scenario: fn(&Case, &Place) -> Result<Results>) -> Vec<String> {
+    let faults = |case: Case| {
+        let faults = disagreements(dtype, |place| scenario(&case, place));
+        faults.into_iter().map(move |fault| format!("{}: {fault}", case.name))
+    };
+    table().into_iter().flat_map(faults).collect()
+}
+
+in_each_dtype!(forward_and_backward, |dtype| over_table(dtype, train));
+in_each_dtype!(inference_and_decoding, |dtype| over_table(dtype, infer));
