@@ -9,8 +9,8 @@ from tempfile import TemporaryDirectory
 
 from transformers import AutoTokenizer
 
-from common import ROOT, Mila, argument_parser, check_all, positive, run
-from reference import Reference, compare_loss
+from common import ROOT, Mila, argument_parser, check_all, compare_loss, positive, run
+from reference import Reference
 
 RECIPES = ["shakespeare-char", "llama-small", "moe-small"]
 TEXT_CHARACTERS = 4_000
@@ -32,9 +32,11 @@ def check(mila: Mila, text: str, steps: int, name: str) -> str:
             data.write_bytes(text.encode())
             mila("train", name, "--data", data, "--out", model, "--set", f"train.steps={steps}")
         exported = Path(folder, "exported")
-        mila("export", model, "--format", "hf", "--out", exported)
+        family = mila("export", model, "--format", "hf", "--out", exported).json()["model_type"]
         reference = Reference(exported, AutoTokenizer.from_pretrained(exported))
-        return compare_loss(mila, model, reference, text[:TEXT_CHARACTERS], TOLERANCE)
+        sample = text[:TEXT_CHARACTERS]
+        loss = compare_loss(mila, model, sample, reference.loss(sample), TOLERANCE)
+        return f"as {family}, {loss}"
 
 
 def main() -> None:

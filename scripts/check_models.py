@@ -1,12 +1,17 @@
-"""Checks that mila gives transformers' loss and greedy tokens on pretrained models, in f32."""
+"""Checks that mila gives transformers' loss and greedy tokens on pretrained models, in f32.
 
+With `--reference recorded` it takes transformers' results from tests/fixtures/hf/pretrained.json, which
+`--reference record` writes, and then needs only the standard library.
+"""
+
+import json
+from dataclasses import asdict
 from functools import partial
+from typing import Any
 
-from transformers import PreTrainedTokenizerFast
+from common import ROOT, Loss, Mila, argument_parser, check_all, compare_loss, require
 
-from common import ROOT, Mila, argument_parser, check_all, require
-from reference import Reference, compare_loss
-
+RECORD = ROOT / "tests/fixtures/hf/pretrained.json"
 MODELS = ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M", "ibm-granite/granite-3.1-1b-a400m-instruct"]
 TEXT_CHARACTERS = 2_000
 TOLERANCE = 1e-3
@@ -14,26 +19,38 @@ PROMPT = "The lighthouse keeper climbed the stairs and"
 NEW_TOKENS = 32
 
 
-def compare_greedy(mila: Mila, model: str, reference: Reference) -> str:
+def ask_transformers(model: str, text: str) -> dict[str, Any]:
+    import transformers
+
+    from reference import Reference
+
+    # This reads tokenizer.json as it is. AutoTokenizer rebuilds some, and loses SmolLM2's split at digits.
+    reference = Reference(model, transformers.PreTrainedTokenizerFast.from_pretrained(model))
+    loss, greedy = asdict(reference.loss(text)), reference.greedy(PROMPT, NEW_TOKENS)
+    return {"transformers": transformers.__version__, "loss": loss, "greedy": greedy}
+
+
+def compare_greedy(mila: Mila, model: str, ids: list[int]) -> str:
     ours = mila(
         *("generate", model, "--prompt", PROMPT, "--temperature", 0),
         *("--max-tokens", NEW_TOKENS, "--ignore-eos", "--weights", "f32"),
     ).json()
-    ids = reference.greedy(PROMPT, NEW_TOKENS)
-    require(
-        ours["ids"] == ids,
-        f"greedy tokens differ\n  mila:         {ours['ids']} {ours['text']!r}"
-        f"\n  transformers: {ids} {reference.tokenizer.decode(ids)!r}",
-    )
+    require(ours["ids"] == ids, f"greedy tokens differ\n  mila:         {ours['ids']}\n  transformers: {ids}")
     return f"{NEW_TOKENS} greedy tokens equal"
 
 
-def check(mila: Mila, model: str) -> str:
-    # This reads tokenizer.json as it is. AutoTokenizer rebuilds some, and loses SmolLM2's split at digits.
-    reference = Reference(model, PreTrainedTokenizerFast.from_pretrained(model))
+def check(mila: Mila, reference: str, model: str) -> str:
     text = (ROOT / "LICENSE-APACHE").read_text(encoding="utf-8")[:TEXT_CHARACTERS]
-    loss = compare_loss(mila, model, reference, text, TOLERANCE)
-    return f"{loss}; {compare_greedy(mila, model, reference)}"
+    record = json.loads(RECORD.read_text(encoding="utf-8")) if RECORD.exists() else {}
+    require(reference != "recorded" or model in record, "nothing is recorded; run with `--reference record`")
+    theirs = record[model] if reference == "recorded" else ask_transformers(model, text)
+    if reference == "record":
+        lines = (
+            f"  {json.dumps(name)}: {json.dumps(row)}" for name, row in (record | {model: theirs}).items()
+        )
+        RECORD.write_text("{\n" + ",\n".join(lines) + "\n}\n", encoding="utf-8")
+    loss = compare_loss(mila, model, text, Loss(**theirs["loss"]), TOLERANCE)
+    return f"{loss}; {compare_greedy(mila, model, theirs['greedy'])}"
 
 
 def main() -> None:
@@ -45,8 +62,14 @@ def main() -> None:
         metavar="MODEL",
         help=f"a hub name or a Hugging Face folder (default: {' '.join(MODELS)})",
     )
+    parser.add_argument(
+        "--reference",
+        choices=["live", "record", "recorded"],
+        default="live",
+        help="where transformers' results come from (default: live)",
+    )
     args = parser.parse_args()
-    check_all(args.models, partial(check, args.mila))
+    check_all(args.models, partial(check, args.mila, args.reference))
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ import sys
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, NoReturn
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -84,6 +85,28 @@ def positive(text: str) -> int:
 def require(condition: bool, otherwise: str) -> None:
     if not condition:
         raise CheckError(otherwise)
+
+
+@dataclass(frozen=True)
+class Loss:
+    """transformers' mean loss on a text, over `tokens` predictions in windows of `sequence`."""
+
+    mean: float
+    tokens: int
+    sequence: int
+
+
+def compare_loss(mila: Mila, model: str | Path, text: str, theirs: Loss, tolerance: float) -> str:
+    """Requires `mila eval MODEL` to agree on `text`, and says how closely it does."""
+    with TemporaryDirectory() as folder:
+        data = Path(folder, "text.txt")
+        data.write_bytes(text.encode())
+        ours = mila("eval", model, "--data", data, "--sequence", theirs.sequence, "--weights", "f32").json()
+    tokens = theirs.tokens
+    require(ours["tokens"] == tokens, f"mila predicts {ours['tokens']} tokens and transformers {tokens}")
+    summary = f"loss {ours['loss']:.6f} against transformers' {theirs.mean:.6f} over {tokens} tokens"
+    require(abs(ours["loss"] - theirs.mean) <= tolerance, f"{summary}, which is not within {tolerance:g}")
+    return summary
 
 
 def check_all(names: Iterable[str], check: Callable[[str], str]) -> NoReturn:
