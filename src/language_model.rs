@@ -1,6 +1,7 @@
 //! A model together with its tokenizer, and opening one.
 
 use std::path::Path;
+use std::thread;
 
 use anyhow::{Context, Result};
 use mila_core::{DType, Device};
@@ -52,12 +53,19 @@ impl LanguageModel {
     pub fn open_with(source: impl AsRef<Path>, options: &OpenOptions, device: &Device) -> Result<Self> {
         let folder = Self::locate(&source, |_| {})?;
         let open = || -> Result<Self> {
-            let read = if hf::is_config(&folder.join(folder::CONFIG)) { hf::read } else { folder::read };
-            let Contents { model, weights, text, run, notes } = read(&folder, device)?;
+            let is_hf = hf::is_config(&folder.join(folder::CONFIG));
+            let Contents { model, weights, run, notes } =
+                if is_hf { hf::read } else { folder::read }(&folder, device)?;
             let model = Model::declare(model, device)?;
             let stored = weights.iter().map(|entry| entry.1.dtype()).filter(|dtype| dtype.is_float());
             model.to(options.weights.unwrap_or(hf::common_dtype(stored)))?;
-            model.load_state_dict(&weights, &LoadOptions::strict().residency(options.residency))?;
+            // A tokenizer takes a third as long to load as a small model's weights, so they load side by side.
+            let text = thread::scope(|scope| {
+                let text =
+                    scope.spawn(|| if is_hf { hf::read_text(&folder) } else { TextFiles::read(&folder) });
+                model.load_state_dict(&weights, &LoadOptions::strict().residency(options.residency))?;
+                text.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+            })?;
             Ok(Self { model, text, run, training_notes: notes })
         };
         open().with_context(|| format!("can't open the model {}", source.as_ref().display()))

@@ -43,14 +43,19 @@ pub(crate) fn has_weights(folder: &Path) -> bool {
     checkpoint::FILES.iter().any(|name| folder.join(name).exists())
 }
 
-/// Everything in a Hugging Face folder, under our names. Of the weights, only the headers are read.
+/// The model in a Hugging Face folder, under our names. Of the weights, only the headers are read.
 pub(crate) fn read(folder: &Path, device: &Device) -> Result<Contents> {
     let Imported { family, mut model, notes, .. } = read_config(&folder.join(CONFIG))?;
     let weights = checkpoint::translate(checkpoint::read(folder, device)?, family, &mut model, device)?;
+    Ok(Contents { model, weights, run: None, notes })
+}
+
+/// The folder's tokenizer and what came with it. Its config comes along too, for export.
+pub(crate) fn read_text(folder: &Path) -> Result<TextFiles> {
     let mut text = TextFiles::read(folder)?;
     text.companions.retain(|companion| companion.0 != SOURCE_CONFIG);
     text.companions.push((SOURCE_CONFIG, files::read_text(&folder.join(CONFIG))?));
-    Ok(Contents { model, weights, text, run: None, notes })
+    Ok(text)
 }
 
 /// The folder of a hub model, in the cache.

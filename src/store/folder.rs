@@ -24,11 +24,10 @@ pub(crate) const SOURCE_CONFIG: &str = "source_config.json";
 pub(crate) const COMPANIONS: [&str; 4] =
     [TOKENIZER_CONFIG, "special_tokens_map.json", "chat_template.jinja", SOURCE_CONFIG];
 
-/// What a model's folder holds, in any format. The weights have our names, and are not read yet.
+/// The model in a folder of any format. The weights have our names, and are not read yet.
 pub(crate) struct Contents {
     pub model: ModelConfig,
     pub weights: StateDict,
-    pub text: TextFiles,
     pub run: Option<Config>,
     /// How training here differs from training where the model came from.
     pub notes: Vec<String>,
@@ -116,13 +115,7 @@ impl TextFiles {
 pub(crate) fn read(folder: &Path, device: &Device) -> Result<Contents> {
     let run = Config::load(folder.join(CONFIG), &[])?;
     let weights = read_safetensors(weights_path(folder)?, device)?;
-    Ok(Contents {
-        model: run.model.clone(),
-        weights,
-        text: TextFiles::read(folder)?,
-        run: Some(run),
-        notes: Vec::new(),
-    })
+    Ok(Contents { model: run.model.clone(), weights, run: Some(run), notes: Vec::new() })
 }
 
 /// Writes all but the weights.

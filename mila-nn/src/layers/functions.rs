@@ -12,8 +12,9 @@ use crate::{Component, Layer, Module, Planner, Visitor};
 #[serde(deny_unknown_fields)]
 pub struct NoSettings {}
 
-macro_rules! functions {
-    ($($(#[$doc:meta])* $name:ident $kind:literal = $spec:ident $settings:tt;)*) => {$(
+/// Declares a module that holds one operation and nothing else.
+macro_rules! one_operation {
+    ($(#[$doc:meta])* $name:ident $kind:literal: $spec:ty = $value:expr) => {
         $(#[$doc])*
         #[derive(Clone)]
         pub struct $name {
@@ -24,15 +25,7 @@ macro_rules! functions {
         impl $name {
             /// It runs on `device`, unless the tree around it has tensors elsewhere.
             pub fn new(device: &Device) -> Self {
-                Self { device: device.clone(), op: Op::new($spec $settings) }
-            }
-        }
-
-        impl Component for $name {
-            type Config = NoSettings;
-
-            fn declare(_: NoSettings, device: &Device) -> Result<Self> {
-                Ok(Self::new(device))
+                Self { device: device.clone(), op: Op::new($value) }
             }
         }
 
@@ -48,6 +41,21 @@ macro_rules! functions {
 
             fn plan(&mut self, input: Shape, planner: &mut Planner) -> Result<Shape> {
                 planner.operation(&mut self.op, input)
+            }
+        }
+    };
+}
+pub(super) use one_operation;
+
+macro_rules! functions {
+    ($($(#[$doc:meta])* $name:ident $kind:literal = $spec:ident $settings:tt;)*) => {$(
+        one_operation!($(#[$doc])* $name $kind: $spec = $spec $settings);
+
+        impl Component for $name {
+            type Config = NoSettings;
+
+            fn declare(_: NoSettings, device: &Device) -> Result<Self> {
+                Ok(Self::new(device))
             }
         }
 

@@ -33,34 +33,7 @@ fn expect_targets(spec: LossSpec, input: &Tensor, targets: &Tensor) -> Result<()
 
 macro_rules! losses {
     ($($(#[$doc:meta])* $name:ident $kind:literal = $spec:expr;)*) => {$(
-        $(#[$doc])*
-        #[derive(Clone)]
-        pub struct $name {
-            device: Device,
-            op: Op<LossSpec>,
-        }
-
-        impl $name {
-            /// It runs on `device`, unless the tree around it has tensors elsewhere.
-            pub fn new(device: &Device) -> Self {
-                Self { device: device.clone(), op: Op::new($spec) }
-            }
-        }
-
-        impl Module for $name {
-            fn kind(&self) -> &'static str {
-                $kind
-            }
-
-            fn visit<'a>(&'a self, visitor: &mut Visitor<'a>) {
-                visitor.default_device(&self.device);
-                visitor.operation(&self.op);
-            }
-
-            fn plan(&mut self, input: Shape, planner: &mut Planner) -> Result<Shape> {
-                planner.operation(&mut self.op, input)
-            }
-        }
+        super::functions::one_operation!($(#[$doc])* $name $kind: LossSpec = $spec);
 
         impl Loss for $name {
             fn forward(&mut self, input: &Tensor, targets: &Tensor, output: &mut Tensor) -> Result<()> {
