@@ -7,6 +7,7 @@ use anyhow::{Context, Result};
 use mila_core::{DType, Device};
 use mila_nn::{Component, Depth, LoadOptions, Model, ModuleExt, Residency};
 
+use crate::locate::{Wanted, locate};
 use crate::store::folder::{self, Contents, TextFiles};
 use crate::{Config, Tokenizer, files, hf};
 
@@ -69,6 +70,23 @@ impl LanguageModel {
             Ok(Self { model, text, run, training_notes: notes })
         };
         open().with_context(|| format!("can't open the model {}", source.as_ref().display()))
+    }
+
+    /// Opens a model to see its tree and its sizes, and neither reads nor fetches weights. Of a Hugging Face model
+    /// it needs only `config.json`, which may be given alone; the slots are then unbound.
+    pub fn inspect(source: impl AsRef<Path>, weights: Option<DType>, device: &Device) -> Result<Self> {
+        let source = source.as_ref();
+        let config = match source.is_file() {
+            true => source.into(),
+            false => locate(source, Wanted::Config, &mut |_| {})?.join(folder::CONFIG),
+        };
+        if hf::has_weights(source) || !hf::is_config(&config) {
+            return Self::open_with(source, &OpenOptions { weights, residency: Residency::OnDisk }, device);
+        }
+        let imported = hf::read_config(&config)?;
+        let model = Model::declare(imported.model, device)?;
+        model.to(weights.unwrap_or(imported.dtype))?;
+        Ok(Self::new(model, None))
     }
 
     /// Writes a folder that [`open`](Self::open) reads. It must be new or empty.

@@ -5,15 +5,13 @@ use std::path::PathBuf;
 use anyhow::{Result, ensure};
 use clap::Args;
 use mila_core::Device;
-use mila_nn::{Component, Depth, Model, Module, ModuleExt, Residency};
+use mila_nn::{Component, Depth, Model, Module, ModuleExt};
 
 use super::output::{Output, grouped, note};
 use super::{Changes, Weights};
 use crate::config::is_recipe;
 use crate::data::{Corpus, Source, TokenizerChoice};
 use crate::inspect::show_bytes;
-use crate::locate::{Wanted, locate};
-use crate::store::folder::CONFIG;
 use crate::{Config, Footprint, LanguageModel, Tokenizer, TokenizerConfig, TrainConfig, hf};
 
 #[derive(Args)]
@@ -84,17 +82,7 @@ impl Inspect {
             self.changes.set.is_empty() && self.changes.data.is_empty(),
             "`--set` and `--data` change a config, not a model"
         );
-        let folder = if is_file { None } else { Some(locate(path, Wanted::Config, &mut |_| {})?) };
-        let config = folder.as_ref().map_or(path.clone(), |folder| folder.join(CONFIG));
-        // A Hugging Face config says enough, so no weights are fetched.
-        let opened = if hf::is_config(&config) && !(path.is_dir() && hf::has_weights(path)) {
-            let imported = hf::read_config(&config)?;
-            let model = Model::declare(imported.model, device)?;
-            model.to(self.weights.weights.unwrap_or(imported.dtype))?;
-            LanguageModel::new(model, None)
-        } else {
-            self.weights.open(path, Residency::OnDisk, device)?
-        };
+        let opened = LanguageModel::inspect(path, self.weights.weights, device)?;
         let unknown = TrainConfig { batch: 1, sequence: opened.default_sequence(), ..TrainConfig::default() };
         Ok((opened.model, opened.run.map_or(unknown, |run| run.train)))
     }
