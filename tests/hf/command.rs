@@ -40,7 +40,7 @@ pub fn mila(folder: &Path, line: &str, variables: &[(&str, &str)]) -> Ran {
     if variables.iter().all(|variable| variable.0 != "HF_ENDPOINT") {
         command.env("HF_HUB_OFFLINE", "1");
     }
-    command.current_dir(folder).env("HOME", folder).envs(variables.iter().copied());
+    command.current_dir(folder).env("HOME", folder).env("DEV", "cpu").envs(variables.iter().copied());
     let output = command.args(line.split(' ')).arg("--json").output().unwrap();
     assert!(matches!(output.status.code(), Some(0 | 1)), "{output:?}");
     let [stdout, stderr] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());

@@ -13,6 +13,7 @@ mod settings;
 
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
 
 use mila::nn::StateDict;
 use mila::prelude::*;
@@ -23,8 +24,13 @@ use tempfile::TempDir;
 const FAMILIES: [&str; 7] = ["gpt2", "llama", "mistral", "qwen2", "qwen3", "mixtral", "granitemoe"];
 const TOLERANCE: f32 = 1e-4;
 
+/// The CPU, unless `DEV` names another. The `parity` tests hold on any device.
 fn device() -> Device {
-    mila::default_device().unwrap()
+    static DEVICE: LazyLock<Device> = LazyLock::new(|| {
+        let name = std::env::var("DEV").unwrap_or("cpu".into());
+        mila::open_device(Some(&name), Default::default()).unwrap()
+    });
+    DEVICE.clone()
 }
 
 fn fixture(family: &str) -> PathBuf {

@@ -1,7 +1,5 @@
 //! `to` moves all of a tree or none of it.
 
-use mila::CpuOptions;
-
 use crate::*;
 
 #[test]
@@ -69,8 +67,8 @@ fn a_failure_at_the_last_slot_leaves_the_earlier_ones() -> Result<()> {
 fn on_the_cpu_sixteen_bits_are_storage_and_the_arithmetic_is_f32() -> Result<()> {
     for dtype in [DType::BF16, DType::F16] {
         let mut model = randomised(model(), 1);
-        let (bytes, cpu) = (model.resident_bytes(), CpuOptions::default().open()?);
-        model.to((&cpu, dtype))?;
+        let bytes = model.resident_bytes();
+        model.to(dtype)?;
         assert_eq!(
             (model.resident_bytes(), model.build(Build::evaluation([1, 6]))?.dtype),
             (bytes / 2, DType::F32)

@@ -1,6 +1,6 @@
 //! The small layers and the losses, against their definitions in f64.
 
-use mila::{CpuOptions, Isa};
+use mila::Isa;
 
 use crate::*;
 
@@ -10,7 +10,7 @@ fn noise(shape: impl Into<Shape>, seed: u64, scale: f64, device: &Device) -> Res
 
 fn devices() -> Vec<Device> {
     let cpus = Isa::available().into_iter().map(|isa| CpuOptions::default().isa(isa).open().unwrap());
-    cpus.chain([device()]).collect()
+    cpus.chain([mila::default_device().unwrap()]).collect()
 }
 
 fn assert_close(got: &Tensor, want: &[f64], what: &str) {
@@ -151,7 +151,7 @@ fn losses_follow_their_definitions() -> Result<()> {
 
 #[test]
 fn losses_refuse_targets_that_do_not_fit() -> Result<()> {
-    let device = CpuOptions::default().open()?;
+    let device = device();
     let (input, classes) = (noise([2, 3], 1, 1.0, &device)?, Tensor::from_slice(&[0, 3], [2], &device)?);
     let table: [(Box<dyn Loss>, _, _); 4] = [
         (Box::new(MseLoss::new(&device)), noise([3, 2], 1, 1.0, &device)?, "needs targets of f32 [2, 3]"),
@@ -187,7 +187,7 @@ fn the_padding_id_gets_no_gradient_from_its_look_ups() -> Result<()> {
 
 #[test]
 fn the_gradient_check_covers_them_all() -> Result<()> {
-    let checks = mila::gradcheck::suite(&CpuOptions::default().open()?)?;
+    let checks = mila::gradcheck::suite(&device())?;
     let kinds = ["sigmoid", "tanh", "softmax", "log_softmax", "identity", "flatten", "mse_loss"];
     for kind in kinds.into_iter().chain(["cross_entropy_loss", "module_list, module_dict"]) {
         assert!(checks.iter().any(|check| check.name == kind && check.passed), "{kind}");

@@ -10,12 +10,15 @@ mod naming;
 mod packing;
 mod state;
 
+use std::sync::LazyLock;
+
 use mila::nn::*;
 use mila::prelude::*;
-use mila::{Random, Result};
+use mila::{CpuOptions, Random, Result};
 
 fn device() -> Device {
-    mila::default_device().unwrap()
+    static CPU: LazyLock<Device> = LazyLock::new(|| CpuOptions::default().open().unwrap());
+    CPU.clone()
 }
 
 /// The whole message of a call that must fail.

@@ -2,8 +2,6 @@
 
 use std::process::Command;
 
-use mila::CpuOptions;
-
 use crate::*;
 
 const MB: usize = 1 << 20;

@@ -3,14 +3,7 @@
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Barrier};
 
-use mila::CpuOptions;
-
 use crate::*;
-
-/// The CPU is the back end that is known to pack.
-fn on_cpu<M: Module>(module: M) -> Result<M> {
-    module.to(&CpuOptions::default().open()?).map(|()| module)
-}
 
 fn packed(module: &dyn Module) -> Vec<String> {
     names(module.named_parameters(Depth::All).into_iter().filter(|(_, slot)| slot.is_packed()).collect())
@@ -28,7 +21,7 @@ fn weights_pack_at_first_use_or_on_request_and_read_back_exactly() -> Result<()>
     for (way, dtype) in
         ways.into_iter().flat_map(|way| [DType::F32, DType::BF16, DType::F16].map(|dtype| (way, dtype)))
     {
-        let mut model = on_cpu(randomised(model(), 1))?;
+        let mut model = randomised(model(), 1);
         model.to(dtype)?;
         let (before, dense) = (contents(&model), model.state_dict()?);
         model.build(Build::evaluation([1, 6]))?;
@@ -115,14 +108,14 @@ fn a_users_packing_runs_once_for_each_value_on_any_number_of_threads() -> Result
 
 #[test]
 fn a_packing_that_comes_late_still_applies() -> Result<()> {
-    let layer = on_cpu(randomised(linear(3, 5), 1))?;
+    let layer = randomised(linear(3, 5), 1);
     let (weight, before) = (layer.get_parameter("weight")?, contents(&layer));
     layer.initialize()?;
     let _ = pack_reversed(&weight);
     assert!(weight.packed()?.packed::<Reversed>().is_some());
     assert_eq!(contents(&layer), before);
 
-    let table = on_cpu(Embedding::new(EmbeddingConfig::new(5, 3), &device())?)?;
+    let table = Embedding::new(EmbeddingConfig::new(5, 3), &device())?;
     table.initialize()?;
     Linear::tied(&table.get_parameter("weight")?)?.initialize()?;
     assert_eq!(packed(&table), ["weight"]);

@@ -2,8 +2,6 @@
 
 use std::sync::Arc;
 
-use mila::CpuOptions;
-
 use crate::*;
 
 #[test]
