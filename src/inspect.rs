@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result};
 use mila_core::DType;
-use mila_nn::{Depth, Model, ModuleExt};
+use mila_nn::{Depth, Model, ModuleExt, Optimizer};
 use serde::Serialize;
 
 use crate::TrainConfig;
@@ -17,7 +17,9 @@ pub struct Footprint {
     pub weight_bytes: usize,
     /// The activations and scratch of a training step.
     pub workspace_bytes: usize,
-    /// The weights in f32, their gradients, the optimizer's state and that workspace.
+    /// The optimizer's state and scratch.
+    pub optimizer_bytes: usize,
+    /// The weights in f32, their gradients, that workspace and that optimizer.
     pub train_bytes: usize,
 }
 
@@ -27,12 +29,14 @@ impl Footprint {
         let (parameters, slots) = (model.parameter_count(), model.named_parameters(Depth::All));
         let device = slots.first().context("the model has no parameters")?.1.spec().device;
         let workspace_bytes = model.clone().estimate(train.build(&device)?)?.workspace_bytes;
-        let per_parameter = DType::F32.bytes() * (2 + train.optimizer.moments());
+        let optimizer_bytes = Optimizer::estimate(&train.optimizer, model).context("`train.optimizer`")?;
+        let parts = [parameters.saturating_mul(2 * DType::F32.bytes()), optimizer_bytes, workspace_bytes];
         Ok(Self {
             parameters,
             weight_bytes: slots.iter().fold(0, |sum, (_, slot)| slot.spec().bytes().saturating_add(sum)),
             workspace_bytes,
-            train_bytes: parameters.saturating_mul(per_parameter).saturating_add(workspace_bytes),
+            optimizer_bytes,
+            train_bytes: parts.into_iter().fold(0, usize::saturating_add),
         })
     }
 }

@@ -58,7 +58,11 @@ fn steady_steps_allocate_nothing() {
         r#"model.block={"norm": "rms_norm", "mlp": {"type": "moe", "shared_hidden": 9, "z_loss": 0.01},
                         "attention": {"kv_heads": 2, "rope": true, "qk_norm": true, "window": 20}}"#,
     ];
-    for (name, changes, threads) in [("dense", &dense[..], 1), ("dense", &dense, 3), ("moe", &sparse, 3)] {
+    let muon =
+        [&sparse[..], &["train.optimizer=muon", "train.recompute=true", "model.head.soft_cap=9"]].concat();
+    for (name, changes, threads) in
+        [("dense", &dense[..], 1), ("dense", &dense, 3), ("moe", &sparse, 3), ("muon", &muon, 3)]
+    {
         let (label, config) = (format!("{name}-{threads}"), scratch.config(&[&sizes, changes].concat()));
         let (mut options, mut counts) = (scratch.options(&label), Vec::with_capacity(1024));
         // The last step of a whole run also validates, which builds.

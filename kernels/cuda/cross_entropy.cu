@@ -1,12 +1,20 @@
-// Cross-entropy and its gradient in one launch.
+// Cross-entropy and its gradient in one launch, and the soft cap on logits.
 #include "reduce.cuh"
+
+// A `cap` of 0 is none.
+DEVICE float capped(float logit, float cap) { return cap > 0.0f ? cap * tanhf(logit / cap) : logit; }
+
+// The cap's slope where it gives `value`.
+DEVICE float cap_slope(float value, float cap) {
+    return cap > 0.0f ? 1.0f - (value / cap) * (value / cap) : 1.0f;
+}
 
 // A block for each row of `logits`, whose rows are `stride` apart, a multiple of VEC. It writes the row's
 // loss and, `with_grad`, turns the row into the gradient of `scale` times that. A negative target counts for
 // nothing.
 extern "C" __global__ void __launch_bounds__(1024, 1)
-    cross_entropy(T* logits, const int* targets, float* losses, int with_grad, float scale, Index vocab,
-                  Index stride) {
+    cross_entropy(T* logits, const int* targets, float* losses, int with_grad, float scale, float cap,
+                  Index vocab, Index stride) {
     T* row = logits + blockIdx.x * stride;
     const Index target = targets[blockIdx.x], step = Index(blockDim.x) * VEC;
     // Finite, so that a thread that meets no element rescales its empty sum by 1 or 0, not by NaN.
@@ -16,7 +24,7 @@ extern "C" __global__ void __launch_bounds__(1024, 1)
             Pack<> values = load(row + at);
             const float before = largest;
             EACH(i, VEC) {
-                if (at + i >= vocab) values[i] = minus_infinity();
+                values[i] = at + i < vocab ? capped(values[i], cap) : minus_infinity();
                 largest = fmaxf(largest, values[i]);
             }
             sum *= __expf(before - largest);
@@ -24,7 +32,9 @@ extern "C" __global__ void __launch_bounds__(1024, 1)
         }
     }
     if (threadIdx.x == 0)
-        losses[blockIdx.x] = target < 0 ? 0.0f : target < vocab ? -widen(row[target]) : not_a_number();
+        losses[blockIdx.x] = target < 0       ? 0.0f
+                             : target < vocab ? -capped(widen(row[target]), cap)
+                                              : not_a_number();
     const float overall = over_block(largest, Largest{});
     const float total = over_block(sum * __expf(largest - overall));
     if (threadIdx.x == 0 && target >= 0) losses[blockIdx.x] += overall + logf(total);
@@ -34,7 +44,11 @@ extern "C" __global__ void __launch_bounds__(1024, 1)
         Pack<> grad{};
         if (target >= 0) {
             grad = load(row + at);
-            EACH(i, VEC) grad[i] = share * __expf(grad[i] - overall) - (at + i == target ? scale : 0.0f);
+            EACH(i, VEC) {
+                const float logit = capped(grad[i], cap);
+                grad[i] = cap_slope(logit, cap) *
+                          (share * __expf(logit - overall) - (at + i == target ? scale : 0.0f));
+            }
         }
         store(row + at, grad);
     }
@@ -47,4 +61,14 @@ extern "C" __global__ void __launch_bounds__(1024, 1)
     for (Index at = threadIdx.x; at < count; at += blockDim.x) sum += losses[at];
     sum = over_block(sum);
     if (threadIdx.x == 0) *total += sum;
+}
+
+// Caps raw logits in place, a thread for each. Given `capped_grad`, it turns them into their gradient
+// instead.
+extern "C" __global__ void __launch_bounds__(256)
+    soft_cap(T* logits, const T* capped_grad, float cap, Index count) {
+    const Index at = thread_number();
+    if (at >= count) return;
+    const float value = capped(widen(logits[at]), cap);
+    put(logits[at], capped_grad ? widen(capped_grad[at]) * cap_slope(value, cap) : value);
 }

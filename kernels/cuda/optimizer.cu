@@ -63,6 +63,8 @@ extern "C" __global__ void __launch_bounds__(256)
     const float factor = clip_factor(*norm, clip);
     if (factor == 0.0f) return;
     over_chunk(members, count, [&](const Member& member, auto lanes, Index at) {
+        // A tensor with one moment is Muon's.
+        if (!member.second) return;
         constexpr int N = decltype(lanes)::count;
         const Pack<N> grad = load<N>(member.grad + at);
         Pack<N> value = load<N>(member.value + at), m = load<N>(member.first + at),
@@ -94,4 +96,62 @@ extern "C" __global__ void __launch_bounds__(256)
         add_to(value, update, -member.lr);
         store(member.value + at, value), store(member.grad + at, Pack<N>{});
     });
+}
+
+// Muon goes a tensor at a time, with cuBLAS between its kernels. In the first two, `blockIdx.y` is a matrix
+// of `size` elements, and `blockIdx.x` a chunk of it. `partials` has an entry for each block.
+template <class Work>
+DEVICE void over_matrix(Index size, Work work) {
+    const Index start = blockIdx.x * CHUNK;
+    for (Index at = start + threadIdx.x; at < start + CHUNK && at < size; at += blockDim.x)
+        work(blockIdx.y * size + at);
+}
+
+// Moves the gradient into the moment, and writes Nesterov's direction to `x`: zeros if the norm is not
+// finite.
+extern "C" __global__ void __launch_bounds__(256)
+    muon_direction(float* grad, float* moment, float* x, float* partials, const double* norm, float clip,
+                   float momentum, Index size) {
+    const float factor = clip_factor(*norm, clip);
+    float sum = 0.0f;
+    over_matrix(size, [&](Index at) {
+        float direction = 0.0f;
+        if (factor != 0.0f) {
+            const float fresh = (1.0f - momentum) * factor * grad[at], m = fmaf(moment[at], momentum, fresh);
+            direction = fmaf(m, momentum, fresh);
+            moment[at] = m, grad[at] = 0.0f;
+        }
+        x[at] = direction;
+        sum = fmaf(direction, direction, sum);
+    });
+    sum = over_block(sum);
+    if (threadIdx.x == 0) partials[Index(blockIdx.y) * gridDim.x + blockIdx.x] = sum;
+}
+
+extern "C" __global__ void __launch_bounds__(256)
+    muon_normalize(float* x, const float* partials, float least_norm, Index size) {
+    float sum = 0.0f;
+    for (Index at = threadIdx.x; at < gridDim.x; at += blockDim.x)
+        sum += partials[Index(blockIdx.y) * gridDim.x + at];
+    const float scale = 1.0f / fmaxf(sqrtf(over_block(sum)), least_norm);
+    over_matrix(size, [&](Index at) { x[at] *= scale; });
+}
+
+// For a stack of squares, `inner = b + c * gram` and `whole = a`, to which a product then adds `gram *
+// inner`.
+extern "C" __global__ void __launch_bounds__(256)
+    muon_terms(const float* gram, float* inner, float* whole, float a, float b, float c, Index side,
+               Index count) {
+    const Index at = thread_number();
+    if (at >= count) return;
+    const bool diagonal = at / side % side == at % side;
+    inner[at] = fmaf(gram[at], c, diagonal ? b : 0.0f);
+    whole[at] = diagonal ? a : 0.0f;
+}
+
+extern "C" __global__ void __launch_bounds__(256)
+    muon_update(float* value, const float* x, const double* norm, float decay, float rate, Index count) {
+    const Index at = thread_number();
+    if (at >= count || clip_factor(*norm, 0.0f) == 0.0f) return;
+    value[at] -= fmaf(decay, value[at], rate * x[at]);
 }

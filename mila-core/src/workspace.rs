@@ -37,6 +37,8 @@ pub struct Workspace {
     /// The parent of each scope. Scope 0 is the outermost, and parents come before their children.
     parents: Vec<usize>,
     scope: usize,
+    /// The scope whose scratch holds what is saved, if its owner runs `forward` again within `backward`.
+    recomputing: Option<usize>,
     table_bytes: usize,
 }
 
@@ -60,6 +62,7 @@ impl Workspace {
             requests,
             parents,
             scope: 0,
+            recomputing: None,
             table_bytes: 0,
         }
     }
@@ -91,7 +94,13 @@ impl Workspace {
 
     /// A slot that lasts from `forward` to `backward`. In evaluation it is scratch.
     pub fn saved(&mut self, dtype: DType, shape: impl Into<Shape>) -> Slot {
-        self.reserve(dtype, shape.into(), (self.mode != Mode::Training).then_some(self.scope))
+        let scope = if self.mode == Mode::Training { self.recomputing } else { Some(self.scope) };
+        self.reserve(dtype, shape.into(), scope)
+    }
+
+    /// Until the current scope is left, what is saved lasts only for one call of that scope's owner.
+    pub fn save_for_one_call(&mut self) {
+        self.recomputing = self.recomputing.or(Some(self.scope));
     }
 
     /// A slot that lasts for one call of the current scope's owner.
@@ -124,6 +133,7 @@ impl Workspace {
 
     /// Closes the scope that `enter` opened.
     pub fn leave(&mut self) {
+        self.recomputing.take_if(|scope| *scope == self.scope);
         self.scope = self.parents[self.scope];
     }
 

@@ -112,6 +112,7 @@ impl Factories for Cpu {
         rope(RopeSpec) -> RopeOp: Rope;
         router(RouterSpec) -> RouterOp: Router;
         sampler(SamplerSpec) -> SamplerOp: Sampler;
+        soft_cap(SoftCapSpec) -> SoftCapOp: SoftCap;
         softmax(SoftmaxSpec) -> SoftmaxOp: Softmax;
     }
 }

@@ -113,6 +113,7 @@ impl Factories for Cuda {
         rope(RopeSpec) -> RopeOp: Rope;
         router(RouterSpec) -> RouterOp: Router;
         sampler(SamplerSpec) -> SamplerOp: Sampler;
+        soft_cap(SoftCapSpec) -> SoftCapOp: SoftCap;
         softmax(SoftmaxSpec) -> SoftmaxOp: Softmax;
     }
 }

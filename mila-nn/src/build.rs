@@ -18,6 +18,7 @@ pub struct Build {
     device: Option<Device>,
     dtype: Option<DType>,
     seed: Option<u64>,
+    recompute: bool,
     poison: bool,
 }
 
@@ -30,6 +31,7 @@ impl Build {
             device: None,
             dtype: None,
             seed: None,
+            recompute: false,
             poison: false,
         }
     }
@@ -54,6 +56,12 @@ impl Build {
         Self { seed: Some(seed), ..self }
     }
 
+    /// Whether each [`Block`](crate::Block) saves nothing, and runs `forward` again within `backward`. That trades
+    /// time for memory and changes no bit, provided that a layer of your own gives the same when it runs again.
+    pub fn recompute(self, recompute: bool) -> Self {
+        Self { recompute, ..self }
+    }
+
     /// Fills each workspace slot with NaN before it is written, so that a stale read shows. For tests.
     pub fn poisoned(self) -> Self {
         Self { poison: true, ..self }
@@ -76,6 +84,7 @@ impl Build {
             workspace: Workspace::new(&device, dtype, self.mode, storage),
             cache: CacheLayout::new(&device, dtype),
             pass: Pass::new(self.seed.unwrap_or_else(fresh_seed)),
+            recompute: self.recompute && self.mode == Mode::Training,
             path: String::new(),
         };
         let output = module.plan(self.input, &mut planner).map_err(|error| match planner.path.as_str() {
@@ -165,6 +174,7 @@ pub struct Planner {
     pub(crate) workspace: Workspace,
     pub(crate) cache: CacheLayout,
     pub(crate) pass: Pass,
+    pub(crate) recompute: bool,
     /// The module being planned. An error leaves it at the one that failed.
     pub(crate) path: String,
 }

@@ -15,6 +15,8 @@ pub(crate) struct Facts {
     pub lengths: Option<Tensor>,
     /// The sequences that the routers' losses are averaged over. If unset, those of the batch.
     pub sequences: Option<usize>,
+    /// Whether `forward` is being repeated for `backward`, so that it must draw and count nothing anew.
+    pub repeating: bool,
     /// Each router's totals since they were last taken.
     pub tallies: Vec<Tensor>,
 }
@@ -30,6 +32,7 @@ impl Pass {
             first_sequence: None,
             lengths: None,
             sequences: None,
+            repeating: false,
             tallies,
         })))
     }
@@ -40,6 +43,14 @@ impl Pass {
 
     pub fn facts(&self) -> MutexGuard<'_, Facts> {
         self.0.lock()
+    }
+
+    /// Runs `forward` as a repeat of the last one.
+    pub fn repeat(&self, forward: impl FnOnce() -> Result<()>) -> Result<()> {
+        let before = std::mem::replace(&mut self.facts().repeating, true);
+        let outcome = forward();
+        self.facts().repeating = before;
+        outcome
     }
 
     /// The routers' weighted losses since the last call.

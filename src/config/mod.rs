@@ -53,6 +53,8 @@ pub struct TrainConfig {
     pub seed: u64,
     /// The type of activations.
     pub precision: Precision,
+    /// Whether each block keeps only its input, and runs again in the backward pass: less memory, the same bits.
+    pub recompute: bool,
     /// The largest gradient norm, or 0 for no limit.
     pub clip: f64,
     /// The steps between validations, or 0 for only the last.
@@ -107,6 +109,7 @@ impl Default for TrainConfig {
             accumulate: 1,
             seed: 1337,
             precision: Precision::F32,
+            recompute: false,
             clip: 1.0,
             eval_every: 250,
             eval_tokens: 32_768,
@@ -134,7 +137,7 @@ impl TrainConfig {
             "a step of {tokens} tokens is too large; lower `train.batch`, `sequence` or `accumulate`"
         );
         limits::non_negative(&[("train.clip", self.clip)])?;
-        self.optimizer.rule().context("`train.optimizer`")?;
+        self.optimizer.check().context("`train.optimizer`")?;
         self.schedule.check().context("`train.schedule`")
     }
 
@@ -146,7 +149,7 @@ impl TrainConfig {
             "`train.precision` is bf16, which needs a CUDA card from sm_80, and {device} is not one; set it to f32 or auto"
         );
         let dtype = if self.precision == Precision::F32 { DType::F32 } else { narrowest };
-        Ok(Build::training([self.batch, self.sequence]).dtype(dtype))
+        Ok(Build::training([self.batch, self.sequence]).dtype(dtype).recompute(self.recompute))
     }
 
     /// The sequences of a step.

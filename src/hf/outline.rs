@@ -71,6 +71,7 @@ pub(super) struct Comparison {
 impl Outline {
     pub fn of(config: &ModelConfig) -> Result<Self> {
         let mut own = json!({ "embedding_scale": config.embedding_scale, "head.scale": config.head.scale });
+        own["head.soft_cap"] = config.head.soft_cap.into();
         add(&mut own, "embedding", Some(&config.embedding), config)?;
         // The final norm.
         add(&mut own, "block.norm", Some(&config.block.norm), config)?;

@@ -106,8 +106,15 @@ fn vocabulary(config: &Config, corpus: &Corpus) -> Result<usize> {
 /// Refuses to resume with a config that would have trained the steps so far differently.
 fn expect_same_run(before: &Config, now: &Config) -> Result<()> {
     fn difference(path: &str, before: &Value, now: &Value) -> Option<String> {
-        const FREE: [&str; 6] =
-            ["steps", "eval_every", "eval_tokens", "checkpoint_every", "keep_checkpoints", "precision"];
+        const FREE: [&str; 7] = [
+            "steps",
+            "eval_every",
+            "eval_tokens",
+            "checkpoint_every",
+            "keep_checkpoints",
+            "precision",
+            "recompute",
+        ];
         match (before, now) {
             _ if path.strip_prefix("train.").is_some_and(|key| FREE.contains(&key)) => None,
             (Value::Object(old), Value::Object(new)) => old
@@ -137,7 +144,7 @@ fn expect_to_fit(footprint: &Footprint, device: &Device) -> Result<()> {
     ensure!(
         footprint.train_bytes <= free,
         "training needs about {} of memory ({} of it for activations), and {} is free on {device}; lower `train.batch` and raise \
-         `train.accumulate`, shorten `train.sequence`, or shrink the model",
+         `train.accumulate`, set `train.recompute`, shorten `train.sequence`, or shrink the model",
         show_bytes(footprint.train_bytes),
         show_bytes(footprint.workspace_bytes),
         show_bytes(free)

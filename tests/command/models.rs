@@ -98,8 +98,19 @@ fn inspect_counts_without_allocating() {
     for (target, parameters) in table {
         let sizes = object(&scratch, &format!("inspect {target}"));
         assert_eq!([&sizes["parameters"], &sizes["weight_bytes"]], [parameters, 4 * parameters]);
-        assert_eq!(sizes["train_bytes"], 16 * parameters + sizes["workspace_bytes"].as_u64().unwrap());
+        let [workspace, optimizer] =
+            ["workspace_bytes", "optimizer_bytes"].map(|key| sizes[key].as_u64().unwrap());
+        assert_eq!(sizes["train_bytes"], 8 * parameters + workspace + optimizer);
+        // Two moments, and a few partial sums.
+        assert!((8 * parameters..8 * parameters + parameters / 100).contains(&optimizer), "{target}");
     }
+    let bytes = |change: &str, key: &str| {
+        object(&scratch, &format!("inspect gpt2-124m {change}"))[key].as_u64().unwrap()
+    };
+    // Muon has one moment fewer for 12 squares a block, and scratch for the largest matrix and three squares.
+    let muon = bytes("", "optimizer_bytes") - bytes("--set train.optimizer=muon", "optimizer_bytes");
+    assert_eq!(muon, 4 * 768 * 768 * (12 * 12 - 4 - 3));
+    assert!(4 * bytes("--set train.recompute=true", "workspace_bytes") < bytes("", "workspace_bytes"));
     assert_eq!(object(&scratch, "inspect gpt2-124m --weights bf16")["weight_bytes"], 2 * 124_439_808);
     let tree = succeed(&scratch, "inspect gpt2-124m").stdout;
     for part in ["wte [50257, 768]", "0 to 11, each: block", "parameters  124,439,808", "497.76 MB"] {

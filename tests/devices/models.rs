@@ -9,6 +9,8 @@ use serde_json::{Value, json};
 
 use crate::support::{CPU, CUDA, differences};
 
+const BF16: &str = "train.precision=bf16";
+
 pub fn architectures() -> [(&'static str, Value); 3] {
     let llama = |mlp| {
         let attention = json!({"heads": 4, "kv_heads": 2, "head_size": 16, "rope": true});
@@ -39,26 +41,20 @@ fn train(
     config: &Path,
     run: &str,
     device: &Device,
-    precision: &str,
+    changes: &[&str],
     stop: u64,
 ) -> Result<Vec<(String, Vec<f32>)>> {
     let (mut options, mut steps) = (TrainOptions::default(), Vec::new());
     (options.out, options.resume, options.stop_after) = (Some(config.with_file_name(run)), true, Some(stop));
-    mila::train(
-        &Config::load(config, &[&format!("train.precision={precision}")])?,
-        &options,
-        device,
-        |event| {
-            if let Event::Step(report) = event {
-                let figures =
-                    [Some(report.loss), Some(report.grad_norm), report.balance_loss, report.val_loss];
-                steps.push((
-                    format!("step {}", report.step),
-                    figures.into_iter().flatten().map(|value| value as f32).collect(),
-                ));
-            }
-        },
-    )?;
+    mila::train(&Config::load(config, changes)?, &options, device, |event| {
+        if let Event::Step(report) = event {
+            let figures = [Some(report.loss), Some(report.grad_norm), report.balance_loss, report.val_loss];
+            steps.push((
+                format!("step {}", report.step),
+                figures.into_iter().flatten().map(|value| value as f32).collect(),
+            ));
+        }
+    })?;
     Ok(steps)
 }
 
@@ -84,13 +80,12 @@ fn follows_the_cpu(name: &str) -> Result<()> {
     let (folder, (_, model)) =
         (tempfile::tempdir()?, architectures().into_iter().find(|known| known.0 == name).unwrap());
     let config = write_config(folder.path(), &model);
-    let (expected, got) =
-        (train(&config, "cpu", &CPU, "f32", 10)?, train(&config, "cuda", &CUDA, "f32", 10)?);
+    let (expected, got) = (train(&config, "cpu", &CPU, &[], 10)?, train(&config, "cuda", &CUDA, &[], 10)?);
     assert_eq!((got.len(), differences(&got, &expected, 1e-4)), (10, vec![]));
 
     // A run moves to the card and back, and is the same run.
     let legs = [(&*CPU, 3), (&*CUDA, 7), (&*CPU, 10)]
-        .map(|(device, stop)| train(&config, "moved", device, "f32", stop));
+        .map(|(device, stop)| train(&config, "moved", device, &[], stop));
     assert_eq!(
         differences(&legs.into_iter().collect::<Result<Vec<_>>>()?.concat(), &expected, 1e-4),
         [""; 0]
@@ -99,12 +94,16 @@ fn follows_the_cpu(name: &str) -> Result<()> {
     // Mixed precision stays near, and resumes bit for bit.
     let losses =
         |steps: &[(String, Vec<f32>)]| steps.iter().map(|(step, all)| (step.clone(), vec![all[0]])).collect();
-    let mixed = train(&config, "bf16", &CUDA, "bf16", 10)?;
+    let mixed = train(&config, "bf16", &CUDA, &[BF16], 10)?;
     assert_eq!(differences(&losses(&mixed), &losses(&expected), 1e-2), [""; 0]);
     assert_ne!(mixed, got);
     assert_eq!(
         mixed,
-        [train(&config, "again", &CUDA, "auto", 4)?, train(&config, "again", &CUDA, "bf16", 10)?].concat()
+        [
+            train(&config, "again", &CUDA, &["train.precision=auto"], 4)?,
+            train(&config, "again", &CUDA, &[BF16], 10)?
+        ]
+        .concat()
     );
 
     let (run, mut sampled) = (folder.path().join("cuda"), Sampling::default());
@@ -143,4 +142,34 @@ fn llama_follows_the_cpu() -> Result<()> {
 #[ignore = "needs CUDA"]
 fn moe_follows_the_cpu() -> Result<()> {
     follows_the_cpu("moe")
+}
+
+#[test]
+#[ignore = "needs CUDA"]
+fn muon_and_a_soft_cap_follow_the_cpu() -> Result<()> {
+    let (folder, [_, _, (_, moe)]) = (tempfile::tempdir()?, architectures());
+    let (config, changes) =
+        (write_config(folder.path(), &moe), ["train.optimizer=muon", "model.head.soft_cap=2"]);
+    let (expected, got) =
+        (train(&config, "cpu", &CPU, &changes, 5)?, train(&config, "cuda", &CUDA, &changes, 5)?);
+    assert_eq!((got.len(), differences(&got, &expected, 1e-4)), (5, vec![]));
+    Ok(())
+}
+
+#[test]
+#[ignore = "needs CUDA"]
+fn recomputing_changes_no_bit() -> Result<()> {
+    for (name, model) in architectures() {
+        let folder = tempfile::tempdir()?;
+        let config = write_config(folder.path(), &model);
+        for (index, precision) in ["train.precision=f32", BF16].into_iter().enumerate() {
+            let run = |recompute: bool| {
+                let (run, change) = (format!("{index}-{recompute}"), format!("train.recompute={recompute}"));
+                let steps = train(&config, &run, &CUDA, &[precision, &change], 3).unwrap();
+                (steps, fs::read(folder.path().join(run).join("model.safetensors")).unwrap())
+            };
+            assert!(run(false) == run(true), "{name}, {precision}");
+        }
+    }
+    Ok(())
 }

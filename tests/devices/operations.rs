@@ -4,7 +4,9 @@ use mila::nn::*;
 use mila::prelude::*;
 use mila::{Mode, Random, Result};
 use mila_core::backend::Workspace;
-use mila_core::ops::{Draw, HeadGrads, HeadSpec, Op, Pick, Positions, RopeSpec, SamplerSpec, Spec};
+use mila_core::ops::{
+    Draw, HeadGrads, HeadSpec, Op, Pick, Positions, RopeSpec, SamplerSpec, SoftCapSpec, Spec,
+};
 use serde_json::json;
 
 use crate::support::{CPU, CUDA, Place, Results, differences, disagreements, in_each_dtype, result};
@@ -22,13 +24,13 @@ fn targets(place: &Place, rows: usize, bound: usize) -> Result<Tensor> {
     Tensor::from_fn([rows], DType::I32, &place.device, id)
 }
 
-fn head(place: &Place, [rows, width, vocab]: [usize; 3]) -> Result<Results> {
+fn head(place: &Place, [rows, width, vocab]: [usize; 3], soft_cap: Option<f64>) -> Result<Results> {
     let (input, weight) =
         (place.values([rows, width], "input")?, place.noise([vocab, width], DType::F32, "weight", 0.5)?);
     let (mut input_grad, mut weight_grad) = (place.poison(input.shape())?, weight.clone());
     let mut total = Tensor::from_slice(&[3f64], [1], &place.device)?;
     let (mut op, weight, targets) = (
-        built(HeadSpec { width, vocab }, &input, place)?,
+        built(HeadSpec { width, vocab, soft_cap }, &input, place)?,
         Weights::Dense(weight),
         targets(place, rows, vocab)?,
     );
@@ -46,13 +48,34 @@ fn head(place: &Place, [rows, width, vocab]: [usize; 3]) -> Result<Results> {
 
 in_each_dtype!(fused_cross_entropy, |dtype| {
     let sizes = [[7, 13, 5], [9, 8, 128], [11, 24, 1301]];
-    sizes.into_iter().flat_map(|size| disagreements(dtype, |place| head(place, size))).collect()
+    let each =
+        |size| [None, Some(1.5)].map(|cap| disagreements(dtype, |place| head(place, size, cap))).concat();
+    sizes.into_iter().flat_map(each).collect()
+});
+
+// The backward pass takes two chunks of rows.
+in_each_dtype!(soft_cap, |dtype| {
+    disagreements(dtype, |place| {
+        let [rows, width, vocab] = [521, 9, 13];
+        let (input, weight) =
+            (place.values([rows, width], "input")?, place.noise([vocab, width], DType::F32, "weight", 0.5)?);
+        let (mut logits, mut input_grad, mut weight_grad) =
+            (place.values([rows, vocab], "logits")?, place.poison(input.shape())?, weight.clone());
+        let mut op = built(SoftCapSpec { width, vocab, cap: 0.7 }, &input, place)?;
+        op.get()?.backward(&input, &weight, &logits, &mut weight_grad, &mut input_grad)?;
+        op.get()?.forward(&mut logits)?;
+        Ok(vec![
+            result("logits", &logits),
+            result("input gradient", &input_grad),
+            result("weight gradient", &weight_grad),
+        ])
+    })
 });
 
 #[test]
 #[ignore = "needs CUDA"]
 fn large_head_in_two_chunks() {
-    assert_eq!(disagreements(DType::BF16, |place| head(place, [3901, 8, 70_001])), [""; 0]);
+    assert_eq!(disagreements(DType::BF16, |place| head(place, [3901, 8, 70_001], None)), [""; 0]);
 }
 
 /// 43,008 x 50,264 elements are past 32-bit offsets, in a product and in the kernel that adds its bias.
@@ -162,10 +185,14 @@ in_each_dtype!(sampling, |dtype| {
 });
 
 fn optimize(place: &Place, config: serde_json::Value, clip: f64) -> Result<Results> {
-    // The weight spans two chunks, and neither tensor is whole packs.
-    let mut layer = Linear::declare(LinearConfig::new(131, 129), &place.device)?;
+    // The first weight spans two chunks, and is not whole packs. The experts are stacks of tall and of wide matrices.
+    let experts = serde_json::from_value(json!({"width": 29, "hidden": 17, "experts": 3}))?;
+    let mut layer = Sequential::new()
+        .then(Linear::declare(LinearConfig::new(571, 29), &place.device)?)
+        .then(Moe::declare(experts, &place.device)?)
+        .then(Linear::declare(LinearConfig::new(29, 11), &place.device)?);
     layer.init_weights(&InitSpec::new(1))?;
-    layer.build([1, 131])?;
+    layer.build([1, 1, 571])?;
     let (mut optimizer, mut results) =
         (Optimizer::new(&serde_json::from_value(config)?, &layer)?.with_clip(clip)?, Vec::new());
     for step in 0..4 {
@@ -177,7 +204,12 @@ fn optimize(place: &Place, config: serde_json::Value, clip: f64) -> Result<Resul
         // A step with a non-finite gradient changes nothing, and leaves the gradient for the caller to see.
         assert_eq!(optimizer.grad_norm()?.is_finite(), step != 2);
         match step {
-            2 => layer.clear_gradients()?,
+            2 => {
+                let grads =
+                    layer.named_parameters(Depth::All).into_iter().map(|(_, slot)| slot.grad().unwrap());
+                assert!(grads.flat_map(|grad| grad.to_vec::<f32>().unwrap()).all(f32::is_nan));
+                layer.clear_gradients()?
+            }
             _ => results.push(("norm".into(), vec![optimizer.grad_norm()? as f32])),
         }
     }
@@ -191,10 +223,12 @@ fn optimize(place: &Place, config: serde_json::Value, clip: f64) -> Result<Resul
 #[ignore = "needs CUDA"]
 fn optimizers() {
     let table = [
-        (json!({"type": "adamw", "lr": 0.01, "groups": [{"match": "bias", "lr": 0.1}]}), 1.0),
+        (json!({"type": "adamw", "lr": 0.01, "groups": [{"match": "*bias", "lr": 0.1}]}), 1.0),
         (json!({"type": "adamw", "lr": 0.01, "weight_decay": 3.0}), 0.0),
         (json!({"type": "sgd", "lr": 0.1}), 1e6),
         (json!({"type": "sgd", "lr": 0.1, "momentum": 0.9, "weight_decay": 0.5}), 20.0),
+        (json!({"type": "muon", "lr": 0.1, "momentum": 0.8, "weight_decay": 0.5}), 20.0),
+        (json!({"type": "muon", "iterations": 2, "groups": [{"match": "*.up", "lr": 0.3}]}), 0.0),
     ];
     for (config, clip) in table {
         assert_eq!(

@@ -115,6 +115,8 @@ fn what_transformers_lacks_is_refused_by_name_and_nothing_is_written() -> Result
         (false, json!({ "embedding_scale": 2.0 }), "`model.embedding_scale` is 2.0"),
         (false, json!({ "embedding": { "context": 50 } }), "`embedding.wpe` is [50, 24]"),
         (false, json!({ "layers": 0 }), "`model.layers` is 0"),
+        (false, json!({ "head": { "soft_cap": 30 } }), "`model.head.soft_cap` is 30.0, not null"),
+        (true, json!({ "head": { "soft_cap": 30 } }), "`model.head.soft_cap` is 30.0, not null"),
         (true, json!({ "embedding": "lpe" }), "llama, but `model.embedding.type` is \"lpe\""),
         (true, block(json!({ "attention": { "rope": false } })), "`model.block.attention.rope` is null"),
         (

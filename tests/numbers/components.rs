@@ -68,6 +68,11 @@ fn subjects() -> Vec<Subject> {
                    "overrides": [{"layers": {"every": 2}, "mlp": {"type": "moe", "hidden": 7}},
                                  {"layers": [2], "attention": null}]}),
         ),
+        (
+            [3, 47, 0],
+            json!({"type": "model", "vocab": 71, "context": 47, "width": 12, "layers": 1,
+                   "head": {"scale": 1.9, "soft_cap": 1.5}}),
+        ),
     ];
     for function in ["gelu", "gelu_tanh", "relu", "relu_squared", "silu", "sigmoid", "tanh"] {
         table.push(([3, 43, 67], json!({"type": "activation", "function": function})));

@@ -35,10 +35,10 @@ fn chunks(sizes: &[usize]) -> Vec<Vec<(usize, usize)>> {
     sizes.iter().map(|&size| vec![(0, size)]).collect()
 }
 
-/// Every recipe's, and one with a window, QK-norm and a shared expert.
+/// Every recipe's, and one with a window, QK-norm, a shared expert and a soft cap.
 fn architectures(context: usize) -> Vec<Value> {
     let windowed = json!({
-        "vocab": VOCAB, "context": context, "width": 12, "layers": 2, "dropout": 0.5,
+        "vocab": VOCAB, "context": context, "width": 12, "layers": 2, "dropout": 0.5, "head": {"soft_cap": 2},
         "block": {"attention": {"heads": 6, "kv_heads": 2, "head_size": 6, "rope": true, "qk_norm": true, "window": 5}},
         "overrides": [{"layers": [1], "attention": {"window": 70}, "mlp": {"type": "moe", "shared_hidden": 7}}]
     });

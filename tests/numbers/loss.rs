@@ -1,6 +1,6 @@
 //! The fused head and cross-entropy, and a step's division into batches.
 
-use mila::nn::{Batch, Build, Metrics, Model};
+use mila::nn::{Batch, Build, Depth, Metrics, Model, Optimizer};
 use mila::prelude::*;
 use serde_json::{Value, json};
 
@@ -36,9 +36,8 @@ fn the_fused_loss_is_the_cross_entropy_of_the_logits() {
         (random_ids("ids", batch * length, vocab), random_ids("targets", batch * length, vocab));
     targets.iter_mut().step_by(7).for_each(|target| *target = Batch::IGNORE);
     let scored = targets.iter().filter(|&&target| target >= 0).count();
-    for tied in [true, false] {
-        let config =
-            json!({"vocab": vocab, "context": length, "width": 20, "layers": 1, "head": {"tied": tied}});
+    for head in [json!({"tied": true}), json!({"tied": false}), json!({"soft_cap": 1.5, "scale": 2})] {
+        let config = json!({"vocab": vocab, "context": length, "width": 20, "layers": 1, "head": head});
         let mut plain = model(&config, DType::F64, &device);
         let (input, mut logits) = (
             Tensor::from_slice(&ids, shape, &device).unwrap(),
@@ -145,12 +144,41 @@ fn every_parameter_of_every_recipe_gets_a_gradient() {
         for (path, recipe) in recipes() {
             // From the recipe's own initial values.
             let mut model = Model::new(serde_json::from_value(small(&recipe, 16)).unwrap(), &device).unwrap();
+            // A matrix of zeros passes no gradient on until it has moved: first the head, then the branches' outputs.
+            for _ in 0..if recipe.model.init.zero_outputs { 2 } else { 0 } {
+                step(&mut model, &ids, &targets, &[4], &device);
+                Optimizer::new(&recipe.train.optimizer, &model).unwrap().step().unwrap();
+            }
             for (name, grad) in step(&mut model, &ids, &targets, &[4], &device).1 {
                 let alive =
                     grad.iter().all(|value| value.is_finite()) && grad.iter().any(|&value| value != 0.0);
                 assert!(alive, "{name} of {path:?} on {isa}");
             }
         }
+    }
+}
+
+#[test]
+fn zero_outputs_are_the_residual_projections_and_an_untied_head() {
+    let mut config = mixed();
+    (config["init"], config["layers"], config["overrides"][0]["layers"]) =
+        (json!({"zero_outputs": true}), 2.into(), json!([1]));
+    let branches =
+        ["0.attention.out.weight", "0.mlp.down.weight", "1.attention.out.weight", "1.mlp.experts.down"];
+    let drawn = json!({"type": "normal", "std": 1});
+    for (head, zero) in
+        [(json!({"tied": false}), true), (json!({}), false), (json!({"tied": false, "init": drawn}), false)]
+    {
+        config["head"] = head;
+        let model = Model::new(serde_json::from_value(config.clone()).unwrap(), &cpu()).unwrap();
+        let mut zeros = model.named_parameters(Depth::All);
+        zeros.retain(|(_, slot)| {
+            slot.spec().shape.len() > 1
+                && slot.to_tensor().unwrap().to_vec::<f32>().unwrap().iter().all(|&value| value == 0.0)
+        });
+        let expected =
+            branches.iter().map(|name| format!("blocks.{name}")).chain(zero.then(|| "head.weight".into()));
+        assert_eq!(Vec::from_iter(zeros.into_iter().map(|slot| slot.0)), Vec::from_iter(expected));
     }
 }
 

@@ -9,6 +9,8 @@ mod decoding;
 mod gradients;
 mod loss;
 mod moe;
+mod muon;
 mod optimizers;
+mod recompute;
 mod reference;
 mod subject;

@@ -8,14 +8,14 @@ use crate::common::*;
 
 /// One element of one parameter, and its moments.
 #[derive(Clone, Copy, Default)]
-struct Element {
-    value: f64,
+pub struct Element {
+    pub value: f64,
     first: f64,
     second: f64,
 }
 
 impl Element {
-    fn update(&mut self, config: &Value, grad: f64, step: i32, lr: f64, decay: f64) {
+    pub fn update(&mut self, config: &Value, grad: f64, step: i32, lr: f64, decay: f64) {
         let number = |value: &Value| value.as_f64().unwrap();
         if config["type"] == "sgd" {
             self.first = number(&config["momentum"]) * self.first + grad + decay * self.value;
@@ -31,15 +31,15 @@ impl Element {
     }
 }
 
-fn values(module: &dyn Module, name: &str) -> Vec<f64> {
+pub fn values(module: &dyn Module, name: &str) -> Vec<f64> {
     module.get_parameter(name).unwrap().to_tensor().unwrap().to_vec().unwrap()
 }
 
-fn elements(module: &dyn Module, name: &str) -> Vec<Element> {
+pub fn elements(module: &dyn Module, name: &str) -> Vec<Element> {
     values(module, name).into_iter().map(|value| Element { value, ..Element::default() }).collect()
 }
 
-fn optimizer(config: &Value, module: &dyn Module) -> mila::Result<Optimizer> {
+pub fn optimizer(config: &Value, module: &dyn Module) -> mila::Result<Optimizer> {
     Optimizer::new(&serde_json::from_value::<OptimizerConfig>(config.clone())?, module)
 }
 
@@ -130,10 +130,12 @@ fn a_tied_table_is_updated_once_with_the_summed_gradient() {
 
 #[test]
 fn a_non_finite_gradient_changes_no_weight() {
-    for bad in [f32::NAN, f32::INFINITY] {
+    for (kind, bad) in [("adamw", f32::NAN), ("adamw", f32::INFINITY), ("muon", f32::NAN)] {
         let linear = linear(DType::F32, &cpu());
-        let (before, mut optimizer) =
-            (values(&linear, "weight"), optimizer(&json!({"type": "adamw"}), &linear).unwrap());
+        let (before, mut optimizer) = (
+            values(&linear, "weight"),
+            optimizer(&json!({"type": kind, "weight_decay": 0.1}), &linear).unwrap(),
+        );
         linear.get_parameter("bias").unwrap().grad_mut().unwrap().write(&[bad; 67]).unwrap();
         optimizer.step().unwrap();
         assert!(!optimizer.grad_norm().unwrap().is_finite());
@@ -143,6 +145,8 @@ fn a_non_finite_gradient_changes_no_weight() {
 
 #[test]
 fn a_group_that_matches_nothing_is_refused() {
-    let config = json!({"type": "sgd", "groups": [{"match": "wieght", "lr": 1}]});
-    assert_refused(optimizer(&config, &linear(DType::F32, &cpu())), "did you mean `weight`?");
+    let group = json!({"type": "sgd", "groups": [{"match": "wieght", "lr": 1}]});
+    for config in [group, json!({"type": "muon", "exclude": ["wieght"]})] {
+        assert_refused(optimizer(&config, &linear(DType::F32, &cpu())), "did you mean `weight`?");
+    }
 }

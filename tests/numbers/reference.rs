@@ -208,6 +208,8 @@ impl Reference {
         }
         let tied = || self.matrix(".embedding.wte").or(self.matrix(".embedding.weight"));
         let head = if config.head.tied { tied() } else { self.matrix(".head.weight") };
-        self.layer(".norm", &json!(config.block.norm), &x).dot(&head.unwrap().t()) * config.head.scale
+        let logits =
+            self.layer(".norm", &json!(config.block.norm), &x).dot(&head.unwrap().t()) * config.head.scale;
+        logits.mapv(|logit| config.head.soft_cap.map_or(logit, |cap| cap * (logit / cap).tanh()))
     }
 }

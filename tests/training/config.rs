@@ -64,6 +64,15 @@ fn other_mistakes_are_named() {
         ),
         (r#"{"train": {"optimizer": {"lr": "fast"}}}"#, "`train.optimizer.lr`: invalid type"),
         (r#"{"train": {"optimizer": {"betas": [0.9, 1]}}}"#, "`betas` must be at least 0 and below 1, got 1"),
+        (
+            r#"{"train": {"optimizer": {"type": "muon", "iterations": 0}}}"#,
+            "`iterations` must be from 1 to 99",
+        ),
+        (
+            r#"{"train": {"optimizer": {"type": "muon", "momentum": 1}}}"#,
+            "`momentum` must be at least 0 and below 1",
+        ),
+        (r#"{"train": {"optimizer": {"type": "muon", "adamw_lr": -1}}}"#, "`adamw_lr` must be 0 or more"),
         (r#"{"train": {"steps": 2.5}}"#, "floating point `2.5`, expected a whole number"),
         (r#"{"train": {"batch": 0}}"#, "`train.batch` must be from 1"),
         (r#"{"train": {"schedule": {"decay": 2}}}"#, "`decay` must be from 0 to 1"),

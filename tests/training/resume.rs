@@ -18,7 +18,11 @@ const BUSY: [&str; 4] = [
 
 #[test]
 fn stopping_anywhere_changes_no_bit() {
-    for optimizer in ["train.optimizer.type=adamw", r#"train.optimizer={"type": "sgd", "momentum": 0.9}"#] {
+    for optimizer in [
+        "train.optimizer.type=adamw",
+        r#"train.optimizer={"type": "sgd", "momentum": 0.9}"#,
+        "train.optimizer=muon",
+    ] {
         let (scratch, changes) = (Scratch::new(), [&BUSY[..], &[optimizer]].concat());
         let whole = scratch.train("whole", &changes).unwrap();
         for stops in [&[7][..], &[0, 1, 4, 4, 9], &[10]] {
@@ -33,6 +37,18 @@ fn stopping_anywhere_changes_no_bit() {
             assert!(clock.is_sorted());
         }
     }
+}
+
+#[test]
+fn recomputing_may_change_at_any_stop() {
+    let scratch = Scratch::new();
+    scratch.train("whole", &BUSY).unwrap();
+    for (recompute, stop) in [(true, 3), (false, 6), (true, 10)] {
+        scratch
+            .resume("run", &[&BUSY[..], &[&format!("train.recompute={recompute}")]].concat(), Some(stop))
+            .unwrap();
+    }
+    scratch.assert_same_run("run", "whole");
 }
 
 #[test]

@@ -228,8 +228,9 @@ fn fine_tuning_starts_from_the_given_model() {
 #[test]
 fn a_run_that_cannot_work_is_refused_before_its_folder_is_made() {
     let scratch = Scratch::new();
-    let table: [(&[&str], &str); 8] = [
+    let table: [(&[&str], &str); 9] = [
         (&["data.train=[]"], "pass --data PATH"),
+        (&["model.head.soft_cap=0"], "`head.soft_cap` must be from 1e-6 to 1e6, or null for none"),
         (&["model.context=7"], "a sequence of 8 is longer than the model's context of 7"),
         (&["model.vocab=23"], "the data needs 24 ids"),
         (&["model.width=13"], "`heads` (2) does not divide the width (13)"),

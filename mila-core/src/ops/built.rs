@@ -28,6 +28,7 @@ pub enum OperationKind {
     Rope,
     Router,
     Sampler,
+    SoftCap,
     Softmax,
 }
 

@@ -11,6 +11,8 @@ use crate::{Gradient, Shape, Tensor, Weights};
 pub struct HeadSpec {
     pub width: usize,
     pub vocab: usize,
+    /// Each logit `z` counts as `soft_cap * tanh(z / soft_cap)`.
+    pub soft_cap: Option<f64>,
 }
 
 /// The gradients of `scale` times the summed loss, made in the pass that makes the loss.
@@ -49,6 +51,49 @@ impl Spec for HeadSpec {
 
     fn make(&self, device: &dyn Factories, input: Shape, workspace: &mut Workspace) -> Made<Self::Op> {
         device.head(self, input, workspace)
+    }
+}
+
+/// The soft cap of a head whose logits are given out: `z` becomes `cap * tanh(z / cap)`. It is built for the
+/// head's input.
+#[derive(Clone, Copy, Debug)]
+#[allow(missing_docs)]
+pub struct SoftCapSpec {
+    pub width: usize,
+    pub vocab: usize,
+    pub cap: f64,
+}
+
+/// Nothing is saved: room for all logits would dwarf a build that only ever runs the fused loss.
+pub trait SoftCapOp: Send {
+    /// Caps the logits in place.
+    fn forward(&mut self, logits: &mut Tensor) -> Result<()>;
+
+    /// The backward pass of cap and head together, which makes the logits again a chunk of rows at a time.
+    /// It adds to `weight_grad` and overwrites `input_grad`.
+    fn backward(
+        &mut self,
+        input: &Tensor,
+        weight: &Tensor,
+        logits_grad: &Tensor,
+        weight_grad: &mut Tensor,
+        input_grad: &mut Tensor,
+    ) -> Result<()>;
+}
+
+impl Spec for SoftCapSpec {
+    type Op = dyn SoftCapOp;
+
+    fn kind(&self) -> OperationKind {
+        OperationKind::SoftCap
+    }
+
+    fn output(&self, input: Shape) -> Result<Shape> {
+        map_width(input, self.width, self.vocab)
+    }
+
+    fn make(&self, device: &dyn Factories, input: Shape, workspace: &mut Workspace) -> Made<Self::Op> {
+        device.soft_cap(self, input, workspace)
     }
 }
 

@@ -19,10 +19,10 @@ pub use attention::{AttentionOp, AttentionSpec, RopeOp, RopeSpec};
 pub use built::{Op, OperationInfo, OperationKind, Spec};
 pub use embedding::{EmbeddingOp, EmbeddingSpec, Positions};
 pub use linear::{Epilogue, LinearGrads, LinearOp, LinearSpec};
-pub use loss::{HeadGrads, HeadOp, HeadSpec, LossOp, LossSpec};
+pub use loss::{HeadGrads, HeadOp, HeadSpec, LossOp, LossSpec, SoftCapOp, SoftCapSpec};
 pub use moe::{AuxLoss, ExpertGrads, ExpertsOp, ExpertsSpec, RouterOp, RouterSpec, Routing};
 pub use norm::{Affine, NormOp, NormSpec};
-pub use optimizer::{OptimizerOp, OptimizerSpec, Rule, Step, Trainable, Trainables};
+pub use optimizer::{Matrices, MuonRule, OptimizerOp, OptimizerSpec, Rule, Step, Trainable, Trainables};
 pub use pointwise::{ActivationOp, ActivationSpec, DropoutOp, DropoutSpec, Function};
 pub use sampler::{Draw, Pick, SamplerOp, SamplerSpec};
 pub use softmax::{SoftmaxOp, SoftmaxSpec};
@@ -75,6 +75,7 @@ pub trait Factories {
     fn rope(&self, spec: &RopeSpec, input: Shape, workspace: &mut Workspace) -> Made<dyn RopeOp>;
     fn router(&self, spec: &RouterSpec, input: Shape, workspace: &mut Workspace) -> Made<dyn RouterOp>;
     fn sampler(&self, spec: &SamplerSpec, input: Shape, workspace: &mut Workspace) -> Made<dyn SamplerOp>;
+    fn soft_cap(&self, spec: &SoftCapSpec, input: Shape, workspace: &mut Workspace) -> Made<dyn SoftCapOp>;
     fn softmax(&self, spec: &SoftmaxSpec, input: Shape, workspace: &mut Workspace) -> Made<dyn SoftmaxOp>;
 }
 

@@ -15,13 +15,79 @@ pub enum Rule {
     Sgd { momentum: f64 },
 }
 
+/// Muon, for one matrix at a time: Nesterov's momentum, made nearly orthogonal. It has one moment.
+///
+/// `X` starts at a Frobenius norm of 1, and each iteration is `X = (a + b A + c A^2) X` with `A = X X^T`. A tall
+/// matrix takes the mirror image, so that `A` is the smaller of its two squares.
+#[derive(Clone, Debug)]
+pub struct MuonRule {
+    /// The share of the moment that is kept.
+    pub momentum: f64,
+    /// Of Newton and Schulz's method.
+    pub iterations: usize,
+    /// For each tensor, its matrices, or `None` if it follows the common rule.
+    pub tensors: Vec<Option<Matrices>>,
+}
+
+impl MuonRule {
+    /// Keller Jordan's `[a, b, c]`: they give up exact convergence to raise small singular values fast.
+    pub const COEFFICIENTS: [f64; 3] = [3.4445, -4.775, 2.0315];
+    /// The least norm that a matrix is divided by.
+    pub const LEAST_NORM: f64 = 1e-7;
+
+    /// The most that `measure` gives for any of its tensors.
+    pub fn most(&self, measure: impl Fn(Matrices) -> usize) -> usize {
+        self.tensors.iter().flatten().map(|&matrices| measure(matrices)).max().unwrap_or(0)
+    }
+}
+
+/// A tensor as `[count, rows, cols]`.
+#[derive(Clone, Copy, Debug)]
+#[allow(missing_docs)]
+pub struct Matrices {
+    pub count: usize,
+    pub rows: usize,
+    pub cols: usize,
+}
+
+impl Matrices {
+    /// Of the whole tensor.
+    pub fn elements(self) -> usize {
+        self.count * self.rows * self.cols
+    }
+
+    /// The side of each matrix's smaller square.
+    pub fn side(self) -> usize {
+        self.rows.min(self.cols)
+    }
+
+    /// The elements of all those squares.
+    pub fn squares(self) -> usize {
+        self.count * self.side() * self.side()
+    }
+
+    /// What the rate is multiplied by, so that each output of a tall matrix moves as far as a square one's.
+    pub fn rate_factor(self) -> f64 {
+        (self.rows as f64 / self.cols as f64).max(1.0).sqrt()
+    }
+}
+
 /// Built for the shape `[elements of all tensors]`.
 #[derive(Clone, Debug)]
 pub struct OptimizerSpec {
-    /// The rule for every tensor.
+    /// The rule for every tensor that is not Muon's.
     pub rule: Rule,
+    /// Muon, for some of the tensors. The rule is then AdamW.
+    pub muon: Option<MuonRule>,
     /// The elements of each tensor.
     pub sizes: Vec<usize>,
+}
+
+impl OptimizerSpec {
+    /// The matrices of a tensor that is Muon's.
+    pub fn matrices(&self, index: usize) -> Option<Matrices> {
+        self.muon.as_ref()?.tensors[index]
+    }
 }
 
 /// One parameter, lent for a step.

@@ -52,6 +52,10 @@ impl<S: Simd> Head<S> {
                 for (within, &target) in targets[rows].iter().enumerate() {
                     let (row, loss) = (logits.row(within), &mut losses.row(within)[0]);
                     if let Ok(target) = usize::try_from(target) {
+                        if let Some(cap) = self.spec.soft_cap {
+                            *loss = super::soft_cap::cross_entropy(s, row, target, scale, cap);
+                            continue;
+                        }
                         let wanted = row[target].into_f64();
                         *loss = math::softmax(s, row, scale) - wanted;
                         row[target] += -scale;
@@ -74,7 +78,7 @@ impl<S: Simd> HeadOp for Head<S> {
         total: &mut Tensor,
         mut grads: Option<HeadGrads<'_>>,
     ) -> Result<()> {
-        let (HeadSpec { width, vocab }, rows) = (self.spec, input.shape().rows());
+        let (HeadSpec { width, vocab, .. }, rows) = (self.spec, input.shape().rows());
         let (input, targets) = (Matrix::sized(input, rows, width)?, class_targets(targets, rows, vocab)?);
         let transposed = Stack::new::<S>(weight, 1, vocab, width)?.transposed(0);
         let scale = S::T::from_f64(grads.as_ref().map_or(1.0, |grads| grads.scale));

@@ -8,11 +8,13 @@ mod experts;
 mod head;
 mod linear;
 mod loss;
+mod muon;
 mod norm;
 mod optimizer;
 mod rope;
 mod router;
 mod sampler;
+mod soft_cap;
 mod softmax;
 
 pub use activation::Activation;
@@ -31,6 +33,7 @@ pub use optimizer::Optimizer;
 pub use rope::Rope;
 pub use router::Router;
 pub use sampler::Sampler;
+pub use soft_cap::SoftCap;
 pub use softmax::Softmax;
 
 use crate::engine::{Engine, Runs};

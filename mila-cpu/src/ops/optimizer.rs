@@ -5,6 +5,7 @@ use mila_core::backend::Workspace;
 use mila_core::ops::{OptimizerOp, OptimizerSpec, Rule, Step, Trainable, Trainables};
 use mila_core::{DType, Element, Shape, Slot, Tensor};
 
+use super::muon::Muon;
 use crate::engine::{Bands, Engine, GRAIN, Runs};
 use crate::matrix::{MatrixMut, piece};
 use crate::simd::{Simd, Vector, math};
@@ -14,22 +15,24 @@ pub struct Optimizer<S> {
     spec: OptimizerSpec,
     /// The sum of squares of each run of one gradient.
     partials: Slot,
+    muon: Option<Muon<S>>,
 }
 
 /// The moment of a row that is never used decays for ever; as a subnormal number it would slow every step.
 #[inline(always)]
-fn flushed<S: Simd>(s: S, moment: S::V) -> S::V {
+pub fn flushed<S: Simd>(s: S, moment: S::V) -> S::V {
     moment.abs().if_below(s.constant(1e-35), s.zero(), moment)
 }
 
-fn runs<T: Element>(tensor: &mut Tensor, len: usize) -> Result<Runs<'_, T>> {
+pub fn runs<T: Element>(tensor: &mut Tensor, len: usize) -> Result<Runs<'_, T>> {
     Ok(Runs::new(MatrixMut::sized(tensor, 1, len)?.into_row(0)))
 }
 
 impl<S: Simd> Optimizer<S> {
     pub fn new(engine: Engine<S>, spec: &OptimizerSpec, _: Shape, workspace: &mut Workspace) -> Result<Self> {
         let runs = spec.sizes.iter().max().map_or(0, |size| size.div_ceil(GRAIN));
-        Ok(Self { engine, spec: spec.clone(), partials: workspace.scratch(DType::F64, [runs]) })
+        let muon = spec.muon.as_ref().map(|rule| Muon::new(engine.clone(), rule, workspace));
+        Ok(Self { engine, spec: spec.clone(), partials: workspace.scratch(DType::F64, [runs]), muon })
     }
 
     fn sum_of_squares(&self, grad: &[S::T]) -> Result<f64> {
@@ -121,6 +124,10 @@ impl<S: Simd> OptimizerOp for Optimizer<S> {
         let clip = if step.clip > 0.0 { (step.clip / (length + 1e-6)).min(1.0) } else { 1.0 };
         // Backwards, as the gradients that were read last are still in the cache.
         for index in (0..self.spec.sizes.len()).rev() {
+            if let Some((muon, matrices)) = self.muon.as_ref().zip(self.spec.matrices(index)) {
+                muon.update(tensors.get(index)?, matrices, clip)?;
+                continue;
+            }
             match self.spec.rule {
                 Rule::AdamW { betas, epsilon } => {
                     self.adamw(tensors.get(index)?, betas, epsilon, step, clip)?

@@ -18,7 +18,7 @@ const EVEN: usize = 64;
 
 kernels! {
     struct Kernels in "cross_entropy.cu" {
-        cross_entropy(Out, In, Out, i32, f32, usize, usize);
+        cross_entropy(Out, In, Out, i32, f32, f32, usize, usize);
         add_losses(In, Out, usize);
     }
 }
@@ -61,7 +61,7 @@ impl HeadOp for Head {
         total: &mut Tensor,
         grads: Option<HeadGrads<'_>>,
     ) -> Result<()> {
-        let (gpu, HeadSpec { width, vocab }, rows, turn) =
+        let (gpu, HeadSpec { width, vocab, soft_cap }, rows, turn) =
             (&self.gpu, self.spec, input.shape().rows(), self.gpu.turn()?);
         let (input, targets) = (
             gpu.matrix(gpu.read(input, rows * width)?, rows, width),
@@ -97,6 +97,7 @@ impl HeadOp for Head {
                 Out(losses.0 + offset),
                 grads.is_some().into(),
                 scale,
+                soft_cap.unwrap_or(0.0) as f32,
                 vocab,
                 stride,
             );

@@ -9,11 +9,13 @@ mod experts;
 mod flash;
 mod head;
 mod linear;
+mod muon;
 mod norm;
 mod optimizer;
 mod rope;
 mod router;
 mod sampler;
+mod soft_cap;
 mod softmax;
 
 pub use activation::Activation;
@@ -32,6 +34,7 @@ pub use optimizer::Optimizer;
 pub use rope::Rope;
 pub use router::Router;
 pub use sampler::Sampler;
+pub use soft_cap::SoftCap;
 pub use softmax::{Loss, Softmax};
 
 use crate::gpu::Gpu;

@@ -1,4 +1,4 @@
-//! The gradient norm and the update of all parameters, in three launches.
+//! The gradient norm and the update of all parameters, in three launches. Muon's matrices follow one by one.
 
 use anyhow::{Result, ensure};
 use bytemuck::{Pod, Zeroable};
@@ -6,12 +6,13 @@ use mila_core::backend::Workspace;
 use mila_core::ops::{OptimizerOp, OptimizerSpec, Rule, Step, Trainable, Trainables};
 use mila_core::{DType, Shape, Slot, Tensor};
 
+use super::muon::Muon;
 use crate::gpu::{Gpu, fresh};
 use crate::kernel::{Grid, In, Out, kernels};
 use crate::self_check::Fast;
 
 /// The elements of one block, as in optimizer.cu.
-const CHUNK: usize = 16_384;
+pub const CHUNK: usize = 16_384;
 
 kernels! {
     struct Kernels in "optimizer.cu" {
@@ -24,14 +25,14 @@ kernels! {
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-struct Member {
-    value: Out,
-    grad: Out,
-    moments: [Out; 2],
+pub struct Member {
+    pub value: Out,
+    pub grad: Out,
+    pub moments: [Out; 2],
     count: usize,
     first_chunk: usize,
-    lr: f32,
-    weight_decay: f32,
+    pub lr: f32,
+    pub weight_decay: f32,
 }
 
 pub struct Optimizer {
@@ -43,6 +44,7 @@ pub struct Optimizer {
     table: Slot,
     /// `[chunks]`: sums of squares.
     partials: Slot,
+    muon: Option<Muon>,
 }
 
 impl Optimizer {
@@ -54,6 +56,7 @@ impl Optimizer {
             table: workspace.scratch(DType::I32, [spec.sizes.len(), size_of::<Member>() / size_of::<i32>()]),
             partials: workspace
                 .scratch(DType::F32, [spec.sizes.iter().map(|size| size.div_ceil(CHUNK)).sum()]),
+            muon: spec.muon.as_ref().map(|rule| Muon::new(&gpu, rule, workspace)).transpose()?,
             spec: spec.clone(),
             gpu,
         })
@@ -62,11 +65,15 @@ impl Optimizer {
 
 impl OptimizerOp for Optimizer {
     fn step(&mut self, tensors: &mut dyn Trainables, step: Step, norm: &mut Tensor) -> Result<()> {
-        let (Self { gpu, spec, kernels, members, table, partials }, mut chunks) = (&mut *self, 0);
+        let (Self { gpu, spec, kernels, members, table, partials, muon }, mut chunks) = (&mut *self, 0);
         members.clear();
         for (index, &count) in spec.sizes.iter().enumerate() {
             let Trainable { value, grad, moments: own, lr, weight_decay } = tensors.get(index)?;
-            ensure!(own.len() == 2 || matches!(spec.rule, Rule::Sgd { .. }), "AdamW needs two moments");
+            let needed = if spec.matrices(index).is_some() { 1 } else { 2 };
+            ensure!(
+                own.len() == needed || matches!(spec.rule, Rule::Sgd { .. }),
+                "the rule needs {needed} moments"
+            );
             let (value, grad, mut moments) =
                 (gpu.write(value, count)?, gpu.write(grad, count)?, [Out::default(); 2]);
             for (address, moment) in moments.iter_mut().zip(own) {
@@ -84,6 +91,11 @@ impl OptimizerOp for Optimizer {
         turn.upload(bytes, table.0)?;
         kernels.sum_squares.launch(&turn, grid, (table, count, partials))?;
         kernels.finish_norm.launch(&turn, Grid::blocks(1, 256), (partials.into(), chunks, norm))?;
+        for (index, member) in members.iter().enumerate() {
+            if let Some((muon, matrices)) = muon.as_ref().zip(spec.matrices(index)) {
+                muon.update(&turn, member, matrices, norm.into(), clip)?;
+            }
+        }
         match spec.rule {
             Rule::AdamW { betas: [first, second], epsilon } => {
                 let [first_bias, second_bias] =

@@ -199,7 +199,7 @@ fn head(rig: &mut Rig) -> Result<()> {
         (rig.values([5, HIDDEN])?, rig.master([VOCAB, HIDDEN])?, rig.ids([5], VOCAB as u64)?);
     let (mut input_grad, mut weight_grad) = (rig.values(input.shape())?, rig.master(weight.shape())?);
     let mut total = Tensor::zeros([1], DType::F64, &rig.device)?;
-    let mut op = rig.build(HeadSpec { width: HIDDEN, vocab: VOCAB }, &input, Training)?;
+    let mut op = rig.build(HeadSpec { width: HIDDEN, vocab: VOCAB, soft_cap: None }, &input, Training)?;
     let grads = HeadGrads { scale: 1.0, weight: &mut weight_grad, input: &mut input_grad };
     op.get()?.loss(&input, &Weights::Dense(weight), &targets, &mut total, Some(grads))?;
     rig.record(&[&total, &input_grad, &weight_grad])
@@ -244,7 +244,7 @@ fn optimizer(rig: &mut Rig) -> Result<()> {
             ])
         };
         let mut parameters = Parameters(sizes.iter().map(make).collect::<Result<_>>()?);
-        let mut op = rig.build(OptimizerSpec { rule, sizes: sizes.clone() }, &norm, Training)?;
+        let mut op = rig.build(OptimizerSpec { rule, muon: None, sizes: sizes.clone() }, &norm, Training)?;
         op.get()?.step(&mut parameters, Step { number: 1, clip: 0.0 }, &mut norm)?;
         rig.record(&[&norm])?;
         parameters.0.iter().try_for_each(|tensors| rig.record(&tensors.each_ref()))?;

@@ -64,6 +64,9 @@ const BLOCKS: &[(&str, &str)] = &[
     ),
 ];
 
+/// The cap is low enough to bend the logits.
+const CAPPED: &str = r#"{"layers": 1, "head": {"scale": 1.3, "soft_cap": 0.8}}"#;
+
 const MODELS: &[(&str, &str)] = &[
     ("gpt2", r#"{"block": {"mlp": {"activation": "gelu_tanh"}}}"#),
     (
@@ -71,6 +74,7 @@ const MODELS: &[(&str, &str)] = &[
         r#"{"bias": false, "embedding": "embedding", "head": {"tied": false}, "block": {"norm": "rms_norm",
             "attention": {"kv_heads": 2, "rope": true}, "mlp": {"gated": true}}}"#,
     ),
+    ("soft cap", CAPPED),
     (
         "lpe, rms_norm, moe in every second layer, dropout, scales",
         r#"{"dropout": 0.2, "embedding_scale": 1.7, "head": {"scale": 0.6},
@@ -118,7 +122,9 @@ pub fn suite(device: &Device) -> Result<Vec<Check>> {
     for (detail, config) in MODELS {
         checks.push(check_model(&title("model", detail), ModelConfig::from_json(config)?.shrunk()?, device)?);
     }
-    let mut model = Model::declare(ModelConfig::default().shrunk()?, device)?;
-    checks.push(check_layer("model (through its logits)", &mut model, ids, device)?);
+    for (detail, config) in [("through its logits", "{}"), ("soft cap, through its logits", CAPPED)] {
+        let mut model = Model::declare(ModelConfig::from_json(config)?.shrunk()?, device)?;
+        checks.push(check_layer(&title("model", detail), &mut model, ids, device)?);
+    }
     Ok(checks)
 }

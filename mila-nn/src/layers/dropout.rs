@@ -8,6 +8,8 @@ use serde::{Deserialize, Serialize};
 use crate::pass::Pass;
 use crate::{Component, Layer, Module, Planner, Visitor, limits};
 
+const NO_FORWARD: &str = "Dropout: call `forward` before `backward`";
+
 /// The settings of a [`Dropout`].
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -95,19 +97,22 @@ impl Layer for Dropout {
             return output.copy_from(input);
         }
         let (shape, facts) = (input.shape(), self.pass.facts());
-        let sequences = shape.first().copied().unwrap_or(1);
-        let first = facts
-            .first_sequence
-            .unwrap_or(self.sequences_seen)
-            .wrapping_mul((shape.elements() / sequences) as u64);
-        self.sequences_seen += sequences as u64;
-        let &mut (random, first) = self.last.insert((facts.random.fork(self.label), first));
+        if !facts.repeating {
+            let sequences = shape.first().copied().unwrap_or(1);
+            let first = facts
+                .first_sequence
+                .unwrap_or(self.sequences_seen)
+                .wrapping_mul((shape.elements() / sequences) as u64);
+            self.sequences_seen += sequences as u64;
+            self.last = Some((facts.random.fork(self.label), first));
+        }
+        let (random, first) = self.last.context(NO_FORWARD)?;
         op.apply(input, random, first, Gradient::Overwrite(output))
     }
 
     fn backward(&mut self, input: &Tensor, output_grad: &Tensor, input_grad: Gradient<'_>) -> Result<()> {
         let op = self.op.backward(input, output_grad)?;
-        let (random, first) = self.last.context("Dropout: call `forward` before `backward`")?;
+        let (random, first) = self.last.context(NO_FORWARD)?;
         op.apply(output_grad, random, first, input_grad)
     }
 

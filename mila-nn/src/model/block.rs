@@ -6,6 +6,7 @@ use serde::{Deserialize, Deserializer, Serialize};
 
 use crate::json::{is_unset, typed};
 use crate::layers::through_run;
+use crate::pass::Pass;
 use crate::{Component, Dropout, Layer, LayerConfig, Module, Planner, Site, Visitor, limits};
 
 /// The settings of a [`Block`]. Each of its three parts can be of any registered type.
@@ -78,6 +79,8 @@ pub struct Block {
     /// The stream's gradient, when the input's must be added to.
     stream_grad: Slot,
     normed_grad: Slot,
+    /// The build's pass, if `backward` must first run `forward` again.
+    recompute: Option<Pass>,
 }
 
 /// `x + scale * dropout(layer(norm(x)))`
@@ -179,6 +182,7 @@ impl Block {
             middle: Slot::default(),
             stream_grad: Slot::default(),
             normed_grad: Slot::default(),
+            recompute: None,
         })
     }
 }
@@ -205,6 +209,10 @@ impl Module for Block {
     }
 
     fn plan(&mut self, input: Shape, planner: &mut Planner) -> Result<Shape> {
+        self.recompute = planner.recompute.then(|| planner.pass.share());
+        if planner.recompute {
+            planner.workspace.save_for_one_call();
+        }
         self.branches.iter_mut().try_for_each(|branch| branch.plan(input, planner))?;
         self.middle = if self.branches.len() > 1 { planner.saved(input) } else { Slot::default() };
         (self.stream_grad, self.normed_grad) =
@@ -234,6 +242,11 @@ impl Layer for Block {
     }
 
     fn backward(&mut self, input: &Tensor, output_grad: &Tensor, input_grad: Gradient<'_>) -> Result<()> {
+        if let Some(pass) = self.recompute.as_ref().map(Pass::share) {
+            // The output is not wanted, and this slot is free until the branches' backward passes.
+            let mut output = self.normed_grad.fresh(input.shape())?;
+            pass.repeat(|| self.forward(input, &mut output))?;
+        }
         let (input_grad, add) = input_grad.open(input.shape())?;
         let mut own = add.then(|| self.stream_grad.fresh(input.shape())).transpose()?;
         let (stream_grad, mut normed_grad) =

@@ -75,13 +75,15 @@ pub struct HeadConfig {
     pub tied: bool,
     /// What the logits are multiplied by.
     pub scale: f64,
+    /// A bound on the logits: each `z`, once scaled, becomes `soft_cap * tanh(z / soft_cap)`.
+    pub soft_cap: Option<f64>,
     /// How an untied weight starts.
     pub init: Option<Init>,
 }
 
 impl Default for HeadConfig {
     fn default() -> Self {
-        Self { tied: true, scale: 1.0, init: None }
+        Self { tied: true, scale: 1.0, soft_cap: None, init: None }
     }
 }
 
@@ -94,11 +96,13 @@ pub struct ModelInit {
     pub std: f64,
     /// Whether it is divided by `sqrt(2 * layers)` for matrices that write to the residual stream.
     pub scale_residual: bool,
+    /// Whether those matrices, and an untied head, start at zero instead.
+    pub zero_outputs: bool,
 }
 
 impl Default for ModelInit {
     fn default() -> Self {
-        Self { std: 0.02, scale_residual: true }
+        Self { std: 0.02, scale_residual: true, zero_outputs: false }
     }
 }
 
@@ -213,9 +217,17 @@ impl ModelConfig {
         limits::sizes(&[("vocab", vocab), ("context", context), ("width", width)])?;
         limits::non_negative(&[("init.std", self.init.std)])?;
         limits::positive(&[("embedding_scale", self.embedding_scale), ("head.scale", self.head.scale)])?;
+        // Both it and its reciprocal must be ordinary f32 numbers.
+        if let Some(cap) = self.head.soft_cap {
+            ensure!(
+                (1e-6..=1e6).contains(&cap),
+                "`head.soft_cap` must be from 1e-6 to 1e6, or null for none, got {cap}"
+            );
+        }
         let depth = if self.init.scale_residual { (2.0 * self.layers.max(1) as f64).sqrt() } else { 1.0 };
         let [init, output_init] =
             [self.init.std, self.init.std / depth].map(|std| Some(Init::Normal { std }));
+        let output_init = if self.init.zero_outputs { Some(Init::ZEROS) } else { output_init };
         Ok(Site { width, vocab, context, bias: Some(bias), init, output_init })
     }
 

@@ -37,10 +37,9 @@ pub(super) struct Scoring {
 }
 
 impl Scoring {
-    pub fn new(width: usize, vocab: usize) -> Self {
-        let op = Op::new(HeadSpec { width, vocab });
+    pub fn new(head: HeadSpec) -> Self {
         Self {
-            op,
+            op: Op::new(head),
             pass: Pass::default(),
             total: None,
             tokens: 0,

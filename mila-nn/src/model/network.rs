@@ -1,7 +1,7 @@
 //! The model's layers, and its passes from ids to logits.
 
 use anyhow::{Context, Result, ensure};
-use mila_core::ops::{EmbeddingSpec, Op};
+use mila_core::ops::{EmbeddingSpec, HeadSpec, Op, SoftCapSpec};
 use mila_core::{Device, Gradient, Position, Shape, Slot, Tensor, Weights};
 
 use super::loss::Scoring;
@@ -22,6 +22,7 @@ pub struct Model {
     blocks: Sequential,
     norm: Box<dyn Layer>,
     pub(super) head: Linear,
+    soft_cap: Option<Op<SoftCapSpec>>,
     /// Picks the rows whose logits are wanted, with the hidden states as its table.
     select: Op<EmbeddingSpec>,
     pub(super) scoring: Scoring,
@@ -50,7 +51,12 @@ impl Model {
     pub fn backward(&mut self, ids: &Tensor, logits_grad: &Tensor) -> Result<()> {
         let features = self.slots.features.kept()?;
         let mut grad = self.slots.grad.fresh(features.shape())?;
-        self.head.backward(&features, logits_grad, Gradient::Overwrite(&mut grad))?;
+        if let Some(cap) = &mut self.soft_cap {
+            let (op, weight) = (cap.backward(&features, logits_grad)?, self.head.weight());
+            op.backward(&features, &weight.dense()?, logits_grad, &mut *weight.grad_mut()?, &mut grad)?;
+        } else {
+            self.head.backward(&features, logits_grad, Gradient::Overwrite(&mut grad))?;
+        }
         self.features_backward(ids, grad)
     }
 
@@ -75,8 +81,13 @@ impl Model {
             let op = self.select.forward(&rows, &mut selected)?;
             op.forward(&rows, &Weights::Dense(features), None, &mut selected)
                 .context("a selected row is not in the input")?;
-            self.head.forward(&selected, logits)
+            self.logits(&selected, logits)
         })
+    }
+
+    fn logits(&mut self, features: &Tensor, logits: &mut Tensor) -> Result<()> {
+        self.head.forward(features, logits)?;
+        self.soft_cap.as_mut().map_or(Ok(()), |cap| cap.get()?.forward(logits))
     }
 
     /// Everything before the head.
@@ -124,7 +135,7 @@ impl Component for Model {
 
     fn declare(config: ModelConfig, device: &Device) -> Result<Self> {
         let site = config.site().context("`model`")?;
-        let (vocab, width) = (config.vocab, config.width);
+        let (vocab, width, soft_cap) = (config.vocab, config.width, config.head.soft_cap);
         let embedding = config.embedding.declare(&site, device).context("`model.embedding`")?;
         let mut blocks = Sequential::new();
         for (layer, block) in config.blocks()?.iter().enumerate() {
@@ -138,7 +149,8 @@ impl Component for Model {
             let table = tables.iter().find(|(_, table)| *table.spec().shape == [vocab, width]);
             Linear::tied(&table.context("the embedding has no [vocab, width] table to tie the head to; set `model.head.tied` to false")?.1)?
         } else {
-            let init = config.head.init.or(site.init);
+            let init =
+                config.head.init.or(if config.init.zero_outputs { site.output_init } else { site.init });
             Linear::declare(LinearConfig { inputs: width, outputs: vocab, bias: Some(false), init }, device)?
         };
         Ok(Self {
@@ -147,8 +159,9 @@ impl Component for Model {
             blocks,
             norm: config.block.norm.declare(&site, device).context("`model.block.norm`")?,
             head,
+            soft_cap: soft_cap.map(|cap| Op::new(SoftCapSpec { width, vocab, cap })),
             select: Op::new(EmbeddingSpec { context: None, width, padding: None }),
-            scoring: Scoring::new(width, vocab),
+            scoring: Scoring::new(HeadSpec { width, vocab, soft_cap }),
             slots: Slots::default(),
             config,
         })
@@ -167,6 +180,7 @@ impl Module for Model {
         visitor.child("norm", &*self.norm);
         visitor.child("head", &self.head);
         visitor.operation(&self.scoring.op);
+        self.soft_cap.iter().for_each(|cap| visitor.operation(cap));
     }
 
     fn plan(&mut self, ids: Shape, planner: &mut Planner) -> Result<Shape> {
@@ -185,6 +199,9 @@ impl Module for Model {
         planner.child("blocks", &mut self.blocks, stream)?;
         planner.child("norm", &mut *self.norm, stream)?;
         self.scoring.plan(stream, planner)?;
+        if let Some(cap) = &mut self.soft_cap {
+            planner.operation(cap, stream)?;
+        }
         self.slots = Slots {
             embedded: planner.saved(stream),
             hidden: planner.saved(stream),
@@ -208,7 +225,8 @@ impl Layer for Model {
     ) -> Result<()> {
         ids.device().backend().as_one_pass(&mut || {
             let features = self.features(ids, position.as_deref_mut())?;
-            self.head.run(&features, residual, logits, None)
+            self.logits(&features, logits)?;
+            residual.map_or(Ok(()), |residual| logits.add_scaled(residual, 1.0))
         })
     }
 

@@ -1,6 +1,6 @@
 //! The settings of the optimizers.
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use mila_core::ops::Rule;
 use serde::{Deserialize, Serialize};
 
@@ -13,6 +13,8 @@ use crate::limits;
 pub enum OptimizerConfig {
     /// Adam with decoupled weight decay.
     AdamW(AdamWConfig),
+    /// Orthogonalised momentum for the hidden matrices, and AdamW for the rest.
+    Muon(MuonConfig),
     /// Stochastic gradient descent.
     Sgd(SgdConfig),
 }
@@ -37,6 +39,47 @@ pub struct AdamWConfig {
 impl Default for AdamWConfig {
     fn default() -> Self {
         Self { lr: 1e-3, betas: [0.9, 0.99], epsilon: 1e-8, weight_decay: 0.1, groups: Vec::new() }
+    }
+}
+
+/// The settings of Muon. AdamW takes embeddings, a model's head, routers and vectors.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct MuonConfig {
+    /// The peak learning rate of the hidden matrices.
+    pub lr: f64,
+    /// The share of their moment that is kept.
+    pub momentum: f64,
+    /// The Newton-Schulz iterations that make each update nearly orthogonal.
+    pub iterations: usize,
+    /// Decoupled, for tensors of two or more dimensions under either rule.
+    pub weight_decay: f64,
+    /// The peak learning rate of the other parameters. The schedule scales it as it does `lr`.
+    pub adamw_lr: f64,
+    /// The decay of AdamW's first and second moment.
+    pub betas: [f64; 2],
+    /// Added to AdamW's denominator.
+    pub epsilon: f64,
+    /// More matrices for AdamW, such as a head of your own: dotted names, in which `*` is any text.
+    pub exclude: Vec<String>,
+    /// Other settings for some parameters, under either rule.
+    pub groups: Vec<ParameterGroup>,
+}
+
+impl Default for MuonConfig {
+    fn default() -> Self {
+        Self {
+            lr: 0.02,
+            momentum: 0.95,
+            iterations: 5,
+            weight_decay: 0.0,
+            adamw_lr: 3e-3,
+            betas: [0.9, 0.99],
+            epsilon: 1e-8,
+            exclude: Vec::new(),
+            groups: Vec::new(),
+        }
     }
 }
 
@@ -94,6 +137,11 @@ impl OptimizerConfig {
         Self::AdamW(AdamWConfig { lr, ..AdamWConfig::default() })
     }
 
+    /// Muon at this rate, with the other defaults.
+    pub fn muon(lr: f64) -> Self {
+        Self::Muon(MuonConfig { lr, ..MuonConfig::default() })
+    }
+
     /// Plain SGD at this rate.
     pub fn sgd(lr: f64) -> Self {
         Self::Sgd(SgdConfig { lr, ..SgdConfig::default() })
@@ -104,24 +152,21 @@ impl OptimizerConfig {
         self.common().0
     }
 
-    /// The tensors of state that it keeps for each parameter.
-    pub fn moments(&self) -> usize {
-        match self {
-            Self::AdamW(_) => 2,
-            Self::Sgd(sgd) => usize::from(sgd.momentum != 0.0),
-        }
-    }
-
     /// The rate, the decay and the groups.
     pub(super) fn common(&self) -> (f64, f64, &[ParameterGroup]) {
         let (Self::AdamW(AdamWConfig { lr, weight_decay, groups, .. })
+        | Self::Muon(MuonConfig { lr, weight_decay, groups, .. })
         | Self::Sgd(SgdConfig { lr, weight_decay, groups, .. })) = self;
         (*lr, *weight_decay, groups)
     }
 
-    /// Checks every number.
-    #[doc(hidden)]
-    pub fn rule(&self) -> Result<Rule> {
+    /// Refuses numbers that are out of range.
+    pub fn check(&self) -> Result<()> {
+        self.rule().map(drop)
+    }
+
+    /// Checks every number, and gives the rule of the parameters that are not Muon's.
+    pub(super) fn rule(&self) -> Result<Rule> {
         let (lr, weight_decay, groups) = self.common();
         limits::non_negative(&[("lr", lr), ("weight_decay", weight_decay)])?;
         for group in groups {
@@ -130,8 +175,14 @@ impl OptimizerConfig {
                 ("groups.weight_decay", group.weight_decay.unwrap_or(0.0)),
             ])?;
         }
+        if let Self::Muon(MuonConfig { momentum, iterations, adamw_lr, .. }) = *self {
+            limits::fractions(&[("momentum", momentum)])?;
+            limits::non_negative(&[("adamw_lr", adamw_lr)])?;
+            ensure!((1..=99).contains(&iterations), "`iterations` must be from 1 to 99, got {iterations}");
+        }
         match *self {
-            Self::AdamW(AdamWConfig { betas, epsilon, .. }) => {
+            Self::AdamW(AdamWConfig { betas, epsilon, .. })
+            | Self::Muon(MuonConfig { betas, epsilon, .. }) => {
                 limits::fractions(&betas.map(|beta| ("betas", beta)))?;
                 limits::positive(&[("epsilon", epsilon)]).map(|()| Rule::AdamW { betas, epsilon })
             }

@@ -1,9 +1,10 @@
 //! Optimizers and learning-rate schedules.
 
 mod config;
+mod members;
 mod optimizer;
 mod schedule;
 
-pub use config::{AdamWConfig, OptimizerConfig, ParameterGroup, SgdConfig};
+pub use config::{AdamWConfig, MuonConfig, OptimizerConfig, ParameterGroup, SgdConfig};
 pub use optimizer::Optimizer;
 pub use schedule::{Schedule, ScheduleKind};

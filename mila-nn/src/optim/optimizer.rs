@@ -3,11 +3,11 @@
 use anyhow::{Context, Result, ensure};
 use mila_core::backend::Workspace;
 use mila_core::ops::{Op, OptimizerSpec, Step, Trainable, Trainables};
-use mila_core::{DType, Mode, Tensor};
+use mila_core::{DType, Device, Mode, Tensor};
 
 use super::OptimizerConfig;
-use crate::pattern::{matches, suggestion};
-use crate::{GradGuard, Lent, Listing, Module, Parameter, StateDict, limits};
+use super::members::{self, Member};
+use crate::{GradGuard, Lent, Module, StateDict, limits};
 
 /// Updates the parameters of a module, a shared one once, and clears their gradients.
 pub struct Optimizer {
@@ -20,61 +20,37 @@ pub struct Optimizer {
     norm: Tensor,
 }
 
-struct Member {
-    name: String,
-    parameter: Parameter,
-    lr: f64,
-    weight_decay: f64,
+/// Builds the operation for weights of `dtype`, and gives the bytes of its scratch.
+fn build(op: &mut Op<OptimizerSpec>, device: &Device, dtype: DType, storage: bool) -> Result<usize> {
+    let mut workspace = Workspace::new(device, dtype, Mode::Training, storage);
+    let elements = op.spec.sizes.iter().fold(0, |sum, size| size.saturating_add(sum));
+    op.build([elements].into(), &mut workspace)?;
+    workspace.finish(false)
 }
 
 impl Optimizer {
     /// An optimizer for all of `module`'s parameters, with zeroed state and no clipping.
     pub fn new(config: &OptimizerConfig, module: &dyn Module) -> Result<Self> {
-        let (rule, (lr, weight_decay, groups), tree) = (config.rule()?, config.common(), Listing::of(module));
-        let names = || tree.parameters().flat_map(|entry| entry.names());
-        for pattern in groups.iter().map(|group| &group.pattern) {
-            ensure!(
-                names().any(|name| matches(pattern, name)),
-                "no parameter matches the group `{pattern}`{}",
-                suggestion(pattern, names())
-            );
-        }
-        let first = tree.parameters().next().context("the module has no parameters to optimize")?.slot.spec();
-        let (mut members, mut moments, mut sizes) = (Vec::new(), Vec::new(), Vec::new());
-        for entry in tree.parameters() {
-            let spec = entry.slot.spec();
-            let own = || {
-                groups.iter().rev().filter(|group| entry.names().any(|name| matches(&group.pattern, name)))
-            };
-            members.push(Member {
-                name: entry.name.clone(),
-                parameter: entry.slot.clone(),
-                lr: own().find_map(|group| group.lr).unwrap_or(lr),
-                weight_decay: own().find_map(|group| group.weight_decay).unwrap_or(if spec.shape.len() > 1 {
-                    weight_decay
-                } else {
-                    0.0
-                }),
-            });
-            moments.push(
-                (0..config.moments())
-                    .map(|_| Tensor::zeros(spec.shape, spec.dtype, &spec.device))
-                    .collect::<Result<_>>()?,
-            );
-            sizes.push(spec.shape.elements());
-        }
-        let (elements, mut op) = (sizes.iter().sum::<usize>(), Op::new(OptimizerSpec { rule, sizes }));
-        let mut workspace = Workspace::new(&first.device, first.dtype, Mode::Training, true);
-        op.build([elements].into(), &mut workspace)?;
-        workspace.finish(false)?;
-        Ok(Self {
-            members,
-            moments,
-            op,
-            clip: 0.0,
-            steps: 0,
-            norm: Tensor::zeros([1], DType::F64, &first.device)?,
-        })
+        let (members, spec) = members::list(config, module)?;
+        let (mut op, first) = (Op::new(spec), members[0].parameter.spec());
+        let zeros = |member: &Member| {
+            let spec = member.parameter.spec();
+            (0..member.moments).map(|_| Tensor::zeros(spec.shape, spec.dtype, &spec.device)).collect()
+        };
+        let moments = members.iter().map(zeros).collect::<Result<_>>()?;
+        build(&mut op, &first.device, first.dtype, true)?;
+        let norm = Tensor::zeros([1], DType::F64, &first.device)?;
+        Ok(Self { members, moments, op, clip: 0.0, steps: 0, norm })
+    }
+
+    /// The bytes of state and scratch that it would take for `module` in f32, whose slots may be unbound.
+    pub fn estimate(config: &OptimizerConfig, module: &dyn Module) -> Result<usize> {
+        let (members, spec) = members::list(config, module)?;
+        let each =
+            |(member, size): (&Member, &usize)| size.saturating_mul(member.moments * DType::F32.bytes());
+        let state = members.iter().zip(&spec.sizes).map(each).fold(0, usize::saturating_add);
+        let scratch = build(&mut Op::new(spec), &members[0].parameter.spec().device, DType::F32, false)?;
+        Ok(state.saturating_add(scratch))
     }
 
     /// Scales the gradients down together whenever their norm is above `clip`. 0 turns that off.
@@ -139,12 +115,6 @@ impl Optimizer {
     }
 }
 
-impl Member {
-    fn moment_name(&self, index: usize) -> String {
-        format!("{}.moment{}", self.name, index + 1)
-    }
-}
-
 /// Locks one parameter at a time for the device.
 struct Lender<'a> {
     members: &'a [Member],
@@ -155,7 +125,7 @@ struct Lender<'a> {
 
 impl Trainables for Lender<'_> {
     fn get(&mut self, index: usize) -> Result<Trainable<'_>> {
-        let Member { name, parameter, lr, weight_decay } = &self.members[index];
+        let Member { name, parameter, lr, weight_decay, .. } = &self.members[index];
         self.lent = None;
         let locks = parameter.grad_mut().and_then(|grad| Ok((parameter.lend()?, grad)));
         let (value, grad) = self.lent.insert(locks.with_context(|| format!("can't update `{name}`"))?);

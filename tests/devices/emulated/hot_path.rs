@@ -63,12 +63,15 @@ fn model(mut config: serde_json::Value, device: &Device) -> Result<Model> {
 #[test]
 #[ignore = "needs the stand-in"]
 fn a_training_step_waits_only_for_the_experts_counts() -> Result<()> {
-    for (name, config) in architectures() {
+    let cases = |(name, config): (_, serde_json::Value)| {
+        [(name, config.clone(), OptimizerConfig::adamw(0.01)), (name, config, OptimizerConfig::muon(0.01))]
+    };
+    for (name, config, rule) in architectures().into_iter().flat_map(cases) {
         let device = open_card();
         let (mut model, ids) = (model(config, &device)?, [3, 1, 4, 1, 5, 9]);
         model.build(Build::training([2, 3]).dtype(DType::BF16))?;
         let (mut optimizer, mut batch) =
-            (Optimizer::new(&OptimizerConfig::adamw(0.01), &model)?, [Batch::new(&ids, &ids, 3, &device)?]);
+            (Optimizer::new(&rule, &model)?, [Batch::new(&ids, &ids, 3, &device)?]);
         let mut step = || {
             batch[0].fill(&ids, &ids, 3)?;
             model.backpropagate(&batch)?;
@@ -76,7 +79,7 @@ fn a_training_step_waits_only_for_the_experts_counts() -> Result<()> {
         };
         (0..5).try_for_each(|_| step())?;
         let Calls { waits, allocations, .. } = calls(step)?;
-        assert_eq!((waits, allocations), (if name == "moe" { 2 } else { 0 }, 0), "{name}");
+        assert_eq!((waits, allocations), (if name == "moe" { 2 } else { 0 }, 0), "{name}, {rule:?}");
     }
     Ok(())
 }

@@ -188,7 +188,7 @@ impl Layer for Moe {
         self.router.forward(input, &mut logits)?;
         let (choose, _) = self.choose.ready(&logits)?;
         choose.forward(&logits, Routing { choices: &mut choices, gates: &mut gates })?;
-        if training {
+        if training && !self.pass.facts().repeating {
             let facts = &mut *self.pass.facts();
             let aux = aux_loss(self.loss_weights, facts, facts.lengths.as_ref(), shape[0]);
             choose.tally(&logits, &choices, aux, &mut facts.tallies[self.tally])?;

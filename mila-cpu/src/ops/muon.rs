@@ -1,0 +1,136 @@
+//! Muon's update of one tensor. All the matrices of a stack go through each product together.
+
+use anyhow::{Result, bail};
+use mila_core::backend::Workspace;
+use mila_core::ops::{Matrices, MuonRule, Trainable};
+use mila_core::{Element, Slot};
+use num_traits::Zero;
+
+use super::optimizer::{flushed, runs};
+use crate::engine::{Bands, Engine, Runs, rows_per_task};
+use crate::gemm::Product;
+use crate::matrix::{Matrix, MatrixMut};
+use crate::simd::{Simd, Vector, math};
+
+pub struct Muon<S> {
+    engine: Engine<S>,
+    momentum: f64,
+    iterations: usize,
+    /// `[count * rows, cols]`: `X` goes back and forth between this and the gradient.
+    spare: Slot,
+    /// `[count * side, side]`: `A`, `b + c A`, and `a + b A + c A^2`.
+    squares: [Slot; 3],
+}
+
+/// One of the matrices of `height` rows in a stack.
+fn nth<T: Element>(stack: Matrix<'_, T>, height: usize, index: usize) -> Matrix<'_, T> {
+    stack.band(index * height..(index + 1) * height)
+}
+
+impl<S: Simd> Muon<S> {
+    pub fn new(engine: Engine<S>, rule: &MuonRule, workspace: &mut Workspace) -> Self {
+        Self {
+            engine,
+            momentum: rule.momentum,
+            iterations: rule.iterations,
+            spare: workspace.scratch(S::T::DTYPE, [rule.most(Matrices::elements)]),
+            squares: [(); 3].map(|()| workspace.scratch(S::T::DTYPE, [rule.most(Matrices::squares)])),
+        }
+    }
+
+    /// `clip` is what the gradient is multiplied by.
+    pub fn update(&self, tensor: Trainable<'_>, shape: Matrices, clip: f64) -> Result<()> {
+        let (s, len, Trainable { value, grad, moments, lr, weight_decay }) =
+            (self.engine.simd, shape.elements(), tensor);
+        let [moment] = moments else { bail!("Muon needs one moment") };
+        self.engine.split(
+            &mut (runs(grad, len)?, runs(moment, len)?),
+            #[inline(always)]
+            |((_, grad), (_, moment))| {
+                let (keep, rest) = (s.constant(self.momentum), s.constant((1.0 - self.momentum) * clip));
+                for i in s.steps(grad.len()) {
+                    let fresh = s.load(grad, i) * rest;
+                    let m = flushed(s, s.load(moment, i).mul_add(keep, fresh));
+                    s.store(moment, i, m);
+                    s.store(grad, i, m.mul_add(keep, fresh));
+                }
+            },
+        );
+        self.engine.rows(
+            MatrixMut::sized(grad, shape.count, shape.rows * shape.cols)?,
+            #[inline(always)]
+            |_, matrix: &mut [S::T]| {
+                // By rows, as one f32 sum over a large matrix would drop its small terms.
+                let mut squares = 0.0;
+                for row in matrix.chunks(shape.cols) {
+                    squares += math::dot(s, row, row).into_f64();
+                }
+                math::scale(s, matrix, S::T::from_f64(squares.sqrt().max(MuonRule::LEAST_NORM).recip()));
+            },
+        );
+
+        let mut spare = self.spare.fresh([len])?;
+        let (mut from, mut to) = (grad.as_mut_slice()?, spare.as_mut_slice()?);
+        for _ in 0..self.iterations {
+            self.iterate(shape, from, to)?;
+            std::mem::swap(&mut from, &mut to);
+        }
+        // Either of the two may be the gradient, so both are cleared.
+        self.engine.split(
+            &mut (runs(value, len)?, (Runs::new(from), Runs::new(to))),
+            #[inline(always)]
+            |((_, value), ((_, update), (_, other)))| {
+                let (keep, rate) =
+                    (s.constant(1.0 - lr * weight_decay), s.constant(-lr * shape.rate_factor()));
+                for i in s.steps(value.len()) {
+                    s.store(value, i, s.load(update, i).mul_add(rate, s.load(value, i) * keep));
+                    s.store(update, i, s.zero());
+                    s.store(other, i, s.zero());
+                }
+            },
+        );
+        Ok(())
+    }
+
+    fn iterate(&self, shape: Matrices, from: &[S::T], to: &mut [S::T]) -> Result<()> {
+        let (engine, Matrices { count, rows, cols }, side) = (&self.engine, shape, shape.side());
+        let (s, [a, b, c]) = (engine.simd, MuonRule::COEFFICIENTS.map(S::T::from_f64));
+        let [gram, inner, whole] = self.squares.each_ref().map(|slot| slot.fresh([count * side, side]));
+        let (mut gram, mut inner, mut whole) = (gram?, inner?, whole?);
+        let (x, square_start) =
+            (|index| nth(Matrix::new(from, count * rows, cols), rows, index), |index| index * side);
+
+        let wide = |index| if rows > cols { x(index).transposed() } else { x(index) };
+        let product = |index| Product::dense(wide(index), wide(index).transposed(), false);
+        engine.products(count, &square_start, &product, MatrixMut::of(&mut gram)?, None);
+
+        let gram = Matrix::of(&gram)?;
+        engine.split(
+            &mut (
+                Bands(MatrixMut::of(&mut inner)?, rows_per_task(side)),
+                Bands(MatrixMut::of(&mut whole)?, rows_per_task(side)),
+            ),
+            #[inline(always)]
+            |((band, mut inner), (_, mut whole))| {
+                for (within, row) in band.enumerate() {
+                    let (inner, whole) = (inner.row(within), whole.row(within));
+                    math::put_scaled(s, inner, gram.row(row), c, false);
+                    whole.fill(S::T::zero());
+                    inner[row % side] += b;
+                    whole[row % side] = a;
+                }
+            },
+        );
+        let inner = Matrix::of(&inner)?;
+        let product = |index| Product::dense(nth(gram, side, index), nth(inner, side, index), true);
+        engine.products(count, &square_start, &product, MatrixMut::of(&mut whole)?, None);
+
+        let whole = Matrix::of(&whole)?;
+        let product = |index| match nth(whole, side, index) {
+            whole if rows > cols => Product::dense(x(index), whole, false),
+            whole => Product::dense(whole, x(index), false),
+        };
+        engine.products(count, &|index| index * rows, &product, MatrixMut::new(to, count * rows, cols), None);
+        Ok(())
+    }
+}

@@ -1,0 +1,76 @@
+//! The soft cap on logits that are given out.
+
+use anyhow::Result;
+use mila_core::backend::Workspace;
+use mila_core::ops::{SoftCapOp, SoftCapSpec};
+use mila_core::{Shape, Slot, Tensor};
+
+use super::Elementwise;
+use crate::compile::Variant;
+use crate::gpu::{Gpu, fresh};
+use crate::kernel::{Grid, In, Out, kernels};
+
+/// The rows whose logits `backward` holds at once.
+const CHUNK: usize = 512;
+
+kernels! {
+    struct Kernels in "cross_entropy.cu" {
+        soft_cap(Out, In, f32, usize);
+    }
+}
+
+pub struct SoftCap {
+    gpu: Gpu,
+    spec: SoftCapSpec,
+    kernels: Kernels,
+    elementwise: Elementwise,
+    /// `[CHUNK, vocab]`: the raw logits, and then their gradient.
+    logits: Slot,
+}
+
+impl SoftCap {
+    pub fn new(gpu: Gpu, spec: &SoftCapSpec, input: Shape, workspace: &mut Workspace) -> Result<Self> {
+        Ok(Self {
+            kernels: Kernels::load(&gpu, Variant::Plain)?,
+            elementwise: Elementwise::for_weights(&gpu, workspace, spec.vocab * spec.width)?,
+            logits: workspace.backward_scratch(gpu.dtype, [CHUNK.min(input.rows()), spec.vocab]),
+            spec: *spec,
+            gpu,
+        })
+    }
+}
+
+impl SoftCapOp for SoftCap {
+    fn forward(&mut self, logits: &mut Tensor) -> Result<()> {
+        let count = logits.shape().elements();
+        let arguments = (self.gpu.write(logits, count)?, In::default(), self.spec.cap as f32, count);
+        self.kernels.soft_cap.launch(&self.gpu.turn()?, Grid::threads(count), arguments)
+    }
+
+    fn backward(
+        &mut self,
+        input: &Tensor,
+        weight: &Tensor,
+        logits_grad: &Tensor,
+        weight_grad: &mut Tensor,
+        input_grad: &mut Tensor,
+    ) -> Result<()> {
+        let (gpu, SoftCapSpec { width, vocab, cap }, rows) = (&self.gpu, self.spec, input.shape().rows());
+        let (turn, weight) = (gpu.turn()?, self.elementwise.operand(gpu, weight, vocab, width)?);
+        let input = gpu.matrix(gpu.read(input, rows * width)?, rows, width);
+        let incoming = gpu.matrix(gpu.read(logits_grad, rows * vocab)?, rows, vocab);
+        let input_grad = gpu.matrix(gpu.write(input_grad, rows * width)?, rows, width);
+        let weight_grad = gpu.grad(weight_grad, vocab, width)?;
+        for first in (0..rows).step_by(CHUNK) {
+            let chunk = first..rows.min(first + CHUNK);
+            let (input, count) = (input.band(chunk.clone()), chunk.len() * vocab);
+            let logits = gpu.matrix(fresh(&self.logits, count)?, chunk.len(), vocab);
+            turn.multiply(input, weight.transposed(), logits, false)?;
+            let arguments = (logits.start(), incoming.band(chunk.clone()).start().into(), cap as f32, count);
+            self.kernels.soft_cap.launch(&turn, Grid::threads(count), arguments)?;
+            turn.multiply(logits, weight, input_grad.band(chunk), false)?;
+            turn.multiply(logits.transposed(), input, weight_grad, true)?;
+        }
+        Ok(())
+    }
+}
