@@ -117,7 +117,10 @@ impl Turn<'_> {
         if known.is_none() {
             recent[0].graph = None;
             recent[0].commands.clear();
-            recent[0].commands.reserve(held.capacity());
+            // All get their room now: one may first be needed much later, when the experts' counts change.
+            recent
+                .iter_mut()
+                .for_each(|pass| pass.commands.reserve(held.capacity().saturating_sub(pass.commands.len())));
             recent[0].commands.extend_from_slice(held);
             return Ok(false);
         }
