@@ -28,8 +28,8 @@ fn turn(frequencies: &[f64], position: usize, at: usize) -> f64 {
 impl<S: Simd> Rope<S> {
     pub fn new(engine: Engine<S>, spec: &RopeSpec, input: Shape, workspace: &mut Workspace) -> Result<Self> {
         let size = 2 * spec.frequencies.len();
-        // Training meets each position many times; inference would only pay for the table while loading.
-        let kept = if workspace.mode() == Mode::Training { input[1] } else { 0 };
+        // Training and batches meet each position many times; one sequence would only pay for the table while loading.
+        let kept = if workspace.mode() == Mode::Training || input[0] > 1 { input[1] } else { 0 };
         let table =
             workspace.table(S::T::DTYPE, [kept, size], |i| turn(&spec.frequencies, i / size, i % size))?;
         if workspace.has_storage() {
