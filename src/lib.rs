@@ -12,6 +12,16 @@
 //! # Ok::<(), mila::Error>(())
 //! ```
 //!
+//! A pretrained model's text, as it comes. An [`Engine`] runs many sequences at once:
+//!
+//! ```no_run
+//! let mut model = mila::LanguageModel::open("HuggingFaceTB/SmolLM2-135M", &mila::default_device()?)?;
+//! for text in model.stream("Once upon a time", &mila::Sampling::default())? {
+//!     print!("{}", text?);
+//! }
+//! # Ok::<(), mila::Error>(())
+//! ```
+//!
 //! One component alone. `build` is the cold phase; the calls after it allocate nothing:
 //!
 //! ```
@@ -32,6 +42,7 @@
 //! # Ok::<(), mila::Error>(())
 //! ```
 
+mod bench;
 #[cfg(feature = "cli")]
 pub mod cli;
 mod config;
@@ -51,12 +62,15 @@ mod store;
 mod text;
 mod train;
 
+pub use bench::{DecodeRates, DecodeWorkload};
 pub use config::{Config, Precision, TrainConfig};
 pub use data::{DataConfig, Source as DataSource, Tokens, Validation};
 pub use device::{default_device, open_device};
 pub use doctor::{Diagnosis, diagnose};
 pub use eval::Evaluation;
-pub use generate::{Completion, Finish, Generation, Sampling};
+pub use generate::{
+    Completion, Engine, EngineOptions, Finish, Generation, Sampling, SequenceId, Token, Update,
+};
 pub use hf::Exported;
 pub use inspect::Footprint;
 pub use language_model::{LanguageModel, OpenOptions};

@@ -76,6 +76,8 @@ fn steady_steps_allocate_nothing() {
         // Far enough to start two more pages of the cache.
         let (mut model, mut sampling) = (trained.unwrap().model, Sampling::default());
         (sampling.max_tokens, sampling.top_k, sampling.top_p, sampling.ignore_eos) = (140, 9, 0.9, true);
+        (sampling.repetition_penalty, sampling.alternatives, sampling.stop) =
+            (1.1, 2, vec!["the end".into()]);
         counts.splice(.., [ALLOCATIONS.load(Relaxed)]);
         let count = |_, _: &str| {
             counts.push(ALLOCATIONS.load(Relaxed));

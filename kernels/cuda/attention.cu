@@ -35,7 +35,8 @@ struct Sums {
     }
 
     // `sum = keep * sum + weight of lane i * rows[i * stride]`, over the first `count` lanes.
-    DEVICE void add(float* sum, float keep, float weight, const T* rows, Index stride, int count) const {
+    template <class S>
+    DEVICE void add(float* sum, float keep, float weight, const S* rows, Index stride, int count) const {
         weights[lane_number()] = weight;
         __syncwarp();
         for (int at = lane_number(); at < size; at += WARP) {
@@ -53,7 +54,8 @@ struct Sums {
     }
 };
 
-DEVICE float dot(const T* a, const T* b, int size) {
+template <class S>
+DEVICE float dot(const T* a, const S* b, int size) {
     float sum = 0.0f;
 #pragma unroll 4
     for (int at = 0; at < size; at += VEC) {
@@ -77,7 +79,7 @@ DEVICE Softmax attend(const Layout& shape, const Sums& sums, const T* query, int
     for (Index tile = seen / WARP + split; tile * WARP <= position; tile += splits) {
         const int first = max(int(tile) * WARP, seen),
                   count = min(position - first, WARP - 1 - first % WARP) + 1;
-        const T* keys = key_at(first);
+        const auto* keys = key_at(first);
         float score = minus_infinity();
         if (lane_number() < count)
             score = shape.scale * dot(query, keys + lane_number() * stride, shape.head_size);
@@ -172,16 +174,21 @@ extern "C" __global__ void __launch_bounds__(128, 4)
 
 // A page is `[PAGE, 2 * key_width]`: each token's keys, and then its values, as they stand in `qkv`.
 struct Cache {
-    T* pool;
+    Stored pool;
     const int *positions, *sequences, *table;
     Index table_width;
 
-    DEVICE T* token(Index row, int position, Index width) const {
-        return pool +
-               (Index(table[sequences[row] * table_width + position / PAGE]) * PAGE + position % PAGE) *
-                   width;
+    // Where a token starts in the pool.
+    DEVICE Index token(Index row, int position, Index width) const {
+        return (Index(table[sequences[row] * table_width + position / PAGE]) * PAGE + position % PAGE) *
+               width;
     }
 };
+
+template <class S>
+DEVICE S* writable(const S* pool) {
+    return const_cast<S*>(pool);
+}
 
 // A thread for each pack of `[rows, 2 * key_width]`.
 extern "C" __global__ void __launch_bounds__(256)
@@ -189,8 +196,9 @@ extern "C" __global__ void __launch_bounds__(256)
     const Layout shape(given);
     const Cell cell(2 * shape.key_width());
     if (cell.row >= shape.rows()) return;
-    store(cache.token(cell.row, cache.positions[cell.row], 2 * shape.key_width()) + cell.column,
-          load(qkv + cell.row * shape.stride() + shape.query_width() + cell.column));
+    const Index to = cache.token(cell.row, cache.positions[cell.row], 2 * shape.key_width()) + cell.column;
+    const Pack<> pack = load(qkv + cell.row * shape.stride() + shape.query_width() + cell.column);
+    cache.pool.typed([&](auto* pool) { store(writable(pool) + to, pack); });
 }
 
 // A warp for each row, head and split. With several splits, each leaves `[head_size + 2]` in `partials` for
@@ -203,10 +211,11 @@ extern "C" __global__ void __launch_bounds__(128, 4)
     if (row >= shape.rows()) return;
     const int head = int(query % shape.heads);
     const Sums sums(shape.head_size);
-    const Softmax softmax =
-        attend(shape, sums, qkv + row * shape.stride() + head * shape.head_size, cache.positions[row],
-               int(warp_number() % splits), splits, width,
-               [&](int key) { return cache.token(row, key, width) + shape.key_of(head); });
+    const Softmax softmax = cache.pool.typed([&](auto* pool) {
+        return attend(shape, sums, qkv + row * shape.stride() + head * shape.head_size, cache.positions[row],
+                      int(warp_number() % splits), splits, width,
+                      [&](int key) { return pool + cache.token(row, key, width) + shape.key_of(head); });
+    });
     if (splits == 1)
         return sums.write(sums.columns[0], 1.0f / softmax.total, output + query * shape.head_size);
     float* partial = partials + warp_number() * (shape.head_size + 2);

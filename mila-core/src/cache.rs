@@ -35,6 +35,19 @@ impl CacheLayout {
     pub fn limit_context(&mut self, context: usize) {
         self.context = self.context.min(context);
     }
+
+    /// The same, with keys and values rounded to `dtype`.
+    #[doc(hidden)]
+    pub fn stored_as(&self, dtype: DType) -> Result<Self> {
+        let narrow = matches!(dtype, DType::BF16 | DType::F16);
+        ensure!(
+            narrow || dtype == self.dtype || (dtype == DType::F32 && self.dtype != DType::F64),
+            "beside {} activations the cache can't hold {dtype}; use {}, f16 or bf16",
+            self.dtype,
+            if self.dtype == DType::F64 { "f64" } else { "f32" }
+        );
+        Ok(Self { dtype, ..self.clone() })
+    }
 }
 
 #[derive(Default)]
@@ -44,12 +57,15 @@ struct Sequence {
 }
 
 /// Keys and values for any number of sequences, numbered from 0, in pages that are added as needed.
+///
+/// Sequences may share pages. One that is about to write to a shared page first gets a copy of it.
 pub struct KvCache {
     layout: CacheLayout,
     sequences: Vec<Sequence>,
     /// One for each layer: `[pages, PAGE * width]`. The order within a page is the back end's.
     pools: Vec<Tensor>,
-    pages: usize,
+    /// For each page, the sequences that hold it.
+    holders: Vec<u32>,
     free: Vec<i32>,
     /// The rows of the current step: `[rows]` each.
     row_positions: Upload,
@@ -90,7 +106,7 @@ impl KvCache {
             layout: layout.clone(),
             sequences: Vec::new(),
             pools: layout.widths.iter().map(empty).collect::<Result<_>>()?,
-            pages: 0,
+            holders: Vec::new(),
             free: Vec::new(),
             row_positions: Upload::new(&layout.device)?,
             row_sequences: Upload::new(&layout.device)?,
@@ -108,41 +124,93 @@ impl KvCache {
         self.pools.iter().map(Tensor::bytes).sum()
     }
 
+    /// The memory that one token takes.
+    pub fn token_bytes(&self) -> usize {
+        self.layout.widths.iter().sum::<usize>() * self.layout.dtype.bytes()
+    }
+
+    /// The type that keys and values are held in.
+    pub fn dtype(&self) -> DType {
+        self.layout.dtype
+    }
+
+    /// Forgets every sequence, and keeps the memory for new ones.
+    pub fn reset(&mut self) {
+        (0..self.sequences.len()).for_each(|sequence| self.rewind(sequence, 0));
+    }
+
     /// Forgets all but the first `tokens` of `sequence`, and frees their pages for others.
     pub fn rewind(&mut self, sequence: usize, tokens: usize) {
-        if let Some(sequence) = self.sequences.get_mut(sequence).filter(|sequence| tokens <= sequence.tokens)
-        {
-            sequence.tokens = tokens;
-            self.free.extend(sequence.pages.drain(tokens.div_ceil(PAGE)..));
+        let Some(sequence) = self.sequences.get_mut(sequence).filter(|sequence| tokens <= sequence.tokens)
+        else {
+            return;
+        };
+        sequence.tokens = tokens;
+        for page in sequence.pages.drain(tokens.div_ceil(PAGE)..).rev() {
+            self.holders[page as usize] -= 1;
+            self.free.extend((self.holders[page as usize] == 0).then_some(page));
         }
+    }
+
+    /// Replaces sequence `to` with the first `tokens` of sequence `from`. They share those pages.
+    pub fn fork(&mut self, from: usize, to: usize, tokens: usize) -> Result<()> {
+        let held = self.tokens(from);
+        ensure!(tokens <= held, "can't fork {tokens} tokens of sequence {from}, which holds {held}");
+        self.open(to)?;
+        self.rewind(to, if from == to { tokens } else { 0 });
+        for index in self.sequences[to].pages.len()..tokens.div_ceil(PAGE) {
+            let page = self.sequences[from].pages[index];
+            self.holders[page as usize] += 1;
+            self.sequences[to].pages.push(page);
+        }
+        self.sequences[to].tokens = tokens;
+        Ok(())
     }
 
     /// Makes room for `sequence` to reach `tokens`, so that the steps up to there allocate nothing.
     pub fn reserve(&mut self, sequence: usize, tokens: usize) -> Result<()> {
-        const MOST_SEQUENCES: usize = 1 << 16;
         let context = self.layout.context;
         ensure!(tokens <= context, "{tokens} tokens do not fit in the context of {context}");
+        self.open(sequence)?;
+        let Sequence { tokens: held, ref pages } = self.sequences[sequence];
+        // Only the page that the next token falls in can be both shared and written to.
+        let shared = pages.get(held / PAGE).filter(|&&page| tokens > held && self.holders[page as usize] > 1);
+        let (shared, added) = (shared.copied(), tokens.div_ceil(PAGE).saturating_sub(pages.len()));
+        let missing = (added + usize::from(shared.is_some())).saturating_sub(self.free.len());
+        if missing > 0 {
+            self.grow(self.holders.len() + missing.max(self.holders.len()))?;
+        }
+        if let Some(shared) = shared {
+            let copy = self.free[self.free.len() - 1];
+            self.pools.iter_mut().try_for_each(|pool| pool.copy_row(shared as usize, copy as usize))?;
+            self.free.pop();
+            self.holders[shared as usize] -= 1;
+            self.holders[copy as usize] = 1;
+            self.sequences[sequence].pages[held / PAGE] = copy;
+        }
+        for page in self.free.drain(self.free.len() - added..).rev() {
+            self.holders[page as usize] = 1;
+            self.sequences[sequence].pages.push(page);
+        }
+        Ok(())
+    }
+
+    fn open(&mut self, sequence: usize) -> Result<()> {
+        const MOST_SEQUENCES: usize = 1 << 16;
         ensure!(sequence < MOST_SEQUENCES, "sequences are numbered below {MOST_SEQUENCES}, got {sequence}");
-        if sequence >= self.sequences.len() {
-            self.sequences.resize_with(sequence + 1, Sequence::default);
-        }
-        let missing = tokens.div_ceil(PAGE).saturating_sub(self.sequences[sequence].pages.len());
-        if missing > self.free.len() {
-            self.grow((self.pages + missing - self.free.len()).max(2 * self.pages))?;
-        }
-        let taken = self.free.drain(self.free.len() - missing..);
-        self.sequences[sequence].pages.extend(taken.rev());
+        self.sequences.resize_with(self.sequences.len().max(sequence + 1), Sequence::default);
         Ok(())
     }
 
     fn grow(&mut self, pages: usize) -> Result<()> {
-        for pool in &mut self.pools {
+        // Some pools are larger already if memory ran out halfway before.
+        for pool in self.pools.iter_mut().filter(|pool| pool.shape().rows() < pages) {
             let mut grown = Tensor::zeros([pages, pool.shape().width()], pool.dtype(), pool.device())?;
             pool.device().backend().copy(pool, &mut grown)?;
             *pool = grown;
         }
-        self.free.extend((self.pages as i32..pages as i32).rev());
-        self.pages = pages;
+        self.free.extend((self.holders.len() as i32..pages as i32).rev());
+        self.holders.resize(pages, 0);
         Ok(())
     }
 
@@ -194,7 +262,7 @@ pub struct CacheView<'a> {
     pub sequences: &'a Tensor,
     /// `[sequences, pages of the longest]`: indices into `pool`.
     pub table: &'a Tensor,
-    /// `[pages, PAGE * width]`
+    /// `[pages, PAGE * width]`, in the cache's own type. A page that the step writes to has one sequence.
     pub pool: &'a mut Tensor,
 }
 

@@ -43,6 +43,10 @@ pub unsafe trait Backend: Factories + Send + Sync {
     fn synchronize(&self) -> Result<()>;
     /// The bytes that can still be allocated, if that is known.
     fn free_memory(&self) -> Option<usize>;
+    /// Streams an f32 tensor through the device as fast as memory allows, and gives the bytes that moved.
+    fn sweep(&self, tensor: &mut Tensor) -> Result<usize> {
+        self.blend(tensor, -1.0, None).map(|()| 2 * tensor.bytes())
+    }
     /// Runs `pass`. The device may hold its work back until the end, to fuse it or to replay it as one.
     fn as_one_pass(&self, pass: &mut dyn FnMut() -> Result<()>) -> Result<()> {
         pass()

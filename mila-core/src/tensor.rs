@@ -275,6 +275,16 @@ impl Tensor {
         source.device().backend().copy(source, self)
     }
 
+    /// Copies one row over another.
+    pub(crate) fn copy_row(&mut self, from: usize, to: usize) -> Result<()> {
+        assert_ne!(from, to);
+        self.make_exclusive()?;
+        let (width, bytes) = (self.shape.width(), self.shape.width() * self.dtype.bytes());
+        let row =
+            |row| Self::over(Arc::new(self.buffer.window(row * bytes, bytes)), self.dtype, [width].into());
+        self.device().backend().copy(&row(from)?, &mut row(to)?)
+    }
+
     /// `self *= factor`.
     pub fn scale(&mut self, factor: f64) -> Result<()> {
         if factor == 1.0 { Ok(()) } else { self.device().clone().backend().blend(self, factor, None) }

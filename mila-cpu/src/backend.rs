@@ -11,7 +11,7 @@ use crate::engine::{Engine, Runs};
 use crate::gemm::{self, PackedMatrices};
 use crate::pool::Pool;
 use crate::simd::{Portable, Simd, Token, with_simd};
-use crate::{Isa, ops};
+use crate::{Isa, ops, sweep};
 
 /// How to open the CPU.
 #[derive(Clone, Copy, Debug, Default)]
@@ -168,6 +168,11 @@ unsafe impl Backend for Cpu {
 
     fn blend(&self, target: &mut Tensor, keep: f64, source: Option<(&Tensor, f64)>) -> Result<()> {
         with_engine!(self, target.dtype(), engine => ops::blend(&engine, target, keep, source))
+    }
+
+    fn sweep(&self, tensor: &mut Tensor) -> Result<usize> {
+        let values = tensor.as_slice::<f32>()?;
+        Ok(with_simd!(self.token, simd => sweep::read(&self.engine(simd), values)))
     }
 
     fn synchronize(&self) -> Result<()> {

@@ -11,6 +11,7 @@ mod matrix;
 mod ops;
 mod pool;
 mod simd;
+mod sweep;
 
 pub use backend::CpuOptions;
 pub use isa::Isa;

@@ -161,6 +161,11 @@ impl Plan {
     pub fn new_cache(&self) -> Result<KvCache> {
         KvCache::new(&self.cache)
     }
+
+    /// Like [`new_cache`](Self::new_cache), with keys and values held as `dtype` rather than as activations are.
+    pub fn new_cache_as(&self, dtype: DType) -> Result<KvCache> {
+        KvCache::new(&self.cache.stored_as(dtype)?)
+    }
 }
 
 impl fmt::Debug for Plan {

@@ -1,6 +1,5 @@
 //! `mila generate`
 
-use std::hash::{BuildHasher, RandomState};
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
@@ -11,7 +10,8 @@ use serde::Serialize;
 
 use super::Weights;
 use super::output::{Output, note, print};
-use crate::{Completion, Finish, Sampling};
+use super::sampling::{Cache, SamplingFlags};
+use crate::{Completion, Engine, EngineOptions, Finish, Sampling};
 
 #[derive(Args)]
 pub(super) struct Generate {
@@ -19,26 +19,18 @@ pub(super) struct Generate {
     model: PathBuf,
     #[command(flatten)]
     prompts: Prompts,
-    /// The most new tokens for each prompt
-    #[arg(long, value_name = "N", default_value_t = 256)]
-    max_tokens: usize,
-    /// 0 always takes the most likely token
-    #[arg(long, value_name = "T", default_value_t = 1.0, allow_negative_numbers = true)]
-    temperature: f64,
-    /// Keep only this many of the most likely tokens; 0 keeps all
-    #[arg(long, value_name = "K", default_value_t = 0)]
-    top_k: usize,
-    /// Keep the fewest tokens whose probabilities add up to this
-    #[arg(long, value_name = "P", default_value_t = 1.0, allow_negative_numbers = true)]
-    top_p: f64,
-    /// Makes sampling repeatable [default: a new one each time]
-    #[arg(long, value_name = "N")]
-    seed: Option<u64>,
-    /// Emit end tokens and carry on
-    #[arg(long)]
-    ignore_eos: bool,
     #[command(flatten)]
     weights: Weights,
+    #[command(flatten)]
+    cache: Cache,
+    #[command(flatten)]
+    sampling: SamplingFlags,
+    /// Emit the model's end tokens and carry on
+    #[arg(long)]
+    ignore_eos: bool,
+    /// With --json, also give this many of the most likely tokens at each step
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    alternatives: usize,
 }
 
 #[derive(Args)]
@@ -106,9 +98,8 @@ struct Line<'a> {
 
 impl Generate {
     pub fn run(self, device: &Device, output: Output) -> Result<()> {
-        let Self { max_tokens, temperature, top_k, top_p, ignore_eos, .. } = self;
-        let seed = self.seed.unwrap_or_else(|| RandomState::new().hash_one(()));
-        let sampling = Sampling { max_tokens, temperature, top_k, top_p, seed, ignore_eos };
+        let Self { ignore_eos, alternatives, .. } = self;
+        let sampling = Sampling { ignore_eos, alternatives, ..self.sampling.resolve() };
         let mut model = self.weights.open(&self.model, Residency::Packed, device)?;
         let encode = |prompt: &Prompt| match prompt {
             Prompt::Text(text) => model.encode(text),
@@ -125,9 +116,12 @@ impl Generate {
 
         // The first prompt streams; the others of a batch follow it whole.
         let streams = !output.json && tokenizer.is_some();
-        let generation = model.generate(&prompts, &sampling, |index, text| {
-            if streams && index == 0 { print(&(std::mem::take(&mut shown[0]) + text)) } else { Ok(()) }
-        })?;
+        let options =
+            EngineOptions { batch: prompts.len(), cache: self.cache.cache, ..EngineOptions::default() };
+        let generation =
+            Engine::new(&mut model, &options)?.generate(&prompts, &sampling, |index, text| {
+                if streams && index == 0 { print(&(std::mem::take(&mut shown[0]) + text)) } else { Ok(()) }
+            })?;
         let (prefill_s, decode_s) = (generation.prefill_s, generation.decode_s);
         for (index, completion) in generation.completions.iter().enumerate() {
             output.result(&Line { completion, prefill_s, decode_s }, || {
@@ -140,7 +134,7 @@ impl Generate {
             })?;
             if completion.finish == Finish::Context {
                 note(&format!(
-                    "stopped at the end of the model's context of {} tokens",
+                    "stopped at the end of the model's context of {} tokens; `--slide` carries on",
                     model.model().config().context
                 ));
             }

@@ -1,5 +1,6 @@
 //! The `mila` command. A program that has registered its own components can offer it too.
 
+mod bench;
 mod doctor;
 mod download;
 mod eval;
@@ -9,6 +10,7 @@ mod gradcheck;
 mod inspect;
 mod output;
 mod progress;
+mod sampling;
 mod train;
 
 use std::path::{Path, PathBuf};
@@ -52,6 +54,9 @@ enum Command {
     Inspect(inspect::Inspect),
     /// Write a model for another program to load
     Export(export::Export),
+    /// Measure speed, and its share of what the machine can do
+    #[command(subcommand)]
+    Bench(bench::Bench),
     /// Check gradients against central differences in f64
     Gradcheck(gradcheck::Gradcheck),
     /// Show the devices and libraries found, and check each card's fast kernels
@@ -124,6 +129,7 @@ fn run(cli: Cli) -> Result<()> {
         Command::Eval(command) => command.run(&device()?, output),
         Command::Inspect(command) => command.run(&device()?, output),
         Command::Export(command) => command.run(&host()?, output),
+        Command::Bench(command) => command.run(&device()?, output),
         Command::Gradcheck(command) => command.run(&host()?, output),
         Command::Doctor => doctor::run(cli.device.as_deref(), cpu, output),
     }

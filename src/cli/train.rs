@@ -11,7 +11,7 @@ use serde_json::json;
 use super::Changes;
 use super::output::{Output, duration, note, print};
 use super::progress::Progress;
-use crate::{Sampling, TrainOptions, Trained};
+use crate::{Engine, EngineOptions, Sampling, TrainOptions, Trained};
 
 const SAMPLE_TOKENS: usize = 240;
 
@@ -59,27 +59,25 @@ impl Train {
     }
 }
 
-/// Continues the start of the data. Where the context is short, it starts again from the latest tokens.
+/// Continues the start of the data, within the positions that were trained.
 fn print_sample(Trained { model, opening, .. }: &mut Trained, seed: u64) -> Result<()> {
-    let (mut tokens, recalled) = (opening.clone(), model.default_sequence().div_ceil(2));
-    print("\nA sample:\n\n")?;
-    while tokens.len() < SAMPLE_TOKENS {
-        let prompt = tokens[tokens.len().saturating_sub(recalled)..].to_vec();
-        let max_tokens = (SAMPLE_TOKENS - tokens.len()).min(model.default_sequence() - prompt.len());
-        let seed = seed.wrapping_add(tokens.len() as u64);
-        let sampling = Sampling {
-            max_tokens,
-            temperature: 0.8,
-            top_k: 40,
-            seed,
-            ignore_eos: true,
-            ..Sampling::default()
-        };
-        let new = model.generate(&[prompt], &sampling, |_, _| Ok(()))?.completions.remove(0).ids;
-        if new.is_empty() {
-            break;
-        }
-        tokens.extend(new);
-    }
-    print(&(model.tokenizer().map_or(String::new(), |tokenizer| tokenizer.decode(&tokens)) + "\n\n"))
+    let sampling = Sampling {
+        max_tokens: SAMPLE_TOKENS.saturating_sub(opening.len()),
+        temperature: 0.8,
+        top_k: 40,
+        seed,
+        ignore_eos: true,
+        slide: true,
+        ..Sampling::default()
+    };
+    let options =
+        EngineOptions { batch: 1, context: Some(model.default_sequence()), ..EngineOptions::default() };
+    let generation =
+        Engine::new(&mut *model, &options)?
+            .generate(std::slice::from_ref(opening), &sampling, |_, _| Ok(()))?;
+    let tokens = [&opening[..], &generation.completions[0].ids].concat();
+    print(&format!(
+        "\nA sample:\n\n{}\n\n",
+        model.tokenizer().map_or(String::new(), |text| text.decode(&tokens))
+    ))
 }

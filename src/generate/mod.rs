@@ -1,49 +1,21 @@
-//! Continuing prompts from the KV cache.
+//! Continuing prompts: the engine, and the short ways to use it.
 
+mod engine;
+mod feed;
 mod sampler;
-mod stepper;
+mod sampling;
+mod sequence;
+mod stop;
 
+use std::borrow::BorrowMut;
 use std::time::Instant;
 
-use anyhow::{Result, bail, ensure};
-use mila_core::Random;
-use mila_core::ops::Pick;
-use sampler::Sampler;
-pub use sampler::Sampling;
-use serde::Serialize;
-use stepper::Stepper;
+use anyhow::{Result, ensure};
+pub use engine::{Engine, EngineOptions};
+pub use sampling::Sampling;
+pub use sequence::{Completion, Finish, SequenceId, Token, Update};
 
-use crate::{LanguageModel, TextStream, Tokenizer};
-
-/// The new tokens that memory is set aside for at the start; a longer reply grows it between steps.
-const RESERVED_TOKENS: usize = 1024;
-
-/// Why a completion ended.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "snake_case")]
-#[non_exhaustive]
-pub enum Finish {
-    /// It has `max_tokens` tokens.
-    Length,
-    /// The model chose an end token, which is not part of it.
-    Eos,
-    /// Together with its prompt, it fills the model's context.
-    Context,
-}
-
-/// The new tokens of one prompt.
-#[derive(Clone, Debug, PartialEq, Serialize)]
-#[non_exhaustive]
-pub struct Completion {
-    /// Their text; empty if the model has no tokenizer.
-    pub text: String,
-    /// Their ids.
-    pub ids: Vec<u32>,
-    /// The log-probability of each, under the raw logits.
-    pub logprobs: Vec<f32>,
-    /// Why it ended.
-    pub finish: Finish,
-}
+use crate::{LanguageModel, Tokenizer};
 
 /// What a batch of prompts came to.
 #[derive(Clone, Debug)]
@@ -57,112 +29,80 @@ pub struct Generation {
     pub decode_s: f64,
 }
 
-struct Sequence {
-    /// The prompt, and then the new tokens. Those that the cache lacks are fed next.
-    tokens: Vec<u32>,
-    prompt: usize,
-    logprobs: Vec<f32>,
-    stream: Option<TextStream>,
-    text: String,
-    finish: Option<Finish>,
-}
-
-impl Sequence {
-    fn limit(&self, sampling: &Sampling, context: usize) -> Option<Finish> {
-        let full = (self.tokens.len() >= context).then_some(Finish::Context);
-        (self.logprobs.len() >= sampling.max_tokens).then_some(Finish::Length).or(full)
-    }
-}
-
 impl LanguageModel {
     /// The text that follows `prompt`.
     pub fn complete(&mut self, prompt: &str, sampling: &Sampling) -> Result<String> {
-        let generation = self.generate(&[self.encode(prompt)?], sampling, |_, _| Ok(()))?;
-        Ok(generation.completions.into_iter().map(|completion| completion.text).collect())
+        self.stream(prompt, sampling)?.collect()
+    }
+
+    /// The text that follows `prompt`, in pieces as it is made.
+    ///
+    /// ```no_run
+    /// use mila::{LanguageModel, Sampling};
+    ///
+    /// let mut model = LanguageModel::open("HuggingFaceTB/SmolLM2-135M", &mila::default_device()?)?;
+    /// for text in model.stream("Once upon a time", &Sampling::default())? {
+    ///     print!("{}", text?);
+    /// }
+    /// # Ok::<(), mila::Error>(())
+    /// ```
+    pub fn stream<'a>(
+        &'a mut self,
+        prompt: &str,
+        sampling: &Sampling,
+    ) -> Result<impl Iterator<Item = Result<String>> + use<'a>> {
+        let prompt = self.encode(prompt)?;
+        let mut engine = Engine::new(self, &EngineOptions { batch: 1, ..EngineOptions::default() })?;
+        let id = engine.add(&prompt, sampling)?;
+        let step = move || {
+            let text = (!engine.is_idle()).then(|| {
+                engine.step().map(|updates| updates.map(|update| update.text).collect::<String>())
+            })?;
+            Some(text.inspect_err(|_| drop(engine.remove(id))))
+        };
+        Ok(std::iter::from_fn(step).filter(|text| !text.as_ref().is_ok_and(String::is_empty)))
     }
 
     /// Continues all `prompts` as one batch. After each token, `on_text` gets the prompt's index and the text
-    /// that became whole, which may be none; an error from it ends the call.
+    /// that became certain, which may be none; an error from it ends the call.
     pub fn generate(
+        &mut self,
+        prompts: &[Vec<u32>],
+        sampling: &Sampling,
+        on_text: impl FnMut(usize, &str) -> Result<()>,
+    ) -> Result<Generation> {
+        let options = EngineOptions { batch: prompts.len().max(1), ..EngineOptions::default() };
+        Engine::new(self, &options)?.generate(prompts, sampling, on_text)
+    }
+
+    /// The ids that may be chosen: a model's vocabulary can be padded beyond its tokenizer's.
+    fn real_vocab(&self) -> usize {
+        self.tokenizer().map_or(usize::MAX, Tokenizer::vocab).min(self.model.config().vocab)
+    }
+}
+
+impl<M: BorrowMut<LanguageModel>> Engine<M> {
+    /// Runs `prompts` to their ends, on an idle engine. All are read before any is continued, so that the two
+    /// phases are timed apart.
+    pub(crate) fn generate(
         &mut self,
         prompts: &[Vec<u32>],
         sampling: &Sampling,
         mut on_text: impl FnMut(usize, &str) -> Result<()>,
     ) -> Result<Generation> {
-        sampling.check()?;
         ensure!(!prompts.is_empty(), "there is no prompt to continue");
-        let (vocab, context) = (self.model.config().vocab, self.model.config().context);
-        let mut sequences =
-            prompts.iter().map(|prompt| self.start(prompt, sampling)).collect::<Result<Vec<_>>>()?;
-        let mut stepper = Stepper::new(&mut self.model, &sequences)?;
-        let mut sampler = Sampler::new(&stepper.logits, self.tokenizer().map_or(vocab, Tokenizer::vocab))?;
-        for (index, sequence) in sequences.iter().enumerate() {
-            stepper.cache.reserve(index, sequence.tokens.capacity().min(context))?;
+        let ids = prompts.iter().map(|prompt| self.add(prompt, sampling)).collect::<Result<Vec<_>>>()?;
+        let mut show = |update: Update<'_>| on_text((update.sequence.0 - ids[0].0) as usize, update.text);
+        let start = Instant::now();
+        while self.is_prefilling() {
+            self.step_of(|sequence| !sequence.has_begun())?.try_for_each(&mut show)?;
         }
-
-        let mut seconds = [0.0; 2];
-        for (prefilling, seconds) in [true, false].into_iter().zip(&mut seconds) {
-            let start = Instant::now();
-            while stepper
-                .step(&mut self.model, &sequences, |sequence| !prefilling || sequence.logprobs.is_empty())?
-            {
-                let random = Random::new(sampling.seed);
-                let uniforms =
-                    stepper.finished().map(|index| random.uniform(sequences[index].logprobs.len() as u64));
-                let picks = sampler.choose(&stepper.logits, sampling, uniforms)?;
-                for (index, &Pick { id, logprob }) in stepper.finished().zip(picks) {
-                    let sequence = &mut sequences[index];
-                    let shown = sequence.text.len();
-                    if self.text.end_tokens.contains(&id) && !sampling.ignore_eos {
-                        sequence.finish = Some(Finish::Eos);
-                    } else {
-                        sequence.tokens.push(id);
-                        sequence.logprobs.push(logprob);
-                        sequence.text.extend(sequence.stream.as_mut().map(|stream| stream.push(id)));
-                        sequence.finish = sequence.limit(sampling, context);
-                    }
-                    sequence
-                        .text
-                        .extend(sequence.finish.and(sequence.stream.as_mut()).map(TextStream::finish));
-                    on_text(index, &sequence.text[shown..])?;
-                }
-            }
-            *seconds = start.elapsed().as_secs_f64();
+        let prefill_s = start.elapsed().as_secs_f64();
+        while !self.is_idle() {
+            self.step()?.try_for_each(&mut show)?;
         }
-        let complete = |mut sequence: Sequence| Completion {
-            ids: sequence.tokens.split_off(sequence.prompt),
-            text: sequence.text,
-            logprobs: sequence.logprobs,
-            finish: sequence.finish.unwrap_or(Finish::Length),
-        };
-        Ok(Generation {
-            completions: sequences.into_iter().map(complete).collect(),
-            prefill_s: seconds[0],
-            decode_s: seconds[1],
-        })
-    }
-
-    fn start(&self, prompt: &[u32], sampling: &Sampling) -> Result<Sequence> {
-        let (vocab, context, len) = (self.model.config().vocab, self.model.config().context, prompt.len());
-        ensure!(len > 0, "a prompt is empty; give at least one token to continue");
-        ensure!(
-            len <= context,
-            "a prompt has {len} tokens, more than the model's context of {context}; shorten it"
-        );
-        if let Some(id) = prompt.iter().find(|&&id| id as usize >= vocab) {
-            bail!("the prompt holds id {id}, but the model's vocabulary has {vocab} ids, from 0");
-        }
-        let room = sampling.max_tokens.min(RESERVED_TOKENS);
-        let mut sequence = Sequence {
-            tokens: Vec::with_capacity(len + room),
-            prompt: len,
-            logprobs: Vec::with_capacity(room),
-            stream: self.tokenizer().map(|tokenizer| TextStream::new(tokenizer, prompt)),
-            text: String::with_capacity(16 * room),
-            finish: None,
-        };
-        sequence.tokens.extend(prompt);
-        sequence.finish = sequence.limit(sampling, context);
-        Ok(sequence)
+        let decode_s = start.elapsed().as_secs_f64() - prefill_s;
+        let completions = ids.iter().filter_map(|&id| self.remove(id)).collect();
+        Ok(Generation { completions, prefill_s, decode_s })
     }
 }

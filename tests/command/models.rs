@@ -2,6 +2,7 @@
 
 use std::process::Stdio;
 
+use mila::prelude::*;
 use serde_json::{Value, json};
 
 use crate::common::assert_close;
@@ -41,7 +42,7 @@ fn generate_gives_an_object_for_each_prompt_in_order() {
     let plain = succeed(&scratch, "generate run --prompt the --prompt thedogs --max-tokens 4 --seed 1");
     let text = |index: usize| lines[index]["text"].as_str().unwrap();
     assert_eq!(plain.stdout, format!("the{}\n\nthedogs{}\n", text(0), text(1)));
-    assert_eq!(plain.stderr, "stopped at the end of the model's context of 8 tokens\n");
+    assert_eq!(plain.stderr, "stopped at the end of the model's context of 8 tokens; `--slide` carries on\n");
 }
 
 #[test]
@@ -49,10 +50,59 @@ fn each_way_to_keep_one_token_is_greedy() {
     let (scratch, _) = trained();
     let ids = |flags: &str| object(&scratch, &format!("generate run --prompt t {flags}"))["ids"].clone();
     let greedy = ids("--temperature 0");
-    for flags in ["--top-k 1", "--top-p 0.0001", "--temperature 1e-9 --ignore-eos"] {
+    for flags in ["--top-k 1", "--top-p 0.0001", "--min-p 1", "--temperature 1e-9 --ignore-eos"] {
         assert_eq!(ids(flags), greedy, "{flags}");
     }
     assert_ne!(ids("--temperature 99 --seed 1"), ids("--temperature 99 --seed 2"));
+}
+
+#[test]
+fn generate_slides_stops_and_gives_alternatives() {
+    let (scratch, _) = trained();
+    let run = |flags: &str| {
+        object(&scratch, &format!("generate run --prompt t --seed 1 --slide --max-tokens 30 {flags}"))
+    };
+    let plain = run("");
+    let (text, ids) = (plain["text"].as_str().unwrap(), plain["ids"].as_array().unwrap());
+    assert_eq!((ids.len(), plain.get("alternatives")), (30, None));
+    let (at, letter) = text.char_indices().find(|(_, letter)| !letter.is_whitespace()).unwrap();
+    for (flags, finish) in [(format!("--stop {letter}"), "stop"), (format!("--end-token {}", ids[at]), "eos")]
+    {
+        assert_eq!([&run(&flags)["text"], &run(&flags)["finish"]], [&text[..at], finish]);
+    }
+    assert_ne!(run("--repetition-penalty 50")["ids"], plain["ids"]);
+    assert_ne!(run("--cache bf16")["logprobs"], plain["logprobs"]);
+    let greedy = run("--temperature 0 --alternatives 2");
+    let best = json!({"id": greedy["ids"][29], "logprob": greedy["logprobs"][29]});
+    assert_eq!((&greedy["alternatives"][29][0], greedy["alternatives"][29].get(2)), (&best, None));
+}
+
+#[test]
+fn bench_decode_counts_the_bytes_that_a_step_reads() {
+    let scratch = Scratch::new();
+    scratch
+        .train("run", &[r#"model.block.mlp={"type": "moe", "experts": 4, "top_k": 1, "hidden": 5}"#])
+        .unwrap();
+    let model = mila::LanguageModel::open(scratch.path("run"), &crate::common::cpu()).unwrap();
+    let parameters = model.model().named_parameters(mila::nn::Depth::All);
+    let sized = |wanted: fn(&[usize]) -> bool| -> f64 {
+        parameters
+            .iter()
+            .map(|slot| slot.1.spec())
+            .filter(|spec| wanted(&spec.shape))
+            .map(|spec| spec.bytes() as f64)
+            .sum()
+    };
+    let rates = object(&scratch, "bench decode run --batch 2 --runs 1");
+    let number = |key: &str| rates[key].as_f64().unwrap();
+    // The positions' table is only looked up in, and both tokens miss an expert 9 times in 16.
+    let weights = sized(|_| true) - 8.0 * 12.0 * 4.0 - sized(|shape| shape.len() == 3) * 9.0 / 16.0;
+    // Two layers of 24 f32s, for two sequences of 5 to 8 tokens.
+    let cache = 2.0 * 24.0 * 4.0 * 2.0 * 6.5;
+    let keys = ["prompt_tokens", "new_tokens", "step_weight_bytes", "step_cache_bytes"];
+    assert_eq!(keys.map(number), [4.0, 4.0, weights, cache]);
+    let read = (weights + cache) * number("decode_tokens_per_s") / 2.0;
+    assert_close(&[number("bandwidth_share")], &[read / number("bandwidth_bytes_per_s")], 1e-9, "share");
 }
 
 #[test]

@@ -2,6 +2,7 @@
 
 mod choice;
 mod emulated;
+mod engine;
 mod models;
 mod operations;
 mod parity;

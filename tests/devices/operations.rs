@@ -154,26 +154,37 @@ in_each_dtype!(gelu_does_not_overflow, |dtype| {
 
 // On the grid of the 16-bit types nearly every logit has equals, so ties are cut in the middle.
 in_each_dtype!(sampling, |dtype| {
+    // The temperature, top-k, top-p, min-p and the penalty.
     let settings = [
-        (0.0, 0, 1.0),
-        (1e-300, 0, 0.5),
-        (1.0, 0, 1.0),
-        (0.7, 5, 1.0),
-        (1.3, 0, 0.6),
-        (0.9, 40, 0.85),
-        (1.0, 0, 1e-9),
+        (0.0, 0, 1.0, 0.0, 1.0),
+        (0.0, 0, 1.0, 0.0, 2.0),
+        (1e-300, 0, 0.5, 0.0, 1.0),
+        (1.0, 0, 1.0, 0.0, 1.0),
+        (0.7, 5, 1.0, 0.0, 1.0),
+        (1.3, 0, 0.6, 0.0, 1.0),
+        (0.9, 40, 0.85, 0.0, 1.0),
+        (1.0, 0, 1e-9, 0.0, 1.0),
+        (2.0, 0, 1.0, 0.3, 1.0),
+        (1.1, 90, 0.95, 0.1, 1.3),
     ];
     let draw = |index: usize| {
-        let ((temperature, top_k, top_p), uniform) =
+        let ((temperature, top_k, top_p, min_p, penalty), uniform) =
             (settings[index % settings.len()], Random::new(5).uniform(index as u64));
         // A temperature that f32 can't hold splits ties by id on a card, and by lot on the CPU.
-        Draw { temperature, top_k, top_p, uniform: if temperature < 1e-100 { 0.0 } else { uniform } }
+        let uniform = if temperature < 1e-100 { 0.0 } else { uniform };
+        Draw { penalty, temperature, top_k, top_p, min_p, uniform }
     };
-    let draws: Vec<Draw> = (0..42).map(draw).collect();
+    let draws: Vec<Draw> = (0..50).map(draw).collect();
     let run = |place: &Place, vocab, real| -> Result<Results> {
-        let (logits, mut picks) =
-            (place.noise([draws.len(), vocab], place.arithmetic, "logits", 4.0)?, [Pick::default(); 42]);
-        built(SamplerSpec { vocab, real }, &logits, place)?.get()?.choose(&logits, &draws, &mut picks)?;
+        let (logits, spec) = (
+            place.noise([draws.len(), vocab], place.arithmetic, "logits", 4.0)?,
+            SamplerSpec { vocab, real },
+        );
+        let seen =
+            Vec::from_iter((0..50 * spec.set_words() as u64).map(|word| Random::new(6).bits(word) as u32));
+        // Each row has its choice and three alternatives.
+        let mut picks = [Pick::default(); 4 * 50];
+        built(spec, &logits, place)?.get()?.choose(&logits, &draws, &seen, &mut picks)?;
         // One-hot, so that no tolerance takes a neighbouring id for the right one.
         let chosen = picks.iter().flat_map(|pick| (0..vocab as u32).map(|id| f32::from(id == pick.id)));
         Ok(vec![("ids".into(), chosen.collect()), ("logprobs".into(), picks.map(|pick| pick.logprob).into())])

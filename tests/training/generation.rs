@@ -152,3 +152,59 @@ fn a_character_that_spans_tokens_streams_whole() {
         assert_eq!(pieces, ["", "", "", "😸", "\u{FFFD}", "!", "\u{FFFD}"][cut - 1..]);
     }
 }
+
+/// A model that goes round the alphabet of `abcde`.
+fn alphabet() -> LanguageModel {
+    bigram(5, tokenizer("char"), |last, next| ((last + 1) % 5 == next).into())
+}
+
+#[test]
+fn a_stop_string_ends_the_text_and_is_never_streamed() {
+    // The stop strings, the pieces after `a` with a bar after each, and why it ends.
+    let table = [
+        (&["de"][..], "b|c|||", Finish::Stop),
+        (&["b"], "|", Finish::Stop),
+        (&["ab"], "b|c|d|e|||", Finish::Stop),
+        (&["cdeb", "abe"], "b||||cde|ab|", Finish::Length),
+        (&["bcde", "cd"], "||b|", Finish::Stop),
+    ];
+    for (stops, expected, finish) in table {
+        let (mut sampling, mut pieces) = (Sampling::greedy(6), String::new());
+        sampling.stop = stops.iter().map(|&stop| stop.into()).collect();
+        let collect = |_, text: &str| {
+            pieces.extend([text, "|"]);
+            Ok(())
+        };
+        let got = alphabet().generate(&[vec![0]], &sampling, collect).unwrap().completions.remove(0);
+        assert_eq!((&*pieces, got.finish, got.ids.len()), (expected, finish, expected.matches('|').count()));
+        assert_eq!(got.text, expected.replace('|', ""));
+        let streamed = alphabet().stream("a", &sampling).unwrap().collect::<mila::Result<Vec<_>>>().unwrap();
+        assert_eq!(streamed, Vec::from_iter(expected.split('|').filter(|piece| !piece.is_empty())));
+    }
+}
+
+#[test]
+fn any_of_several_end_tokens_ends_a_reply() {
+    let mut sampling = Sampling::greedy(9);
+    (sampling.end_tokens, sampling.ignore_eos) = (vec![4, 2], true);
+    for (prompt, text) in [(0, "b"), (2, "d"), (3, "")] {
+        let got = complete(&mut alphabet(), &[prompt], &sampling);
+        assert_eq!((&*got.text, got.finish), (text, Finish::Eos));
+    }
+}
+
+#[test]
+fn the_penalty_counts_the_prompt_and_the_reply_but_leaves_logprobs_raw() {
+    let logits = [4.0, 3.0, 2.5, 1.0, -1.0f64];
+    let (mut model, mut sampling) =
+        (bigram(5, tokenizer("char"), |_, next| logits[next]), Sampling::greedy(4));
+    (sampling.repetition_penalty, sampling.alternatives) = (2.0, 20);
+    let (got, log_sum) =
+        (complete(&mut model, &[1], &sampling), logits.map(f64::exp).iter().sum::<f64>().ln());
+    assert_eq!(got.text, "acaa");
+    let logprobs = Vec::from_iter(got.logprobs.iter().map(|&logprob| f64::from(logprob) + log_sum));
+    assert_close(&logprobs, &[4.0, 2.5, 4.0, 4.0], 1e-6, "logprobs");
+    let raw =
+        Vec::from_iter(got.alternatives.concat().iter().map(|token| f64::from(token.logprob) + log_sum));
+    assert_close(&raw, &logits.repeat(4), 1e-6, "alternatives");
+}

@@ -4,6 +4,7 @@
 mod common;
 
 mod config;
+mod engine;
 mod evaluation;
 mod formats;
 mod generation;

@@ -1,5 +1,7 @@
 //! Rotary positions.
 
+use std::f64::consts::TAU;
+
 use anyhow::Result;
 use mila_core::backend::Workspace;
 use mila_core::ops::{Positions, RopeOp, RopeSpec};
@@ -19,10 +21,27 @@ pub struct Rope<S> {
     table: Tensor,
 }
 
+/// The cosine and the sine, to f64's accuracy. It has no branch and no call, so a loop over it is vectorised.
+#[inline(always)]
+fn cos_sin(angle: f64) -> (f64, f64) {
+    // Adding 1.5 * 2^52 rounds to a whole number.
+    const ROUNDER: f64 = 6_755_399_441_055_744.0;
+    let turns = angle * (1.0 / TAU);
+    let quarter = (turns - ((turns + ROUNDER) - ROUNDER)) * (TAU / 4.0);
+    // Taylor's series within an eighth of a turn, from the highest term; then the angle is doubled twice.
+    let (square, mut cos, mut sin) = (quarter * quarter, 1.0, 1.0);
+    for n in [16.0, 14.0, 12.0, 10.0, 8.0, 6.0, 4.0, 2.0] {
+        cos = 1.0 - square * (1.0 / (n * (n - 1.0))) * cos;
+        sin = 1.0 - square * (1.0 / (n * (n + 1.0))) * sin;
+    }
+    let double = |(cos, sin): (f64, f64)| ((cos - sin) * (cos + sin), 2.0 * cos * sin);
+    double(double((cos, sin * quarter)))
+}
+
 /// Entry `at` of a position's row of the table.
 fn turn(frequencies: &[f64], position: usize, at: usize) -> f64 {
-    let angle = position as f64 * frequencies[at % frequencies.len()];
-    if at < frequencies.len() { angle.cos() } else { angle.sin() }
+    let (cos, sin) = cos_sin(position as f64 * frequencies[at % frequencies.len()]);
+    if at < frequencies.len() { cos } else { sin }
 }
 
 impl<S: Simd> Rope<S> {
@@ -53,8 +72,10 @@ impl<S: Simd> Rope<S> {
                     let (cos, sin) = if position < table.rows() {
                         table.row(position).split_at(pairs)
                     } else {
-                        for (at, value) in computed.iter_mut().enumerate() {
-                            *value = S::T::from_f64(turn(&spec.frequencies, position, at));
+                        let (cos, sin) = computed.split_at_mut(pairs);
+                        for ((cos, sin), frequency) in cos.iter_mut().zip(sin).zip(&spec.frequencies) {
+                            let exact = cos_sin(position as f64 * frequency);
+                            (*cos, *sin) = (S::T::from_f64(exact.0), S::T::from_f64(exact.1));
                         }
                         computed.split_at(pairs)
                     };
@@ -83,5 +104,17 @@ impl<S: Simd> RopeOp for Rope<S> {
 
     fn backward(&mut self, qkv_grad: &mut Tensor) -> Result<()> {
         self.rotate(qkv_grad, Positions::From(0), -1.0)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn angles_match_the_scalar_library() {
+        for angle in (0..20_000).map(|step| f64::from(step).powi(2) * 0.003) {
+            let (cos, sin) = super::cos_sin(angle);
+            // An angle is itself only known to its last bit.
+            assert!((cos - angle.cos()).hypot(sin - angle.sin()) < 2e-15 + 3e-16 * angle, "{angle}");
+        }
     }
 }

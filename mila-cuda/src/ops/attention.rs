@@ -8,7 +8,7 @@ use mila_core::{DType, Shape, Slot, Tensor};
 
 use super::flash::Flash;
 use super::step_rows;
-use crate::gpu::{Gpu, fresh, kept};
+use crate::gpu::{Gpu, Stored, fresh, kept};
 use crate::kernel::{Grid, In, Out, WARP, kernels};
 use crate::self_check::Fast;
 
@@ -43,7 +43,7 @@ pub struct AttentionShape {
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 struct Cache {
-    pool: Out,
+    pool: Stored,
     positions: In,
     sequences: In,
     table: In,
@@ -169,8 +169,10 @@ impl AttentionOp for Attention {
         let (qkv, output) =
             (gpu.read(qkv, rows * spec.qkv_width())?, gpu.write(output, rows * spec.query_width())?);
         let (token, pages) = (2 * spec.key_width(), cache.pool.shape().rows());
+        // The kernels write to the pool, so it must not be a shared snapshot.
+        cache.pool.address_mut()?;
         let cache = Cache {
-            pool: gpu.write(cache.pool, pages * PAGE * token)?,
+            pool: gpu.stored(&*cache.pool, pages * PAGE * token)?,
             positions: step_rows(gpu, cache.positions, rows)?,
             sequences: step_rows(gpu, cache.sequences, rows)?,
             table: gpu.read_as(DType::I32, cache.table, cache.table.shape().elements())?,

@@ -1,6 +1,6 @@
 //! From logits to tokens on the card, so that eight bytes a row come back and not the vocabulary.
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use bytemuck::{Pod, Zeroable};
 use mila_core::backend::Workspace;
 use mila_core::ops::{Draw, Pick, SamplerOp, SamplerSpec};
@@ -12,7 +12,7 @@ use crate::kernel::{Grid, In, Out, kernels};
 
 kernels! {
     struct Kernels in "sampler.cu" {
-        sample(In, In, Out, usize, usize);
+        sample(In, In, In, Out, i32, usize, usize);
     }
 }
 
@@ -23,6 +23,8 @@ struct Settings {
     uniform: f64,
     top_p: f64,
     temperature: f32,
+    min_p: f32,
+    penalty: f32,
     top_k: i32,
 }
 
@@ -35,6 +37,7 @@ pub struct Sampler {
     host_settings: Vec<Settings>,
     /// One entry for each row.
     settings: Slot,
+    seen: Slot,
     picks: Slot,
 }
 
@@ -44,7 +47,8 @@ impl Sampler {
             kernels: Kernels::load(&gpu, Variant::Plain)?,
             host_settings: Vec::with_capacity(input.rows()),
             settings: workspace.scratch(DType::F64, [input.rows(), WORDS]),
-            picks: workspace.scratch(DType::I32, [input.rows(), 2]),
+            seen: workspace.scratch(DType::I32, [input.rows(), spec.set_words()]),
+            picks: workspace.scratch(DType::I32, [input.rows(), 1 + SamplerSpec::ALTERNATIVES, 2]),
             spec: *spec,
             gpu,
         })
@@ -52,16 +56,23 @@ impl Sampler {
 }
 
 impl SamplerOp for Sampler {
-    fn choose(&mut self, logits: &Tensor, draws: &[Draw], picks: &mut [Pick]) -> Result<()> {
+    fn choose(&mut self, logits: &Tensor, draws: &[Draw], seen: &[u32], picks: &mut [Pick]) -> Result<()> {
         let (SamplerSpec { vocab, real }, rows, turn) = (self.spec, draws.len(), self.gpu.turn()?);
-        ensure!(rows == picks.len(), "{rows} draws can't give {} picks", picks.len());
+        let each = self.spec.picks_per_row(draws, seen, picks)?;
         self.host_settings.clear();
-        self.host_settings.extend(draws.iter().map(|&Draw { temperature, top_k, top_p, uniform }| {
-            Settings { uniform, top_p, temperature: temperature as f32, top_k: top_k.min(real) as i32 }
+        self.host_settings.extend(draws.iter().map(|draw| Settings {
+            uniform: draw.uniform,
+            top_p: draw.top_p,
+            temperature: (draw.temperature as f32).min(f32::MAX),
+            min_p: draw.min_p as f32,
+            penalty: draw.penalty,
+            top_k: draw.top_k.min(real) as i32,
         }));
-        let (settings, chosen) = (fresh(&self.settings, rows * WORDS)?, fresh(&self.picks, rows * 2)?);
+        let (settings, sets) = (fresh(&self.settings, rows * WORDS)?, fresh(&self.seen, seen.len())?);
+        let (logits, chosen) = (self.gpu.read(logits, rows * vocab)?, fresh(&self.picks, picks.len() * 2)?);
         turn.upload(bytemuck::cast_slice(&self.host_settings), settings.0)?;
-        let arguments = (self.gpu.read(logits, rows * vocab)?, settings.into(), chosen, vocab, real);
+        turn.upload(bytemuck::cast_slice(seen), sets.0)?;
+        let arguments = (logits, settings.into(), sets.into(), chosen, each as i32, vocab, real);
         self.kernels.sample.launch(&turn, Grid::teams(rows, vocab, 8), arguments)?;
         turn.download(chosen.0, bytemuck::cast_slice_mut(picks))
     }

@@ -7,7 +7,7 @@ use std::ffi::c_char;
 use cudarc::driver::sys;
 use mila::nn::*;
 use mila::prelude::*;
-use mila::{CudaOptions, Result};
+use mila::{CudaOptions, Engine, EngineOptions, LanguageModel, Result, Sampling};
 
 use crate::models::architectures;
 use crate::support::{CUDA, open_card};
@@ -101,6 +101,26 @@ fn a_decoding_step_is_one_graph_until_something_moves() -> Result<()> {
         let replayed = Calls { graphs: 1, ..Calls::default() };
         let others: Vec<usize> = (0..67).filter(|&step| steps[step] != replayed).collect();
         assert_eq!((others, steps[64].graphs), (vec![0, 1, 64, 65], 0), "{name}: {:?}", steps[2]);
+    }
+    Ok(())
+}
+
+#[test]
+#[ignore = "needs the stand-in"]
+fn an_engines_step_is_one_graph_and_the_sampler() -> Result<()> {
+    for (name, config) in architectures() {
+        let (mut options, mut sampling) = (EngineOptions::default(), Sampling::default());
+        (options.cache, options.chunk, options.batch) = (Some(DType::F16), 8, 2);
+        (sampling.max_tokens, sampling.repetition_penalty, sampling.alternatives) = (12, 1.2, 2);
+        let mut engine = Engine::new(LanguageModel::new(model(config, &open_card())?, None), &options)?;
+        engine.add(&[1; 60], &sampling)?;
+        engine.add(&[2], &Sampling::greedy(20))?;
+        let mut step = || calls(|| engine.step().map(|updates| updates.for_each(drop)));
+        // The prompt takes nine steps. The steady ones then cross into a second page.
+        (0..11).try_for_each(|_| step().map(drop))?;
+        for _ in 0..8 {
+            assert_eq!(step()?, Calls { graphs: 1, launches: 1, waits: 1, allocations: 0 }, "{name}");
+        }
     }
     Ok(())
 }

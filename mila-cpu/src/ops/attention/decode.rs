@@ -1,63 +1,193 @@
 //! Attention over the cache, for a ragged batch.
 
-use anyhow::Result;
-use mila_core::Tensor;
-use mila_core::backend::{CacheView, PAGE};
+use std::ops::Range;
 
-use super::Attention;
+use anyhow::Result;
+use bytemuck::{cast_slice, cast_slice_mut};
+use half::slice::HalfFloatSliceExt;
+use mila_core::backend::{CacheView, PAGE};
+use mila_core::{DType, Element, Tensor, f16};
+
 use super::queries::{Page, Queries};
-use crate::matrix::{Matrix, MatrixMut};
+use super::{Attention, Heads};
+use crate::matrix::{Matrix, MatrixMut, piece, pieces};
 use crate::ops::step_rows;
+use crate::pool::Scratch;
 use crate::simd::Simd;
 
+/// The keys of a span. They are fewer than in training, so that one token's spans can be shared among threads.
+const SPAN: usize = 2 * PAGE;
+/// The most spans, over all rows and key heads, that a step is cut into.
+pub const MOST_PARTS: usize = 1024;
+
+/// One layer's step. A task takes one key head of a *piece*: rows of one sequence that fall in one page.
+struct Step<'a, S: Simd, W> {
+    s: S,
+    heads: &'a Heads,
+    qkv: Matrix<'a, S::T>,
+    positions: &'a [i32],
+    sequences: &'a [i32],
+    table: Matrix<'a, i32>,
+    /// `[pages * key heads, page]`
+    pool: MatrixMut<'a, W>,
+}
+
 impl<S: Simd> Attention<S> {
-    pub(super) fn run_decode(&self, qkv: &Tensor, cache: CacheView<'_>, output: &mut Tensor) -> Result<()> {
-        let (s, heads, qkv) = (self.engine.simd, &self.heads, Matrix::<S::T>::of(qkv)?);
+    pub(super) fn run_decode<W: Element>(
+        &self,
+        qkv: &Tensor,
+        cache: CacheView<'_>,
+        output: &mut Tensor,
+    ) -> Result<()> {
+        let (heads, qkv, threads) = (&self.heads, Matrix::<S::T>::of(qkv)?, &self.engine.pool);
         let (rows, kv_heads) = (qkv.rows(), heads.spec.kv_heads);
         let (positions, sequences) = (step_rows(cache.positions, rows)?, step_rows(cache.sequences, rows)?);
-        let (table, output) =
-            (Matrix::<i32>::of(cache.table)?, MatrixMut::sized(output, rows, heads.spec.query_width())?);
-        // `[pages * key heads, page]`
-        let pages = cache.pool.shape().rows() * kv_heads;
-        let mut pool = MatrixMut::<S::T>::sized(cache.pool, pages, heads.page_len())?;
-        let page_of = |row: usize, page: usize, kv_head: usize| {
-            table.row(sequences[row] as usize)[page] as usize * kv_heads + kv_head
+        let (table, pages) = (Matrix::of(cache.table)?, cache.pool.shape().rows() * kv_heads);
+        let pool = MatrixMut::<W>::sized(cache.pool, pages, heads.page_len())?;
+        let step = Step { s: self.engine.simd, heads, qkv, positions, sequences, table, pool };
+        let output = MatrixMut::sized(output, rows, heads.spec.query_width())?;
+
+        let mut starts = self.starts.fresh([rows + 1])?;
+        let starts = step.cut(starts.as_mut_slice()?);
+        let count = starts.len() - 1;
+        // Later pieces see more keys, so they go first and the short ones fill the gaps.
+        let share = |task: usize| {
+            let index = count - 1 - task % count;
+            (starts[index] as usize..starts[index + 1] as usize, task / count)
+        };
+        let finish = |queries: Queries<'_, S>, rows, kv_head| {
+            // SAFETY: a task has these rows of this key head's queries to itself.
+            queries.finish(unsafe { output.claim(rows, heads.queries(kv_head)) }, None)
         };
 
-        // Pieces: rows of one sequence that fall in one page.
-        let mut starts = self.starts.fresh([rows + 1])?;
-        let (starts, mut count) = (starts.as_mut_slice::<i32>()?, 0);
-        for row in 0..rows {
-            let page_starts = (positions[row] as usize).is_multiple_of(PAGE);
-            let joins = row > 0 && sequences[row] == sequences[row - 1] && !page_starts;
-            if !joins || row - starts[count - 1] as usize == heads.task_tokens() {
+        let longest = (0..rows).map(|row| step.spans(row..row + 1).len()).max().unwrap_or(0);
+        let parts = kv_heads * rows * longest;
+        let single_tokens = sequences.windows(2).all(|pair| pair[0] != pair[1]);
+        let few = threads.threads() > 1 && kv_heads * count < 4 * threads.threads();
+        if single_tokens && few && longest > 1 && parts <= self.most_parts {
+            let mut saved = self.parts.fresh([parts, heads.group * (heads.size + 2)])?;
+            let saved = MatrixMut::<S::T>::of(&mut saved)?;
+            threads.run(parts, &|part, mut scratch| {
+                let (rows, kv_head) = share(part / longest);
+                let spans = step.spans(rows.clone());
+                let Some(span) = spans.clone().nth(part % longest) else { return };
+                // SAFETY: only a row's last span reads the page that it writes to, and a task has its own part.
+                let saved = unsafe {
+                    if span + 1 == spans.end {
+                        step.append(rows.clone(), kv_head);
+                    }
+                    saved.claim(part..part + 1, 0..saved.cols()).into_row(0)
+                };
+                step.attend(rows, kv_head, span..span + 1, &mut scratch).save(saved);
+            });
+            threads.run(kv_heads * count, &|task, mut scratch| {
+                let (rows, kv_head) = share(task);
+                let mut queries = step.attend(rows.clone(), kv_head, 0..0, &mut scratch);
+                for span in 0..step.spans(rows.clone()).len() {
+                    queries.join(saved.view().row(task * longest + span));
+                }
+                finish(queries, rows, kv_head);
+            });
+            return Ok(());
+        }
+
+        let append = |task| {
+            let (rows, kv_head) = share(task);
+            // SAFETY: pieces have their own tokens. Other tasks read them only after this job has ended.
+            unsafe { step.append(rows, kv_head) }
+        };
+        if !single_tokens {
+            threads.run(kv_heads * count, &|task, _| append(task));
+        }
+        threads.run(kv_heads * count, &|task, mut scratch| {
+            if single_tokens {
+                append(task);
+            }
+            let (rows, kv_head) = share(task);
+            finish(step.attend(rows.clone(), kv_head, step.spans(rows.clone()), &mut scratch), rows, kv_head);
+        });
+        Ok(())
+    }
+}
+
+impl<'a, S: Simd, W: Element> Step<'a, S, W> {
+    /// The row at which each piece starts, and then the end.
+    fn cut<'s>(&self, starts: &'s mut [i32]) -> &'s [i32] {
+        let mut count = 0;
+        for row in 0..self.qkv.rows() {
+            let page_starts = (self.positions[row] as usize).is_multiple_of(PAGE);
+            let joins = row > 0 && self.sequences[row] == self.sequences[row - 1] && !page_starts;
+            if !joins || row - starts[count - 1] as usize == self.heads.task_tokens() {
                 starts[count] = row as i32;
                 count += 1;
             }
         }
-        starts[count] = rows as i32;
-        let piece = |index: usize| starts[index] as usize..starts[index + 1] as usize;
+        starts[count] = self.qkv.rows() as i32;
+        &starts[..=count]
+    }
 
-        for rows in (0..count).map(piece) {
-            let first = positions[rows.start] as usize;
-            for kv_head in 0..kv_heads {
-                let page = pool.row(page_of(rows.start, first / PAGE, kv_head));
-                Page::write(s, heads, page, first % PAGE, qkv.band(rows.clone()), kv_head);
+    /// The numbers of the spans that a piece sees.
+    fn spans(&self, rows: Range<usize>) -> Range<usize> {
+        let first = self.positions[rows.start] as usize;
+        self.heads.visible(first).start / SPAN..(first + rows.len()).div_ceil(SPAN)
+    }
+
+    /// The row of the pool that has this page of a row's sequence.
+    fn page(&self, row: usize, page: usize, kv_head: usize) -> usize {
+        self.table.row(self.sequences[row] as usize)[page] as usize * self.heads.spec.kv_heads + kv_head
+    }
+
+    /// Stores a piece's keys and values, as [`Page`] lays them out.
+    ///
+    /// # Safety
+    /// Nothing else may use those tokens of the page meanwhile.
+    unsafe fn append(&self, rows: Range<usize>, kv_head: usize) {
+        let (size, first) = (self.heads.size, self.positions[rows.start] as usize);
+        let page = self.page(rows.start, first / PAGE, kv_head);
+        // SAFETY: the caller's promise; only this piece's tokens are written below.
+        let (keys, _) = unsafe { self.pool.claim(page..page + 1, 0..self.pool.cols()) }.raw();
+        let mut rounded = [W::zeroed(); 64];
+        for (token, row) in (first % PAGE..PAGE).zip(rows) {
+            let (key, value) = (&self.qkv.row(row)[self.heads.keys(kv_head)], self.heads.values(kv_head));
+            for columns in pieces(0..size, rounded.len()) {
+                round(&key[columns.clone()], &mut rounded[..columns.len()]);
+                for (column, &element) in columns.zip(&rounded) {
+                    // SAFETY: within the page's `[head size, PAGE]` keys.
+                    unsafe { *keys.add(column * PAGE + token) = element };
+                }
             }
+            // SAFETY: one row of the `[PAGE, head size]` values, which follow the keys.
+            let to = unsafe { std::slice::from_raw_parts_mut(keys.add((PAGE + token) * size), size) };
+            round(&self.qkv.row(row)[value], to);
         }
+    }
 
-        let pool = pool.view();
-        self.engine.pool.run(kv_heads * count, &|task, mut scratch| {
-            let (kv_head, rows) = (task / count, piece(count - 1 - task % count));
-            let (tokens, first) =
-                (qkv.block(rows.clone(), heads.queries(kv_head)), positions[rows.start] as usize);
-            let mut queries = Queries::new(s, heads, tokens, first, &mut scratch);
-            for span in queries.spans() {
-                queries.attend(span, &|page| Page::new(heads, pool.row(page_of(rows.start, page, kv_head))));
-            }
-            // SAFETY: a task has these rows of this key head's queries to itself.
-            queries.finish(unsafe { output.claim(rows, heads.queries(kv_head)) }, None);
-        });
-        Ok(())
+    /// A piece's queries, once they have taken in `spans`.
+    fn attend<'s: 'a>(
+        &self,
+        rows: Range<usize>,
+        kv_head: usize,
+        spans: Range<usize>,
+        scratch: &mut Scratch<'s>,
+    ) -> Queries<'a, S> {
+        let (heads, first) = (self.heads, self.positions[rows.start] as usize);
+        let mut queries =
+            Queries::new(self.s, heads, self.qkv.block(rows.clone(), heads.queries(kv_head)), first, scratch);
+        let (pool, end) = (self.pool.view(), first + rows.len());
+        for span in spans {
+            let page = |page| Page::new(heads, pool.row(self.page(rows.start, page, kv_head)));
+            let keys = piece(span, SPAN, end);
+            let after = self.page(rows.start, keys.end.min(end - 1) / PAGE, kv_head);
+            queries.attend(keys, &page, pool.band(after..after + 1).raw().0);
+        }
+        queries
+    }
+}
+
+fn round<T: Element, W: Element>(from: &[T], to: &mut [W]) {
+    if (T::DTYPE, W::DTYPE) == (DType::F32, DType::F16) {
+        cast_slice_mut::<W, f16>(to).convert_from_f32_slice(cast_slice(from));
+    } else {
+        to.iter_mut().zip(from).for_each(|(to, from)| *to = W::from_f64(from.into_f64()));
     }
 }

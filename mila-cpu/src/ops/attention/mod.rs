@@ -3,13 +3,14 @@
 mod backward;
 mod decode;
 mod queries;
+mod thin;
 
 use std::ops::Range;
 
 use anyhow::Result;
 use mila_core::backend::{CacheView, PAGE, Workspace};
 use mila_core::ops::{AttentionOp, AttentionSpec};
-use mila_core::{DType, Element, Shape, Slot, Tensor};
+use mila_core::{DType, Element, Mode, Shape, Slot, Tensor, bf16, f16};
 use queries::{Page, Queries, SPAN};
 
 use crate::engine::Engine;
@@ -69,6 +70,9 @@ pub struct Attention<S> {
     deltas: Slot,
     /// `[rows + 1]`: where each piece of a decoding step starts.
     starts: Slot,
+    /// `[most parts, group * (head size + 2)]`: the spans of a step that is cut up to keep the threads busy.
+    parts: Slot,
+    most_parts: usize,
 }
 
 impl<S: Simd> Attention<S> {
@@ -85,6 +89,7 @@ impl<S: Simd> Attention<S> {
                 (Queries::<S>::scratch_bytes(&heads) + pages).max(backward::scratch_bytes::<S>(&heads)),
             );
         }
+        let most_parts = if workspace.mode() == Mode::Training { 0 } else { decode::MOST_PARTS };
         let per_head = [input.rows(), spec.heads];
         Ok(Self {
             engine,
@@ -92,6 +97,8 @@ impl<S: Simd> Attention<S> {
             log_sums: workspace.saved(S::T::DTYPE, per_head),
             deltas: workspace.backward_scratch(S::T::DTYPE, per_head),
             starts: workspace.scratch(DType::I32, [input.rows().saturating_add(1)]),
+            parts: workspace.scratch(S::T::DTYPE, [most_parts, heads.group, heads.size + 2]),
+            most_parts,
         })
     }
 }
@@ -120,9 +127,8 @@ impl<S: Simd> AttentionOp for Attention<S> {
                 for (keys, page) in pieces(span.clone(), PAGE).zip(pages.chunks_exact_mut(heads.page_len())) {
                     Page::write(s, heads, page, 0, qkv.band(keys), kv_head);
                 }
-                queries.attend(span, &|page| {
-                    Page::new(heads, &pages[page % (SPAN / PAGE) * heads.page_len()..])
-                });
+                let page = |page| Page::new(heads, &pages[page % (SPAN / PAGE) * heads.page_len()..]);
+                queries.attend(span, &page, pages.as_ptr());
             }
             let own_heads = kv_head * heads.group..(kv_head + 1) * heads.group;
             // SAFETY: a task has these tokens of this key head's queries to itself.
@@ -145,6 +151,10 @@ impl<S: Simd> AttentionOp for Attention<S> {
     }
 
     fn decode(&mut self, qkv: &Tensor, cache: CacheView<'_>, output: &mut Tensor) -> Result<()> {
-        self.run_decode(qkv, cache, output)
+        match cache.pool.dtype() {
+            DType::F16 => self.run_decode::<f16>(qkv, cache, output),
+            DType::BF16 => self.run_decode::<bf16>(qkv, cache, output),
+            _ => self.run_decode::<S::T>(qkv, cache, output),
+        }
     }
 }

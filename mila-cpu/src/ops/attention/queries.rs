@@ -1,7 +1,8 @@
-//! The forward loop: a block of queries meets the keys a span at a time, with a running softmax.
+//! The forward loop: a block of queries meets the keys a span at a time.
 //!
-//! Spans and pages sit at fixed positions and a masked key adds exactly zero, so a token's result does not
-//! depend on the block that it is in.
+//! Each span has a softmax of its own, and those are joined in order. Spans and pages sit at fixed positions and a
+//! masked key adds exactly zero, so a token's result depends neither on the block that it is in, nor on which
+//! thread took which span.
 
 use std::ops::Range;
 
@@ -9,13 +10,13 @@ use mila_core::Element;
 use mila_core::backend::PAGE;
 use num_traits::{Float, Zero};
 
-use super::Heads;
+use super::{Heads, thin};
 use crate::gemm::{self, Addend, Panels, TILE_ROWS, multiply};
 use crate::matrix::{Matrix, MatrixMut, pieces};
 use crate::pool::Scratch;
 use crate::simd::{Simd, math};
 
-/// The keys whose scores are held at once.
+/// The most keys whose scores are held at once.
 pub const SPAN: usize = 4 * PAGE;
 
 /// One key head's page, laid out as the right-hand sides of the two products.
@@ -70,12 +71,22 @@ pub struct Queries<'a, S: Simd> {
     sums: &'a mut [S::T],
     /// `[TILE_ROWS, SPAN]`
     scores: MatrixMut<'a, S::T>,
+    /// `[TILE_ROWS, head size]`: what one span adds to `weighted`.
+    part: &'a mut [S::T],
+    /// Whether any span has been taken in.
+    begun: bool,
 }
 
 impl<'a, S: Simd> Queries<'a, S> {
     pub fn scratch_bytes(heads: &Heads) -> usize {
         let rows = heads.task_tokens() * heads.group;
-        Scratch::bytes::<S::T>(&[rows * heads.size, rows * heads.size, rows, rows, TILE_ROWS * SPAN])
+        Scratch::bytes::<S::T>(&[
+            rows * heads.size,
+            rows * heads.size,
+            rows,
+            rows,
+            TILE_ROWS * (SPAN + heads.size),
+        ])
     }
 
     /// `tokens` is `[tokens, group * head size]`, from position `first`.
@@ -90,6 +101,7 @@ impl<'a, S: Simd> Queries<'a, S> {
         let (queries, weighted) = (scratch.take(rows * heads.size), scratch.take(rows * heads.size));
         gemm::copy(s, tokens, MatrixMut::new(queries, tokens.rows(), tokens.cols()));
         let (largest, sums) = (scratch.take(rows), scratch.take(rows));
+        let (scores, part) = scratch.take(TILE_ROWS * (SPAN + heads.size)).split_at_mut(TILE_ROWS * SPAN);
         weighted.fill(S::T::zero());
         largest.fill(S::T::neg_infinity());
         sums.fill(S::T::zero());
@@ -101,7 +113,9 @@ impl<'a, S: Simd> Queries<'a, S> {
             weighted: MatrixMut::new(weighted, rows, heads.size),
             largest,
             sums,
-            scores: MatrixMut::new(scratch.take(TILE_ROWS * SPAN), TILE_ROWS, SPAN),
+            scores: MatrixMut::new(scores, TILE_ROWS, SPAN),
+            part,
+            begun: false,
         }
     }
 
@@ -117,53 +131,85 @@ impl<'a, S: Simd> Queries<'a, S> {
         keys.start.clamp(span.start, span.end) - span.start..keys.end.clamp(span.start, span.end) - span.start
     }
 
-    /// Takes in one span. `page` gives a page by its number within the sequence.
-    pub fn attend<'p>(&mut self, span: Range<usize>, page: &dyn Fn(usize) -> Page<'p, S::T>) {
-        let s = self.s;
+    /// Takes in one span. `page` gives a page by its number within the sequence. `after` is what this thread will
+    /// probably read next, and need not be valid.
+    pub fn attend<'p, W: Element>(
+        &mut self,
+        span: Range<usize>,
+        page: &dyn Fn(usize) -> Page<'p, W>,
+        after: *const W,
+    ) {
+        let (s, size, alone) = (self.s, self.heads.size, self.positions.len() == 1);
+        let (begun, part) = (std::mem::replace(&mut self.begun, true), std::mem::take(&mut self.part));
         let mut pages = [None; SPAN / PAGE];
+        let mut page = |key: usize| *pages[key / PAGE].get_or_insert_with(|| page((span.start + key) / PAGE));
+        // One token reads each key once, from memory, so the block that comes next is fetched meanwhile.
+        let product = |a: Matrix<'_, S::T>, b: Matrix<'p, W>, c: MatrixMut<'_, S::T>, add, next| {
+            if alone && b.cols().is_multiple_of(thin::columns::<S>()) {
+                thin::multiply(s, a, b, c, add, next)
+            } else {
+                multiply(s, a, Panels::in_place::<S>(b), c, Addend::output_if(add))
+            }
+        };
         for tile in pieces(0..self.queries.rows(), TILE_ROWS) {
             let seen = self.visible(tile.start, &span).start..self.visible(tile.end - 1, &span).end;
             if seen.is_empty() {
                 continue;
             }
             // Whole pages on the left and whole vectors on the right; the excess is masked.
-            let (from, to, rows) =
-                (seen.start / PAGE * PAGE, seen.end.next_multiple_of(S::LANES), 0..tile.len());
+            let to = seen.end.next_multiple_of(if alone { thin::columns::<S>() } else { S::LANES });
+            let (from, rows) = (seen.start / PAGE * PAGE, 0..tile.len());
             for keys in pieces(from..to, PAGE) {
-                let page =
-                    pages[keys.start / PAGE].get_or_insert_with(|| page((span.start + keys.start) / PAGE));
-                let right = Panels::in_place::<S>(page.keys.columns(0..keys.len()));
-                multiply(
-                    s,
+                let next = if keys.end < to { page(keys.end).keys } else { page(from).values }.raw().0;
+                let right = page(keys.start).keys.columns(0..keys.len());
+                product(
                     self.queries.band(tile.clone()),
                     right,
                     self.scores.block(rows.clone(), keys),
-                    Addend::Zero,
+                    false,
+                    next,
                 );
+            }
+            let mut softmaxes = [(S::T::zero(), S::T::zero()); TILE_ROWS];
+            s.run(
+                #[inline(always)]
+                || {
+                    for (within, row) in tile.clone().enumerate() {
+                        softmaxes[within] = self.weigh(within, self.visible(row, &span), from..to);
+                    }
+                },
+            );
+            let mut weighted =
+                if begun { MatrixMut::new(part, tile.len(), size) } else { self.weighted.band(tile.clone()) };
+            for keys in pieces(from..seen.end, PAGE) {
+                let next = if keys.end < seen.end { page(keys.end).values.raw().0 } else { after };
+                let (right, add) = (page(keys.start).values.band(0..keys.len()), keys.start > from);
+                product(self.scores.view().block(rows.clone(), keys), right, weighted.reborrow(), add, next);
             }
             s.run(
                 #[inline(always)]
                 || {
-                    for row in tile.clone() {
-                        self.weigh(row, row - tile.start, self.visible(row, &span), from..to);
+                    for (within, row) in tile.clone().enumerate() {
+                        if begun {
+                            self.join_row(row, softmaxes[within], &part[within * size..][..size]);
+                        } else {
+                            (self.largest[row], self.sums[row]) = softmaxes[within];
+                        }
                     }
                 },
             );
-            for (keys, page) in pieces(from..seen.end, PAGE).zip(pages[from / PAGE..].iter().flatten()) {
-                let right = Panels::in_place::<S>(page.values.band(0..keys.len()));
-                let weights = self.scores.view().block(rows.clone(), keys);
-                multiply(s, weights, right, self.weighted.band(tile.clone()), Addend::Output);
-            }
         }
+        self.part = part;
     }
 
-    /// Turns one row's `computed` scores into weights, and rescales its past if its largest score grew.
+    /// Turns one row's `computed` scores into weights, and gives the largest score and their sum.
     #[inline(always)]
-    fn weigh(&mut self, row: usize, within: usize, visible: Range<usize>, computed: Range<usize>) {
+    fn weigh(&mut self, within: usize, visible: Range<usize>, computed: Range<usize>) -> (S::T, S::T) {
         let (s, scale) = (self.s, S::T::from_f64(self.heads.spec.scale));
         let scores = &mut self.scores.row(within)[computed.clone()];
         if visible.is_empty() {
-            return scores.fill(S::T::zero());
+            scores.fill(S::T::zero());
+            return (S::T::neg_infinity(), S::T::zero());
         }
         math::keep_only(
             s,
@@ -171,14 +217,44 @@ impl<'a, S: Simd> Queries<'a, S> {
             visible.start - computed.start..visible.end - computed.start,
             S::T::neg_infinity(),
         );
-        let (before, largest) = (self.largest[row], self.largest[row].max(math::largest(s, scores)));
-        if largest > before && before > S::T::neg_infinity() {
-            let shrink = ((before - largest) * scale).exp();
-            self.sums[row] = self.sums[row] * shrink;
-            math::scale(s, self.weighted.row(row), shrink);
+        let largest = math::largest(s, scores);
+        (largest, math::exponentiate(s, scores, largest, scale))
+    }
+
+    /// Adds a span's softmax to a row's. The one with the lower largest score shrinks.
+    #[inline(always)]
+    fn join_row(&mut self, row: usize, (largest, sum): (S::T, S::T), part: &[S::T]) {
+        if sum.is_zero() {
+            return;
         }
-        self.largest[row] = largest;
-        self.sums[row] += math::exponentiate(s, scores, largest, scale);
+        let (s, before, one) = (self.s, self.largest[row], S::T::from_f64(1.0));
+        let shrink = (-(largest - before).abs() * S::T::from_f64(self.heads.spec.scale)).exp();
+        let (keep, gain) = if largest > before { (shrink, one) } else { (one, shrink) };
+        (self.largest[row], self.sums[row]) = (before.max(largest), self.sums[row] * keep + sum * gain);
+        let weighted = self.weighted.row(row);
+        for i in s.steps(weighted.len()) {
+            s.store(weighted, i, s.load(weighted, i) * s.splat(keep) + s.load(part, i) * s.splat(gain));
+        }
+    }
+
+    /// Writes what has been taken in, as `[rows, head size + 2]`, for another thread to [`join`](Self::join).
+    pub fn save(&self, part: &mut [S::T]) {
+        for (row, part) in part.chunks_exact_mut(self.heads.size + 2).enumerate() {
+            (part[0], part[1]) = (self.largest[row], self.sums[row]);
+            part[2..].copy_from_slice(self.weighted.view().row(row));
+        }
+    }
+
+    /// Takes in a span that was saved alone, with the same result as attending to it.
+    pub fn join(&mut self, part: &[S::T]) {
+        self.s.run(
+            #[inline(always)]
+            || {
+                for (row, part) in part.chunks_exact(self.heads.size + 2).enumerate() {
+                    self.join_row(row, (part[0], part[1]), &part[2..]);
+                }
+            },
+        );
     }
 
     /// Writes `[tokens, group * head size]`, and each head's log-sum-exp to `[tokens, group]`.

@@ -1,0 +1,89 @@
+//! The products of one token's attention: a few rows against a block that comes from memory.
+
+use mila_core::{DType, Element};
+
+use crate::gemm::TILE_ROWS;
+use crate::matrix::{Matrix, MatrixMut};
+use crate::simd::{Simd, Vector};
+
+const LINE: usize = 64;
+
+/// What the columns must be a multiple of.
+pub fn columns<S: Simd>() -> usize {
+    4 * S::LANES
+}
+
+/// `c = a * b`, or with `add`, `c += a * b`, to the bits that `gemm::multiply` gives. Meanwhile it fetches as
+/// much from `next`, which need not be valid, as it reads of `b`.
+#[inline(never)]
+pub fn multiply<S: Simd, W: Element>(
+    s: S,
+    a: Matrix<'_, S::T>,
+    b: Matrix<'_, W>,
+    c: MatrixMut<'_, S::T>,
+    add: bool,
+    next: *const W,
+) {
+    s.run(
+        #[inline(always)]
+        || match a.rows() {
+            // Up to twelve sums, which is what hides the latency of a multiplication.
+            1 => tiles::<S, W, 1, 4>(s, a, b, c, add, next),
+            2 => tiles::<S, W, 2, 4>(s, a, b, c, add, next),
+            3 => tiles::<S, W, 3, 4>(s, a, b, c, add, next),
+            4 => tiles::<S, W, 4, 2>(s, a, b, c, add, next),
+            5 => tiles::<S, W, 5, 2>(s, a, b, c, add, next),
+            _ => tiles::<S, W, TILE_ROWS, 2>(s, a, b, c, add, next),
+        },
+    );
+}
+
+#[inline(always)]
+#[allow(clippy::needless_range_loop)]
+fn tiles<S: Simd, W: Element, const ROWS: usize, const VECTORS: usize>(
+    s: S,
+    a: Matrix<'_, S::T>,
+    b: Matrix<'_, W>,
+    mut c: MatrixMut<'_, S::T>,
+    add: bool,
+    mut next: *const W,
+) {
+    let width = VECTORS * S::LANES;
+    assert!((a.rows(), a.cols(), b.cols()) == (ROWS, b.rows(), c.cols()) && b.cols().is_multiple_of(width));
+    assert!(a.is_row_major() && b.is_row_major() && (W::DTYPE == S::T::DTYPE || size_of::<W>() == 2));
+    let ((left, left_stride, _), (right, right_stride, _)) = (a.raw(), b.raw());
+    for col in (0..b.cols()).step_by(width) {
+        let mut sums = [[s.zero(); VECTORS]; ROWS];
+        for step in 0..b.rows() {
+            for ahead in (0..width).step_by(LINE / size_of::<W>()) {
+                s.prefetch(next.wrapping_add(ahead));
+            }
+            next = next.wrapping_add(width);
+            let mut factors = [s.zero(); ROWS];
+            for row in 0..ROWS {
+                // SAFETY: within `a`, whose shape was checked.
+                factors[row] = s.splat(unsafe { *left.add(row * left_stride + step) });
+            }
+            for v in 0..VECTORS {
+                // SAFETY: a whole vector within `b`, whose type the dtype identifies.
+                let values = unsafe {
+                    let from = right.add(step * right_stride + col + v * S::LANES);
+                    match W::DTYPE {
+                        DType::F16 => s.read_f16(from.cast()),
+                        DType::BF16 => s.read_bf16(from.cast()),
+                        _ => s.read(from.cast()),
+                    }
+                };
+                for row in 0..ROWS {
+                    sums[row][v] = factors[row].mul_add(values, sums[row][v]);
+                }
+            }
+        }
+        for row in 0..ROWS {
+            let to = &mut c.row(row)[col..col + width];
+            for v in 0..VECTORS {
+                s.put(to, v * S::LANES, sums[row][v], add);
+            }
+        }
+    }
+}

@@ -1,0 +1,23 @@
+//! `mila bench`
+
+mod decode;
+
+use anyhow::Result;
+use clap::Subcommand;
+use mila_core::Device;
+
+use super::output::Output;
+
+#[derive(Subcommand)]
+pub(super) enum Bench {
+    /// Time prefill and decoding, against the memory's bandwidth
+    Decode(decode::Decode),
+}
+
+impl Bench {
+    pub fn run(self, device: &Device, output: Output) -> Result<()> {
+        match self {
+            Self::Decode(command) => command.run(device, output),
+        }
+    }
+}

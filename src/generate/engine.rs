@@ -1,0 +1,227 @@
+//! A running batch, which sequences join and leave.
+
+use std::borrow::BorrowMut;
+
+use anyhow::{Result, bail, ensure};
+use mila_core::{DType, KvCache};
+use mila_nn::{Build, Depth, ModuleExt, limits};
+
+use super::feed::Feed;
+use super::sampler::Sampler;
+use super::sequence::Sequence;
+use super::{Completion, Sampling, SequenceId, Update};
+use crate::LanguageModel;
+
+/// The sizes of an [`Engine`].
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct EngineOptions {
+    /// The most sequences that run at once. Later ones wait their turn.
+    pub batch: usize,
+    /// The most tokens in one step, or `batch` if that is more. A longer prompt takes several steps.
+    pub chunk: usize,
+    /// The type of keys and values. By default it is that of the weights if they are f32, and otherwise 16 bits.
+    pub cache: Option<DType>,
+    /// A shorter context than the model's.
+    pub context: Option<usize>,
+}
+
+impl Default for EngineOptions {
+    fn default() -> Self {
+        Self { batch: 32, chunk: 512, cache: None, context: None }
+    }
+}
+
+/// Continues any number of sequences together, a token at a time. It owns its model, or borrows it.
+///
+/// A sequence's tokens do not depend on what it is batched with: bit for bit on the CPU, and up to rounding on
+/// CUDA. A step allocates nothing, unless a sequence has joined or has outgrown the room it was given.
+///
+/// ```no_run
+/// use mila::{Engine, EngineOptions, LanguageModel, Sampling};
+///
+/// let model = LanguageModel::open("HuggingFaceTB/SmolLM2-135M", &mila::default_device()?)?;
+/// let mut engine = Engine::new(model, &EngineOptions::default())?;
+/// let story = engine.add(&engine.model().encode("Once upon a time")?, &Sampling::default())?;
+/// engine.add(&engine.model().encode("1, 2, 3,")?, &Sampling::greedy(20))?;
+/// while !engine.is_idle() {
+///     for update in engine.step()? {
+///         println!("{:?}: {}", update.sequence, update.text);
+///     }
+/// }
+/// println!("{}", engine.remove(story).unwrap().text);
+/// # Ok::<(), mila::Error>(())
+/// ```
+pub struct Engine<M = LanguageModel> {
+    model: M,
+    cache: KvCache,
+    feed: Feed,
+    sampler: Sampler,
+    batch: usize,
+    context: usize,
+    /// In the order in which they joined.
+    sequences: Vec<Sequence>,
+    joined: u64,
+    /// The sequences of the cache that were used and are free again.
+    free_slots: Vec<usize>,
+    /// Those that the current step gives a token, and then those that it reports on.
+    stepped: Vec<usize>,
+}
+
+impl<M: BorrowMut<LanguageModel>> Engine<M> {
+    /// Builds the model for decoding, and packs its weights if they are not packed yet.
+    pub fn new(mut model: M, options: &EngineOptions) -> Result<Self> {
+        let (real, network) = (model.borrow().real_vocab(), &mut model.borrow_mut().model);
+        let (EngineOptions { batch, chunk, .. }, most) = (*options, network.config().context);
+        let context = options.context.unwrap_or(most);
+        limits::sizes(&[("batch", batch), ("chunk", chunk)])?;
+        ensure!(
+            (1..=most).contains(&context),
+            "`context` must be from 1 to the model's {most}, got {context}"
+        );
+        let plan = network.build(Build::evaluation([chunk.max(batch), 1]))?;
+        network.initialize()?;
+        // Weights that gave up bits for speed are matched by a cache that does.
+        let bytes: usize =
+            network.named_parameters(Depth::All).iter().map(|slot| slot.1.spec().bytes()).sum();
+        let narrow = plan.dtype == DType::F32 && bytes < 3 * network.parameter_count();
+        let feed = Feed::new(&plan, batch)?;
+        Ok(Self {
+            cache: plan.new_cache_as(options.cache.unwrap_or(if narrow {
+                DType::F16
+            } else {
+                plan.dtype
+            }))?,
+            sampler: Sampler::new(&feed.logits, real)?,
+            feed,
+            model,
+            batch,
+            context,
+            sequences: Vec::new(),
+            joined: 0,
+            free_slots: Vec::new(),
+            stepped: Vec::new(),
+        })
+    }
+
+    /// The model, for its tokenizer and its config.
+    pub fn model(&self) -> &LanguageModel {
+        self.model.borrow()
+    }
+
+    /// The keys and values, for their type and their size.
+    pub fn cache(&self) -> &KvCache {
+        &self.cache
+    }
+
+    /// Lets a sequence join, from the next step that has room for it.
+    ///
+    /// It shares the longest start that it has in common with a sequence in the engine, as far as that has been
+    /// computed. So to keep a conversation's or a system prompt's cache, remove the old sequence after this call.
+    pub fn add(&mut self, prompt: &[u32], sampling: &Sampling) -> Result<SequenceId> {
+        self.check(prompt, sampling)?;
+        let (id, slot) = (SequenceId(self.joined), *self.free_slots.last().unwrap_or(&self.sequences.len()));
+        let mut sequence = Sequence::new((id, slot), prompt, sampling, self.model(), self.context);
+        if sequence.finish.is_none() {
+            self.prepare(&mut sequence).inspect_err(|_| self.cache.rewind(slot, 0))?;
+        }
+        self.free_slots.pop();
+        self.joined += 1;
+        self.sequences.push(sequence);
+        self.stepped.clear();
+        self.stepped.reserve(self.sequences.len());
+        Ok(id)
+    }
+
+    fn check(&self, prompt: &[u32], sampling: &Sampling) -> Result<()> {
+        let (vocab, context, len) = (self.model().model.config().vocab, self.context, prompt.len());
+        sampling.check(self.model())?;
+        ensure!(len > 0, "a prompt is empty; give at least one token to continue");
+        ensure!(
+            len <= context || sampling.slide,
+            "a prompt has {len} tokens, more than the model's context of {context}; shorten it, or let the context slide"
+        );
+        if let Some(id) = prompt.iter().find(|&&id| id as usize >= vocab) {
+            bail!("the prompt holds id {id}, but the model's vocabulary has {vocab} ids, from 0");
+        }
+        Ok(())
+    }
+
+    /// Gives a new sequence what others have computed of it and, unless it has to wait, room to run.
+    fn prepare(&mut self, sequence: &mut Sequence) -> Result<()> {
+        // The last token is always fed, for its logits.
+        let wanted = &sequence.window()[..sequence.window().len() - 1];
+        let common = |other: &Sequence| {
+            let computed = &other.window()[..self.cache.tokens(other.slot)];
+            (computed.iter().zip(wanted).take_while(|(a, b)| a == b).count(), other.slot)
+        };
+        if let Some((tokens, source)) = self.sequences.iter().map(common).max() {
+            self.cache.fork(source, sequence.slot, tokens)?;
+            sequence.reused = tokens;
+        }
+        let running = self.sequences.iter().filter(|other| other.finish.is_none()).count();
+        self.cache.reserve(sequence.slot, if running < self.batch { sequence.reservation() } else { 0 })
+    }
+
+    /// Takes a sequence out, whether or not it has ended, and frees its cache. Until then, one that has ended
+    /// keeps that. It gives nothing for a sequence that was removed before.
+    pub fn remove(&mut self, id: SequenceId) -> Option<Completion> {
+        let sequence =
+            self.sequences.remove(self.sequences.binary_search_by_key(&id, |other| other.id).ok()?);
+        self.cache.rewind(sequence.slot, 0);
+        self.free_slots.push(sequence.slot);
+        Some(sequence.complete())
+    }
+
+    /// Whether every sequence has ended, and a step has said so.
+    pub fn is_idle(&self) -> bool {
+        self.sequences.iter().all(|sequence| sequence.finish.is_some() && !sequence.pending)
+    }
+
+    /// Gives each running sequence a token, and uses the rest of the chunk for prompts, in the order of their
+    /// arrival. A prompt that is not through yet has no update. After an error, no sequence has moved on.
+    pub fn step(&mut self) -> Result<impl Iterator<Item = Update<'_>>> {
+        self.step_of(|_| true)
+    }
+
+    pub(super) fn step_of(
+        &mut self,
+        wanted: fn(&Sequence) -> bool,
+    ) -> Result<impl Iterator<Item = Update<'_>>> {
+        let Self { model, cache, feed, sampler, sequences, stepped, .. } = self;
+        feed.clear();
+        stepped.clear();
+        // Single tokens go first, so that no prompt holds them up.
+        for single in [true, false] {
+            let running = sequences.iter().enumerate().filter(|(_, sequence)| sequence.finish.is_none());
+            for (index, sequence) in running.take(self.batch).filter(|(_, sequence)| wanted(sequence)) {
+                let waiting = &sequence.window()[cache.tokens(sequence.slot)..];
+                if single == (waiting.len() == 1) && feed.take(sequence.slot, waiting) {
+                    stepped.push(index);
+                }
+            }
+        }
+        let requests = stepped.iter().map(|&index| sequences[index].request());
+        let picks =
+            feed.run(&mut model.borrow_mut().model, cache, |logits| sampler.choose(logits, requests))?;
+        for (&index, picks) in stepped.iter().zip(picks) {
+            let sequence = &mut sequences[index];
+            sequence.accept(picks);
+            if sequence.finish.is_some() {
+                // This frees the pages that were set aside for it.
+                cache.rewind(sequence.slot, cache.tokens(sequence.slot));
+            } else if sequence.slide() {
+                cache.rewind(sequence.slot, 0);
+            }
+        }
+        stepped.clear();
+        stepped.extend((0..sequences.len()).filter(|&index| std::mem::take(&mut sequences[index].pending)));
+        Ok(stepped.iter().map(|&index| sequences[index].update()))
+    }
+
+    /// Whether a prompt still waits for its first token.
+    pub(super) fn is_prefilling(&self) -> bool {
+        let mut running = self.sequences.iter().filter(|sequence| sequence.finish.is_none()).take(self.batch);
+        running.any(|sequence| !sequence.has_begun())
+    }
+}

@@ -1,0 +1,121 @@
+//! Forking, rewinding and resetting the cache, and holding it in 16 bits.
+
+use mila::nn::Model;
+use mila::prelude::*;
+use mila::{KvCache, Random};
+use serde_json::json;
+
+use crate::common::*;
+
+const CONTEXT: usize = 300;
+
+fn built(heads: usize, head_size: usize, dtype: DType, device: &Device) -> (Model, mila::nn::Plan) {
+    let config = json!({
+        "vocab": VOCAB, "context": CONTEXT, "width": 10, "layers": 2, "embedding": "embedding",
+        "block": {"attention": {"heads": heads, "kv_heads": 1, "head_size": head_size, "rope": true}}
+    });
+    let mut model = model(&config, dtype, device);
+    let plan = model.build(Build::evaluation([CONTEXT, 1]).poisoned()).unwrap();
+    (model, plan)
+}
+
+/// Adds `ids` to a sequence, and gives their logits.
+fn feed(
+    (model, plan): &mut (Model, mila::nn::Plan),
+    cache: &mut KvCache,
+    sequence: usize,
+    ids: &[i32],
+) -> Vec<f64> {
+    let (input, mut logits) =
+        (Tensor::from_slice(ids, [ids.len(), 1], &plan.device).unwrap(), plan.new_output().unwrap());
+    model.decode(&input, &mut logits, cache.advance(&[(sequence, ids.len())]).unwrap()).unwrap();
+    logits.to_vec().unwrap()
+}
+
+#[test]
+fn after_any_forks_and_rewinds_a_sequence_is_its_tokens() {
+    let mut model = built(2, 6, DType::F32, &threads(2));
+    for (seed, dtype) in [(1, DType::F32), (2, DType::F16)] {
+        let (mut cache, mut held) = (model.1.new_cache_as(dtype).unwrap(), vec![Vec::<i32>::new(); 4]);
+        for step in 0..400 {
+            let below =
+                |label, bound: usize| Random::new(seed).fork(step).below(label, bound as u64) as usize;
+            let (this, other) = (below(0, 4), below(1, 4));
+            // Cuts fall anywhere, and often on the edge of a page.
+            let cut = below(2, held[other].len() + 1) / [1, 64][below(3, 2)] * [1, 64][below(3, 2)];
+            match below(4, 40) {
+                0 => {
+                    cache.reset();
+                    held.iter_mut().for_each(Vec::clear);
+                }
+                1..=9 => {
+                    cache.fork(other, this, cut).unwrap();
+                    held[this] = held[other][..cut].to_vec();
+                }
+                10..=13 => {
+                    cache.rewind(other, cut);
+                    held[other].truncate(cut);
+                }
+                14..=16 => cache.reserve(this, below(5, CONTEXT)).unwrap(),
+                _ if held[this].len() < CONTEXT => {
+                    let count = 1 + below(5, [1, 90][below(6, 2)].min(CONTEXT - held[this].len()));
+                    let ids = random_ids(&step.to_string(), count, VOCAB);
+                    held[this].extend(&ids);
+                    let mut fresh = model.1.new_cache_as(dtype).unwrap();
+                    let expected = feed(&mut model, &mut fresh, 0, &held[this]);
+                    assert!(
+                        expected.ends_with(&feed(&mut model, &mut cache, this, &ids)),
+                        "step {step} in {dtype}"
+                    );
+                }
+                _ => {}
+            }
+            assert!((0..4).all(|sequence| cache.tokens(sequence) == held[sequence].len()));
+        }
+        // Four sequences need 20 pages at most, and growth doubles: no page was lost.
+        assert!(cache.bytes() <= 2 * 20 * 64 * cache.token_bytes());
+    }
+}
+
+#[test]
+fn a_fork_takes_no_memory_until_it_writes() {
+    let mut model = built(2, 6, DType::F32, &cpu());
+    let mut cache = model.1.new_cache().unwrap();
+    feed(&mut model, &mut cache, 0, &[1; 250]);
+    let bytes = cache.bytes();
+    assert_eq!((bytes, cache.token_bytes()), (256 * 96, 2 * 2 * 6 * 4));
+    (1..100).for_each(|sequence| cache.fork(0, sequence, 250).unwrap());
+    assert_eq!(cache.bytes(), bytes);
+    // Each copies only the last page.
+    (1..5).for_each(|sequence| drop(feed(&mut model, &mut cache, sequence, &[2])));
+    assert_eq!(cache.bytes(), 2 * bytes);
+    assert_refused(cache.fork(0, 1, 251), "which holds 250");
+}
+
+#[test]
+fn single_tokens_get_the_bits_of_a_prompt_in_each_type_and_16_bits_stay_near() {
+    let ids = random_ids("ids", 270, VOCAB);
+    // Each size of group has its own kernel.
+    for (heads, head_size) in [(1, 64), (2, 32), (3, 64), (4, 128), (5, 64), (7, 64), (3, 22)] {
+        let mut exact = built(heads, head_size, DType::F64, &cpu());
+        let mut cache = exact.1.new_cache().unwrap();
+        let expected = feed(&mut exact, &mut cache, 0, &ids);
+        for (isa, device) in every_isa() {
+            let mut model = built(heads, head_size, DType::F32, &device);
+            for (dtype, tolerance) in [(DType::F32, 2e-5), (DType::F16, 3e-3), (DType::BF16, 2e-2)] {
+                let (mut cache, label) =
+                    (model.1.new_cache_as(dtype).unwrap(), format!("{heads} heads, {dtype}, {isa}"));
+                let whole = feed(&mut model, &mut cache, 0, &ids);
+                assert_close(&whole, &expected, tolerance, &label);
+                for at in [269, 256, 255, 129, 128, 127, 64, 33, 0] {
+                    cache.rewind(0, at);
+                    assert_eq!(
+                        feed(&mut model, &mut cache, 0, &ids[at..=at]),
+                        whole[at * VOCAB..][..VOCAB],
+                        "{label}"
+                    );
+                }
+            }
+        }
+    }
+}
