@@ -4,7 +4,6 @@ The sides take turns, each run in a process of its own. A step is forward, backw
 A rate comes from the median step of all rounds, leaving out each run's warm-up steps.
 """
 
-import json
 import math
 import os
 import platform
@@ -24,92 +23,93 @@ from common import ROOT, CheckError, Mila, argument_parser, positive, require, r
 from workloads import WARM_UP_STEPS, WORKLOADS, Workload
 
 DATA_TOKENS = 200_000
+OURS = "mila"
+PEERS = ["eager", "compile", "int", "one-thread"]
 
 
 @dataclass(frozen=True)
 class Run:
     parameters: int
-    loss: list[float]
-    elapsed_s: list[float]
+    step_s: list[float]
     peak_bytes: int
 
-    def step_seconds(self) -> list[float]:
-        return [end - start for start, end in pairwise([0.0, *self.elapsed_s])][WARM_UP_STEPS:]
+
+Side = Callable[[], Run]
 
 
-Side = Callable[[str, Path, int], Run]
-
-
-def train_mila(mila: Mila, name: str, data: Path, threads: int) -> Run:
-    workload = WORKLOADS[name]
-    with TemporaryDirectory() as folder:
-        out = Path(folder, "run")
-        finished = mila(
-            *("train", ROOT / f"configs/bench/{name}.json", "--data", data, "--out", out),
-            *("--threads", threads, "--device", "cpu"),
-            *("--set", f"train.steps={workload.steps}", "--set", "data.validation=0"),
-        )
-        train = json.loads((out / "config.json").read_text())["train"]
-        steps = [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
-    require(
-        (train["batch"] * train["accumulate"], train["sequence"]) == (workload.batch, workload.sequence),
-        f"configs/bench/{name}.json does not train on {workload.batch} x {workload.sequence} tokens a step",
+def train_mila(mila: Mila, recipe: str, workload: Workload, threads: int) -> Run:
+    finished = mila(
+        *("bench", "train", ROOT / f"configs/bench/{recipe}.json", "--steps", workload.timed_steps),
+        *("--threads", threads, "--device", "cpu"),
     )
-    losses, elapsed = [step["loss"] for step in steps], [step["elapsed_s"] for step in steps]
-    return Run(finished.json()["parameters"], losses, elapsed, finished.peak_bytes)
-
-
-def train_torch(name: str, data: Path, threads: int, *, compiled: bool) -> Run:
-    flags = ["--compile"] if compiled else []
-    peer = ROOT / "scripts/torch_peer.py"
-    finished = run(sys.executable, peer, name, "--data", data, "--threads", threads, *flags)
-    return Run(**finished.json(), peak_bytes=finished.peak_bytes)
-
-
-def validate(result: Run, workload: Workload, label: str) -> None:
+    speed = finished.json()
     require(
-        result.parameters == workload.parameters,
-        f"{label} has {result.parameters:,} parameters, not {workload.parameters:,}",
+        speed["step_tokens"] == workload.tokens_per_step,
+        f"configs/bench/{recipe}.json does not train on {workload.tokens_per_step} tokens a step",
     )
-    require(len(result.loss) == workload.steps, f"{label} ran {len(result.loss)} of {workload.steps} steps")
-    require(all(map(math.isfinite, result.loss)), f"{label} diverged")
+    return Run(speed["parameters"], speed["step_s"], finished.peak_bytes)
 
 
-def measure(name: str, sides: dict[str, Side], threads: int, rounds: int) -> dict[str, list[Run]]:
-    workload = WORKLOADS[name]
-    ids = random.Random(0).choices(range(workload.vocab), k=DATA_TOKENS)
-    runs: dict[str, list[Run]] = {side: [] for side in sides}
+def train_torch(name: str, threads: int, *flags: str) -> Run:
+    ids = random.Random(0).choices(range(WORKLOADS[name].vocab), k=DATA_TOKENS)
     with TemporaryDirectory() as folder:
         data = Path(folder, "ids.bin")
         data.write_bytes(struct.pack(f"<{len(ids)}H", *ids))
-        for index in range(rounds):
-            for side, train in sides.items():
-                print(f"{name}, round {index + 1} of {rounds}: {side}", file=sys.stderr)
-                runs[side].append(train(name, data, threads))
-                validate(runs[side][-1], workload, f"{name} in {side}")
+        peer = ROOT / "scripts/torch_peer.py"
+        finished = run(sys.executable, peer, name, "--data", data, "--threads", threads, *flags)
+    result = finished.json()
+    require(all(map(math.isfinite, result["loss"])), f"{name} diverged in PyTorch")
+    step_s = [end - start for start, end in pairwise([0.0, *result["elapsed_s"]])]
+    return Run(result["parameters"], step_s[WARM_UP_STEPS:], finished.peak_bytes)
+
+
+def sides_of(name: str, mila: Mila, threads: int, peers: list[str]) -> dict[str, Side]:
+    workload = WORKLOADS[name]
+    sides: dict[str, Side] = {OURS: partial(train_mila, mila, name, workload, threads)}
+    if "int" in peers and (ROOT / f"configs/bench/{name}-int.json").exists():
+        sides["mila, integer math"] = partial(train_mila, mila, f"{name}-int", workload, threads)
+    if "eager" in peers:
+        sides["PyTorch eager"] = partial(train_torch, name, threads)
+    if "compile" in peers:
+        sides["torch.compile"] = partial(train_torch, name, threads, "--compile")
+    if "one-thread" in peers:
+        sides["mila, one thread"] = partial(train_mila, mila, name, workload, 1)
+    return sides
+
+
+def measure(name: str, sides: dict[str, Side], rounds: int) -> dict[str, list[Run]]:
+    workload = WORKLOADS[name]
+    runs: dict[str, list[Run]] = {side: [] for side in sides}
+    for index in range(rounds):
+        for side, train in sides.items():
+            result = train()
+            found, expected = (
+                (result.parameters, len(result.step_s)),
+                (workload.parameters, workload.timed_steps),
+            )
+            require(found == expected, f"{name} in {side}: parameters and steps are {found}, not {expected}")
+            rate = tokens_per_second(workload, [result])
+            print(f"{name}, round {index + 1} of {rounds}, {side}: {rate:,.0f} tokens/s", file=sys.stderr)
+            runs[side].append(result)
     return runs
 
 
 def tokens_per_second(workload: Workload, runs: list[Run]) -> float:
-    return workload.tokens_per_step / statistics.median(s for result in runs for s in result.step_seconds())
-
-
-def peak_megabytes(runs: list[Run]) -> float:
-    return max(result.peak_bytes for result in runs) / 1e6
+    return workload.tokens_per_step / statistics.median(s for result in runs for s in result.step_s)
 
 
 def table(results: dict[str, dict[str, list[Run]]]) -> str:
     lines = [
-        "| Workload | Peer | mila, tokens/s | Peer, tokens/s | Ratio | mila, peak MB | Peer, peak MB |",
-        "|---|---|--:|--:|--:|--:|--:|",
+        "| Workload | Side | Tokens/s | mila's over it | Peak MB | mila's over it |",
+        "|---|---|--:|--:|--:|--:|",
     ]
     for name, runs in results.items():
         rate = {side: tokens_per_second(WORKLOADS[name], runs[side]) for side in runs}
+        peak = {side: max(result.peak_bytes for result in runs[side]) / 1e6 for side in runs}
         lines += [
-            f"| {name} | {peer} | {rate['mila']:,.0f} | {rate[peer]:,.0f} | {rate['mila'] / rate[peer]:.2f} "
-            f"| {peak_megabytes(runs['mila']):,.0f} | {peak_megabytes(runs[peer]):,.0f} |"
-            for peer in runs
-            if peer != "mila"
+            f"| {name} | {side} | {rate[side]:,.0f} | {rate[OURS] / rate[side]:.2f} "
+            f"| {peak[side]:,.0f} | {peak[OURS] / peak[side]:.2f} |"
+            for side in runs
         ]
     return "\n".join(lines)
 
@@ -132,20 +132,17 @@ def main() -> None:
     parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=f"default: {' '.join(WORKLOADS)}")
     parser.add_argument("--threads", type=positive, default=available_cores(), help="default: all cores")
     parser.add_argument("--rounds", type=positive, default=3, help="runs of each side (default: 3)")
-    parser.add_argument("--compile", action="store_true", help="time torch.compile too")
+    parser.add_argument(
+        "--against", nargs="+", choices=PEERS, default=PEERS[:3], help="default: eager compile int"
+    )
     args = parser.parse_args()
     if unknown := [name for name in args.workloads if name not in WORKLOADS]:
         parser.error(f"no workload named {unknown[0]}; choose from {', '.join(WORKLOADS)}")
 
-    sides: dict[str, Side] = {
-        "mila": partial(train_mila, args.mila),
-        "PyTorch eager": partial(train_torch, compiled=False),
-    }
-    if args.compile:
-        sides["torch.compile"] = partial(train_torch, compiled=True)
     try:
         results = {
-            name: measure(name, sides, args.threads, args.rounds) for name in args.workloads or WORKLOADS
+            name: measure(name, sides_of(name, args.mila, args.threads, args.against), args.rounds)
+            for name in args.workloads or WORKLOADS
         }
     except (CheckError, OSError) as error:
         sys.exit(f"error: {error}")

@@ -89,7 +89,7 @@ class Stages:
             try:
                 peer = self.run(sys.executable, ROOT / "scripts/torch_gpu_peer.py", *arguments, *flags)
                 rates[name] = rate(json.loads(peer))
-            except CheckError as error:
+            except (CheckError, subprocess.TimeoutExpired) as error:
                 print(f"PyTorch {name} did not run: {error}", flush=True)
         return rates
 
@@ -123,7 +123,7 @@ class Stages:
             return "not run: a rehearsal has no compute-sanitizer"
         # Running out of memory is one of the tests, so a failed call is no finding.
         under = (program, "--tool", tool, "--error-exitcode", "9", "--report-api-errors", "no")
-        return self.tests("--test-threads=1", "::bf16", "::f32", "optimizers", under=under)
+        return self.tests("--test-threads=1", "::bf16", "::f32", "optimizers", "models::gpt2", under=under)
 
     def learning(self) -> str:
         """Real recipes on real text: f32 follows the CPU, and bf16 learns as well as f32."""

@@ -13,13 +13,13 @@ use crate::TrainConfig;
 pub struct Footprint {
     /// The elements of all parameters, tied ones counted once.
     pub parameters: usize,
-    /// The weights, in their own dtype.
+    /// The weights, as inference holds them.
     pub weight_bytes: usize,
     /// The activations and scratch of a training step.
     pub workspace_bytes: usize,
     /// The optimizer's state and scratch.
     pub optimizer_bytes: usize,
-    /// The weights in f32, their gradients, that workspace and that optimizer.
+    /// The weights in f32, their gradients and any rounded copies, that workspace and that optimizer.
     pub train_bytes: usize,
 }
 
@@ -30,10 +30,15 @@ impl Footprint {
         let device = slots.first().context("the model has no parameters")?.1.spec().device;
         let workspace_bytes = model.clone().estimate(train.build(&device)?)?.workspace_bytes;
         let optimizer_bytes = Optimizer::estimate(&train.optimizer, model).context("`train.optimizer`")?;
-        let parts = [parameters.saturating_mul(2 * DType::F32.bytes()), optimizer_bytes, workspace_bytes];
+        let rounded = slots
+            .iter()
+            .filter(|(_, slot)| slot.storage().is_some())
+            .map(|(_, slot)| slot.spec().shape.elements());
+        let floats = rounded.fold(parameters.saturating_mul(2), usize::saturating_add);
+        let parts = [floats.saturating_mul(DType::F32.bytes()), optimizer_bytes, workspace_bytes];
         Ok(Self {
             parameters,
-            weight_bytes: slots.iter().fold(0, |sum, (_, slot)| slot.spec().bytes().saturating_add(sum)),
+            weight_bytes: slots.iter().fold(0, |sum, (_, slot)| slot.stored_bytes().saturating_add(sum)),
             workspace_bytes,
             optimizer_bytes,
             train_bytes: parts.into_iter().fold(0, usize::saturating_add),

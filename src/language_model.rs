@@ -4,8 +4,9 @@ use std::path::Path;
 use std::thread;
 
 use anyhow::{Context, Result};
+use mila_core::quantize::Format;
 use mila_core::{DType, Device};
-use mila_nn::{Component, Depth, LoadOptions, Model, ModuleExt, Residency};
+use mila_nn::{Component, Depth, Formats, LoadOptions, Model, ModelConfig, ModuleExt, Profile, Residency};
 
 use crate::locate::{Wanted, locate};
 use crate::store::folder::{self, Contents, TextFiles};
@@ -26,8 +27,8 @@ pub struct LanguageModel {
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct OpenOptions {
-    /// The type that they are stored in. By default, the checkpoint's own.
-    pub weights: Option<DType>,
+    /// The format that they are held in, in place of any quantization profile. By default, the checkpoint's own.
+    pub weights: Option<Format>,
     /// The form that they are left in. By default they are packed for inference.
     pub residency: Residency,
 }
@@ -36,6 +37,24 @@ impl Default for OpenOptions {
     fn default() -> Self {
         Self { weights: None, residency: Residency::Packed }
     }
+}
+
+/// Declares a model whose weights will be held as `weights` says, or else as its profile does and in `stored`.
+pub(crate) fn declare_held(
+    mut config: ModelConfig,
+    weights: Option<Format>,
+    stored: DType,
+    device: &Device,
+) -> Result<Model> {
+    let dtype = if let Some(Format::Float(dtype)) = weights { dtype } else { stored };
+    if let Some(format) = weights {
+        config.quantization =
+            Profile::new(format.integers().map_or(Formats::default(), |_| Formats::weights(format)));
+    }
+    let model = Model::declare(config, device)?;
+    model.to(dtype)?;
+    model.named_parameters(Depth::All).iter().try_for_each(|(_, slot)| slot.adopt_float_storage())?;
+    Ok(model)
 }
 
 impl LanguageModel {
@@ -52,19 +71,30 @@ impl LanguageModel {
 
     /// Like [`open`](Self::open), with a choice of how the weights are held.
     pub fn open_with(source: impl AsRef<Path>, options: &OpenOptions, device: &Device) -> Result<Self> {
+        Self::load(source, options.residency, device, |config, stored| {
+            declare_held(config, options.weights, stored, device)
+        })
+    }
+
+    /// `declare` gets the model's config, and the dtype of its files.
+    pub(crate) fn load(
+        source: impl AsRef<Path>,
+        residency: Residency,
+        device: &Device,
+        declare: impl FnOnce(ModelConfig, DType) -> Result<Model>,
+    ) -> Result<Self> {
         let folder = Self::locate(&source, |_| {})?;
         let open = || -> Result<Self> {
             let is_hf = hf::is_config(&folder.join(folder::CONFIG));
             let Contents { model, weights, run, notes } =
                 if is_hf { hf::read } else { folder::read }(&folder, device)?;
-            let model = Model::declare(model, device)?;
             let stored = weights.iter().map(|entry| entry.1.dtype()).filter(|dtype| dtype.is_float());
-            model.to(options.weights.unwrap_or(hf::common_dtype(stored)))?;
+            let model = declare(model, hf::common_dtype(stored))?;
             // A tokenizer takes a third as long to load as a small model's weights, so they load side by side.
             let text = thread::scope(|scope| {
                 let text =
                     scope.spawn(|| if is_hf { hf::read_text(&folder) } else { TextFiles::read(&folder) });
-                model.load_state_dict(&weights, &LoadOptions::strict().residency(options.residency))?;
+                model.load_state_dict(&weights, &LoadOptions::strict().residency(residency))?;
                 text.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
             })?;
             Ok(Self { model, text, run, training_notes: notes })
@@ -74,7 +104,7 @@ impl LanguageModel {
 
     /// Opens a model to see its tree and its sizes, and neither reads nor fetches weights. Of a Hugging Face model
     /// it needs only `config.json`, which may be given alone; the slots are then unbound.
-    pub fn inspect(source: impl AsRef<Path>, weights: Option<DType>, device: &Device) -> Result<Self> {
+    pub fn inspect(source: impl AsRef<Path>, weights: Option<Format>, device: &Device) -> Result<Self> {
         let source = source.as_ref();
         let config = match source.is_file() {
             true => source.into(),
@@ -84,9 +114,7 @@ impl LanguageModel {
             return Self::open_with(source, &OpenOptions { weights, residency: Residency::OnDisk }, device);
         }
         let imported = hf::read_config(&config)?;
-        let model = Model::declare(imported.model, device)?;
-        model.to(weights.unwrap_or(imported.dtype))?;
-        Ok(Self::new(model, None))
+        Ok(Self::new(declare_held(imported.model, weights, imported.dtype, device)?, None))
     }
 
     /// Writes a folder that [`open`](Self::open) reads. It must be new or empty.

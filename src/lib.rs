@@ -62,7 +62,7 @@ mod store;
 mod text;
 mod train;
 
-pub use bench::{DecodeRates, DecodeWorkload};
+pub use bench::{DecodeRates, DecodeWorkload, OperationTime, TrainingSpeed};
 pub use config::{Config, Precision, TrainConfig};
 pub use data::{DataConfig, Source as DataSource, Tokens, Validation};
 pub use device::{default_device, open_device};
@@ -75,6 +75,7 @@ pub use hf::Exported;
 pub use inspect::Footprint;
 pub use language_model::{LanguageModel, OpenOptions};
 pub use locate::Download;
+pub use mila_core::quantize::{Format, Integers, Rounding};
 pub use mila_core::{
     DType, Device, Element, Error, Gradient, KvCache, Mode, OperationInfo, OperationKind, Position, Random,
     Result, Shape, Tensor, bf16, f16,

@@ -60,9 +60,15 @@ fn steady_steps_allocate_nothing() {
     ];
     let muon =
         [&sparse[..], &["train.optimizer=muon", "train.recompute=true", "model.head.soft_cap=9"]].concat();
-    for (name, changes, threads) in
-        [("dense", &dense[..], 1), ("dense", &dense, 3), ("moe", &sparse, 3), ("muon", &muon, 3)]
-    {
+    let integers =
+        [&sparse[..], &[r#"model.quantization={"all": "int8", "weight_storage": "int4"}"#]].concat();
+    for (name, changes, threads) in [
+        ("dense", &dense[..], 1),
+        ("dense", &dense, 3),
+        ("moe", &sparse, 3),
+        ("muon", &muon, 3),
+        ("integers", &integers, 3),
+    ] {
         let (label, config) = (format!("{name}-{threads}"), scratch.config(&[&sizes, changes].concat()));
         let (mut options, mut counts) = (scratch.options(&label), Vec::with_capacity(1024));
         // The last step of a whole run also validates, which builds.

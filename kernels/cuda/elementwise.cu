@@ -1,5 +1,5 @@
 // Work on whole tensors, a thread for each pack.
-#include "prelude.cuh"
+#include "weights.cuh"
 
 // `target = keep * target + scale * source`. With `keep` zero and a source, the target is not read.
 extern "C" __global__ void __launch_bounds__(256)
@@ -11,6 +11,17 @@ extern "C" __global__ void __launch_bounds__(256)
         if (source.address) add_to(sum, source.template at<N>(at), scale);
         store(target + at, sum);
     });
+}
+
+// Weights as floats, for cuBLAS. A thread for each pack of a row; a row that is not whole packs goes singly.
+extern "C" __global__ void __launch_bounds__(256) convert_weights(Weights weights, T* target, Index rows) {
+    const Index packs = (weights.columns + VEC - 1) / VEC, row = thread_number() / packs;
+    const Index first = (thread_number() - row * packs) * VEC;
+    if (row >= rows) return;
+    target += row * weights.columns;
+    if (weights.columns % VEC == 0) return store(target + first, weights.at(row, first));
+    for (Index at = first; at < first + VEC && at < weights.columns; ++at)
+        store(target + at, weights.at<1>(row, at));
 }
 
 // The host's counter-based generator, bit for bit: SplitMix64 of `key + index * stride`.

@@ -1,5 +1,5 @@
 // Token and position tables. The host refuses the bad ids that it has seen; any other gives a row of NaN.
-#include "prelude.cuh"
+#include "weights.cuh"
 
 struct Tables {
     Index vocab, context, width;
@@ -7,18 +7,18 @@ struct Tables {
 
 // `tokens[id] + places[position]`, a thread for each pack. `places` may be null.
 extern "C" __global__ void __launch_bounds__(256)
-    embedding_forward(const int* ids, Stored tokens, Stored places, Positions positions, T* output,
+    embedding_forward(const int* ids, Weights tokens, Weights places, Positions positions, T* output,
                       Index rows, Tables tables) {
     const Cell cell(tables.width);
     if (cell.row >= rows) return;
-    const auto look_up = [&](Stored table, Index row, Index height) {
-        if (row >= 0 && row < height) return table.at(row * tables.width + cell.column);
+    const auto look_up = [&](const Weights& table, Index row, Index height) {
+        if (row >= 0 && row < height) return table.at(row, cell.column);
         Pack<> missing;
         EACH(i, VEC) missing[i] = not_a_number();
         return missing;
     };
     Pack<> sum = look_up(tokens, ids[cell.row], tables.vocab);
-    if (places.address) add_to(sum, look_up(places, positions.of(cell.row), tables.context));
+    if (places.values.address) add_to(sum, look_up(places, positions.of(cell.row), tables.context));
     store(output + cell.row * tables.width + cell.column, sum);
 }
 

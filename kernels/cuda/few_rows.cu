@@ -1,6 +1,7 @@
 // Products with so few rows that reading the weights is all the work, with the epilogue in the same launch.
 #include "functions.cuh"
 #include "reduce.cuh"
+#include "weights.cuh"
 
 struct FewRows {
     // Row `r` is input row `r / repeat` times matrix `choices[r]`, of `[fan * width, depth]`.
@@ -9,8 +10,8 @@ struct FewRows {
 
 // A warp for each element of `[rows, width]`. With no `choices` there is one matrix. The rest is as in
 // `finish_product`.
-extern "C" __global__ void __launch_bounds__(256)
-    few_rows(const T* input, Stored weight, const int* choices, Stored bias, const T* residual, T* summed,
+extern "C" __global__ void __launch_bounds__(256, 3)
+    few_rows(const T* input, Weights weight, const int* choices, Stored bias, const T* residual, T* summed,
              T* activated, Activation activation, FewRows shape) {
     // Rows vary fastest, so that warps which read the same weights run together.
     const Index row = warp_number() % shape.rows, column = warp_number() / shape.rows;
@@ -18,12 +19,11 @@ extern "C" __global__ void __launch_bounds__(256)
     const Index outputs = activation.fan * shape.width, matrix = choices ? choices[row] : 0;
     const T* x = input + row / shape.repeat * shape.depth;
     const auto half = [&](Index output) {
-        float sum = over_warp(weight.typed([&](auto* weights) {
-            weights += (matrix * outputs + output) * shape.depth;
+        float sum = over_warp(weight.with_row(matrix * outputs + output, [&](auto read) {
             float part = 0.0f;
 #pragma unroll 4
             for (Index at = lane_number() * VEC; at < shape.depth; at += WARP * VEC) {
-                const Pack<> w = load(weights + at), v = load(x + at);
+                const Pack<> w = read(at), v = load(x + at);
                 EACH(i, VEC) part = fmaf(w[i], v[i], part);
             }
             return part;

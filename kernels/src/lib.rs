@@ -18,10 +18,10 @@ macro_rules! files {
 /// The files with kernels, each of which is compiled alone.
 pub const SOURCES: &[File] = files!(
     "attention.cu" "cross_entropy.cu" "elementwise.cu" "embedding.cu" "epilogue.cu" "experts.cu" "few_rows.cu"
-    "flash_backward.cu" "flash_forward.cu" "norm.cu" "optimizer.cu" "ptx_probe.cu" "rope.cu"
+    "flash_backward.cu" "flash_forward.cu" "norm.cu" "optimizer.cu" "ptx_probe.cu" "quantize.cu" "rope.cu"
     "router.cu" "sampler.cu" "softmax.cu"
 );
 
 /// What they include.
 pub const HEADERS: &[File] =
-    files!("attention.cuh" "flash.cuh" "functions.cuh" "prelude.cuh" "ptx.cuh" "reduce.cuh");
+    files!("attention.cuh" "flash.cuh" "functions.cuh" "prelude.cuh" "ptx.cuh" "reduce.cuh" "weights.cuh");

@@ -7,6 +7,7 @@ use anyhow::Result;
 
 use crate::buffer::Allocation;
 use crate::ops::Factories;
+use crate::quantize::{Codes, Format, Integers};
 use crate::{DType, Packed, Tensor};
 
 /// A place to keep tensors and run operations, such as the CPU. Clones are handles to the same device.
@@ -39,6 +40,20 @@ pub unsafe trait Backend: Factories + Send + Sync {
     fn blend(&self, target: &mut Tensor, keep: f64, source: Option<(&Tensor, f64)>) -> Result<()>;
     /// The fastest form of `[.., outputs, inputs]` matrices for inference, if it is not the dense one.
     fn pack(&self, matrices: &Tensor) -> Result<Option<Arc<dyn Packed>>>;
+    /// The codes of a tensor's rows, the same to the bit on every device.
+    fn quantize(&self, dense: &Tensor, integers: Integers) -> Result<Codes>;
+    /// Codes of `[.., outputs, inputs]` in the form that this back end, which is that of `device`, multiplies by.
+    fn hold(&self, codes: &Codes, device: &Device) -> Result<Arc<dyn Packed>>;
+    /// Writes what `format` makes of `dense` to a tensor like it, without allocating or waiting.
+    fn round(&self, dense: &Tensor, format: Format, rounded: &mut Tensor) -> Result<()>;
+    /// Whether products can round both operands to integers.
+    fn has_integer_math(&self) -> bool {
+        false
+    }
+    /// Measures the f32 operations a second that the device can do at best, if it knows how to.
+    fn measure_flops(&self) -> Option<f64> {
+        None
+    }
     /// Waits for all work that has been started.
     fn synchronize(&self) -> Result<()>;
     /// The bytes that can still be allocated, if that is known.

@@ -15,6 +15,8 @@ mod workspace;
 
 #[doc(hidden)]
 pub mod ops;
+#[doc(hidden)]
+pub mod quantize;
 
 pub use anyhow::{Error, Result};
 pub use cache::{CacheLayout, KvCache, Position};

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use anyhow::{Result, bail};
 
 use crate::Tensor;
+use crate::quantize::Codes;
 
 /// A value rearranged for fast inference. It replaces the dense tensor, so it must give it back exactly.
 pub trait Packed: Any + Send + Sync {
@@ -13,6 +14,17 @@ pub trait Packed: Any + Send + Sync {
     fn unpack(&self) -> Result<Tensor>;
     /// The memory that this form takes.
     fn bytes(&self) -> usize;
+
+    /// The bits of each code, if this form is quantized.
+    #[doc(hidden)]
+    fn code_bits(&self) -> Option<u32> {
+        None
+    }
+
+    #[doc(hidden)]
+    fn read_codes(&self) -> Result<Codes> {
+        bail!("the weights are not quantized")
+    }
 }
 
 /// A parameter's value, as an operation borrows it.
@@ -50,6 +62,11 @@ impl Weights {
             Self::Dense(tensor) => Ok(tensor.clone()),
             Self::Packed(packed) => packed.unpack(),
         }
+    }
+
+    #[doc(hidden)]
+    pub fn code_bits(&self) -> Option<u32> {
+        if let Self::Packed(packed) = self { packed.code_bits() } else { None }
     }
 
     /// The memory that the value takes.

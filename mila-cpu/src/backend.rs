@@ -5,13 +5,14 @@ use std::sync::Arc;
 use anyhow::{Context, Result, bail, ensure};
 use mila_core::backend::{Allocation, Backend, HostMemory, Workspace};
 use mila_core::ops::*;
+use mila_core::quantize::{Codes, Format, Integers};
 use mila_core::{DType, Device, Packed, Shape, Tensor};
 
 use crate::engine::{Engine, Runs};
-use crate::gemm::{self, PackedMatrices};
+use crate::gemm::{self, PackedCodes, PackedMatrices};
 use crate::pool::Pool;
 use crate::simd::{Portable, Simd, Token, with_simd};
-use crate::{Isa, ops, sweep};
+use crate::{Isa, ceiling, ops, sweep};
 
 /// How to open the CPU.
 #[derive(Clone, Copy, Debug, Default)]
@@ -173,6 +174,27 @@ unsafe impl Backend for Cpu {
     fn sweep(&self, tensor: &mut Tensor) -> Result<usize> {
         let values = tensor.as_slice::<f32>()?;
         Ok(with_simd!(self.token, simd => sweep::read(&self.engine(simd), values)))
+    }
+
+    fn quantize(&self, dense: &Tensor, integers: Integers) -> Result<Codes> {
+        with_simd!(self.token, simd => ops::quantize(&self.engine(simd), dense, integers))
+    }
+
+    fn hold(&self, codes: &Codes, device: &Device) -> Result<Arc<dyn Packed>> {
+        let panel = with_engine!(self, self.arithmetic(codes.dtype), engine => panel(&engine));
+        Ok(Arc::new(PackedCodes::new(codes, panel, device, &self.pool)?))
+    }
+
+    fn round(&self, dense: &Tensor, format: Format, rounded: &mut Tensor) -> Result<()> {
+        with_simd!(self.token, simd => ops::round(&self.engine(simd), dense, format, rounded))
+    }
+
+    fn has_integer_math(&self) -> bool {
+        true
+    }
+
+    fn measure_flops(&self) -> Option<f64> {
+        Some(with_simd!(self.token, simd => ceiling::flops(&self.engine(simd))))
     }
 
     fn synchronize(&self) -> Result<()> {

@@ -5,9 +5,9 @@ use std::sync::Arc;
 
 use mila_core::Element;
 
-use crate::matrix::{Matrix, MatrixMut, piece};
+use crate::matrix::{Matrix, MatrixMut, piece, pieces};
 use crate::pool::{Pool, Scratch};
-use crate::simd::{Simd, math};
+use crate::simd::{Floats, Simd, across};
 
 /// About the elements that make a task worth handing to another thread.
 pub const GRAIN: usize = 8192;
@@ -169,8 +169,14 @@ impl<S: Simd> Engine<S> {
             #[inline(always)]
             |(cols, total)| {
                 let (strip, total) = (matrix.columns(cols), total.into_row(0));
-                for row in 0..strip.rows() {
-                    math::put(s, total, strip.row(row), true);
+                for rows in pieces(0..strip.rows(), 16) {
+                    across!(s, i in total.len(), {
+                        let mut sum = s.load(total, i);
+                        for row in rows.clone() {
+                            sum = sum + s.load(strip.row(row), i);
+                        }
+                        s.store(total, i, sum);
+                    });
                 }
             },
         );

@@ -4,6 +4,7 @@
 //! has an order that depends on the shapes alone, so the thread count never changes a bit.
 
 mod backend;
+mod ceiling;
 mod engine;
 mod gemm;
 mod isa;

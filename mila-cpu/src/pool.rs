@@ -24,12 +24,17 @@ const YIELDS: usize = 400;
 struct Line([u8; 64]);
 
 /// The memory of the thread that runs a task, with unspecified contents.
-pub struct Scratch<'a>(&'a mut [Line]);
+pub struct Scratch<'a>(&'a mut [Line], &'a mut Option<usize>);
 
 impl<'a> Scratch<'a> {
     /// The bytes to [`reserve`](Pool::reserve) for pieces of `T` with these lengths.
     pub fn bytes<T>(lengths: &[usize]) -> usize {
         lengths.iter().map(|len| (len * size_of::<T>()).next_multiple_of(size_of::<Line>())).sum()
+    }
+
+    /// Whether this thread's last task was of the same job and gave the same `key`, so that what it left is there.
+    pub fn still_holds(&mut self, key: usize) -> bool {
+        self.1.replace(key) == Some(key)
     }
 
     /// Cuts off an aligned piece.
@@ -121,8 +126,8 @@ impl Pool {
         let _turn = self.turn.lock();
         let shared = &*self.shared;
         if tasks <= 1 || self.workers.is_empty() {
-            let mut scratch = shared.seats[0].scratch.lock();
-            return (0..tasks).for_each(|index| task(index, Scratch(&mut scratch)));
+            let (mut scratch, mut key) = (shared.seats[0].scratch.lock(), None);
+            return (0..tasks).for_each(|index| task(index, Scratch(&mut scratch, &mut key)));
         }
         // SAFETY: no job is open, so nobody reads `job`. The lifetime is erased, but this call returns
         // only after every worker has left the job.
@@ -143,7 +148,7 @@ impl Pool {
 
 impl Shared {
     fn work(&self, own: usize, tasks: usize, task: &Task<'_>) {
-        let mut scratch = self.seats[own].scratch.lock();
+        let (mut scratch, mut key) = (self.seats[own].scratch.lock(), None);
         let threads = self.seats.len();
         let outcome = catch_unwind(AssertUnwindSafe(|| {
             for seat in (own..threads).chain(0..own) {
@@ -152,7 +157,7 @@ impl Shared {
                 while start + claimed.load(Relaxed) < end {
                     let index = start + claimed.fetch_add(1, Relaxed);
                     if index < end {
-                        task(index, Scratch(&mut scratch));
+                        task(index, Scratch(&mut scratch, &mut key));
                     }
                 }
             }

@@ -6,13 +6,14 @@ use std::sync::{Arc, OnceLock};
 use anyhow::{Context, Result, ensure};
 use mila_core::backend::{Allocation, Backend, Workspace};
 use mila_core::ops::*;
+use mila_core::quantize::{Codes, Format, Integers};
 use mila_core::{DType, Device, Packed, Shape, Tensor};
 
 use crate::card::Card;
 use crate::compile::{AMPERE, DTYPES};
 use crate::gpu::Gpu;
 use crate::memory::Memory;
-use crate::ops::{self, Elementwise};
+use crate::ops::{self, Elementwise, HeldCodes, Quantizer};
 use crate::self_check::{self, Fast, Trusted};
 
 /// How to open a CUDA card.
@@ -50,12 +51,32 @@ pub struct Cuda {
     forced: Option<Trusted>,
     /// For each of `DTYPES`, made at its first use.
     prepared: [OnceLock<(Trusted, Elementwise)>; 3],
+    quantizer: OnceLock<Quantizer>,
 }
 
 impl Cuda {
     pub fn device(card: &Arc<Card>, forced: Option<Trusted>) -> Device {
         let flavour = format!("sm_{}", card.facts.architecture);
-        Device::from_backend(Self { card: card.clone(), flavour, forced, prepared: Default::default() })
+        Device::from_backend(Self {
+            card: card.clone(),
+            flavour,
+            forced,
+            prepared: Default::default(),
+            quantizer: OnceLock::new(),
+        })
+    }
+
+    /// It has no fast twin, so it needs no check of the card.
+    fn quantizer(&self, device: &Device) -> Result<(Gpu, Quantizer)> {
+        let gpu = Gpu {
+            card: self.card.clone(),
+            device: device.clone(),
+            dtype: DType::F32,
+            trusted: Trusted::ALL,
+            runs: true,
+        };
+        let quantizer = self.quantizer.get().copied().map_or_else(|| Quantizer::new(&gpu), Ok)?;
+        Ok((gpu, *self.quantizer.get_or_init(|| quantizer)))
     }
 
     fn gpu(&self, device: &Device, dtype: DType, runs: bool) -> Result<(Gpu, Elementwise)> {
@@ -165,6 +186,19 @@ unsafe impl Backend for Cuda {
         Ok(None)
     }
 
+    fn quantize(&self, dense: &Tensor, integers: Integers) -> Result<Codes> {
+        self.quantizer(dense.device()).and_then(|(gpu, quantizer)| quantizer.codes(&gpu, dense, integers))
+    }
+
+    fn hold(&self, codes: &Codes, device: &Device) -> Result<Arc<dyn Packed>> {
+        Ok(Arc::new(HeldCodes::new(&self.card, device, codes)?))
+    }
+
+    fn round(&self, dense: &Tensor, format: Format, rounded: &mut Tensor) -> Result<()> {
+        self.quantizer(dense.device())
+            .and_then(|(gpu, quantizer)| quantizer.round(&gpu, dense, format, rounded))
+    }
+
     fn synchronize(&self) -> Result<()> {
         self.card.turn()?.wait()
     }
@@ -176,6 +210,6 @@ unsafe impl Backend for Cuda {
     fn as_one_pass(&self, pass: &mut dyn FnMut() -> Result<()>) -> Result<()> {
         let graphs =
             self.prepared.iter().filter_map(OnceLock::get).all(|(trusted, _)| trusted.has(Fast::Graphs));
-        self.card.turn()?.as_one_pass(graphs, pass)
+        self.card.as_one_pass(graphs, pass)
     }
 }

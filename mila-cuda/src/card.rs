@@ -88,6 +88,33 @@ unsafe impl Sync for Card {}
 pub struct Turn<'a> {
     pub card: &'a Card,
     state: ReentrantMutexGuard<'a, State>,
+    _context: Current,
+}
+
+/// Makes a context current, and gives the thread back the one that it had.
+struct Current(sys::CUcontext);
+
+impl Current {
+    fn new(context: sys::CUcontext) -> Result<Self> {
+        let mut before = null_mut();
+        // SAFETY: the driver has started, and the context is retained.
+        unsafe {
+            call!(driver::cuCtxGetCurrent(&mut before))?;
+            if before == context {
+                return Ok(Self(null_mut()));
+            }
+            call!(driver::cuCtxSetCurrent(context)).map(|()| Self(before))
+        }
+    }
+}
+
+impl Drop for Current {
+    fn drop(&mut self) {
+        if !self.0.is_null() {
+            // SAFETY: it was current on this thread a moment ago.
+            unsafe { sys::cuCtxSetCurrent(self.0) };
+        }
+    }
 }
 
 impl Deref for Turn<'_> {
@@ -116,10 +143,9 @@ impl Card {
         };
         // From here on, dropping it frees whatever has been made.
         let mut card = Self { name: format!("cuda:{index}"), facts, libraries, context, state: state.into() };
-        let state = card.state.get_mut();
+        let (state, _context) = (card.state.get_mut(), Current::new(context)?);
         // SAFETY: the libraries are there, and each handle is made before it is used.
         unsafe {
-            call!(driver::cuCtxSetCurrent(context))?;
             if state.owns_stream {
                 call!(driver::cuStreamCreate(
                     &mut state.stream,
@@ -139,10 +165,7 @@ impl Card {
     }
 
     pub fn turn(&self) -> Result<Turn<'_>> {
-        let state = self.state.lock();
-        // SAFETY: the context is retained until the card is dropped.
-        unsafe { call!(driver::cuCtxSetCurrent(self.context))? };
-        Ok(Turn { card: self, state })
+        Ok(Turn { card: self, state: self.state.lock(), _context: Current::new(self.context)? })
     }
 }
 

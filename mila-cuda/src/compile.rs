@@ -59,8 +59,8 @@ impl Unit {
                         FLASH_HEADS.map(Variant::Head).into()
                     }
                     _ if file.starts_with("flash") => vec![],
-                    "optimizer.cu" | "ptx_probe.cu" if dtype != DType::F32 => vec![],
-                    "ptx_probe.cu" | "router.cu" | "sampler.cu" => vec![Variant::Plain],
+                    "optimizer.cu" | "ptx_probe.cu" | "quantize.cu" if dtype != DType::F32 => vec![],
+                    "ptx_probe.cu" | "quantize.cu" | "router.cu" | "sampler.cu" => vec![Variant::Plain],
                     _ => vec![Variant::Plain, Variant::Wide],
                 };
                 units.extend(variants.into_iter().map(|variant| Self { file, dtype, variant }));

@@ -32,6 +32,11 @@ pub struct Stored {
 }
 
 impl Stored {
+    /// Codes, which their reader knows the type of.
+    pub fn bytes(address: In) -> Self {
+        Self { address, kind: 0 }
+    }
+
     pub fn is_present(self) -> bool {
         self.address != In::default()
     }

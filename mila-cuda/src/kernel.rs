@@ -34,7 +34,7 @@ impl From<Out> for In {
 /// A kernel's arguments as the driver takes them: one block, laid out as a C struct.
 #[derive(Clone, Copy, Default, PartialEq)]
 pub struct Packed {
-    words: [u64; 24],
+    words: [u64; 28],
     bytes: usize,
 }
 

@@ -15,6 +15,18 @@ const STAGING_BYTES: usize = 8 << 20;
 /// What NVIDIA recommends for Hopper. With its own, cuBLAS never allocates within a step or a graph.
 const BLAS_BYTES: usize = 32 << 20;
 
+/// An error that says nothing against a kernel.
+#[derive(Debug)]
+pub struct OutOfMemory(String);
+
+impl std::fmt::Display for OutOfMemory {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+impl std::error::Error for OutOfMemory {}
+
 /// The memory that a card keeps for itself.
 #[derive(Default)]
 pub struct Buffers {
@@ -90,11 +102,11 @@ impl Turn<'_> {
         if let Err(error) = unsafe { call!(driver::cuMemAlloc_v2(&mut address, bytes)) } {
             let (free, total) = (self.free_memory().map_err(|_| error)?, self.card.facts.memory_bytes);
             let [needed, free, total] = [bytes, free, total].map(|bytes| bytes.div_ceil(1_000_000));
-            bail!(
+            bail!(OutOfMemory(format!(
                 "out of memory on {}: {needed} MB more is needed, and {free} of {total} MB is free; reduce the batch \
                  (and raise `train.accumulate`), the sequence or the model, or use 16-bit weights or precision",
                 self.card.name
-            );
+            )));
         }
         Ok(address)
     }

@@ -4,12 +4,13 @@
 //! comparison is what makes that safe: a cache that grew or a weight that moved simply gives other commands.
 
 use std::ptr::null_mut;
+use std::thread::{self, ThreadId};
 
 use anyhow::Result;
 use cudarc::driver::sys;
 
 use crate::blas::Product;
-use crate::card::Turn;
+use crate::card::{Card, Turn};
 use crate::kernel::KernelCall;
 use crate::libraries::call;
 use crate::ops::ResidualAdd;
@@ -27,13 +28,15 @@ pub enum Command {
 
 #[derive(Default)]
 pub struct Queue {
-    holding: bool,
+    /// The thread whose pass is being held back. Any other thread that uses the card first starts what is held.
+    holder: Option<ThreadId>,
     held: Vec<Command>,
     /// What the last held command does, if a norm could do it instead.
     residual_add: Option<ResidualAdd>,
     /// The latest first.
     recent: [Pass; REMEMBERED],
-    cannot_capture: bool,
+    /// Why graphs are off, if the card has refused one.
+    pub refusal: Option<String>,
 }
 
 #[derive(Default)]
@@ -51,22 +54,51 @@ impl Drop for Graph {
     }
 }
 
-/// Ends the holding even if the pass panics.
-struct Holding<'a>(&'a Turn<'a>);
+impl Queue {
+    fn is_mine(&self) -> bool {
+        self.holder.is_some_and(|holder| holder == thread::current().id())
+    }
+}
+
+/// Ends the holding even if the pass fails or panics.
+struct Holding<'a>(&'a Card);
 
 impl Drop for Holding<'_> {
     fn drop(&mut self) {
-        self.0.queue.borrow_mut().holding = false;
-        let _ = self.0.flush();
+        if let Ok(turn) = self.0.turn() {
+            turn.queue.borrow_mut().holder = None;
+            let _ = turn.flush();
+        }
+    }
+}
+
+impl Card {
+    /// Holds back the work of `pass`, and then starts it: as a graph, if it may and the work is a repeat.
+    ///
+    /// No turn is kept meanwhile: the pass locks parameters, and a thread that has one locked may need the card.
+    pub fn as_one_pass(&self, graphs: bool, pass: &mut dyn FnMut() -> Result<()>) -> Result<()> {
+        let first = {
+            let turn = self.turn()?;
+            let holder = &mut turn.queue.borrow_mut().holder;
+            holder.is_none().then(|| *holder = Some(thread::current().id()))
+        };
+        let _holding = first.map(|()| Holding(self));
+        pass()?;
+        let Some(turn) = first.map(|()| self.turn()).transpose()? else { return Ok(()) };
+        // The default streams, whose handles are 0 to 2, can't be captured; a profile times each kernel alone.
+        if graphs && turn.stream as usize > 2 && turn.profile.is_none() && turn.replay()? {
+            return Ok(());
+        }
+        turn.flush()
     }
 }
 
 impl Turn<'_> {
     pub fn submit(&self, command: Command) -> Result<()> {
-        let mut queue = self.queue.borrow_mut();
-        if !queue.holding {
-            return self.run(&command);
+        if !self.queue.borrow().is_mine() {
+            return self.flush().and_then(|()| self.run(&command));
         }
+        let mut queue = self.queue.borrow_mut();
         queue.residual_add = None;
         queue.held.push(command);
         Ok(())
@@ -75,7 +107,7 @@ impl Turn<'_> {
     /// Says that the command just submitted is this add.
     pub fn offer_residual_add(&self, add: ResidualAdd) {
         let mut queue = self.queue.borrow_mut();
-        queue.residual_add = queue.holding.then_some(add);
+        queue.residual_add = queue.is_mine().then_some(add);
     }
 
     /// Withdraws the last command if it is an add that the caller can do itself.
@@ -92,24 +124,10 @@ impl Turn<'_> {
         queue.held.drain(..).try_for_each(|command| self.run(&command))
     }
 
-    /// Holds back the work of `pass`, and then starts it: as a graph, if it may and the work is a repeat.
-    pub fn as_one_pass(&self, graphs: bool, pass: &mut dyn FnMut() -> Result<()>) -> Result<()> {
-        if std::mem::replace(&mut self.queue.borrow_mut().holding, true) {
-            return pass();
-        }
-        let _holding = Holding(self);
-        pass()?;
-        // The default streams, whose handles are 0 to 2, can't be captured; a profile times each kernel alone.
-        if graphs && self.stream as usize > 2 && self.profile.is_none() && self.replay()? {
-            return Ok(());
-        }
-        self.flush()
-    }
-
     /// Launches the held commands as a graph if they have been seen before, and otherwise remembers them.
     fn replay(&self) -> Result<bool> {
-        let Queue { held, recent, cannot_capture, .. } = &mut *self.queue.borrow_mut();
-        if *cannot_capture || held.len() < 2 {
+        let Queue { held, recent, refusal, .. } = &mut *self.queue.borrow_mut();
+        if refusal.is_some() || held.len() < 2 {
             return Ok(false);
         }
         let known = recent.iter().position(|pass| pass.commands == *held);
@@ -124,12 +142,16 @@ impl Turn<'_> {
             recent[0].commands.extend_from_slice(held);
             return Ok(false);
         }
-        if recent[0].graph.is_none() {
-            recent[0].graph = self.capture(held).ok();
-        }
-        let Some(graph) = &recent[0].graph else {
-            *cannot_capture = true;
-            return Ok(false);
+        let graph = match recent[0].graph.take().map_or_else(|| self.capture(held), Ok) {
+            Ok(graph) => recent[0].graph.insert(graph),
+            Err(error) => {
+                crate::warn(&format!(
+                    "{} can't capture a graph, so decoding is slower: {error:#}",
+                    self.card.name
+                ));
+                *refusal = Some(format!("{error:#}"));
+                return Ok(false);
+            }
         };
         held.clear();
         // SAFETY: the graph does what the held commands would have.

@@ -2,13 +2,14 @@
 
 use std::fmt;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use mila_core::backend::Workspace;
-use mila_core::ops::{Op, Spec};
+use mila_core::ops::{Math, Op, Spec};
+use mila_core::quantize::{Format, Integers, Rounding};
 use mila_core::{CacheLayout, DType, Device, KvCache, Mode, Shape, Slot, Tensor};
 
 use crate::pass::Pass;
-use crate::{Listing, Module, fresh_seed};
+use crate::{Formats, Listing, Module, Parameter, fresh_seed};
 
 /// What to build for. A bare shape converts to a build for training.
 #[derive(Clone, Debug)]
@@ -223,6 +224,40 @@ impl Planner {
         let output = child.plan(input, self);
         self.workspace.leave();
         output.inspect(|_| self.path.truncate(own))
+    }
+
+    /// How products with `weight` are done, or why the profile can't be served here.
+    pub(crate) fn math(&self, weight: &Parameter) -> Result<Math> {
+        let (Formats { forward_math, backward_math, .. }, device, dtype) =
+            (weight.formats(), self.device(), self.dtype());
+        let training = self.mode() == Mode::Training;
+        let serve = |slot: &str, format: Option<Format>| match format {
+            Some(Format::Integer(integers)) => {
+                let (bits, stored) = (integers.bits(), weight.spec().dtype);
+                ensure!(
+                    device.backend().has_integer_math(),
+                    "`{slot}` is int{bits}, and only the CPU has integer math; use `--device cpu`, or clear the slot, as `--weights` does"
+                );
+                let quantized = weight.storage().and_then(Format::integers).is_some();
+                ensure!(
+                    quantized || stored == dtype,
+                    "`{slot}` is int{bits}, which needs weights in {dtype} or in integers, not {stored}"
+                );
+                // Inference must not depend on a row's place in its batch.
+                (if training { Ok(integers) } else { Integers::new(bits, Rounding::Nearest) }).map(Some)
+            }
+            // Inference may be more exact than the slot, as validation is beside mixed precision.
+            Some(Format::Float(wanted))
+                if wanted != dtype && (training || wanted.bytes() >= dtype.bytes()) =>
+            {
+                bail!(
+                    "`{slot}` is {wanted}, but this build computes in {dtype} on {device}; change the slot, or `train.precision` on a card"
+                )
+            }
+            _ => Ok(None),
+        };
+        let forward = serve("forward_math", forward_math)?;
+        Ok(Math { forward, backward: serve("backward_math", backward_math.filter(|_| training))? })
     }
 
     pub(crate) fn operation<S: Spec>(&mut self, op: &mut Op<S>, input: Shape) -> Result<Shape> {

@@ -19,7 +19,7 @@ pub mod limits;
 pub mod pattern;
 
 pub use api::*;
-pub(crate) use tree::{Lent, Listing, fresh_seed};
+pub(crate) use tree::{Lent, Listing, Usage, fresh_seed};
 
 /// What `mila::nn` exports.
 #[doc(hidden)]

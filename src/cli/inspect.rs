@@ -4,14 +4,15 @@ use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 use clap::Args;
-use mila_core::Device;
-use mila_nn::{Component, Depth, Model, Module, ModuleExt};
+use mila_core::{DType, Device};
+use mila_nn::{Depth, Model, Module, ModuleExt};
 
 use super::output::{Output, grouped, note};
 use super::{Changes, Weights};
 use crate::config::is_recipe;
 use crate::data::{Corpus, Source, TokenizerChoice};
 use crate::inspect::show_bytes;
+use crate::language_model::declare_held;
 use crate::{Config, Footprint, LanguageModel, Tokenizer, TokenizerConfig, TrainConfig, hf};
 
 #[derive(Args)]
@@ -26,7 +27,7 @@ pub(super) struct Inspect {
 }
 
 /// The vocabulary that training would arrive at, without downloading or training anything.
-fn vocabulary(config: &Config) -> Result<usize> {
+pub(super) fn vocabulary(config: &Config) -> Result<usize> {
     const GUESS: usize = 256;
     let local = !config.data.train.is_empty()
         && config.data.train.iter().all(|source| matches!(source, Source::Path(_)));
@@ -74,8 +75,12 @@ impl Inspect {
         let is_file = !path.is_dir() && (path.exists() || named_json || is_recipe(&path.to_string_lossy()));
         if is_file && !hf::is_config(path) {
             let config = self.changes.load(path)?;
-            let model = Model::declare(config.sized_model(vocabulary(&config)?), device)?;
-            self.weights.weights.map_or(Ok(()), |dtype| model.to(dtype))?;
+            let model = declare_held(
+                config.sized_model(vocabulary(&config)?),
+                self.weights.weights,
+                DType::F32,
+                device,
+            )?;
             return Ok((model, config.train));
         }
         ensure!(

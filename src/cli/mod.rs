@@ -16,9 +16,10 @@ mod train;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use anyhow::{Result, bail};
+use anyhow::Result;
 use clap::{Args, Parser, Subcommand};
-use mila_core::{DType, Device};
+use mila_core::Device;
+use mila_core::quantize::Format;
 use mila_nn::Residency;
 use output::{Output, note};
 
@@ -91,19 +92,9 @@ impl Changes {
 /// How weights are held.
 #[derive(Args)]
 struct Weights {
-    /// Hold the weights as f32, bf16 or f16 [default: the checkpoint's own]
-    #[arg(long, value_name = "W", value_parser = storage)]
-    weights: Option<DType>,
-}
-
-fn storage(name: &str) -> Result<DType> {
-    match [DType::F32, DType::BF16, DType::F16]
-        .into_iter()
-        .find(|dtype| dtype.to_string().eq_ignore_ascii_case(name))
-    {
-        Some(dtype) => Ok(dtype),
-        None => bail!("this version holds weights as f32, bf16 or f16"),
-    }
+    /// Hold the weights as f32, bf16, f16, int8 or int4 [default: the checkpoint's own]
+    #[arg(long, value_name = "W")]
+    weights: Option<Format>,
 }
 
 impl Weights {

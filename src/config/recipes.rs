@@ -17,7 +17,9 @@ const RECIPES: &[(&str, &str)] = recipes![
     "bench/char",
     "bench/llama",
     "bench/moe",
-    "bench/gpt2"
+    "bench/gpt2",
+    "bench/llama-int",
+    "bench/gpt2-int"
 ];
 
 pub(super) fn names() -> impl Iterator<Item = &'static str> {

@@ -74,6 +74,9 @@ impl LanguageModel {
         files::write_json(&folder.join(CONFIG), &config)?;
 
         let mut notes = Vec::new();
+        if !self.model.config().quantization.is_empty() {
+            notes.push("transformers has no such quantization profile, so the weights are written as the floats that they stand for".into());
+        }
         if family == Family::Qwen2 && origin != Some(family) && self.tokenizer().is_some() {
             notes.push(
                 "`AutoTokenizer` may give a qwen2 model Qwen's rules; use `PreTrainedTokenizerFast`".into(),
@@ -95,7 +98,8 @@ impl LanguageModel {
 
     /// Our tensors, unread, under the family's names and in its layouts.
     fn their_weights(&self, family: Family, twin: &Model) -> Result<StateDict> {
-        let (mut ours, mut theirs, last) = (self.model.state_dict()?, StateDict::new(), LastRead::default());
+        let (mut ours, mut theirs, last) =
+            (self.model.stored_state_dict()?, StateDict::new(), LastRead::default());
         let (dtype, device) =
             (pieces::common_dtype(ours.iter().map(|entry| entry.1.dtype())), self.device()?);
         for link in Spelling::standard(family).links(twin)? {

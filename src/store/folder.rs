@@ -127,8 +127,9 @@ pub(crate) fn describe(folder: &Path, config: &Config, text: &TextFiles) -> Resu
     text.write(folder)
 }
 
+/// As inference holds them.
 pub(crate) fn write_weights(folder: &Path, model: &Model) -> Result<()> {
-    write_safetensors(folder.join(WEIGHTS), &model.state_dict()?)
+    write_safetensors(folder.join(WEIGHTS), &model.stored_state_dict()?)
 }
 
 pub(crate) fn checkpoint_path(run: &Path, step: u64) -> PathBuf {

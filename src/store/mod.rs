@@ -1,5 +1,6 @@
 //! What is stored on disk: tensor files and model folders.
 
+mod code_lists;
 pub(crate) mod folder;
 mod tensor_file;
 

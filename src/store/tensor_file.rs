@@ -13,6 +13,7 @@ use mila_nn::{Source, StateDict};
 use safetensors::tensor::{Metadata, TensorInfo};
 use safetensors::{Dtype, SafeTensorError, SafeTensors};
 
+use super::code_lists;
 use crate::files;
 
 const DTYPES: [(DType, Dtype); 5] = [
@@ -52,7 +53,7 @@ impl Opened {
 }
 
 /// One tensor of a file.
-struct Stored {
+pub(super) struct Stored {
     file: Arc<Opened>,
     offset: usize,
     shape: Shape,
@@ -60,6 +61,25 @@ struct Stored {
 }
 
 impl Stored {
+    pub fn device(&self) -> &Device {
+        &self.file.device
+    }
+
+    pub fn is(&self, dtype: Dtype, shape: &[usize]) -> bool {
+        self.stored == dtype && *self.shape == *shape
+    }
+
+    /// `target` has the tensor's size.
+    pub fn read_into(&self, target: &mut [u8]) -> Result<()> {
+        for (index, target) in target.chunks_mut(WINDOW).enumerate() {
+            let offset = (self.offset + index * WINDOW) as u64;
+            target.copy_from_slice(
+                &self.file.map(MmapOptions::new().offset(offset).len(target.len()).populate())?,
+            );
+        }
+        Ok(())
+    }
+
     fn known_dtype(&self) -> Option<DType> {
         DTYPES.iter().find(|pair| pair.1 == self.stored).map(|pair| pair.0)
     }
@@ -80,13 +100,7 @@ impl Source for Stored {
             format!("it is stored as {}; mila reads F64, F32, BF16, F16 and I32", self.stored)
         })?;
         let mut tensor = Tensor::zeros(self.shape, dtype, &self.file.device)?;
-        with_element!(dtype, T => tensor.write_with(|values: &mut [T]| {
-            for (index, target) in bytemuck::cast_slice_mut::<T, u8>(values).chunks_mut(WINDOW).enumerate() {
-                let offset = (self.offset + index * WINDOW) as u64;
-                target.copy_from_slice(&self.file.map(MmapOptions::new().offset(offset).len(target.len()).populate())?);
-            }
-            Ok(())
-        }))?;
+        with_element!(dtype, T => tensor.write_with(|values: &mut [T]| self.read_into(bytemuck::cast_slice_mut(values))))?;
         Ok(tensor)
     }
 
@@ -113,17 +127,20 @@ pub fn read_safetensors(path: impl AsRef<Path>, device: &Device) -> Result<State
             }
             other => anyhow!("it is damaged, or is not a safetensors file ({other}); fetch or copy it again"),
         })?;
-        let mut dict = StateDict::new();
-        for (name, info) in metadata
-            .offset_keys()
-            .into_iter()
-            .filter_map(|name| metadata.info(&name).map(|info| (name, info)))
-        {
+        let (mut dict, mut tensors, notes) =
+            (StateDict::new(), HashMap::new(), metadata.metadata().clone().unwrap_or_default());
+        for (name, info) in metadata.tensors() {
             let (offset, shape) = (8 + header + info.data_offsets.0, Shape::try_from(&info.shape[..])?);
-            dict.insert_source(
-                name,
-                Arc::new(Stored { file: file.clone(), offset, shape, stored: info.dtype }),
-            );
+            tensors.insert(name, Stored { file: file.clone(), offset, shape, stored: info.dtype });
+        }
+        for name in metadata.offset_keys() {
+            if let Some(codes) = code_lists::join(&name, &notes, &mut tensors)
+                .with_context(|| format!("`{name}` is quantized"))?
+            {
+                dict.insert_source(name, codes);
+            } else if let Some(stored) = tensors.remove(&name) {
+                dict.insert_source(name, Arc::new(stored));
+            }
         }
         Ok(dict)
     };
@@ -132,27 +149,46 @@ pub fn read_safetensors(path: impl AsRef<Path>, device: &Device) -> Result<State
 
 /// Writes a safetensors file atomically, a tensor at a time, with the metadata that transformers asks for.
 pub fn write_safetensors(path: impl AsRef<Path>, dict: &StateDict) -> Result<()> {
-    // Wider types go first, which keeps every tensor aligned.
+    // Wider types go first, which keeps every float tensor aligned.
     let mut entries: Vec<_> = dict.iter().collect();
-    entries.sort_by_key(|(_, source)| std::cmp::Reverse(source.dtype().bytes()));
-    let (mut infos, mut end) = (Vec::new(), 0);
-    for (name, source) in &entries {
-        let dtype =
-            DTYPES.iter().find(|pair| pair.0 == source.dtype()).context("safetensors lacks that dtype")?.1;
-        let start = end;
-        end += source.shape().elements() * source.dtype().bytes();
-        infos.push((
-            name.to_string(),
-            TensorInfo { dtype, shape: source.shape().to_vec(), data_offsets: (start, end) },
-        ));
+    entries
+        .sort_by_key(|(_, source)| (source.code_bits().is_some(), std::cmp::Reverse(source.dtype().bytes())));
+    let (mut lists, mut notes) = (Vec::new(), HashMap::from([("format".into(), "pt".into())]));
+    for &(name, source) in &entries {
+        if let Some(bits) = source.code_bits() {
+            let (own, (key, description)) = code_lists::describe(name, &**source, bits)?;
+            lists.extend(own);
+            notes.insert(key, description);
+        } else {
+            let dtype = DTYPES
+                .iter()
+                .find(|pair| pair.0 == source.dtype())
+                .context("safetensors lacks that dtype")?
+                .1;
+            lists.push((name.into(), dtype, source.shape().to_vec()));
+        }
     }
+    let mut end = 0;
+    let place = |(name, dtype, shape): code_lists::List| {
+        let start = end;
+        end += shape.iter().product::<usize>() * dtype.bitsize() / 8;
+        (name, TensorInfo { dtype, shape, data_offsets: (start, end) })
+    };
     let mut header =
-        serde_json::to_vec(&Metadata::new(Some(HashMap::from([("format".into(), "pt".into())])), infos)?)?;
+        serde_json::to_value(Metadata::new(Some(notes), lists.into_iter().map(place).collect())?)?;
+    // A hash map's order would make each file's bytes differ.
+    header["__metadata__"].sort_all_objects();
+    let mut header = serde_json::to_vec(&header)?;
     header.resize(header.len().next_multiple_of(8), b' ');
     files::write_atomically(path.as_ref(), |out| {
         out.write_all(&(header.len() as u64).to_le_bytes())?;
         out.write_all(&header)?;
         for (name, source) in entries {
+            if source.code_bits().is_some() {
+                let codes = source.read_codes().with_context(|| format!("can't read `{name}`"))?;
+                code_lists::contents(&codes).into_iter().try_for_each(|bytes| out.write_all(bytes))?;
+                continue;
+            }
             let tensor = dict.get(name)?;
             ensure!(
                 (tensor.shape(), tensor.dtype()) == (source.shape(), source.dtype()),

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 use mila_core::Device;
-use mila_nn::{Optimizer, StateDict};
+use mila_nn::{ModuleExt, Optimizer, StateDict};
 use serde::{Deserialize, Serialize};
 
 use crate::store::folder;
@@ -39,7 +39,8 @@ pub(super) fn save(
         }
         fs::create_dir_all(&draft)?;
         folder::describe(&draft, config, &model.text)?;
-        folder::write_weights(&draft, &model.model)?;
+        // The masters, whatever the storage format.
+        write_safetensors(draft.join(folder::WEIGHTS), &model.model.state_dict()?)?;
         write_safetensors(draft.join(OPTIMIZER), &optimizer.state_dict()?)?;
         files::write_json(&draft.join(PROGRESS), progress)?;
         fs::rename(&draft, &target)?;

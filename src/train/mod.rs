@@ -10,6 +10,7 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use mila_core::Device;
 use serde::Serialize;
+pub(crate) use setup::expect_to_fit;
 
 use crate::{Config, Download, LanguageModel};
 

@@ -1,8 +1,8 @@
 //! From a config to a trainer that is ready to step. Bad input is refused before any folder is made.
 
 use anyhow::{Context, Result, bail, ensure};
-use mila_core::{DType, Device};
-use mila_nn::{Component, InitSpec, Model, ModuleExt, Optimizer, Residency};
+use mila_core::Device;
+use mila_nn::{Component, InitSpec, Model, ModelConfig, ModuleExt, Optimizer, Residency};
 use serde_json::Value;
 
 use super::checkpoint::{self, Progress};
@@ -13,7 +13,7 @@ use crate::data::{Corpus, TokenizerChoice, Windows};
 use crate::eval::expect_within;
 use crate::inspect::show_bytes;
 use crate::store::folder;
-use crate::{Config, Footprint, LanguageModel, OpenOptions};
+use crate::{Config, Footprint, LanguageModel};
 
 pub(super) fn prepare(
     config: &Config,
@@ -29,10 +29,16 @@ pub(super) fn prepare(
         .map(|run| folder::checkpoints(&run.path))
         .transpose()?
         .and_then(|mut all| all.pop());
-    let unread = OpenOptions { weights: Some(DType::F32), residency: Residency::OnDisk };
+    let masters = |mut model: ModelConfig, _| {
+        // Fine-tuning takes the config's profile, if it has one.
+        if options.init.is_some() && !config.model.quantization.is_empty() {
+            model.quantization = config.model.quantization.clone();
+        }
+        Model::declare(model, device)
+    };
     let open = |source| {
         let folder = LanguageModel::locate(source, |download| observe(Event::Download(download)))?;
-        LanguageModel::open_with(folder, &unread, device)
+        LanguageModel::load(folder, Residency::OnDisk, device, masters)
     };
     let given = latest.as_ref().or(options.init.as_ref()).map(open).transpose()?;
     let note = &mut |text: &str| observe(Event::Note(text));
@@ -139,7 +145,7 @@ fn expect_same_run(before: &Config, now: &Config) -> Result<()> {
 }
 
 /// The host would grant the memory and kill the process later, so the estimate is checked first.
-fn expect_to_fit(footprint: &Footprint, device: &Device) -> Result<()> {
+pub(crate) fn expect_to_fit(footprint: &Footprint, device: &Device) -> Result<()> {
     let Some(free) = device.backend().free_memory() else { return Ok(()) };
     ensure!(
         footprint.train_bytes <= free,

@@ -4,6 +4,7 @@
 #[path = "../common/mod.rs"]
 mod common;
 
+mod bench_train;
 mod models;
 mod refusals;
 mod train;

@@ -7,5 +7,6 @@ mod models;
 mod operations;
 mod parity;
 mod ptx;
+mod quantized;
 mod refusals;
 mod support;

@@ -65,7 +65,7 @@ fn generate(
     sampling: &Sampling,
 ) -> Result<(Vec<u32>, Vec<f32>)> {
     let mut options = OpenOptions::default();
-    options.weights = Some(weights);
+    options.weights = Some(weights.into());
     let mut model = LanguageModel::open_with(run, &options, device)?;
     // The longer prompt crosses into a second page of the cache as it goes on.
     let prompts = [model.encode("3 times")?, model.encode(&"7 times seven is 49. ".repeat(3)[..59])?];

@@ -5,7 +5,7 @@ use mila::prelude::*;
 use mila::{Mode, Random, Result};
 use mila_core::backend::Workspace;
 use mila_core::ops::{
-    Draw, HeadGrads, HeadSpec, Op, Pick, Positions, RopeSpec, SamplerSpec, SoftCapSpec, Spec,
+    Draw, HeadGrads, HeadSpec, Math, Op, Pick, Positions, RopeSpec, SamplerSpec, SoftCapSpec, Spec,
 };
 use serde_json::json;
 
@@ -30,7 +30,7 @@ fn head(place: &Place, [rows, width, vocab]: [usize; 3], soft_cap: Option<f64>) 
     let (mut input_grad, mut weight_grad) = (place.poison(input.shape())?, weight.clone());
     let mut total = Tensor::from_slice(&[3f64], [1], &place.device)?;
     let (mut op, weight, targets) = (
-        built(HeadSpec { width, vocab, soft_cap }, &input, place)?,
+        built(HeadSpec { width, vocab, soft_cap, math: Math::default() }, &input, place)?,
         Weights::Dense(weight),
         targets(place, rows, vocab)?,
     );

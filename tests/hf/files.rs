@@ -36,7 +36,7 @@ fn sixteen_bits_stay_sixteen_and_compute_as_their_values_do_in_f32() -> Result<(
         );
         assert_close(&logits_of(&mut model, family)?, &want, family);
 
-        options.weights = Some(DType::F32);
+        options.weights = Some(DType::F32.into());
         assert_eq!(
             logits_of(&mut LanguageModel::open_with(folder.path(), &options, &device())?, family)?,
             want

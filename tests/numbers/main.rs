@@ -12,6 +12,7 @@ mod loss;
 mod moe;
 mod muon;
 mod optimizers;
+mod quantization;
 mod recompute;
 mod reference;
 mod subject;

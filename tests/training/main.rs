@@ -9,5 +9,6 @@ mod evaluation;
 mod formats;
 mod generation;
 mod manual;
+mod quantized;
 mod resume;
 mod runs;

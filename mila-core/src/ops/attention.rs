@@ -62,6 +62,12 @@ impl Spec for AttentionSpec {
         map_sequences(input, self.qkv_width(), self.query_width())
     }
 
+    fn flops(&self, input: Shape) -> f64 {
+        let (sequence, reach) = (input[1] as f64, self.window.unwrap_or(input[1]).min(input[1]) as f64);
+        let pairs = reach * (reach + 1.0) / 2.0 + reach * (sequence - reach);
+        4.0 * input[0] as f64 * pairs * self.query_width() as f64
+    }
+
     fn make(&self, device: &dyn Factories, input: Shape, workspace: &mut Workspace) -> Made<Self::Op> {
         device.attention(self, input, workspace)
     }

@@ -2,12 +2,14 @@
 
 use anyhow::{Context, Result, anyhow, ensure};
 
+use super::timeline::mark;
 use super::{Factories, Made};
 use crate::workspace::Workspace;
 use crate::{DType, Device, Mode, Shape, Tensor};
 
 /// A family of operations.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
+#[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 #[allow(missing_docs)]
 pub enum OperationKind {
@@ -46,6 +48,8 @@ pub struct OperationInfo {
     pub dtype: DType,
     /// The tables, saved values and scratch that it reserved. Parameters are not its own.
     pub state_bytes: usize,
+    /// The multiplications and additions in the products of a forward pass on its largest input.
+    pub flops: f64,
     /// What it was built for.
     pub mode: Mode,
 }
@@ -58,6 +62,10 @@ pub trait Spec: Clone {
     fn kind(&self) -> OperationKind;
     /// The shape rule.
     fn output(&self, input: Shape) -> Result<Shape>;
+    /// The multiplications and additions in the products of a forward pass, on an input that `output` takes.
+    fn flops(&self, _input: Shape) -> f64 {
+        0.0
+    }
     /// Calls the family's factory.
     fn make(&self, device: &dyn Factories, input: Shape, workspace: &mut Workspace) -> Made<Self::Op>;
 }
@@ -97,6 +105,7 @@ impl<S: Spec> Op<S> {
             device,
             dtype: workspace.dtype(),
             state_bytes: workspace.requested_bytes() - before,
+            flops: self.spec.flops(input),
             mode: workspace.mode(),
         };
         self.built = Some(Built { op: op?, capacity: input, info });
@@ -111,12 +120,14 @@ impl<S: Spec> Op<S> {
     /// The operation, with no input to check.
     pub fn get(&mut self) -> Result<&mut S::Op> {
         let kind = self.spec.kind();
+        mark(kind, Some(false));
         Ok(&mut self.built.as_mut().ok_or_else(|| not_built(kind))?.op)
     }
 
     /// Checks `input` against the build, and gives the operation and its output's shape.
     pub fn ready(&mut self, input: &Tensor) -> Result<(&mut S::Op, Shape)> {
         let (kind, shape) = (self.spec.kind(), input.shape());
+        mark(kind, None);
         let Built { op, capacity, info } = self.built.as_mut().ok_or_else(|| not_built(kind))?;
         let output = self.spec.output(shape).with_context(|| format!("{kind:?}"))?;
         ensure!(shape.elements() > 0, "{kind:?}: the input {shape} is empty");
@@ -128,6 +139,7 @@ impl<S: Spec> Op<S> {
 
     /// Like `ready`, and fits `output` for a forward pass.
     pub fn forward(&mut self, input: &Tensor, output: &mut Tensor) -> Result<&mut S::Op> {
+        mark(self.spec.kind(), Some(false));
         let (op, shape) = self.ready(input)?;
         output.fit(shape)?;
         Ok(op)
@@ -138,6 +150,7 @@ impl<S: Spec> Op<S> {
         let (kind, evaluating) =
             (self.spec.kind(), self.info().is_some_and(|info| info.mode != Mode::Training));
         ensure!(!evaluating, "{kind:?}: built for evaluation; build for training to call `backward`");
+        mark(kind, Some(true));
         let (op, shape) = self.ready(input)?;
         output_grad.expect_shape("an output gradient", shape).with_context(|| format!("{kind:?}"))?;
         Ok(op)

@@ -3,15 +3,26 @@
 use anyhow::Result;
 
 use super::{ActivationSpec, Factories, Made, OperationKind, Spec, Workspace, map_width};
+use crate::quantize::Integers;
 use crate::{Gradient, Shape, Tensor, Weights};
 
+/// The integers that an operation's products round both operands to. With none, they are in floats.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub struct Math {
+    pub forward: Option<Integers>,
+    pub backward: Option<Integers>,
+}
+
 /// `input * weight^T + bias`, with `weight` of `[outputs, inputs]`.
-#[derive(Clone, Debug)]
+#[derive(Clone, Copy, Debug)]
 pub struct LinearSpec {
     /// The input's width.
     pub inputs: usize,
     /// The output's width.
     pub outputs: usize,
+    /// How it multiplies.
+    pub math: Math,
 }
 
 /// What is done to the product while it is still in the cache.
@@ -65,6 +76,10 @@ impl Spec for LinearSpec {
 
     fn output(&self, input: Shape) -> Result<Shape> {
         map_width(input, self.inputs, self.outputs)
+    }
+
+    fn flops(&self, input: Shape) -> f64 {
+        2.0 * input.elements() as f64 * self.outputs as f64
     }
 
     fn make(&self, device: &dyn Factories, input: Shape, workspace: &mut Workspace) -> Made<Self::Op> {

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 
-use super::{Factories, Made, OperationKind, Spec, Workspace, map_width};
+use super::{Factories, Made, Math, OperationKind, Spec, Workspace, map_width};
 use crate::{Gradient, Shape, Tensor, Weights};
 
 /// The head's product and cross-entropy in one, over chunks of rows, so that all logits never exist.
@@ -13,6 +13,7 @@ pub struct HeadSpec {
     pub vocab: usize,
     /// Each logit `z` counts as `soft_cap * tanh(z / soft_cap)`.
     pub soft_cap: Option<f64>,
+    pub math: Math,
 }
 
 /// The gradients of `scale` times the summed loss, made in the pass that makes the loss.
@@ -47,6 +48,10 @@ impl Spec for HeadSpec {
 
     fn output(&self, input: Shape) -> Result<Shape> {
         map_width(input, self.width, 1)
+    }
+
+    fn flops(&self, input: Shape) -> f64 {
+        2.0 * input.elements() as f64 * self.vocab as f64
     }
 
     fn make(&self, device: &dyn Factories, input: Shape, workspace: &mut Workspace) -> Made<Self::Op> {

@@ -14,11 +14,12 @@ mod optimizer;
 mod pointwise;
 mod sampler;
 mod softmax;
+mod timeline;
 
 pub use attention::{AttentionOp, AttentionSpec, RopeOp, RopeSpec};
 pub use built::{Op, OperationInfo, OperationKind, Spec};
 pub use embedding::{EmbeddingOp, EmbeddingSpec, Positions};
-pub use linear::{Epilogue, LinearGrads, LinearOp, LinearSpec};
+pub use linear::{Epilogue, LinearGrads, LinearOp, LinearSpec, Math};
 pub use loss::{HeadGrads, HeadOp, HeadSpec, LossOp, LossSpec, SoftCapOp, SoftCapSpec};
 pub use moe::{AuxLoss, ExpertGrads, ExpertsOp, ExpertsSpec, RouterOp, RouterSpec, Routing};
 pub use norm::{Affine, NormOp, NormSpec};
@@ -26,6 +27,7 @@ pub use optimizer::{Matrices, MuonRule, OptimizerOp, OptimizerSpec, Rule, Step, 
 pub use pointwise::{ActivationOp, ActivationSpec, DropoutOp, DropoutSpec, Function};
 pub use sampler::{Draw, Pick, SamplerOp, SamplerSpec};
 pub use softmax::{SoftmaxOp, SoftmaxSpec};
+pub use timeline::time_operations;
 
 use anyhow::{Result, ensure};
 

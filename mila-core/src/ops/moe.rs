@@ -2,7 +2,9 @@
 
 use anyhow::Result;
 
-use super::{ActivationSpec, Factories, Made, OperationKind, Spec, Workspace, map_sequences, map_width};
+use super::{
+    ActivationSpec, Factories, Made, Math, OperationKind, Spec, Workspace, map_sequences, map_width,
+};
 use crate::{Gradient, Shape, Tensor, Weights};
 
 /// Each token's experts and their weights: `[.., top_k]` each.
@@ -90,6 +92,7 @@ pub struct ExpertsSpec {
     pub width: usize,
     pub hidden: usize,
     pub activation: ActivationSpec,
+    pub math: Math,
 }
 
 /// Where a backward pass writes. `gates` is overwritten.
@@ -132,6 +135,10 @@ impl Spec for ExpertsSpec {
 
     fn output(&self, input: Shape) -> Result<Shape> {
         map_width(input, self.width, self.width)
+    }
+
+    fn flops(&self, input: Shape) -> f64 {
+        2.0 * input.elements() as f64 * (self.top_k * (self.activation.fan() + 1) * self.hidden) as f64
     }
 
     fn make(&self, device: &dyn Factories, input: Shape, workspace: &mut Workspace) -> Made<Self::Op> {

@@ -3,11 +3,37 @@
 use half::{bf16, f16};
 use mila_core::{DType, Element};
 
+use super::ROW_ROOM;
 use crate::matrix::{Matrix, MatrixMut};
 use crate::simd::{Simd, Vector};
 
 /// The rows of a tile.
 pub const TILE_ROWS: usize = 6;
+
+/// A left-hand side as the tile reads it.
+#[derive(Clone, Copy)]
+pub struct Tiles<'a, T> {
+    /// The first tile; or, of a matrix that is read in place, all of them.
+    first: Matrix<'a, T>,
+    /// From one tile to the next.
+    stride: usize,
+    rows: usize,
+}
+
+impl<'a, T: Element> Tiles<'a, T> {
+    /// Whole tiles of `[depth, TILE_ROWS]`, one after another.
+    pub fn packed(values: &'a [T], rows: usize, depth: usize) -> Self {
+        assert!(rows.next_multiple_of(TILE_ROWS) * depth <= values.len());
+        Self { first: Matrix::new(values, depth, TILE_ROWS).transposed(), stride: depth * TILE_ROWS, rows }
+    }
+}
+
+impl<'a, T: Element> From<Matrix<'a, T>> for Tiles<'a, T> {
+    #[inline(always)]
+    fn from(matrix: Matrix<'a, T>) -> Self {
+        Self { first: matrix, stride: TILE_ROWS * matrix.raw().1, rows: matrix.rows() }
+    }
+}
 
 /// A right-hand side as the tile reads it: panels of `S::PANEL` columns, whose rows are contiguous.
 #[derive(Clone, Copy)]
@@ -16,6 +42,8 @@ pub struct Panels<'a, W> {
     first: Matrix<'a, W>,
     /// From one panel to the next.
     stride: usize,
+    /// From the first panel to that of the first column.
+    skipped: usize,
     cols: usize,
 }
 
@@ -24,14 +52,21 @@ impl<'a, W: Element> Panels<'a, W> {
     #[inline(always)]
     pub fn in_place<S: Simd>(matrix: Matrix<'a, W>) -> Self {
         assert!(matrix.is_row_major());
-        Self { first: matrix, stride: S::PANEL, cols: matrix.cols() }
+        Self { first: matrix, stride: S::PANEL, skipped: 0, cols: matrix.cols() }
     }
 
     /// Panels of `depth` rows that start `stride` apart in `values`.
     #[inline(always)]
     pub fn packed<S: Simd>(values: &'a [W], depth: usize, cols: usize, stride: usize) -> Self {
         assert!(cols.saturating_sub(1) / S::PANEL * stride + depth * S::PANEL <= values.len());
-        Self { first: Matrix::new(values, depth, S::PANEL), stride, cols }
+        Self { first: Matrix::new(values, depth, S::PANEL), stride, skipped: 0, cols }
+    }
+
+    /// Some columns, from the start of a panel.
+    #[inline(always)]
+    pub fn columns<S: Simd>(self, cols: std::ops::Range<usize>) -> Self {
+        assert!(cols.start.is_multiple_of(S::PANEL) && cols.end <= self.cols);
+        Self { skipped: self.skipped + cols.start / S::PANEL * self.stride, cols: cols.len(), ..self }
     }
 }
 
@@ -48,6 +83,19 @@ pub enum Addend<'a, T> {
 impl<T: Element> Addend<'_, T> {
     pub fn output_if(add: bool) -> Self {
         if add { Self::Output } else { Self::Zero }
+    }
+
+    /// Its first element, if it has any, and its row stride, for the output `c`.
+    #[inline(always)]
+    pub fn raw(self, c: &mut MatrixMut<'_, T>) -> (Option<*const T>, usize) {
+        match self {
+            Self::Zero => (None, 0),
+            Self::Output => (Some(c.raw().0.cast_const()), c.raw().1),
+            Self::Matrix(matrix) => {
+                assert!(matrix.rows() == c.rows() && matrix.cols() == c.cols() && matrix.is_row_major());
+                (Some(matrix.raw().0), matrix.raw().1)
+            }
+        }
     }
 
     #[inline(always)]
@@ -77,53 +125,88 @@ struct Tile<T, W> {
     part: usize,
 }
 
+/// A stride that is known only at run time.
+const ANY: usize = 0;
+
+/// Whole tiles in a line: down a panel, or across a band that is one tile high.
+#[derive(Clone, Copy)]
+struct Course<W> {
+    tiles: usize,
+    /// From one tile to the next, in `a`, `b`, `c` and the addend.
+    steps: [usize; 4],
+    /// The next panel, and the cache lines of it that each tile asks for.
+    next: *const W,
+    share: usize,
+}
+
 /// `c = addend + a * b` on this thread. Each element is summed from zero in order of depth, whatever
 /// the tile that it falls in, and the addend comes last.
-#[inline(never)]
-pub fn multiply<S: Simd, W: Element>(
+#[inline(always)]
+pub fn multiply<'a, S: Simd, W: Element>(
     s: S,
-    a: Matrix<'_, S::T>,
+    a: impl Into<Tiles<'a, S::T>>,
+    b: Panels<'_, W>,
+    c: MatrixMut<'_, S::T>,
+    addend: Addend<'_, S::T>,
+) {
+    walk(s, a.into(), b, c, addend);
+}
+
+#[inline(never)]
+fn walk<S: Simd, W: Element>(
+    s: S,
+    a: Tiles<'_, S::T>,
     b: Panels<'_, W>,
     mut c: MatrixMut<'_, S::T>,
     addend: Addend<'_, S::T>,
 ) {
-    let (rows, cols, depth) = (c.rows(), c.cols(), a.cols());
-    assert!(a.rows() == rows && b.first.rows() == depth && b.cols == cols);
-    let ((a, a_row, a_step), (b_start, b_step, _), (c, c_row)) = (a.raw(), b.first.raw(), c.raw());
-    let (addend, addend_row) = match addend {
-        Addend::Zero => (std::ptr::null(), 0),
-        Addend::Output => (c.cast_const(), c_row),
-        Addend::Matrix(matrix) => {
-            assert!(matrix.rows() == rows && matrix.cols() == cols && matrix.is_row_major());
-            (matrix.raw().0, matrix.raw().1)
-        }
-    };
+    let (rows, cols, depth) = (c.rows(), c.cols(), a.first.cols());
+    assert!(a.rows == rows && b.first.rows() == depth && b.cols == cols);
+    let (addend, addend_row) = addend.raw(&mut c);
+    let ((a_start, a_row, a_step), (b_start, b_step, _), (c, c_row)) =
+        (a.first.raw(), b.first.raw(), c.raw());
+    // The tiles of one panel fetch the next between them, if it lies apart.
+    let panel_lines =
+        if b.stride > S::PANEL && rows > TILE_ROWS { depth * S::PANEL * size_of::<W>() / 64 } else { 0 };
+    let share = if panel_lines > 0 { panel_lines.div_ceil(rows.div_ceil(TILE_ROWS)).min(32) } else { 0 };
     s.run(
         #[inline(always)]
         || {
-            for row in (0..rows).step_by(TILE_ROWS) {
-                let mut col = 0;
-                while col < cols {
-                    let vectors = ((cols - col) / S::LANES).min(S::TILE_VECTORS);
-                    let tile = Tile {
-                        depth,
-                        a: a.wrapping_add(row * a_row),
-                        a_row,
-                        a_step,
-                        b: b_start.wrapping_add(col / S::PANEL * b.stride + col % S::PANEL),
-                        b_step,
-                        c: c.wrapping_add(row * c_row + col),
-                        c_row,
-                        addend: if addend.is_null() {
-                            addend
-                        } else {
-                            addend.wrapping_add(row * addend_row + col)
-                        },
-                        addend_row,
-                        part: cols - col,
-                    };
-                    // SAFETY: the shapes were checked above, and the tile is cut to what is left of them.
-                    unsafe {
+            let mut col = 0;
+            while col < cols {
+                let vectors = ((cols - col) / S::LANES).min(S::TILE_VECTORS);
+                let panel = b_start.wrapping_add(b.skipped + col / S::PANEL * b.stride + col % S::PANEL);
+                let mut tile = Tile {
+                    depth,
+                    a: a_start,
+                    a_row,
+                    a_step,
+                    b: panel,
+                    b_step,
+                    c: c.wrapping_add(col),
+                    c_row,
+                    addend: addend.map_or(std::ptr::null(), |start| start.wrapping_add(col)),
+                    addend_row,
+                    part: cols - col,
+                };
+                let (down, across) = (
+                    [a.stride, 0, TILE_ROWS * c_row, TILE_ROWS * addend_row],
+                    [0, b.stride, S::PANEL, addend.map_or(0, |_| S::PANEL)],
+                );
+                let whole = if vectors == S::TILE_VECTORS { rows / TILE_ROWS } else { 0 };
+                let course = Course { tiles: whole, steps: down, next: panel.wrapping_add(b.stride), share };
+                // SAFETY: the shapes were checked above, and each tile is cut to what is left of them.
+                unsafe {
+                    if whole > 0 && rows == TILE_ROWS {
+                        tile.follow(s, Course { tiles: cols / S::PANEL, steps: across, ..course });
+                        col = cols / S::PANEL * S::PANEL;
+                        continue;
+                    }
+                    if whole > 0 {
+                        tile.follow(s, course);
+                        tile.advance(down.map(|step| whole * step));
+                    }
+                    for row in (whole * TILE_ROWS..rows).step_by(TILE_ROWS) {
                         match rows - row {
                             1 => tile.of_width::<S, 1>(s, vectors),
                             2 => tile.of_width::<S, 2>(s, vectors),
@@ -132,9 +215,10 @@ pub fn multiply<S: Simd, W: Element>(
                             5 => tile.of_width::<S, 5>(s, vectors),
                             _ => tile.of_width::<S, TILE_ROWS>(s, vectors),
                         }
+                        tile.advance(down);
                     }
-                    col += vectors.max(1) * S::LANES;
                 }
+                col += vectors.max(1) * S::LANES;
             }
         },
     );
@@ -156,6 +240,64 @@ unsafe fn read_stored<S: Simd, W: Element>(s: S, from: *const W) -> S::V {
 }
 
 impl<T: Element, W: Element> Tile<T, W> {
+    /// Without an addend its step is zero, so it stays null.
+    #[inline(always)]
+    fn advance(&mut self, [a, b, c, addend]: [usize; 4]) {
+        (self.a, self.b) = (self.a.wrapping_add(a), self.b.wrapping_add(b));
+        (self.c, self.addend) = (self.c.wrapping_add(c), self.addend.wrapping_add(addend));
+    }
+
+    /// # Safety
+    /// As `run`, for every tile of the course.
+    #[inline(always)]
+    unsafe fn follow<S: Simd<T = T>>(self, s: S, course: Course<W>) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            match (self.a_row, self.a_step, self.b_step == S::PANEL) {
+                (ROW_ROOM, 1, true) => self.with_strides::<S, ROW_ROOM, 1, true>(s, course),
+                (1, TILE_ROWS, true) => self.with_strides::<S, 1, TILE_ROWS, true>(s, course),
+                (_, 1, true) => self.with_strides::<S, ANY, 1, true>(s, course),
+                (_, 1, _) => self.with_strides::<S, ANY, 1, false>(s, course),
+                (1, ..) => self.with_strides::<S, 1, ANY, false>(s, course),
+                _ => unreachable!("a matrix is contiguous one way or the other"),
+            }
+        }
+    }
+
+    /// The hot loop. With its strides as constants, it is little but loads and multiplications.
+    ///
+    /// # Safety
+    /// As `follow`; and the constants must be the tile's strides.
+    #[inline(never)]
+    unsafe fn with_strides<S: Simd<T = T>, const A_ROW: usize, const A_STEP: usize, const PACKED: bool>(
+        self,
+        s: S,
+        course: Course<W>,
+    ) {
+        s.run(
+            #[inline(always)]
+            move || {
+                let known = |constant, stride| if constant == ANY { stride } else { constant };
+                let (a_row, a_step) = (known(A_ROW, self.a_row), known(A_STEP, self.a_step));
+                let mut tile =
+                    Self { a_row, a_step, b_step: if PACKED { S::PANEL } else { self.b_step }, ..self };
+                for index in 0..course.tiles {
+                    for line in index * course.share..(index + 1) * course.share {
+                        s.prefetch_far(course.next.wrapping_byte_add(64 * line));
+                    }
+                    // SAFETY: the caller's promise.
+                    unsafe {
+                        match S::TILE_VECTORS {
+                            2 => tile.run::<S, TILE_ROWS, 2, false, 4>(s),
+                            _ => tile.run::<S, TILE_ROWS, 4, false, 2>(s),
+                        }
+                    }
+                    tile.advance(course.steps);
+                }
+            },
+        );
+    }
+
     /// # Safety
     /// As `run`.
     #[inline(always)]
@@ -163,11 +305,46 @@ impl<T: Element, W: Element> Tile<T, W> {
         // SAFETY: the caller's promise.
         unsafe {
             match vectors {
-                0 => self.run::<S, ROWS, 1, true>(s),
-                1 => self.run::<S, ROWS, 1, false>(s),
-                3 if S::TILE_VECTORS > 2 => self.run::<S, ROWS, 3, false>(s),
-                4 if S::TILE_VECTORS > 2 => self.run::<S, ROWS, 4, false>(s),
-                _ => self.run::<S, ROWS, 2, false>(s),
+                0 => self.run::<S, ROWS, 1, true, 1>(s),
+                1 => self.run::<S, ROWS, 1, false, 1>(s),
+                3 if S::TILE_VECTORS > 2 => self.run::<S, ROWS, 3, false, 1>(s),
+                4 if S::TILE_VECTORS > 2 => self.run::<S, ROWS, 4, false, 1>(s),
+                _ => self.run::<S, ROWS, 2, false, 1>(s),
+            }
+        }
+    }
+
+    /// # Safety
+    /// As `run`, for one step of depth.
+    #[inline(always)]
+    #[allow(clippy::needless_range_loop)]
+    unsafe fn step<S: Simd<T = T>, const ROWS: usize, const VECTORS: usize, const PARTIAL: bool>(
+        &self,
+        s: S,
+        a: *const T,
+        b: *const W,
+        sums: &mut [[S::V; VECTORS]; ROWS],
+    ) {
+        use std::slice::from_raw_parts;
+        let mut right = [s.zero(); VECTORS];
+        // SAFETY: the caller's promise.
+        unsafe {
+            for v in 0..VECTORS {
+                right[v] = match (PARTIAL, W::DTYPE == T::DTYPE) {
+                    (false, _) => read_stored(s, b.add(v * S::LANES)),
+                    (true, true) => s.load_part(from_raw_parts(b.cast(), self.part), T::zeroed()),
+                    (true, false) => s.widen(from_raw_parts(b, self.part)),
+                };
+            }
+            // With one or two rows the weights come from memory as fast as they are asked for.
+            if ROWS <= 2 {
+                s.prefetch(b.wrapping_byte_add(2048));
+            }
+            for row in 0..ROWS {
+                let left = s.splat(*a.add(row * self.a_row));
+                for v in 0..VECTORS {
+                    sums[row][v] = left.mul_add(right[v], sums[row][v]);
+                }
             }
         }
     }
@@ -176,7 +353,16 @@ impl<T: Element, W: Element> Tile<T, W> {
     /// Every operand must be valid for `ROWS` rows and `VECTORS` vectors, or `part` columns if `PARTIAL`.
     #[inline(always)]
     #[allow(clippy::needless_range_loop)]
-    unsafe fn run<S: Simd<T = T>, const ROWS: usize, const VECTORS: usize, const PARTIAL: bool>(self, s: S) {
+    unsafe fn run<
+        S: Simd<T = T>,
+        const ROWS: usize,
+        const VECTORS: usize,
+        const PARTIAL: bool,
+        const UNROLL: usize,
+    >(
+        self,
+        s: S,
+    ) {
         use std::slice::{from_raw_parts, from_raw_parts_mut};
         // The output's lines arrive while the sums are being made.
         for row in 0..ROWS {
@@ -184,26 +370,31 @@ impl<T: Element, W: Element> Tile<T, W> {
                 s.prefetch(self.c.wrapping_add(row * self.c_row + col));
             }
         }
+        if !self.addend.is_null() && self.addend != self.c {
+            (0..ROWS).for_each(|row| s.prefetch(self.addend.wrapping_add(row * self.addend_row)));
+        }
         let mut sums = [[s.zero(); VECTORS]; ROWS];
         let (mut a, mut b) = (self.a, self.b);
         // SAFETY: every access is within the rows, the columns and the depth that the caller promised.
         unsafe {
-            for _ in 0..self.depth {
-                let mut right = [s.zero(); VECTORS];
-                for v in 0..VECTORS {
-                    right[v] = match (PARTIAL, W::DTYPE == T::DTYPE) {
-                        (false, _) => read_stored(s, b.add(v * S::LANES)),
-                        (true, true) => s.load_part(from_raw_parts(b.cast(), self.part), T::zeroed()),
-                        (true, false) => s.widen(from_raw_parts(b, self.part)),
-                    };
+            for _ in 0..self.depth / UNROLL {
+                for step in 0..UNROLL {
+                    self.step::<S, ROWS, VECTORS, PARTIAL>(
+                        s,
+                        a.add(step * self.a_step),
+                        b.add(step * self.b_step),
+                        &mut sums,
+                    );
                 }
-                for row in 0..ROWS {
-                    let left = s.splat(*a.add(row * self.a_row));
-                    for v in 0..VECTORS {
-                        sums[row][v] = left.mul_add(right[v], sums[row][v]);
-                    }
-                }
-                (a, b) = (a.wrapping_add(self.a_step), b.wrapping_add(self.b_step));
+                (a, b) = (a.wrapping_add(UNROLL * self.a_step), b.wrapping_add(UNROLL * self.b_step));
+            }
+            for step in 0..self.depth % UNROLL {
+                self.step::<S, ROWS, VECTORS, PARTIAL>(
+                    s,
+                    a.add(step * self.a_step),
+                    b.add(step * self.b_step),
+                    &mut sums,
+                );
             }
             if !self.addend.is_null() {
                 for row in 0..ROWS {

@@ -1,9 +1,11 @@
 //! Matrix products on all cores.
 //!
-//! A task owns a block of the output. For each stretch of depth it packs its part of the right-hand side,
-//! which then stays in the second cache while the left-hand side streams past, unpacked, six rows at a time.
+//! A task owns a block of the output. For each stretch of depth it packs its columns of the right-hand side once,
+//! and then the left-hand side a band at a time. The band stays in the second cache, and each panel of columns in
+//! the first while the band's tiles pass it.
 //! Tasks share nothing, and the stretches depend on the depth alone, so any split gives the same bits.
 
+mod integer;
 mod kernel;
 mod pack;
 mod packed;
@@ -14,22 +16,33 @@ use std::ops::Range;
 
 use anyhow::{Context, Result, ensure};
 use half::{bf16, f16};
+pub use integer::PackedCodes;
 pub use kernel::{Addend, Panels, TILE_ROWS, multiply};
+use mila_core::quantize::Integers;
 use mila_core::{DType, Element, Weights};
-pub use pack::copy;
+pub use pack::{copy, fetch_ahead};
 pub use packed::PackedMatrices;
 
 use crate::engine::Engine;
-use crate::matrix::{Matrix, MatrixMut, piece, pieces};
+use crate::matrix::{Matrix, MatrixMut, pieces};
 use crate::pool::Scratch;
 use crate::simd::Simd;
 
 /// The longest stretch of depth that is summed in registers.
-const DEPTH: usize = 384;
-/// The elements of a packed block of the right-hand side.
-const BLOCK: usize = 64 << 10;
-/// The rows that are taken from the left-hand side, and finished, at a time.
-const BAND: usize = 8 * TILE_ROWS;
+const DEPTH: usize = 256;
+/// The most columns that are packed at once.
+const WIDEST: usize = 1024;
+/// The rows that are taken from the left-hand side at a time.
+const BAND: usize = 24 * TILE_ROWS;
+/// The columns of a band that are finished at a time.
+const STRIP: usize = 128;
+/// From one packed row to the next: not a power of two, or the rows would crowd into a few cache sets.
+const ROW_ROOM: usize = DEPTH + 16;
+/// The elements of the right-hand side that a thread has room for, and the rows of a task that finds them there.
+const KEPT: usize = 2 * DEPTH * WIDEST;
+const KEPT_BAND: usize = 8 * TILE_ROWS;
+/// So few rows stay in the first cache as they are.
+const FEW_ROWS: usize = 2 * TILE_ROWS;
 /// Below this many rows, a task would spend too much of its time packing.
 const ROWS_PER_PACK: usize = 192;
 /// About the multiplications that make a task worth handing over.
@@ -37,7 +50,7 @@ const LEAST_WORK: usize = 64 << 10;
 
 /// The scratch that each thread needs.
 pub fn scratch_bytes<T>() -> usize {
-    Scratch::bytes::<T>(&[BLOCK, BAND * DEPTH])
+    Scratch::bytes::<T>(&[KEPT, BAND * ROW_ROOM]).max(integer::scratch_bytes::<T>())
 }
 
 /// A right-hand side of `[depth, cols]`.
@@ -46,6 +59,8 @@ pub enum Right<'a, T> {
     Dense(Matrix<'a, T>),
     /// The transpose of this one of the matrices.
     Packed(&'a PackedMatrices, usize),
+    /// Likewise.
+    Quantized(&'a PackedCodes, usize),
 }
 
 /// Weights of `[matrices, outputs, inputs]`, checked for use in products.
@@ -68,16 +83,18 @@ impl<'a, T: Element> Stack<'a, T> {
                 outputs,
             });
         }
-        let packed =
-            weights.packed::<PackedMatrices>().context("the weights were packed by another back end")?;
-        let (shape, dtype) = (packed.shape(), packed.dtype());
+        let (first, shape, usable) = if let Some(codes) = weights.packed::<PackedCodes>() {
+            (Right::Quantized(codes, 0), codes.shape(), codes.panel_width() == S::PANEL)
+        } else {
+            let packed =
+                weights.packed::<PackedMatrices>().context("the weights were packed by another back end")?;
+            let readable = packed.dtype() == T::DTYPE || packed.dtype().bytes() == 2;
+            (Right::Packed(packed, 0), packed.shape(), readable && packed.panel() == S::PANEL)
+        };
         let fits = shape.rows() == matrices * outputs && shape[shape.len() - 2..] == [outputs, inputs];
         ensure!(fits, "expected weights of {matrices} x {outputs} x {inputs}, got {shape}");
-        ensure!(
-            packed.panel() == S::PANEL && (dtype == T::DTYPE || dtype.bytes() == 2),
-            "the weights changed device or dtype since the build; build again"
-        );
-        Ok(Self { first: Right::Packed(packed, 0), outputs })
+        ensure!(usable, "the weights changed device or dtype since the build; build again");
+        Ok(Self { first, outputs })
     }
 
     /// `[inputs, outputs]` of one matrix.
@@ -87,6 +104,7 @@ impl<'a, T: Element> Stack<'a, T> {
                 Right::Dense(all.band(matrix * self.outputs..(matrix + 1) * self.outputs).transposed())
             }
             Right::Packed(packed, _) => Right::Packed(packed, matrix),
+            Right::Quantized(codes, _) => Right::Quantized(codes, matrix),
         }
     }
 }
@@ -97,11 +115,17 @@ pub struct Product<'a, T> {
     pub a: Matrix<'a, T>,
     pub b: Right<'a, T>,
     pub addend: Addend<'a, T>,
+    /// What `a`, and `b` if it is dense, are rounded to.
+    pub math: Option<Integers>,
 }
 
 impl<'a, T: Element> Product<'a, T> {
     pub fn dense(a: Matrix<'a, T>, b: Matrix<'a, T>, add: bool) -> Self {
-        Self { a, b: Right::Dense(b), addend: Addend::output_if(add) }
+        Self { a, b: Right::Dense(b), addend: Addend::output_if(add), math: None }
+    }
+
+    pub fn in_math(self, math: Option<Integers>) -> Self {
+        Self { math, ..self }
     }
 }
 
@@ -118,8 +142,7 @@ fn grid<S: Simd>(rows: usize, cols: usize, depth: usize, threads: usize) -> (usi
     let threads = threads.min(rows.max(TILE_ROWS) * cols * depth / LEAST_WORK).max(1);
     let panels = cols.div_ceil(S::PANEL).max(1);
     let down = (rows / ROWS_PER_PACK).clamp(1, threads);
-    let mut across =
-        panels.div_ceil(BLOCK / stretch(depth) / S::PANEL).max(threads.div_ceil(down)).min(panels);
+    let mut across = cols.div_ceil(WIDEST).max(threads.div_ceil(down)).min(panels);
     // With few tasks, an odd one out would leave the other threads idle.
     if down * across < 8 * threads {
         across = (across..=panels.min(2 * across))
@@ -157,16 +180,26 @@ impl<S: Simd> Engine<S> {
         let threads = if busy > 1 && threads > 1 { (2 * threads).div_ceil(busy) } else { threads };
         let (down, across) = grid::<S>(c.rows() / busy, c.cols(), depth, threads);
         let panels = c.cols().div_ceil(S::PANEL);
-        self.pool.run(groups * down * across, &|task, scratch| {
+        // Where a thread can keep its columns packed, each band is a task, so that a slow thread holds nobody up.
+        let (strip, first) = (panels.div_ceil(across) * S::PANEL, product(0));
+        let keeps =
+            busy == 1 && first.math.is_none() && matches!(first.b, Right::Dense(_)) && strip * depth <= KEPT;
+        let down = if keeps && down > 1 { c.rows().div_ceil(down * KEPT_BAND).min(8) * down } else { down };
+        self.pool.run(groups * down * across, &|task, mut scratch| {
             let (group, block) = (task / (down * across), task % (down * across));
             let (first, height) = (start(group), start(group + 1) - start(group));
-            let rows = piece(block / across, height.div_ceil(down).next_multiple_of(TILE_ROWS), height);
-            let edge = |strip: usize| (strip * panels / across * S::PANEL).min(c.cols());
-            let cols = edge(block % across)..edge(block % across + 1);
+            let (band, strip) = (block % down, block / down);
+            let tiles = height.div_ceil(TILE_ROWS);
+            let [top, bottom] = [band, band + 1].map(|band| (band * tiles / down * TILE_ROWS).min(height));
+            let [left, right] =
+                [strip, strip + 1].map(|strip| (strip * panels / across * S::PANEL).min(c.cols()));
+            let (rows, cols) = (top..bottom, left..right);
             if !rows.is_empty() && !cols.is_empty() {
                 // SAFETY: groups have rows of their own, as checked, and the grid's blocks do not overlap.
                 let c = unsafe { c.claim(first + rows.start..first + rows.end, cols.clone()) };
-                Task { s: self.simd, product: product(group), first, rows, cols, finish }.run(c, scratch);
+                let packed = keeps.then(|| scratch.still_holds(strip));
+                Task { s: self.simd, product: product(group), first, rows, cols, finish, packed }
+                    .run(c, scratch);
             }
         });
     }
@@ -181,24 +214,41 @@ struct Task<'a, S: Simd> {
     rows: Range<usize>,
     cols: Range<usize>,
     finish: Option<&'a Finish<'a, S::T>>,
+    /// If all the depth of its columns fits in the scratch: whether they are there already.
+    packed: Option<bool>,
 }
 
 impl<S: Simd> Task<'_, S> {
     fn run(&self, mut c: MatrixMut<'_, S::T>, mut scratch: Scratch<'_>) {
-        let (right, left) = (scratch.take(BLOCK), scratch.take(BAND * DEPTH));
-        let depth = self.product.a.cols();
+        let (depth, b) = (self.product.a.cols(), self.product.b);
         if depth == 0 {
             // An expert without tokens: its gradient stays as it is.
             return assert!(matches!(self.product.addend, Addend::Output) && self.finish.is_none());
         }
-        let widest = BLOCK / stretch(depth) / S::PANEL * S::PANEL;
-        for cols in pieces(self.cols.clone(), widest) {
-            let mut c = c.block(0..self.rows.len(), cols.start - self.cols.start..cols.end - self.cols.start);
+        match (b, self.product.math) {
+            (Right::Quantized(b, matrix), _) => return self.run_quantized(b, matrix, c, scratch),
+            (Right::Dense(b), Some(integers)) => return self.run_rounded(b, integers, c, scratch),
+            _ => {}
+        }
+        let (right, left) = (scratch.take(KEPT), scratch.take(BAND * ROW_ROOM));
+        // A few rows only wait for the weights, which come fastest if each panel is read from end to end.
+        let streams = matches!(b, Right::Packed(..)) && self.rows.len() <= FEW_ROWS;
+        for cols in pieces(self.cols.clone(), if streams { 2 * S::PANEL } else { WIDEST }) {
             for span in pieces(0..depth, stretch(depth)) {
-                let (at, c) = ((span.clone(), cols.clone()), c.reborrow());
-                match self.product.b {
+                let (at, c) = ((span.clone(), cols.clone()), &mut c);
+                match b {
                     Right::Dense(b) => {
-                        self.pass(pack::panels(self.s, b.block(span, cols.clone()), right), at, c, left)
+                        let room = cols.len().next_multiple_of(S::PANEL);
+                        let place = &mut right[self.packed.map_or(0, |_| span.start * room)..];
+                        if self.packed != Some(true) {
+                            pack::panels(self.s, b.block(span.clone(), cols.clone()), place);
+                        }
+                        self.pass(
+                            Panels::packed::<S>(place, span.len(), cols.len(), span.len() * S::PANEL),
+                            at,
+                            c,
+                            left,
+                        )
                     }
                     Right::Packed(b, matrix) => match b.dtype() {
                         DType::BF16 => {
@@ -207,34 +257,67 @@ impl<S: Simd> Task<'_, S> {
                         DType::F16 => self.pass(b.panels::<S, f16>(matrix, span, cols.clone()), at, c, left),
                         _ => self.pass(b.panels::<S, S::T>(matrix, span, cols.clone()), at, c, left),
                     },
+                    Right::Quantized(..) => unreachable!("it has returned above"),
                 }
             }
         }
     }
 
-    /// Adds one stretch of depth to `c`, which holds these columns of the task's rows.
+    /// The task's rows, in equal bands.
+    fn bands(&self, tallest: usize) -> impl Iterator<Item = Range<usize>> {
+        let even = self.rows.len().div_ceil(self.rows.len().div_ceil(tallest));
+        pieces(self.rows.clone(), even.next_multiple_of(TILE_ROWS).min(tallest))
+    }
+
+    /// Has `multiply` add a span of depth to a band of `c`, a strip at a time, and finishes each after the last span.
+    fn in_strips(
+        &self,
+        c: &mut MatrixMut<'_, S::T>,
+        [rows, cols, span]: [&Range<usize>; 3],
+        mut multiply: impl FnMut(Range<usize>, MatrixMut<'_, S::T>, Addend<'_, S::T>),
+    ) {
+        for strip in pieces(cols.clone(), STRIP) {
+            let addend = if span.start == 0 {
+                self.product.addend.block(rows.clone(), strip.clone())
+            } else {
+                Addend::Output
+            };
+            let mut block = self.within(c, rows.clone(), strip.clone());
+            multiply(strip.start - cols.start..strip.end - cols.start, block.reborrow(), addend);
+            if let Some(finish) = self.finish.filter(|_| span.end == self.product.a.cols()) {
+                finish(self.first + rows.start..self.first + rows.end, strip, block);
+            }
+        }
+    }
+
+    /// Some of the product's rows and columns, in `c`, which is this task's block.
+    #[inline(always)]
+    fn within<'c>(
+        &self,
+        c: &'c mut MatrixMut<'_, S::T>,
+        rows: Range<usize>,
+        cols: Range<usize>,
+    ) -> MatrixMut<'c, S::T> {
+        let (top, left) = (self.rows.start, self.cols.start);
+        c.block(rows.start - top..rows.end - top, cols.start - left..cols.end - left)
+    }
+
+    /// Adds one stretch of depth to these columns of `c`.
     fn pass<W: Element>(
         &self,
         b: Panels<'_, W>,
         (span, cols): (Range<usize>, Range<usize>),
-        mut c: MatrixMut<'_, S::T>,
+        c: &mut MatrixMut<'_, S::T>,
         left: &mut [S::T],
     ) {
-        let Product { a, addend, .. } = self.product;
-        for rows in pieces(self.rows.clone(), BAND) {
-            let mut band = a.block(rows.clone(), span.clone());
-            if !band.is_row_major() {
-                // Steps of a whole row would crowd into a few cache sets.
-                copy(self.s, band.transposed(), MatrixMut::new(left, span.len(), rows.len()));
-                band = Matrix::new(left, span.len(), rows.len()).transposed();
-            }
-            let addend =
-                if span.start == 0 { addend.block(rows.clone(), cols.clone()) } else { Addend::Output };
-            let mut c = c.band(rows.start - self.rows.start..rows.end - self.rows.start);
-            multiply(self.s, band, b, c.reborrow(), addend);
-            if let Some(finish) = self.finish.filter(|_| span.end == a.cols()) {
-                finish(self.first + rows.start..self.first + rows.end, cols.clone(), c);
-            }
+        for rows in self.bands(BAND) {
+            let band = self.product.a.block(rows.clone(), span.clone());
+            // Short rows are as good as packed already.
+            let in_place = band.is_row_major() && (rows.len() <= FEW_ROWS || band.raw().1 <= 2 * DEPTH);
+            let band = if in_place { band.into() } else { pack::tiles(self.s, band, left) };
+            self.in_strips(c, [&rows, &cols, &span], |strip, c, addend| {
+                multiply(self.s, band, b.columns::<S>(strip), c, addend)
+            });
         }
     }
 }

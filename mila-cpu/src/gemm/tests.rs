@@ -7,7 +7,7 @@ use crate::pool::Pool;
 use crate::simd::{Token, with_simd};
 use crate::{CpuOptions, Isa};
 
-fn engine<S: Simd>(simd: S, threads: usize) -> Engine<S> {
+pub fn engine<S: Simd>(simd: S, threads: usize) -> Engine<S> {
     let pool = Arc::new(Pool::new(threads).unwrap());
     pool.reserve(scratch_bytes::<S::T>());
     Engine { simd, pool }
@@ -18,7 +18,7 @@ fn values(random: Random, len: usize) -> Vec<f32> {
     (0..len as u64).map(|i| (random.below(i, 127) as f32 - 63.0) / 64.0).collect()
 }
 
-fn view(values: &[f32], rows: usize, cols: usize, transposed: bool) -> Matrix<'_, f32> {
+pub fn view(values: &[f32], rows: usize, cols: usize, transposed: bool) -> Matrix<'_, f32> {
     if transposed { Matrix::new(values, cols, rows).transposed() } else { Matrix::new(values, rows, cols) }
 }
 
@@ -61,7 +61,7 @@ fn check_against_naive<S: Simd<T = f32>>(simd: S) {
                         row.for_each(|(value, j)| *value += (i * cols + j) as f32 % 3.0);
                     }
                 };
-            let product = Product { a: view(&a, rows, depth, flip_a), b, addend };
+            let product = Product { a: view(&a, rows, depth, flip_a), b, addend, math: None };
             engine.product(product, MatrixMut::new(&mut c, rows, cols), Some(&finish));
             assert!(c == expected, "case {case}: {rows} x {cols} x {depth}");
         }

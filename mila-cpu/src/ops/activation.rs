@@ -8,13 +8,13 @@ use mila_core::ops::{ActivationOp, ActivationSpec};
 use mila_core::{Function, Gradient, Shape, Tensor};
 
 use crate::engine::{Bands, Engine, rows_per_task};
-use crate::gemm::Product;
+use crate::gemm::{Product, fetch_ahead};
 use crate::matrix::{Matrix, MatrixMut};
-use crate::simd::{Simd, Vector, math};
+use crate::simd::{Floats, Simd, Vector, across, math};
 
 /// `f(x)` and `f'(x)`. The one that a caller leaves unused is compiled out.
 #[inline(always)]
-fn evaluate<S: Simd>(s: S, function: Function, x: S::V) -> (S::V, S::V) {
+fn evaluate<S: Floats>(s: S, function: Function, x: S::V) -> (S::V, S::V) {
     let (zero, one) = (s.zero(), s.constant(1.0));
     match function {
         Function::Gelu => {
@@ -87,13 +87,12 @@ fn activate<S: Simd>(s: S, function: Function, inputs: Inputs<'_, S::T>, mut out
         || {
             for row in 0..output.rows() {
                 let (x, up, y) = (inputs.x.row(row), inputs.up.map(|up| up.row(row)), output.row(row));
-                specialise!(
-                    function,
-                    for i in s.steps(y.len()) {
+                specialise!(function, {
+                    across!(s, i in y.len(), {
                         let value = evaluate(s, function, s.load(x, i)).0;
                         s.store(y, i, if let Some(up) = up { value * s.load(up, i) } else { value });
-                    }
-                );
+                    });
+                });
             }
         },
     );
@@ -114,18 +113,19 @@ fn carry_back<S: Simd>(
             for row in 0..grad.rows() {
                 let (x, up) = (inputs.x.row(row), inputs.up.map(|up| up.row(row)));
                 let (grad, up_grad) = (grad.row(row), up_grad.row(row));
-                specialise!(
-                    function,
-                    for i in s.steps(grad.len()) {
-                        let ((value, slope), mut incoming) =
-                            (evaluate(s, function, s.load(x, i)), s.load(grad, i));
+                // The input was last seen in the forward pass, so it is far from the cache.
+                fetch_ahead(s, inputs.x, row);
+                inputs.up.into_iter().for_each(|up| fetch_ahead(s, up, row));
+                specialise!(function, {
+                    across!(s, i in grad.len(), {
+                        let ((value, slope), mut incoming) = (evaluate(s, function, s.load(x, i)), s.load(grad, i));
                         if let Some(up) = up {
                             s.store(up_grad, i, incoming * value);
                             incoming = incoming * s.load(up, i);
                         }
                         s.store(grad, i, incoming * slope);
-                    }
-                );
+                    });
+                });
             }
         },
     );

@@ -7,11 +7,15 @@ use mila_core::{Element, Shape, Tensor, Weights, with_element};
 
 use super::RowPositions;
 use crate::engine::{Engine, Strips};
-use crate::gemm::PackedMatrices;
+use crate::gemm::{PackedCodes, PackedMatrices};
 use crate::matrix::{Matrix, MatrixMut};
 use crate::simd::{Simd, math};
 
-const FOREIGN: &str = "the table was packed by another back end";
+/// A table is packed if it is quantized, or for the sake of a tied head.
+fn packed_shape(table: &Weights) -> Result<Shape> {
+    let shape = table.packed().map(PackedMatrices::shape).or(table.packed().map(PackedCodes::shape));
+    shape.context("the table was packed by another back end")
+}
 
 pub struct Embedding<S> {
     engine: Engine<S>,
@@ -55,14 +59,13 @@ impl<S: Simd> Embedding<S> {
                 let table = Matrix::<W>::sized(table, height, width)?;
                 self.engine.rows(output, |row, to| deliver(to, table.row(pick(row)).iter().copied(), add));
             });
-        } else {
-            // A tied table is packed for the head's sake.
-            let table = table.packed::<PackedMatrices>().context(FOREIGN)?;
-            ensure!(
-                *table.shape() == [height, width],
-                "expected a table of {height} x {width}, got {}",
-                table.shape()
-            );
+            return Ok(());
+        }
+        let shape = packed_shape(table)?;
+        ensure!(*shape == [height, width], "expected a table of {height} x {width}, got {shape}");
+        if let Some(table) = table.packed::<PackedCodes>() {
+            self.engine.rows(output, |row, to| deliver(to, table.row(pick(row)), add));
+        } else if let Some(table) = table.packed::<PackedMatrices>() {
             with_element!(table.dtype(), W => self.engine.rows(output, |row, to| deliver(to, table.row::<W>(pick(row)), add)));
         }
         Ok(())
@@ -112,7 +115,7 @@ impl<S: Simd> EmbeddingOp for Embedding<S> {
     ) -> Result<()> {
         let vocab = match tokens {
             Weights::Dense(table) => table.shape().rows(),
-            packed => packed.packed::<PackedMatrices>().context(FOREIGN)?.shape().rows(),
+            packed => packed_shape(packed)?.rows(),
         };
         let checked = Self::checked(ids, vocab)?;
         let mut output = MatrixMut::sized(output, checked.len(), self.spec.width)?;

@@ -156,8 +156,10 @@ impl<S: Simd> Experts<S> {
         grad: &mut Tensor,
     ) -> Result<()> {
         let (experts, outputs) = (self.spec.experts, output_grad.cols());
-        let product =
-            |e| Product::dense(output_grad.band(order.rows(e)).transposed(), input.band(order.rows(e)), true);
+        let product = |e| {
+            Product::dense(output_grad.band(order.rows(e)).transposed(), input.band(order.rows(e)), true)
+                .in_math(self.spec.math.backward)
+        };
         let grad = MatrixMut::sized(grad, experts * outputs, input.cols())?;
         self.engine.products(experts, &|expert| expert * outputs, &product, grad, None);
         Ok(())
@@ -173,7 +175,7 @@ impl<S: Simd> ExpertsOp for Experts<S> {
         residual: Option<&Tensor>,
         output: &mut Tensor,
     ) -> Result<()> {
-        let ExpertsSpec { experts, top_k, width, hidden, activation } = self.spec;
+        let ExpertsSpec { experts, top_k, width, hidden, activation, .. } = self.spec;
         let (tokens, inner) = (input.shape().rows(), activation.fan() * hidden);
         let picks = tokens * top_k;
         let (up, down) =
@@ -193,12 +195,22 @@ impl<S: Simd> ExpertsOp for Experts<S> {
         self.spread(&order, Matrix::of(input)?, None, MatrixMut::of(&mut inputs)?);
 
         let a = Matrix::of(&inputs)?;
-        let product = |e| Product { a: a.band(order.rows(e)), b: up.transposed(e), addend: Addend::Zero };
+        let product = |e| Product {
+            a: a.band(order.rows(e)),
+            b: up.transposed(e),
+            addend: Addend::Zero,
+            math: self.spec.math.forward,
+        };
         let targets = (MatrixMut::of(&mut before)?, MatrixMut::of(&mut activated)?);
         self.engine.activated_products((experts, &start, &product), activation, targets.0, targets.1);
 
         let a = Matrix::of(&activated)?;
-        let product = |e| Product { a: a.band(order.rows(e)), b: down.transposed(e), addend: Addend::Zero };
+        let product = |e| Product {
+            a: a.band(order.rows(e)),
+            b: down.transposed(e),
+            addend: Addend::Zero,
+            math: self.spec.math.forward,
+        };
         self.engine.products(experts, &start, &product, MatrixMut::of(&mut results)?, None);
 
         let (addend, output) =
@@ -214,7 +226,8 @@ impl<S: Simd> ExpertsOp for Experts<S> {
         output_grad: &Tensor,
         grads: ExpertGrads<'_>,
     ) -> Result<()> {
-        let (s, ExpertsSpec { experts, top_k, width, hidden, activation }) = (self.engine.simd, self.spec);
+        let (s, ExpertsSpec { experts, top_k, width, hidden, activation, .. }) =
+            (self.engine.simd, self.spec);
         let (input_grad, add) = grads.input.open(output_grad.shape())?;
         let (output_grad, inner) = (Matrix::of(output_grad)?, activation.fan() * hidden);
         let picks = output_grad.rows() * top_k;
@@ -246,13 +259,19 @@ impl<S: Simd> ExpertsOp for Experts<S> {
         );
         let a = Matrix::of(&outer)?;
         self.weight_grad(&order, Matrix::of(&activated)?, a, grads.down)?;
-        let product = |e| Product::dense(a.band(order.rows(e)), down.band(e * width..(e + 1) * width), false);
+        let product = |e| {
+            Product::dense(a.band(order.rows(e)), down.band(e * width..(e + 1) * width), false)
+                .in_math(self.spec.math.backward)
+        };
         let target = MatrixMut::of(&mut inner_grad)?;
         self.engine.products_through((experts, &start, &product), activation, Matrix::of(&before)?, target);
 
         let a = Matrix::of(&inner_grad)?;
         self.weight_grad(&order, Matrix::of(&inputs)?, a, grads.up)?;
-        let product = |e| Product::dense(a.band(order.rows(e)), up.band(e * inner..(e + 1) * inner), false);
+        let product = |e| {
+            Product::dense(a.band(order.rows(e)), up.band(e * inner..(e + 1) * inner), false)
+                .in_math(self.spec.math.backward)
+        };
         self.engine.products(experts, &start, &product, MatrixMut::of(&mut outer)?, None);
         self.collect(&order, Matrix::of(&outer)?, None, Addend::output_if(add), MatrixMut::of(input_grad)?);
         Ok(())

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use mila_core::backend::Workspace;
-use mila_core::ops::{HeadGrads, HeadOp, HeadSpec};
+use mila_core::ops::{HeadGrads, HeadOp, HeadSpec, Math};
 use mila_core::{DType, Element, Shape, Slot, Tensor, Weights};
 use num_traits::Zero;
 
@@ -78,7 +78,8 @@ impl<S: Simd> HeadOp for Head<S> {
         total: &mut Tensor,
         mut grads: Option<HeadGrads<'_>>,
     ) -> Result<()> {
-        let (HeadSpec { width, vocab, .. }, rows) = (self.spec, input.shape().rows());
+        let (HeadSpec { width, vocab, math: Math { forward, backward }, .. }, rows) =
+            (self.spec, input.shape().rows());
         let (input, targets) = (Matrix::sized(input, rows, width)?, class_targets(targets, rows, vocab)?);
         let transposed = Stack::new::<S>(weight, 1, vocab, width)?.transposed(0);
         let scale = S::T::from_f64(grads.as_ref().map_or(1.0, |grads| grads.scale));
@@ -88,7 +89,11 @@ impl<S: Simd> HeadOp for Head<S> {
             let mut losses = self.losses.fresh([chunk.len(), 1])?;
             let (mut logits, _) = MatrixMut::of(&mut logits)?.split_columns(vocab);
             let a = input.band(chunk.clone());
-            self.engine.product(Product { a, b: transposed, addend: Addend::Zero }, logits.reborrow(), None);
+            self.engine.product(
+                Product { a, b: transposed, addend: Addend::Zero, math: forward },
+                logits.reborrow(),
+                None,
+            );
             self.cross_entropy(
                 logits.reborrow(),
                 &targets[chunk.clone()],
@@ -99,9 +104,17 @@ impl<S: Simd> HeadOp for Head<S> {
             if let Some(grads) = &mut grads {
                 let (grad, weight) = (logits.view(), Matrix::sized(weight.dense()?, vocab, width)?);
                 let mut input_grad = MatrixMut::sized(grads.input, rows, width)?;
-                self.engine.product(Product::dense(grad, weight, false), input_grad.band(chunk), None);
+                self.engine.product(
+                    Product::dense(grad, weight, false).in_math(backward),
+                    input_grad.band(chunk),
+                    None,
+                );
                 let weight_grad = MatrixMut::sized(grads.weight, vocab, width)?;
-                self.engine.product(Product::dense(grad.transposed(), a, true), weight_grad, None);
+                self.engine.product(
+                    Product::dense(grad.transposed(), a, true).in_math(backward),
+                    weight_grad,
+                    None,
+                );
             }
         }
         Ok(())

@@ -9,7 +9,7 @@ use super::Widened;
 use crate::engine::Engine;
 use crate::gemm::{Addend, Product, Stack};
 use crate::matrix::{Matrix, MatrixMut};
-use crate::simd::{Simd, math};
+use crate::simd::{Simd, math::put};
 
 pub struct Linear<S: Simd> {
     engine: Engine<S>,
@@ -20,7 +20,7 @@ pub struct Linear<S: Simd> {
 impl<S: Simd> Linear<S> {
     pub fn new(engine: Engine<S>, spec: &LinearSpec, _: Shape, workspace: &mut Workspace) -> Result<Self> {
         let bias = Widened::new(if workspace.has_storage() { spec.outputs } else { 0 });
-        Ok(Self { engine, spec: spec.clone(), bias })
+        Ok(Self { engine, spec: *spec, bias })
     }
 }
 
@@ -33,13 +33,14 @@ impl<S: Simd> LinearOp for Linear<S> {
         epilogue: Epilogue<'_>,
         output: &mut Tensor,
     ) -> Result<()> {
-        let (s, LinearSpec { inputs, outputs }, rows) =
-            (self.engine.simd, self.spec.clone(), input.shape().rows());
+        let (s, LinearSpec { inputs, outputs, math }, rows) =
+            (self.engine.simd, self.spec, input.shape().rows());
         let bias = self.bias.of(bias, outputs)?;
         let mut product = Product {
             a: Matrix::sized(input, rows, inputs)?,
             b: Stack::new::<S>(weight, 1, outputs, inputs)?.transposed(0),
             addend: bias.map_or(Addend::Zero, |bias| Addend::Matrix(Matrix::repeat(bias, rows))),
+            math: math.forward,
         };
         let output = MatrixMut::sized(output, rows, outputs)?;
         match epilogue {
@@ -53,7 +54,7 @@ impl<S: Simd> LinearOp for Linear<S> {
                         #[inline(always)]
                         || {
                             for row in 0..block.rows() {
-                                math::put(s, block.row(row), bias, true);
+                                put(s, block.row(row), bias, true);
                             }
                         },
                     );
@@ -80,7 +81,7 @@ impl<S: Simd> LinearOp for Linear<S> {
         output_grad: &Tensor,
         grads: LinearGrads<'_>,
     ) -> Result<()> {
-        let (LinearSpec { inputs, outputs }, shape) = (self.spec.clone(), input.shape());
+        let (LinearSpec { inputs, outputs, math }, shape) = (self.spec, input.shape());
         let (rows, engine) = (shape.rows(), &self.engine);
         let (input, output_grad) =
             (Matrix::sized(input, rows, inputs)?, Matrix::sized(output_grad, rows, outputs)?);
@@ -88,7 +89,7 @@ impl<S: Simd> LinearOp for Linear<S> {
 
         let (input_grad, add) =
             grads.input.open(grads.through.map_or(shape, |(_, before)| before.shape()))?;
-        let product = Product::dense(output_grad, weight, add);
+        let product = Product::dense(output_grad, weight, add).in_math(math.backward);
         if let Some((spec, before)) = grads.through {
             ensure!(!add, "a gradient that passes through an activation must be overwritten");
             let before = Matrix::sized(before, rows, inputs * spec.fan())?;
@@ -103,7 +104,11 @@ impl<S: Simd> LinearOp for Linear<S> {
         }
 
         let weight_grad = MatrixMut::sized(grads.weight, outputs, inputs)?;
-        engine.product(Product::dense(output_grad.transposed(), input, true), weight_grad, None);
+        engine.product(
+            Product::dense(output_grad.transposed(), input, true).in_math(math.backward),
+            weight_grad,
+            None,
+        );
         if let Some(bias_grad) = grads.bias {
             engine.add_rows(output_grad, MatrixMut::sized(bias_grad, 1, outputs)?.into_row(0));
         }

@@ -9,7 +9,7 @@ use num_traits::{Float, Zero};
 use super::Widened;
 use crate::engine::{Bands, Engine};
 use crate::matrix::{Matrix, MatrixMut};
-use crate::simd::{Simd, Vector};
+use crate::simd::{Floats, Simd, Vector, across};
 
 /// The rows whose parameter gradients one task sums. It is fixed, so the order of the sums is too.
 const BAND: usize = 32;
@@ -37,22 +37,20 @@ fn statistics<S: Simd>(s: S, spec: &NormSpec, x: &[S::T]) -> (S::T, S::T) {
     let share = S::T::from_f64(1.0 / spec.width as f64);
     let mut mean = S::T::zero();
     if spec.centred {
-        let mut sum = s.zero();
-        for i in s.steps(x.len()) {
+        across!(s, i in x.len(), sums sum; {
             sum = sum + s.load(x, i);
-        }
-        mean = sum.sum() * share;
+        });
+        mean = sum * share;
     }
-    let mut squares = s.zero();
-    for i in s.steps(x.len()) {
+    across!(s, i in x.len(), sums squares; {
         let centred = s.load_or(x, i, mean) - s.splat(mean);
         squares = centred.mul_add(centred, squares);
-    }
-    (mean, (squares.sum() * share + S::T::from_f64(spec.epsilon)).sqrt().recip())
+    });
+    (mean, (squares * share + S::T::from_f64(spec.epsilon)).sqrt().recip())
 }
 
 #[inline(always)]
-fn gained<S: Simd>(s: S, value: S::V, gain: Option<&[S::T]>, at: usize) -> S::V {
+fn gained<S: Floats>(s: S, value: S::V, gain: Option<&[S::T]>, at: usize) -> S::V {
     if let Some(gain) = gain { value * s.load(gain, at) } else { value }
 }
 
@@ -72,10 +70,10 @@ impl<S: Simd> NormOp for Norm<S> {
                 for cols in groups(spec) {
                     let (x, y) = (&input.row(row)[cols.clone()], &mut output[cols]);
                     let (mean, scale) = statistics(s, spec, x);
-                    for i in s.steps(x.len()) {
+                    across!(s, i in x.len(), {
                         let value = gained(s, (s.load(x, i) - s.splat(mean)) * s.splat(scale), gain, i);
                         s.store(y, i, if let Some(bias) = bias { value + s.load(bias, i) } else { value });
-                    }
+                    });
                 }
             },
         );
@@ -102,26 +100,24 @@ impl<S: Simd> NormOp for Norm<S> {
                 partial.clear();
                 let (gain_grad, bias_grad) = partial.row(0).split_at_mut(width);
                 for (within, row) in rows.enumerate() {
+                    crate::gemm::fetch_ahead(s, input, row);
                     for cols in groups(spec) {
                         let (x, dy) = (&input.row(row)[cols.clone()], &output_grad.row(row)[cols.clone()]);
                         let (mean, scale) = statistics(s, spec, x);
-                        let (mean, scale) = (s.splat(mean), s.splat(scale));
                         // With g = dy * gain: dx = scale * (g - mean(g) - normed * mean(g * normed)).
-                        let (mut sum, mut along) = (s.zero(), s.zero());
-                        for i in s.steps(width) {
-                            let (normed, dy) = ((s.load(x, i) - mean) * scale, s.load(dy, i));
+                        across!(s, i in width, sums sum, along; {
+                            let (normed, dy) = ((s.load(x, i) - s.splat(mean)) * s.splat(scale), s.load(dy, i));
                             s.put(gain_grad, i, dy * normed, true);
                             s.put(bias_grad, i, dy, true);
                             let g = gained(s, dy, gain, i);
                             (sum, along) = (sum + g, g.mul_add(normed, along));
-                        }
-                        let sum = if spec.centred { s.splat(sum.sum() * share) } else { s.zero() };
-                        let (along, dx) = (s.splat(along.sum() * share), &mut band.row(within)[cols]);
-                        for i in s.steps(width) {
-                            let (normed, g) =
-                                ((s.load(x, i) - mean) * scale, gained(s, s.load(dy, i), gain, i));
-                            s.put(dx, i, (g - normed.mul_add(along, sum)) * scale, add);
-                        }
+                        });
+                        let sum = if spec.centred { sum * share } else { S::T::zero() };
+                        let (along, dx) = (along * share, &mut band.row(within)[cols]);
+                        across!(s, i in width, {
+                            let (normed, g) = ((s.load(x, i) - s.splat(mean)) * s.splat(scale), gained(s, s.load(dy, i), gain, i));
+                            s.put(dx, i, (g - normed.mul_add(s.splat(along), s.splat(sum))) * s.splat(scale), add);
+                        });
                     }
                 }
             },

@@ -8,18 +8,21 @@ use std::arch::x86_64::*;
 
 use half::{bf16, f16};
 
-use super::{Simd, Vector, operators};
+use super::{Floats, Simd, Vector, operators};
 
 #[derive(Clone, Copy)]
-pub struct Avx2(());
+pub struct Avx2 {
+    pub(super) vnni: bool,
+}
 
 #[derive(Clone, Copy)]
-pub struct F32x8(__m256);
+pub struct F32x8(pub(super) __m256);
 
 impl Avx2 {
     pub fn detect() -> Option<Self> {
         let found = is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma");
-        (found && is_x86_feature_detected!("f16c")).then_some(Self(()))
+        (found && is_x86_feature_detected!("f16c"))
+            .then(|| Self { vnni: is_x86_feature_detected!("avxvnni") })
     }
 
     #[inline(always)]
@@ -85,20 +88,10 @@ impl Vector<f32> for F32x8 {
     }
 }
 
-impl Simd for Avx2 {
+impl Floats for Avx2 {
     type T = f32;
     type V = F32x8;
     const LANES: usize = 8;
-    const TILE_VECTORS: usize = 2;
-
-    #[inline(always)]
-    fn run<R>(self, kernel: impl FnOnce() -> R) -> R {
-        #[target_feature(enable = "avx2,fma,f16c")]
-        fn enabled<R>(kernel: impl FnOnce() -> R) -> R {
-            kernel()
-        }
-        unsafe { enabled(kernel) }
-    }
 
     #[inline(always)]
     fn splat(self, value: f32) -> F32x8 {
@@ -116,18 +109,6 @@ impl Simd for Avx2 {
     }
 
     #[inline(always)]
-    unsafe fn read_bf16(self, from: *const bf16) -> F32x8 {
-        F32x8(unsafe {
-            _mm256_castsi256_ps(_mm256_slli_epi32::<16>(_mm256_cvtepu16_epi32(_mm_loadu_si128(from.cast()))))
-        })
-    }
-
-    #[inline(always)]
-    unsafe fn read_f16(self, from: *const f16) -> F32x8 {
-        F32x8(unsafe { _mm256_cvtph_ps(_mm_loadu_si128(from.cast())) })
-    }
-
-    #[inline(always)]
     fn load_part(self, from: &[f32], fill: f32) -> F32x8 {
         F32x8(unsafe {
             let mask = self.first_lanes(from.len());
@@ -142,6 +123,31 @@ impl Simd for Avx2 {
     #[inline(always)]
     fn store_part(self, to: &mut [f32], vector: F32x8) {
         unsafe { _mm256_maskstore_ps(to.as_mut_ptr(), self.first_lanes(to.len()), vector.0) }
+    }
+}
+
+impl Simd for Avx2 {
+    const TILE_VECTORS: usize = 2;
+
+    #[inline(always)]
+    fn run<R>(self, kernel: impl FnOnce() -> R) -> R {
+        #[target_feature(enable = "avx2,fma,f16c")]
+        fn enabled<R>(kernel: impl FnOnce() -> R) -> R {
+            kernel()
+        }
+        unsafe { enabled(kernel) }
+    }
+
+    #[inline(always)]
+    unsafe fn read_bf16(self, from: *const bf16) -> F32x8 {
+        F32x8(unsafe {
+            _mm256_castsi256_ps(_mm256_slli_epi32::<16>(_mm256_cvtepu16_epi32(_mm_loadu_si128(from.cast()))))
+        })
+    }
+
+    #[inline(always)]
+    unsafe fn read_f16(self, from: *const f16) -> F32x8 {
+        F32x8(unsafe { _mm256_cvtph_ps(_mm_loadu_si128(from.cast())) })
     }
 
     #[inline(always)]

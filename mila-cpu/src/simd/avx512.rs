@@ -8,17 +8,22 @@ use std::arch::x86_64::*;
 
 use half::{bf16, f16};
 
-use super::{Simd, Vector, operators};
+use super::{Floats, Simd, Vector, operators};
 
 #[derive(Clone, Copy)]
-pub struct Avx512(super::avx2::Avx2);
+pub struct Avx512 {
+    half: super::avx2::Avx2,
+    pub(super) vnni: bool,
+}
 
 #[derive(Clone, Copy)]
-pub struct F32x16(__m512);
+pub struct F32x16(pub(super) __m512);
 
 impl Avx512 {
     pub fn detect() -> Option<Self> {
-        super::avx2::Avx2::detect().filter(|_| is_x86_feature_detected!("avx512f")).map(Self)
+        let found = is_x86_feature_detected!("avx512f") && is_x86_feature_detected!("avx512bw");
+        let half = super::avx2::Avx2::detect().filter(|_| found)?;
+        Some(Self { half, vnni: is_x86_feature_detected!("avx512vnni") })
     }
 }
 
@@ -68,20 +73,10 @@ impl Vector<f32> for F32x16 {
     }
 }
 
-impl Simd for Avx512 {
+impl Floats for Avx512 {
     type T = f32;
     type V = F32x16;
     const LANES: usize = 16;
-    const TILE_VECTORS: usize = 4;
-
-    #[inline(always)]
-    fn run<R>(self, kernel: impl FnOnce() -> R) -> R {
-        #[target_feature(enable = "avx512f,avx2,fma,f16c")]
-        fn enabled<R>(kernel: impl FnOnce() -> R) -> R {
-            kernel()
-        }
-        unsafe { enabled(kernel) }
-    }
 
     #[inline(always)]
     fn splat(self, value: f32) -> F32x16 {
@@ -99,6 +94,29 @@ impl Simd for Avx512 {
     }
 
     #[inline(always)]
+    fn load_part(self, from: &[f32], fill: f32) -> F32x16 {
+        F32x16(unsafe { _mm512_mask_loadu_ps(_mm512_set1_ps(fill), first_lanes(from.len()), from.as_ptr()) })
+    }
+
+    #[inline(always)]
+    fn store_part(self, to: &mut [f32], vector: F32x16) {
+        unsafe { _mm512_mask_storeu_ps(to.as_mut_ptr(), first_lanes(to.len()), vector.0) }
+    }
+}
+
+impl Simd for Avx512 {
+    const TILE_VECTORS: usize = 4;
+
+    #[inline(always)]
+    fn run<R>(self, kernel: impl FnOnce() -> R) -> R {
+        #[target_feature(enable = "avx512f,avx512bw,avx2,fma,f16c")]
+        fn enabled<R>(kernel: impl FnOnce() -> R) -> R {
+            kernel()
+        }
+        unsafe { enabled(kernel) }
+    }
+
+    #[inline(always)]
     unsafe fn read_bf16(self, from: *const bf16) -> F32x16 {
         F32x16(unsafe {
             _mm512_castsi512_ps(_mm512_slli_epi32::<16>(_mm512_cvtepu16_epi32(_mm256_loadu_si256(
@@ -113,18 +131,8 @@ impl Simd for Avx512 {
     }
 
     #[inline(always)]
-    fn load_part(self, from: &[f32], fill: f32) -> F32x16 {
-        F32x16(unsafe { _mm512_mask_loadu_ps(_mm512_set1_ps(fill), first_lanes(from.len()), from.as_ptr()) })
-    }
-
-    #[inline(always)]
-    fn store_part(self, to: &mut [f32], vector: F32x16) {
-        unsafe { _mm512_mask_storeu_ps(to.as_mut_ptr(), first_lanes(to.len()), vector.0) }
-    }
-
-    #[inline(always)]
     unsafe fn transpose(self, from: *const f32, from_stride: usize, to: *mut f32, to_stride: usize) {
-        unsafe { self.0.transpose(from, from_stride, to, to_stride) }
+        unsafe { self.half.transpose(from, from_stride, to, to_stride) }
     }
 }
 

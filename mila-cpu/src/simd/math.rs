@@ -8,25 +8,16 @@ use std::ops::Range;
 use mila_core::{DType, Element};
 use num_traits::Float;
 
-use super::{MAX_LANES, Simd, Vector};
+use super::{Floats, Four, MAX_LANES, Simd, Vector, across};
 
 #[inline(always)]
-fn is_f64<S: Simd>() -> bool {
+fn is_f64<S: Floats>() -> bool {
     S::T::DTYPE == DType::F64
-}
-
-#[inline(always)]
-fn each_lane<S: Simd>(s: S, x: S::V, function: fn(f64) -> f64) -> S::V {
-    let mut lanes = s.lanes(x);
-    for lane in &mut lanes[..S::LANES] {
-        *lane = S::T::from_f64(function(lane.into_f64()));
-    }
-    s.load(&lanes, 0)
 }
 
 /// `coefficients[0] + coefficients[1] * x + ...`
 #[inline(always)]
-fn polynomial<S: Simd, const N: usize>(s: S, x: S::V, coefficients: [f64; N]) -> S::V {
+fn polynomial<S: Floats, const N: usize>(s: S, x: S::V, coefficients: [f64; N]) -> S::V {
     let mut sum = s.constant(coefficients[N - 1]);
     for power in (0..N - 1).rev() {
         sum = sum.mul_add(x, s.constant(coefficients[power]));
@@ -36,9 +27,9 @@ fn polynomial<S: Simd, const N: usize>(s: S, x: S::V, coefficients: [f64; N]) ->
 
 /// `e^x` for `x <= 88`. Below -64 it is exactly 0, which keeps slow subnormal numbers out of later products.
 #[inline(always)]
-pub fn exp<S: Simd>(s: S, x: S::V) -> S::V {
+pub fn exp<S: Floats>(s: S, x: S::V) -> S::V {
     if is_f64::<S>() {
-        return each_lane(s, x, f64::exp);
+        return s.each_lane(x, f64::exp);
     }
     // x = n ln 2 + r. Adding 1.5 * 2^23 rounds to the whole n, and 127 more makes its low bits an exponent.
     let rounder = s.constant(12_582_912.0 + 127.0);
@@ -54,7 +45,7 @@ pub fn exp<S: Simd>(s: S, x: S::V) -> S::V {
 
 /// `1 / (1 + e^-x)` and its slope. Only `e^-|x|` is taken, so nothing overflows.
 #[inline(always)]
-pub fn sigmoid<S: Simd>(s: S, x: S::V) -> (S::V, S::V) {
+pub fn sigmoid<S: Floats>(s: S, x: S::V) -> (S::V, S::V) {
     let decay = exp(s, s.zero() - x.abs());
     let upper = s.constant(1.0) / (s.constant(1.0) + decay);
     let lower = decay * upper;
@@ -62,9 +53,9 @@ pub fn sigmoid<S: Simd>(s: S, x: S::V) -> (S::V, S::V) {
 }
 
 #[inline(always)]
-pub fn tanh<S: Simd>(s: S, x: S::V) -> S::V {
+pub fn tanh<S: Floats>(s: S, x: S::V) -> S::V {
     if is_f64::<S>() {
-        return each_lane(s, x, f64::tanh);
+        return s.each_lane(x, f64::tanh);
     }
     let decay = exp(s, x.abs() * s.constant(-2.0));
     let far = (s.constant(1.0) - decay) / (s.constant(1.0) + decay);
@@ -75,11 +66,11 @@ pub fn tanh<S: Simd>(s: S, x: S::V) -> S::V {
 
 /// The standard normal distribution, `(1 + erf(x / sqrt 2)) / 2`, and its density.
 #[inline(always)]
-pub fn normal<S: Simd>(s: S, x: S::V) -> (S::V, S::V) {
+pub fn normal<S: Floats>(s: S, x: S::V) -> (S::V, S::V) {
     let bell = exp(s, x * x * s.constant(-0.5));
     let density = bell * s.constant(std::f64::consts::FRAC_2_SQRT_PI / 8f64.sqrt());
     if is_f64::<S>() {
-        return (each_lane(s, x, |x| libm::erfc(-x / std::f64::consts::SQRT_2) / 2.0), density);
+        return (s.each_lane(x, |x| libm::erfc(-x / std::f64::consts::SQRT_2) / 2.0), density);
     }
     // The tail over the bell is smooth in t, so the far tail keeps its relative accuracy.
     const RATIO: [f64; 8] = [
@@ -99,20 +90,23 @@ pub fn normal<S: Simd>(s: S, x: S::V) -> (S::V, S::V) {
 
 #[inline(always)]
 pub fn largest<S: Simd>(s: S, row: &[S::T]) -> S::T {
-    let mut best = s.splat(S::T::neg_infinity());
-    for i in s.steps(row.len()) {
-        best = best.at_least(s.load_or(row, i, S::T::neg_infinity()));
+    let (four, mut fours) = (Four(s), row.chunks_exact(4 * S::LANES));
+    let mut bests = four.splat(S::T::neg_infinity());
+    for values in &mut fours {
+        bests = bests.at_least(four.load(values, 0));
     }
-    best.largest()
+    for i in s.steps(fours.remainder().len()) {
+        bests.0[0] = bests.0[0].at_least(s.load_or(fours.remainder(), i, S::T::neg_infinity()));
+    }
+    bests.largest()
 }
 
 #[inline(always)]
 pub fn dot<S: Simd>(s: S, a: &[S::T], b: &[S::T]) -> S::T {
-    let mut sum = s.zero();
-    for i in s.steps(a.len()) {
+    across!(s, i in a.len(), sums sum; {
         sum = s.load(a, i).mul_add(s.load(b, i), sum);
-    }
-    sum.sum()
+    });
+    sum
 }
 
 /// Sets everything outside `kept` to `fill`, a vector at a time, so that later loads need not wait.
@@ -132,7 +126,14 @@ pub fn keep_only<S: Simd>(s: S, row: &mut [S::T], kept: Range<usize>, fill: S::T
 /// Replaces each `x` with `exp((x - shift) * scale)`, for a positive scale, and gives their sum.
 #[inline(always)]
 pub fn exponentiate<S: Simd>(s: S, row: &mut [S::T], shift: S::T, scale: S::T) -> S::T {
-    let mut sum = s.zero();
+    let (four, mut sum, mut fours) = (Four(s), s.zero(), row.chunks_exact_mut(4 * S::LANES));
+    for values in &mut fours {
+        let powers = exp(four, (four.load(values, 0) - four.splat(shift)) * four.splat(scale));
+        four.store(values, 0, powers);
+        // One after another, so that the sum does not depend on how many masked values follow.
+        sum = sum + powers.0[0] + powers.0[1] + powers.0[2] + powers.0[3];
+    }
+    let row = fours.into_remainder();
     for i in s.steps(row.len()) {
         let power = exp(s, (s.load_or(row, i, S::T::neg_infinity()) - s.splat(shift)) * s.splat(scale));
         s.store(row, i, power);
@@ -152,25 +153,25 @@ pub fn softmax<S: Simd>(s: S, row: &mut [S::T], factor: S::T) -> f64 {
 
 #[inline(always)]
 pub fn scale<S: Simd>(s: S, row: &mut [S::T], factor: S::T) {
-    for i in s.steps(row.len()) {
+    across!(s, i in row.len(), {
         s.store(row, i, s.load(row, i) * s.splat(factor));
-    }
+    });
 }
 
 /// `to = factor * from`, or with `add`, `to += factor * from`.
 #[inline(always)]
 pub fn put_scaled<S: Simd>(s: S, to: &mut [S::T], from: &[S::T], factor: S::T, add: bool) {
-    for i in s.steps(to.len()) {
+    across!(s, i in to.len(), {
         s.put(to, i, s.load(from, i) * s.splat(factor), add);
-    }
+    });
 }
 
 /// `to = from`, or with `add`, `to += from`. For short rows it beats a call to `memcpy`.
 #[inline(always)]
 pub fn put<S: Simd>(s: S, to: &mut [S::T], from: &[S::T], add: bool) {
-    for i in s.steps(to.len()) {
+    across!(s, i in to.len(), {
         s.put(to, i, s.load(from, i), add);
-    }
+    });
 }
 
 #[cfg(test)]
@@ -180,7 +181,7 @@ mod tests {
     use crate::simd::{Token, with_simd};
 
     fn check<S: Simd<T = f32>>(s: S, isa: Isa) {
-        type Row<S> = (&'static str, fn(S, <S as Simd>::V) -> <S as Simd>::V, fn(f64) -> f64, f64, f64);
+        type Row<S> = (&'static str, fn(S, <S as Floats>::V) -> <S as Floats>::V, fn(f64) -> f64, f64, f64);
         // The name, ours, the reference, the reach on either side of 0, and the relative error allowed.
         let table: [Row<S>; 4] = [
             ("exp", exp, f64::exp, 60.0, 3e-7),

@@ -8,18 +8,25 @@
 mod avx2;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
+mod four;
 pub mod math;
 #[cfg(target_arch = "aarch64")]
 mod neon;
 mod portable;
+mod words;
+#[cfg(target_arch = "x86_64")]
+mod words_x86;
 
 use std::iter::StepBy;
 use std::ops::{Add, AddAssign, Div, Mul, Range, Sub};
 
+pub(crate) use four::across;
+pub use four::{Four, lanes_of};
 use half::{bf16, f16};
 use mila_core::Element;
 use num_traits::{Float, Zero};
 pub use portable::Portable;
+pub use words::Words;
 
 use crate::Isa;
 
@@ -48,17 +55,11 @@ pub trait Vector<T>:
     fn largest(self) -> T;
 }
 
-pub trait Simd: Copy + Send + Sync + 'static {
+/// What makes, loads and stores one kind of vector.
+pub trait Floats: Copy {
     type T: Real;
     type V: Vector<Self::T>;
     const LANES: usize;
-    /// The vectors across one tile of a product, so that six rows of them fit in the registers.
-    const TILE_VECTORS: usize;
-    /// The columns of that tile.
-    const PANEL: usize = Self::LANES * Self::TILE_VECTORS;
-
-    /// Calls `kernel` with this instruction set enabled.
-    fn run<R>(self, kernel: impl FnOnce() -> R) -> R;
 
     fn splat(self, value: Self::T) -> Self::V;
 
@@ -69,22 +70,6 @@ pub trait Simd: Copy + Send + Sync + 'static {
     /// # Safety
     /// `to` must be valid for `LANES` writes.
     unsafe fn write(self, to: *mut Self::T, vector: Self::V);
-
-    /// # Safety
-    /// As `read`.
-    #[inline(always)]
-    unsafe fn read_bf16(self, from: *const bf16) -> Self::V {
-        // SAFETY: the caller's promise.
-        self.widen(unsafe { std::slice::from_raw_parts(from, Self::LANES) })
-    }
-
-    /// # Safety
-    /// As `read`.
-    #[inline(always)]
-    unsafe fn read_f16(self, from: *const f16) -> Self::V {
-        // SAFETY: the caller's promise.
-        self.widen(unsafe { std::slice::from_raw_parts(from, Self::LANES) })
-    }
 
     /// Fewer than `LANES` values, followed by `fill`.
     #[inline(always)]
@@ -99,31 +84,6 @@ pub trait Simd: Copy + Send + Sync + 'static {
     #[inline(always)]
     fn store_part(self, to: &mut [Self::T], vector: Self::V) {
         to.copy_from_slice(&self.lanes(vector)[..to.len()]);
-    }
-
-    /// Transposes an 8 x 8 block.
-    ///
-    /// # Safety
-    /// Both blocks must be valid, with their rows that far apart, and must not overlap.
-    #[inline(always)]
-    unsafe fn transpose(self, from: *const Self::T, from_stride: usize, to: *mut Self::T, to_stride: usize) {
-        for row in 0..8 {
-            for col in 0..8 {
-                // SAFETY: within both blocks.
-                unsafe { *to.add(col * to_stride + row) = *from.add(row * from_stride + col) };
-            }
-        }
-    }
-
-    /// Hints that the line at `address`, which need not be valid, is wanted soon.
-    #[inline(always)]
-    fn prefetch<P>(self, address: *const P) {
-        #[cfg(target_arch = "x86_64")]
-        // SAFETY: a prefetch never faults, and every x86-64 has it.
-        unsafe {
-            std::arch::x86_64::_mm_prefetch(address.cast(), std::arch::x86_64::_MM_HINT_T0);
-        }
-        let _ = address;
     }
 
     #[inline(always)]
@@ -180,6 +140,78 @@ pub trait Simd: Copy + Send + Sync + 'static {
         // SAFETY: the array is at least a vector long.
         unsafe { self.write(lanes.as_mut_ptr(), vector) };
         lanes
+    }
+
+    #[inline(always)]
+    fn each_lane(self, vector: Self::V, function: fn(f64) -> f64) -> Self::V {
+        let mut lanes = self.lanes(vector);
+        for lane in &mut lanes[..Self::LANES] {
+            *lane = Self::T::from_f64(function(lane.into_f64()));
+        }
+        self.load(&lanes, 0)
+    }
+}
+
+/// An instruction set.
+pub trait Simd: Floats + Words<Self::V> + Send + Sync + 'static {
+    /// The vectors across one tile of a product, so that six rows of them fit in the registers.
+    const TILE_VECTORS: usize;
+    /// The columns of that tile.
+    const PANEL: usize = Self::LANES * Self::TILE_VECTORS;
+
+    /// Calls `kernel` with this instruction set enabled.
+    fn run<R>(self, kernel: impl FnOnce() -> R) -> R;
+
+    /// # Safety
+    /// As `read`.
+    #[inline(always)]
+    unsafe fn read_bf16(self, from: *const bf16) -> Self::V {
+        // SAFETY: the caller's promise.
+        self.widen(unsafe { std::slice::from_raw_parts(from, Self::LANES) })
+    }
+
+    /// # Safety
+    /// As `read`.
+    #[inline(always)]
+    unsafe fn read_f16(self, from: *const f16) -> Self::V {
+        // SAFETY: the caller's promise.
+        self.widen(unsafe { std::slice::from_raw_parts(from, Self::LANES) })
+    }
+
+    /// Transposes an 8 x 8 block.
+    ///
+    /// # Safety
+    /// Both blocks must be valid, with their rows that far apart, and must not overlap.
+    #[inline(always)]
+    unsafe fn transpose(self, from: *const Self::T, from_stride: usize, to: *mut Self::T, to_stride: usize) {
+        for row in 0..8 {
+            for col in 0..8 {
+                // SAFETY: within both blocks.
+                unsafe { *to.add(col * to_stride + row) = *from.add(row * from_stride + col) };
+            }
+        }
+    }
+
+    /// Hints that the line at `address`, which need not be valid, is wanted soon.
+    #[inline(always)]
+    fn prefetch<P>(self, address: *const P) {
+        #[cfg(target_arch = "x86_64")]
+        // SAFETY: a prefetch never faults, and every x86-64 has it.
+        unsafe {
+            std::arch::x86_64::_mm_prefetch(address.cast(), std::arch::x86_64::_MM_HINT_T0);
+        }
+        let _ = address;
+    }
+
+    /// Likewise, but not so soon that it should take a place in the first cache.
+    #[inline(always)]
+    fn prefetch_far<P>(self, address: *const P) {
+        #[cfg(target_arch = "x86_64")]
+        // SAFETY: as above.
+        unsafe {
+            std::arch::x86_64::_mm_prefetch(address.cast(), std::arch::x86_64::_MM_HINT_T1);
+        }
+        let _ = address;
     }
 
     /// Up to `LANES` values of any type, one at a time, followed by zeros.

@@ -8,7 +8,7 @@ use std::arch::aarch64::*;
 
 use half::bf16;
 
-use super::{Simd, Vector, operators};
+use super::{Floats, Simd, Vector, Words, operators};
 
 #[derive(Clone, Copy)]
 pub struct Neon(());
@@ -66,20 +66,10 @@ impl Vector<f32> for F32x4 {
     }
 }
 
-impl Simd for Neon {
+impl Floats for Neon {
     type T = f32;
     type V = F32x4;
     const LANES: usize = 4;
-    const TILE_VECTORS: usize = 4;
-
-    #[inline(always)]
-    fn run<R>(self, kernel: impl FnOnce() -> R) -> R {
-        #[target_feature(enable = "neon")]
-        fn enabled<R>(kernel: impl FnOnce() -> R) -> R {
-            kernel()
-        }
-        unsafe { enabled(kernel) }
-    }
 
     #[inline(always)]
     fn splat(self, value: f32) -> F32x4 {
@@ -95,9 +85,88 @@ impl Simd for Neon {
     unsafe fn write(self, to: *mut f32, vector: F32x4) {
         unsafe { vst1q_f32(to, vector.0) }
     }
+}
+
+impl Simd for Neon {
+    const TILE_VECTORS: usize = 4;
+
+    #[inline(always)]
+    fn run<R>(self, kernel: impl FnOnce() -> R) -> R {
+        #[target_feature(enable = "neon")]
+        fn enabled<R>(kernel: impl FnOnce() -> R) -> R {
+            kernel()
+        }
+        unsafe { enabled(kernel) }
+    }
 
     #[inline(always)]
     unsafe fn read_bf16(self, from: *const bf16) -> F32x4 {
         F32x4(unsafe { vreinterpretq_f32_u32(vshll_n_u16::<16>(vld1_u16(from.cast()))) })
+    }
+}
+
+impl Words<F32x4> for Neon {
+    type W = int32x4_t;
+
+    #[inline(always)]
+    fn splat_word(self, word: i32) -> Self::W {
+        unsafe { vdupq_n_s32(word) }
+    }
+
+    #[inline(always)]
+    unsafe fn read_words(self, from: *const i32) -> Self::W {
+        unsafe { vld1q_s32(from) }
+    }
+
+    #[inline(always)]
+    unsafe fn write_words(self, to: *mut i32, words: Self::W) {
+        unsafe { vst1q_s32(to, words) }
+    }
+
+    #[inline(always)]
+    unsafe fn dot_pairs<const FUSED: bool>(self, sum: Self::W, a: Self::W, b: Self::W) -> Self::W {
+        // Narrowing parts the halves; for operands that a tile reuses, it is done once.
+        unsafe {
+            let low = vmlal_s16(sum, vmovn_s32(a), vmovn_s32(b));
+            vmlal_s16(low, vshrn_n_s32::<16>(a), vshrn_n_s32::<16>(b))
+        }
+    }
+
+    #[inline(always)]
+    fn to_floats(self, words: Self::W) -> F32x4 {
+        F32x4(unsafe { vcvtq_f32_s32(words) })
+    }
+
+    #[inline(always)]
+    fn rounded(self, floats: F32x4) -> Self::W {
+        unsafe { vcvtnq_s32_f32(floats.0) }
+    }
+
+    #[inline(always)]
+    fn pair_lanes(self, low: Self::W, high: Self::W) -> Self::W {
+        unsafe { vsliq_n_s32::<16>(low, high) }
+    }
+
+    #[inline(always)]
+    fn pair_neighbours(self, first: Self::W, second: Self::W) -> Self::W {
+        unsafe { vreinterpretq_s32_s16(vcombine_s16(vmovn_s32(first), vmovn_s32(second))) }
+    }
+
+    #[inline(always)]
+    unsafe fn read_multipliers<const CELL: usize>(self, from: *const i8) -> Self::W {
+        unsafe {
+            let bytes = vreinterpret_s8_s32(vdup_n_s32(from.cast::<i32>().read_unaligned()));
+            vreinterpretq_s32_s16(vmovl_s8(vzip1_s8(bytes, bytes)))
+        }
+    }
+
+    #[inline(always)]
+    fn expand<const CELL: usize>(self, codes: Self::W, index: usize, multipliers: Self::W) -> Self::W {
+        unsafe {
+            let at_top =
+                vshlq_s16(vreinterpretq_s16_s32(codes), vdupq_n_s16((16 - CELL * (index + 1)) as i16));
+            let code = vshlq_s16(at_top, vdupq_n_s16(CELL as i16 - 16));
+            vreinterpretq_s32_s16(vmulq_s16(code, vreinterpretq_s16_s32(multipliers)))
+        }
     }
 }

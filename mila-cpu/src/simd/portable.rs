@@ -3,7 +3,7 @@
 use std::marker::PhantomData;
 use std::ops::{Add, Div, Mul, Sub};
 
-use super::{Real, Simd, Vector};
+use super::{Floats, Real, Simd, Vector, Words};
 
 const LANES: usize = 4;
 
@@ -80,16 +80,10 @@ impl<T: Real> Vector<T> for Lanes<T> {
     }
 }
 
-impl<T: Real> Simd for Portable<T> {
+impl<T: Real> Floats for Portable<T> {
     type T = T;
     type V = Lanes<T>;
     const LANES: usize = LANES;
-    const TILE_VECTORS: usize = 2;
-
-    #[inline(always)]
-    fn run<R>(self, kernel: impl FnOnce() -> R) -> R {
-        kernel()
-    }
 
     #[inline(always)]
     fn splat(self, value: T) -> Lanes<T> {
@@ -106,5 +100,83 @@ impl<T: Real> Simd for Portable<T> {
     unsafe fn write(self, to: *mut T, vector: Lanes<T>) {
         // SAFETY: as in `read`.
         unsafe { to.cast::<[T; LANES]>().write(vector.0) }
+    }
+}
+
+impl<T: Real> Simd for Portable<T> {
+    const TILE_VECTORS: usize = 2;
+
+    #[inline(always)]
+    fn run<R>(self, kernel: impl FnOnce() -> R) -> R {
+        kernel()
+    }
+}
+
+fn halves(word: i32) -> [i32; 2] {
+    [word << 16 >> 16, word >> 16]
+}
+
+fn paired(low: i32, high: i32) -> i32 {
+    low & 0xffff | high << 16
+}
+
+impl<T: Real> Words<Lanes<T>> for Portable<T> {
+    type W = Lanes<i32>;
+
+    #[inline(always)]
+    fn splat_word(self, word: i32) -> Self::W {
+        Lanes([word; LANES])
+    }
+
+    #[inline(always)]
+    unsafe fn read_words(self, from: *const i32) -> Self::W {
+        // SAFETY: as in `read`.
+        Lanes(unsafe { from.cast::<[i32; LANES]>().read() })
+    }
+
+    #[inline(always)]
+    unsafe fn write_words(self, to: *mut i32, words: Self::W) {
+        // SAFETY: as in `read`.
+        unsafe { to.cast::<[i32; LANES]>().write(words.0) }
+    }
+
+    #[inline(always)]
+    unsafe fn dot_pairs<const FUSED: bool>(self, sum: Self::W, a: Self::W, b: Self::W) -> Self::W {
+        // In a debug build an overflow panics here, which is how tests would see one.
+        each(|i| sum.0[i] + halves(a.0[i])[0] * halves(b.0[i])[0] + halves(a.0[i])[1] * halves(b.0[i])[1])
+    }
+
+    #[inline(always)]
+    fn to_floats(self, words: Self::W) -> Lanes<T> {
+        each(|i| T::from_f64(words.0[i].into()))
+    }
+
+    #[inline(always)]
+    fn rounded(self, floats: Lanes<T>) -> Self::W {
+        each(|i| floats.0[i].into_f64().round_ties_even() as i32)
+    }
+
+    #[inline(always)]
+    fn pair_lanes(self, low: Self::W, high: Self::W) -> Self::W {
+        each(|i| paired(low.0[i], high.0[i]))
+    }
+
+    #[inline(always)]
+    fn pair_neighbours(self, Lanes(a): Self::W, Lanes(b): Self::W) -> Self::W {
+        Lanes([paired(a[0], a[1]), paired(a[2], a[3]), paired(b[0], b[1]), paired(b[2], b[3])])
+    }
+
+    #[inline(always)]
+    unsafe fn read_multipliers<const CELL: usize>(self, from: *const i8) -> Self::W {
+        // SAFETY: the caller's promise.
+        Lanes(unsafe { from.cast::<[i8; LANES]>().read() }.map(i32::from))
+    }
+
+    #[inline(always)]
+    fn expand<const CELL: usize>(self, codes: Self::W, index: usize, multipliers: Self::W) -> Self::W {
+        each(|i| {
+            let [low, high] = halves(codes.0[i]).map(|half| half << (32 - CELL * (index + 1)) >> (32 - CELL));
+            paired(low * multipliers.0[i], high * multipliers.0[i])
+        })
     }
 }

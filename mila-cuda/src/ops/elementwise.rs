@@ -3,8 +3,9 @@
 use anyhow::Result;
 use mila_core::backend::Workspace;
 use mila_core::ops::{DropoutOp, DropoutSpec};
-use mila_core::{DType, Gradient, Mode, Random, Shape, Tensor};
+use mila_core::{DType, Gradient, Mode, Random, Shape, Tensor, Weights};
 
+use super::AnyWeights;
 use crate::blas::Matrix;
 use crate::card::Turn;
 use crate::gpu::{Gpu, Stored};
@@ -14,6 +15,7 @@ use crate::self_check::Fast;
 kernels! {
     pub struct Elementwise in "elementwise.cu" {
         blend(Out, f32, Stored, f32, usize);
+        convert_weights(AnyWeights, Out, usize);
         dropout(In, Out, i32, u64, u64, u64, f32, usize);
     }
 }
@@ -50,14 +52,18 @@ impl Elementwise {
     }
 
     /// Weights in the activations' type: themselves, or a copy that lasts until the next call.
-    pub fn operand(&self, gpu: &Gpu, weights: &Tensor, rows: usize, cols: usize) -> Result<Matrix> {
-        let (turn, count) = (gpu.turn()?, rows * cols);
-        if weights.dtype() == gpu.dtype {
-            return Ok(gpu.matrix(gpu.read(weights, count)?, rows, cols));
+    pub fn operand(&self, gpu: &Gpu, weights: &Weights, rows: usize, cols: usize) -> Result<Matrix> {
+        if let Weights::Dense(dense) = weights
+            && dense.dtype() == gpu.dtype
+        {
+            return Ok(gpu.matrix(gpu.read(dense, rows * cols)?, rows, cols));
         }
-        let (source, copy) =
-            (gpu.stored(weights, count)?, Out(turn.conversion_buffer(count * gpu.dtype.bytes())?));
-        self.blend(&turn, copy, 0.0, source, 1.0, count).map(|()| gpu.matrix(copy, rows, cols))
+        let (turn, weights) = (gpu.turn()?, AnyWeights::new(gpu, weights, rows, cols)?);
+        let (copy, grid) = (
+            Out(turn.conversion_buffer(rows * cols * gpu.dtype.bytes())?),
+            Grid::threads(rows * cols.div_ceil(self.lanes)),
+        );
+        self.convert_weights.launch(&turn, grid, (weights, copy, rows)).map(|()| gpu.matrix(copy, rows, cols))
     }
 }
 

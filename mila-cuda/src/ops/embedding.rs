@@ -5,14 +5,14 @@ use mila_core::backend::Workspace;
 use mila_core::ops::{EmbeddingOp, EmbeddingSpec, Positions};
 use mila_core::{DType, Shape, Tensor, Weights};
 
-use super::RowPositions;
-use crate::gpu::{Gpu, Stored};
+use super::{AnyWeights, RowPositions};
+use crate::gpu::Gpu;
 use crate::kernel::{Grid, In, Out, WARP, kernels};
 use crate::self_check::Fast;
 
 kernels! {
     struct Kernels in "embedding.cu" {
-        embedding_forward(In, Stored, Stored, RowPositions, Out, usize, [usize; 3]);
+        embedding_forward(In, AnyWeights, AnyWeights, RowPositions, Out, usize, [usize; 3]);
         tokens_backward(In, In, Out, usize, usize, i32, [usize; 3]);
         places_backward(In, Out, usize, usize, usize);
     }
@@ -62,13 +62,17 @@ impl EmbeddingOp for Embedding {
         places: Option<(&Weights, Positions<'_>)>,
         output: &mut Tensor,
     ) -> Result<()> {
-        let (gpu, tokens, width) = (&self.gpu, tokens.dense()?, self.spec.width);
-        let (rows, vocab) = (ids.shape().elements(), tokens.shape().rows());
+        let (gpu, width) = (&self.gpu, self.spec.width);
+        let (rows, vocab) = (ids.shape().elements(), AnyWeights::height(tokens)?);
         let (positions, context) =
             places.map(|places| self.positions(places.1, ids)).transpose()?.unwrap_or_default();
-        let places = gpu.stored(places.map(|places| places.0.dense()).transpose()?, context * width)?;
-        let (ids, tokens, output) =
-            (self.ids(ids, vocab)?, gpu.stored(tokens, vocab * width)?, gpu.write(output, rows * width)?);
+        let places = places
+            .map_or(Ok(AnyWeights::default()), |places| AnyWeights::new(gpu, places.0, context, width))?;
+        let (ids, tokens, output) = (
+            self.ids(ids, vocab)?,
+            AnyWeights::new(gpu, tokens, vocab, width)?,
+            gpu.write(output, rows * width)?,
+        );
         let arguments = (ids, tokens, places, positions, output, rows, [vocab, context, width]);
         self.kernels.embedding_forward.launch(
             &gpu.turn()?,

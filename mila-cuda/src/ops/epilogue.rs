@@ -6,6 +6,7 @@ use mila_core::backend::Workspace;
 use mila_core::ops::ActivationSpec;
 use mila_core::{DType, Function, Slot, Tensor};
 
+use super::AnyWeights;
 use crate::card::Turn;
 use crate::gpu::{Gpu, Stored, fresh};
 use crate::kernel::{Grid, In, Out, WARP, kernels};
@@ -22,7 +23,7 @@ kernels! {
 
 kernels! {
     pub struct FewRows in "few_rows.cu" {
-        few_rows(In, Stored, In, Stored, In, Out, Out, Activate, [usize; 4]);
+        few_rows(In, AnyWeights, In, Stored, In, Out, Out, Activate, [usize; 4]);
     }
 }
 
@@ -186,7 +187,7 @@ impl FewRows {
         &self,
         turn: &Turn<'_>,
         (input, repeat): (In, usize),
-        (weights, choices): (Stored, In),
+        (weights, choices): (AnyWeights, In),
         Finish { bias, residual, summed, activated, activate }: Finish,
         [rows, depth, columns]: [usize; 3],
     ) -> Result<()> {

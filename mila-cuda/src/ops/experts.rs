@@ -10,8 +10,8 @@ use mila_core::backend::Workspace;
 use mila_core::ops::{ExpertGrads, ExpertsOp, ExpertsSpec, Routing};
 use mila_core::{DType, Shape, Slot, Tensor, Weights};
 
-use super::Elementwise;
 use super::epilogue::{Activate, FewRows, Finish, Finishers};
+use super::{AnyWeights, Elementwise};
 use crate::blas::Matrix;
 use crate::gpu::{Gpu, fresh, kept};
 use crate::kernel::{Grid, In, Out, kernels};
@@ -54,7 +54,7 @@ pub struct Experts {
 
 impl Experts {
     pub fn new(gpu: Gpu, spec: &ExpertsSpec, input: Shape, workspace: &mut Workspace) -> Result<Self> {
-        let ExpertsSpec { experts, top_k, width, hidden, activation } = *spec;
+        let ExpertsSpec { experts, top_k, width, hidden, activation, .. } = *spec;
         let (dtype, picks, inner) =
             (gpu.dtype, input.rows().saturating_mul(top_k), activation.fan() * hidden);
         ensure!(picks < 1 << 30, "{picks} expert choices are too many for one batch; use accumulation");
@@ -103,7 +103,7 @@ impl Experts {
     fn project(
         &self,
         input: In,
-        weights: &Tensor,
+        weights: &Weights,
         output: Out,
         [picks, inputs, outputs]: [usize; 3],
     ) -> Result<()> {
@@ -127,7 +127,7 @@ impl Experts {
         let (gpu, turn, height) = (&self.gpu, self.gpu.turn()?, self.spec.experts * outputs);
         let (input, grad) = (gpu.matrix(input, picks, inputs), gpu.matrix(output_grad, picks, outputs));
         let (weights, weights_grad) = (
-            self.elementwise.operand(gpu, weights, height, inputs)?,
+            self.elementwise.operand(gpu, &Weights::Dense(weights.clone()), height, inputs)?,
             gpu.grad(weights_grad, height, inputs)?,
         );
         self.groups(outputs).try_for_each(|(rows, own)| {
@@ -155,9 +155,9 @@ impl ExpertsOp for Experts {
         residual: Option<&Tensor>,
         output: &mut Tensor,
     ) -> Result<()> {
-        let (ExpertsSpec { experts, top_k, width, hidden, activation }, gpu) = (self.spec, self.gpu.clone());
-        let (tokens, inner, up, down) =
-            (input.shape().rows(), activation.fan() * hidden, up.dense()?, down.dense()?);
+        let (ExpertsSpec { experts, top_k, width, hidden, activation, .. }, gpu) =
+            (self.spec, self.gpu.clone());
+        let (tokens, inner) = (input.shape().rows(), activation.fan() * hidden);
         let (turn, picks, (shape, grid)) = (gpu.turn()?, tokens * top_k, self.over_tokens(tokens));
         let (input, choices) =
             (gpu.read(input, tokens * width)?, gpu.read_as(DType::I32, routing.choices, picks)?);
@@ -167,8 +167,10 @@ impl ExpertsOp for Experts {
 
         let mut places = In::default();
         if let Some(few_rows) = self.few_rows.filter(|_| picks <= FEW_PICKS) {
-            let (up, down) =
-                (gpu.stored(up, experts * inner * width)?, gpu.stored(down, experts * width * hidden)?);
+            let (up, down) = (
+                AnyWeights::new(&gpu, up, experts * inner, width)?,
+                AnyWeights::new(&gpu, down, experts * width, hidden)?,
+            );
             few_rows.multiply(&turn, (input, top_k), (up, choices), activating, [picks, width, inner])?;
             let finish = Finish { summed: results, ..Finish::default() };
             few_rows.multiply(

@@ -61,14 +61,14 @@ impl HeadOp for Head {
         total: &mut Tensor,
         grads: Option<HeadGrads<'_>>,
     ) -> Result<()> {
-        let (gpu, HeadSpec { width, vocab, soft_cap }, rows, turn) =
+        let (gpu, HeadSpec { width, vocab, soft_cap, .. }, rows, turn) =
             (&self.gpu, self.spec, input.shape().rows(), self.gpu.turn()?);
         let (input, targets) = (
             gpu.matrix(gpu.read(input, rows * width)?, rows, width),
             class_targets(gpu, targets, rows, vocab)?,
         );
         let (total, losses) = (gpu.write_as(DType::F64, total, 1)?, fresh(&self.losses, rows)?);
-        let weight = self.elementwise.operand(gpu, weight.dense()?, vocab, width)?;
+        let weight = self.elementwise.operand(gpu, weight, vocab, width)?;
         let scale = grads.as_ref().map_or(0.0, |grads| grads.scale as f32);
         let open = |grads: HeadGrads<'_>| -> Result<_> {
             Ok((

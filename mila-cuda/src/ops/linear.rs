@@ -6,12 +6,13 @@ use mila_core::ops::{Epilogue, LinearGrads, LinearOp, LinearSpec};
 use mila_core::{Shape, Tensor, Weights};
 
 use super::epilogue::{Activate, ColumnSums, FewRows, Finish, Finishers};
-use super::{Elementwise, ResidualAdd};
+use super::{AnyWeights, Elementwise, ResidualAdd};
 use crate::gpu::Gpu;
 use crate::kernel::{In, Out};
 
-/// Past this, tensor cores beat reading the weights from the cache once for each row.
-const FEW_ROWS: usize = 4;
+/// Past this, tensor cores beat reading the weights from the cache once for each row: for float weights, and for
+/// quantized ones, which they need converted first.
+const FEW_ROWS: [usize; 2] = [4, 16];
 
 pub struct Linear {
     gpu: Gpu,
@@ -24,13 +25,13 @@ pub struct Linear {
 
 impl Linear {
     pub fn new(gpu: Gpu, spec: &LinearSpec, input: Shape, workspace: &mut Workspace) -> Result<Self> {
-        let LinearSpec { inputs, outputs } = *spec;
+        let LinearSpec { inputs, outputs, .. } = *spec;
         Ok(Self {
             elementwise: Elementwise::for_weights(&gpu, workspace, inputs * outputs)?,
             finishers: Finishers::new(&gpu, &[inputs, outputs, outputs / 2])?,
             few_rows: FewRows::if_useful(&gpu, workspace, &[inputs])?,
             bias_sums: ColumnSums::new(input.rows(), outputs, workspace),
-            spec: spec.clone(),
+            spec: *spec,
             gpu,
         })
     }
@@ -45,10 +46,9 @@ impl LinearOp for Linear {
         epilogue: Epilogue<'_>,
         output: &mut Tensor,
     ) -> Result<()> {
-        let (gpu, LinearSpec { inputs, outputs }, rows) =
-            (&self.gpu, self.spec.clone(), input.shape().rows());
+        let (gpu, LinearSpec { inputs, outputs, .. }, rows) = (&self.gpu, self.spec, input.shape().rows());
         let (input, output) = (gpu.read(input, rows * inputs)?, gpu.write(output, rows * outputs)?);
-        let (turn, weight) = (gpu.turn()?, weight.dense()?);
+        let turn = gpu.turn()?;
         let mut finish = Finish { bias: gpu.stored(bias, outputs)?, summed: output, ..Finish::default() };
         match epilogue {
             Epilogue::None => {}
@@ -58,8 +58,10 @@ impl LinearOp for Linear {
                 finish.activate = Activate::new(spec)?;
             }
         }
-        if let Some(few_rows) = self.few_rows.filter(|_| rows <= FEW_ROWS) {
-            let weight = (gpu.stored(weight, outputs * inputs)?, In::default());
+        if let Some(few_rows) =
+            self.few_rows.filter(|_| rows <= FEW_ROWS[usize::from(weight.code_bits().is_some())])
+        {
+            let weight = (AnyWeights::new(gpu, weight, outputs, inputs)?, In::default());
             return few_rows.multiply(&turn, (input, 1), weight, finish, [rows, inputs, outputs]);
         }
 
@@ -91,7 +93,7 @@ impl LinearOp for Linear {
         output_grad: &Tensor,
         grads: LinearGrads<'_>,
     ) -> Result<()> {
-        let (gpu, LinearSpec { inputs, outputs }, shape) = (&self.gpu, self.spec.clone(), input.shape());
+        let (gpu, LinearSpec { inputs, outputs, .. }, shape) = (&self.gpu, self.spec, input.shape());
         let (turn, rows) = (gpu.turn()?, shape.rows());
         let (input, output_grad) = (gpu.read(input, rows * inputs)?, gpu.read(output_grad, rows * outputs)?);
         let stride = inputs * grads.through.map_or(1, |(spec, _)| spec.fan());
@@ -101,8 +103,10 @@ impl LinearOp for Linear {
             "a gradient that passes through an activation must be overwritten"
         );
 
-        let (grad, weight) =
-            (gpu.matrix(output_grad, rows, outputs), self.elementwise.operand(gpu, weight, outputs, inputs)?);
+        let (grad, weight) = (
+            gpu.matrix(output_grad, rows, outputs),
+            self.elementwise.operand(gpu, &Weights::Dense(weight.clone()), outputs, inputs)?,
+        );
         turn.multiply(grad, weight, gpu.matrix(input_grad, rows, stride).columns(0..inputs), add != 0)?;
         if let Some((spec, before)) = grads.through {
             let through = (Activate::new(spec)?, gpu.read(before, rows * stride)?);

@@ -3,7 +3,7 @@
 use anyhow::Result;
 use mila_core::backend::Workspace;
 use mila_core::ops::{SoftCapOp, SoftCapSpec};
-use mila_core::{Shape, Slot, Tensor};
+use mila_core::{Shape, Slot, Tensor, Weights};
 
 use super::Elementwise;
 use crate::compile::Variant;
@@ -56,7 +56,8 @@ impl SoftCapOp for SoftCap {
         input_grad: &mut Tensor,
     ) -> Result<()> {
         let (gpu, SoftCapSpec { width, vocab, cap }, rows) = (&self.gpu, self.spec, input.shape().rows());
-        let (turn, weight) = (gpu.turn()?, self.elementwise.operand(gpu, weight, vocab, width)?);
+        let (turn, weight) =
+            (gpu.turn()?, self.elementwise.operand(gpu, &Weights::Dense(weight.clone()), vocab, width)?);
         let input = gpu.matrix(gpu.read(input, rows * width)?, rows, width);
         let incoming = gpu.matrix(gpu.read(logits_grad, rows * vocab)?, rows, vocab);
         let input_grad = gpu.matrix(gpu.write(input_grad, rows * width)?, rows, width);

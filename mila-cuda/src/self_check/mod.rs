@@ -15,6 +15,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::backend::Cuda;
 use crate::card::Card;
+use crate::memory::OutOfMemory;
 use crate::store::Entry;
 
 /// What can be switched off. The twin of a 16-byte kernel is the same source, an element at a time.
@@ -103,8 +104,13 @@ pub fn checks(card: &Arc<Card>, dtype: DType) -> Result<(Vec<KernelCheck>, Entry
         };
         let plain = run(None)
             .with_context(|| format!("the plain kernels beside {kernel} do not run on {}", card.name))?;
-        let fault = run(Some(fast)).and_then(|results| compare(&results, &plain, dtype)).err();
-        checks.push(KernelCheck { kernel, dtype, fault: fault.map(|fault| format!("{fault:#}")) });
+        let fault = match run(Some(fast)).and_then(|results| compare(&results, &plain, dtype)) {
+            Err(error) if error.is::<OutOfMemory>() => return Err(error),
+            Err(error) => Some(format!("{error:#}")),
+            // Without a capture, the probe has compared plain launches with themselves.
+            Ok(()) => card.turn()?.queue.borrow().refusal.clone().filter(|_| fast == Fast::Graphs),
+        };
+        checks.push(KernelCheck { kernel, dtype, fault });
         // At once: a kernel that faults takes the context with it, and the next process must know better.
         entry.write(&serde_json::to_vec(&checks)?);
     }

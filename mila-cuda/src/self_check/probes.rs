@@ -3,6 +3,7 @@
 use anyhow::Result;
 use mila_core::Mode::{Evaluation, Training};
 use mila_core::ops::*;
+use mila_core::quantize::Format;
 use mila_core::{CacheLayout, DType, Gradient, KvCache, Mode, Random, Tensor, Weights};
 
 use super::{Fast, Rig};
@@ -21,7 +22,9 @@ pub fn for_dtype(dtype: DType) -> impl Iterator<Item = (Fast, Probe)> {
     let all: [(Fast, Probe); 15] = [
         (Fast::Elementwise, elementwise),
         (Fast::Epilogue, |rig| linear(rig, ROWS, Training)),
-        (Fast::FewRows, |rig| linear(rig, 3, Evaluation).and_then(|()| experts(rig, Evaluation))),
+        (Fast::FewRows, |rig| {
+            linear(rig, 3, Evaluation).and_then(|()| experts(rig, Evaluation)).and_then(|()| long_rows(rig))
+        }),
         (Fast::Norm, norm),
         (Fast::NormWithResidual, passes),
         (Fast::Graphs, passes),
@@ -57,7 +60,8 @@ fn linear(rig: &mut Rig, rows: usize, mode: Mode) -> Result<()> {
     let (input, weight, bias) =
         (rig.values([rows, HIDDEN])?, rig.master([2 * WIDTH, HIDDEN])?, rig.master([2 * WIDTH])?);
     let (mut output, mut activated) = (rig.values([rows, 2 * WIDTH])?, rig.values([rows, WIDTH])?);
-    let mut op = rig.build(LinearSpec { inputs: HIDDEN, outputs: 2 * WIDTH }, &input, mode)?;
+    let mut op =
+        rig.build(LinearSpec { inputs: HIDDEN, outputs: 2 * WIDTH, math: Math::default() }, &input, mode)?;
     let (op, dense, residual) = (op.get()?, Weights::Dense(weight.clone()), rig.values(output.shape())?);
     for epilogue in [Epilogue::Residual(&residual), Epilogue::Activate(GATED, &mut activated)] {
         op.forward(&input, &dense, Some(&bias), epilogue, &mut output)?;
@@ -74,6 +78,23 @@ fn linear(rig: &mut Rig, rows: usize, mode: Mode) -> Result<()> {
         rig.record(&[&weight_grad, &bias_grad, &before_grad])?;
     }
     Ok(())
+}
+
+/// Decoding's own case: weights in the activations' type or quantized, and rows that take a warp several turns.
+fn long_rows(rig: &mut Rig) -> Result<()> {
+    const DEPTH: usize = 1320;
+    let (input, dense, mut output) = (rig.values([2, DEPTH])?, rig.values([9, DEPTH])?, rig.values([2, 9])?);
+    let mut op =
+        rig.build(LinearSpec { inputs: DEPTH, outputs: 9, math: Math::default() }, &input, Evaluation)?;
+    let mut forms = vec![Weights::Dense(dense.clone())];
+    for integers in [Format::INT8, Format::INT4].into_iter().filter_map(Format::integers) {
+        let backend = rig.device.backend();
+        forms.push(Weights::Packed(backend.hold(&backend.quantize(&dense, integers)?, &rig.device)?));
+    }
+    forms.iter().try_for_each(|weights| {
+        op.get()?.forward(&input, weights, None, Epilogue::None, &mut output)?;
+        rig.record(&[&output])
+    })
 }
 
 fn norm(rig: &mut Rig) -> Result<()> {
@@ -98,7 +119,8 @@ fn passes(rig: &mut Rig) -> Result<()> {
     let (mut input, residual) = (rig.values([ROWS, HIDDEN])?, rig.values([ROWS, WIDTH])?);
     let (weight, bias) = (Weights::Dense(rig.master([WIDTH, HIDDEN])?), rig.master([WIDTH])?);
     let (mut stream, mut normed) = (rig.values([ROWS, WIDTH])?, rig.values([ROWS, WIDTH])?);
-    let mut linear = rig.build(LinearSpec { inputs: HIDDEN, outputs: WIDTH }, &input, Training)?;
+    let mut linear =
+        rig.build(LinearSpec { inputs: HIDDEN, outputs: WIDTH, math: Math::default() }, &input, Training)?;
     let mut norm = rig.build(NORM, &stream, Training)?;
     for _ in 0..4 {
         input.copy_from(&rig.values(input.shape())?)?;
@@ -172,7 +194,14 @@ fn experts(rig: &mut Rig, mode: Mode) -> Result<()> {
     let (choices, gates) = (rig.ids([TOKENS, 2], 3)?, rig.values([TOKENS, 2])?);
     let (up, down) = (rig.master([3, 2 * HIDDEN, 40])?, rig.master([3, 40, HIDDEN])?);
     let mut op = rig.build(
-        ExpertsSpec { experts: 3, top_k: 2, width: 40, hidden: HIDDEN, activation: GATED },
+        ExpertsSpec {
+            experts: 3,
+            top_k: 2,
+            width: 40,
+            hidden: HIDDEN,
+            activation: GATED,
+            math: Math::default(),
+        },
         &input,
         mode,
     )?;
@@ -199,7 +228,11 @@ fn head(rig: &mut Rig) -> Result<()> {
         (rig.values([5, HIDDEN])?, rig.master([VOCAB, HIDDEN])?, rig.ids([5], VOCAB as u64)?);
     let (mut input_grad, mut weight_grad) = (rig.values(input.shape())?, rig.master(weight.shape())?);
     let mut total = Tensor::zeros([1], DType::F64, &rig.device)?;
-    let mut op = rig.build(HeadSpec { width: HIDDEN, vocab: VOCAB, soft_cap: None }, &input, Training)?;
+    let mut op = rig.build(
+        HeadSpec { width: HIDDEN, vocab: VOCAB, soft_cap: None, math: Math::default() },
+        &input,
+        Training,
+    )?;
     let grads = HeadGrads { scale: 1.0, weight: &mut weight_grad, input: &mut input_grad };
     op.get()?.loss(&input, &Weights::Dense(weight), &targets, &mut total, Some(grads))?;
     rig.record(&[&total, &input_grad, &weight_grad])

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::json::is_unset;
 use crate::registry::fill;
-use crate::{Component, Init, Layer, Module, Parameter, Planner, Site, Visitor, limits};
+use crate::{Component, Init, Layer, Module, Parameter, Planner, Site, Usage, Visitor, limits};
 
 const TABLE_INIT: Init = Init::Normal { std: 0.02 };
 
@@ -57,7 +57,7 @@ impl Component for Embedding {
         let EmbeddingConfig { vocab, width, init, padding } = config;
         limits::sizes(&[("vocab", vocab), ("width", width)])?;
         ensure!(padding.is_none_or(|id| id < vocab), "`padding` must be one of the {vocab} ids, from 0");
-        let weight = Parameter::new([vocab, width], init.unwrap_or(TABLE_INIT), device);
+        let weight = Parameter::new([vocab, width], init.unwrap_or(TABLE_INIT), device).used_as(Usage::Table);
         Ok(Self { weight, op: Op::new(EmbeddingSpec { context: None, width, padding }) })
     }
 
@@ -157,7 +157,8 @@ impl Component for Lpe {
 
     fn declare(LpeConfig { vocab, context, width, init }: LpeConfig, device: &Device) -> Result<Self> {
         limits::sizes(&[("vocab", vocab), ("context", context), ("width", width)])?;
-        let table = |rows| Parameter::new([rows, width], init.unwrap_or(TABLE_INIT), device);
+        let table =
+            |rows| Parameter::new([rows, width], init.unwrap_or(TABLE_INIT), device).used_as(Usage::Table);
         Ok(Self {
             wte: table(vocab),
             wpe: table(context),

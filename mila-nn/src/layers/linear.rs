@@ -1,13 +1,14 @@
 //! The fully connected layer.
 
 use anyhow::{Result, bail};
-use mila_core::ops::{ActivationSpec, Epilogue, LinearGrads, LinearSpec, Op, Spec};
+use mila_core::ops::{ActivationSpec, Epilogue, LinearGrads, LinearSpec, Math, Op, Spec};
+use mila_core::quantize::Format;
 use mila_core::{Device, Gradient, Mode, Position, Shape, Tensor, Weights};
 use serde::{Deserialize, Serialize};
 
 use crate::json::is_unset;
 use crate::registry::fill;
-use crate::{Component, Init, Layer, Module, Parameter, Planner, Site, Visitor, limits};
+use crate::{Component, Formats, Init, Layer, Module, Parameter, Planner, Site, Usage, Visitor, limits};
 
 /// The settings of a [`Linear`]. In a model, sizes left at 0 are the model's width.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -48,9 +49,13 @@ pub struct Linear {
 
 /// A weight in the form that `op` was built for: packed for evaluation, dense for training.
 pub(crate) fn weights_for<S: Spec>(op: &Op<S>, weight: &Parameter) -> Result<Weights> {
+    // Integer math rounds float weights afresh in each product, from their dense form.
+    let rounds = |formats: Formats| {
+        formats.forward_math.and_then(Format::integers).is_some() && weight.storage().is_none()
+    };
     match op.info().map(|info| info.mode) {
-        Some(Mode::Evaluation) => weight.packed(),
-        _ => weight.dense().map(Weights::Dense),
+        Some(Mode::Evaluation) if !rounds(weight.formats()) => weight.packed(),
+        _ => weight.rounded().map(Weights::Dense),
     }
 }
 
@@ -60,11 +65,17 @@ impl Linear {
         let [outputs, inputs] = *weight.spec().shape else {
             bail!("Linear: the weight must be a matrix, got {weight:?}")
         };
+        let usage = if weight.usage() == Usage::Other { Usage::Weight } else { weight.usage() };
         Ok(Self {
-            weight: weight.clone().for_products(),
+            weight: weight.clone().for_products().used_as(usage),
             bias: None,
-            op: Op::new(LinearSpec { inputs, outputs }),
+            op: Op::new(LinearSpec { inputs, outputs, math: Math::default() }),
         })
+    }
+
+    /// Says what its weight is to a quantization profile.
+    pub(crate) fn used_as(self, usage: Usage) -> Self {
+        Self { weight: self.weight.used_as(usage), ..self }
     }
 
     pub(crate) fn weight(&self) -> &Parameter {
@@ -79,7 +90,7 @@ impl Linear {
     ) -> Result<()> {
         self.op.ready(input)?;
         let (weight, bias) =
-            (weights_for(&self.op, &self.weight)?, self.bias.as_ref().map(Parameter::dense).transpose()?);
+            (weights_for(&self.op, &self.weight)?, self.bias.as_ref().map(Parameter::rounded).transpose()?);
         self.op.forward(input, output)?.forward(input, &weight, bias.as_ref(), epilogue, output)
     }
 
@@ -91,7 +102,7 @@ impl Linear {
         through: Option<(ActivationSpec, &Tensor)>,
         input_grad: Gradient<'_>,
     ) -> Result<()> {
-        let (op, weight) = (self.op.backward(input, output_grad)?, self.weight.dense()?);
+        let (op, weight) = (self.op.backward(input, output_grad)?, self.weight.rounded()?);
         let (mut weight_grad, mut bias_grad) =
             (self.weight.grad_mut()?, self.bias.as_ref().map(Parameter::grad_mut).transpose()?);
         let grads = LinearGrads {
@@ -110,7 +121,8 @@ impl Component for Linear {
     fn declare(LinearConfig { inputs, outputs, bias, init }: LinearConfig, device: &Device) -> Result<Self> {
         limits::sizes(&[("inputs", inputs), ("outputs", outputs)])?;
         let weight = Parameter::new([outputs, inputs], init.unwrap_or(Init::KaimingUniform), device);
-        let bias = bias.unwrap_or(true).then(|| Parameter::new([outputs], Init::ZEROS, device));
+        let bias =
+            bias.unwrap_or(true).then(|| Parameter::new([outputs], Init::ZEROS, device).used_as(Usage::Bias));
         Ok(Self { bias, ..Self::tied(&weight)? })
     }
 
@@ -137,6 +149,7 @@ impl Module for Linear {
     }
 
     fn plan(&mut self, input: Shape, planner: &mut Planner) -> Result<Shape> {
+        self.op.spec.math = planner.math(&self.weight)?;
         planner.operation(&mut self.op, input)
     }
 }

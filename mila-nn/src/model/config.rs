@@ -7,7 +7,7 @@ use serde_json::{Map, Value};
 
 use super::BlockConfig;
 use crate::json::{self, Fault, is_unset, typed};
-use crate::{Init, LayerConfig, Site, limits};
+use crate::{Init, LayerConfig, Profile, Site, limits};
 
 /// The architecture of a [`Model`](crate::Model). The default is a small GPT-2.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -41,6 +41,9 @@ pub struct ModelConfig {
     pub head: HeadConfig,
     /// How matrices start, unless they say otherwise.
     pub init: ModelInit,
+    /// In which formats it multiplies, and holds its weights.
+    #[serde(skip_serializing_if = "Profile::is_empty")]
+    pub quantization: Profile,
 }
 
 fn embedding<'de, D: Deserializer<'de>>(deserializer: D) -> Result<LayerConfig, D::Error> {
@@ -62,6 +65,7 @@ impl Default for ModelConfig {
             overrides: Vec::new(),
             head: HeadConfig::default(),
             init: ModelInit::default(),
+            quantization: Profile::default(),
         }
     }
 }
@@ -255,6 +259,8 @@ impl ModelConfig {
             embedding: self.embedding.shrunk()?,
             block: self.block.shrunk()?,
             overrides: kinds.iter().enumerate().map(whole).collect::<Result<_>>()?,
+            // Rounding has no slope for differences to find.
+            quantization: Profile::default(),
             ..self.clone()
         })
     }

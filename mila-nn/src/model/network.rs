@@ -1,14 +1,15 @@
 //! The model's layers, and its passes from ids to logits.
 
 use anyhow::{Context, Result, ensure};
-use mila_core::ops::{EmbeddingSpec, HeadSpec, Op, SoftCapSpec};
+use mila_core::ops::{EmbeddingSpec, HeadSpec, Math, Op, SoftCapSpec};
 use mila_core::{Device, Gradient, Position, Shape, Slot, Tensor, Weights};
 
 use super::loss::Scoring;
 use super::{Block, ModelConfig};
 use crate::layers::through_run;
 use crate::{
-    Component, Depth, Dropout, Layer, Linear, LinearConfig, Module, ModuleExt, Planner, Sequential, Visitor,
+    Component, Depth, Dropout, Layer, Linear, LinearConfig, Module, ModuleExt, Planner, Sequential, Usage,
+    Visitor,
 };
 
 /// A decoder-only language model: i32 ids of `[batch, sequence]` give logits of `[batch, sequence, vocab]`.
@@ -53,7 +54,7 @@ impl Model {
         let mut grad = self.slots.grad.fresh(features.shape())?;
         if let Some(cap) = &mut self.soft_cap {
             let (op, weight) = (cap.backward(&features, logits_grad)?, self.head.weight());
-            op.backward(&features, &weight.dense()?, logits_grad, &mut *weight.grad_mut()?, &mut grad)?;
+            op.backward(&features, &weight.rounded()?, logits_grad, &mut *weight.grad_mut()?, &mut grad)?;
         } else {
             self.head.backward(&features, logits_grad, Gradient::Overwrite(&mut grad))?;
         }
@@ -152,8 +153,9 @@ impl Component for Model {
             let init =
                 config.head.init.or(if config.init.zero_outputs { site.output_init } else { site.init });
             Linear::declare(LinearConfig { inputs: width, outputs: vocab, bias: Some(false), init }, device)?
+                .used_as(Usage::Table)
         };
-        Ok(Self {
+        let model = Self {
             embedding,
             dropout: Dropout::if_any(config.dropout, device).context("`model`")?,
             blocks,
@@ -161,10 +163,12 @@ impl Component for Model {
             head,
             soft_cap: soft_cap.map(|cap| Op::new(SoftCapSpec { width, vocab, cap })),
             select: Op::new(EmbeddingSpec { context: None, width, padding: None }),
-            scoring: Scoring::new(HeadSpec { width, vocab, soft_cap }),
+            scoring: Scoring::new(HeadSpec { width, vocab, soft_cap, math: Math::default() }),
             slots: Slots::default(),
             config,
-        })
+        };
+        model.quantize(&model.config.quantization).context("`model.quantization`")?;
+        Ok(model)
     }
 }
 
@@ -198,6 +202,8 @@ impl Module for Model {
         }
         planner.child("blocks", &mut self.blocks, stream)?;
         planner.child("norm", &mut *self.norm, stream)?;
+        let logits = planner.child("head", &mut self.head, stream)?;
+        self.scoring.op.spec.math = planner.math(self.head.weight())?;
         self.scoring.plan(stream, planner)?;
         if let Some(cap) = &mut self.soft_cap {
             planner.operation(cap, stream)?;
@@ -209,7 +215,7 @@ impl Module for Model {
             spare: planner.scratch(stream),
             grad: planner.backward_scratch(stream),
         };
-        planner.child("head", &mut self.head, stream)
+        Ok(logits)
     }
 }
 

@@ -1,6 +1,6 @@
 //! Moving a tree to another device or dtype, all or nothing.
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use mila_core::{DType, Device};
 
 use super::{Listing, Module, ParameterSpec};
@@ -47,6 +47,15 @@ impl Target {
             let dtype = self.dtype.filter(|_| value.spec.dtype.is_float()).unwrap_or(value.spec.dtype);
             let keeps_kind = dtype.is_float() == value.spec.dtype.is_float();
             ensure!(keeps_kind, "`{}` can't become {dtype}; use f64, f32, bf16 or f16", entry.name);
+            if let Some(integers) =
+                value.integers().filter(|_| dtype != value.spec.dtype && entry.slot.is_bound())
+            {
+                bail!(
+                    "`{}` is quantized to int{}, so it can't become {dtype}; clear the profile first",
+                    entry.name,
+                    integers.bits()
+                );
+            }
             let spec =
                 ParameterSpec { dtype, device: device.unwrap_or(&value.spec.device).clone(), ..value.spec };
             if spec != value.spec {

@@ -4,7 +4,8 @@ use anyhow::{Context, Result};
 use mila_core::{Element, OperationInfo};
 
 use super::{
-    InitSpec, Listing, LoadOptions, Module, Parameter, ParameterSpec, Role, StateDict, Target, slices,
+    InitSpec, Listing, LoadOptions, Module, Parameter, ParameterSpec, Profile, Role, StateDict, Target,
+    slices,
 };
 use crate::pattern::suggestion;
 use crate::{Build, Plan};
@@ -142,6 +143,25 @@ pub trait ModuleExt: Module {
         Ok(dict)
     }
 
+    /// Like `state_dict`, with each tensor in the storage format of the quantization profile: what to save for
+    /// inference. Masters that are being trained stay as they are.
+    fn stored_state_dict(&self) -> Result<StateDict> {
+        let mut dict = StateDict::new();
+        for entry in Listing::of(self).persistent() {
+            dict.insert_source(
+                &entry.name,
+                entry.slot.stage().stored().with_context(|| format!("`{}`", entry.name))?,
+            );
+        }
+        Ok(dict)
+    }
+
+    /// Gives the tree a quantization profile in place of any that it had. Build again afterwards. Weights are
+    /// quantized when they are packed; before that, and in training, they keep their own dtype.
+    fn quantize(&self, profile: &Profile) -> Result<()> {
+        profile.apply(&Listing::of(self))
+    }
+
     /// Binds each slot to its entry, on the slot's own device and in its dtype. A failure changes nothing.
     fn load_state_dict(&self, dict: &StateDict, options: &LoadOptions) -> Result<()> {
         options.apply(&Listing::of(self), dict)
@@ -175,7 +195,7 @@ pub trait ModuleExt: Module {
 
     /// Reads evicted weights back now, rather than at their next use.
     fn prefetch_weights(&self) -> Result<()> {
-        each_slot(&Listing::of(self), |slot| if slot.is_bound() { slot.resident().map(drop) } else { Ok(()) })
+        each_slot(&Listing::of(self), |slot| if slot.is_bound() { slot.restore() } else { Ok(()) })
     }
 }
 

@@ -5,12 +5,12 @@ use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
+use mila_core::quantize::{Format, Layout};
 use mila_core::{DType, Device, Packed, Shape, Tensor, Weights};
 use parking_lot::{MappedMutexGuard, MappedRwLockWriteGuard, Mutex, MutexGuard, RwLock, RwLockWriteGuard};
 
-use super::source::{Held, Origin};
-use super::value::{UNBOUND, Value};
-use super::{Init, ParameterSpec, Source};
+use super::value::{Usage, Value};
+use super::{Formats, Init, ParameterSpec, Source};
 
 struct Shared {
     value: RwLock<Value>,
@@ -34,8 +34,7 @@ impl Parameter {
     /// An unbound slot of any dtype.
     pub fn of_dtype(shape: impl Into<Shape>, dtype: DType, init: Init, device: &Device) -> Self {
         let spec = ParameterSpec { shape: shape.into(), dtype, device: device.clone() };
-        let state = Value { spec, init, source: None, resident: None, packer: None, offered: false };
-        Self(Arc::new(Shared { value: RwLock::new(state), grad: Mutex::new(None) }))
+        Self(Arc::new(Shared { value: RwLock::new(Value::new(spec, init)), grad: Mutex::new(None) }))
     }
 
     /// Has `pack` make the form that inference uses. It runs once for each value, on one thread.
@@ -47,6 +46,21 @@ impl Parameter {
     pub(crate) fn for_products(self) -> Self {
         self.0.value.write().set_packer(Arc::new(|dense| dense.device().backend().pack(dense)));
         self
+    }
+
+    /// Says what the slot is to a quantization profile.
+    pub(crate) fn used_as(self, usage: Usage) -> Self {
+        self.0.value.write().usage = usage;
+        self
+    }
+
+    pub(crate) fn usage(&self) -> Usage {
+        self.0.value.read().usage
+    }
+
+    /// What the tree's quantization profile came to for this slot.
+    pub fn formats(&self) -> Formats {
+        self.0.value.read().formats
     }
 
     /// The shape, dtype and device.
@@ -67,7 +81,33 @@ impl Parameter {
 
     /// The memory that the value takes now.
     pub fn resident_bytes(&self) -> usize {
-        self.0.value.read().resident.as_ref().map_or(0, Weights::bytes)
+        let state = self.0.value.read();
+        state.resident.as_ref().map_or(0, Weights::bytes)
+            + state.rounded.as_ref().map_or(0, |copy| copy.0.bytes())
+    }
+
+    /// The format that the profile holds it in, unless that is its own dtype.
+    pub fn storage(&self) -> Option<Format> {
+        self.0.value.read().storage()
+    }
+
+    /// Makes a float storage format the slot's own dtype, for a model that will not be trained.
+    #[doc(hidden)]
+    pub fn adopt_float_storage(&self) -> Result<()> {
+        let (mut value, Some(Format::Float(dtype))) = (self.stage(), self.storage()) else { return Ok(()) };
+        value.convert(ParameterSpec { dtype, ..self.spec() }).map(|()| self.commit(value))
+    }
+
+    /// The memory that the value takes in that format, or else in its dtype.
+    pub fn stored_bytes(&self) -> usize {
+        let spec = self.spec();
+        match self.storage() {
+            Some(Format::Integer(integers)) => {
+                Layout { bits: integers.bits(), cols: spec.shape.width() }.bytes(spec.shape.rows())
+            }
+            Some(Format::Float(dtype)) => ParameterSpec { dtype, ..spec }.bytes(),
+            _ => spec.bytes(),
+        }
     }
 
     /// Whether both are handles to one slot.
@@ -90,7 +130,7 @@ impl Parameter {
     /// Makes the slot unbound again, and frees its value and gradient.
     pub fn release(&self) {
         let mut state = self.0.value.write();
-        (state.source, state.resident) = (None, None);
+        (state.source, state.resident, state.rounded) = (None, None, None);
         drop(state);
         *self.0.grad.lock() = None;
     }
@@ -108,20 +148,43 @@ impl Parameter {
         self.0.value.write().unpack().cloned()
     }
 
-    /// The value in its fastest form, for inference. The first call packs it.
-    pub fn packed(&self) -> Result<Weights> {
-        if let Value { resident: Some(weights), offered: true, .. } = &*self.0.value.read() {
-            return Ok(weights.clone());
+    /// The dense value as layers see it: rounded to its storage format, if it has one.
+    pub(crate) fn rounded(&self) -> Result<Tensor> {
+        match self.storage() {
+            Some(format) => self.0.value.write().rounded(format),
+            None => self.dense(),
         }
-        self.0.value.write().pack().cloned()
     }
 
-    /// The value in whichever form it is.
+    /// The value in its fastest form, for inference. The first call packs it; or quantizes it, unless it is a
+    /// master that is being trained.
+    pub fn packed(&self) -> Result<Weights> {
+        let state = self.0.value.read();
+        let is_master = || self.0.grad.try_lock().is_none_or(|grad| grad.is_some());
+        let needs_copy = state.storage().is_some() && (state.integers().is_none() || is_master());
+        if let Value { resident: Some(weights), offered: true, .. } = &*state
+            && !needs_copy
+        {
+            return Ok(weights.clone());
+        }
+        drop(state);
+        if needs_copy { self.rounded().map(Weights::Dense) } else { self.0.value.write().pack().cloned() }
+    }
+
+    /// The value as layers see it, in whichever form costs nothing more.
     pub(crate) fn resident(&self) -> Result<Weights> {
+        if self.storage().is_some() {
+            return self.packed();
+        }
         if let Some(weights) = &self.0.value.read().resident {
             return Ok(weights.clone());
         }
         self.0.value.write().restore().cloned()
+    }
+
+    /// Reads an evicted value back, as its file has it.
+    pub(crate) fn restore(&self) -> Result<()> {
+        self.0.value.write().restore().map(drop)
     }
 
     /// Changes the value in place. It is then no longer backed by a file. `change` must not use this slot.
@@ -141,6 +204,7 @@ impl Parameter {
         state.unpack()?;
         // Eviction would bring the old value back.
         state.source = None;
+        state.rounded.iter_mut().for_each(|copy| copy.1 = false);
         RwLockWriteGuard::try_map(state, |state| state.unpack().ok())
             .ok()
             .context("the value can't be unpacked")
@@ -148,20 +212,17 @@ impl Parameter {
 
     /// Frees the resident value if a file holds it too, and gives the bytes freed.
     pub(crate) fn evict(&self) -> usize {
-        let mut state = self.0.value.write();
-        if state.source.is_some() { state.resident.take().map_or(0, |weights| weights.bytes()) } else { 0 }
+        let (bytes, mut state) = (self.resident_bytes(), self.0.value.write());
+        if state.source.is_none() {
+            return 0;
+        }
+        (state.resident, state.rounded) = (None, None);
+        bytes
     }
 
     /// The value as it is now, without copying or reading it.
     pub(crate) fn snapshot(&self) -> Result<Arc<dyn Source>> {
-        let state = self.0.value.read();
-        match (&state.resident, &state.source) {
-            (Some(weights), _) => {
-                Ok(Arc::new(Held { spec: state.spec.clone(), from: Origin::Resident(weights.clone()) }))
-            }
-            (None, Some(source)) => Ok(source.clone()),
-            (None, None) => bail!(UNBOUND),
-        }
+        self.0.value.read().snapshot()
     }
 
     pub(crate) fn stage(&self) -> Value {

@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
+use mila_core::quantize::Codes;
 use mila_core::{DType, Shape, Tensor, Weights};
 
 use super::ParameterSpec;
@@ -18,6 +19,17 @@ pub trait Source: Send + Sync {
     /// Whether the value lives in a file, so that a copy in memory can be evicted.
     fn is_on_disk(&self) -> bool {
         false
+    }
+
+    /// The bits of each code, if the tensor stands for quantized weights.
+    #[doc(hidden)]
+    fn code_bits(&self) -> Option<u32> {
+        None
+    }
+
+    #[doc(hidden)]
+    fn read_codes(&self) -> Result<Codes> {
+        bail!("the tensor is not quantized")
     }
 }
 
@@ -66,5 +78,21 @@ impl Source for Held {
 
     fn is_on_disk(&self) -> bool {
         matches!(&self.from, Origin::Source(source) if source.is_on_disk())
+    }
+
+    fn code_bits(&self) -> Option<u32> {
+        match &self.from {
+            Origin::Source(source) => source.code_bits(),
+            Origin::Resident(weights) => weights.code_bits(),
+        }
+    }
+
+    fn read_codes(&self) -> Result<Codes> {
+        let codes = match &self.from {
+            Origin::Source(source) => source.read_codes()?,
+            Origin::Resident(Weights::Packed(packed)) => packed.read_codes()?,
+            Origin::Resident(_) => bail!("the value is not quantized"),
+        };
+        Ok(Codes { dtype: self.spec.dtype, ..codes })
     }
 }

@@ -171,6 +171,10 @@ impl LoadOptions {
             let mut value = entry.slot.stage();
             let loaded = value.bind(source.clone()).and_then(|()| match self.residency {
                 Residency::Dense => value.restore().map(drop),
+                // Quantizing would lose a master's precision.
+                Residency::Packed if value.storage().is_some() && entry.slot.grad().is_some() => {
+                    value.restore().map(drop)
+                }
                 Residency::Packed => value.pack().map(drop),
                 Residency::OnDisk => Ok(()),
             });

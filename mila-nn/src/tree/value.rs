@@ -6,7 +6,7 @@ use anyhow::{Context, Result, bail, ensure};
 use mila_core::{DType, Device, Packed, Shape, Tensor, Weights};
 
 use super::source::{Held, Origin};
-use super::{Init, Source};
+use super::{Formats, Init, Source};
 
 pub(super) const UNBOUND: &str = "the slot is unbound; call `init_weights` or `load_state_dict` first";
 
@@ -29,6 +29,20 @@ impl ParameterSpec {
     }
 }
 
+/// What a slot is to a quantization profile.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Usage {
+    /// Nothing.
+    Other,
+    /// Matrices for products.
+    Weight,
+    /// An embedding, or the head.
+    Table,
+    Router,
+    /// A Linear's.
+    Bias,
+}
+
 type Packer = Arc<dyn Fn(&Tensor) -> Result<Option<Arc<dyn Packed>>> + Send + Sync>;
 
 /// Everything about a slot but its gradient. A change is made on a clone and then committed, so a failure
@@ -43,9 +57,49 @@ pub(crate) struct Value {
     pub packer: Option<Packer>,
     /// Whether the resident value has been offered to the packer.
     pub offered: bool,
+    pub usage: Usage,
+    pub formats: Formats,
+    /// The value as its storage format rounds it, and whether that is up to date.
+    pub rounded: Option<(Tensor, bool)>,
 }
 
 impl Value {
+    /// Unbound.
+    pub fn new(spec: ParameterSpec, init: Init) -> Self {
+        let (usage, formats) = (Usage::Other, Formats::default());
+        Self {
+            spec,
+            init,
+            source: None,
+            resident: None,
+            packer: None,
+            offered: false,
+            usage,
+            formats,
+            rounded: None,
+        }
+    }
+
+    /// The value as it is now, without copying or reading it.
+    pub fn snapshot(&self) -> Result<Arc<dyn Source>> {
+        match (&self.resident, &self.source) {
+            (Some(weights), _) => {
+                Ok(Arc::new(Held { spec: self.spec.clone(), from: Origin::Resident(weights.clone()) }))
+            }
+            (None, Some(source)) => Ok(source.clone()),
+            (None, None) => bail!(UNBOUND),
+        }
+    }
+
+    /// The value of `held` in memory: as codes, if it has those that this slot wants.
+    fn take_in(&self, held: &dyn Source) -> Result<Weights> {
+        let device = &self.spec.device;
+        match self.integers().filter(|integers| Some(integers.bits()) == held.code_bits()) {
+            Some(_) => device.backend().hold(&held.read_codes()?, device).map(Weights::Packed),
+            None => held.read().map(Weights::Dense),
+        }
+    }
+
     /// Takes `source` as the value. One on disk is not read yet.
     pub fn bind(&mut self, source: Arc<dyn Source>) -> Result<()> {
         let (expected, got) = (self.spec.shape, source.shape());
@@ -54,16 +108,16 @@ impl Value {
         (self.resident, self.source) = if held.is_on_disk() {
             (None, Some(Arc::new(held) as _))
         } else {
-            (Some(Weights::Dense(held.read()?)), None)
+            (Some(self.take_in(&held)?), None)
         };
-        self.offered = false;
+        (self.offered, self.rounded) = (false, None);
         Ok(())
     }
 
     /// The resident value, restored if it was evicted.
     pub fn restore(&mut self) -> Result<&mut Weights> {
         if let (None, Some(source)) = (&self.resident, &self.source) {
-            (self.resident, self.offered) = (Some(Weights::Dense(source.read()?)), false);
+            (self.resident, self.offered) = (Some(self.take_in(&**source)?), false);
         }
         self.resident.as_mut().context(UNBOUND)
     }
@@ -74,16 +128,28 @@ impl Value {
     }
 
     pub fn pack(&mut self) -> Result<&mut Weights> {
-        self.restore()?;
-        if let Some(packer) = self.packer.clone().filter(|_| !self.offered) {
+        if self.integers().is_some() {
+            self.quantize()?;
+        } else if let Some(packer) = self
+            .packer
+            .clone()
+            .filter(|_| self.storage().is_none() && !(self.offered && self.resident.is_some()))
+        {
             self.resident = packer(self.unpack()?)?.map(Weights::Packed).or(self.resident.take());
         }
+        self.restore()?;
         self.offered = true;
         self.restore()
     }
 
     pub fn unpack(&mut self) -> Result<&mut Tensor> {
         self.offered = false;
+        if self.source.is_some()
+            && self.resident.as_ref().is_some_and(|weights| weights.code_bits().is_some())
+        {
+            // The file may have it as it was before it was rounded.
+            self.resident = None;
+        }
         let weights = self.restore()?;
         if !matches!(weights, Weights::Dense(_)) {
             *weights = Weights::Dense(weights.to_tensor()?);
@@ -94,15 +160,16 @@ impl Value {
 
     /// Converts the value. The source is wrapped rather than kept, so that it rounds as the value did.
     pub fn convert(&mut self, spec: ParameterSpec) -> Result<()> {
+        (self.spec, self.rounded) = (spec.clone(), None);
         if let Some(weights) = self.resident.take() {
             self.resident =
-                Some(Weights::Dense(Held { spec: spec.clone(), from: Origin::Resident(weights) }.read()?));
+                Some(self.take_in(&Held { spec: spec.clone(), from: Origin::Resident(weights) })?);
         }
         self.source = self
             .source
             .take()
             .map(|source| Arc::new(Held { spec: spec.clone(), from: Origin::Source(source) }) as _);
-        (self.spec, self.offered) = (spec, false);
+        self.offered = false;
         Ok(())
     }
 }

@@ -16,7 +16,7 @@ use super::{Attention, Heads};
 use crate::gemm::{self, Addend, Panels, TILE_ROWS, multiply};
 use crate::matrix::{Matrix, MatrixMut, pieces};
 use crate::pool::Scratch;
-use crate::simd::{Simd, Vector, math};
+use crate::simd::{Floats, Simd, Vector, across, math};
 
 /// The queries that meet a page at once.
 const BLOCK: usize = 12 * TILE_ROWS;
@@ -145,15 +145,17 @@ impl<'a, S: Simd> KeyPage<'a, S> {
         let (weights, grads) =
             (&mut self.weights.row(row)[..computed], &mut self.scores_grad.row(row)[..computed]);
         // Past the page's last key lies whatever the scratch held, so both are masked.
-        math::keep_only(s, weights, visible.clone(), S::T::neg_infinity());
-        math::keep_only(s, grads, visible, S::T::from_f64(0.0));
-        let (scale, delta) = (s.constant(self.heads.spec.scale), s.splat(head.deltas.row(position)[0]));
-        let shift = s.splat(-head.log_sums.row(position)[0]);
-        for i in s.steps(computed) {
-            let weight = math::exp(s, s.load(weights, i).mul_add(scale, shift));
-            s.store(weights, i, weight);
-            s.store(grads, i, (s.load(grads, i) - delta) * weight * scale);
+        if visible.len() < computed {
+            math::keep_only(s, weights, visible.clone(), S::T::neg_infinity());
+            math::keep_only(s, grads, visible, S::T::from_f64(0.0));
         }
+        let (delta, log_sum) = (head.deltas.row(position)[0], head.log_sums.row(position)[0]);
+        across!(s, i in computed, {
+            let scale = s.constant(self.heads.spec.scale);
+            let weight = math::exp(s, s.load(weights, i).mul_add(scale, s.splat(-log_sum)));
+            s.store(weights, i, weight);
+            s.store(grads, i, (s.load(grads, i) - s.splat(delta)) * weight * scale);
+        });
     }
 }
 

@@ -2,7 +2,7 @@
 
 use anyhow::{Result, ensure};
 use mila_core::Function;
-use mila_core::ops::{ExpertsSpec, RouterSpec};
+use mila_core::ops::{ExpertsSpec, Math, RouterSpec};
 use serde::{Deserialize, Serialize};
 
 use crate::json::is_unset;
@@ -64,7 +64,14 @@ impl MoeConfig {
         );
         Ok((
             RouterSpec { experts, top_k, normalize },
-            ExpertsSpec { experts, top_k, width, hidden, activation: expert.activation_spec() },
+            ExpertsSpec {
+                experts,
+                top_k,
+                width,
+                hidden,
+                activation: expert.activation_spec(),
+                math: Math::default(),
+            },
         ))
     }
 }

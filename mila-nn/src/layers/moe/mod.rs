@@ -3,7 +3,7 @@
 mod config;
 mod stats;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 pub use config::MoeConfig;
 use mila_core::ops::{AuxLoss, ExpertGrads, ExpertsSpec, Op, RouterSpec, Routing};
 use mila_core::{DType, Device, Gradient, Mode, Position, Shape, Slot, Tensor};
@@ -13,7 +13,7 @@ use super::linear::weights_for;
 use super::{Linear, LinearConfig, Mlp, MlpConfig};
 use crate::pass::{Facts, Pass};
 use crate::registry::fill;
-use crate::{Component, Init, Layer, Module, Parameter, Planner, Site, Visitor};
+use crate::{Component, Init, Layer, Module, Parameter, Planner, Site, Usage, Visitor};
 
 /// Each token of `[batch, sequence, width]` goes to its `top_k` best experts; none is dropped.
 ///
@@ -81,7 +81,9 @@ impl Component for Moe {
         let (router, spec) = config.specs()?;
         let ExpertsSpec { experts, width, hidden, activation, .. } = spec;
         let stack = |rows, cols, init: Option<Init>| {
-            Parameter::new([experts, rows, cols], init.unwrap_or(Init::KaimingUniform), device).for_products()
+            Parameter::new([experts, rows, cols], init.unwrap_or(Init::KaimingUniform), device)
+                .for_products()
+                .used_as(Usage::Weight)
         };
         let shared = config
             .shared_hidden
@@ -90,7 +92,8 @@ impl Component for Moe {
             router: Linear::declare(
                 LinearConfig { inputs: width, outputs: experts, bias: Some(false), init: config.init },
                 device,
-            )?,
+            )?
+            .used_as(Usage::Router),
             choose: Op::new(router),
             experts: Experts {
                 up: stack(activation.fan() * hidden, width, config.init),
@@ -129,6 +132,12 @@ impl Module for Experts {
     }
 
     fn plan(&mut self, input: Shape, planner: &mut Planner) -> Result<Shape> {
+        self.op.spec.math = planner.math(&self.up)?;
+        let alike = planner.math(&self.down)? == self.op.spec.math;
+        ensure!(
+            alike,
+            "`up` and `down` must have the same `forward_math` and `backward_math`; match `experts` as a whole"
+        );
         planner.operation(&mut self.op, input)
     }
 }
@@ -223,7 +232,7 @@ impl Layer for Moe {
             gates: &mut gates_grad,
             input: input_grad.reborrow(),
         };
-        op.backward(&gates, [&up.dense()?, &down.dense()?], output_grad, grads)?;
+        op.backward(&gates, [&up.rounded()?, &down.rounded()?], output_grad, grads)?;
 
         let (mut logits_grad, facts) = (self.slots.logits_grad.fresh(logits.shape())?, self.pass.facts());
         let aux = aux_loss(self.loss_weights, &facts, facts.lengths.as_ref(), logits.shape()[0]);

@@ -1,0 +1,55 @@
+// A matrix of weights, as floats or quantized.
+#pragma once
+#include "prelude.cuh"
+
+// N codes of CELL bits, in two's complement with the low half of a byte first.
+template <int CELL, int N>
+DEVICE Pack<N> load_codes(const unsigned char* row, Index column) {
+    constexpr int BYTES = (N * CELL + 7) / 8;
+    const Run<unsigned char, BYTES> run =
+        *reinterpret_cast<const Run<unsigned char, BYTES>*>(row + column * CELL / 8);
+    Pack<N> codes;
+    EACH(i, N) {
+        const int skipped = int((N == 1 ? column : i) * CELL % 8);
+        codes[i] = float(int(unsigned(run.lanes[i * CELL / 8]) << (32 - CELL - skipped)) >> (32 - CELL));
+    }
+    return codes;
+}
+
+// With `multipliers`, `values` are codes of `cell` bits, and a weight is `code * multiplier * scale`. A row
+// has a scale, and a multiplier for each group of `4 * cell` columns.
+struct Weights {
+    Stored values;
+    const signed char* multipliers;
+    const float* scales;
+    Index cell, columns;
+
+    template <int CELL, int N, class Use>
+    DEVICE auto quantized_row(Index row, Use use) const {
+        const Index groups = (columns + 4 * CELL - 1) / (4 * CELL);
+        const unsigned char* codes =
+            static_cast<const unsigned char*>(values.address) + row * groups * (CELL * CELL / 2);
+        const signed char* own = multipliers + row * groups;
+        const float scale = scales[row];
+        return use([=](Index column) {
+            Pack<N> weights = load_codes<CELL, N>(codes, column);
+            const float multiplier = own[column / (4 * CELL)];
+            EACH(i, N) weights[i] = weights[i] * multiplier * scale;
+            return weights;
+        });
+    }
+
+    // Calls `use` with a function from a column to the pack there, so that a loop over a row has no branch.
+    template <int N = VEC, class Use>
+    DEVICE auto with_row(Index row, Use use) const {
+        if (multipliers) return cell == 4 ? quantized_row<4, N>(row, use) : quantized_row<8, N>(row, use);
+        return values.typed([&](auto* floats) {
+            return use([=](Index column) { return load<N>(floats + row * columns + column); });
+        });
+    }
+
+    template <int N = VEC>
+    DEVICE Pack<N> at(Index row, Index column) const {
+        return with_row<N>(row, [&](auto read) { return read(column); });
+    }
+};

@@ -1,0 +1,126 @@
+//! Choosing a row's codes. kernels/cuda/quantize.cu does the same arithmetic in the same order, bit for bit.
+
+use super::{Integers, Layout};
+use crate::{DType, Element, bf16};
+
+/// Where a group's largest weight is tried: this far past the last negative code, and past the last positive one.
+/// Clipping it a little, or leaving it short, often puts the others nearer to whole codes.
+const PAST_NEGATIVE: [f32; 9] = [0.0, 0.25, 0.5, 0.75, 1.0, -0.25, -0.5, -0.75, -1.0];
+const PAST_POSITIVE: [f32; 4] = [-0.3, 0.0, 0.3, 0.6];
+
+/// Noise in `[-0.5, 0.5)` that makes rounding stochastic. It depends on the value, so it is fresh whenever that
+/// changes, with no counter to keep or restore.
+#[inline(always)]
+pub fn dither(key: u32, index: u32, value: f32) -> f32 {
+    let mut bits = (value.to_bits() ^ key).wrapping_add(index.wrapping_mul(0x9e37_79b9));
+    bits = (bits ^ bits >> 16).wrapping_mul(0x85eb_ca6b);
+    bits = (bits ^ bits >> 13).wrapping_mul(0xc2b2_ae35);
+    (bits >> 8) as i32 as f32 / (1 << 24) as f32 - 0.5
+}
+
+/// The nearest code. Adding 1.5 * 2^23 rounds to a whole number, and vectorises where `round` does not.
+#[inline(always)]
+fn nearest(value: f32, half: f32) -> f32 {
+    let low = if value > -half { value } else { -half };
+    (if low < half - 1.0 { low } else { half - 1.0 }) + 12_582_912.0 - 12_582_912.0
+}
+
+#[inline(always)]
+fn widen<W: Element>(value: W) -> f32 {
+    match W::DTYPE {
+        DType::BF16 => f32::from_bits(u32::from(bytemuck::cast::<W, bf16>(value).to_bits()) << 16),
+        _ => value.into_f64() as f32,
+    }
+}
+
+/// The multiplier with the least squared error.
+#[inline(always)]
+fn search<const GROUP: usize>(group: &[f32; GROUP], scale: f32, half: f32, top: f32) -> f32 {
+    let extreme = group.iter().fold(0f32, |extreme, &x| if x.abs() > extreme.abs() { x } else { extreme });
+    let (mut best, mut least, mut last, units) = (0.0, f32::INFINITY, 0.0, extreme / scale);
+    let reaches = PAST_NEGATIVE
+        .iter()
+        .map(|past| -(half + past))
+        .chain(PAST_POSITIVE.iter().map(|past| half - 1.0 + past));
+    for reach in reaches {
+        let exact = units / reach;
+        let multiplier = exact.abs().ceil().clamp(1.0, top).copysign(exact);
+        if std::mem::replace(&mut last, multiplier) == multiplier {
+            continue;
+        }
+        let (step, mut errors) = (multiplier * scale, [0f32; 8]);
+        let inverse = 1.0 / step;
+        for run in group.chunks_exact(8) {
+            for (error, &x) in errors.iter_mut().zip(run) {
+                let off = x - nearest(x * inverse, half) * step;
+                *error += off * off;
+            }
+        }
+        let [a, b, c, d] = [0, 1, 2, 3].map(|lane| errors[lane] + errors[lane + 4]);
+        if (a + c) + (b + d) < least {
+            (best, least) = (multiplier, (a + c) + (b + d));
+        }
+    }
+    best
+}
+
+/// Where a quantized row goes.
+pub enum RowCodes<'a, W> {
+    /// Its codes, its multipliers and its scale.
+    Packed(&'a mut [u8], &'a mut [i8], &'a mut f32),
+    /// The weights that they stand for.
+    Rounded(&'a mut [W]),
+}
+
+/// Quantizes row number `index` of a tensor. A row that is not finite becomes NaN throughout.
+#[inline(always)]
+pub fn quantize_row<W: Element>(format: Integers, index: usize, row: &[W], to: RowCodes<'_, W>) {
+    let layout = Layout { bits: format.bits(), cols: row.len() };
+    let place = (format.key(), (index * row.len()) as u32);
+    if layout.group() == 16 {
+        in_groups::<W, 16>(layout, place, row, to)
+    } else {
+        in_groups::<W, 32>(layout, place, row, to)
+    }
+}
+
+#[inline(always)]
+fn in_groups<W: Element, const GROUP: usize>(
+    layout: Layout,
+    (key, first): (Option<u32>, u32),
+    row: &[W],
+    mut to: RowCodes<'_, W>,
+) {
+    let (half, top) = ((1 << (layout.bits - 1)) as f32, layout.top() as f32);
+    // As integers, magnitudes keep their order and NaN is the largest.
+    let peak = f32::from_bits(row.iter().map(|&x| widen(x).abs().to_bits()).fold(0, u32::max));
+    let scale = if peak.is_finite() { (peak / ((half - 1.0) * top)).max(1e-30) } else { f32::NAN };
+    for (number, given) in row.chunks(GROUP).enumerate() {
+        let mut group = [0f32; GROUP];
+        group.iter_mut().zip(given).for_each(|(x, &value)| *x = widen(value));
+        let multiplier = if scale.is_nan() { 0.0 } else { search(&group, scale, half, top) };
+        let (inverse, first) = (1.0 / (multiplier * scale), first.wrapping_add((number * GROUP) as u32));
+        for (col, x) in group.iter_mut().enumerate() {
+            let noise = key.map_or(0.0, |key| dither(key, first.wrapping_add(col as u32), *x));
+            *x = if col < given.len() { nearest(*x * inverse + noise, half) } else { 0.0 };
+        }
+        match &mut to {
+            RowCodes::Rounded(rounded) => {
+                for (to, code) in rounded[number * GROUP..].iter_mut().zip(group) {
+                    *to = W::from_f64((code * multiplier * scale).into());
+                }
+            }
+            RowCodes::Packed(codes, multipliers, own_scale) => {
+                (multipliers[number], **own_scale) = (multiplier as i8, scale);
+                let cells = group.map(|code| (code + 12_582_912.0).to_bits() as u8);
+                if GROUP == 32 {
+                    codes[number * 32..][..32].copy_from_slice(&cells);
+                } else {
+                    for (to, pair) in codes[number * 8..].iter_mut().zip(cells.chunks_exact(2)) {
+                        *to = pair[0] & 0xf | pair[1] << 4;
+                    }
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,233 @@
+//! Rounding a span of an operand to pairs of 16-bit integers, with a scale for each line.
+
+use std::ops::Range;
+
+use mila_core::Element;
+use mila_core::quantize::{Integers, dither};
+use num_traits::{Float, Zero};
+
+use super::tile::Left;
+use crate::gemm::pack::fetch_ahead;
+use crate::gemm::{ROW_ROOM, TILE_ROWS};
+use crate::matrix::{Matrix, pieces};
+use crate::simd::{MAX_LANES, Simd, Vector};
+
+/// `[lines, depth]` of an operand: rows of the left-hand side, or columns of the right.
+#[derive(Clone, Copy)]
+pub struct Lines<'a, T> {
+    values: Matrix<'a, T>,
+    /// Of the first element within the whole operand, so that a lot does not depend on the block.
+    line: usize,
+    depth: usize,
+}
+
+impl<'a, T: Element> Lines<'a, T> {
+    pub fn new(whole: Matrix<'a, T>, lines: Range<usize>, span: Range<usize>) -> Self {
+        Self { line: lines.start, depth: span.start, values: whole.block(lines, span) }
+    }
+
+    fn some(self, lines: Range<usize>) -> Self {
+        Self { line: self.line + lines.start, values: self.values.band(lines), ..self }
+    }
+}
+
+/// Odd, so that lines fall far apart among the indices of the lots.
+const LINE_STRIDE: u32 = 0x0100_0193;
+
+pub struct Rounder<S> {
+    s: S,
+    largest: f64,
+    key: Option<u32>,
+}
+
+impl<S: Simd> Rounder<S> {
+    pub fn new(s: S, integers: Integers) -> Self {
+        Self { s, largest: f64::from((1 << (integers.bits() - 1)) - 1), key: integers.key() }
+    }
+
+    /// The scale for these peaks, and its inverse. `poison` is zero, or NaN where a value is not finite: no
+    /// integer can carry that on, so the scale must.
+    #[inline(always)]
+    fn scales(&self, peaks: S::V, poison: S::V) -> (S::V, S::V) {
+        let (s, peaks) = (self.s, peaks.at_least(self.s.constant(1e-30)));
+        (peaks.mul_add(s.constant(self.largest.recip()), poison), s.constant(self.largest) / peaks)
+    }
+
+    /// Lanes are `stride` apart among the indices of the lots, from that of `line` and `depth`.
+    #[inline(always)]
+    fn round(&self, values: S::V, inverse: S::V, (line, depth): (usize, usize), stride: u32) -> S::W {
+        let (s, scaled) = (self.s, values * inverse);
+        let Some(key) = self.key else { return s.rounded(scaled) };
+        let (mut lanes, first) =
+            (s.lanes(values), (line as u32).wrapping_mul(LINE_STRIDE).wrapping_add(depth as u32));
+        for (lane, value) in lanes[..S::LANES].iter_mut().enumerate() {
+            let index = first.wrapping_add(stride.wrapping_mul(lane as u32));
+            *value = S::T::from_f64(dither(key, index, value.into_f64() as f32).into());
+        }
+        let (dithered, top) = (scaled + s.load(&lanes, 0), s.constant(self.largest));
+        s.rounded(top.if_below(dithered, top, dithered).at_least(s.zero() - top))
+    }
+
+    /// For contiguous lines: writes `[lines, stride]`, with zeros up to a multiple of 16 words.
+    #[inline(never)]
+    pub fn along(&self, lines: Lines<'_, S::T>, words: &mut [i32], stride: usize, scales: &mut [S::T]) {
+        let (s, Lines { values, line: first, depth }) = (self.s, lines);
+        let padded = values.cols().next_multiple_of(2 * MAX_LANES);
+        assert!(padded <= 2 * stride && values.rows() * stride <= words.len());
+        s.run(
+            #[inline(always)]
+            || {
+                for line in 0..values.rows() {
+                    fetch_ahead(s, values, line);
+                    let (row, to) = (values.row(line), words[line * stride..].as_mut_ptr());
+                    let (whole, rest) = row.split_at(row.len() / (2 * S::LANES) * (2 * S::LANES));
+                    let tail = [s.load(rest, 0), s.load(rest, S::LANES.min(rest.len()))];
+                    let (mut peaks, mut poison) =
+                        ([tail[0].abs(), tail[1].abs()], [tail[0] * s.zero(), tail[1] * s.zero()]);
+                    for two in whole.chunks_exact(2 * S::LANES) {
+                        for half in 0..2 {
+                            let x = s.load(two, half * S::LANES);
+                            (peaks[half], poison[half]) =
+                                (peaks[half].at_least(x.abs()), x.mul_add(s.zero(), poison[half]));
+                        }
+                    }
+                    let peak = peaks[0].at_least(peaks[1]).largest().min(S::T::max_value());
+                    let (scale, inverse) = self.scales(s.splat(peak), s.splat((poison[0] + poison[1]).sum()));
+                    scales[line] = s.lanes(scale)[0];
+                    for at in (0..padded).step_by(2 * S::LANES) {
+                        let [low, high] = match whole.get(at..at + 2 * S::LANES) {
+                            Some(two) => [s.load(two, 0), s.load(two, S::LANES)],
+                            None if at == whole.len() => tail,
+                            None => [s.zero(); 2],
+                        };
+                        let low = self.round(low, inverse, (first + line, depth + at), 1);
+                        let high = self.round(high, inverse, (first + line, depth + at + S::LANES), 1);
+                        // SAFETY: `padded / 2` words are within the line's stride, as checked.
+                        unsafe { s.write_words(to.add(at / 2), s.pair_neighbours(low, high)) };
+                    }
+                }
+            },
+        );
+    }
+
+    /// For lines that lie side by side: writes slabs of `[pairs, width]`.
+    #[inline(always)]
+    fn across(&self, lines: Lines<'_, S::T>, words: &mut [i32], width: usize, scales: &mut [S::T]) {
+        /// The lines that are done together, so few that they are still in the cache when they are read again.
+        const TOGETHER: usize = 192;
+        let (s, values) = (self.s, lines.values.transposed());
+        let (depth, pairs) = (values.rows(), values.rows().div_ceil(2));
+        assert!(
+            TOGETHER.is_multiple_of(width) && values.cols().next_multiple_of(width) * pairs <= words.len()
+        );
+        for strip in pieces(0..values.cols(), TOGETHER) {
+            let (values, zeros) = (values.columns(strip.clone()), [S::T::zero(); TOGETHER]);
+            let (mut peaks, mut poison) = (zeros, zeros);
+            for rows in pieces(0..depth, 8) {
+                rows.clone().for_each(|row| fetch_ahead(s, values, row));
+                for at in s.steps(strip.len()) {
+                    let (mut peak, mut spoiled) = (s.load(&peaks, at), s.load(&poison, at));
+                    for row in rows.clone() {
+                        let x = s.load(values.row(row), at);
+                        (peak, spoiled) = (peak.at_least(x.abs()), x.mul_add(s.zero(), spoiled));
+                    }
+                    s.store(&mut peaks, at, peak);
+                    s.store(&mut poison, at, spoiled);
+                }
+            }
+            for at in s.steps(strip.len()) {
+                let (scale, inverse) = self.scales(s.load(&peaks, at), s.load(&poison, at));
+                s.store(&mut scales[strip.clone()], at, scale);
+                s.store(&mut peaks, at, inverse);
+            }
+            let (inverses, mut rounded) = (peaks, [[0; TOGETHER]; 4]);
+            for four in pieces(0..pairs, 4) {
+                for (pair, to) in four.clone().zip(&mut rounded) {
+                    let (first, second) = (
+                        values.row(2 * pair),
+                        if 2 * pair + 1 < depth { values.row(2 * pair + 1) } else { &zeros[..strip.len()] },
+                    );
+                    fetch_ahead(s, values, 2 * pair);
+                    fetch_ahead(s, values, 2 * pair + 1);
+                    for at in s.steps(strip.len()) {
+                        let (inverse, line, depth) =
+                            (s.load(&inverses, at), lines.line + strip.start + at, lines.depth + 2 * pair);
+                        let low = self.round(s.load(first, at), inverse, (line, depth), LINE_STRIDE);
+                        let high = self.round(s.load(second, at), inverse, (line, depth + 1), LINE_STRIDE);
+                        // SAFETY: `TOGETHER` is whole vectors.
+                        unsafe { s.write_words(to.as_mut_ptr().add(at), s.pair_lanes(low, high)) };
+                    }
+                }
+                for at in (0..strip.len()).step_by(width) {
+                    let slab =
+                        &mut words[(strip.start + at) * pairs + four.start * width..][..four.len() * width];
+                    slab.chunks_exact_mut(width)
+                        .zip(&rounded)
+                        .for_each(|(to, from)| to.copy_from_slice(&from[at..at + width]));
+                }
+            }
+        }
+    }
+
+    /// Rows of the left-hand side, in whichever order is the cheaper to make.
+    #[inline(never)]
+    pub fn band<'w>(
+        &self,
+        lines: Lines<'_, S::T>,
+        words: &'w mut [i32],
+        scales: &'w mut [S::T],
+    ) -> Left<'w, S::T> {
+        let pairs = lines.values.cols().div_ceil(2);
+        if lines.values.is_row_major() {
+            self.along(lines, words, ROW_ROOM, scales);
+            return Left { words, row: ROW_ROOM, step: 1, tile: TILE_ROWS * ROW_ROOM, scales };
+        }
+        self.s.run(
+            #[inline(always)]
+            || self.across(lines, words, TILE_ROWS, scales),
+        );
+        Left { words, row: 1, step: TILE_ROWS, tile: TILE_ROWS * pairs, scales }
+    }
+
+    /// Columns of the right-hand side, as panels. `spare` has room for eight lines.
+    #[inline(never)]
+    pub fn panels(&self, lines: Lines<'_, S::T>, words: &mut [i32], scales: &mut [S::T], spare: &mut [i32]) {
+        if !lines.values.is_row_major() {
+            return self.s.run(
+                #[inline(always)]
+                || self.across(lines, words, S::PANEL, scales),
+            );
+        }
+        let (s, count, pairs) = (self.s, lines.values.rows(), lines.values.cols().div_ceil(2));
+        let stride = pairs.next_multiple_of(MAX_LANES);
+        assert!(8 * stride <= spare.len() && count.next_multiple_of(S::PANEL) * pairs <= words.len());
+        for eight in pieces(0..count, 8) {
+            self.along(lines.some(eight.clone()), spare, stride, &mut scales[eight.clone()]);
+            let to = &mut words[eight.start / S::PANEL * pairs * S::PANEL + eight.start % S::PANEL..];
+            let whole = if eight.len() == 8 { pairs / 8 * 8 } else { 0 };
+            s.run(
+                #[inline(always)]
+                || {
+                    for pair in (0..whole).step_by(8) {
+                        // SAFETY: the block is within the eight lines and their panel, as checked.
+                        unsafe {
+                            s.transpose_words(
+                                spare.as_ptr().add(pair),
+                                stride,
+                                to.as_mut_ptr().add(pair * S::PANEL),
+                                S::PANEL,
+                            )
+                        };
+                    }
+                },
+            );
+            for pair in whole..pairs {
+                // Columns past the last are multiplied too, and thrown away.
+                (0..8).for_each(|line| {
+                    to[pair * S::PANEL + line] =
+                        if line < eight.len() { spare[line * stride + pair] } else { 0 }
+                });
+            }
+        }
+    }
+}

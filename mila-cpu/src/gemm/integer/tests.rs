@@ -1,0 +1,211 @@
+//! Integer products against their definition, in wide integers.
+
+use mila_core::quantize::{Codes, Integers, Rounding};
+use mila_core::{DType, Packed, Random};
+
+use super::super::tests::{engine, view};
+use super::super::{Product, Right};
+use super::*;
+use crate::engine::Engine;
+use crate::simd::{Token, with_simd};
+use crate::{CpuOptions, Isa};
+
+/// A line's integers and their scale.
+fn rounded(line: impl Iterator<Item = f32> + Clone, bits: u32) -> (Vec<i64>, f64) {
+    let (largest, peak) =
+        (((1 << (bits - 1)) - 1) as f32, line.clone().fold(1e-30, |peak, x| x.abs().max(peak)));
+    (
+        line.map(|x| (x * (largest / peak)).round_ties_even() as i64).collect(),
+        f64::from(peak) / f64::from(largest),
+    )
+}
+
+/// The product of `[rows]` by `[cols]` of lines, given each span of each.
+fn by_definition(
+    [rows, cols, depth]: [usize; 3],
+    span: usize,
+    left: impl Fn(usize, std::ops::Range<usize>) -> (Vec<i64>, f64),
+    right: impl Fn(usize, std::ops::Range<usize>) -> (Vec<i64>, f64),
+) -> Vec<f64> {
+    let mut sums = vec![0.0; rows * cols];
+    for span in pieces(0..depth, span) {
+        let columns: Vec<_> = (0..cols).map(|col| right(col, span.clone())).collect();
+        for (row, sums) in sums.chunks_exact_mut(cols).enumerate() {
+            let (a, scale) = left(row, span.clone());
+            for (sum, (b, own)) in sums.iter_mut().zip(&columns) {
+                *sum += a.iter().zip(b).map(|(a, b)| a * b).sum::<i64>() as f64 * scale * own;
+            }
+        }
+    }
+    sums
+}
+
+/// Runs on both engines, which must agree to the bit, and adds to an output of ones.
+fn run<S: Simd<T = f32>>(engines: &[Engine<S>; 2], product: Product<'_, f32>, cols: usize) -> Vec<f32> {
+    let [first, second] = engines.each_ref().map(|engine| {
+        let mut c = vec![1.0; product.a.rows() * cols];
+        engine.product(product, MatrixMut::new(&mut c, product.a.rows(), cols), None);
+        c
+    });
+    assert!(
+        first.iter().map(|x| x.to_bits()).eq(second.iter().map(|x| x.to_bits())),
+        "the threads changed the bits"
+    );
+    first
+}
+
+fn assert_near(got: &[f32], expected: &[f64], case: &str) {
+    let largest = expected.iter().fold(1f64, |largest, x| x.abs().max(largest));
+    for (at, (&got, expected)) in got.iter().zip(expected).enumerate() {
+        assert!(
+            (f64::from(got) - 1.0 - expected).abs() <= 3e-6 * largest,
+            "{case}: {got} at {at}, not 1 + {expected}"
+        );
+    }
+}
+
+fn sizes(random: Random, case: u64) -> [usize; 3] {
+    [(0, 400), (1, 1200), (2, 1300)]
+        .map(|(axis, large)| 1 + random.below(axis, if case % 4 == axis { large } else { 40 }) as usize)
+}
+
+fn noise(random: Random, len: usize) -> Vec<f32> {
+    (0..len as u64).map(|i| random.normal(i) as f32).collect()
+}
+
+fn check_rounded<S: Simd<T = f32>>(engines: &[Engine<S>; 2]) {
+    for case in 0..60 {
+        let random = Random::new(case);
+        let ([rows, cols, depth], bits) =
+            (sizes(random, case), [2, 8, 12, 12, 13, 14, 16][case as usize % 7]);
+        let (flip_a, flip_b, integers) = (
+            random.below(3, 2) == 1,
+            random.below(4, 2) == 1,
+            Integers::new(bits, Rounding::Nearest).unwrap(),
+        );
+        let (mut a, mut b) = (noise(random.fork(1), rows * depth), noise(random.fork(2), depth * cols));
+        if case % 5 == 2 {
+            // Every term is then the largest that there is.
+            a.fill(-3.0);
+            b.fill(0.7);
+        }
+        let expected = by_definition(
+            [rows, cols, depth],
+            span(depth, integers),
+            |i, span| rounded(span.map(|k| a[if flip_a { k * rows + i } else { i * depth + k }]), bits),
+            |j, span| rounded(span.map(|k| b[if flip_b { j * depth + k } else { k * cols + j }]), bits),
+        );
+        let product = Product::dense(view(&a, rows, depth, flip_a), view(&b, depth, cols, flip_b), true);
+        if bits < 16 || depth < 100 {
+            assert_near(
+                &run(engines, product.in_math(Some(integers)), cols),
+                &expected,
+                &format!("case {case}"),
+            );
+        }
+    }
+}
+
+fn check_quantized<S: Simd<T = f32>>(engines: &[Engine<S>; 2]) {
+    let device = CpuOptions::default().threads(1).open().unwrap();
+    for case in 0..40 {
+        let random = Random::new(case);
+        let ([rows, cols, depth], bits) = (sizes(random, case), if case % 3 == 0 { 8 } else { 4 });
+        let (mut codes, mut a) = (
+            Codes::new([2, cols, depth].into(), DType::F32, bits).unwrap(),
+            noise(random.fork(1), rows * depth),
+        );
+        let (layout, top, extreme) = (codes.layout, i64::from(codes.layout.top()), case % 5 == 2);
+        codes.codes.iter_mut().zip(0..).for_each(|(code, i)| {
+            *code = if extreme { 0x80 | (0x80 >> (bits % 8)) } else { random.bits(i) as u8 }
+        });
+        codes.multipliers.iter_mut().zip(0..).for_each(|(m, i)| {
+            *m = (if extreme { 0 } else { random.below(i, 2 * top as u64 + 1) as i64 } - top) as i8
+        });
+        codes.scales = noise(random.fork(2), 2 * cols).iter().map(|scale| scale / 1000.0).collect();
+        if extreme {
+            a.fill(5.0);
+        }
+        let packed = PackedCodes::new(&codes, S::PANEL, &device, &engines[1].pool).unwrap();
+        assert!(packed.read_codes().unwrap() == codes);
+        assert!(
+            packed
+                .row(cols)
+                .eq(codes.to_tensor(&device).unwrap().to_vec::<f32>().unwrap()[cols * depth..][..depth]
+                    .iter()
+                    .copied())
+        );
+
+        let weights = |col, span: std::ops::Range<usize>| {
+            let (own, multipliers) = codes.row(cols + col);
+            let whole =
+                span.map(|k| i64::from(layout.code(own, k)) * i64::from(multipliers[k / layout.group()]));
+            (whole.collect(), f64::from(codes.scales[cols + col]))
+        };
+        let expected = by_definition(
+            [rows, cols, depth],
+            CODES_SPAN,
+            |i, span| rounded(span.map(|k| a[i * depth + k]), ACTIVATION_BITS),
+            weights,
+        );
+        let product = |a| Product { a, b: Right::Quantized(&packed, 1), addend: Addend::Output, math: None };
+        let (all, whole) =
+            (run(engines, product(Matrix::new(&a, rows, depth)), cols), Matrix::new(&a, rows, depth));
+        assert_near(&all, &expected, &format!("case {case}"));
+        assert!(
+            run(engines, product(whole.band(rows - 1..rows)), cols) == all[(rows - 1) * cols..],
+            "a row depends on its batch"
+        );
+    }
+}
+
+fn check_stochastic<S: Simd<T = f32>>(engines: &[Engine<S>; 2]) {
+    // With 3 bits and a peak of 3, 0.3 is 0 to the nearest, and 1 three times in ten by lot.
+    let (rows, depth) = (210, 500);
+    for flip in [false, true] {
+        let a: Vec<f32> = (0..rows * depth)
+            .map(|at| if (if flip { at / rows } else { at % depth }) == 0 { 3.0 } else { 0.3 })
+            .collect();
+        let sums = |rounding| {
+            let product =
+                Product::dense(view(&a, rows, depth, flip), Matrix::new(&[3.0; 1000], depth, 2), false);
+            run(engines, product.in_math(Some(Integers::new(3, rounding).unwrap())), 2)
+        };
+        let (first, second) = (sums(Rounding::Stochastic(1)), sums(Rounding::Stochastic(2)));
+        let mean = first.iter().sum::<f32>() / first.len() as f32;
+        assert!(
+            (mean / 3.0 - (3.0 + 499.0 * 0.3)).abs() < 3.0 && first != second && first[0] != first[2],
+            "{mean}"
+        );
+        assert!(sums(Rounding::Nearest).iter().all(|sum| (sum - 9.0).abs() < 1e-5));
+    }
+}
+
+fn check_non_finite<S: Simd<T = f32>>(engines: &[Engine<S>; 2]) {
+    for (bad, flip, at) in
+        [(f32::NAN, false, 0), (f32::NAN, true, 50), (f32::INFINITY, false, 98), (f32::NEG_INFINITY, true, 3)]
+    {
+        let (mut a, math) = (vec![1.0; 99], Some(Integers::new(12, Rounding::Nearest).unwrap()));
+        a[at] = bad;
+        let product = Product::dense(view(&a, 3, 33, flip), Matrix::new(&[1.0; 66], 33, 2), false);
+        assert_eq!(run(engines, product.in_math(math), 2).iter().filter(|sum| sum.is_nan()).count(), 2);
+    }
+}
+
+macro_rules! on_every_instruction_set {
+    ($($test:ident: $check:ident;)*) => {$(
+        #[test]
+        fn $test() {
+            for isa in Isa::available() {
+                with_simd!(Token::detect(isa).unwrap(), simd => $check(&[engine(simd, 1), engine(simd, 5)]));
+            }
+        }
+    )*};
+}
+
+on_every_instruction_set! {
+    rounded_products_equal_their_definition_and_never_overflow: check_rounded;
+    products_with_quantized_weights_equal_their_definition: check_quantized;
+    stochastic_rounding_is_right_on_average: check_stochastic;
+    a_value_that_is_not_finite_spoils_its_row: check_non_finite;
+}

@@ -1,0 +1,136 @@
+//! Integer vectors on AVX2 and AVX-512, which differ in little but their names.
+//!
+//! Every `unsafe` block here calls intrinsics, which the token proves to exist, on pointers that are valid by
+//! the caller's promise.
+#![allow(clippy::undocumented_unsafe_blocks)]
+
+use std::arch::x86_64::*;
+
+use super::avx2::{Avx2, F32x8};
+use super::avx512::{Avx512, F32x16};
+use super::{Floats, Simd, Words};
+
+macro_rules! words {
+    ($token:ident, $floats:ident, $words:ty, $vnni:literal,
+     [$splat:ident $add:ident $and:ident $or:ident $shift32:ident $shift16:ident $high:ident],
+     [$madd:ident $fused:ident $to_floats:ident $round:ident $widen:ident], $pair_neighbours:expr) => {
+        impl Words<$floats> for $token {
+            type W = $words;
+
+            #[inline(always)]
+            fn has_fused_dot(self) -> bool {
+                self.vnni
+            }
+
+            #[inline(always)]
+            unsafe fn run_fused<R>(self, kernel: impl FnOnce() -> R) -> R {
+                #[target_feature(enable = $vnni)]
+                fn enabled<R>(kernel: impl FnOnce() -> R) -> R {
+                    kernel()
+                }
+                unsafe { enabled(kernel) }
+            }
+
+            #[inline(always)]
+            fn splat_word(self, word: i32) -> $words {
+                unsafe { $splat(word) }
+            }
+
+            #[inline(always)]
+            unsafe fn read_words(self, from: *const i32) -> $words {
+                unsafe { from.cast::<$words>().read_unaligned() }
+            }
+
+            #[inline(always)]
+            unsafe fn write_words(self, to: *mut i32, words: $words) {
+                unsafe { to.cast::<$words>().write_unaligned(words) }
+            }
+
+            #[inline(always)]
+            unsafe fn dot_pairs<const FUSED: bool>(self, sum: $words, a: $words, b: $words) -> $words {
+                unsafe { if FUSED { $fused(sum, a, b) } else { $add(sum, $madd(a, b)) } }
+            }
+
+            #[inline(always)]
+            fn to_floats(self, words: $words) -> $floats {
+                $floats(unsafe { $to_floats(words) })
+            }
+
+            #[inline(always)]
+            fn rounded(self, floats: $floats) -> $words {
+                unsafe { $round(floats.0) }
+            }
+
+            #[inline(always)]
+            fn pair_lanes(self, low: $words, high: $words) -> $words {
+                unsafe { $or($and(low, $splat(0xffff)), $shift32::<16>(high)) }
+            }
+
+            #[inline(always)]
+            fn pair_neighbours(self, first: $words, second: $words) -> $words {
+                unsafe { $pair_neighbours(first, second) }
+            }
+
+            /// Shifted so that the high half of its product with a code at the top of 16 bits is their product.
+            #[inline(always)]
+            unsafe fn read_multipliers<const CELL: usize>(self, from: *const i8) -> $words {
+                unsafe {
+                    let lanes = $widen(if Self::LANES == 8 {
+                        _mm_loadl_epi64(from.cast())
+                    } else {
+                        _mm_loadu_si128(from.cast())
+                    });
+                    $shift16(self.pair_lanes(lanes, lanes), _mm_cvtsi32_si128(CELL as i32))
+                }
+            }
+
+            #[inline(always)]
+            fn expand<const CELL: usize>(self, codes: $words, index: usize, multipliers: $words) -> $words {
+                unsafe {
+                    let at_top = $shift16(codes, _mm_cvtsi32_si128((16 - CELL * (index + 1)) as i32));
+                    let top_bits = $splat((((0xffff_u32 << (16 - CELL)) & 0xffff) * 0x1_0001) as i32);
+                    $high(if index == 0 { at_top } else { $and(at_top, top_bits) }, multipliers)
+                }
+            }
+
+            #[inline(always)]
+            unsafe fn transpose_words(
+                self,
+                from: *const i32,
+                from_stride: usize,
+                to: *mut i32,
+                to_stride: usize,
+            ) {
+                unsafe { self.transpose(from.cast(), from_stride, to.cast(), to_stride) }
+            }
+        }
+    };
+}
+
+// Packing works within 128 bits, so it leaves the two vectors' quarters interleaved.
+
+#[inline(always)]
+unsafe fn pair_neighbours_256(first: __m256i, second: __m256i) -> __m256i {
+    unsafe { _mm256_permute4x64_epi64::<0b11_01_10_00>(_mm256_packs_epi32(first, second)) }
+}
+
+#[inline(always)]
+unsafe fn pair_neighbours_512(first: __m512i, second: __m512i) -> __m512i {
+    unsafe {
+        _mm512_permutexvar_epi64(_mm512_setr_epi64(0, 2, 4, 6, 1, 3, 5, 7), _mm512_packs_epi32(first, second))
+    }
+}
+
+words!(
+    Avx2, F32x8, __m256i, "avxvnni,avx2,fma,f16c",
+    [_mm256_set1_epi32 _mm256_add_epi32 _mm256_and_si256 _mm256_or_si256 _mm256_slli_epi32 _mm256_sll_epi16 _mm256_mulhi_epi16],
+    [_mm256_madd_epi16 _mm256_dpwssd_avx_epi32 _mm256_cvtepi32_ps _mm256_cvtps_epi32 _mm256_cvtepi8_epi32],
+    pair_neighbours_256
+);
+
+words!(
+    Avx512, F32x16, __m512i, "avx512vnni,avx512f,avx512bw,avx2,fma,f16c",
+    [_mm512_set1_epi32 _mm512_add_epi32 _mm512_and_si512 _mm512_or_si512 _mm512_slli_epi32 _mm512_sll_epi16 _mm512_mulhi_epi16],
+    [_mm512_madd_epi16 _mm512_dpwssd_epi32 _mm512_cvtepi32_ps _mm512_cvtps_epi32 _mm512_cvtepi8_epi32],
+    pair_neighbours_512
+);

@@ -1,0 +1,108 @@
+//! A slot whose profile holds it in another format than its own.
+//!
+//! While it has a gradient, its value is the master, and layers see a rounded copy: the gradient of that copy is
+//! added to the master's, straight through. Without one, a matrix of integers replaces its dense value.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use mila_core::quantize::{Codes, Format, Integers};
+use mila_core::{DType, Device, Shape, Tensor, Weights};
+
+use super::source::{Held, Origin};
+use super::value::{Usage, Value};
+use super::{Formats, ParameterSpec, Source};
+
+/// A value as its storage format holds it.
+struct Quantized {
+    from: Arc<dyn Source>,
+    integers: Integers,
+    device: Device,
+}
+
+impl Source for Quantized {
+    fn shape(&self) -> Shape {
+        self.from.shape()
+    }
+
+    fn dtype(&self) -> DType {
+        self.from.dtype()
+    }
+
+    fn read(&self) -> Result<Tensor> {
+        self.read_codes()?.to_tensor(&self.device)
+    }
+
+    fn code_bits(&self) -> Option<u32> {
+        Some(self.integers.bits())
+    }
+
+    fn read_codes(&self) -> Result<Codes> {
+        // Quantizing what was quantized before would move it again.
+        if self.from.code_bits() == self.code_bits() {
+            return self.from.read_codes();
+        }
+        self.device.backend().quantize(&self.from.read()?, self.integers)
+    }
+}
+
+impl Value {
+    /// The format that the profile holds it in, unless that is its own dtype.
+    pub fn storage(&self) -> Option<Format> {
+        let Formats { weight_storage, bias_storage, .. } = self.formats;
+        (if self.usage == Usage::Bias { bias_storage } else { weight_storage })
+            .filter(|&format| format != self.spec.dtype.into())
+    }
+
+    /// The integers that inference holds it as, with no dense copy.
+    pub fn integers(&self) -> Option<Integers> {
+        self.storage().filter(|_| self.usage != Usage::Bias).and_then(Format::integers)
+    }
+
+    pub fn set_formats(&mut self, formats: Formats) -> Result<()> {
+        let before = self.storage();
+        self.formats = formats;
+        if self.storage() != before && self.resident.is_some() {
+            // A file still has the value as it was before any rounding.
+            if self.source.is_some() { self.resident = None } else { self.unpack().map(drop)? }
+        }
+        (self.rounded, self.offered) = (None, false);
+        Ok(())
+    }
+
+    /// What a file should hold for it.
+    pub fn stored(&self) -> Result<Arc<dyn Source>> {
+        let (from, device) = (self.snapshot()?, self.spec.device.clone());
+        Ok(match self.storage() {
+            Some(Format::Integer(integers)) => Arc::new(Quantized { from, integers, device }),
+            Some(Format::Float(dtype)) => Arc::new(Held {
+                spec: ParameterSpec { dtype, ..self.spec.clone() },
+                from: Origin::Source(from),
+            }),
+            _ => from,
+        })
+    }
+
+    /// Replaces the value with its codes. One that is not resident never becomes so in its dense form.
+    pub fn quantize(&mut self) -> Result<()> {
+        let held = self.resident.as_ref().and_then(Weights::code_bits);
+        if held != self.integers().map(Integers::bits) {
+            let (codes, device) = (self.stored()?.read_codes()?, &self.spec.device);
+            self.resident = Some(Weights::Packed(device.backend().hold(&codes, device)?));
+        }
+        self.rounded = None;
+        Ok(())
+    }
+
+    /// The dense value, rounded to the storage format. It is rounded again only after a change.
+    pub fn rounded(&mut self, format: Format) -> Result<Tensor> {
+        if let Some((rounded, true)) = &self.rounded {
+            return Ok(rounded.clone());
+        }
+        let (master, ParameterSpec { shape, dtype, device }) = (self.unpack()?.clone(), self.spec.clone());
+        let mut rounded =
+            self.rounded.take().map_or_else(|| Tensor::zeros(shape, dtype, &device), |old| Ok(old.0))?;
+        device.backend().round(&master, format, &mut rounded)?;
+        Ok(self.rounded.insert((rounded, true)).0.clone())
+    }
+}

@@ -1,0 +1,136 @@
+//! How fast a config trains, and where the time goes.
+
+use std::time::Instant;
+
+use anyhow::{Result, ensure};
+use mila_core::ops::time_operations;
+use mila_core::{Device, OperationKind, Random};
+use mila_nn::{Batch, Component, InitSpec, Model, ModuleExt, Optimizer};
+use serde::Serialize;
+
+use crate::train::expect_to_fit;
+use crate::{Config, Footprint};
+
+/// Steps that fill the caches and touch the memory, and are not timed.
+const WARM_UP: usize = 3;
+/// With no count of steps, about how long they are timed for.
+const SECONDS: f64 = 5.0;
+
+/// The speed of training steps on random tokens: forward, backward, clipping and the update.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct TrainingSpeed {
+    /// The model's.
+    pub parameters: usize,
+    /// The tokens of a step.
+    pub step_tokens: usize,
+    /// The seconds of each timed step.
+    pub step_s: Vec<f64>,
+    /// At the median step.
+    pub tokens_per_s: f64,
+    /// The multiplications and additions a second in the model's products, taking backward as twice forward.
+    pub flops: f64,
+    /// What the CPU's f32 units can do, measured now. Integer math can pass it.
+    pub ceiling_flops: Option<f64>,
+    /// `flops` over that.
+    pub ceiling_share: Option<f64>,
+    /// The most resident memory that this process has had, on Linux.
+    pub peak_bytes: Option<usize>,
+    /// The slowest first.
+    pub operations: Vec<OperationTime>,
+}
+
+/// What one family of operations takes of a step.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct OperationTime {
+    /// Which. An activation or a residual that is fused into a product counts as that product.
+    pub kind: OperationKind,
+    /// Its seconds in the forward pass. All those of the head and of the optimizer are here.
+    pub forward_s: f64,
+    /// Its seconds in the backward pass.
+    pub backward_s: f64,
+    /// Its own multiplications and additions a second.
+    pub flops: f64,
+}
+
+fn peak_bytes() -> Option<usize> {
+    let status = std::fs::read_to_string("/proc/self/status").ok()?;
+    let kilobytes = status.lines().find_map(|line| line.strip_prefix("VmHWM:"))?.split_whitespace().next()?;
+    Some(1024 * kilobytes.parse::<usize>().ok()?)
+}
+
+impl TrainingSpeed {
+    /// Times `steps` steps of `config`, or as many as take a few seconds. `model.vocab` must be set.
+    pub fn measure(config: &Config, steps: Option<usize>, device: &Device) -> Result<Self> {
+        let (train, vocab) = (&config.train, config.model.vocab);
+        train.check()?;
+        ensure!(steps != Some(0), "there must be at least one step to time");
+        let mut model = Model::declare(config.sized_model(vocab), device)?;
+        expect_to_fit(&Footprint::of(&model, train)?, device)?;
+        model.init_weights(&InitSpec::new(train.seed))?;
+        model.build(train.build(device)?)?;
+        let mut optimizer = Optimizer::new(&train.optimizer, &model)?.with_clip(train.clip)?;
+        // The head's own product runs only where logits are asked for.
+        let built: Vec<_> =
+            model.operations().into_iter().filter(|(name, _)| name != "head").map(|(_, info)| info).collect();
+        let work = |kind: Option<OperationKind>| {
+            let forward: f64 = built
+                .iter()
+                .filter(|info| kind.is_none_or(|kind| kind == info.kind))
+                .map(|info| info.flops)
+                .sum();
+            3.0 * forward * train.accumulate as f64
+        };
+
+        let (parameters, tokens) = (model.parameter_count(), train.batch * train.sequence);
+        let batch = |_| Batch::with_capacity(train.batch, train.sequence, device);
+        let (mut batches, mut ids, mut drawn) =
+            ((0..train.accumulate).map(batch).collect::<Result<Vec<_>>>()?, vec![0; tokens + 1], 0..);
+        let mut step = || -> Result<f64> {
+            let (start, random) = (Instant::now(), Random::new(train.seed));
+            for batch in &mut batches {
+                ids.iter_mut()
+                    .zip(&mut drawn)
+                    .for_each(|(id, index)| *id = random.below(index, vocab as u64) as i32);
+                batch.fill(&ids[..tokens], &ids[1..], train.sequence)?;
+            }
+            model.backpropagate(&batches)?;
+            optimizer.step()?;
+            ensure!(
+                model.take_metrics()?.loss.is_finite(),
+                "the loss is non-finite; lower `train.optimizer.lr`"
+            );
+            Ok(start.elapsed().as_secs_f64())
+        };
+
+        let last = (0..WARM_UP).try_fold(0.0, |_, _| step())?;
+        let steps = steps.unwrap_or(((SECONDS / last) as usize).clamp(3, 1000));
+        let step_s = (0..steps).map(|_| step()).collect::<Result<Vec<_>>>()?;
+        // Apart from those, as a card must be waited for after each operation.
+        let profiled = steps.div_ceil(4);
+        let spent = time_operations(device, || (0..profiled).try_for_each(|_| step().map(drop)))?;
+        let each = |(kind, seconds): (OperationKind, [f64; 2])| {
+            let [forward_s, backward_s] = seconds.map(|seconds| seconds / profiled as f64);
+            OperationTime { kind, forward_s, backward_s, flops: work(Some(kind)) / (forward_s + backward_s) }
+        };
+        let (mut operations, mut sorted) = (spent.into_iter().map(each).collect::<Vec<_>>(), step_s.clone());
+        operations.sort_by(|a, b| (b.forward_s + b.backward_s).total_cmp(&(a.forward_s + a.backward_s)));
+        sorted.sort_by(f64::total_cmp);
+
+        let (median, step_tokens, ceiling_flops) =
+            (sorted[steps / 2], tokens * train.accumulate, device.backend().measure_flops());
+        let flops = work(None) / median;
+        Ok(Self {
+            parameters,
+            step_tokens,
+            step_s,
+            tokens_per_s: step_tokens as f64 / median,
+            flops,
+            ceiling_flops,
+            ceiling_share: ceiling_flops.map(|ceiling| flops / ceiling),
+            peak_bytes: peak_bytes(),
+            operations,
+        })
+    }
+}

@@ -1,0 +1,112 @@
+//! Quantized weights in a safetensors file.
+//!
+//! `NAME` holds the codes as U8, beside `NAME.multipliers` as I8 and `NAME.scales` as F32. The file's metadata
+//! has, under `mila.quantized.NAME`, what those can't say: the bits, and the shape and dtype that they stand for.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, ensure};
+use bytemuck::{cast_slice, cast_slice_mut};
+use mila_core::quantize::{Codes, Layout};
+use mila_core::{DType, Shape, Tensor};
+use mila_nn::Source;
+use safetensors::Dtype;
+use serde::{Deserialize, Serialize};
+
+use super::tensor_file::Stored;
+
+const SUFFIXES: [&str; 3] = ["", ".multipliers", ".scales"];
+const PREFIX: &str = "mila.quantized.";
+
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Description {
+    bits: u32,
+    shape: Vec<usize>,
+    dtype: DType,
+}
+
+/// One of the three tensors, as the header lists it.
+pub(super) type List = (String, Dtype, Vec<usize>);
+
+fn lists(name: &str, shape: Shape, layout: Layout) -> [List; 3] {
+    let (rows, [codes, multipliers, scales]) =
+        (shape.rows(), SUFFIXES.map(|suffix| format!("{name}{suffix}")));
+    [
+        (codes, Dtype::U8, vec![rows, layout.row_bytes()]),
+        (multipliers, Dtype::I8, vec![rows, layout.groups()]),
+        (scales, Dtype::F32, vec![rows]),
+    ]
+}
+
+/// The tensors that stand for `source`, in the order of [`contents`], and their entry in the metadata.
+pub(super) fn describe(name: &str, source: &dyn Source, bits: u32) -> Result<([List; 3], (String, String))> {
+    let (shape, dtype) = (source.shape(), source.dtype());
+    let description = serde_json::to_string(&Description { bits, shape: shape.to_vec(), dtype })?;
+    Ok((lists(name, shape, Layout::new(bits, shape.width())?), (format!("{PREFIX}{name}"), description)))
+}
+
+pub(super) fn contents(codes: &Codes) -> [&[u8]; 3] {
+    [&codes.codes, cast_slice(&codes.multipliers), cast_slice(&codes.scales)]
+}
+
+struct StoredCodes {
+    lists: Vec<Stored>,
+    shape: Shape,
+    dtype: DType,
+    bits: u32,
+}
+
+impl Source for StoredCodes {
+    fn shape(&self) -> Shape {
+        self.shape
+    }
+
+    fn dtype(&self) -> DType {
+        self.dtype
+    }
+
+    fn read(&self) -> Result<Tensor> {
+        self.read_codes()?.to_tensor(self.lists[0].device())
+    }
+
+    fn is_on_disk(&self) -> bool {
+        true
+    }
+
+    fn code_bits(&self) -> Option<u32> {
+        Some(self.bits)
+    }
+
+    fn read_codes(&self) -> Result<Codes> {
+        let mut codes = Codes::new(self.shape, self.dtype, self.bits)?;
+        let targets =
+            [&mut codes.codes[..], cast_slice_mut(&mut codes.multipliers), cast_slice_mut(&mut codes.scales)];
+        self.lists.iter().zip(targets).try_for_each(|(list, target)| list.read_into(target))?;
+        codes.check().context("the file is damaged").map(|()| codes)
+    }
+}
+
+/// If the metadata says that `name` is quantized, takes its three lists out of `tensors`, as one source.
+pub(super) fn join(
+    name: &str,
+    metadata: &HashMap<String, String>,
+    tensors: &mut HashMap<String, Stored>,
+) -> Result<Option<Arc<dyn Source>>> {
+    let Some(description) = metadata.get(&format!("{PREFIX}{name}")) else { return Ok(None) };
+    let Description { bits, shape, dtype } =
+        serde_json::from_str(description).context("its description is damaged, or is from a later mila")?;
+    let shape = Shape::try_from(&shape[..])?;
+    ensure!(
+        dtype.is_float() && (1..usize::MAX / 8).contains(&shape.elements()),
+        "{dtype} {shape} can't be quantized"
+    );
+    let take = |(name, dtype, shape): List| {
+        let list = tensors.remove(&name).filter(|list| list.is(dtype, &shape));
+        list.with_context(|| format!("it needs `{name}` of {dtype} {shape:?}"))
+    };
+    let lists =
+        lists(name, shape, Layout::new(bits, shape.width())?).into_iter().map(take).collect::<Result<_>>()?;
+    Ok(Some(Arc::new(StoredCodes { lists, shape, dtype, bits })))
+}

@@ -1,0 +1,35 @@
+//! `mila bench train` counts right. What it times is no test's business.
+
+use crate::common::runs::Scratch;
+use crate::{object, succeed};
+
+#[test]
+fn it_reports_rates_that_follow_from_its_steps_and_the_model() {
+    let scratch = Scratch::new();
+    let speed = object(&scratch, "bench train tiny.json --steps 3 --device cpu --set train.accumulate=2");
+    let mut steps: Vec<f64> =
+        speed["step_s"].as_array().unwrap().iter().map(|step| step.as_f64().unwrap()).collect();
+    steps.sort_by(f64::total_cmp);
+    let per_step = |key: &str| (speed[key].as_f64().unwrap() * steps[1]).round();
+    // For each token: four matrices and on average 4.5 keys in each of two layers, and the head.
+    let (vocab, products) = (
+        crate::common::runs::TEXT.chars().collect::<std::collections::HashSet<_>>().len(),
+        12 * (36 + 12 + 2 * 14),
+    );
+    let forward = 2.0 * (2.0 * (f64::from(products) + 2.0 * 4.5 * 12.0) + 12.0 * vocab as f64);
+    assert_eq!((steps.len(), per_step("tokens_per_s"), per_step("flops")), (3, 32.0, 3.0 * 32.0 * forward));
+
+    let operations = speed["operations"].as_array().unwrap();
+    let passes = |kind: &str| {
+        operations
+            .iter()
+            .find(|time| time["kind"] == kind)
+            .map(|time| ["forward_s", "backward_s"].map(|key| time[key] != 0.0))
+    };
+    assert_eq!(
+        ["attention", "optimizer", "experts"].map(passes),
+        [Some([true, true]), Some([true, false]), None]
+    );
+    assert!(speed["ceiling_share"].is_f64() && scratch.list("") == ["text.txt", "tiny.json"]);
+    assert!(succeed(&scratch, "bench train tiny.json --steps 1 --device cpu").stdout.contains("LayerNorm"));
+}
