@@ -82,7 +82,8 @@ pub fn recipes() -> Vec<(PathBuf, Config)> {
     paths.into_iter().map(|path| (path.clone(), Config::load(path, &[]).unwrap())).collect()
 }
 
-/// A recipe's `model` section with two narrow layers, and with its own heads and experts.
+/// A recipe's architecture with two narrow layers, and with its own heads and experts. It computes in floats:
+/// rounded paths have references of their own.
 pub fn small(recipe: &Config, context: usize) -> Value {
     let mut model = json!(recipe.model);
     let width = 6 * model["block"]["attention"]["heads"].as_u64().unwrap() as usize;
@@ -90,6 +91,7 @@ pub fn small(recipe: &Config, context: usize) -> Value {
         model[key] = size.into();
     }
     model["block"]["mlp"]["hidden"] = 19.into();
+    model["quantization"] = json!({});
     model
 }
 

@@ -25,6 +25,9 @@ fn a_run_with_storage_saves_packed_weights_and_checkpoints_its_masters() {
     let scratch = Scratch::new();
     scratch.train("plain", &WIDE).unwrap();
     let size = |name: &str| scratch.read(&format!("{name}/model.safetensors")).len() as f64;
+    // Packs pad their rows to whole panels, so memory is compared with memory.
+    let resident = |model: &LanguageModel| model.model().resident_bytes() as f64;
+    let plain = resident(&open(scratch.path("plain"), None, Residency::Packed));
     for (storage, share) in [("int4", 0.27), ("int8", 0.42), ("bf16", 0.55)] {
         let profile = format!("model.quantization.weight_storage={storage}");
         let mut trained = scratch.train(storage, &[WIDE[0], WIDE[1], &profile]).unwrap();
@@ -42,7 +45,8 @@ fn a_run_with_storage_saves_packed_weights_and_checkpoints_its_masters() {
             .into_iter()
             .zip(logprobs(&mut trained.model))
             .all(|(a, b)| (a - b).abs() < 5e-3);
-        assert!(near && (saved.model().resident_bytes() as f64) < share * size("plain"), "{storage}");
+        assert!(near, "{storage}");
+        assert!(resident(&saved) < share * plain, "{storage}: {}", resident(&saved) / plain);
     }
 }
 
