@@ -11,6 +11,7 @@ macro_rules! recipes {
 const RECIPES: &[(&str, &str)] = recipes![
     "quickstart",
     "shakespeare-char",
+    "shakespeare-fast",
     "llama-small",
     "moe-small",
     "gpt2-124m",

@@ -35,7 +35,9 @@ fn every_recipe_passes() {
             "attention",
             block.mlp.as_ref().unwrap().kind(),
         ];
-        assert_eq!(names, [&parts[..], &["model"]].concat(), "{path:?}");
+        // The recipes' overrides each give a layer another attention.
+        let others = vec!["attention"; recipe.model.overrides.len()];
+        assert_eq!(names, [&parts[..], &others, &["model"]].concat(), "{path:?}");
     }
 }
 
