@@ -1,0 +1,80 @@
+"""Times `shakespeare-fast` beside nanoGPT's CPU recipe in PyTorch, and prints a Markdown table.
+
+mila's time is its whole process: starting, tokenizing, training, validating and saving. PyTorch's is its
+2,000 steps alone. It ends with status 1 if mila misses the loss or the ratio.
+"""
+
+import statistics
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from bench_train import available_cores
+from common import ROOT, CheckError, Mila, argument_parser, positive, require, run
+
+SEEDS = [2, 3, 4]  # The recipe was tuned on others.
+MOST_LOSS = 1.88
+LEAST_RATIO = 30
+
+
+@dataclass(frozen=True)
+class Run:
+    name: str
+    parameters: int
+    loss: float
+    seconds: float
+
+    def row(self) -> str:
+        return f"| {self.name} | {self.parameters:,} | {self.loss:.4f} | {self.seconds:.2f} |"
+
+
+def train_mila(mila: Mila, data: Path, threads: int, seed: int) -> Run:
+    with TemporaryDirectory() as folder:
+        start = time.perf_counter()
+        result = mila(
+            *("train", ROOT / "configs/shakespeare-fast.json", "--data", data, "--out", Path(folder, "run")),
+            *("--threads", threads, "--device", "cpu", "--set", f"train.seed={seed}"),
+        ).json()
+        seconds = time.perf_counter() - start
+    return Run(f"mila, seed {seed}", result["parameters"], result["val_loss"], seconds)
+
+
+def train_torch(data: Path, threads: int) -> Run:
+    print("nanoGPT's recipe, which takes minutes", file=sys.stderr)
+    result = run(
+        sys.executable, ROOT / "scripts/torch_nanogpt.py", "--data", data, "--threads", threads
+    ).json()
+    return Run("nanoGPT's recipe in PyTorch", result["parameters"], result["val_loss"], result["train_s"])
+
+
+def compare(mila: Mila, data: Path, threads: int) -> None:
+    # Ours run on both sides of the peer, so that a machine which speeds up or slows down favours neither.
+    ours = [train_mila(mila, data, threads, seed) for seed in SEEDS[:2]]
+    peer = train_torch(data, threads)
+    ours += [train_mila(mila, data, threads, seed) for seed in SEEDS[2:]]
+    loss, seconds = statistics.mean(one.loss for one in ours), statistics.mean(one.seconds for one in ours)
+    print(f"threads: {threads}\n\n| Run | Parameters | Validation loss | Seconds |\n|---|--:|--:|--:|")
+    for one in [peer, *ours, Run("mila, mean", ours[0].parameters, loss, seconds)]:
+        print(one.row())
+    print(f"\nmila is done {peer.seconds / seconds:.1f} times sooner")
+    require(loss <= MOST_LOSS, f"the mean loss is above {MOST_LOSS}")
+    require(peer.seconds >= LEAST_RATIO * seconds, f"the ratio is below {LEAST_RATIO}")
+
+
+def main() -> None:
+    parser = argument_parser(__doc__)
+    parser.add_argument(
+        "data", type=Path, help="Tiny Shakespeare, whose URL is in configs/shakespeare-fast.json"
+    )
+    parser.add_argument("--threads", type=positive, default=available_cores(), help="default: all cores")
+    args = parser.parse_args()
+    try:
+        compare(args.mila, args.data, args.threads)
+    except (CheckError, OSError) as error:
+        sys.exit(f"error: {error}")
+
+
+if __name__ == "__main__":
+    main()
