@@ -19,21 +19,25 @@ struct Pick {
 // The rank down to which `weigh` sums to at least `need`, found a byte at a time.
 template <class Logit, class Weigh>
 DEVICE Rank cut(Logit logit, Index count, Weight need, Weigh weigh) {
-    __shared__ Weight weights[256];
-    __shared__ unsigned members[256];
+    // In halves, since shared memory adds 32 bits at once but 64 only by a loop of retries.
+    __shared__ unsigned lows[256], highs[256], members[256];
+    const auto weight = [&](int bin) { return Weight(highs[bin]) << 32 | lows[bin]; };
     Rank prefix = 0;
     for (int shift = 56; shift >= 0; shift -= 8) {
-        for (int bin = threadIdx.x; bin < 256; bin += blockDim.x) weights[bin] = 0, members[bin] = 0;
+        for (int bin = threadIdx.x; bin < 256; bin += blockDim.x) lows[bin] = highs[bin] = members[bin] = 0;
         __syncthreads();
         for (Index id = threadIdx.x; id < count; id += blockDim.x) {
             const Rank rank = rank_of(logit(id), id);
             if ((rank ^ prefix) >> shift >> 8) continue;
-            atomicAdd(&weights[rank >> shift & 255], weigh(id));
-            atomicAdd(&members[rank >> shift & 255], 1u);
+            const Weight own = weigh(id);
+            const unsigned bin = rank >> shift & 255, low = unsigned(own);
+            const unsigned high = unsigned((own + atomicAdd(&lows[bin], low)) >> 32);
+            if (high) atomicAdd(&highs[bin], high);
+            atomicAdd(&members[bin], 1u);
         }
         __syncthreads();
         int bin = 255;
-        while (bin > 0 && weights[bin] < need) need -= weights[bin--];
+        while (bin > 0 && weight(bin) < need) need -= weight(bin--);
         prefix |= Rank(bin) << shift;
         const bool alone = members[bin] <= 1;
         __syncthreads();

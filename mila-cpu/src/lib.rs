@@ -12,6 +12,7 @@ mod matrix;
 mod ops;
 mod pool;
 mod simd;
+mod slab;
 mod sweep;
 
 pub use backend::CpuOptions;

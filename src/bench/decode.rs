@@ -121,7 +121,7 @@ impl LanguageModel {
                 [experts, _, _] => chosen(&name, experts).unwrap_or(1.0),
                 _ => 1.0,
             };
-            (spec.bytes() as f64 * share) as usize
+            (slot.stored_bytes() as f64 * share) as usize
         });
         read.sum()
     }

@@ -227,7 +227,7 @@ fn walk<S: Simd, W: Element>(
 /// # Safety
 /// `from` must be valid for `S::LANES` reads.
 #[inline(always)]
-unsafe fn read_stored<S: Simd, W: Element>(s: S, from: *const W) -> S::V {
+pub unsafe fn read_stored<S: Simd, W: Element>(s: S, from: *const W) -> S::V {
     // SAFETY: the caller's promise; the dtype identifies the type.
     unsafe {
         match W::DTYPE {
@@ -336,7 +336,7 @@ impl<T: Element, W: Element> Tile<T, W> {
                     (true, false) => s.widen(from_raw_parts(b, self.part)),
                 };
             }
-            // With one or two rows the weights come from memory as fast as they are asked for.
+            // With so few rows the weights come from memory as fast as they are asked for.
             if ROWS <= 2 {
                 s.prefetch(b.wrapping_byte_add(2048));
             }

@@ -9,6 +9,7 @@ mod integer;
 mod kernel;
 mod pack;
 mod packed;
+mod row;
 #[cfg(test)]
 mod tests;
 
@@ -22,12 +23,15 @@ use mila_core::quantize::Integers;
 use mila_core::{DType, Element, Weights};
 pub use pack::{copy, fetch_ahead};
 pub use packed::PackedMatrices;
+use row::Row;
 
 use crate::engine::Engine;
 use crate::matrix::{Matrix, MatrixMut, pieces};
 use crate::pool::Scratch;
 use crate::simd::Simd;
 
+/// The most vectors across a tile.
+const MOST_VECTORS: usize = 4;
 /// The longest stretch of depth that is summed in registers.
 const DEPTH: usize = 256;
 /// The most columns that are packed at once.
@@ -185,9 +189,19 @@ impl<S: Simd> Engine<S> {
         let keeps =
             busy == 1 && first.math.is_none() && matches!(first.b, Right::Dense(_)) && strip * depth <= KEPT;
         let down = if keeps && down > 1 { c.rows().div_ceil(down * KEPT_BAND).min(8) * down } else { down };
+        // Single rows cost nothing to cut finely.
+        let (packed, steps) = (!matches!(first.b, Right::Dense(_)), row::steps::<S>(c.cols()));
+        let single = packed && c.rows() == busy && across > 1;
+        let across = if single { steps.min(32 * threads) } else { across };
         self.pool.run(groups * down * across, &|task, mut scratch| {
             let (group, block) = (task / (down * across), task % (down * across));
             let (first, height) = (start(group), start(group + 1) - start(group));
+            if packed && height == 1 {
+                let [from, to] = [block, block + 1].map(|block| block * steps / (down * across));
+                let row = Row { s: self.simd, product: product(group), c: &c, row: first, steps: from..to };
+                // SAFETY: groups have rows of their own, as checked, and tasks have steps of their own.
+                return unsafe { row.run(finish, scratch) };
+            }
             let (band, strip) = (block % down, block / down);
             let tiles = height.div_ceil(TILE_ROWS);
             let [top, bottom] = [band, band + 1].map(|band| (band * tiles / down * TILE_ROWS).min(height));
@@ -197,7 +211,8 @@ impl<S: Simd> Engine<S> {
             if !rows.is_empty() && !cols.is_empty() {
                 // SAFETY: groups have rows of their own, as checked, and the grid's blocks do not overlap.
                 let c = unsafe { c.claim(first + rows.start..first + rows.end, cols.clone()) };
-                let packed = keeps.then(|| scratch.still_holds(strip));
+                // Any key of its own also tells a single row that what it left here is gone.
+                let packed = Some(scratch.still_holds(usize::MAX - strip)).filter(|_| keeps);
                 Task { s: self.simd, product: product(group), first, rows, cols, finish, packed }
                     .run(c, scratch);
             }

@@ -1,17 +1,20 @@
 //! Weight matrices kept as panels, for inference.
 
 use anyhow::{Result, ensure};
-use mila_core::{DType, Element, Packed, Shape, Tensor, with_element};
+use mila_core::{DType, Device, Element, Packed, Shape, Tensor, with_element};
 
 use super::kernel::Panels;
 use crate::matrix::{MatrixMut, piece};
 use crate::pool::Pool;
 use crate::simd::Simd;
+use crate::slab::Piece;
 
 /// `[.., outputs, inputs]` stored as `[matrices, panels, inputs, panel]`, in its own dtype. One row of a
 /// product then reads the weights once, in order. The last panel is padded with zeros.
 pub struct PackedMatrices {
-    values: Tensor,
+    values: Piece,
+    dtype: DType,
+    device: Device,
     shape: Shape,
     outputs: usize,
     panel: usize,
@@ -23,9 +26,9 @@ impl PackedMatrices {
         ensure!(shape.len() >= 2 && shape.elements() > 0, "only matrices can be packed, got {shape}");
         let (outputs, inputs) = (shape[shape.len() - 2], shape.width());
         let (matrices, panels) = (shape.rows() / outputs, outputs.div_ceil(panel));
-        let mut values = Tensor::zeros([matrices * panels, inputs * panel], dense.dtype(), dense.device())?;
+        let mut values = Piece::new(matrices * panels * inputs * panel * dense.dtype().bytes())?;
         with_element!(dense.dtype(), W => {
-            let (from, to) = (dense.as_slice::<W>()?, MatrixMut::<W>::of(&mut values)?);
+            let (from, to) = (dense.as_slice::<W>()?, MatrixMut::<W>::new(values.as_mut_slice(), matrices * panels, inputs * panel));
             pool.run(to.rows(), &|index, _| {
                 let (first, rows) = (index / panels * outputs, piece(index % panels, panel, outputs));
                 // SAFETY: each task has its own row.
@@ -33,7 +36,7 @@ impl PackedMatrices {
                 interleave(&from[(first + rows.start) * inputs..(first + rows.end) * inputs], inputs, to);
             });
         });
-        Ok(Self { values, shape, outputs, panel })
+        Ok(Self { values, dtype: dense.dtype(), device: dense.device().clone(), shape, outputs, panel })
     }
 
     pub fn shape(&self) -> Shape {
@@ -41,7 +44,7 @@ impl PackedMatrices {
     }
 
     pub fn dtype(&self) -> DType {
-        self.values.dtype()
+        self.dtype
     }
 
     pub fn panel(&self) -> usize {
@@ -49,10 +52,10 @@ impl PackedMatrices {
     }
 
     /// Everything from the given input of the panel that holds `output` of `matrix`.
-    fn tail<W: Element>(&self, matrix: usize, output: usize, input: usize) -> &[W] {
+    pub(super) fn tail<W: Element>(&self, matrix: usize, output: usize, input: usize) -> &[W] {
         let panel = matrix * self.outputs.div_ceil(self.panel) + output / self.panel;
-        let values = self.values.as_slice().expect("callers match on `dtype`");
-        &values[(panel * self.shape.width() + input) * self.panel..]
+        assert!(W::DTYPE == self.dtype);
+        &self.values.as_slice()[(panel * self.shape.width() + input) * self.panel..]
     }
 
     /// A block of one matrix's transpose. `outputs` starts at a panel.
@@ -92,7 +95,7 @@ fn interleave<W: Element>(rows: &[W], inputs: usize, to: &mut [W]) {
 
 impl Packed for PackedMatrices {
     fn unpack(&self) -> Result<Tensor> {
-        let mut dense = Tensor::zeros(self.shape, self.dtype(), self.values.device())?;
+        let mut dense = Tensor::zeros(self.shape, self.dtype(), &self.device)?;
         with_element!(self.dtype(), W => {
             for (row, to) in dense.as_mut_slice::<W>()?.chunks_exact_mut(self.shape.width()).enumerate() {
                 to.iter_mut().zip(self.row(row)).for_each(|(to, value)| *to = value);

@@ -1,27 +1,22 @@
-//! Quantized weights kept as panels, and the kernels that read them.
-
-use std::ops::Range;
+//! Quantized weights kept as panels.
 
 use anyhow::{Result, ensure};
 use mila_core::quantize::{Codes, Layout};
-use mila_core::{DType, Device, Element, Packed, Shape, Tensor};
+use mila_core::{DType, Device, Packed, Shape, Tensor};
 
-use super::tile::{self, Left, MOST_VECTORS, Right, Target, with_best_dot};
+use super::deal::Panels;
 use super::{CODES_SPAN, RESIDENT};
-use crate::gemm::Addend;
 use crate::matrix::{MatrixMut, piece};
 use crate::pool::Pool;
-use crate::simd::{MAX_LANES, Simd};
-
-/// How far ahead of its reads a kernel asks for memory. The hardware's own prefetch stops at each page.
-const AHEAD: usize = 2048;
+use crate::slab::Piece;
 
 /// Each panel of output rows is, for each group of columns: a multiplier for each row, and then the group's
 /// codes as `[words, panel]`. A word holds consecutive pairs of codes, the even ones in its low half, so that
 /// shifting it deals them out as the tile takes them. The last panel is padded with zeros.
 pub struct PackedCodes {
     /// i32 `[matrices * panels, groups * words of a group]`
-    words: Tensor,
+    words: Piece,
+    device: Device,
     /// `[matrices * panels * panel]`
     scales: Vec<f32>,
     shape: Shape,
@@ -32,12 +27,12 @@ pub struct PackedCodes {
 }
 
 /// The words of one row's group.
-const fn group_words(cell: usize) -> usize {
+pub const fn group_words(cell: usize) -> usize {
     4 * cell * cell / 32
 }
 
 /// The words of a panel's group, multipliers included.
-const fn group_stride(cell: usize, panel: usize) -> usize {
+pub const fn group_stride(cell: usize, panel: usize) -> usize {
     panel / 4 + group_words(cell) * panel
 }
 
@@ -69,9 +64,9 @@ impl PackedCodes {
         let rows_of = |index: usize| {
             piece(index % panels, panel, outputs).map(move |row| index / panels * outputs + row)
         };
-        let mut words =
-            Tensor::zeros([shape.rows() / outputs * panels, layout.groups() * stride], DType::I32, device)?;
-        let to = MatrixMut::<i32>::of(&mut words)?;
+        let (count, len) = (shape.rows() / outputs * panels, layout.groups() * stride);
+        let mut words = Piece::new(count * len * size_of::<i32>())?;
+        let to = MatrixMut::<i32>::new(words.as_mut_slice(), count, len);
         pool.run(to.rows(), &|index, _| {
             // SAFETY: each task has its own row.
             let to = unsafe { to.claim(index..index + 1, 0..to.cols()) }.into_row(0);
@@ -93,8 +88,9 @@ impl PackedCodes {
         let padded =
             |index| rows_of(index).map(|row| codes.scales[row]).chain(std::iter::repeat(0.0)).take(panel);
         Ok(Self {
-            scales: (0..to.rows()).flat_map(padded).collect(),
+            scales: (0..count).flat_map(padded).collect(),
             words,
+            device: device.clone(),
             shape,
             dtype,
             layout,
@@ -111,35 +107,23 @@ impl PackedCodes {
         self.panel
     }
 
-    /// The panel that holds `output` of `matrix`, and its scales.
-    fn holding(&self, matrix: usize, output: usize) -> (&[i32], &[f32]) {
-        let (index, len) =
-            (matrix * self.outputs.div_ceil(self.panel) + output / self.panel, self.words.shape().width());
-        let words = self.words.as_slice().expect("it is made of i32 on the host");
-        (&words[index * len..][..len], &self.scales[index * self.panel..][..self.panel])
-    }
-
-    pub(super) fn panel<S: Simd>(
-        &self,
-        matrix: usize,
-        output: usize,
-    ) -> (Panel<'_>, [S::T; MOST_VECTORS * MAX_LANES]) {
-        let ((words, scales), mut widened) =
-            (self.holding(matrix, output), [bytemuck::Zeroable::zeroed(); MOST_VECTORS * MAX_LANES]);
-        widened
-            .iter_mut()
-            .zip(&scales[..S::PANEL])
-            .for_each(|(to, &scale)| *to = S::T::from_f64(scale.into()));
-        (
-            Panel { words, cell: self.layout.cell(), stride: group_stride(self.layout.cell(), S::PANEL) },
-            widened,
-        )
+    /// The words and the scales of the panels of `matrix`, from its first on.
+    pub(in crate::gemm) fn panels(&self, matrix: usize) -> Panels<'_> {
+        let len = self.layout.groups() * group_stride(self.layout.cell(), self.panel);
+        let (index, words) = (matrix * self.outputs.div_ceil(self.panel), self.words.as_slice());
+        Panels {
+            words: &words[index * len..],
+            len,
+            scales: &self.scales[index * self.panel..],
+            cell: self.layout.cell(),
+        }
     }
 
     /// Each code of a row, counted through all matrices, with its multiplier; and the row's scale.
     fn cells(&self, row: usize) -> (impl Iterator<Item = (i8, i8)>, f32) {
         let (output, cell, panel) = (row % self.outputs, self.layout.cell(), self.panel);
-        let ((words, scales), lane) = (self.holding(row / self.outputs, output), output % panel);
+        let (panels, lane) = (self.panels(row / self.outputs), output % panel);
+        let words = panels.one(output / panel);
         let cells = words.chunks_exact(group_stride(cell, panel)).flat_map(move |group| {
             let multiplier = bytemuck::cast_slice::<i32, i8>(group)[lane];
             let codes = move |word: i32| {
@@ -153,7 +137,7 @@ impl PackedCodes {
                 .flat_map(codes)
                 .map(move |code| (code, multiplier))
         });
-        (cells, scales[lane])
+        (cells, panels.scales[output])
     }
 
     /// One row of the dense form.
@@ -185,7 +169,7 @@ impl PackedCodes {
 
 impl Packed for PackedCodes {
     fn unpack(&self) -> Result<Tensor> {
-        self.to_codes()?.to_tensor(self.words.device())
+        self.to_codes()?.to_tensor(&self.device)
     }
 
     fn bytes(&self) -> usize {
@@ -198,119 +182,5 @@ impl Packed for PackedCodes {
 
     fn read_codes(&self) -> Result<Codes> {
         self.to_codes()
-    }
-}
-
-/// Some groups of one panel.
-#[derive(Clone, Copy)]
-pub(super) struct Panel<'a> {
-    words: &'a [i32],
-    cell: usize,
-    stride: usize,
-}
-
-impl Panel<'_> {
-    /// `span` starts at a group.
-    #[inline(always)]
-    pub fn span(self, span: Range<usize>) -> Self {
-        let groups = |cols: usize| if self.cell == 4 { cols.div_ceil(16) } else { cols.div_ceil(32) };
-        Self { words: &self.words[groups(span.start) * self.stride..groups(span.end) * self.stride], ..self }
-    }
-
-    /// One row meets the codes as they are dealt out. For more, they are dealt into `expanded` first.
-    pub fn multiply<S: Simd>(
-        self,
-        s: S,
-        a: Left<'_, S::T>,
-        scales: &[S::T],
-        expanded: &mut [i32],
-        c: MatrixMut<'_, S::T>,
-        addend: Addend<'_, S::T>,
-    ) {
-        let pairs = self.words.len() / self.stride * 2 * self.cell;
-        assert!(self.stride == group_stride(self.cell, S::PANEL) && pairs * S::PANEL <= expanded.len());
-        assert!(a.step == 1 && pairs <= a.row && a.row <= a.words.len());
-        // SAFETY: the panel is of this instruction set's width, and the other operands cover its pairs, as checked.
-        unsafe {
-            match (c.rows(), self.cell) {
-                (1, 4) => return with_best_dot!(s, one_row::<4>(s, self.words, a, scales, c, addend)),
-                (1, _) => return with_best_dot!(s, one_row::<8>(s, self.words, a, scales, c, addend)),
-                (_, 4) => expand::<S, 4>(s, self.words, expanded),
-                _ => expand::<S, 8>(s, self.words, expanded),
-            }
-        }
-        tile::multiply(s, a, Right { words: expanded, pairs, scales }, c, addend);
-    }
-}
-
-/// Gives `each` every pair's number, a vector's number within the panel, and its weights.
-#[inline(always)]
-#[allow(clippy::needless_range_loop)]
-unsafe fn deal<S: Simd, const CELL: usize>(s: S, words: &[i32], mut each: impl FnMut(usize, usize, S::W)) {
-    for (index, group) in words.chunks_exact(group_stride(CELL, S::PANEL)).enumerate() {
-        for line in (0..size_of_val(group)).step_by(64) {
-            s.prefetch(group.as_ptr().wrapping_byte_add(AHEAD + line));
-        }
-        // SAFETY: a group is a panel's multipliers and then its words.
-        unsafe {
-            let (mut multipliers, codes) =
-                ([s.splat_word(0); MOST_VECTORS], group.as_ptr().add(S::PANEL / 4));
-            for v in 0..S::TILE_VECTORS {
-                multipliers[v] = s.read_multipliers::<CELL>(group.as_ptr().cast::<i8>().add(v * S::LANES));
-            }
-            for word in 0..group_words(CELL) {
-                for v in 0..S::TILE_VECTORS {
-                    let codes = s.read_words(codes.add(word * S::PANEL + v * S::LANES));
-                    for pair in 0..16 / CELL {
-                        each(
-                            index * 2 * CELL + word * 16 / CELL + pair,
-                            v,
-                            s.expand::<CELL>(codes, pair, multipliers[v]),
-                        );
-                    }
-                }
-            }
-        }
-    }
-}
-
-#[inline(never)]
-unsafe fn expand<S: Simd, const CELL: usize>(s: S, words: &[i32], expanded: &mut [i32]) {
-    let to = expanded.as_mut_ptr();
-    s.run(
-        // SAFETY: the caller has made room for every pair.
-        #[inline(always)]
-        || unsafe {
-            deal::<S, CELL>(
-                s,
-                words,
-                #[inline(always)]
-                |pair, v, weights| s.write_words(to.add(pair * S::PANEL + v * S::LANES), weights),
-            )
-        },
-    );
-}
-
-#[inline(always)]
-unsafe fn one_row<S: Simd, const CELL: usize, const FUSED: bool>(
-    s: S,
-    words: &[i32],
-    a: Left<'_, S::T>,
-    scales: &[S::T],
-    mut c: MatrixMut<'_, S::T>,
-    addend: Addend<'_, S::T>,
-) {
-    let (mut sums, left) = ([s.splat_word(0); MOST_VECTORS], a.words.as_ptr());
-    // SAFETY: the caller has seen that the row has every pair.
-    unsafe {
-        deal::<S, CELL>(
-            s,
-            words,
-            #[inline(always)]
-            |pair, v, weights| {
-                sums[v] = s.dot_pairs::<FUSED>(sums[v], s.splat_word(*left.add(pair)), weights);
-            },
-        );
-        Target::new(s, &scales[..c.cols()], c.raw(), addend.raw(&mut c)).put([sums], a.scales);
     }
 }

@@ -5,6 +5,7 @@
 //! alone and integer sums are exact, so here too any split gives the same bits.
 
 mod codes;
+mod deal;
 mod round;
 #[cfg(test)]
 mod tests;
@@ -15,7 +16,7 @@ use mila_core::quantize::{Integers, Layout, Rounding};
 use round::{Lines, Rounder};
 use tile::{Left, Right};
 
-use super::{Addend, BAND, DEPTH, ROW_ROOM, STRIP, TILE_ROWS, Task, WIDEST};
+use super::{Addend, BAND, DEPTH, Product, ROW_ROOM, STRIP, TILE_ROWS, Task, WIDEST};
 use crate::matrix::{Matrix, MatrixMut, pieces};
 use crate::pool::Scratch;
 use crate::simd::Simd;
@@ -43,6 +44,30 @@ fn span(depth: usize, integers: Integers) -> usize {
     depth.div_ceil(depth.div_ceil(most / unit * unit)).next_multiple_of(unit)
 }
 
+fn activation_rounder<S: Simd>(s: S, product: &Product<'_, S::T>) -> Rounder<S> {
+    let bits = product.math.map_or(ACTIVATION_BITS, |math| math.bits().min(ACTIVATION_BITS));
+    Rounder::new(s, Integers::new(bits, Rounding::Nearest).expect("a valid width, or less"))
+}
+
+/// The pairs of a single row, and the scale of each span. With `again`, the scratch has them already.
+pub(super) fn round_row<'s, S: Simd>(
+    s: S,
+    product: &Product<'_, S::T>,
+    mut scratch: Scratch<'s>,
+    again: bool,
+) -> (&'s [i32], &'s [S::T]) {
+    let (depth, spans) = (product.a.cols(), product.a.cols().div_ceil(CODES_SPAN));
+    let (words, scales) = (scratch.take::<i32>(spans * CODES_ROOM), scratch.take::<S::T>(spans));
+    if !again {
+        let rounder = activation_rounder(s, product);
+        for (index, span) in pieces(0..depth, CODES_SPAN).enumerate() {
+            let lines = Lines::new(product.a, 0..1, span);
+            rounder.along(lines, &mut words[index * CODES_ROOM..], CODES_ROOM, &mut scales[index..]);
+        }
+    }
+    (words, scales)
+}
+
 impl<S: Simd> Task<'_, S> {
     /// As with floats, but packing rounds.
     pub(super) fn run_rounded(
@@ -63,11 +88,9 @@ impl<S: Simd> Task<'_, S> {
                 for rows in self.bands(BAND) {
                     let band = rounder.band(Lines::new(a, rows.clone(), span.clone()), left, row_scales);
                     self.in_strips(&mut c, [&rows, &cols, &span], |strip, c, addend| {
-                        let b = Right {
-                            words: &right[strip.start * pairs..],
-                            pairs,
-                            scales: &column_scales[strip],
-                        };
+                        let (words, panel) = (&right[strip.start * pairs..], pairs * S::PANEL);
+                        let ahead = (words.as_ptr().wrapping_add(panel), panel);
+                        let b = Right { words, pairs, scales: &column_scales[strip], ahead };
                         tile::multiply(s, band, b, c, addend);
                     });
                 }
@@ -85,9 +108,7 @@ impl<S: Simd> Task<'_, S> {
     ) {
         let (left, right) = (scratch.take::<i32>(RESIDENT), scratch.take::<i32>(CODES_SPAN / 2 * S::PANEL));
         let (s, a, row_scales) = (self.s, self.product.a, scratch.take::<S::T>(RESIDENT / CODES_ROOM));
-        let bits = self.product.math.map_or(ACTIVATION_BITS, |math| math.bits().min(ACTIVATION_BITS));
-        let rounder =
-            Rounder::new(s, Integers::new(bits, Rounding::Nearest).expect("a valid width, or less"));
+        let (rounder, panels) = (activation_rounder(s, &self.product), b.panels(matrix));
         // Every span has room for a whole one, so that they are evenly spaced.
         let (depth, room) = (a.cols(), CODES_ROOM);
         for rows in self.bands((RESIDENT / (depth.div_ceil(CODES_SPAN) * room)).min(2 * BAND)) {
@@ -98,7 +119,7 @@ impl<S: Simd> Task<'_, S> {
             }
             for strip in pieces(self.cols.clone(), STRIP) {
                 for cols in pieces(strip.clone(), S::PANEL) {
-                    let (panel, scales) = b.panel::<S>(matrix, cols.start);
+                    let (panel, scales) = (cols.start / S::PANEL, panels.scales::<S>(cols.start / S::PANEL));
                     for (index, span) in spans() {
                         let (words, own) = (&left[index * height * room..], &row_scales[index * height..]);
                         let band = Left { words, row: room, step: 1, tile: TILE_ROWS * room, scales: own };
@@ -108,7 +129,8 @@ impl<S: Simd> Task<'_, S> {
                             Addend::Output
                         };
                         let c = self.within(&mut c, rows.clone(), cols.clone());
-                        panel.span(span).multiply(s, band, &scales, right, c, addend);
+                        let b = panels.expand(s, (panel, span), right, &scales);
+                        tile::multiply(s, band, b, c, addend);
                     }
                 }
                 if let Some(finish) = self.finish {

@@ -156,6 +156,15 @@ fn check_quantized<S: Simd<T = f32>>(engines: &[Engine<S>; 2]) {
             run(engines, product(whole.band(rows - 1..rows)), cols) == all[(rows - 1) * cols..],
             "a row depends on its batch"
         );
+        // Groups as experts have them: single rows, none, and several.
+        let starts = [0, 1, 1, 2, 5, 6, usize::MAX].map(|start| start.min(rows));
+        for engine in engines {
+            let [mut together, mut grouped] = [0, 1].map(|_| vec![0.5; rows * cols]);
+            engine.product(product(whole), MatrixMut::new(&mut together, rows, cols), None);
+            let part = |group: usize| product(whole.band(starts[group]..starts[group + 1]));
+            engine.products(6, &|group| starts[group], &part, MatrixMut::new(&mut grouped, rows, cols), None);
+            assert!(grouped == together, "case {case}: a row depends on its group");
+        }
     }
 }
 

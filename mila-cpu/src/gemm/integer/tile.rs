@@ -1,7 +1,7 @@
 //! The register tile of an integer product.
 
 use super::CODES_ROOM;
-use crate::gemm::{Addend, ROW_ROOM, TILE_ROWS};
+use crate::gemm::{Addend, MOST_VECTORS, ROW_ROOM, TILE_ROWS};
 use crate::matrix::MatrixMut;
 use crate::simd::Simd;
 
@@ -21,10 +21,9 @@ pub struct Right<'a, T> {
     pub words: &'a [i32],
     pub pairs: usize,
     pub scales: &'a [T],
+    /// What to fetch during the first panel, and its words. It moves on with the panels, and need not be valid.
+    pub ahead: (*const i32, usize),
 }
-
-/// The most vectors across a tile.
-pub const MOST_VECTORS: usize = 4;
 
 /// Calls `$kernel` with the best dot product that the machine has.
 macro_rules! with_best_dot {
@@ -65,12 +64,8 @@ unsafe fn tiles<S: Simd, const FUSED: bool>(
     addend: Addend<'_, S::T>,
 ) {
     let (rows, cols, (to, to_row), (from, from_row)) = (c.rows(), c.cols(), c.raw(), addend.raw(&mut c));
-    // The tiles of one panel fetch the next between them.
-    let share = if cols > S::PANEL {
-        (b.pairs * S::PANEL / 16).div_ceil(rows.div_ceil(TILE_ROWS)).min(32)
-    } else {
-        0
-    };
+    // The tiles of one panel share the fetching.
+    let share = b.ahead.1.div_ceil(16 * rows.div_ceil(TILE_ROWS)).min(32);
     for col in (0..cols).step_by(S::PANEL) {
         let (width, panel) = ((cols - col).min(S::PANEL), b.words[col * b.pairs..].as_ptr());
         let mut target = Target::new(
@@ -81,7 +76,7 @@ unsafe fn tiles<S: Simd, const FUSED: bool>(
         );
         for (index, row) in (0..rows).step_by(TILE_ROWS).enumerate() {
             for line in index * share..(index + 1) * share {
-                s.prefetch_far(panel.wrapping_add(S::PANEL * b.pairs + 16 * line));
+                s.prefetch_far(b.ahead.0.wrapping_add(col * b.pairs + 16 * line));
             }
             let (left, scales) = (a.words.as_ptr().wrapping_add(index * a.tile), &a.scales[row..rows]);
             let (strides, operands) = ([a.row, a.step], (left, panel, b.pairs));
@@ -137,7 +132,7 @@ unsafe fn sums<S: Simd, const ROWS: usize, const FUSED: bool>(
 }
 
 /// Where the next tile of a panel goes.
-pub struct Target<S: Simd> {
+struct Target<S: Simd> {
     s: S,
     width: usize,
     column_scales: [S::V; MOST_VECTORS],
@@ -148,7 +143,7 @@ pub struct Target<S: Simd> {
 
 impl<S: Simd> Target<S> {
     #[inline(always)]
-    pub fn new(s: S, scales: &[S::T], to: (*mut S::T, usize), from: (Option<*const S::T>, usize)) -> Self {
+    fn new(s: S, scales: &[S::T], to: (*mut S::T, usize), from: (Option<*const S::T>, usize)) -> Self {
         let mut column_scales = [s.zero(); MOST_VECTORS];
         for (v, vector) in column_scales.iter_mut().enumerate().take(S::TILE_VECTORS) {
             *vector = s.load(scales, (v * S::LANES).min(scales.len()));
@@ -173,7 +168,7 @@ impl<S: Simd> Target<S> {
     /// The output and the addend must have `ROWS` more rows of this width.
     #[inline(always)]
     #[allow(clippy::needless_range_loop)]
-    pub unsafe fn put<const ROWS: usize>(&mut self, sums: [[S::W; MOST_VECTORS]; ROWS], row_scales: &[S::T]) {
+    unsafe fn put<const ROWS: usize>(&mut self, sums: [[S::W; MOST_VECTORS]; ROWS], row_scales: &[S::T]) {
         let (s, row_scales, mut values) =
             (self.s, &row_scales[..ROWS], [[self.s.zero(); MOST_VECTORS]; ROWS]);
         for row in 0..ROWS {
