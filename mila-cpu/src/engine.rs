@@ -5,9 +5,9 @@ use std::sync::Arc;
 
 use mila_core::Element;
 
-use crate::matrix::{Matrix, MatrixMut, piece, pieces};
+use crate::matrix::{Matrix, MatrixMut, piece};
 use crate::pool::{Pool, Scratch};
-use crate::simd::{Floats, Simd, across};
+use crate::simd::{Simd, math};
 
 /// About the elements that make a task worth handing to another thread.
 pub const GRAIN: usize = 8192;
@@ -167,18 +167,7 @@ impl<S: Simd> Engine<S> {
         self.split(
             &mut Strips(MatrixMut::new(total, 1, matrix.cols()), share.next_multiple_of(64)),
             #[inline(always)]
-            |(cols, total)| {
-                let (strip, total) = (matrix.columns(cols), total.into_row(0));
-                for rows in pieces(0..strip.rows(), 16) {
-                    across!(s, i in total.len(), {
-                        let mut sum = s.load(total, i);
-                        for row in rows.clone() {
-                            sum = sum + s.load(strip.row(row), i);
-                        }
-                        s.store(total, i, sum);
-                    });
-                }
-            },
+            |(cols, total)| math::add_rows(s, matrix.columns(cols), total.into_row(0)),
         );
     }
 }

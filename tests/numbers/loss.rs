@@ -30,8 +30,8 @@ fn step(
 
 #[test]
 fn the_fused_loss_is_the_cross_entropy_of_the_logits() {
-    // More rows than the 512 of one chunk.
-    let (device, shape @ [batch, length], vocab) = (cpu(), [23, 25], 131);
+    // More rows than the 512 that one chunk has at this vocabulary.
+    let (device, shape @ [batch, length], vocab) = (cpu(), [23, 25], 521);
     let (ids, mut targets) =
         (random_ids("ids", batch * length, vocab), random_ids("targets", batch * length, vocab));
     targets.iter_mut().step_by(7).for_each(|target| *target = Batch::IGNORE);

@@ -16,3 +16,4 @@ mod quantization;
 mod recompute;
 mod reference;
 mod subject;
+mod tall;

@@ -180,15 +180,18 @@ impl<S: Simd> Engine<S> {
         let busy = (0..groups).filter(|&group| start(group) < start(group + 1)).count().max(1);
         let depth = (0..groups).map(|group| product(group).a.cols()).max().unwrap_or(0);
         let threads = self.pool.threads();
-        // Groups differ in size, so there must be spare tasks to steal.
-        let threads = if busy > 1 && threads > 1 { (2 * threads).div_ceil(busy) } else { threads };
+        // Where groups differ in size, there must be spare tasks to steal.
+        let even = (0..groups).all(|group| (start(group + 1) - start(group)) * groups == c.rows());
+        let (shared, threads) =
+            (threads > 1, (if even || threads == 1 { threads } else { 2 * threads }).div_ceil(busy));
         let (down, across) = grid::<S>(c.rows() / busy, c.cols(), depth, threads);
         let panels = c.cols().div_ceil(S::PANEL);
         // Where a thread can keep its columns packed, each band is a task, so that a slow thread holds nobody up.
         let (strip, first) = (panels.div_ceil(across) * S::PANEL, product(0));
         let keeps =
-            busy == 1 && first.math.is_none() && matches!(first.b, Right::Dense(_)) && strip * depth <= KEPT;
-        let down = if keeps && down > 1 { c.rows().div_ceil(down * KEPT_BAND).min(8) * down } else { down };
+            even && first.math.is_none() && matches!(first.b, Right::Dense(_)) && strip * depth <= KEPT;
+        let finely = keeps && (down > 1 || shared && groups > 1);
+        let down = if finely { (c.rows() / groups).div_ceil(down * KEPT_BAND).min(8) * down } else { down };
         // Single rows cost nothing to cut finely.
         let (packed, steps) = (!matches!(first.b, Right::Dense(_)), row::steps::<S>(c.cols()));
         let single = packed && c.rows() == busy && across > 1;
@@ -212,7 +215,7 @@ impl<S: Simd> Engine<S> {
                 // SAFETY: groups have rows of their own, as checked, and the grid's blocks do not overlap.
                 let c = unsafe { c.claim(first + rows.start..first + rows.end, cols.clone()) };
                 // Any key of its own also tells a single row that what it left here is gone.
-                let packed = Some(scratch.still_holds(usize::MAX - strip)).filter(|_| keeps);
+                let packed = Some(scratch.still_holds(usize::MAX - group * across - strip)).filter(|_| keeps);
                 Task { s: self.simd, product: product(group), first, rows, cols, finish, packed }
                     .run(c, scratch);
             }

@@ -6,6 +6,7 @@ use mila_core::ops::{HeadGrads, HeadOp, HeadSpec, Math};
 use mila_core::{DType, Element, Shape, Slot, Tensor, Weights};
 use num_traits::Zero;
 
+use super::gradients::Gradients;
 use super::loss::class_targets;
 use crate::engine::{Bands, Engine, rows_per_task};
 use crate::gemm::{Addend, Product, Stack};
@@ -20,15 +21,25 @@ pub struct Head<S> {
     logits: Slot,
     /// `[chunk]`
     losses: Slot,
+    gradients: Gradients,
 }
 
 impl<S: Simd> Head<S> {
     pub fn new(engine: Engine<S>, spec: &HeadSpec, input: Shape, workspace: &mut Workspace) -> Result<Self> {
         // Each chunk reads the weights twice and rewrites their gradient, so it must be tall enough to hide that.
-        let tallest = ((32 << 20) / spec.vocab).clamp(64, 512);
+        // Few logits go as one chunk, which leaves each thread the rows that it had.
+        let tallest = ((32 << 20) / spec.vocab).clamp(64, 512).max((256 << 10) / spec.vocab);
         let chunk = input.rows().div_ceil(input.rows().div_ceil(tallest));
         let logits = workspace.scratch(S::T::DTYPE, [chunk, Self::stride(spec)]);
-        Ok(Self { engine, spec: *spec, chunk, logits, losses: workspace.scratch(DType::F64, [chunk]) })
+        let gradients = Gradients::new([chunk, spec.vocab, spec.width], workspace);
+        Ok(Self {
+            engine,
+            spec: *spec,
+            chunk,
+            logits,
+            gradients,
+            losses: workspace.scratch(DType::F64, [chunk]),
+        })
     }
 
     /// Rows start on a cache line, whatever the vocabulary.
@@ -109,12 +120,7 @@ impl<S: Simd> HeadOp for Head<S> {
                     input_grad.band(chunk),
                     None,
                 );
-                let weight_grad = MatrixMut::sized(grads.weight, vocab, width)?;
-                self.engine.product(
-                    Product::dense(grad.transposed(), a, true).in_math(backward),
-                    weight_grad,
-                    None,
-                );
+                self.gradients.of_weight(&self.engine, (grad, a), backward, grads.weight)?;
             }
         }
         Ok(())

@@ -6,6 +6,7 @@ use mila_core::ops::{Epilogue, LinearGrads, LinearOp, LinearSpec};
 use mila_core::{Shape, Tensor, Weights};
 
 use super::Widened;
+use super::gradients::Gradients;
 use crate::engine::Engine;
 use crate::gemm::{Addend, Product, Stack};
 use crate::matrix::{Matrix, MatrixMut};
@@ -15,12 +16,19 @@ pub struct Linear<S: Simd> {
     engine: Engine<S>,
     spec: LinearSpec,
     bias: Widened<S::T>,
+    gradients: Gradients,
 }
 
 impl<S: Simd> Linear<S> {
-    pub fn new(engine: Engine<S>, spec: &LinearSpec, _: Shape, workspace: &mut Workspace) -> Result<Self> {
+    pub fn new(
+        engine: Engine<S>,
+        spec: &LinearSpec,
+        input: Shape,
+        workspace: &mut Workspace,
+    ) -> Result<Self> {
         let bias = Widened::new(if workspace.has_storage() { spec.outputs } else { 0 });
-        Ok(Self { engine, spec: *spec, bias })
+        let gradients = Gradients::new([input.rows(), spec.outputs, spec.inputs], workspace);
+        Ok(Self { engine, spec: *spec, bias, gradients })
     }
 }
 
@@ -103,14 +111,9 @@ impl<S: Simd> LinearOp for Linear<S> {
             engine.product(product, MatrixMut::of(input_grad)?, None);
         }
 
-        let weight_grad = MatrixMut::sized(grads.weight, outputs, inputs)?;
-        engine.product(
-            Product::dense(output_grad.transposed(), input, true).in_math(math.backward),
-            weight_grad,
-            None,
-        );
+        self.gradients.of_weight(engine, (output_grad, input), math.backward, grads.weight)?;
         if let Some(bias_grad) = grads.bias {
-            engine.add_rows(output_grad, MatrixMut::sized(bias_grad, 1, outputs)?.into_row(0));
+            self.gradients.of_bias(engine, (output_grad, inputs), bias_grad)?;
         }
         Ok(())
     }

@@ -5,6 +5,7 @@ mod attention;
 mod dropout;
 mod embedding;
 mod experts;
+mod gradients;
 mod head;
 mod linear;
 mod loss;

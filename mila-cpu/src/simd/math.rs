@@ -9,6 +9,7 @@ use mila_core::{DType, Element};
 use num_traits::Float;
 
 use super::{Floats, Four, MAX_LANES, Simd, Vector, across};
+use crate::matrix::{Matrix, pieces};
 
 #[inline(always)]
 fn is_f64<S: Floats>() -> bool {
@@ -172,6 +173,20 @@ pub fn put<S: Simd>(s: S, to: &mut [S::T], from: &[S::T], add: bool) {
     across!(s, i in to.len(), {
         s.put(to, i, s.load(from, i), add);
     });
+}
+
+/// Adds the rows of `matrix`, in order, to `total`.
+#[inline(always)]
+pub fn add_rows<S: Simd>(s: S, matrix: Matrix<'_, S::T>, total: &mut [S::T]) {
+    for rows in pieces(0..matrix.rows(), 16) {
+        across!(s, i in total.len(), {
+            let mut sum = s.load(total, i);
+            for row in rows.clone() {
+                sum = sum + s.load(matrix.row(row), i);
+            }
+            s.store(total, i, sum);
+        });
+    }
 }
 
 #[cfg(test)]

@@ -1,0 +1,103 @@
+//! The gradients of a weight matrix and its bias, which are sums over all rows.
+//!
+//! Elsewhere in a step each thread keeps to its own rows. If the matrix is small, it is cheaper to sum each half of
+//! the rows where it already is, and exchange the two sums, than to have every thread read every row. Whether to do
+//! so depends on the shapes alone, so the bits do not depend on the threads.
+
+use anyhow::Result;
+use mila_core::backend::Workspace;
+use mila_core::quantize::Integers;
+use mila_core::{Slot, Tensor};
+
+use crate::engine::{Bands, Engine, Runs};
+use crate::gemm::Product;
+use crate::matrix::{Matrix, MatrixMut, piece};
+use crate::simd::{Floats, Simd, across, math};
+
+const MOST_WEIGHTS: usize = 128 << 10;
+const LEAST_ROWS: usize = 256;
+
+pub struct Gradients {
+    /// `[2, outputs, inputs]`, or for the bias `[2, outputs]`.
+    halves: Slot,
+}
+
+fn in_halves(rows: usize, outputs: usize, inputs: usize) -> bool {
+    rows >= LEAST_ROWS && outputs.saturating_mul(inputs) <= MOST_WEIGHTS
+}
+
+impl Gradients {
+    pub fn new([rows, outputs, inputs]: [usize; 3], workspace: &mut Workspace) -> Self {
+        let room = in_halves(rows, outputs, inputs)
+            .then(|| workspace.backward_scratch(workspace.dtype(), [2, outputs, inputs]));
+        Self { halves: room.unwrap_or_default() }
+    }
+
+    /// `weight_grad += output_grad^T * input`
+    pub fn of_weight<S: Simd>(
+        &self,
+        engine: &Engine<S>,
+        (output_grad, input): (Matrix<'_, S::T>, Matrix<'_, S::T>),
+        math: Option<Integers>,
+        weight_grad: &mut Tensor,
+    ) -> Result<()> {
+        let (rows, outputs, inputs) = (input.rows(), output_grad.cols(), input.cols());
+        let total = MatrixMut::sized(weight_grad, outputs, inputs)?;
+        if !in_halves(rows, outputs, inputs) {
+            engine.product(Product::dense(output_grad.transposed(), input, true).in_math(math), total, None);
+            return Ok(());
+        }
+        let product = |half| {
+            let rows = piece(half, rows.div_ceil(2), rows);
+            Product::dense(output_grad.band(rows.clone()).transposed(), input.band(rows), false).in_math(math)
+        };
+        let mut halves = self.halves.fresh([2 * outputs, inputs])?;
+        engine.products(2, &|half| half * outputs, &product, MatrixMut::of(&mut halves)?, None);
+        add_halves(engine, &halves, weight_grad)
+    }
+
+    /// Adds the rows of `output_grad` to `bias_grad`.
+    pub fn of_bias<S: Simd>(
+        &self,
+        engine: &Engine<S>,
+        (output_grad, inputs): (Matrix<'_, S::T>, usize),
+        bias_grad: &mut Tensor,
+    ) -> Result<()> {
+        let (rows, outputs) = (output_grad.rows(), output_grad.cols());
+        let total = MatrixMut::sized(bias_grad, 1, outputs)?.into_row(0);
+        if !in_halves(rows, outputs, inputs) {
+            engine.add_rows(output_grad, total);
+            return Ok(());
+        }
+        let mut halves = self.halves.fresh([2, outputs])?;
+        engine.split(
+            &mut Bands(MatrixMut::of(&mut halves)?, 1),
+            #[inline(always)]
+            |(half, mut sums)| {
+                sums.clear();
+                math::add_rows(
+                    engine.simd,
+                    output_grad.band(piece(half.start, rows.div_ceil(2), rows)),
+                    sums.row(0),
+                );
+            },
+        );
+        add_halves(engine, &halves, bias_grad)
+    }
+}
+
+fn add_halves<S: Simd>(engine: &Engine<S>, halves: &Tensor, total: &mut Tensor) -> Result<()> {
+    let (s, total) = (engine.simd, total.as_mut_slice()?);
+    let (first, second) = halves.as_slice()?.split_at(total.len());
+    engine.split(
+        &mut Runs::new(total),
+        #[inline(always)]
+        |(range, total)| {
+            let (first, second) = (&first[range.clone()], &second[range]);
+            across!(s, i in total.len(), {
+                s.put(total, i, s.load(first, i) + s.load(second, i), true);
+            });
+        },
+    );
+    Ok(())
+}
