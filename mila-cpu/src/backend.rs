@@ -101,6 +101,7 @@ impl Factories for Cpu {
 
     factories! {
         activation(ActivationSpec) -> ActivationOp: Activation;
+        adapter(AdapterSpec) -> AdapterOp: Adapter;
         attention(AttentionSpec) -> AttentionOp: Attention;
         dropout(DropoutSpec) -> DropoutOp: Dropout;
         embedding(EmbeddingSpec) -> EmbeddingOp: Embedding;

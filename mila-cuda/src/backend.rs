@@ -122,6 +122,7 @@ impl Factories for Cuda {
 
     factories! {
         activation(ActivationSpec) -> ActivationOp: Activation;
+        adapter(AdapterSpec) -> AdapterOp: Adapter;
         attention(AttentionSpec) -> AttentionOp: Attention;
         dropout(DropoutSpec) -> DropoutOp: Dropout;
         embedding(EmbeddingSpec) -> EmbeddingOp: Embedding;

@@ -110,12 +110,12 @@ fn prepare_slots(tree: &Listing<'_>, device: &Device, mode: Mode) -> Result<()> 
             "`{name}` is on {there}, not on {device}; move the module with `to`"
         );
     }
-    for entry in tree.parameters().filter(|_| mode == Mode::Training) {
+    for entry in tree.trainable().filter(|_| mode == Mode::Training) {
         let (name, spec) = (&entry.name, entry.slot.spec());
         let trainable = matches!(spec.dtype, DType::F32 | DType::F64);
         ensure!(
             trainable,
-            "`{name}` is {}, which can't be trained; call `to(DType::F32)`, or build for evaluation",
+            "`{name}` is {}, which can't be trained; call `to(DType::F32)`, freeze it, or build for evaluation",
             spec.dtype
         );
         if entry.slot.grad().is_none() {
@@ -257,7 +257,8 @@ impl Planner {
             _ => Ok(None),
         };
         let forward = serve("forward_math", forward_math)?;
-        Ok(Math { forward, backward: serve("backward_math", backward_math.filter(|_| training))? })
+        let backward = serve("backward_math", backward_math.filter(|_| training))?;
+        Ok(Math { forward, backward, unpacks: training && weight.trains_packed() })
     }
 
     pub(crate) fn operation<S: Spec>(&mut self, op: &mut Op<S>, input: Shape) -> Result<Shape> {

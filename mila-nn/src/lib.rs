@@ -4,6 +4,7 @@
 mod build;
 mod layer;
 mod layers;
+mod lora;
 mod model;
 mod optim;
 mod pass;
@@ -19,6 +20,8 @@ pub mod limits;
 pub mod pattern;
 
 pub use api::*;
+#[doc(hidden)]
+pub use lora::{LowRank, low_ranks};
 pub(crate) use tree::{Lent, Listing, Usage, fresh_seed};
 
 /// What `mila::nn` exports.
@@ -27,6 +30,7 @@ pub mod api {
     pub use crate::build::{Build, Plan, Planner};
     pub use crate::layer::{Component, Layer};
     pub use crate::layers::*;
+    pub use crate::lora::LoraConfig;
     pub use crate::model::*;
     pub use crate::optim::*;
     pub use crate::registry::{LayerConfig, Site, register};

@@ -11,6 +11,16 @@ pub(crate) fn matches(pattern: &str, name: &str) -> bool {
     })
 }
 
+/// Whether `pattern` matches `name`, or a module that it is within.
+pub(crate) fn covers(pattern: &str, name: &str) -> bool {
+    matches(pattern, name) || name.match_indices('.').any(|(end, _)| matches(pattern, &name[..end]))
+}
+
+/// Whether `pattern` matches `name`, or its last few parts.
+pub(crate) fn ends(pattern: &str, name: &str) -> bool {
+    matches(pattern, name) || name.match_indices('.').any(|(dot, _)| matches(pattern, &name[dot + 1..]))
+}
+
 /// `; did you mean ..?` with the nearest of `names`, or nothing if there are none.
 pub fn suggestion<'a>(wanted: &str, names: impl IntoIterator<Item = &'a str>) -> String {
     // A name that holds the whole of what was typed, or the reverse, is nearer than its spelling says.

@@ -69,13 +69,19 @@ pub fn model(config: &Value, dtype: DType, device: &Device) -> Model {
     model
 }
 
+/// Those of the parameters that are not frozen.
 pub fn gradients(module: &dyn Module) -> Values {
-    let parameters = module.named_parameters(Depth::All).into_iter();
+    let parameters = module.named_parameters(Depth::All).into_iter().filter(|(_, slot)| !slot.is_frozen());
     parameters.map(|(name, parameter)| (name, parameter.grad().unwrap().to_vec().unwrap())).collect()
 }
 
-/// Every file in `configs/`.
+/// The recipes that have a model of their own.
 pub fn recipes() -> Vec<(PathBuf, Config)> {
+    all_recipes().into_iter().filter(|(_, recipe)| recipe.model.lora.is_none()).collect()
+}
+
+/// Every file in `configs/`.
+pub fn all_recipes() -> Vec<(PathBuf, Config)> {
     let pattern = format!("{}/configs/**/*.json", glob::Pattern::escape(&root().to_string_lossy()));
     let paths: Vec<PathBuf> = glob::glob(&pattern).unwrap().map(Result::unwrap).collect();
     assert!(paths.len() >= 9);

@@ -3,6 +3,7 @@
 mod choice;
 mod emulated;
 mod engine;
+mod lora;
 mod models;
 mod operations;
 mod parity;

@@ -34,10 +34,10 @@ fn head(place: &Place, [rows, width, vocab]: [usize; 3], soft_cap: Option<f64>) 
         Weights::Dense(weight),
         targets(place, rows, vocab)?,
     );
-    let grads = HeadGrads { scale: 0.5, weight: &mut weight_grad, input: &mut input_grad };
-    op.get()?.loss(&input, &weight, &targets, &mut total, Some(grads))?;
+    let grads = HeadGrads { scale: 0.5, weight: Some(&mut weight_grad), input: &mut input_grad };
+    op.get()?.loss(&input, &weight, &targets, &mut total, Some(grads), None)?;
     if rows < 1000 {
-        op.get()?.loss(&input, &weight, &targets, &mut total, None)?;
+        op.get()?.loss(&input, &weight, &targets, &mut total, None, None)?;
     }
     Ok(vec![
         result("loss", &total),
@@ -61,8 +61,14 @@ in_each_dtype!(soft_cap, |dtype| {
             (place.values([rows, width], "input")?, place.noise([vocab, width], DType::F32, "weight", 0.5)?);
         let (mut logits, mut input_grad, mut weight_grad) =
             (place.values([rows, vocab], "logits")?, place.poison(input.shape())?, weight.clone());
-        let mut op = built(SoftCapSpec { width, vocab, cap: 0.7 }, &input, place)?;
-        op.get()?.backward(&input, &weight, &logits, &mut weight_grad, &mut input_grad)?;
+        let mut op = built(SoftCapSpec { width, vocab, cap: 0.7, unpacks: false }, &input, place)?;
+        op.get()?.backward(
+            &input,
+            &Weights::Dense(weight),
+            &logits,
+            Some(&mut weight_grad),
+            &mut input_grad,
+        )?;
         op.get()?.forward(&mut logits)?;
         Ok(vec![
             result("logits", &logits),

@@ -16,7 +16,8 @@ fn assert_passed(checks: &[gradcheck::Check]) {
 fn every_built_in_component_passes() {
     let checks = gradcheck::suite(&cpu()).unwrap();
     assert_passed(&checks);
-    let kinds = "lpe embedding linear layer_norm rms_norm dropout activation mlp attention moe block model";
+    let kinds =
+        "lpe embedding linear layer_norm rms_norm dropout activation mlp attention moe lora block model";
     for kind in kinds.split(' ') {
         assert!(checks.iter().any(|check| check.name.starts_with(kind)), "{kind} is not checked");
     }

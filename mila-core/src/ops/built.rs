@@ -14,6 +14,7 @@ use crate::{DType, Device, Mode, Shape, Tensor};
 #[allow(missing_docs)]
 pub enum OperationKind {
     Activation,
+    Adapter,
     Attention,
     CrossEntropyLoss,
     Dropout,

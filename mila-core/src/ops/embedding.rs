@@ -36,12 +36,12 @@ pub trait EmbeddingOp: Send {
         output: &mut Tensor,
     ) -> Result<()>;
 
-    /// Adds into both tables' gradients, for sequences that start at position 0.
+    /// Adds into the gradients that are given, for sequences that start at position 0.
     fn backward(
         &mut self,
         ids: &Tensor,
         output_grad: &Tensor,
-        tokens_grad: &mut Tensor,
+        tokens_grad: Option<&mut Tensor>,
         places_grad: Option<&mut Tensor>,
     ) -> Result<()>;
 }

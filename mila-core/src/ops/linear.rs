@@ -6,12 +6,15 @@ use super::{ActivationSpec, Factories, Made, OperationKind, Spec, Workspace, map
 use crate::quantize::Integers;
 use crate::{Gradient, Shape, Tensor, Weights};
 
-/// The integers that an operation's products round both operands to. With none, they are in floats.
+/// How an operation multiplies by its weights.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[allow(missing_docs)]
 pub struct Math {
+    /// The integers that a forward product rounds both operands to. With none, it is in floats.
     pub forward: Option<Integers>,
+    /// The same, for the products of a backward pass.
     pub backward: Option<Integers>,
+    /// Whether a backward pass may get packed weights, as frozen ones can be, and needs room to unpack them.
+    pub unpacks: bool,
 }
 
 /// `input * weight^T + bias`, with `weight` of `[outputs, inputs]`.
@@ -37,8 +40,8 @@ pub enum Epilogue<'a> {
 
 /// Where a backward pass writes.
 pub struct LinearGrads<'a> {
-    /// `[outputs, inputs]`
-    pub weight: &'a mut Tensor,
+    /// `[outputs, inputs]`. A frozen weight has none, and its product is left out.
+    pub weight: Option<&'a mut Tensor>,
     /// `[outputs]`
     pub bias: Option<&'a mut Tensor>,
     /// The input's gradient, or with `through` that of the tensor there, which must be overwritten.
@@ -61,7 +64,7 @@ pub trait LinearOp: Send {
     fn backward(
         &mut self,
         input: &Tensor,
-        weight: &Tensor,
+        weight: &Weights,
         output_grad: &Tensor,
         grads: LinearGrads<'_>,
     ) -> Result<()>;

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 
-use super::{Factories, Made, Math, OperationKind, Spec, Workspace, map_width};
+use super::{AdapterGrads, Factories, Made, Math, OperationKind, Spec, Workspace, map_width};
 use crate::{Gradient, Shape, Tensor, Weights};
 
 /// The head's product and cross-entropy in one, over chunks of rows, so that all logits never exist.
@@ -20,10 +20,20 @@ pub struct HeadSpec {
 pub struct HeadGrads<'a> {
     /// One over the targets of the whole step.
     pub scale: f64,
-    /// `[vocab, width]`, added to.
-    pub weight: &'a mut Tensor,
+    /// `[vocab, width]`, added to, unless the weight is frozen.
+    pub weight: Option<&'a mut Tensor>,
     /// `[rows, width]`, overwritten.
     pub input: &'a mut Tensor,
+}
+
+/// A low-rank adapter on the head, which adds `input * weight^T` to the logits.
+pub struct HeadAdapter<'a> {
+    /// `[rows, rank]`
+    pub input: &'a Tensor,
+    /// `[vocab, rank]`
+    pub weight: &'a Tensor,
+    /// Given whenever the head's own are.
+    pub grads: Option<AdapterGrads<'a>>,
 }
 
 #[allow(missing_docs)]
@@ -36,6 +46,7 @@ pub trait HeadOp: Send {
         targets: &Tensor,
         total: &mut Tensor,
         grads: Option<HeadGrads<'_>>,
+        adapter: Option<HeadAdapter<'_>>,
     ) -> Result<()>;
 }
 
@@ -67,6 +78,8 @@ pub struct SoftCapSpec {
     pub width: usize,
     pub vocab: usize,
     pub cap: f64,
+    /// As in [`Math`].
+    pub unpacks: bool,
 }
 
 /// Nothing is saved: room for all logits would dwarf a build that only ever runs the fused loss.
@@ -79,9 +92,9 @@ pub trait SoftCapOp: Send {
     fn backward(
         &mut self,
         input: &Tensor,
-        weight: &Tensor,
+        weight: &Weights,
         logits_grad: &Tensor,
-        weight_grad: &mut Tensor,
+        weight_grad: Option<&mut Tensor>,
         input_grad: &mut Tensor,
     ) -> Result<()>;
 }

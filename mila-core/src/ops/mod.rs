@@ -3,6 +3,7 @@
 //! Operations borrow weights and gradients on each call, add into parameter gradients, and never
 //! allocate or read back. Callers fit outputs first. `rows` stands for all dimensions but the last.
 
+mod adapter;
 mod attention;
 mod built;
 mod embedding;
@@ -16,11 +17,12 @@ mod sampler;
 mod softmax;
 mod timeline;
 
+pub use adapter::{AdapterGrads, AdapterOp, AdapterSpec};
 pub use attention::{AttentionOp, AttentionSpec, RopeOp, RopeSpec};
 pub use built::{Op, OperationInfo, OperationKind, Spec};
 pub use embedding::{EmbeddingOp, EmbeddingSpec, Positions};
 pub use linear::{Epilogue, LinearGrads, LinearOp, LinearSpec, Math};
-pub use loss::{HeadGrads, HeadOp, HeadSpec, LossOp, LossSpec, SoftCapOp, SoftCapSpec};
+pub use loss::{HeadAdapter, HeadGrads, HeadOp, HeadSpec, LossOp, LossSpec, SoftCapOp, SoftCapSpec};
 pub use moe::{AuxLoss, ExpertGrads, ExpertsOp, ExpertsSpec, RouterOp, RouterSpec, Routing};
 pub use norm::{Affine, NormOp, NormSpec};
 pub use optimizer::{Matrices, MuonRule, OptimizerOp, OptimizerSpec, Rule, Step, Trainable, Trainables};
@@ -50,6 +52,7 @@ pub trait Factories {
         input: Shape,
         workspace: &mut Workspace,
     ) -> Made<dyn ActivationOp>;
+    fn adapter(&self, spec: &AdapterSpec, input: Shape, workspace: &mut Workspace) -> Made<dyn AdapterOp>;
     fn attention(
         &self,
         spec: &AttentionSpec,

@@ -95,11 +95,11 @@ pub struct ExpertsSpec {
     pub math: Math,
 }
 
-/// Where a backward pass writes. `gates` is overwritten.
+/// Where a backward pass writes. `gates` is overwritten, and a frozen stack has no gradient.
 #[allow(missing_docs)]
 pub struct ExpertGrads<'a> {
-    pub up: &'a mut Tensor,
-    pub down: &'a mut Tensor,
+    pub up: Option<&'a mut Tensor>,
+    pub down: Option<&'a mut Tensor>,
     pub gates: &'a mut Tensor,
     pub input: Gradient<'a>,
 }
@@ -120,7 +120,7 @@ pub trait ExpertsOp: Send {
     fn backward(
         &mut self,
         gates: &Tensor,
-        weights: [&Tensor; 2],
+        weights: [&Weights; 2],
         output_grad: &Tensor,
         grads: ExpertGrads<'_>,
     ) -> Result<()>;

@@ -131,16 +131,19 @@ impl<S: Simd> EmbeddingOp for Embedding<S> {
         &mut self,
         ids: &Tensor,
         output_grad: &Tensor,
-        tokens_grad: &mut Tensor,
+        tokens_grad: Option<&mut Tensor>,
         places_grad: Option<&mut Tensor>,
     ) -> Result<()> {
-        let (checked, width) = (Self::checked(ids, tokens_grad.shape().rows())?, self.spec.width);
-        let grad = Matrix::sized(output_grad, checked.len(), width)?;
+        let (rows, width) = (ids.shape().elements(), self.spec.width);
+        let grad = Matrix::sized(output_grad, rows, width)?;
+        let checked =
+            tokens_grad.as_ref().map(|table| Self::checked(ids, table.shape().rows())).transpose()?;
         if let Some(table) = places_grad {
             let positions = RowPositions::new(Positions::From(0), ids)?;
-            let context = self.context_for(positions, checked.len())?;
+            let context = self.context_for(positions, rows)?;
             self.scatter(grad, &|row| Some(positions.of(row)), MatrixMut::sized(table, context, width)?);
         }
+        let Some((tokens_grad, checked)) = tokens_grad.zip(checked) else { return Ok(()) };
         let padding = self.spec.padding;
         self.scatter(
             grad,

@@ -10,6 +10,7 @@ use mila_core::ops::{ExpertGrads, ExpertsOp, ExpertsSpec, Routing};
 use mila_core::{DType, Element, Shape, Slot, Tensor, Weights};
 use num_traits::One;
 
+use super::Unpacker;
 use crate::engine::Engine;
 use crate::gemm::{Addend, Product, Stack};
 use crate::matrix::{Matrix, MatrixMut};
@@ -28,6 +29,8 @@ pub struct Experts<S> {
     /// `[picks, width]`: the gradient of `results`, and then that of `inputs`.
     outer_grad: Slot,
     before_grad: Slot,
+    /// For one stack at a time.
+    unpacker: Unpacker,
 }
 
 /// The picks sorted by expert, and within an expert by token.
@@ -93,6 +96,7 @@ impl<S: Simd> Experts<S> {
             results: workspace.saved(dtype, outer),
             outer_grad: workspace.backward_scratch(dtype, outer),
             before_grad: workspace.backward_scratch(dtype, inner),
+            unpacker: Unpacker::whole([spec.experts * inner[1], spec.width], spec.math.unpacks, workspace),
         })
     }
 
@@ -153,8 +157,9 @@ impl<S: Simd> Experts<S> {
         order: &Order<'_>,
         input: Matrix<'_, S::T>,
         output_grad: Matrix<'_, S::T>,
-        grad: &mut Tensor,
+        grad: Option<&mut Tensor>,
     ) -> Result<()> {
+        let Some(grad) = grad else { return Ok(()) };
         let (experts, outputs) = (self.spec.experts, output_grad.cols());
         let product = |e| {
             Product::dense(output_grad.band(order.rows(e)).transposed(), input.band(order.rows(e)), true)
@@ -222,7 +227,7 @@ impl<S: Simd> ExpertsOp for Experts<S> {
     fn backward(
         &mut self,
         gates: &Tensor,
-        [up, down]: [&Tensor; 2],
+        [up, down]: [&Weights; 2],
         output_grad: &Tensor,
         grads: ExpertGrads<'_>,
     ) -> Result<()> {
@@ -231,8 +236,10 @@ impl<S: Simd> ExpertsOp for Experts<S> {
         let (input_grad, add) = grads.input.open(output_grad.shape())?;
         let (output_grad, inner) = (Matrix::of(output_grad)?, activation.fan() * hidden);
         let picks = output_grad.rows() * top_k;
-        let (up, down) =
-            (Matrix::sized(up, experts * inner, width)?, Matrix::sized(down, experts * width, hidden)?);
+        let dense = |stack: &Weights, rows, cols| {
+            Stack::new::<S>(stack, experts, rows, cols)?;
+            self.unpacker.dense(&self.engine, stack, 0..experts * rows, cols)
+        };
         let (order, inputs, before) = (self.order.kept()?, self.inputs.kept()?, self.before.kept()?);
         let (activated, results) = (self.activated.kept()?, self.results.kept()?);
         let (order, results) = (Order::new(&order, experts)?, Matrix::sized(&results, picks, width)?);
@@ -259,6 +266,8 @@ impl<S: Simd> ExpertsOp for Experts<S> {
         );
         let a = Matrix::of(&outer)?;
         self.weight_grad(&order, Matrix::of(&activated)?, a, grads.down)?;
+        let stack = dense(down, width, hidden)?;
+        let down = Matrix::of(&stack)?;
         let product = |e| {
             Product::dense(a.band(order.rows(e)), down.band(e * width..(e + 1) * width), false)
                 .in_math(self.spec.math.backward)
@@ -266,7 +275,9 @@ impl<S: Simd> ExpertsOp for Experts<S> {
         let target = MatrixMut::of(&mut inner_grad)?;
         self.engine.products_through((experts, &start, &product), activation, Matrix::of(&before)?, target);
 
-        let a = Matrix::of(&inner_grad)?;
+        drop(stack);
+        let stack = dense(up, inner, width)?;
+        let (a, up) = (Matrix::of(&inner_grad)?, Matrix::of(&stack)?);
         self.weight_grad(&order, Matrix::of(&inputs)?, a, grads.up)?;
         let product = |e| {
             Product::dense(a.band(order.rows(e)), up.band(e * inner..(e + 1) * inner), false)

@@ -2,10 +2,11 @@
 
 use anyhow::Result;
 use mila_core::backend::Workspace;
-use mila_core::ops::{HeadGrads, HeadOp, HeadSpec, Math};
+use mila_core::ops::{HeadAdapter, HeadGrads, HeadOp, HeadSpec, Math};
 use mila_core::{DType, Element, Shape, Slot, Tensor, Weights};
 use num_traits::Zero;
 
+use super::Unpacker;
 use super::gradients::Gradients;
 use super::loss::class_targets;
 use crate::engine::{Bands, Engine, rows_per_task};
@@ -22,6 +23,7 @@ pub struct Head<S> {
     /// `[chunk]`
     losses: Slot,
     gradients: Gradients,
+    unpacker: Unpacker,
 }
 
 impl<S: Simd> Head<S> {
@@ -32,6 +34,7 @@ impl<S: Simd> Head<S> {
         let chunk = input.rows().div_ceil(input.rows().div_ceil(tallest));
         let logits = workspace.scratch(S::T::DTYPE, [chunk, Self::stride(spec)]);
         let gradients = Gradients::new([chunk, spec.vocab, spec.width], workspace);
+        let unpacker = Unpacker::in_bands([spec.vocab, spec.width], spec.math.unpacks, workspace);
         Ok(Self {
             engine,
             spec: *spec,
@@ -39,6 +42,7 @@ impl<S: Simd> Head<S> {
             logits,
             gradients,
             losses: workspace.scratch(DType::F64, [chunk]),
+            unpacker,
         })
     }
 
@@ -88,8 +92,9 @@ impl<S: Simd> HeadOp for Head<S> {
         targets: &Tensor,
         total: &mut Tensor,
         mut grads: Option<HeadGrads<'_>>,
+        mut adapter: Option<HeadAdapter<'_>>,
     ) -> Result<()> {
-        let (HeadSpec { width, vocab, math: Math { forward, backward }, .. }, rows) =
+        let (HeadSpec { width, vocab, math: Math { forward, backward, .. }, .. }, rows) =
             (self.spec, input.shape().rows());
         let (input, targets) = (Matrix::sized(input, rows, width)?, class_targets(targets, rows, vocab)?);
         let transposed = Stack::new::<S>(weight, 1, vocab, width)?.transposed(0);
@@ -105,6 +110,10 @@ impl<S: Simd> HeadOp for Head<S> {
                 logits.reborrow(),
                 None,
             );
+            if let Some(HeadAdapter { input, weight, .. }) = adapter {
+                let input = Matrix::sized(input, rows, weight.shape().width())?;
+                self.engine.add_adapter(input.band(chunk.clone()), weight, logits.reborrow())?;
+            }
             self.cross_entropy(
                 logits.reborrow(),
                 &targets[chunk.clone()],
@@ -112,15 +121,17 @@ impl<S: Simd> HeadOp for Head<S> {
                 MatrixMut::of(&mut losses)?,
             );
             losses.as_slice::<f64>()?.iter().for_each(|loss| *total += loss);
-            if let Some(grads) = &mut grads {
-                let (grad, weight) = (logits.view(), Matrix::sized(weight.dense()?, vocab, width)?);
-                let mut input_grad = MatrixMut::sized(grads.input, rows, width)?;
-                self.engine.product(
-                    Product::dense(grad, weight, false).in_math(backward),
-                    input_grad.band(chunk),
-                    None,
-                );
-                self.gradients.of_weight(&self.engine, (grad, a), backward, grads.weight)?;
+            let Some(grads) = &mut grads else { continue };
+            let (engine, grad) = (&self.engine, logits.view());
+            let mut input_grad = MatrixMut::sized(grads.input, rows, width)?;
+            self.unpacker.carry_back(engine, grad, (weight, width), (backward, false), |product, _| {
+                engine.product(product, input_grad.band(chunk.clone()), None);
+            })?;
+            if let Some(weight_grad) = &mut grads.weight {
+                self.gradients.of_weight(engine, (grad, a), backward, weight_grad)?;
+            }
+            if let Some(HeadAdapter { input, weight, grads: Some(grads) }) = &mut adapter {
+                engine.adapter_gradients((Matrix::of(input)?, chunk.start), weight, grad, grads)?;
             }
         }
         Ok(())

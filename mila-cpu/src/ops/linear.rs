@@ -5,8 +5,8 @@ use mila_core::backend::Workspace;
 use mila_core::ops::{Epilogue, LinearGrads, LinearOp, LinearSpec};
 use mila_core::{Shape, Tensor, Weights};
 
-use super::Widened;
 use super::gradients::Gradients;
+use super::{Unpacker, Widened};
 use crate::engine::Engine;
 use crate::gemm::{Addend, Product, Stack};
 use crate::matrix::{Matrix, MatrixMut};
@@ -17,6 +17,7 @@ pub struct Linear<S: Simd> {
     spec: LinearSpec,
     bias: Widened<S::T>,
     gradients: Gradients,
+    unpacker: Unpacker,
 }
 
 impl<S: Simd> Linear<S> {
@@ -28,7 +29,8 @@ impl<S: Simd> Linear<S> {
     ) -> Result<Self> {
         let bias = Widened::new(if workspace.has_storage() { spec.outputs } else { 0 });
         let gradients = Gradients::new([input.rows(), spec.outputs, spec.inputs], workspace);
-        Ok(Self { engine, spec: *spec, bias, gradients })
+        let unpacker = Unpacker::in_bands([spec.outputs, spec.inputs], spec.math.unpacks, workspace);
+        Ok(Self { engine, spec: *spec, bias, gradients, unpacker })
     }
 }
 
@@ -85,7 +87,7 @@ impl<S: Simd> LinearOp for Linear<S> {
     fn backward(
         &mut self,
         input: &Tensor,
-        weight: &Tensor,
+        weight: &Weights,
         output_grad: &Tensor,
         grads: LinearGrads<'_>,
     ) -> Result<()> {
@@ -93,25 +95,36 @@ impl<S: Simd> LinearOp for Linear<S> {
         let (rows, engine) = (shape.rows(), &self.engine);
         let (input, output_grad) =
             (Matrix::sized(input, rows, inputs)?, Matrix::sized(output_grad, rows, outputs)?);
-        let weight = Matrix::sized(weight, outputs, inputs)?;
 
         let (input_grad, add) =
             grads.input.open(grads.through.map_or(shape, |(_, before)| before.shape()))?;
-        let product = Product::dense(output_grad, weight, add).in_math(math.backward);
-        if let Some((spec, before)) = grads.through {
-            ensure!(!add, "a gradient that passes through an activation must be overwritten");
-            let before = Matrix::sized(before, rows, inputs * spec.fan())?;
-            engine.products_through(
-                (1, &|group| group * rows, &|_| product),
-                spec,
-                before,
-                MatrixMut::of(input_grad)?,
-            );
-        } else {
-            engine.product(product, MatrixMut::of(input_grad)?, None);
-        }
+        ensure!(
+            !add || grads.through.is_none(),
+            "a gradient that passes through an activation must be overwritten"
+        );
+        let through = grads.through.map(|(spec, before)| {
+            Matrix::sized(before, rows, inputs * spec.fan()).map(|before| (spec, before))
+        });
+        let (through, mut input_grad) = (through.transpose()?, MatrixMut::of(input_grad)?);
+        self.unpacker.carry_back(
+            engine,
+            output_grad,
+            (weight, inputs),
+            (math.backward, add),
+            |product, last| match through.filter(|_| last) {
+                Some((spec, before)) => engine.products_through(
+                    (1, &|group| group * rows, &|_| product),
+                    spec,
+                    before,
+                    input_grad.reborrow(),
+                ),
+                None => engine.product(product, input_grad.block(0..rows, 0..inputs), None),
+            },
+        )?;
 
-        self.gradients.of_weight(engine, (output_grad, input), math.backward, grads.weight)?;
+        if let Some(weight_grad) = grads.weight {
+            self.gradients.of_weight(engine, (output_grad, input), math.backward, weight_grad)?;
+        }
         if let Some(bias_grad) = grads.bias {
             self.gradients.of_bias(engine, (output_grad, inputs), bias_grad)?;
         }

@@ -1,6 +1,7 @@
 //! One struct for each family of operations, generic over the instruction set.
 
 mod activation;
+mod adapter;
 mod attention;
 mod dropout;
 mod embedding;
@@ -18,8 +19,10 @@ mod router;
 mod sampler;
 mod soft_cap;
 mod softmax;
+mod unpack;
 
 pub use activation::Activation;
+pub use adapter::Adapter;
 use anyhow::{Result, bail, ensure};
 pub use attention::Attention;
 pub use dropout::Dropout;
@@ -38,6 +41,7 @@ pub use router::Router;
 pub use sampler::Sampler;
 pub use soft_cap::SoftCap;
 pub use softmax::Softmax;
+use unpack::Unpacker;
 
 use crate::engine::{Engine, Runs};
 use crate::matrix::Matrix;

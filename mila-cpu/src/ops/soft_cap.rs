@@ -3,11 +3,12 @@
 use anyhow::Result;
 use mila_core::backend::Workspace;
 use mila_core::ops::{SoftCapOp, SoftCapSpec};
-use mila_core::{Element, Shape, Slot, Tensor};
+use mila_core::{Element, Shape, Slot, Tensor, Weights};
 use num_traits::Float;
 
+use super::Unpacker;
 use crate::engine::{Engine, Runs};
-use crate::gemm::Product;
+use crate::gemm::{Addend, Product, Stack};
 use crate::matrix::{Matrix, MatrixMut, pieces};
 use crate::simd::{Simd, Vector, math};
 
@@ -49,6 +50,7 @@ pub struct SoftCap<S> {
     spec: SoftCapSpec,
     /// `[CHUNK, vocab]`: the raw logits, and then their gradient.
     logits: Slot,
+    unpacker: Unpacker,
 }
 
 impl<S: Simd> SoftCap<S> {
@@ -59,7 +61,8 @@ impl<S: Simd> SoftCap<S> {
         workspace: &mut Workspace,
     ) -> Result<Self> {
         let logits = workspace.backward_scratch(S::T::DTYPE, [CHUNK.min(input.rows()), spec.vocab]);
-        Ok(Self { engine, spec: *spec, logits })
+        let unpacker = Unpacker::in_bands([spec.vocab, spec.width], spec.unpacks, workspace);
+        Ok(Self { engine, spec: *spec, logits, unpacker })
     }
 }
 
@@ -76,21 +79,25 @@ impl<S: Simd> SoftCapOp for SoftCap<S> {
     fn backward(
         &mut self,
         input: &Tensor,
-        weight: &Tensor,
+        weight: &Weights,
         logits_grad: &Tensor,
-        weight_grad: &mut Tensor,
+        mut weight_grad: Option<&mut Tensor>,
         input_grad: &mut Tensor,
     ) -> Result<()> {
-        let (engine, SoftCapSpec { width, vocab, cap }) = (&self.engine, self.spec);
-        let (s, rows, weight) = (engine.simd, input.shape().rows(), Matrix::sized(weight, vocab, width)?);
+        let (engine, SoftCapSpec { width, vocab, cap, .. }) = (&self.engine, self.spec);
+        let (s, rows, b) =
+            (engine.simd, input.shape().rows(), Stack::new::<S>(weight, 1, vocab, width)?.transposed(0));
         let (input, incoming) =
             (Matrix::sized(input, rows, width)?, Matrix::sized(logits_grad, rows, vocab)?);
-        let (mut weight_grad, mut input_grad) =
-            (MatrixMut::sized(weight_grad, vocab, width)?, MatrixMut::sized(input_grad, rows, width)?);
+        let mut input_grad = MatrixMut::sized(input_grad, rows, width)?;
         for chunk in pieces(0..rows, CHUNK) {
             let mut logits = self.logits.fresh([chunk.len(), vocab])?;
             let (mut logits, input) = (MatrixMut::of(&mut logits)?, input.band(chunk.clone()));
-            engine.product(Product::dense(input, weight.transposed(), false), logits.reborrow(), None);
+            engine.product(
+                Product { a: input, b, addend: Addend::Zero, math: None },
+                logits.reborrow(),
+                None,
+            );
             engine.rows(
                 logits.reborrow(),
                 #[inline(always)]
@@ -102,12 +109,19 @@ impl<S: Simd> SoftCapOp for SoftCap<S> {
                     }
                 },
             );
-            engine.product(Product::dense(logits.view(), weight, false), input_grad.band(chunk), None);
-            engine.product(
-                Product::dense(logits.view().transposed(), input, true),
-                weight_grad.reborrow(),
-                None,
-            );
+            self.unpacker.carry_back(
+                engine,
+                logits.view(),
+                (weight, width),
+                (None, false),
+                |product, _| {
+                    engine.product(product, input_grad.band(chunk.clone()), None);
+                },
+            )?;
+            if let Some(weight_grad) = &mut weight_grad {
+                let product = Product::dense(logits.view().transposed(), input, true);
+                engine.product(product, MatrixMut::sized(weight_grad, vocab, width)?, None);
+            }
         }
         Ok(())
     }

@@ -85,12 +85,13 @@ impl EmbeddingOp for Embedding {
         &mut self,
         ids: &Tensor,
         output_grad: &Tensor,
-        tokens_grad: &mut Tensor,
+        tokens_grad: Option<&mut Tensor>,
         places_grad: Option<&mut Tensor>,
     ) -> Result<()> {
         let (Self { gpu, spec, kernels }, turn) = (&*self, self.gpu.turn()?);
-        let (rows, vocab, width) = (ids.shape().elements(), tokens_grad.shape().rows(), spec.width);
-        let (checked, grad) = (self.ids(ids, vocab)?, gpu.read(output_grad, rows * width)?);
+        let (rows, width) = (ids.shape().elements(), spec.width);
+        let checked = tokens_grad.as_ref().map(|table| self.ids(ids, table.shape().rows())).transpose()?;
+        let grad = gpu.read(output_grad, rows * width)?;
         if let Some(table) = places_grad {
             let (RowPositions { sequence, .. }, context) = self.positions(Positions::From(0), ids)?;
             let arguments =
@@ -101,6 +102,8 @@ impl EmbeddingOp for Embedding {
                 arguments,
             )?;
         }
+        let Some((tokens_grad, checked)) = tokens_grad.zip(checked) else { return Ok(()) };
+        let vocab = tokens_grad.shape().rows();
         // Every owner reads all the ids, so there are only as many as it takes to fill the card.
         let owners = rows.div_ceil(16).min(vocab).min(1024).next_power_of_two();
         let (table, padding) =

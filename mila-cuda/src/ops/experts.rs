@@ -119,7 +119,7 @@ impl Experts {
     fn project_back(
         &self,
         input: In,
-        (weights, weights_grad): (&Tensor, &mut Tensor),
+        (weights, weights_grad): (&Weights, Option<&mut Tensor>),
         output_grad: Out,
         input_grad: Matrix,
         [picks, inputs, outputs]: [usize; 3],
@@ -127,12 +127,19 @@ impl Experts {
         let (gpu, turn, height) = (&self.gpu, self.gpu.turn()?, self.spec.experts * outputs);
         let (input, grad) = (gpu.matrix(input, picks, inputs), gpu.matrix(output_grad, picks, outputs));
         let (weights, weights_grad) = (
-            self.elementwise.operand(gpu, &Weights::Dense(weights.clone()), height, inputs)?,
-            gpu.grad(weights_grad, height, inputs)?,
+            self.elementwise.operand(gpu, weights, height, inputs)?,
+            weights_grad.map(|grad| gpu.grad(grad, height, inputs)).transpose()?,
         );
         self.groups(outputs).try_for_each(|(rows, own)| {
             let grad = grad.band(rows.clone());
-            turn.multiply(grad.transposed(), input.band(rows.clone()), weights_grad.band(own.clone()), true)?;
+            if let Some(weights_grad) = weights_grad {
+                turn.multiply(
+                    grad.transposed(),
+                    input.band(rows.clone()),
+                    weights_grad.band(own.clone()),
+                    true,
+                )?;
+            }
             turn.multiply(grad, weights.band(own), input_grad.band(rows), false)
         })
     }
@@ -197,7 +204,7 @@ impl ExpertsOp for Experts {
     fn backward(
         &mut self,
         gates: &Tensor,
-        [up, down]: [&Tensor; 2],
+        [up, down]: [&Weights; 2],
         output_grad: &Tensor,
         grads: ExpertGrads<'_>,
     ) -> Result<()> {

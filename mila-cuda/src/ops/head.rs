@@ -2,9 +2,10 @@
 
 use anyhow::Result;
 use mila_core::backend::Workspace;
-use mila_core::ops::{HeadGrads, HeadOp, HeadSpec};
+use mila_core::ops::{HeadAdapter, HeadGrads, HeadOp, HeadSpec};
 use mila_core::{DType, Shape, Slot, Tensor, Weights};
 
+use super::adapter::Factors;
 use super::{Elementwise, class_targets};
 use crate::gpu::{Gpu, fresh};
 use crate::kernel::{Grid, In, Out, kernels};
@@ -60,6 +61,7 @@ impl HeadOp for Head {
         targets: &Tensor,
         total: &mut Tensor,
         grads: Option<HeadGrads<'_>>,
+        mut adapter: Option<HeadAdapter<'_>>,
     ) -> Result<()> {
         let (gpu, HeadSpec { width, vocab, soft_cap, .. }, rows, turn) =
             (&self.gpu, self.spec, input.shape().rows(), self.gpu.turn()?);
@@ -68,12 +70,13 @@ impl HeadOp for Head {
             class_targets(gpu, targets, rows, vocab)?,
         );
         let (total, losses) = (gpu.write_as(DType::F64, total, 1)?, fresh(&self.losses, rows)?);
-        let weight = self.elementwise.operand(gpu, weight, vocab, width)?;
+        let table = || self.elementwise.operand(gpu, weight, vocab, width);
+        let mut weight = table()?;
         let scale = grads.as_ref().map_or(0.0, |grads| grads.scale as f32);
         let open = |grads: HeadGrads<'_>| -> Result<_> {
             Ok((
                 gpu.matrix(gpu.write(grads.input, rows * width)?, rows, width),
-                gpu.grad(grads.weight, vocab, width)?,
+                grads.weight.map(|grad| gpu.grad(grad, vocab, width)).transpose()?,
             ))
         };
         let (grads, stride, bulk) =
@@ -90,6 +93,13 @@ impl HeadOp for Head {
             for ids in parts() {
                 turn.multiply(input, weight.band(ids.clone()).transposed(), logits.columns(ids), false)?;
             }
+            let factors = adapter.as_ref().map(|&HeadAdapter { input, weight, .. }| {
+                Factors::new(gpu, &self.elementwise, [input, weight], [rows, vocab, weight.shape().width()])
+            });
+            let factors = factors.transpose()?;
+            factors
+                .iter()
+                .try_for_each(|factors| factors.add_to(gpu, chunk.clone(), logits.columns(0..vocab)))?;
             let offset = (first * size_of::<f32>()) as u64;
             let arguments = (
                 logits.start(),
@@ -106,11 +116,20 @@ impl HeadOp for Head {
                 Grid::teams(chunk.len(), vocab, 4 * self.kernels.lanes),
                 arguments,
             )?;
+            if let Some((factors, adapter)) = factors.zip(adapter.as_mut()) {
+                if let Some(grads) = &mut adapter.grads {
+                    factors.carry_back(gpu, chunk.clone(), logits.columns(0..vocab), grads)?;
+                }
+                // The adapter's weight may have been converted over it.
+                weight = table()?;
+            }
             let Some((input_grad, weight_grad)) = grads else { continue };
             for (index, ids) in parts().enumerate() {
                 let grad = logits.columns(ids.clone());
                 turn.multiply(grad, weight.band(ids.clone()), input_grad.band(chunk.clone()), index > 0)?;
-                turn.multiply(grad.transposed(), input, weight_grad.band(ids), true)?;
+                if let Some(weight_grad) = weight_grad {
+                    turn.multiply(grad.transposed(), input, weight_grad.band(ids), true)?;
+                }
             }
         }
         self.kernels.add_losses.launch(&turn, Grid::teams(1, rows, 8), (losses.into(), total, rows))

@@ -89,7 +89,7 @@ impl LinearOp for Linear {
     fn backward(
         &mut self,
         input: &Tensor,
-        weight: &Tensor,
+        weight: &Weights,
         output_grad: &Tensor,
         grads: LinearGrads<'_>,
     ) -> Result<()> {
@@ -103,10 +103,8 @@ impl LinearOp for Linear {
             "a gradient that passes through an activation must be overwritten"
         );
 
-        let (grad, weight) = (
-            gpu.matrix(output_grad, rows, outputs),
-            self.elementwise.operand(gpu, &Weights::Dense(weight.clone()), outputs, inputs)?,
-        );
+        let (grad, weight) =
+            (gpu.matrix(output_grad, rows, outputs), self.elementwise.operand(gpu, weight, outputs, inputs)?);
         turn.multiply(grad, weight, gpu.matrix(input_grad, rows, stride).columns(0..inputs), add != 0)?;
         if let Some((spec, before)) = grads.through {
             let through = (Activate::new(spec)?, gpu.read(before, rows * stride)?);
@@ -118,12 +116,10 @@ impl LinearOp for Linear {
                 [rows, inputs],
             )?;
         }
-        turn.multiply(
-            grad.transposed(),
-            gpu.matrix(input, rows, inputs),
-            gpu.grad(grads.weight, outputs, inputs)?,
-            true,
-        )?;
+        if let Some(weight_grad) = grads.weight {
+            let weight_grad = gpu.grad(weight_grad, outputs, inputs)?;
+            turn.multiply(grad.transposed(), gpu.matrix(input, rows, inputs), weight_grad, true)?;
+        }
         grads
             .bias
             .map_or(Ok(()), |bias| self.finishers.add_columns(gpu, output_grad, rows, &self.bias_sums, bias))

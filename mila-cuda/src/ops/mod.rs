@@ -1,6 +1,7 @@
 //! One struct for each family of operations, beside the declarations of its kernels.
 
 mod activation;
+mod adapter;
 mod attention;
 mod elementwise;
 mod embedding;
@@ -20,6 +21,7 @@ mod soft_cap;
 mod softmax;
 
 pub use activation::Activation;
+pub use adapter::Adapter;
 use anyhow::{Result, bail, ensure};
 pub use attention::Attention;
 use bytemuck::{Pod, Zeroable};

@@ -50,18 +50,17 @@ impl SoftCapOp for SoftCap {
     fn backward(
         &mut self,
         input: &Tensor,
-        weight: &Tensor,
+        weight: &Weights,
         logits_grad: &Tensor,
-        weight_grad: &mut Tensor,
+        weight_grad: Option<&mut Tensor>,
         input_grad: &mut Tensor,
     ) -> Result<()> {
-        let (gpu, SoftCapSpec { width, vocab, cap }, rows) = (&self.gpu, self.spec, input.shape().rows());
-        let (turn, weight) =
-            (gpu.turn()?, self.elementwise.operand(gpu, &Weights::Dense(weight.clone()), vocab, width)?);
+        let (gpu, SoftCapSpec { width, vocab, cap, .. }, rows) = (&self.gpu, self.spec, input.shape().rows());
+        let (turn, weight) = (gpu.turn()?, self.elementwise.operand(gpu, weight, vocab, width)?);
         let input = gpu.matrix(gpu.read(input, rows * width)?, rows, width);
         let incoming = gpu.matrix(gpu.read(logits_grad, rows * vocab)?, rows, vocab);
         let input_grad = gpu.matrix(gpu.write(input_grad, rows * width)?, rows, width);
-        let weight_grad = gpu.grad(weight_grad, vocab, width)?;
+        let weight_grad = weight_grad.map(|grad| gpu.grad(grad, vocab, width)).transpose()?;
         for first in (0..rows).step_by(CHUNK) {
             let chunk = first..rows.min(first + CHUNK);
             let (input, count) = (input.band(chunk.clone()), chunk.len() * vocab);
@@ -70,7 +69,7 @@ impl SoftCapOp for SoftCap {
             let arguments = (logits.start(), incoming.band(chunk.clone()).start().into(), cap as f32, count);
             self.kernels.soft_cap.launch(&turn, Grid::threads(count), arguments)?;
             turn.multiply(logits, weight, input_grad.band(chunk), false)?;
-            turn.multiply(logits.transposed(), input, weight_grad, true)?;
+            weight_grad.map_or(Ok(()), |grad| turn.multiply(logits.transposed(), input, grad, true))?;
         }
         Ok(())
     }

@@ -72,9 +72,13 @@ fn linear(rig: &mut Rig, rows: usize, mode: Mode) -> Result<()> {
         let (mut weight_grad, mut bias_grad) = (rig.master(weight.shape())?, rig.master(bias.shape())?);
         let (before, mut before_grad) = (rig.values([rows, 2 * HIDDEN])?, rig.values([rows, 2 * HIDDEN])?);
         let (input_grad, through) = (Gradient::Overwrite(&mut before_grad), Some((GATED, &before)));
-        let grads =
-            LinearGrads { weight: &mut weight_grad, bias: Some(&mut bias_grad), input: input_grad, through };
-        op.backward(&input, &weight, &residual, grads)?;
+        let grads = LinearGrads {
+            weight: Some(&mut weight_grad),
+            bias: Some(&mut bias_grad),
+            input: input_grad,
+            through,
+        };
+        op.backward(&input, &dense, &residual, grads)?;
         rig.record(&[&weight_grad, &bias_grad, &before_grad])?;
     }
     Ok(())
@@ -146,7 +150,7 @@ fn embedding(rig: &mut Rig) -> Result<()> {
         rig.build(EmbeddingSpec { context: Some(ROWS), width: WIDTH, padding: None }, &ids, Training)?;
     let tables = [&tokens, &places].map(|table| Weights::Dense(table.clone()));
     op.get()?.forward(&ids, &tables[0], Some((&tables[1], Positions::From(0))), &mut output)?;
-    op.get()?.backward(&ids, &output, &mut tokens, Some(&mut places))?;
+    op.get()?.backward(&ids, &output, Some(&mut tokens), Some(&mut places))?;
     rig.record(&[&output, &tokens, &places])
 }
 
@@ -214,9 +218,13 @@ fn experts(rig: &mut Rig, mode: Mode) -> Result<()> {
     if mode == Training {
         let [mut up_grad, mut down_grad, mut gates_grad] = [&up, &down, &gates].map(Tensor::clone);
         let input_grad = Gradient::Overwrite(&mut output);
-        let grads =
-            ExpertGrads { up: &mut up_grad, down: &mut down_grad, gates: &mut gates_grad, input: input_grad };
-        op.get()?.backward(&gates, [&up, &down], &input, grads)?;
+        let grads = ExpertGrads {
+            up: Some(&mut up_grad),
+            down: Some(&mut down_grad),
+            gates: &mut gates_grad,
+            input: input_grad,
+        };
+        op.get()?.backward(&gates, dense.each_ref(), &input, grads)?;
         rig.record(&[&up_grad, &down_grad, &gates_grad, &output])?;
     }
     Ok(())
@@ -233,8 +241,8 @@ fn head(rig: &mut Rig) -> Result<()> {
         &input,
         Training,
     )?;
-    let grads = HeadGrads { scale: 1.0, weight: &mut weight_grad, input: &mut input_grad };
-    op.get()?.loss(&input, &Weights::Dense(weight), &targets, &mut total, Some(grads))?;
+    let grads = HeadGrads { scale: 1.0, weight: Some(&mut weight_grad), input: &mut input_grad };
+    op.get()?.loss(&input, &Weights::Dense(weight), &targets, &mut total, Some(grads), None)?;
     rig.record(&[&total, &input_grad, &weight_grad])
 }
 

@@ -15,13 +15,14 @@ use crate::{
 fn randomise(module: &dyn Module, device: &Device) -> Result<Vec<(String, Parameter)>> {
     module.to((device, DType::F64))?;
     module.init_weights(&InitSpec::new(0))?;
-    let parameters = module.named_parameters(Depth::All);
+    let mut parameters = module.named_parameters(Depth::All);
     for (name, parameter) in &parameters {
         let shape = parameter.spec().shape;
         let (scale, mean) =
             if shape.len() > 1 { ((shape.width() as f64).sqrt().recip(), 0.0) } else { (0.4, 0.6) };
         parameter.bind(noise(parameter, Random::new(2).fork_named(name), scale, mean)?)?;
     }
+    parameters.retain(|(_, parameter)| !parameter.is_frozen());
     Ok(parameters)
 }
 

@@ -8,8 +8,8 @@ use super::branches::Branches;
 use super::subjects::{check_layer, check_loss, check_model};
 use super::{Check, Input};
 use crate::{
-    Block, BlockConfig, Component, CrossEntropyLoss, LayerConfig, Model, ModelConfig, Module, MseLoss, Site,
-    json,
+    Block, BlockConfig, Component, CrossEntropyLoss, LayerConfig, LoraConfig, Model, ModelConfig, Module,
+    ModuleExt, MseLoss, Site, json,
 };
 
 /// What sets each case apart, and its config.
@@ -56,6 +56,14 @@ const LAYERS: &[(&str, &str)] = &[
     ),
 ];
 
+/// Layers, and where in them adapters go.
+const ADAPTED: &[(&str, &[&str])] = &[
+    (r#"{"type": "linear", "outputs": 7}"#, &["*"]),
+    (r#"{"type": "attention", "heads": 6, "kv_heads": 2, "head_size": 3}"#, &["qkv", "k_proj"]),
+    (r#"{"type": "mlp", "hidden": 11, "gated": true}"#, &["up_proj"]),
+    (r#"{"type": "mlp", "hidden": 11}"#, &["down_proj"]),
+];
+
 const BLOCKS: &[(&str, &str)] = &[
     ("", r#"{"attention": {"heads": 2}, "mlp": {"hidden": 7}}"#),
     (
@@ -81,6 +89,11 @@ const MODELS: &[(&str, &str)] = &[
             "block": {"norm": "rms_norm", "attention": {"window": 3, "qk_norm": true}, "residual_scale": 0.8},
             "overrides": [{"layers": {"every": 2}, "mlp": {"type": "moe", "balance_loss": 0.5, "z_loss": 0.1}}]}"#,
     ),
+    (
+        "lora on every linear layer, dropout, soft cap",
+        r#"{"head": {"soft_cap": 0.8}, "lora": {"alpha": 5, "dropout": 0.2}, "block": {"mlp": {"gated": true}},
+            "overrides": [{"layers": {"every": 2}, "mlp": {"type": "moe", "shared_hidden": 3}}]}"#,
+    ),
 ];
 
 fn title(kind: &str, detail: &str) -> String {
@@ -101,6 +114,12 @@ pub fn suite(device: &Device) -> Result<Vec<Check>> {
             input,
             device,
         )?);
+    }
+    for (config, targets) in ADAPTED {
+        let mut layer = serde_json::from_str::<LayerConfig>(config)?.declare(&site, device)?;
+        layer.add_adapters(&LoraConfig::new(3).with_targets(targets))?;
+        let name = format!("lora ({} of {})", targets.join(", "), layer.kind());
+        checks.push(check_layer(&name, &mut *layer, values, device)?);
     }
     let mut branches = Branches::new(site.width, device)?;
     checks.push(check_layer(branches.kind(), &mut branches, values, device)?);

@@ -143,13 +143,18 @@ impl Component for Attention {
         });
         let frequencies = config.rope.map(|rope| rope.frequencies(size)).transpose()?;
         Ok(Self {
-            qkv: linear(width, stride, config.bias, config.init)?,
+            qkv: linear(width, stride, config.bias, config.init)?.sliced(&[
+                ("q_proj", spec.query_width()),
+                ("k_proj", spec.key_width()),
+                ("v_proj", spec.key_width()),
+            ]),
             norms: norms.transpose()?,
             rope: frequencies.map(|frequencies| {
                 Op::new(RopeSpec { frequencies, heads: spec.heads + spec.kv_heads, stride })
             }),
             op: Op::new(spec),
-            out: linear(spec.query_width(), width, config.output_bias.or(config.bias), config.output_init)?,
+            out: linear(spec.query_width(), width, config.output_bias.or(config.bias), config.output_init)?
+                .sliced(&[("o_proj", width)]),
             cache_layer: 0,
             slots: Slots::default(),
         })

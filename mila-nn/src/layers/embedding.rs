@@ -46,7 +46,8 @@ pub struct Embedding {
 impl Embedding {
     /// Adds into the table's gradient. Ids have none.
     pub fn backward(&mut self, ids: &Tensor, output_grad: &Tensor) -> Result<()> {
-        self.op.backward(ids, output_grad)?.backward(ids, output_grad, &mut *self.weight.grad_mut()?, None)
+        let op = self.op.backward(ids, output_grad)?;
+        op.backward(ids, output_grad, self.weight.grad_unless_frozen()?.as_deref_mut(), None)
     }
 }
 
@@ -139,7 +140,8 @@ impl Lpe {
     pub fn backward(&mut self, ids: &Tensor, output_grad: &Tensor) -> Result<()> {
         self.op.expect_sequences(ids)?;
         let op = self.op.backward(ids, output_grad)?;
-        op.backward(ids, output_grad, &mut *self.wte.grad_mut()?, Some(&mut *self.wpe.grad_mut()?))
+        let (mut tokens, mut places) = (self.wte.grad_unless_frozen()?, self.wpe.grad_unless_frozen()?);
+        op.backward(ids, output_grad, tokens.as_deref_mut(), places.as_deref_mut())
     }
 
     fn look_up(&mut self, ids: &Tensor, positions: Positions<'_>, output: &mut Tensor) -> Result<()> {

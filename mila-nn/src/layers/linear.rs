@@ -1,5 +1,7 @@
 //! The fully connected layer.
 
+use std::ops::Range;
+
 use anyhow::{Result, bail};
 use mila_core::ops::{ActivationSpec, Epilogue, LinearGrads, LinearSpec, Math, Op, Spec};
 use mila_core::quantize::Format;
@@ -7,8 +9,11 @@ use mila_core::{Device, Gradient, Mode, Position, Shape, Tensor, Weights};
 use serde::{Deserialize, Serialize};
 
 use crate::json::is_unset;
+use crate::lora::{Adapter, Place};
 use crate::registry::fill;
-use crate::{Component, Formats, Init, Layer, Module, Parameter, Planner, Site, Usage, Visitor, limits};
+use crate::{
+    Component, Formats, GradGuard, Init, Layer, Module, Parameter, Planner, Site, Usage, Visitor, limits,
+};
 
 /// The settings of a [`Linear`]. In a model, sizes left at 0 are the model's width.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -45,6 +50,8 @@ pub struct Linear {
     weight: Parameter,
     bias: Option<Parameter>,
     op: Op<LinearSpec>,
+    /// Where adapters can go: all its outputs, and then each named slice of them.
+    places: Vec<Place>,
 }
 
 /// A weight in the form that `op` was built for: packed for evaluation, dense for training.
@@ -55,8 +62,18 @@ pub(crate) fn weights_for<S: Spec>(op: &Op<S>, weight: &Parameter) -> Result<Wei
     };
     match op.info().map(|info| info.mode) {
         Some(Mode::Evaluation) if !rounds(weight.formats()) => weight.packed(),
-        _ => weight.rounded().map(Weights::Dense),
+        _ => trained_form(weight),
     }
+}
+
+/// A weight as training uses it.
+pub(crate) fn trained_form(weight: &Parameter) -> Result<Weights> {
+    if weight.trains_packed() { weight.packed() } else { weight.rounded().map(Weights::Dense) }
+}
+
+/// The gradient of a parameter that may be absent or frozen.
+pub(crate) fn unfrozen_grad(parameter: &Option<Parameter>) -> Result<Option<GradGuard<'_>>> {
+    parameter.as_ref().map_or(Ok(None), Parameter::grad_unless_frozen)
 }
 
 impl Linear {
@@ -70,6 +87,7 @@ impl Linear {
             weight: weight.clone().for_products().used_as(usage),
             bias: None,
             op: Op::new(LinearSpec { inputs, outputs, math: Math::default() }),
+            places: vec![Place::new("whole", 0..outputs)],
         })
     }
 
@@ -82,6 +100,35 @@ impl Linear {
         &self.weight
     }
 
+    /// Names its outputs, in slices of these widths, so that each can have an adapter of its own.
+    pub(crate) fn sliced(mut self, slices: &[(&'static str, usize)]) -> Self {
+        // A lone slice is the whole.
+        self.places.truncate(usize::from(slices.len() > 1));
+        let mut columns: Range<usize> = 0..0;
+        for &(name, width) in slices {
+            columns = columns.end..columns.end + width;
+            self.places.push(Place::new(name, columns.clone()));
+        }
+        self
+    }
+
+    pub(crate) fn places(&self) -> &[Place] {
+        &self.places
+    }
+
+    pub(crate) fn adapters(&self) -> impl Iterator<Item = &Adapter> {
+        self.places.iter().filter_map(|place| place.adapter.get())
+    }
+
+    pub(crate) fn adapters_mut(&mut self) -> impl Iterator<Item = &mut Adapter> {
+        self.places.iter_mut().filter_map(|place| place.adapter.get_mut())
+    }
+
+    /// Adapters add to the product afterwards, so no activation can be fused with it.
+    pub(crate) fn is_adapted(&self) -> bool {
+        self.adapters().next().is_some()
+    }
+
     pub(crate) fn apply(
         &mut self,
         input: &Tensor,
@@ -91,7 +138,8 @@ impl Linear {
         self.op.ready(input)?;
         let (weight, bias) =
             (weights_for(&self.op, &self.weight)?, self.bias.as_ref().map(Parameter::rounded).transpose()?);
-        self.op.forward(input, output)?.forward(input, &weight, bias.as_ref(), epilogue, output)
+        self.op.forward(input, output)?.forward(input, &weight, bias.as_ref(), epilogue, output)?;
+        self.adapters_mut().try_for_each(|adapter| adapter.forward(input, output))
     }
 
     /// With `through`, `input_grad` is that of what the activation that made `input` was given.
@@ -100,18 +148,21 @@ impl Linear {
         input: &Tensor,
         output_grad: &Tensor,
         through: Option<(ActivationSpec, &Tensor)>,
-        input_grad: Gradient<'_>,
+        mut input_grad: Gradient<'_>,
     ) -> Result<()> {
-        let (op, weight) = (self.op.backward(input, output_grad)?, self.weight.rounded()?);
+        let (op, weight) = (self.op.backward(input, output_grad)?, trained_form(&self.weight)?);
         let (mut weight_grad, mut bias_grad) =
-            (self.weight.grad_mut()?, self.bias.as_ref().map(Parameter::grad_mut).transpose()?);
+            (self.weight.grad_unless_frozen()?, unfrozen_grad(&self.bias)?);
         let grads = LinearGrads {
-            weight: &mut weight_grad,
+            weight: weight_grad.as_deref_mut(),
             bias: bias_grad.as_deref_mut(),
-            input: input_grad,
+            input: input_grad.reborrow(),
             through,
         };
-        op.backward(input, &weight, output_grad, grads)
+        op.backward(input, &weight, output_grad, grads)?;
+        drop((weight_grad, bias_grad));
+        let input_grad = input_grad.into_tensor();
+        self.adapters_mut().try_for_each(|adapter| adapter.backward(input, output_grad, input_grad))
     }
 }
 
@@ -145,12 +196,20 @@ impl Module for Linear {
     fn visit<'a>(&'a self, visitor: &mut Visitor<'a>) {
         visitor.parameter("weight", &self.weight);
         visitor.optional_parameter("bias", &self.bias);
+        for place in &self.places {
+            place.adapter.get().into_iter().for_each(|adapter| visitor.child(place.name, adapter));
+        }
         visitor.operation(&self.op);
+        visitor.linear = Some(self);
     }
 
     fn plan(&mut self, input: Shape, planner: &mut Planner) -> Result<Shape> {
         self.op.spec.math = planner.math(&self.weight)?;
-        planner.operation(&mut self.op, input)
+        let output = planner.operation(&mut self.op, input)?;
+        for Place { name, adapter, .. } in &mut self.places {
+            adapter.get_mut().map(|adapter| planner.child(name, adapter, input)).transpose()?;
+        }
+        Ok(output)
     }
 }
 

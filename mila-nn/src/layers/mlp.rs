@@ -1,7 +1,7 @@
 //! The feed-forward layer, plain or gated.
 
 use anyhow::Result;
-use mila_core::ops::{ActivationSpec, Epilogue};
+use mila_core::ops::{ActivationSpec, Epilogue, Op};
 use mila_core::{Device, Function, Gradient, Position, Shape, Slot, Tensor};
 use serde::{Deserialize, Serialize};
 
@@ -63,12 +63,14 @@ impl MlpConfig {
 pub struct Mlp {
     up: Linear,
     down: Linear,
-    activation: ActivationSpec,
+    /// It is fused into the products, and only built to run apart beside adapters.
+    activation: Op<ActivationSpec>,
     hidden: usize,
     /// `[.., fan * hidden]`, and `[.., hidden]` after the activation.
     before: Slot,
     activated: Slot,
     before_grad: Slot,
+    activated_grad: Slot,
 }
 
 impl Component for Mlp {
@@ -81,13 +83,15 @@ impl Component for Mlp {
         let linear =
             |inputs, outputs, init| Linear::declare(LinearConfig { inputs, outputs, bias, init }, device);
         Ok(Self {
-            up: linear(width, activation.fan() * hidden, config.init)?,
-            down: linear(hidden, width, config.output_init)?,
-            activation,
+            up: linear(width, activation.fan() * hidden, config.init)?
+                .sliced(&[("gate_proj", hidden), ("up_proj", hidden)][2 - activation.fan()..]),
+            down: linear(hidden, width, config.output_init)?.sliced(&[("down_proj", width)]),
+            activation: Op::new(activation),
             hidden,
             before: Slot::default(),
             activated: Slot::default(),
             before_grad: Slot::default(),
+            activated_grad: Slot::default(),
         })
     }
 
@@ -111,12 +115,17 @@ impl Module for Mlp {
     fn visit<'a>(&'a self, visitor: &mut Visitor<'a>) {
         visitor.child("up", &self.up);
         visitor.child("down", &self.down);
+        visitor.operation(&self.activation);
     }
 
     fn plan(&mut self, input: Shape, planner: &mut Planner) -> Result<Shape> {
         let (before, activated) = (planner.child("up", &mut self.up, input)?, input.with_width(self.hidden));
         (self.before, self.activated) = (planner.saved(before), planner.saved(activated));
         self.before_grad = planner.backward_scratch(before);
+        if self.up.is_adapted() || self.down.is_adapted() {
+            planner.operation(&mut self.activation, before)?;
+            self.activated_grad = planner.backward_scratch(activated);
+        }
         planner.child("down", &mut self.down, activated)
     }
 }
@@ -131,21 +140,29 @@ impl Layer for Mlp {
         output: &mut Tensor,
         _: Option<&mut Position<'_>>,
     ) -> Result<()> {
-        let mut before = self.before.fresh(input.shape().with_width(self.activation.fan() * self.hidden))?;
+        let mut before =
+            self.before.fresh(input.shape().with_width(self.activation.spec.fan() * self.hidden))?;
         let mut activated = self.activated.fresh(input.shape().with_width(self.hidden))?;
-        self.up.apply(input, Epilogue::Activate(self.activation, &mut activated), &mut before)?;
+        if self.up.is_adapted() {
+            self.up.forward(input, &mut before)?;
+            self.activation.forward(&before, &mut activated)?.forward(&before, &mut activated)?;
+        } else {
+            self.up.apply(input, Epilogue::Activate(self.activation.spec, &mut activated), &mut before)?;
+        }
         self.down.run(&activated, residual, output, None)
     }
 
     fn backward(&mut self, input: &Tensor, output_grad: &Tensor, input_grad: Gradient<'_>) -> Result<()> {
         let (before, activated) = (self.before.kept()?, self.activated.kept()?);
         let mut before_grad = self.before_grad.fresh(before.shape())?;
-        self.down.carry_back(
-            &activated,
-            output_grad,
-            Some((self.activation, &before)),
-            Gradient::Overwrite(&mut before_grad),
-        )?;
+        let target = Gradient::Overwrite(&mut before_grad);
+        if self.down.is_adapted() {
+            let mut grad = self.activated_grad.fresh(activated.shape())?;
+            self.down.backward(&activated, output_grad, Gradient::Overwrite(&mut grad))?;
+            self.activation.backward(&before, &grad)?.backward(&before, &grad, target)?;
+        } else {
+            self.down.carry_back(&activated, output_grad, Some((self.activation.spec, &before)), target)?;
+        }
         self.up.backward(input, &before_grad, input_grad)
     }
 }

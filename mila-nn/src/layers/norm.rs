@@ -5,6 +5,7 @@ use mila_core::ops::{Affine, NormSpec, Op};
 use mila_core::{Device, Gradient, Shape, Tensor};
 use serde::{Deserialize, Serialize};
 
+use super::unfrozen_grad;
 use crate::json::is_unset;
 use crate::registry::fill;
 use crate::{Component, Init, Layer, Module, Parameter, Planner, Site, Visitor, limits};
@@ -113,8 +114,7 @@ impl Norm {
 
     fn backward(&mut self, input: &Tensor, output_grad: &Tensor, input_grad: Gradient<'_>) -> Result<()> {
         let (op, gain) = (self.op.backward(input, output_grad)?, values(&self.weight)?);
-        let mut gain_grad = self.weight.as_ref().map(Parameter::grad_mut).transpose()?;
-        let mut bias_grad = self.bias.as_ref().map(Parameter::grad_mut).transpose()?;
+        let (mut gain_grad, mut bias_grad) = (unfrozen_grad(&self.weight)?, unfrozen_grad(&self.bias)?);
         let grads = Affine { gain: gain_grad.as_deref_mut(), bias: bias_grad.as_deref_mut() };
         op.backward(input, gain.as_ref(), output_grad, grads, input_grad)
     }

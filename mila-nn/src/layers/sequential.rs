@@ -14,6 +14,8 @@ pub struct Sequential {
     /// Between the layers: one each in training, and two in turn in evaluation.
     links: Vec<Slot>,
     grads: [Slot; 2],
+    /// How many of the first layers `backward` leaves out, and with them the input's gradient.
+    pub(crate) idle: usize,
 }
 
 impl Sequential {
@@ -60,7 +62,11 @@ impl Module for Sequential {
         let mut shape = input;
         self.shapes.clear();
         for (index, layer) in self.layers.iter_mut().enumerate() {
+            // An idle block need save nothing, just as one that is recomputed.
+            let recompute = planner.recompute;
+            planner.recompute |= index < self.idle && planner.mode() == Mode::Training;
             shape = planner.child(&index.to_string(), &mut **layer, shape)?;
+            planner.recompute = recompute;
             self.shapes.push(shape);
         }
         let between = &self.shapes[..self.shapes.len().saturating_sub(1)];
@@ -106,7 +112,7 @@ impl Layer for Sequential {
             return input_grad.put_scaled(output_grad, 1.0);
         };
         let mut current = None;
-        for (index, layer) in later.iter_mut().enumerate().rev() {
+        for (index, layer) in later.iter_mut().enumerate().skip(self.idle.saturating_sub(1)).rev() {
             let mut grad = self.grads[index % 2].fresh(self.shapes[index])?;
             layer.backward(
                 &self.links[index].kept()?,
@@ -114,6 +120,9 @@ impl Layer for Sequential {
                 Gradient::Overwrite(&mut grad),
             )?;
             current = Some(grad);
+        }
+        if self.idle > 0 {
+            return Ok(());
         }
         first.backward(input, current.as_ref().unwrap_or(output_grad), input_grad)
     }

@@ -6,8 +6,8 @@ use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::{Map, Value};
 
 use super::BlockConfig;
-use crate::json::{self, Fault, is_unset, typed};
-use crate::{Init, LayerConfig, Profile, Site, limits};
+use crate::json::{self, Fault, is_unset, switch, typed};
+use crate::{Init, LayerConfig, LoraConfig, Profile, Site, limits};
 
 /// The architecture of a [`Model`](crate::Model). The default is a small GPT-2.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -44,6 +44,9 @@ pub struct ModelConfig {
     /// In which formats it multiplies, and holds its weights.
     #[serde(skip_serializing_if = "Profile::is_empty")]
     pub quantization: Profile,
+    /// Low-rank adapters, which are then all that trains. In JSON, `true` takes the defaults.
+    #[serde(deserialize_with = "switch", skip_serializing_if = "Option::is_none")]
+    pub lora: Option<LoraConfig>,
 }
 
 fn embedding<'de, D: Deserializer<'de>>(deserializer: D) -> Result<LayerConfig, D::Error> {
@@ -66,6 +69,7 @@ impl Default for ModelConfig {
             head: HeadConfig::default(),
             init: ModelInit::default(),
             quantization: Profile::default(),
+            lora: None,
         }
     }
 }
@@ -261,6 +265,7 @@ impl ModelConfig {
             overrides: kinds.iter().enumerate().map(whole).collect::<Result<_>>()?,
             // Rounding has no slope for differences to find.
             quantization: Profile::default(),
+            lora: self.lora.as_ref().map(LoraConfig::shrunk),
             ..self.clone()
         })
     }

@@ -1,13 +1,13 @@
 //! The model's passes from ids and targets to a loss.
 
 use anyhow::{Context, Result};
-use mila_core::ops::{HeadGrads, HeadSpec, Op};
-use mila_core::{DType, Random, Shape, Tensor};
+use mila_core::ops::{AdapterGrads, HeadAdapter, HeadGrads, HeadSpec, Op};
+use mila_core::{DType, Random, Shape, Slot, Tensor};
 
 use super::{Batch, Model};
 use crate::layers::weights_for;
 use crate::pass::Pass;
-use crate::{Planner, RouterStats};
+use crate::{Linear, Planner, RouterStats};
 
 /// What the batches since the last reading came to.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -27,6 +27,8 @@ pub struct Metrics {
 #[derive(Clone)]
 pub(super) struct Scoring {
     pub op: Op<HeadSpec>,
+    /// `[.., rank]`: what the head's adapter narrows the features to, and its gradient.
+    narrowed: [Slot; 2],
     pass: Pass,
     /// The summed loss, once built.
     total: Option<Tensor>,
@@ -40,6 +42,7 @@ impl Scoring {
     pub fn new(head: HeadSpec) -> Self {
         Self {
             op: Op::new(head),
+            narrowed: Default::default(),
             pass: Pass::default(),
             total: None,
             tokens: 0,
@@ -48,10 +51,46 @@ impl Scoring {
         }
     }
 
-    pub fn plan(&mut self, features: Shape, planner: &mut Planner) -> Result<()> {
+    pub fn plan(&mut self, features: Shape, head: &Linear, planner: &mut Planner) -> Result<()> {
+        if let Some(shape) = head.adapters().next().map(|adapter| features.with_width(adapter.rank())) {
+            self.narrowed = [planner.scratch(shape), planner.backward_scratch(shape)];
+        }
         (self.pass, self.tokens) = (planner.pass.share(), 0);
         self.total = Some(Tensor::zeros([1], DType::F64, planner.device())?);
         planner.operation(&mut self.op, features).map(drop)
+    }
+
+    /// Adds to the total. With a scale, it also adds to the head's gradients and writes that of the features.
+    fn run(
+        &mut self,
+        head: &mut Linear,
+        features: &Tensor,
+        targets: &Tensor,
+        mut wanted: Option<(f64, &mut Tensor)>,
+    ) -> Result<()> {
+        let (table, total) = (head.weight().clone(), self.total.as_mut().context(NOT_BUILT)?);
+        let (weight, training) = (weights_for(&self.op, &table)?, wanted.is_some());
+        let mut table_grad = if training { table.grad_unless_frozen()? } else { None };
+        let grads = wanted.as_mut().map(|(scale, input)| HeadGrads {
+            scale: *scale,
+            weight: table_grad.as_deref_mut(),
+            input,
+        });
+        let Some(adapter) = head.adapters_mut().next() else {
+            return self.op.ready(features)?.0.loss(features, &weight, targets, total, grads, None);
+        };
+
+        let (shape, factor) = (features.shape().with_width(adapter.rank()), adapter.b.clone());
+        let mut narrowed = self.narrowed[0].fresh(shape)?;
+        adapter.narrow(features, &mut narrowed)?;
+        let mut narrowed_grad = training.then(|| self.narrowed[1].fresh(shape)).transpose()?;
+        let mut factor_grad = if training { factor.grad_unless_frozen()? } else { None };
+        let own =
+            narrowed_grad.as_mut().map(|input| AdapterGrads { weight: factor_grad.as_deref_mut(), input });
+        let own = HeadAdapter { input: &narrowed, weight: &factor.dense()?, grads: own };
+        self.op.ready(features)?.0.loss(features, &weight, targets, total, grads, Some(own))?;
+        let back = narrowed_grad.zip(wanted);
+        back.map_or(Ok(()), |(grad, (_, features_grad))| adapter.narrow_back(features, grad, features_grad))
     }
 }
 
@@ -108,26 +147,9 @@ impl Model {
 
     fn run_scored(&mut self, batch: &Batch, scale: Option<f64>) -> Result<()> {
         let features = self.features(&batch.ids, None)?;
-        let Scoring { op, total, tokens, .. } = &mut self.scoring;
-        let (weight, total) = (weights_for(op, self.head.weight())?, total.as_mut().context(NOT_BUILT)?);
-        let (op, _) = op.ready(&features)?;
-        let Some(scale) = scale else {
-            return op
-                .loss(&features, &weight, &batch.targets, total, None)
-                .map(|()| *tokens += batch.scored);
-        };
-        let (mut grad, mut weight_grad) =
-            (self.slots.grad.fresh(features.shape())?, self.head.weight().grad_mut()?);
-        op.loss(
-            &features,
-            &weight,
-            &batch.targets,
-            total,
-            Some(HeadGrads { scale, weight: &mut weight_grad, input: &mut grad }),
-        )?;
-        *tokens += batch.scored;
-        // A tied embedding is about to add to the same gradient.
-        drop(weight_grad);
-        self.features_backward(&batch.ids, grad)
+        let mut grad = scale.map(|_| self.slots.grad.fresh(features.shape())).transpose()?;
+        self.scoring.run(&mut self.head, &features, &batch.targets, scale.zip(grad.as_mut()))?;
+        self.scoring.tokens += batch.scored;
+        grad.map_or(Ok(()), |grad| self.features_backward(&batch.ids, grad))
     }
 }

@@ -6,7 +6,7 @@ use mila_core::{Device, Gradient, Position, Shape, Slot, Tensor, Weights};
 
 use super::loss::Scoring;
 use super::{Block, ModelConfig};
-use crate::layers::through_run;
+use crate::layers::{through_run, trained_form};
 use crate::{
     Component, Depth, Dropout, Layer, Linear, LinearConfig, Module, ModuleExt, Planner, Sequential, Usage,
     Visitor,
@@ -19,6 +19,8 @@ use crate::{
 pub struct Model {
     config: ModelConfig,
     embedding: Box<dyn Layer>,
+    /// Whether, when it was built, any of the embedding was not frozen.
+    embedding_learns: bool,
     dropout: Option<Dropout>,
     blocks: Sequential,
     norm: Box<dyn Layer>,
@@ -53,8 +55,13 @@ impl Model {
         let features = self.slots.features.kept()?;
         let mut grad = self.slots.grad.fresh(features.shape())?;
         if let Some(cap) = &mut self.soft_cap {
+            ensure!(
+                !self.head.is_adapted(),
+                "a head with both an adapter and a soft cap has no backward pass from logits; use `backpropagate`"
+            );
             let (op, weight) = (cap.backward(&features, logits_grad)?, self.head.weight());
-            op.backward(&features, &weight.rounded()?, logits_grad, &mut *weight.grad_mut()?, &mut grad)?;
+            let (values, mut weight_grad) = (trained_form(weight)?, weight.grad_unless_frozen()?);
+            op.backward(&features, &values, logits_grad, weight_grad.as_deref_mut(), &mut grad)?;
         } else {
             self.head.backward(&features, logits_grad, Gradient::Overwrite(&mut grad))?;
         }
@@ -122,6 +129,9 @@ impl Model {
         grad.scale(self.config.head.scale)?;
         self.norm.backward(&self.slots.hidden.kept()?, &grad, Gradient::Overwrite(&mut other))?;
         self.blocks.backward(&embedded, &other, Gradient::Overwrite(&mut grad))?;
+        if !self.embedding_learns {
+            return Ok(());
+        }
         grad.scale(self.config.embedding_scale)?;
         if let Some(dropout) = &mut self.dropout {
             dropout.backward(&embedded, &grad, Gradient::Overwrite(&mut other))?;
@@ -157,17 +167,19 @@ impl Component for Model {
         };
         let model = Self {
             embedding,
+            embedding_learns: true,
             dropout: Dropout::if_any(config.dropout, device).context("`model`")?,
             blocks,
             norm: config.block.norm.declare(&site, device).context("`model.block.norm`")?,
             head,
-            soft_cap: soft_cap.map(|cap| Op::new(SoftCapSpec { width, vocab, cap })),
+            soft_cap: soft_cap.map(|cap| Op::new(SoftCapSpec { width, vocab, cap, unpacks: false })),
             select: Op::new(EmbeddingSpec { context: None, width, padding: None }),
             scoring: Scoring::new(HeadSpec { width, vocab, soft_cap, math: Math::default() }),
             slots: Slots::default(),
             config,
         };
         model.quantize(&model.config.quantization).context("`model.quantization`")?;
+        model.config.lora.iter().try_for_each(|lora| model.add_adapters(lora)).context("`model.lora`")?;
         Ok(model)
     }
 }
@@ -200,12 +212,21 @@ impl Module for Model {
         if let Some(dropout) = &mut self.dropout {
             planner.child("dropout", dropout, stream)?;
         }
+        // No gradient is needed below the first part that learns.
+        self.embedding_learns = self.embedding.trainable_count() > 0;
+        let idle = self
+            .blocks
+            .layers()
+            .iter()
+            .take_while(|block| !self.embedding_learns && block.trainable_count() == 0);
+        self.blocks.idle = idle.count();
         planner.child("blocks", &mut self.blocks, stream)?;
         planner.child("norm", &mut *self.norm, stream)?;
         let logits = planner.child("head", &mut self.head, stream)?;
         self.scoring.op.spec.math = planner.math(self.head.weight())?;
-        self.scoring.plan(stream, planner)?;
+        self.scoring.plan(stream, &self.head, planner)?;
         if let Some(cap) = &mut self.soft_cap {
+            cap.spec.unpacks = self.scoring.op.spec.math.unpacks;
             planner.operation(cap, stream)?;
         }
         self.slots = Slots {

@@ -38,7 +38,7 @@ fn tables(root: &dyn Module, tree: &Listing<'_>) -> Vec<String> {
     children.chain([(String::new(), root)]).flat_map(within).collect()
 }
 
-/// Each parameter once, and the spec of the operation that updates them. There is at least one.
+/// Each parameter that is not frozen, once, and the spec of the operation that updates them. There is at least one.
 pub(super) fn list(config: &OptimizerConfig, module: &dyn Module) -> Result<(Vec<Member>, OptimizerSpec)> {
     let (rule, (lr, weight_decay, groups), tree) = (config.rule()?, config.common(), Listing::of(module));
     let muon = if let OptimizerConfig::Muon(muon) = config { Some(muon) } else { None };
@@ -53,10 +53,11 @@ pub(super) fn list(config: &OptimizerConfig, module: &dyn Module) -> Result<(Vec
         );
     }
     ensure!(names().next().is_some(), "the module has no parameters to optimize");
+    ensure!(tree.trainable().next().is_some(), "every parameter is frozen, so there is nothing to train");
 
     let not_hidden = [&tables(module, &tree), excluded].concat();
     let (mut members, mut tensors, mut sizes) = (Vec::new(), Vec::new(), Vec::new());
-    for entry in tree.parameters() {
+    for entry in tree.trainable() {
         let shape = entry.slot.spec().shape;
         let is_named = |pattern: &String| entry.names().any(|name| matches(pattern, name));
         let matrices = match *shape {

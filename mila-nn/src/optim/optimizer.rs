@@ -29,7 +29,7 @@ fn build(op: &mut Op<OptimizerSpec>, device: &Device, dtype: DType, storage: boo
 }
 
 impl Optimizer {
-    /// An optimizer for all of `module`'s parameters, with zeroed state and no clipping.
+    /// An optimizer for those of `module`'s parameters that are not frozen, with zeroed state and no clipping.
     pub fn new(config: &OptimizerConfig, module: &dyn Module) -> Result<Self> {
         let (members, spec) = members::list(config, module)?;
         let (mut op, first) = (Op::new(spec), members[0].parameter.spec());

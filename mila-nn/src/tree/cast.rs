@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, bail, ensure};
 use mila_core::{DType, Device};
 
-use super::{Listing, Module, ParameterSpec};
+use super::{Listing, Module, ParameterSpec, Usage};
 
 /// Where [`to`](crate::ModuleExt::to) takes a tree: a `&Device`, a `DType`, or the pair.
 #[derive(Clone, Debug)]
@@ -47,6 +47,8 @@ impl Target {
             let dtype = self.dtype.filter(|_| value.spec.dtype.is_float()).unwrap_or(value.spec.dtype);
             let keeps_kind = dtype.is_float() == value.spec.dtype.is_float();
             ensure!(keeps_kind, "`{}` can't become {dtype}; use f64, f32, bf16 or f16", entry.name);
+            // Adapters are small, and their changes smaller than 16 bits can hold.
+            let dtype = if value.usage == Usage::Adapter && dtype.bytes() < 4 { DType::F32 } else { dtype };
             if let Some(integers) =
                 value.integers().filter(|_| dtype != value.spec.dtype && entry.slot.is_bound())
             {

@@ -1,14 +1,14 @@
 //! What can be done with any module.
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use mila_core::{Element, OperationInfo};
 
 use super::{
     InitSpec, Listing, LoadOptions, Module, Parameter, ParameterSpec, Profile, Role, StateDict, Target,
     slices,
 };
-use crate::pattern::suggestion;
-use crate::{Build, Plan};
+use crate::pattern::{covers, suggestion};
+use crate::{Build, LoraConfig, Plan, lora};
 
 /// How far a listing goes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -43,6 +43,14 @@ fn each_slot<T>(tree: &Listing<'_>, action: impl Fn(&Parameter) -> Result<T>) ->
     tree.entries
         .iter()
         .try_for_each(|entry| action(entry.slot).map(drop).with_context(|| format!("`{}`", entry.name)))
+}
+
+fn set_frozen(tree: &Listing<'_>, pattern: &str, frozen: bool) -> Result<()> {
+    let chosen = || tree.parameters().filter(|entry| entry.names().any(|name| covers(pattern, name)));
+    let names = tree.parameters().flat_map(|entry| entry.names());
+    ensure!(chosen().next().is_some(), "no parameter matches `{pattern}`{}", suggestion(pattern, names));
+    chosen().for_each(|entry| entry.slot.set_frozen(frozen));
+    Ok(())
 }
 
 /// The methods that every [`Module`] has. Names are dotted paths, in registration order; a shared tensor is
@@ -101,6 +109,36 @@ pub trait ModuleExt: Module {
         Listing::of(self)
             .parameters()
             .fold(0, |sum, entry| sum.saturating_add(entry.slot.spec().shape.elements()))
+    }
+
+    /// The elements of the parameters that are not frozen.
+    fn trainable_count(&self) -> usize {
+        Listing::of(self)
+            .trainable()
+            .fold(0, |sum, entry| sum.saturating_add(entry.slot.spec().shape.elements()))
+    }
+
+    /// Keeps training from changing the parameters that `pattern` matches, and all within a module that it
+    /// matches; `*` is any text. Build again, and make a new optimizer, afterwards.
+    fn freeze(&self, pattern: &str) -> Result<()> {
+        set_frozen(&Listing::of(self), pattern, true)
+    }
+
+    /// The reverse of `freeze`.
+    fn unfreeze(&self, pattern: &str) -> Result<()> {
+        set_frozen(&Listing::of(self), pattern, false)
+    }
+
+    /// Gives low-rank adapters to the linear layers that `config` names, and freezes all else. The adapters are
+    /// unbound: call `init_weights` or load them, and build again. A failure changes nothing.
+    fn add_adapters(&self, config: &LoraConfig) -> Result<()> {
+        lora::add(&Listing::of(self), config)
+    }
+
+    /// Like `stored_state_dict`, for the same tree without adapters: each is added into its layer's weight, in
+    /// floats. A shared weight that has one is listed under each of its names.
+    fn merged_state_dict(&self) -> Result<StateDict> {
+        lora::merge(&Listing::of(self), self.stored_state_dict()?)
     }
 
     /// The memory that parameters and buffers take now.

@@ -7,7 +7,7 @@ use mila_core::ops::{Op, Spec};
 use mila_core::{DType, Device, OperationInfo, Shape};
 
 use super::Parameter;
-use crate::Planner;
+use crate::{Linear, Planner};
 
 /// A node of the module tree. [`ModuleExt`](crate::ModuleExt) has everything that can be done with one.
 pub trait Module: Send {
@@ -67,6 +67,8 @@ pub struct Visitor<'a> {
     members: Vec<(String, Member<'a>)>,
     operations: Vec<&'a OperationInfo>,
     device: Option<&'a Device>,
+    /// The module itself, if it is one.
+    pub(crate) linear: Option<&'a Linear>,
 }
 
 impl<'a> Visitor<'a> {
@@ -132,6 +134,8 @@ pub(crate) struct Listing<'a> {
     pub entries: Vec<Entry<'a>>,
     pub children: Vec<Child<'a>>,
     pub operations: Vec<(String, &'a OperationInfo)>,
+    /// Each under its name, clones too.
+    pub linears: Vec<(String, &'a Linear)>,
     pub default_device: Option<&'a Device>,
     /// The entry of each slot.
     index: HashMap<usize, usize>,
@@ -154,6 +158,7 @@ impl<'a> Listing<'a> {
     /// Gives the ids of the slots that it met.
     fn add(&mut self, visitor: Visitor<'a>, path: &str, depth: usize, levels: usize) -> Vec<usize> {
         self.operations.extend(visitor.operations.into_iter().map(|info| (path.to_owned(), info)));
+        self.linears.extend(visitor.linear.map(|linear| (path.to_owned(), linear)));
         self.default_device = self.default_device.or(visitor.device);
         let mut slots = Vec::new();
         for (name, member) in visitor.members {
@@ -186,6 +191,11 @@ impl<'a> Listing<'a> {
 
     pub fn parameters(&self) -> impl Iterator<Item = &Entry<'a>> {
         self.entries.iter().filter(|entry| entry.role == Role::Parameter)
+    }
+
+    /// The parameters that are not frozen.
+    pub fn trainable(&self) -> impl Iterator<Item = &Entry<'a>> {
+        self.parameters().filter(|entry| !entry.slot.is_frozen())
     }
 
     /// The slots that a state dict holds.

@@ -4,7 +4,7 @@ use std::fmt;
 use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use mila_core::quantize::{Format, Layout};
 use mila_core::{DType, Device, Packed, Shape, Tensor, Weights};
 use parking_lot::{MappedMutexGuard, MappedRwLockWriteGuard, Mutex, MutexGuard, RwLock, RwLockWriteGuard};
@@ -182,9 +182,10 @@ impl Parameter {
         self.0.value.write().restore().cloned()
     }
 
-    /// Reads an evicted value back, as its file has it.
+    /// Reads an evicted value back.
     pub(crate) fn restore(&self) -> Result<()> {
-        self.0.value.write().restore().map(drop)
+        // Packed at once, such weights are never all dense together.
+        if self.trains_packed() { self.packed().map(drop) } else { self.0.value.write().restore().map(drop) }
     }
 
     /// Changes the value in place. It is then no longer backed by a file. `change` must not use this slot.
@@ -246,12 +247,41 @@ impl Parameter {
 
     /// The gradient, to add to.
     pub fn grad_mut(&self) -> Result<GradGuard<'_>> {
+        ensure!(
+            !self.is_frozen(),
+            "it is frozen, so it has no gradient; unfreeze it, or use `grad_unless_frozen`"
+        );
         // Waiting would hang if one operation were given the same slot twice.
         let grad = self.0.grad.try_lock().context("the gradient is being written elsewhere")?;
         MutexGuard::try_map(grad, Option::as_mut)
             .ok()
             .map(GradGuard)
             .context("there is no gradient; build for training first")
+    }
+
+    /// Like [`grad_mut`](Self::grad_mut), for a layer that leaves out the gradient of what is frozen.
+    pub fn grad_unless_frozen(&self) -> Result<Option<GradGuard<'_>>> {
+        (!self.is_frozen()).then(|| self.grad_mut()).transpose()
+    }
+
+    /// Whether training leaves it as it is. It then has no gradient, and no state in an optimizer.
+    pub fn is_frozen(&self) -> bool {
+        self.0.value.read().frozen
+    }
+
+    /// Freezes it, which frees its gradient, or unfreezes it. Build again, and make a new optimizer, afterwards.
+    pub fn set_frozen(&self, frozen: bool) {
+        self.0.value.write().frozen = frozen;
+        if frozen {
+            self.set_grad(None);
+        }
+    }
+
+    /// Whether training uses the form that inference does, as a frozen weight of under 32 bits needs no master.
+    #[doc(hidden)]
+    pub fn trains_packed(&self) -> bool {
+        let value = self.0.value.read();
+        value.frozen && (value.integers().is_some() || value.spec.dtype.bytes() < 4)
     }
 
     pub(crate) fn set_grad(&self, grad: Option<Tensor>) {

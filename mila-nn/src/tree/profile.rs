@@ -9,7 +9,7 @@ use serde_json::{Map, Value};
 use super::Listing;
 use super::value::Usage;
 use crate::json;
-use crate::pattern::{matches, suggestion};
+use crate::pattern::{covers, suggestion};
 
 /// The four slots of a profile. One that is left out changes nothing.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -141,10 +141,8 @@ impl Profile {
     }
 
     pub(super) fn apply(&self, tree: &Listing<'_>) -> Result<()> {
-        let covers = |pattern: &str, name: &str| {
-            matches(pattern, name) || name.match_indices('.').any(|(end, _)| matches(pattern, &name[..end]))
-        };
-        let concerned = || tree.parameters().filter(|entry| entry.slot.usage() != Usage::Other);
+        let concerned =
+            || tree.parameters().filter(|entry| !matches!(entry.slot.usage(), Usage::Other | Usage::Adapter));
         for Exception { pattern, .. } in &self.overrides {
             let names = || concerned().flat_map(|entry| entry.names());
             let layers = names().map(|name| name.rsplit_once('.').map_or(name, |(layer, _)| layer));

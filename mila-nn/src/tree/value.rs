@@ -41,6 +41,8 @@ pub(crate) enum Usage {
     Router,
     /// A Linear's.
     Bias,
+    /// A factor of a low-rank adapter, which stays in floats of 32 bits or more.
+    Adapter,
 }
 
 type Packer = Arc<dyn Fn(&Tensor) -> Result<Option<Arc<dyn Packed>>> + Send + Sync>;
@@ -59,6 +61,8 @@ pub(crate) struct Value {
     pub offered: bool,
     pub usage: Usage,
     pub formats: Formats,
+    /// Whether training leaves it as it is.
+    pub frozen: bool,
     /// The value as its storage format rounds it, and whether that is up to date.
     pub rounded: Option<(Tensor, bool)>,
 }
@@ -76,6 +80,7 @@ impl Value {
             offered: false,
             usage,
             formats,
+            frozen: false,
             rounded: None,
         }
     }

@@ -2,7 +2,7 @@
 
 use anyhow::{Result, ensure};
 use mila_core::quantize::{Codes, Layout};
-use mila_core::{DType, Device, Packed, Shape, Tensor};
+use mila_core::{DType, Device, Element, Packed, Shape, Tensor};
 
 use super::deal::Panels;
 use super::{CODES_SPAN, RESIDENT};
@@ -146,6 +146,36 @@ impl PackedCodes {
         cells
             .map(move |(code, multiplier)| f32::from(i16::from(code) * i16::from(multiplier)) * scale)
             .take(self.layout.cols)
+    }
+
+    /// Writes what [`row`](Self::row) gives, a word at a time.
+    #[inline(always)]
+    pub fn write_row<T: Element>(&self, row: usize, to: &mut [T]) {
+        if self.layout.cell() == 4 {
+            self.write_cells::<T, 4>(row, to)
+        } else {
+            self.write_cells::<T, 8>(row, to)
+        }
+    }
+
+    #[inline(always)]
+    fn write_cells<T: Element, const CELL: usize>(&self, row: usize, to: &mut [T]) {
+        let (output, panel) = (row % self.outputs, self.panel);
+        let (panels, lane) = (self.panels(row / self.outputs), output % panel);
+        let groups = panels.one(output / panel).chunks_exact(group_stride(CELL, panel));
+        let scale = panels.scales[output];
+        for (to, group) in to.chunks_mut(4 * CELL).zip(groups) {
+            let (multiplier, mut values) =
+                (i32::from(bytemuck::cast_slice::<i32, i8>(group)[lane]), [0f32; 32]);
+            for (index, values) in values[..4 * CELL].chunks_exact_mut(32 / CELL).enumerate() {
+                let word = group[panel / 4 + index * panel + lane];
+                for (index, value) in values.iter_mut().enumerate() {
+                    let code = word << (32 - CELL - place(CELL, index)) >> (32 - CELL);
+                    *value = (code * multiplier) as f32 * scale;
+                }
+            }
+            to.iter_mut().zip(&values).for_each(|(to, &value)| *to = T::from_f64(value.into()));
+        }
     }
 
     fn to_codes(&self) -> Result<Codes> {

@@ -9,7 +9,7 @@ use mila_core::ops::{AuxLoss, ExpertGrads, ExpertsSpec, Op, RouterSpec, Routing}
 use mila_core::{DType, Device, Gradient, Mode, Position, Shape, Slot, Tensor};
 pub use stats::RouterStats;
 
-use super::linear::weights_for;
+use super::linear::{trained_form, weights_for};
 use super::{Linear, LinearConfig, Mlp, MlpConfig};
 use crate::pass::{Facts, Pass};
 use crate::registry::fill;
@@ -132,8 +132,9 @@ impl Module for Experts {
     }
 
     fn plan(&mut self, input: Shape, planner: &mut Planner) -> Result<Shape> {
-        self.op.spec.math = planner.math(&self.up)?;
-        let alike = planner.math(&self.down)? == self.op.spec.math;
+        let (up, down) = (planner.math(&self.up)?, planner.math(&self.down)?);
+        self.op.spec.math = if up.unpacks { up } else { down };
+        let alike = (up.forward, up.backward) == (down.forward, down.backward);
         ensure!(
             alike,
             "`up` and `down` must have the same `forward_math` and `backward_math`; match `experts` as a whole"
@@ -225,14 +226,14 @@ impl Layer for Moe {
         let (logits, choices, gates) =
             (self.slots.logits.kept()?, self.slots.choices.kept()?, self.slots.gates.kept()?);
         let mut gates_grad = self.slots.gates_grad.fresh(gates.shape())?;
-        let (mut up_grad, mut down_grad) = (up.grad_mut()?, down.grad_mut()?);
+        let (mut up_grad, mut down_grad) = (up.grad_unless_frozen()?, down.grad_unless_frozen()?);
         let grads = ExpertGrads {
-            up: &mut up_grad,
-            down: &mut down_grad,
+            up: up_grad.as_deref_mut(),
+            down: down_grad.as_deref_mut(),
             gates: &mut gates_grad,
             input: input_grad.reborrow(),
         };
-        op.backward(&gates, [&up.rounded()?, &down.rounded()?], output_grad, grads)?;
+        op.backward(&gates, [&trained_form(up)?, &trained_form(down)?], output_grad, grads)?;
 
         let (mut logits_grad, facts) = (self.slots.logits_grad.fresh(logits.shape())?, self.pass.facts());
         let aux = aux_loss(self.loss_weights, &facts, facts.lengths.as_ref(), logits.shape()[0]);

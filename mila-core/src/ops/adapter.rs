@@ -1,0 +1,58 @@
+//! The second product of a low-rank adapter, which adds to some columns of its layer's output.
+
+use std::ops::Range;
+
+use anyhow::Result;
+
+use super::{Factories, Made, OperationKind, Spec, Workspace, map_width};
+use crate::{Shape, Tensor};
+
+/// `output[.., columns] += input * weight^T`: `[.., rank]` and `[columns, rank]` add to `[.., outputs]`.
+#[derive(Clone, Debug)]
+#[allow(missing_docs)]
+pub struct AdapterSpec {
+    pub rank: usize,
+    pub outputs: usize,
+    pub columns: Range<usize>,
+}
+
+/// Where a backward pass writes.
+pub struct AdapterGrads<'a> {
+    /// `[columns, rank]`, added to, unless the weight is frozen.
+    pub weight: Option<&'a mut Tensor>,
+    /// `[rows, rank]`, overwritten.
+    pub input: &'a mut Tensor,
+}
+
+#[allow(missing_docs)]
+pub trait AdapterOp: Send {
+    fn forward(&mut self, input: &Tensor, weight: &Tensor, output: &mut Tensor) -> Result<()>;
+
+    fn backward(
+        &mut self,
+        input: &Tensor,
+        weight: &Tensor,
+        output_grad: &Tensor,
+        grads: AdapterGrads<'_>,
+    ) -> Result<()>;
+}
+
+impl Spec for AdapterSpec {
+    type Op = dyn AdapterOp;
+
+    fn kind(&self) -> OperationKind {
+        OperationKind::Adapter
+    }
+
+    fn output(&self, input: Shape) -> Result<Shape> {
+        map_width(input, self.rank, self.outputs)
+    }
+
+    fn flops(&self, input: Shape) -> f64 {
+        2.0 * input.elements() as f64 * self.columns.len() as f64
+    }
+
+    fn make(&self, device: &dyn Factories, input: Shape, workspace: &mut Workspace) -> Made<Self::Op> {
+        device.adapter(self, input, workspace)
+    }
+}

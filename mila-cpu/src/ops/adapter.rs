@@ -1,0 +1,76 @@
+//! The second product of a low-rank adapter.
+
+use anyhow::Result;
+use mila_core::backend::Workspace;
+use mila_core::ops::{AdapterGrads, AdapterOp, AdapterSpec};
+use mila_core::{Shape, Tensor};
+
+use crate::engine::Engine;
+use crate::gemm::Product;
+use crate::matrix::{Matrix, MatrixMut};
+use crate::simd::Simd;
+
+pub struct Adapter<S> {
+    engine: Engine<S>,
+    spec: AdapterSpec,
+}
+
+impl<S: Simd> Adapter<S> {
+    pub fn new(engine: Engine<S>, spec: &AdapterSpec, _: Shape, _: &mut Workspace) -> Result<Self> {
+        Ok(Self { engine, spec: spec.clone() })
+    }
+}
+
+impl<S: Simd> Engine<S> {
+    /// `output += input * weight^T`
+    pub fn add_adapter(
+        &self,
+        input: Matrix<'_, S::T>,
+        weight: &Tensor,
+        output: MatrixMut<'_, S::T>,
+    ) -> Result<()> {
+        let weight = Matrix::sized(weight, output.cols(), input.cols())?;
+        self.product(Product::dense(input, weight.transposed(), true), output, None);
+        Ok(())
+    }
+
+    /// The two gradients of that, for the rows of the input from `first`.
+    pub fn adapter_gradients(
+        &self,
+        (input, first): (Matrix<'_, S::T>, usize),
+        weight: &Tensor,
+        output_grad: Matrix<'_, S::T>,
+        grads: &mut AdapterGrads<'_>,
+    ) -> Result<()> {
+        let (rows, columns, rank) = (first..first + output_grad.rows(), output_grad.cols(), input.cols());
+        let (weight, mut input_grad) =
+            (Matrix::sized(weight, columns, rank)?, MatrixMut::sized(grads.input, input.rows(), rank)?);
+        self.product(Product::dense(output_grad, weight, false), input_grad.band(rows.clone()), None);
+        if let Some(grad) = &mut grads.weight {
+            let product = Product::dense(output_grad.transposed(), input.band(rows), true);
+            self.product(product, MatrixMut::sized(grad, columns, rank)?, None);
+        }
+        Ok(())
+    }
+}
+
+impl<S: Simd> AdapterOp for Adapter<S> {
+    fn forward(&mut self, input: &Tensor, weight: &Tensor, output: &mut Tensor) -> Result<()> {
+        let (AdapterSpec { rank, outputs, columns }, rows) = (self.spec.clone(), input.shape().rows());
+        let (input, mut output) =
+            (Matrix::sized(input, rows, rank)?, MatrixMut::sized(output, rows, outputs)?);
+        self.engine.add_adapter(input, weight, output.block(0..rows, columns))
+    }
+
+    fn backward(
+        &mut self,
+        input: &Tensor,
+        weight: &Tensor,
+        output_grad: &Tensor,
+        mut grads: AdapterGrads<'_>,
+    ) -> Result<()> {
+        let (AdapterSpec { rank, outputs, columns }, rows) = (self.spec.clone(), input.shape().rows());
+        let (input, grad) = (Matrix::sized(input, rows, rank)?, Matrix::sized(output_grad, rows, outputs)?);
+        self.engine.adapter_gradients((input, 0), weight, grad.columns(columns), &mut grads)
+    }
+}

@@ -1,0 +1,93 @@
+//! Frozen weights in a backward pass. They may stay packed, and are then unpacked a band of rows at a time.
+
+use std::ops::Range;
+
+use anyhow::{Context, Result};
+use half::{bf16, f16};
+use mila_core::backend::Workspace;
+use mila_core::quantize::Integers;
+use mila_core::{DType, Element, Slot, Tensor, Weights};
+
+use crate::engine::Engine;
+use crate::gemm::{PackedCodes, PackedMatrices, Product, Stack};
+use crate::matrix::{Matrix, MatrixMut, pieces};
+use crate::simd::Simd;
+
+/// About the weights of a band.
+const BAND: usize = 1 << 20;
+
+pub struct Unpacker {
+    /// The rows of a band.
+    height: usize,
+    room: Slot,
+}
+
+impl Unpacker {
+    /// For a matrix of this shape, in bands. It takes no memory unless it is `needed`.
+    pub fn in_bands([rows, cols]: [usize; 2], needed: bool, workspace: &mut Workspace) -> Self {
+        let bands = rows.saturating_mul(cols).div_ceil(BAND);
+        Self::whole([rows.div_ceil(bands), cols], needed, workspace)
+    }
+
+    /// For up to this many weights at once.
+    pub fn whole([height, cols]: [usize; 2], needed: bool, workspace: &mut Workspace) -> Self {
+        let room = needed.then(|| workspace.backward_scratch(workspace.dtype(), [height, cols]));
+        Self { height, room: room.unwrap_or_default() }
+    }
+
+    /// These rows of packed weights, counted through all their matrices; or dense weights as they are.
+    pub fn dense<S: Simd>(
+        &self,
+        engine: &Engine<S>,
+        weights: &Weights,
+        rows: Range<usize>,
+        cols: usize,
+    ) -> Result<Tensor> {
+        if let Weights::Dense(dense) = weights {
+            return Ok(dense.clone());
+        }
+        let mut band = self.room.fresh([rows.len(), cols])?;
+        let target = MatrixMut::<S::T>::of(&mut band)?;
+        if let Some(codes) = weights.packed::<PackedCodes>() {
+            engine.rows(
+                target,
+                #[inline(always)]
+                |row, to| codes.write_row(rows.start + row, to),
+            );
+        } else {
+            let packed = weights.packed::<PackedMatrices>().context("another back end packed the weights")?;
+            engine.rows(target, |row, to| match (packed.dtype(), rows.start + row) {
+                (DType::BF16, row) => widen(packed.row(row).map(|value: bf16| value.to_f32().into()), to),
+                (DType::F16, row) => widen(packed.row(row).map(|value: f16| value.to_f32().into()), to),
+                (_, row) => widen(packed.row(row).map(S::T::into_f64), to),
+            });
+        }
+        Ok(band)
+    }
+
+    /// Has `run` do the products that come to `output_grad * weights`, and tells it which is the last. The first
+    /// overwrites its output, unless `add` is set.
+    pub fn carry_back<S: Simd>(
+        &self,
+        engine: &Engine<S>,
+        output_grad: Matrix<'_, S::T>,
+        (weights, inputs): (&Weights, usize),
+        (math, add): (Option<Integers>, bool),
+        mut run: impl FnMut(Product<'_, S::T>, bool),
+    ) -> Result<()> {
+        let outputs = output_grad.cols();
+        Stack::new::<S>(weights, 1, outputs, inputs)?;
+        let height = if matches!(weights, Weights::Dense(_)) { outputs } else { self.height };
+        for rows in pieces(0..outputs, height) {
+            let band = self.dense(engine, weights, rows.clone(), inputs)?;
+            let (grad, band) = (output_grad.columns(rows.clone()), Matrix::sized(&band, rows.len(), inputs)?);
+            run(Product::dense(grad, band, add || rows.start > 0).in_math(math), rows.end == outputs);
+        }
+        Ok(())
+    }
+}
+
+#[inline(always)]
+fn widen<T: Element>(values: impl Iterator<Item = f64>, to: &mut [T]) {
+    to.iter_mut().zip(values).for_each(|(to, value)| *to = T::from_f64(value));
+}

@@ -1,0 +1,96 @@
+//! The second product of a low-rank adapter, on cuBLAS.
+
+use std::ops::Range;
+
+use anyhow::Result;
+use mila_core::backend::Workspace;
+use mila_core::ops::{AdapterGrads, AdapterOp, AdapterSpec};
+use mila_core::{Shape, Tensor, Weights};
+
+use super::Elementwise;
+use crate::blas::Matrix;
+use crate::gpu::Gpu;
+
+pub struct Adapter {
+    gpu: Gpu,
+    spec: AdapterSpec,
+    elementwise: Elementwise,
+}
+
+impl Adapter {
+    pub fn new(gpu: Gpu, spec: &AdapterSpec, _: Shape, workspace: &mut Workspace) -> Result<Self> {
+        let elementwise = Elementwise::for_weights(&gpu, workspace, spec.columns.len() * spec.rank)?;
+        Ok(Self { gpu, spec: spec.clone(), elementwise })
+    }
+}
+
+/// An adapter's two operands, `[rows, rank]` and `[columns, rank]`. The second lasts until other weights are converted.
+pub struct Factors {
+    input: Matrix,
+    weight: Matrix,
+    /// Rows, columns and rank.
+    sizes: [usize; 3],
+}
+
+impl Factors {
+    pub fn new(
+        gpu: &Gpu,
+        elementwise: &Elementwise,
+        [input, weight]: [&Tensor; 2],
+        sizes @ [rows, columns, rank]: [usize; 3],
+    ) -> Result<Self> {
+        let weight = elementwise.operand(gpu, &Weights::Dense(weight.clone()), columns, rank)?;
+        Ok(Self { input: gpu.matrix(gpu.read(input, rows * rank)?, rows, rank), weight, sizes })
+    }
+
+    /// `output += input[band] * weight^T`
+    pub fn add_to(&self, gpu: &Gpu, band: Range<usize>, output: Matrix) -> Result<()> {
+        gpu.turn()?.multiply(self.input.band(band), self.weight.transposed(), output, true)
+    }
+
+    /// The two gradients of that.
+    pub fn carry_back(
+        &self,
+        gpu: &Gpu,
+        band: Range<usize>,
+        output_grad: Matrix,
+        grads: &mut AdapterGrads<'_>,
+    ) -> Result<()> {
+        let (turn, [rows, columns, rank]) = (gpu.turn()?, self.sizes);
+        let input_grad = gpu.matrix(gpu.write(grads.input, rows * rank)?, rows, rank);
+        turn.multiply(output_grad, self.weight, input_grad.band(band.clone()), false)?;
+        grads.weight.as_mut().map_or(Ok(()), |grad| {
+            turn.multiply(
+                output_grad.transposed(),
+                self.input.band(band),
+                gpu.grad(grad, columns, rank)?,
+                true,
+            )
+        })
+    }
+}
+
+impl AdapterOp for Adapter {
+    fn forward(&mut self, input: &Tensor, weight: &Tensor, output: &mut Tensor) -> Result<()> {
+        let (gpu, AdapterSpec { rank, outputs, columns }, rows) =
+            (&self.gpu, self.spec.clone(), input.shape().rows());
+        // The turn keeps other threads from converting their weights over these.
+        let (_turn, output) = (gpu.turn()?, gpu.matrix(gpu.write(output, rows * outputs)?, rows, outputs));
+        let factors = Factors::new(gpu, &self.elementwise, [input, weight], [rows, columns.len(), rank])?;
+        factors.add_to(gpu, 0..rows, output.columns(columns))
+    }
+
+    fn backward(
+        &mut self,
+        input: &Tensor,
+        weight: &Tensor,
+        output_grad: &Tensor,
+        mut grads: AdapterGrads<'_>,
+    ) -> Result<()> {
+        let (gpu, AdapterSpec { rank, outputs, columns }, rows) =
+            (&self.gpu, self.spec.clone(), input.shape().rows());
+        let (_turn, grad) = (gpu.turn()?, gpu.matrix(gpu.read(output_grad, rows * outputs)?, rows, outputs));
+        let factors = Factors::new(gpu, &self.elementwise, [input, weight], [rows, columns.len(), rank])?;
+        factors.carry_back(gpu, 0..rows, grad.columns(columns), &mut grads)
+    }
+}

@@ -1,0 +1,129 @@
+//! One adapter, within its Linear.
+
+use std::ops::Range;
+
+use anyhow::Result;
+use mila_core::ops::{AdapterGrads, AdapterSpec, Epilogue, LinearGrads, LinearSpec, Math, Op};
+use mila_core::{DType, Gradient, Shape, Slot, Tensor, Weights};
+
+use super::LoraConfig;
+use crate::{Dropout, Init, Layer, Module, Parameter, ParameterSpec, Planner, Usage, Visitor};
+
+/// Adds `scale * dropout(input) * a^T * b^T` to some columns of an output.
+#[derive(Clone)]
+pub(crate) struct Adapter {
+    /// `[rank, inputs]`
+    pub a: Parameter,
+    /// `[columns, rank]`. It starts at zero, so that the layer starts as it was.
+    pub b: Parameter,
+    pub scale: f64,
+    dropout: Option<Dropout>,
+    narrow: Op<LinearSpec>,
+    widen: Op<AdapterSpec>,
+    /// `[.., inputs]`, with dropout.
+    dropped: Slot,
+    dropped_grad: Slot,
+    /// `[.., rank]`
+    narrowed: Slot,
+    narrowed_grad: Slot,
+}
+
+impl Adapter {
+    pub fn declare(config: &LoraConfig, weight: &Parameter, columns: Range<usize>) -> Result<Self> {
+        let (ParameterSpec { shape, dtype, device }, rank) = (weight.spec(), config.rank);
+        let dtype = if dtype == DType::F64 { dtype } else { DType::F32 };
+        let factor = |shape: [usize; 2], init| {
+            Parameter::of_dtype(shape, dtype, init, &device).used_as(Usage::Adapter)
+        };
+        Ok(Self {
+            a: factor([rank, shape.width()], Init::KaimingUniform),
+            b: factor([columns.len(), rank], Init::ZEROS),
+            scale: config.alpha / rank as f64,
+            dropout: Dropout::if_any(config.dropout, &device)?,
+            narrow: Op::new(LinearSpec { inputs: shape.width(), outputs: rank, math: Math::default() }),
+            widen: Op::new(AdapterSpec { rank, outputs: shape.rows(), columns }),
+            dropped: Slot::default(),
+            dropped_grad: Slot::default(),
+            narrowed: Slot::default(),
+            narrowed_grad: Slot::default(),
+        })
+    }
+
+    pub fn rank(&self) -> usize {
+        self.widen.spec.rank
+    }
+
+    pub fn columns(&self) -> Range<usize> {
+        self.widen.spec.columns.clone()
+    }
+
+    /// The first half: `scale * dropout(input) * a^T`.
+    pub fn narrow(&mut self, input: &Tensor, narrowed: &mut Tensor) -> Result<()> {
+        let mut dropped = None;
+        if let Some(dropout) = self.dropout.as_mut().filter(|dropout| dropout.is_active()) {
+            dropout.forward(input, dropped.insert(self.dropped.fresh(input.shape())?))?;
+        }
+        let (input, a) = (dropped.as_ref().unwrap_or(input), Weights::Dense(self.a.dense()?));
+        self.narrow.forward(input, narrowed)?.forward(input, &a, None, Epilogue::None, narrowed)?;
+        narrowed.scale(self.scale)
+    }
+
+    /// The backward pass of that, which adds to `input_grad`.
+    pub fn narrow_back(&mut self, input: &Tensor, mut grad: Tensor, input_grad: &mut Tensor) -> Result<()> {
+        grad.scale(self.scale)?;
+        let (a, mut a_grad) = (Weights::Dense(self.a.dense()?), self.a.grad_unless_frozen()?);
+        let mut carry_back = |seen: &Tensor, target: Gradient<'_>| {
+            let grads =
+                LinearGrads { weight: a_grad.as_deref_mut(), bias: None, input: target, through: None };
+            self.narrow.backward(seen, &grad)?.backward(seen, &a, &grad, grads)
+        };
+        let Some(dropout) = &mut self.dropout else { return carry_back(input, Gradient::Add(input_grad)) };
+        let mut dropped_grad = self.dropped_grad.fresh(input.shape())?;
+        carry_back(&self.dropped.kept()?, Gradient::Overwrite(&mut dropped_grad))?;
+        dropout.backward(input, &dropped_grad, Gradient::Add(input_grad))
+    }
+
+    /// Adds to `output`.
+    pub fn forward(&mut self, input: &Tensor, output: &mut Tensor) -> Result<()> {
+        let mut narrowed = self.narrowed.fresh(input.shape().with_width(self.rank()))?;
+        self.narrow(input, &mut narrowed)?;
+        self.widen.forward(&narrowed, output)?.forward(&narrowed, &self.b.dense()?, output)
+    }
+
+    /// Adds to `input_grad`.
+    pub fn backward(&mut self, input: &Tensor, output_grad: &Tensor, input_grad: &mut Tensor) -> Result<()> {
+        let (narrowed, b) = (self.narrowed.kept()?, self.b.dense()?);
+        let (mut grad, mut b_grad) =
+            (self.narrowed_grad.fresh(narrowed.shape())?, self.b.grad_unless_frozen()?);
+        let grads = AdapterGrads { weight: b_grad.as_deref_mut(), input: &mut grad };
+        self.widen.backward(&narrowed, output_grad)?.backward(&narrowed, &b, output_grad, grads)?;
+        drop(b_grad);
+        self.narrow_back(input, grad, input_grad)
+    }
+}
+
+impl Module for Adapter {
+    fn kind(&self) -> &'static str {
+        "lora"
+    }
+
+    fn visit<'a>(&'a self, visitor: &mut Visitor<'a>) {
+        visitor.parameter("lora_a", &self.a);
+        visitor.parameter("lora_b", &self.b);
+        visitor.optional_child("dropout", &self.dropout);
+        visitor.operation(&self.narrow);
+        visitor.operation(&self.widen);
+    }
+
+    fn plan(&mut self, input: Shape, planner: &mut Planner) -> Result<Shape> {
+        if let Some(dropout) = &mut self.dropout {
+            planner.child("dropout", dropout, input)?;
+            if dropout.is_active() {
+                (self.dropped, self.dropped_grad) = (planner.saved(input), planner.backward_scratch(input));
+            }
+        }
+        let narrowed = planner.operation(&mut self.narrow, input)?;
+        (self.narrowed, self.narrowed_grad) = (planner.saved(narrowed), planner.backward_scratch(narrowed));
+        planner.operation(&mut self.widen, narrowed)
+    }
+}
