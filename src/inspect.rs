@@ -1,8 +1,10 @@
 //! What a model costs, worked out without allocating it.
 
+use std::collections::HashSet;
+
 use anyhow::{Context, Result};
 use mila_core::DType;
-use mila_nn::{Depth, Model, ModuleExt, Optimizer};
+use mila_nn::{Component, Depth, Model, ModuleExt, Optimizer, Parameter};
 use serde::Serialize;
 
 use crate::TrainConfig;
@@ -13,14 +15,25 @@ use crate::TrainConfig;
 pub struct Footprint {
     /// The elements of all parameters, tied ones counted once.
     pub parameters: usize,
+    /// Those of the parameters that are not frozen.
+    pub trainable: usize,
     /// The weights, as inference holds them.
     pub weight_bytes: usize,
     /// The activations and scratch of a training step.
     pub workspace_bytes: usize,
     /// The optimizer's state and scratch.
     pub optimizer_bytes: usize,
-    /// The weights in f32, their gradients and any rounded copies, that workspace and that optimizer.
+    /// The weights as training holds them, the gradients, that workspace and that optimizer.
     pub train_bytes: usize,
+}
+
+/// A parameter in f32, with any gradient and any rounded copy; or if it is frozen, perhaps only its storage format.
+fn training_bytes(slot: &Parameter) -> usize {
+    if slot.trains_packed() {
+        return slot.stored_bytes();
+    }
+    let copies = 1 + usize::from(!slot.is_frozen()) + usize::from(slot.storage().is_some());
+    slot.spec().shape.elements().saturating_mul(copies * DType::F32.bytes())
 }
 
 impl Footprint {
@@ -28,20 +41,28 @@ impl Footprint {
     pub fn of(model: &Model, train: &TrainConfig) -> Result<Self> {
         let (parameters, slots) = (model.parameter_count(), model.named_parameters(Depth::All));
         let device = slots.first().context("the model has no parameters")?.1.spec().device;
-        let workspace_bytes = model.clone().estimate(train.build(&device)?)?.workspace_bytes;
-        let optimizer_bytes = Optimizer::estimate(&train.optimizer, model).context("`train.optimizer`")?;
-        let rounded = slots
-            .iter()
-            .filter(|(_, slot)| slot.storage().is_some())
-            .map(|(_, slot)| slot.spec().shape.elements());
-        let floats = rounded.fold(parameters.saturating_mul(2), usize::saturating_add);
-        let parts = [floats.saturating_mul(DType::F32.bytes()), optimizer_bytes, workspace_bytes];
+        // Freezing would change `model`'s own slots.
+        let mut twin = model.clone();
+        if !(train.freeze.is_empty() && train.unfreeze.is_empty()) {
+            twin = Model::declare(model.config().clone(), &device)?;
+            let frozen: HashSet<_> =
+                slots.iter().filter(|slot| slot.1.is_frozen()).map(|slot| &slot.0).collect();
+            twin.named_parameters(Depth::All)
+                .iter()
+                .for_each(|(name, copy)| copy.set_frozen(frozen.contains(name)));
+            train.freeze(&twin)?;
+        }
+        let workspace_bytes = twin.estimate(train.build(&device)?)?.workspace_bytes;
+        let optimizer_bytes = Optimizer::estimate(&train.optimizer, &twin).context("`train.optimizer`")?;
+        let held = twin.named_parameters(Depth::All).into_iter().map(|(_, slot)| training_bytes(&slot));
+        let parts = held.chain([optimizer_bytes, workspace_bytes]);
         Ok(Self {
             parameters,
+            trainable: twin.trainable_count(),
             weight_bytes: slots.iter().fold(0, |sum, (_, slot)| slot.stored_bytes().saturating_add(sum)),
             workspace_bytes,
             optimizer_bytes,
-            train_bytes: parts.into_iter().fold(0, usize::saturating_add),
+            train_bytes: parts.fold(0, usize::saturating_add),
         })
     }
 }
@@ -52,5 +73,14 @@ pub(crate) fn show_bytes(bytes: usize) -> String {
     match units.into_iter().find(|unit| bytes as f64 >= unit.0) {
         Some((size, unit)) => format!("{:.2} {unit}", bytes as f64 / size),
         None => format!("{bytes} B"),
+    }
+}
+
+/// `42s`, `3m07s` or `2h05m`
+pub(crate) fn show_duration(seconds: f64) -> String {
+    match seconds.round() as u64 {
+        whole @ ..60 => format!("{whole}s"),
+        whole @ ..3600 => format!("{}m{:02}s", whole / 60, whole % 60),
+        whole => format!("{}h{:02}m", whole / 3600, whole / 60 % 60),
     }
 }

@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::thread;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use mila_core::quantize::Format;
 use mila_core::{DType, Device};
 use mila_nn::{Component, Depth, Formats, LoadOptions, Model, ModelConfig, ModuleExt, Profile, Residency};
@@ -89,12 +89,17 @@ impl LanguageModel {
             let Contents { model, weights, run, notes } =
                 if is_hf { hf::read } else { folder::read }(&folder, device)?;
             let stored = weights.iter().map(|entry| entry.1.dtype()).filter(|dtype| dtype.is_float());
+            let mut options = LoadOptions::strict().residency(residency);
+            if model.lora.is_none() {
+                // Any adapters are new, and stay unbound.
+                options = options.allow_missing("*.lora_a").allow_missing("*.lora_b");
+            }
             let model = declare(model, hf::common_dtype(stored))?;
             // A tokenizer takes a third as long to load as a small model's weights, so they load side by side.
             let text = thread::scope(|scope| {
                 let text =
                     scope.spawn(|| if is_hf { hf::read_text(&folder) } else { TextFiles::read(&folder) });
-                model.load_state_dict(&weights, &LoadOptions::strict().residency(residency))?;
+                model.load_state_dict(&weights, &options)?;
                 text.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
             })?;
             Ok(Self { model, text, run, training_notes: notes })
@@ -120,6 +125,10 @@ impl LanguageModel {
     /// Writes a folder that [`open`](Self::open) reads. It must be new or empty.
     pub fn save(&self, folder: impl AsRef<Path>) -> Result<()> {
         let folder = folder.as_ref();
+        ensure!(
+            self.model.config().lora.is_some() || !self.has_adapters(),
+            "the model's config does not describe its adapters; save what `merged` gives, or use `export_peft`"
+        );
         files::create_empty_folder(folder, "choose another folder")?;
         let mut config = self.run.clone().unwrap_or_default();
         config.model = self.model.config().clone();

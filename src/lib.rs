@@ -58,9 +58,11 @@ mod http;
 mod inspect;
 mod language_model;
 mod locate;
+mod report;
 mod store;
 mod text;
 mod train;
+mod tuning;
 
 pub use bench::{DecodeRates, DecodeWorkload, OperationTime, TrainingSpeed};
 pub use config::{Config, Precision, TrainConfig};
@@ -83,6 +85,7 @@ pub use mila_core::{
 pub use mila_cpu::{CpuOptions, Isa};
 pub use mila_cuda::{CardReport, CudaOptions, CudaReport, KernelCheck};
 pub use mila_nn::gradcheck;
+pub use report::{ReportConfig, RunSummary, write_report, write_tensorboard};
 pub use store::{read_safetensors, write_safetensors};
 pub use text::{TextStream, Tokenizer, TokenizerConfig};
 pub use train::{Event, StepReport, TrainOptions, Trained, train};

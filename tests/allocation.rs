@@ -49,6 +49,7 @@ fn steady_steps_allocate_nothing() {
         "train.sequence=70",
         "train.accumulate=2",
         "train.eval_every=0",
+        "report.every_s=0",
     ];
     let dense = ["model.dropout=0.1", "model.block.mlp.hidden=200"];
     let sparse = [

@@ -5,7 +5,7 @@ use std::time::Instant;
 use anyhow::{Result, ensure};
 use mila_core::ops::time_operations;
 use mila_core::{Device, OperationKind, Random};
-use mila_nn::{Batch, Component, InitSpec, Model, ModuleExt, Optimizer};
+use mila_nn::{Batch, Component, Depth, InitSpec, Model, Module, ModuleExt, Optimizer};
 use serde::Serialize;
 
 use crate::train::expect_to_fit;
@@ -60,6 +60,23 @@ fn peak_bytes() -> Option<usize> {
     Some(1024 * kilobytes.parse::<usize>().ok()?)
 }
 
+/// The work of a step in the operation of the module `name`, in forward passes. Backward is two, of which a frozen
+/// weight saves one; below the first part that learns there is none.
+fn passes(model: &Model, name: &str, kind: OperationKind) -> f64 {
+    let children = model.named_children(Depth::All);
+    let learns = |module: &dyn Module| module.trainable_count() > 0;
+    let parts = children.iter().filter(|(part, _)| {
+        part == "embedding" || part.strip_prefix("blocks.").is_some_and(|number| !number.contains('.'))
+    });
+    if parts.take_while(|part| !learns(part.1)).any(|(part, _)| name.starts_with(&format!("{part}."))) {
+        return 1.0;
+    }
+    let owner = if kind == OperationKind::HeadLoss { "head" } else { name };
+    let own =
+        children.iter().find(|child| child.0 == owner).map(|child| child.1.named_parameters(Depth::Own));
+    if own.is_some_and(|own| own.first().is_some_and(|(_, weight)| weight.is_frozen())) { 2.0 } else { 3.0 }
+}
+
 impl TrainingSpeed {
     /// Times `steps` steps of `config`, or as many as take a few seconds. `model.vocab` must be set.
     pub fn measure(config: &Config, steps: Option<usize>, device: &Device) -> Result<Self> {
@@ -67,20 +84,20 @@ impl TrainingSpeed {
         train.check()?;
         ensure!(steps != Some(0), "there must be at least one step to time");
         let mut model = Model::declare(config.sized_model(vocab), device)?;
+        train.freeze(&model)?;
         expect_to_fit(&Footprint::of(&model, train)?, device)?;
         model.init_weights(&InitSpec::new(train.seed))?;
         model.build(train.build(device)?)?;
         let mut optimizer = Optimizer::new(&train.optimizer, &model)?.with_clip(train.clip)?;
         // The head's own product runs only where logits are asked for.
-        let built: Vec<_> =
-            model.operations().into_iter().filter(|(name, _)| name != "head").map(|(_, info)| info).collect();
+        let built: Vec<_> = model.operations().into_iter().filter(|(name, _)| name != "head").collect();
+        let built: Vec<_> = built
+            .iter()
+            .map(|(name, info)| (info.kind, info.flops * passes(&model, name, info.kind)))
+            .collect();
         let work = |kind: Option<OperationKind>| {
-            let forward: f64 = built
-                .iter()
-                .filter(|info| kind.is_none_or(|kind| kind == info.kind))
-                .map(|info| info.flops)
-                .sum();
-            3.0 * forward * train.accumulate as f64
+            let chosen = built.iter().filter(|op| kind.is_none_or(|kind| kind == op.0));
+            chosen.map(|op| op.1).sum::<f64>() * train.accumulate as f64
         };
 
         let (parameters, tokens) = (model.parameter_count(), train.batch * train.sequence);

@@ -2,10 +2,10 @@
 
 use std::path::PathBuf;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use clap::{Args, ValueEnum};
 use mila_core::Device;
-use mila_nn::Residency;
+use mila_nn::{Depth, ModuleExt, Residency};
 use serde_json::json;
 
 use super::Weights;
@@ -15,8 +15,12 @@ use crate::inspect::show_bytes;
 
 #[derive(Clone, Copy, ValueEnum)]
 enum Format {
-    /// A folder for Hugging Face's transformers
+    /// A folder for Hugging Face's transformers, with any adapters merged
     Hf,
+    /// The adapters alone, for Hugging Face's PEFT
+    Peft,
+    /// A folder of mila's own, with any adapters merged
+    Mila,
 }
 
 #[derive(Args)]
@@ -36,14 +40,32 @@ pub(super) struct Export {
 impl Export {
     pub fn run(self, device: &Device, output: Output) -> Result<()> {
         // Left on disk, the weights pass through memory a tensor at a time.
-        let model = self.weights.open(&self.model, Residency::OnDisk, device)?;
-        let Exported { model_type, weight_bytes, notes } = match self.format {
-            Format::Hf => model.export_hf(&self.out)?,
+        let own = Weights { weights: None }.open(&self.model, Residency::OnDisk, device)?;
+        let whole = || match self.weights.weights {
+            // Adapters belong to the weights as they were in training, so any rounding comes after the sum.
+            weights if own.has_adapters() => own.merged(weights),
+            None => Ok(own.clone()),
+            Some(_) => self.weights.open(&self.model, Residency::OnDisk, device),
         };
+        let Exported { model_type, weight_bytes, notes } = match self.format {
+            Format::Hf => whole()?.export_hf(&self.out)?,
+            Format::Peft => {
+                ensure!(self.weights.weights.is_none(), "adapters are always f32; leave `--weights` out");
+                own.export_peft(&self.out)?
+            }
+            Format::Mila => {
+                let whole = whole()?;
+                whole.save(&self.out)?;
+                let slots = whole.model.named_parameters(Depth::All);
+                let weight_bytes = slots.iter().map(|(_, slot)| slot.stored_bytes()).sum();
+                Exported { model_type: "mila", weight_bytes, notes: Vec::new() }
+            }
+        };
+        let what = if matches!(self.format, Format::Peft) { "adapter" } else { "model" };
         notes.iter().for_each(|text| note(text));
         let out = self.out.display().to_string();
         output.result(&json!({ "out": out, "model_type": model_type, "weight_bytes": weight_bytes }), || {
-            format!("Wrote a {model_type} model with {} of weights to {out}", show_bytes(weight_bytes))
+            format!("Wrote a {model_type} {what} with {} of weights to {out}", show_bytes(weight_bytes))
         })
     }
 }

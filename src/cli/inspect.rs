@@ -22,6 +22,9 @@ pub(super) struct Inspect {
     target: PathBuf,
     #[command(flatten)]
     changes: Changes,
+    /// Show what fine-tuning this model with the config would take
+    #[arg(long, value_name = "MODEL")]
+    init: Option<PathBuf>,
     #[command(flatten)]
     weights: Weights,
 }
@@ -57,8 +60,12 @@ impl Inspect {
             draw(&model, "model", 0, &mut lines);
             let width = lines.iter().map(|line| line.0.chars().count()).max().unwrap_or(0);
             let tree: String = lines.iter().map(|(text, count)| format!("{text:width$}  {:>14}\n", grouped(*count))).collect();
+            let trained = match footprint.trainable {
+                all if all == footprint.parameters => String::new(),
+                some => format!(", of which {} train", grouped(some)),
+            };
             format!(
-                "{tree}\nparameters  {}\nweights     {}\ntraining    {} at {} x {} tokens, {} of it for activations",
+                "{tree}\nparameters  {}{trained}\nweights     {}\ntraining    {} at {} x {} tokens, {} of it for activations",
                 grouped(footprint.parameters),
                 show_bytes(footprint.weight_bytes),
                 show_bytes(footprint.train_bytes),
@@ -75,18 +82,20 @@ impl Inspect {
         let is_file = !path.is_dir() && (path.exists() || named_json || is_recipe(&path.to_string_lossy()));
         if is_file && !hf::is_config(path) {
             let config = self.changes.load(path)?;
-            let model = declare_held(
-                config.sized_model(vocabulary(&config)?),
-                self.weights.weights,
-                DType::F32,
-                device,
-            )?;
+            let model = match &self.init {
+                Some(init) => {
+                    config.tuned(LanguageModel::inspect(init, None, device)?.model.config().clone(), init)?
+                }
+                None => config.sized_model(vocabulary(&config)?),
+            };
+            let model = declare_held(model, self.weights.weights, DType::F32, device)?;
             return Ok((model, config.train));
         }
         ensure!(
             self.changes.set.is_empty() && self.changes.data.is_empty(),
             "`--set` and `--data` change a config, not a model"
         );
+        ensure!(self.init.is_none(), "`--init` goes with a config, not with a model");
         let opened = LanguageModel::inspect(path, self.weights.weights, device)?;
         let unknown = TrainConfig { batch: 1, sequence: opened.default_sequence(), ..TrainConfig::default() };
         Ok((opened.model, opened.run.map_or(unknown, |run| run.train)))

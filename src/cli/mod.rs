@@ -10,6 +10,7 @@ mod gradcheck;
 mod inspect;
 mod output;
 mod progress;
+mod report;
 mod sampling;
 mod train;
 
@@ -53,6 +54,8 @@ enum Command {
     Eval(eval::Eval),
     /// Show a model's tree, size and training memory, without loading it
     Inspect(inspect::Inspect),
+    /// Compare runs, in a table and on a page of charts
+    Report(report::Report),
     /// Write a model for another program to load
     Export(export::Export),
     /// Measure speed, and its share of what the machine can do
@@ -119,6 +122,7 @@ fn run(cli: Cli) -> Result<()> {
         Command::Generate(command) => command.run(&device()?, output),
         Command::Eval(command) => command.run(&device()?, output),
         Command::Inspect(command) => command.run(&device()?, output),
+        Command::Report(command) => command.run(output),
         Command::Export(command) => command.run(&host()?, output),
         Command::Bench(command) => command.run(&device()?, output),
         Command::Gradcheck(command) => command.run(&host()?, output),

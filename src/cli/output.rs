@@ -6,6 +6,8 @@ use std::io::{ErrorKind, Write, stderr, stdout};
 use anyhow::Result;
 use serde::Serialize;
 
+pub(super) use crate::inspect::show_duration as duration;
+
 /// Standard output has no reader any more.
 #[derive(Debug)]
 pub(super) struct Closed;
@@ -50,14 +52,5 @@ pub(super) fn grouped(number: usize) -> String {
         number.to_string()
     } else {
         format!("{},{:03}", grouped(number / 1000), number % 1000)
-    }
-}
-
-/// `42s`, `3m07s` or `2h05m`
-pub(super) fn duration(seconds: f64) -> String {
-    match seconds.round() as u64 {
-        whole @ ..60 => format!("{whole}s"),
-        whole @ ..3600 => format!("{}m{:02}s", whole / 60, whole % 60),
-        whole => format!("{}h{:02}m", whole / 3600, whole / 60 % 60),
     }
 }

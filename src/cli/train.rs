@@ -17,7 +17,7 @@ const SAMPLE_TOKENS: usize = 240;
 
 #[derive(Args)]
 pub(super) struct Train {
-    /// A JSON file, or a recipe: quickstart, shakespeare-char, shakespeare-fast, llama-small, moe-small, gpt2-124m, bench/NAME
+    /// A JSON file, or a recipe: quickstart, shakespeare-char, shakespeare-fast, llama-small, moe-small, gpt2-124m, smollm2-lora, bench/NAME
     config: PathBuf,
     #[command(flatten)]
     changes: Changes,

@@ -139,6 +139,7 @@ impl Config {
             }
         };
         config.train.check()?;
+        config.report.check()?;
         config.model.blocks()?;
         Ok(config)
     }

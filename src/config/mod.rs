@@ -9,7 +9,7 @@ use mila_nn::{Build, ModelConfig, OptimizerConfig, Schedule, json, limits};
 pub(crate) use recipes::is_recipe;
 use serde::{Deserialize, Deserializer, Serialize};
 
-use crate::{DataConfig, TokenizerConfig};
+use crate::{DataConfig, ReportConfig, TokenizerConfig};
 
 /// The version of `config.json`, and with it of the folder that holds it.
 pub(crate) const FORMAT_VERSION: u32 = 1;
@@ -34,6 +34,8 @@ pub struct Config {
     pub data: DataConfig,
     /// How it is trained.
     pub train: TrainConfig,
+    /// What the run's page shows, and how often it is written.
+    pub report: ReportConfig,
 }
 
 /// The `train` section.
@@ -55,6 +57,10 @@ pub struct TrainConfig {
     pub precision: Precision,
     /// Whether each block keeps only its input, and runs again in the backward pass: less memory, the same bits.
     pub recompute: bool,
+    /// Patterns for the parameters and modules that training leaves as they are.
+    pub freeze: Vec<String>,
+    /// Those that train all the same, though `freeze` or the model's adapters froze them.
+    pub unfreeze: Vec<String>,
     /// The largest gradient norm, or 0 for no limit.
     pub clip: f64,
     /// The steps between validations, or 0 for only the last.
@@ -110,6 +116,8 @@ impl Default for TrainConfig {
             seed: 1337,
             precision: Precision::F32,
             recompute: false,
+            freeze: Vec::new(),
+            unfreeze: Vec::new(),
             clip: 1.0,
             eval_every: 250,
             eval_tokens: 32_768,

@@ -15,6 +15,7 @@ const RECIPES: &[(&str, &str)] = recipes![
     "llama-small",
     "moe-small",
     "gpt2-124m",
+    "smollm2-lora",
     "bench/char",
     "bench/llama",
     "bench/moe",

@@ -41,10 +41,12 @@ pub struct Exported {
 
 impl LanguageModel {
     /// Writes a folder, which must be new or empty, that `AutoModelForCausalLM` and `AutoTokenizer` load. An
-    /// architecture that transformers lacks is refused, with the settings that are in the way.
+    /// architecture that transformers lacks is refused, with the settings that are in the way. Adapters are merged.
     pub fn export_hf(&self, folder: impl AsRef<Path>) -> Result<Exported> {
-        let (folder, source) = (folder.as_ref(), self.companion(SOURCE_CONFIG)?);
-        let origin = source["model_type"].as_str().and_then(|name| Family::named(name).ok());
+        if self.has_adapters() {
+            return self.merged(None)?.export_hf(folder);
+        }
+        let (folder, source, origin) = (folder.as_ref(), self.companion(SOURCE_CONFIG)?, self.origin()?);
         let Counterpart { family, mut config, twin } = counterpart::find(self.model.config(), origin)?;
         let weights = self.their_weights(family, &Model::declare(twin, &self.device()?)?)?;
 
@@ -85,6 +87,11 @@ impl LanguageModel {
         let weight_bytes =
             weights.iter().map(|(_, source)| source.shape().elements() * source.dtype().bytes()).sum();
         Ok(Exported { model_type: family.model_type(), weight_bytes, notes })
+    }
+
+    /// The family that the model began as, if it came from transformers.
+    pub(super) fn origin(&self) -> Result<Option<Family>> {
+        Ok(self.companion(SOURCE_CONFIG)?["model_type"].as_str().and_then(|name| Family::named(name).ok()))
     }
 
     /// A JSON file that came with the model, or else an empty object.

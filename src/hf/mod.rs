@@ -9,6 +9,7 @@ mod family;
 mod hub;
 mod names;
 mod outline;
+mod peft;
 mod pieces;
 mod settings;
 

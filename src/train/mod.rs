@@ -43,7 +43,7 @@ pub enum Event<'a> {
         folder: &'a Path,
         /// The resolved config.
         config: &'a Config,
-        /// The model's parameters.
+        /// The model's parameters, less any that are frozen.
         parameters: usize,
         /// The steps that were done before.
         from: u64,

@@ -29,18 +29,19 @@ pub(super) fn prepare(
         .map(|run| folder::checkpoints(&run.path))
         .transpose()?
         .and_then(|mut all| all.pop());
-    let masters = |mut model: ModelConfig, _| {
-        // Fine-tuning takes the config's profile, if it has one.
-        if options.init.is_some() && !config.model.quantization.is_empty() {
-            model.quantization = config.model.quantization.clone();
-        }
-        Model::declare(model, device)
+    let masters = |model: ModelConfig, _| match &options.init {
+        Some(init) => Model::declare(config.tuned(model, init)?, device),
+        None => Model::declare(model, device),
     };
     let open = |source| {
         let folder = LanguageModel::locate(source, |download| observe(Event::Download(download)))?;
         LanguageModel::load(folder, Residency::OnDisk, device, masters)
     };
     let given = latest.as_ref().or(options.init.as_ref()).map(open).transpose()?;
+    ensure!(
+        given.is_some() || config.model.lora.is_none(),
+        "`model.lora` adapts a trained model; name one with `--init`"
+    );
     let note = &mut |text: &str| observe(Event::Note(text));
     given.iter().flat_map(|given| &given.training_notes).for_each(|text| note(text));
 
@@ -81,6 +82,7 @@ pub(super) fn prepare(
     [&corpus.train, &corpus.validation]
         .into_iter()
         .try_for_each(|tokens| expect_within(tokens, config.model.vocab))?;
+    config.train.freeze(&model.model)?;
     expect_to_fit(&Footprint::of(&model.model, &config.train)?, device)?;
     model.model.init_weights(&InitSpec::new(config.train.seed))?;
     model.model.prefetch_weights()?;

@@ -9,6 +9,7 @@ use super::checkpoint::{self, Progress};
 use super::run_folder::RunFolder;
 use super::{Event, StepReport, Trained};
 use crate::data::{Corpus, Windows};
+use crate::report::Reporter;
 use crate::store::folder;
 use crate::{Config, LanguageModel, eval};
 
@@ -73,7 +74,7 @@ impl Trainer {
     pub fn run(mut self, stop_after: Option<u64>, observe: &mut dyn FnMut(Event<'_>)) -> Result<Trained> {
         let (train, from) = (self.config.train.clone(), self.progress.step);
         let to = stop_after.map_or(train.steps, |stop| stop.clamp(from, train.steps));
-        let parameters = self.model.model.parameter_count();
+        let parameters = self.model.model.trainable_count();
         observe(Event::Start { folder: &self.run.path, config: &self.config, parameters, from, to });
         let weights = self.run.path.join(folder::WEIGHTS);
         if self.saved && from < to && weights.exists() {
@@ -81,6 +82,10 @@ impl Trainer {
             std::fs::remove_file(weights)?;
         }
 
+        let mut opening = vec![0; (train.sequence / 8).clamp(1, 8)];
+        self.corpus.train.copy_to(0, &mut opening);
+        let opening: Vec<_> = opening.into_iter().map(i32::cast_unsigned).collect();
+        let mut reporter = Reporter::start(&self.run.path, &self.config, from, &opening, observe);
         let (started, earlier) = (Instant::now(), self.progress.elapsed_s);
         while self.progress.step < to {
             self.step()?;
@@ -90,6 +95,7 @@ impl Trainer {
                 _ if is_due(step, train.eval_every) => self.validate(Some(train.eval_tokens))?,
                 _ => None,
             };
+            self.built &= !reporter.step(&mut self.model, step, observe);
             self.progress.elapsed_s = earlier + started.elapsed().as_secs_f64();
             self.report.elapsed_s = self.progress.elapsed_s;
             self.run.log(&self.report)?;
@@ -104,9 +110,6 @@ impl Trainer {
         // A stop leaves the log as an unbroken run would write it.
         let val_loss =
             if from < to && to == train.steps { self.report.val_loss } else { self.validate(None)? };
-        let mut opening = vec![0; (train.sequence / 8).clamp(1, 8)];
-        self.corpus.train.copy_to(0, &mut opening);
-        let opening = opening.into_iter().map(i32::cast_unsigned).collect();
         Ok(Trained {
             model: self.model,
             folder: self.run.path,
@@ -164,7 +167,9 @@ impl Trainer {
 
     fn first_non_finite(&self) -> Result<String> {
         for (name, parameter) in self.model.model.named_parameters(Depth::All) {
-            if parameter.grad_mut()?.to_vec::<f32>()?.iter().any(|value| !value.is_finite()) {
+            if !parameter.is_frozen()
+                && parameter.grad_mut()?.to_vec::<f32>()?.iter().any(|value| !value.is_finite())
+            {
                 return Ok(format!("gradient, first in `{name}`"));
             }
         }

@@ -7,6 +7,7 @@ mod common;
 mod bench_train;
 mod models;
 mod refusals;
+mod report;
 mod train;
 
 use std::process::Command;

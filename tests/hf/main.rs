@@ -9,6 +9,7 @@ mod hub;
 #[cfg(all(feature = "cli", feature = "hub"))]
 mod mock;
 mod parity;
+mod peft;
 mod settings;
 
 use std::fs;

@@ -159,7 +159,7 @@ fn paths_count_from_the_file_and_changed_ones_from_here() {
 
 #[test]
 fn every_file_in_configs_is_a_built_in_recipe() {
-    for (path, recipe) in recipes() {
+    for (path, recipe) in all_recipes() {
         let name = path.strip_prefix(root().join("configs")).unwrap().with_extension("");
         assert_eq!(Config::load(name.to_string_lossy().replace('\\', "/"), &[]).unwrap(), recipe);
     }
@@ -184,7 +184,7 @@ fn a_mangled_config_is_refused_or_round_trips_and_plans() {
         [], [0], {}, {"type": "attention", "rope": true}, {"type": 1}, [{"layers": {"every": 2}, "mlp": "moe"}]
     ]);
     let (device, oddities, mut outcomes) = (cpu(), oddities.as_array().unwrap(), [0; 3]);
-    let resolved = Vec::from_iter(recipes().into_iter().map(|(_, recipe)| json!(recipe)));
+    let resolved = Vec::from_iter(all_recipes().into_iter().map(|(_, recipe)| json!(recipe)));
     for random in (0..3000).map(Random::new) {
         let pick = |index, count: usize| random.below(index, count as u64) as usize;
         let mut given = resolved[pick(0, resolved.len())].clone();

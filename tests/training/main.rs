@@ -12,3 +12,4 @@ mod manual;
 mod quantized;
 mod resume;
 mod runs;
+mod tuning;

@@ -22,10 +22,11 @@ fn every_key_is_documented_with_its_default() {
     let manual = std::fs::read_to_string(root().join("docs/config.md")).unwrap();
     // A heading's name, the section's key, and a value that brings out its defaults.
     let mut sections: Vec<(String, &str, Value)> =
-        ["model", "model.block", "model.head", "model.init", "data", "train", "train.schedule"]
+        ["model", "model.block", "model.head", "model.init", "data", "train", "train.schedule", "report"]
             .map(|key| (key.to_owned(), key, json!({})))
             .into();
     sections.push(("rope".into(), "model.block.attention.rope", json!(true)));
+    sections.push(("model.lora".into(), "model.lora", json!(true)));
     for key in ["model.block.mlp", "train.optimizer"] {
         sections.extend(types(key).into_iter().map(|kind| (kind.clone(), key, json!(kind))));
     }

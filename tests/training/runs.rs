@@ -33,7 +33,10 @@ fn the_folder_holds_the_model_its_log_and_the_latest_checkpoints() {
     let scratch = Scratch::new();
     let trained = scratch.train("run", &["train.checkpoint_every=3", "train.keep_checkpoints=2"]).unwrap();
     let model = ["config.json", "model.safetensors", "tokenizer.json"];
-    assert_eq!(scratch.list("run"), ["checkpoints", model[0], "metrics.jsonl", model[1], model[2]]);
+    assert_eq!(
+        scratch.list("run"),
+        ["checkpoints", model[0], "metrics.jsonl", model[1], "report.html", "samples.jsonl", model[2]]
+    );
     assert_eq!(scratch.list("run/checkpoints"), ["step-00000009", "step-00000010"]);
     for name in model {
         assert!(

@@ -1,0 +1,134 @@
+//! Writing a model's adapters in the format of Hugging Face's PEFT.
+
+use std::collections::BTreeSet;
+use std::ops::Range;
+use std::path::Path;
+
+use anyhow::{Result, ensure};
+use mila_core::{Device, Tensor};
+use mila_nn::{Component, Depth, LowRank, Model, ModuleExt, StateDict, low_ranks};
+use serde_json::json;
+
+use super::family::Family;
+use super::names::{HEAD, Spelling};
+use super::{Exported, counterpart};
+use crate::{LanguageModel, files, write_safetensors};
+
+/// One of transformers' matrices: which rows of which of our weights it is, and the adapters on any of those.
+struct Layer<'a> {
+    name: String,
+    rows: Range<usize>,
+    adapters: Vec<&'a LowRank>,
+}
+
+impl Layer<'_> {
+    fn rank(&self) -> usize {
+        self.adapters.iter().map(|adapter| adapter.a.shape().rows()).sum()
+    }
+
+    /// The one adapter of `rank` that does what all of this layer's do: theirs side by side, and zeros for the rest.
+    fn factors(&self, rank: usize, device: &Device) -> Result<[Tensor; 2]> {
+        let (inputs, mut a, mut b) =
+            (self.adapters[0].a.shape().width(), Vec::new(), vec![0f32; self.rows.len() * rank]);
+        for adapter in &self.adapters {
+            let (first, own) = (a.len() / inputs, adapter.a.shape().rows());
+            a.extend(adapter.a.to_vec::<f32>()?);
+            for (row, values) in adapter.rows.clone().zip(adapter.b.to_vec::<f32>()?.chunks_exact(own)) {
+                if self.rows.contains(&row) {
+                    b[(row - self.rows.start) * rank + first..][..own].copy_from_slice(values);
+                }
+            }
+        }
+        a.resize(rank * inputs, 0.0);
+        Ok([
+            Tensor::from_slice(&a, [rank, inputs], device)?,
+            Tensor::from_slice(&b, [self.rows.len(), rank], device)?,
+        ])
+    }
+
+    fn leaf(&self) -> &str {
+        self.name.rsplit('.').next().unwrap_or_default()
+    }
+}
+
+/// Every weight of `twin` under the family's name for its module, adapted or not.
+fn layers<'a>(family: Family, twin: &Model, adapters: &'a [LowRank]) -> Result<Vec<Layer<'a>>> {
+    let mut places = vec![("head.weight".to_owned(), HEAD.to_owned(), 0..twin.config().vocab)];
+    for link in Spelling::standard(family).links(twin)?.into_iter().filter(|link| link.ours != "head.weight")
+    {
+        let mut rows = 0..0;
+        for (name, shape) in link.parts {
+            rows = rows.end..rows.end + if link.transposed { shape.width() } else { shape[0] };
+            places.push((link.ours.clone(), name, rows.clone()));
+        }
+    }
+    let layer = |(ours, theirs, rows): (String, String, Range<usize>)| {
+        let overlaps = |adapter: &&LowRank| {
+            adapter.weight == ours && adapter.rows.start < rows.end && rows.start < adapter.rows.end
+        };
+        let adapters = adapters.iter().filter(overlaps).collect();
+        Some(Layer { name: theirs.strip_suffix(".weight")?.into(), rows, adapters })
+    };
+    Ok(places.into_iter().filter_map(layer).collect())
+}
+
+impl LanguageModel {
+    /// Writes the adapters alone to a folder, which must be new or empty, that `PeftModel.from_pretrained` loads.
+    pub fn export_peft(&self, folder: impl AsRef<Path>) -> Result<Exported> {
+        let (folder, adapters, device) = (folder.as_ref(), low_ranks(&self.model)?, self.device()?);
+        ensure!(
+            !adapters.is_empty(),
+            "the model has no adapters; train it with `model.lora`, or use `--format hf`"
+        );
+        ensure!(
+            self.run.as_ref().is_none_or(|run| run.train.unfreeze.is_empty()),
+            "`train.unfreeze` let the run change more than its adapters; use `--format hf`, which merges them"
+        );
+        ensure!(
+            adapters.iter().all(|adapter| !adapter.weight.ends_with(".router.weight")),
+            "PEFT has no adapter for a router; use `--format hf`, which merges it"
+        );
+        let (own, origin) = (self.model.config(), self.origin()?);
+        let counterpart = counterpart::find(own, origin)?;
+        let (family, lora) = (counterpart.family, own.lora.clone().unwrap_or_default());
+        let layers = layers(family, &Model::declare(counterpart.twin, &device)?, &adapters)?;
+
+        // One rank for all, as not every reader honours `rank_pattern`.
+        let rank = layers.iter().map(Layer::rank).max().unwrap_or(0);
+        let (mut weights, mut targets) = (StateDict::new(), BTreeSet::new());
+        for layer in layers.iter().filter(|layer| layer.rank() > 0) {
+            for (letter, factor) in ["A", "B"].into_iter().zip(layer.factors(rank, &device)?) {
+                weights.insert(format!("base_model.model.{}.lora_{letter}.weight", layer.name), factor);
+            }
+            let everywhere = layers.iter().all(|other| other.leaf() != layer.leaf() || other.rank() > 0);
+            targets.insert(if everywhere { layer.leaf() } else { &layer.name });
+        }
+        let alpha = adapters[0].scale * rank as f64;
+        let is_whole = (alpha - alpha.round()).abs() <= 1e-12 * alpha;
+        let config = json!({
+            "peft_type": "LORA", "task_type": "CAUSAL_LM", "base_model_name_or_path": lora.base,
+            "r": rank, "lora_alpha": if is_whole { json!(alpha.round() as u64) } else { json!(alpha) },
+            "lora_dropout": lora.dropout, "target_modules": targets, "fan_in_fan_out": family == Family::Gpt2,
+            "bias": "none", "inference_mode": true,
+        });
+
+        files::create_empty_folder(folder, "choose another folder")?;
+        write_safetensors(folder.join("adapter_model.safetensors"), &weights)?;
+        // Last, so that a folder that was cut short is not an adapter.
+        files::write_json(&folder.join("adapter_config.json"), &config)?;
+
+        let mut notes = Vec::new();
+        if origin.is_none() {
+            notes.push(
+                "the base model is mila's own; give PEFT what `mila export --format hf` makes of it".into(),
+            );
+        }
+        let slots = self.model.named_parameters(Depth::All);
+        if slots.iter().any(|(_, slot)| slot.storage().is_some_and(|format| format.integers().is_some())) {
+            notes.push("the adapters were trained over quantized weights, so over the floats their logits differ a little".into());
+        }
+        let weight_bytes =
+            weights.iter().map(|(_, factor)| factor.shape().elements() * size_of::<f32>()).sum();
+        Ok(Exported { model_type: family.model_type(), weight_bytes, notes })
+    }
+}

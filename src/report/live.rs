@@ -1,0 +1,181 @@
+//! Keeping a run's page, samples and events up to date while it trains.
+
+use std::fs::{self, File};
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use std::time::Instant;
+
+use anyhow::{Context, Result, ensure};
+use mila_nn::limits;
+use serde::{Deserialize, Serialize};
+
+use super::events::Events;
+use super::run::{Run, SAMPLES, Sample};
+use super::{PAGE, page};
+use crate::{Config, Engine, EngineOptions, Event, LanguageModel, Sampling, TrainConfig, files};
+
+/// The `report` section. It has no effect on what a run learns.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct ReportConfig {
+    /// The seconds between updates of the page, or 0 for only the first and the last.
+    pub every_s: u64,
+    /// What samples continue. With none, they continue the start of the training data.
+    pub prompts: Vec<String>,
+    /// The most new tokens of a sample, or 0 for no samples.
+    pub sample_tokens: usize,
+    /// Of sampling. 0 always takes the most likely token.
+    pub temperature: f64,
+    /// Whether to write TensorBoard events too.
+    pub tensorboard: bool,
+}
+
+impl Default for ReportConfig {
+    fn default() -> Self {
+        Self { every_s: 10, prompts: Vec::new(), sample_tokens: 100, temperature: 0.8, tensorboard: false }
+    }
+}
+
+impl ReportConfig {
+    pub(crate) fn check(&self) -> Result<()> {
+        ensure!(
+            self.prompts.iter().all(|prompt| !prompt.is_empty()),
+            "`report.prompts` has an empty prompt; leave it out"
+        );
+        limits::non_negative(&[("report.temperature", self.temperature)])
+    }
+}
+
+/// None of its failures ends a run: the first of each kind becomes a note. Dropping it updates the page a last time.
+pub(crate) struct Reporter {
+    folder: PathBuf,
+    config: ReportConfig,
+    train: TrainConfig,
+    /// The prompt to use if there is none.
+    opening: Vec<u32>,
+    /// What has been read and written so far. After a failure, the next update starts afresh.
+    state: Option<(Run, Option<Events>)>,
+    updated: Instant,
+    warned: bool,
+}
+
+impl Reporter {
+    /// For a run whose log ends at `step`.
+    pub fn start(
+        folder: &Path,
+        config: &Config,
+        step: u64,
+        opening: &[u32],
+        observe: &mut dyn FnMut(Event<'_>),
+    ) -> Self {
+        let mut reporter = Self {
+            folder: folder.into(),
+            config: config.report.clone(),
+            train: config.train.clone(),
+            opening: opening.into(),
+            state: None,
+            updated: Instant::now(),
+            warned: false,
+        };
+        let outcome = reporter.rewind_samples(step).and_then(|()| reporter.update(true));
+        reporter.warn(outcome, observe);
+        reporter
+    }
+
+    /// Drops the samples after `step`, which a resumed run writes again, and any line that a kill cut short.
+    fn rewind_samples(&self, step: u64) -> Result<()> {
+        let path = self.folder.join(SAMPLES);
+        if !path.exists() {
+            return Ok(());
+        }
+        let all = fs::read(&path)?;
+        let is_kept = |line: &&[u8]| {
+            line.ends_with(b"\n")
+                && serde_json::from_slice::<Sample>(line).is_ok_and(|sample| sample.step <= step)
+        };
+        let mut kept = all.split_inclusive(|&byte| byte == b'\n').filter(is_kept);
+        files::write_atomically(&path, |out| Ok(kept.try_for_each(|line| out.write_all(line))?))
+    }
+
+    /// Follows each step, and allocates nothing unless something is due. Samples are, whenever validation is. It
+    /// says whether it took any, which leaves the model built for evaluation.
+    pub fn step(&mut self, model: &mut LanguageModel, step: u64, observe: &mut dyn FnMut(Event<'_>)) -> bool {
+        let is_due = step == self.train.steps || step.is_multiple_of(self.train.eval_every);
+        let samples = is_due && self.config.sample_tokens > 0 && model.tokenizer().is_some();
+        if samples && let Err(error) = self.write_samples(model, step) {
+            observe(Event::Note(&format!("warning: there will be no more samples: {error:#}")));
+            self.config.sample_tokens = 0;
+        }
+        if self.config.every_s > 0 && self.updated.elapsed().as_secs() >= self.config.every_s {
+            let outcome = self.update(true);
+            self.warn(outcome, observe);
+        }
+        samples
+    }
+
+    fn write_samples(&self, model: &mut LanguageModel, step: u64) -> Result<()> {
+        let ReportConfig { ref prompts, sample_tokens: max_tokens, temperature, .. } = self.config;
+        let Some(tokenizer) = model.tokenizer() else { return Ok(()) };
+        let (prompts, ids) = match prompts.as_slice() {
+            [] => (vec![tokenizer.decode(&self.opening)], vec![self.opening.clone()]),
+            given => {
+                let ids = given.iter().map(|prompt| model.encode(prompt)).collect::<Result<_>>();
+                (given.to_vec(), ids.context("`report.prompts`")?)
+            }
+        };
+        let sampling = Sampling {
+            max_tokens,
+            temperature,
+            top_k: 40,
+            seed: self.train.seed,
+            slide: true,
+            ..Sampling::default()
+        };
+        // Within the positions that are being trained.
+        let (batch, context) = (ids.len().min(8), Some(model.default_sequence()));
+        let generation = Engine::new(model, &EngineOptions { batch, context, ..EngineOptions::default() })?
+            .generate(&ids, &sampling, |_, _| Ok(()))?;
+        let (path, mut lines) = (self.folder.join(SAMPLES), String::new());
+        for (prompt, completion) in prompts.into_iter().zip(generation.completions) {
+            lines += &(serde_json::to_string(&Sample { step, prompt, text: completion.text })? + "\n");
+        }
+        let written = File::options()
+            .append(true)
+            .create(true)
+            .open(&path)
+            .and_then(|mut file| file.write_all(lines.as_bytes()));
+        written.with_context(|| format!("can't write {}", path.display()))
+    }
+
+    fn update(&mut self, training: bool) -> Result<()> {
+        self.updated = Instant::now();
+        let (mut run, mut events) = match self.state.take() {
+            Some(state) => state,
+            None => (
+                Run::open(&self.folder)?,
+                self.config.tensorboard.then(|| Events::create(&self.folder)).transpose()?,
+            ),
+        };
+        run.catch_up(|news| events.as_mut().map_or(Ok(()), |events| events.add(news)))?;
+        events.as_mut().map_or(Ok(()), Events::flush)?;
+        let (run, _) = self.state.insert((run, events));
+        let reload_s = (training && self.config.every_s > 0).then_some(self.config.every_s.max(30));
+        page::write(std::slice::from_ref(run), reload_s, &self.folder.join(PAGE))
+    }
+
+    fn warn(&mut self, outcome: Result<()>, observe: &mut dyn FnMut(Event<'_>)) {
+        if let Err(error) = outcome
+            && !std::mem::replace(&mut self.warned, true)
+        {
+            observe(Event::Note(&format!("warning: {PAGE} is not up to date: {error:#}")));
+        }
+    }
+}
+
+impl Drop for Reporter {
+    fn drop(&mut self) {
+        // The run may be ending because the disk is full, which it reports itself.
+        let _ = self.update(false);
+    }
+}

@@ -1,0 +1,49 @@
+//! Pages that show runs, made from the files in their folders.
+
+mod axis;
+mod chart;
+mod events;
+mod live;
+mod page;
+mod run;
+mod series;
+
+use std::path::Path;
+
+use anyhow::{Result, ensure};
+pub use live::ReportConfig;
+pub(crate) use live::Reporter;
+use run::Run;
+pub use run::RunSummary;
+
+use crate::files;
+
+/// The page that a run keeps of itself.
+pub(crate) const PAGE: &str = "report.html";
+
+/// Writes one self-contained page that shows `runs` side by side, and gives their figures. They may still be
+/// training. `out` is replaced only if it is such a page already.
+pub fn write_report(runs: &[impl AsRef<Path>], out: impl AsRef<Path>) -> Result<Vec<RunSummary>> {
+    let out = out.as_ref();
+    ensure!(!runs.is_empty(), "there is no run to report on; name a run folder");
+    ensure!(
+        !out.exists() || files::read_text(out).is_ok_and(|text| text.starts_with(page::OPENING)),
+        "{} is not a report, and mila overwrites nothing else; choose another file",
+        out.display()
+    );
+    let read = |folder: &Path| {
+        let mut run = Run::open(folder)?;
+        run.catch_up(|_| Ok(())).map(|()| run)
+    };
+    let runs = runs.iter().map(|folder| read(folder.as_ref())).collect::<Result<Vec<_>>>()?;
+    page::write(&runs, None, out)?;
+    Ok(runs.iter().map(Run::summary).collect())
+}
+
+/// Writes a run's log so far as TensorBoard events, in its folder `tensorboard`.
+pub fn write_tensorboard(run: impl AsRef<Path>) -> Result<()> {
+    let mut run = Run::open(run.as_ref())?;
+    let mut events = events::Events::create(&run.folder)?;
+    run.catch_up(|news| events.add(news))?;
+    events.flush()
+}
