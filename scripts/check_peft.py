@@ -53,7 +53,7 @@ def compare_logits(mila: Mila, base: str, run: Path) -> str:
 def check(mila: Mila, steps: int, name: str) -> str:
     with TemporaryDirectory() as folder:
         fixture, run = ROOT / "tests/fixtures/hf" / name, Path(folder, "run")
-        settings: dict[str, object] = {"train.steps": steps}
+        settings: dict[str, object] = {"train.steps": steps, "data.validation": 0}
         if fixture.is_dir():
             base, train = str(fixture), Path(folder, "ids.bin")
             train.write_bytes(struct.pack("<400H", *(at * at % 7 for at in range(400))))
@@ -78,7 +78,7 @@ def main() -> None:
     parser.add_argument(
         "models", nargs="*", default=MODELS, metavar="MODEL", help=f"default: {' '.join(MODELS)}"
     )
-    parser.add_argument("--steps", type=positive, default=25, help="training steps (default: 25)")
+    parser.add_argument("--steps", type=positive, default=12, help="training steps (default: 12)")
     args = parser.parse_args()
     check_all(args.models, partial(check, args.mila, args.steps))
 

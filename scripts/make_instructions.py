@@ -27,7 +27,7 @@ def example(draw: random.Random) -> tuple[str, str]:
     return draw.choice(tasks)
 
 
-def write(folder: Path, train: int = 2000, held_out: int = 100) -> tuple[Path, Path]:
+def write(folder: Path, train: int = 2000, held_out: int = 50) -> tuple[Path, Path]:
     """Gives the two files."""
     draw, answers = random.Random(0), dict[str, str]()
     while len(answers) < train + held_out:

@@ -36,7 +36,8 @@ fn loss(model: &mut LanguageModel) -> Result<f64> {
 #[test]
 fn only_what_is_not_frozen_changes() -> Result<()> {
     let scratch = with_base();
-    let cases: [(&[&str], fn(&str) -> bool); 3] = [
+    type Learns = fn(&str) -> bool;
+    let cases: [(&[&str], Learns); 3] = [
         (&[r#"train.freeze=["embedding", "blocks.0"]"#], |name| {
             name.starts_with("blocks.1") || name.starts_with("norm")
         }),
