@@ -10,10 +10,19 @@ use mila_cuda::CudaOptions;
 /// Opens `cpu`, `cuda` or `cuda:N`. With no name it opens the one in the `DEV` variable, else the first of CUDA
 /// and the CPU that opens. If a card is there and can't be used, it says why on standard error.
 pub fn open_device(name: Option<&str>, cpu: CpuOptions) -> Result<Device> {
+    open_preferring(name, cpu, || 0)
+}
+
+/// `card` gives the one to use if none is named.
+pub(crate) fn open_preferring(
+    name: Option<&str>,
+    cpu: CpuOptions,
+    card: impl Fn() -> usize,
+) -> Result<Device> {
     match (name, std::env::var("DEV")) {
-        (Some(name), _) => open_named(name, cpu),
-        (None, Ok(name)) if !name.is_empty() => open_named(&name, cpu).context("the DEV variable"),
-        (None, _) => CudaOptions::default().open().or_else(|error| {
+        (Some(name), _) => open_named(name, cpu, card),
+        (None, Ok(name)) if !name.is_empty() => open_named(&name, cpu, card).context("the DEV variable"),
+        (None, _) => CudaOptions::default().card(card()).open().or_else(|error| {
             if !error.is::<mila_cuda::NoCard>() {
                 mila_cuda::warn(&format!("using the CPU, as the CUDA card can't be opened: {error:#}"));
             }
@@ -22,10 +31,10 @@ pub fn open_device(name: Option<&str>, cpu: CpuOptions) -> Result<Device> {
     }
 }
 
-fn open_named(name: &str, cpu: CpuOptions) -> Result<Device> {
+fn open_named(name: &str, cpu: CpuOptions, card: impl Fn() -> usize) -> Result<Device> {
     let lower = name.to_ascii_lowercase();
     let card = if lower == "cuda" {
-        Some(0)
+        Some(card())
     } else {
         lower.strip_prefix("cuda:").and_then(|index| index.parse::<usize>().ok())
     };

@@ -4,7 +4,8 @@ use anyhow::{Result, ensure};
 use mila_nn::{Batch, Build, Model, ModuleExt};
 use serde::Serialize;
 
-use crate::{LanguageModel, Tokens};
+use crate::ranks::Totals;
+use crate::{LanguageModel, Ranks, Tokens};
 
 /// About the tokens of one batch: enough for the products to run at full speed.
 const BATCH_TOKENS: usize = 1024;
@@ -31,7 +32,7 @@ impl LanguageModel {
             "the sequence must be from 1 to the model's context of {context}, got {sequence}"
         );
         expect_within(tokens, self.model.config().vocab)?;
-        evaluate(&mut self.model, tokens, sequence, usize::MAX)
+        evaluate(&mut self.model, tokens, sequence, usize::MAX, &Ranks::default())
     }
 }
 
@@ -45,12 +46,14 @@ pub(crate) fn expect_within(tokens: &Tokens, vocab: usize) -> Result<()> {
     Ok(())
 }
 
-/// Builds `model` for evaluation. If there are more than `limit` tokens, it takes evenly spread windows.
+/// Builds `model` for evaluation. If there are more than `limit` tokens, it takes evenly spread windows. The
+/// ranks take the batches in turn.
 pub(crate) fn evaluate(
     model: &mut Model,
     tokens: &Tokens,
     sequence: usize,
     limit: usize,
+    ranks: &Ranks,
 ) -> Result<Evaluation> {
     ensure!(tokens.len() >= 2, "evaluation needs at least 2 tokens, got {}", tokens.len());
     let targets = tokens.len() - 1;
@@ -62,7 +65,7 @@ pub(crate) fn evaluate(
 
     let mut batch = Batch::with_capacity(rows, sequence, &device)?;
     let (mut ids, mut next) = (vec![0; rows * sequence], vec![0; rows * sequence]);
-    for first in (0..taken).step_by(rows) {
+    for first in (0..taken).step_by(rows).skip(ranks.rank()).step_by(ranks.count()) {
         let windows = first..taken.min(first + rows);
         let used = windows.len() * sequence;
         for ((window, ids), next) in
@@ -78,5 +81,8 @@ pub(crate) fn evaluate(
         model.evaluate(&batch)?;
     }
     let metrics = model.take_metrics()?;
-    Ok(Evaluation { loss: metrics.loss, perplexity: metrics.loss.exp(), tokens: metrics.tokens })
+    let (mut totals, own) = (Totals::default(), metrics.tokens as f64);
+    let tokens = totals.sum(ranks, [own])?[0];
+    let loss = totals.sum(ranks, [metrics.loss * (own / tokens.max(1.0))])?[0];
+    Ok(Evaluation { loss, perplexity: loss.exp(), tokens: tokens as usize })
 }

@@ -90,6 +90,19 @@ pub(crate) fn write_atomically(path: &Path, write: impl FnOnce(&mut dyn Write) -
     Ok(())
 }
 
+/// Deletes what [`write_atomically`] left in `folder` when it was killed. Nobody may be writing there.
+pub(crate) fn remove_drafts(folder: &Path) -> Result<()> {
+    for entry in folder.read_dir()? {
+        let entry = entry?;
+        let is_draft =
+            entry.file_name().to_str().is_some_and(|name| name.len() == 10 && name.starts_with(".tmp"));
+        if is_draft && entry.file_type()?.is_file() {
+            std::fs::remove_file(entry.path())?;
+        }
+    }
+    Ok(())
+}
+
 /// Makes a rename in `folder` durable. Some systems can't sync a folder, and what was renamed is whole anyway.
 pub(crate) fn sync_folder(folder: &Path) {
     let _ = File::open(folder).and_then(|folder| folder.sync_all());

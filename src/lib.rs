@@ -58,6 +58,7 @@ mod http;
 mod inspect;
 mod language_model;
 mod locate;
+mod ranks;
 mod report;
 mod store;
 mod text;
@@ -85,6 +86,7 @@ pub use mila_core::{
 pub use mila_cpu::{CpuOptions, Isa};
 pub use mila_cuda::{CardReport, CudaOptions, CudaReport, KernelCheck};
 pub use mila_nn::gradcheck;
+pub use ranks::{Collective, Ranks};
 pub use report::{ReportConfig, RunSummary, write_report, write_tensorboard};
 pub use store::{read_safetensors, write_safetensors};
 pub use text::{TextStream, Tokenizer, TokenizerConfig};

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use anyhow::Result;
 
 use crate::buffer::Allocation;
+use crate::link::{Link, Party};
 use crate::ops::Factories;
 use crate::quantize::{Codes, Format, Integers};
 use crate::{DType, Packed, Tensor};
@@ -61,6 +62,10 @@ pub unsafe trait Backend: Factories + Send + Sync {
     /// Streams an f32 tensor through the device as fast as memory allows, and gives the bytes that moved.
     fn sweep(&self, tensor: &mut Tensor) -> Result<usize> {
         self.blend(tensor, -1.0, None).map(|()| 2 * tensor.bytes())
+    }
+    /// Joins the devices of the other ranks, if this one sums with them by itself rather than through the host.
+    fn link(&self, _: Party<'_>) -> Result<Option<Box<dyn Link>>> {
+        Ok(None)
     }
     /// Runs `pass`. The device may hold its work back until the end, to fuse it or to replay it as one.
     fn as_one_pass(&self, pass: &mut dyn FnMut() -> Result<()>) -> Result<()> {

@@ -7,6 +7,7 @@ mod cache;
 mod cache_folder;
 mod device;
 mod dtype;
+mod link;
 mod random;
 mod shape;
 mod tensor;
@@ -37,5 +38,6 @@ pub mod backend {
     pub use crate::cache::{CacheView, PAGE};
     pub use crate::cache_folder::cache_folder;
     pub use crate::device::Backend;
+    pub use crate::link::{Link, Party};
     pub use crate::workspace::Workspace;
 }

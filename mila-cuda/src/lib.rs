@@ -23,7 +23,7 @@ use std::io::Write;
 
 pub use backend::CudaOptions;
 #[doc(hidden)]
-pub use libraries::NoCard;
+pub use libraries::{NoCard, count_cards};
 pub use report::{CardReport, CudaReport};
 pub use self_check::KernelCheck;
 

@@ -85,7 +85,7 @@ impl TrainingSpeed {
         ensure!(steps != Some(0), "there must be at least one step to time");
         let mut model = Model::declare(config.sized_model(vocab), device)?;
         train.freeze(&model)?;
-        expect_to_fit(&Footprint::of(&model, train)?, device)?;
+        expect_to_fit(&Footprint::of(&model, train)?, 1, device)?;
         model.init_weights(&InitSpec::new(train.seed))?;
         model.build(train.build(device)?)?;
         let mut optimizer = Optimizer::new(&train.optimizer, &model)?.with_clip(train.clip)?;

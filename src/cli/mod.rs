@@ -12,6 +12,7 @@ mod output;
 mod progress;
 mod report;
 mod sampling;
+mod signals;
 mod train;
 
 use std::path::{Path, PathBuf};
@@ -118,7 +119,7 @@ fn run(cli: Cli) -> Result<()> {
         let _ = rayon::ThreadPoolBuilder::new().num_threads(threads).build_global();
     }
     match cli.command {
-        Command::Train(command) => command.run(&device()?, output),
+        Command::Train(command) => command.run(cli.device.as_deref(), cli.threads, output),
         Command::Generate(command) => command.run(&device()?, output),
         Command::Eval(command) => command.run(&device()?, output),
         Command::Inspect(command) => command.run(&device()?, output),
@@ -136,9 +137,12 @@ pub fn main() -> ExitCode {
         Ok(()) => ExitCode::SUCCESS,
         // The reader, such as `head`, has all that it wants.
         Err(error) if error.is::<output::Closed>() => ExitCode::SUCCESS,
-        Err(error) => {
-            note(&format!("error: {error:#}"));
-            ExitCode::FAILURE
-        }
+        Err(error) => error.downcast::<signals::Interrupted>().map_or_else(
+            |error| {
+                note(&format!("error: {error:#}"));
+                ExitCode::FAILURE
+            },
+            |interrupted| interrupted.status.into(),
+        ),
     }
 }

@@ -1,17 +1,18 @@
 //! `mila train`
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use clap::Args;
-use mila_core::Device;
 use mila_nn::ModuleExt;
 use serde_json::json;
 
 use super::Changes;
 use super::output::{Output, duration, note, print};
 use super::progress::Progress;
-use crate::{Engine, EngineOptions, Sampling, TrainOptions, Trained};
+use super::signals::Signals;
+use crate::store::folder::checkpoint_path;
+use crate::{Engine, EngineOptions, Event, Ranks, Sampling, TrainOptions, Trained};
 
 const SAMPLE_TOKENS: usize = 240;
 
@@ -36,26 +37,80 @@ pub(super) struct Train {
 }
 
 impl Train {
-    pub fn run(self, device: &Device, output: Output) -> Result<()> {
-        let config = self.changes.load(&self.config)?;
-        let options =
-            TrainOptions { out: self.out, init: self.init, resume: self.resume, stop_after: self.stop_after };
-        let mut progress = Progress::default();
-        let mut trained = crate::train(&config, &options, device, move |event| progress.observe(event))?;
+    pub fn run(self, device: Option<&str>, threads: Option<usize>, output: Output) -> Result<()> {
+        let (ranks, signals) = (Ranks::join()?, Signals::default());
+        let (rank, outcome) = (ranks.rank(), self.train(device, threads, &ranks, &signals));
+        let (mut trained, seed) =
+            outcome.map_err(|error| if rank > 0 { error.context(format!("rank {rank}")) } else { error })?;
+        ranks.leave();
+        if rank > 0 {
+            // Rank 0 gives the status: `mpirun` would end it at the first that is not 0.
+            return Ok(());
+        }
 
-        let Trained { steps, val_loss, elapsed_s, ref folder, .. } = trained;
+        let Trained { steps, val_loss, elapsed_s, interrupted, ref folder, ref best, .. } = trained;
         let (parameters, out) = (trained.model.model.parameter_count(), folder.display().to_string());
-        let summary = json!({ "steps": steps, "val_loss": val_loss, "parameters": parameters, "elapsed_s": elapsed_s, "out": out });
+        let best = best.as_ref().map(|best| best.display().to_string());
+        let summary = json!({
+            "steps": steps, "val_loss": val_loss, "parameters": parameters, "elapsed_s": elapsed_s, "out": out,
+            "best": best, "interrupted": interrupted
+        });
         output.result(&summary, || {
+            if interrupted {
+                return format!("Stopped after step {steps}, and saved; `--out {out} --resume` carries on");
+            }
             let validation =
                 val_loss.map_or(String::new(), |loss| format!(" to a validation loss of {loss:.4}"));
             format!("Trained {steps} steps in {}{validation}, saved in {out}", duration(elapsed_s))
         })?;
+        if interrupted {
+            return Err(signals.interrupted().into());
+        }
+        if let Some(best) =
+            best.filter(|best| !output.json && checkpoint_path(folder, steps) != Path::new(best))
+        {
+            note(&format!("The validation loss was lowest at {best}"));
+        }
         if !output.json && trained.model.tokenizer().is_some() {
-            print_sample(&mut trained, config.train.seed)?;
+            print_sample(&mut trained, seed)?;
             note(&format!("For more: mila generate {out} --prompt TEXT"));
         }
         Ok(())
+    }
+
+    /// Gives the run's seed too.
+    fn train(
+        self,
+        device: Option<&str>,
+        threads: Option<usize>,
+        ranks: &Ranks,
+        signals: &Signals,
+    ) -> Result<(Trained, u64)> {
+        let (device, config) = (ranks.open_device(device, threads)?, self.changes.load(&self.config)?);
+        let options = TrainOptions {
+            out: self.out,
+            init: self.init,
+            resume: self.resume,
+            stop_after: self.stop_after,
+            interrupt: signals.stop.clone(),
+            ranks: ranks.clone(),
+        };
+        let mut progress = Progress::default();
+        let observe = move |event: Event<'_>| {
+            // Until now there was nothing to save, so a signal could simply end the process.
+            if let Event::Start { .. } = event
+                && let Err(error) = signals.catch(ranks.leads())
+            {
+                note(&format!("warning: Ctrl-C will not save: {error:#}"));
+            }
+            if ranks.leads() {
+                progress.observe(event);
+            }
+        };
+        if ranks.leads() && ranks.count() > 1 {
+            note(&format!("{} ranks divide each step", ranks.count()));
+        }
+        Ok((crate::train(&config, &options, &device, observe)?, config.train.seed))
     }
 }
 

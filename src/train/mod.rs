@@ -1,18 +1,25 @@
 //! Training a model from a config.
 
 mod checkpoint;
+mod checksums;
+mod figures;
+mod memory;
+mod non_finite;
+mod resume;
 mod run_folder;
 mod setup;
 mod trainer;
 
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 use anyhow::Result;
+pub(crate) use memory::expect_to_fit;
 use mila_core::Device;
 use serde::Serialize;
-pub(crate) use setup::expect_to_fit;
 
-use crate::{Config, Download, LanguageModel};
+use crate::{Config, Download, LanguageModel, Ranks};
 
 /// What a run needs beside its config.
 #[derive(Clone, Debug, Default)]
@@ -26,6 +33,10 @@ pub struct TrainOptions {
     pub resume: bool,
     /// A step at which to save and stop. The schedule stays that of the whole run.
     pub stop_after: Option<u64>,
+    /// Once this is set, from any thread, the run finishes its step, saves and stops.
+    pub interrupt: Arc<AtomicBool>,
+    /// The processes that divide each step's sequences. Each makes the same call.
+    pub ranks: Ranks,
 }
 
 /// What a run tells its caller as it goes.
@@ -87,8 +98,12 @@ pub struct StepReport {
 pub struct Trained {
     /// The model as it was saved.
     pub model: LanguageModel,
-    /// The run folder.
+    /// The run folder. Of several ranks, only the first is sure to know it.
     pub folder: PathBuf,
+    /// The checkpoint with the lowest validation loss, if one was kept.
+    pub best: Option<PathBuf>,
+    /// Whether [`TrainOptions::interrupt`] stopped it early. There is then no `val_loss`.
+    pub interrupted: bool,
     /// The steps done in all.
     pub steps: u64,
     /// The loss over the validation split, up to its first 2^20 targets, if there is one.
@@ -108,5 +123,6 @@ pub fn train(
     device: &Device,
     mut observe: impl FnMut(Event<'_>),
 ) -> Result<Trained> {
-    setup::prepare(config, options, device, &mut observe)?.run(options.stop_after, &mut observe)
+    // Rank 0 takes the folder and fills the caches, which the others then read.
+    options.ranks.leader_first(|| setup::prepare(config, options, device, &mut observe))?.run(&mut observe)
 }

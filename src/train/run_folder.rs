@@ -5,6 +5,7 @@ use std::io::{BufRead, BufReader, ErrorKind, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
+use serde::Deserialize;
 
 use super::{StepReport, TrainOptions};
 use crate::files;
@@ -36,12 +37,17 @@ fn fresh_folder() -> Result<PathBuf> {
     }
 }
 
+/// The log is the first thing that a run makes, but a user may have copied or deleted it.
+fn holds_a_run(path: &Path) -> bool {
+    path.join(METRICS).exists() || folder::checkpoints(path).is_ok_and(|all| !all.is_empty())
+}
+
 impl RunFolder {
     /// The run that `--resume` carries on, if one has been started.
     pub fn existing(options: &TrainOptions) -> Result<Option<Self>> {
         match &options.out {
             None if options.resume => bail!("`--resume` needs `--out`, the folder of the run to carry on"),
-            Some(out) if options.resume && out.join(METRICS).exists() => {
+            Some(out) if options.resume && holds_a_run(out) => {
                 let run = Self::lock(out.clone())?;
                 ensure!(
                     !out.join(folder::WEIGHTS).exists() || !folder::checkpoints(out)?.is_empty(),
@@ -60,7 +66,7 @@ impl RunFolder {
     /// Starts a run in a new or empty folder.
     pub fn create(options: &TrainOptions) -> Result<Self> {
         let path = options.out.clone().map_or_else(fresh_folder, Ok)?;
-        let resumable = path.join(METRICS).exists();
+        let resumable = holds_a_run(&path);
         files::create_empty_folder(
             &path,
             if resumable {
@@ -86,17 +92,28 @@ impl RunFolder {
         Ok(Self { path, log, line: Vec::with_capacity(1 << 16) })
     }
 
-    /// Drops the lines after `step`, which a resumed run writes again.
-    pub fn rewind_log(&mut self, step: u64) -> Result<()> {
+    /// Drops the lines after `step`, which a resumed run writes again, and the drafts that a kill has left.
+    pub fn rewind(&mut self, step: u64) -> Result<()> {
+        #[derive(Deserialize)]
+        struct Line {
+            step: u64,
+        }
+        files::remove_drafts(&self.path)?;
         if folder::checkpoints(&self.path)?.is_empty() {
             // The run starts afresh, perhaps with another tokenizer than that of a failed attempt.
             TextFiles::remove(&self.path)?;
         }
-        let (mut lines, mut kept) = (BufReader::new(&self.log), 0);
-        for _ in 0..step {
+        let (mut lines, mut read, mut kept) = (BufReader::new(&self.log), 0, 0);
+        loop {
             self.line.clear();
-            lines.read_until(b'\n', &mut self.line)?;
-            kept += if self.line.ends_with(b"\n") { self.line.len() as u64 } else { 0 };
+            read += lines.read_until(b'\n', &mut self.line)? as u64;
+            match serde_json::from_slice::<Line>(&self.line) {
+                _ if !self.line.ends_with(b"\n") => break,
+                Ok(line) if line.step > step => break,
+                Ok(_) => kept = read,
+                // A damaged line costs none of the others.
+                Err(_) => {}
+            }
         }
         self.log.set_len(kept)?;
         Ok(self.log.seek(SeekFrom::Start(kept)).map(drop)?)
@@ -113,6 +130,13 @@ impl RunFolder {
 
     /// Puts the log on the disk, so that no checkpoint is ahead of it.
     pub fn sync_log(&self) -> Result<()> {
-        Ok(self.log.sync_data()?)
+        self.log.sync_data().with_context(|| format!("can't write {}", self.path.join(METRICS).display()))
+    }
+
+    /// Deletes the weights of an earlier stop, which must not stand for the run beside a later checkpoint.
+    pub fn remove_weights(&self) -> Result<()> {
+        let weights = self.path.join(folder::WEIGHTS);
+        if weights.exists() { fs::remove_file(&weights) } else { Ok(()) }
+            .with_context(|| format!("can't remove {}", weights.display()))
     }
 }

@@ -1,19 +1,17 @@
 //! From a config to a trainer that is ready to step. Bad input is refused before any folder is made.
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use mila_core::Device;
 use mila_nn::{Component, InitSpec, Model, ModelConfig, ModuleExt, Optimizer, Residency};
-use serde_json::Value;
 
 use super::checkpoint::{self, Progress};
 use super::run_folder::RunFolder;
 use super::trainer::Trainer;
-use super::{Event, TrainOptions};
+use super::{Event, TrainOptions, expect_to_fit, resume};
 use crate::data::{Corpus, TokenizerChoice, Windows};
 use crate::eval::expect_within;
-use crate::inspect::show_bytes;
 use crate::store::folder;
-use crate::{Config, Footprint, LanguageModel};
+use crate::{Config, Footprint, LanguageModel, Ranks, TrainConfig};
 
 pub(super) fn prepare(
     config: &Config,
@@ -23,12 +21,14 @@ pub(super) fn prepare(
 ) -> Result<Trainer> {
     config.train.check()?;
     config.train.build(device)?;
-    let existing = RunFolder::existing(options)?;
-    let latest = existing
-        .as_ref()
-        .map(|run| folder::checkpoints(&run.path))
-        .transpose()?
-        .and_then(|mut all| all.pop());
+    let (ranks, share) = (&options.ranks, own_share(&config.train, &options.ranks)?);
+    let existing = if ranks.leads() { RunFolder::existing(options)? } else { None };
+    let latest = match (&existing, &options.out) {
+        (Some(run), _) => checkpoint::latest_sound(&run.path, &mut |text| observe(Event::Note(text)))?,
+        // Rank 0 has checked it, and has set any later one aside.
+        (None, Some(out)) if options.resume && !ranks.leads() => folder::checkpoints(out)?.pop(),
+        (None, _) => None,
+    };
     let masters = |model: ModelConfig, _| match &options.init {
         Some(init) => Model::declare(config.tuned(model, init)?, device),
         None => Model::declare(model, device),
@@ -59,20 +59,11 @@ pub(super) fn prepare(
         Some(given) if options.init.is_some() => given.model.config().clone(),
         _ => config.sized_model(vocabulary(&config, &corpus)?),
     };
-    let mut progress = Progress { step: 0, elapsed_s: 0.0, data_sha256: corpus.train.fingerprint() };
+    let (data_sha256, validation_sha256) = (corpus.train.fingerprint(), corpus.validation.fingerprint());
+    let mut progress = Progress { data_sha256, validation_sha256, ..Progress::default() };
     let saved = latest.as_ref().map(|latest| checkpoint::read(latest, device)).transpose()?;
     if let (Some((earlier, _)), Some(LanguageModel { run: Some(before), .. })) = (&saved, &given) {
-        expect_same_run(before, &config)?;
-        ensure!(
-            earlier.data_sha256 == progress.data_sha256,
-            "the training data has changed since the checkpoint; restore it, or start a new run with `--init`"
-        );
-        ensure!(
-            earlier.step <= config.train.steps,
-            "the run is already at step {}; raise `train.steps` to carry it on",
-            earlier.step
-        );
-        progress = earlier.clone();
+        progress = resume::carry_on((before, earlier), (&config, progress), note)?;
     }
 
     let mut model = match given {
@@ -83,7 +74,9 @@ pub(super) fn prepare(
         .into_iter()
         .try_for_each(|tokens| expect_within(tokens, config.model.vocab))?;
     config.train.freeze(&model.model)?;
-    expect_to_fit(&Footprint::of(&model.model, &config.train)?, device)?;
+    // When the other ranks come to ask, some of their neighbours have taken their memory already.
+    let copies = if ranks.leads() { ranks.on_this_machine() } else { 1 };
+    expect_to_fit(&Footprint::of(&model.model, &share)?, copies, device)?;
     model.model.init_weights(&InitSpec::new(config.train.seed))?;
     model.model.prefetch_weights()?;
     model.run = Some(config.clone());
@@ -94,10 +87,35 @@ pub(super) fn prepare(
         optimizer.load_state_dict(state).context("can't restore the optimizer from the checkpoint")?;
     }
 
-    let mut run = existing.map_or_else(|| RunFolder::create(options), Ok)?;
-    run.rewind_log(progress.step)?;
-    folder::describe(&run.path, &config, &model.text)?;
-    Trainer::new(config, model, optimizer, (corpus, windows), run, (progress, saved.is_some()))
+    let mut run =
+        ranks.leads().then(|| existing.map_or_else(|| RunFolder::create(options), Ok)).transpose()?;
+    if let Some(run) = &mut run {
+        latest.map_or(Ok(()), |latest| checkpoint::set_damaged_aside(&run.path, &latest))?;
+        run.rewind(progress.step)?;
+        folder::describe(&run.path, &config, &model.text)?;
+    }
+    Trainer::new(
+        (config, share),
+        options,
+        model,
+        optimizer,
+        (corpus, windows),
+        run,
+        (progress, saved.is_some()),
+    )
+}
+
+/// `train` with the fewest and smallest batches that hold this rank's sequences. The last may not be full.
+fn own_share(train: &TrainConfig, ranks: &Ranks) -> Result<TrainConfig> {
+    let (sequences, count) = (train.sequences(), ranks.count());
+    ensure!(
+        sequences >= count as u64,
+        "a step has {sequences} sequences, which is too few for {count} ranks; raise `train.batch` or \
+         `train.accumulate`, or start fewer"
+    );
+    let own = ranks.share(sequences).count();
+    let accumulate = own.div_ceil(train.batch);
+    Ok(TrainConfig { batch: own.div_ceil(accumulate), accumulate, ..train.clone() })
 }
 
 /// The ids that the model must cover.
@@ -109,53 +127,4 @@ fn vocabulary(config: &Config, corpus: &Corpus) -> Result<usize> {
         needed - 1
     );
     Ok(needed)
-}
-
-/// Refuses to resume with a config that would have trained the steps so far differently.
-fn expect_same_run(before: &Config, now: &Config) -> Result<()> {
-    fn difference(path: &str, before: &Value, now: &Value) -> Option<String> {
-        const FREE: [&str; 7] = [
-            "steps",
-            "eval_every",
-            "eval_tokens",
-            "checkpoint_every",
-            "keep_checkpoints",
-            "precision",
-            "recompute",
-        ];
-        match (before, now) {
-            _ if path.strip_prefix("train.").is_some_and(|key| FREE.contains(&key)) => None,
-            (Value::Object(old), Value::Object(new)) => old
-                .keys()
-                .chain(new.keys())
-                .find_map(|key| difference(&format!("{path}.{key}"), &before[key], &now[key])),
-            _ => (before != now).then(|| format!("`{path}` was {before} and is now {now}")),
-        }
-    }
-    let (before, now) = (serde_json::to_value(before)?, serde_json::to_value(now)?);
-    let kind = difference("tokenizer.type", &before["tokenizer"]["type"], &now["tokenizer"]["type"]);
-    let size = difference("tokenizer.vocab", &before["tokenizer"]["vocab"], &now["tokenizer"]["vocab"]);
-    match ["model", "train"]
-        .iter()
-        .find_map(|section| difference(section, &before[section], &now[section]))
-        .or(kind)
-        .or(size)
-    {
-        Some(change) => bail!("can't resume: {change}; change it back, or start a new run with `--init`"),
-        None => Ok(()),
-    }
-}
-
-/// The host would grant the memory and kill the process later, so the estimate is checked first.
-pub(crate) fn expect_to_fit(footprint: &Footprint, device: &Device) -> Result<()> {
-    let Some(free) = device.backend().free_memory() else { return Ok(()) };
-    ensure!(
-        footprint.train_bytes <= free,
-        "training needs about {} of memory ({} of it for activations), and {} is free on {device}; lower `train.batch` and raise \
-         `train.accumulate`, set `train.recompute`, shorten `train.sequence`, or shrink the model",
-        show_bytes(footprint.train_bytes),
-        show_bytes(footprint.workspace_bytes),
-        show_bytes(free)
-    );
-    Ok(())
 }

@@ -1,28 +1,37 @@
 //! The training loop.
 
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
-use anyhow::{Result, bail};
-use mila_nn::{Batch, Depth, ModuleExt, Optimizer};
+use anyhow::Result;
+use mila_nn::{Batch, Counts, ModuleExt, Optimizer};
 
-use super::checkpoint::{self, Progress};
+use super::checkpoint::{self, Best, Progress};
 use super::run_folder::RunFolder;
-use super::{Event, StepReport, Trained};
+use super::{Event, StepReport, TrainOptions, Trained, figures, non_finite};
 use crate::data::{Corpus, Windows};
+use crate::ranks::{Buckets, Totals};
 use crate::report::Reporter;
 use crate::store::folder;
-use crate::{Config, LanguageModel, eval};
+use crate::{Config, LanguageModel, TrainConfig, eval};
 
 /// The most targets that the last validation covers.
 const FINAL_EVAL_TOKENS: usize = 1 << 20;
 
 pub(super) struct Trainer {
     config: Config,
+    /// `config.train`, with this rank's batches.
+    share: TrainConfig,
+    options: TrainOptions,
+    /// Among several ranks, from the first step on.
+    buckets: Option<Buckets>,
+    totals: Totals,
     model: LanguageModel,
     optimizer: Optimizer,
     corpus: Corpus,
     windows: Windows,
-    run: RunFolder,
+    /// On rank 0.
+    run: Option<RunFolder>,
     progress: Progress,
     /// Whether there is a checkpoint of the current step.
     saved: bool,
@@ -41,14 +50,15 @@ fn is_due(step: u64, every: u64) -> bool {
 
 impl Trainer {
     pub fn new(
-        config: Config,
+        (config, share): (Config, TrainConfig),
+        options: &TrainOptions,
         model: LanguageModel,
         optimizer: Optimizer,
         (corpus, windows): (Corpus, Windows),
-        run: RunFolder,
+        run: Option<RunFolder>,
         (progress, saved): (Progress, bool),
     ) -> Result<Self> {
-        let (train, device) = (&config.train, model.device()?);
+        let (train, device) = (&share, model.device()?);
         let batches = (0..train.accumulate)
             .map(|_| Batch::with_capacity(train.batch, train.sequence, &device))
             .collect::<Result<_>>()?;
@@ -56,6 +66,10 @@ impl Trainer {
         let (targets, report) = (ids.clone(), StepReport::default());
         Ok(Self {
             config,
+            share,
+            options: options.clone(),
+            buckets: None,
+            totals: Totals::default(),
             model,
             optimizer,
             corpus,
@@ -71,109 +85,158 @@ impl Trainer {
         })
     }
 
-    pub fn run(mut self, stop_after: Option<u64>, observe: &mut dyn FnMut(Event<'_>)) -> Result<Trained> {
+    pub fn run(mut self, observe: &mut dyn FnMut(Event<'_>)) -> Result<Trained> {
         let (train, from) = (self.config.train.clone(), self.progress.step);
-        let to = stop_after.map_or(train.steps, |stop| stop.clamp(from, train.steps));
+        let to = self.options.stop_after.map_or(train.steps, |stop| stop.clamp(from, train.steps));
+        self.expect_ranks_to_agree(to)?;
         let parameters = self.model.model.trainable_count();
-        observe(Event::Start { folder: &self.run.path, config: &self.config, parameters, from, to });
-        let weights = self.run.path.join(folder::WEIGHTS);
-        if self.saved && from < to && weights.exists() {
-            // They are about to be older than the checkpoints, one of which holds them too.
-            std::fs::remove_file(weights)?;
-        }
+        let path =
+            self.run.as_ref().map(|run| &run.path).or(self.options.out.as_ref()).cloned().unwrap_or_default();
+        observe(Event::Start { folder: &path, config: &self.config, parameters, from, to });
 
         let mut opening = vec![0; (train.sequence / 8).clamp(1, 8)];
         self.corpus.train.copy_to(0, &mut opening);
         let opening: Vec<_> = opening.into_iter().map(i32::cast_unsigned).collect();
-        let mut reporter = Reporter::start(&self.run.path, &self.config, from, &opening, observe);
+        let mut reporter =
+            self.run.is_some().then(|| Reporter::start(&path, &self.config, from, &opening, observe));
         let (started, earlier) = (Instant::now(), self.progress.elapsed_s);
-        while self.progress.step < to {
-            self.step()?;
+        while self.progress.step < to && self.step()? {
             let step = self.progress.step;
             self.report.val_loss = match step {
                 _ if step == train.steps => self.validate(None)?,
                 _ if is_due(step, train.eval_every) => self.validate(Some(train.eval_tokens))?,
                 _ => None,
             };
-            self.built &= !reporter.step(&mut self.model, step, observe);
+            if self.report.val_loss.is_some_and(|loss| !loss.is_finite()) {
+                return Err(non_finite::stop(step, "validation loss", &self.model.model));
+            }
+            self.built &=
+                !reporter.as_mut().is_some_and(|reporter| reporter.step(&mut self.model, step, observe));
             self.progress.elapsed_s = earlier + started.elapsed().as_secs_f64();
             self.report.elapsed_s = self.progress.elapsed_s;
-            self.run.log(&self.report)?;
+            self.run.as_mut().map_or(Ok(()), |run| run.log(&self.report))?;
             observe(Event::Step(&self.report));
-            if is_due(step, train.checkpoint_every) {
+            if self.mark_if_best() || is_due(step, train.checkpoint_every) {
                 self.save()?;
             }
         }
         self.save()?;
-        folder::write_weights(&self.run.path, &self.model.model)?;
+        if self.run.is_some() {
+            // A kill may have come between the last save and its pruning.
+            checkpoint::prune(&path, &self.config, &self.progress)?;
+            folder::write_weights(&path, &self.model.model)?;
+        }
 
         // A stop leaves the log as an unbroken run would write it.
-        let val_loss =
-            if from < to && to == train.steps { self.report.val_loss } else { self.validate(None)? };
+        let interrupted = self.progress.step < to;
+        let val_loss = match () {
+            _ if interrupted => None,
+            _ if from < to && to == train.steps => self.report.val_loss,
+            _ => self.validate(None)?,
+        };
+        let best = self.progress.best.map(|best| folder::checkpoint_path(&path, best.step));
         Ok(Trained {
             model: self.model,
-            folder: self.run.path,
-            steps: to,
+            folder: path,
+            best: best.filter(|best| best.exists()),
+            interrupted,
+            steps: self.progress.step,
             val_loss,
             elapsed_s: self.progress.elapsed_s,
             opening,
         })
     }
 
-    /// One update. In the steady state it allocates nothing.
-    fn step(&mut self) -> Result<()> {
+    /// Each rank updates its own copy of the weights, so they stay equal only if all do the same.
+    fn expect_ranks_to_agree(&self, to: u64) -> Result<()> {
+        let (Progress { step, data_sha256, validation_sha256, .. }, device) =
+            (&self.progress, self.model.device()?);
+        let kind = if device.backend().is_host() { device.backend().flavour() } else { "a card" };
+        let ranks = &self.options.ranks;
+        ranks.expect_same(
+            "their kind of device",
+            kind,
+            "give all the same `--device`, and on CPUs the same MILA_ISA",
+        )?;
+        ranks.expect_same("their checkpoint", step, "put `--out` on a file system that all can read")?;
+        ranks.expect_same(
+            "their data",
+            format!("{data_sha256} {validation_sha256}"),
+            "give all the same files",
+        )?;
+        ranks.expect_same(
+            "their config",
+            serde_json::json!([self.config, to]),
+            "give all the same command and config",
+        )
+    }
+
+    /// One update, unless the run has been interrupted. In the steady state it allocates nothing.
+    fn step(&mut self) -> Result<bool> {
         if !std::mem::replace(&mut self.built, true) {
-            self.model.model.build(self.config.train.build(&self.model.device()?)?)?;
+            let device = self.model.device()?;
+            self.model.model.build(self.share.build(&device)?)?;
+            if self.buckets.is_none() {
+                self.buckets = Buckets::new(&self.model.model, &device, &self.options.ranks)?;
+            }
         }
+        self.fill_batches()?;
         let (train, model, step) = (&self.config.train, &mut self.model.model, self.progress.step + 1);
-        let mut sequence = self.progress.step * train.sequences();
-        model.seek(train.seed, sequence);
+        let (own, stop, ranks) =
+            (Counts::of(&self.batches), self.options.interrupt.load(Relaxed), &self.options.ranks);
+        let Some(whole) = figures::open_step(own, stop, ranks, &mut self.totals)? else { return Ok(false) };
+        let start_sums =
+            &mut |left| self.buckets.as_mut().map_or(Ok(()), |buckets| buckets.blocks_left(left));
+        model.backpropagate_part(&self.batches, whole, start_sums)?;
+        self.buckets.as_mut().map_or(Ok(()), Buckets::finish)?;
+
+        let report = &mut self.report;
+        figures::close_step(report, model.take_metrics()?, (own, whole), ranks, &mut self.totals)?;
+        if !report.loss.is_finite() {
+            return Err(non_finite::stop(step, "loss", model));
+        }
+        // The device itself holds the update back if the gradients' norm is not finite.
+        let factor = train.schedule.factor(step, train.steps, train.optimizer.lr());
+        self.optimizer.step_scaled(factor)?;
+        (report.step, report.lr, report.grad_norm) =
+            (step, factor * train.optimizer.lr(), self.optimizer.grad_norm()?);
+        if !report.grad_norm.is_finite() {
+            return Err(non_finite::stop(step, "gradient", model));
+        }
+        (self.progress.step, self.saved) = (step, false);
+        Ok(true)
+    }
+
+    /// Loads this rank's sequences of the next step, and puts dropout where they are in the run.
+    fn fill_batches(&mut self) -> Result<()> {
+        let (train, share) = (&self.config.train, self.options.ranks.share(self.config.train.sequences()));
+        let first = self.progress.step * train.sequences();
+        let (mut sequence, end) = (first + share.start, first + share.end);
+        self.model.model.seek(train.seed, sequence);
         for batch in &mut self.batches {
+            let tokens = self.ids.len().min((end - sequence) as usize * train.sequence);
+            let (ids, targets) = (&mut self.ids[..tokens], &mut self.targets[..tokens]);
             for (ids, targets) in
-                self.ids.chunks_exact_mut(train.sequence).zip(self.targets.chunks_exact_mut(train.sequence))
+                ids.chunks_exact_mut(train.sequence).zip(targets.chunks_exact_mut(train.sequence))
             {
                 let start = self.windows.start(sequence);
                 self.corpus.train.copy_to(start, ids);
                 self.corpus.train.copy_to(start + 1, targets);
                 sequence += 1;
             }
-            batch.fill(&self.ids, &self.targets, train.sequence)?;
+            batch.fill(ids, targets, train.sequence)?;
         }
-        model.backpropagate(&self.batches)?;
-        let factor = train.schedule.factor(step, train.steps, train.optimizer.lr());
-        self.optimizer.step_scaled(factor)?;
-
-        let (report, metrics) = (&mut self.report, model.take_metrics()?);
-        (report.step, report.loss, report.lr) = (step, metrics.loss, factor * train.optimizer.lr());
-        report.grad_norm = self.optimizer.grad_norm()?;
-        let routers = &metrics.routers;
-        let mean = |sum: f64| (!routers.is_empty()).then(|| sum / routers.len() as f64);
-        report.balance_loss = mean(routers.iter().map(|router| router.balance_loss).sum());
-        report.z_loss = mean(routers.iter().map(|router| router.z_loss).sum());
-        report.expert_load.resize_with(routers.len(), Vec::new);
-        for (load, router) in report.expert_load.iter_mut().zip(routers) {
-            load.clear();
-            load.extend(router.load.iter().map(|&share| share as f32));
-        }
-        if !(report.loss.is_finite() && report.grad_norm.is_finite()) {
-            bail!(
-                "step {step} has a non-finite {}; lower `train.optimizer.lr`. Earlier checkpoints are unharmed",
-                self.first_non_finite()?
-            );
-        }
-        (self.progress.step, self.saved) = (step, false);
         Ok(())
     }
 
-    fn first_non_finite(&self) -> Result<String> {
-        for (name, parameter) in self.model.model.named_parameters(Depth::All) {
-            if !parameter.is_frozen()
-                && parameter.grad_mut()?.to_vec::<f32>()?.iter().any(|value| !value.is_finite())
-            {
-                return Ok(format!("gradient, first in `{name}`"));
-            }
-        }
-        Ok("loss or gradient norm".into())
+    /// Whether this step's validation loss is the lowest yet, in a run that keeps checkpoints on its way.
+    fn mark_if_best(&mut self) -> bool {
+        let is_lowest = |loss: &f64| self.progress.best.is_none_or(|best| *loss < best.val_loss);
+        let lowest =
+            self.report.val_loss.filter(is_lowest).filter(|_| self.config.train.checkpoint_every > 0);
+        let best = lowest.map(|val_loss| Best { step: self.progress.step, val_loss });
+        self.progress.best = best.or(self.progress.best);
+        best.is_some()
     }
 
     /// The loss over a spread of `limit` tokens, or with none over the start of the split.
@@ -191,16 +254,21 @@ impl Trainer {
                 &tokens,
                 self.config.train.sequence,
                 limit.unwrap_or(usize::MAX),
+                &self.options.ranks,
             )?
             .loss,
         ))
     }
 
     fn save(&mut self) -> Result<()> {
-        if !std::mem::replace(&mut self.saved, true) {
-            self.run.sync_log()?;
-            checkpoint::save(&self.run.path, &self.config, &self.model, &self.optimizer, &self.progress)?;
+        let saved = std::mem::replace(&mut self.saved, true);
+        let Some(run) = self.run.as_ref().filter(|_| !saved) else { return Ok(()) };
+        // A finite gradient can still overflow a weight, and such a checkpoint would push a good one out.
+        if non_finite::any_weight(&self.model.model)? {
+            return Err(non_finite::stop(self.progress.step, "update", &self.model.model));
         }
-        Ok(())
+        run.sync_log()?;
+        run.remove_weights()?;
+        checkpoint::save(&run.path, &self.config, &self.model, &self.optimizer, &self.progress)
     }
 }

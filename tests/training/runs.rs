@@ -29,7 +29,7 @@ fn a_model_learns_its_text_by_heart() {
 }
 
 #[test]
-fn the_folder_holds_the_model_its_log_and_the_latest_checkpoints() {
+fn the_folder_holds_the_model_its_log_and_the_latest_and_best_checkpoints() {
     let scratch = Scratch::new();
     let trained = scratch.train("run", &["train.checkpoint_every=3", "train.keep_checkpoints=2"]).unwrap();
     let model = ["config.json", "model.safetensors", "tokenizer.json"];
@@ -37,7 +37,8 @@ fn the_folder_holds_the_model_its_log_and_the_latest_checkpoints() {
         scratch.list("run"),
         ["checkpoints", model[0], "metrics.jsonl", model[1], "report.html", "samples.jsonl", model[2]]
     );
-    assert_eq!(scratch.list("run/checkpoints"), ["step-00000009", "step-00000010"]);
+    assert_eq!(scratch.list("run/checkpoints"), ["step-00000004", "step-00000009", "step-00000010"]);
+    assert_eq!(trained.best, Some(scratch.path("run/checkpoints/step-00000004")));
     for name in model {
         assert!(
             scratch.read(&format!("run/{name}"))

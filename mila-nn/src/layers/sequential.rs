@@ -40,6 +40,36 @@ impl Sequential {
         &self.layers
     }
 
+    /// `backward`, telling `left` after each layer how many are still to come.
+    pub(crate) fn backward_each(
+        &mut self,
+        input: &Tensor,
+        output_grad: &Tensor,
+        input_grad: Gradient<'_>,
+        left: &mut dyn FnMut(usize) -> Result<()>,
+    ) -> Result<()> {
+        self.expect_built()?;
+        let Some((first, later)) = self.layers.split_first_mut() else {
+            return input_grad.put_scaled(output_grad, 1.0);
+        };
+        let mut current = None;
+        for (index, layer) in later.iter_mut().enumerate().skip(self.idle.saturating_sub(1)).rev() {
+            let mut grad = self.grads[index % 2].fresh(self.shapes[index])?;
+            layer.backward(
+                &self.links[index].kept()?,
+                current.as_ref().unwrap_or(output_grad),
+                Gradient::Overwrite(&mut grad),
+            )?;
+            current = Some(grad);
+            left(index + 1)?;
+        }
+        if self.idle > 0 {
+            return Ok(());
+        }
+        first.backward(input, current.as_ref().unwrap_or(output_grad), input_grad)?;
+        left(0)
+    }
+
     fn expect_built(&self) -> Result<()> {
         ensure!(
             self.shapes.len() == self.layers.len(),
@@ -107,23 +137,6 @@ impl Layer for Sequential {
     }
 
     fn backward(&mut self, input: &Tensor, output_grad: &Tensor, input_grad: Gradient<'_>) -> Result<()> {
-        self.expect_built()?;
-        let Some((first, later)) = self.layers.split_first_mut() else {
-            return input_grad.put_scaled(output_grad, 1.0);
-        };
-        let mut current = None;
-        for (index, layer) in later.iter_mut().enumerate().skip(self.idle.saturating_sub(1)).rev() {
-            let mut grad = self.grads[index % 2].fresh(self.shapes[index])?;
-            layer.backward(
-                &self.links[index].kept()?,
-                current.as_ref().unwrap_or(output_grad),
-                Gradient::Overwrite(&mut grad),
-            )?;
-            current = Some(grad);
-        }
-        if self.idle > 0 {
-            return Ok(());
-        }
-        first.backward(input, current.as_ref().unwrap_or(output_grad), input_grad)
+        self.backward_each(input, output_grad, input_grad, &mut |_| Ok(()))
     }
 }

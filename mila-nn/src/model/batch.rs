@@ -16,6 +16,28 @@ pub struct Batch {
     pub(super) scored: usize,
 }
 
+/// What the means of a step are taken over.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Counts {
+    /// Those that are scored.
+    pub targets: usize,
+    /// Those that have a target.
+    pub sequences: usize,
+    /// Those before the padding.
+    pub tokens: usize,
+}
+
+impl Counts {
+    /// Of all these together.
+    pub fn of(batches: &[Batch]) -> Self {
+        Self {
+            targets: batches.iter().map(|batch| batch.scored).sum(),
+            sequences: batches.iter().map(Batch::scored_sequences).sum(),
+            tokens: batches.iter().flat_map(|batch| &batch.host_lengths).map(|&length| length as usize).sum(),
+        }
+    }
+}
+
 impl Batch {
     /// The target that is not scored.
     pub const IGNORE: i32 = -1;

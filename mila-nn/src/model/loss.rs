@@ -4,7 +4,7 @@ use anyhow::{Context, Result};
 use mila_core::ops::{AdapterGrads, HeadAdapter, HeadGrads, HeadSpec, Op};
 use mila_core::{DType, Random, Shape, Slot, Tensor};
 
-use super::{Batch, Model};
+use super::{Batch, Counts, Model};
 use crate::layers::weights_for;
 use crate::pass::Pass;
 use crate::{Linear, Planner, RouterStats};
@@ -100,14 +100,29 @@ impl Model {
     /// One step's forward and backward passes: adds the gradient of the mean loss over all targets of all
     /// `batches`. However the sequences are divided among the batches, the gradient is the same.
     pub fn backpropagate(&mut self, batches: &[Batch]) -> Result<()> {
-        let scale = 1.0 / batches.iter().map(|batch| batch.scored).sum::<usize>() as f64;
-        let sequences = batches.iter().map(Batch::scored_sequences).sum();
-        batches.iter().try_for_each(|batch| self.score(batch, sequences, Some(scale)))
+        self.backpropagate_part(batches, Counts::of(batches), &mut |_| Ok(()))
+    }
+
+    /// Adds what `batches` give to the gradient of a step that has `whole` in all.
+    ///
+    /// In the last backward pass, `left` is told after each block how many are still to come. A gradient is then
+    /// complete unless one of those blocks, or the embedding, holds its parameter.
+    #[doc(hidden)]
+    pub fn backpropagate_part(
+        &mut self,
+        batches: &[Batch],
+        whole: Counts,
+        left: &mut dyn FnMut(usize) -> Result<()>,
+    ) -> Result<()> {
+        let scale = Some(1.0 / whole.targets as f64);
+        let Some((last, earlier)) = batches.split_last() else { return Ok(()) };
+        earlier.iter().try_for_each(|batch| self.score(batch, whole.sequences, scale, &mut |_| Ok(())))?;
+        self.score(last, whole.sequences, scale, left)
     }
 
     /// Adds a batch's loss to the metrics, without gradients.
     pub fn evaluate(&mut self, batch: &Batch) -> Result<()> {
-        self.score(batch, batch.scored_sequences(), None)
+        self.score(batch, batch.scored_sequences(), None, &mut |_| Ok(()))
     }
 
     /// Reads the metrics, which waits for the device, and starts them afresh.
@@ -132,24 +147,35 @@ impl Model {
     }
 
     /// With `scale`, also adds the gradients of that times the summed loss.
-    fn score(&mut self, batch: &Batch, sequences: usize, scale: Option<f64>) -> Result<()> {
+    fn score(
+        &mut self,
+        batch: &Batch,
+        sequences: usize,
+        scale: Option<f64>,
+        left: &mut dyn FnMut(usize) -> Result<()>,
+    ) -> Result<()> {
         let tell = |scoring: &Scoring, batch: Option<&Batch>| {
             let mut facts = scoring.pass.facts();
             facts.first_sequence = batch.map(|_| scoring.next_sequence);
             (facts.lengths, facts.sequences) = batch.map(|batch| (batch.lengths.clone(), sequences)).unzip();
         };
         tell(&self.scoring, Some(batch));
-        let outcome = if batch.scored == 0 { Ok(()) } else { self.run_scored(batch, scale) };
+        let outcome = if batch.scored == 0 { Ok(()) } else { self.run_scored(batch, scale, left) };
         tell(&self.scoring, None);
         self.scoring.next_sequence += batch.ids.shape()[0] as u64;
         outcome
     }
 
-    fn run_scored(&mut self, batch: &Batch, scale: Option<f64>) -> Result<()> {
+    fn run_scored(
+        &mut self,
+        batch: &Batch,
+        scale: Option<f64>,
+        left: &mut dyn FnMut(usize) -> Result<()>,
+    ) -> Result<()> {
         let features = self.features(&batch.ids, None)?;
         let mut grad = scale.map(|_| self.slots.grad.fresh(features.shape())).transpose()?;
         self.scoring.run(&mut self.head, &features, &batch.targets, scale.zip(grad.as_mut()))?;
         self.scoring.tokens += batch.scored;
-        grad.map_or(Ok(()), |grad| self.features_backward(&batch.ids, grad))
+        grad.map_or(Ok(()), |grad| self.features_backward(&batch.ids, grad, left))
     }
 }

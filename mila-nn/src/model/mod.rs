@@ -7,6 +7,8 @@ mod loss;
 mod network;
 
 pub use batch::Batch;
+#[doc(hidden)]
+pub use batch::Counts;
 pub use block::{Block, BlockConfig};
 pub use config::{HeadConfig, Layers, ModelConfig, ModelInit, Override};
 pub use loss::Metrics;

@@ -65,7 +65,7 @@ impl Model {
         } else {
             self.head.backward(&features, logits_grad, Gradient::Overwrite(&mut grad))?;
         }
-        self.features_backward(ids, grad)
+        self.features_backward(ids, grad, &mut |_| Ok(()))
     }
 
     /// Like `decode`, but computes logits only for the rows of `ids` that the i32 `rows` lists, as
@@ -124,11 +124,16 @@ impl Model {
         Ok(features)
     }
 
-    pub(super) fn features_backward(&mut self, ids: &Tensor, mut grad: Tensor) -> Result<()> {
+    pub(super) fn features_backward(
+        &mut self,
+        ids: &Tensor,
+        mut grad: Tensor,
+        left: &mut dyn FnMut(usize) -> Result<()>,
+    ) -> Result<()> {
         let (embedded, mut other) = (self.slots.embedded.kept()?, self.slots.spare.fresh(grad.shape())?);
         grad.scale(self.config.head.scale)?;
         self.norm.backward(&self.slots.hidden.kept()?, &grad, Gradient::Overwrite(&mut other))?;
-        self.blocks.backward(&embedded, &other, Gradient::Overwrite(&mut grad))?;
+        self.blocks.backward_each(&embedded, &other, Gradient::Overwrite(&mut grad), left)?;
         if !self.embedding_learns {
             return Ok(());
         }

@@ -1,0 +1,76 @@
+//! Ctrl-C and its kin, as a request to save and stop.
+
+use std::fmt;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
+
+use anyhow::Result;
+use signal_hook::consts::{SIGINT, SIGTERM};
+
+/// A scheduler's warning, and the signal that `mpirun` hands on without killing the job.
+#[cfg(unix)]
+const STOPPING: &[i32] = &[SIGINT, SIGTERM, signal_hook::consts::SIGUSR1];
+#[cfg(not(unix))]
+const STOPPING: &[i32] = &[SIGINT, SIGTERM];
+
+/// A run that was saved, and is not finished.
+#[derive(Debug)]
+pub(super) struct Interrupted {
+    /// The status that a shell gives for the signal.
+    pub status: u8,
+}
+
+impl fmt::Display for Interrupted {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("interrupted")
+    }
+}
+
+impl std::error::Error for Interrupted {}
+
+#[derive(Default)]
+pub(super) struct Signals {
+    pub stop: Arc<AtomicBool>,
+    received: Arc<AtomicUsize>,
+}
+
+impl Signals {
+    /// From now on the signals set `stop`, and no longer end the process.
+    pub fn catch(&self, announce: bool) -> Result<()> {
+        for &signal in STOPPING {
+            signal_hook::flag::register_usize(signal, self.received.clone(), signal as usize)?;
+            signal_hook::flag::register(signal, self.stop.clone())?;
+        }
+        answer(announce)
+    }
+
+    pub fn interrupted(&self) -> Interrupted {
+        let signal = Some(self.received.load(SeqCst) as u8).filter(|&signal| signal != 0);
+        // Another rank may have been the only one to get it.
+        Interrupted { status: 128 + signal.unwrap_or(SIGTERM as u8) }
+    }
+}
+
+/// Says what the first signal does, and lets a later Ctrl-C end the process.
+#[cfg(unix)]
+fn answer(announce: bool) -> Result<()> {
+    let mut signals = signal_hook::iterator::Signals::new(STOPPING)?;
+    std::thread::Builder::new().name("mila-signals".into()).spawn(move || {
+        let mut signals = signals.forever();
+        let first = signals.next().map(|_| std::time::Instant::now());
+        if announce {
+            super::output::note("stopping after this step, to save; another Ctrl-C ends at once");
+        }
+        // Tools such as `timeout` send one signal twice: to the process and to its group.
+        if signals.any(|signal| signal == SIGINT && first.is_some_and(|first| first.elapsed().as_secs() >= 1))
+        {
+            let _ = signal_hook::low_level::emulate_default_handler(SIGINT);
+        }
+    })?;
+    Ok(())
+}
+
+#[cfg(not(unix))]
+fn answer(_: bool) -> Result<()> {
+    Ok(())
+}
