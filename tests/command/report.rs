@@ -159,7 +159,7 @@ fn runs_are_compared() {
 
 /// CRC-32C, a bit at a time, masked as TensorFlow's records have it.
 fn masked_checksum(bytes: &[u8]) -> [u8; 4] {
-    let bit = |sum: u32, _| sum >> 1 ^ (sum & 1) * 0x82f6_3b78;
+    let bit = |sum: u32, _| (sum >> 1) ^ ((sum & 1) * 0x82f6_3b78);
     let sum = !bytes.iter().fold(!0, |sum, &byte| (0..8).fold(sum ^ u32::from(byte), bit));
     sum.rotate_right(15).wrapping_add(0xa282_ead8).to_le_bytes()
 }
