@@ -5,10 +5,7 @@ A rate comes from the median step of all rounds, leaving out each run's warm-up 
 """
 
 import math
-import os
-import platform
 import random
-import re
 import statistics
 import struct
 import sys
@@ -19,7 +16,7 @@ from itertools import pairwise
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from common import ROOT, CheckError, Mila, argument_parser, positive, require, run
+from common import ROOT, CheckError, Mila, argument_parser, available_cores, cpu_name, positive, require, run
 from workloads import WARM_UP_STEPS, WORKLOADS, Workload
 
 DATA_TOKENS = 200_000
@@ -112,19 +109,6 @@ def table(results: dict[str, dict[str, list[Run]]]) -> str:
             for side in runs
         ]
     return "\n".join(lines)
-
-
-def cpu_name() -> str:
-    if sys.platform == "darwin":
-        return run("sysctl", "-n", "machdep.cpu.brand_string").stdout.strip()
-    found = re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text())
-    return found[1] if found else platform.machine()
-
-
-def available_cores() -> int:
-    if sys.platform == "linux":
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
 
 
 def main() -> None:

@@ -3,6 +3,8 @@
 import argparse
 import json
 import os
+import platform
+import re
 import shlex
 import shutil
 import subprocess
@@ -80,6 +82,19 @@ def positive(text: str) -> int:
     if int(text) < 1:
         raise argparse.ArgumentTypeError("must be at least 1")
     return int(text)
+
+
+def cpu_name() -> str:
+    if sys.platform == "darwin":
+        return run("sysctl", "-n", "machdep.cpu.brand_string").stdout.strip()
+    found = re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text())
+    return found[1] if found else platform.machine()
+
+
+def available_cores() -> int:
+    if sys.platform == "linux":
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
 
 
 def require(condition: bool, otherwise: str) -> None:

@@ -72,7 +72,7 @@ pub use device::{default_device, open_device};
 pub use doctor::{Diagnosis, diagnose};
 pub use eval::Evaluation;
 pub use generate::{
-    Completion, Engine, EngineOptions, Finish, Generation, Sampling, SequenceId, Token, Update,
+    Chat, Completion, Engine, EngineOptions, Finish, Generation, Reply, Sampling, SequenceId, Token, Update,
 };
 pub use hf::Exported;
 pub use inspect::Footprint;
@@ -89,7 +89,7 @@ pub use mila_nn::gradcheck;
 pub use ranks::{Collective, Ranks};
 pub use report::{ReportConfig, RunSummary, write_report, write_tensorboard};
 pub use store::{read_safetensors, write_safetensors};
-pub use text::{TextStream, Tokenizer, TokenizerConfig};
+pub use text::{Message, TextStream, Tokenizer, TokenizerConfig};
 pub use train::{Event, StepReport, TrainOptions, Trained, train};
 
 /// Components, the module tree, the model and the optimizers.

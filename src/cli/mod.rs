@@ -1,6 +1,7 @@
 //! The `mila` command. A program that has registered its own components can offer it too.
 
 mod bench;
+mod chat;
 mod doctor;
 mod download;
 mod eval;
@@ -51,6 +52,8 @@ enum Command {
     Train(train::Train),
     /// Continue prompts with a model
     Generate(generate::Generate),
+    /// Talk with a model that has a chat template
+    Chat(chat::Chat),
     /// Measure a model's loss on some data
     Eval(eval::Eval),
     /// Show a model's tree, size and training memory, without loading it
@@ -121,6 +124,7 @@ fn run(cli: Cli) -> Result<()> {
     match cli.command {
         Command::Train(command) => command.run(cli.device.as_deref(), cli.threads, output),
         Command::Generate(command) => command.run(&device()?, output),
+        Command::Chat(command) => command.run(&device()?, output),
         Command::Eval(command) => command.run(&device()?, output),
         Command::Inspect(command) => command.run(&device()?, output),
         Command::Report(command) => command.run(output),

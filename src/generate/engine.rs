@@ -219,6 +219,15 @@ impl<M: BorrowMut<LanguageModel>> Engine<M> {
         Ok(stepped.iter().map(|&index| sequences[index].update()))
     }
 
+    pub(super) fn context(&self) -> usize {
+        self.context
+    }
+
+    /// The tokens that a sequence took from another's cache.
+    pub(super) fn reused(&self, id: SequenceId) -> usize {
+        self.sequences.iter().find(|sequence| sequence.id == id).map_or(0, |sequence| sequence.reused)
+    }
+
     /// Whether a prompt still waits for its first token.
     pub(super) fn is_prefilling(&self) -> bool {
         let mut running = self.sequences.iter().filter(|sequence| sequence.finish.is_none()).take(self.batch);

@@ -1,5 +1,6 @@
 //! Continuing prompts: the engine, and the short ways to use it.
 
+mod chat;
 mod engine;
 mod feed;
 mod sampler;
@@ -11,6 +12,7 @@ use std::borrow::BorrowMut;
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
+pub use chat::{Chat, Reply};
 pub use engine::{Engine, EngineOptions};
 pub use sampling::Sampling;
 pub use sequence::{Completion, Finish, SequenceId, Token, Update};

@@ -20,9 +20,10 @@ pub(crate) const GENERATION: &str = "generation_config.json";
 pub(crate) const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
 /// The `config.json` of the Hugging Face model that this one began as.
 pub(crate) const SOURCE_CONFIG: &str = "source_config.json";
+pub(crate) const SPECIAL_TOKENS: &str = "special_tokens_map.json";
+pub(crate) const CHAT_TEMPLATE: &str = "chat_template.jinja";
 /// What transformers keeps beside a tokenizer. They are carried along as they are, for export.
-pub(crate) const COMPANIONS: [&str; 4] =
-    [TOKENIZER_CONFIG, "special_tokens_map.json", "chat_template.jinja", SOURCE_CONFIG];
+pub(crate) const COMPANIONS: [&str; 4] = [TOKENIZER_CONFIG, SPECIAL_TOKENS, CHAT_TEMPLATE, SOURCE_CONFIG];
 
 /// The model in a folder of any format. The weights have our names, and are not read yet.
 pub(crate) struct Contents {

@@ -5,6 +5,7 @@
 mod common;
 
 mod bench_train;
+mod chat;
 mod models;
 mod refusals;
 mod report;
