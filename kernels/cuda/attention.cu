@@ -16,7 +16,9 @@ struct Layout : AttentionShape {
     DEVICE Index rows() const { return Index(batch) * sequence; }
     // Where the key of a query head is, among the keys. Its value is `key_width` further on.
     DEVICE Index key_of(int head) const { return Index(head / (heads / kv_heads)) * head_size; }
-    DEVICE int first_seen(int position) const { return position >= window ? position + 1 - window : 0; }
+    DEVICE int first_seen(Index row, int position) const {
+        return max(0, position + 1 - (starts ? reach(row / sequence, position) : window));
+    }
     // Of log-sum-exps and deltas, which are `[batch, heads, sequence]`.
     DEVICE Index per_head(Index row, int head) const {
         return (row / sequence * heads + head) * sequence + row % sequence;
@@ -72,10 +74,9 @@ struct Softmax {
 // The running softmax of one query over share `split` of `splits` of its tiles of 32 keys. `key_at` finds a
 // key; within a tile the others follow it, `stride` apart. The weighted values are left in `sums.columns[0]`.
 template <class Find>
-DEVICE Softmax attend(const Layout& shape, const Sums& sums, const T* query, int position, int split,
-                      int splits, Index stride, Find key_at) {
+DEVICE Softmax attend(const Layout& shape, const Sums& sums, const T* query, int seen, int position,
+                      int split, int splits, Index stride, Find key_at) {
     Softmax so_far{minus_infinity(), 0.0f};
-    const int seen = shape.first_seen(position);
     for (Index tile = seen / WARP + split; tile * WARP <= position; tile += splits) {
         const int first = max(int(tile) * WARP, seen),
                   count = min(position - first, WARP - 1 - first % WARP) + 1;
@@ -100,9 +101,9 @@ extern "C" __global__ void __launch_bounds__(128, 4)
     const int head = int(warp_number() % shape.heads), position = int(row % shape.sequence);
     const T* keys = qkv + (row - position) * shape.stride() + shape.query_width() + shape.key_of(head);
     const Sums sums(shape.head_size);
-    const Softmax softmax =
-        attend(shape, sums, qkv + row * shape.stride() + head * shape.head_size, position, 0, 1,
-               shape.stride(), [&](int key) { return keys + key * shape.stride(); });
+    const Softmax softmax = attend(shape, sums, qkv + row * shape.stride() + head * shape.head_size,
+                                   shape.first_seen(row, position), position, 0, 1, shape.stride(),
+                                   [&](int key) { return keys + key * shape.stride(); });
     sums.write(sums.columns[0], 1.0f / softmax.total, output + warp_number() * shape.head_size);
     if (lane_number() == 0) log_sums[shape.per_head(row, head)] = softmax.largest + logf(softmax.total);
 }
@@ -131,7 +132,7 @@ extern "C" __global__ void __launch_bounds__(128, 4)
     const float delta = dot(output + mixed, output_grad + mixed, shape.head_size);
     if (lane_number() == 0) deltas[shape.per_head(row, head)] = delta;
     const Sums sums(shape.head_size);
-    for (int first = shape.first_seen(position); first <= position; first += WARP) {
+    for (int first = shape.first_seen(row, position); first <= position; first += WARP) {
         const T* keys = qkv + (row - position + first) * stride + shape.query_width() + shape.key_of(head);
         const int count = min(position + 1 - first, WARP);
         Pair pair;
@@ -151,7 +152,14 @@ extern "C" __global__ void __launch_bounds__(128, 4)
     if (row >= shape.rows()) return;
     const int group = shape.heads / shape.kv_heads, first_head = int(warp_number() % shape.kv_heads) * group;
     const Index key = row * stride + shape.query_width() + shape.key_of(first_head);
-    const int viewers = min(shape.sequence - int(row % shape.sequence), shape.window);
+    const int position = int(row % shape.sequence);
+    int viewers = min(shape.sequence - position, shape.window);
+    // Bisects for the end of the key's document.
+    for (int known = 1; shape.starts && known < viewers;) {
+        const int middle = (known + viewers) / 2;
+        if (shape.starts[row + middle] <= position) known = middle + 1;
+        else viewers = middle;
+    }
     const Sums sums(shape.head_size);
     for (int head = first_head; head < first_head + group; ++head) {
         for (int ahead = 0; ahead < viewers; ahead += WARP) {
@@ -209,11 +217,11 @@ extern "C" __global__ void __launch_bounds__(128, 4)
     const Layout shape(given);
     const Index query = warp_number() / splits, row = query / shape.heads, width = 2 * shape.key_width();
     if (row >= shape.rows()) return;
-    const int head = int(query % shape.heads);
+    const int head = int(query % shape.heads), position = cache.positions[row];
     const Sums sums(shape.head_size);
     const Softmax softmax = cache.pool.typed([&](auto* pool) {
-        return attend(shape, sums, qkv + row * shape.stride() + head * shape.head_size, cache.positions[row],
-                      int(warp_number() % splits), splits, width,
+        return attend(shape, sums, qkv + row * shape.stride() + head * shape.head_size,
+                      shape.first_seen(row, position), position, int(warp_number() % splits), splits, width,
                       [&](int key) { return pool + cache.token(row, key, width) + shape.key_of(head); });
     });
     if (splits == 1)

@@ -27,7 +27,8 @@ constexpr int STEP = 4096 / HEAD;
 
 // A token's head in shared memory. The padding puts any eight rows in different banks.
 struct alignas(16) Row {
-    Bf16 values[HEAD + 8];
+    Bf16 values[HEAD];
+    int reach, padding[3]; // a query's window is kept here, as no register is free for it
 };
 constexpr int CHUNKS = HEAD / 8; // of 16 bytes, in a row
 
@@ -60,16 +61,21 @@ struct Layout : AttentionShape {
         return Index(item) * sequence * output_stride() + head * HEAD;
     }
     DEVICE Index statistic(int item, int head) const { return (Index(item) * heads + head) * sequence; }
-
-    // Whether some, or all, of QUERIES queries see KEYS keys, the first of which is `lag` before the first
-    // query.
-    template <int QUERIES, int KEYS> DEVICE bool any_visible(int lag) const {
-        return lag + QUERIES > 0 && lag - (KEYS - 1) < window;
-    }
-    template <int QUERIES, int KEYS> DEVICE bool all_visible(int lag) const {
-        return lag >= KEYS - 1 && lag + QUERIES <= window;
-    }
 };
+
+// Whether some, or all, of QUERIES `queries` see KEYS keys, the first of which is `lag` before the first query.
+template <int QUERIES, int KEYS> DEVICE bool any_visible(const Row* queries, int lag) {
+    return lag + QUERIES > 0 && lag - (KEYS - 1) < queries[0].reach;
+}
+template <int QUERIES, int KEYS> DEVICE bool all_visible(const Row* queries, int lag) {
+    return lag >= KEYS - 1 && lag + QUERIES <= queries[QUERIES - 1].reach;
+}
+
+// Gives ROWS queries from `first` on their reach. The block may read it once it has awaited their fetch.
+template <int ROWS> DEVICE void note_reach(Row* queries, const Layout& shape, int item, int first) {
+    static_assert(ROWS <= THREADS);
+    if (threadIdx.x < ROWS) queries[threadIdx.x].reach = shape.reach(item, first + threadIdx.x);
+}
 
 // A block's share of a grid of batch * heads * tiles. `rank` orders a head's tiles from least work to most.
 // Heavy tiles start first, so that light ones fill the end; but only within a band of heads whose streamed
@@ -170,14 +176,17 @@ template <int ROWS, int COLUMNS> struct Tile {
     }
 
     // Sets hidden scores to -inf. `lag` is query minus key at (0, 0). Rows are queries, unless TRANSPOSED.
-    template <bool TRANSPOSED> DEVICE void mask(int lag, int window) {
+    template <bool TRANSPOSED> DEVICE void mask(const Row* queries, int lag) {
         constexpr int SIGN = TRANSPOSED ? -1 : 1;
         const int first = lag + SIGN * (row(0) - column(0));
-        UNROLLED(line, LINES)
-            UNROLLED(entry, ENTRIES) {
+        UNROLLED(own, TRANSPOSED ? ENTRIES : LINES) {
+            const unsigned reach = queries[TRANSPOSED ? column(own) : row(own)].reach;
+            UNROLLED(other, TRANSPOSED ? LINES : ENTRIES) {
+                const int line = TRANSPOSED ? other : own, entry = TRANSPOSED ? own : other;
                 const int distance = first + SIGN * (line * 8 - entry / 2 * 8 - entry % 2);
-                if (unsigned(distance) >= unsigned(window)) at(line, entry) = __uint_as_float(0xff800000u);
+                if (unsigned(distance) >= reach) at(line, entry) = __uint_as_float(0xff800000u);
             }
+        }
     }
 
     DEVICE void scale_line(int line, float factor) {
@@ -226,7 +235,7 @@ struct KeyStream {
     DEVICE KeyStream(const Layout& shape, const Bf16* qkv, Share share, int first_query, int queries,
                      Buffer (&buffers)[2])
         : shape(shape), keys(qkv + shape.key(share.item, share.head / shape.group())), buffers(buffers),
-          first(max(0, first_query + 1 - shape.window) / STEP * STEP),
+          first(max(0, first_query + 1 - shape.reach(share.item, first_query)) / STEP * STEP),
           end(min(first_query + queries, shape.sequence)) {
         start(first);
     }

@@ -51,6 +51,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
     fetch<BLOCK_ROWS>(shared.grads, output_grad + in_output, shape.output_stride(), block_first,
                       shape.sequence);
     const KeyStream stream(shape, qkv, share, block_first, BLOCK_ROWS, shared.buffers);
+    note_reach<BLOCK_ROWS>(shared.queries, shape, share.item, block_first);
 
     // Rows past the end repeat the last one, and are never stored.
     float log_sum_bits[Sums::LINES], delta[Sums::LINES];
@@ -74,10 +75,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
     stream.each([&](int key, const KeyStream::Buffer& buffer) {
         UNROLLED(slice, STEP / KEY_SLICE) {
             const int offset = slice * KEY_SLICE, lag = first - key - offset;
-            if (!shape.any_visible<ROWS, KEY_SLICE>(lag)) continue;
+            if (!any_visible<ROWS, KEY_SLICE>(shared.queries + own, lag)) continue;
             Tile<ROWS, KEY_SLICE> scores, score_grads;
             scores.add_dots(queries, buffer.keys + offset);
-            if (!shape.all_visible<ROWS, KEY_SLICE>(lag)) scores.mask<false>(lag, shape.window);
+            if (!all_visible<ROWS, KEY_SLICE>(shared.queries + own, lag))
+                scores.mask<false>(shared.queries + own, lag);
             score_grads.add_dots(grads, buffer.values + offset);
             UNROLLED(line, scores.LINES)
                 UNROLLED(entry, scores.ENTRIES) {
@@ -129,6 +131,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
                     shape.sequence);
         fetch<STEP>(to.grads, output_grad + shape.output(share.item, head), shape.output_stride(), query,
                     shape.sequence);
+        note_reach<STEP>(to.queries, shape, share.item, query);
         const float* statistics = (carries_log_sum ? log_sums : deltas) + shape.statistic(share.item, head);
         const int token = query + threadIdx.x % STEP;
         carried = carries && token < shape.sequence ? statistics[token] : 0.0f;
@@ -156,10 +159,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
         if (head < end_head) start(shared.buffers[stage ^ 1], head, next_query);
         UNROLLED(slice, STEP / QUERY_SLICE) {
             const int offset = slice * QUERY_SLICE, lag = query + offset - first;
-            if (!shape.any_visible<QUERY_SLICE, ROWS>(lag)) continue;
+            if (!any_visible<QUERY_SLICE, ROWS>(buffer.queries + offset, lag)) continue;
             Tile<ROWS, QUERY_SLICE> weights, score_grads;
             weights.add_dots(keys, buffer.queries + offset);
-            if (!shape.all_visible<QUERY_SLICE, ROWS>(lag)) weights.mask<true>(lag, shape.window);
+            if (!all_visible<QUERY_SLICE, ROWS>(buffer.queries + offset, lag))
+                weights.mask<true>(buffer.queries + offset, lag);
             score_grads.add_dots(values, buffer.grads + offset);
             UNROLLED(entry, weights.ENTRIES) {
                 const float* statistic = buffer.statistics + offset + weights.column(entry);

@@ -63,6 +63,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
     fetch<BLOCK_ROWS>(shared.queries, qkv + shape.query(share.item, share.head), shape.qkv_stride(),
                       block_first, shape.sequence);
     const KeyStream stream(shape, qkv, share, block_first, BLOCK_ROWS, shared.buffers);
+    note_reach<BLOCK_ROWS>(shared.queries, shape, share.item, block_first);
     await_fetches();
 
     const Owned<ROWS, HEAD == 64> queries(shared.queries + own);
@@ -71,10 +72,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
     Sums sums;
     stream.each([&](int key, const KeyStream::Buffer& buffer) {
         const int lag = first - key;
-        if (!shape.any_visible<ROWS, STEP>(lag)) return;
+        if (!any_visible<ROWS, STEP>(shared.queries + own, lag)) return;
         Scores scores;
         scores.add_dots(queries, buffer.keys);
-        if (!shape.all_visible<ROWS, STEP>(lag)) scores.mask<false>(lag, shape.window);
+        if (!all_visible<ROWS, STEP>(shared.queries + own, lag)) scores.mask<false>(shared.queries + own, lag);
         softmax.weigh(scores, to_bits, sums);
         sums.add_weighted(scores, buffer.values);
     });

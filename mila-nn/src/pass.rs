@@ -13,6 +13,8 @@ pub(crate) struct Facts {
     pub first_sequence: Option<u64>,
     /// i32 `[batch]`: the tokens of each sequence that are not padding.
     pub lengths: Option<Tensor>,
+    /// i32 `[batch, sequence]`: where each token's document starts. If unset, each sequence is one.
+    pub starts: Option<Tensor>,
     /// The sequences that the routers' losses are averaged over. If unset, those of the batch.
     pub sequences: Option<usize>,
     /// Whether `forward` is being repeated for `backward`, so that it must draw and count nothing anew.
@@ -31,6 +33,7 @@ impl Pass {
             random,
             first_sequence: None,
             lengths: None,
+            starts: None,
             sequences: None,
             repeating: false,
             tallies,

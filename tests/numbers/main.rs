@@ -7,6 +7,7 @@ mod cache;
 mod components;
 mod contracts;
 mod decoding;
+mod documents;
 mod freezing;
 mod gradients;
 mod lora;

@@ -37,12 +37,14 @@ impl AttentionSpec {
 
 /// It saves a log-sum-exp for each row and head, never the scores.
 pub trait AttentionOp: Send {
-    /// Whole sequences from position 0.
-    fn forward(&mut self, qkv: &Tensor, output: &mut Tensor) -> Result<()>;
+    /// Whole sequences from position 0. `starts` is i32 `[batch, sequence]`: the position at which each token's
+    /// document starts, before which it sees nothing.
+    fn forward(&mut self, qkv: &Tensor, starts: Option<&Tensor>, output: &mut Tensor) -> Result<()>;
     /// Overwrites `qkv_grad`.
     fn backward(
         &mut self,
         qkv: &Tensor,
+        starts: Option<&Tensor>,
         output: &Tensor,
         output_grad: &Tensor,
         qkv_grad: &mut Tensor,

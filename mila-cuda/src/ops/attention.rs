@@ -31,6 +31,7 @@ kernels! {
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub struct AttentionShape {
+    starts: In,
     pub batch: u32,
     pub sequence: u32,
     pub heads: u32,
@@ -38,6 +39,7 @@ pub struct AttentionShape {
     head_size: u32,
     window: u32,
     scale: f32,
+    padding: u32,
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -105,15 +107,17 @@ impl Attention {
         })
     }
 
-    fn shape(&self, qkv: &Tensor) -> (AttentionShape, usize) {
+    fn shape(&self, qkv: &Tensor, starts: Option<&Tensor>) -> Result<(AttentionShape, usize)> {
         let (AttentionSpec { heads, kv_heads, head_size, window, scale }, shape) = (self.spec, qkv.shape());
         let [batch, sequence, heads, kv_heads, head_size, window] =
             [shape[0], shape[1], heads, kv_heads, head_size, window.unwrap_or(1 << 30)]
                 .map(|size| size as u32);
-        (
-            AttentionShape { batch, sequence, heads, kv_heads, head_size, window, scale: scale as f32 },
-            shape.rows(),
-        )
+        let (rows, scale) = (shape.rows(), scale as f32);
+        let starts = starts.map_or(Ok(In::default()), |starts| self.gpu.read_as(DType::I32, starts, rows))?;
+        Ok((
+            AttentionShape { starts, batch, sequence, heads, kv_heads, head_size, window, scale, padding: 0 },
+            rows,
+        ))
     }
 
     fn grid(&self, warps: usize) -> Grid {
@@ -124,8 +128,8 @@ impl Attention {
 }
 
 impl AttentionOp for Attention {
-    fn forward(&mut self, qkv: &Tensor, output: &mut Tensor) -> Result<()> {
-        let (gpu, spec, (shape, rows)) = (&self.gpu, &self.spec, self.shape(qkv));
+    fn forward(&mut self, qkv: &Tensor, starts: Option<&Tensor>, output: &mut Tensor) -> Result<()> {
+        let (gpu, spec, (shape, rows)) = (&self.gpu, &self.spec, self.shape(qkv, starts)?);
         let (qkv, output) =
             (gpu.read(qkv, rows * spec.qkv_width())?, gpu.write(output, rows * spec.query_width())?);
         let arguments = (qkv, output, fresh(&self.log_sums, rows * spec.heads)?, shape);
@@ -140,11 +144,13 @@ impl AttentionOp for Attention {
     fn backward(
         &mut self,
         qkv: &Tensor,
+        starts: Option<&Tensor>,
         output: &Tensor,
         output_grad: &Tensor,
         qkv_grad: &mut Tensor,
     ) -> Result<()> {
-        let (gpu, spec, (shape, rows), turn) = (&self.gpu, &self.spec, self.shape(qkv), self.gpu.turn()?);
+        let (gpu, spec, (shape, rows), turn) =
+            (&self.gpu, &self.spec, self.shape(qkv, starts)?, self.gpu.turn()?);
         let tensors = Backward {
             qkv: gpu.read(qkv, rows * spec.qkv_width())?,
             output: gpu.read(output, rows * spec.query_width())?,
@@ -165,7 +171,7 @@ impl AttentionOp for Attention {
 
     fn decode(&mut self, qkv: &Tensor, cache: CacheView<'_>, output: &mut Tensor) -> Result<()> {
         let (Self { gpu, spec, kernels, .. }, (shape, rows), turn) =
-            (&*self, self.shape(qkv), self.gpu.turn()?);
+            (&*self, self.shape(qkv, None)?, self.gpu.turn()?);
         let (qkv, output) =
             (gpu.read(qkv, rows * spec.qkv_width())?, gpu.write(output, rows * spec.query_width())?);
         let (token, pages) = (2 * spec.key_width(), cache.pool.shape().rows());

@@ -172,8 +172,13 @@ fn attention(rig: &mut Rig, head_size: usize, sequence: usize, window: Option<us
     let (qkv, mut output) =
         (rig.values([1, sequence, spec.qkv_width()])?, rig.values([1, sequence, spec.query_width()])?);
     let (mut op, mut qkv_grad) = (rig.build(spec, &qkv, Training)?, rig.values(qkv.shape())?);
-    op.get()?.forward(&qkv, &mut output)?;
-    op.get()?.backward(&qkv, &output, &rig.values(output.shape())?, &mut qkv_grad)?;
+    // With a window there are two documents too.
+    let border = sequence * 2 / 3;
+    let start = |token| if token < border { 0.0 } else { border as f64 };
+    let starts =
+        window.map(|_| Tensor::from_fn([1, sequence], DType::I32, &rig.device, start)).transpose()?;
+    op.get()?.forward(&qkv, starts.as_ref(), &mut output)?;
+    op.get()?.backward(&qkv, starts.as_ref(), &output, &rig.values(output.shape())?, &mut qkv_grad)?;
     rig.record(&[&output, &qkv_grad])
 }
 

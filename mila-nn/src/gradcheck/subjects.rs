@@ -140,6 +140,16 @@ impl Subject for Scored {
 }
 
 pub(super) fn check_model(name: &str, config: ModelConfig, device: &Device) -> Result<Check> {
+    check_documents(name, config, &[], device)
+}
+
+/// A model on two sequences of five tokens, among which documents start at `borders`.
+pub(super) fn check_documents(
+    name: &str,
+    config: ModelConfig,
+    borders: &[usize],
+    device: &Device,
+) -> Result<Check> {
     const LENGTH: usize = 5;
     let draw = |seed| -> Vec<i32> {
         (0..2 * LENGTH as u64).map(|i| Random::new(seed).below(i, config.vocab as u64) as i32).collect()
@@ -150,5 +160,9 @@ pub(super) fn check_model(name: &str, config: ModelConfig, device: &Device) -> R
     let mut model = Model::declare(config, device)?;
     let slots = randomise(&model, device)?;
     model.build(build([2, LENGTH], device))?;
-    compare(name, &mut Scored { model, batch: Batch::new(&ids, &targets, LENGTH, device)? }, &slots)
+    let mut batch = Batch::new(&ids, &targets, LENGTH, device)?;
+    if !borders.is_empty() {
+        batch.mask_documents(&Vec::from_iter((0..ids.len()).map(|token| borders.contains(&token))))?;
+    }
+    compare(name, &mut Scored { model, batch }, &slots)
 }

@@ -5,7 +5,7 @@ use mila_core::{DType, Device, Random, Tensor};
 use serde_json::json;
 
 use super::branches::Branches;
-use super::subjects::{check_layer, check_loss, check_model};
+use super::subjects::{check_documents, check_layer, check_loss, check_model};
 use super::{Check, Input};
 use crate::{
     Block, BlockConfig, Component, CrossEntropyLoss, LayerConfig, LoraConfig, Model, ModelConfig, Module,
@@ -141,6 +141,8 @@ pub fn suite(device: &Device) -> Result<Vec<Check>> {
     for (detail, config) in MODELS {
         checks.push(check_model(&title("model", detail), ModelConfig::from_json(config)?.shrunk()?, device)?);
     }
+    let config = ModelConfig::default().shrunk()?;
+    checks.push(check_documents("model (attention masked at document borders)", config, &[2, 6, 7], device)?);
     for (detail, config) in [("through its logits", "{}"), ("soft cap, through its logits", CAPPED)] {
         let mut model = Model::declare(ModelConfig::from_json(config)?.shrunk()?, device)?;
         checks.push(check_layer(&title("model", detail), &mut model, ids, device)?);

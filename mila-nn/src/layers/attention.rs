@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Linear, LinearConfig, RmsNorm, RmsNormConfig, RopeConfig};
 use crate::json::{is_unset, switch};
+use crate::pass::Pass;
 use crate::registry::fill;
 use crate::{Component, Init, Layer, Module, Planner, Site, Visitor, limits};
 
@@ -107,6 +108,7 @@ pub struct Attention {
     op: Op<AttentionSpec>,
     out: Linear,
     cache_layer: usize,
+    pass: Pass,
     slots: Slots,
 }
 
@@ -156,6 +158,7 @@ impl Component for Attention {
             out: linear(spec.query_width(), width, config.output_bias.or(config.bias), config.output_init)?
                 .sliced(&[("o_proj", width)]),
             cache_layer: 0,
+            pass: Pass::default(),
             slots: Slots::default(),
         })
     }
@@ -199,6 +202,7 @@ impl Module for Attention {
         let (mixed, raw) =
             (planner.operation(&mut self.op, qkv)?, if self.norms.is_some() { qkv } else { [0].into() });
         self.cache_layer = planner.cache.add_layer(2 * self.op.spec.key_width());
+        self.pass = planner.pass.share();
         self.slots = Slots {
             raw: planner.saved(raw),
             qkv: planner.saved(qkv),
@@ -245,7 +249,7 @@ impl Layer for Attention {
             Some(position) => {
                 op.decode(&qkv, position.cache(self.cache_layer, 2 * spec.key_width())?, &mut mixed)?
             }
-            None => op.forward(&qkv, &mut mixed)?,
+            None => op.forward(&qkv, self.pass.facts().starts.as_ref(), &mut mixed)?,
         }
         self.out.run(&mixed, residual, output, None)
     }
@@ -255,7 +259,8 @@ impl Layer for Attention {
         let (mut grad, mut mixed_grad) =
             (self.slots.qkv_grad.fresh(qkv.shape())?, self.slots.mixed_grad.fresh(mixed.shape())?);
         self.out.backward(&mixed, output_grad, Gradient::Overwrite(&mut mixed_grad))?;
-        self.op.backward(&qkv, &mixed_grad)?.backward(&qkv, &mixed, &mixed_grad, &mut grad)?;
+        let op = self.op.backward(&qkv, &mixed_grad)?;
+        op.backward(&qkv, self.pass.facts().starts.as_ref(), &mixed, &mixed_grad, &mut grad)?;
         if let Some(rope) = &mut self.rope {
             rope.ready(&grad)?.0.backward(&mut grad)?;
         }

@@ -14,6 +14,10 @@ pub struct Batch {
     pub(super) lengths: Tensor,
     host_lengths: Vec<i32>,
     pub(super) scored: usize,
+    /// `[sequences, length]`: where each token's document starts. It counts only while `divided`.
+    starts: Tensor,
+    host_starts: Vec<i32>,
+    divided: bool,
 }
 
 /// What the means of a step are taken over.
@@ -57,6 +61,9 @@ impl Batch {
             lengths: Tensor::zeros([sequences], DType::I32, device)?,
             host_lengths: Vec::with_capacity(sequences),
             scored: 0,
+            starts: Tensor::zeros([sequences, length], DType::I32, device)?,
+            host_starts: Vec::with_capacity(sequences * length),
+            divided: false,
         })
     }
 
@@ -65,7 +72,7 @@ impl Batch {
         let whole = length > 0 && ids.len().is_multiple_of(length) && ids.len() == targets.len();
         ensure!(whole, "{} ids and {} targets are not whole sequences of {length}", ids.len(), targets.len());
         let shape = [ids.len() / length, length];
-        self.scored = 0;
+        (self.scored, self.divided) = (0, false);
         self.host_lengths.clear();
         let before_padding =
             |targets: &[i32]| targets.iter().rposition(|&id| id >= 0).map_or(0, |last| last as i32 + 1);
@@ -78,6 +85,29 @@ impl Batch {
         }
         self.scored = targets.iter().filter(|&&id| id >= 0).count();
         Ok(())
+    }
+
+    /// Keeps attention within documents, until the next [`fill`](Self::fill). `borders` says of each token whether
+    /// a document starts with it. Positions still count from the start of the sequence.
+    pub fn mask_documents(&mut self, borders: &[bool]) -> Result<()> {
+        let shape = self.ids.shape();
+        ensure!(borders.len() == shape.elements(), "{} borders do not fit ids of {shape}", borders.len());
+        self.host_starts.clear();
+        for sequence in borders.chunks(shape.width().max(1)) {
+            let mut start = 0;
+            self.host_starts.extend(sequence.iter().zip(0..).map(|(&is_border, position)| {
+                start = if is_border { position } else { start };
+                start
+            }));
+        }
+        self.starts.fit(shape)?;
+        self.starts.write(&self.host_starts)?;
+        self.divided = true;
+        Ok(())
+    }
+
+    pub(super) fn starts(&self) -> Option<&Tensor> {
+        self.divided.then_some(&self.starts)
     }
 
     /// The sequences that have a target.

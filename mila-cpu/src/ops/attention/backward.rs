@@ -12,7 +12,7 @@ use mila_core::backend::PAGE;
 use mila_core::{Element, Tensor};
 use num_traits::Float;
 
-use super::{Attention, Heads};
+use super::{Attention, Documents, Heads};
 use crate::gemm::{self, Addend, Panels, TILE_ROWS, multiply};
 use crate::matrix::{Matrix, MatrixMut, pieces};
 use crate::pool::Scratch;
@@ -39,6 +39,7 @@ struct Head<'a, T> {
 struct KeyPage<'a, S: Simd> {
     s: S,
     heads: &'a Heads,
+    documents: Documents<'a>,
     positions: Range<usize>,
     /// `[PAGE, head size]`
     keys: MatrixMut<'a, S::T>,
@@ -53,11 +54,12 @@ struct KeyPage<'a, S: Simd> {
 }
 
 impl<'a, S: Simd> KeyPage<'a, S> {
-    fn new<'s: 'a>(s: S, heads: &'a Heads, scratch: &mut Scratch<'s>) -> Self {
+    fn new<'s: 'a>(s: S, heads: &'a Heads, documents: Documents<'a>, scratch: &mut Scratch<'s>) -> Self {
         let mut take = |rows, cols| MatrixMut::new(scratch.take(rows * cols), rows, cols);
         Self {
             s,
             heads,
+            documents,
             positions: 0..0,
             keys: take(PAGE, heads.size),
             keys_grad: take(PAGE, heads.size),
@@ -83,7 +85,8 @@ impl<'a, S: Simd> KeyPage<'a, S> {
     /// The keys of this page that the query at `position` sees, counted from the page's start.
     #[inline(always)]
     fn visible(&self, position: usize) -> Range<usize> {
-        let (keys, Range { start, end }) = (self.heads.visible(position), self.positions.clone());
+        let (keys, Range { start, end }) =
+            (self.documents.narrow(self.heads.visible(position)), self.positions.clone());
         keys.start.clamp(start, end) - start..keys.end.clamp(start, end) - start
     }
 
@@ -163,6 +166,7 @@ impl<S: Simd> Attention<S> {
     pub(super) fn run_backward(
         &self,
         qkv: &Tensor,
+        documents: Documents<'_>,
         output: &Tensor,
         output_grad: &Tensor,
         qkv_grad: &mut Tensor,
@@ -201,12 +205,14 @@ impl<S: Simd> Attention<S> {
             let [mut queries_grad, mut keys_grad, mut values_grad] =
                 columns.map(|cols| unsafe { qkv_grad.claim(rows.clone(), cols) });
             queries_grad.clear();
-            let (qkv, mut page) = (qkv.band(rows.clone()), KeyPage::new(s, heads, &mut scratch));
+            let documents = documents.sequence(rows.clone());
+            let (qkv, mut page) = (qkv.band(rows.clone()), KeyPage::new(s, heads, documents, &mut scratch));
             for keys in pieces(0..sequence, PAGE) {
                 page.load(keys.clone(), qkv.columns(heads.keys(kv_head)), qkv.columns(heads.values(kv_head)));
                 let last = spec
                     .window
-                    .map_or(sequence, |window| sequence.min((keys.end - 1).saturating_add(window)));
+                    .map_or(sequence, |window| sequence.min((keys.end - 1).saturating_add(window)))
+                    .min(documents.end(keys.end - 1));
                 for member in 0..group {
                     let index = kv_head * group + member;
                     let cols = index * size..(index + 1) * size;

@@ -61,6 +61,36 @@ impl Heads {
     }
 }
 
+/// Where each token's document starts, in one sequence. It is empty if the sequence is one document.
+#[derive(Clone, Copy, Default)]
+struct Documents<'a>(&'a [i32]);
+
+impl<'a> Documents<'a> {
+    fn of(starts: Option<&'a Tensor>, rows: usize) -> Result<Self> {
+        starts.map_or(Ok(Self::default()), |starts| Ok(Self(Matrix::sized(starts, 1, rows)?.row(0))))
+    }
+
+    fn sequence(self, rows: Range<usize>) -> Self {
+        Self(self.0.get(rows).unwrap_or_default())
+    }
+
+    /// The part of `keys` that is in the document of the last.
+    #[inline(always)]
+    fn narrow(self, keys: Range<usize>) -> Range<usize> {
+        let last = keys.end - 1;
+        self.0.get(last).map_or(keys.start, |&start| (start as usize).clamp(keys.start, last))..keys.end
+    }
+
+    /// The end of the document that holds `position`.
+    fn end(self, position: usize) -> usize {
+        if self.0.is_empty() {
+            usize::MAX
+        } else {
+            self.0.partition_point(|&start| start as usize <= position)
+        }
+    }
+}
+
 pub struct Attention<S> {
     engine: Engine<S>,
     heads: Heads,
@@ -104,11 +134,12 @@ impl<S: Simd> Attention<S> {
 }
 
 impl<S: Simd> AttentionOp for Attention<S> {
-    fn forward(&mut self, qkv: &Tensor, output: &mut Tensor) -> Result<()> {
+    fn forward(&mut self, qkv: &Tensor, starts: Option<&Tensor>, output: &mut Tensor) -> Result<()> {
         let (s, heads, batch, sequence) = (self.engine.simd, &self.heads, qkv.shape()[0], qkv.shape()[1]);
         let mut log_sums = self.log_sums.fresh([batch * sequence, heads.spec.heads])?;
         let (qkv, log_sums) = (Matrix::of(qkv)?, MatrixMut::of(&mut log_sums)?);
         let output = MatrixMut::sized(output, qkv.rows(), heads.spec.query_width())?;
+        let documents = Documents::of(starts, qkv.rows())?;
         let (blocks, kv_heads) = (sequence.div_ceil(heads.task_tokens()), heads.spec.kv_heads);
         self.engine.pool.run(batch * kv_heads * blocks, &|task, mut scratch| {
             let (first, kv_head) = (task / blocks / kv_heads * sequence, task / blocks % kv_heads);
@@ -122,6 +153,7 @@ impl<S: Simd> AttentionOp for Attention<S> {
                 tokens.start,
                 &mut scratch,
             );
+            queries.documents = documents.sequence(first..first + sequence);
             let pages = scratch.take(SPAN / PAGE * heads.page_len());
             for span in queries.spans() {
                 for (keys, page) in pieces(span.clone(), PAGE).zip(pages.chunks_exact_mut(heads.page_len())) {
@@ -143,11 +175,12 @@ impl<S: Simd> AttentionOp for Attention<S> {
     fn backward(
         &mut self,
         qkv: &Tensor,
+        starts: Option<&Tensor>,
         output: &Tensor,
         output_grad: &Tensor,
         qkv_grad: &mut Tensor,
     ) -> Result<()> {
-        self.run_backward(qkv, output, output_grad, qkv_grad)
+        self.run_backward(qkv, Documents::of(starts, qkv.shape().rows())?, output, output_grad, qkv_grad)
     }
 
     fn decode(&mut self, qkv: &Tensor, cache: CacheView<'_>, output: &mut Tensor) -> Result<()> {

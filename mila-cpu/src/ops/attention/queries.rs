@@ -10,7 +10,7 @@ use mila_core::Element;
 use mila_core::backend::PAGE;
 use num_traits::{Float, Zero};
 
-use super::{Heads, thin};
+use super::{Documents, Heads, thin};
 use crate::gemm::{self, Addend, Panels, TILE_ROWS, multiply};
 use crate::matrix::{Matrix, MatrixMut, pieces};
 use crate::pool::Scratch;
@@ -62,6 +62,7 @@ impl<'a, T: Element> Page<'a, T> {
 pub struct Queries<'a, S: Simd> {
     s: S,
     heads: &'a Heads,
+    pub(super) documents: Documents<'a>,
     positions: Range<usize>,
     /// `[rows, head size]` each.
     queries: Matrix<'a, S::T>,
@@ -108,6 +109,7 @@ impl<'a, S: Simd> Queries<'a, S> {
         Self {
             s,
             heads,
+            documents: Documents::default(),
             positions: first..first + tokens.rows(),
             queries: Matrix::new(queries, rows, heads.size),
             weighted: MatrixMut::new(weighted, rows, heads.size),
@@ -121,13 +123,14 @@ impl<'a, S: Simd> Queries<'a, S> {
 
     /// The spans that any of the queries sees.
     pub fn spans(&self) -> impl Iterator<Item = Range<usize>> + use<S> {
-        pieces(self.heads.visible(self.positions.start).start / SPAN * SPAN..self.positions.end, SPAN)
+        let first = self.documents.narrow(self.heads.visible(self.positions.start)).start;
+        pieces(first / SPAN * SPAN..self.positions.end, SPAN)
     }
 
     /// The keys of `span` that `row` sees, counted from the span's start.
     #[inline(always)]
     fn visible(&self, row: usize, span: &Range<usize>) -> Range<usize> {
-        let keys = self.heads.visible(self.positions.start + row / self.heads.group);
+        let keys = self.documents.narrow(self.heads.visible(self.positions.start + row / self.heads.group));
         keys.start.clamp(span.start, span.end) - span.start..keys.end.clamp(span.start, span.end) - span.start
     }
 
