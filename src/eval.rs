@@ -4,6 +4,7 @@ use anyhow::{Result, ensure};
 use mila_nn::{Batch, Build, Model, ModuleExt};
 use serde::Serialize;
 
+use crate::data::Sequences;
 use crate::ranks::Totals;
 use crate::{LanguageModel, Ranks, Tokens};
 
@@ -25,6 +26,8 @@ pub struct Evaluation {
 impl LanguageModel {
     /// Cuts `tokens` into windows at 0, N, 2N, ... and predicts every token but the first exactly once. N is
     /// `sequence`: by default the training sequence, or where that is unknown, the context up to 1,024.
+    ///
+    /// Prompts are not predicted, and among them a window ends early rather than cut a record. Documents are masked if they were in training.
     pub fn evaluate(&mut self, tokens: &Tokens, sequence: Option<usize>) -> Result<Evaluation> {
         let (sequence, context) = (sequence.unwrap_or(self.default_sequence()), self.model.config().context);
         ensure!(
@@ -32,7 +35,11 @@ impl LanguageModel {
             "the sequence must be from 1 to the model's context of {context}, got {sequence}"
         );
         expect_within(tokens, self.model.config().vocab)?;
-        evaluate(&mut self.model, tokens, sequence, usize::MAX, &Ranks::default())
+        let masks_documents = self.run.as_ref().is_some_and(|run| run.train.mask_documents);
+        let result =
+            evaluate(&mut self.model, tokens, (sequence, masks_documents), usize::MAX, &Ranks::default())?;
+        ensure!(result.tokens > 0, "the data is all prompts, so there is nothing to predict; add answers");
+        Ok(result)
     }
 }
 
@@ -51,33 +58,28 @@ pub(crate) fn expect_within(tokens: &Tokens, vocab: usize) -> Result<()> {
 pub(crate) fn evaluate(
     model: &mut Model,
     tokens: &Tokens,
-    sequence: usize,
+    (sequence, masks_documents): (usize, bool),
     limit: usize,
     ranks: &Ranks,
 ) -> Result<Evaluation> {
     ensure!(tokens.len() >= 2, "evaluation needs at least 2 tokens, got {}", tokens.len());
     let targets = tokens.len() - 1;
     let sequence = sequence.min(targets);
-    let all = targets.div_ceil(sequence);
+    let mut windows = tokens.windows(sequence);
+    let all = windows.clone().count();
     let taken = all.min(limit.div_ceil(sequence));
     let rows = (BATCH_TOKENS / sequence).clamp(1, taken);
     let device = model.build(Build::evaluation([rows, sequence]))?.device;
 
     let mut batch = Batch::with_capacity(rows, sequence, &device)?;
-    let (mut ids, mut next) = (vec![0; rows * sequence], vec![0; rows * sequence]);
+    let mut sequences = Sequences::new(rows, sequence, masks_documents);
+    let mut passed = 0;
     for first in (0..taken).step_by(rows).skip(ranks.rank()).step_by(ranks.count()) {
-        let windows = first..taken.min(first + rows);
-        let used = windows.len() * sequence;
-        for ((window, ids), next) in
-            windows.zip(ids.chunks_exact_mut(sequence)).zip(next.chunks_exact_mut(sequence))
-        {
-            let start = (window as u128 * all as u128 / taken as u128) as usize * sequence;
-            let len = sequence.min(targets - start);
-            tokens.copy_to(start, &mut ids[..len]);
-            tokens.copy_to(start + 1, &mut next[..len]);
-            next[len..].fill(Batch::IGNORE);
-        }
-        batch.fill(&ids[..used], &next[..used], sequence)?;
+        let window = |index| {
+            let number = (index as u128 * all as u128 / taken as u128) as usize;
+            windows.nth(number - std::mem::replace(&mut passed, number + 1))
+        };
+        sequences.fill(&mut batch, tokens, (first..taken.min(first + rows)).filter_map(window))?;
         model.evaluate(&batch)?;
     }
     let metrics = model.take_metrics()?;

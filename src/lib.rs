@@ -67,7 +67,7 @@ mod tuning;
 
 pub use bench::{DecodeRates, DecodeWorkload, OperationTime, TrainingSpeed};
 pub use config::{Config, Precision, TrainConfig};
-pub use data::{DataConfig, Source as DataSource, Tokens, Validation};
+pub use data::{DataConfig, PrepareOptions, Prepared, Source as DataSource, Tokens, Validation, prepare};
 pub use device::{default_device, open_device};
 pub use doctor::{Diagnosis, diagnose};
 pub use eval::Evaluation;

@@ -1,4 +1,4 @@
-//! Steady training and decoding steps allocate nothing, on any thread.
+//! Steady training and decoding steps allocate nothing, on any thread, and the heap does not grow with the data.
 //!
 //! The count is the whole process's, so this binary holds a single test.
 
@@ -12,6 +12,9 @@ use common::runs::{Scratch, TEXT};
 use mila::{Event, Sampling};
 
 static ALLOCATIONS: AtomicUsize = AtomicUsize::new(0);
+/// The bytes in use, and the most that have been.
+static HELD: AtomicUsize = AtomicUsize::new(0);
+static PEAK: AtomicUsize = AtomicUsize::new(0);
 
 struct Counting;
 
@@ -19,11 +22,13 @@ struct Counting;
 unsafe impl GlobalAlloc for Counting {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         ALLOCATIONS.fetch_add(1, Relaxed);
+        PEAK.fetch_max(HELD.fetch_add(layout.size(), Relaxed) + layout.size(), Relaxed);
         // SAFETY: the caller's promises are passed on.
         unsafe { System.alloc(layout) }
     }
 
     unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
+        HELD.fetch_sub(layout.size(), Relaxed);
         // SAFETY: as above.
         unsafe { System.dealloc(pointer, layout) }
     }
@@ -40,6 +45,30 @@ fn assert_steady(counts: &[usize], warm_up: usize, steps: usize, label: &str) {
 }
 
 #[test]
+fn the_heap_is_left_alone() {
+    // Each tokenizing thread has a few jobs in hand, so with many threads small data would not fill them.
+    rayon::ThreadPoolBuilder::new().num_threads(1).build_global().unwrap();
+    steady_steps_allocate_nothing();
+    ten_times_the_data_takes_no_more_heap();
+}
+
+fn ten_times_the_data_takes_no_more_heap() {
+    for unit in [TEXT.into(), format!("{}\n", serde_json::json!({"prompt": TEXT, "completion": TEXT}))] {
+        let [small, large] = [1 << 20, 10 << 20].map(|bytes| {
+            let (scratch, mut options) = (Scratch::new(), mila::PrepareOptions::default());
+            scratch.write("text.txt", unit.repeat(bytes / unit.len()));
+            options.out = Some(scratch.path("tokens"));
+            let data = format!("data.train={}", serde_json::json!(options.out));
+            let before = HELD.load(Relaxed);
+            PEAK.store(before, Relaxed);
+            mila::prepare(&scratch.config(&["data.validation=0.001"]), &options, |_| {}).unwrap();
+            scratch.train("run", &[&data]).unwrap();
+            PEAK.load(Relaxed) - before
+        });
+        assert!(2 * large < 3 * small, "{small} bytes, and then {large}");
+    }
+}
+
 fn steady_steps_allocate_nothing() {
     let scratch = Scratch::new();
     scratch.write("text.txt", TEXT.repeat(20));
@@ -51,6 +80,8 @@ fn steady_steps_allocate_nothing() {
         "train.eval_every=0",
         "report.every_s=0",
     ];
+    scratch.write("pairs.jsonl", "{\"prompt\": \"a b\", \"completion\": \"c d\"}\n".repeat(40));
+    let pairs = format!("data.train={}", serde_json::json!(scratch.path("pairs.jsonl")));
     let dense = ["model.dropout=0.1", "model.block.mlp.hidden=200"];
     let sparse = [
         "tokenizer=bpe",
@@ -66,6 +97,7 @@ fn steady_steps_allocate_nothing() {
     for (name, changes, threads) in [
         ("dense", &dense[..], 1),
         ("dense", &dense, 3),
+        ("pairs", &[&*pairs, "train.mask_documents=true"], 3),
         ("moe", &sparse, 3),
         ("muon", &muon, 3),
         ("integers", &integers, 3),

@@ -126,7 +126,9 @@ impl<'de> Visitor<'de> for Unrepeated {
 pub fn from_text(text: &str) -> anyhow::Result<Value> {
     let value = serde_json::from_str::<Unrepeated>(text).and_then(|_| serde_json::from_str(text));
     value.map_err(|error| {
-        let hint = if error.is_syntax() {
+        let hint = if error.to_string().starts_with("recursion limit") {
+            "; lists and objects may nest 127 deep at most"
+        } else if error.is_syntax() {
             "; JSON takes straight double quotes, and no comments or trailing commas"
         } else {
             ""

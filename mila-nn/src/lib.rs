@@ -18,6 +18,8 @@ pub mod json;
 pub mod limits;
 #[doc(hidden)]
 pub mod pattern;
+#[doc(hidden)]
+pub mod schema;
 
 pub use api::*;
 #[doc(hidden)]

@@ -6,6 +6,7 @@ use std::sync::LazyLock;
 use anyhow::{Context, Result, ensure};
 use mila_core::Device;
 use parking_lot::RwLock;
+use schemars::{JsonSchema, Schema, SchemaGenerator};
 use serde::de::{DeserializeOwned, Error};
 use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::{Map, Value};
@@ -44,7 +45,10 @@ struct Factory {
     /// Checks the settings and writes out their defaults, after shrinking them if asked to.
     resolve: fn(&Value, bool) -> Result<Value>,
     declare: fn(&Value, &Site, &Device) -> Result<Box<dyn Layer>>,
+    schema: Option<Describe>,
 }
+
+type Describe = fn(&mut SchemaGenerator) -> Schema;
 
 impl Factory {
     fn of<C: Component + Layer + 'static>() -> Self {
@@ -61,7 +65,12 @@ impl Factory {
                 C::inherit(&mut config, site);
                 Ok(Box::new(C::declare(config, device)?))
             },
+            schema: None,
         }
+    }
+
+    fn described<C: Component<Config: JsonSchema> + Layer + 'static>() -> Self {
+        Self { schema: Some(C::Config::json_schema), ..Self::of::<C>() }
     }
 
     fn named(kind: &str) -> Result<Self, Fault> {
@@ -73,25 +82,30 @@ impl Factory {
 
 static TYPES: LazyLock<RwLock<BTreeMap<String, Factory>>> = LazyLock::new(|| {
     let built_in = [
-        ("activation", Factory::of::<Activation>()),
-        ("attention", Factory::of::<Attention>()),
-        ("dropout", Factory::of::<Dropout>()),
-        ("embedding", Factory::of::<Embedding>()),
-        ("flatten", Factory::of::<Flatten>()),
-        ("identity", Factory::of::<Identity>()),
-        ("layer_norm", Factory::of::<LayerNorm>()),
-        ("linear", Factory::of::<Linear>()),
-        ("log_softmax", Factory::of::<LogSoftmax>()),
-        ("lpe", Factory::of::<Lpe>()),
-        ("mlp", Factory::of::<Mlp>()),
-        ("moe", Factory::of::<Moe>()),
-        ("rms_norm", Factory::of::<RmsNorm>()),
-        ("sigmoid", Factory::of::<Sigmoid>()),
-        ("softmax", Factory::of::<Softmax>()),
-        ("tanh", Factory::of::<Tanh>()),
+        ("activation", Factory::described::<Activation>()),
+        ("attention", Factory::described::<Attention>()),
+        ("dropout", Factory::described::<Dropout>()),
+        ("embedding", Factory::described::<Embedding>()),
+        ("flatten", Factory::described::<Flatten>()),
+        ("identity", Factory::described::<Identity>()),
+        ("layer_norm", Factory::described::<LayerNorm>()),
+        ("linear", Factory::described::<Linear>()),
+        ("log_softmax", Factory::described::<LogSoftmax>()),
+        ("lpe", Factory::described::<Lpe>()),
+        ("mlp", Factory::described::<Mlp>()),
+        ("moe", Factory::described::<Moe>()),
+        ("rms_norm", Factory::described::<RmsNorm>()),
+        ("sigmoid", Factory::described::<Sigmoid>()),
+        ("softmax", Factory::described::<Softmax>()),
+        ("tanh", Factory::described::<Tanh>()),
     ];
     RwLock::new(built_in.into_iter().map(|(kind, factory)| (kind.to_owned(), factory)).collect())
 });
+
+/// Every type, with the schema of its settings if it is built in.
+pub(crate) fn schemas() -> Vec<(String, Option<Describe>)> {
+    TYPES.read().iter().map(|(kind, factory)| (kind.clone(), factory.schema)).collect()
+}
 
 /// Lets every config in this process name `C` as `"type": kind`. A name can be taken once.
 pub fn register<C: Component + Layer + 'static>(kind: &str) -> Result<()> {

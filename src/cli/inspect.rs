@@ -8,6 +8,7 @@ use mila_core::{DType, Device};
 use mila_nn::{Depth, Model, Module, ModuleExt};
 
 use super::output::{Output, grouped, note};
+use super::progress::Progress;
 use super::{Changes, Weights};
 use crate::config::is_recipe;
 use crate::data::{Corpus, Source, TokenizerChoice};
@@ -40,7 +41,8 @@ pub(super) fn vocabulary(config: &Config) -> Result<usize> {
         TokenizerConfig::Bpe { vocab } => *vocab,
         TokenizerConfig::File { path } => Tokenizer::load(path)?.vocab(),
         TokenizerConfig::Char {} if local => {
-            Corpus::load(&config.data, TokenizerChoice::Make(&config.tokenizer), &mut note)?.vocab()
+            let (choice, mut progress) = (TokenizerChoice::Make(&config.tokenizer), Progress::default());
+            Corpus::load(&config.data, choice, &mut |event| progress.observe(event))?.vocab()
         }
         TokenizerConfig::Char {} => {
             note(&format!(

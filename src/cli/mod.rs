@@ -10,6 +10,8 @@ mod generate;
 mod gradcheck;
 mod inspect;
 mod output;
+mod passes;
+mod prepare;
 mod progress;
 mod report;
 mod sampling;
@@ -50,6 +52,8 @@ struct Cli {
 enum Command {
     /// Train a model from a config
     Train(train::Train),
+    /// Tokenize a config's data ahead of training
+    Prepare(prepare::Prepare),
     /// Continue prompts with a model
     Generate(generate::Generate),
     /// Talk with a model that has a chat template
@@ -69,12 +73,14 @@ enum Command {
     Gradcheck(gradcheck::Gradcheck),
     /// Show the devices and libraries found, and check each card's fast kernels
     Doctor,
+    /// Print the JSON Schema of configs, for editors
+    Schema,
 }
 
 /// Changes to a config.
 #[derive(Args)]
 struct Changes {
-    /// Training data in place of the config's: text or .bin files, folders or globs
+    /// Training data in place of the config's: text, JSON Lines or .bin files, folders or globs
     #[arg(long, value_name = "PATH", num_args = 1)]
     data: Vec<PathBuf>,
     /// Change one key, as in train.steps=100; the value is JSON, or a bare word
@@ -123,6 +129,7 @@ fn run(cli: Cli) -> Result<()> {
     }
     match cli.command {
         Command::Train(command) => command.run(cli.device.as_deref(), cli.threads, output),
+        Command::Prepare(command) => command.run(output),
         Command::Generate(command) => command.run(&device()?, output),
         Command::Chat(command) => command.run(&device()?, output),
         Command::Eval(command) => command.run(&device()?, output),
@@ -131,6 +138,7 @@ fn run(cli: Cli) -> Result<()> {
         Command::Export(command) => command.run(&host()?, output),
         Command::Bench(command) => command.run(&device()?, output),
         Command::Gradcheck(command) => command.run(&host()?, output),
+        Command::Schema => output.result(&Config::schema(), || format!("{:#}", Config::schema())),
         Command::Doctor => doctor::run(cli.device.as_deref(), cpu, output),
     }
 }

@@ -7,12 +7,14 @@ use indicatif::{ProgressBar, ProgressStyle};
 
 use super::download::Downloads;
 use super::output::{duration, grouped, note};
+use super::passes::Passes;
 use crate::{Event, StepReport};
 
 #[derive(Default)]
 pub(super) struct Progress {
     running: Option<Running>,
     downloads: Downloads,
+    passes: Passes,
 }
 
 struct Running {
@@ -29,6 +31,7 @@ impl Progress {
         match (event, &mut self.running) {
             (Event::Note(text), _) => note(text),
             (Event::Download(download), _) => self.downloads.observe(download),
+            (Event::Preparing { task, done, total }, _) => self.passes.observe(task, done, total),
             (Event::Start { folder, config, parameters, from, to }, running) => {
                 let step_tokens = config.train.sequences() as usize * config.train.sequence;
                 let resumed = if from > 0 { format!(", resuming after step {from}") } else { String::new() };

@@ -6,9 +6,12 @@ use anyhow::{Context, Result, bail, ensure};
 use mila_nn::json;
 use serde_json::{Map, Value};
 
-use super::{Config, FORMAT_VERSION, recipes};
+use super::{Config, FORMAT_VERSION, recipes, schema};
 use crate::data::Source;
 use crate::files;
+
+/// Room for thousands of layers, each written out in full.
+const LARGEST_CONFIG: usize = 16 << 20;
 
 /// One `KEY=VALUE`.
 struct Change<'a> {
@@ -74,7 +77,9 @@ impl Config {
             _ if path.is_dir() => {
                 bail!("{shown} is a folder; give a JSON file, such as its config.json, or a recipe")
             }
-            _ if path.exists() => (files::read_text(path)?, path.parent().map(PathBuf::from)),
+            _ if path.exists() => {
+                (files::read_text_within(path, LARGEST_CONFIG)?, path.parent().map(PathBuf::from))
+            }
             _ => bail!(
                 "there is no file or recipe named `{shown}`; the recipes are {}",
                 recipes::names().collect::<Vec<_>>().join(", ")
@@ -113,6 +118,7 @@ impl Config {
                 "it has format version {version}, and this mila reads up to {FORMAT_VERSION}; upgrade mila"
             );
         }
+        value.as_object_mut().and_then(|keys| keys.shift_remove(schema::KEY));
         for change in changes {
             *reach(&mut value, change.key)? = change.value.clone();
         }

@@ -2,11 +2,13 @@
 
 mod load;
 mod recipes;
+mod schema;
 
 use anyhow::{Context, Result, ensure};
 use mila_core::{DType, Device};
 use mila_nn::{Build, ModelConfig, OptimizerConfig, Schedule, json, limits};
 pub(crate) use recipes::is_recipe;
+use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer, Serialize};
 
 use crate::{DataConfig, ReportConfig, TokenizerConfig};
@@ -15,7 +17,7 @@ use crate::{DataConfig, ReportConfig, TokenizerConfig};
 pub(crate) const FORMAT_VERSION: u32 = 1;
 
 /// Everything that decides a training run. Every key has a default.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct Config {
@@ -29,6 +31,7 @@ pub struct Config {
     pub model: ModelConfig,
     /// How text becomes ids.
     #[serde(deserialize_with = "tokenizer")]
+    #[schemars(schema_with = "schema::tokenizer")]
     pub tokenizer: TokenizerConfig,
     /// What is trained and validated on.
     pub data: DataConfig,
@@ -39,7 +42,7 @@ pub struct Config {
 }
 
 /// The `train` section.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct TrainConfig {
@@ -51,6 +54,8 @@ pub struct TrainConfig {
     pub sequence: usize,
     /// The batches of each step.
     pub accumulate: usize,
+    /// Whether attention stays within each of the documents that are packed into a sequence.
+    pub mask_documents: bool,
     /// Decides the first weights, the data's order and dropout.
     pub seed: u64,
     /// The type of activations.
@@ -73,14 +78,16 @@ pub struct TrainConfig {
     pub keep_checkpoints: usize,
     /// What makes the updates.
     #[serde(deserialize_with = "optimizer")]
+    #[schemars(schema_with = "schema::optimizer")]
     pub optimizer: OptimizerConfig,
     /// The learning rate over the run.
     #[serde(deserialize_with = "schedule")]
+    #[schemars(schema_with = "schema::schedule")]
     pub schedule: Schedule,
 }
 
 /// The type that a training step computes in. Weights, gradients, sums and the optimizer's state stay in f32.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum Precision {
@@ -113,6 +120,7 @@ impl Default for TrainConfig {
             batch: 12,
             sequence: 64,
             accumulate: 1,
+            mask_documents: false,
             seed: 1337,
             precision: Precision::F32,
             recompute: false,

@@ -6,6 +6,7 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
+use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::de::value::{MapAccessDeserializer, SeqAccessDeserializer};
 use serde::de::{Error, MapAccess, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer, Serialize};
@@ -13,19 +14,23 @@ use serde::{Deserialize, Deserializer, Serialize};
 use crate::files;
 
 /// What to train and validate on.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct DataConfig {
     /// The training data, joined in this order. In JSON, one source needs no list around it.
     #[serde(deserialize_with = "one_or_many")]
+    #[schemars(schema_with = "one_or_many_schema")]
     pub train: Vec<Source>,
     /// The data held out. By default it is the last tenth of `train`.
     pub validation: Validation,
+    /// The key of JSON Lines records that holds what is learnt: `completion`, `messages`, or any key of a text. By
+    /// default it is whichever of `text`, `completion` and `messages` a record has.
+    pub field: Option<String>,
 }
 
-/// A place that holds text, or token ids in `.bin` files.
-#[derive(Clone, Debug, PartialEq, Serialize)]
+/// A place that holds text, JSON Lines or token ids.
+#[derive(Clone, Debug, PartialEq, Serialize, JsonSchema)]
 #[serde(untagged)]
 #[non_exhaustive]
 pub enum Source {
@@ -41,7 +46,7 @@ pub enum Source {
 }
 
 /// Where the validation data comes from.
-#[derive(Clone, Debug, PartialEq, Serialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, JsonSchema)]
 #[serde(untagged)]
 #[non_exhaustive]
 pub enum Validation {
@@ -152,6 +157,10 @@ fn one_or_many<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<Source>
     deserializer.deserialize_any(SourcesVisitor)
 }
 
+fn one_or_many_schema(generator: &mut SchemaGenerator) -> Schema {
+    json_schema!({"anyOf": [generator.subschema_for::<Source>(), generator.subschema_for::<Vec<Source>>()]})
+}
+
 struct SourcesVisitor;
 
 impl<'de> Visitor<'de> for SourcesVisitor {
@@ -223,8 +232,9 @@ mod tests {
                 json!({"train": [url], "validation": ["b", url]}),
             ),
         ];
-        for (given, resolved) in cases {
+        for (given, mut resolved) in cases {
             let config: DataConfig = from_value(given).unwrap();
+            resolved["field"] = Value::Null;
             assert_eq!(json!(config), resolved);
             assert_eq!(from_value::<DataConfig>(resolved).unwrap(), config);
         }

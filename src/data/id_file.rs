@@ -7,6 +7,7 @@ use anyhow::{Context, Result, ensure};
 use memmap2::Mmap;
 
 use super::Tokens;
+use super::marks::{self, MarksFile};
 use super::tokens::Width;
 
 /// llm.c's header is 256 little-endian i32: a magic number, a version, the count of ids, and zeros.
@@ -19,6 +20,14 @@ pub(super) fn has_extension(path: &Path) -> bool {
     path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("bin"))
 }
 
+pub(super) fn header(width: Width, count: i32) -> Vec<u8> {
+    let (magic, version, _) = FORMATS[usize::from(width == Width::U32)];
+    let mut bytes = [magic, version, count].map(i32::to_le_bytes).concat();
+    bytes.resize(HEADER_BYTES, 0);
+    bytes
+}
+
+/// The ids, with their marks if a file of those lies beside them.
 pub(super) fn read(path: &Path) -> Result<Tokens> {
     let tokens = || -> Result<Tokens> {
         let file = File::open(path)?;
@@ -26,7 +35,9 @@ pub(super) fn read(path: &Path) -> Result<Tokens> {
         // changed while it is in use, which `Tokens` documents.
         let map = unsafe { Mmap::map(&file) }?;
         let (offset, width) = layout(&map)?;
-        Ok(Tokens::mapped(map, offset, width))
+        let (beside, count) = (path.with_extension(marks::EXTENSION), (map.len() - offset) / width.bytes());
+        let marks = beside.exists().then(|| MarksFile::open(&beside, count)).transpose()?;
+        Ok(Tokens::mapped(map, offset, width, marks))
     };
     tokens().with_context(|| format!("cannot read token ids from {}", path.display()))
 }

@@ -7,12 +7,29 @@ use std::sync::Arc;
 use memmap2::Mmap;
 use sha2::{Digest, Sha256};
 
-/// A stream of token ids. Cloning is cheap.
+use super::marks::MarksFile;
+
+/// The mark of a token that the loss does not cover.
+pub(super) const PROMPT: u8 = 1;
+/// The mark of a token that ends a document.
+pub(super) const LAST: u8 = 2;
+
+/// Ids, and the marks of each.
+#[derive(Default)]
+pub(super) struct Marked {
+    pub ids: Vec<u32>,
+    pub marks: Vec<u8>,
+}
+
+/// A stream of token ids, which knows any prompts and documents in it. Cloning is cheap.
 ///
 /// Ids from `.bin` files are mapped and not copied, so those files must not change while it lives.
 #[derive(Clone)]
 pub struct Tokens {
     pieces: Arc<[Piece]>,
+    has_prompts: bool,
+    /// The id that ends a document, where ids have no marks.
+    end: Option<u32>,
 }
 
 struct Piece {
@@ -24,8 +41,8 @@ struct Piece {
 }
 
 enum Store {
-    Owned(Vec<u32>),
-    Mapped { map: Mmap, offset: usize, width: Width },
+    Owned { ids: Vec<u32>, marks: Option<Vec<u8>>, has_prompts: bool },
+    Mapped { map: Mmap, offset: usize, width: Width, marks: Option<MarksFile> },
 }
 
 /// How a file holds each id, in little-endian order.
@@ -47,14 +64,33 @@ impl Width {
 impl Store {
     fn copy_to(&self, first: usize, out: &mut [i32]) {
         match self {
-            Self::Owned(ids) => fill(out, &ids[first..], u32::cast_signed),
-            Self::Mapped { map, offset, width } => {
+            Self::Owned { ids, .. } => fill(out, &ids[first..], u32::cast_signed),
+            Self::Mapped { map, offset, width, .. } => {
                 let bytes = &map[offset + first * width.bytes()..];
                 match width {
                     Width::U16 => fill(out, bytes.as_chunks().0, |id| u16::from_le_bytes(id).into()),
                     Width::U32 => fill(out, bytes.as_chunks().0, i32::from_le_bytes),
                 }
             }
+        }
+    }
+
+    fn mark(&self, index: usize, end: Option<u32>) -> u8 {
+        match self {
+            Self::Owned { marks: Some(marks), .. } => marks[index],
+            Self::Mapped { marks: Some(marks), .. } => marks.get(index),
+            _ => {
+                let mut id = [0];
+                self.copy_to(index, &mut id);
+                if Some(id[0].cast_unsigned()) == end { LAST } else { 0 }
+            }
+        }
+    }
+
+    fn has_prompts(&self) -> bool {
+        match self {
+            Self::Owned { has_prompts, .. } => *has_prompts,
+            Self::Mapped { marks, .. } => marks.as_ref().is_some_and(MarksFile::has_prompts),
         }
     }
 }
@@ -67,14 +103,28 @@ fn fill<T: Copy>(out: &mut [i32], ids: &[T], convert: impl Fn(T) -> i32) {
 
 impl From<Vec<u32>> for Tokens {
     fn from(ids: Vec<u32>) -> Self {
-        Self::whole(ids.len(), Store::Owned(ids))
+        Self::whole(ids.len(), Store::Owned { ids, marks: None, has_prompts: false })
     }
 }
 
 impl Tokens {
     /// The ids that fill `map` from the byte `offset` on.
-    pub(super) fn mapped(map: Mmap, offset: usize, width: Width) -> Self {
-        Self::whole((map.len() - offset) / width.bytes(), Store::Mapped { map, offset, width })
+    pub(super) fn mapped(map: Mmap, offset: usize, width: Width, marks: Option<MarksFile>) -> Self {
+        Self::whole((map.len() - offset) / width.bytes(), Store::Mapped { map, offset, width, marks })
+    }
+
+    pub(super) fn marked(Marked { ids, marks }: Marked) -> Self {
+        let has_prompts = marks.iter().any(|mark| mark & PROMPT != 0);
+        Self::whole(ids.len(), Store::Owned { ids, marks: Some(marks), has_prompts })
+    }
+
+    pub(super) fn ending_at(self, end: Option<u32>) -> Self {
+        Self { end, ..self }
+    }
+
+    /// The stream, and then a part of it again.
+    pub(super) fn followed_by(&self, part: Range<usize>) -> Self {
+        Self::concat(&[self.clone(), self.slice(part)]).ending_at(self.end)
     }
 
     fn whole(len: usize, store: Store) -> Self {
@@ -91,7 +141,8 @@ impl Tokens {
             end += range.len();
             Piece { store: store.clone(), first: range.start, span: end - range.len()..end }
         });
-        Self { pieces: pieces.collect() }
+        let pieces: Arc<[Piece]> = pieces.collect();
+        Self { has_prompts: pieces.iter().any(|piece| piece.store.has_prompts()), pieces, end: None }
     }
 
     /// The ranges of the stores that make up a range of the stream.
@@ -127,36 +178,68 @@ impl Tokens {
         }
     }
 
+    /// As [`copy_to`](Self::copy_to), for their marks.
+    pub(super) fn copy_marks_to(&self, start: usize, out: &mut [u8]) {
+        let ranges = self.ranges(start..start + out.len());
+        let marks = ranges.flat_map(|(store, range)| range.map(|index| store.mark(index, self.end)));
+        out.iter_mut().zip(marks).for_each(|(out, mark)| *out = mark);
+    }
+
+    /// Whether the loss may leave some of it out.
+    pub(super) fn has_prompts(&self) -> bool {
+        self.has_prompts
+    }
+
+    pub(crate) fn knows_borders(&self) -> bool {
+        let is_bare = |piece: &Piece| {
+            matches!(*piece.store, Store::Owned { marks: None, .. } | Store::Mapped { marks: None, .. })
+        };
+        self.end.is_some() || !self.pieces.iter().any(is_bare)
+    }
+
     /// A part of the stream that shares its storage. The range must lie in the stream.
     pub(crate) fn slice(&self, range: Range<usize>) -> Self {
-        Self::from_ranges(self.ranges(range))
+        Self::from_ranges(self.ranges(range)).ending_at(self.end)
     }
 
     /// The largest id. This reads the whole stream.
     pub(crate) fn largest(&self) -> Option<u32> {
         let mut largest = None;
-        self.for_each_block(|ids| largest = largest.max(ids.iter().map(|id| id.cast_unsigned()).max()));
+        self.for_each_block(0, |ids, _| largest = largest.max(ids.iter().map(|id| id.cast_unsigned()).max()));
         largest
     }
 
-    /// The SHA-256 of the ids as little-endian u32, however they are stored. This reads the whole stream.
+    /// The SHA-256 of the ids as little-endian u32, however they are stored, with bit 30 set in those of prompts.
+    /// This reads the whole stream.
     pub(crate) fn fingerprint(&self) -> String {
-        let (mut hash, mut bytes) = (Sha256::new(), Vec::new());
-        self.for_each_block(|ids| {
-            bytes.clear();
-            bytes.extend(ids.iter().map(|id| id.to_le_bytes()));
-            hash.update(bytes.as_flattened());
-        });
+        let mut hash = Sha256::new();
+        self.hash(&mut hash, if self.has_prompts { PROMPT } else { 0 });
         format!("{:x}", hash.finalize())
     }
 
-    fn for_each_block(&self, mut visit: impl FnMut(&[i32])) {
+    pub(super) fn hash(&self, hash: &mut Sha256, wanted: u8) {
+        let mut bytes = Vec::new();
+        self.for_each_block(wanted, |ids, marks| {
+            bytes.clear();
+            bytes.extend(
+                ids.iter().zip(marks).map(|(id, &mark)| (id | (i32::from(mark) << 30)).to_le_bytes()),
+            );
+            hash.update(bytes.as_flattened());
+        });
+    }
+
+    /// Gives `visit` the ids, and those of their marks that are `wanted`.
+    pub(super) fn for_each_block(&self, wanted: u8, mut visit: impl FnMut(&[i32], &[u8])) {
         const BLOCK: usize = 4096;
-        let mut block = [0; BLOCK];
+        let (mut ids, mut marks) = ([0; BLOCK], [0; BLOCK]);
         for start in (0..self.len()).step_by(BLOCK) {
-            let ids = &mut block[..BLOCK.min(self.len() - start)];
-            self.copy_to(start, ids);
-            visit(ids);
+            let len = BLOCK.min(self.len() - start);
+            self.copy_to(start, &mut ids[..len]);
+            if wanted != 0 {
+                self.copy_marks_to(start, &mut marks[..len]);
+                marks.iter_mut().for_each(|mark| *mark &= wanted);
+            }
+            visit(&ids[..len], &marks[..len]);
         }
     }
 

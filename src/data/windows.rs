@@ -8,7 +8,7 @@ use mila_core::Random;
 /// An epoch lays its windows end to end from a random phase, so that no token is a target twice, and
 /// visits them in a random order. A window depends only on its number, so resuming needs no state.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Windows {
+pub(super) struct Windows {
     sequence: u64,
     per_epoch: u64,
     phases: u64,
@@ -16,7 +16,7 @@ pub(crate) struct Windows {
 }
 
 impl Windows {
-    pub(crate) fn new(tokens: usize, sequence: usize, seed: u64) -> Result<Self> {
+    pub fn new(tokens: usize, sequence: usize, seed: u64) -> Result<Self> {
         ensure!(sequence > 0, "train.sequence is 0; set it to at least 1");
         ensure!(
             tokens > sequence,
@@ -32,7 +32,7 @@ impl Windows {
     }
 
     /// The offset of the run's `n`-th window, counting from 0.
-    pub(crate) fn start(&self, n: u64) -> usize {
+    pub fn start(&self, n: u64) -> usize {
         let epoch = self.random.fork(n / self.per_epoch);
         let phase = epoch.below(0, self.phases);
         (phase + permute(n % self.per_epoch, self.per_epoch, epoch) * self.sequence) as usize

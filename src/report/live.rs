@@ -7,6 +7,7 @@ use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 use mila_nn::limits;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::events::Events;
@@ -15,7 +16,7 @@ use super::{PAGE, page};
 use crate::{Config, Engine, EngineOptions, Event, LanguageModel, Sampling, TrainConfig, files};
 
 /// The `report` section. It has no effect on what a run learns.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct ReportConfig {

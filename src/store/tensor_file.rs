@@ -125,6 +125,7 @@ pub fn read_safetensors(path: impl AsRef<Path>, device: &Device) -> Result<State
             SafeTensorError::MetadataIncompleteBuffer | SafeTensorError::InvalidHeaderLength | SafeTensorError::HeaderTooSmall => {
                 anyhow!("its {} bytes are not what its header promises, as after a cut download; fetch or copy it again", whole.len())
             }
+            SafeTensorError::HeaderTooLarge => anyhow!("it is not a safetensors file, or its header is over the limit of 100 MB; fetch or copy it again"),
             other => anyhow!("it is damaged, or is not a safetensors file ({other}); fetch or copy it again"),
         })?;
         let (mut dict, mut tensors, notes) =

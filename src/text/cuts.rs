@@ -18,15 +18,27 @@ pub(super) fn pieces(mut text: &str, bytes: usize) -> impl Iterator<Item = &str>
     })
 }
 
-/// A cut is before a space between two letters or, for scripts without spaces, after a lone line
-/// feed that a letter follows.
+/// Where the first piece of `text` ends, if it is too long for one. That is at a cut, unless a stretch of 64 KiB
+/// has none. What follows the longest piece plays no part, so a text can be cut as it is read.
+pub(crate) fn long_piece(text: &str) -> Option<usize> {
+    const LONGEST: usize = 1 << 17;
+    let ends = (LONGEST / 2..if text.len() > LONGEST + 4 { LONGEST } else { 0 }).rev();
+    ends.clone().find(|&at| is_cut(text, at)).or_else(|| ends.clone().find(|&at| text.is_char_boundary(at)))
+}
+
+/// As much of the end of `text` as may bear on how what follows is encoded.
+pub(crate) fn tail(text: &str) -> &str {
+    &text[text.char_indices().rev().nth(31).map_or(0, |(at, _)| at)..]
+}
+
+/// A cut is before a space that follows no other white space or, for scripts without spaces, after a lone line feed
+/// that a letter follows.
+#[inline]
 fn is_cut(text: &str, at: usize) -> bool {
-    let Some((before, after)) = text.split_at_checked(at) else { return false };
-    match (before.strip_suffix('\n'), after.strip_prefix(' ')) {
-        (None, Some(word)) => before.ends_with(char::is_alphabetic) && word.starts_with(char::is_alphabetic),
-        (Some(line), None) => {
-            line.ends_with(|last: char| !last.is_whitespace()) && after.starts_with(char::is_alphabetic)
-        }
+    let is_solid = |before: &str| before.ends_with(|last: char| !last.is_whitespace());
+    match text.as_bytes()[at - 1..=at] {
+        [b'\n', _] => is_solid(&text[..at - 1]) && text[at..].starts_with(char::is_alphabetic),
+        [_, b' '] => is_solid(&text[..at]),
         _ => false,
     }
 }

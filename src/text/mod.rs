@@ -1,8 +1,9 @@
 //! Text to token ids and back.
 
 mod config;
-mod cuts;
+pub(crate) mod cuts;
 mod direct;
+mod encoder;
 mod make;
 mod spelling;
 mod stream;
@@ -12,6 +13,7 @@ mod tests;
 mod tokenizer;
 
 pub use config::TokenizerConfig;
+pub(crate) use encoder::Encoder;
 pub use stream::TextStream;
 pub(crate) use template::ChatTemplate;
 pub use template::Message;

@@ -35,6 +35,26 @@ pub(crate) struct ChatTemplate {
 }
 
 impl ChatTemplate {
+    /// Whether the model has one, be it sound or not.
+    pub fn exists(text: &TextFiles) -> bool {
+        let has_one =
+            |json| serde_json::from_str::<Value>(json).map_or(true, |settings| !settings[NAME].is_null());
+        text.companions
+            .iter()
+            .any(|(name, text)| *name == CHAT_TEMPLATE || (*name == TOKENIZER_CONFIG && has_one(text)))
+    }
+
+    /// For training data, whose tokens must be the same on any day.
+    pub fn undated(mut self) -> Self {
+        let day = chrono::NaiveDate::from_ymd_opt(2025, 1, 1)
+            .unwrap_or_default()
+            .and_time(Default::default())
+            .and_utc();
+        self.environment
+            .add_function("strftime_now", move |format: &str| show_time(day.fixed_offset(), format));
+        self
+    }
+
     pub fn of(text: &TextFiles) -> Result<Self> {
         let file = |name| text.companions.iter().find(|file| file.0 == name).map(|file| file.1.as_str());
         let mut settings = Map::new();
@@ -95,11 +115,8 @@ fn environment(source: &str) -> Result<Environment<'static>> {
     environment.set_lstrip_blocks(true);
     environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
     environment.add_function("raise_exception", move |why: String| Err::<String, _>(invalid(why)));
-    environment.add_function("strftime_now", move |format: &str| {
-        let mut text = String::new();
-        let written = write!(text, "{}", chrono::Local::now().format(format));
-        written.map(|()| text).map_err(|_| invalid(format!("`{format}` is not a format of dates")))
-    });
+    environment
+        .add_function("strftime_now", |format: &str| show_time(chrono::Local::now().fixed_offset(), format));
     environment.add_filter("tojson", |value: minijinja::Value| python_json(&json!(value)));
     // Jinja reads every line end as LF. `generation` only marks text, and is no tag of Jinja's own.
     let mut source = source.replace("\r\n", "\n");
@@ -110,6 +127,14 @@ fn environment(source: &str) -> Result<Environment<'static>> {
     }
     environment.add_template_owned(NAME, source)?;
     Ok(environment)
+}
+
+fn show_time(time: chrono::DateTime<chrono::FixedOffset>, format: &str) -> Result<String, minijinja::Error> {
+    let mut text = String::new();
+    let invalid = |_| {
+        minijinja::Error::new(ErrorKind::InvalidOperation, format!("`{format}` is not a format of dates"))
+    };
+    write!(text, "{}", time.format(format)).map(|()| text).map_err(invalid)
 }
 
 /// Python puts a space after each comma and colon.

@@ -149,10 +149,12 @@ fn cuts_change_no_id() {
         assert_eq!(cuts::keep_ids(&file.to_string().parse().unwrap()), cuttable, "{}", file[key]);
         let (tokenizer, text) = (reloaded(&file), awkward_text(seed));
         let ids = if cuttable { tokenizer.encode_pieces(&text, 1) } else { tokenizer.encode(&text) };
-        assert!(ids.unwrap() == tokenizer.encode_whole(&text, false).unwrap(), "{}", file[key]);
+        let (whole, mut remembered) = (tokenizer.encode_whole(&text, false).unwrap(), Vec::new());
+        Encoder::new(&tokenizer).append("", &text, &mut remembered).unwrap();
+        assert!(ids.unwrap() == whole && remembered == whole, "{}", file[key]);
     }
     let pieces: Vec<_> = cuts::pieces("a b  c 1。\n猫\n\nd", 1).collect();
-    assert_eq!(pieces, ["a", " b  c 1。\n", "猫\n\nd"]);
+    assert_eq!(pieces, ["a", " b", "  c", " 1。\n", "猫\n\nd"]);
 }
 
 #[test]
@@ -198,6 +200,12 @@ fn sentence_pieces_keep_their_spaces_after_a_prompt() {
         assert_eq!((tokenizer.vocab(), tokenizer.end_token()), (10, Some(1)));
         assert_eq!(tokenizer.encode("a aé").unwrap(), [4, 4, 5, 9]);
         assert_eq!(tokenizer.encode_prompt("a a").unwrap(), [0, 4, 4]);
+        // Neither a completion nor a later piece of a long text gains a space.
+        let (long, mut ids) = ("aaa ".repeat(40_000), tokenizer.opening());
+        Encoder::new(&tokenizer).append("a", "a a", &mut ids).unwrap();
+        assert_eq!(std::mem::take(&mut ids), [0, 3, 4]);
+        Encoder::new(&tokenizer).append("", &long, &mut ids).unwrap();
+        assert!(ids == tokenizer.encode(&long).unwrap());
         assert_eq!(tokenizer.decode(&[4, 3, 4]), "aa a");
         assert_eq!(streamed(&tokenizer, &[0, 4], &[4, 3, 1]), " a|a|</s>|");
     }

@@ -5,6 +5,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow};
+use sha2::{Digest, Sha256};
 
 use super::TextStream;
 use super::cuts;
@@ -32,7 +33,7 @@ struct Inner {
 }
 
 /// The fastest way to the ids that `standard` gives for a whole text.
-enum Route {
+pub(super) enum Route {
     Direct(Direct),
     Pieces,
     Whole,
@@ -91,6 +92,23 @@ impl Tokenizer {
             Some(_) => self.encode_whole(text, true),
             None => self.encode(text),
         }
+    }
+
+    /// The tokens that [`encode_prompt`](Self::encode_prompt) puts before a text.
+    pub(crate) fn opening(&self) -> Vec<u32> {
+        let ids = self.encode_prompt("a").unwrap_or_default();
+        let first =
+            self.encode("a").ok().and_then(|plain| ids.iter().position(|id| Some(id) == plain.first()));
+        ids[..first.unwrap_or(0)].to_vec()
+    }
+
+    /// The SHA-256 of what [`save`](Self::save) writes.
+    pub(crate) fn digest(&self) -> Result<String> {
+        Ok(format!("{:x}", Sha256::digest(serde_json::to_vec(&self.0.standard)?)))
+    }
+
+    pub(super) fn route(&self) -> &Route {
+        &self.0.route
     }
 
     pub(super) fn encode_whole(&self, text: &str, post_process: bool) -> Result<Vec<u32>> {

@@ -47,6 +47,16 @@ pub enum Event<'a> {
     Note(&'a str),
     /// A part of the model to fine-tune has arrived from the hub.
     Download(Download<'a>),
+    /// A pass over much data has come this far.
+    #[non_exhaustive]
+    Preparing {
+        /// What the pass does, such as `tokenizing`.
+        task: &'a str,
+        /// The bytes of the files that it has read.
+        done: u64,
+        /// Those of all. The last report of a pass has `done` equal to this.
+        total: u64,
+    },
     /// Everything is loaded.
     #[non_exhaustive]
     Start {

@@ -8,7 +8,7 @@ use super::checkpoint::{self, Progress};
 use super::run_folder::RunFolder;
 use super::trainer::Trainer;
 use super::{Event, TrainOptions, expect_to_fit, resume};
-use crate::data::{Corpus, TokenizerChoice, Windows};
+use crate::data::{Corpus, Order, TokenizerChoice};
 use crate::eval::expect_within;
 use crate::store::folder;
 use crate::{Config, Footprint, LanguageModel, Ranks, TrainConfig};
@@ -42,14 +42,19 @@ pub(super) fn prepare(
         given.is_some() || config.model.lora.is_none(),
         "`model.lora` adapts a trained model; name one with `--init`"
     );
-    let note = &mut |text: &str| observe(Event::Note(text));
-    given.iter().flat_map(|given| &given.training_notes).for_each(|text| note(text));
+    given.iter().flat_map(|given| &given.training_notes).for_each(|text| observe(Event::Note(text)));
 
-    let choice = given.as_ref().map_or(TokenizerChoice::Make(&config.tokenizer), |given| {
-        TokenizerChoice::Given(given.tokenizer().cloned())
-    });
-    let corpus = Corpus::load(&config.data, choice, note)?;
-    let windows = Windows::new(corpus.train.len(), config.train.sequence, config.train.seed)?;
+    let choice = given
+        .as_ref()
+        .map_or(TokenizerChoice::Make(&config.tokenizer), |given| TokenizerChoice::Given(&given.text));
+    let corpus = Corpus::load(&config.data, choice, observe)?;
+    let note = &mut |text: &str| observe(Event::Note(text));
+    let order = Order::new(&corpus.train, &config.train)?;
+    if config.train.mask_documents && !corpus.train.knows_borders() {
+        note(
+            "warning: `train.mask_documents` finds no borders among bare ids; name a tokenizer that has their end token",
+        );
+    }
     if corpus.validation.len() == 1 {
         note("the validation split is a single token, so there will be no validation loss");
     }
@@ -68,8 +73,9 @@ pub(super) fn prepare(
 
     let mut model = match given {
         Some(given) => given,
-        None => LanguageModel::new(Model::declare(config.model.clone(), device)?, corpus.tokenizer.clone()),
+        None => LanguageModel::new(Model::declare(config.model.clone(), device)?, None),
     };
+    model.text = corpus.text.clone();
     [&corpus.train, &corpus.validation]
         .into_iter()
         .try_for_each(|tokens| expect_within(tokens, config.model.vocab))?;
@@ -99,7 +105,7 @@ pub(super) fn prepare(
         options,
         model,
         optimizer,
-        (corpus, windows),
+        (corpus, order),
         run,
         (progress, saved.is_some()),
     )

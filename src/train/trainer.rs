@@ -9,7 +9,7 @@ use mila_nn::{Batch, Counts, ModuleExt, Optimizer};
 use super::checkpoint::{self, Best, Progress};
 use super::run_folder::RunFolder;
 use super::{Event, StepReport, TrainOptions, Trained, figures, non_finite};
-use crate::data::{Corpus, Windows};
+use crate::data::{Corpus, Order, Sequences};
 use crate::ranks::{Buckets, Totals};
 use crate::report::Reporter;
 use crate::store::folder;
@@ -29,7 +29,7 @@ pub(super) struct Trainer {
     model: LanguageModel,
     optimizer: Optimizer,
     corpus: Corpus,
-    windows: Windows,
+    order: Order,
     /// On rank 0.
     run: Option<RunFolder>,
     progress: Progress,
@@ -38,9 +38,7 @@ pub(super) struct Trainer {
     /// Whether the model is built for training; validation builds it for evaluation.
     built: bool,
     batches: Vec<Batch>,
-    /// One batch on the host.
-    ids: Vec<i32>,
-    targets: Vec<i32>,
+    sequences: Sequences,
     report: StepReport,
 }
 
@@ -54,7 +52,7 @@ impl Trainer {
         options: &TrainOptions,
         model: LanguageModel,
         optimizer: Optimizer,
-        (corpus, windows): (Corpus, Windows),
+        (corpus, order): (Corpus, Order),
         run: Option<RunFolder>,
         (progress, saved): (Progress, bool),
     ) -> Result<Self> {
@@ -62,8 +60,7 @@ impl Trainer {
         let batches = (0..train.accumulate)
             .map(|_| Batch::with_capacity(train.batch, train.sequence, &device))
             .collect::<Result<_>>()?;
-        let ids = vec![0; train.batch * train.sequence];
-        let (targets, report) = (ids.clone(), StepReport::default());
+        let sequences = Sequences::new(train.batch, train.sequence, train.mask_documents);
         Ok(Self {
             config,
             share,
@@ -73,15 +70,14 @@ impl Trainer {
             model,
             optimizer,
             corpus,
-            windows,
+            order,
             run,
             progress,
             saved,
             built: false,
             batches,
-            ids,
-            targets,
-            report,
+            sequences,
+            report: StepReport::default(),
         })
     }
 
@@ -214,17 +210,14 @@ impl Trainer {
         let (mut sequence, end) = (first + share.start, first + share.end);
         self.model.model.seek(train.seed, sequence);
         for batch in &mut self.batches {
-            let tokens = self.ids.len().min((end - sequence) as usize * train.sequence);
-            let (ids, targets) = (&mut self.ids[..tokens], &mut self.targets[..tokens]);
-            for (ids, targets) in
-                ids.chunks_exact_mut(train.sequence).zip(targets.chunks_exact_mut(train.sequence))
-            {
-                let start = self.windows.start(sequence);
-                self.corpus.train.copy_to(start, ids);
-                self.corpus.train.copy_to(start + 1, targets);
-                sequence += 1;
-            }
-            batch.fill(ids, targets, train.sequence)?;
+            let own = sequence..end.min(sequence + self.share.batch as u64);
+            sequence = own.end;
+            let starts = own.map(|number| self.order.start(number));
+            self.sequences.fill(
+                batch,
+                &self.order.tokens,
+                starts.map(|start| start..start + train.sequence),
+            )?;
         }
         Ok(())
     }
@@ -248,16 +241,11 @@ impl Trainer {
         let tokens = split
             .slice(0..if limit.is_some() { split.len() } else { split.len().min(FINAL_EVAL_TOKENS + 1) });
         self.built = false;
-        Ok(Some(
-            eval::evaluate(
-                &mut self.model.model,
-                &tokens,
-                self.config.train.sequence,
-                limit.unwrap_or(usize::MAX),
-                &self.options.ranks,
-            )?
-            .loss,
-        ))
+        let (train, limit) = (&self.config.train, limit.unwrap_or(usize::MAX));
+        let windows = (train.sequence, train.mask_documents);
+        let result = eval::evaluate(&mut self.model.model, &tokens, windows, limit, &self.options.ranks)?;
+        // The windows that were taken may hold only prompts.
+        Ok((result.tokens > 0).then_some(result.loss))
     }
 
     fn save(&mut self) -> Result<()> {

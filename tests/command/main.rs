@@ -6,6 +6,7 @@ mod common;
 
 mod bench_train;
 mod chat;
+mod data;
 mod models;
 mod refusals;
 mod report;

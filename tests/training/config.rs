@@ -49,6 +49,20 @@ fn an_unknown_name_gives_its_path_and_the_nearest() {
 }
 
 #[test]
+fn a_config_may_name_its_schema_and_has_limits() {
+    assert_eq!(Config::from_json(r#"{"$schema": "config.schema.json"}"#).unwrap(), Config::default());
+    assert_refused(Config::from_json(&"[".repeat(128)), "127 deep at most");
+    let scratch = Scratch::new();
+    scratch.write("large.json", format!("{{}}{}", " ".repeat(16 << 20)));
+    assert_refused(
+        Config::load(scratch.path("large.json"), &[]),
+        "large.json: it is over the limit of 16 MiB",
+    );
+    scratch.write("large.safetensors", 100_000_001u64.to_le_bytes());
+    assert_refused(mila::read_safetensors(scratch.path("large.safetensors"), &cpu()), "limit of 100 MB");
+}
+
+#[test]
 fn other_mistakes_are_named() {
     let table = [
         ("", "not valid JSON"),

@@ -1,13 +1,14 @@
 //! Functions of one element at a time.
 
 use anyhow::Result;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{Factories, Made, OperationKind, Spec, Workspace, map_width};
 use crate::{Gradient, Random, Shape, Tensor};
 
 /// An activation function.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Function {

@@ -3,12 +3,13 @@
 use anyhow::Result;
 use mila_core::ops::{ActivationSpec, Op};
 use mila_core::{Device, Function, Gradient, Shape, Tensor};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::{Component, Layer, Module, Planner, Visitor};
 
 /// The settings of an [`Activation`].
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct ActivationConfig {

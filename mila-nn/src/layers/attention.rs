@@ -3,6 +3,7 @@
 use anyhow::{Context, Result, ensure};
 use mila_core::ops::{AttentionSpec, Op, Positions, RopeSpec};
 use mila_core::{Device, Gradient, Position, Shape, Slot, Tensor};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{Linear, LinearConfig, RmsNorm, RmsNormConfig, RopeConfig};
@@ -12,7 +13,7 @@ use crate::registry::fill;
 use crate::{Component, Init, Layer, Module, Planner, Site, Visitor, limits};
 
 /// The settings of an [`Attention`].
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct AttentionConfig {
@@ -27,9 +28,11 @@ pub struct AttentionConfig {
     pub head_size: Option<usize>,
     /// Rotary positions. In JSON, `true` takes the defaults.
     #[serde(deserialize_with = "switch")]
+    #[schemars(schema_with = "crate::schema::switch::<RopeConfig>")]
     pub rope: Option<RopeConfig>,
     /// An RMSNorm on each query and key head, before RoPE. In JSON, `true` takes the defaults.
     #[serde(deserialize_with = "switch")]
+    #[schemars(schema_with = "crate::schema::switch::<RmsNormConfig>")]
     pub qk_norm: Option<RmsNormConfig>,
     /// How many tokens each one sees, itself included. By default all.
     pub window: Option<usize>,

@@ -3,6 +3,7 @@
 use anyhow::{Context, Result};
 use mila_core::ops::{DropoutSpec, Op};
 use mila_core::{Device, Gradient, Mode, Position, Random, Shape, Tensor};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::pass::Pass;
@@ -11,7 +12,7 @@ use crate::{Component, Layer, Module, Planner, Visitor, limits};
 const NO_FORWARD: &str = "Dropout: call `forward` before `backward`";
 
 /// The settings of a [`Dropout`].
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct DropoutConfig {

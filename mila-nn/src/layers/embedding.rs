@@ -3,6 +3,7 @@
 use anyhow::{Result, ensure};
 use mila_core::ops::{EmbeddingSpec, Op, Positions};
 use mila_core::{Device, Gradient, Position, Shape, Tensor};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::json::is_unset;
@@ -12,7 +13,7 @@ use crate::{Component, Init, Layer, Module, Parameter, Planner, Site, Usage, Vis
 const TABLE_INIT: Init = Init::Normal { std: 0.02 };
 
 /// The settings of an [`Embedding`]. In a model, sizes left at 0 are the model's.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct EmbeddingConfig {
@@ -102,7 +103,7 @@ impl Layer for Embedding {
 }
 
 /// The settings of an [`Lpe`]. In a model, sizes left at 0 are the model's.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct LpeConfig {

@@ -3,12 +3,13 @@
 use anyhow::Result;
 use mila_core::ops::{ActivationSpec, Op, SoftmaxSpec};
 use mila_core::{Device, Function, Gradient, Shape, Tensor};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::{Component, Layer, Module, Planner, Visitor};
 
 /// The config of a component that has no settings.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct NoSettings {}
 

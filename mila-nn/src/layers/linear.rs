@@ -6,6 +6,7 @@ use anyhow::{Result, bail};
 use mila_core::ops::{ActivationSpec, Epilogue, LinearGrads, LinearSpec, Math, Op, Spec};
 use mila_core::quantize::Format;
 use mila_core::{Device, Gradient, Mode, Position, Shape, Tensor, Weights};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::json::is_unset;
@@ -16,7 +17,7 @@ use crate::{
 };
 
 /// The settings of a [`Linear`]. In a model, sizes left at 0 are the model's width.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct LinearConfig {

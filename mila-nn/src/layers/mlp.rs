@@ -3,6 +3,7 @@
 use anyhow::Result;
 use mila_core::ops::{ActivationSpec, Epilogue, Op};
 use mila_core::{Device, Function, Gradient, Position, Shape, Slot, Tensor};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{Linear, LinearConfig};
@@ -11,7 +12,7 @@ use crate::registry::fill;
 use crate::{Component, Init, Layer, Module, Planner, Site, Visitor, limits};
 
 /// The settings of an [`Mlp`].
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct MlpConfig {

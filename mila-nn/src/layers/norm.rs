@@ -3,6 +3,7 @@
 use anyhow::Result;
 use mila_core::ops::{Affine, NormSpec, Op};
 use mila_core::{Device, Gradient, Shape, Tensor};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::unfrozen_grad;
@@ -13,7 +14,7 @@ use crate::{Component, Init, Layer, Module, Parameter, Planner, Site, Visitor, l
 const EPSILON: f64 = 1e-5;
 
 /// The settings of a [`LayerNorm`].
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct LayerNormConfig {
@@ -42,7 +43,7 @@ impl Default for LayerNormConfig {
 }
 
 /// The settings of an [`RmsNorm`].
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct RmsNormConfig {

@@ -2,6 +2,7 @@
 
 use anyhow::{Result, ensure};
 use mila_core::{Device, Gradient, Shape, Tensor};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::{Component, Layer, Module, NoSettings, Planner, Visitor};
@@ -55,7 +56,7 @@ impl Layer for Identity {
 }
 
 /// The settings of a [`Flatten`].
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct FlattenConfig {

@@ -11,13 +11,14 @@ pub(crate) use adapter::Adapter;
 use anyhow::{Result, ensure};
 pub(crate) use merge::merge;
 pub use merge::{LowRank, low_ranks};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::pattern::ends;
 use crate::{Linear, Listing, limits};
 
 /// The settings of low-rank adapters. Each adds `alpha / rank * dropout(input) * a^T * b^T` to its layer's output.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct LoraConfig {

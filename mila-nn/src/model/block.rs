@@ -2,6 +2,7 @@
 
 use anyhow::{Context, Result, ensure};
 use mila_core::{Device, Gradient, Position, Shape, Slot, Tensor};
+use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer, Serialize};
 
 use crate::json::{is_unset, typed};
@@ -10,7 +11,7 @@ use crate::pass::Pass;
 use crate::{Component, Dropout, Layer, LayerConfig, Module, Planner, Site, Visitor, limits};
 
 /// The settings of a [`Block`]. Each of its three parts can be of any registered type.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct BlockConfig {
@@ -19,12 +20,15 @@ pub struct BlockConfig {
     pub width: usize,
     /// What comes before each branch.
     #[serde(deserialize_with = "norm")]
+    #[schemars(schema_with = "crate::schema::norm")]
     pub norm: LayerConfig,
     /// The first branch, if any.
     #[serde(deserialize_with = "attention")]
+    #[schemars(schema_with = "crate::schema::attention")]
     pub attention: Option<LayerConfig>,
     /// The second branch, if any.
     #[serde(deserialize_with = "mlp")]
+    #[schemars(schema_with = "crate::schema::mlp")]
     pub mlp: Option<LayerConfig>,
     /// The dropout on each branch's output. By default the model's; alone, none.
     pub dropout: Option<f64>,

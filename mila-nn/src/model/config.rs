@@ -1,6 +1,7 @@
 //! The `model` section of a config.
 
 use anyhow::{Context, Result, ensure};
+use schemars::JsonSchema;
 use serde::de::Error;
 use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::{Map, Value};
@@ -10,7 +11,7 @@ use crate::json::{self, Fault, is_unset, switch, typed};
 use crate::{Init, LayerConfig, LoraConfig, Profile, Site, limits};
 
 /// The architecture of a [`Model`](crate::Model). The default is a small GPT-2.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct ModelConfig {
@@ -30,6 +31,7 @@ pub struct ModelConfig {
     pub dropout: f64,
     /// What turns ids into vectors.
     #[serde(deserialize_with = "embedding")]
+    #[schemars(schema_with = "crate::schema::embedding")]
     pub embedding: LayerConfig,
     /// What those vectors are multiplied by.
     pub embedding_scale: f64,
@@ -46,6 +48,7 @@ pub struct ModelConfig {
     pub quantization: Profile,
     /// Low-rank adapters, which are then all that trains. In JSON, `true` takes the defaults.
     #[serde(deserialize_with = "switch", skip_serializing_if = "Option::is_none")]
+    #[schemars(schema_with = "crate::schema::switch::<LoraConfig>")]
     pub lora: Option<LoraConfig>,
 }
 
@@ -75,7 +78,7 @@ impl Default for ModelConfig {
 }
 
 /// The settings of a model's head.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct HeadConfig {
@@ -96,7 +99,7 @@ impl Default for HeadConfig {
 }
 
 /// How a model's matrices start: normal, around zero.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct ModelInit {

@@ -2,12 +2,13 @@
 
 use anyhow::{Result, ensure};
 use mila_core::ops::Rule;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::limits;
 
 /// An optimizer and its settings.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(tag = "type", rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum OptimizerConfig {
@@ -20,7 +21,7 @@ pub enum OptimizerConfig {
 }
 
 /// The settings of AdamW.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct AdamWConfig {
@@ -43,7 +44,7 @@ impl Default for AdamWConfig {
 }
 
 /// The settings of Muon. AdamW takes embeddings, a model's head, routers and vectors.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct MuonConfig {
@@ -84,7 +85,7 @@ impl Default for MuonConfig {
 }
 
 /// The settings of SGD. The default is plain: no momentum and no decay.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct SgdConfig {
@@ -105,7 +106,7 @@ impl Default for SgdConfig {
 }
 
 /// Settings for the parameters whose names match. Where groups overlap, the later one wins.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 #[non_exhaustive]
 pub struct ParameterGroup {

@@ -2,6 +2,7 @@
 
 use anyhow::{Context, Result, ensure};
 use mila_core::quantize::{Format, Integers, Layout};
+use schemars::JsonSchema;
 use serde::de::Error;
 use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::{Map, Value};
@@ -12,17 +13,21 @@ use crate::json;
 use crate::pattern::{covers, suggestion};
 
 /// The four slots of a profile. One that is left out changes nothing.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct Formats {
     /// What both operands of a forward product are rounded to.
+    #[schemars(schema_with = "crate::schema::format")]
     pub forward_math: Option<Format>,
     /// The same, for the two products of a backward pass.
+    #[schemars(schema_with = "crate::schema::format")]
     pub backward_math: Option<Format>,
     /// How matrices and tables are held. Training keeps f32 masters, and sees them rounded to this.
+    #[schemars(schema_with = "crate::schema::format")]
     pub weight_storage: Option<Format>,
     /// The same, for a Linear's bias.
+    #[schemars(schema_with = "crate::schema::format")]
     pub bias_storage: Option<Format>,
 }
 

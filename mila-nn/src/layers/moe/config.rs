@@ -3,13 +3,14 @@
 use anyhow::{Result, ensure};
 use mila_core::Function;
 use mila_core::ops::{ExpertsSpec, Math, RouterSpec};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::json::is_unset;
 use crate::{Init, MlpConfig, limits};
 
 /// The settings of a [`Moe`](crate::Moe).
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct MoeConfig {

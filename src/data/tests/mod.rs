@@ -1,3 +1,6 @@
+mod prepared;
+mod records;
+
 use std::fs;
 
 use anyhow::Result;
@@ -6,7 +9,8 @@ use tempfile::TempDir;
 
 use super::TokenizerChoice::{Given, Make};
 use super::*;
-use crate::text::TokenizerConfig;
+use crate::store::folder::TextFiles;
+use crate::{Event, Tokenizer, TokenizerConfig};
 
 const CHAR: &TokenizerConfig = &TokenizerConfig::Char {};
 const BYTE: &TokenizerConfig = &TokenizerConfig::Byte {};
@@ -42,12 +46,16 @@ fn load(folder: &TempDir, data: Value, tokenizer: TokenizerChoice) -> Result<(Co
     let mut data: DataConfig = serde_json::from_value(data)?;
     data.resolve_paths(|_| folder.path());
     let mut notes = Vec::new();
-    Ok((Corpus::load(&data, tokenizer, &mut |note| notes.push(note.to_owned()))?, notes))
+    let observe = &mut |event: Event<'_>| {
+        notes.extend(if let Event::Note(note) = event { Some(note.into()) } else { None })
+    };
+    Ok((Corpus::load(&data, tokenizer, observe)?, notes))
 }
 
 fn texts(corpus: &Corpus) -> [String; 2] {
     let ids = |tokens: &Tokens| tokens.to_vec().into_iter().map(i32::cast_unsigned).collect::<Vec<_>>();
-    [&corpus.train, &corpus.validation].map(|tokens| corpus.tokenizer.as_ref().unwrap().decode(&ids(tokens)))
+    [&corpus.train, &corpus.validation]
+        .map(|tokens| corpus.text.tokenizer.as_ref().unwrap().decode(&ids(tokens)))
 }
 
 #[test]
@@ -76,6 +84,27 @@ fn folders_and_globs_give_their_text_in_order() {
 }
 
 #[test]
+fn a_file_of_a_folder_that_stops_being_text_leaves_no_trace() {
+    let folder = folder();
+    fs::write(folder.path().join("text/a/late.txt"), [&[b'B', b'L'].repeat(40_000)[..], b"\xE9"].concat())
+        .unwrap();
+    let (corpus, notes) = load(&folder, json!({"train": "text", "validation": 0.3}), Make(CHAR)).unwrap();
+    assert_eq!((texts(&corpus), corpus.vocab()), (["ZB".into(), "C".into()], 3));
+    assert!(notes[1].contains("late.txt: line 1 holds invalid UTF-8"), "{notes:?}");
+}
+
+#[test]
+fn bare_ids_have_borders_only_where_a_tokenizer_names_their_end() {
+    let folder = folder();
+    let bare = load(&folder, json!({"train": "ids"}), Make(CHAR)).unwrap().0;
+    assert!(!bare.train.knows_borders());
+    let given = load(&folder, json!({"train": "ten.txt"}), Make(BPE)).unwrap().0.text;
+    fs::write(folder.path().join("ids/1.BIN"), [0, 0, 4, 0]).unwrap();
+    let corpus = load(&folder, json!({"train": "ids", "validation": 0}), Given(&given)).unwrap().0;
+    assert_eq!(records::shown(&corpus.train, &corpus), "!\"#$|$");
+}
+
+#[test]
 fn validation_comes_from_the_end_or_from_its_own_files() {
     let folder = folder();
     let cases = [
@@ -98,11 +127,11 @@ fn validation_comes_from_the_end_or_from_its_own_files() {
 fn ids_need_no_tokenizer() {
     let folder = folder();
     for (choice, vocab) in
-        [(Make(CHAR), None), (Make(BPE), None), (Make(BYTE), Some(256)), (Given(None), None)]
+        [(Make(CHAR), None), (Make(BPE), None), (Make(BYTE), Some(256)), (Given(&TextFiles::default()), None)]
     {
         let (corpus, _) = load(&folder, json!({"train": "ids", "validation": 0.5}), choice).unwrap();
         assert_eq!([corpus.train.to_vec(), corpus.validation.to_vec()], [[1, 2], [3, 4]]);
-        assert_eq!(corpus.tokenizer.map(|tokenizer| tokenizer.vocab()), vocab);
+        assert_eq!(corpus.text.tokenizer.map(|tokenizer| tokenizer.vocab()), vocab);
     }
     assert_eq!(
         Tokens::read(&[Source::Path(folder.path().join("ids"))], None).unwrap().to_vec(),
@@ -113,7 +142,8 @@ fn ids_need_no_tokenizer() {
 #[test]
 fn errors_name_the_cause() {
     let folder = folder();
-    let digits = load(&folder, json!({"train": "ten.txt"}), Make(CHAR)).unwrap().0.tokenizer;
+    let digits = load(&folder, json!({"train": "ten.txt"}), Make(CHAR)).unwrap().0.text;
+    let none = TextFiles::default();
     let cases = [
         (json!([]), Make(CHAR), "pass --data PATH, or set data.train"),
         (json!("missing/x.txt"), Make(CHAR), "no file matches"),
@@ -125,8 +155,8 @@ fn errors_name_the_cause() {
         (json!("text/empty.txt"), Make(CHAR), "empty.txt is empty"),
         (json!("odd"), Make(CHAR), "cut.bin: its 1 bytes"),
         (json!(["ids", "ten.txt"]), Make(BPE), "ten.txt is text and"),
-        (json!("ten.txt"), Given(None), "ten.txt is text, but the model has no tokenizer"),
-        (json!("hundred.txt"), Given(digits), "hundred.txt: the character 'a'"),
+        (json!("ten.txt"), Given(&none), "ten.txt is text, but the model has no tokenizer"),
+        (json!("hundred.txt"), Given(&digits), "hundred.txt: the character 'a'"),
     ];
     for (train, choice, cause) in cases {
         let message = format!("{:#}", load(&folder, json!({"train": train}), choice).unwrap_err());

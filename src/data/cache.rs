@@ -1,0 +1,105 @@
+//! Prepared folders in the cache, each named by a hash of all that its tokens depend on.
+//!
+//! `KEY/` is a prepared folder, `KEY.link` names the one that a tokenizer's config led to, and `KEY.lock` is held
+//! while the data with that hash is being prepared.
+
+use std::fs::{self, File, TryLockError};
+use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime};
+
+use anyhow::{Context, Result};
+use sha2::{Digest, Sha256};
+
+use super::shards::{MANIFEST, Shards};
+use crate::files;
+
+const KEY_DIGITS: usize = 32;
+/// What has not been used for this long is deleted when something new is prepared.
+const KEPT_FOR: Duration = Duration::from_secs(30 * 24 * 60 * 60);
+
+/// Another version of mila may pack the same data differently.
+fn key(data: &str, tokenizer: &str) -> String {
+    let hash = Sha256::digest([env!("CARGO_PKG_VERSION"), data, tokenizer].join("\n"));
+    format!("{hash:x}")[..KEY_DIGITS].into()
+}
+
+fn touch(path: &Path) {
+    // A cache that can only be read is still of use.
+    let _ = File::open(path).and_then(|file| file.set_modified(SystemTime::now()));
+}
+
+/// The entries for one data set. Tokenizers are named by any text that tells them apart.
+pub(super) struct Cache {
+    folder: PathBuf,
+    data: String,
+}
+
+impl Cache {
+    pub fn new(root: &Path, data: String) -> Self {
+        Self { folder: root.join("tokens"), data }
+    }
+
+    fn entry(&self, tokenizer: &str) -> PathBuf {
+        self.folder.join(key(&self.data, tokenizer))
+    }
+
+    fn failed(&self) -> String {
+        format!(
+            "cannot keep tokens in {}; make room, or set MILA_CACHE to another folder",
+            self.folder.display()
+        )
+    }
+
+    /// A damaged entry is an error, and one that was never finished is absent.
+    pub fn find(&self, tokenizer: &str) -> Result<Option<Shards>> {
+        let (own, link) = (self.entry(tokenizer), self.entry(tokenizer).with_extension("link"));
+        let linked = fs::read_to_string(&link).ok().filter(|name| files::is_plain_name(name));
+        let entry = linked.map_or(own, |name| self.folder.join(name));
+        [&entry, &link].into_iter().for_each(|path| touch(path));
+        entry.join(MANIFEST).exists().then(|| Shards::open(&entry)).transpose()
+    }
+
+    /// Waits until no other process is preparing this data, and keeps them off while the file lives.
+    pub fn lock(&self, note: &mut dyn FnMut(&str)) -> Result<File> {
+        let mut lock = || -> Result<File> {
+            fs::create_dir_all(&self.folder)?;
+            let file = File::create(self.entry("").with_extension("lock"))?;
+            // Where a file system has no locks, there is nothing to wait for.
+            if let Err(TryLockError::WouldBlock) = file.try_lock() {
+                note("waiting for another process that is preparing the same data");
+                file.lock()?;
+            }
+            Ok(file)
+        };
+        lock().with_context(|| self.failed())
+    }
+
+    /// An empty folder for the tokens. It takes the lock.
+    pub fn make_room(&self, tokenizer: &str) -> Result<PathBuf> {
+        self.prune();
+        let entry = self.entry(tokenizer);
+        let cleared = if entry.exists() { fs::remove_dir_all(&entry) } else { Ok(()) };
+        cleared.and_then(|()| fs::create_dir(&entry)).with_context(|| self.failed())?;
+        Ok(entry)
+    }
+
+    /// Has `asked` find what `made` does.
+    pub fn link(&self, asked: &str, made: &str) -> Result<()> {
+        let name = key(&self.data, made);
+        files::write_atomically(&self.entry(asked).with_extension("link"), |out| {
+            Ok(out.write_all(name.as_bytes())?)
+        })
+    }
+
+    fn prune(&self) {
+        for entry in self.folder.read_dir().into_iter().flatten().flatten() {
+            let (path, age) = (entry.path(), || entry.metadata().ok()?.modified().ok()?.elapsed().ok());
+            let is_key =
+                |stem: &str| stem.len() == KEY_DIGITS && stem.bytes().all(|digit| digit.is_ascii_hexdigit());
+            let is_ours = path.file_stem().and_then(|stem| stem.to_str()).is_some_and(is_key);
+            if is_ours && age().is_some_and(|age| age > KEPT_FOR) {
+                let _ = fs::remove_file(&path).or_else(|_| fs::remove_dir_all(&path));
+            }
+        }
+    }
+}

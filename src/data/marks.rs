@@ -1,0 +1,48 @@
+//! A `.marks` file, which says of each id in the `.bin` file beside it what part it plays.
+//!
+//! `milamark`, then the version and the number of prompt tokens as little-endian u32, then two bits for each id, from
+//! the low end of each byte.
+
+use std::fs::File;
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use memmap2::Mmap;
+
+pub(super) const EXTENSION: &str = "marks";
+const MAGIC: &[u8] = b"milamark";
+const VERSION: u32 = 1;
+const HEADER_BYTES: usize = 16;
+
+pub(super) fn header(prompt_tokens: u32) -> Vec<u8> {
+    [MAGIC, &VERSION.to_le_bytes(), &prompt_tokens.to_le_bytes()].concat()
+}
+
+pub(super) struct MarksFile(Mmap);
+
+impl MarksFile {
+    pub fn open(path: &Path, ids: usize) -> Result<Self> {
+        let open = || -> Result<Self> {
+            // SAFETY: the map is only read, as plain bytes, and `Tokens` documents that its files must not change.
+            let map = unsafe { Mmap::map(&File::open(path)?) }?;
+            ensure!(
+                map.starts_with(&header(0)[..12]),
+                "it is damaged, or from a later mila; prepare it again"
+            );
+            ensure!(
+                map.len() == HEADER_BYTES + ids.div_ceil(4),
+                "it does not fit {ids} ids; prepare it again"
+            );
+            Ok(Self(map))
+        };
+        open().with_context(|| format!("cannot read {}", path.display()))
+    }
+
+    pub fn has_prompts(&self) -> bool {
+        self.0[12..HEADER_BYTES] != [0; 4]
+    }
+
+    pub fn get(&self, index: usize) -> u8 {
+        (self.0[HEADER_BYTES + index / 4] >> (index % 4 * 2)) & 3
+    }
+}

@@ -1,0 +1,229 @@
+//! Passes over the inputs. None holds more than a block of text or a record.
+
+use anyhow::{Context, Result, ensure};
+use sha2::{Digest, Sha256};
+
+use super::Tokens;
+use super::input::{Input, Kind, stamp};
+use super::lines::Lines;
+use super::record::Record;
+use crate::Event;
+use crate::files::TextReader;
+
+pub(super) const TRAIN: usize = 0;
+pub(super) const VALIDATION: usize = 1;
+
+/// Data of fewer bytes is encoded in a moment, so it gets no progress reports and no place in the cache.
+const SMALL: u64 = 1 << 20;
+
+pub(super) enum Item<'a> {
+    /// A part of a text file.
+    Text {
+        text: &'a str,
+        is_first: bool,
+    },
+    Record {
+        record: Record,
+        line: usize,
+    },
+    Ids(Tokens),
+}
+
+impl Item<'_> {
+    pub fn texts(&self) -> Vec<&str> {
+        match self {
+            Self::Text { text, .. } => vec![text],
+            Self::Record { record, .. } => record.texts(),
+            Self::Ids(_) => Vec::new(),
+        }
+    }
+
+    /// Its characters or ids.
+    pub fn size(&self) -> u64 {
+        match self {
+            Self::Ids(ids) => ids.len() as u64,
+            _ => self.texts().iter().map(|text| text.chars().count() as u64).sum(),
+        }
+    }
+
+    /// Its first `count` characters or ids, and the rest. A record stays whole.
+    fn split(self, count: usize) -> [Option<Self>; 2] {
+        match self {
+            Self::Text { text, is_first } => {
+                let (head, tail) =
+                    text.split_at(text.char_indices().nth(count).map_or(text.len(), |at| at.0));
+                [Self::Text { text: head, is_first }, Self::Text { text: tail, is_first: true }].map(Some)
+            }
+            Self::Ids(ids) => [0..count, count..ids.len()].map(|range| Some(Self::Ids(ids.slice(range)))),
+            record => [None, Some(record)],
+        }
+    }
+}
+
+/// Reports how far a pass is, in the bytes of the files.
+pub(super) struct Meter<'a> {
+    task: &'a str,
+    before: u64,
+    total: u64,
+    observe: &'a mut dyn FnMut(Event<'_>),
+}
+
+impl Meter<'_> {
+    fn report(&mut self, within: u64) {
+        if self.total >= SMALL {
+            let (task, done, total) = (self.task, (self.before + within).min(self.total), self.total);
+            (self.observe)(Event::Preparing { task, done, total });
+        }
+    }
+}
+
+impl Input {
+    /// Gives `visit` its items in order, less the records that teach nothing, which it counts.
+    pub fn read(
+        &self,
+        field: Option<&str>,
+        meter: &mut Meter<'_>,
+        visit: &mut dyn FnMut(Item<'_>) -> Result<()>,
+    ) -> Result<usize> {
+        let (failed, mut idle) = (|| format!("cannot read {}", self.name.display()), 0);
+        match &self.kind {
+            Kind::Ids(ids) => visit(Item::Ids(ids.clone()))?,
+            Kind::Text => {
+                let (mut reader, mut is_first) = (TextReader::open(&self.file).with_context(failed)?, true);
+                while let Some(text) = reader.next_block().with_context(failed)? {
+                    visit(Item::Text { text, is_first: std::mem::take(&mut is_first) })?;
+                    meter.report(reader.position());
+                }
+            }
+            Kind::Records => {
+                let (mut lines, mut unreported) =
+                    (Lines::new(TextReader::open(&self.file).with_context(failed)?), 0);
+                while let Some((text, line)) = lines.next_line().with_context(failed)? {
+                    unreported += text.len();
+                    let record = Record::parse(text, field).with_context(|| format!("line {line}"));
+                    match record.with_context(failed)? {
+                        record if record.teaches() => visit(Item::Record { record, line })?,
+                        _ => idle += 1,
+                    }
+                    if unreported > 1 << 16 {
+                        unreported = 0;
+                        meter.report(lines.reader.position());
+                    }
+                }
+            }
+        }
+        Ok(idle)
+    }
+}
+
+/// The inputs of both splits, and how to divide them.
+pub(super) struct Plan<'a> {
+    pub inputs: [Vec<Input>; 2],
+    pub field: Option<&'a str>,
+    /// What is held out from the end of the training inputs.
+    pub share: f64,
+}
+
+impl Plan<'_> {
+    pub fn all(&self) -> impl Iterator<Item = &Input> {
+        self.inputs.iter().flatten()
+    }
+
+    pub fn bytes(&self) -> u64 {
+        self.all().map(|input| input.stamp.0).sum()
+    }
+
+    pub fn is_small(&self) -> bool {
+        self.bytes() < SMALL
+    }
+
+    /// Of `size` characters or ids, training keeps floor(size * (1 - share)).
+    pub fn kept(&self, size: u64) -> u64 {
+        // The nudge undoes binary rounding, by which 7% of 100 comes to a little over 7.
+        size - (size as f64 * self.share * (1.0 - 4.0 * f64::EPSILON)).ceil() as u64
+    }
+
+    /// Calls `each` with every input and its split, as one pass named `task`.
+    pub fn pass<'p>(
+        &'p self,
+        task: &str,
+        observe: &mut dyn FnMut(Event<'_>),
+        mut each: impl FnMut(usize, &'p Input, &mut Meter<'_>) -> Result<()>,
+    ) -> Result<()> {
+        let mut meter = Meter { task, before: 0, total: self.bytes(), observe };
+        for (split, inputs) in self.inputs.iter().enumerate() {
+            for input in inputs {
+                each(split, input, &mut meter)?;
+                meter.before += input.stamp.0;
+                meter.report(0);
+            }
+        }
+        Ok(())
+    }
+
+    /// Gives `visit` the items of the training split and then those of validation. The training inputs hold `size`.
+    pub fn divide<'p>(
+        &'p self,
+        (task, size): (&str, u64),
+        observe: &mut dyn FnMut(Event<'_>),
+        mut visit: impl FnMut(usize, &'p Input, Item<'_>) -> Result<()>,
+    ) -> Result<()> {
+        let (kept, mut seen) = (self.kept(size), 0);
+        self.pass(task, observe, |split, input, meter| {
+            let mut route = |item: Item<'_>| {
+                if split == VALIDATION || self.share == 0.0 {
+                    return visit(split, input, item);
+                }
+                let before = seen;
+                seen += item.size();
+                let parts = match item {
+                    Item::Record { .. } if before == 0 => [Some(item), None],
+                    _ if before >= kept => [None, Some(item)],
+                    _ if seen <= kept => [Some(item), None],
+                    _ => item.split((kept - before) as usize),
+                };
+                let mut parts = parts.into_iter().enumerate();
+                parts.try_for_each(|(split, part)| part.map_or(Ok(()), |part| visit(split, input, part)))
+            };
+            input.read(self.field, meter, &mut route).map(drop)
+        })
+    }
+
+    /// A hash of all that the tokens depend on, but for the tokenizer. Names and times play no part.
+    pub fn digest(&self, observe: &mut dyn FnMut(Event<'_>)) -> Result<String> {
+        let mut hash = Sha256::new_with_prefix(serde_json::json!([self.field, self.share]).to_string());
+        self.pass("hashing", observe, |split, input, _| {
+            let mut own = Sha256::new();
+            match input.tokens() {
+                Some(ids) => ids.hash(&mut own, u8::MAX),
+                None => std::fs::File::open(&input.file)
+                    .and_then(|mut file| std::io::copy(&mut file, &mut own))
+                    .map(drop)
+                    .with_context(|| format!("cannot read {}", input.name.display()))?,
+            }
+            let is_records = matches!(input.kind, Kind::Records);
+            hash.update([
+                split as u8,
+                is_records.into(),
+                input.tokens().is_some().into(),
+                input.was_found.into(),
+            ]);
+            hash.update(own.finalize());
+            Ok(())
+        })?;
+        Ok(format!("{:x}", hash.finalize()))
+    }
+
+    /// Tokens of a file that was being written would be kept under the hash of other contents.
+    pub fn expect_unchanged(&self) -> Result<()> {
+        self.all().try_for_each(|input| {
+            let is_same = input.tokens().is_some() || input.stamp == stamp(&input.file);
+            ensure!(
+                is_same,
+                "{} changed while it was read; try again once it is written",
+                input.name.display()
+            );
+            Ok(())
+        })
+    }
+}

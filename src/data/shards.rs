@@ -1,0 +1,188 @@
+//! A prepared folder: both splits as shards of ids with their marks, the tokenizer, and a manifest.
+
+use std::fs::File;
+use std::io::{BufWriter, Seek, Write};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use serde::{Deserialize, Serialize};
+
+use super::tokens::{PROMPT, Width};
+use super::{Marked, Tokens, id_file, marks};
+use crate::files;
+use crate::store::folder::TextFiles;
+
+/// It is written last, so a folder that has it is whole.
+pub(super) const MANIFEST: &str = "mila-tokens.json";
+const VERSION: u32 = 1;
+const SPLITS: [&str; 2] = ["train", "validation"];
+/// As in llm.c's data sets.
+pub(super) const SHARD_TOKENS: usize = 100_000_000;
+
+#[derive(Serialize, Deserialize)]
+struct Manifest {
+    format_version: u32,
+    /// The ids in each shard.
+    train: Vec<usize>,
+    validation: Vec<usize>,
+    has_chats: bool,
+    notes: Vec<String>,
+}
+
+pub(super) fn is_manifest(file: &Path) -> bool {
+    file.ends_with(MANIFEST)
+}
+
+fn shard_path(folder: &Path, split: usize, number: usize) -> PathBuf {
+    folder.join(format!("{}-{number:05}.bin", SPLITS[split]))
+}
+
+pub(super) struct Shards {
+    pub folder: PathBuf,
+    pub splits: [Tokens; 2],
+    pub has_chats: bool,
+    /// What was passed over when they were made.
+    pub notes: Vec<String>,
+}
+
+impl Shards {
+    pub fn open(folder: &Path) -> Result<Self> {
+        let open = || -> Result<Self> {
+            let manifest: serde_json::Value = files::read_json(&folder.join(MANIFEST))?;
+            let version = &manifest["format_version"];
+            ensure!(
+                *version == VERSION,
+                "it has format version {version}, and this mila reads {VERSION}; upgrade mila"
+            );
+            let Manifest { train, validation, has_chats, notes, .. } = serde_json::from_value(manifest)?;
+            let split = |split, counts: Vec<usize>| -> Result<Tokens> {
+                let shard = |(number, count)| -> Result<Tokens> {
+                    let path = shard_path(folder, split, number);
+                    let ids = id_file::read(&path)?;
+                    let is_whole = ids.len() == count && ids.knows_borders();
+                    ensure!(
+                        is_whole,
+                        "{} or its marks are not as they were written; prepare it again",
+                        path.display()
+                    );
+                    Ok(ids)
+                };
+                Ok(Tokens::concat(&counts.into_iter().enumerate().map(shard).collect::<Result<Vec<_>>>()?))
+            };
+            Ok(Self {
+                folder: folder.into(),
+                splits: [split(0, train)?, split(1, validation)?],
+                has_chats,
+                notes,
+            })
+        };
+        open().with_context(|| format!("cannot read the prepared tokens in {}", folder.display()))
+    }
+}
+
+/// The shard that is being written. Its headers count nothing until it is closed.
+struct Shard {
+    ids: BufWriter<File>,
+    marks: BufWriter<File>,
+    count: usize,
+    prompt_tokens: u32,
+    /// The marks that do not fill a byte yet.
+    partial: u8,
+}
+
+impl Shard {
+    fn create(path: &Path, width: Width) -> Result<Self> {
+        let start = |path: &Path, header: Vec<u8>| -> Result<_> {
+            let mut file = BufWriter::with_capacity(1 << 18, File::create_new(path)?);
+            file.write_all(&header)?;
+            Ok(file)
+        };
+        let ids = start(path, id_file::header(width, 0))?;
+        let marks = start(&path.with_extension(marks::EXTENSION), marks::header(0))?;
+        Ok(Self { ids, marks, count: 0, prompt_tokens: 0, partial: 0 })
+    }
+
+    fn write(&mut self, ids: &[u32], marks: &[u8], width: Width) -> Result<()> {
+        let bytes: Vec<u8> = match width {
+            Width::U16 => ids.iter().flat_map(|&id| (id as u16).to_le_bytes()).collect(),
+            Width::U32 => ids.iter().flat_map(|id| id.to_le_bytes()).collect(),
+        };
+        self.ids.write_all(&bytes)?;
+        for &mark in marks {
+            self.partial |= mark << (self.count % 4 * 2);
+            self.prompt_tokens += u32::from(mark & PROMPT != 0);
+            self.count += 1;
+            if self.count.is_multiple_of(4) {
+                self.marks.write_all(&[std::mem::take(&mut self.partial)])?;
+            }
+        }
+        Ok(())
+    }
+
+    fn close(mut self, width: Width) -> Result<usize> {
+        if !self.count.is_multiple_of(4) {
+            self.marks.write_all(&[self.partial])?;
+        }
+        let headers = [marks::header(self.prompt_tokens), id_file::header(width, self.count as i32)];
+        for (mut file, header) in [self.marks, self.ids].into_iter().zip(headers) {
+            file.rewind()?;
+            file.write_all(&header)?;
+            file.flush()?;
+            file.get_ref().sync_all()?;
+        }
+        Ok(self.count)
+    }
+}
+
+/// Fills an empty folder.
+pub(super) struct Writer<'a> {
+    folder: &'a Path,
+    width: Width,
+    shard_tokens: usize,
+    open: [Option<Shard>; 2],
+    counts: [Vec<usize>; 2],
+}
+
+impl<'a> Writer<'a> {
+    /// No id is above `largest`.
+    pub fn new(folder: &'a Path, largest: u32, shard_tokens: usize) -> Self {
+        let width = if largest > u16::MAX.into() { Width::U32 } else { Width::U16 };
+        Self { folder, width, shard_tokens, open: [None, None], counts: Default::default() }
+    }
+
+    fn failed(&self) -> String {
+        format!("cannot write tokens to {}", self.folder.display())
+    }
+
+    pub fn write(&mut self, split: usize, tokens: &Marked) -> Result<()> {
+        let (mut done, width) = (0, self.width);
+        let mut write = || -> Result<()> {
+            while done < tokens.ids.len() {
+                let path = shard_path(self.folder, split, self.counts[split].len());
+                let mut shard = self.open[split].take().map_or_else(|| Shard::create(&path, width), Ok)?;
+                let part = done..tokens.ids.len().min(done + self.shard_tokens - shard.count);
+                done = part.end;
+                shard.write(&tokens.ids[part.clone()], &tokens.marks[part], width)?;
+                match shard.count == self.shard_tokens {
+                    true => self.counts[split].push(shard.close(width)?),
+                    false => self.open[split] = Some(shard),
+                }
+            }
+            Ok(())
+        };
+        write().with_context(|| self.failed())
+    }
+
+    pub fn finish(mut self, text: &TextFiles, has_chats: bool, notes: Vec<String>) -> Result<Shards> {
+        for (split, shard) in std::mem::take(&mut self.open).into_iter().enumerate() {
+            let count =
+                shard.map(|shard| shard.close(self.width)).transpose().with_context(|| self.failed())?;
+            self.counts[split].extend(count);
+        }
+        text.write(self.folder)?;
+        let [train, validation] = self.counts;
+        let manifest = Manifest { format_version: VERSION, train, validation, has_chats, notes };
+        files::write_json(&self.folder.join(MANIFEST), &manifest)?;
+        Shards::open(self.folder)
+    }
+}

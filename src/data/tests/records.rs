@@ -1,0 +1,149 @@
+//! JSON Lines, and what is made of prompts and borders.
+
+use std::io::Write;
+
+use flate2::write::GzEncoder;
+
+use super::*;
+use crate::TrainConfig;
+
+pub(super) const RECORDS: &str = r#"{"text": "añ"}
+{"prompt": "1+1=", "completion": "2"}
+{"text": "b\nc"}
+{"messages": [{"role": "user", "content": "q"}, {"role": "assistant", "content": "a"}]}
+{"text": "d<|endoftext|>e"}
+"#;
+
+/// A character at a time: prompts in brackets, `$` for the end token, and `|` after each document.
+pub(super) fn shown(tokens: &Tokens, corpus: &Corpus) -> String {
+    let (mut text, mut stream) =
+        (String::new(), crate::TextStream::new(corpus.text.tokenizer.as_ref().unwrap(), &[]));
+    tokens.for_each_block(u8::MAX, |ids, marks| {
+        for (&id, &mark) in ids.iter().zip(marks) {
+            let token = stream.push(id.cast_unsigned());
+            text += &if mark & tokens::PROMPT != 0 { format!("[{token}]") } else { token.into() };
+            text += if mark & tokens::LAST != 0 { "|" } else { "" };
+        }
+    });
+    text.replace("][", "").replace("<|endoftext|>", "$")
+}
+
+fn load_file(name: &str, bytes: &[u8], mut data: Value, config: &TokenizerConfig) -> Result<[String; 2]> {
+    let folder = tempfile::tempdir()?;
+    fs::write(folder.path().join(name), bytes)?;
+    data["train"] = data.get("train").map_or(name.into(), Value::clone);
+    let corpus = load(&folder, data, Make(config))?.0;
+    Ok([&corpus.train, &corpus.validation].map(|tokens| shown(tokens, &corpus)))
+}
+
+#[test]
+fn records_are_packed_and_only_answers_are_scored() {
+    let with_end = "añ$|[1+1=]2$|b\nc$|[user:\nq\nassistant:\n]a$[\n$]|d$|e";
+    let cases = [
+        (BPE, 0.0, [with_end, ""]),
+        (CHAR, 0.0, ["añ\n|[1+1=]2\n|b\nc\n|[user:\nq\nassistant:\n]a\n[\n]|d$e", ""]),
+        // Of 27 characters, the last record has 15 and the chat 2. A record is never cut.
+        (BPE, 0.01, ["añ$|[1+1=]2$|b\nc$|[user:\nq\nassistant:\n]a$[\n$]|", "d$|e"]),
+        (BPE, 0.99, ["añ", &with_end["añ$|".len()..]]),
+    ];
+    for (config, share, expected) in cases {
+        assert_eq!(
+            load_file("a.jsonl", RECORDS.as_bytes(), json!({"validation": share}), config).unwrap(),
+            expected
+        );
+    }
+    let chosen = json!({"validation": 0, "field": "body"});
+    assert_eq!(load_file("a", br#"{"body": "b", "text": "t"}"#, chosen, CHAR).unwrap()[0], "b");
+}
+
+#[test]
+fn however_it_is_saved_or_named_a_file_gives_the_same_records() {
+    let utf16 = |text: &str| format!("\u{FEFF}{text}").encode_utf16().flat_map(u16::to_le_bytes).collect();
+    let mut gzip = GzEncoder::new(Vec::new(), Default::default());
+    gzip.write_all(RECORDS.as_bytes()).unwrap();
+    let (gzip, windows) = (gzip.finish().unwrap(), RECORDS.replace('\n', "\r\n"));
+    let copies: [(&str, Vec<u8>); 11] = [
+        ("a.jsonl", format!("\u{FEFF}{windows}").into()),
+        ("a.jsonl", RECORDS.replace('\n', "\r").into()),
+        ("a.jsonl", RECORDS.replace('\n', " \n\n\t\n\u{FEFF}").into()),
+        ("A.JSONL", RECORDS.trim_end().into()),
+        ("a.ndjson", utf16(&windows)),
+        ("a.json", RECORDS.into()),
+        ("my data.jsonl.txt", format!("\n{RECORDS}").into()),
+        ("données", RECORDS.into()),
+        ("a.Jsonl.GZ", gzip.clone()),
+        ("a.json.gz", gzip.clone()),
+        ("a", gzip),
+    ];
+    let clean = load_file("a.jsonl", RECORDS.as_bytes(), json!({}), BYTE).unwrap();
+    for (name, bytes) in copies {
+        for data in [json!({}), json!({"train": "."})] {
+            assert_eq!(load_file(name, &bytes, data, BYTE).unwrap(), clean, "{name}");
+        }
+    }
+    let text = load_file("a.txt", b"{\"a\": 1}\r\n", json!({"validation": 0}), BYTE);
+    assert_eq!(text.unwrap()[0], "{\"a\": 1}\r\n");
+}
+
+#[test]
+fn a_broken_file_gives_its_name_line_and_cause() {
+    // Blocks of 64 KiB end between a CR and its LF.
+    let late = format!("{}{}{{", " ".repeat(15), "{\"text\": \"ab\"}\r\n".repeat(9000)).replacen(' ', "", 14);
+    let long = format!("{{\"text\": \"a\"}}\n{}", " ".repeat((64 << 20) + 1));
+    let cases: [(&[u8], &str); 7] = [
+        (late.as_bytes(), "a.jsonl: line 9001: it ends within"),
+        (b"\n\n{\"txt\": 1}", "a.jsonl: line 3: it has `txt`"),
+        (b"[\n{\"text\": \"a\"}\n]", "a.jsonl: line 1: it is not a JSON object"),
+        (b"{\"text\": \"a\"}\n{\"text\": \"caf\xE9\"}", "a.jsonl: line 2 holds invalid UTF-8"),
+        (long.as_bytes(), "a.jsonl: line 2 is over the limit of 64 MiB"),
+        (br#"{"prompt": "a", "completion": ""}"#, "a.jsonl has nothing to learn"),
+        (br#"{"messages": [{"role": "user", "content": "a"}]}"#, "a.jsonl has nothing to learn"),
+    ];
+    for (bytes, cause) in cases {
+        // In a folder too, where a file that is not text would be passed over.
+        let message = format!("{:#}", load_file("a.jsonl", bytes, json!({"train": "."}), BYTE).unwrap_err());
+        assert!(message.contains(cause), "{message}");
+    }
+}
+
+#[test]
+fn windows_start_with_a_record_that_fits_and_always_hold_a_target() {
+    let (folder, sequence) = (tempfile::tempdir().unwrap(), 8);
+    let pairs = [
+        ("A..", "1"),
+        ("B.", "2"),
+        ("C......................", "3"),
+        ("D.....", "45"),
+        ("E", "6777777777778"),
+    ];
+    let lines =
+        pairs.map(|(prompt, completion)| json!({"prompt": prompt, "completion": completion}).to_string());
+    fs::write(folder.path().join("a.jsonl"), lines.join("\n")).unwrap();
+    let corpus = load(&folder, json!({"train": "a.jsonl", "validation": 0}), Make(BYTE)).unwrap().0;
+    let order = Order::new(&corpus.train, &TrainConfig { sequence, ..TrainConfig::default() }).unwrap();
+    let mut learnt = std::collections::BTreeSet::new();
+    for start in (0..500).map(|n| order.start(n)) {
+        let window: String = order
+            .tokens
+            .slice(start..start + sequence + 1)
+            .to_vec()
+            .iter()
+            .map(|&id| id as u8 as char)
+            .collect();
+        let targets = || window.chars().skip(1).filter(|target| target.is_ascii_digit() || *target == '\n');
+        assert!(targets().count() > 0, "{window:?}");
+        for (answer, prompt) in [('1', 'A'), ('2', 'B'), ('4', 'D'), ('5', 'D')] {
+            assert!(!window.contains(answer) || window.contains(prompt), "{window:?}");
+        }
+        learnt.extend(targets());
+    }
+    assert_eq!(String::from_iter(learnt), "\n12345678");
+
+    let windows = corpus
+        .train
+        .windows(sequence)
+        .map(|window| shown(&corpus.train.slice(window.start..window.end + 1), &corpus));
+    let expected =
+        "[A..]1\n|[B.]2\n| [C........] [.........] [.......]3\n| [D.....]45\n| [E]67777777 777778\n|";
+    assert_eq!(Vec::from_iter(windows).join(" "), expected);
+}

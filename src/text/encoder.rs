@@ -1,0 +1,71 @@
+//! Encoding a great deal of text on one thread, in bounded memory.
+
+use std::collections::HashMap;
+use std::ops::Range;
+
+use anyhow::Result;
+
+use super::tokenizer::Route;
+use super::{Tokenizer, cuts};
+
+/// The words that are remembered, after which all are forgotten. It just fills a table of 2^17 places.
+const MOST_WORDS: usize = 114_000;
+const LONGEST_WORD: usize = 48;
+
+pub(crate) struct Encoder<'a> {
+    tokenizer: &'a Tokenizer,
+    /// Where each word's ids are in `ids`. A look-up costs a small part of what `tokenizers` does for a word.
+    words: HashMap<Box<str>, Range<u32>>,
+    ids: Vec<u32>,
+}
+
+impl<'a> Encoder<'a> {
+    pub fn new(tokenizer: &'a Tokenizer) -> Self {
+        Self { tokenizer, words: HashMap::new(), ids: Vec::new() }
+    }
+
+    /// Adds the ids of `text`, which carries on from the text `before` but shares no token with it.
+    pub fn append<'t>(&mut self, mut before: &'t str, mut text: &'t str, out: &mut Vec<u32>) -> Result<()> {
+        while !text.is_empty() {
+            let (piece, rest) = text.split_at(cuts::long_piece(text).unwrap_or(text.len()));
+            match self.tokenizer.route() {
+                Route::Direct(table) => out.extend(table.encode(piece)?),
+                Route::Pieces => cuts::pieces(piece, 1).try_for_each(|word| self.append_word(word, out))?,
+                Route::Whole => self.append_in_context(cuts::tail(before), piece, out)?,
+            }
+            (before, text) = (piece, rest);
+        }
+        Ok(())
+    }
+
+    fn append_word(&mut self, word: &str, out: &mut Vec<u32>) -> Result<()> {
+        if let Some(known) = self.words.get(word) {
+            out.extend_from_slice(&self.ids[known.start as usize..known.end as usize]);
+            return Ok(());
+        }
+        let ids = self.tokenizer.encode_whole(word, false)?;
+        if self.words.len() == MOST_WORDS {
+            self.words.clear();
+            self.ids.clear();
+        }
+        if word.len() <= LONGEST_WORD {
+            self.words.insert(word.into(), self.ids.len() as u32..(self.ids.len() + ids.len()) as u32);
+            self.ids.extend(&ids);
+        }
+        out.extend(ids);
+        Ok(())
+    }
+
+    /// Such a tokenizer may put a space before every text, so the piece is encoded behind a context, whose ids are
+    /// then dropped. A line feed stands in for a context that would merge with the piece.
+    fn append_in_context(&self, before: &str, piece: &str, out: &mut Vec<u32>) -> Result<()> {
+        let encode = |text: &str| self.tokenizer.encode_whole(text, false);
+        for context in [before, "\n", ""] {
+            if let Some(ids) = encode(&[context, piece].concat())?.strip_prefix(&encode(context)?[..]) {
+                out.extend(ids);
+                break;
+            }
+        }
+        Ok(())
+    }
+}
