@@ -21,7 +21,7 @@ pub fn read<S: Simd<T = f32>>(engine: &Engine<S>, values: &[f32]) -> usize {
             for at in (0..STREAM).step_by(LINE) {
                 for (stream, sum) in sums.iter_mut().enumerate() {
                     let line = &own[stream * STREAM + at..][..LINE];
-                    s.prefetch(line.as_ptr().wrapping_add(16 * LINE));
+                    s.prefetch(line.as_ptr().wrapping_byte_add(S::AHEAD.max(1024)));
                     for i in s.steps(LINE) {
                         *sum = *sum + s.load(line, i);
                     }

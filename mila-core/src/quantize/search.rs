@@ -33,35 +33,49 @@ fn widen<W: Element>(value: W) -> f32 {
     }
 }
 
-/// The multiplier with the least squared error.
+/// The multiplier with the least squared error. The candidates lie side by side, so that they fill a vector.
 #[inline(always)]
+#[allow(clippy::needless_range_loop)]
 fn search<const GROUP: usize>(group: &[f32; GROUP], scale: f32, half: f32, top: f32) -> f32 {
-    let extreme = group.iter().fold(0f32, |extreme, &x| if x.abs() > extreme.abs() { x } else { extreme });
-    let (mut best, mut least, mut last, units) = (0.0, f32::INFINITY, 0.0, extreme / scale);
-    let reaches = PAST_NEGATIVE
-        .iter()
-        .map(|past| -(half + past))
-        .chain(PAST_POSITIVE.iter().map(|past| half - 1.0 + past));
-    for reach in reaches {
-        let exact = units / reach;
-        let multiplier = exact.abs().ceil().clamp(1.0, top).copysign(exact);
-        if std::mem::replace(&mut last, multiplier) == multiplier {
-            continue;
-        }
-        let (step, mut errors) = (multiplier * scale, [0f32; 8]);
-        let inverse = 1.0 / step;
-        for run in group.chunks_exact(8) {
-            for (error, &x) in errors.iter_mut().zip(run) {
-                let off = x - nearest(x * inverse, half) * step;
-                *error += off * off;
+    const TRIED: usize = PAST_NEGATIVE.len() + PAST_POSITIVE.len();
+    const LANES: usize = TRIED.next_power_of_two();
+    let peak = group.iter().map(|x| x.abs().to_bits()).fold(0, u32::max);
+    let units =
+        group.iter().find(|x| x.abs().to_bits() == peak).filter(|_| peak > 0).map_or(0.0, |x| x / scale);
+    let mut reaches = [1f32; LANES];
+    for lane in 0..TRIED {
+        reaches[lane] = match lane.checked_sub(PAST_NEGATIVE.len()) {
+            None => -(half + PAST_NEGATIVE[lane]),
+            Some(index) => half - 1.0 + PAST_POSITIVE[index],
+        };
+    }
+    let (mut multipliers, mut steps, mut inverses) = ([0f32; LANES], [0f32; LANES], [0f32; LANES]);
+    for lane in 0..LANES {
+        let exact = units / reaches[lane];
+        multipliers[lane] = exact.abs().ceil().max(1.0).min(top).copysign(exact);
+        steps[lane] = multipliers[lane] * scale;
+        inverses[lane] = 1.0 / steps[lane];
+    }
+    let mut errors = [[0f32; LANES]; 8];
+    for run in group.chunks_exact(8) {
+        for (errors, &x) in errors.iter_mut().zip(run) {
+            // Or the compiler would vectorise the loop around this one, with gathers.
+            let x = std::hint::black_box(x);
+            for lane in 0..LANES {
+                let off = x - nearest(x * inverses[lane], half) * steps[lane];
+                errors[lane] += off * off;
             }
         }
-        let [a, b, c, d] = [0, 1, 2, 3].map(|lane| errors[lane] + errors[lane + 4]);
-        if (a + c) + (b + d) < least {
-            (best, least) = (multiplier, (a + c) + (b + d));
-        }
     }
-    best
+    let mut totals = [0f32; LANES];
+    for lane in 0..LANES {
+        let pair = |first: usize| errors[first][lane] + errors[first + 4][lane];
+        totals[lane] = (pair(0) + pair(2)) + (pair(1) + pair(3));
+    }
+    let better = |best: (f32, f32), lane: usize| {
+        if totals[lane] < best.1 { (multipliers[lane], totals[lane]) } else { best }
+    };
+    (0..TRIED).fold((0.0, f32::INFINITY), better).0
 }
 
 /// Where a quantized row goes.

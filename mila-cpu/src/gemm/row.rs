@@ -1,7 +1,7 @@
 //! One row against packed weights, which is all waiting for memory.
 //!
 //! A core reads fastest along a few long streams. So the panels are cut into
-//! [`STREAMS`] runs, and a *step* takes one panel from each. Tasks take consecutive steps, and a thread that goes on
+//! [`Simd::STREAMS`] runs, and a *step* takes one panel from each. Tasks take consecutive steps, and a thread that goes on
 //! to the next task stays on the same streams. Every sum has the order, and so the bits, that a tile gives it.
 
 use std::ops::Range;
@@ -15,22 +15,21 @@ use crate::matrix::{MatrixMut, piece, pieces};
 use crate::pool::Scratch;
 use crate::simd::{Simd, Vector};
 
-pub const STREAMS: usize = 3;
+pub const MOST_STREAMS: usize = 3;
 
-/// Asks for the `len` values that lie a little past `from`. Asking further ahead only gets in the hardware's way.
+/// Asks for the `len` values that lie some way past `from`.
 #[inline(always)]
 pub fn fetch<S: Simd, W>(s: S, from: *const W, len: usize) {
-    const AHEAD: usize = 640;
     for line in (0..len * size_of::<W>()).step_by(64) {
-        s.prefetch(from.wrapping_byte_add(AHEAD + line));
+        s.prefetch(from.wrapping_byte_add(S::AHEAD + line));
     }
 }
 
 /// A step's outputs so far.
-pub type Totals<V> = [[V; MOST_VECTORS]; STREAMS];
+pub type Totals<V> = [[V; MOST_VECTORS]; MOST_STREAMS];
 
 pub fn steps<S: Simd>(cols: usize) -> usize {
-    cols.div_ceil(S::PANEL).div_ceil(STREAMS)
+    cols.div_ceil(S::PANEL).div_ceil(S::STREAMS)
 }
 
 /// Some steps of one product.
@@ -65,7 +64,7 @@ impl<S: Simd> Row<'_, S> {
             }
         }
         let Some(finish) = finish else { return };
-        for first in (0..STREAMS).map(|stream| stream * steps::<S>(cols)) {
+        for first in (0..S::STREAMS).map(|stream| stream * steps::<S>(cols)) {
             let [left, right] =
                 [self.steps.start, self.steps.end].map(|step| cols.min((first + step) * S::PANEL));
             if left < right {
@@ -89,12 +88,12 @@ impl<S: Simd> Row<'_, S> {
     /// As `run`.
     #[inline(always)]
     #[allow(clippy::needless_range_loop)]
-    pub unsafe fn each_step(&self, add: impl Fn([usize; STREAMS], &mut Totals<S::V>)) {
+    pub unsafe fn each_step(&self, add: impl Fn([usize; MOST_STREAMS], &mut Totals<S::V>)) {
         let (s, cols, apart) = (self.s, self.c.cols(), steps::<S>(self.c.cols()));
         for step in self.steps.clone() {
             // A stream that has run out reads the first one's panel again, for nothing.
-            let (mut panels, mut totals) = ([step; STREAMS], [[s.zero(); MOST_VECTORS]; STREAMS]);
-            let live = || (step..cols.div_ceil(S::PANEL)).step_by(apart).enumerate();
+            let (mut panels, mut totals) = ([step; MOST_STREAMS], [[s.zero(); MOST_VECTORS]; MOST_STREAMS]);
+            let live = || (step..cols.div_ceil(S::PANEL)).step_by(apart).take(S::STREAMS).enumerate();
             for (stream, panel) in live() {
                 panels[stream] = panel;
                 let own = piece(panel, S::PANEL, cols);
@@ -135,10 +134,10 @@ impl<S: Simd> Row<'_, S> {
                     |panels, totals| {
                         let panels = panels.map(|panel| weights[panel * len..][..len].as_ptr());
                         for span in pieces(0..left.len(), stretch) {
-                            let mut sums = [[s.zero(); MOST_VECTORS]; STREAMS];
+                            let mut sums = [[s.zero(); MOST_VECTORS]; MOST_STREAMS];
                             for at in span {
                                 let factor = s.splat(*left.get_unchecked(at));
-                                for stream in 0..STREAMS {
+                                for stream in 0..S::STREAMS {
                                     fetch(s, panels[stream].add(at * S::PANEL), S::PANEL);
                                     for v in 0..S::TILE_VECTORS {
                                         let right =
@@ -147,7 +146,7 @@ impl<S: Simd> Row<'_, S> {
                                     }
                                 }
                             }
-                            for stream in 0..STREAMS {
+                            for stream in 0..S::STREAMS {
                                 for v in 0..S::TILE_VECTORS {
                                     totals[stream][v] = sums[stream][v] + totals[stream][v];
                                 }

@@ -32,7 +32,7 @@ pub use head::Head;
 pub use linear::Linear;
 pub use loss::Loss;
 use mila_core::ops::Positions;
-use mila_core::{Element, Tensor, with_element};
+use mila_core::{DType, Element, Tensor};
 pub use norm::Norm;
 pub use optimizer::Optimizer;
 pub use quantize::{quantize, round};
@@ -88,9 +88,15 @@ impl<T: Element> Widened<T> {
             return stored.as_slice().map(Some);
         }
         self.0.clear();
-        with_element!(stored.dtype(), W => {
-            self.0.extend(stored.as_slice::<W>()?.iter().map(|value| T::from_f64(value.into_f64())));
-        });
+        if stored.dtype() == DType::BF16 {
+            // A shift vectorises, which the general conversion does not.
+            let widen = |value: &half::bf16| f32::from_bits(u32::from(value.to_bits()) << 16);
+            self.0.extend(stored.as_slice()?.iter().map(|value| T::from_f64(widen(value).into())));
+        } else {
+            self.0.extend(
+                stored.as_slice::<half::f16>()?.iter().map(|value| T::from_f64(value.to_f32().into())),
+            );
+        }
         Ok(Some(&self.0))
     }
 }

@@ -158,6 +158,10 @@ pub trait Simd: Floats + Words<Self::V> + Send + Sync + 'static {
     const TILE_VECTORS: usize;
     /// The columns of that tile.
     const PANEL: usize = Self::LANES * Self::TILE_VECTORS;
+    /// The panels that one row's product reads side by side, and the bytes that it fetches ahead in each. Narrow
+    /// panels ask for too little at a time to be read singly, and fetching far ahead in several gets in the way.
+    const STREAMS: usize = 3;
+    const AHEAD: usize = 640;
 
     /// Calls `kernel` with this instruction set enabled.
     fn run<R>(self, kernel: impl FnOnce() -> R) -> R;

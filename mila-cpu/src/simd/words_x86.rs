@@ -4,6 +4,7 @@
 //! the caller's promise.
 #![allow(clippy::undocumented_unsafe_blocks)]
 
+use std::arch::asm;
 use std::arch::x86_64::*;
 
 use super::avx2::{Avx2, F32x8};
@@ -121,6 +122,28 @@ unsafe fn pair_neighbours_512(first: __m512i, second: __m512i) -> __m512i {
     }
 }
 
+// From their intrinsics, the compiler would widen a loop's multipliers only to narrow them again, and would split a
+// chain of dot products into twice the instructions.
+
+#[inline]
+#[target_feature(enable = "avx512f,avx512bw")]
+unsafe fn high_512(a: __m512i, b: __m512i) -> __m512i {
+    let high;
+    unsafe {
+        asm!("vpmulhw {}, {}, {}", lateout(zmm_reg) high, in(zmm_reg) a, in(zmm_reg) b, options(pure, nomem, nostack))
+    };
+    high
+}
+
+#[inline]
+#[target_feature(enable = "avx512f,avx512vnni")]
+unsafe fn dot_512(mut sum: __m512i, a: __m512i, b: __m512i) -> __m512i {
+    unsafe {
+        asm!("vpdpwssd {}, {}, {}", inout(zmm_reg) sum, in(zmm_reg) a, in(zmm_reg) b, options(pure, nomem, nostack))
+    };
+    sum
+}
+
 words!(
     Avx2, F32x8, __m256i, "avxvnni,avx2,fma,f16c",
     [_mm256_set1_epi32 _mm256_add_epi32 _mm256_and_si256 _mm256_or_si256 _mm256_slli_epi32 _mm256_sll_epi16 _mm256_mulhi_epi16],
@@ -130,7 +153,7 @@ words!(
 
 words!(
     Avx512, F32x16, __m512i, "avx512vnni,avx512f,avx512bw,avx2,fma,f16c",
-    [_mm512_set1_epi32 _mm512_add_epi32 _mm512_and_si512 _mm512_or_si512 _mm512_slli_epi32 _mm512_sll_epi16 _mm512_mulhi_epi16],
-    [_mm512_madd_epi16 _mm512_dpwssd_epi32 _mm512_cvtepi32_ps _mm512_cvtps_epi32 _mm512_cvtepi8_epi32],
+    [_mm512_set1_epi32 _mm512_add_epi32 _mm512_and_si512 _mm512_or_si512 _mm512_slli_epi32 _mm512_sll_epi16 high_512],
+    [_mm512_madd_epi16 dot_512 _mm512_cvtepi32_ps _mm512_cvtps_epi32 _mm512_cvtepi8_epi32],
     pair_neighbours_512
 );

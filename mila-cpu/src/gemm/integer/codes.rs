@@ -10,15 +10,13 @@ use crate::matrix::{MatrixMut, piece};
 use crate::pool::Pool;
 use crate::slab::Piece;
 
-/// Each panel of output rows is, for each group of columns: a multiplier for each row, and then the group's
-/// codes as `[words, panel]`. A word holds consecutive pairs of codes, the even ones in its low half, so that
+/// Each panel of output rows is their scales and then, for each group of columns, a multiplier for each row and the
+/// group's codes as `[words, panel]`. A word holds consecutive pairs of codes, the even ones in its low half, so that
 /// shifting it deals them out as the tile takes them. The last panel is padded with zeros.
 pub struct PackedCodes {
-    /// i32 `[matrices * panels, groups * words of a group]`
+    /// i32 `[matrices * panels, panel + groups * words of a group]`
     words: Piece,
     device: Device,
-    /// `[matrices * panels * panel]`
-    scales: Vec<f32>,
     shape: Shape,
     dtype: DType,
     layout: Layout,
@@ -64,12 +62,17 @@ impl PackedCodes {
         let rows_of = |index: usize| {
             piece(index % panels, panel, outputs).map(move |row| index / panels * outputs + row)
         };
-        let (count, len) = (shape.rows() / outputs * panels, layout.groups() * stride);
+        let (count, len) = (shape.rows() / outputs * panels, panel + layout.groups() * stride);
         let mut words = Piece::new(count * len * size_of::<i32>())?;
         let to = MatrixMut::<i32>::new(words.as_mut_slice(), count, len);
         pool.run(to.rows(), &|index, _| {
             // SAFETY: each task has its own row.
             let to = unsafe { to.claim(index..index + 1, 0..to.cols()) }.into_row(0);
+            let (scales, to) = to.split_at_mut(panel);
+            scales
+                .iter_mut()
+                .zip(rows_of(index))
+                .for_each(|(to, row)| *to = bytemuck::cast(codes.scales[row]));
             for (lane, (codes, multipliers)) in rows_of(index).map(|row| codes.row(row)).enumerate() {
                 let groups = codes.chunks_exact(4 * group_words(cell)).zip(multipliers);
                 for (to, (codes, &multiplier)) in to.chunks_exact_mut(stride).zip(groups) {
@@ -85,18 +88,7 @@ impl PackedCodes {
                 }
             }
         });
-        let padded =
-            |index| rows_of(index).map(|row| codes.scales[row]).chain(std::iter::repeat(0.0)).take(panel);
-        Ok(Self {
-            scales: (0..count).flat_map(padded).collect(),
-            words,
-            device: device.clone(),
-            shape,
-            dtype,
-            layout,
-            outputs,
-            panel,
-        })
+        Ok(Self { words, device: device.clone(), shape, dtype, layout, outputs, panel })
     }
 
     pub fn shape(&self) -> Shape {
@@ -107,16 +99,11 @@ impl PackedCodes {
         self.panel
     }
 
-    /// The words and the scales of the panels of `matrix`, from its first on.
+    /// The panels of `matrix`, from its first on.
     pub(in crate::gemm) fn panels(&self, matrix: usize) -> Panels<'_> {
-        let len = self.layout.groups() * group_stride(self.layout.cell(), self.panel);
+        let len = self.panel + self.layout.groups() * group_stride(self.layout.cell(), self.panel);
         let (index, words) = (matrix * self.outputs.div_ceil(self.panel), self.words.as_slice());
-        Panels {
-            words: &words[index * len..],
-            len,
-            scales: &self.scales[index * self.panel..],
-            cell: self.layout.cell(),
-        }
+        Panels { words: &words[index * len..], len, width: self.panel, cell: self.layout.cell() }
     }
 
     /// Each code of a row, counted through all matrices, with its multiplier; and the row's scale.
@@ -137,7 +124,7 @@ impl PackedCodes {
                 .flat_map(codes)
                 .map(move |code| (code, multiplier))
         });
-        (cells, panels.scales[output])
+        (cells, panels.stored_scales(output / panel)[lane])
     }
 
     /// One row of the dense form.
@@ -163,7 +150,7 @@ impl PackedCodes {
         let (output, panel) = (row % self.outputs, self.panel);
         let (panels, lane) = (self.panels(row / self.outputs), output % panel);
         let groups = panels.one(output / panel).chunks_exact(group_stride(CELL, panel));
-        let scale = panels.scales[output];
+        let scale = panels.stored_scales(output / panel)[lane];
         for (to, group) in to.chunks_mut(4 * CELL).zip(groups) {
             let (multiplier, mut values) =
                 (i32::from(bytemuck::cast_slice::<i32, i8>(group)[lane]), [0f32; 32]);
@@ -203,7 +190,7 @@ impl Packed for PackedCodes {
     }
 
     fn bytes(&self) -> usize {
-        self.words.bytes() + size_of_val(&self.scales[..])
+        self.words.bytes()
     }
 
     fn code_bits(&self) -> Option<u32> {

@@ -8,29 +8,35 @@ use super::codes::{group_stride, group_words};
 use super::tile::{Right, with_best_dot};
 use super::{CODES_ROOM, CODES_SPAN};
 use crate::gemm::MOST_VECTORS;
-use crate::gemm::row::{Row, STREAMS, fetch};
+use crate::gemm::row::{MOST_STREAMS, Row, fetch};
 use crate::matrix::pieces;
 use crate::simd::{MAX_LANES, Simd};
 
-/// The panels of one matrix of [`PackedCodes`](super::PackedCodes), each of `len` words.
+/// The panels of one matrix of [`PackedCodes`](super::PackedCodes), each of `len` words and `width` rows.
 #[derive(Clone, Copy)]
 pub struct Panels<'a> {
     pub words: &'a [i32],
     pub len: usize,
-    pub scales: &'a [f32],
+    pub width: usize,
     pub cell: usize,
 }
 
 impl<'a> Panels<'a> {
+    /// A panel's groups.
     #[inline(always)]
     pub fn one(self, panel: usize) -> &'a [i32] {
-        &self.words[panel * self.len..][..self.len]
+        &self.words[panel * self.len..][self.width..self.len]
+    }
+
+    #[inline(always)]
+    pub fn stored_scales(self, panel: usize) -> &'a [f32] {
+        bytemuck::cast_slice(&self.words[panel * self.len..][..self.width])
     }
 
     #[inline(always)]
     pub fn scales<S: Simd>(self, panel: usize) -> [S::T; MOST_VECTORS * MAX_LANES] {
         let mut widened = [bytemuck::Zeroable::zeroed(); MOST_VECTORS * MAX_LANES];
-        for (to, &scale) in widened.iter_mut().zip(&self.scales[panel * S::PANEL..][..S::PANEL]) {
+        for (to, &scale) in widened.iter_mut().zip(&self.stored_scales(panel)[..S::PANEL]) {
             *to = S::T::from_f64(scale.into());
         }
         widened
@@ -72,12 +78,13 @@ impl<'a> Panels<'a> {
 }
 
 /// Gives `each` every pair's number within the group, a vector's number within the panel, and its weights.
+/// With `FETCH` it asks for later words as it goes.
 ///
 /// # Safety
 /// `group` must be valid for a group's words.
 #[inline(always)]
 #[allow(clippy::needless_range_loop)]
-unsafe fn deal<S: Simd, const CELL: usize>(
+unsafe fn deal<S: Simd, const CELL: usize, const FETCH: bool>(
     s: S,
     group: *const i32,
     mut each: impl FnMut(usize, usize, S::W),
@@ -88,7 +95,13 @@ unsafe fn deal<S: Simd, const CELL: usize>(
         for v in 0..S::TILE_VECTORS {
             multipliers[v] = s.read_multipliers::<CELL>(group.cast::<i8>().add(v * S::LANES));
         }
+        if FETCH {
+            fetch(s, group, S::PANEL / 4);
+        }
         for word in 0..group_words(CELL) {
+            if FETCH {
+                fetch(s, codes.add(word * S::PANEL), S::PANEL);
+            }
             for v in 0..S::TILE_VECTORS {
                 let codes = s.read_words(codes.add(word * S::PANEL + v * S::LANES));
                 for pair in 0..16 / CELL {
@@ -118,7 +131,7 @@ fn expand<'a, S: Simd, const CELL: usize>(
             {
                 // SAFETY: a whole group, and the room for its pairs.
                 unsafe {
-                    deal::<S, CELL>(
+                    deal::<S, CELL, false>(
                         s,
                         group.as_ptr(),
                         #[inline(always)]
@@ -141,29 +154,30 @@ unsafe fn one_row<S: Simd, const CELL: usize, const FUSED: bool>(
     row: &Row<'_, S>,
 ) {
     let (s, stride) = (row.s, group_stride(CELL, S::PANEL));
-    let groups = panels.len / stride;
+    let groups = (panels.len - S::PANEL) / stride;
     assert!(groups * 2 * CELL <= left.len());
     // SAFETY: the caller's promise; and the panels and the row have every group, as checked.
     unsafe {
         row.each_step(
             #[inline(always)]
             |numbers, totals| {
-                let (mut words, mut scales) = ([left.as_ptr(); STREAMS], [[s.zero(); MOST_VECTORS]; STREAMS]);
-                for stream in 0..STREAMS {
+                let (mut words, mut scales) =
+                    ([left.as_ptr(); MOST_STREAMS], [[s.zero(); MOST_VECTORS]; MOST_STREAMS]);
+                for stream in 0..S::STREAMS {
                     words[stream] = panels.one(numbers[stream]).as_ptr();
+                    fetch(s, words[stream].sub(S::PANEL), S::PANEL);
                     let own = panels.scales::<S>(numbers[stream]);
                     for v in 0..S::TILE_VECTORS {
                         scales[stream][v] = s.load(&own, v * S::LANES);
                     }
                 }
                 for (span, &row_scale) in pieces(0..groups, CODES_ROOM / (2 * CELL)).zip(row_scales) {
-                    let mut sums = [[s.splat_word(0); MOST_VECTORS]; STREAMS];
+                    let mut sums = [[s.splat_word(0); MOST_VECTORS]; MOST_STREAMS];
                     for group in span {
                         let left = left.as_ptr().add(group * 2 * CELL);
-                        for stream in 0..STREAMS {
+                        for stream in 0..S::STREAMS {
                             let sums = &mut sums[stream];
-                            fetch(s, words[stream].add(group * stride), stride);
-                            deal::<S, CELL>(
+                            deal::<S, CELL, true>(
                                 s,
                                 words[stream].add(group * stride),
                                 #[inline(always)]
@@ -174,7 +188,7 @@ unsafe fn one_row<S: Simd, const CELL: usize, const FUSED: bool>(
                             );
                         }
                     }
-                    for stream in 0..STREAMS {
+                    for stream in 0..S::STREAMS {
                         for v in 0..S::TILE_VECTORS {
                             let sum = s.to_floats(sums[stream][v]) * scales[stream][v] * s.splat(row_scale);
                             totals[stream][v] = sum + totals[stream][v];
