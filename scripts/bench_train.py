@@ -47,28 +47,31 @@ def train_mila(mila: Mila, recipe: str, workload: Workload, threads: int) -> Run
     return Run(speed["parameters"], speed["step_s"], finished.peak_bytes)
 
 
-def train_torch(name: str, threads: int, *flags: str) -> Run:
+def train_torch(name: str, threads: int, blas: Path | None, *flags: str) -> Run:
     ids = random.Random(0).choices(range(WORKLOADS[name].vocab), k=DATA_TOKENS)
     with TemporaryDirectory() as folder:
         data = Path(folder, "ids.bin")
         data.write_bytes(struct.pack(f"<{len(ids)}H", *ids))
         peer = ROOT / "scripts/torch_peer.py"
-        finished = run(sys.executable, peer, name, "--data", data, "--threads", threads, *flags)
+        preload = ["env", f"LD_PRELOAD={blas}"] if blas else []
+        finished = run(*preload, sys.executable, peer, name, "--data", data, "--threads", threads, *flags)
     result = finished.json()
     require(all(map(math.isfinite, result["loss"])), f"{name} diverged in PyTorch")
     step_s = [end - start for start, end in pairwise([0.0, *result["elapsed_s"]])]
     return Run(result["parameters"], step_s[WARM_UP_STEPS:], finished.peak_bytes)
 
 
-def sides_of(name: str, mila: Mila, threads: int, peers: list[str]) -> dict[str, Side]:
+def sides_of(name: str, mila: Mila, threads: int, peers: list[str], blas: Path | None) -> dict[str, Side]:
     workload = WORKLOADS[name]
     sides: dict[str, Side] = {OURS: partial(train_mila, mila, name, workload, threads)}
     if "int" in peers and (ROOT / f"configs/bench/{name}-int.json").exists():
         sides["mila, integer math"] = partial(train_mila, mila, f"{name}-int", workload, threads)
-    if "eager" in peers:
-        sides["PyTorch eager"] = partial(train_torch, name, threads)
-    if "compile" in peers:
-        sides["torch.compile"] = partial(train_torch, name, threads, "--compile")
+    for library in dict.fromkeys([None, blas]):
+        using = f", {library.name}" if library else ""
+        if "eager" in peers:
+            sides[f"PyTorch eager{using}"] = partial(train_torch, name, threads, library)
+        if "compile" in peers:
+            sides[f"torch.compile{using}"] = partial(train_torch, name, threads, library, "--compile")
     if "one-thread" in peers:
         sides["mila, one thread"] = partial(train_mila, mila, name, workload, 1)
     return sides
@@ -119,13 +122,14 @@ def main() -> None:
     parser.add_argument(
         "--against", nargs="+", choices=PEERS, default=PEERS[:3], help="default: eager compile int"
     )
+    parser.add_argument("--blas", type=Path, metavar="LIBRARY", help="also run PyTorch with this preloaded")
     args = parser.parse_args()
     if unknown := [name for name in args.workloads if name not in WORKLOADS]:
         parser.error(f"no workload named {unknown[0]}; choose from {', '.join(WORKLOADS)}")
 
     try:
         results = {
-            name: measure(name, sides_of(name, args.mila, args.threads, args.against), args.rounds)
+            name: measure(name, sides_of(name, args.mila, args.threads, args.against, args.blas), args.rounds)
             for name in args.workloads or WORKLOADS
         }
     except (CheckError, OSError) as error:
