@@ -57,6 +57,7 @@ mod hf;
 mod http;
 mod inspect;
 mod language_model;
+pub mod lazy;
 mod locate;
 mod ranks;
 mod report;
@@ -92,9 +93,14 @@ pub use store::{read_safetensors, write_safetensors};
 pub use text::{Message, TextStream, Tokenizer, TokenizerConfig};
 pub use train::{Event, StepReport, TrainOptions, Trained, train};
 
+/// Operations of your own: a shape rule and a computation, to run, to trace or to use in a layer.
+pub mod custom {
+    pub use mila_core::custom::api::*;
+}
+
 /// Components, the module tree, the model and the optimizers.
 pub mod nn {
-    pub use mila_core::{Function, Packed, Slot, Weights};
+    pub use mila_core::{Function, Packed, SequenceState, Slot, StateView, Weights};
     pub use mila_nn::api::*;
 }
 

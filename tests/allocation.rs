@@ -1,8 +1,12 @@
 //! Steady training and decoding steps allocate nothing, on any thread, and the heap does not grow with the data.
 //!
 //! The count is the whole process's, so this binary holds a single test.
+#![cfg(feature = "cli")]
 
 mod common;
+#[allow(dead_code, reason = "only its layer is used")]
+#[path = "../examples/custom_layer.rs"]
+mod example;
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::sync::atomic::AtomicUsize;
@@ -94,6 +98,8 @@ fn steady_steps_allocate_nothing() {
         [&sparse[..], &["train.optimizer=muon", "train.recompute=true", "model.head.soft_cap=9"]].concat();
     let integers =
         [&sparse[..], &[r#"model.quantization={"all": "int8", "weight_storage": "int4"}"#]].concat();
+    mila::nn::register::<example::Conv>("conv").unwrap();
+    let custom = [r#"model.block.attention={"type": "conv", "taps": 3}"#];
     for (name, changes, threads) in [
         ("dense", &dense[..], 1),
         ("dense", &dense, 3),
@@ -101,6 +107,7 @@ fn steady_steps_allocate_nothing() {
         ("moe", &sparse, 3),
         ("muon", &muon, 3),
         ("integers", &integers, 3),
+        ("custom", &custom, 1),
     ] {
         let (label, config) = (format!("{name}-{threads}"), scratch.config(&[&sizes, changes].concat()));
         let (mut options, mut counts) = (scratch.options(&label), Vec::with_capacity(1024));

@@ -17,9 +17,9 @@ macro_rules! files {
 
 /// The files with kernels, each of which is compiled alone.
 pub const SOURCES: &[File] = files!(
-    "attention.cu" "cross_entropy.cu" "elementwise.cu" "embedding.cu" "epilogue.cu" "experts.cu" "few_rows.cu"
-    "flash_backward.cu" "flash_forward.cu" "norm.cu" "optimizer.cu" "ptx_probe.cu" "quantize.cu" "rope.cu"
-    "router.cu" "sampler.cu" "softmax.cu"
+    "array.cu" "attention.cu" "cross_entropy.cu" "elementwise.cu" "embedding.cu" "epilogue.cu" "experts.cu"
+    "few_rows.cu" "flash_backward.cu" "flash_forward.cu" "map.cu" "norm.cu" "optimizer.cu" "ptx_probe.cu"
+    "quantize.cu" "rope.cu" "router.cu" "sampler.cu" "softmax.cu"
 );
 
 /// What they include.

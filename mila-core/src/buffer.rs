@@ -46,6 +46,10 @@ impl Buffer {
         self.allocation.address().wrapping_add(self.offset)
     }
 
+    pub fn is_window(&self) -> bool {
+        self.keepers > 0
+    }
+
     /// How many tensors hold this buffer.
     pub fn holders(self: &Arc<Self>) -> usize {
         let holders = Arc::strong_count(self) - self.keepers;

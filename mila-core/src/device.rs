@@ -1,11 +1,13 @@
 //! Where tensors live and operations run.
 
+use std::ffi::c_void;
 use std::fmt;
 use std::sync::Arc;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 
 use crate::buffer::Allocation;
+use crate::custom::{CudaKernel, Grid, Word};
 use crate::link::{Link, Party};
 use crate::ops::Factories;
 use crate::quantize::{Codes, Format, Integers};
@@ -70,6 +72,18 @@ pub unsafe trait Backend: Factories + Send + Sync {
     /// Runs `pass`. The device may hold its work back until the end, to fuse it or to replay it as one.
     fn as_one_pass(&self, pass: &mut dyn FnMut() -> Result<()>) -> Result<()> {
         pass()
+    }
+    /// Starts any work that is held back, and gives the CUDA stream that it is on.
+    fn stream(&self) -> Result<Option<*mut c_void>> {
+        Ok(None)
+    }
+    /// Starts a user's kernel, compiled for elements of the dtype.
+    ///
+    /// # Safety
+    ///
+    /// The kernel must touch only what its arguments allow it to.
+    unsafe fn launch(&self, _: &CudaKernel, _: DType, _: Grid, _: &[Word]) -> Result<()> {
+        bail!("its tensors are on {}, not on a card; ask `Context::on_cuda` first", self.name())
     }
 }
 

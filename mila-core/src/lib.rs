@@ -1,4 +1,4 @@
-//! Tensors, devices, operation traits and the workspace planner of mila.
+//! Tensors, devices, operation traits, the workspace planner and the lazy graph of mila.
 //!
 //! Use these through the `mila` crate. Hidden items only join mila's own crates and may change.
 
@@ -15,12 +15,16 @@ mod weights;
 mod workspace;
 
 #[doc(hidden)]
+pub mod custom;
+#[doc(hidden)]
+pub mod lazy;
+#[doc(hidden)]
 pub mod ops;
 #[doc(hidden)]
 pub mod quantize;
 
 pub use anyhow::{Error, Result};
-pub use cache::{CacheLayout, KvCache, Position};
+pub use cache::{CacheLayout, KvCache, Position, SequenceState, StateView};
 pub use device::Device;
 pub use dtype::{DType, Element};
 pub use half::{bf16, f16};

@@ -41,6 +41,11 @@ impl Shape {
         self.dims[usize::from(self.rank) - 1] = width;
         self
     }
+
+    pub(crate) fn with_size(mut self, axis: usize, size: usize) -> Self {
+        self.dims[..self.rank.into()][axis] = size;
+        self
+    }
 }
 
 impl Deref for Shape {

@@ -115,6 +115,16 @@ impl Tensor {
         self.buffer.bytes
     }
 
+    /// Whether no other tensor, and no workspace, has a share in its memory.
+    pub(crate) fn owns_its_memory(&self) -> bool {
+        !self.buffer.is_window() && self.buffer.holders() == 1
+    }
+
+    /// The same for all tensors that share memory.
+    pub(crate) fn buffer_id(&self) -> usize {
+        Arc::as_ptr(&self.buffer).addr()
+    }
+
     /// Takes another shape within the tensor's capacity. No element moves.
     pub fn fit(&mut self, shape: impl Into<Shape>) -> Result<()> {
         let (shape, capacity) = (shape.into(), self.capacity() / self.dtype.bytes());
@@ -175,14 +185,12 @@ impl Tensor {
         Ok(unsafe { std::slice::from_raw_parts_mut(self.buffer.address(), self.bytes()) })
     }
 
-    /// The first byte, in the device's address space.
-    #[doc(hidden)]
+    /// The first byte, in the device's address space, for another library to read.
     pub fn address(&self) -> u64 {
         self.buffer.address() as u64
     }
 
-    /// Like `address`, to write to.
-    #[doc(hidden)]
+    /// Like [`address`](Self::address), to write to. It moves to memory of its own first, if a clone shares it.
     pub fn address_mut(&mut self) -> Result<u64> {
         self.bounds = None;
         self.make_exclusive().map(|()| self.address())
@@ -275,14 +283,28 @@ impl Tensor {
         source.device().backend().copy(source, self)
     }
 
+    /// A row in place, for a caller that has this tensor to itself.
+    fn row(&self, row: usize) -> Result<Self> {
+        let (width, bytes) = (self.shape.width(), self.shape.width() * self.dtype.bytes());
+        Self::over(Arc::new(self.buffer.window(row * bytes, bytes)), self.dtype, [width].into())
+    }
+
     /// Copies one row over another.
     pub(crate) fn copy_row(&mut self, from: usize, to: usize) -> Result<()> {
         assert_ne!(from, to);
         self.make_exclusive()?;
-        let (width, bytes) = (self.shape.width(), self.shape.width() * self.dtype.bytes());
-        let row =
-            |row| Self::over(Arc::new(self.buffer.window(row * bytes, bytes)), self.dtype, [width].into());
-        self.device().backend().copy(&row(from)?, &mut row(to)?)
+        self.device().backend().copy(&self.row(from)?, &mut self.row(to)?)
+    }
+
+    pub(crate) fn clear_row(&mut self, row: usize) -> Result<()> {
+        self.make_exclusive()?;
+        self.row(row)?.clear()
+    }
+
+    /// Moves a matrix to new memory, with rows of zeros after its own. This one allocates.
+    pub(crate) fn grow_rows(&mut self, rows: usize) -> Result<()> {
+        let mut grown = Self::zeros([rows, self.shape.width()], self.dtype, self.device())?;
+        self.device().backend().copy(self, &mut grown).map(|()| *self = grown)
     }
 
     /// `self *= factor`.

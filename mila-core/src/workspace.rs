@@ -77,6 +77,11 @@ impl Workspace {
         self.dtype
     }
 
+    /// Changes that, for the operations that are built next.
+    pub(crate) fn compute_in(&mut self, dtype: DType) {
+        self.dtype = dtype;
+    }
+
     /// What is being built for.
     pub fn mode(&self) -> Mode {
         self.mode

@@ -62,6 +62,14 @@ impl Cpu {
     fn engine<S: Simd>(&self, simd: S) -> Engine<S> {
         Engine { simd, pool: self.pool.clone() }
     }
+
+    fn reserve_for_products(&self, workspace: &Workspace) {
+        self.pool.reserve(match workspace.dtype() {
+            _ if !workspace.has_storage() => 0,
+            DType::F64 => gemm::scratch_bytes::<f64>(),
+            _ => gemm::scratch_bytes::<f32>(),
+        });
+    }
 }
 
 /// Evaluates `$body` with the engine for `$dtype`: the one place where a dtype becomes a type.
@@ -84,11 +92,7 @@ macro_rules! with_engine {
 macro_rules! factories {
     ($($factory:ident($spec:ty) -> $op:ident: $made:ident;)*) => {$(
         fn $factory(&self, spec: &$spec, input: Shape, workspace: &mut Workspace) -> Made<dyn $op> {
-            self.pool.reserve(match workspace.dtype() {
-                _ if !workspace.has_storage() => 0,
-                DType::F64 => gemm::scratch_bytes::<f64>(),
-                _ => gemm::scratch_bytes::<f32>(),
-            });
+            self.reserve_for_products(workspace);
             with_engine!(self, workspace.dtype(), engine => Ok(Box::new(ops::$made::new(engine, spec, input, workspace)?)))
         }
     )*};
@@ -116,6 +120,18 @@ impl Factories for Cpu {
         sampler(SamplerSpec) -> SamplerOp: Sampler;
         soft_cap(SoftCapSpec) -> SoftCapOp: SoftCap;
         softmax(SoftmaxSpec) -> SoftmaxOp: Softmax;
+    }
+
+    fn array(&self, spec: &ArraySpec, workspace: &mut Workspace) -> Made<dyn ArrayOp> {
+        let ArraySpec::Matmul(sizes) = *spec else {
+            return Ok(Box::new(ops::Arrays(self.pool.clone(), *spec)));
+        };
+        self.reserve_for_products(workspace);
+        with_engine!(self, workspace.dtype(), engine => Ok(Box::new(ops::Products(engine, sizes))))
+    }
+
+    fn map(&self, spec: &MapSpec, _: &mut Workspace) -> Made<dyn MapOp> {
+        Ok(Box::new(ops::Map::new(self.token, &self.pool, spec)))
     }
 }
 

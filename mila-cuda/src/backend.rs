@@ -5,6 +5,7 @@ use std::sync::{Arc, OnceLock};
 
 use anyhow::{Context, Result, ensure};
 use mila_core::backend::{Allocation, Backend, Workspace};
+use mila_core::custom::{CudaKernel, Grid, Word};
 use mila_core::ops::*;
 use mila_core::quantize::{Codes, Format, Integers};
 use mila_core::{DType, Device, Packed, Shape, Tensor};
@@ -66,15 +67,14 @@ impl Cuda {
         })
     }
 
-    /// It has no fast twin, so it needs no check of the card.
+    /// For kernels that have no fast twin, and so need no check of the card.
+    fn plain(&self, device: &Device) -> Gpu {
+        let (card, device) = (self.card.clone(), device.clone());
+        Gpu { card, device, dtype: DType::F32, trusted: Trusted::ALL, runs: true }
+    }
+
     fn quantizer(&self, device: &Device) -> Result<(Gpu, Quantizer)> {
-        let gpu = Gpu {
-            card: self.card.clone(),
-            device: device.clone(),
-            dtype: DType::F32,
-            trusted: Trusted::ALL,
-            runs: true,
-        };
+        let gpu = self.plain(device);
         let quantizer = self.quantizer.get().copied().map_or_else(|| Quantizer::new(&gpu), Ok)?;
         Ok((gpu, *self.quantizer.get_or_init(|| quantizer)))
     }
@@ -137,6 +137,14 @@ impl Factories for Cuda {
         sampler(SamplerSpec) -> SamplerOp: Sampler;
         soft_cap(SoftCapSpec) -> SoftCapOp: SoftCap;
         softmax(SoftmaxSpec) -> SoftmaxOp: Softmax;
+    }
+
+    fn array(&self, spec: &ArraySpec, workspace: &mut Workspace) -> Made<dyn ArrayOp> {
+        Ok(Box::new(ops::Arrays::new(self.plain(workspace.device()), spec, workspace)?))
+    }
+
+    fn map(&self, spec: &MapSpec, workspace: &mut Workspace) -> Made<dyn MapOp> {
+        Ok(Box::new(ops::Map::new(self.plain(workspace.device()), spec, workspace)?))
     }
 }
 
@@ -212,5 +220,14 @@ unsafe impl Backend for Cuda {
         let graphs =
             self.prepared.iter().filter_map(OnceLock::get).all(|(trusted, _)| trusted.has(Fast::Graphs));
         self.card.as_one_pass(graphs, pass)
+    }
+
+    fn stream(&self) -> Result<Option<*mut c_void>> {
+        let turn = self.card.turn()?;
+        turn.flush().map(|()| Some(turn.stream.cast()))
+    }
+
+    unsafe fn launch(&self, kernel: &CudaKernel, dtype: DType, grid: Grid, words: &[Word]) -> Result<()> {
+        self.card.turn()?.launch_custom(kernel, dtype, grid, words)
     }
 }

@@ -12,6 +12,7 @@ use cudarc::driver::sys::{self, CUdevice_attribute as Attribute};
 use parking_lot::{ReentrantMutex, ReentrantMutexGuard};
 
 use crate::compile::Unit;
+use crate::custom::Loaded;
 use crate::libraries::{Libraries, call, count_cards};
 use crate::memory::Buffers;
 use crate::profile::Profile;
@@ -77,6 +78,7 @@ pub struct State {
     pub queue: RefCell<Queue>,
     pub profile: Option<RefCell<Profile>>,
     modules: RefCell<HashMap<Unit, sys::CUmodule>>,
+    pub custom: RefCell<Loaded>,
 }
 
 // SAFETY: CUDA's handles belong to no thread, and are used only under the lock.
@@ -140,6 +142,7 @@ impl Card {
             queue: RefCell::default(),
             profile: Profile::if_asked_for(libraries.driver).map(RefCell::new),
             modules: RefCell::default(),
+            custom: RefCell::default(),
         };
         // From here on, dropping it frees whatever has been made.
         let mut card = Self { name: format!("cuda:{index}"), facts, libraries, context, state: state.into() };
@@ -175,14 +178,25 @@ impl Turn<'_> {
         if let Some(&module) = self.modules.borrow().get(&unit) {
             return Ok(module);
         }
+        let module = self.load_module(unit, "", || unit.compile(self.card.facts.architecture, &[]))?;
+        self.modules.borrow_mut().insert(unit, module);
+        Ok(module)
+    }
+
+    /// A module from the disk, or compiled now. `source` is its text, unless that is one of mila's own.
+    pub fn load_module(
+        &self,
+        unit: Unit,
+        source: &str,
+        compile: impl FnOnce() -> Result<Vec<u8>>,
+    ) -> Result<sys::CUmodule> {
         let Card { facts, libraries, .. } = self.card;
-        let entry =
-            Entry::new(unit.file, &format!("{:?} {}", unit.options(facts.architecture), libraries.nvrtc));
-        let compile = || unit.compile(facts.architecture, &[]).inspect(|cubin| entry.write(cubin));
+        let key = format!("{:?} {}{source}", unit.options(facts.architecture), libraries.nvrtc);
+        let entry = Entry::new(unit.file, &key);
+        let compile = || compile().inspect(|cubin| entry.write(cubin));
         let (cubin, mut module) = (entry.read().map_or_else(compile, Ok)?, null_mut());
         // SAFETY: the bytes are a whole cubin: NVRTC just made them, or their checksum holds.
         unsafe { call!(driver::cuModuleLoadData(&mut module, cubin.as_ptr().cast()))? };
-        self.modules.borrow_mut().insert(unit, module);
         Ok(module)
     }
 }
@@ -197,7 +211,8 @@ impl Drop for Card {
             turn.profile.iter().for_each(|profile| profile.borrow().print());
             // SAFETY: the stream is idle, and no operation or tensor is left to use these.
             unsafe {
-                for module in turn.modules.take().into_values() {
+                let custom = turn.custom.take().into_values().map(|function| function.module);
+                for module in turn.modules.take().into_values().chain(custom) {
                     sys::cuModuleUnload(module);
                 }
                 if !turn.blas.is_null() {

@@ -59,8 +59,11 @@ impl Unit {
                         FLASH_HEADS.map(Variant::Head).into()
                     }
                     _ if file.starts_with("flash") => vec![],
-                    "optimizer.cu" | "ptx_probe.cu" | "quantize.cu" if dtype != DType::F32 => vec![],
-                    "ptx_probe.cu" | "quantize.cu" | "router.cu" | "sampler.cu" => vec![Variant::Plain],
+                    "array.cu" | "map.cu" | "ptx_probe.cu" | "quantize.cu" => {
+                        Vec::from_iter((dtype == DType::F32).then_some(Variant::Plain))
+                    }
+                    "optimizer.cu" if dtype != DType::F32 => vec![],
+                    "router.cu" | "sampler.cu" => vec![Variant::Plain],
                     _ => vec![Variant::Plain, Variant::Wide],
                 };
                 units.extend(variants.into_iter().map(|variant| Self { file, dtype, variant }));
@@ -100,7 +103,7 @@ fn c_strings<'a>(strings: impl Iterator<Item = &'a str>) -> Result<(Vec<*const c
     Ok((owned.iter().map(|string| string.as_ptr()).collect(), owned))
 }
 
-fn compile(name: &str, source: &str, options: &[String]) -> Result<Vec<u8>> {
+pub(crate) fn compile(name: &str, source: &str, options: &[String]) -> Result<Vec<u8>> {
     nvrtc_version()?;
     let (name, source) = (CString::new(name)?, CString::new(source)?);
     let (texts, _texts) = c_strings(HEADERS.iter().map(|header| header.text))?;

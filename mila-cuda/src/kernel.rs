@@ -34,13 +34,15 @@ impl From<Out> for In {
 /// A kernel's arguments as the driver takes them: one block, laid out as a C struct.
 #[derive(Clone, Copy, Default, PartialEq)]
 pub struct Packed {
-    words: [u64; 28],
+    words: [u64; Self::WORDS],
     bytes: usize,
 }
 
 impl Packed {
+    pub const WORDS: usize = 28;
+
     /// Gives the argument's offset and size.
-    fn push<A: Pod>(&mut self, argument: A) -> [usize; 2] {
+    pub fn push<A: Pod>(&mut self, argument: A) -> [usize; 2] {
         let at = self.bytes.next_multiple_of(align_of::<A>());
         self.bytes = at + size_of::<A>();
         bytemuck::cast_slice_mut(&mut self.words)[at..self.bytes]
@@ -161,29 +163,16 @@ impl<A: Arguments> Kernel<A> {
     /// Finds the kernel, and checks that the compiler laid its parameters out as `A` is. With no turn it is a
     /// placeholder.
     pub fn load(turn: Option<&Turn<'_>>, unit: Unit, name: &'static str) -> Result<Self> {
-        let mut function = null_mut();
-        if let Some(turn) = turn {
-            let (module, symbol, mut ours) = (turn.module(unit)?, CString::new(name)?, Vec::new());
-            // SAFETY: the module is loaded, and the name outlives the call.
-            unsafe {
-                call!(driver::cuModuleGetFunction(&mut function, module, symbol.as_ptr())).context(name)?
-            };
-            A::zeroed().pack(|place| ours.push(place));
-            let place = |index| {
-                let [mut offset, mut size] = [0; 2];
-                // SAFETY: both pointers are to locals. An index past the last parameter is an error.
-                let found =
-                    unsafe { call!(driver::cuFuncGetParamInfo(function, index, &mut offset, &mut size)) };
-                found.ok().map(|()| [offset, size])
-            };
-            // One parameter too many would show in the size of the block, which the launch checks.
-            let theirs: Vec<_> = (0..ours.len()).map_while(place).collect();
-            ensure!(
-                ours == theirs,
-                "the kernel `{name}` has parameters at {theirs:?}, but is declared with {ours:?}"
-            );
-        }
-        Ok(Self { function: function as usize, name, arguments: PhantomData })
+        let Some(turn) = turn else { return Ok(Self { function: 0, name, arguments: PhantomData }) };
+        let (function, mut ours) = (find(turn.module(unit)?, name)?, Vec::new());
+        A::zeroed().pack(|place| ours.push(place));
+        // One parameter too many would show in the size of the block, which the launch checks.
+        let theirs: Vec<_> = (0..ours.len()).map_while(|index| parameter(function, index)).collect();
+        ensure!(
+            ours == theirs,
+            "the kernel `{name}` has parameters at {theirs:?}, but is declared with {ours:?}"
+        );
+        Ok(Self { function, name, arguments: PhantomData })
     }
 
     /// Lets launches have this much dynamic shared memory, past the 48 KiB that need no asking.
@@ -196,17 +185,43 @@ impl<A: Arguments> Kernel<A> {
     }
 
     pub fn launch(&self, turn: &Turn<'_>, grid: Grid, arguments: A) -> Result<()> {
-        let (function, name, [x, y, z]) = (self.function, self.name, grid.blocks);
-        ensure!(function != 0, "the module was only estimated; call `build` first");
-        ensure!(
-            x <= i32::MAX as usize && y.max(z) <= 65_535,
-            "`{name}` has too much work for one launch; reduce the batch"
-        );
-        if x * y * z == 0 {
-            return Ok(());
-        }
-        turn.submit(Command::Kernel(KernelCall { function, name, grid, arguments: arguments.pack(|_| {}) }))
+        ensure!(self.function != 0, "the module was only estimated; call `build` first");
+        submit(turn, (self.function, self.name), grid, arguments.pack(|_| {}))
     }
+}
+
+/// The `CUfunction` of this name in a loaded module.
+pub fn find(module: sys::CUmodule, name: &'static str) -> Result<usize> {
+    let (mut function, symbol) = (null_mut(), CString::new(name)?);
+    // SAFETY: the module is loaded, and the name outlives the call.
+    unsafe { call!(driver::cuModuleGetFunction(&mut function, module, symbol.as_ptr())).context(name)? };
+    Ok(function as usize)
+}
+
+/// The offset and the size of a function's parameter, if it has that many.
+pub fn parameter(function: usize, index: usize) -> Option<[usize; 2]> {
+    let [mut offset, mut size] = [0; 2];
+    // SAFETY: both pointers are to locals. An index past the last parameter is an error.
+    let found = unsafe { call!(driver::cuFuncGetParamInfo(function as _, index, &mut offset, &mut size)) };
+    found.ok().map(|()| [offset, size])
+}
+
+/// Queues a function whose parameters are laid out as `arguments` are.
+pub fn submit(
+    turn: &Turn<'_>,
+    (function, name): (usize, &'static str),
+    grid: Grid,
+    arguments: Packed,
+) -> Result<()> {
+    let [x, y, z] = grid.blocks;
+    ensure!(
+        x <= i32::MAX as usize && y.max(z) <= 65_535,
+        "`{name}` has too much work for one launch; reduce the batch"
+    );
+    if x * y * z == 0 {
+        return Ok(());
+    }
+    turn.submit(Command::Kernel(KernelCall { function, name, grid, arguments }))
 }
 
 /// Declares the kernels of one file, with the types of their parameters.

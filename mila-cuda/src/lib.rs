@@ -5,6 +5,7 @@
 mod backend;
 mod blas;
 mod card;
+mod custom;
 mod gpu;
 mod kernel;
 mod libraries;

@@ -2,14 +2,14 @@
 
 use std::fmt;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use mila_core::backend::Workspace;
-use mila_core::ops::{Math, Op, Spec};
-use mila_core::quantize::{Format, Integers, Rounding};
-use mila_core::{CacheLayout, DType, Device, KvCache, Mode, Shape, Slot, Tensor};
+use mila_core::custom::catch;
+use mila_core::{CacheLayout, DType, Device, KvCache, Mode, Shape, Tensor};
 
+use crate::capture::Captures;
 use crate::pass::Pass;
-use crate::{Formats, Listing, Module, Parameter, fresh_seed};
+use crate::{Listing, Module, Planner, fresh_seed};
 
 /// What to build for. A bare shape converts to a build for training.
 #[derive(Clone, Debug)]
@@ -21,6 +21,7 @@ pub struct Build {
     seed: Option<u64>,
     recompute: bool,
     poison: bool,
+    capture: Vec<String>,
 }
 
 impl Build {
@@ -34,6 +35,7 @@ impl Build {
             seed: None,
             recompute: false,
             poison: false,
+            capture: Vec::new(),
         }
     }
 
@@ -63,6 +65,13 @@ impl Build {
         Self { recompute, ..self }
     }
 
+    /// Keeps a copy of each activation that a pattern matches, and of its gradient, for the [`Plan`] to give.
+    /// A module's dotted name stands for its output, `NAME.input` for its input, and `*` for any text.
+    pub fn capture(mut self, patterns: impl IntoIterator<Item: Into<String>>) -> Self {
+        self.capture.extend(patterns.into_iter().map(Into::into));
+        self
+    }
+
     /// Fills each workspace slot with NaN before it is written, so that a stale read shows. For tests.
     pub fn poisoned(self) -> Self {
         Self { poison: true, ..self }
@@ -86,14 +95,18 @@ impl Build {
             cache: CacheLayout::new(&device, dtype),
             pass: Pass::new(self.seed.unwrap_or_else(fresh_seed)),
             recompute: self.recompute && self.mode == Mode::Training,
+            captures: Captures::new(self.capture),
             path: String::new(),
         };
-        let output = module.plan(self.input, &mut planner).map_err(|error| match planner.path.as_str() {
+        let output = catch(|| module.plan(self.input, &mut planner));
+        let output = output.map_err(|error| match planner.path.as_str() {
             "" => error,
             path => error.context(format!("can't build `{path}`")),
         })?;
-        let Planner { workspace, cache, pass, .. } = planner;
-        Ok(Plan { output, dtype, device, workspace_bytes: workspace.finish(self.poison)?, cache, pass })
+        let Planner { workspace, cache, pass, captures, .. } = planner;
+        captures.check()?;
+        let workspace_bytes = workspace.finish(self.poison)?;
+        Ok(Plan { output, dtype, device, workspace_bytes, cache, pass, captures })
     }
 }
 
@@ -150,6 +163,7 @@ pub struct Plan {
     pub workspace_bytes: usize,
     cache: CacheLayout,
     pub(crate) pass: Pass,
+    captures: Captures,
 }
 
 impl Plan {
@@ -167,101 +181,25 @@ impl Plan {
     pub fn new_cache_as(&self, dtype: DType) -> Result<KvCache> {
         KvCache::new(&self.cache.stored_as(dtype)?)
     }
+
+    /// The names of what the build [captures](Build::capture), in the order of a forward pass.
+    pub fn captured(&self) -> impl Iterator<Item = &str> {
+        self.captures.names()
+    }
+
+    /// A captured activation, as the latest pass computed it.
+    pub fn activation(&self, name: &str) -> Result<Tensor> {
+        self.captures.activation(name)
+    }
+
+    /// Its gradient, as the latest backward pass computed it.
+    pub fn gradient(&self, name: &str) -> Result<Tensor> {
+        self.captures.gradient(name)
+    }
 }
 
 impl fmt::Debug for Plan {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "Plan({} {} on {}, {} bytes)", self.dtype, self.output, self.device, self.workspace_bytes)
-    }
-}
-
-/// What [`Module::plan`] reserves memory and plans children with.
-pub struct Planner {
-    pub(crate) workspace: Workspace,
-    pub(crate) cache: CacheLayout,
-    pub(crate) pass: Pass,
-    pub(crate) recompute: bool,
-    /// The module being planned. An error leaves it at the one that failed.
-    pub(crate) path: String,
-}
-
-impl Planner {
-    /// Where the module will run.
-    pub fn device(&self) -> &Device {
-        self.workspace.device()
-    }
-
-    /// The type of activations.
-    pub fn dtype(&self) -> DType {
-        self.workspace.dtype()
-    }
-
-    /// What is being built for.
-    pub fn mode(&self) -> Mode {
-        self.workspace.mode()
-    }
-
-    /// Activations that `forward` writes and `backward` reads.
-    pub fn saved(&mut self, shape: impl Into<Shape>) -> Slot {
-        self.workspace.saved(self.dtype(), shape)
-    }
-
-    /// Activations that last for one call of this module.
-    pub fn scratch(&mut self, shape: impl Into<Shape>) -> Slot {
-        self.workspace.scratch(self.dtype(), shape)
-    }
-
-    /// Scratch that only `backward` uses, and that an evaluation build leaves out.
-    pub fn backward_scratch(&mut self, shape: impl Into<Shape>) -> Slot {
-        self.workspace.backward_scratch(self.dtype(), shape)
-    }
-
-    /// Plans a child for `input` and gives its output's shape. Children share their scratch with each other.
-    pub fn child(&mut self, name: &str, child: &mut dyn Module, input: Shape) -> Result<Shape> {
-        let own = self.path.len();
-        self.path.extend([if own == 0 { "" } else { "." }, name]);
-        self.workspace.enter();
-        let output = child.plan(input, self);
-        self.workspace.leave();
-        output.inspect(|_| self.path.truncate(own))
-    }
-
-    /// How products with `weight` are done, or why the profile can't be served here.
-    pub(crate) fn math(&self, weight: &Parameter) -> Result<Math> {
-        let (Formats { forward_math, backward_math, .. }, device, dtype) =
-            (weight.formats(), self.device(), self.dtype());
-        let training = self.mode() == Mode::Training;
-        let serve = |slot: &str, format: Option<Format>| match format {
-            Some(Format::Integer(integers)) => {
-                let (bits, stored) = (integers.bits(), weight.spec().dtype);
-                ensure!(
-                    device.backend().has_integer_math(),
-                    "`{slot}` is int{bits}, and only the CPU has integer math; use `--device cpu`, or clear the slot, as `--weights` does"
-                );
-                let quantized = weight.storage().and_then(Format::integers).is_some();
-                ensure!(
-                    quantized || stored == dtype,
-                    "`{slot}` is int{bits}, which needs weights in {dtype} or in integers, not {stored}"
-                );
-                // Inference must not depend on a row's place in its batch.
-                (if training { Ok(integers) } else { Integers::new(bits, Rounding::Nearest) }).map(Some)
-            }
-            // Inference may be more exact than the slot, as validation is beside mixed precision.
-            Some(Format::Float(wanted))
-                if wanted != dtype && (training || wanted.bytes() >= dtype.bytes()) =>
-            {
-                bail!(
-                    "`{slot}` is {wanted}, but this build computes in {dtype} on {device}; change the slot, or `train.precision` on a card"
-                )
-            }
-            _ => Ok(None),
-        };
-        let forward = serve("forward_math", forward_math)?;
-        let backward = serve("backward_math", backward_math.filter(|_| training))?;
-        Ok(Math { forward, backward, unpacks: training && weight.trains_packed() })
-    }
-
-    pub(crate) fn operation<S: Spec>(&mut self, op: &mut Op<S>, input: Shape) -> Result<Shape> {
-        op.build(input, &mut self.workspace)
     }
 }

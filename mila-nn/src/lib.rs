@@ -2,12 +2,15 @@
 #![forbid(unsafe_code)]
 
 mod build;
+mod capture;
 mod layer;
 mod layers;
 mod lora;
 mod model;
+mod named;
 mod optim;
 mod pass;
+mod planner;
 mod registry;
 mod tree;
 
@@ -29,12 +32,15 @@ pub(crate) use tree::{Lent, Listing, Usage, fresh_seed};
 /// What `mila::nn` exports.
 #[doc(hidden)]
 pub mod api {
-    pub use crate::build::{Build, Plan, Planner};
+    pub use crate::build::{Build, Plan};
+    pub use crate::capture::Tap;
     pub use crate::layer::{Component, Layer};
     pub use crate::layers::*;
     pub use crate::lora::LoraConfig;
     pub use crate::model::*;
+    pub use crate::named::Named;
     pub use crate::optim::*;
+    pub use crate::planner::Planner;
     pub use crate::registry::{LayerConfig, Site, register};
     pub use crate::tree::*;
 }

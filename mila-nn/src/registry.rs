@@ -5,6 +5,7 @@ use std::sync::LazyLock;
 
 use anyhow::{Context, Result, ensure};
 use mila_core::Device;
+use mila_core::custom::catch;
 use parking_lot::RwLock;
 use schemars::{JsonSchema, Schema, SchemaGenerator};
 use serde::de::{DeserializeOwned, Error};
@@ -13,7 +14,7 @@ use serde_json::{Map, Value};
 
 use crate::json::{self, Fault};
 use crate::layers::*;
-use crate::{Component, Init, Layer};
+use crate::{Component, Init, Layer, Listing, Named};
 
 /// What a model offers the components in it.
 #[derive(Clone, Debug, Default)]
@@ -80,6 +81,11 @@ impl Factory {
     }
 }
 
+/// Runs the code of a type that may be a user's. Its errors stay as they are, and its panic becomes one.
+fn contained<R>(kind: &str, work: impl FnOnce() -> Result<R>) -> Result<R> {
+    catch(|| Ok(work())).with_context(|| format!("`{kind}`"))?
+}
+
 static TYPES: LazyLock<RwLock<BTreeMap<String, Factory>>> = LazyLock::new(|| {
     let built_in = [
         ("activation", Factory::described::<Activation>()),
@@ -136,7 +142,8 @@ impl LayerConfig {
     }
 
     fn resolved(kind: &str, settings: &Value, shrink: bool) -> Result<Self> {
-        let settings = (Factory::named(kind)?.resolve)(settings, shrink)?;
+        let resolve = Factory::named(kind)?.resolve;
+        let settings = contained(kind, || resolve(settings, shrink))?;
         Ok(Self {
             kind: kind.into(),
             settings: json::parse(&settings).context("a config must be an object")?,
@@ -154,7 +161,13 @@ impl LayerConfig {
     }
 
     pub(crate) fn declare(&self, site: &Site, device: &Device) -> Result<Box<dyn Layer>> {
-        (Factory::named(&self.kind)?.declare)(&self.settings.clone().into(), site, device)
+        let declare = Factory::named(&self.kind)?.declare;
+        contained(&self.kind, || {
+            let layer = declare(&self.settings.clone().into(), site, device)?;
+            // `visit` can't fail later, so a panic in it has to show now.
+            Listing::of(&*layer);
+            Ok(Named::boxed(layer))
+        })
     }
 
     pub(crate) fn shrunk(&self) -> Result<Self> {

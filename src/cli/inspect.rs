@@ -6,9 +6,11 @@ use anyhow::{Result, ensure};
 use clap::Args;
 use mila_core::{DType, Device};
 use mila_nn::{Depth, Model, Module, ModuleExt};
+use serde::Serialize;
 
 use super::output::{Output, grouped, note};
 use super::progress::Progress;
+use super::trace::Trace;
 use super::{Changes, Weights};
 use crate::config::is_recipe;
 use crate::data::{Corpus, Source, TokenizerChoice};
@@ -28,6 +30,17 @@ pub(super) struct Inspect {
     init: Option<PathBuf>,
     #[command(flatten)]
     weights: Weights,
+    /// List the operations of a forward pass on a training batch, with their shapes and FLOPs
+    #[arg(long)]
+    trace: bool,
+}
+
+#[derive(Serialize)]
+struct Findings {
+    #[serde(flatten)]
+    footprint: Footprint,
+    #[serde(flatten)]
+    trace: Option<Trace>,
 }
 
 /// The vocabulary that training would arrive at, without downloading or training anything.
@@ -57,7 +70,12 @@ impl Inspect {
     pub fn run(self, device: &Device, output: Output) -> Result<()> {
         let (model, train) = self.subject(device)?;
         let footprint = Footprint::of(&model, &train)?;
-        output.result(&footprint, || {
+        let trace = self.trace.then(|| Trace::of(&model, &train, device)).transpose()?;
+        let findings = Findings { footprint, trace };
+        output.result(&findings, || {
+            if let Some(trace) = &findings.trace {
+                return trace.table();
+            }
             let mut lines = Vec::new();
             draw(&model, "model", 0, &mut lines);
             let width = lines.iter().map(|line| line.0.chars().count()).max().unwrap_or(0);

@@ -16,6 +16,7 @@ mod progress;
 mod report;
 mod sampling;
 mod signals;
+mod trace;
 mod train;
 
 use std::path::{Path, PathBuf};

@@ -153,7 +153,8 @@ impl<M: BorrowMut<LanguageModel>> Engine<M> {
         let wanted = &sequence.window()[..sequence.window().len() - 1];
         let common = |other: &Sequence| {
             let computed = &other.window()[..self.cache.tokens(other.slot)];
-            (computed.iter().zip(wanted).take_while(|(a, b)| a == b).count(), other.slot)
+            let alike = computed.iter().zip(wanted).take_while(|(a, b)| a == b).count();
+            (self.cache.separable(other.slot, alike), other.slot)
         };
         if let Some((tokens, source)) = self.sequences.iter().map(common).max() {
             self.cache.fork(source, sequence.slot, tokens)?;

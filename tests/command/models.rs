@@ -169,6 +169,33 @@ fn inspect_counts_without_allocating() {
 }
 
 #[test]
+fn a_trace_lists_a_forward_pass_of_any_size() {
+    let scratch = Scratch::new();
+    // The second has 88 billion parameters.
+    for width in [768u64, 24_576] {
+        let sizes = format!("--set model.width={width} --set model.block.mlp.hidden={}", 4 * width);
+        let line = format!("inspect gpt2-124m --trace --set train.batch=2 {sizes}");
+        let (found, tokens) = (object(&scratch, &line), 2 * 1024);
+        let block = 2 * tokens * 12 * width * width + 4 * width * 2 * (1024 * 1025 / 2);
+        assert_eq!(found["flops"], 12 * block + 2 * tokens * width * 50_257);
+        let calls = found["trace"].as_array().unwrap();
+        let order =
+            calls.iter().map(|call| call["operation"].as_str().unwrap()).collect::<Vec<_>>().join(" ");
+        let blocks = "LayerNorm Linear Attention Linear LayerNorm Linear Linear ".repeat(12);
+        assert_eq!(order, format!("Lpe {blocks}LayerNorm Linear"));
+        let qkv = json!({"module": "blocks.0.attention.qkv", "operation": "Linear", "inputs": [[2, 1024, width]],
+                         "outputs": [[2, 1024, 3 * width]], "flops": 6 * tokens * width * width});
+        assert_eq!(calls[2], qkv);
+    }
+    let table = succeed(&scratch, "inspect tiny.json --trace").stdout;
+    let head = table.lines().find(|line| line.starts_with("head")).unwrap();
+    assert_eq!(
+        head.split_whitespace().collect::<Vec<_>>().join(" "),
+        "head Linear [2, 8, 12] [2, 8, 24] 9,216"
+    );
+}
+
+#[test]
 fn gradcheck_reports_each_check() {
     let scratch = Scratch::new();
     let (all, own) = (objects(&scratch, "gradcheck"), objects(&scratch, "gradcheck tiny.json"));

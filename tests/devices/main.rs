@@ -1,6 +1,7 @@
 //! CUDA against the CPU. The ignored tests need a card, or the host stand-in: see `scripts/check-cuda`.
 
 mod choice;
+mod custom;
 mod documents;
 mod emulated;
 mod engine;

@@ -17,6 +17,7 @@ pub enum OperationKind {
     Adapter,
     Attention,
     CrossEntropyLoss,
+    Custom,
     Dropout,
     Embedding,
     Experts,

@@ -4,31 +4,38 @@
 //! allocate or read back. Callers fit outputs first. `rows` stands for all dimensions but the last.
 
 mod adapter;
+mod array;
 mod attention;
 mod built;
 mod embedding;
 mod linear;
 mod loss;
+mod map;
 mod moe;
 mod norm;
 mod optimizer;
 mod pointwise;
 mod sampler;
 mod softmax;
+mod strided;
 mod timeline;
 
 pub use adapter::{AdapterGrads, AdapterOp, AdapterSpec};
+pub use array::{ArrayOp, ArraySpec, Axis, Matmul, Reduction, out_of_range};
 pub use attention::{AttentionOp, AttentionSpec, RopeOp, RopeSpec};
 pub use built::{Op, OperationInfo, OperationKind, Spec};
 pub use embedding::{EmbeddingOp, EmbeddingSpec, Positions};
 pub use linear::{Epilogue, LinearGrads, LinearOp, LinearSpec, Math};
 pub use loss::{HeadAdapter, HeadGrads, HeadOp, HeadSpec, LossOp, LossSpec, SoftCapOp, SoftCapSpec};
+pub use map::{Action, Binary, Comparison, Instruction, MapOp, MapSpec, Unary};
 pub use moe::{AuxLoss, ExpertGrads, ExpertsOp, ExpertsSpec, RouterOp, RouterSpec, Routing};
 pub use norm::{Affine, NormOp, NormSpec};
 pub use optimizer::{Matrices, MuonRule, OptimizerOp, OptimizerSpec, Rule, Step, Trainable, Trainables};
 pub use pointwise::{ActivationOp, ActivationSpec, DropoutOp, DropoutSpec, Function};
 pub use sampler::{Draw, Pick, SamplerOp, SamplerSpec};
 pub use softmax::{SoftmaxOp, SoftmaxSpec};
+pub use strided::Strided;
+pub(crate) use timeline::mark;
 pub use timeline::time_operations;
 
 use anyhow::{Result, ensure};
@@ -82,6 +89,10 @@ pub trait Factories {
     fn sampler(&self, spec: &SamplerSpec, input: Shape, workspace: &mut Workspace) -> Made<dyn SamplerOp>;
     fn soft_cap(&self, spec: &SoftCapSpec, input: Shape, workspace: &mut Workspace) -> Made<dyn SoftCapOp>;
     fn softmax(&self, spec: &SoftmaxSpec, input: Shape, workspace: &mut Workspace) -> Made<dyn SoftmaxOp>;
+
+    // For lazy tensors, which check their own shapes and may allocate.
+    fn array(&self, spec: &ArraySpec, workspace: &mut Workspace) -> Made<dyn ArrayOp>;
+    fn map(&self, spec: &MapSpec, workspace: &mut Workspace) -> Made<dyn MapOp>;
 }
 
 /// The rule of an operation on rows: `[.., from]` gives `[.., to]`.

@@ -13,7 +13,7 @@ use mila_core::{Device, Shape};
 use serde::Serialize;
 pub use suite::suite;
 
-use crate::{Component, Layer, Model, ModelConfig};
+use crate::{Component, Layer, Model, ModelConfig, Named};
 
 /// The largest error that passes, relative to the check's largest gradient.
 pub const TOLERANCE: f64 = 1e-6;
@@ -51,8 +51,8 @@ impl<const RANK: usize> From<[usize; RANK]> for Input {
 }
 
 /// Checks a layer. Its parameters are cast to f64 and refilled at random, so give it one made for the purpose.
-pub fn layer(mut layer: impl Layer, input: impl Into<Input>, device: &Device) -> Result<Check> {
-    subjects::check_layer(layer.kind(), &mut layer, input.into(), device)
+pub fn layer(layer: impl Layer, input: impl Into<Input>, device: &Device) -> Result<Check> {
+    subjects::check_layer(layer.kind(), &mut Named::new(layer), input.into(), device)
 }
 
 /// Checks an architecture at a small size: each kind of component in it, and then the whole model with its loss.

@@ -10,7 +10,7 @@ use super::{Linear, LinearConfig, RmsNorm, RmsNormConfig, RopeConfig};
 use crate::json::{is_unset, switch};
 use crate::pass::Pass;
 use crate::registry::fill;
-use crate::{Component, Init, Layer, Module, Planner, Site, Visitor, limits};
+use crate::{Component, Init, Layer, Module, Named, Planner, Site, Tap, Visitor, limits};
 
 /// The settings of an [`Attention`].
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -104,15 +104,18 @@ impl Default for AttentionConfig {
 /// The rows of `qkv` are those of the queries, then the keys, then the values.
 #[derive(Clone)]
 pub struct Attention {
-    qkv: Linear,
+    qkv: Named<Linear>,
     /// For the queries and for the keys.
     norms: Option<[RmsNorm; 2]>,
     rope: Option<Op<RopeSpec>>,
     op: Op<AttentionSpec>,
-    out: Linear,
+    out: Named<Linear>,
     cache_layer: usize,
     pass: Pass,
     slots: Slots,
+    /// All of `qkv` after QK-norm, and after RoPE.
+    normed: Tap,
+    turned: Tap,
 }
 
 const NORMS: [&str; 2] = ["q_norm", "k_norm"];
@@ -147,22 +150,24 @@ impl Component for Attention {
             Ok([over(spec.heads, 0)?, over(spec.kv_heads, spec.query_width())?])
         });
         let frequencies = config.rope.map(|rope| rope.frequencies(size)).transpose()?;
+        let out = linear(spec.query_width(), width, config.output_bias.or(config.bias), config.output_init)?;
         Ok(Self {
-            qkv: linear(width, stride, config.bias, config.init)?.sliced(&[
+            qkv: Named::new(linear(width, stride, config.bias, config.init)?.sliced(&[
                 ("q_proj", spec.query_width()),
                 ("k_proj", spec.key_width()),
                 ("v_proj", spec.key_width()),
-            ]),
+            ])),
             norms: norms.transpose()?,
             rope: frequencies.map(|frequencies| {
                 Op::new(RopeSpec { frequencies, heads: spec.heads + spec.kv_heads, stride })
             }),
             op: Op::new(spec),
-            out: linear(spec.query_width(), width, config.output_bias.or(config.bias), config.output_init)?
-                .sliced(&[("o_proj", width)]),
+            out: Named::new(out.sliced(&[("o_proj", width)])),
             cache_layer: 0,
             pass: Pass::default(),
             slots: Slots::default(),
+            normed: Tap::default(),
+            turned: Tap::default(),
         })
     }
 
@@ -199,8 +204,12 @@ impl Module for Attention {
         for (name, norm) in NORMS.iter().zip(self.norms.iter_mut().flatten()) {
             planner.child(name, norm, qkv)?;
         }
+        if self.norms.is_some() {
+            self.normed = planner.tap("qk_norm");
+        }
         if let Some(rope) = &mut self.rope {
             planner.operation(rope, qkv)?;
+            self.turned = planner.tap("rope");
         }
         let (mixed, raw) =
             (planner.operation(&mut self.op, qkv)?, if self.norms.is_some() { qkv } else { [0].into() });
@@ -238,6 +247,7 @@ impl Layer for Attention {
             self.qkv.forward(input, &mut raw)?;
             qkv.copy_from(&raw)?;
             norms.iter_mut().try_for_each(|norm| norm.forward(&raw, &mut qkv))?;
+            self.normed.record(&qkv)?;
         } else {
             self.qkv.forward(input, &mut qkv)?;
         }
@@ -245,6 +255,7 @@ impl Layer for Attention {
             rope.ready(&qkv)?
                 .0
                 .forward(&mut qkv, position.as_ref().map_or(Positions::From(0), |at| at.positions()))?;
+            self.turned.record(&qkv)?;
         }
         let mut mixed = self.slots.mixed.fresh(shape.with_width(spec.query_width()))?;
         let op = self.op.forward(&qkv, &mut mixed)?;
@@ -265,9 +276,11 @@ impl Layer for Attention {
         let op = self.op.backward(&qkv, &mixed_grad)?;
         op.backward(&qkv, self.pass.facts().starts.as_ref(), &mixed, &mixed_grad, &mut grad)?;
         if let Some(rope) = &mut self.rope {
+            self.turned.record_gradient(&grad)?;
             rope.ready(&grad)?.0.backward(&mut grad)?;
         }
         if let Some(norms) = &mut self.norms {
+            self.normed.record_gradient(&grad)?;
             // The values' gradient passes as it is; each norm overwrites its own columns.
             let (raw, mut raw_grad) = (self.slots.raw.kept()?, self.slots.raw_grad.fresh(qkv.shape())?);
             raw_grad.copy_from(&grad)?;

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::{Linear, LinearConfig};
 use crate::json::is_unset;
 use crate::registry::fill;
-use crate::{Component, Init, Layer, Module, Planner, Site, Visitor, limits};
+use crate::{Component, Init, Layer, Module, Named, Planner, Site, Visitor, limits};
 
 /// The settings of an [`Mlp`].
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -62,10 +62,11 @@ impl MlpConfig {
 /// `down(f(up(x)))`. If gated, `up` holds the gate's rows and then those that it gates.
 #[derive(Clone)]
 pub struct Mlp {
-    up: Linear,
-    down: Linear,
-    /// It is fused into the products, and only built to run apart beside adapters.
+    up: Named<Linear>,
+    down: Named<Linear>,
+    /// It is fused into the products, and only built to run apart beside adapters, or for a build that captures.
     activation: Op<ActivationSpec>,
+    capturing: bool,
     hidden: usize,
     /// `[.., fan * hidden]`, and `[.., hidden]` after the activation.
     before: Slot,
@@ -83,11 +84,12 @@ impl Component for Mlp {
         limits::sizes(&[("width", width), ("hidden", hidden)])?;
         let linear =
             |inputs, outputs, init| Linear::declare(LinearConfig { inputs, outputs, bias, init }, device);
+        let up = linear(width, activation.fan() * hidden, config.init)?;
         Ok(Self {
-            up: linear(width, activation.fan() * hidden, config.init)?
-                .sliced(&[("gate_proj", hidden), ("up_proj", hidden)][2 - activation.fan()..]),
-            down: linear(hidden, width, config.output_init)?.sliced(&[("down_proj", width)]),
+            up: Named::new(up.sliced(&[("gate_proj", hidden), ("up_proj", hidden)][2 - activation.fan()..])),
+            down: Named::new(linear(hidden, width, config.output_init)?.sliced(&[("down_proj", width)])),
             activation: Op::new(activation),
+            capturing: false,
             hidden,
             before: Slot::default(),
             activated: Slot::default(),
@@ -123,7 +125,8 @@ impl Module for Mlp {
         let (before, activated) = (planner.child("up", &mut self.up, input)?, input.with_width(self.hidden));
         (self.before, self.activated) = (planner.saved(before), planner.saved(activated));
         self.before_grad = planner.backward_scratch(before);
-        if self.up.is_adapted() || self.down.is_adapted() {
+        self.capturing = !planner.captures.is_empty();
+        if self.capturing || self.up.is_adapted() || self.down.is_adapted() {
             planner.operation(&mut self.activation, before)?;
             self.activated_grad = planner.backward_scratch(activated);
         }
@@ -144,7 +147,7 @@ impl Layer for Mlp {
         let mut before =
             self.before.fresh(input.shape().with_width(self.activation.spec.fan() * self.hidden))?;
         let mut activated = self.activated.fresh(input.shape().with_width(self.hidden))?;
-        if self.up.is_adapted() {
+        if self.capturing || self.up.is_adapted() {
             self.up.forward(input, &mut before)?;
             self.activation.forward(&before, &mut activated)?.forward(&before, &mut activated)?;
         } else {
@@ -157,7 +160,7 @@ impl Layer for Mlp {
         let (before, activated) = (self.before.kept()?, self.activated.kept()?);
         let mut before_grad = self.before_grad.fresh(before.shape())?;
         let target = Gradient::Overwrite(&mut before_grad);
-        if self.down.is_adapted() {
+        if self.capturing || self.down.is_adapted() {
             let mut grad = self.activated_grad.fresh(activated.shape())?;
             self.down.backward(&activated, output_grad, Gradient::Overwrite(&mut grad))?;
             self.activation.backward(&before, &grad)?.backward(&before, &grad, target)?;

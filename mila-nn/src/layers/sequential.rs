@@ -3,7 +3,7 @@
 use anyhow::{Result, ensure};
 use mila_core::{Gradient, Mode, Position, Shape, Slot, Tensor};
 
-use crate::{Layer, Module, Planner, Visitor};
+use crate::{Layer, Module, Named, Planner, Visitor};
 
 /// Layers that feed each other, named `0`, `1` and so on. With none, it copies its input.
 #[derive(Clone, Default)]
@@ -32,7 +32,7 @@ impl Sequential {
 
     /// Appends a layer of any type. Build again afterwards.
     pub fn push(&mut self, layer: Box<dyn Layer>) {
-        self.layers.push(layer);
+        self.layers.push(Named::boxed(layer));
     }
 
     /// The layers, in order.

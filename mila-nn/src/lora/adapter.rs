@@ -7,7 +7,7 @@ use mila_core::ops::{AdapterGrads, AdapterSpec, Epilogue, LinearGrads, LinearSpe
 use mila_core::{DType, Gradient, Shape, Slot, Tensor, Weights};
 
 use super::LoraConfig;
-use crate::{Dropout, Init, Layer, Module, Parameter, ParameterSpec, Planner, Usage, Visitor};
+use crate::{Dropout, Init, Layer, Module, Named, Parameter, ParameterSpec, Planner, Tap, Usage, Visitor};
 
 /// Adds `scale * dropout(input) * a^T * b^T` to some columns of an output.
 #[derive(Clone)]
@@ -17,7 +17,7 @@ pub(crate) struct Adapter {
     /// `[columns, rank]`. It starts at zero, so that the layer starts as it was.
     pub b: Parameter,
     pub scale: f64,
-    dropout: Option<Dropout>,
+    dropout: Option<Named<Dropout>>,
     narrow: Op<LinearSpec>,
     widen: Op<AdapterSpec>,
     /// `[.., inputs]`, with dropout.
@@ -26,6 +26,7 @@ pub(crate) struct Adapter {
     /// `[.., rank]`
     narrowed: Slot,
     narrowed_grad: Slot,
+    tap: Tap,
 }
 
 impl Adapter {
@@ -39,13 +40,14 @@ impl Adapter {
             a: factor([rank, shape.width()], Init::KaimingUniform),
             b: factor([columns.len(), rank], Init::ZEROS),
             scale: config.alpha / rank as f64,
-            dropout: Dropout::if_any(config.dropout, &device)?,
+            dropout: Dropout::if_any(config.dropout, &device)?.map(Named::new),
             narrow: Op::new(LinearSpec { inputs: shape.width(), outputs: rank, math: Math::default() }),
             widen: Op::new(AdapterSpec { rank, outputs: shape.rows(), columns }),
             dropped: Slot::default(),
             dropped_grad: Slot::default(),
             narrowed: Slot::default(),
             narrowed_grad: Slot::default(),
+            tap: Tap::default(),
         })
     }
 
@@ -65,11 +67,13 @@ impl Adapter {
         }
         let (input, a) = (dropped.as_ref().unwrap_or(input), Weights::Dense(self.a.dense()?));
         self.narrow.forward(input, narrowed)?.forward(input, &a, None, Epilogue::None, narrowed)?;
-        narrowed.scale(self.scale)
+        narrowed.scale(self.scale)?;
+        self.tap.record(narrowed)
     }
 
     /// The backward pass of that, which adds to `input_grad`.
     pub fn narrow_back(&mut self, input: &Tensor, mut grad: Tensor, input_grad: &mut Tensor) -> Result<()> {
+        self.tap.record_gradient(&grad)?;
         grad.scale(self.scale)?;
         let (a, mut a_grad) = (Weights::Dense(self.a.dense()?), self.a.grad_unless_frozen()?);
         let mut carry_back = |seen: &Tensor, target: Gradient<'_>| {
@@ -124,6 +128,7 @@ impl Module for Adapter {
         }
         let narrowed = planner.operation(&mut self.narrow, input)?;
         (self.narrowed, self.narrowed_grad) = (planner.saved(narrowed), planner.backward_scratch(narrowed));
+        self.tap = planner.tap("narrowed");
         planner.operation(&mut self.widen, narrowed)
     }
 }

@@ -8,7 +8,7 @@ use serde::{Deserialize, Deserializer, Serialize};
 use crate::json::{is_unset, typed};
 use crate::layers::through_run;
 use crate::pass::Pass;
-use crate::{Component, Dropout, Layer, LayerConfig, Module, Planner, Site, Visitor, limits};
+use crate::{Component, Dropout, Layer, LayerConfig, Module, Named, Planner, Site, Visitor, limits};
 
 /// The settings of a [`Block`]. Each of its three parts can be of any registered type.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -94,7 +94,7 @@ struct Branch {
     names: [&'static str; 3],
     norm: Box<dyn Layer>,
     layer: Box<dyn Layer>,
-    dropout: Option<Dropout>,
+    dropout: Option<Named<Dropout>>,
     scale: f64,
     normed: Slot,
     /// The layer's output when the residual can't be fused; in `backward`, its gradient.
@@ -103,7 +103,7 @@ struct Branch {
 
 impl Branch {
     fn is_fused(&self) -> bool {
-        self.scale == 1.0 && !self.dropout.as_ref().is_some_and(Dropout::is_active)
+        self.scale == 1.0 && !self.dropout.as_ref().is_some_and(|dropout| dropout.is_active())
     }
 
     fn plan(&mut self, stream: Shape, planner: &mut Planner) -> Result<()> {
@@ -174,7 +174,7 @@ impl Block {
                 names,
                 norm: config.norm.declare(site, device).context("`norm`")?,
                 layer: layer.declare(site, device).with_context(|| format!("`{}`", names[1]))?,
-                dropout: Dropout::if_any(config.dropout.unwrap_or(0.0), device)?,
+                dropout: Dropout::if_any(config.dropout.unwrap_or(0.0), device)?.map(Named::new),
                 scale: config.residual_scale,
                 normed: Slot::default(),
                 apart: Slot::default(),

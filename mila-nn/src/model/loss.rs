@@ -57,7 +57,7 @@ impl Scoring {
         }
         (self.pass, self.tokens) = (planner.pass.share(), 0);
         self.total = Some(Tensor::zeros([1], DType::F64, planner.device())?);
-        planner.operation(&mut self.op, features).map(drop)
+        self.op.build(features, &mut planner.workspace).map(drop)
     }
 
     /// Adds to the total. With a scale, it also adds to the head's gradients and writes that of the features.

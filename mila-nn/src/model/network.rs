@@ -8,8 +8,8 @@ use super::loss::Scoring;
 use super::{Block, ModelConfig};
 use crate::layers::{through_run, trained_form};
 use crate::{
-    Component, Depth, Dropout, Layer, Linear, LinearConfig, Module, ModuleExt, Planner, Sequential, Usage,
-    Visitor,
+    Component, Depth, Dropout, Layer, Linear, LinearConfig, Module, ModuleExt, Named, Planner, Sequential,
+    Usage, Visitor,
 };
 
 /// A decoder-only language model: i32 ids of `[batch, sequence]` give logits of `[batch, sequence, vocab]`.
@@ -19,12 +19,12 @@ use crate::{
 pub struct Model {
     config: ModelConfig,
     embedding: Box<dyn Layer>,
-    /// Whether, when it was built, any of the embedding was not frozen.
+    /// Whether the backward pass reaches the embedding: if any of it was not frozen at the build, or to capture.
     embedding_learns: bool,
-    dropout: Option<Dropout>,
-    blocks: Sequential,
+    dropout: Option<Named<Dropout>>,
+    blocks: Named<Sequential>,
     norm: Box<dyn Layer>,
-    pub(super) head: Linear,
+    pub(super) head: Named<Linear>,
     soft_cap: Option<Op<SoftCapSpec>>,
     /// Picks the rows whose logits are wanted, with the hidden states as its table.
     select: Op<EmbeddingSpec>,
@@ -133,7 +133,9 @@ impl Model {
         let (embedded, mut other) = (self.slots.embedded.kept()?, self.slots.spare.fresh(grad.shape())?);
         grad.scale(self.config.head.scale)?;
         self.norm.backward(&self.slots.hidden.kept()?, &grad, Gradient::Overwrite(&mut other))?;
-        self.blocks.backward_each(&embedded, &other, Gradient::Overwrite(&mut grad), left)?;
+        self.blocks.backward_with([&embedded, &other], Gradient::Overwrite(&mut grad), |blocks, grad| {
+            blocks.backward_each(&embedded, &other, grad, left)
+        })?;
         if !self.embedding_learns {
             return Ok(());
         }
@@ -173,10 +175,10 @@ impl Component for Model {
         let model = Self {
             embedding,
             embedding_learns: true,
-            dropout: Dropout::if_any(config.dropout, device).context("`model`")?,
-            blocks,
+            dropout: Dropout::if_any(config.dropout, device).context("`model`")?.map(Named::new),
+            blocks: Named::new(blocks),
             norm: config.block.norm.declare(&site, device).context("`model.block.norm`")?,
-            head,
+            head: Named::new(head),
             soft_cap: soft_cap.map(|cap| Op::new(SoftCapSpec { width, vocab, cap, unpacks: false })),
             select: Op::new(EmbeddingSpec { context: None, width, padding: None }),
             scoring: Scoring::new(HeadSpec { width, vocab, soft_cap, math: Math::default() }),
@@ -211,14 +213,14 @@ impl Module for Model {
             "a sequence of {sequence} is longer than the model's context of {context}; shorten it or raise `model.context`"
         );
         planner.cache.limit_context(context);
-        let stream = planner.operation(&mut self.select, ids)?;
+        let stream = self.select.build(ids, &mut planner.workspace)?;
         let embedded = planner.child("embedding", &mut *self.embedding, ids)?;
         ensure!(embedded == stream, "the embedding must give {stream}, but gives {embedded}");
         if let Some(dropout) = &mut self.dropout {
             planner.child("dropout", dropout, stream)?;
         }
         // No gradient is needed below the first part that learns.
-        self.embedding_learns = self.embedding.trainable_count() > 0;
+        self.embedding_learns = self.embedding.trainable_count() > 0 || !planner.captures.is_empty();
         let idle = self
             .blocks
             .layers()

@@ -13,7 +13,7 @@ use super::linear::{trained_form, weights_for};
 use super::{Linear, LinearConfig, Mlp, MlpConfig};
 use crate::pass::{Facts, Pass};
 use crate::registry::fill;
-use crate::{Component, Init, Layer, Module, Parameter, Planner, Site, Usage, Visitor};
+use crate::{Component, Init, Layer, Module, Named, Parameter, Planner, Site, Tap, Usage, Visitor};
 
 /// Each token of `[batch, sequence, width]` goes to its `top_k` best experts; none is dropped.
 ///
@@ -21,15 +21,23 @@ use crate::{Component, Init, Layer, Module, Parameter, Planner, Site, Usage, Vis
 /// one sequence at a time and then averaged, so that splitting a batch changes nothing.
 #[derive(Clone)]
 pub struct Moe {
-    router: Linear,
+    router: Named<Linear>,
     choose: Op<RouterSpec>,
     experts: Experts,
-    shared: Option<Mlp>,
+    shared: Option<Named<Mlp>>,
     /// The weights of the balance loss and the z-loss.
     loss_weights: [f64; 2],
     pass: Pass,
     tally: usize,
     slots: Slots,
+    taps: Taps,
+}
+
+#[derive(Clone, Default)]
+struct Taps {
+    choices: Tap,
+    gates: Tap,
+    experts: Tap,
 }
 
 /// `up` is `[experts, fan * hidden, width]`, with the gates' rows first; `down` is `[experts, width, hidden]`.
@@ -88,23 +96,21 @@ impl Component for Moe {
         let shared = config
             .shared_hidden
             .map(|hidden| Mlp::declare(MlpConfig { hidden: Some(hidden), ..config.expert() }, device));
+        let scores = LinearConfig { inputs: width, outputs: experts, bias: Some(false), init: config.init };
         Ok(Self {
-            router: Linear::declare(
-                LinearConfig { inputs: width, outputs: experts, bias: Some(false), init: config.init },
-                device,
-            )?
-            .used_as(Usage::Router),
+            router: Named::new(Linear::declare(scores, device)?.used_as(Usage::Router)),
             choose: Op::new(router),
             experts: Experts {
                 up: stack(activation.fan() * hidden, width, config.init),
                 down: stack(width, hidden, config.output_init),
                 op: Op::new(spec),
             },
-            shared: shared.transpose().context("`shared_hidden`")?,
+            shared: shared.transpose().context("`shared_hidden`")?.map(Named::new),
             loss_weights: [config.balance_loss, config.z_loss],
             pass: Pass::default(),
             tally: 0,
             slots: Slots::default(),
+            taps: Taps::default(),
         })
     }
 
@@ -158,6 +164,7 @@ impl Module for Moe {
     fn plan(&mut self, input: Shape, planner: &mut Planner) -> Result<Shape> {
         let logits = planner.child("router", &mut self.router, input)?;
         let chosen = planner.operation(&mut self.choose, logits)?;
+        (self.taps.choices, self.taps.gates) = (planner.tap("choices"), planner.tap("gates"));
         let shared = self.shared.as_mut().map(|shared| planner.child("shared", shared, input)).transpose()?;
         self.slots = Slots {
             logits: planner.saved(logits),
@@ -172,6 +179,7 @@ impl Module for Moe {
             Tensor::zeros([RouterSpec::TALLY_HEAD + self.choose.spec.experts], DType::F64, planner.device())?;
         self.tally = self.pass.facts().tallies.len();
         self.pass.facts().tallies.push(tally);
+        self.taps.experts = planner.tap("experts");
         planner.child("experts", &mut self.experts, input)
     }
 }
@@ -198,6 +206,8 @@ impl Layer for Moe {
         self.router.forward(input, &mut logits)?;
         let (choose, _) = self.choose.ready(&logits)?;
         choose.forward(&logits, Routing { choices: &mut choices, gates: &mut gates })?;
+        self.taps.choices.record(&choices)?;
+        self.taps.gates.record(&gates)?;
         if training && !self.pass.facts().repeating {
             let facts = &mut *self.pass.facts();
             let aux = aux_loss(self.loss_weights, facts, facts.lengths.as_ref(), shape[0]);
@@ -211,13 +221,13 @@ impl Layer for Moe {
         let Experts { up, down, op } = &mut self.experts;
         let (up, down, routing) =
             (weights_for(op, up)?, weights_for(op, down)?, Routing { choices: &choices, gates: &gates });
-        op.forward(input, output)?.forward(
-            input,
-            routing,
-            [&up, &down],
-            with_shared.as_ref().or(residual),
-            output,
-        )
+        let (op, addend) = (op.forward(input, output)?, with_shared.as_ref().or(residual));
+        if !self.taps.experts.is_on() {
+            return op.forward(input, routing, [&up, &down], addend, output);
+        }
+        op.forward(input, routing, [&up, &down], None, output)?;
+        self.taps.experts.record(output)?;
+        addend.map_or(Ok(()), |addend| output.add_scaled(addend, 1.0))
     }
 
     fn backward(&mut self, input: &Tensor, output_grad: &Tensor, mut input_grad: Gradient<'_>) -> Result<()> {
@@ -234,6 +244,8 @@ impl Layer for Moe {
             input: input_grad.reborrow(),
         };
         op.backward(&gates, [&trained_form(up)?, &trained_form(down)?], output_grad, grads)?;
+        self.taps.experts.record_gradient(output_grad)?;
+        self.taps.gates.record_gradient(&gates_grad)?;
 
         let (mut logits_grad, facts) = (self.slots.logits_grad.fresh(logits.shape())?, self.pass.facts());
         let aux = aux_loss(self.loss_weights, &facts, facts.lengths.as_ref(), logits.shape()[0]);

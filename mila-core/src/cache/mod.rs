@@ -1,8 +1,13 @@
 //! The keys and values of the sequences being decoded.
 
-use anyhow::{Context, Result, ensure};
+mod position;
+mod states;
 
-use crate::ops::Positions;
+use anyhow::{Result, ensure};
+pub use position::{CacheView, Position};
+use states::States;
+pub use states::{SequenceState, StateView};
+
 use crate::{DType, Device, Tensor};
 
 /// The tokens in one page of the cache.
@@ -15,13 +20,21 @@ pub struct CacheLayout {
     dtype: DType,
     /// For each attention layer, the elements of one token's keys and values.
     widths: Vec<usize>,
+    /// For each layer with a state of its own, the elements of one sequence's and their type.
+    states: Vec<(usize, DType)>,
     context: usize,
 }
 
 impl CacheLayout {
     #[doc(hidden)]
     pub fn new(device: &Device, dtype: DType) -> Self {
-        Self { device: device.clone(), dtype, widths: Vec::new(), context: i32::MAX as usize }
+        Self {
+            device: device.clone(),
+            dtype,
+            widths: Vec::new(),
+            states: Vec::new(),
+            context: i32::MAX as usize,
+        }
     }
 
     /// Adds a layer and gives its index.
@@ -59,11 +72,14 @@ struct Sequence {
 /// Keys and values for any number of sequences, numbered from 0, in pages that are added as needed.
 ///
 /// Sequences may share pages. One that is about to write to a shared page first gets a copy of it.
+///
+/// It also holds any [`SequenceState`]. That sums up a whole sequence, so no part of such a sequence can be kept.
 pub struct KvCache {
     layout: CacheLayout,
     sequences: Vec<Sequence>,
     /// One for each layer: `[pages, PAGE * width]`. The order within a page is the back end's.
     pools: Vec<Tensor>,
+    states: States,
     /// For each page, the sequences that hold it.
     holders: Vec<u32>,
     free: Vec<i32>,
@@ -106,6 +122,7 @@ impl KvCache {
             layout: layout.clone(),
             sequences: Vec::new(),
             pools: layout.widths.iter().map(empty).collect::<Result<_>>()?,
+            states: States::new(layout)?,
             holders: Vec::new(),
             free: Vec::new(),
             row_positions: Upload::new(&layout.device)?,
@@ -119,9 +136,9 @@ impl KvCache {
         self.sequences.get(sequence).map_or(0, |sequence| sequence.tokens)
     }
 
-    /// The memory of all pages, used or free.
+    /// The memory of all pages and states, used or free.
     pub fn bytes(&self) -> usize {
-        self.pools.iter().map(Tensor::bytes).sum()
+        self.pools.iter().map(Tensor::bytes).sum::<usize>() + self.states.bytes()
     }
 
     /// The memory that one token takes.
@@ -139,8 +156,16 @@ impl KvCache {
         (0..self.sequences.len()).for_each(|sequence| self.rewind(sequence, 0));
     }
 
-    /// Forgets all but the first `tokens` of `sequence`, and frees their pages for others.
+    /// How many of the first `tokens` of `sequence` can be had without the rest.
+    #[doc(hidden)]
+    pub fn separable(&self, sequence: usize, tokens: usize) -> usize {
+        if self.states.is_empty() || tokens >= self.tokens(sequence) { tokens } else { 0 }
+    }
+
+    /// Forgets all but the first `tokens` of `sequence`, and frees their pages for others. If a layer has a
+    /// [`SequenceState`], to forget any token is to forget all.
     pub fn rewind(&mut self, sequence: usize, tokens: usize) {
+        let tokens = self.separable(sequence, tokens);
         let Some(sequence) = self.sequences.get_mut(sequence).filter(|sequence| tokens <= sequence.tokens)
         else {
             return;
@@ -156,7 +181,14 @@ impl KvCache {
     pub fn fork(&mut self, from: usize, to: usize, tokens: usize) -> Result<()> {
         let held = self.tokens(from);
         ensure!(tokens <= held, "can't fork {tokens} tokens of sequence {from}, which holds {held}");
+        ensure!(
+            self.separable(from, tokens) == tokens,
+            "a layer keeps a state for each sequence, so fork all {held} tokens of sequence {from}, or none"
+        );
         self.open(to)?;
+        if from != to && tokens > 0 {
+            self.states.copy(from, to)?;
+        }
         self.rewind(to, if from == to { tokens } else { 0 });
         for index in self.sequences[to].pages.len()..tokens.div_ceil(PAGE) {
             let page = self.sequences[from].pages[index];
@@ -199,16 +231,13 @@ impl KvCache {
         const MOST_SEQUENCES: usize = 1 << 16;
         ensure!(sequence < MOST_SEQUENCES, "sequences are numbered below {MOST_SEQUENCES}, got {sequence}");
         self.sequences.resize_with(self.sequences.len().max(sequence + 1), Sequence::default);
-        Ok(())
+        self.states.open(sequence)
     }
 
     fn grow(&mut self, pages: usize) -> Result<()> {
         // Some pools are larger already if memory ran out halfway before.
-        for pool in self.pools.iter_mut().filter(|pool| pool.shape().rows() < pages) {
-            let mut grown = Tensor::zeros([pages, pool.shape().width()], pool.dtype(), pool.device())?;
-            pool.device().backend().copy(pool, &mut grown)?;
-            *pool = grown;
-        }
+        let mut small = self.pools.iter_mut().filter(|pool| pool.shape().rows() < pages);
+        small.try_for_each(|pool| pool.grow_rows(pages))?;
         self.free.extend((self.holders.len() as i32..pages as i32).rev());
         self.holders.resize(pages, 0);
         Ok(())
@@ -221,6 +250,9 @@ impl KvCache {
             let repeated = additions[..index].iter().any(|earlier| earlier.0 == sequence);
             ensure!(!repeated, "sequence {sequence} is in the step twice; give its tokens together");
             self.reserve(sequence, self.tokens(sequence).saturating_add(tokens))?;
+            if self.tokens(sequence) == 0 {
+                self.states.clear(sequence)?;
+            }
         }
         for &(sequence, tokens) in additions {
             let start = self.sequences[sequence].tokens;
@@ -236,54 +268,5 @@ impl KvCache {
         self.row_sequences.send(1)?;
         self.table.send(width)?;
         Ok(Position { start: 0, cache: Some(self) })
-    }
-}
-
-/// Where the tokens given to `decode` stand.
-///
-/// A plain `usize` converts to one: every sequence of the batch then starts at that position. Attention
-/// also needs the earlier tokens, so it takes the position that [`KvCache::advance`] gives.
-pub struct Position<'a> {
-    start: usize,
-    cache: Option<&'a mut KvCache>,
-}
-
-impl From<usize> for Position<'_> {
-    fn from(start: usize) -> Self {
-        Self { start, cache: None }
-    }
-}
-
-/// One layer's part of the cache, for one step.
-pub struct CacheView<'a> {
-    /// `[rows, 1]`: a sequence's rows are adjacent, in rising order.
-    pub positions: &'a Tensor,
-    /// `[rows, 1]`
-    pub sequences: &'a Tensor,
-    /// `[sequences, pages of the longest]`: indices into `pool`.
-    pub table: &'a Tensor,
-    /// `[pages, PAGE * width]`, in the cache's own type. A page that the step writes to has one sequence.
-    pub pool: &'a mut Tensor,
-}
-
-impl Position<'_> {
-    #[doc(hidden)]
-    pub fn positions(&self) -> Positions<'_> {
-        self.cache
-            .as_ref()
-            .map_or(Positions::From(self.start), |cache| Positions::Rows(&cache.row_positions.device))
-    }
-
-    #[doc(hidden)]
-    pub fn cache(&mut self, layer: usize, width: usize) -> Result<CacheView<'_>> {
-        let cache =
-            self.cache.as_mut().context("attention decodes with a cache; pass `cache.advance(..)`")?;
-        ensure!(cache.layout.widths.get(layer) == Some(&width), "the cache was made for another model");
-        Ok(CacheView {
-            positions: &cache.row_positions.device,
-            sequences: &cache.row_sequences.device,
-            table: &cache.table.device,
-            pool: &mut cache.pools[layer],
-        })
     }
 }

@@ -1,0 +1,56 @@
+//! What a layer sees of the cache in one step.
+
+use anyhow::{Context, Result, ensure};
+
+use super::KvCache;
+use crate::Tensor;
+use crate::ops::Positions;
+
+/// Where the tokens given to `decode` stand.
+///
+/// A plain `usize` converts to one: every sequence of the batch then starts at that position. Attention
+/// also needs the earlier tokens, so it takes the position that [`KvCache::advance`] gives.
+pub struct Position<'a> {
+    pub(super) start: usize,
+    pub(super) cache: Option<&'a mut KvCache>,
+}
+
+impl From<usize> for Position<'_> {
+    fn from(start: usize) -> Self {
+        Self { start, cache: None }
+    }
+}
+
+/// One layer's part of the cache, for one step.
+pub struct CacheView<'a> {
+    /// `[rows, 1]`: a sequence's rows are adjacent, in rising order.
+    pub positions: &'a Tensor,
+    /// `[rows, 1]`
+    pub sequences: &'a Tensor,
+    /// `[sequences, pages of the longest]`: indices into `pool`.
+    pub table: &'a Tensor,
+    /// `[pages, PAGE * width]`, in the cache's own type. A page that the step writes to has one sequence.
+    pub pool: &'a mut Tensor,
+}
+
+impl Position<'_> {
+    #[doc(hidden)]
+    pub fn positions(&self) -> Positions<'_> {
+        self.cache
+            .as_ref()
+            .map_or(Positions::From(self.start), |cache| Positions::Rows(&cache.row_positions.device))
+    }
+
+    #[doc(hidden)]
+    pub fn cache(&mut self, layer: usize, width: usize) -> Result<CacheView<'_>> {
+        let cache =
+            self.cache.as_mut().context("attention decodes with a cache; pass `cache.advance(..)`")?;
+        ensure!(cache.layout.widths.get(layer) == Some(&width), "the cache was made for another model");
+        Ok(CacheView {
+            positions: &cache.row_positions.device,
+            sequences: &cache.row_sequences.device,
+            table: &cache.table.device,
+            pool: &mut cache.pools[layer],
+        })
+    }
+}

@@ -1,0 +1,81 @@
+//! What layers other than attention keep for each sequence: a row of a fixed size.
+
+use anyhow::{Context, Result};
+
+use super::{CacheLayout, Position};
+use crate::{DType, Tensor};
+
+/// A layer's claim on one row for each sequence of a [`KvCache`](super::KvCache), which its planner gives.
+#[derive(Clone, Debug, Default)]
+pub struct SequenceState {
+    /// Its place in the layout, and its width. The default has none.
+    claim: Option<(usize, usize)>,
+}
+
+/// One layer's state in one decoding step.
+#[non_exhaustive]
+pub struct StateView<'a> {
+    /// i32 `[rows, 1]`: the sequence of each row of the input. A sequence's rows are adjacent, in order.
+    pub sequences: &'a Tensor,
+    /// i32 `[rows, 1]`: the position of each row within its sequence.
+    pub positions: &'a Tensor,
+    /// `[sequences, width]`: as the layer left it, and zeros for a sequence that starts in this step.
+    pub state: &'a mut Tensor,
+}
+
+impl CacheLayout {
+    #[doc(hidden)]
+    pub fn add_state(&mut self, width: usize, dtype: DType) -> SequenceState {
+        self.states.push((width, dtype));
+        SequenceState { claim: Some((self.states.len() - 1, width)) }
+    }
+}
+
+impl Position<'_> {
+    /// The rows of this step, and the state that the layer keeps for their sequences.
+    pub fn state(&mut self, state: &SequenceState) -> Result<StateView<'_>> {
+        let (index, width) = state.claim.context("the state is not planned; call `build` first")?;
+        let cache = self
+            .cache
+            .as_mut()
+            .context("a layer with a state decodes with a cache; pass `cache.advance(..)`")?;
+        let state = cache.states.0.get_mut(index).filter(|state| state.shape().width() == width);
+        Ok(StateView {
+            sequences: &cache.row_sequences.device,
+            positions: &cache.row_positions.device,
+            state: state.context("the cache was made for another model")?,
+        })
+    }
+}
+
+/// `[sequences, width]` for each claim.
+pub(super) struct States(Vec<Tensor>);
+
+impl States {
+    pub fn new(layout: &CacheLayout) -> Result<Self> {
+        let empty = |&(width, dtype)| Tensor::zeros([0, width], dtype, &layout.device);
+        layout.states.iter().map(empty).collect::<Result<_>>().map(Self)
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.0.iter().map(Tensor::bytes).sum()
+    }
+
+    /// Makes room for `sequence`.
+    pub fn open(&mut self, sequence: usize) -> Result<()> {
+        let mut short = self.0.iter_mut().filter(|state| state.shape().rows() <= sequence);
+        short.try_for_each(|state| state.grow_rows((sequence + 1).next_power_of_two()))
+    }
+
+    pub fn clear(&mut self, sequence: usize) -> Result<()> {
+        self.0.iter_mut().try_for_each(|state| state.clear_row(sequence))
+    }
+
+    pub fn copy(&mut self, from: usize, to: usize) -> Result<()> {
+        self.0.iter_mut().try_for_each(|state| state.copy_row(from, to))
+    }
+}

@@ -1,0 +1,123 @@
+//! A user's own CUDA kernels.
+
+use anyhow::{Context, Result, ensure};
+
+use crate::{DType, Device, Tensor};
+
+/// One `extern "C" __global__` function of a `.cu` source.
+///
+/// It is compiled at its first launch, once for each card and dtype, and kept on disk. The source may
+/// `#include "prelude.cuh"` for `T`, which is the type of the first float tensor that it is launched with.
+#[derive(Clone, Copy, Debug)]
+pub struct CudaKernel {
+    #[doc(hidden)]
+    pub source: &'static str,
+    #[doc(hidden)]
+    pub name: &'static str,
+}
+
+/// The threads of a launch.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Grid {
+    /// The blocks along x, y and z.
+    pub blocks: [usize; 3],
+    /// The threads of each block, along x.
+    pub threads: usize,
+    /// The dynamic shared memory of each block, up to 48 KiB.
+    pub shared_bytes: usize,
+}
+
+impl Grid {
+    /// This many blocks of this many threads.
+    pub fn blocks(blocks: usize, threads: usize) -> Self {
+        Self { blocks: [blocks, 1, 1], threads, shared_bytes: 0 }
+    }
+
+    /// At least this many threads, in blocks of 256.
+    pub fn threads(count: usize) -> Self {
+        Self::blocks(count.div_ceil(256), 256)
+    }
+}
+
+/// One argument of a launch: `&Tensor` to read, `&mut Tensor` to write, `usize` for a `long long`, `i32` or `f32`.
+pub struct Argument<'a>(Passed<'a>);
+
+enum Passed<'a> {
+    Read(&'a Tensor),
+    Write(&'a mut Tensor),
+    Value(Word),
+}
+
+/// An argument as the driver takes it.
+#[derive(Clone, Copy)]
+#[allow(missing_docs)]
+pub enum Word {
+    Four(u32),
+    Eight(u64),
+}
+
+macro_rules! arguments {
+    ($($type:ty => $passed:expr;)*) => {$(
+        impl<'a> From<$type> for Argument<'a> {
+            fn from(value: $type) -> Self {
+                Self($passed(value))
+            }
+        }
+    )*};
+}
+
+arguments! {
+    &'a Tensor => Passed::Read;
+    &'a mut Tensor => Passed::Write;
+    usize => |value| Passed::Value(Word::Eight(value as u64));
+    i32 => |value| Passed::Value(Word::Four(value as u32));
+    f32 => |value| Passed::Value(Word::Four(f32::to_bits(value)));
+}
+
+impl Argument<'_> {
+    fn tensor(&self) -> Option<&Tensor> {
+        match &self.0 {
+            Passed::Read(tensor) => Some(tensor),
+            Passed::Write(tensor) => Some(tensor),
+            Passed::Value(_) => None,
+        }
+    }
+}
+
+impl CudaKernel {
+    /// The function `name` in `source`, which is usually `include_str!` of a file.
+    pub const fn new(source: &'static str, name: &'static str) -> Self {
+        Self { source, name }
+    }
+
+    /// Starts the kernel on its tensors' card, in order with mila's own work. A compiler's error, or arguments
+    /// that differ from the parameters in number or size, come back as an error.
+    ///
+    /// # Safety
+    ///
+    /// The kernel must stay within its tensors, and write only to those that are passed as `&mut`.
+    pub unsafe fn launch<const N: usize>(&self, grid: Grid, mut arguments: [Argument<'_>; N]) -> Result<()> {
+        let mut launch = || {
+            let tensors = || arguments.iter().filter_map(Argument::tensor);
+            let device: Device =
+                tensors().next().context("it needs a tensor to take its card from")?.device().clone();
+            ensure!(
+                tensors().all(|tensor| *tensor.device() == device),
+                "its tensors are not all on {device}"
+            );
+            let dtype = tensors().map(Tensor::dtype).find(|dtype| dtype.is_float()).unwrap_or(DType::F32);
+            let mut words = [Word::Four(0); N];
+            for (word, argument) in words.iter_mut().zip(&mut arguments) {
+                *word = match &mut argument.0 {
+                    Passed::Read(tensor) => Word::Eight(tensor.address()),
+                    Passed::Write(tensor) => Word::Eight(tensor.address_mut()?),
+                    Passed::Value(value) => *value,
+                };
+            }
+            // SAFETY: the caller's promise, and the tensors are on this device.
+            unsafe { device.backend().launch(self, dtype, grid, &words) }
+        };
+        launch().with_context(|| format!("can't launch `{}`", self.name))
+    }
+}

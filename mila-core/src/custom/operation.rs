@@ -1,0 +1,73 @@
+//! The trait that a user implements.
+
+use std::ffi::c_void;
+use std::iter::Sum;
+
+use anyhow::Result;
+use num_traits::{Float, NumAssign};
+
+use super::{Dim, TensorSpec};
+use crate::{Device, Element, Tensor};
+
+/// A type that an operation computes in: `f32`, or `f64` in a gradient check.
+pub trait Real: Element + Float + NumAssign + Sum {}
+impl Real for f32 {}
+impl Real for f64 {}
+
+/// An operation with `INPUTS` tensors in and `OUTPUTS` out. Run it with [`dispatch`](super::dispatch).
+///
+/// An error or a panic in any of these methods comes back as an error that names the operation.
+pub trait Operation<const INPUTS: usize, const OUTPUTS: usize> {
+    /// The shape rule: checks the inputs, and describes the outputs.
+    fn output_shapes(&self, inputs: [TensorSpec; INPUTS]) -> Result<[TensorSpec; OUTPUTS]>;
+
+    /// Writes the outputs, which have the shapes that the rule gave. A dimension that depends on data starts
+    /// at its bound: [`fit`](Tensor::fit) the output to what was found.
+    ///
+    /// `T` is `f64` if an input is, and otherwise `f32`.
+    fn compute<T: Real>(
+        &self,
+        inputs: [&Tensor; INPUTS],
+        outputs: [&mut Tensor; OUTPUTS],
+        context: Context<'_>,
+    ) -> Result<()>;
+
+    /// What errors and traces call it. By default, the name of its type.
+    fn name(&self) -> &str {
+        let path = std::any::type_name::<Self>();
+        path.split('<').next().and_then(|plain| plain.rsplit("::").next()).unwrap_or(path)
+    }
+
+    /// The elements of `T` that `compute` needs as scratch.
+    fn scratch(&self, inputs: &[TensorSpec; INPUTS]) -> Dim {
+        let _ = inputs;
+        0.into()
+    }
+
+    /// The multiplications and additions of one call, for traces.
+    fn flops(&self, inputs: &[TensorSpec; INPUTS]) -> Dim {
+        let _ = inputs;
+        0.into()
+    }
+}
+
+/// What [`Operation::compute`] has beside its tensors.
+#[non_exhaustive]
+pub struct Context<'a> {
+    /// Where the tensors are.
+    pub device: &'a Device,
+    /// The elements that [`Operation::scratch`] asked for, if any, with unspecified contents.
+    pub scratch: Option<&'a mut Tensor>,
+}
+
+impl Context<'_> {
+    /// Whether the tensors are on a card, so that they need a [`CudaKernel`](super::CudaKernel) and have no slices.
+    pub fn on_cuda(&self) -> bool {
+        !self.device.backend().is_host()
+    }
+
+    /// On a card, its `CUstream`, for another library to work on. All that mila was asked to do so far is on it.
+    pub fn stream(&self) -> Result<Option<*mut c_void>> {
+        self.device.backend().stream()
+    }
+}

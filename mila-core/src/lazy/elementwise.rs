@@ -1,0 +1,252 @@
+//! Arithmetic, comparisons and casts, with broadcasting; and assignment.
+
+use std::ops::{Add, Div, Mul, Neg, RangeBounds, Rem, Sub};
+
+use anyhow::Result;
+
+use super::layout::broadcast_shapes;
+use super::{Kind, LazyTensor};
+use crate::ops::{Action, Binary, Comparison, Strided, Unary};
+use crate::{DType, Element, Shape, with_element};
+
+/// An operand: a [`LazyTensor`], a reference to one, or an `f64`, `f32` or `i32`.
+///
+/// Operands meet in the widest of their tensors' types, in the order i32, f32, f64. The 16-bit types count as f32,
+/// and so does a number with a point.
+pub struct Term(Value);
+
+enum Value {
+    Tensor(LazyTensor),
+    /// With the narrowest type that it can be used in.
+    Number(f64, DType),
+}
+
+macro_rules! terms {
+    ($($type:ty => $value:expr;)*) => {$(
+        impl From<$type> for Term {
+            fn from(value: $type) -> Self {
+                Self($value(value))
+            }
+        }
+    )*};
+}
+
+terms! {
+    LazyTensor => Value::Tensor;
+    &LazyTensor => |tensor| Value::Tensor(LazyTensor::clone(tensor));
+    f64 => |number| Value::Number(number, DType::F32);
+    f32 => |number| Value::Number(f64::from(number), DType::F32);
+    i32 => |number| Value::Number(f64::from(number), DType::I32);
+}
+
+impl Term {
+    fn dtype(&self) -> DType {
+        match &self.0 {
+            Value::Tensor(tensor) => tensor.dtype(),
+            Value::Number(_, dtype) => *dtype,
+        }
+    }
+
+    fn shape(&self) -> Shape {
+        if let Value::Tensor(tensor) = &self.0 { tensor.shape() } else { Shape::default() }
+    }
+}
+
+/// The type that arithmetic on all of these is done in.
+pub(super) fn widest(dtypes: &[DType]) -> DType {
+    match dtypes.iter().any(|dtype| dtype.is_float()) {
+        true if dtypes.contains(&DType::F64) => DType::F64,
+        true => DType::F32,
+        false => DType::I32,
+    }
+}
+
+impl LazyTensor {
+    /// The same number everywhere, on this one's device. It takes no memory unless it is realized.
+    pub(super) fn constant(&self, value: f64, shape: Shape, dtype: DType) -> Self {
+        let rounded = with_element!(dtype, T => T::from_f64(value).into_f64());
+        self.derive(Kind::Elementwise(Action::Constant(rounded)), shape, dtype, &[])
+    }
+
+    /// `term` as `shape` and `dtype`, on this one's device.
+    pub(super) fn conform(&self, term: Term, shape: Shape, dtype: DType) -> Result<Self> {
+        match term.0 {
+            Value::Tensor(tensor) => {
+                self.expect_beside(&tensor).and(tensor.broadcast(shape)).map(|t| t.cast(dtype))
+            }
+            Value::Number(number, _) => Ok(self.constant(number, shape, dtype)),
+        }
+    }
+
+    /// Both in a common shape, and a common type that is at least `least`.
+    fn pair(&self, [left, right]: [Term; 2], least: DType) -> Result<[Self; 2]> {
+        let shape = broadcast_shapes(&[left.shape(), right.shape()])?;
+        let dtype = widest(&[least, left.dtype(), right.dtype()]);
+        Ok([self.conform(left, shape, dtype)?, self.conform(right, shape, dtype)?])
+    }
+
+    fn binary(&self, function: Binary, terms: [Term; 2]) -> Result<Self> {
+        let [a, b] = self.pair(terms, if function == Binary::Pow { DType::F32 } else { DType::I32 })?;
+        Ok(self.derive(Kind::Elementwise(Action::Binary(function)), a.shape(), a.dtype(), &[&a, &b]))
+    }
+
+    fn compare(&self, test: Comparison, terms: [Term; 2]) -> Result<Self> {
+        let [a, b] = self.pair(terms, DType::I32)?;
+        Ok(self.derive(Kind::Elementwise(Action::Compare(test)), a.shape(), DType::I32, &[&a, &b]))
+    }
+
+    fn unary(&self, function: Unary) -> Self {
+        let least = if matches!(function, Unary::Neg | Unary::Abs) { DType::I32 } else { DType::F32 };
+        let input = self.cast(widest(&[least, self.dtype()]));
+        self.derive(Kind::Elementwise(Action::Unary(function)), self.shape(), input.dtype(), &[&input])
+    }
+
+    /// As another type. A float becomes an integer by rounding towards zero; it saturates, and NaN gives 0.
+    pub fn cast(&self, dtype: DType) -> Self {
+        if dtype == self.dtype() { self.clone() } else { self.copied(dtype) }
+    }
+
+    /// A node of its own, whose elements are in order.
+    pub(super) fn copied(&self, dtype: DType) -> Self {
+        self.derive(Kind::Elementwise(Action::Cast), self.shape(), dtype, &[self])
+    }
+
+    /// `then` where this is not zero, and elsewhere `otherwise`.
+    pub fn where_(&self, then: impl Into<Term>, otherwise: impl Into<Term>) -> Result<Self> {
+        let (then, otherwise) = (then.into(), otherwise.into());
+        let shape = broadcast_shapes(&[self.shape(), then.shape(), otherwise.shape()])?;
+        let (dtype, mask) = (widest(&[then.dtype(), otherwise.dtype()]), self.broadcast(shape)?);
+        let mask = if mask.dtype() == DType::I32 { mask } else { mask.ne(0)? };
+        let inputs = [&mask, &self.conform(then, shape, dtype)?, &self.conform(otherwise, shape, dtype)?];
+        Ok(self.derive(Kind::Elementwise(Action::Choose), shape, dtype, &inputs))
+    }
+
+    /// Takes `value`, broadcast to this shape and cast to this dtype. It is written in place, unless another
+    /// handle or graph still needs the old value, which it then keeps.
+    pub fn assign(&mut self, value: impl Into<Term>) -> Result<()> {
+        let value = self.conform(value.into(), self.shape(), self.dtype())?;
+        *self = match self.buffer() {
+            Some(_) => self.derive(Kind::Assign, self.shape(), self.dtype(), &[&value, self]),
+            None => value,
+        };
+        Ok(())
+    }
+
+    /// Like [`assign`](Self::assign), for only what [`slice`](Self::slice) would give.
+    pub fn assign_slice(
+        &mut self,
+        axis: isize,
+        range: impl RangeBounds<usize>,
+        value: impl Into<Term>,
+    ) -> Result<()> {
+        let (whole, (axis, range)) = (Strided::whole(self.shape()), self.stretch(axis, range)?);
+        let part = whole.sliced(axis, range);
+        let value = self.conform(value.into(), part.shape(), self.dtype())?;
+        *self = self.derive(Kind::Paste(vec![whole, part]), self.shape(), self.dtype(), &[self, &value]);
+        Ok(())
+    }
+}
+
+macro_rules! functions {
+    ($($(#[$doc:meta])* $name:ident() $function:ident;)*) => {$(
+        $(#[$doc])*
+        pub fn $name(&self) -> Self {
+            self.unary(Unary::$function)
+        }
+    )*};
+    ($($(#[$doc:meta])* $name:ident($this:ident, $other:ident) $make:ident($function:path, $a:ident, $b:ident);)*) => {$(
+        $(#[$doc])*
+        pub fn $name(&self, $other: impl Into<Term>) -> Result<Self> {
+            let $this = self;
+            self.$make($function, [$a.into(), $b.into()])
+        }
+    )*};
+}
+
+/// Functions of each element. All but `abs` give floats.
+impl LazyTensor {
+    functions! {
+        /// `|x|`
+        abs() Abs;
+        /// The square root.
+        sqrt() Sqrt;
+        /// `e^x`
+        exp() Exp;
+        /// The natural logarithm.
+        ln() Ln;
+        /// The sine, of radians.
+        sin() Sin;
+        /// The cosine, of radians.
+        cos() Cos;
+        /// The hyperbolic tangent.
+        tanh() Tanh;
+        /// `1 / (1 + e^-x)`
+        sigmoid() Sigmoid;
+    }
+}
+
+/// Functions of two operands, beside `+ - * / %`. A comparison gives i32 ones and zeros.
+impl LazyTensor {
+    functions! {
+        /// The larger; NaN if either is.
+        maximum(this, other) binary(Binary::Max, this, other);
+        /// The smaller; NaN if either is.
+        minimum(this, other) binary(Binary::Min, this, other);
+        /// `self` to a power, in floats.
+        pow(this, exponent) binary(Binary::Pow, this, exponent);
+        /// `self == other`
+        eq(this, other) compare(Comparison::Equal, this, other);
+        /// `self != other`
+        ne(this, other) compare(Comparison::Unequal, this, other);
+        /// `self < other`
+        lt(this, other) compare(Comparison::Below, this, other);
+        /// `self <= other`
+        le(this, other) compare(Comparison::AtMost, this, other);
+        /// `self > other`
+        gt(this, other) compare(Comparison::Below, other, this);
+        /// `self >= other`
+        ge(this, other) compare(Comparison::AtMost, other, this);
+    }
+}
+
+macro_rules! operators {
+    ($($operator:ident $method:ident),*) => {$(
+        operators!(@ $operator $method, LazyTensor);
+        operators!(@ $operator $method, &LazyTensor);
+    )*};
+    (@ $operator:ident $method:ident, $tensor:ty) => {
+        impl<R: Into<Term>> $operator<R> for $tensor {
+            type Output = Result<LazyTensor>;
+            fn $method(self, other: R) -> Self::Output {
+                self.binary(Binary::$operator, [LazyTensor::clone(&self).into(), other.into()])
+            }
+        }
+        operators!(@ $operator $method, f64, $tensor);
+        operators!(@ $operator $method, i32, $tensor);
+    };
+    (@ $operator:ident $method:ident, $number:ty, $tensor:ty) => {
+        impl $operator<$tensor> for $number {
+            type Output = Result<LazyTensor>;
+            fn $method(self, other: $tensor) -> Self::Output {
+                other.binary(Binary::$operator, [self.into(), LazyTensor::clone(&other).into()])
+            }
+        }
+    };
+}
+operators!(Add add, Sub sub, Mul mul, Div div, Rem rem);
+
+impl Neg for &LazyTensor {
+    type Output = LazyTensor;
+
+    fn neg(self) -> LazyTensor {
+        self.unary(Unary::Neg)
+    }
+}
+
+impl Neg for LazyTensor {
+    type Output = LazyTensor;
+
+    fn neg(self) -> LazyTensor {
+        -&self
+    }
+}

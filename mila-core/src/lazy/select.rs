@@ -1,0 +1,73 @@
+//! Picking elements by index or by mask.
+
+use anyhow::{Context, Result, ensure};
+
+use super::layout::broadcast_shapes;
+use super::reduce::around;
+use super::{Kind, LazyTensor, realize_many};
+use crate::DType;
+use crate::ops::ArraySpec;
+
+impl LazyTensor {
+    /// Along `axis`, the element at each of the i32 `indices`, which have this rank. The other axes broadcast.
+    /// An index out of range is an error when the value is asked for.
+    pub fn gather(&self, axis: isize, indices: &Self) -> Result<Self> {
+        let (axis, own, picks) = (self.axis(axis)?, self.shape(), indices.shape());
+        self.expect_beside(indices)?;
+        ensure!(
+            indices.dtype() == DType::I32 && picks.len() == own.len(),
+            "the indices into {own} must be i32 with as many axes, got {indices:?}; see `cast` and `unsqueeze`"
+        );
+        let others = broadcast_shapes(&[own, picks].map(|shape| shape.with_size(axis, 1)))
+            .with_context(|| format!("can't gather {picks} from {own}"))?;
+        let [own, picks] = [own, picks].map(|shape| others.with_size(axis, shape[axis]));
+        ensure!(own[axis] > 0 || picks.elements() == 0, "axis {axis} of {own} has nothing to gather");
+        let inputs = [&self.broadcast(own)?, &indices.broadcast(picks)?];
+        Ok(self.derive(Kind::Array(ArraySpec::Gather(around(own, axis)?)), picks, self.dtype(), &inputs))
+    }
+
+    /// The row-major places of the first `size` elements that are not zero, followed by -1.
+    fn places(&self, size: Option<usize>) -> Result<Self> {
+        let mask = self.ne(0)?.reshape([self.shape().elements()])?;
+        let length = around(mask.shape(), 0)?.length;
+        let size = match size {
+            Some(size) => size,
+            None => {
+                let count = mask.sum(0)?;
+                realize_many([&mask, &count])?;
+                count.item::<i32>()? as usize
+            }
+        };
+        Ok(match length {
+            0 => self.constant(-1.0, [size].into(), DType::I32),
+            _ => self.derive(Kind::Array(ArraySpec::Nonzero), [size].into(), DType::I32, &[&mask]),
+        })
+    }
+
+    /// The elements at which `mask` is not zero, as a vector. The two broadcast.
+    ///
+    /// With a `size` it stays lazy, and is cut to that or padded with `fill`. With `None` it computes the mask
+    /// now, and is as long as what was selected.
+    pub fn masked_select(&self, mask: &Self, size: impl Into<Option<usize>>, fill: f64) -> Result<Self> {
+        self.expect_beside(mask)?;
+        let shape = broadcast_shapes(&[self.shape(), mask.shape()])?;
+        let places = mask.broadcast(shape)?.places(size.into())?;
+        if shape.elements() == 0 {
+            return Ok(self.constant(fill, places.shape(), self.dtype()));
+        }
+        let picked = self.broadcast(shape)?.reshape([shape.elements()])?.gather(0, &places.maximum(0)?)?;
+        let padding = self.constant(fill, places.shape(), self.dtype());
+        Ok(places.lt(0)?.where_(padding, picked)?.cast(self.dtype()))
+    }
+
+    /// The i32 indices of the elements that are not zero, as `[count, rank]` in row-major order. `size` and
+    /// `fill` are as in [`masked_select`](Self::masked_select).
+    pub fn nonzero(&self, size: impl Into<Option<usize>>, fill: i32) -> Result<Self> {
+        let (shape, places) = (self.shape(), self.places(size.into())?.unsqueeze(1)?);
+        let sizes = Vec::from_iter(shape.iter().map(|&size| size as i32));
+        let strides = (1..=sizes.len()).map(|axis| sizes[axis..].iter().copied().fold(1, i32::wrapping_mul));
+        let row = |values: &[i32]| Self::from_slice(values, [values.len()], self.device());
+        let indices = ((&places / row(&Vec::from_iter(strides))?)? % row(&sizes)?)?;
+        places.lt(0)?.where_(fill, indices)
+    }
+}

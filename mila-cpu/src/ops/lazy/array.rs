@@ -1,0 +1,163 @@
+//! Reductions, products, gathering and `nonzero`.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use anyhow::{Result, bail};
+use bytemuck::{cast_slice, cast_slice_mut};
+use mila_core::ops::{ArrayOp, ArraySpec, Axis, Matmul, Reduction, out_of_range};
+use mila_core::{DType, Element, Tensor, f16};
+
+use super::map::with_register;
+use crate::engine::{Engine, GRAIN, Strips};
+use crate::gemm::Product;
+use crate::matrix::{Matrix, MatrixMut};
+use crate::pool::Pool;
+use crate::simd::{Portable, Simd};
+
+/// The results that are reduced side by side, so that reads follow memory.
+const ABREAST: usize = 64;
+
+pub struct Products<S>(pub Engine<S>, pub Matmul);
+
+impl<S: Simd> ArrayOp for Products<S> {
+    fn run(&mut self, inputs: &[Tensor], output: &mut Tensor) -> Result<()> {
+        let Matmul { batch, rows, depth, cols, transposed } = self.1;
+        let [down, across] = if transposed { [cols, depth] } else { [depth, cols] };
+        let (a, b) = (
+            Matrix::sized(&inputs[0], batch * rows, depth)?,
+            Matrix::sized(&inputs[1], batch * down, across)?,
+        );
+        let product = |index: usize| {
+            let b = b.band(index * down..(index + 1) * down);
+            Product::dense(
+                a.band(index * rows..(index + 1) * rows),
+                if transposed { b.transposed() } else { b },
+                false,
+            )
+        };
+        let output = MatrixMut::sized(output, batch * rows, cols)?;
+        self.0.products(batch, &|index| index * rows, &product, output, None);
+        Ok(())
+    }
+}
+
+/// All but products.
+pub struct Arrays(pub Arc<Pool>, pub ArraySpec);
+
+impl Arrays {
+    /// Has `fill` write each stretch of `output`, where an element takes about `cost` reads.
+    fn deal<T: Element>(
+        &self,
+        output: &mut [T],
+        cost: usize,
+        fill: &(dyn Fn(Range<usize>, &mut [T]) + Sync),
+    ) {
+        let (engine, len) = (Engine { simd: Portable::<f32>::new(), pool: self.0.clone() }, output.len());
+        let mut strips = Strips(MatrixMut::new(output, 1, len), (GRAIN / cost).max(1));
+        engine.split(&mut strips, |(range, strip)| fill(range, strip.into_row(0)));
+    }
+
+    fn reduce<T: Number>(&self, how: Reduction, axis: Axis, values: &[T], output: &mut Tensor) -> Result<()> {
+        let Axis { length, inner, .. } = axis;
+        // Result `at`, and those that follow it in the same row of `inner`, start at this value.
+        let from = |at: usize| &values[at / inner * length * inner + at % inner..];
+        let cost = length.div_ceil(inner.min(ABREAST));
+        let beats = |a: T, b: T| match how {
+            Reduction::Max | Reduction::ArgMax => a > b || a.is_nan() && !b.is_nan(),
+            _ => a < b || a.is_nan() && !b.is_nan(),
+        };
+        let best = |at: usize| {
+            let column = from(at).iter().copied().step_by(inner).take(length).enumerate();
+            column.fold((0, from(at)[0]), |best, next| if beats(next.1, best.1) { next } else { best })
+        };
+        match how {
+            Reduction::Sum => self.deal(output.as_mut_slice()?, cost, &|range, mut sums: &mut [T]| {
+                while !sums.is_empty() {
+                    let (at, run) = (range.end - sums.len(), sums.len().min(ABREAST));
+                    let own;
+                    (own, sums) = sums.split_at_mut(run.min(inner - at % inner));
+                    sum(from(at), axis, own);
+                }
+            }),
+            Reduction::Max | Reduction::Min => {
+                self.deal(output.as_mut_slice()?, cost, &|range, to: &mut [T]| {
+                    range.zip(to).for_each(|(at, to)| *to = best(at).1);
+                })
+            }
+            Reduction::ArgMax | Reduction::ArgMin => self.deal(output.as_mut_slice()?, cost, &|range, to| {
+                range.zip(to).for_each(|(at, to)| *to = best(at).0 as i32);
+            }),
+        }
+        Ok(())
+    }
+
+    /// `T` only has to have the size of the values.
+    fn gather<T: Element>(&self, axis: Axis, inputs: &[Tensor], output: &mut Tensor) -> Result<()> {
+        let (values, indices) = (cast_slice::<u8, T>(inputs[0].as_bytes()?), inputs[1].as_slice::<i32>()?);
+        let (Axis { outer, length, inner }, count) = (axis, indices.len());
+        if let Some(&index) = indices.iter().find(|&&index| index as usize >= length) {
+            bail!(out_of_range(index, length));
+        }
+        self.deal(cast_slice_mut(output.as_mut_bytes()?), 1, &|range, to: &mut [T]| {
+            for (at, to) in range.zip(to) {
+                *to = values[(at / (count / outer) * length + indices[at] as usize) * inner + at % inner];
+            }
+        });
+        Ok(())
+    }
+}
+
+/// A type that is reduced, with the wider one that its sums are taken in.
+trait Number: Element + PartialOrd {
+    type Total: Copy + Default + std::iter::Sum + std::ops::AddAssign + From<Self>;
+    fn narrow(total: Self::Total) -> Self;
+    fn is_nan(self) -> bool {
+        self.partial_cmp(&self).is_none()
+    }
+}
+
+macro_rules! numbers {
+    ($($type:ty: $total:ty),*) => {$(
+        impl Number for $type {
+            type Total = $total;
+            fn narrow(total: $total) -> Self {
+                total as Self
+            }
+        }
+    )*};
+}
+numbers!(f64: f64, f32: f64, i32: i64);
+
+/// Sums up to [`ABREAST`] adjacent columns of `[length, inner]`.
+fn sum<T: Number>(values: &[T], Axis { length, inner, .. }: Axis, sums: &mut [T]) {
+    let mut totals = [T::Total::default(); ABREAST];
+    let mut add = |row: &[T]| totals.iter_mut().zip(row).for_each(|(total, &value)| *total += value.into());
+    if inner == 1 {
+        // A single column is cut into rows, or each sum would wait for the one before.
+        values[..length].chunks(ABREAST).for_each(add);
+        sums[0] = T::narrow(totals[..length.min(ABREAST)].iter().copied().sum());
+    } else {
+        (0..length).for_each(|row| add(&values[row * inner..][..sums.len()]));
+        sums.iter_mut().zip(totals).for_each(|(sum, total)| *sum = T::narrow(total));
+    }
+}
+
+impl ArrayOp for Arrays {
+    fn run(&mut self, inputs: &[Tensor], output: &mut Tensor) -> Result<()> {
+        match (self.1, inputs[0].dtype()) {
+            (ArraySpec::Reduce(how, axis), dtype) => {
+                with_register!(dtype, T => self.reduce::<T>(how, axis, inputs[0].as_slice()?, output))
+            }
+            (ArraySpec::Gather(axis), DType::F64) => self.gather::<f64>(axis, inputs, output),
+            (ArraySpec::Gather(axis), DType::BF16 | DType::F16) => self.gather::<f16>(axis, inputs, output),
+            (ArraySpec::Gather(axis), _) => self.gather::<i32>(axis, inputs, output),
+            (ArraySpec::Nonzero, _) => {
+                let mut places = (0..).zip(inputs[0].as_slice::<i32>()?).filter(|(_, value)| **value != 0);
+                output.as_mut_slice()?.fill_with(|| places.next().map_or(-1, |(place, _)| place));
+                Ok(())
+            }
+            (ArraySpec::Matmul(_), _) => bail!("a product needs an instruction set"),
+        }
+    }
+}

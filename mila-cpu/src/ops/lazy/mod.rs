@@ -1,0 +1,8 @@
+//! The operations of lazy tensors. Memory bounds most of them, so most are plain loops, compiled once.
+
+mod array;
+mod functions;
+mod map;
+
+pub use array::{Arrays, Products};
+pub use map::Map;

@@ -1,0 +1,147 @@
+//! What a module plans with.
+
+use anyhow::{Result, bail, ensure};
+use mila_core::backend::Workspace;
+use mila_core::custom::{self, Call, Dim, Operation, TensorSpec, catch};
+use mila_core::ops::{Math, Op, Spec};
+use mila_core::quantize::{Format, Integers, Rounding};
+use mila_core::{CacheLayout, DType, Device, Mode, OperationKind, SequenceState, Shape, Slot};
+
+use crate::capture::Captures;
+use crate::pass::Pass;
+use crate::{Formats, Module, Parameter, Tap};
+
+/// What [`Module::plan`] reserves memory and plans children with.
+pub struct Planner {
+    pub(crate) workspace: Workspace,
+    pub(crate) cache: CacheLayout,
+    pub(crate) pass: Pass,
+    pub(crate) recompute: bool,
+    pub(crate) captures: Captures,
+    /// The module being planned. An error leaves it at the one that failed.
+    pub(crate) path: String,
+}
+
+impl Planner {
+    /// Where the module will run.
+    pub fn device(&self) -> &Device {
+        self.workspace.device()
+    }
+
+    /// The type of activations.
+    pub fn dtype(&self) -> DType {
+        self.workspace.dtype()
+    }
+
+    /// What is being built for.
+    pub fn mode(&self) -> Mode {
+        self.workspace.mode()
+    }
+
+    /// Activations that `forward` writes and `backward` reads.
+    pub fn saved(&mut self, shape: impl Into<Shape>) -> Slot {
+        self.workspace.saved(self.dtype(), shape)
+    }
+
+    /// Activations that last for one call of this module.
+    pub fn scratch(&mut self, shape: impl Into<Shape>) -> Slot {
+        self.workspace.scratch(self.dtype(), shape)
+    }
+
+    /// Scratch that only `backward` uses, and that an evaluation build leaves out.
+    pub fn backward_scratch(&mut self, shape: impl Into<Shape>) -> Slot {
+        self.workspace.backward_scratch(self.dtype(), shape)
+    }
+
+    /// A row of `width` elements for each sequence that is decoded, which `Position::state` then gives.
+    pub fn sequence_state(&mut self, width: usize, dtype: DType) -> SequenceState {
+        self.cache.add_state(width, dtype)
+    }
+
+    /// Offers an activation for capture, as `name` within this module.
+    pub fn tap(&mut self, name: &str) -> Tap {
+        let path = &self.path;
+        self.captures.offer(|| if path.is_empty() { name.into() } else { format!("{path}.{name}") })
+    }
+
+    /// The spec of activations of this shape.
+    pub fn spec(&self, shape: Shape) -> TensorSpec {
+        TensorSpec::new(shape.iter(), self.dtype())
+    }
+
+    /// Says that `forward` calls `op`, so that a trace lists it. It checks the largest inputs against the shape
+    /// rule, and gives the largest outputs.
+    pub fn call<const I: usize, const O: usize>(
+        &mut self,
+        op: &impl Operation<I, O>,
+        inputs: [TensorSpec; I],
+    ) -> Result<[Shape; O]> {
+        custom::plan_outputs(op, &inputs, &self.path)
+    }
+
+    /// The scratch that `op` asks for on its largest inputs, for `dispatch_into`.
+    pub fn scratch_for<const I: usize, const O: usize>(
+        &mut self,
+        op: &impl Operation<I, O>,
+        inputs: [TensorSpec; I],
+    ) -> Result<Slot> {
+        custom::plan_scratch(op, &inputs, &mut self.workspace)
+    }
+
+    /// Plans a child for `input` and gives its output's shape. Children share their scratch with each other.
+    pub fn child(&mut self, name: &str, child: &mut dyn Module, input: Shape) -> Result<Shape> {
+        let own = self.path.len();
+        self.path.extend([if own == 0 { "" } else { "." }, name]);
+        self.workspace.enter();
+        let output = catch(|| child.plan(input, self));
+        self.workspace.leave();
+        output.inspect(|_| self.path.truncate(own))
+    }
+
+    /// How products with `weight` are done, or why the profile can't be served here.
+    pub(crate) fn math(&self, weight: &Parameter) -> Result<Math> {
+        let (Formats { forward_math, backward_math, .. }, device, dtype) =
+            (weight.formats(), self.device(), self.dtype());
+        let training = self.mode() == Mode::Training;
+        let serve = |slot: &str, format: Option<Format>| match format {
+            Some(Format::Integer(integers)) => {
+                let (bits, stored) = (integers.bits(), weight.spec().dtype);
+                ensure!(
+                    device.backend().has_integer_math(),
+                    "`{slot}` is int{bits}, and only the CPU has integer math; use `--device cpu`, or clear the slot, as `--weights` does"
+                );
+                let quantized = weight.storage().and_then(Format::integers).is_some();
+                ensure!(
+                    quantized || stored == dtype,
+                    "`{slot}` is int{bits}, which needs weights in {dtype} or in integers, not {stored}"
+                );
+                // Inference must not depend on a row's place in its batch.
+                (if training { Ok(integers) } else { Integers::new(bits, Rounding::Nearest) }).map(Some)
+            }
+            // Inference may be more exact than the slot, as validation is beside mixed precision.
+            Some(Format::Float(wanted))
+                if wanted != dtype && (training || wanted.bytes() >= dtype.bytes()) =>
+            {
+                bail!(
+                    "`{slot}` is {wanted}, but this build computes in {dtype} on {device}; change the slot, or `train.precision` on a card"
+                )
+            }
+            _ => Ok(None),
+        };
+        let forward = serve("forward_math", forward_math)?;
+        let backward = serve("backward_math", backward_math.filter(|_| training))?;
+        Ok(Math { forward, backward, unpacks: training && weight.trains_packed() })
+    }
+
+    /// Builds an operation of the forward pass.
+    pub(crate) fn operation<S: Spec>(&mut self, op: &mut Op<S>, input: Shape) -> Result<Shape> {
+        let (output, kind) = (op.build(input, &mut self.workspace)?, op.spec.kind());
+        custom::record(|| {
+            let takes_ids = matches!(kind, OperationKind::Embedding | OperationKind::Lpe);
+            let taken = TensorSpec::new(input.iter(), if takes_ids { DType::I32 } else { self.dtype() });
+            let flops = Dim::of_number(op.spec.flops(input) as i128);
+            Ok(Call::new(&self.path, &format!("{kind:?}"), [&[taken], &[self.spec(output)]], flops))
+        })?;
+        Ok(output)
+    }
+}
