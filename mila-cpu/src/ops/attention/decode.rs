@@ -177,6 +177,11 @@ impl<'a, S: Simd, W: Element> Step<'a, S, W> {
         for span in spans {
             let page = |page| Page::new(heads, pool.row(self.page(rows.start, page, kv_head)));
             let keys = piece(span, SPAN, end);
+            // The next span's addresses are translated meanwhile: a layer's pool is too small for huge pages.
+            for key in (keys.end..end.min(keys.end + SPAN)).step_by(PAGE) {
+                let next = pool.row(self.page(rows.start, key / PAGE, kv_head));
+                next.iter().step_by(4096 / size_of::<W>()).for_each(|value| self.s.prefetch_far(value));
+            }
             let after = self.page(rows.start, keys.end.min(end - 1) / PAGE, kv_head);
             queries.attend(keys, &page, pool.band(after..after + 1).raw().0);
         }
