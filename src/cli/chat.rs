@@ -12,6 +12,7 @@ use clap::Args;
 use mila_core::Device;
 use mila_nn::Residency;
 use serde_json::json;
+use signal_hook::consts::SIGINT;
 
 use super::Weights;
 use super::output::{Output, note, print};
@@ -57,7 +58,9 @@ impl Chat {
         chat.messages_mut().clone_from(&opening);
 
         let (interrupted, is_typed) = (Arc::new(AtomicBool::new(false)), stdin().is_terminal());
-        signal_hook::flag::register(signal_hook::consts::SIGINT, interrupted.clone())?;
+        // A second Ctrl-C that finds the first unanswered, as between replies, ends the process.
+        signal_hook::flag::register_conditional_default(SIGINT, interrupted.clone())?;
+        signal_hook::flag::register(SIGINT, interrupted.clone())?;
         if is_typed {
             note("Ctrl-C ends a reply, /reset forgets the conversation, and /exit or Ctrl-D leaves.");
         }
@@ -71,7 +74,7 @@ impl Chat {
                     let mut printed = Ok(());
                     let reply = chat.say(text, &sampling, |piece| {
                         printed = print(piece);
-                        match printed.is_ok() && !interrupted.load(SeqCst) {
+                        match printed.is_ok() && !interrupted.swap(false, SeqCst) {
                             true => ControlFlow::Continue(()),
                             false => ControlFlow::Break(()),
                         }

@@ -12,7 +12,8 @@ use super::output::{Output, duration, note, print};
 use super::progress::Progress;
 use super::signals::Signals;
 use crate::store::folder::checkpoint_path;
-use crate::{Engine, EngineOptions, Event, Ranks, Sampling, TrainOptions, Trained};
+use crate::text::ChatTemplate;
+use crate::{Engine, EngineOptions, Event, Ranks, Sampling, TrainConfig, TrainOptions, Trained};
 
 const SAMPLE_TOKENS: usize = 240;
 
@@ -40,7 +41,7 @@ impl Train {
     pub fn run(self, device: Option<&str>, threads: Option<usize>, output: Output) -> Result<()> {
         let (ranks, signals) = (Ranks::join()?, Signals::default());
         let (rank, outcome) = (ranks.rank(), self.train(device, threads, &ranks, &signals));
-        let (mut trained, seed) =
+        let (mut trained, config) =
             outcome.map_err(|error| if rank > 0 { error.context(format!("rank {rank}")) } else { error })?;
         ranks.leave();
         if rank > 0 {
@@ -66,26 +67,31 @@ impl Train {
         if interrupted {
             return Err(signals.interrupted().into());
         }
-        if let Some(best) =
+        if steps < config.steps {
+            note(&format!("That is {steps} of {} steps; `--out {out} --resume` carries on", config.steps));
+        } else if let Some(best) =
             best.filter(|best| !output.json && checkpoint_path(folder, steps) != Path::new(best))
         {
             note(&format!("The validation loss was lowest at {best}"));
         }
         if !output.json && trained.model.tokenizer().is_some() {
-            print_sample(&mut trained, seed)?;
-            note(&format!("For more: mila generate {out} --prompt TEXT"));
+            print_sample(&mut trained, config.seed)?;
+            note(&match trained.answers && ChatTemplate::exists(&trained.model.text) {
+                true => format!("For more: mila chat {out}"),
+                false => format!("For more: mila generate {out} --prompt TEXT"),
+            });
         }
         Ok(())
     }
 
-    /// Gives the run's seed too.
+    /// Gives the run's config too.
     fn train(
         self,
         device: Option<&str>,
         threads: Option<usize>,
         ranks: &Ranks,
         signals: &Signals,
-    ) -> Result<(Trained, u64)> {
+    ) -> Result<(Trained, TrainConfig)> {
         let (device, config) = (ranks.open_device(device, threads)?, self.changes.load(&self.config)?);
         let options = TrainOptions {
             out: self.out,
@@ -110,18 +116,18 @@ impl Train {
         if ranks.leads() && ranks.count() > 1 {
             note(&format!("{} ranks divide each step", ranks.count()));
         }
-        Ok((crate::train(&config, &options, &device, observe)?, config.train.seed))
+        Ok((crate::train(&config, &options, &device, observe)?, config.train))
     }
 }
 
 /// Continues the start of the data, within the positions that were trained.
-fn print_sample(Trained { model, opening, .. }: &mut Trained, seed: u64) -> Result<()> {
+fn print_sample(Trained { model, opening, answers, .. }: &mut Trained, seed: u64) -> Result<()> {
     let sampling = Sampling {
-        max_tokens: SAMPLE_TOKENS.saturating_sub(opening.len()),
+        max_tokens: SAMPLE_TOKENS,
         temperature: 0.8,
         top_k: 40,
         seed,
-        ignore_eos: true,
+        ignore_eos: !*answers,
         slide: true,
         ..Sampling::default()
     };

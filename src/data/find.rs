@@ -7,6 +7,8 @@ use anyhow::{Context, Result, ensure};
 use glob::{MatchOptions, Pattern};
 use walkdir::{DirEntry, WalkDir};
 
+use crate::store::folder::{CONFIG, METRICS};
+
 /// The files that a folder or glob stands for, sorted. There is at least one.
 pub(super) fn files(path: &Path) -> Result<Vec<PathBuf>> {
     // What exists is taken literally, so `[` and `*` in the names of real folders are harmless.
@@ -51,10 +53,14 @@ fn collect(path: &Path, patterns: &[&OsStr], found: &mut Vec<PathBuf>) -> Result
     Ok(())
 }
 
-/// `root` and all that is under it, without hidden entries and links that lead nowhere or in a circle.
+/// `root` and all that is under it, without hidden entries, runs, and links that lead nowhere or in a circle.
 fn walk(root: &Path) -> Result<Vec<DirEntry>> {
-    let hidden =
-        |entry: &DirEntry| entry.depth() > 0 && entry.file_name().as_encoded_bytes().starts_with(b".");
+    let is_run = |entry: &DirEntry| {
+        entry.file_type().is_dir() && [METRICS, CONFIG].iter().all(|name| entry.path().join(name).exists())
+    };
+    let hidden = |entry: &DirEntry| {
+        entry.depth() > 0 && (entry.file_name().as_encoded_bytes().starts_with(b".") || is_run(entry))
+    };
     let bad_link = |error: &walkdir::Error| {
         error.loop_ancestor().is_some()
             || error.path().is_some_and(|path| path.is_symlink() && !path.exists())

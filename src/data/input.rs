@@ -1,5 +1,6 @@
 //! From sources to files, and what each holds.
 
+use std::collections::BTreeSet;
 use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
@@ -156,6 +157,13 @@ impl Listing {
                 listing.add_many(&file, field, note)?;
             }
         }
+        // Shards that are named singly still have the tokenizer of their folder.
+        let of_ids = listing.inputs.iter().filter(|input| input.tokens().is_some());
+        for folder in BTreeSet::from_iter(of_ids.filter_map(|input| input.name.parent())) {
+            if folder.join(shards::MANIFEST).exists() {
+                listing.prepared.push(Shards::open(folder)?);
+            }
+        }
         Ok(listing)
     }
 
@@ -178,7 +186,10 @@ impl Listing {
         if let Some(json) =
             found.find(|input| matches!(input.kind, Kind::Text) && extension(&input.name) == "json")
         {
-            note(&format!("{} is not JSON Lines, so it is read as plain text", json.name.display()));
+            note(&format!(
+                "{} does not start with a record, so it is read as plain text; for JSON Lines with other keys, set `data.field`",
+                json.name.display()
+            ));
         }
         ensure!(
             self.inputs.len() > before,

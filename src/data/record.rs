@@ -122,8 +122,8 @@ impl Record {
                 bail!("it has both `{one}` and `{other}`; remove one, or choose with `data.field`")
             }
             (None, _) => bail!(
-                "it has {}; give `text`, `prompt` and `completion`, or `messages`, or name the key of the text \
-                 as `data.field`",
+                "it has {}; give `text`, `prompt` and `completion`, or `messages`, converting other layouts as \
+                 with `jq`, or name the one key that holds all the text as `data.field`",
                 entries.keys()
             ),
         };
@@ -134,7 +134,14 @@ impl Record {
             "messages" => {
                 let Value::Array(list) = entries.take(field)? else { bail!("its `messages` must be a list") };
                 let read = |(value, number)| message(value).with_context(|| format!("message {number}"));
-                Self::Chat(list.into_iter().zip(1usize..).map(read).collect::<Result<_>>()?)
+                let system =
+                    entries.has("system").then(|| Ok(Message::new("system", entries.string("system")?)));
+                Self::Chat(
+                    system
+                        .into_iter()
+                        .chain(list.into_iter().zip(1usize..).map(read))
+                        .collect::<Result<_>>()?,
+                )
             }
             _ => Self::Text(entries.string(field)?),
         })
@@ -187,6 +194,7 @@ mod tests {
             (r#"{"text": "t", "content": "c"}"#, Some("content"), Record::Text("c".into())),
             (r#"{"completion": "c", "Prompt": "p"}"#, None, pair()),
             (r#"{"text": "t", "prompt": "p", "completion": "c"}"#, Some("completion"), pair()),
+            (r#"{"system": "s", "messages": []}"#, None, Record::Chat(vec![Message::new("system", "s")])),
             (CHAT, None, Record::Chat(vec![Message::new("user", "q"), Message::new("assistant", "a")])),
         ];
         for (line, field, record) in cases {

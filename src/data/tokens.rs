@@ -186,7 +186,17 @@ impl Tokens {
     }
 
     /// Whether the loss may leave some of it out.
-    pub(super) fn has_prompts(&self) -> bool {
+    /// A prompt that a model of this data surely knows: that of the first record, or else the first few tokens.
+    pub(crate) fn opening(&self, sequence: usize) -> Vec<u32> {
+        let mut marks = vec![0; sequence.min(self.len())];
+        self.copy_marks_to(0, &mut marks);
+        let prompt = marks.iter().take_while(|&&mark| mark & PROMPT != 0).count();
+        let mut ids = vec![0; if prompt > 0 { prompt } else { (sequence / 8).clamp(1, 8) }];
+        self.copy_to(0, &mut ids);
+        ids.into_iter().map(i32::cast_unsigned).collect()
+    }
+
+    pub(crate) fn has_prompts(&self) -> bool {
         self.has_prompts
     }
 

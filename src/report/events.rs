@@ -8,7 +8,8 @@ use std::time::{SystemTime, UNIX_EPOCH};
 use anyhow::{Context, Result};
 use crc::{CRC_32_ISCSI, Crc};
 
-use super::run::{Figure, METRICS, News};
+use super::run::{Figure, News};
+use crate::store::folder::METRICS;
 
 const FOLDER: &str = "tensorboard";
 const NAME: [&str; 2] = ["events.out.tfevents.", ".mila"];

@@ -16,6 +16,7 @@ pub(crate) const CONFIG: &str = "config.json";
 pub(crate) const WEIGHTS: &str = "model.safetensors";
 pub(crate) const TOKENIZER: &str = "tokenizer.json";
 pub(crate) const CHECKPOINTS: &str = "checkpoints";
+pub(crate) const METRICS: &str = "metrics.jsonl";
 pub(crate) const GENERATION: &str = "generation_config.json";
 pub(crate) const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
 /// The `config.json` of the Hugging Face model that this one began as.

@@ -122,6 +122,8 @@ pub struct Trained {
     pub elapsed_s: f64,
     /// The first tokens of the training data: a prompt that the model surely knows.
     pub(crate) opening: Vec<u32>,
+    /// Whether it learnt to answer prompts, and not to go on with text.
+    pub(crate) answers: bool,
 }
 
 /// Trains as `config` says, writes the run folder, and tells `observe` of each step.

@@ -46,6 +46,6 @@ pub(super) fn stop(step: u64, what: &str, model: &Model) -> Error {
     let cause = first_bad_tensor(model).unwrap_or_else(|error| format!("{error:#}"));
     anyhow!(
         "step {step} has a non-finite {what}: {cause}. Nothing of this step is saved, and the checkpoints are \
-         unharmed; lower `train.optimizer.lr` in a new run, which can start from one of them with `--init`"
+         unharmed; lower `train.optimizer.lr` in a new run, which can start from any checkpoint with `--init`"
     )
 }

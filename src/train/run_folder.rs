@@ -11,8 +11,6 @@ use super::{StepReport, TrainOptions};
 use crate::files;
 use crate::store::folder::{self, TextFiles};
 
-const METRICS: &str = "metrics.jsonl";
-
 pub(super) struct RunFolder {
     pub path: PathBuf,
     /// Locked for as long as this lives.
@@ -39,7 +37,7 @@ fn fresh_folder() -> Result<PathBuf> {
 
 /// The log is the first thing that a run makes, but a user may have copied or deleted it.
 fn holds_a_run(path: &Path) -> bool {
-    path.join(METRICS).exists() || folder::checkpoints(path).is_ok_and(|all| !all.is_empty())
+    path.join(folder::METRICS).exists() || folder::checkpoints(path).is_ok_and(|all| !all.is_empty())
 }
 
 impl RunFolder {
@@ -79,8 +77,12 @@ impl RunFolder {
     }
 
     fn lock(path: PathBuf) -> Result<Self> {
-        let log =
-            File::options().read(true).write(true).create(true).truncate(false).open(path.join(METRICS));
+        let log = File::options()
+            .read(true)
+            .write(true)
+            .create(true)
+            .truncate(false)
+            .open(path.join(folder::METRICS));
         let log = log.with_context(|| format!("can't write in {}", path.display()))?;
         // A file system without locks is no reason to refuse.
         if let Err(TryLockError::WouldBlock) = log.try_lock() {
@@ -125,12 +127,14 @@ impl RunFolder {
         self.line.push(b'\n');
         self.log
             .write_all(&self.line)
-            .with_context(|| format!("can't write {}", self.path.join(METRICS).display()))
+            .with_context(|| format!("can't write {}", self.path.join(folder::METRICS).display()))
     }
 
     /// Puts the log on the disk, so that no checkpoint is ahead of it.
     pub fn sync_log(&self) -> Result<()> {
-        self.log.sync_data().with_context(|| format!("can't write {}", self.path.join(METRICS).display()))
+        self.log
+            .sync_data()
+            .with_context(|| format!("can't write {}", self.path.join(folder::METRICS).display()))
     }
 
     /// Deletes the weights of an earlier stop, which must not stand for the run beside a later checkpoint.

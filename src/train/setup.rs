@@ -55,6 +55,17 @@ pub(super) fn prepare(
             "warning: `train.mask_documents` finds no borders among bare ids; name a tokenizer that has their end token",
         );
     }
+    let has_no_end = corpus.text.tokenizer.is_some() && corpus.text.end_tokens.is_empty();
+    if has_no_end && corpus.train.has_prompts() {
+        note(
+            "warning: the tokenizer has no end token, so the model can't learn to end an answer; `bpe` has one",
+        );
+    }
+    let mut shape = config.model.clone();
+    (shape.lora, shape.quantization) = Default::default();
+    if options.init.is_some() && shape != Config::default().model {
+        note("the model is that of `--init`; of the config's `model`, only `lora` and `quantization` apply");
+    }
     if corpus.validation.len() == 1 {
         note("the validation split is a single token, so there will be no validation loss");
     }

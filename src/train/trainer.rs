@@ -90,9 +90,7 @@ impl Trainer {
             self.run.as_ref().map(|run| &run.path).or(self.options.out.as_ref()).cloned().unwrap_or_default();
         observe(Event::Start { folder: &path, config: &self.config, parameters, from, to });
 
-        let mut opening = vec![0; (train.sequence / 8).clamp(1, 8)];
-        self.corpus.train.copy_to(0, &mut opening);
-        let opening: Vec<_> = opening.into_iter().map(i32::cast_unsigned).collect();
+        let opening = self.corpus.train.opening(train.sequence);
         let mut reporter =
             self.run.is_some().then(|| Reporter::start(&path, &self.config, from, &opening, observe));
         let (started, earlier) = (Instant::now(), self.progress.elapsed_s);
@@ -130,6 +128,7 @@ impl Trainer {
             _ if from < to && to == train.steps => self.report.val_loss,
             _ => self.validate(None)?,
         };
+        let answers = self.corpus.train.has_prompts();
         let best = self.progress.best.map(|best| folder::checkpoint_path(&path, best.step));
         Ok(Trained {
             model: self.model,
@@ -140,6 +139,7 @@ impl Trainer {
             val_loss,
             elapsed_s: self.progress.elapsed_s,
             opening,
+            answers,
         })
     }
 

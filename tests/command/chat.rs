@@ -114,17 +114,16 @@ fn ctrl_c_ends_the_reply_and_not_the_chat() {
     let line = "chat run --system be --temperature 0 --slide --max-tokens 1000000000 --log log.jsonl";
     let output = std::fs::File::create(scratch.path("output")).unwrap();
     let mut child = command(&scratch, line).stdin(Stdio::piped()).stdout(output).spawn().unwrap();
-    let mut input = child.stdin.take().unwrap();
+    let (mut input, kill) = (child.stdin.take().unwrap(), format!("kill -INT {}", child.id()));
     for (turns, lines) in [(1, "hello\r\n"), (2, "\n/reset\nagain\n")] {
+        let printed = scratch.read("output").len();
         input.write_all(lines.as_bytes()).unwrap();
-        while scratch.read("output").is_empty() {
+        while scratch.read("output").len() == printed {
             assert_eq!(child.try_wait().unwrap(), None);
         }
-        // The signal is repeated, since one that comes between replies does nothing.
+        assert!(std::process::Command::new("sh").args(["-c", &kill]).status().unwrap().success());
         while scratch.read("log.jsonl").iter().filter(|&&byte| byte == b'\n').count() < turns {
             assert_eq!(child.try_wait().unwrap(), None);
-            let kill = format!("kill -INT {}", child.id());
-            assert!(std::process::Command::new("sh").args(["-c", &kill]).status().unwrap().success());
         }
     }
     input.write_all(b"/exit\n").unwrap();

@@ -63,6 +63,23 @@ fn a_prepared_folder_trains_as_its_data_does_whatever_the_threads() {
     succeed(&scratch, &format!("{train} --data by-3 --out prepared --resume"));
     scratch.assert_same_run("prepared", "direct");
     assert_eq!(object(&scratch, "eval direct --data by-1/validation-*.bin")["loss"], trained["val_loss"]);
+
+    let other = succeed(&scratch, "train tiny.json --data a.jsonl --set tokenizer=byte --out other");
+    assert!(other.stderr.contains("no end token"), "{}", other.stderr);
+    for data in ["by-1", "by-1/validation-*.bin"] {
+        let refused = crate::outcome(&mut crate::command(&scratch, &format!("eval other --data {data}")));
+        assert!(refused.stderr.contains("another tokenizer"), "{data}: {}", refused.stderr);
+    }
+}
+
+#[test]
+fn a_run_within_its_own_data_is_not_read() {
+    let scratch = Scratch::new();
+    let stopped = succeed(&scratch, "train tiny.json --data . --out run --stop-after 5");
+    assert!(stopped.stderr.contains("5 of 10 steps"), "{}", stopped.stderr);
+    succeed(&scratch, "train tiny.json --data . --out run --resume");
+    succeed(&scratch, "train tiny.json --data . --out whole");
+    scratch.assert_same_run("run", "whole");
 }
 
 /// The loss of each record alone is the reference, and that of an answer follows from two plain texts.
@@ -101,8 +118,10 @@ fn a_new_model_learns_the_answers_of_chats_and_where_they_end() {
     scratch.write("a.jsonl", lines([["cat", "mew"], ["dog", "woof"]].map(chat)).repeat(9));
     let sizes = "--set train.steps=150 --set train.batch=4 --set train.sequence=32 --set train.eval_every=0";
     let model = "--set tokenizer=bpe --set model.width=24 --set train.optimizer.lr=0.003";
-    let trained = object(&scratch, &format!("train tiny.json --data a.jsonl --out run {sizes} {model}"));
-    assert!(trained["val_loss"].as_f64().unwrap() < 0.5, "{trained}");
+    let trained = succeed(&scratch, &format!("train tiny.json --data a.jsonl --out run {sizes} {model}"));
+    assert!(scratch.metrics("run")[149]["val_loss"].as_f64().unwrap() < 0.5);
+    assert!(trained.stdout.contains("A sample:\n\nuser:\ncat\nassistant:\n"), "{}", trained.stdout);
+    assert!(!trained.stdout.contains("<|endoftext|>") && trained.stderr.contains("mila chat run"));
     for (ask, say) in [("cat", "mew"), ("dog", "woof")] {
         scratch.write("asked", ask);
         let mut chat = crate::command(&scratch, "chat run --temperature 0");
