@@ -6,13 +6,12 @@ should be built with -DGGML_NATIVE=ON. It runs with flash attention and without,
 
 import json
 import statistics
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from common import CheckError, Mila, argument_parser, available_cores, cpu_name, positive, run
+from common import Mila, argument_parser, available_cores, cpu_name, exit_on_failure, positive, run
 
 REPEATS = 3
 
@@ -92,13 +91,11 @@ def main() -> None:
     print(f"{cpu_name()}; threads: {args.threads}; rounds: {args.rounds}\n")
     print("| Weights | Prompts | Prefill | llama.cpp | Ratio | Decode | llama.cpp | Ratio | Of bandwidth |")
     print("|---|---|--:|--:|--:|--:|--:|--:|--:|")
-    try:
+    with exit_on_failure():
         for case in (CASES[name] for name in args.cases or CASES):
             ours = partial(time_mila, args.mila, args.model, case, args.threads)
             theirs = partial(time_llama, args.llama, args.gguf, case, args.threads)
             print(row(case, [ours, partial(theirs, "on"), partial(theirs, "off")], args.rounds), flush=True)
-    except (CheckError, OSError) as error:
-        sys.exit(f"error: {error}")
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from common import ROOT, CheckError, available_cores, cpu_name, positive, require, run
+from common import ROOT, available_cores, cpu_name, exit_on_failure, positive, require, run
 
 REPEATS = 5
 
@@ -73,10 +73,8 @@ def main() -> None:
     if given.peer:
         print(json.dumps(time_torch(given.elements, given.threads, given.peer == "in-place")))
         return
-    try:
+    with exit_on_failure():
         compare(given.example, given.elements, given.threads, given.rounds)
-    except CheckError as error:
-        sys.exit(f"error: {error}")
 
 
 if __name__ == "__main__":

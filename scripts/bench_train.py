@@ -5,9 +5,7 @@ A rate comes from the median step of all rounds, leaving out each run's warm-up 
 """
 
 import math
-import random
 import statistics
-import struct
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,7 +14,18 @@ from itertools import pairwise
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from common import ROOT, CheckError, Mila, argument_parser, available_cores, cpu_name, positive, require, run
+from common import (
+    ROOT,
+    Mila,
+    argument_parser,
+    available_cores,
+    cpu_name,
+    exit_on_failure,
+    positive,
+    require,
+    run,
+    write_random_ids,
+)
 from workloads import WARM_UP_STEPS, WORKLOADS, Workload
 
 DATA_TOKENS = 200_000
@@ -48,10 +57,9 @@ def train_mila(mila: Mila, recipe: str, workload: Workload, threads: int) -> Run
 
 
 def train_torch(name: str, threads: int, blas: Path | None, *flags: str) -> Run:
-    ids = random.Random(0).choices(range(WORKLOADS[name].vocab), k=DATA_TOKENS)
     with TemporaryDirectory() as folder:
         data = Path(folder, "ids.bin")
-        data.write_bytes(struct.pack(f"<{len(ids)}H", *ids))
+        write_random_ids(data, WORKLOADS[name].vocab, DATA_TOKENS)
         peer = ROOT / "scripts/torch_peer.py"
         preload = ["env", f"LD_PRELOAD={blas}"] if blas else []
         finished = run(*preload, sys.executable, peer, name, "--data", data, "--threads", threads, *flags)
@@ -127,13 +135,11 @@ def main() -> None:
     if unknown := [name for name in args.workloads if name not in WORKLOADS]:
         parser.error(f"no workload named {unknown[0]}; choose from {', '.join(WORKLOADS)}")
 
-    try:
+    with exit_on_failure():
         results = {
             name: measure(name, sides_of(name, args.mila, args.threads, args.against, args.blas), args.rounds)
             for name in args.workloads or WORKLOADS
         }
-    except (CheckError, OSError) as error:
-        sys.exit(f"error: {error}")
     print(f"{cpu_name()}; threads: {args.threads}; rounds: {args.rounds}\n\n{table(results)}")
 
 

@@ -9,12 +9,11 @@ import json
 import os
 import re
 import subprocess
-import sys
 import time
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from common import CheckError, argument_parser, positive, require
+from common import argument_parser, exit_on_failure, positive, require
 
 MOST_GROWTH = 1.5
 
@@ -71,11 +70,9 @@ def main() -> None:
     args = parser.parse_args()
     print("| Corpus, MB | Tokens | Seconds | MB/s | Million tokens/s | Heap of prepare, MB | Of train, MB |")
     print("|--:" * 7 + "|", flush=True)
-    try:
+    with exit_on_failure():
         small, large = (measure(args.mila.binary, args.text, args.megabytes * n, args.set) for n in (1, 10))
         require(large <= MOST_GROWTH * small, f"the heap grew {large / small:.2f} times")
-    except (CheckError, OSError) as error:
-        sys.exit(f"error: {error}")
 
 
 if __name__ == "__main__":

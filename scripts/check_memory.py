@@ -4,13 +4,10 @@ Each run is two steps of bench/llama on one sequence of random ids, and the chec
 Markdown table, and ends with status 1 if a check fails.
 """
 
-import random
-import struct
-import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from common import CheckError, Mila, argument_parser, require
+from common import Mila, argument_parser, exit_on_failure, require, write_random_ids
 from workloads import WORKLOADS
 
 SEQUENCES = [512, 1_024, 2_560, 5_120]
@@ -24,10 +21,9 @@ def measure(mila: Mila, sequence: int, changes: list[str]) -> tuple[int, int]:
     """The predicted and the measured bytes."""
     own = [f"model.context={sequence}", f"train.sequence={sequence}", "train.batch=1", "train.steps=2"]
     arguments = ["bench/llama", "--device", "cpu", *(f"--set={change}" for change in own + changes)]
-    ids = random.Random(0).choices(range(WORKLOADS["llama"].vocab), k=4 * sequence)
     with TemporaryDirectory() as folder:
         data = Path(folder, "ids.bin")
-        data.write_bytes(struct.pack(f"<{len(ids)}H", *ids))
+        write_random_ids(data, WORKLOADS["llama"].vocab, 4 * sequence)
         peak = mila("train", *arguments, "--data", data, "--out", Path(folder, "run")).peak_bytes
     return mila("inspect", *arguments).json()["train_bytes"], peak
 
@@ -52,10 +48,8 @@ def main() -> None:
         "--set", action="append", default=[], metavar="KEY=VALUE", help="such as train.recompute=true"
     )
     args = parser.parse_args()
-    try:
+    with exit_on_failure():
         check(args.mila, args.set)
-    except (CheckError, OSError) as error:
-        sys.exit(f"error: {error}")
 
 
 if __name__ == "__main__":

@@ -4,12 +4,15 @@ import argparse
 import json
 import os
 import platform
+import random
 import re
 import shlex
 import shutil
+import struct
 import subprocess
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -100,6 +103,20 @@ def available_cores() -> int:
 def require(condition: bool, otherwise: str) -> None:
     if not condition:
         raise CheckError(otherwise)
+
+
+@contextmanager
+def exit_on_failure() -> Iterator[None]:
+    """Turns a failed check or a missing file into a message and status 1."""
+    try:
+        yield
+    except (CheckError, OSError) as error:
+        sys.exit(f"error: {error}")
+
+
+def write_random_ids(path: Path, vocab: int, count: int) -> None:
+    """A .bin file of u16 ids, the same on every call."""
+    path.write_bytes(struct.pack(f"<{count}H", *random.Random(0).choices(range(vocab), k=count)))
 
 
 @dataclass(frozen=True)

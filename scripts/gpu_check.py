@@ -7,10 +7,8 @@ failed or missed its target.
 import argparse
 import json
 import os
-import random
 import shutil
 import statistics
-import struct
 import subprocess
 import sys
 import time
@@ -20,7 +18,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from common import ROOT, CheckError, check_all, require
+from common import ROOT, CheckError, check_all, require, write_random_ids
 from workloads import GPU_DECODE, GPU_TRAIN, REHEARSAL_DECODE, REHEARSAL_TRAIN, WARM_UP_STEPS
 
 STAGE_SECONDS = 570
@@ -36,9 +34,7 @@ class Stages:
         self.lengths = REHEARSAL_DECODE if rehearsing else GPU_DECODE
         self.deadline = 0.0
         self.ids = folder / "ids.bin"
-        self.ids.write_bytes(
-            struct.pack("<200000H", *random.Random(0).choices(range(self.shape.vocab), k=200_000))
-        )
+        write_random_ids(self.ids, self.shape.vocab, 200_000)
 
     def run(self, *command: object, **settings: str) -> str:
         """Gives the standard output, and shows it if the command fails."""

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from common import ROOT, CheckError, Mila, argument_parser, available_cores, positive, require, run
+from common import ROOT, Mila, argument_parser, available_cores, exit_on_failure, positive, require, run
 
 SEEDS = [1, 2, 3]
 MOST_LOSS = 1.88
@@ -69,10 +69,8 @@ def main() -> None:
     )
     parser.add_argument("--threads", type=positive, default=available_cores(), help="default: all cores")
     args = parser.parse_args()
-    try:
+    with exit_on_failure():
         compare(args.mila, args.data, args.threads)
-    except (CheckError, OSError) as error:
-        sys.exit(f"error: {error}")
 
 
 if __name__ == "__main__":
