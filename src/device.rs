@@ -9,6 +9,12 @@ use mila_cuda::CudaOptions;
 
 /// Opens `cpu`, `cuda` or `cuda:N`. With no name it opens the one in the `DEV` variable, else the first of CUDA
 /// and the CPU that opens. If a card is there and can't be used, it says why on standard error.
+///
+/// ```
+/// let device = mila::open_device(Some("cpu"), mila::CpuOptions::default().threads(2))?;
+/// assert_eq!(device.to_string(), "cpu");
+/// # Ok::<(), mila::Error>(())
+/// ```
 pub fn open_device(name: Option<&str>, cpu: CpuOptions) -> Result<Device> {
     open_preferring(name, cpu, || 0)
 }

@@ -1,14 +1,20 @@
-//! What this machine offers.
+//! The devices and libraries that mila finds: `mila doctor` as a function.
+//!
+//! ```
+//! let found = mila::doctor::diagnose();
+//! assert!(found.instruction_sets.iter().any(|name| name == "portable"));
+//! println!("{} cores and {} cards", found.cores, found.cuda.cards.len());
+//! ```
 
 use mila_cpu::Isa;
-use mila_cuda::CudaReport;
+pub use mila_cuda::{CardReport, CudaReport, KernelCheck};
 use serde::Serialize;
 
 /// The devices and libraries that were found.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct Diagnosis {
-    /// Of mila.
+    /// The version of mila.
     pub version: &'static str,
     /// The cores that this process may use.
     pub cores: usize,

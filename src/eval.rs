@@ -4,30 +4,57 @@ use anyhow::{Result, ensure};
 use mila_nn::{Batch, Build, Model, ModuleExt};
 use serde::Serialize;
 
-use crate::data::Sequences;
+use crate::data::{Corpus, Sequences};
 use crate::ranks::Totals;
-use crate::{LanguageModel, Ranks, Tokens};
+use crate::{DataSource, Event, LanguageModel, Ranks, Tokens};
 
 /// About the tokens of one batch: enough for the products to run at full speed.
 const BATCH_TOKENS: usize = 1024;
 
 /// How well a model predicts some tokens.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[derive(Clone, Debug, PartialEq, Serialize)]
 #[non_exhaustive]
 pub struct Evaluation {
     /// The mean cross-entropy, in nats.
     pub loss: f64,
-    /// `exp(loss)`
+    /// The exponential of the loss.
     pub perplexity: f64,
     /// The tokens that were predicted.
     pub tokens: usize,
 }
 
 impl LanguageModel {
+    /// Reads `sources` as one stream for [`evaluate`](Self::evaluate). `field` is as in
+    /// [`DataConfig`](crate::DataConfig), and by default that of the model's run.
+    pub fn read_data(
+        &self,
+        sources: &[DataSource],
+        field: Option<&str>,
+        mut observe: impl FnMut(Event<'_>),
+    ) -> Result<Tokens> {
+        let field = field.or_else(|| self.run.as_ref()?.data.field.as_deref());
+        Corpus::read_whole(sources, field, &self.text, &mut observe)
+    }
+
     /// Cuts `tokens` into windows at 0, N, 2N, ... and predicts every token but the first exactly once. N is
     /// `sequence`: by default the training sequence, or where that is unknown, the context up to 1,024.
     ///
-    /// Prompts are not predicted, and among them a window ends early rather than cut a record. Documents are masked if they were in training.
+    /// Prompts are not predicted, and among them a window ends early rather than cut a record. Documents are masked
+    /// if they were in training.
+    ///
+    /// ```
+    /// # let (run, folder) = ("tests/fixtures/formats/version-1", tempfile::tempdir()?);
+    /// use mila::{DataSource, LanguageModel};
+    ///
+    /// let text = folder.path().join("held-out.txt");
+    /// std::fs::write(&text, "abcabdabc")?;
+    /// let mut model = LanguageModel::open(run, &mila::default_device()?)?;
+    /// let tokens = model.read_data(&[DataSource::Path(text)], None, |_| {})?;
+    /// let result = model.evaluate(&tokens, None)?;
+    /// assert_eq!(result.tokens, 8);
+    /// println!("perplexity {:.2}", result.perplexity);
+    /// # Ok::<(), mila::Error>(())
+    /// ```
     pub fn evaluate(&mut self, tokens: &Tokens, sequence: Option<usize>) -> Result<Evaluation> {
         let (sequence, context) = (sequence.unwrap_or(self.default_sequence()), self.model.config().context);
         ensure!(

@@ -9,8 +9,19 @@ use serde::Serialize;
 
 use crate::TrainConfig;
 
-/// The size of a model, and of training it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+/// The size of a model, and of training it: the figures of `mila inspect`.
+///
+/// ```
+/// use mila::{Config, DeclareOptions, Footprint};
+///
+/// let config = Config::load("bench/gpt2", &[])?;
+/// let model = config.declare_model(&DeclareOptions::default(), &mila::default_device()?, |_| {})?;
+/// let footprint = Footprint::of(&model, &config.train)?;
+/// assert_eq!(footprint.parameters, 124_439_808);
+/// assert_eq!(footprint.weight_bytes, 4 * footprint.parameters);
+/// # Ok::<(), mila::Error>(())
+/// ```
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
 pub struct Footprint {
     /// The elements of all parameters, tied ones counted once.

@@ -1,7 +1,7 @@
 //! A model together with its tokenizer, and opening one.
 
 use std::path::Path;
-use std::thread;
+use std::{fmt, thread};
 
 use anyhow::{Context, Result, ensure};
 use mila_core::quantize::Format;
@@ -13,6 +13,22 @@ use crate::store::folder::{self, Contents, TextFiles};
 use crate::{Config, Tokenizer, files, hf};
 
 /// A model with what it takes to read and write text.
+///
+/// It comes from [`train`](crate::train), or is opened from a run folder, a Hugging Face folder or a hub name:
+///
+/// ```
+/// # let (run, folder) = ("tests/fixtures/formats/version-1", tempfile::tempdir()?);
+/// use mila::{LanguageModel, OpenOptions, Sampling};
+///
+/// let device = mila::default_device()?;
+/// let mut model = LanguageModel::open(run, &device)?;
+/// assert_eq!(model.complete("abc", &Sampling::greedy(2))?, "cc");
+///
+/// let mut options = OpenOptions::default();
+/// options.weights = Some("int8".parse()?);
+/// LanguageModel::open_with(run, &options, &device)?.save(folder.path().join("smaller"))?;
+/// # Ok::<(), mila::Error>(())
+/// ```
 #[derive(Clone)]
 pub struct LanguageModel {
     pub(crate) model: Model,
@@ -24,7 +40,7 @@ pub struct LanguageModel {
 }
 
 /// How [`LanguageModel::open_with`] holds the weights.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct OpenOptions {
     /// The format that they are held in, in place of any quantization profile. By default, the checkpoint's own.
@@ -55,6 +71,22 @@ pub(crate) fn declare_held(
     model.to(dtype)?;
     model.named_parameters(Depth::All).iter().try_for_each(|(_, slot)| slot.adopt_float_storage())?;
     Ok(model)
+}
+
+/// The tokenizer of a model folder of any format, and what came with it.
+pub(crate) fn read_text_files(folder: &Path) -> Result<TextFiles> {
+    if hf::is_config(&folder.join(folder::CONFIG)) {
+        return hf::read_text(folder);
+    }
+    folder::read_raw_config(folder).and_then(|_| TextFiles::read(folder))
+}
+
+impl fmt::Debug for LanguageModel {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut shown = f.debug_struct("LanguageModel");
+        shown.field("parameters", &self.model.parameter_count()).field("tokenizer", &self.tokenizer());
+        shown.finish_non_exhaustive()
+    }
 }
 
 impl LanguageModel {
@@ -97,8 +129,7 @@ impl LanguageModel {
             let model = declare(model, hf::common_dtype(stored))?;
             // A tokenizer takes a third as long to load as a small model's weights, so they load side by side.
             let text = thread::scope(|scope| {
-                let text =
-                    scope.spawn(|| if is_hf { hf::read_text(&folder) } else { TextFiles::read(&folder) });
+                let text = scope.spawn(|| read_text_files(&folder));
                 model.load_state_dict(&weights, &options)?;
                 text.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
             })?;
@@ -145,6 +176,11 @@ impl LanguageModel {
     /// The network, to build and run by hand.
     pub fn model_mut(&mut self) -> &mut Model {
         &mut self.model
+    }
+
+    /// The config of the run that made it, if mila did.
+    pub fn run_config(&self) -> Option<&Config> {
+        self.run.as_ref()
     }
 
     /// The tokenizer, unless the model was trained on bare ids.

@@ -2,13 +2,20 @@
 //!
 //! The whole job, from a JSON config to text:
 //!
-//! ```no_run
-//! use mila::{Config, Sampling, TrainOptions};
+//! ```
+//! use mila::{Config, DataSource, Sampling, TrainOptions};
 //!
-//! let device = mila::default_device()?;
-//! let config = Config::load("quickstart", &["data.train=notes.txt"])?;
-//! let mut trained = mila::train(&config, &TrainOptions::default(), &device, |_| {})?;
-//! println!("{}", trained.model.complete("Once upon", &Sampling::default())?);
+//! let folder = tempfile::tempdir()?;
+//! let text = folder.path().join("notes.txt");
+//! std::fs::write(&text, "Once upon a time, the cat sat on the mat. ".repeat(20))?;
+//!
+//! let mut config = Config::load("quickstart", &["train.steps=2", "train.sequence=16"])?;
+//! config.data.train = vec![DataSource::Path(text)];
+//! let mut options = TrainOptions::default();
+//! options.out = Some(folder.path().join("run"));
+//!
+//! let mut trained = mila::train(&config, &options, &mila::default_device()?, |_| {})?;
+//! println!("{}", trained.model.complete("Once upon", &Sampling::greedy(8))?);
 //! # Ok::<(), mila::Error>(())
 //! ```
 //!
@@ -41,15 +48,41 @@
 //! assert_eq!(*out.shape(), [1, 1, 8]);
 //! # Ok::<(), mila::Error>(())
 //! ```
+//!
+//! # Where to look
+//!
+//! | To | Use |
+//! |---|---|
+//! | train, fine-tune and resume | [`Config`], [`train`], [`prepare`], [`Ranks`] |
+//! | open, run, evaluate and export a model | [`LanguageModel`], [`Engine`], [`Chat`], [`Tokenizer`] |
+//! | size, compare and time runs | [`Footprint`], [`write_report`], [`mod@bench`], [`doctor`] |
+//! | build a network, or a layer of your own | [`nn`], [`prelude`], [`custom`], [`gradcheck`] |
+//! | compute on tensors | [`Tensor`], [`lazy`] |
+//!
+//! Options and configs gain fields over time, so start from their `default()` and set the fields that you need. What
+//! is documented here keeps working in every later release. Hidden items and the `mila-*` crates may change.
+//!
+//! # Features
+//!
+//! | Feature | Default | Adds |
+//! |---|---|---|
+//! | `cli` | on | the `mila` command, and `cli::main` to offer it from your own program |
+//! | `download` | on | data given by URL |
+//! | `hub` | on | models given by their name on the Hugging Face hub |
+//! | `serve` | on | the HTTP server |
+//! | `mpi` | off | training as several ranks; building it needs an MPI library and libclang |
 
-mod bench;
+#![warn(unnameable_types)]
+
+pub mod bench;
 #[cfg(feature = "cli")]
 pub mod cli;
 mod config;
 mod data;
 mod device;
-mod doctor;
+pub mod doctor;
 mod eval;
+mod event;
 mod files;
 mod generate;
 mod hf;
@@ -66,12 +99,11 @@ mod text;
 mod train;
 mod tuning;
 
-pub use bench::{DecodeRates, DecodeWorkload, OperationTime, TrainingSpeed};
-pub use config::{Config, Precision, TrainConfig};
-pub use data::{DataConfig, PrepareOptions, Prepared, Source as DataSource, Tokens, Validation, prepare};
+pub use config::{Config, DeclareOptions, Precision, TrainConfig};
+pub use data::{DataConfig, DataSource, PrepareOptions, Prepared, Tokens, Validation, prepare};
 pub use device::{default_device, open_device};
-pub use doctor::{Diagnosis, diagnose};
 pub use eval::Evaluation;
+pub use event::Event;
 pub use generate::{
     Chat, Completion, Engine, EngineOptions, Finish, Generation, Reply, Sampling, SequenceId, Token, Update,
 };
@@ -85,13 +117,16 @@ pub use mila_core::{
     Result, Shape, Tensor, bf16, f16,
 };
 pub use mila_cpu::{CpuOptions, Isa};
-pub use mila_cuda::{CardReport, CudaOptions, CudaReport, KernelCheck};
+pub use mila_cuda::CudaOptions;
 pub use mila_nn::gradcheck;
+/// The version that tensors convert to and from.
+#[doc(no_inline)]
+pub use ndarray;
 pub use ranks::{Collective, Ranks};
 pub use report::{ReportConfig, RunSummary, write_report, write_tensorboard};
 pub use store::{read_safetensors, write_safetensors};
 pub use text::{Message, TextStream, Tokenizer, TokenizerConfig};
-pub use train::{Event, StepReport, TrainOptions, Trained, train};
+pub use train::{StepReport, TrainOptions, Trained, train};
 
 /// Operations of your own: a shape rule and a computation, to run, to trace or to use in a layer.
 pub mod custom {

@@ -10,9 +10,12 @@ use crate::language_model::declare_held;
 use crate::{Config, LanguageModel, TrainConfig, files, hf};
 
 impl Config {
-    /// The model that fine-tuning `init`, whose own config is `model`, trains: with this config's quantization
-    /// profile and adapters, if it has any.
+    /// The model that fine-tuning `init`, whose own config is `model`, trains: with this config's dropout,
+    /// quantization profile and adapters, if it has any.
     pub(crate) fn tuned(&self, mut model: ModelConfig, init: &Path) -> Result<ModelConfig> {
+        if self.model.dropout != 0.0 || self.model.block.dropout.is_some() {
+            (model.dropout, model.block.dropout) = (self.model.dropout, self.model.block.dropout);
+        }
         if !self.model.quantization.is_empty() {
             model.quantization = self.model.quantization.clone();
         }

@@ -7,13 +7,14 @@ use mila_core::{DType, Device, Random, Tensor};
 use mila_nn::{Depth, ModuleExt, limits};
 use serde::Serialize;
 
+use super::median;
 use crate::{Engine, EngineOptions, LanguageModel, Sampling};
 
 /// Far more than any processor's caches hold.
 const SWEEP_BYTES: usize = 512 << 20;
 
-/// What [`LanguageModel::bench_decode`] runs: random prompts, continued greedily.
-#[derive(Clone, Copy, Debug, Serialize)]
+/// What [`decode`] runs: random prompts, continued greedily.
+#[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct DecodeWorkload {
     /// The sequences that run at once.
@@ -24,7 +25,7 @@ pub struct DecodeWorkload {
     pub new_tokens: usize,
     /// How often it is timed. The rates are the medians.
     pub runs: usize,
-    /// As in [`EngineOptions`].
+    /// The type of keys and values, as in [`EngineOptions::cache`].
     pub cache: Option<DType>,
 }
 
@@ -35,7 +36,7 @@ impl Default for DecodeWorkload {
 }
 
 /// What a [`DecodeWorkload`] came to. Rates count the tokens of all sequences.
-#[derive(Clone, Copy, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct DecodeRates {
     /// The workload, with the cache's type filled in.
@@ -55,55 +56,54 @@ pub struct DecodeRates {
     pub bandwidth_share: f64,
 }
 
-impl LanguageModel {
-    /// Times prefill and decoding, in turn with the device's memory.
-    pub fn bench_decode(&mut self, workload: &DecodeWorkload) -> Result<DecodeRates> {
-        let DecodeWorkload { batch, prompt_tokens, new_tokens, runs, cache } = *workload;
-        limits::sizes(&[
-            ("batch", batch),
-            ("prompt_tokens", prompt_tokens),
-            ("new_tokens", new_tokens),
-            ("runs", runs),
-        ])?;
-        let (vocab, context) = (self.model.config().vocab as u64, self.model.config().context);
-        ensure!(
-            prompt_tokens + new_tokens <= context,
-            "{prompt_tokens} prompt tokens and {new_tokens} new ones do not fit in the model's context of {context}; ask for fewer"
-        );
-        let mut memory = Memory::new(&self.device()?)?;
-        let mut engine = Engine::new(self, &EngineOptions { batch, cache, ..EngineOptions::default() })?;
-        let mut time = |prompt_tokens: usize, new_tokens: usize| {
-            let prompt = |index| {
-                Vec::from_iter((0..prompt_tokens as u64).map(|at| Random::new(index).below(at, vocab) as u32))
-            };
-            // The first token comes with the prompt.
-            let sampling = Sampling { ignore_eos: true, slide: true, ..Sampling::greedy(new_tokens + 1) };
-            engine.generate(&Vec::from_iter((0..batch as u64).map(prompt)), &sampling, |_, _| Ok(()))
+/// Times prefill and decoding, in turn with the device's memory. The workload must fit in the model's context.
+pub fn decode(model: &mut LanguageModel, workload: &DecodeWorkload) -> Result<DecodeRates> {
+    let DecodeWorkload { batch, prompt_tokens, new_tokens, runs, cache } = *workload;
+    limits::sizes(&[
+        ("batch", batch),
+        ("prompt_tokens", prompt_tokens),
+        ("new_tokens", new_tokens),
+        ("runs", runs),
+    ])?;
+    let (vocab, context) = (model.model.config().vocab as u64, model.model.config().context);
+    ensure!(
+        prompt_tokens + new_tokens <= context,
+        "{prompt_tokens} prompt tokens and {new_tokens} new ones do not fit in the model's context of {context}; ask for fewer"
+    );
+    let mut memory = Memory::new(&model.device()?)?;
+    let mut engine = Engine::new(model, &EngineOptions { batch, cache, ..EngineOptions::default() })?;
+    let mut time = |prompt_tokens: usize, new_tokens: usize| {
+        let prompt = |index| {
+            Vec::from_iter((0..prompt_tokens as u64).map(|at| Random::new(index).below(at, vocab) as u32))
         };
-        time(prompt_tokens.min(32), new_tokens.min(4))?;
-        let (mut prefill, mut decode, mut bandwidth) = (Vec::new(), Vec::new(), memory.rate()?);
-        for _ in 0..runs {
-            let generation = time(prompt_tokens, new_tokens)?;
-            prefill.push(generation.prefill_s);
-            decode.push(generation.decode_s);
-            bandwidth = bandwidth.max(memory.rate()?);
-        }
-
-        let step_s = median(decode) / new_tokens as f64;
-        let step_weight_bytes = engine.model().step_weight_bytes(batch);
-        let step_cache_bytes =
-            engine.cache().token_bytes() * batch * (2 * prompt_tokens + new_tokens + 1) / 2;
-        Ok(DecodeRates {
-            workload: DecodeWorkload { cache: Some(engine.cache().dtype()), ..*workload },
-            prefill_tokens_per_s: (batch * prompt_tokens) as f64 / median(prefill),
-            decode_tokens_per_s: batch as f64 / step_s,
-            step_weight_bytes,
-            step_cache_bytes,
-            bandwidth_bytes_per_s: bandwidth,
-            bandwidth_share: (step_weight_bytes + step_cache_bytes) as f64 / step_s / bandwidth,
-        })
+        // The first token comes with the prompt.
+        let sampling = Sampling { ignore_eos: true, slide: true, ..Sampling::greedy(new_tokens + 1) };
+        engine.generate(&Vec::from_iter((0..batch as u64).map(prompt)), &sampling, |_, _| Ok(()))
+    };
+    time(prompt_tokens.min(32), new_tokens.min(4))?;
+    let (mut prefill, mut decode, mut bandwidth) = (Vec::new(), Vec::new(), memory.rate()?);
+    for _ in 0..runs {
+        let generation = time(prompt_tokens, new_tokens)?;
+        prefill.push(generation.prefill_s);
+        decode.push(generation.decode_s);
+        bandwidth = bandwidth.max(memory.rate()?);
     }
 
+    let step_s = median(decode) / new_tokens as f64;
+    let step_weight_bytes = engine.model().step_weight_bytes(batch);
+    let step_cache_bytes = engine.cache().token_bytes() * batch * (2 * prompt_tokens + new_tokens + 1) / 2;
+    Ok(DecodeRates {
+        workload: DecodeWorkload { cache: Some(engine.cache().dtype()), ..*workload },
+        prefill_tokens_per_s: (batch * prompt_tokens) as f64 / median(prefill),
+        decode_tokens_per_s: batch as f64 / step_s,
+        step_weight_bytes,
+        step_cache_bytes,
+        bandwidth_bytes_per_s: bandwidth,
+        bandwidth_share: (step_weight_bytes + step_cache_bytes) as f64 / step_s / bandwidth,
+    })
+}
+
+impl LanguageModel {
     /// Every weight but the tables that are only looked up in, and the experts that no token is expected to choose.
     fn step_weight_bytes(&self, batch: usize) -> usize {
         let (config, blocks) = (self.model.config(), self.model.config().blocks().unwrap_or_default());
@@ -147,9 +147,4 @@ impl Memory {
             device.synchronize().map(|()| best.max(bytes as f64 / start.elapsed().as_secs_f64()))
         })
     }
-}
-
-fn median(mut values: Vec<f64>) -> f64 {
-    values.sort_by(f64::total_cmp);
-    (values[(values.len() - 1) / 2] + values[values.len() / 2]) / 2.0
 }

@@ -4,8 +4,9 @@ use anyhow::Result;
 use serde::Serialize;
 
 use super::output::Output;
+use crate::doctor::{CardReport, Diagnosis, diagnose};
 use crate::inspect::show_bytes;
-use crate::{CardReport, CpuOptions, Diagnosis, diagnose, open_device};
+use crate::{CpuOptions, open_device};
 
 #[derive(Serialize)]
 struct Report {

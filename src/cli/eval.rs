@@ -10,7 +10,7 @@ use mila_nn::Residency;
 use super::Weights;
 use super::output::{Output, grouped};
 use super::progress::Progress;
-use crate::data::Source;
+use crate::data::DataSource;
 
 #[derive(Args)]
 pub(super) struct Eval {
@@ -32,7 +32,7 @@ pub(super) struct Eval {
 impl Eval {
     pub fn run(self, device: &Device, output: Output) -> Result<()> {
         let mut model = self.weights.open(&self.model, Residency::Packed, device)?;
-        let sources: Vec<_> = self.data.into_iter().map(Source::Path).collect();
+        let sources: Vec<_> = self.data.into_iter().map(DataSource::Path).collect();
         let mut progress = Progress::default();
         let tokens = model.read_data(&sources, self.field.as_deref(), |event| progress.observe(event))?;
         let result = model.evaluate(&tokens, self.sequence)?;

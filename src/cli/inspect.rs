@@ -4,19 +4,17 @@ use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 use clap::Args;
-use mila_core::{DType, Device};
+use mila_core::Device;
 use mila_nn::{Depth, Model, Module, ModuleExt};
 use serde::Serialize;
 
-use super::output::{Output, grouped, note};
+use super::output::{Output, grouped};
 use super::progress::Progress;
 use super::trace::Trace;
 use super::{Changes, Weights};
 use crate::config::is_recipe;
-use crate::data::{Corpus, Source, TokenizerChoice};
 use crate::inspect::show_bytes;
-use crate::language_model::declare_held;
-use crate::{Config, Footprint, LanguageModel, Tokenizer, TokenizerConfig, TrainConfig, hf};
+use crate::{DeclareOptions, Footprint, LanguageModel, TrainConfig, hf};
 
 #[derive(Args)]
 pub(super) struct Inspect {
@@ -43,35 +41,13 @@ struct Findings {
     trace: Option<Trace>,
 }
 
-/// The vocabulary that training would arrive at, without downloading or training anything.
-pub(super) fn vocabulary(config: &Config) -> Result<usize> {
-    const GUESS: usize = 256;
-    let local = !config.data.train.is_empty()
-        && config.data.train.iter().all(|source| matches!(source, Source::Path(_)));
-    Ok(match &config.tokenizer {
-        _ if config.model.vocab > 0 => config.model.vocab,
-        TokenizerConfig::Byte {} => 256,
-        TokenizerConfig::Bpe { vocab } => *vocab,
-        TokenizerConfig::File { path } => Tokenizer::load(path)?.vocab(),
-        TokenizerConfig::Char {} if local => {
-            let (choice, mut progress) = (TokenizerChoice::Make(&config.tokenizer), Progress::default());
-            Corpus::load(&config.data, choice, &mut |event| progress.observe(event))?.vocab()
-        }
-        TokenizerConfig::Char {} => {
-            note(&format!(
-                "assuming {GUESS} characters; pass `--data`, or set `model.vocab`, for exact figures"
-            ));
-            GUESS
-        }
-    })
-}
-
 impl Inspect {
     pub fn run(self, device: &Device, output: Output) -> Result<()> {
         let (model, train) = self.subject(device)?;
         let footprint = Footprint::of(&model, &train)?;
         let trace = self.trace.then(|| Trace::of(&model, &train, device)).transpose()?;
         let findings = Findings { footprint, trace };
+        let footprint = &findings.footprint;
         output.result(&findings, || {
             if let Some(trace) = &findings.trace {
                 return trace.table();
@@ -101,14 +77,9 @@ impl Inspect {
             (&self.target, self.target.extension().is_some_and(|end| end.eq_ignore_ascii_case("json")));
         let is_file = !path.is_dir() && (path.exists() || named_json || is_recipe(&path.to_string_lossy()));
         if is_file && !hf::is_config(path) {
-            let config = self.changes.load(path)?;
-            let model = match &self.init {
-                Some(init) => {
-                    config.tuned(LanguageModel::inspect(init, None, device)?.model.config().clone(), init)?
-                }
-                None => config.sized_model(vocabulary(&config)?),
-            };
-            let model = declare_held(model, self.weights.weights, DType::F32, device)?;
+            let (config, mut progress) = (self.changes.load(path)?, Progress::default());
+            let options = DeclareOptions { init: self.init.clone(), weights: self.weights.weights };
+            let model = config.declare_model(&options, device, |event| progress.observe(event))?;
             return Ok((model, config.train));
         }
         ensure!(

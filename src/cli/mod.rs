@@ -3,14 +3,14 @@
 mod bench;
 mod chat;
 mod doctor;
-mod download;
 mod eval;
 mod export;
 mod generate;
 mod gradcheck;
+mod hints;
 mod inspect;
+mod meter;
 mod output;
-mod passes;
 mod prepare;
 mod progress;
 mod report;
@@ -29,7 +29,7 @@ use mila_core::quantize::Format;
 use mila_nn::Residency;
 use output::{Output, note};
 
-use crate::data::Source;
+use crate::data::DataSource;
 use crate::{Config, CpuOptions, LanguageModel, OpenOptions, open_device};
 
 /// Train and run small language models.
@@ -96,7 +96,7 @@ impl Changes {
             config.data.train = self
                 .data
                 .iter()
-                .map(|path| Source::Path(crate::files::absolute(Path::new(""), path)))
+                .map(|path| DataSource::Path(crate::files::absolute(Path::new(""), path)))
                 .collect();
         }
         Ok(config)
@@ -107,14 +107,14 @@ impl Changes {
 #[derive(Args)]
 struct Weights {
     /// Hold the weights as f32, bf16, f16, int8 or int4 [default: the checkpoint's own]
-    #[arg(long, value_name = "W")]
+    #[arg(long, value_name = "W", value_parser = hints::weights)]
     weights: Option<Format>,
 }
 
 impl Weights {
     fn open(&self, model: &Path, residency: Residency, device: &Device) -> Result<LanguageModel> {
-        let mut downloads = download::Downloads::default();
-        let folder = LanguageModel::locate(model, |download| downloads.observe(download))?;
+        let mut meter = meter::Meter::default();
+        let folder = LanguageModel::locate(model, |download| meter.download(download))?;
         LanguageModel::open_with(folder, &OpenOptions { weights: self.weights, residency }, device)
     }
 }
@@ -146,7 +146,7 @@ fn run(cli: Cli) -> Result<()> {
 
 /// Runs the command in the process's arguments. The status is 2 for bad usage and 1 for any other failure.
 pub fn main() -> ExitCode {
-    match run(Cli::parse()) {
+    match run(Cli::try_parse().unwrap_or_else(|error| hints::explain(error).exit())) {
         Ok(()) => ExitCode::SUCCESS,
         // The reader, such as `head`, has all that it wants.
         Err(error) if error.is::<output::Closed>() => ExitCode::SUCCESS,

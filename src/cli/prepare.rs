@@ -32,7 +32,7 @@ impl Prepare {
         output.result(&prepared, || {
             let [train, validation, vocab] =
                 [prepared.tokens, prepared.val_tokens, prepared.vocab].map(grouped);
-            let out = prepared.out.display();
+            let out = prepared.folder.display();
             format!("{train} tokens to train on and {validation} to validate on, of {vocab} ids, in {out}")
         })
     }

@@ -5,16 +5,14 @@ use std::time::{Duration, Instant};
 
 use indicatif::{ProgressBar, ProgressStyle};
 
-use super::download::Downloads;
+use super::meter::Meter;
 use super::output::{duration, grouped, note};
-use super::passes::Passes;
 use crate::{Event, StepReport};
 
 #[derive(Default)]
 pub(super) struct Progress {
     running: Option<Running>,
-    downloads: Downloads,
-    passes: Passes,
+    meter: Meter,
 }
 
 struct Running {
@@ -30,12 +28,12 @@ impl Progress {
     pub fn observe(&mut self, event: Event<'_>) {
         match (event, &mut self.running) {
             (Event::Note(text), _) => note(text),
-            (Event::Download(download), _) => self.downloads.observe(download),
-            (Event::Preparing { task, done, total }, _) => self.passes.observe(task, done, total),
-            (Event::Start { folder, config, parameters, from, to }, running) => {
+            (Event::Download(download), _) => self.meter.download(download),
+            (Event::Preparing { task, done, total }, _) => self.meter.show(task, done, total),
+            (Event::Start { folder, config, trainable, from, to }, running) => {
                 let step_tokens = config.train.sequences() as usize * config.train.sequence;
                 let resumed = if from > 0 { format!(", resuming after step {from}") } else { String::new() };
-                let (parameters, tokens) = (grouped(parameters), grouped(step_tokens));
+                let (parameters, tokens) = (grouped(trainable), grouped(step_tokens));
                 note(&format!(
                     "training {parameters} parameters for {to} steps of {tokens} tokens in {}{resumed}",
                     folder.display()

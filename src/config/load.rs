@@ -6,9 +6,10 @@ use anyhow::{Context, Result, bail, ensure};
 use mila_nn::json;
 use serde_json::{Map, Value};
 
-use super::{Config, FORMAT_VERSION, recipes, schema};
-use crate::data::Source;
+use super::{Config, misplaced, recipes, schema};
+use crate::data::DataSource;
 use crate::files;
+use crate::store::version;
 
 /// Room for thousands of layers, each written out in full.
 const LARGEST_CONFIG: usize = 16 << 20;
@@ -91,7 +92,7 @@ impl Config {
         let changed = |key: &str| changes.iter().any(|change| change.touches(key));
         if folder.is_none() && !changed("data.train") {
             // Outside a checkout, a recipe's own files do not exist.
-            config.data.train.retain(|source| !matches!(source, Source::Path(_)));
+            config.data.train.retain(|source| !matches!(source, DataSource::Path(_)));
         }
         let base = |key: &str| folder.as_deref().filter(|_| !changed(key)).unwrap_or(Path::new(""));
         config.data.resolve_paths(base);
@@ -111,13 +112,7 @@ impl Config {
             value.get("model_type").is_none(),
             "this is a Hugging Face config; give its folder as the model, or to `--init`"
         );
-        if let Some(version) =
-            value["format_version"].as_u64().filter(|&version| version > FORMAT_VERSION.into())
-        {
-            bail!(
-                "it has format version {version}, and this mila reads up to {FORMAT_VERSION}; upgrade mila"
-            );
-        }
+        version::expect_known(&value, version::FOLDER)?;
         value.as_object_mut().and_then(|keys| keys.shift_remove(schema::KEY));
         for change in changes {
             *reach(&mut value, change.key)? = change.value.clone();
@@ -134,7 +129,7 @@ impl Config {
                 changes.iter().any(|change| change.key.strip_suffix(".type") == Some(section))
             };
             let Some((section, key)) = left_over.and_then(|key| key.rsplit_once('.')).filter(retyped) else {
-                bail!(fault)
+                return Err(misplaced::explain(fault, &value));
             };
             if reach(&mut value, section)?
                 .as_object_mut()
@@ -144,9 +139,6 @@ impl Config {
                 bail!(fault);
             }
         };
-        config.train.check()?;
-        config.report.check()?;
-        config.model.blocks()?;
-        Ok(config)
+        config.check().map(|()| config)
     }
 }

@@ -1,10 +1,13 @@
 //! The config of a run.
 
+mod declare;
 mod load;
+mod misplaced;
 mod recipes;
 mod schema;
 
 use anyhow::{Context, Result, ensure};
+pub use declare::DeclareOptions;
 use mila_core::{DType, Device};
 use mila_nn::{Build, ModelConfig, OptimizerConfig, Schedule, json, limits};
 pub(crate) use recipes::is_recipe;
@@ -13,11 +16,23 @@ use serde::{Deserialize, Deserializer, Serialize};
 
 use crate::{DataConfig, ReportConfig, TokenizerConfig};
 
-/// The version of `config.json`, and with it of the folder that holds it.
-pub(crate) const FORMAT_VERSION: u32 = 1;
-
 /// Everything that decides a training run. Every key has a default.
+///
+/// It comes from a file, a built-in recipe or JSON text, and its fields can then be changed:
+///
+/// ```
+/// use mila::{Config, DataSource};
+///
+/// let mut config = Config::load("llama-small", &["train.steps=100"])?;
+/// config.data.train = vec![DataSource::Path("books".into())];
+/// assert_eq!(config.train.steps, 100);
+///
+/// let error = Config::from_json(r#"{"train": {"step": 100}}"#).unwrap_err();
+/// assert!(error.to_string().contains("did you mean `steps`?"));
+/// # Ok::<(), mila::Error>(())
+/// ```
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[schemars(description = "Everything that decides a training run. Every key has a default.")]
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct Config {
@@ -41,7 +56,7 @@ pub struct Config {
     pub report: ReportConfig,
 }
 
-/// The `train` section.
+/// How a model is trained. A step takes `batch * accumulate` sequences, and its loss is the mean over their targets.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
@@ -138,7 +153,7 @@ impl Default for TrainConfig {
 }
 
 impl TrainConfig {
-    pub(crate) fn check(&self) -> Result<()> {
+    fn check(&self) -> Result<()> {
         let Self { batch, sequence, accumulate, eval_tokens, keep_checkpoints, .. } = *self;
         limits::sizes(&[
             ("train.batch", batch),
@@ -175,11 +190,10 @@ impl TrainConfig {
 }
 
 impl Config {
-    /// The model with its context, and with `vocab` unless the config gives one.
-    pub(crate) fn sized_model(&self, vocab: usize) -> ModelConfig {
-        let mut model = self.model.clone();
-        model.vocab = if model.vocab == 0 { vocab } else { model.vocab };
-        model.context = if model.context == 0 { self.train.sequence } else { model.context };
-        model
+    /// A program may have changed any field since it was read.
+    pub(crate) fn check(&self) -> Result<()> {
+        self.train.check()?;
+        self.report.check()?;
+        self.model.blocks().map(drop)
     }
 }

@@ -45,7 +45,7 @@ impl Cache {
 
     fn failed(&self) -> String {
         format!(
-            "cannot keep tokens in {}; make room, or set MILA_CACHE to another folder",
+            "can't keep tokens in {}; make room, or set MILA_CACHE to another folder",
             self.folder.display()
         )
     }

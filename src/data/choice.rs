@@ -5,7 +5,7 @@ use serde_json::json;
 
 use super::reading::Plan;
 use super::shards::Shards;
-use crate::store::folder::{SOURCE_CONFIG, TextFiles};
+use crate::store::folder::{SOURCE_CONFIG, TOKENIZER, TextFiles};
 use crate::{Tokenizer, TokenizerConfig};
 
 /// Where a run's tokenizer comes from.
@@ -51,7 +51,7 @@ impl<'a> TokenizerChoice<'a> {
         }
         for (shards, ours) in prepared.iter().filter_map(|shards| Some((shards, text.tokenizer.as_ref()?))) {
             ensure!(
-                Tokenizer::load(&shards.folder)?.digest()? == ours.digest()?,
+                Tokenizer::load(shards.folder.join(TOKENIZER))?.digest()? == ours.digest()?,
                 "{} was prepared with another tokenizer; prepare it again with the same config and `--init`",
                 shards.folder.display()
             );

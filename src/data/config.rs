@@ -21,11 +21,11 @@ pub struct DataConfig {
     /// The training data, joined in this order. In JSON, one source needs no list around it.
     #[serde(deserialize_with = "one_or_many")]
     #[schemars(schema_with = "one_or_many_schema")]
-    pub train: Vec<Source>,
+    pub train: Vec<DataSource>,
     /// The data held out. By default it is the last tenth of `train`.
     pub validation: Validation,
-    /// The key of JSON Lines records that holds what is learnt: `completion`, `messages`, or any key of a text. By
-    /// default it is whichever of `text`, `completion` and `messages` a record has.
+    /// The key of JSON Lines records that holds what is learnt: `completion`, `messages`, `conversations`, or any
+    /// key of a text. By default it is whichever of `text`, `completion` and `messages` a record has.
     pub field: Option<String>,
 }
 
@@ -33,7 +33,7 @@ pub struct DataConfig {
 #[derive(Clone, Debug, PartialEq, Serialize, JsonSchema)]
 #[serde(untagged)]
 #[non_exhaustive]
-pub enum Source {
+pub enum DataSource {
     /// A file, a folder or a glob. In JSON, a string.
     Path(PathBuf),
     /// A file that is fetched once and then kept in the cache. In JSON, an object.
@@ -53,7 +53,7 @@ pub enum Validation {
     /// This share of the training data, taken from its end: at least 0, which means none, and under 1.
     Share(f64),
     /// Data of its own.
-    Sources(Vec<Source>),
+    Sources(Vec<DataSource>),
 }
 
 impl Default for Validation {
@@ -74,7 +74,7 @@ impl DataConfig {
             for (index, source) in sources.iter_mut().enumerate() {
                 // A bad source stays as it was typed, so that loading can say what is wrong with it.
                 if source.check().is_ok()
-                    && let Source::Path(path) = source
+                    && let DataSource::Path(path) = source
                 {
                     *path = files::absolute(base(&format!("data.{list}.{index}")), path);
                 }
@@ -83,7 +83,7 @@ impl DataConfig {
     }
 }
 
-impl Source {
+impl DataSource {
     pub(super) fn check(&self) -> Result<()> {
         let is_url = |text: &str| {
             let scheme = text.split_once("://").map(|(scheme, _)| scheme.to_ascii_lowercase());
@@ -118,7 +118,7 @@ pub(super) fn check_share(share: f64) -> Result<f64> {
     Ok(share)
 }
 
-impl<'de> Deserialize<'de> for Source {
+impl<'de> Deserialize<'de> for DataSource {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         deserializer.deserialize_any(SourceVisitor)
     }
@@ -127,17 +127,17 @@ impl<'de> Deserialize<'de> for Source {
 struct SourceVisitor;
 
 impl<'de> Visitor<'de> for SourceVisitor {
-    type Value = Source;
+    type Value = DataSource;
 
     fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
         f.write_str(r#"a path or {"url": ..., "sha256": ...}"#)
     }
 
-    fn visit_str<E: Error>(self, path: &str) -> Result<Source, E> {
-        checked(Source::Path(path.into()))
+    fn visit_str<E: Error>(self, path: &str) -> Result<DataSource, E> {
+        checked(DataSource::Path(path.into()))
     }
 
-    fn visit_map<A: MapAccess<'de>>(self, map: A) -> Result<Source, A::Error> {
+    fn visit_map<A: MapAccess<'de>>(self, map: A) -> Result<DataSource, A::Error> {
         #[derive(Deserialize)]
         #[serde(deny_unknown_fields)]
         struct Url {
@@ -145,40 +145,40 @@ impl<'de> Visitor<'de> for SourceVisitor {
             sha256: String,
         }
         let Url { url, sha256 } = Url::deserialize(MapAccessDeserializer::new(map))?;
-        checked(Source::Url { url, sha256 })
+        checked(DataSource::Url { url, sha256 })
     }
 }
 
-fn checked<E: Error>(source: Source) -> Result<Source, E> {
+fn checked<E: Error>(source: DataSource) -> Result<DataSource, E> {
     source.check().map(|()| source).map_err(E::custom)
 }
 
-fn one_or_many<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<Source>, D::Error> {
+fn one_or_many<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<DataSource>, D::Error> {
     deserializer.deserialize_any(SourcesVisitor)
 }
 
 fn one_or_many_schema(generator: &mut SchemaGenerator) -> Schema {
-    json_schema!({"anyOf": [generator.subschema_for::<Source>(), generator.subschema_for::<Vec<Source>>()]})
+    json_schema!({"anyOf": [generator.subschema_for::<DataSource>(), generator.subschema_for::<Vec<DataSource>>()]})
 }
 
 struct SourcesVisitor;
 
 impl<'de> Visitor<'de> for SourcesVisitor {
-    type Value = Vec<Source>;
+    type Value = Vec<DataSource>;
 
     fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
         f.write_str(r#"a path, {"url": ..., "sha256": ...} or a list of those"#)
     }
 
-    fn visit_str<E: Error>(self, path: &str) -> Result<Vec<Source>, E> {
+    fn visit_str<E: Error>(self, path: &str) -> Result<Vec<DataSource>, E> {
         Ok(vec![SourceVisitor.visit_str(path)?])
     }
 
-    fn visit_map<A: MapAccess<'de>>(self, map: A) -> Result<Vec<Source>, A::Error> {
+    fn visit_map<A: MapAccess<'de>>(self, map: A) -> Result<Vec<DataSource>, A::Error> {
         Ok(vec![SourceVisitor.visit_map(map)?])
     }
 
-    fn visit_seq<A: SeqAccess<'de>>(self, list: A) -> Result<Vec<Source>, A::Error> {
+    fn visit_seq<A: SeqAccess<'de>>(self, list: A) -> Result<Vec<DataSource>, A::Error> {
         Vec::deserialize(SeqAccessDeserializer::new(list))
     }
 }

@@ -14,7 +14,7 @@ use super::input::{Input, Listing};
 use super::reading::Plan;
 use super::shards::{SHARD_TOKENS, Shards, Writer};
 use super::survey::Survey;
-use super::{DataConfig, Marked, Source, Tokens, Validation, marks};
+use super::{DataConfig, DataSource, Marked, Tokens, Validation, marks};
 use crate::inspect::{show_bytes, show_duration};
 use crate::store::folder::TextFiles;
 use crate::{Event, Tokenizer, TokenizerConfig, files};
@@ -75,7 +75,8 @@ impl Corpus {
 
     /// All of `sources` as one stream.
     pub(crate) fn read_whole(
-        (sources, field): (&[Source], Option<&str>),
+        sources: &[DataSource],
+        field: Option<&str>,
         text: &TextFiles,
         observe: &mut dyn FnMut(Event<'_>),
     ) -> Result<Tokens> {

@@ -25,14 +25,14 @@ pub(super) fn fetch(url: &str, sha256: &str, cache: &Path, note: &mut dyn FnMut(
     }
     note(&format!("fetching {url}"));
     save(url, &expected, cache, &path)
-        .with_context(|| format!("cannot fetch {url} (fetch it by hand and pass --data PATH)"))?;
+        .with_context(|| format!("can't fetch {url} (fetch it by hand and pass --data PATH)"))?;
     Ok(path)
 }
 
 fn save(url: &str, expected: &str, cache: &Path, path: &Path) -> Result<()> {
     let body = open(url)?;
     fs::create_dir_all(cache)
-        .with_context(|| format!("cannot create {}; set MILA_CACHE to another folder", cache.display()))?;
+        .with_context(|| format!("can't create {}; set MILA_CACHE to another folder", cache.display()))?;
     files::write_atomically(path, |out| {
         let got = copy_and_hash(body, out)?;
         ensure!(got == expected, "what arrived has the SHA-256 {got}, and the config expects {expected}");
@@ -105,7 +105,7 @@ mod tests {
         let cases = [
             ("HTTP/1.1 404 Not Found\r\nContent-Length: 0\r\n\r\n", "404"),
             ("HTTP/1.1 200 OK\r\nContent-Length: 3\r\n\r\nxyz", "has the SHA-256 3608bca1"),
-            ("HTTP/1.1 200 OK\r\nContent-Length: 3\r\n\r\nab", "cannot fetch"),
+            ("HTTP/1.1 200 OK\r\nContent-Length: 3\r\n\r\nab", "can't fetch"),
         ];
         for (response, cause) in cases {
             let cache = tempfile::tempdir().unwrap();

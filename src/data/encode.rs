@@ -34,7 +34,7 @@ fn serve(rules: &Rules<'_>, jobs: &Mutex<Receiver<Job<'_>>>) {
             let line = || line.map_or(String::new(), |line| format!(": line {line}"));
             packer
                 .pack(work, &mut out)
-                .with_context(|| format!("cannot encode {}{}", input.name.display(), line()))
+                .with_context(|| format!("can't encode {}{}", input.name.display(), line()))
         });
         // Nobody listens once an earlier job has failed.
         let _ = reply.send(outcome.map(|()| out));

@@ -7,7 +7,7 @@ use anyhow::{Context, Result, ensure};
 use glob::{MatchOptions, Pattern};
 use walkdir::{DirEntry, WalkDir};
 
-use crate::store::folder::{CONFIG, METRICS};
+use crate::store::folder;
 
 /// The files that a folder or glob stands for, sorted. There is at least one.
 pub(super) fn files(path: &Path) -> Result<Vec<PathBuf>> {
@@ -16,7 +16,7 @@ pub(super) fn files(path: &Path) -> Result<Vec<PathBuf>> {
     let patterns: Vec<&OsStr> = path.iter().skip(root.map_or(0, |root| root.iter().count())).collect();
     let mut found = Vec::new();
     collect(root.unwrap_or(Path::new(".")), &patterns, &mut found)
-        .with_context(|| format!("cannot search {}", path.display()))?;
+        .with_context(|| format!("can't search {}", path.display()))?;
     found.sort();
     found.dedup();
     let problem = if patterns.is_empty() { "there are no files in" } else { "no file matches" };
@@ -55,9 +55,7 @@ fn collect(path: &Path, patterns: &[&OsStr], found: &mut Vec<PathBuf>) -> Result
 
 /// `root` and all that is under it, without hidden entries, runs, and links that lead nowhere or in a circle.
 fn walk(root: &Path) -> Result<Vec<DirEntry>> {
-    let is_run = |entry: &DirEntry| {
-        entry.file_type().is_dir() && [METRICS, CONFIG].iter().all(|name| entry.path().join(name).exists())
-    };
+    let is_run = |entry: &DirEntry| entry.file_type().is_dir() && folder::is_run(entry.path());
     let hidden = |entry: &DirEntry| {
         entry.depth() > 0 && (entry.file_name().as_encoded_bytes().starts_with(b".") || is_run(entry))
     };

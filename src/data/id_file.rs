@@ -39,7 +39,7 @@ pub(super) fn read(path: &Path) -> Result<Tokens> {
         let marks = beside.exists().then(|| MarksFile::open(&beside, count)).transpose()?;
         Ok(Tokens::mapped(map, offset, width, marks))
     };
-    tokens().with_context(|| format!("cannot read token ids from {}", path.display()))
+    tokens().with_context(|| format!("can't read token ids from {}", path.display()))
 }
 
 /// Where the ids start and how wide they are. They fill the rest of the file, and there is at least one.

@@ -11,7 +11,7 @@ use tempfile::{NamedTempFile, TempPath};
 use super::lines::Lines;
 use super::record::Record;
 use super::shards::{self, Shards};
-use super::{Source, Tokens, download, find, id_file};
+use super::{DataSource, Tokens, download, find, id_file};
 use crate::files::{NotText, TextReader};
 
 #[derive(Clone, Debug)]
@@ -93,7 +93,7 @@ impl Input {
                 _spool: spool,
             }))
         };
-        open().with_context(|| format!("cannot read {}", name.display()))
+        open().with_context(|| format!("can't read {}", name.display()))
     }
 
     fn ids(name: PathBuf, ids: Tokens) -> Self {
@@ -138,13 +138,13 @@ pub(super) struct Listing {
 
 impl Listing {
     /// Each source gives at least one input.
-    pub fn of(sources: &[Source], field: Option<&str>, note: &mut dyn FnMut(&str)) -> Result<Self> {
+    pub fn of(sources: &[DataSource], field: Option<&str>, note: &mut dyn FnMut(&str)) -> Result<Self> {
         let mut listing = Self::default();
         for source in sources {
             source.check()?;
             let (name, file) = match source {
-                Source::Path(path) => (path.clone(), path.clone()),
-                Source::Url { url, sha256 } => {
+                DataSource::Path(path) => (path.clone(), path.clone()),
+                DataSource::Url { url, sha256 } => {
                     let cache = mila_core::backend::cache_folder()?.join("data");
                     let name = url.split(['?', '#']).next().unwrap_or(url);
                     (name.into(), download::fetch(url, sha256, &cache, note)?)
@@ -169,7 +169,7 @@ impl Listing {
 
     fn add_many(&mut self, path: &Path, field: Option<&str>, note: &mut dyn FnMut(&str)) -> Result<()> {
         let (files, before, mut skipped) = (find::files(path)?, self.inputs.len(), Skipped::default());
-        let manifests = files.iter().filter(|file| shards::is_manifest(file));
+        let manifests = files.iter().filter(|file| file.ends_with(shards::MANIFEST));
         let prepared: Vec<_> = manifests.filter_map(|manifest| manifest.parent()).collect();
         for file in &files {
             match prepared.iter().find(|&&folder| file.parent() == Some(folder)) {

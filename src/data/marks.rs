@@ -9,13 +9,14 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 use memmap2::Mmap;
 
+use crate::store::version;
+
 pub(super) const EXTENSION: &str = "marks";
 const MAGIC: &[u8] = b"milamark";
-const VERSION: u32 = 1;
 const HEADER_BYTES: usize = 16;
 
 pub(super) fn header(prompt_tokens: u32) -> Vec<u8> {
-    [MAGIC, &VERSION.to_le_bytes(), &prompt_tokens.to_le_bytes()].concat()
+    [MAGIC, &version::TOKENS.to_le_bytes(), &prompt_tokens.to_le_bytes()].concat()
 }
 
 pub(super) struct MarksFile(Mmap);
@@ -25,17 +26,16 @@ impl MarksFile {
         let open = || -> Result<Self> {
             // SAFETY: the map is only read, as plain bytes, and `Tokens` documents that its files must not change.
             let map = unsafe { Mmap::map(&File::open(path)?) }?;
-            ensure!(
-                map.starts_with(&header(0)[..12]),
-                "it is damaged, or from a later mila; prepare it again"
-            );
+            let found = map.strip_prefix(MAGIC).and_then(|rest| rest.first_chunk());
+            let found = found.context("it is damaged; prepare it again")?;
+            version::expect_up_to(u32::from_le_bytes(*found).into(), version::TOKENS)?;
             ensure!(
                 map.len() == HEADER_BYTES + ids.div_ceil(4),
                 "it does not fit {ids} ids; prepare it again"
             );
             Ok(Self(map))
         };
-        open().with_context(|| format!("cannot read {}", path.display()))
+        open().with_context(|| format!("can't read {}", path.display()))
     }
 
     pub fn has_prompts(&self) -> bool {

@@ -25,7 +25,7 @@ mod tokens;
 mod windows;
 
 pub(crate) use choice::TokenizerChoice;
-pub use config::{DataConfig, Source, Validation};
+pub use config::{DataConfig, DataSource, Validation};
 pub(crate) use corpus::Corpus;
 pub use prepare::{PrepareOptions, Prepared, prepare};
 pub(crate) use sequences::{Order, Sequences};

@@ -7,9 +7,9 @@ use anyhow::{Context, Result};
 use serde::Serialize;
 
 use super::corpus::Keep;
-use super::{Corpus, Source, TokenizerChoice, Tokens};
-use crate::store::folder::{CONFIG, TextFiles};
-use crate::{Config, Event, LanguageModel, Tokenizer, hf};
+use super::{Corpus, TokenizerChoice};
+use crate::language_model::read_text_files;
+use crate::{Config, Event, LanguageModel};
 
 /// What [`prepare`] needs beside a config.
 #[derive(Clone, Debug, Default)]
@@ -26,8 +26,9 @@ pub struct PrepareOptions {
 #[non_exhaustive]
 pub struct Prepared {
     /// The folder, which can be given as data.
-    pub out: PathBuf,
-    /// Those of the training split.
+    #[serde(rename = "out")]
+    pub folder: PathBuf,
+    /// The tokens of the training split.
     pub tokens: usize,
     /// Those of the validation split.
     pub val_tokens: usize,
@@ -37,43 +38,38 @@ pub struct Prepared {
     pub elapsed_s: f64,
 }
 
-/// Tokenizes the data of `config` on all cores, in memory that does not grow with it.
+/// Tokenizes the data of `config` on all cores, in memory that does not grow with it. [`train`](crate::train)
+/// does the same by itself, so this is for doing it ahead of time, or for keeping the tokens.
+///
+/// ```
+/// use mila::{Config, DataSource, PrepareOptions};
+///
+/// let folder = tempfile::tempdir()?;
+/// let text = folder.path().join("notes.txt");
+/// std::fs::write(&text, "abcd".repeat(25))?;
+/// let mut config = Config::default();
+/// config.data.train = vec![DataSource::Path(text)];
+///
+/// let mut options = PrepareOptions::default();
+/// options.out = Some(folder.path().join("tokens"));
+/// let prepared = mila::prepare(&config, &options, |_| {})?;
+/// assert_eq!((prepared.tokens, prepared.val_tokens, prepared.vocab), (90, 10, 4));
+/// config.data.train = vec![DataSource::Path(prepared.folder)];
+/// # Ok::<(), mila::Error>(())
+/// ```
 pub fn prepare(
     config: &Config,
     options: &PrepareOptions,
     mut observe: impl FnMut(Event<'_>),
 ) -> Result<Prepared> {
     let read = |model| {
-        let folder = LanguageModel::locate(model, |download| observe(Event::Download(download)))?;
-        if hf::is_config(&folder.join(CONFIG)) { hf::read_text(&folder) } else { TextFiles::read(&folder) }
+        read_text_files(&LanguageModel::locate(model, |download| observe(Event::Download(download)))?)
     };
     let (given, started) = (options.init.as_ref().map(read).transpose()?, Instant::now());
     let choice = given.as_ref().map_or(TokenizerChoice::Make(&config.tokenizer), TokenizerChoice::Given);
     let keep = options.out.as_deref().map_or(Keep::InCache, Keep::In);
     let corpus = Corpus::load_to(keep, &config.data, choice, &mut observe)?;
     let (tokens, val_tokens, vocab) = (corpus.train.len(), corpus.validation.len(), corpus.vocab());
-    let out = corpus.folder.context("nothing was written")?;
-    Ok(Prepared { out, tokens, val_tokens, vocab, elapsed_s: started.elapsed().as_secs_f64() })
-}
-
-impl Tokens {
-    /// Reads `sources` as one stream, as training would. Text needs a tokenizer, and `.bin` files do not. For chats,
-    /// use [`LanguageModel::read_data`], which has the model's template.
-    pub fn read(sources: &[Source], tokenizer: Option<&Tokenizer>) -> Result<Self> {
-        Corpus::read_whole((sources, None), &TextFiles::of(tokenizer.cloned()), &mut |_| {})
-    }
-}
-
-impl LanguageModel {
-    /// Reads `sources` as one stream for [`evaluate`](Self::evaluate). `field` is as in
-    /// [`DataConfig`](crate::DataConfig), and by default that of the model's run.
-    pub fn read_data(
-        &self,
-        sources: &[Source],
-        field: Option<&str>,
-        mut observe: impl FnMut(Event<'_>),
-    ) -> Result<Tokens> {
-        let field = field.or_else(|| self.run.as_ref()?.data.field.as_deref());
-        Corpus::read_whole((sources, field), &self.text, &mut observe)
-    }
+    let folder = corpus.folder.context("nothing was written")?;
+    Ok(Prepared { folder, tokens, val_tokens, vocab, elapsed_s: started.elapsed().as_secs_f64() })
 }

@@ -85,7 +85,7 @@ impl Input {
         meter: &mut Meter<'_>,
         visit: &mut dyn FnMut(Item<'_>) -> Result<()>,
     ) -> Result<usize> {
-        let (failed, mut idle) = (|| format!("cannot read {}", self.name.display()), 0);
+        let (failed, mut idle) = (|| format!("can't read {}", self.name.display()), 0);
         match &self.kind {
             Kind::Ids(ids) => visit(Item::Ids(ids.clone()))?,
             Kind::Text => {
@@ -199,7 +199,7 @@ impl Plan<'_> {
                 None => std::fs::File::open(&input.file)
                     .and_then(|mut file| std::io::copy(&mut file, &mut own))
                     .map(drop)
-                    .with_context(|| format!("cannot read {}", input.name.display()))?,
+                    .with_context(|| format!("can't read {}", input.name.display()))?,
             }
             let is_records = matches!(input.kind, Kind::Records);
             hash.update([

@@ -1,4 +1,5 @@
-//! One line of JSON Lines: a text, a prompt with its completion, or a chat.
+//! One line of JSON Lines: a text, a prompt with its completion, or a chat, which may be in ShareGPT's or
+//! Alpaca's layout.
 
 use std::fmt;
 
@@ -13,6 +14,9 @@ pub(super) const ROLES: [&str; 4] = ["system", "user", ASSISTANT, "tool"];
 pub(super) const ASSISTANT: &str = "assistant";
 /// The keys that can hold what is learnt.
 const FIELDS: [&str; 3] = ["text", "completion", "messages"];
+/// Those that mark ShareGPT's and Alpaca's layouts. They count only in a record that has none of the others.
+const SHARE_GPT: &str = "conversations";
+const ALPACA: &str = "instruction";
 
 #[derive(Debug, PartialEq)]
 pub(super) enum Record {
@@ -86,6 +90,12 @@ impl Entries {
         }
     }
 
+    /// A chat of `turns`, after the system message if there is one beside them.
+    fn chat(&mut self, turns: Vec<Message>) -> Result<Record> {
+        let system = self.has("system").then(|| self.string("system")).transpose()?;
+        Ok(Record::Chat(system.map(|text| Message::new("system", text)).into_iter().chain(turns).collect()))
+    }
+
     fn keys(&self) -> String {
         let given = self.0.iter().filter(|entry| !entry.1.is_null()).take(8);
         let keys: Vec<_> = given.map(|(key, _)| format!("`{key:.40}`")).collect();
@@ -106,9 +116,39 @@ fn message(value: Value) -> Result<Message> {
         weight.is_none_or(|weight| weight == 1.0),
         "mila does not read `weight`; remove it or the message"
     );
-    let role = entries.string("role")?.to_ascii_lowercase();
+    let is_share_gpt = entries.has("from") && !entries.has("role");
+    let [role, content] = if is_share_gpt { ["from", "value"] } else { ["role", "content"] };
+    let role = match entries.string(role)?.to_ascii_lowercase() {
+        role if is_share_gpt && role == "human" => "user".into(),
+        role if is_share_gpt && role == "gpt" => ASSISTANT.into(),
+        role => role,
+    };
     ensure!(ROLES.contains(&&*role), "its role is `{role:.40}`; use one of {}", ROLES.join(", "));
-    Ok(Message::new(role, entries.string("content")?))
+    let text = text_of(&entries.take(content)?).with_context(|| {
+        format!(r#"its `{content}` must be a string, or a list of parts that are all {{"type": "text", "text": ...}}"#)
+    })?;
+    Ok(Message::new(role, text))
+}
+
+/// A string, or a list of text parts joined with nothing between them.
+fn text_of(content: &Value) -> Option<String> {
+    match content {
+        Value::Array(parts) => {
+            parts.iter().map(|part| part["text"].as_str().filter(|_| part["type"] == "text")).collect()
+        }
+        plain => plain.as_str().map(String::from),
+    }
+}
+
+/// The user gives the instruction, and after a blank line any input.
+fn alpaca(mut entries: Entries) -> Result<Record> {
+    let has_history = entries.has("history") && entries.take("history")? != Value::Array(vec![]);
+    ensure!(!has_history, "mila does not read `history`; write all the turns as `messages`");
+    let mut asked = vec![entries.string(ALPACA)?];
+    asked.extend(entries.has("input").then(|| entries.string("input")).transpose()?);
+    asked.retain(|part| !part.is_empty());
+    let answer = Message::new(ASSISTANT, entries.string("output")?);
+    entries.chat(vec![Message::new("user", asked.join("\n\n")), answer])
 }
 
 impl Record {
@@ -121,6 +161,8 @@ impl Record {
             (Some(one), Some(other)) => {
                 bail!("it has both `{one}` and `{other}`; remove one, or choose with `data.field`")
             }
+            (None, _) if entries.has(SHARE_GPT) => SHARE_GPT,
+            (None, _) if entries.has(ALPACA) && entries.has("output") => return alpaca(entries),
             (None, _) => bail!(
                 "it has {}; give `text`, `prompt` and `completion`, or `messages`, converting other layouts as \
                  with `jq`, or name the one key that holds all the text as `data.field`",
@@ -131,17 +173,10 @@ impl Record {
             "completion" => {
                 Self::Pair { prompt: entries.string("prompt")?, completion: entries.string(field)? }
             }
-            "messages" => {
-                let Value::Array(list) = entries.take(field)? else { bail!("its `messages` must be a list") };
+            "messages" | SHARE_GPT => {
+                let Value::Array(list) = entries.take(field)? else { bail!("its `{field}` must be a list") };
                 let read = |(value, number)| message(value).with_context(|| format!("message {number}"));
-                let system =
-                    entries.has("system").then(|| Ok(Message::new("system", entries.string("system")?)));
-                Self::Chat(
-                    system
-                        .into_iter()
-                        .chain(list.into_iter().zip(1usize..).map(read))
-                        .collect::<Result<_>>()?,
-                )
+                entries.chat(list.into_iter().zip(1usize..).map(read).collect::<Result<_>>()?)?
             }
             _ => Self::Text(entries.string(field)?),
         })
@@ -150,8 +185,13 @@ impl Record {
     /// Of a whole JSON object, whether it has a key that records have. Of any other line, nothing.
     pub fn resembles(line: &str, field: Option<&str>) -> Option<bool> {
         let entries = Entries::parse(line).ok()?;
-        let is_known =
-            |key: &str| FIELDS.into_iter().chain(field).any(|known| known.eq_ignore_ascii_case(key));
+        let is_known = |key: &str| {
+            FIELDS
+                .into_iter()
+                .chain([SHARE_GPT, ALPACA])
+                .chain(field)
+                .any(|known| known.eq_ignore_ascii_case(key))
+        };
         Some(entries.0.iter().any(|(key, _)| is_known(key)))
     }
 
@@ -188,14 +228,26 @@ mod tests {
     #[test]
     fn each_form_is_read() {
         let pair = || Record::Pair { prompt: "p".into(), completion: "c".into() };
+        let chat =
+            |asked: &str| Record::Chat(vec![Message::new("user", asked), Message::new("assistant", "a")]);
+        let parts = r#"{"messages": [{"role": "user", "content": [{"type": "text", "text": "q"}, {"type": "text", "text": "?"}]},
+            {"role": "assistant", "content": "a"}]}"#;
+        let share_gpt =
+            r#"{"conversations": [{"from": "human", "value": "q"}, {"from": "gpt", "value": "a"}]}"#;
         let cases = [
+            (parts, None, chat("q?")),
+            (share_gpt, None, chat("q")),
+            (share_gpt, Some("conversations"), chat("q")),
+            (r#"{"instruction": "q", "input": "", "output": "a", "history": []}"#, None, chat("q")),
+            (r#"{"instruction": "q", "input": "i", "output": "a"}"#, None, chat("q\n\ni")),
+            (r#"{"instruction": "q", "output": "a", "text": "t"}"#, None, Record::Text("t".into())),
             (r#"{"text": "a\u00e9\n", "meta": {"text": 1}}"#, None, Record::Text("aé\n".into())),
             (r#" {"prompt": "p", "TEXT": "t", "completion": null} "#, None, Record::Text("t".into())),
             (r#"{"text": "t", "content": "c"}"#, Some("content"), Record::Text("c".into())),
             (r#"{"completion": "c", "Prompt": "p"}"#, None, pair()),
             (r#"{"text": "t", "prompt": "p", "completion": "c"}"#, Some("completion"), pair()),
             (r#"{"system": "s", "messages": []}"#, None, Record::Chat(vec![Message::new("system", "s")])),
-            (CHAT, None, Record::Chat(vec![Message::new("user", "q"), Message::new("assistant", "a")])),
+            (CHAT, None, chat("q")),
         ];
         for (line, field, record) in cases {
             assert_eq!(Record::parse(line, field).unwrap(), record);
@@ -214,7 +266,10 @@ mod tests {
             (r#"{"text": 3}"#, "`text` must be a string"),
             (r#"{"text": "a", "text": "b"}"#, "has `text` twice"),
             (r#"{"text": "a", "messages": []}"#, "both `text` and `messages`"),
-            (r#"{"instruction": "a", "output": "b"}"#, "it has `instruction`, `output`; give `text`"),
+            (r#"{"instruction": "a", "response": "b"}"#, "it has `instruction`, `response`; give `text`"),
+            (r#"{"instruction": "a", "output": "b", "history": [["c", "d"]]}"#, "does not read `history`"),
+            (r#"{"conversations": [{"from": "observation", "value": "a"}]}"#, "its role is `observation`"),
+            (r#"{"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}"#, "parts that are all"),
             (r#"{"completion": "a"}"#, "no `prompt`, but `completion`"),
             (r#"{"messages": "a"}"#, "must be a list"),
             (r#"{"messages": [{"role": "gpt", "content": "a"}]}"#, "message 1: its role is `gpt`"),

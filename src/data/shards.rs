@@ -11,10 +11,10 @@ use super::tokens::{PROMPT, Width};
 use super::{Marked, Tokens, id_file, marks};
 use crate::files;
 use crate::store::folder::TextFiles;
+use crate::store::version;
 
 /// It is written last, so a folder that has it is whole.
 pub(super) const MANIFEST: &str = "mila-tokens.json";
-const VERSION: u32 = 1;
 const SPLITS: [&str; 2] = ["train", "validation"];
 /// As in llm.c's data sets.
 pub(super) const SHARD_TOKENS: usize = 100_000_000;
@@ -27,10 +27,6 @@ struct Manifest {
     validation: Vec<usize>,
     has_chats: bool,
     notes: Vec<String>,
-}
-
-pub(super) fn is_manifest(file: &Path) -> bool {
-    file.ends_with(MANIFEST)
 }
 
 fn shard_path(folder: &Path, split: usize, number: usize) -> PathBuf {
@@ -49,11 +45,7 @@ impl Shards {
     pub fn open(folder: &Path) -> Result<Self> {
         let open = || -> Result<Self> {
             let manifest: serde_json::Value = files::read_json(&folder.join(MANIFEST))?;
-            let version = &manifest["format_version"];
-            ensure!(
-                *version == VERSION,
-                "it has format version {version}, and this mila reads {VERSION}; upgrade mila"
-            );
+            version::expect_known(&manifest, version::TOKENS)?;
             let Manifest { train, validation, has_chats, notes, .. } = serde_json::from_value(manifest)?;
             let split = |split, counts: Vec<usize>| -> Result<Tokens> {
                 let shard = |(number, count)| -> Result<Tokens> {
@@ -76,7 +68,7 @@ impl Shards {
                 notes,
             })
         };
-        open().with_context(|| format!("cannot read the prepared tokens in {}", folder.display()))
+        open().with_context(|| format!("can't read the prepared tokens in {}", folder.display()))
     }
 }
 
@@ -151,7 +143,7 @@ impl<'a> Writer<'a> {
     }
 
     fn failed(&self) -> String {
-        format!("cannot write tokens to {}", self.folder.display())
+        format!("can't write tokens to {}", self.folder.display())
     }
 
     pub fn write(&mut self, split: usize, tokens: &Marked) -> Result<()> {
@@ -181,7 +173,7 @@ impl<'a> Writer<'a> {
         }
         text.write(self.folder)?;
         let [train, validation] = self.counts;
-        let manifest = Manifest { format_version: VERSION, train, validation, has_chats, notes };
+        let manifest = Manifest { format_version: version::TOKENS, train, validation, has_chats, notes };
         files::write_json(&self.folder.join(MANIFEST), &manifest)?;
         Shards::open(self.folder)
     }

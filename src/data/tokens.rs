@@ -23,6 +23,7 @@ pub(super) struct Marked {
 
 /// A stream of token ids, which knows any prompts and documents in it. Cloning is cheap.
 ///
+/// It comes from [`LanguageModel::read_data`](crate::LanguageModel::read_data), or from a `Vec<u32>`.
 /// Ids from `.bin` files are mapped and not copied, so those files must not change while it lives.
 #[derive(Clone)]
 pub struct Tokens {
@@ -185,7 +186,6 @@ impl Tokens {
         out.iter_mut().zip(marks).for_each(|(out, mark)| *out = mark);
     }
 
-    /// Whether the loss may leave some of it out.
     /// A prompt that a model of this data surely knows: that of the first record, or else the first few tokens.
     pub(crate) fn opening(&self, sequence: usize) -> Vec<u32> {
         let mut marks = vec![0; sequence.min(self.len())];
@@ -196,6 +196,7 @@ impl Tokens {
         ids.into_iter().map(i32::cast_unsigned).collect()
     }
 
+    /// Whether the loss may leave some of it out.
     pub(crate) fn has_prompts(&self) -> bool {
         self.has_prompts
     }

@@ -14,7 +14,7 @@ pub(crate) use text::{NotText, TextReader, read_text, read_text_within};
 /// Writes a file so that a reader, or a crash, sees either its old contents or all of the new ones.
 pub(crate) fn write_atomically(path: &Path, write: impl FnOnce(&mut dyn Write) -> Result<()>) -> Result<()> {
     let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
-    let failed = || format!("cannot write {}", path.display());
+    let failed = || format!("can't write {}", path.display());
 
     // `tempfile` would create it readable by its owner alone.
     let mut draft =

@@ -71,10 +71,7 @@ impl TextReader {
         self.bytes.clear();
         let read = self.source.by_ref().take(BLOCK_BYTES as u64).read_to_end(&mut self.bytes);
         if let (Err(error), true) = (&read, self.is_gzip) {
-            bail!(
-                "its gzip data is damaged or cut short after line {} ({error}); copy it again",
-                self.line - 1
-            );
+            bail!("its gzip data is damaged or cut short ({error}); copy it again");
         }
         let is_last = read? < BLOCK_BYTES;
         self.block.clear();
@@ -118,7 +115,7 @@ pub(crate) fn read_text_within(path: &Path, limit: usize) -> Result<String> {
         }
         Ok(text)
     };
-    text().with_context(|| format!("cannot read {}", path.display()))
+    text().with_context(|| format!("can't read {}", path.display()))
 }
 
 #[cfg(test)]

@@ -22,7 +22,7 @@ use sha2::{Digest, Sha256};
 pub trait Collective: Send + Sync {
     /// This one's number, from 0.
     fn rank(&self) -> usize;
-    /// How many there are.
+    /// How many ranks the job has.
     fn count(&self) -> usize;
     /// Writes the sum of every rank's `own` to `total`, with the same bits on each.
     fn sum(&self, own: &[f32], total: &mut [f32]) -> Result<()>;
@@ -33,6 +33,15 @@ pub trait Collective: Send + Sync {
 }
 
 /// This process's place among those of a job. The default is a process on its own.
+///
+/// ```
+/// let mut options = mila::TrainOptions::default();
+/// options.ranks = mila::Ranks::join()?;
+/// let device = options.ranks.open_device(None, None)?;
+/// // Every rank calls `mila::train` with these options and this device.
+/// options.ranks.leave();
+/// # Ok::<(), mila::Error>(())
+/// ```
 #[derive(Clone, Default)]
 pub struct Ranks {
     collective: Option<Arc<dyn Collective>>,
@@ -75,7 +84,7 @@ impl Ranks {
         self.collective.as_ref().map_or(0, |collective| collective.rank())
     }
 
-    /// How many there are.
+    /// How many ranks the job has.
     pub fn count(&self) -> usize {
         self.collective.as_ref().map_or(1, |collective| collective.count())
     }

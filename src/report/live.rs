@@ -5,48 +5,12 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::time::Instant;
 
-use anyhow::{Context, Result, ensure};
-use mila_nn::limits;
-use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
+use anyhow::{Context, Result};
 
 use super::events::Events;
 use super::run::{Run, SAMPLES, Sample};
-use super::{PAGE, page};
+use super::{PAGE, ReportConfig, page};
 use crate::{Config, Engine, EngineOptions, Event, LanguageModel, Sampling, TrainConfig, files};
-
-/// The `report` section. It has no effect on what a run learns.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(default, deny_unknown_fields)]
-#[non_exhaustive]
-pub struct ReportConfig {
-    /// The seconds between updates of the page, or 0 for only the first and the last.
-    pub every_s: u64,
-    /// What samples continue. With none, they continue the start of the training data.
-    pub prompts: Vec<String>,
-    /// The most new tokens of a sample, or 0 for no samples.
-    pub sample_tokens: usize,
-    /// Of sampling. 0 always takes the most likely token.
-    pub temperature: f64,
-    /// Whether to write TensorBoard events too.
-    pub tensorboard: bool,
-}
-
-impl Default for ReportConfig {
-    fn default() -> Self {
-        Self { every_s: 10, prompts: Vec::new(), sample_tokens: 100, temperature: 0.8, tensorboard: false }
-    }
-}
-
-impl ReportConfig {
-    pub(crate) fn check(&self) -> Result<()> {
-        ensure!(
-            self.prompts.iter().all(|prompt| !prompt.is_empty()),
-            "`report.prompts` has an empty prompt; leave it out"
-        );
-        limits::non_negative(&[("report.temperature", self.temperature)])
-    }
-}
 
 /// None of its failures ends a run: the first of each kind becomes a note. Dropping it updates the page a last time.
 pub(crate) struct Reporter {

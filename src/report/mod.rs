@@ -2,6 +2,7 @@
 
 mod axis;
 mod chart;
+mod config;
 mod events;
 mod live;
 mod page;
@@ -11,7 +12,7 @@ mod series;
 use std::path::Path;
 
 use anyhow::{Result, ensure};
-pub use live::ReportConfig;
+pub use config::ReportConfig;
 pub(crate) use live::Reporter;
 use run::Run;
 pub use run::RunSummary;
@@ -23,6 +24,13 @@ pub(crate) const PAGE: &str = "report.html";
 
 /// Writes one self-contained page that shows `runs` side by side, and gives their figures. They may still be
 /// training. `out` is replaced only if it is such a page already.
+///
+/// ```
+/// # let (run, folder) = ("tests/fixtures/formats/version-1", tempfile::tempdir()?);
+/// let summaries = mila::write_report(&[run], folder.path().join("report.html"))?;
+/// assert_eq!((summaries[0].steps, summaries[0].planned_steps), (6, 8));
+/// # Ok::<(), mila::Error>(())
+/// ```
 pub fn write_report(runs: &[impl AsRef<Path>], out: impl AsRef<Path>) -> Result<Vec<RunSummary>> {
     let out = out.as_ref();
     ensure!(!runs.is_empty(), "there is no run to report on; name a run folder");

@@ -4,15 +4,13 @@ use std::fs::File;
 use std::io::{BufRead, BufReader, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
 
-use crate::store::folder::METRICS;
 use anyhow::{Context, Result, ensure};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::series::Series;
-use crate::files;
-use crate::store::folder::CONFIG;
+use crate::store::folder::{METRICS, read_raw_config};
 
 pub(super) const SAMPLES: &str = "samples.jsonl";
 
@@ -61,11 +59,11 @@ pub(super) enum News<'a> {
     Samples(&'a [Sample], f64),
 }
 
-/// Where a run stands.
+/// Where a run stands, as [`write_report`](crate::write_report) found it.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 #[non_exhaustive]
 pub struct RunSummary {
-    /// Its folder.
+    /// Its folder, as it was given.
     pub run: String,
     /// The steps done.
     pub steps: u64,
@@ -73,11 +71,11 @@ pub struct RunSummary {
     pub planned_steps: u64,
     /// The training loss of the last step.
     pub loss: Option<f64>,
-    /// The last that was measured.
+    /// The last validation loss.
     pub val_loss: Option<f64>,
-    /// The lowest that was measured.
+    /// The lowest validation loss.
     pub best_val_loss: Option<f64>,
-    /// Over the steps that do not also validate.
+    /// The tokens a second, over the steps that do not also validate.
     pub tokens_per_s: Option<f64>,
     /// The seconds of training.
     pub elapsed_s: f64,
@@ -133,7 +131,7 @@ impl Run {
         let shown = folder.display();
         ensure!(folder.is_dir(), "there is no folder {shown}; give the `--out` of a run");
         ensure!(folder.join(METRICS).is_file(), "{shown} is not a run: it has no {METRICS}");
-        Ok(Self { folder: folder.into(), config: files::read_json(&folder.join(CONFIG))?, ..Self::default() })
+        Ok(Self { folder: folder.into(), config: read_raw_config(folder)?, ..Self::default() })
     }
 
     pub fn series(&self, figure: Figure) -> &Series {

@@ -3,5 +3,6 @@
 mod code_lists;
 pub(crate) mod folder;
 mod tensor_file;
+pub(crate) mod version;
 
 pub use tensor_file::{read_safetensors, write_safetensors};

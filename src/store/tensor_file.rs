@@ -111,6 +111,14 @@ impl Source for Stored {
 
 /// Opens a safetensors file and reads only its header. Each tensor is mapped and read onto `device` when it
 /// is asked for, so a module that loads the dict can evict its weights.
+///
+/// ```
+/// # let (run, folder) = (std::path::Path::new("tests/fixtures/formats/version-1"), tempfile::tempdir()?);
+/// let weights = mila::read_safetensors(run.join("model.safetensors"), &mila::default_device()?)?;
+/// assert_eq!(*weights.get("embedding.wte")?.shape(), [4, 4]);
+/// mila::write_safetensors(folder.path().join("copy.safetensors"), &weights)?;
+/// # Ok::<(), mila::Error>(())
+/// ```
 pub fn read_safetensors(path: impl AsRef<Path>, device: &Device) -> Result<StateDict> {
     let path = path.as_ref();
     let read = || -> Result<StateDict> {

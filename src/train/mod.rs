@@ -10,7 +10,7 @@ mod run_folder;
 mod setup;
 mod trainer;
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
@@ -19,9 +19,9 @@ pub(crate) use memory::expect_to_fit;
 use mila_core::Device;
 use serde::Serialize;
 
-use crate::{Config, Download, LanguageModel, Ranks};
+use crate::{Config, Event, LanguageModel, Ranks};
 
-/// What a run needs beside its config.
+/// What [`train`] needs beside a config.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct TrainOptions {
@@ -39,63 +39,27 @@ pub struct TrainOptions {
     pub ranks: Ranks,
 }
 
-/// What a run tells its caller as it goes.
-#[derive(Debug)]
-#[non_exhaustive]
-pub enum Event<'a> {
-    /// Something that a person would want to know, such as a download or a skipped file.
-    Note(&'a str),
-    /// A part of the model to fine-tune has arrived from the hub.
-    Download(Download<'a>),
-    /// A pass over much data has come this far.
-    #[non_exhaustive]
-    Preparing {
-        /// What the pass does, such as `tokenizing`.
-        task: &'a str,
-        /// The bytes of the files that it has read.
-        done: u64,
-        /// Those of all. The last report of a pass has `done` equal to this.
-        total: u64,
-    },
-    /// Everything is loaded.
-    #[non_exhaustive]
-    Start {
-        /// The run folder.
-        folder: &'a Path,
-        /// The resolved config.
-        config: &'a Config,
-        /// The model's parameters, less any that are frozen.
-        parameters: usize,
-        /// The steps that were done before.
-        from: u64,
-        /// The step at which this call stops.
-        to: u64,
-    },
-    /// A step is done.
-    Step(&'a StepReport),
-}
-
 /// One line of `metrics.jsonl`.
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
 #[non_exhaustive]
 pub struct StepReport {
-    /// From 1.
+    /// The step's number, from 1.
     pub step: u64,
     /// The mean cross-entropy over the step's targets, before its update.
     pub loss: f64,
     /// The optimizer's learning rate.
     pub lr: f64,
-    /// Before clipping.
+    /// The norm of all gradients, before clipping.
     pub grad_norm: f64,
     /// The seconds of training so far, validation and earlier calls included.
     pub elapsed_s: f64,
-    /// After the update, where it was measured.
+    /// The validation loss after the update, where it was measured.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub val_loss: Option<f64>,
-    /// The mean over the MoE layers, unweighted.
+    /// The routers' balance loss, as the mean over the MoE layers and without its weight.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub balance_loss: Option<f64>,
-    /// The mean over the MoE layers, unweighted.
+    /// The routers' z-loss, in the same way.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub z_loss: Option<f64>,
     /// For each MoE layer, each expert's share of the choices.
@@ -104,6 +68,7 @@ pub struct StepReport {
 }
 
 /// A run that has ended, or has stopped where it was asked to.
+#[derive(Debug)]
 #[non_exhaustive]
 pub struct Trained {
     /// The model as it was saved.
@@ -128,7 +93,38 @@ pub struct Trained {
 
 /// Trains as `config` says, writes the run folder, and tells `observe` of each step.
 ///
-/// The same config gives the same bits, at any thread count and however often the run is resumed.
+/// The same config gives the same bits, at any thread count and however often the run is resumed. Bad input is
+/// refused before any folder is made.
+///
+/// This run stops halfway, and is then carried on:
+///
+/// ```
+/// use mila::{Config, DataSource, Event, TrainOptions};
+///
+/// let folder = tempfile::tempdir()?;
+/// let text = folder.path().join("notes.txt");
+/// std::fs::write(&text, "the cat sat on the mat. ".repeat(20))?;
+/// let mut config = Config::from_json(
+///     r#"{"model": {"width": 16, "layers": 1}, "train": {"steps": 4, "batch": 2, "sequence": 8}}"#,
+/// )?;
+/// config.data.train = vec![DataSource::Path(text)];
+///
+/// let (device, mut options) = (mila::default_device()?, TrainOptions::default());
+/// options.out = Some(folder.path().join("run"));
+/// options.stop_after = Some(2);
+/// mila::train(&config, &options, &device, |_| {})?;
+///
+/// (options.resume, options.stop_after) = (true, None);
+/// let mut steps = Vec::new();
+/// let trained = mila::train(&config, &options, &device, |event| {
+///     if let Event::Step(report) = event {
+///         steps.push(report.step);
+///     }
+/// })?;
+/// assert_eq!(steps, [3, 4]);
+/// assert!(trained.val_loss.is_some() && trained.folder.join("model.safetensors").exists());
+/// # Ok::<(), mila::Error>(())
+/// ```
 pub fn train(
     config: &Config,
     options: &TrainOptions,

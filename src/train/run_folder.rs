@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use serde::Deserialize;
+use serde_json::Value;
 
 use super::{StepReport, TrainOptions};
 use crate::files;
@@ -35,17 +36,16 @@ fn fresh_folder() -> Result<PathBuf> {
     }
 }
 
-/// The log is the first thing that a run makes, but a user may have copied or deleted it.
-fn holds_a_run(path: &Path) -> bool {
-    path.join(folder::METRICS).exists() || folder::checkpoints(path).is_ok_and(|all| !all.is_empty())
-}
-
 impl RunFolder {
     /// The run that `--resume` carries on, if one has been started.
     pub fn existing(options: &TrainOptions) -> Result<Option<Self>> {
         match &options.out {
             None if options.resume => bail!("`--resume` needs `--out`, the folder of the run to carry on"),
-            Some(out) if options.resume && holds_a_run(out) => {
+            Some(out) if options.resume && folder::is_run(out) => {
+                // A later format is refused. A config that is damaged is only written again.
+                if files::read_json::<Value>(&out.join(folder::CONFIG)).is_ok() {
+                    folder::read_raw_config(out)?;
+                }
                 let run = Self::lock(out.clone())?;
                 ensure!(
                     !out.join(folder::WEIGHTS).exists() || !folder::checkpoints(out)?.is_empty(),
@@ -64,7 +64,7 @@ impl RunFolder {
     /// Starts a run in a new or empty folder.
     pub fn create(options: &TrainOptions) -> Result<Self> {
         let path = options.out.clone().map_or_else(fresh_folder, Ok)?;
-        let resumable = holds_a_run(&path);
+        let resumable = folder::is_run(&path);
         files::create_empty_folder(
             &path,
             if resumable {

@@ -19,7 +19,7 @@ pub(super) fn prepare(
     device: &Device,
     observe: &mut dyn FnMut(Event<'_>),
 ) -> Result<Trainer> {
-    config.train.check()?;
+    config.check()?;
     config.train.build(device)?;
     let (ranks, share) = (&options.ranks, own_share(&config.train, &options.ranks)?);
     let existing = if ranks.leads() { RunFolder::existing(options)? } else { None };
@@ -62,9 +62,11 @@ pub(super) fn prepare(
         );
     }
     let mut shape = config.model.clone();
-    (shape.lora, shape.quantization) = Default::default();
+    (shape.lora, shape.quantization, shape.dropout, shape.block.dropout) = Default::default();
     if options.init.is_some() && shape != Config::default().model {
-        note("the model is that of `--init`; of the config's `model`, only `lora` and `quantization` apply");
+        note(
+            "the model is that of `--init`; of the config's `model`, only `dropout`, `lora` and `quantization` apply",
+        );
     }
     if corpus.validation.len() == 1 {
         note("the validation split is a single token, so there will be no validation loss");

@@ -85,10 +85,10 @@ impl Trainer {
         let (train, from) = (self.config.train.clone(), self.progress.step);
         let to = self.options.stop_after.map_or(train.steps, |stop| stop.clamp(from, train.steps));
         self.expect_ranks_to_agree(to)?;
-        let parameters = self.model.model.trainable_count();
+        let trainable = self.model.model.trainable_count();
         let path =
             self.run.as_ref().map(|run| &run.path).or(self.options.out.as_ref()).cloned().unwrap_or_default();
-        observe(Event::Start { folder: &path, config: &self.config, parameters, from, to });
+        observe(Event::Start { folder: &path, config: &self.config, trainable, from, to });
 
         let opening = self.corpus.train.opening(train.sequence);
         let mut reporter =

@@ -17,7 +17,10 @@ fn it_reports_rates_that_follow_from_its_steps_and_the_model() {
         12 * (36 + 12 + 2 * 14),
     );
     let forward = 2.0 * (2.0 * (f64::from(products) + 2.0 * 4.5 * 12.0) + 12.0 * vocab as f64);
-    assert_eq!((steps.len(), per_step("tokens_per_s"), per_step("flops")), (3, 32.0, 3.0 * 32.0 * forward));
+    assert_eq!(
+        (steps.len(), per_step("tokens_per_s"), per_step("flops_per_s")),
+        (3, 32.0, 3.0 * 32.0 * forward)
+    );
 
     let operations = speed["operations"].as_array().unwrap();
     let passes = |kind: &str| {

@@ -64,6 +64,10 @@ fn a_prepared_folder_trains_as_its_data_does_whatever_the_threads() {
     scratch.assert_same_run("prepared", "direct");
     assert_eq!(object(&scratch, "eval direct --data by-1/validation-*.bin")["loss"], trained["val_loss"]);
 
+    let mut within = crate::command(&scratch, "eval ../direct --data validation-00000.bin");
+    let within = crate::outcome(within.current_dir(scratch.path("by-1")));
+    assert_eq!(within.status, Some(0), "{}", within.stderr);
+
     let other = succeed(&scratch, "train tiny.json --data a.jsonl --set tokenizer=byte --out other");
     assert!(other.stderr.contains("no end token"), "{}", other.stderr);
     for data in ["by-1", "by-1/validation-*.bin"] {

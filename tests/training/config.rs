@@ -12,6 +12,13 @@ use crate::common::*;
 fn an_unknown_name_gives_its_path_and_the_nearest() {
     let table = [
         (json!({"trian": {}}), "trian", "train"),
+        (json!({"train": {"lr": 1}}), "train.lr", "train.optimizer.lr"),
+        (json!({"learning_rate": 1}), "learning_rate", "train.optimizer.lr"),
+        (json!({"train": {"epsilon": 1}}), "train.epsilon", "train.optimizer.epsilon"),
+        (json!({"train": {"optimizer": {"warmup": 1}}}), "train.optimizer.warmup", "train.schedule.warmup"),
+        (json!({"optimizer": {"lr": 1}}), "optimizer", "train.optimizer"),
+        (json!({"model": {"heads": 1}}), "model.heads", "model.block.attention.heads"),
+        (json!({"model": {"rank": 1}}), "model.rank", "model.lora.rank"),
         (json!({"train": {"step": 1}}), "train.step", "steps"),
         (json!({"train": {"optimizer": {"beta": 1}}}), "train.optimizer.beta", "betas"),
         (json!({"train": {"optimizer": "adam"}}), "train.optimizer.type", "adamw"),

@@ -181,6 +181,19 @@ fn weights_whose_checkpoints_were_deleted_are_not_overwritten() {
 }
 
 #[test]
+fn the_run_of_another_program_is_not_taken_over() {
+    let (scratch, log) = (Scratch::new(), "{\"step\": 1}\n");
+    for name in ["metrics.jsonl", "config.json"] {
+        scratch.write(&format!("theirs/{name}"), log);
+        assert_refused(
+            scratch.resume("theirs", &[], None),
+            "mila overwrites nothing; choose another `--out`",
+        );
+    }
+    assert_eq!(scratch.read("theirs/metrics.jsonl"), log.as_bytes());
+}
+
+#[test]
 fn a_restart_keeps_nothing_of_the_earlier_tokenizer() {
     let scratch = Scratch::new();
     let diverging = ["tokenizer=bpe", r#"train.optimizer={"type": "sgd", "lr": 1e30}"#];

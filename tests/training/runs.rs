@@ -250,6 +250,14 @@ fn a_run_that_cannot_work_is_refused_before_its_folder_is_made() {
 }
 
 #[test]
+fn a_config_that_could_not_be_read_back_is_refused() {
+    let scratch = Scratch::new();
+    let mut config = scratch.config(&[]);
+    config.report.temperature = -1.0;
+    assert_refused(mila::train(&config, &scratch.options("run"), &cpu(), |_| {}), "`report.temperature`");
+}
+
+#[test]
 fn a_diverging_run_stops_and_keeps_its_checkpoints() {
     let scratch = Scratch::new();
     let changes =

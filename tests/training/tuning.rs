@@ -57,6 +57,22 @@ fn only_what_is_not_frozen_changes() -> Result<()> {
 }
 
 #[test]
+fn the_configs_dropout_takes_the_place_of_the_models() -> Result<()> {
+    let scratch = Scratch::new();
+    scratch.train("base", &["model.block.dropout=0.1"])?;
+    let rates = |trained: Trained| {
+        let config = trained.model.model().config();
+        (config.dropout, config.blocks().unwrap()[1].dropout)
+    };
+    assert_eq!(rates(tune(&scratch, "kept", &[], None)?), (0.0, Some(0.1)));
+    tune(&scratch, "run", &["model.dropout=0.3"], Some(4))?;
+    assert_refused(tune(&scratch, "run", &["model.dropout=0.2"], None), "`model.dropout` was 0.3");
+    assert_eq!(rates(tune(&scratch, "run", &["model.dropout=0.3"], None)?), (0.3, Some(0.3)));
+    assert_ne!(scratch.metrics("run")[0]["loss"], scratch.metrics("kept")[0]["loss"]);
+    Ok(())
+}
+
+#[test]
 fn adapters_learn_resume_reopen_and_merge_over_any_storage() -> Result<()> {
     let scratch = with_base();
     for storage in ["f32", "bf16", "int8", "int4"] {

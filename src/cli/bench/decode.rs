@@ -7,7 +7,7 @@ use clap::Args;
 use mila_core::Device;
 use mila_nn::Residency;
 
-use crate::DecodeWorkload;
+use crate::bench::{self, DecodeWorkload};
 use crate::cli::Weights;
 use crate::cli::output::Output;
 use crate::cli::sampling::Cache;
@@ -43,7 +43,8 @@ impl Decode {
         let prompt_tokens =
             self.prompt_tokens.unwrap_or(context.saturating_sub(new_tokens).clamp(1, usual.prompt_tokens));
         let (batch, runs, cache) = (self.batch, self.runs, self.cache.cache);
-        let rates = model.bench_decode(&DecodeWorkload { batch, prompt_tokens, new_tokens, runs, cache })?;
+        let rates =
+            bench::decode(&mut model, &DecodeWorkload { batch, prompt_tokens, new_tokens, runs, cache })?;
         output.result(&rates, || {
             let [weights, cache, bandwidth] =
                 [rates.step_weight_bytes, rates.step_cache_bytes, rates.bandwidth_bytes_per_s as usize].map(show_bytes);

@@ -6,11 +6,11 @@ use anyhow::Result;
 use clap::Args;
 use mila_core::Device;
 
+use crate::bench::{self, OperationTime, TrainWorkload};
 use crate::cli::Changes;
-use crate::cli::inspect::vocabulary;
 use crate::cli::output::{Output, grouped};
+use crate::cli::progress::Progress;
 use crate::inspect::show_bytes;
-use crate::{OperationTime, TrainingSpeed};
 
 #[derive(Args)]
 pub(in crate::cli) struct Train {
@@ -25,20 +25,21 @@ pub(in crate::cli) struct Train {
 
 impl Train {
     pub fn run(self, device: &Device, output: Output) -> Result<()> {
-        let mut config = self.changes.load(&self.config)?;
-        config.model.vocab = vocabulary(&config)?;
-        let speed = TrainingSpeed::measure(&config, self.steps, device)?;
+        let (config, mut progress) = (self.changes.load(&self.config)?, Progress::default());
+        let speed = bench::train(&config, &TrainWorkload { steps: self.steps }, device, |event| {
+            progress.observe(event)
+        })?;
         output.result(&speed, || {
-            let ceiling = speed.ceiling_flops.map_or(String::new(), |ceiling| {
+            let ceiling = speed.ceiling_flops_per_s.map_or(String::new(), |ceiling| {
                 format!(
                     ", {:.0}% of the {:.0} that this machine's f32 units reach",
-                    100.0 * speed.flops / ceiling,
+                    100.0 * speed.flops_per_s / ceiling,
                     ceiling / 1e9
                 )
             });
             let mut lines = vec![
                 format!("tokens/s     {}", grouped(speed.tokens_per_s.round() as usize)),
-                format!("GFLOP/s      {:.1}{ceiling}", speed.flops / 1e9),
+                format!("GFLOP/s      {:.1}{ceiling}", speed.flops_per_s / 1e9),
             ];
             lines.extend(speed.peak_bytes.map(|bytes| format!("peak memory  {}", show_bytes(bytes))));
             lines.push(format!(
@@ -46,7 +47,7 @@ impl Train {
                 "operation", "forward, ms", "backward, ms", "share", "GFLOP/s"
             ));
             let all: f64 = speed.operations.iter().map(|time| time.forward_s + time.backward_s).sum();
-            for &OperationTime { kind, forward_s, backward_s, flops } in &speed.operations {
+            for &OperationTime { kind, forward_s, backward_s, flops_per_s: flops } in &speed.operations {
                 let (kind, share) = (format!("{kind:?}"), 100.0 * (forward_s + backward_s) / all);
                 let rate = if flops > 0.0 { format!(" {:8.1}", flops / 1e9) } else { String::new() };
                 lines.push(format!(

@@ -134,7 +134,14 @@ fn ids_need_no_tokenizer() {
         assert_eq!(corpus.text.tokenizer.map(|tokenizer| tokenizer.vocab()), vocab);
     }
     assert_eq!(
-        Tokens::read(&[Source::Path(folder.path().join("ids"))], None).unwrap().to_vec(),
+        Corpus::read_whole(
+            &[DataSource::Path(folder.path().join("ids"))],
+            None,
+            &TextFiles::default(),
+            &mut |_| {}
+        )
+        .unwrap()
+        .to_vec(),
         [1, 2, 3, 4]
     );
 }

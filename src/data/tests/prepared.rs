@@ -39,7 +39,7 @@ fn a_tokenizer_learns_from_a_bounded_sample_of_all_the_training_text() {
     let folder = tempfile::tempdir().unwrap();
     let text = ["a", "é", "c"].map(|letter| letter.repeat(102_400)).concat();
     fs::write(folder.path().join("a.txt"), &text).unwrap();
-    let listing = input::Listing::of(&[Source::Path(folder.path().into())], None, &mut |_| {}).unwrap();
+    let listing = input::Listing::of(&[DataSource::Path(folder.path().into())], None, &mut |_| {}).unwrap();
     let mut plan = reading::Plan { inputs: [listing.inputs, Vec::new()], field: None, share: 1.0 / 3.0 };
     let survey = survey::Survey::of(&mut plan, false, &mut |_| {}).unwrap();
     let sample = |most| survey.sample(&plan, most, &mut |_| {}).unwrap();

@@ -1,16 +1,19 @@
 //! A model folder of mila's own: a run, or one of its checkpoints.
 
-use std::fs;
+mod text;
+
+use std::fs::{self, File};
+use std::io::{BufRead, BufReader};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use mila_core::Device;
 use mila_nn::{Model, ModelConfig, ModuleExt, StateDict};
-use serde::{Deserialize, Serialize};
+use serde_json::Value;
+pub(crate) use text::TextFiles;
 
-use super::{read_safetensors, write_safetensors};
-use crate::config::FORMAT_VERSION;
-use crate::{Config, Tokenizer, files};
+use super::{read_safetensors, version, write_safetensors};
+use crate::{Config, files};
 
 pub(crate) const CONFIG: &str = "config.json";
 pub(crate) const WEIGHTS: &str = "model.safetensors";
@@ -35,96 +38,40 @@ pub(crate) struct Contents {
     pub notes: Vec<String>,
 }
 
-/// Everything about a model's text: its tokenizer, and what came with that.
-#[derive(Clone, Debug, Default)]
-pub(crate) struct TextFiles {
-    pub tokenizer: Option<Tokenizer>,
-    /// The ids that end a reply.
-    pub end_tokens: Vec<u32>,
-    pub companions: Vec<(&'static str, String)>,
-}
-
-/// transformers' `eos_token_id`.
-#[derive(Debug, Default, Serialize, Deserialize)]
-pub(crate) struct EndTokens {
-    #[serde(default)]
-    eos_token_id: Option<OneOrMany>,
-}
-
-#[derive(Debug, Serialize, Deserialize)]
-#[serde(untagged, expecting = "`eos_token_id` must be an id or a list of ids")]
-enum OneOrMany {
-    One(i64),
-    Many(Vec<i64>),
-}
-
-impl EndTokens {
-    fn read(path: &Path) -> Result<Vec<u32>> {
-        let ids = match if path.exists() { files::read_json::<Self>(path)?.eos_token_id } else { None } {
-            None => Vec::new(),
-            Some(OneOrMany::One(id)) => vec![id],
-            Some(OneOrMany::Many(ids)) => ids,
-        };
-        Ok(ids.into_iter().filter_map(|id| id.try_into().ok()).collect())
-    }
-}
-
-impl TextFiles {
-    pub fn of(tokenizer: Option<Tokenizer>) -> Self {
-        Self {
-            end_tokens: tokenizer.iter().filter_map(Tokenizer::end_token).collect(),
-            tokenizer,
-            companions: Vec::new(),
-        }
-    }
-
-    pub fn read(folder: &Path) -> Result<Self> {
-        let mut text =
-            Self::of(folder.join(TOKENIZER).exists().then(|| Tokenizer::load(folder)).transpose()?);
-        for file in [CONFIG, GENERATION] {
-            let declared = EndTokens::read(&folder.join(file))?;
-            if !declared.is_empty() {
-                text.end_tokens = declared;
-            }
-        }
-        for name in COMPANIONS.into_iter().filter(|name| folder.join(name).exists()) {
-            text.companions.push((name, files::read_text(&folder.join(name))?));
-        }
-        Ok(text)
-    }
-
-    pub fn write(&self, folder: &Path) -> Result<()> {
-        self.tokenizer.as_ref().map_or(Ok(()), |tokenizer| tokenizer.save(folder.join(TOKENIZER)))?;
-        if !self.end_tokens.is_empty() {
-            let eos_token_id = Some(OneOrMany::Many(self.end_tokens.iter().map(|&id| id.into()).collect()));
-            files::write_json(&folder.join(GENERATION), &EndTokens { eos_token_id })?;
-        }
-        let write = |(name, text): &(&str, String)| {
-            files::write_atomically(&folder.join(name), |out| Ok(out.write_all(text.as_bytes())?))
-        };
-        self.companions.iter().try_for_each(write)
-    }
-
-    /// Deletes whatever `write` may have left in `folder`.
-    pub fn remove(folder: &Path) -> Result<()> {
-        let paths = [TOKENIZER, GENERATION].into_iter().chain(COMPANIONS).map(|name| folder.join(name));
-        paths.filter(|path| path.exists()).try_for_each(|path| {
-            fs::remove_file(&path).with_context(|| format!("can't remove {}", path.display()))
-        })
-    }
-}
-
 pub(crate) fn read(folder: &Path, device: &Device) -> Result<Contents> {
     let run = Config::load(folder.join(CONFIG), &[])?;
     let weights = read_safetensors(weights_path(folder)?, device)?;
     Ok(Contents { model: run.model.clone(), weights, run: Some(run), notes: Vec::new() })
 }
 
+/// The config as it is written, which may name components that this program lacks. A later format is refused.
+pub(crate) fn read_raw_config(folder: &Path) -> Result<Value> {
+    let (path, config) = (folder.join(CONFIG), files::read_json(&folder.join(CONFIG))?);
+    version::expect_known(&config, version::FOLDER).with_context(|| format!("in {}", path.display()))?;
+    Ok(config)
+}
+
+/// Whether mila has trained in `folder`. Other programs write a `config.json` and a `metrics.jsonl` too.
+pub(crate) fn is_run(folder: &Path) -> bool {
+    let (config, log) = (folder.join(CONFIG), folder.join(METRICS));
+    let has_our_config =
+        || files::read_json::<Value>(&config).is_ok_and(|config| config.get(version::KEY).is_some());
+    // A run makes its log first, and has its config before it logs a line.
+    let was_just_begun = || {
+        let mut line = Vec::new();
+        let read = File::open(&log).and_then(|log| BufReader::new(log).read_until(b'\n', &mut line));
+        !config.exists() && read.is_ok() && !line.ends_with(b"\n")
+    };
+    // A user may have deleted the log, or copied only the checkpoints.
+    (log.is_file() && (has_our_config() || was_just_begun()))
+        || checkpoints(folder).is_ok_and(|all| !all.is_empty())
+}
+
 /// Writes all but the weights.
 pub(crate) fn describe(folder: &Path, config: &Config, text: &TextFiles) -> Result<()> {
     files::write_json(
         &folder.join(CONFIG),
-        &Config { format_version: Some(FORMAT_VERSION), ..config.clone() },
+        &Config { format_version: Some(version::FOLDER), ..config.clone() },
     )?;
     text.write(folder)
 }
