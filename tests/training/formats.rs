@@ -1,33 +1,138 @@
 //! Folders that earlier versions wrote still work. The samples are never regenerated.
 
-use mila::{Config, LanguageModel, Sampling};
+use mila::{Config, DataSource, LanguageModel, PrepareOptions, Result, Sampling, Trained};
 use serde_json::json;
 
 use crate::common::runs::{Scratch, copy_folder};
 use crate::common::*;
 
-/// `version-1` was stopped at step 6 of 8. The figures are those of the version that wrote it.
-#[test]
-fn a_run_of_version_1_opens_generates_and_resumes() {
-    let (scratch, device) = (Scratch::new(), cpu());
-    copy_folder(&root().join("tests/fixtures/formats/version-1"), &scratch.path("run"));
-    scratch.write("text.txt", "abcabd".repeat(10));
-    for folder in ["run", "run/checkpoints/step-00000006"] {
-        let mut model = LanguageModel::open(scratch.path(folder), &device).unwrap();
-        assert_eq!(model.complete("abc", &Sampling::greedy(2)).unwrap(), "cc");
-        let loss = model.evaluate(&model.encode("abcabdabc").unwrap().into(), None).unwrap().loss;
-        assert_close(&[loss], &[1.2894315], 1e-5, folder);
-    }
+/// A scratch folder with a copy of the sample in `run`.
+fn with_sample(name: &str) -> Scratch {
+    let scratch = Scratch::new();
+    copy_folder(&root().join("tests/fixtures/formats").join(name), &scratch.path("run"));
+    scratch
+}
 
-    let data = format!("data.train={}", json!(scratch.path("text.txt")));
-    let (config, mut options) =
-        (Config::load(scratch.path("run/config.json"), &[&data]).unwrap(), scratch.options("run"));
-    options.resume = true;
-    mila::train(&config, &options, &device, |_| {}).unwrap();
-    let lines = scratch.metrics("run");
-    let figures =
-        [&lines[6]["loss"], &lines[7]["loss"], &lines[7]["val_loss"]].map(|value| value.as_f64().unwrap());
-    assert_close(&figures, &[1.3748501, 1.4055357, 1.2972035], 1e-5, "the last steps");
+/// Carries `run` on by its own config, with `data` in place of the file that it names.
+fn resume(scratch: &Scratch, data: &str) -> Result<Trained> {
+    scratch.write("data", data);
+    let (mut config, mut options) =
+        (Config::load(scratch.path("run/config.json"), &[])?, scratch.options("run"));
+    (config.data.train, options.resume) = (vec![DataSource::Path(scratch.path("data"))], true);
+    mila::train(&config, &options, &cpu(), |_| {})
+}
+
+/// Each sample was stopped two steps before its end.
+struct Sample {
+    name: &'static str,
+    stopped_at: usize,
+    data: String,
+    /// A text, and its loss in windows of the given length.
+    probe: (&'static str, usize, f64),
+    /// The losses of the two steps, and the validation loss after them.
+    resumed: [f64; 3],
+}
+
+/// The figures are those of the version that wrote the samples.
+fn samples() -> [Sample; 3] {
+    let chat = |[ask, say]: [&str; 2]| {
+        format!(
+            "{}\n",
+            json!({"messages": [{"role": "user", "content": ask}, {"role": "assistant", "content": say}]})
+        )
+    };
+    [
+        Sample {
+            name: "version-1",
+            stopped_at: 6,
+            data: "abcabd".repeat(10),
+            probe: ("abcabdabc", 6, 1.2894315),
+            resumed: [1.3748501, 1.4055357, 1.2972035],
+        },
+        Sample {
+            name: "version-1-moe",
+            stopped_at: 3,
+            data: "the cat sat. ".repeat(12),
+            probe: ("the cat sat", 8, 5.1495834),
+            resumed: [5.0803856, 4.8929033, 4.8477705],
+        },
+        Sample {
+            name: "version-1-lora",
+            stopped_at: 3,
+            data: [["cat", "sat"], ["the", "cat"]].map(chat).concat().repeat(4),
+            probe: ("the cat sat", 8, 5.42374),
+            resumed: [6.1828948, 6.1204207, 5.7640854],
+        },
+    ]
+}
+
+#[test]
+fn runs_of_version_1_open_report_and_resume() -> Result<()> {
+    for Sample { name, stopped_at, data, probe: (text, sequence, loss), resumed } in samples() {
+        let scratch = with_sample(name);
+        for folder in ["run", &format!("run/checkpoints/step-{stopped_at:08}")] {
+            let mut model = LanguageModel::open(scratch.path(folder), &cpu())?;
+            if name == "version-1" {
+                assert_eq!(model.complete("abc", &Sampling::greedy(2))?, "cc");
+            }
+            let result = model.evaluate(&model.encode(text)?.into(), Some(sequence))?;
+            assert_close(&[result.loss], &[loss], 1e-5, &format!("{name}: {folder}"));
+        }
+
+        let summary = mila::write_report(&[scratch.path("run")], scratch.path("page.html"))?.remove(0);
+        let last = scratch.metrics("run").remove(stopped_at - 1);
+        assert_eq!(
+            (summary.steps, summary.loss, summary.val_loss),
+            (stopped_at as u64, last["loss"].as_f64(), last["val_loss"].as_f64())
+        );
+
+        resume(&scratch, &data)?;
+        let lines = scratch.metrics("run").split_off(stopped_at);
+        let figures = [&lines[0]["loss"], &lines[1]["loss"], &lines[1]["val_loss"]];
+        assert_close(&figures.map(|value| value.as_f64().unwrap()), &resumed, 1e-5, name);
+    }
+    Ok(())
+}
+
+/// Makes a copied file claim the next version.
+fn raise_version(scratch: &Scratch, name: &str) {
+    let text = String::from_utf8(scratch.read(name)).unwrap();
+    scratch.write(name, text.replace(r#""format_version": 1"#, r#""format_version": 2, "novelty": 1"#));
+}
+
+const LATER: &str = "it has format version 2, and this mila reads up to 1; upgrade mila";
+
+#[test]
+fn a_run_of_a_later_version_is_refused_and_left_as_it_is() {
+    let scratch = with_sample("version-1");
+    let [run, checkpoint] = ["run", "run/checkpoints/step-00000006"].map(|name| scratch.path(name));
+    raise_version(&scratch, "run/config.json");
+    raise_version(&scratch, "run/checkpoints/step-00000006/config.json");
+    let state = || (scratch.list("run"), scratch.read("run/config.json"), scratch.read("run/metrics.jsonl"));
+    let (before, mut options) = (state(), PrepareOptions::default());
+    options.init = Some(run.clone());
+
+    assert_refused(LanguageModel::open(&run, &cpu()), LATER);
+    assert_refused(LanguageModel::open(checkpoint, &cpu()), LATER);
+    assert_refused(scratch.resume("run", &[], None), LATER);
+    assert_refused(mila::prepare(&scratch.config(&[]), &options, |_| {}), LATER);
+    assert_refused(mila::write_report(&[&run], scratch.path("page.html")), LATER);
+    assert_refused(mila::write_tensorboard(&run), LATER);
+    assert_eq!(state(), before);
+}
+
+#[test]
+fn tokens_of_a_later_version_are_refused() {
+    let scratch = with_sample("version-1-tokens");
+    let train = |data: &str| scratch.train("out", &[&format!("data.train={}", json!(scratch.path(data)))]);
+    raise_version(&scratch, "run/mila-tokens.json");
+    assert_refused(train("run"), LATER);
+
+    let mut marks = scratch.read("run/train-00000.marks");
+    marks["milamark".len()] = 2;
+    scratch.write("alone.marks", marks);
+    scratch.write("alone.bin", scratch.read("run/train-00000.bin"));
+    assert_refused(train("alone.bin"), LATER);
 }
 
 #[test]
