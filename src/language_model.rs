@@ -178,7 +178,7 @@ impl LanguageModel {
         &mut self.model
     }
 
-    /// The config of the run that made it, if mila did.
+    /// The config in its folder, which is that of the run that made it. A Hugging Face model has none.
     pub fn run_config(&self) -> Option<&Config> {
         self.run.as_ref()
     }

@@ -84,16 +84,17 @@ pub mod doctor;
 mod eval;
 mod event;
 mod files;
+mod footprint;
 mod generate;
 mod hf;
 #[cfg(feature = "download")]
 mod http;
-mod inspect;
 mod language_model;
 pub mod lazy;
 mod locate;
 mod ranks;
 mod report;
+mod show;
 mod store;
 mod text;
 mod train;
@@ -104,11 +105,11 @@ pub use data::{DataConfig, DataSource, PrepareOptions, Prepared, Tokens, Validat
 pub use device::{default_device, open_device};
 pub use eval::Evaluation;
 pub use event::Event;
+pub use footprint::Footprint;
 pub use generate::{
     Chat, Completion, Engine, EngineOptions, Finish, Generation, Reply, Sampling, SequenceId, Token, Update,
 };
 pub use hf::Exported;
-pub use inspect::Footprint;
 pub use language_model::{LanguageModel, OpenOptions};
 pub use locate::Download;
 pub use mila_core::quantize::{Format, Integers, Rounding};

@@ -5,7 +5,7 @@ use serde::Serialize;
 
 use super::output::Output;
 use crate::doctor::{CardReport, Diagnosis, diagnose};
-use crate::inspect::show_bytes;
+use crate::show::show_bytes;
 use crate::{CpuOptions, open_device};
 
 #[derive(Serialize)]

@@ -11,7 +11,7 @@ use serde_json::json;
 use super::Weights;
 use super::output::{Output, note};
 use crate::Exported;
-use crate::inspect::show_bytes;
+use crate::show::show_bytes;
 
 #[derive(Clone, Copy, ValueEnum)]
 enum Format {

@@ -13,7 +13,7 @@ use super::progress::Progress;
 use super::trace::Trace;
 use super::{Changes, Weights};
 use crate::config::is_recipe;
-use crate::inspect::show_bytes;
+use crate::show::show_bytes;
 use crate::{DeclareOptions, Footprint, LanguageModel, TrainConfig, hf};
 
 #[derive(Args)]

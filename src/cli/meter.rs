@@ -7,7 +7,7 @@ use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 use super::output::note;
 use crate::Download;
-use crate::inspect::show_bytes;
+use crate::show::show_bytes;
 
 /// The task that is under way: its bar, if any, and when it last got a line.
 #[derive(Default)]

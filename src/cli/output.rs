@@ -6,7 +6,7 @@ use std::io::{ErrorKind, Write, stderr, stdout};
 use anyhow::Result;
 use serde::Serialize;
 
-pub(super) use crate::inspect::show_duration as duration;
+pub(super) use crate::show::show_duration as duration;
 
 /// Standard output has no reader any more.
 #[derive(Debug)]

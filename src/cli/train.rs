@@ -13,7 +13,7 @@ use super::progress::Progress;
 use super::signals::Signals;
 use crate::store::folder::checkpoint_path;
 use crate::text::ChatTemplate;
-use crate::{Engine, EngineOptions, Event, Ranks, Sampling, TrainConfig, TrainOptions, Trained};
+use crate::{Event, Ranks, TrainConfig, TrainOptions, Trained};
 
 const SAMPLE_TOKENS: usize = 240;
 
@@ -75,7 +75,7 @@ impl Train {
             note(&format!("The validation loss was lowest at {best}"));
         }
         if !output.json && trained.model.tokenizer().is_some() {
-            print_sample(&mut trained, config.seed)?;
+            print(&format!("\nA sample:\n\n{}\n\n", trained.sample(SAMPLE_TOKENS)?))?;
             note(&match trained.answers && ChatTemplate::exists(&trained.model.text) {
                 true => format!("For more: mila chat {out}"),
                 false => format!("For more: mila generate {out} --prompt TEXT"),
@@ -118,27 +118,4 @@ impl Train {
         }
         Ok((crate::train(&config, &options, &device, observe)?, config.train))
     }
-}
-
-/// Continues the start of the data, within the positions that were trained.
-fn print_sample(Trained { model, opening, answers, .. }: &mut Trained, seed: u64) -> Result<()> {
-    let sampling = Sampling {
-        max_tokens: SAMPLE_TOKENS,
-        temperature: 0.8,
-        top_k: 40,
-        seed,
-        ignore_eos: !*answers,
-        slide: true,
-        ..Sampling::default()
-    };
-    let options =
-        EngineOptions { batch: 1, context: Some(model.default_sequence()), ..EngineOptions::default() };
-    let generation =
-        Engine::new(&mut *model, &options)?
-            .generate(std::slice::from_ref(opening), &sampling, |_, _| Ok(()))?;
-    let tokens = [&opening[..], &generation.completions[0].ids].concat();
-    print(&format!(
-        "\nA sample:\n\n{}\n\n",
-        model.tokenizer().map_or(String::new(), |text| text.decode(&tokens))
-    ))
 }

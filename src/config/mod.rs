@@ -10,6 +10,7 @@ use anyhow::{Context, Result, ensure};
 pub use declare::DeclareOptions;
 use mila_core::{DType, Device};
 use mila_nn::{Build, ModelConfig, OptimizerConfig, Schedule, json, limits};
+#[cfg(feature = "cli")]
 pub(crate) use recipes::is_recipe;
 use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer, Serialize};

@@ -35,6 +35,7 @@ pub(super) fn find(name: &str) -> Option<&'static str> {
     RECIPES.iter().find(|recipe| recipe.0 == name).map(|recipe| recipe.1)
 }
 
+#[cfg(feature = "cli")]
 pub(crate) fn is_recipe(name: &str) -> bool {
     find(name).is_some()
 }

@@ -15,7 +15,7 @@ use super::reading::Plan;
 use super::shards::{SHARD_TOKENS, Shards, Writer};
 use super::survey::Survey;
 use super::{DataConfig, DataSource, Marked, Tokens, Validation, marks};
-use crate::inspect::{show_bytes, show_duration};
+use crate::show::{show_bytes, show_duration};
 use crate::store::folder::TextFiles;
 use crate::{Event, Tokenizer, TokenizerConfig, files};
 

@@ -116,7 +116,7 @@ fn message(value: Value) -> Result<Message> {
         weight.is_none_or(|weight| weight == 1.0),
         "mila does not read `weight`; remove it or the message"
     );
-    let is_share_gpt = entries.has("from") && !entries.has("role");
+    let is_share_gpt = (entries.has("from") || entries.has("value")) && !entries.has("role");
     let [role, content] = if is_share_gpt { ["from", "value"] } else { ["role", "content"] };
     let role = match entries.string(role)?.to_ascii_lowercase() {
         role if is_share_gpt && role == "human" => "user".into(),

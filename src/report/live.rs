@@ -10,7 +10,7 @@ use anyhow::{Context, Result};
 use super::events::Events;
 use super::run::{Run, SAMPLES, Sample};
 use super::{PAGE, ReportConfig, page};
-use crate::{Config, Engine, EngineOptions, Event, LanguageModel, Sampling, TrainConfig, files};
+use crate::{Config, Event, LanguageModel, Sampling, TrainConfig, files};
 
 /// None of its failures ends a run: the first of each kind becomes a note. Dropping it updates the page a last time.
 pub(crate) struct Reporter {
@@ -89,20 +89,9 @@ impl Reporter {
                 (given.to_vec(), ids.context("`report.prompts`")?)
             }
         };
-        let sampling = Sampling {
-            max_tokens,
-            temperature,
-            top_k: 40,
-            seed: self.train.seed,
-            slide: true,
-            ..Sampling::default()
-        };
-        // Within the positions that are being trained.
-        let (batch, context) = (ids.len().min(8), Some(model.default_sequence()));
-        let generation = Engine::new(model, &EngineOptions { batch, context, ..EngineOptions::default() })?
-            .generate(&ids, &sampling, |_, _| Ok(()))?;
+        let completions = model.sample(&ids, Sampling { max_tokens, temperature, ..Sampling::default() })?;
         let (path, mut lines) = (self.folder.join(SAMPLES), String::new());
-        for (prompt, completion) in prompts.into_iter().zip(generation.completions) {
+        for (prompt, completion) in prompts.into_iter().zip(completions) {
             lines += &(serde_json::to_string(&Sample { step, prompt, text: completion.text })? + "\n");
         }
         let written = File::options()

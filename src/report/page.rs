@@ -10,7 +10,7 @@ use super::axis::number;
 use super::chart::{Chart, Scale};
 use super::run::{Figure, Run};
 use crate::files;
-use crate::inspect::show_duration;
+use crate::show::show_duration;
 
 /// What every page starts with.
 pub(super) const OPENING: &str = "<!doctype html><!-- mila report -->";

@@ -7,7 +7,7 @@ use anyhow::{Result, ensure};
 use mila_core::Device;
 
 use crate::Footprint;
-use crate::inspect::show_bytes;
+use crate::show::show_bytes;
 
 /// `copies` is how many processes are about to take that much of the host's memory.
 pub(crate) fn expect_to_fit(footprint: &Footprint, copies: usize, device: &Device) -> Result<()> {

@@ -7,6 +7,7 @@ mod memory;
 mod non_finite;
 mod resume;
 mod run_folder;
+mod sample;
 mod setup;
 mod trainer;
 
@@ -86,7 +87,7 @@ pub struct Trained {
     /// The seconds of training in all.
     pub elapsed_s: f64,
     /// The first tokens of the training data: a prompt that the model surely knows.
-    pub(crate) opening: Vec<u32>,
+    opening: Vec<u32>,
     /// Whether it learnt to answer prompts, and not to go on with text.
     pub(crate) answers: bool,
 }

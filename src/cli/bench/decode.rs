@@ -11,7 +11,7 @@ use crate::bench::{self, DecodeWorkload};
 use crate::cli::Weights;
 use crate::cli::output::Output;
 use crate::cli::sampling::Cache;
-use crate::inspect::show_bytes;
+use crate::show::show_bytes;
 
 #[derive(Args)]
 pub(in crate::cli) struct Decode {

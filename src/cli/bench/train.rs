@@ -10,7 +10,7 @@ use crate::bench::{self, OperationTime, TrainWorkload};
 use crate::cli::Changes;
 use crate::cli::output::{Output, grouped};
 use crate::cli::progress::Progress;
-use crate::inspect::show_bytes;
+use crate::show::show_bytes;
 
 #[derive(Args)]
 pub(in crate::cli) struct Train {
