@@ -94,6 +94,8 @@ pub mod lazy;
 mod locate;
 mod ranks;
 mod report;
+#[cfg(feature = "serve")]
+mod serve;
 mod show;
 mod store;
 mod text;
@@ -125,6 +127,8 @@ pub use mila_nn::gradcheck;
 pub use ndarray;
 pub use ranks::{Collective, Ranks};
 pub use report::{ReportConfig, RunSummary, write_report, write_tensorboard};
+#[cfg(feature = "serve")]
+pub use serve::{ServeOptions, Server};
 pub use store::{read_safetensors, write_safetensors};
 pub use text::{Message, TextStream, Tokenizer, TokenizerConfig};
 pub use train::{StepReport, TrainOptions, Trained, train};

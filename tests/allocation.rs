@@ -54,6 +54,36 @@ fn the_heap_is_left_alone() {
     rayon::ThreadPoolBuilder::new().num_threads(1).build_global().unwrap();
     steady_steps_allocate_nothing();
     ten_times_the_data_takes_no_more_heap();
+    #[cfg(feature = "serve")]
+    good_and_bad_requests_leave_nothing_behind();
+}
+
+#[cfg(feature = "serve")]
+fn good_and_bad_requests_leave_nothing_behind() {
+    use common::http::{COMPLETIONS, Served};
+    use serde_json::json;
+
+    let Served { client, server: _server, .. } =
+        Served::start(|options| (options.max_body, options.engine.context) = (4096, Some(64)));
+    let good = |stream| json!({"prompt": "the", "max_tokens": 60, "n": 2, "logprobs": 3, "stream": stream});
+    let hundred_requests = || {
+        for round in 0..20 {
+            let abandoned = client.begin(COMPLETIONS, &good(round % 2 == 0));
+            let large = json!("x".repeat(5000));
+            for (body, status) in [(json!({"prompt": 1}), 400), (large, 413), (good(true), 200)] {
+                assert_eq!(client.post(COMPLETIONS, &body).status, status);
+            }
+            drop((abandoned, client.begin(COMPLETIONS, &good(round % 2 == 0))));
+            client.await_sequences(0);
+        }
+        // The least of several, as a connection may not be gone yet.
+        (0..20).map(|_| client.get("/health").status).map(|_| HELD.load(Relaxed)).min().unwrap()
+    };
+    // The cache grows to what runs at once, so it is given more than any round needs.
+    client.post(COMPLETIONS, &json!({"prompt": "a", "n": 32, "max_tokens": 60})).json();
+    let held = [(); 5].map(|()| hundred_requests());
+    // A sequence or a connection that stayed would be several kB.
+    assert!(held[4] < held[0] + 40_000, "{held:?}");
 }
 
 fn ten_times_the_data_takes_no_more_heap() {

@@ -17,6 +17,7 @@ use signal_hook::consts::SIGINT;
 use super::Weights;
 use super::output::{Output, note, print};
 use super::sampling::{Cache, SamplingFlags};
+use crate::generate::Bounds;
 use crate::{EngineOptions, Finish, Message, Reply};
 
 #[derive(Args)]
@@ -51,7 +52,7 @@ impl Chat {
         };
         let (mut log, sampling) = (self.log.as_ref().map(open).transpose()?, self.sampling.resolve());
         let model = self.weights.open(&self.model, Residency::Packed, device)?;
-        sampling.check(&model)?;
+        sampling.check(Bounds::of(&model))?;
         let options = EngineOptions { cache: self.cache.cache, ..EngineOptions::default() };
         let mut chat = crate::Chat::new(model, &options)?;
         let opening = Vec::from_iter(self.system.map(|text| Message::new("system", text)));

@@ -15,6 +15,8 @@ mod prepare;
 mod progress;
 mod report;
 mod sampling;
+#[cfg(feature = "serve")]
+mod serve;
 mod signals;
 mod trace;
 mod train;
@@ -23,7 +25,8 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::Result;
-use clap::{Args, Parser, Subcommand};
+use clap::{Args, CommandFactory, Parser, Subcommand};
+use clap_complete::Shell;
 use mila_core::Device;
 use mila_core::quantize::Format;
 use mila_nn::Residency;
@@ -59,6 +62,9 @@ enum Command {
     Generate(generate::Generate),
     /// Talk with a model that has a chat template
     Chat(chat::Chat),
+    /// Offer a model over HTTP, with OpenAI's API
+    #[cfg(feature = "serve")]
+    Serve(serve::Serve),
     /// Measure a model's loss on some data
     Eval(eval::Eval),
     /// Show a model's tree, size and training memory, without loading it
@@ -76,6 +82,11 @@ enum Command {
     Doctor,
     /// Print the JSON Schema of configs, for editors
     Schema,
+    /// Print a script that completes mila's commands and options in a shell
+    Completions {
+        /// The shell to write it for
+        shell: Shell,
+    },
 }
 
 /// Changes to a config.
@@ -119,6 +130,14 @@ impl Weights {
     }
 }
 
+fn print_completions(shell: Shell, output: Output) -> Result<()> {
+    // The generator panics if it can't write, as when its reader has left.
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Cli::command(), "mila", &mut script);
+    let script = String::from_utf8(script)?;
+    output.result(&serde_json::json!({ "script": script }), || script.trim_end().into())
+}
+
 fn run(cli: Cli) -> Result<()> {
     let cpu = cli.threads.map_or(CpuOptions::default(), |threads| CpuOptions::default().threads(threads));
     let (device, output) = (|| open_device(cli.device.as_deref(), cpu), Output { json: cli.json });
@@ -133,6 +152,8 @@ fn run(cli: Cli) -> Result<()> {
         Command::Prepare(command) => command.run(output),
         Command::Generate(command) => command.run(&device()?, output),
         Command::Chat(command) => command.run(&device()?, output),
+        #[cfg(feature = "serve")]
+        Command::Serve(command) => command.run(&device()?, output),
         Command::Eval(command) => command.run(&device()?, output),
         Command::Inspect(command) => command.run(&device()?, output),
         Command::Report(command) => command.run(output),
@@ -140,6 +161,7 @@ fn run(cli: Cli) -> Result<()> {
         Command::Bench(command) => command.run(&device()?, output),
         Command::Gradcheck(command) => command.run(&host()?, output),
         Command::Schema => output.result(&Config::schema(), || format!("{:#}", Config::schema())),
+        Command::Completions { shell } => print_completions(shell, output),
         Command::Doctor => doctor::run(cli.device.as_deref(), cpu, output),
     }
 }

@@ -1,12 +1,11 @@
 //! The options that the commands which decode have in common.
 
-use std::hash::{BuildHasher, RandomState};
-
 use anyhow::{Context, Result};
 use clap::Args;
 use mila_core::DType;
 
 use crate::Sampling;
+use crate::generate::new_seed;
 
 /// How tokens are chosen, and when to stop.
 #[derive(Args)]
@@ -54,7 +53,7 @@ impl SamplingFlags {
             top_k,
             top_p,
             min_p,
-            seed: self.seed.unwrap_or_else(|| RandomState::new().hash_one(())),
+            seed: self.seed.unwrap_or_else(new_seed),
             stop,
             end_tokens: self.end_token,
             slide,

@@ -1,4 +1,4 @@
-//! Ctrl-C and its kin, as a request to save and stop.
+//! Ctrl-C and its kin, as a request to stop in good order.
 
 use std::fmt;
 use std::sync::Arc;
@@ -35,8 +35,8 @@ pub(super) struct Signals {
 }
 
 impl Signals {
-    /// From now on the signals set `stop`, and no longer end the process.
-    pub fn catch(&self, announce: bool) -> Result<()> {
+    /// From now on the signals set `stop`, and no longer end the process. The first prints `announce`.
+    pub fn catch(&self, announce: Option<&'static str>) -> Result<()> {
         for &signal in STOPPING {
             signal_hook::flag::register_usize(signal, self.received.clone(), signal as usize)?;
             signal_hook::flag::register(signal, self.stop.clone())?;
@@ -53,13 +53,13 @@ impl Signals {
 
 /// Says what the first signal does, and lets a later Ctrl-C end the process.
 #[cfg(unix)]
-fn answer(announce: bool) -> Result<()> {
+fn answer(announce: Option<&'static str>) -> Result<()> {
     let mut signals = signal_hook::iterator::Signals::new(STOPPING)?;
     std::thread::Builder::new().name("mila-signals".into()).spawn(move || {
         let mut signals = signals.forever();
         let first = signals.next().map(|_| std::time::Instant::now());
-        if announce {
-            super::output::note("stopping after this step, to save; another Ctrl-C ends at once");
+        if let Some(what) = announce {
+            super::output::note(&format!("{what}; another Ctrl-C ends at once"));
         }
         // Tools such as `timeout` send one signal twice: to the process and to its group.
         if signals.any(|signal| signal == SIGINT && first.is_some_and(|first| first.elapsed().as_secs() >= 1))
@@ -71,6 +71,6 @@ fn answer(announce: bool) -> Result<()> {
 }
 
 #[cfg(not(unix))]
-fn answer(_: bool) -> Result<()> {
+fn answer(_: Option<&'static str>) -> Result<()> {
     Ok(())
 }

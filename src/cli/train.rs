@@ -105,7 +105,8 @@ impl Train {
         let observe = move |event: Event<'_>| {
             // Until now there was nothing to save, so a signal could simply end the process.
             if let Event::Start { .. } = event
-                && let Err(error) = signals.catch(ranks.leads())
+                && let Err(error) =
+                    signals.catch(ranks.leads().then_some("stopping after this step, to save"))
             {
                 note(&format!("warning: Ctrl-C will not save: {error:#}"));
             }

@@ -1,6 +1,7 @@
 //! A conversation, whose cache is kept from turn to turn.
 
 use std::borrow::BorrowMut;
+use std::fmt;
 use std::ops::ControlFlow;
 
 use anyhow::{Context, Result, bail};
@@ -30,6 +31,12 @@ pub struct Chat<M = LanguageModel> {
     messages: Vec<Message>,
     /// The last turn, which stays in the engine so that the next can share its cache.
     last: Option<SequenceId>,
+}
+
+impl<M> fmt::Debug for Chat<M> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Chat").field("messages", &self.messages).finish_non_exhaustive()
+    }
 }
 
 /// What one turn came to.
@@ -113,16 +120,15 @@ impl<M: BorrowMut<LanguageModel>> Chat<M> {
     fn for_turn(&self, sampling: &Sampling) -> Sampling {
         let mut sampling = sampling.clone();
         sampling.seed = sampling.seed.wrapping_add(self.messages.len() as u64);
-        let end = self.template.end_token().zip(self.engine.model().tokenizer());
-        if let Some(&[id]) = end.and_then(|(end, tokenizer)| tokenizer.encode(end).ok()).as_deref() {
-            sampling.end_tokens.extend((!sampling.ignore_eos).then_some(id));
+        if let Some(tokenizer) = self.engine.model().tokenizer() {
+            sampling.end_with_turn(&self.template, tokenizer);
         }
         sampling
     }
 
     /// Drops the oldest turns, but no system message, until the reply has room. It gives the prompt.
     fn fit(&self, messages: &mut Vec<Message>, max_tokens: usize) -> Result<Vec<u32>> {
-        let context = self.engine.context();
+        let context = self.engine.bounds().context;
         loop {
             let ids = self.engine.model().encode_chat_in(&self.template, messages)?;
             let mut turns = (0..messages.len()).filter(|&index| messages[index].role == "user");

@@ -1,15 +1,16 @@
 //! A running batch, which sequences join and leave.
 
 use std::borrow::BorrowMut;
+use std::fmt;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, ensure};
 use mila_core::{DType, KvCache};
 use mila_nn::{Build, Depth, ModuleExt, limits};
 
 use super::feed::Feed;
 use super::sampler::Sampler;
 use super::sequence::Sequence;
-use super::{Completion, Sampling, SequenceId, Update};
+use super::{Bounds, Completion, Sampling, SequenceId, Update};
 use crate::LanguageModel;
 
 /// The sizes of an [`Engine`].
@@ -37,13 +38,14 @@ impl Default for EngineOptions {
 /// A sequence's tokens do not depend on what it is batched with: bit for bit on the CPU, and up to rounding on
 /// CUDA. A step allocates nothing, unless a sequence has joined or has outgrown the room it was given.
 ///
-/// ```no_run
+/// ```
 /// use mila::{Engine, EngineOptions, LanguageModel, Sampling};
 ///
-/// let model = LanguageModel::open("HuggingFaceTB/SmolLM2-135M", &mila::default_device()?)?;
+/// # let folder = "tests/fixtures/formats/version-1";
+/// let model = LanguageModel::open(folder, &mila::default_device()?)?;
 /// let mut engine = Engine::new(model, &EngineOptions::default())?;
-/// let story = engine.add(&engine.model().encode("Once upon a time")?, &Sampling::default())?;
-/// engine.add(&engine.model().encode("1, 2, 3,")?, &Sampling::greedy(20))?;
+/// let story = engine.add(&engine.model().encode("the cat")?, &Sampling::default())?;
+/// engine.add(&engine.model().encode("a dog")?, &Sampling::greedy(20))?;
 /// while !engine.is_idle() {
 ///     for update in engine.step()? {
 ///         println!("{:?}: {}", update.sequence, update.text);
@@ -58,7 +60,7 @@ pub struct Engine<M = LanguageModel> {
     feed: Feed,
     sampler: Sampler,
     batch: usize,
-    context: usize,
+    bounds: Bounds,
     /// In the order in which they joined.
     sequences: Vec<Sequence>,
     joined: u64,
@@ -68,17 +70,25 @@ pub struct Engine<M = LanguageModel> {
     stepped: Vec<usize>,
 }
 
+impl<M> fmt::Debug for Engine<M> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut engine = f.debug_struct("Engine");
+        engine.field("batch", &self.batch).field("sequences", &self.sequences.len()).finish_non_exhaustive()
+    }
+}
+
 impl<M: BorrowMut<LanguageModel>> Engine<M> {
     /// Builds the model for decoding, and packs its weights if they are not packed yet.
     pub fn new(mut model: M, options: &EngineOptions) -> Result<Self> {
-        let (real, network) = (model.borrow().real_vocab(), &mut model.borrow_mut().model);
-        let (EngineOptions { batch, chunk, .. }, most) = (*options, network.config().context);
-        let context = options.context.unwrap_or(most);
+        let (real, mut bounds) = (model.borrow().real_vocab(), Bounds::of(model.borrow()));
+        let (EngineOptions { batch, chunk, .. }, most) = (*options, bounds.context);
+        let (context, network) = (options.context.unwrap_or(most), &mut model.borrow_mut().model);
         limits::sizes(&[("batch", batch), ("chunk", chunk)])?;
         ensure!(
             (1..=most).contains(&context),
             "`context` must be from 1 to the model's {most}, got {context}"
         );
+        bounds.context = context;
         let plan = network.build(Build::evaluation([chunk.max(batch), 1]))?;
         network.initialize()?;
         // Weights that gave up bits for speed are matched by a cache that does.
@@ -96,7 +106,7 @@ impl<M: BorrowMut<LanguageModel>> Engine<M> {
             feed,
             model,
             batch,
-            context,
+            bounds,
             sequences: Vec::new(),
             joined: 0,
             free_slots: Vec::new(),
@@ -119,9 +129,9 @@ impl<M: BorrowMut<LanguageModel>> Engine<M> {
     /// It shares the longest start that it has in common with a sequence in the engine, as far as that has been
     /// computed. So to keep a conversation's or a system prompt's cache, remove the old sequence after this call.
     pub fn add(&mut self, prompt: &[u32], sampling: &Sampling) -> Result<SequenceId> {
-        self.check(prompt, sampling)?;
+        self.bounds.check(prompt, sampling)?;
         let (id, slot) = (SequenceId(self.joined), *self.free_slots.last().unwrap_or(&self.sequences.len()));
-        let mut sequence = Sequence::new((id, slot), prompt, sampling, self.model(), self.context);
+        let mut sequence = Sequence::new((id, slot), prompt, sampling, self.model(), self.bounds.context);
         if sequence.finish.is_none() {
             self.prepare(&mut sequence).inspect_err(|_| self.cache.rewind(slot, 0))?;
         }
@@ -131,20 +141,6 @@ impl<M: BorrowMut<LanguageModel>> Engine<M> {
         self.stepped.clear();
         self.stepped.reserve(self.sequences.len());
         Ok(id)
-    }
-
-    fn check(&self, prompt: &[u32], sampling: &Sampling) -> Result<()> {
-        let (vocab, context, len) = (self.model().model.config().vocab, self.context, prompt.len());
-        sampling.check(self.model())?;
-        ensure!(len > 0, "a prompt is empty; give at least one token to continue");
-        ensure!(
-            len <= context || sampling.slide,
-            "a prompt has {len} tokens, more than the model's context of {context}; shorten it, or let the context slide"
-        );
-        if let Some(id) = prompt.iter().find(|&&id| id as usize >= vocab) {
-            bail!("the prompt holds id {id}, but the model's vocabulary has {vocab} ids, from 0");
-        }
-        Ok(())
     }
 
     /// Gives a new sequence what others have computed of it and, unless it has to wait, room to run.
@@ -220,12 +216,12 @@ impl<M: BorrowMut<LanguageModel>> Engine<M> {
         Ok(stepped.iter().map(|&index| sequences[index].update()))
     }
 
-    pub(super) fn context(&self) -> usize {
-        self.context
+    pub(crate) fn bounds(&self) -> Bounds {
+        self.bounds
     }
 
     /// The tokens that a sequence took from another's cache.
-    pub(super) fn reused(&self, id: SequenceId) -> usize {
+    pub(crate) fn reused(&self, id: SequenceId) -> usize {
         self.sequences.iter().find(|sequence| sequence.id == id).map_or(0, |sequence| sequence.reused)
     }
 

@@ -14,7 +14,10 @@ use std::time::Instant;
 use anyhow::{Result, ensure};
 pub use chat::{Chat, Reply};
 pub use engine::{Engine, EngineOptions};
+pub(crate) use sampling::Bounds;
 pub use sampling::Sampling;
+#[cfg(any(feature = "cli", feature = "serve"))]
+pub(crate) use sampling::new_seed;
 pub use sequence::{Completion, Finish, SequenceId, Token, Update};
 
 use crate::{LanguageModel, Tokenizer};
@@ -39,11 +42,12 @@ impl LanguageModel {
 
     /// The text that follows `prompt`, in pieces as it is made.
     ///
-    /// ```no_run
+    /// ```
     /// use mila::{LanguageModel, Sampling};
     ///
-    /// let mut model = LanguageModel::open("HuggingFaceTB/SmolLM2-135M", &mila::default_device()?)?;
-    /// for text in model.stream("Once upon a time", &Sampling::default())? {
+    /// # let folder = "tests/fixtures/formats/version-1";
+    /// let mut model = LanguageModel::open(folder, &mila::default_device()?)?;
+    /// for text in model.stream("the cat", &Sampling::default())? {
     ///     print!("{}", text?);
     /// }
     /// # Ok::<(), mila::Error>(())

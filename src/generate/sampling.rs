@@ -4,9 +4,16 @@ use anyhow::{Result, bail, ensure};
 use mila_core::ops::SamplerSpec;
 use mila_nn::limits;
 
-use crate::LanguageModel;
+use crate::text::ChatTemplate;
+use crate::{LanguageModel, Tokenizer};
 
 /// How one sequence's tokens are chosen, and when it ends. The filters apply in the order of their fields.
+///
+/// ```
+/// let mut sampling = mila::Sampling::default();
+/// (sampling.temperature, sampling.top_p, sampling.seed) = (0.8, 0.9, 1);
+/// sampling.stop.push("\n\n".into());
+/// ```
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Sampling {
@@ -61,9 +68,16 @@ impl Sampling {
         Self { max_tokens, temperature: 0.0, ..Self::default() }
     }
 
-    pub(crate) fn check(&self, model: &LanguageModel) -> Result<()> {
+    /// Ends at the token that ends a turn in `template`, too.
+    pub(crate) fn end_with_turn(&mut self, template: &ChatTemplate, tokenizer: &Tokenizer) {
+        if let Some(&[id]) = template.end_token().and_then(|end| tokenizer.encode(end).ok()).as_deref() {
+            self.end_tokens.extend((!self.ignore_eos).then_some(id));
+        }
+    }
+
+    pub(crate) fn check(&self, Bounds { vocab, has_text, .. }: Bounds) -> Result<()> {
         let Self { top_p, min_p, repetition_penalty: penalty, alternatives, .. } = *self;
-        let (vocab, most) = (model.model.config().vocab, SamplerSpec::ALTERNATIVES);
+        let most = SamplerSpec::ALTERNATIVES;
         limits::non_negative(&[("temperature", self.temperature)])?;
         ensure!(top_p > 0.0 && top_p <= 1.0, "`top_p` must be above 0 and at most 1, got {top_p}");
         ensure!((0.0..=1.0).contains(&min_p), "`min_p` must be from 0 to 1, got {min_p}");
@@ -74,11 +88,46 @@ impl Sampling {
         ensure!(alternatives <= most, "`alternatives` must be at most {most}, got {alternatives}");
         ensure!(self.stop.iter().all(|stop| !stop.is_empty()), "a stop string is empty; leave it out");
         ensure!(
-            self.stop.is_empty() || model.tokenizer().is_some(),
+            self.stop.is_empty() || has_text,
             "the model has no tokenizer, so no text to find a stop string in; give an end token instead"
         );
         if let Some(id) = self.end_tokens.iter().find(|&&id| id as usize >= vocab) {
             bail!("the end token {id} is out of range: the model's vocabulary has {vocab} ids, from 0");
+        }
+        Ok(())
+    }
+}
+
+/// A number that differs at every call.
+#[cfg(any(feature = "cli", feature = "serve"))]
+pub(crate) fn new_seed() -> u64 {
+    std::hash::BuildHasher::hash_one(&std::hash::RandomState::new(), ())
+}
+
+/// What a prompt and its sampling have to fit.
+#[derive(Clone, Copy)]
+pub(crate) struct Bounds {
+    pub context: usize,
+    vocab: usize,
+    has_text: bool,
+}
+
+impl Bounds {
+    pub fn of(model: &LanguageModel) -> Self {
+        let config = model.model.config();
+        Self { context: config.context, vocab: config.vocab, has_text: model.tokenizer().is_some() }
+    }
+
+    pub fn check(self, prompt: &[u32], sampling: &Sampling) -> Result<()> {
+        let (vocab, context, len) = (self.vocab, self.context, prompt.len());
+        sampling.check(self)?;
+        ensure!(len > 0, "a prompt is empty; give at least one token to continue");
+        ensure!(
+            len <= context || sampling.slide,
+            "a prompt has {len} tokens, more than the model's context of {context}; shorten it, or let the context slide"
+        );
+        if let Some(id) = prompt.iter().find(|&&id| id as usize >= vocab) {
+            bail!("the prompt holds id {id}, but the model's vocabulary has {vocab} ids, from 0");
         }
         Ok(())
     }

@@ -36,9 +36,10 @@ pub enum Finish {
 /// An id, with its log-probability under the raw logits.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 #[non_exhaustive]
-#[allow(missing_docs)]
 pub struct Token {
+    /// Its place in the vocabulary.
     pub id: u32,
+    /// The natural logarithm of its probability, before any penalty, temperature or filter.
     pub logprob: f32,
 }
 

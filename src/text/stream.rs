@@ -31,7 +31,7 @@ impl TextStream {
 
     /// Takes the next token and gives the text that it completes, which may be empty.
     pub fn push(&mut self, id: u32) -> &str {
-        let mut bytes = self.tokenizer.spellings().get(id);
+        let mut bytes = self.tokenizer.bytes(id);
         if !bytes.is_empty() && std::mem::take(&mut self.drop_space) {
             bytes = bytes.strip_prefix(b" ").unwrap_or(bytes);
         }

@@ -22,6 +22,14 @@ const END_TOKENS: [&str; 6] = [END_OF_TEXT, "<|end_of_text|>", "<eos>", "</s>", 
 const PIECES_PER_BATCH: usize = 256;
 
 /// Turns text into token ids and back. Cloning is cheap.
+///
+/// ```
+/// # let folder = "tests/fixtures/formats/version-1";
+/// let tokenizer = mila::Tokenizer::load(folder)?;
+/// let ids = tokenizer.encode("the cat")?;
+/// assert_eq!(tokenizer.decode(&ids), "the cat");
+/// # Ok::<(), mila::Error>(())
+/// ```
 #[derive(Clone)]
 pub struct Tokenizer(Arc<Inner>);
 
@@ -150,6 +158,11 @@ impl Tokenizer {
     /// The name of a token in the vocabulary, such as `Ġthe`.
     pub fn token_name(&self, id: u32) -> Option<String> {
         self.0.standard.id_to_token(id)
+    }
+
+    /// The bytes that a token stands for in the middle of a text.
+    pub(crate) fn bytes(&self, id: u32) -> &[u8] {
+        self.0.spellings.get(id)
     }
 
     pub(super) fn spellings(&self) -> &Spellings {

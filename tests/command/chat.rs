@@ -8,10 +8,8 @@ use mila::{Chat, EngineOptions, Finish, LanguageModel, Message, Sampling};
 use serde_json::json;
 
 use crate::common::cpu;
-use crate::common::runs::{Scratch, json_lines};
+use crate::common::runs::{Scratch, TEMPLATE, json_lines};
 use crate::{command, outcome};
-
-const TEMPLATE: &str = "{% for m in messages %}{{ m.role[0] }}:{{ m.content }};{% endfor %}{% if add_generation_prompt %}a:{% endif %}";
 
 /// With the model `run`, which reads bytes and has never seen a reason to stop.
 fn trained(context: usize) -> Scratch {

@@ -6,10 +6,13 @@ mod common;
 
 mod bench_train;
 mod chat;
+mod completions;
 mod data;
 mod models;
 mod refusals;
 mod report;
+#[cfg(feature = "serve")]
+mod serve;
 mod train;
 
 use std::process::Command;

@@ -1,6 +1,7 @@
 //! What the test binaries share.
 #![allow(dead_code, reason = "each binary uses a part")]
 
+pub mod http;
 pub mod ranks;
 pub mod runs;
 

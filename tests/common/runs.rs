@@ -10,6 +10,9 @@ use tempfile::TempDir;
 /// 24 distinct characters.
 pub const TEXT: &str = "the cat sat on the mat.\nthe dog dug in the fog.\na bird was by every park.\n";
 
+/// A chat as `u:hello;a:`.
+pub const TEMPLATE: &str = "{% for m in messages %}{{ m.role[0] }}:{{ m.content }};{% endfor %}{% if add_generation_prompt %}a:{% endif %}";
+
 /// A folder with `text.txt` and `tiny.json`, which trains on it for 10 steps of 2 x 8 tokens.
 pub struct Scratch(TempDir);
 

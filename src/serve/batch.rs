@@ -1,0 +1,210 @@
+//! The bounded queue, and the thread that steps the engine.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
+use std::time::Instant;
+
+use hyper::StatusCode;
+use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+
+use super::ServeOptions;
+use super::fault::Fault;
+use super::request::Order;
+use crate::{Engine, Finish, Sampling, SequenceId, Token, Update};
+
+/// The ended sequences that stay in the engine, so that a conversation's next turn shares their cache.
+const KEPT: usize = 8;
+
+/// A stretch of one choice.
+#[derive(Clone, Default)]
+pub(super) struct Piece {
+    pub choice: usize,
+    pub text: String,
+    /// Each with the likeliest tokens in its place.
+    pub tokens: Vec<(Token, Vec<Token>)>,
+    pub finish: Option<Finish>,
+}
+
+/// What a request gets back. Dropping it takes the request's sequences out of the queue and the engine.
+pub(super) type Pieces = UnboundedReceiver<Result<Piece, Fault>>;
+
+/// A sequence's share of the batch and the queue, which is free again when this is dropped.
+pub(super) type Place = OwnedSemaphorePermit;
+
+struct Job {
+    choice: usize,
+    prompt: Vec<u32>,
+    sampling: Sampling,
+    pieces: UnboundedSender<Result<Piece, Fault>>,
+    place: Place,
+    queued: Instant,
+    new_tokens: usize,
+}
+
+enum Command {
+    Run(Box<Job>),
+    Quit,
+}
+
+pub(super) fn open(engine: Engine, options: &ServeOptions) -> (Queue, Batch) {
+    let (size, (commands, inbox)) = (options.engine.batch, unbounded_channel());
+    let capacity = size + options.queue;
+    let (waiting, running, kept) = Default::default();
+    (
+        Queue { commands, places: Arc::new(Semaphore::new(capacity)), capacity },
+        Batch { engine, size, inbox, waiting, running, kept, log: options.log },
+    )
+}
+
+/// The way in to a [`Batch`].
+pub(super) struct Queue {
+    commands: UnboundedSender<Command>,
+    places: Arc<Semaphore>,
+    /// The most sequences that run or wait.
+    pub capacity: usize,
+}
+
+impl Queue {
+    /// The sequences that run or wait.
+    pub fn sequences(&self) -> usize {
+        self.capacity - self.places.available_permits()
+    }
+
+    pub fn take_place(&self) -> Result<Place, Fault> {
+        self.places.clone().try_acquire_owned().map_err(|_| {
+            let message = format!("the server is full, with {} sequences; try again soon", self.capacity);
+            Fault::new(StatusCode::TOO_MANY_REQUESTS, "queue_full", message)
+        })
+    }
+
+    /// Queues all of an order's sequences, or none. The first has its place already.
+    pub fn submit(&self, order: &Order, first: Place) -> Result<Pieces, Fault> {
+        let others = (1..order.prompts.len() * order.n).map(|_| self.take_place());
+        let places = std::iter::once(Ok(first)).chain(others).collect::<Result<Vec<_>, _>>()?;
+        let ((pieces, receiver), queued) = (unbounded_channel(), Instant::now());
+        for (choice, place) in places.into_iter().enumerate() {
+            let seed = order.sampling.seed.wrapping_add((choice % order.n) as u64);
+            let (prompt, sampling) =
+                (order.prompts[choice / order.n].clone(), Sampling { seed, ..order.sampling.clone() });
+            let job = Job { choice, prompt, sampling, pieces: pieces.clone(), place, queued, new_tokens: 0 };
+            self.commands.send(Command::Run(job.into())).map_err(|_| Fault::stopping())?;
+        }
+        Ok(receiver)
+    }
+
+    /// Ends the batch after its current step, with whatever is in it.
+    pub fn quit(&self) {
+        let _ = self.commands.send(Command::Quit);
+    }
+
+    /// Waits for the batch to end.
+    pub async fn closed(&self) {
+        self.commands.closed().await;
+    }
+}
+
+pub(super) struct Batch {
+    engine: Engine,
+    size: usize,
+    inbox: UnboundedReceiver<Command>,
+    /// They stay out of the engine until they can run, so that they hold no cache and can share more of it.
+    waiting: VecDeque<Job>,
+    running: BTreeMap<SequenceId, Job>,
+    /// Oldest first.
+    kept: VecDeque<SequenceId>,
+    log: Option<fn(&str)>,
+}
+
+impl Batch {
+    pub fn run(mut self) {
+        while self.receive() {
+            self.drop_abandoned();
+            self.admit();
+            if let Err(error) = self.step() {
+                self.fail(&Fault::internal(error));
+            }
+        }
+    }
+
+    /// Takes what has arrived, and sleeps if there is nothing to do. It says whether to carry on.
+    fn receive(&mut self) -> bool {
+        loop {
+            let command = match self.running.is_empty() && self.waiting.is_empty() {
+                true => self.inbox.blocking_recv(),
+                false if self.inbox.is_empty() => return true,
+                false => self.inbox.try_recv().ok(),
+            };
+            let Some(Command::Run(job)) = command else { return false };
+            self.waiting.push_back(*job);
+        }
+    }
+
+    fn drop_abandoned(&mut self) {
+        self.waiting.retain(|job| !job.pieces.is_closed());
+        let abandoned = self.running.iter().filter(|(_, job)| job.pieces.is_closed()).map(|entry| *entry.0);
+        for id in Vec::from_iter(abandoned) {
+            self.end(id, Finish::Cancelled);
+            self.engine.remove(id);
+        }
+    }
+
+    fn admit(&mut self) {
+        while self.running.len() < self.size
+            && let Some(job) = self.waiting.pop_front()
+        {
+            match self.engine.add(&job.prompt, &job.sampling) {
+                Ok(id) => drop(self.running.insert(id, job)),
+                Err(error) => drop(job.pieces.send(Err(Fault::internal(error)))),
+            }
+        }
+    }
+
+    fn step(&mut self) -> anyhow::Result<()> {
+        let mut last_pieces = Vec::new();
+        for Update { sequence, token, alternatives, text, finish } in self.engine.step()? {
+            let Some(job) = self.running.get_mut(&sequence) else { continue };
+            let tokens = Vec::from_iter(token.map(|token| (token, alternatives.to_vec())));
+            job.new_tokens += tokens.len();
+            let piece = Piece { choice: job.choice, text: text.into(), tokens, finish };
+            match finish {
+                Some(finish) => last_pieces.push((sequence, finish, job.pieces.clone(), piece)),
+                None => drop(job.pieces.send(Ok(piece))),
+            }
+        }
+        for (id, finish, pieces, piece) in last_pieces {
+            // The place is free before the client hears of the end, so its next request finds it.
+            self.end(id, finish);
+            let _ = pieces.send(Ok(piece));
+            self.kept.push_back(id);
+        }
+        for id in self.kept.drain(..self.kept.len().saturating_sub(KEPT)) {
+            self.engine.remove(id);
+        }
+        Ok(())
+    }
+
+    fn end(&mut self, id: SequenceId, finish: Finish) {
+        let Some(Job { prompt, place, queued, new_tokens, .. }) = self.running.remove(&id) else { return };
+        drop(place);
+        if let Some(log) = self.log {
+            let (prompt, reused, seconds) =
+                (prompt.len(), self.engine.reused(id), queued.elapsed().as_secs_f64());
+            let finish = format!("{finish:?}").to_lowercase();
+            log(&format!(
+                "{prompt} prompt tokens ({reused} cached), {new_tokens} new in {seconds:.2} s: {finish}"
+            ));
+        }
+    }
+
+    /// A failed step does not say whose fault it was, so all in it end. Those that wait still get their turn.
+    fn fail(&mut self, fault: &Fault) {
+        for (id, job) in std::mem::take(&mut self.running) {
+            self.engine.remove(id);
+            let _ = job.pieces.send(Err(fault.clone()));
+        }
+        for id in self.kept.drain(..) {
+            self.engine.remove(id);
+        }
+    }
+}

@@ -1,0 +1,106 @@
+//! Accepting connections, and ending them.
+
+use std::convert::Infallible;
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Result;
+use hyper::server::conn::http1;
+use hyper::service::service_fn;
+use hyper_util::rt::{TokioIo, TokioTimer};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::runtime::{self, Runtime};
+use tokio::sync::{Semaphore, oneshot, watch};
+use tokio::time::{sleep, timeout};
+
+use super::routes::Routes;
+
+/// How long a client may take over its headers or its body, and how long an idle connection stays open.
+pub(super) const PATIENCE: Duration = Duration::from_secs(30);
+
+/// Connections beyond one for each sequence. Further ones wait to be accepted.
+const SPARE_CONNECTIONS: usize = 512;
+
+pub(super) struct Connections {
+    listener: TcpListener,
+    routes: Arc<Routes>,
+    grace: Duration,
+    runtime: Runtime,
+}
+
+impl Connections {
+    pub fn new(listener: std::net::TcpListener, routes: Routes, grace: Duration) -> Result<Self> {
+        // Tokenizing takes a hundred times a prompt's bytes, so few do it at once.
+        let runtime = runtime::Builder::new_current_thread().enable_all().max_blocking_threads(2).build()?;
+        listener.set_nonblocking(true)?;
+        let listener = {
+            let _within = runtime.enter();
+            TcpListener::from_std(listener)?
+        };
+        Ok(Self { listener, routes: Arc::new(routes), grace, runtime })
+    }
+
+    /// Serves until `stop`'s sender is dropped or the batch has ended, and then ends the batch.
+    pub fn serve(self, stop: oneshot::Receiver<()>) {
+        let Self { listener, routes, grace, runtime } = self;
+        runtime.block_on(async {
+            // Each open connection holds a receiver.
+            let open = watch::Sender::new(());
+            tokio::select! {
+                () = accept(listener, &routes, &open) => {}
+                () = routes.queue.closed() => {}
+                _ = stop => {}
+            }
+            open.send_replace(());
+            let is_cut = timeout(grace, open.closed()).await.is_err();
+            routes.queue.quit();
+            if is_cut {
+                // The requests that were cut get a moment to say so.
+                routes.queue.closed().await;
+                let _ = timeout(Duration::from_secs(1), open.closed()).await;
+            }
+        });
+    }
+}
+
+async fn accept(listener: TcpListener, routes: &Arc<Routes>, open: &watch::Sender<()>) {
+    let room = Arc::new(Semaphore::new(routes.queue.capacity + SPARE_CONNECTIONS));
+    while let Ok(permit) = room.clone().acquire_owned().await {
+        let Ok((stream, _)) = listener.accept().await else {
+            // Running out of file handles passes, but not at once.
+            sleep(Duration::from_millis(50)).await;
+            continue;
+        };
+        let conversation = converse(stream, routes.clone(), open.subscribe());
+        tokio::spawn(async move {
+            conversation.await;
+            drop(permit);
+        });
+    }
+}
+
+async fn converse(mut stream: TcpStream, routes: Arc<Routes>, mut stopping: watch::Receiver<()>) {
+    // A token is sent as it comes.
+    let _ = stream.set_nodelay(true);
+    let service = service_fn(move |request| {
+        let response = routes.clone().respond(request);
+        async { Ok::<_, Infallible>(response.await) }
+    });
+    let mut http = http1::Builder::new();
+    http.timer(TokioTimer::new()).header_read_timeout(PATIENCE);
+    {
+        // An error of the connection is the client's leaving, or its not speaking HTTP.
+        let mut connection = pin!(http.serve_connection(TokioIo::new(&mut stream), service));
+        tokio::select! {
+            _ = &mut connection => {}
+            _ = stopping.changed() => {
+                connection.as_mut().graceful_shutdown();
+                let _ = connection.await;
+            }
+        }
+    }
+    drop(stopping);
+    // Closing with bytes unread resets the connection, and a client that is still sending would lose its 413.
+    let _ = timeout(Duration::from_secs(5), tokio::io::copy(&mut stream, &mut tokio::io::sink())).await;
+}

@@ -1,0 +1,144 @@
+//! OpenAI's HTTP API over the batching engine. One thread speaks HTTP, and another steps the engine.
+
+mod answer;
+mod batch;
+mod connections;
+mod events;
+mod fault;
+mod fields;
+mod request;
+mod routes;
+
+use std::net::{Ipv4Addr, SocketAddr, TcpListener};
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use tokio::sync::oneshot;
+
+use crate::{Engine, EngineOptions, LanguageModel};
+
+/// Where a [`Server`] listens, and what it takes.
+#[derive(Clone)]
+#[non_exhaustive]
+pub struct ServeOptions {
+    /// The default is `127.0.0.1:8080`, which only this machine reaches. Port 0 takes any free one.
+    pub address: SocketAddr,
+    /// The model's id in requests and answers. The default is `mila`.
+    pub name: String,
+    /// If set, every route but `/health` needs it, as `Authorization: Bearer KEY`.
+    pub api_key: Option<String>,
+    /// How many sequences run at once, and their cache.
+    pub engine: EngineOptions,
+    /// The most sequences that wait for a place in the batch. A request beyond them gets 429.
+    pub queue: usize,
+    /// The most bytes in a request's body. A longer one gets 413.
+    pub max_body: usize,
+    /// How long requests get to finish once the server is told to stop.
+    pub grace: Duration,
+    /// Gets a line for each sequence that ends and each request that fails.
+    pub log: Option<fn(&str)>,
+}
+
+impl Default for ServeOptions {
+    fn default() -> Self {
+        Self {
+            address: (Ipv4Addr::LOCALHOST, 8080).into(),
+            name: "mila".into(),
+            api_key: None,
+            engine: EngineOptions::default(),
+            queue: 128,
+            max_body: 1 << 20,
+            grace: Duration::from_secs(5),
+            log: None,
+        }
+    }
+}
+
+impl ServeOptions {
+    fn check(&self) -> Result<()> {
+        const MOST_QUEUED: usize = 1 << 16;
+        ensure!(self.queue <= MOST_QUEUED, "`queue` must be at most {MOST_QUEUED}, got {}", self.queue);
+        ensure!(self.max_body > 0, "`max_body` must be at least 1 byte");
+        let fits_a_header = |key: &str| !key.is_empty() && key.bytes().all(|byte| byte.is_ascii_graphic());
+        ensure!(
+            self.api_key.as_deref().is_none_or(fits_a_header),
+            "the API key must be one or more visible ASCII characters, with no space"
+        );
+        Ok(())
+    }
+}
+
+/// A model behind OpenAI's `/v1/models`, `/v1/completions` and `/v1/chat/completions`. It runs on threads of
+/// its own until it is stopped or dropped.
+///
+/// ```
+/// use mila::{LanguageModel, ServeOptions, Server};
+///
+/// # let folder = "tests/fixtures/formats/version-1";
+/// let model = LanguageModel::open(folder, &mila::default_device()?)?;
+/// let mut options = ServeOptions::default();
+/// options.address.set_port(0);
+/// let server = Server::start(model, &options)?;
+/// println!("the base URL is http://{}/v1", server.address());
+/// server.stop()?;
+/// # Ok::<(), mila::Error>(())
+/// ```
+#[derive(Debug)]
+#[must_use = "a server stops when it is dropped"]
+pub struct Server {
+    address: SocketAddr,
+    /// Dropping it tells the threads to end.
+    running: Option<oneshot::Sender<()>>,
+    threads: Vec<JoinHandle<()>>,
+}
+
+impl Server {
+    /// Builds the model for decoding and listens. Requests are answered from the moment that it returns.
+    pub fn start(model: LanguageModel, options: &ServeOptions) -> Result<Self> {
+        options.check()?;
+        let engine = Engine::new(model, &options.engine)?;
+        let reader = request::Reader::new(&engine, &options.name)?;
+        let listener = TcpListener::bind(options.address)
+            .with_context(|| format!("can't listen on {}; choose another port or host", options.address))?;
+        let (queue, batch) = batch::open(engine, options);
+        let (running, stop) = oneshot::channel();
+        let mut server =
+            Self { address: listener.local_addr()?, running: Some(running), threads: Vec::new() };
+        let routes = routes::Routes::new(reader, queue, options);
+        let connections = connections::Connections::new(listener, routes, options.grace)?;
+        let named = |name: &str| thread::Builder::new().name(name.into());
+        server.threads.push(named("mila-http").spawn(move || connections.serve(stop))?);
+        server.threads.push(named("mila-batch").spawn(move || batch.run())?);
+        Ok(server)
+    }
+
+    /// Where it listens, with the port that it got if it asked for 0.
+    pub fn address(&self) -> SocketAddr {
+        self.address
+    }
+
+    /// Whether it still answers. It ends by itself only if a component panics.
+    pub fn is_running(&self) -> bool {
+        !self.threads.iter().any(JoinHandle::is_finished)
+    }
+
+    /// Takes no more connections, and waits for the requests in progress. Those that outlast
+    /// [`grace`](ServeOptions::grace) end with an error.
+    pub fn stop(mut self) -> Result<()> {
+        self.join()
+    }
+
+    fn join(&mut self) -> Result<()> {
+        self.running = None;
+        let ended = Vec::from_iter(self.threads.drain(..).map(JoinHandle::join));
+        ended.into_iter().try_for_each(|end| end.map_err(|_| anyhow!("a thread of the server panicked")))
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        // A panic has been printed already.
+        let _ = self.join();
+    }
+}

@@ -1,0 +1,187 @@
+//! From a request to its response: the key, the route and the body's bounds.
+
+use std::sync::Arc;
+
+use http_body_util::{BodyExt, Either, Full, LengthLimitError, Limited};
+use hyper::body::{Body, Bytes, Incoming};
+use hyper::header::{self, HeaderValue};
+use hyper::{Method, Request, StatusCode};
+use percent_encoding::percent_decode_str;
+use serde_json::{Value, json};
+use sha2::{Digest, Sha256};
+
+use super::ServeOptions;
+use super::answer::Answer;
+use super::batch::Queue;
+use super::connections::PATIENCE;
+use super::events::Events;
+use super::fault::Fault;
+use super::request::{Api, Reader};
+
+type Response = hyper::Response<Either<Full<Bytes>, Events>>;
+
+enum Route<'a> {
+    Health,
+    Models,
+    Model(&'a str),
+    Generate(Api),
+}
+
+impl<'a> Route<'a> {
+    fn of(path: &'a str) -> Option<Self> {
+        match path {
+            "/health" => Some(Self::Health),
+            "/v1/models" => Some(Self::Models),
+            "/v1/completions" => Some(Self::Generate(Api::Completions)),
+            "/v1/chat/completions" => Some(Self::Generate(Api::Chat)),
+            _ => path.strip_prefix("/v1/models/").map(Self::Model),
+        }
+    }
+
+    fn methods(&self) -> &'static str {
+        if matches!(self, Self::Generate(_)) { "POST" } else { "GET, HEAD" }
+    }
+}
+
+pub(super) struct Routes {
+    pub queue: Queue,
+    reader: Reader,
+    options: ServeOptions,
+    started: i64,
+}
+
+impl Routes {
+    pub fn new(reader: Reader, queue: Queue, options: &ServeOptions) -> Self {
+        Self { queue, reader, options: options.clone(), started: chrono::Utc::now().timestamp() }
+    }
+
+    pub async fn respond(self: Arc<Self>, request: Request<Incoming>) -> Response {
+        let (method, path) = (request.method().clone(), request.uri().path().to_owned());
+        let route = Route::of(&path);
+        let fault = match self.try_respond(route.as_ref(), request).await {
+            Ok(response) => return response,
+            Err(fault) => fault,
+        };
+        if let Some(log) = self.options.log {
+            log(&format!(
+                "{method} {path}: {}: {}",
+                fault.status,
+                fault.message.replace(char::is_control, " ")
+            ));
+        }
+        let mut response = json_response(&fault.body());
+        *response.status_mut() = fault.status;
+        let advice = match fault.status {
+            StatusCode::UNAUTHORIZED => Some((header::WWW_AUTHENTICATE, "Bearer")),
+            StatusCode::METHOD_NOT_ALLOWED => route.map(|route| (header::ALLOW, route.methods())),
+            StatusCode::TOO_MANY_REQUESTS => Some((header::RETRY_AFTER, "1")),
+            _ => None,
+        };
+        response.headers_mut().extend(advice.map(|(name, value)| (name, HeaderValue::from_static(value))));
+        // These come before the body is read, and what is left of it would be taken for the next request.
+        if method != Method::GET && !matches!(fault.status.as_u16(), 400 | 429) {
+            response.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
+        }
+        response
+    }
+
+    async fn try_respond(
+        self: &Arc<Self>,
+        route: Option<&Route<'_>>,
+        request: Request<Incoming>,
+    ) -> Result<Response, Fault> {
+        let (method, path) = (request.method(), request.uri().path());
+        if !matches!(route, Some(Route::Health)) {
+            self.check_key(&request)?;
+        }
+        let route = route.ok_or_else(|| {
+            let routes = "/v1/chat/completions, /v1/completions, /v1/models and /health";
+            Fault::new(
+                StatusCode::NOT_FOUND,
+                "unknown_url",
+                format!("{path} does not exist; there are {routes}"),
+            )
+        })?;
+        if !route.methods().split(", ").any(|allowed| method == allowed) {
+            let message = format!("{path} takes {}, not {method}", route.methods());
+            return Err(Fault::new(StatusCode::METHOD_NOT_ALLOWED, "method_not_allowed", message));
+        }
+        let model =
+            json!({"id": self.reader.name, "object": "model", "created": self.started, "owned_by": "mila"});
+        Ok(json_response(&match *route {
+            Route::Health => json!({"status": "ok", "sequences": self.queue.sequences()}),
+            Route::Models => json!({"object": "list", "data": [model]}),
+            Route::Model(id) => {
+                self.reader.check_model(&percent_decode_str(id).decode_utf8_lossy()).map(|()| model)?
+            }
+            Route::Generate(api) => return self.generate(api, request.into_body()).await,
+        }))
+    }
+
+    fn check_key(&self, request: &Request<Incoming>) -> Result<(), Fault> {
+        let Some(key) = &self.options.api_key else { return Ok(()) };
+        let header = request.headers().get(header::AUTHORIZATION).and_then(|value| value.to_str().ok());
+        let given = header
+            .and_then(|value| value.split_once(' '))
+            .filter(|pair| pair.0.eq_ignore_ascii_case("bearer"));
+        let message = match given {
+            // Comparing digests takes a time that says nothing of the key.
+            Some((_, given)) if Sha256::digest(given.trim()) == Sha256::digest(key) => return Ok(()),
+            Some(_) => "the API key is wrong",
+            None => "this server needs an API key; send it as `Authorization: Bearer KEY`",
+        };
+        Err(Fault::new(StatusCode::UNAUTHORIZED, "invalid_api_key", message))
+    }
+
+    async fn generate(self: &Arc<Self>, api: Api, body: Incoming) -> Result<Response, Fault> {
+        let body = self.read_body(body).await?;
+        // The place comes first, so that a full server spends nothing on tokenizing.
+        let (place, routes) = (self.queue.take_place()?, self.clone());
+        let submit = move || {
+            let order = routes.reader.read(api, &body, routes.queue.capacity)?;
+            let pieces = routes.queue.submit(&order, place)?;
+            Ok((order.stream, Answer::new(order, &routes.reader), pieces))
+        };
+        let (stream, answer, pieces) =
+            tokio::task::spawn_blocking(submit).await.map_err(Fault::internal)??;
+        if !stream {
+            return answer.whole(pieces).await.map(|whole| json_response(&whole));
+        }
+        let mut response =
+            typed(Either::Right(Events::new(answer, pieces)), "text/event-stream; charset=utf-8");
+        response.headers_mut().insert(header::CACHE_CONTROL, HeaderValue::from_static("no-cache"));
+        Ok(response)
+    }
+
+    async fn read_body(&self, body: Incoming) -> Result<Bytes, Fault> {
+        let most = self.options.max_body;
+        let too_large = || {
+            let message =
+                format!("the body is over the limit of {most} bytes; send less, or raise `--max-body`");
+            Fault::new(StatusCode::PAYLOAD_TOO_LARGE, "body_too_large", message)
+        };
+        // A declared length is refused without waiting for its bytes.
+        if body.size_hint().lower() > most as u64 {
+            return Err(too_large());
+        }
+        match tokio::time::timeout(PATIENCE, Limited::new(body, most).collect()).await {
+            Ok(Ok(body)) => Ok(body.to_bytes()),
+            Ok(Err(error)) if error.is::<LengthLimitError>() => Err(too_large()),
+            Ok(Err(error)) => Err(Fault::bad_request("invalid_body", format!("the body is broken: {error}"))),
+            Err(_) => {
+                let message = format!("the body did not arrive within {} s", PATIENCE.as_secs());
+                Err(Fault::new(StatusCode::REQUEST_TIMEOUT, "timeout", message))
+            }
+        }
+    }
+}
+
+fn json_response(body: &Value) -> Response {
+    typed(Either::Left(Full::from(body.to_string())), "application/json")
+}
+
+fn typed(body: Either<Full<Bytes>, Events>, content_type: &'static str) -> Response {
+    let mut response = Response::new(body);
+    response.headers_mut().insert(header::CONTENT_TYPE, HeaderValue::from_static(content_type));
+    response
+}

@@ -1,0 +1,92 @@
+//! Many clients, clients that leave, and stopping.
+
+use std::net::TcpStream;
+use std::thread;
+use std::time::Duration;
+
+use mila::Sampling;
+use serde_json::json;
+
+use crate::common::http::{COMPLETIONS, Response, Served, endless};
+use crate::common::runs::TEXT;
+
+#[test]
+fn thirty_two_at_once_each_get_their_solo_answer() {
+    for batch in [32, 5] {
+        let served = Served::start(|options| (options.engine.batch, options.engine.chunk) = (batch, 40));
+        // Some share a start, and some take several steps to read.
+        let prompts = Vec::from_iter((0..32).map(|index| &TEXT[index % 7..10 + 2 * index]));
+        let request = |prompt| json!({"prompt": prompt, "temperature": 0, "max_tokens": 80, "logprobs": 0});
+        // While the batch is full of these, all the others arrive.
+        let blocker =
+            served.client.begin(COMPLETIONS, &json!({"prompt": vec!["a"; batch], "max_tokens": 999_000}));
+        served.client.await_sequences(batch);
+        let pending =
+            Vec::from_iter(prompts.iter().map(|prompt| served.client.begin(COMPLETIONS, &request(prompt))));
+        served.client.await_sequences(batch + 32);
+        drop(blocker);
+        let mut model = served.model();
+        for (prompt, pending) in prompts.iter().zip(pending) {
+            let ids = [model.encode(prompt).unwrap()];
+            let alone =
+                model.generate(&ids, &Sampling::greedy(80), |_, _| Ok(())).unwrap().completions.remove(0);
+            let choice = &Response::read(pending).json()["choices"][0];
+            assert_eq!(
+                (&choice["text"], &choice["logprobs"]["token_logprobs"]),
+                (&json!(alone.text), &json!(alone.logprobs))
+            );
+        }
+    }
+}
+
+#[test]
+fn a_full_queue_refuses_until_a_client_leaves() {
+    for stream in [false, true] {
+        let Served { client, server: _server, .. } =
+            Served::start(|options| (options.engine.batch, options.queue) = (1, 1));
+        let short = json!({"prompt": "a"});
+        let running = client.begin(COMPLETIONS, &endless(stream));
+        client.await_sequences(1);
+        // It needs two places, and keeps neither.
+        client.post(COMPLETIONS, &json!({"prompt": "a", "n": 2})).error(429);
+        let waiting = client.begin(COMPLETIONS, &endless(stream));
+        client.await_sequences(2);
+        let refused = client.post(COMPLETIONS, &short);
+        assert!(refused.error(429)["code"] == "queue_full" && refused.headers.contains("retry-after: 1"));
+
+        drop(waiting);
+        client.await_sequences(1);
+        let next = client.begin(COMPLETIONS, &short);
+        drop(running);
+        assert_eq!(Response::read(next).json()["usage"]["completion_tokens"], 16);
+    }
+}
+
+#[test]
+fn stopping_takes_no_new_client_and_waits_for_those_that_it_has() {
+    let Served { client, server, .. } =
+        Served::start(|options| (options.engine.batch, options.grace) = (1, Duration::MAX));
+    let (_idle, running) =
+        (TcpStream::connect(client.0).unwrap(), client.begin(COMPLETIONS, &endless(false)));
+    client.await_sequences(1);
+    let waiting = client.begin(COMPLETIONS, &json!({"prompt": "a"}));
+    client.await_sequences(2);
+    let stopping = thread::spawn(|| server.stop());
+    while TcpStream::connect(client.0).is_ok() {
+        thread::sleep(Duration::from_millis(1));
+    }
+    drop(running);
+    assert_eq!(Response::read(waiting).json()["choices"][0]["finish_reason"], "length");
+    stopping.join().unwrap().unwrap();
+}
+
+#[test]
+fn a_stream_that_outlasts_the_grace_ends_with_an_error() {
+    let Served { client, server, .. } = Served::start(|options| options.grace = Duration::ZERO);
+    let running = client.begin(COMPLETIONS, &endless(true));
+    client.await_sequences(1);
+    let reading = thread::spawn(|| Response::read(running).events());
+    assert!(server.is_running());
+    server.stop().unwrap();
+    assert_eq!(reading.join().unwrap().pop().unwrap()["error"]["code"], "shutting_down");
+}

@@ -1,0 +1,177 @@
+//! Requests that get an error.
+
+use mila::Random;
+use mila::nn::{Depth, ModuleExt};
+use serde_json::{Value, json};
+
+use super::answers::with;
+use crate::common::http::{CHAT, COMPLETIONS, Response, Served, trained};
+
+fn chat(message: Value) -> Value {
+    json!({"messages": [with(json!({"role": "user", "content": "hi"}), &message)]})
+}
+
+#[test]
+fn a_bad_or_unsupported_parameter_is_named() {
+    let served = Served::start(|options| (options.engine.context, options.queue) = (Some(32), 0));
+    let (invalid, unsupported) = ("invalid_value", "unsupported_parameter");
+    let both = [
+        ("temperature", json!(-1), invalid),
+        ("temperature", json!("hot"), invalid),
+        ("top_p", json!(1.5), invalid),
+        ("top_k", json!(-2), invalid),
+        ("min_p", json!(2), invalid),
+        ("repetition_penalty", json!(0), invalid),
+        ("max_tokens", json!(-1), invalid),
+        ("max_tokens", json!(1.5), invalid),
+        ("seed", json!("7"), invalid),
+        ("stop", json!(""), invalid),
+        ("stop", json!([1]), invalid),
+        ("stop", json!(vec!["a"; 65]), invalid),
+        ("stop", json!("a".repeat(1025)), invalid),
+        ("n", json!(0), invalid),
+        ("n", json!(33), invalid),
+        ("n", json!(u64::MAX), invalid),
+        ("stream", json!("yes"), invalid),
+        ("stream_options", json!({"include_usage": true}), invalid),
+        ("temprature", json!(1), unsupported),
+        ("frequency_penalty", json!(0.5), unsupported),
+        ("presence_penalty", json!(-1), unsupported),
+        ("logit_bias", json!({"1": 5}), unsupported),
+        ("best_of", json!(2), unsupported),
+        ("echo", json!(true), unsupported),
+        ("suffix", json!("."), unsupported),
+        ("tools", json!([{"type": "function"}]), unsupported),
+        ("response_format", json!({"type": "json_object"}), unsupported),
+    ];
+    let mut cases = Vec::new();
+    for (key, value, code) in both {
+        cases.extend([COMPLETIONS, CHAT].map(|path| (path, json!({key: value}), key, code)));
+    }
+    let image = json!({"content": [{"type": "image_url", "image_url": {"url": "a.png"}}]});
+    cases.extend([
+        (COMPLETIONS, json!({"prompt": null}), "prompt", "missing_required_parameter"),
+        (COMPLETIONS, json!({"prompt": ""}), "prompt", invalid),
+        (COMPLETIONS, json!({"prompt": []}), "prompt", invalid),
+        (COMPLETIONS, json!({"prompt": [1, "a"]}), "prompt", invalid),
+        (COMPLETIONS, json!({"prompt": [99999]}), "prompt", invalid),
+        (COMPLETIONS, json!({"prompt": vec!["a"; 33]}), "prompt", invalid),
+        (COMPLETIONS, json!({"prompt": ["a", "a".repeat(32)]}), "prompt", "context_length_exceeded"),
+        (COMPLETIONS, json!({"logprobs": 21}), "logprobs", invalid),
+        (COMPLETIONS, json!({"top_logprobs": 1}), "top_logprobs", unsupported),
+        (CHAT, json!({"messages": []}), "messages", invalid),
+        (CHAT, json!({"messages": ["hi"]}), "messages[0]", invalid),
+        (CHAT, chat(json!({"role": "tool"})), "messages[0].role", invalid),
+        (CHAT, chat(json!({"content": null})), "messages[0].content", "missing_required_parameter"),
+        (CHAT, chat(json!({"content": null, "tool_calls": [{}]})), "messages[0].tool_calls", unsupported),
+        (CHAT, chat(image), "messages[0].content[0].type", invalid),
+        (CHAT, chat(json!({"content": "a".repeat(32)})), "messages", "context_length_exceeded"),
+        (CHAT, json!({"top_logprobs": 2}), "top_logprobs", invalid),
+        (CHAT, json!({"logprobs": true, "top_logprobs": 21}), "top_logprobs", invalid),
+        (CHAT, json!({"max_tokens": 1, "max_completion_tokens": 2}), "max_tokens", invalid),
+        (CHAT, json!({"stream": true, "stream_options": {"a": 1}}), "stream_options.a", unsupported),
+    ]);
+    for (path, more, param, code) in cases {
+        let good = if path == CHAT { chat(json!({})) } else { json!({"prompt": "hi"}) };
+        let error = served.client.post(path, &with(good, &more)).error(400);
+        assert_eq!((&error["param"], &error["code"]), (&json!(param), &json!(code)), "{more}: {error}");
+        assert_eq!(error["type"], "invalid_request_error");
+    }
+    served.client.await_sequences(0);
+}
+
+#[test]
+fn what_is_wrong_with_a_request_as_a_whole_has_its_own_status() {
+    let scratch = trained();
+    std::fs::remove_file(scratch.path("run/chat_template.jinja")).unwrap();
+    let served = Served::of(scratch, |options| options.max_body = 100);
+    let (post, large) = ("POST /v1/completions", vec![b' '; 8 << 20]);
+    let at_the_limit = format!("{:<97}", r#"{"prompt": "a"}"#);
+    served.client.send(post, "", format!("\u{feff}{at_the_limit}").as_bytes()).json();
+    for (line, body, status, code) in [
+        (post, &b""[..], 400, "invalid_json"),
+        (post, b"{\"prompt\": ", 400, "invalid_json"),
+        (post, b"[]", 400, "invalid_json"),
+        (post, b"{\"prompt\": \"\xff\"}", 400, "invalid_json"),
+        (post, br#"{"prompt": "a", "prompt": "b"}"#, 400, "invalid_json"),
+        (post, br#"{"prompt": "a", "model": "gpt-4"}"#, 404, "model_not_found"),
+        (post, &large[..101], 413, "body_too_large"),
+        // This client sends all of it before it reads.
+        (post, &large, 413, "body_too_large"),
+        ("POST /v1/chat/completions", b"{}", 400, "no_chat_template"),
+        ("POST /v1/embeddings", b"{}", 404, "unknown_url"),
+        ("GET /v1/completions", b"", 405, "method_not_allowed"),
+        ("DELETE /v1/models/mila", b"", 405, "method_not_allowed"),
+    ] {
+        assert_eq!(served.client.send(line, "", body).error(status)["code"], code, "{line}");
+    }
+    // Neither body ever ends.
+    Response::read(served.client.open(post, "Content-Length: 99999999999\r\n", b"")).error(413);
+    let chunk = format!("65\r\n{}\r\n", " ".repeat(0x65));
+    Response::read(served.client.open(post, "Transfer-Encoding: chunked\r\n", chunk.as_bytes())).error(413);
+}
+
+#[test]
+fn a_key_guards_every_route_but_health() {
+    let served = Served::start(|options| options.api_key = Some("key".into()));
+    for (header, is_right) in [
+        ("Bearer key", true),
+        ("bearer  key", true),
+        ("Bearer ke", false),
+        ("Bearer keys", false),
+        ("Basic key", false),
+        ("key", false),
+    ] {
+        for (line, body) in [("GET /v1/models", ""), ("POST /v1/completions", r#"{"prompt": "a"}"#)] {
+            let response = served.client.send(line, &format!("Authorization: {header}\r\n"), body.as_bytes());
+            assert_eq!(response.status, if is_right { 200 } else { 401 }, "{header}");
+        }
+    }
+    for path in ["/v1/models", "/v1/models/mila", "/other"] {
+        assert_eq!(served.client.get(path).error(401)["code"], "invalid_api_key");
+    }
+    assert_eq!(served.client.get("/health").json()["status"], "ok");
+}
+
+#[test]
+fn any_values_in_any_keys_get_an_answer_or_a_clients_error() {
+    let served = Served::start(|options| options.engine.context = Some(24));
+    let keys = "prompt messages max_tokens temperature top_p top_k min_p repetition_penalty seed stop n stream \
+                stream_options logprobs top_logprobs ignore_eos user";
+    let keys = Vec::from_iter(keys.split_whitespace());
+    let values = json!([
+        null, true, 0, 1, 3, 0.5, -0.0, 1e-320, 1e308, u64::MAX, i64::MIN, "", "a", "\u{0}é", [], [0], [[]], ["a"], [[255]],
+        [{}], [{"role": "system", "content": []}], {}
+    ]);
+    let (values, mut answered) = (values.as_array().unwrap(), 0);
+    for case in 0..400 {
+        let any = |index, bound: usize| Random::new(case).below(index, bound as u64) as usize;
+        let (path, mut request) =
+            [(CHAT, chat(json!({}))), (COMPLETIONS, json!({"prompt": "a"}))][any(0, 2)].clone();
+        for change in 0..=any(1, 2) as u64 {
+            request[keys[any(2 + change, keys.len())]] = values[any(5 + change, values.len())].clone();
+        }
+        let response = served.client.post(path, &request);
+        assert!(response.status == 400 || !response.body.contains("\"error\""), "{request}: {response:?}");
+        answered += usize::from(response.status == 200);
+    }
+    assert!((40..360).contains(&answered), "{answered}");
+}
+
+#[test]
+fn a_failed_step_fails_its_requests_and_not_the_server() {
+    let (scratch, device) = (trained(), crate::common::cpu());
+    let model = mila::LanguageModel::open(scratch.path("run"), &device).unwrap();
+    for (_, slot) in model.model().named_parameters(Depth::All) {
+        let spec = slot.spec();
+        slot.bind(mila::Tensor::from_fn(spec.shape, spec.dtype, &device, |_| f64::NAN).unwrap()).unwrap();
+    }
+    std::fs::remove_dir_all(scratch.path("run")).unwrap();
+    model.save(scratch.path("run")).unwrap();
+    let served = Served::of(scratch, |_| {});
+    let error = served.client.post(COMPLETIONS, &json!({"prompt": "a"})).error(500);
+    assert!(error["type"] == "server_error" && error["message"].as_str().unwrap().contains("non-finite"));
+    let events = served.client.post(COMPLETIONS, &json!({"prompt": "a", "stream": true})).events();
+    assert_eq!(events, [json!({"error": error})]);
+    served.client.await_sequences(0);
+}
