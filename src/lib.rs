@@ -69,7 +69,7 @@
 //! | `cli` | on | the `mila` command, and `cli::main` to offer it from your own program |
 //! | `download` | on | data given by URL |
 //! | `hub` | on | models given by their name on the Hugging Face hub |
-//! | `serve` | on | the HTTP server |
+//! | `serve` | on | `Server`, which offers a model with OpenAI's API |
 //! | `mpi` | off | training as several ranks; building it needs an MPI library and libclang |
 
 #![warn(unnameable_types)]

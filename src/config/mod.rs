@@ -194,6 +194,7 @@ impl Config {
     /// A program may have changed any field since it was read.
     pub(crate) fn check(&self) -> Result<()> {
         self.train.check()?;
+        self.tokenizer.check()?;
         self.report.check()?;
         self.model.blocks().map(drop)
     }

@@ -14,7 +14,7 @@ use super::{Bounds, Completion, Sampling, SequenceId, Update};
 use crate::LanguageModel;
 
 /// The sizes of an [`Engine`].
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct EngineOptions {
     /// The most sequences that run at once. Later ones wait their turn.
@@ -41,7 +41,7 @@ impl Default for EngineOptions {
 /// ```
 /// use mila::{Engine, EngineOptions, LanguageModel, Sampling};
 ///
-/// # let folder = "tests/fixtures/formats/version-1";
+/// # let folder = "tests/fixtures/formats/version-1-moe";
 /// let model = LanguageModel::open(folder, &mila::default_device()?)?;
 /// let mut engine = Engine::new(model, &EngineOptions::default())?;
 /// let story = engine.add(&engine.model().encode("the cat")?, &Sampling::default())?;
@@ -81,7 +81,7 @@ impl<M: BorrowMut<LanguageModel>> Engine<M> {
     /// Builds the model for decoding, and packs its weights if they are not packed yet.
     pub fn new(mut model: M, options: &EngineOptions) -> Result<Self> {
         let (real, mut bounds) = (model.borrow().real_vocab(), Bounds::of(model.borrow()));
-        let (EngineOptions { batch, chunk, .. }, most) = (*options, bounds.context);
+        let (&EngineOptions { batch, chunk, .. }, most) = (options, bounds.context);
         let (context, network) = (options.context.unwrap_or(most), &mut model.borrow_mut().model);
         limits::sizes(&[("batch", batch), ("chunk", chunk)])?;
         ensure!(

@@ -45,7 +45,7 @@ impl LanguageModel {
     /// ```
     /// use mila::{LanguageModel, Sampling};
     ///
-    /// # let folder = "tests/fixtures/formats/version-1";
+    /// # let folder = "tests/fixtures/formats/version-1-moe";
     /// let mut model = LanguageModel::open(folder, &mila::default_device()?)?;
     /// for text in model.stream("the cat", &Sampling::default())? {
     ///     print!("{}", text?);

@@ -75,7 +75,7 @@ impl ServeOptions {
 /// ```
 /// use mila::{LanguageModel, ServeOptions, Server};
 ///
-/// # let folder = "tests/fixtures/formats/version-1";
+/// # let folder = "tests/fixtures/formats/version-1-moe";
 /// let model = LanguageModel::open(folder, &mila::default_device()?)?;
 /// let mut options = ServeOptions::default();
 /// options.address.set_port(0);

@@ -1,6 +1,6 @@
 //! Making the tokenizer that a config asks for.
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use tokenizers::AddedToken;
 use tokenizers::decoders::fuse::Fuse;
 use tokenizers::models::TrainerWrapper;
@@ -11,13 +11,10 @@ use super::spelling::byte_symbol;
 use super::tokenizer::END_OF_TEXT;
 use super::{Tokenizer, TokenizerConfig, cuts};
 
-const SMALLEST_BPE: usize = 257;
-/// The trainer reserves memory for the whole vocabulary before it starts.
-const LARGEST_BPE: usize = 1 << 20;
-
 impl Tokenizer {
     /// Makes or loads a tokenizer. It can encode `validation`, but learns merges from `train` alone.
     pub(crate) fn make(config: &TokenizerConfig, train: &[&str], validation: &[&str]) -> Result<Self> {
+        config.check()?;
         match config {
             TokenizerConfig::Char {} => Self::new(characters(&[train, validation].concat())?),
             TokenizerConfig::Byte {} => Self::new(bytes()?),
@@ -47,11 +44,6 @@ fn bytes() -> Result<tokenizers::Tokenizer> {
 }
 
 fn train_bpe(vocab: usize, texts: &[&str]) -> Result<tokenizers::Tokenizer> {
-    ensure!(
-        (SMALLEST_BPE..=LARGEST_BPE).contains(&vocab),
-        "tokenizer.vocab is {vocab}; set it to at least {SMALLEST_BPE} (256 bytes and the end token) \
-         and at most {LARGEST_BPE}"
-    );
     let end = AddedToken::from(END_OF_TEXT, true);
     let mut trainer: TrainerWrapper = BpeTrainer::builder()
         .vocab_size(vocab)

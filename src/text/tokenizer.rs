@@ -24,7 +24,7 @@ const PIECES_PER_BATCH: usize = 256;
 /// Turns text into token ids and back. Cloning is cheap.
 ///
 /// ```
-/// # let folder = "tests/fixtures/formats/version-1";
+/// # let folder = "tests/fixtures/formats/version-1-moe";
 /// let tokenizer = mila::Tokenizer::load(folder)?;
 /// let ids = tokenizer.encode("the cat")?;
 /// assert_eq!(tokenizer.decode(&ids), "the cat");
