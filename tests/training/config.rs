@@ -24,7 +24,6 @@ fn an_unknown_name_gives_its_path_and_the_nearest() {
         (json!({"train": {"optimizer": "adam"}}), "train.optimizer.type", "adamw"),
         (json!({"train": {"schedule": {"warm_up": 1}}}), "train.schedule.warm_up", "warmup"),
         (json!({"train": {"schedule": "cos"}}), "train.schedule.type", "cosine"),
-        (json!({"tokenizer": {"type": "bpe", "vocab": 256}}), "tokenizer.vocab", "at least 257"),
         (json!({"tokenizer": "CHAR"}), "tokenizer.type", "char"),
         (json!({"data": {"validaton": 0}}), "data.validaton", "validation"),
         (json!({"tokenizer": {"type": "bpe", "vocab_size": 300}}), "tokenizer.vocab_size", "vocab"),
@@ -74,6 +73,7 @@ fn a_config_may_name_its_schema_and_has_limits() {
 fn other_mistakes_are_named() {
     let table = [
         ("", "not valid JSON"),
+        (r#"{"tokenizer": {"type": "bpe", "vocab": 256}}"#, "at least 257"),
         ("[]", "a config is a JSON object"),
         (
             r#"{"train": {"steps": 1,}}"#,

@@ -232,7 +232,7 @@ fn fine_tuning_starts_from_the_given_model() {
 #[test]
 fn a_run_that_cannot_work_is_refused_before_its_folder_is_made() {
     let scratch = Scratch::new();
-    let table: [(&[&str], &str); 9] = [
+    let table: [(&[&str], &str); 8] = [
         (&["data.train=[]"], "pass --data PATH"),
         (&["model.head.soft_cap=0"], "`head.soft_cap` must be from 1e-6 to 1e6, or null for none"),
         (&["model.context=7"], "a sequence of 8 is longer than the model's context of 7"),
@@ -241,7 +241,6 @@ fn a_run_that_cannot_work_is_refused_before_its_folder_is_made() {
         (&["model.block.mlp={\"type\": \"linear\", \"outputs\": 5}"], "`mlp` must keep the shape"),
         (&["model.embedding=mlp"], "no [vocab, width] table"),
         (&["train.optimizer.groups=[{\"match\": \"norm.wieght\"}]"], "did you mean `norm.weight`?"),
-        (&["tokenizer={\"type\": \"bpe\", \"vocab\": 100}"], "at least 257"),
     ];
     for (changes, cause) in table {
         assert_refused(scratch.train("run", changes), cause);
