@@ -5,9 +5,9 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use anyhow::{Context as _, Result, anyhow, ensure};
 
 use super::{Call, Context, Operation, TensorSpec, record};
-use crate::ops::{OperationKind, mark};
+use crate::ops::mark;
 use crate::workspace::Workspace;
-use crate::{DType, Device, Shape, Slot, Tensor};
+use crate::{DType, Device, OperationKind, Shape, Slot, Tensor};
 
 /// What [`dispatch`] takes and gives: a tensor, or in a trace only its spec.
 #[derive(Clone, Debug)]

@@ -1,8 +1,8 @@
-//! Causal attention and rotary positions. A row of `qkv` holds every query head, then the keys, then the values.
+//! Causal attention. A row of `qkv` holds every query head, then the keys, then the values.
 
 use anyhow::Result;
 
-use super::{Factories, Made, OperationKind, Positions, Spec, Workspace, map_sequences};
+use super::{Factories, Made, OperationKind, Spec, Workspace, map_sequences};
 use crate::cache::CacheView;
 use crate::{Shape, Tensor};
 
@@ -72,39 +72,5 @@ impl Spec for AttentionSpec {
 
     fn make(&self, device: &dyn Factories, input: Shape, workspace: &mut Workspace) -> Made<Self::Op> {
         device.attention(self, input, workspace)
-    }
-}
-
-/// Turns the pair `(i, i + size / 2)` of each head by `position * frequencies[i]`.
-#[derive(Clone, Debug)]
-pub struct RopeSpec {
-    /// Radians for each position, one for each pair.
-    pub frequencies: Vec<f64>,
-    /// The heads at the start of a row that turn: the queries and the keys.
-    pub heads: usize,
-    /// The columns of a row.
-    pub stride: usize,
-}
-
-/// In place. Angles are taken in f64, whatever the dtype.
-#[allow(missing_docs)]
-pub trait RopeOp: Send {
-    fn forward(&mut self, qkv: &mut Tensor, positions: Positions<'_>) -> Result<()>;
-    fn backward(&mut self, qkv_grad: &mut Tensor) -> Result<()>;
-}
-
-impl Spec for RopeSpec {
-    type Op = dyn RopeOp;
-
-    fn kind(&self) -> OperationKind {
-        OperationKind::Rope
-    }
-
-    fn output(&self, input: Shape) -> Result<Shape> {
-        map_sequences(input, self.stride, self.stride)
-    }
-
-    fn make(&self, device: &dyn Factories, input: Shape, workspace: &mut Workspace) -> Made<Self::Op> {
-        device.rope(self, input, workspace)
     }
 }

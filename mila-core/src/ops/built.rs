@@ -5,56 +5,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 use super::timeline::mark;
 use super::{Factories, Made};
 use crate::workspace::Workspace;
-use crate::{DType, Device, Mode, Shape, Tensor};
-
-/// A family of operations.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
-#[serde(rename_all = "snake_case")]
-#[non_exhaustive]
-#[allow(missing_docs)]
-pub enum OperationKind {
-    Activation,
-    Adapter,
-    Attention,
-    CrossEntropyLoss,
-    Custom,
-    Dropout,
-    Embedding,
-    Experts,
-    HeadLoss,
-    LayerNorm,
-    Linear,
-    LogSoftmax,
-    Lpe,
-    MseLoss,
-    Optimizer,
-    RmsNorm,
-    Rope,
-    Router,
-    Sampler,
-    SoftCap,
-    Softmax,
-}
-
-/// What a built operation says of itself.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct OperationInfo {
-    /// The device, the kernels' instruction set and the kind, as in `cpu/avx2/Linear`.
-    pub name: String,
-    /// Its family.
-    pub kind: OperationKind,
-    /// Where it runs.
-    pub device: Device,
-    /// The type of its activations.
-    pub dtype: DType,
-    /// The tables, saved values and scratch that it reserved. Parameters are not its own.
-    pub state_bytes: usize,
-    /// The multiplications and additions in the products of a forward pass on its largest input.
-    pub flops: f64,
-    /// What it was built for.
-    pub mode: Mode,
-}
+use crate::{Mode, OperationInfo, OperationKind, Shape, Tensor};
 
 /// The settings of an operation, with its shape rule.
 pub trait Spec: Clone {

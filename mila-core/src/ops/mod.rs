@@ -8,6 +8,7 @@ mod array;
 mod attention;
 mod built;
 mod embedding;
+mod head;
 mod linear;
 mod loss;
 mod map;
@@ -15,6 +16,7 @@ mod moe;
 mod norm;
 mod optimizer;
 mod pointwise;
+mod rope;
 mod sampler;
 mod softmax;
 mod strided;
@@ -22,16 +24,18 @@ mod timeline;
 
 pub use adapter::{AdapterGrads, AdapterOp, AdapterSpec};
 pub use array::{ArrayOp, ArraySpec, Axis, Matmul, Reduction, out_of_range};
-pub use attention::{AttentionOp, AttentionSpec, RopeOp, RopeSpec};
-pub use built::{Op, OperationInfo, OperationKind, Spec};
+pub use attention::{AttentionOp, AttentionSpec};
+pub use built::{Op, Spec};
 pub use embedding::{EmbeddingOp, EmbeddingSpec, Positions};
+pub use head::{HeadAdapter, HeadGrads, HeadOp, HeadSpec, SoftCapOp, SoftCapSpec};
 pub use linear::{Epilogue, LinearGrads, LinearOp, LinearSpec, Math};
-pub use loss::{HeadAdapter, HeadGrads, HeadOp, HeadSpec, LossOp, LossSpec, SoftCapOp, SoftCapSpec};
+pub use loss::{LossOp, LossSpec};
 pub use map::{Action, Binary, Comparison, Instruction, MapOp, MapSpec, Unary};
 pub use moe::{AuxLoss, ExpertGrads, ExpertsOp, ExpertsSpec, RouterOp, RouterSpec, Routing};
 pub use norm::{Affine, NormOp, NormSpec};
 pub use optimizer::{Matrices, MuonRule, OptimizerOp, OptimizerSpec, Rule, Step, Trainable, Trainables};
 pub use pointwise::{ActivationOp, ActivationSpec, DropoutOp, DropoutSpec, Function};
+pub use rope::{RopeOp, RopeSpec};
 pub use sampler::{Draw, Pick, SamplerOp, SamplerSpec};
 pub use softmax::{SoftmaxOp, SoftmaxSpec};
 pub use strided::Strided;
@@ -40,8 +44,8 @@ pub use timeline::time_operations;
 
 use anyhow::{Result, ensure};
 
-use crate::Shape;
 use crate::workspace::Workspace;
+use crate::{OperationKind, Shape};
 
 /// What a factory gives.
 pub type Made<T> = Result<Box<T>>;

@@ -1,7 +1,7 @@
 //! Copying blocks into the order in which the tile reads them.
 
-use super::ROW_ROOM;
-use super::kernel::{TILE_ROWS, Tiles};
+use super::operands::Tiles;
+use super::{ROW_ROOM, TILE_ROWS};
 use crate::matrix::{Matrix, MatrixMut, pieces};
 use crate::simd::{Simd, math};
 

@@ -3,7 +3,7 @@
 use anyhow::{Result, ensure};
 use mila_core::{DType, Device, Element, Packed, Shape, Tensor, with_element};
 
-use super::kernel::Panels;
+use super::Panels;
 use crate::matrix::{MatrixMut, piece};
 use crate::pool::Pool;
 use crate::simd::Simd;

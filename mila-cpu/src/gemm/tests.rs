@@ -1,6 +1,6 @@
 use std::sync::Arc;
 
-use mila_core::{Packed, Random, Tensor};
+use mila_core::{DType, Packed, Random, Tensor};
 
 use super::*;
 use crate::pool::Pool;

@@ -1,0 +1,40 @@
+//! Rotary positions, on the queries and keys of `qkv`.
+
+use anyhow::Result;
+
+use super::{Factories, Made, OperationKind, Positions, Spec, Workspace, map_sequences};
+use crate::{Shape, Tensor};
+
+/// Turns the pair `(i, i + size / 2)` of each head by `position * frequencies[i]`.
+#[derive(Clone, Debug)]
+pub struct RopeSpec {
+    /// Radians for each position, one for each pair.
+    pub frequencies: Vec<f64>,
+    /// The heads at the start of a row that turn: the queries and the keys.
+    pub heads: usize,
+    /// The columns of a row.
+    pub stride: usize,
+}
+
+/// In place. Angles are taken in f64, whatever the dtype.
+#[allow(missing_docs)]
+pub trait RopeOp: Send {
+    fn forward(&mut self, qkv: &mut Tensor, positions: Positions<'_>) -> Result<()>;
+    fn backward(&mut self, qkv_grad: &mut Tensor) -> Result<()>;
+}
+
+impl Spec for RopeSpec {
+    type Op = dyn RopeOp;
+
+    fn kind(&self) -> OperationKind {
+        OperationKind::Rope
+    }
+
+    fn output(&self, input: Shape) -> Result<Shape> {
+        map_sequences(input, self.stride, self.stride)
+    }
+
+    fn make(&self, device: &dyn Factories, input: Shape, workspace: &mut Workspace) -> Made<Self::Op> {
+        device.rope(self, input, workspace)
+    }
+}

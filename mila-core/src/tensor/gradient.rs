@@ -1,0 +1,55 @@
+//! The destination of an input's gradient.
+
+use anyhow::Result;
+
+use super::Tensor;
+use crate::Shape;
+
+/// Where a backward pass puts its input's gradient, and how.
+#[derive(Debug)]
+pub enum Gradient<'a> {
+    /// Fit the tensor to the input's shape and replace its contents.
+    Overwrite(&'a mut Tensor),
+    /// Add to the tensor, which has the input's shape.
+    Add(&'a mut Tensor),
+}
+
+impl<'a> Gradient<'a> {
+    /// The tensor at `shape`, and whether to add to it.
+    pub fn open(self, shape: Shape) -> Result<(&'a mut Tensor, bool)> {
+        match self {
+            Self::Overwrite(tensor) => tensor.fit(shape).map(|()| (tensor, false)),
+            Self::Add(tensor) => tensor.expect_shape("an input gradient", shape).map(|()| (tensor, true)),
+        }
+    }
+
+    /// The tensor at `shape`, ready to be added to: it is cleared if it was to be overwritten.
+    pub fn accumulator(self, shape: Shape) -> Result<&'a mut Tensor> {
+        let (tensor, add) = self.open(shape)?;
+        if !add {
+            tensor.clear()?;
+        }
+        Ok(tensor)
+    }
+
+    /// The same destination, for a call that must not consume this one.
+    pub fn reborrow(&mut self) -> Gradient<'_> {
+        match self {
+            Self::Overwrite(tensor) => Gradient::Overwrite(tensor),
+            Self::Add(tensor) => Gradient::Add(tensor),
+        }
+    }
+
+    /// The tensor itself.
+    pub fn into_tensor(self) -> &'a mut Tensor {
+        let (Self::Overwrite(tensor) | Self::Add(tensor)) = self;
+        tensor
+    }
+
+    /// Delivers `factor * source`.
+    pub fn put_scaled(self, source: &Tensor, factor: f64) -> Result<()> {
+        let (tensor, add) = self.open(source.shape)?;
+        tensor.expect_like(source)?;
+        source.device().backend().blend(tensor, if add { 1.0 } else { 0.0 }, Some((source, factor)))
+    }
+}

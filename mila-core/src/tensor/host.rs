@@ -1,0 +1,106 @@
+//! Reading and writing a tensor from the host.
+
+use anyhow::{Result, ensure};
+use bytemuck::{Zeroable, cast_slice, cast_slice_mut};
+use ndarray::ArrayD;
+
+use super::Tensor;
+use crate::{DType, Element, with_element};
+
+/// Reading and writing from the host.
+impl Tensor {
+    /// The elements in place. It fails for another dtype, or for memory that is not the host's.
+    pub fn as_slice<T: Element>(&self) -> Result<&[T]> {
+        self.expect::<T>(self.shape.elements())?;
+        Ok(cast_slice(self.as_bytes()?))
+    }
+
+    /// Like [`as_slice`](Self::as_slice), to write to.
+    pub fn as_mut_slice<T: Element>(&mut self) -> Result<&mut [T]> {
+        self.expect::<T>(self.shape.elements())?;
+        Ok(cast_slice_mut(self.as_mut_bytes()?))
+    }
+
+    #[doc(hidden)]
+    pub fn as_bytes(&self) -> Result<&[u8]> {
+        self.expect_host()?;
+        // SAFETY: this is initialised host memory of at least that size. Writing takes `&mut` of the
+        // only holder, and a workspace never lends overlapping windows at once.
+        Ok(unsafe { std::slice::from_raw_parts(self.buffer.address(), self.bytes()) })
+    }
+
+    #[doc(hidden)]
+    pub fn as_mut_bytes(&mut self) -> Result<&mut [u8]> {
+        self.expect_host()?;
+        self.make_exclusive()?;
+        // SAFETY: as in `as_bytes`, and this is now the only holder.
+        Ok(unsafe { std::slice::from_raw_parts_mut(self.buffer.address(), self.bytes()) })
+    }
+
+    fn expect<T: Element>(&self, elements: usize) -> Result<()> {
+        ensure!(self.dtype == T::DTYPE, "expected a tensor of {}, got one of {}", T::DTYPE, self.dtype);
+        ensure!(
+            self.shape.elements() == elements,
+            "{elements} values do not match a tensor of shape {}",
+            self.shape
+        );
+        Ok(())
+    }
+
+    fn expect_host(&self) -> Result<()> {
+        let device = self.device();
+        ensure!(device.backend().is_host(), "a tensor on {device} has no host slice; copy it with `to_vec`");
+        Ok(())
+    }
+
+    /// Replaces the elements with `values`.
+    pub fn write<T: Element>(&mut self, values: &[T]) -> Result<()> {
+        self.expect::<T>(values.len())?;
+        self.device().clone().backend().upload(cast_slice(values), self)?;
+        if T::DTYPE == DType::I32 && !self.device().backend().is_host() {
+            let indices = cast_slice::<T, i32>(values).iter().copied();
+            self.bounds = indices.clone().min().zip(indices.max()).map(Into::into);
+        }
+        Ok(())
+    }
+
+    /// Copies the elements into `values`, waiting for the device.
+    pub fn read<T: Element>(&self, values: &mut [T]) -> Result<()> {
+        self.expect::<T>(values.len())?;
+        self.device().backend().download(self, cast_slice_mut(values))
+    }
+
+    /// Lets `fill` write every element: in place on the host, through a copy elsewhere.
+    #[doc(hidden)]
+    pub fn write_with<T: Element>(&mut self, fill: impl FnOnce(&mut [T]) -> Result<()>) -> Result<()> {
+        if self.device().backend().is_host() {
+            return fill(self.as_mut_slice()?);
+        }
+        let mut values = vec![T::zeroed(); self.shape.elements()];
+        fill(&mut values)?;
+        self.write(&values)
+    }
+
+    /// Shows the elements to `look`: in place on the host, through a copy elsewhere.
+    #[doc(hidden)]
+    pub fn read_with<T: Element, R>(&self, look: impl FnOnce(&[T]) -> Result<R>) -> Result<R> {
+        if self.device().backend().is_host() {
+            return look(self.as_slice()?);
+        }
+        let mut values = vec![Zeroable::zeroed(); self.shape.elements()];
+        self.read(&mut values)?;
+        look(&values)
+    }
+
+    /// The elements, converted to `T`.
+    pub fn to_vec<T: Element>(&self) -> Result<Vec<T>> {
+        with_element!(self.dtype, S => self.read_with(|values: &[S]| {
+            Ok(values.iter().map(|value| T::from_f64(value.into_f64())).collect())
+        }))
+    }
+
+    /// The elements as an `ndarray` array, converted to `T`.
+    pub fn to_array<T: Element>(&self) -> Result<ArrayD<T>> {
+        Ok(ArrayD::from_shape_vec(&*self.shape, self.to_vec()?)?)
+    }
+}

@@ -1,0 +1,185 @@
+//! Dense arrays on a device.
+
+mod gradient;
+mod host;
+mod in_place;
+
+use std::fmt;
+use std::sync::Arc;
+
+use anyhow::{Result, ensure};
+pub use gradient::Gradient;
+use ndarray::{ArrayBase, Data, Dimension};
+
+use crate::buffer::Buffer;
+use crate::{DType, Device, Element, Shape, with_element};
+
+/// A dense, row-major array on a device.
+///
+/// A clone shares the memory until either side is written to, so it is a cheap snapshot. A tensor
+/// keeps the capacity that it was made with: an operation fits its output into it without allocating.
+#[derive(Clone)]
+pub struct Tensor {
+    shape: Shape,
+    dtype: DType,
+    buffer: Arc<Buffer>,
+    /// The least and the greatest of i32 values that the host sent to another device, until they change.
+    bounds: Option<[i32; 2]>,
+}
+
+/// Making tensors.
+impl Tensor {
+    /// A tensor of zeros.
+    pub fn zeros(shape: impl Into<Shape>, dtype: DType, device: &Device) -> Result<Self> {
+        let shape = shape.into();
+        let buffer = Buffer::new(device, shape.elements().saturating_mul(dtype.bytes()))?;
+        Ok(Self { shape, dtype, buffer: Arc::new(buffer), bounds: None })
+    }
+
+    /// A tensor with a copy of `values`, which are in row-major order.
+    pub fn from_slice<T: Element>(values: &[T], shape: impl Into<Shape>, device: &Device) -> Result<Self> {
+        let mut tensor = Self::zeros(shape, T::DTYPE, device)?;
+        tensor.write(values)?;
+        Ok(tensor)
+    }
+
+    /// A tensor whose element at row-major index `i` is `value(i)`, rounded to `dtype`.
+    pub fn from_fn(
+        shape: impl Into<Shape>,
+        dtype: DType,
+        device: &Device,
+        mut value: impl FnMut(usize) -> f64,
+    ) -> Result<Self> {
+        let mut tensor = Self::zeros(shape, dtype, device)?;
+        with_element!(dtype, T => tensor.write_with(|values: &mut [T]| {
+            values.iter_mut().enumerate().for_each(|(i, slot)| *slot = T::from_f64(value(i)));
+            Ok(())
+        }))?;
+        Ok(tensor)
+    }
+
+    /// A tensor with a copy of an `ndarray` array of any layout.
+    pub fn from_array<T: Element>(
+        array: &ArrayBase<impl Data<Elem = T>, impl Dimension>,
+        device: &Device,
+    ) -> Result<Self> {
+        let values: Vec<T> = array.iter().copied().collect();
+        Self::from_slice(&values, Shape::try_from(array.shape())?, device)
+    }
+
+    /// The same values on `device` as `dtype`. It is a clone if nothing has to change.
+    pub fn to(&self, device: &Device, dtype: DType) -> Result<Self> {
+        if dtype == self.dtype && device == self.device() {
+            return Ok(self.clone());
+        }
+        let mut result = Self::zeros(self.shape, dtype, device)?;
+        with_element!(self.dtype, S => self.read_with(|source: &[S]| {
+            if dtype == self.dtype {
+                return result.write(source);
+            }
+            with_element!(dtype, T => result.write_with(|target: &mut [T]| {
+                target.iter_mut().zip(source).for_each(|(to, from)| *to = T::from_f64(from.into_f64()));
+                Ok(())
+            }))
+        }))?;
+        Ok(result)
+    }
+
+    pub(crate) fn over(buffer: Arc<Buffer>, dtype: DType, shape: Shape) -> Result<Self> {
+        let mut tensor = Self { shape: [0].into(), dtype, buffer, bounds: None };
+        tensor.fit(shape)?;
+        Ok(tensor)
+    }
+}
+
+/// Shape and type.
+impl Tensor {
+    /// The dimensions.
+    pub fn shape(&self) -> Shape {
+        self.shape
+    }
+
+    /// The element type.
+    pub fn dtype(&self) -> DType {
+        self.dtype
+    }
+
+    /// Where the elements are.
+    pub fn device(&self) -> &Device {
+        &self.buffer.device
+    }
+
+    /// The bytes that the elements take.
+    pub fn bytes(&self) -> usize {
+        self.shape.elements() * self.dtype.bytes()
+    }
+
+    /// Takes another shape within the tensor's capacity. No element moves.
+    pub fn fit(&mut self, shape: impl Into<Shape>) -> Result<()> {
+        let (shape, capacity) = (shape.into(), self.capacity() / self.dtype.bytes());
+        ensure!(
+            shape.elements() <= capacity,
+            "{shape} does not fit in a tensor made for {capacity} elements; make it, or build, for the largest shape"
+        );
+        self.bounds = self.bounds.filter(|_| shape.elements() == self.shape.elements());
+        self.shape = shape;
+        Ok(())
+    }
+
+    /// Fails, calling this tensor `role`, unless it has `shape`.
+    pub fn expect_shape(&self, role: &str, shape: impl Into<Shape>) -> Result<()> {
+        let shape = shape.into();
+        ensure!(self.shape == shape, "expected {role} of shape {shape}, got {}", self.shape);
+        Ok(())
+    }
+}
+
+/// Its memory.
+impl Tensor {
+    /// The first byte, in the device's address space, for another library to read.
+    pub fn address(&self) -> u64 {
+        self.buffer.address() as u64
+    }
+
+    /// Like [`address`](Self::address), to write to. It moves to memory of its own first, if a clone shares it.
+    pub fn address_mut(&mut self) -> Result<u64> {
+        self.bounds = None;
+        self.make_exclusive().map(|()| self.address())
+    }
+
+    /// Lets a device refuse a bad index at once, without reading anything back.
+    #[doc(hidden)]
+    pub fn bounds(&self) -> Option<[i32; 2]> {
+        self.bounds
+    }
+
+    /// The bytes that the tensor was made with.
+    pub(crate) fn capacity(&self) -> usize {
+        self.buffer.bytes
+    }
+
+    /// Whether no other tensor, and no workspace, has a share in its memory.
+    pub(crate) fn owns_its_memory(&self) -> bool {
+        !self.buffer.is_window() && self.buffer.holders() == 1
+    }
+
+    /// The same for all tensors that share memory.
+    pub(crate) fn buffer_id(&self) -> usize {
+        Arc::as_ptr(&self.buffer).addr()
+    }
+
+    fn make_exclusive(&mut self) -> Result<()> {
+        if self.buffer.holders() > 1 {
+            let mut own = Self { buffer: Arc::new(Buffer::new(self.device(), self.buffer.bytes)?), ..*self };
+            self.device().backend().copy(self, &mut own)?;
+            *self = own;
+        }
+        Ok(())
+    }
+}
+
+impl fmt::Debug for Tensor {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Tensor({} {} on {})", self.dtype, self.shape, self.device())
+    }
+}
