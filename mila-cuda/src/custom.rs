@@ -27,7 +27,7 @@ pub struct Function {
 impl Turn<'_> {
     /// The caller vouches for what the kernel does with its arguments.
     pub fn launch_custom(&self, kernel: &CudaKernel, dtype: DType, grid: Grid, words: &[Word]) -> Result<()> {
-        let Grid { blocks, threads, shared_bytes, .. } = grid;
+        let Grid { threads, shared_bytes, .. } = grid;
         ensure!(
             (1..=MOST_THREADS).contains(&threads),
             "a block has 1 to {MOST_THREADS} threads, got {threads}"
@@ -56,12 +56,7 @@ impl Turn<'_> {
                 Word::Eight(bits) => arguments.push(bits),
             };
         }
-        kernel::submit(
-            self,
-            (*handle, kernel.name),
-            kernel::Grid { blocks, threads, shared_bytes },
-            arguments,
-        )
+        kernel::submit(self, (*handle, kernel.name), grid, arguments)
     }
 
     fn load_custom(&self, kernel: &CudaKernel, dtype: DType) -> Result<Function> {

@@ -7,13 +7,12 @@ use std::ptr::null_mut;
 use anyhow::{Context, Result, ensure};
 use bytemuck::{Pod, Zeroable};
 use cudarc::driver::sys;
+pub use mila_core::custom::{Grid, WARP};
 
 use crate::card::Turn;
 use crate::compile::Unit;
 use crate::libraries::call;
 use crate::queue::Command;
-
-pub const WARP: usize = 32;
 
 /// A pointer that a kernel reads. The default is null.
 #[derive(Clone, Copy, Default, PartialEq, Pod, Zeroable)]
@@ -79,35 +78,6 @@ macro_rules! tuples {
 }
 tuples!(A B C D E F G H I J);
 
-/// The threads of a launch.
-#[derive(Clone, Copy, PartialEq)]
-pub struct Grid {
-    pub blocks: [usize; 3],
-    pub threads: usize,
-    pub shared_bytes: usize,
-}
-
-impl Grid {
-    pub fn blocks(blocks: usize, threads: usize) -> Self {
-        Self { blocks: [blocks, 1, 1], threads, shared_bytes: 0 }
-    }
-
-    /// At least this many threads.
-    pub fn threads(count: usize) -> Self {
-        Self::blocks(count.div_ceil(256), 256)
-    }
-
-    /// At least this many warps.
-    pub fn warps(count: usize) -> Self {
-        Self::blocks(count.div_ceil(4), 4 * WARP)
-    }
-
-    /// Blocks that each work through `items`, with a thread for about every `share` of them.
-    pub fn teams(blocks: usize, items: usize, share: usize) -> Self {
-        Self::blocks(blocks, items.div_ceil(share).next_multiple_of(WARP).clamp(WARP, 1024))
-    }
-}
-
 #[derive(Clone, Copy, PartialEq)]
 pub struct KernelCall {
     /// A `CUfunction`.
@@ -126,7 +96,7 @@ impl KernelCall {
         let (Packed { words, bytes }, marker) = (&self.arguments, std::ptr::without_provenance::<c_void>);
         let mut extra =
             [marker(1), words.as_ptr().cast(), marker(2), std::ptr::from_ref(bytes).cast(), marker(0)];
-        let (Grid { blocks, threads, shared_bytes }, function) =
+        let (Grid { blocks, threads, shared_bytes, .. }, function) =
             (self.grid, self.function as sys::CUfunction);
         let ([x, y, z], threads, shared) =
             (blocks.map(|blocks| blocks as u32), threads as u32, shared_bytes as u32);

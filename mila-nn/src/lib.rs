@@ -10,6 +10,7 @@ mod model;
 mod named;
 mod optim;
 mod pass;
+mod pattern;
 mod planner;
 mod registry;
 mod tree;
@@ -19,8 +20,7 @@ pub mod gradcheck;
 pub mod json;
 #[doc(hidden)]
 pub mod limits;
-#[doc(hidden)]
-pub mod pattern;
+
 #[doc(hidden)]
 pub mod schema;
 

@@ -1,5 +1,10 @@
 //! Patterns over dotted names.
 
+/// The name of `member` within the module at `path`, which is empty for the root.
+pub(crate) fn dotted(path: &str, member: &str) -> String {
+    if path.is_empty() { member.into() } else { format!("{path}.{member}") }
+}
+
 /// Whether `name` matches `pattern`, in which `*` stands for any run of characters, dots included.
 pub(crate) fn matches(pattern: &str, name: &str) -> bool {
     let Some((head, rest)) = pattern.split_once('*') else { return pattern == name };
@@ -22,7 +27,7 @@ pub(crate) fn ends(pattern: &str, name: &str) -> bool {
 }
 
 /// `; did you mean ..?` with the nearest of `names`, or nothing if there are none.
-pub fn suggestion<'a>(wanted: &str, names: impl IntoIterator<Item = &'a str>) -> String {
+pub(crate) fn suggestion<'a>(wanted: &str, names: impl IntoIterator<Item = &'a str>) -> String {
     // A name that holds the whole of what was typed, or the reverse, is nearer than its spelling says.
     let wanted = &wanted.to_lowercase();
     let likeness = |name: &str| {

@@ -9,6 +9,7 @@ use mila_core::{CacheLayout, DType, Device, Mode, OperationKind, SequenceState, 
 
 use crate::capture::Captures;
 use crate::pass::Pass;
+use crate::pattern::dotted;
 use crate::{Formats, Module, Parameter, Tap};
 
 /// What [`Module::plan`] reserves memory and plans children with.
@@ -60,8 +61,7 @@ impl Planner {
 
     /// Offers an activation for capture, as `name` within this module.
     pub fn tap(&mut self, name: &str) -> Tap {
-        let path = &self.path;
-        self.captures.offer(|| if path.is_empty() { name.into() } else { format!("{path}.{name}") })
+        self.captures.offer(|| dotted(&self.path, name))
     }
 
     /// The spec of activations of this shape.

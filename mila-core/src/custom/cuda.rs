@@ -16,6 +16,9 @@ pub struct CudaKernel {
     pub name: &'static str,
 }
 
+/// The threads of a warp.
+pub const WARP: usize = 32;
+
 /// The threads of a launch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -29,14 +32,35 @@ pub struct Grid {
 }
 
 impl Grid {
-    /// This many blocks of this many threads.
+    /// This many blocks along x, y and z, each of this many threads.
+    pub fn new(blocks: [usize; 3], threads: usize) -> Self {
+        Self { blocks, threads, shared_bytes: 0 }
+    }
+
+    /// This many blocks along x, each of this many threads.
     pub fn blocks(blocks: usize, threads: usize) -> Self {
-        Self { blocks: [blocks, 1, 1], threads, shared_bytes: 0 }
+        Self::new([blocks, 1, 1], threads)
     }
 
     /// At least this many threads, in blocks of 256.
     pub fn threads(count: usize) -> Self {
         Self::blocks(count.div_ceil(256), 256)
+    }
+
+    /// At least this many warps of 32 threads, in blocks of four.
+    pub fn warps(count: usize) -> Self {
+        Self::blocks(count.div_ceil(4), 4 * WARP)
+    }
+
+    /// Blocks that each work through `items`, with a thread for about every `share` of them.
+    #[doc(hidden)]
+    pub fn teams(blocks: usize, items: usize, share: usize) -> Self {
+        Self::blocks(blocks, items.div_ceil(share).next_multiple_of(WARP).clamp(WARP, 1024))
+    }
+
+    /// Gives each block this much dynamic shared memory.
+    pub fn with_shared_bytes(self, shared_bytes: usize) -> Self {
+        Self { shared_bytes, ..self }
     }
 }
 

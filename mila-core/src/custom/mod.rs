@@ -8,7 +8,7 @@ mod spec;
 mod trace;
 
 pub use api::*;
-pub use cuda::Word;
+pub use cuda::{WARP, Word};
 pub use dispatch::{catch, plan_outputs, plan_scratch};
 pub(crate) use dispatch::{execute, shapes};
 pub use trace::record;

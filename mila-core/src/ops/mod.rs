@@ -16,6 +16,7 @@ mod moe;
 mod norm;
 mod optimizer;
 mod pointwise;
+mod refusals;
 mod rope;
 mod sampler;
 mod softmax;
@@ -35,6 +36,7 @@ pub use moe::{AuxLoss, ExpertGrads, ExpertsOp, ExpertsSpec, RouterOp, RouterSpec
 pub use norm::{Affine, NormOp, NormSpec};
 pub use optimizer::{Matrices, MuonRule, OptimizerOp, OptimizerSpec, Rule, Step, Trainable, Trainables};
 pub use pointwise::{ActivationOp, ActivationSpec, DropoutOp, DropoutSpec, Function};
+pub use refusals::{check_ids, check_position, check_step_rows, check_targets};
 pub use rope::{RopeOp, RopeSpec};
 pub use sampler::{Draw, Pick, SamplerOp, SamplerSpec};
 pub use softmax::{SoftmaxOp, SoftmaxSpec};

@@ -20,7 +20,7 @@ use std::ops::Range;
 use anyhow::{Context, Result, ensure};
 
 pub use integer::PackedCodes;
-pub use kernel::{TILE_ROWS, multiply};
+pub use kernel::{TILE_ROWS, multiply, read_stored};
 use mila_core::quantize::Integers;
 use mila_core::{Element, Weights};
 pub use operands::{Addend, Panels};

@@ -1,8 +1,8 @@
 //! Token and position tables.
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use mila_core::backend::Workspace;
-use mila_core::ops::{EmbeddingOp, EmbeddingSpec, Positions};
+use mila_core::ops::{EmbeddingOp, EmbeddingSpec, Positions, check_ids, check_position};
 use mila_core::{Element, Shape, Tensor, Weights, with_element};
 
 use super::RowPositions;
@@ -29,10 +29,7 @@ impl<S: Simd> Embedding<S> {
 
     fn checked(ids: &Tensor, vocab: usize) -> Result<&[i32]> {
         let ids = ids.as_slice::<i32>()?;
-        if let Some(id) = ids.iter().find(|&&id| !usize::try_from(id).is_ok_and(|id| id < vocab)) {
-            bail!("token id {id} is out of range: the vocabulary has {vocab} ids, from 0");
-        }
-        Ok(ids)
+        check_ids(ids.iter().copied(), vocab).map(|()| ids)
     }
 
     /// Writes or adds row `pick(r)` of `table` to each row `r` of `output`.
@@ -97,10 +94,7 @@ impl<S: Simd> Embedding<S> {
     fn context_for(&self, positions: RowPositions<'_>, rows: usize) -> Result<usize> {
         let (context, last) =
             (self.spec.context.unwrap_or(0), (0..rows).map(|row| positions.of(row)).max().unwrap_or(0));
-        ensure!(
-            last < context,
-            "position {last} is out of range: the context has {context} positions, from 0"
-        );
+        check_position(last, context)?;
         Ok(context)
     }
 }

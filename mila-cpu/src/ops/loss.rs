@@ -1,8 +1,8 @@
 //! Mean squared error and cross-entropy, on predictions that exist whole.
 
-use anyhow::{Result, bail};
+use anyhow::Result;
 use mila_core::backend::Workspace;
-use mila_core::ops::{LossOp, LossSpec};
+use mila_core::ops::{LossOp, LossSpec, check_targets};
 use mila_core::{DType, Element, Gradient, Shape, Slot, Tensor};
 use num_traits::Zero;
 
@@ -14,10 +14,7 @@ use crate::simd::{Simd, Vector};
 /// One class for each of `rows`, none of them beyond `classes`.
 pub(super) fn class_targets(targets: &Tensor, rows: usize, classes: usize) -> Result<&[i32]> {
     let targets = Matrix::<i32>::sized(targets, 1, rows)?.row(0);
-    match targets.iter().find(|&&target| usize::try_from(target).is_ok_and(|id| id >= classes)) {
-        Some(target) => bail!("target id {target} is out of range: the vocabulary has {classes} ids, from 0"),
-        None => Ok(targets),
-    }
+    check_targets(targets.iter().copied(), classes).map(|()| targets)
 }
 
 enum Targets<'a, T> {

@@ -33,7 +33,7 @@ pub use head::Head;
 pub use lazy::{Arrays, Map, Products};
 pub use linear::Linear;
 pub use loss::Loss;
-use mila_core::ops::Positions;
+use mila_core::ops::{Positions, check_step_rows};
 use mila_core::{DType, Element, Tensor};
 pub use norm::Norm;
 pub use optimizer::Optimizer;
@@ -136,7 +136,6 @@ impl<'a> RowPositions<'a> {
 
 /// One of the cache's lists with an entry for each row of the input.
 fn step_rows(list: &Tensor, rows: usize) -> Result<&[i32]> {
-    let listed = list.shape().elements();
-    ensure!(listed == rows, "the cache was advanced by {listed} tokens, but the input has {rows}");
+    check_step_rows(list, rows)?;
     Ok(Matrix::sized(list, 1, rows)?.row(0))
 }

@@ -179,9 +179,7 @@ impl<S: Simd> RouterOp for Router<S> {
                     if real.contains(&row) {
                         let mean_pull: f64 = p.iter().zip(&*pulls).map(|(p, pull)| p.into_f64() * pull).sum();
                         let common = 2.0 * aux.z * log_sum / tokens - mean_pull - over_all;
-                        p.iter_mut()
-                            .zip(&*pulls)
-                            .for_each(|(p, pull)| *p = *p * S::T::from_f64(pull + common));
+                        p.iter_mut().zip(&*pulls).for_each(|(p, pull)| *p *= S::T::from_f64(pull + common));
                     } else {
                         math::scale(s, p, S::T::from_f64(-over_all));
                     }

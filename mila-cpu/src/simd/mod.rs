@@ -18,13 +18,14 @@ mod words;
 mod words_x86;
 
 use std::iter::StepBy;
-use std::ops::{Add, AddAssign, Div, Mul, Range, Sub};
+use std::ops::{Add, Div, Mul, Range, Sub};
 
 pub(crate) use four::across;
 pub use four::{Four, lanes_of};
 use half::{bf16, f16};
 use mila_core::Element;
-use num_traits::{Float, Zero};
+pub use mila_core::custom::Real;
+use num_traits::Zero;
 pub use portable::Portable;
 pub use words::Words;
 
@@ -32,11 +33,6 @@ use crate::Isa;
 
 /// The most lanes that any vector has.
 pub const MAX_LANES: usize = 16;
-
-/// A type that arithmetic is done in.
-pub trait Real: Element + Float + AddAssign {}
-impl Real for f32 {}
-impl Real for f64 {}
 
 pub trait Vector<T>:
     Copy + Add<Output = Self> + Sub<Output = Self> + Mul<Output = Self> + Div<Output = Self>

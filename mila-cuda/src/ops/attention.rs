@@ -123,7 +123,7 @@ impl Attention {
     fn grid(&self, warps: usize) -> Grid {
         let each = warp_bytes(self.spec.head_size);
         let together = (SHARED_BYTES / each).min(4);
-        Grid { shared_bytes: together * each, ..Grid::blocks(warps.div_ceil(together), together * WARP) }
+        Grid::blocks(warps.div_ceil(together), together * WARP).with_shared_bytes(together * each)
     }
 }
 

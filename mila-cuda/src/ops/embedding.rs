@@ -1,8 +1,8 @@
 //! Token and position tables.
 
-use anyhow::{Result, bail, ensure};
+use anyhow::Result;
 use mila_core::backend::Workspace;
-use mila_core::ops::{EmbeddingOp, EmbeddingSpec, Positions};
+use mila_core::ops::{EmbeddingOp, EmbeddingSpec, Positions, check_ids, check_position};
 use mila_core::{DType, Shape, Tensor, Weights};
 
 use super::{AnyWeights, RowPositions};
@@ -34,11 +34,7 @@ impl Embedding {
     }
 
     fn ids(&self, ids: &Tensor, vocab: usize) -> Result<In> {
-        if let Some(id) =
-            ids.bounds().into_iter().flatten().find(|&id| !usize::try_from(id).is_ok_and(|id| id < vocab))
-        {
-            bail!("token id {id} is out of range: the vocabulary has {vocab} ids, from 0");
-        }
+        check_ids(ids.bounds().into_iter().flatten(), vocab)?;
         self.gpu.read_as(DType::I32, ids, ids.shape().elements())
     }
 
@@ -46,10 +42,7 @@ impl Embedding {
     fn positions(&self, positions: Positions<'_>, ids: &Tensor) -> Result<(RowPositions, usize)> {
         let ((positions, last), context) =
             (RowPositions::new(&self.gpu, positions, ids)?, self.spec.context.unwrap_or(0));
-        ensure!(
-            last < context,
-            "position {last} is out of range: the context has {context} positions, from 0"
-        );
+        check_position(last, context)?;
         Ok((positions, context))
     }
 }

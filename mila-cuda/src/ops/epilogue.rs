@@ -171,7 +171,7 @@ impl ColumnSums {
 
     /// That of `sum_bands` in reduce.cuh.
     pub fn grid(&self, rows: usize, lanes: usize) -> Grid {
-        Grid { blocks: [(self.width / lanes).div_ceil(WARP), bands(rows), 1], ..Grid::blocks(1, 256) }
+        Grid::new([(self.width / lanes).div_ceil(WARP), bands(rows), 1], 256)
     }
 }
 

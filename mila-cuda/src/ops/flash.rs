@@ -36,7 +36,7 @@ const TILES: [[Tile; 3]; 2] = [
 impl Tile {
     fn grid(self, shape: AttentionShape, heads: u32) -> Grid {
         let blocks = shape.batch as usize * heads as usize * (shape.sequence as usize).div_ceil(self.0);
-        Grid { shared_bytes: self.1, ..Grid::blocks(blocks, 128) }
+        Grid::blocks(blocks, 128).with_shared_bytes(self.1)
     }
 }
 

@@ -34,7 +34,7 @@ pub use experts::Experts;
 pub use head::Head;
 pub use linear::Linear;
 pub use map::Map;
-use mila_core::ops::Positions;
+use mila_core::ops::{Positions, check_step_rows, check_targets};
 use mila_core::{DType, Tensor};
 pub use norm::{Norm, ResidualAdd};
 pub use optimizer::Optimizer;
@@ -79,17 +79,12 @@ impl RowPositions {
 
 /// One of the cache's lists with an entry for each row of the input.
 fn step_rows(gpu: &Gpu, list: &Tensor, rows: usize) -> Result<In> {
-    let listed = list.shape().elements();
-    ensure!(listed == rows, "the cache was advanced by {listed} tokens, but the input has {rows}");
+    check_step_rows(list, rows)?;
     gpu.read_as(DType::I32, list, rows)
 }
 
 /// One class for each of `rows`. One beyond `classes` that the host has not seen gives a loss of NaN instead.
 fn class_targets(gpu: &Gpu, targets: &Tensor, rows: usize, classes: usize) -> Result<In> {
-    match targets.bounds() {
-        Some([_, target]) if usize::try_from(target).is_ok_and(|target| target >= classes) => {
-            bail!("target id {target} is out of range: the vocabulary has {classes} ids, from 0")
-        }
-        _ => gpu.read_as(DType::I32, targets, rows),
-    }
+    check_targets(targets.bounds().map(|[_, greatest]| greatest), classes)?;
+    gpu.read_as(DType::I32, targets, rows)
 }

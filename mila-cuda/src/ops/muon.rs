@@ -70,7 +70,7 @@ impl Muon {
         let (kernels, len, size) = (&self.kernels, shape.elements(), shape.rows * shape.cols);
         let (mut from, mut to) = (fresh(&self.sides[0], len)?, fresh(&self.sides[1], len)?);
         let partials = fresh(&self.partials, shape.count * chunks(shape))?;
-        let grid = Grid { blocks: [chunks(shape), shape.count, 1], threads: 256, shared_bytes: 0 };
+        let grid = Grid::new([chunks(shape), shape.count, 1], 256);
         let arguments = (member.grad, member.moments[0], from, partials, norm, clip, self.momentum, size);
         kernels.muon_direction.launch(turn, grid, arguments)?;
         kernels.muon_normalize.launch(

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 use mila_core::{DType, Shape, Tensor};
 
-use super::dotted;
+use crate::pattern::dotted;
 use crate::{Listing, Module, Source, StateDict, Usage};
 
 /// What an adapter adds to some rows of a weight: `scale * b * a`.

@@ -14,7 +14,7 @@ pub use merge::{LowRank, low_ranks};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::pattern::ends;
+use crate::pattern::{dotted, ends};
 use crate::{Linear, Listing, limits};
 
 /// The settings of low-rank adapters. Each adds `alpha / rank * dropout(input) * a^T * b^T` to its layer's output.
@@ -69,10 +69,6 @@ impl Place {
     pub fn new(name: &'static str, columns: Range<usize>) -> Self {
         Self { name, columns, adapter: OnceCell::new() }
     }
-}
-
-fn dotted(layer: &str, name: &str) -> String {
-    if layer.is_empty() { name.into() } else { format!("{layer}.{name}") }
 }
 
 /// The slices that `target` matches; or with none, the whole layer if it matches that.

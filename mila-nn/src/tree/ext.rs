@@ -1,11 +1,14 @@
 //! What can be done with any module.
 
+use std::sync::Arc;
+
 use anyhow::{Context, Result, ensure};
 use mila_core::{Element, OperationInfo};
 
+use super::module::Entry;
 use super::{
-    InitSpec, Listing, LoadOptions, Module, Parameter, ParameterSpec, Profile, Role, StateDict, Target,
-    slices,
+    InitSpec, Listing, LoadOptions, Module, Parameter, ParameterSpec, Profile, Role, Source, StateDict,
+    Target, slices,
 };
 use crate::pattern::{covers, suggestion};
 use crate::{Build, LoraConfig, Plan, lora};
@@ -43,6 +46,19 @@ fn each_slot<T>(tree: &Listing<'_>, action: impl Fn(&Parameter) -> Result<T>) ->
     tree.entries
         .iter()
         .try_for_each(|entry| action(entry.slot).map(drop).with_context(|| format!("`{}`", entry.name)))
+}
+
+/// The persistent slots, each as `source` gives it.
+fn snapshot(tree: &Listing<'_>, source: impl Fn(&Parameter) -> Result<Arc<dyn Source>>) -> Result<StateDict> {
+    let mut dict = StateDict::new();
+    for entry in tree.persistent() {
+        dict.insert_source(&entry.name, source(entry.slot).with_context(|| format!("`{}`", entry.name))?);
+    }
+    Ok(dict)
+}
+
+fn elements<'a>(entries: impl Iterator<Item = &'a Entry<'a>>) -> usize {
+    entries.fold(0, |sum, entry| sum.saturating_add(entry.slot.spec().shape.elements()))
 }
 
 fn set_frozen(tree: &Listing<'_>, pattern: &str, frozen: bool) -> Result<()> {
@@ -106,16 +122,12 @@ pub trait ModuleExt: Module {
 
     /// The elements of all parameters.
     fn parameter_count(&self) -> usize {
-        Listing::of(self)
-            .parameters()
-            .fold(0, |sum, entry| sum.saturating_add(entry.slot.spec().shape.elements()))
+        elements(Listing::of(self).parameters())
     }
 
     /// The elements of the parameters that are not frozen.
     fn trainable_count(&self) -> usize {
-        Listing::of(self)
-            .trainable()
-            .fold(0, |sum, entry| sum.saturating_add(entry.slot.spec().shape.elements()))
+        elements(Listing::of(self).trainable())
     }
 
     /// Keeps training from changing the parameters that `pattern` matches, and all within a module that it
@@ -171,27 +183,13 @@ pub trait ModuleExt: Module {
 
     /// A snapshot of the parameters and the persistent buffers.
     fn state_dict(&self) -> Result<StateDict> {
-        let mut dict = StateDict::new();
-        for entry in Listing::of(self).persistent() {
-            dict.insert_source(
-                &entry.name,
-                entry.slot.snapshot().with_context(|| format!("`{}`", entry.name))?,
-            );
-        }
-        Ok(dict)
+        snapshot(&Listing::of(self), Parameter::snapshot)
     }
 
     /// Like `state_dict`, with each tensor in the storage format of the quantization profile: what to save for
     /// inference. Masters that are being trained stay as they are.
     fn stored_state_dict(&self) -> Result<StateDict> {
-        let mut dict = StateDict::new();
-        for entry in Listing::of(self).persistent() {
-            dict.insert_source(
-                &entry.name,
-                entry.slot.stage().stored().with_context(|| format!("`{}`", entry.name))?,
-            );
-        }
-        Ok(dict)
+        snapshot(&Listing::of(self), |slot| slot.stage().stored())
     }
 
     /// Gives the tree a quantization profile in place of any that it had. Build again afterwards. Weights are

@@ -7,6 +7,7 @@ use mila_core::ops::{Op, Spec};
 use mila_core::{DType, Device, OperationInfo, Shape};
 
 use super::Parameter;
+use crate::pattern::dotted;
 use crate::{Linear, Planner};
 
 /// A node of the module tree. [`ModuleExt`](crate::ModuleExt) has everything that can be done with one.
@@ -162,7 +163,7 @@ impl<'a> Listing<'a> {
         self.default_device = self.default_device.or(visitor.device);
         let mut slots = Vec::new();
         for (name, member) in visitor.members {
-            let name = if path.is_empty() { name } else { format!("{path}.{name}") };
+            let name = dotted(path, &name);
             match member {
                 Member::Slot(slot, role) => {
                     slots.push(slot.id());

@@ -1,8 +1,8 @@
 //! The products of one token's attention: a few rows against a block that comes from memory.
 
-use mila_core::{DType, Element};
+use mila_core::Element;
 
-use crate::gemm::TILE_ROWS;
+use crate::gemm::{TILE_ROWS, read_stored};
 use crate::matrix::{Matrix, MatrixMut};
 use crate::simd::{Simd, Vector};
 
@@ -50,7 +50,7 @@ fn tiles<S: Simd, W: Element, const ROWS: usize, const VECTORS: usize>(
 ) {
     let width = VECTORS * S::LANES;
     assert!((a.rows(), a.cols(), b.cols()) == (ROWS, b.rows(), c.cols()) && b.cols().is_multiple_of(width));
-    assert!(a.is_row_major() && b.is_row_major() && (W::DTYPE == S::T::DTYPE || size_of::<W>() == 2));
+    assert!(a.is_row_major() && b.is_row_major());
     let ((left, left_stride, _), (right, right_stride, _)) = (a.raw(), b.raw());
     for col in (0..b.cols()).step_by(width) {
         let mut sums = [[s.zero(); VECTORS]; ROWS];
@@ -65,15 +65,8 @@ fn tiles<S: Simd, W: Element, const ROWS: usize, const VECTORS: usize>(
                 factors[row] = s.splat(unsafe { *left.add(row * left_stride + step) });
             }
             for v in 0..VECTORS {
-                // SAFETY: a whole vector within `b`, whose type the dtype identifies.
-                let values = unsafe {
-                    let from = right.add(step * right_stride + col + v * S::LANES);
-                    match W::DTYPE {
-                        DType::F16 => s.read_f16(from.cast()),
-                        DType::BF16 => s.read_bf16(from.cast()),
-                        _ => s.read(from.cast()),
-                    }
-                };
+                // SAFETY: a whole vector within `b`.
+                let values = unsafe { read_stored(s, right.add(step * right_stride + col + v * S::LANES)) };
                 for row in 0..ROWS {
                     sums[row][v] = factors[row].mul_add(values, sums[row][v]);
                 }
