@@ -6,7 +6,9 @@ use std::{fmt, thread};
 use anyhow::{Context, Result, ensure};
 use mila_core::quantize::Format;
 use mila_core::{DType, Device};
-use mila_nn::{Component, Depth, Formats, LoadOptions, Model, ModelConfig, ModuleExt, Profile, Residency};
+use mila_nn::{
+    Component, Depth, Formats, LoadOptions, Model, ModelConfig, ModuleExt, QuantizationProfile, Residency,
+};
 
 use crate::locate::{Wanted, locate};
 use crate::store::folder::{self, Contents, TextFiles};
@@ -64,8 +66,9 @@ pub(crate) fn declare_held(
 ) -> Result<Model> {
     let dtype = if let Some(Format::Float(dtype)) = weights { dtype } else { stored };
     if let Some(format) = weights {
-        config.quantization =
-            Profile::new(format.integers().map_or(Formats::default(), |_| Formats::weights(format)));
+        config.quantization = QuantizationProfile::new(
+            format.integers().map_or(Formats::default(), |_| Formats::weights(format)),
+        );
     }
     let model = Model::declare(config, device)?;
     model.to(dtype)?;

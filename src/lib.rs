@@ -78,6 +78,7 @@ pub mod bench;
 #[cfg(feature = "cli")]
 pub mod cli;
 mod config;
+pub mod custom;
 mod data;
 mod device;
 pub mod doctor;
@@ -92,6 +93,7 @@ mod http;
 mod language_model;
 pub mod lazy;
 mod locate;
+pub mod nn;
 mod ranks;
 mod report;
 #[cfg(feature = "serve")]
@@ -132,17 +134,6 @@ pub use serve::{ServeOptions, Server};
 pub use store::{read_safetensors, write_safetensors};
 pub use text::{Message, TextStream, Tokenizer, TokenizerConfig};
 pub use train::{StepReport, TrainOptions, Trained, train};
-
-/// Operations of your own: a shape rule and a computation, to run, to trace or to use in a layer.
-pub mod custom {
-    pub use mila_core::custom::api::*;
-}
-
-/// Components, the module tree, the model and the optimizers.
-pub mod nn {
-    pub use mila_core::{Function, Packed, SequenceState, Slot, StateView, Weights};
-    pub use mila_nn::api::*;
-}
 
 /// The traits whose methods components have, and the types that nearly every use needs.
 pub mod prelude {

@@ -4,7 +4,9 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use mila_core::quantize::Format;
-use mila_nn::{Depth, LoadOptions, LoraConfig, Model, ModelConfig, ModuleExt, Profile, Residency};
+use mila_nn::{
+    Depth, LoadOptions, LoraConfig, Model, ModelConfig, ModuleExt, QuantizationProfile, Residency,
+};
 
 use crate::language_model::declare_held;
 use crate::{Config, LanguageModel, TrainConfig, files, hf};
@@ -62,7 +64,7 @@ impl LanguageModel {
     pub fn merged(&self, weights: Option<Format>) -> Result<Self> {
         let (dict, mut config) = (self.model.merged_state_dict()?, self.model.config().clone());
         if self.has_adapters() {
-            (config.lora, config.quantization) = (None, Profile::default());
+            (config.lora, config.quantization) = (None, QuantizationProfile::default());
             config.head.tied &= dict.source("head.weight").is_none();
         }
         let stored = dict.iter().map(|entry| entry.1.dtype()).filter(|dtype| dtype.is_float());

@@ -1,4 +1,6 @@
 //! The CUDA sources of mila, embedded as text so that they travel inside the binary.
+//!
+//! This crate is a part of [`mila`](https://docs.rs/mila). Nothing in it is a promise: it may change in any release.
 
 /// A file of `cuda/`.
 #[derive(Clone, Copy, Debug)]

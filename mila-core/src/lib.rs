@@ -1,7 +1,9 @@
 //! Tensors, devices, operation traits, the workspace planner and the lazy graph of mila.
 //!
-//! Use these through the `mila` crate. Hidden items only join mila's own crates and may change.
+//! This crate is a part of [`mila`](https://docs.rs/mila), and is to be used through it. Only what `mila` exports and
+//! documents is a promise: all else here joins mila's own crates, and may change in any release.
 
+mod activation_function;
 mod buffer;
 mod cache;
 mod cache_folder;
@@ -15,22 +17,22 @@ mod tensor;
 mod weights;
 mod workspace;
 
-#[doc(hidden)]
 pub mod custom;
-#[doc(hidden)]
 pub mod lazy;
 #[doc(hidden)]
 pub mod ops;
-#[doc(hidden)]
 pub mod quantize;
 
+pub use activation_function::ActivationFunction;
 pub use anyhow::{Error, Result};
-pub use cache::{CacheLayout, KvCache, Position, SequenceState, StateView};
+#[doc(hidden)]
+pub use cache::CacheLayout;
+pub use cache::{KvCache, Position, SequenceState, StateView};
 pub use device::Device;
 pub use dtype::{DType, Element};
 pub use half::{bf16, f16};
 pub use operation_info::{OperationInfo, OperationKind};
-pub use ops::Function;
+
 pub use random::Random;
 pub use shape::Shape;
 pub use tensor::{Gradient, Tensor};

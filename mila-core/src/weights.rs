@@ -1,6 +1,7 @@
 //! The forms in which a parameter's value can be resident.
 
 use std::any::Any;
+use std::fmt;
 use std::sync::Arc;
 
 use anyhow::{Result, bail};
@@ -74,6 +75,15 @@ impl Weights {
         match self {
             Self::Dense(tensor) => tensor.bytes(),
             Self::Packed(packed) => packed.bytes(),
+        }
+    }
+}
+
+impl fmt::Debug for Weights {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Dense(tensor) => write!(f, "Dense({tensor:?})"),
+            Self::Packed(packed) => write!(f, "Packed({} bytes)", packed.bytes()),
         }
     }
 }

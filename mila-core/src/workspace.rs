@@ -3,6 +3,7 @@
 //! Saved slots come first, each with a range of its own. Scratch follows as a stack: a scope's slots
 //! lie above those of the scopes around it, so sibling scopes, which never run at once, share memory.
 
+use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -248,6 +249,7 @@ impl Slot {
     }
 
     /// Has [`kept`](Self::kept) give the shape that `written`, this slot's tensor, was since fitted to.
+    #[doc(hidden)]
     pub fn keep_shape(&self, written: &Tensor) -> Result<()> {
         let mut arena = self.arena()?.lock();
         arena.windows.get_mut(self.index).context(NO_MEMORY)?.written = Some(written.shape());
@@ -272,5 +274,11 @@ impl Default for Slot {
 impl Clone for Slot {
     fn clone(&self) -> Self {
         Self::default()
+    }
+}
+
+impl fmt::Debug for Slot {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.arena.is_some() { write!(f, "Slot({})", self.dtype) } else { f.write_str("Slot(unplanned)") }
     }
 }

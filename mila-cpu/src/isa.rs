@@ -11,7 +11,7 @@ use crate::simd;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Isa {
-    /// x86-64 with AVX-512F.
+    /// x86-64 with AVX-512F and AVX-512BW.
     Avx512,
     /// x86-64 with AVX2, FMA and F16C.
     Avx2,

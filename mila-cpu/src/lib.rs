@@ -1,6 +1,9 @@
-//! The SIMD CPU back end of mila. Use it through the `mila` crate.
+//! The SIMD CPU back end of mila.
 //!
-//! Kernels are written once against [`simd::Simd`] and instantiated for each instruction set. Every sum
+//! This crate is a part of [`mila`](https://docs.rs/mila), and is to be used through it. Only what `mila` exports and
+//! documents is a promise: all else here joins mila's own crates, and may change in any release.
+//!
+//! Kernels are written once against `simd::Simd` and instantiated for each instruction set. Every sum
 //! has an order that depends on the shapes alone, so the thread count never changes a bit.
 
 mod backend;

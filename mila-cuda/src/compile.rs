@@ -41,7 +41,6 @@ impl Variant {
 
 /// A file as it is compiled.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[allow(missing_docs)]
 pub struct Unit {
     pub file: &'static str,
     pub dtype: DType,

@@ -37,7 +37,7 @@ impl Turn<'_> {
             "a block has up to 48 KiB to share, got {shared_bytes} bytes"
         );
         ensure!(words.len() <= Packed::WORDS, "a kernel takes up to {} arguments", Packed::WORDS);
-        let key = ([kernel.source.as_ptr().addr(), kernel.source.len()], kernel.name, dtype);
+        let key = ([kernel.source().as_ptr().addr(), kernel.source().len()], kernel.name(), dtype);
         let mut loaded = self.custom.borrow_mut();
         let Function { handle, parameters, .. } = match loaded.entry(key) {
             Entry::Occupied(known) => known.into_mut(),
@@ -56,15 +56,16 @@ impl Turn<'_> {
                 Word::Eight(bits) => arguments.push(bits),
             };
         }
-        kernel::submit(self, (*handle, kernel.name), grid, arguments)
+        kernel::submit(self, (*handle, kernel.name()), grid, arguments)
     }
 
     fn load_custom(&self, kernel: &CudaKernel, dtype: DType) -> Result<Function> {
         ensure!(DTYPES.contains(&dtype), "CUDA computes in f32, bf16 or f16; for {dtype} use the CPU");
         let unit = Unit { file: "custom.cu", dtype, variant: Variant::Plain };
         let options = unit.options(self.card.facts.architecture);
-        let module = self.load_module(unit, kernel.source, || compile(unit.file, kernel.source, &options))?;
-        let handle = kernel::find(module, kernel.name)
+        let module =
+            self.load_module(unit, kernel.source(), || compile(unit.file, kernel.source(), &options))?;
+        let handle = kernel::find(module, kernel.name())
             // SAFETY: nothing of the module has been used.
             .inspect_err(|_| _ = unsafe { sys::cuModuleUnload(module) })
             .context("the source has no such function; declare it `extern \"C\" __global__`")?;

@@ -1,4 +1,7 @@
-//! The CUDA back end of mila: hand-written kernels and cuBLAS. Use it through the `mila` crate.
+//! The CUDA back end of mila: hand-written kernels and cuBLAS.
+//!
+//! This crate is a part of [`mila`](https://docs.rs/mila), and is to be used through it. Only what `mila` exports and
+//! documents is a promise: all else here joins mila's own crates, and may change in any release.
 //!
 //! NVIDIA's libraries are loaded at run time, so this builds with no toolkit and runs with no card.
 

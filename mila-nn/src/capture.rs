@@ -1,5 +1,6 @@
 //! Keeping copies of activations and their gradients, by dotted name.
 
+use std::fmt;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
@@ -130,3 +131,9 @@ impl Captures {
 }
 
 const FUSED: &str = "run one first, and for a model's head use `forward` and `backward`, not the fused loss";
+
+impl fmt::Debug for Tap {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Tap").field("captured", &self.is_on()).finish()
+    }
+}

@@ -1,4 +1,7 @@
-//! Components, the language model and the optimizers of mila. Use them through the `mila` crate.
+//! Components, the language model and the optimizers of mila.
+//!
+//! This crate is a part of [`mila`](https://docs.rs/mila), and is to be used through it. Only what `mila` exports and
+//! documents is a promise: all else here joins mila's own crates, and may change in any release.
 #![forbid(unsafe_code)]
 
 mod build;
@@ -24,23 +27,16 @@ pub mod limits;
 #[doc(hidden)]
 pub mod schema;
 
-pub use api::*;
+pub use build::{Build, Plan};
+pub use capture::Tap;
+pub use layer::{Component, Layer};
+pub use layers::*;
+pub use lora::LoraConfig;
 #[doc(hidden)]
 pub use lora::{LowRank, low_ranks};
-pub(crate) use tree::{Lent, Listing, Usage, fresh_seed};
-
-/// What `mila::nn` exports.
-#[doc(hidden)]
-pub mod api {
-    pub use crate::build::{Build, Plan};
-    pub use crate::capture::Tap;
-    pub use crate::layer::{Component, Layer};
-    pub use crate::layers::*;
-    pub use crate::lora::LoraConfig;
-    pub use crate::model::*;
-    pub use crate::named::Named;
-    pub use crate::optim::*;
-    pub use crate::planner::Planner;
-    pub use crate::registry::{LayerConfig, Site, register};
-    pub use crate::tree::*;
-}
+pub use model::*;
+pub use named::Named;
+pub use optim::*;
+pub use planner::Planner;
+pub use registry::{LayerConfig, Site, register};
+pub use tree::*;

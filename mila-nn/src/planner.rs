@@ -1,5 +1,7 @@
 //! What a module plans with.
 
+use std::fmt;
+
 use anyhow::{Result, bail, ensure};
 use mila_core::backend::Workspace;
 use mila_core::custom::{self, Call, Dim, Operation, TensorSpec, catch};
@@ -143,5 +145,16 @@ impl Planner {
             Ok(Call::new(&self.path, &format!("{kind:?}"), [&[taken], &[self.spec(output)]], flops))
         })?;
         Ok(output)
+    }
+}
+
+impl fmt::Debug for Planner {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Planner")
+            .field("module", &self.path)
+            .field("device", self.device())
+            .field("dtype", &self.dtype())
+            .field("mode", &self.mode())
+            .finish_non_exhaustive()
     }
 }

@@ -5,7 +5,7 @@ use std::borrow::Cow;
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde_json::{Value, json};
 
-use crate::{BlockConfig, Formats, LayerConfig, Layers, Override, Profile, registry};
+use crate::{BlockChoice, BlockConfig, BlockOverride, Formats, LayerConfig, QuantizationProfile, registry};
 
 /// An enum that is tagged by `"type"`, as [`typed`](crate::json::typed) reads it.
 pub fn typed<T: JsonSchema>(generator: &mut SchemaGenerator, default: &str) -> Schema {
@@ -82,9 +82,9 @@ macro_rules! by_hand {
 
 by_hand! {
     LayerConfig: |generator| layer(generator);
-    Override: |generator| patch(generator);
-    Profile: |generator| profile(generator);
-    Layers: |generator| {
+    BlockOverride: |generator| patch(generator);
+    QuantizationProfile: |generator| profile(generator);
+    BlockChoice: |generator| {
         let number = generator.subschema_for::<usize>();
         json_schema!({"anyOf": [
             {"type": "array", "items": number},
@@ -114,7 +114,7 @@ fn patch(generator: &mut SchemaGenerator) -> Schema {
             forms.extend(registry::schemas().iter().map(|(kind, _)| component(kind)));
         }
     }
-    keys["layers"] = generator.subschema_for::<Layers>().to_value();
+    keys["layers"] = generator.subschema_for::<BlockChoice>().to_value();
     json_schema!({"type": "object", "required": ["layers"], "additionalProperties": false, "properties": keys})
 }
 

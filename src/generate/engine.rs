@@ -90,7 +90,7 @@ impl<M: BorrowMut<LanguageModel>> Engine<M> {
         );
         bounds.context = context;
         let plan = network.build(Build::evaluation([chunk.max(batch), 1]))?;
-        network.initialize()?;
+        network.pack_weights()?;
         // Weights that gave up bits for speed are matched by a cache that does.
         let bytes: usize =
             network.named_parameters(Depth::All).iter().map(|slot| slot.1.spec().bytes()).sum();

@@ -1,7 +1,7 @@
 //! From transformers' `config.json` to our `model` section. What changes the arithmetic is honoured or refused.
 
 use anyhow::Result;
-use mila_core::{DType, Function};
+use mila_core::{ActivationFunction, DType};
 use mila_nn::{ModelConfig, json};
 use serde_json::{Value, json};
 
@@ -82,7 +82,7 @@ fn notes(family: Family, settings: &Settings) -> Result<Vec<String>> {
     Ok(notes)
 }
 
-fn activation(settings: &Settings, key: &str) -> Result<Function> {
+fn activation(settings: &Settings, key: &str) -> Result<ActivationFunction> {
     let name = settings.text(key)?;
     let known = ACTIVATIONS.iter().find(|pair| pair.0 == name).map(|pair| pair.1);
     known.ok_or_else(|| {

@@ -4,7 +4,7 @@
 //! what is exported can't differ from it, and what can't be exported is refused by the settings that differ.
 
 use anyhow::{Context, Result, bail, ensure};
-use mila_core::Function;
+use mila_core::ActivationFunction;
 use mila_nn::{EmbeddingConfig, ModelConfig, json};
 use serde_json::{Value, json};
 
@@ -63,7 +63,7 @@ pub(super) fn find(model: &ModelConfig, preferred: Option<Family>) -> Result<Cou
 /// Where the family can't follow the model, any valid value does: the comparison will name the setting.
 fn attempt(family: Family, model: &ModelConfig, outline: &Outline) -> Result<Value> {
     let or = |key: &str, otherwise: Value| outline.first(key).cloned().unwrap_or(otherwise);
-    let function: Function = json::parse(&or("block.mlp.activation", "gelu".into()))?;
+    let function: ActivationFunction = json::parse(&or("block.mlp.activation", "gelu".into()))?;
     let activation = ACTIVATIONS.iter().find(|pair| pair.1 == function).map_or("gelu", |pair| pair.0);
     let (hidden, epsilon) = (or("block.mlp.hidden", 1.into()), or("block.norm.epsilon", 1e-5.into()));
     let heads = outline.first("block.attention.heads").and_then(Value::as_u64).unwrap_or(1);

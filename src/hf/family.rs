@@ -1,7 +1,7 @@
 //! The architectures of transformers that mila maps, and what their configs leave unsaid.
 
 use anyhow::{Context, Result};
-use mila_core::Function;
+use mila_core::ActivationFunction;
 use serde_json::{Value, json};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -16,20 +16,20 @@ pub(crate) enum Family {
 }
 
 /// transformers' names. Export writes the first for each function.
-pub(super) const ACTIVATIONS: [(&str, Function); 13] = [
-    ("gelu", Function::Gelu),
-    ("gelu_python", Function::Gelu),
-    ("gelu_new", Function::GeluTanh),
-    ("gelu_pytorch_tanh", Function::GeluTanh),
-    ("gelu_python_tanh", Function::GeluTanh),
-    ("gelu_fast", Function::GeluTanh),
-    ("gelu_accurate", Function::GeluTanh),
-    ("silu", Function::Silu),
-    ("swish", Function::Silu),
-    ("relu", Function::Relu),
-    ("relu2", Function::ReluSquared),
-    ("sigmoid", Function::Sigmoid),
-    ("tanh", Function::Tanh),
+pub(super) const ACTIVATIONS: [(&str, ActivationFunction); 13] = [
+    ("gelu", ActivationFunction::Gelu),
+    ("gelu_python", ActivationFunction::Gelu),
+    ("gelu_new", ActivationFunction::GeluTanh),
+    ("gelu_pytorch_tanh", ActivationFunction::GeluTanh),
+    ("gelu_python_tanh", ActivationFunction::GeluTanh),
+    ("gelu_fast", ActivationFunction::GeluTanh),
+    ("gelu_accurate", ActivationFunction::GeluTanh),
+    ("silu", ActivationFunction::Silu),
+    ("swish", ActivationFunction::Silu),
+    ("relu", ActivationFunction::Relu),
+    ("relu2", ActivationFunction::ReluSquared),
+    ("sigmoid", ActivationFunction::Sigmoid),
+    ("tanh", ActivationFunction::Tanh),
 ];
 
 impl Family {

@@ -208,7 +208,7 @@ impl Trainer {
         let (train, share) = (&self.config.train, self.options.ranks.share(self.config.train.sequences()));
         let first = self.progress.step * train.sequences();
         let (mut sequence, end) = (first + share.start, first + share.end);
-        self.model.model.seek(train.seed, sequence);
+        self.model.model.seek_dropout(train.seed, sequence);
         for batch in &mut self.batches {
             let own = sequence..end.min(sequence + self.share.batch as u64);
             sequence = own.end;

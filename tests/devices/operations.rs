@@ -152,7 +152,7 @@ in_each_dtype!(gelu_does_not_overflow, |dtype| {
         Ok(vec![result("values", &output), result("slopes", &slopes)])
     };
     let expected = vec![(String::new(), [20.0, 0.0].repeat(4)), (String::new(), [1.0, 0.0].repeat(4))];
-    [Function::Gelu, Function::GeluTanh]
+    [ActivationFunction::Gelu, ActivationFunction::GeluTanh]
         .into_iter()
         .flat_map(|function| differences(&run(function).unwrap(), &expected, 1e-7))
         .collect()

@@ -1,7 +1,7 @@
 //! One table of components, run against the reference, on each instruction set and at each thread count.
 
 use mila::Mode::{Evaluation, Training};
-use mila::nn::{Activation, ActivationConfig, Build, Dropout, DropoutConfig, Function};
+use mila::nn::{Activation, ActivationConfig, Build, Dropout, DropoutConfig, ActivationFunction};
 use mila::prelude::*;
 use serde_json::{Value, json};
 
@@ -136,12 +136,12 @@ fn the_thread_count_changes_no_bit() {
 fn activations_keep_their_limits_far_from_zero() {
     // The values and then the slopes, as x goes far below and far above zero.
     type Limits = fn(f64) -> [f64; 4];
-    let table: [(Function, Limits); 5] = [
-        (Function::Gelu, |x| [0.0, x, 0.0, 1.0]),
-        (Function::GeluTanh, |x| [0.0, x, 0.0, 1.0]),
-        (Function::Silu, |x| [0.0, x, 0.0, 1.0]),
-        (Function::Sigmoid, |_| [0.0, 1.0, 0.0, 0.0]),
-        (Function::Tanh, |_| [-1.0, 1.0, 0.0, 0.0]),
+    let table: [(ActivationFunction, Limits); 5] = [
+        (ActivationFunction::Gelu, |x| [0.0, x, 0.0, 1.0]),
+        (ActivationFunction::GeluTanh, |x| [0.0, x, 0.0, 1.0]),
+        (ActivationFunction::Silu, |x| [0.0, x, 0.0, 1.0]),
+        (ActivationFunction::Sigmoid, |_| [0.0, 1.0, 0.0, 0.0]),
+        (ActivationFunction::Tanh, |_| [-1.0, 1.0, 0.0, 0.0]),
     ];
     for (isa, device) in every_isa() {
         for ((function, limits), far) in

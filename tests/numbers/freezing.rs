@@ -96,7 +96,7 @@ fn frozen_first_blocks_save_only_their_outputs() -> Result<()> {
 /// `module` in the way that a run holds frozen weights in `format`, and a dense twin with the values that they have.
 fn held_and_twin<M: Module>(make: impl Fn() -> M, format: Format, trained: &str) -> Result<[M; 2]> {
     let [held, twin] = [make(), make()];
-    held.quantize(&Profile::new(Formats::weights(format)))?;
+    held.quantize(&QuantizationProfile::new(Formats::weights(format)))?;
     for module in [&held, &twin] {
         module.freeze("*")?;
         module.unfreeze(trained)?;

@@ -18,7 +18,7 @@ fn step(
     let (length, mut end) = (ids.len() / sizes.iter().sum::<usize>(), 0);
     model.build(Build::training([*sizes.iter().max().unwrap(), length]).poisoned()).unwrap();
     model.clear_gradients().unwrap();
-    model.seek(5, 0);
+    model.seek_dropout(5, 0);
     let batch = |size: &usize| {
         let rows = end..end + size * length;
         end = rows.end;

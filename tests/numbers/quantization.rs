@@ -16,8 +16,8 @@ fn integers(bits: u32, rounding: Rounding) -> Format {
 fn stored(values: &[f64], [rows, cols]: [usize; 2], format: Format, device: &Device) -> Vec<f64> {
     let layer = Linear::declare(LinearConfig::new(cols, rows).with_bias(false), device).unwrap();
     layer.set_weights(&[values]).unwrap();
-    layer.quantize(&Profile::new(Formats::weights(format))).unwrap();
-    layer.initialize().unwrap();
+    layer.quantize(&QuantizationProfile::new(Formats::weights(format))).unwrap();
+    layer.pack_weights().unwrap();
     layer.state_dict().unwrap().get("weight").unwrap().to_vec().unwrap()
 }
 
@@ -115,7 +115,7 @@ fn linear_rounds_each_product_as_its_slots_say_and_passes_gradients_straight_thr
         (formats.weight_storage, formats.bias_storage) = (storage, storage);
         let mut layer = Linear::declare(LinearConfig::new(inputs, outputs), &device).unwrap();
         layer.set_weights(&[&w, &b]).unwrap();
-        layer.quantize(&Profile::new(formats)).unwrap();
+        layer.quantize(&QuantizationProfile::new(formats)).unwrap();
         let mut output = layer.build([rows, inputs]).unwrap().new_output().unwrap();
         let (input, mut input_grad) = (
             tensor(&x, [rows, inputs], DType::F32, &device),
@@ -254,7 +254,7 @@ fn overrides_and_the_spared_layers_decide_each_slot() {
     }
     assert_eq!(ModelConfig::from_json(&json!(model.config()).to_string()).unwrap(), *model.config());
     let uniform = ModelConfig::from_json(r#"{"quantization": "INT8"}"#).unwrap();
-    assert_eq!(uniform.quantization, Profile::new(Formats::all(Format::INT8)));
+    assert_eq!(uniform.quantization, QuantizationProfile::new(Formats::all(Format::INT8)));
 }
 
 #[test]

@@ -5,7 +5,7 @@ use crate::*;
 #[test]
 fn every_slot_moves_and_integers_keep_their_type() -> Result<()> {
     let other = CpuOptions::default().threads(1).open()?;
-    let table: [(Target, _, _); 3] = [
+    let table: [(CastTarget, _, _); 3] = [
         ((&other).into(), &other, DType::F32),
         (DType::F16.into(), &device(), DType::F16),
         ((&other, DType::F16).into(), &other, DType::F16),
@@ -13,7 +13,7 @@ fn every_slot_moves_and_integers_keep_their_type() -> Result<()> {
     for (target, device, dtype) in table {
         let custom = Custom::new(1);
         custom.release_parameter("gain")?;
-        custom.inner.initialize()?;
+        custom.inner.pack_weights()?;
         let before = contents(&custom);
         custom.to(target)?;
         for ((name, spec, values), (_, _, old)) in contents(&custom).into_iter().zip(before) {
@@ -57,7 +57,7 @@ impl Packed for Lossy {
 fn a_failure_at_the_last_slot_leaves_the_earlier_ones() -> Result<()> {
     let custom = Custom::new(1);
     custom.offset.set_packing(|_| Ok(Lossy));
-    custom.initialize()?;
+    custom.pack_weights()?;
     assert_refused(custom.to(DType::BF16), &["`offset`", "can't be unpacked"]);
     assert_eq!(contents(&custom.inner), contents(&Custom::new(1).inner));
     Ok(())

@@ -67,7 +67,7 @@ fn a_loaded_weight_is_held_once_and_eviction_gives_its_memory_back() -> Result<(
         for residency in [Residency::Dense, Residency::Packed] {
             let dict = mila::read_safetensors(folder.path().join("state"), cpu)?;
             layers.load_state_dict(&dict, &LoadOptions::strict().residency(residency))?;
-            layers.initialize()?;
+            layers.pack_weights()?;
             mila::write_safetensors(folder.path().join("copy"), &layers.state_dict()?)?;
             assert_holds(weights);
             layers.evict_weights();

@@ -13,7 +13,7 @@ fn packed(module: &dyn Module) -> Vec<String> {
 fn weights_pack_at_first_use_or_on_request_and_read_back_exactly() -> Result<()> {
     let ways: [fn(&mut Model) -> Result<()>; 3] = [
         |model| logits(model).map(drop),
-        |model| model.initialize(),
+        |model| model.pack_weights(),
         |model| {
             model.load_state_dict(&on_disk(model)?.0, &LoadOptions::strict().residency(Residency::Packed))
         },
@@ -99,7 +99,7 @@ fn a_users_packing_runs_once_for_each_value_on_any_number_of_threads() -> Result
                 });
             }
         });
-        custom.initialize()?;
+        custom.pack_weights()?;
         assert_eq!(custom.state_dict()?.get("gain")?.to_vec::<f32>()?, [1.0, 2.0, round as f32]);
         assert_eq!((packings(), gain.is_packed(), gain.resident_bytes()), (round, true, bytes));
     }
@@ -110,14 +110,14 @@ fn a_users_packing_runs_once_for_each_value_on_any_number_of_threads() -> Result
 fn a_packing_that_comes_late_still_applies() -> Result<()> {
     let layer = randomised(linear(3, 5), 1);
     let (weight, before) = (layer.get_parameter("weight")?, contents(&layer));
-    layer.initialize()?;
+    layer.pack_weights()?;
     let _ = pack_reversed(&weight);
     assert!(weight.packed()?.packed::<Reversed>().is_some());
     assert_eq!(contents(&layer), before);
 
     let table = Embedding::new(EmbeddingConfig::new(5, 3), &device())?;
-    table.initialize()?;
-    Linear::tied(&table.get_parameter("weight")?)?.initialize()?;
+    table.pack_weights()?;
+    Linear::tied(&table.get_parameter("weight")?)?.pack_weights()?;
     assert_eq!(packed(&table), ["weight"]);
     Ok(())
 }

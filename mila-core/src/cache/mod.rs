@@ -3,6 +3,8 @@
 mod position;
 mod states;
 
+use std::fmt;
+
 use anyhow::{Result, ensure};
 pub use position::{CacheView, Position};
 use states::States;
@@ -26,7 +28,7 @@ pub struct CacheLayout {
 }
 
 impl CacheLayout {
-    #[doc(hidden)]
+    /// With no layers, for keys and values of `dtype`.
     pub fn new(device: &Device, dtype: DType) -> Self {
         Self {
             device: device.clone(),
@@ -38,19 +40,17 @@ impl CacheLayout {
     }
 
     /// Adds a layer and gives its index.
-    #[doc(hidden)]
     pub fn add_layer(&mut self, width: usize) -> usize {
         self.widths.push(width);
         self.widths.len() - 1
     }
 
-    #[doc(hidden)]
+    /// Refuses sequences that are longer than this.
     pub fn limit_context(&mut self, context: usize) {
         self.context = self.context.min(context);
     }
 
     /// The same, with keys and values rounded to `dtype`.
-    #[doc(hidden)]
     pub fn stored_as(&self, dtype: DType) -> Result<Self> {
         let narrow = matches!(dtype, DType::BF16 | DType::F16);
         ensure!(
@@ -115,7 +115,8 @@ impl Upload {
 }
 
 impl KvCache {
-    /// An empty cache. It takes memory only as tokens arrive.
+    /// An empty cache.
+    #[doc(hidden)]
     pub fn new(layout: &CacheLayout) -> Result<Self> {
         let empty = |&width| Tensor::zeros([0, PAGE * width], layout.dtype, &layout.device);
         Ok(Self {
@@ -268,5 +269,15 @@ impl KvCache {
         self.row_sequences.send(1)?;
         self.table.send(width)?;
         Ok(Position { start: 0, cache: Some(self) })
+    }
+}
+
+impl fmt::Debug for KvCache {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let tokens = Vec::from_iter(self.sequences.iter().map(|sequence| sequence.tokens));
+        f.debug_struct("KvCache")
+            .field("dtype", &self.dtype())
+            .field("tokens", &tokens)
+            .finish_non_exhaustive()
     }
 }

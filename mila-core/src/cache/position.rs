@@ -10,6 +10,7 @@ use crate::ops::Positions;
 ///
 /// A plain `usize` converts to one: every sequence of the batch then starts at that position. Attention
 /// also needs the earlier tokens, so it takes the position that [`KvCache::advance`] gives.
+#[derive(Debug)]
 pub struct Position<'a> {
     pub(super) start: usize,
     pub(super) cache: Option<&'a mut KvCache>,

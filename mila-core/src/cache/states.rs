@@ -13,6 +13,7 @@ pub struct SequenceState {
 }
 
 /// One layer's state in one decoding step.
+#[derive(Debug)]
 #[non_exhaustive]
 pub struct StateView<'a> {
     /// i32 `[rows, 1]`: the sequence of each row of the input. A sequence's rows are adjacent, in order.
@@ -24,7 +25,7 @@ pub struct StateView<'a> {
 }
 
 impl CacheLayout {
-    #[doc(hidden)]
+    /// Claims a row of `width` for each sequence.
     pub fn add_state(&mut self, width: usize, dtype: DType) -> SequenceState {
         self.states.push((width, dtype));
         SequenceState { claim: Some((self.states.len() - 1, width)) }

@@ -10,10 +10,8 @@ use crate::{DType, Device, Tensor};
 /// `#include "prelude.cuh"` for `T`, which is the type of the first float tensor that it is launched with.
 #[derive(Clone, Copy, Debug)]
 pub struct CudaKernel {
-    #[doc(hidden)]
-    pub source: &'static str,
-    #[doc(hidden)]
-    pub name: &'static str,
+    source: &'static str,
+    name: &'static str,
 }
 
 /// The threads of a warp.
@@ -65,8 +63,10 @@ impl Grid {
 }
 
 /// One argument of a launch: `&Tensor` to read, `&mut Tensor` to write, `usize` for a `long long`, `i32` or `f32`.
+#[derive(Debug)]
 pub struct Argument<'a>(Passed<'a>);
 
+#[derive(Debug)]
 enum Passed<'a> {
     Read(&'a Tensor),
     Write(&'a mut Tensor),
@@ -74,8 +74,7 @@ enum Passed<'a> {
 }
 
 /// An argument as the driver takes it.
-#[derive(Clone, Copy)]
-#[allow(missing_docs)]
+#[derive(Clone, Copy, Debug)]
 pub enum Word {
     Four(u32),
     Eight(u64),
@@ -113,6 +112,16 @@ impl CudaKernel {
     /// The function `name` in `source`, which is usually `include_str!` of a file.
     pub const fn new(source: &'static str, name: &'static str) -> Self {
         Self { source, name }
+    }
+
+    #[doc(hidden)]
+    pub fn source(&self) -> &'static str {
+        self.source
+    }
+
+    #[doc(hidden)]
+    pub fn name(&self) -> &'static str {
+        self.name
     }
 
     /// Starts the kernel on its tensors' card, in order with mila's own work. A compiler's error, or arguments

@@ -7,18 +7,16 @@ mod operation;
 mod spec;
 mod trace;
 
-pub use api::*;
+pub use cuda::{Argument, CudaKernel, Grid};
+#[doc(hidden)]
 pub use cuda::{WARP, Word};
+pub use dim::Dim;
+pub use dispatch::{Operand, dispatch, dispatch_into};
+#[doc(hidden)]
 pub use dispatch::{catch, plan_outputs, plan_scratch};
 pub(crate) use dispatch::{execute, shapes};
+pub use operation::{Context, Operation, Real};
+pub use spec::TensorSpec;
+#[doc(hidden)]
 pub use trace::record;
-
-/// What `mila::custom` exports.
-pub mod api {
-    pub use super::cuda::{Argument, CudaKernel, Grid};
-    pub use super::dim::Dim;
-    pub use super::dispatch::{Operand, dispatch, dispatch_into};
-    pub use super::operation::{Context, Operation, Real};
-    pub use super::spec::TensorSpec;
-    pub use super::trace::{Call, trace};
-}
+pub use trace::{Call, trace};

@@ -52,6 +52,7 @@ pub trait Operation<const INPUTS: usize, const OUTPUTS: usize> {
 }
 
 /// What [`Operation::compute`] has beside its tensors.
+#[derive(Debug)]
 #[non_exhaustive]
 pub struct Context<'a> {
     /// Where the tensors are.

@@ -13,8 +13,10 @@ use crate::{DType, Element, Shape, with_element};
 ///
 /// Operands meet in the widest of their tensors' types, in the order i32, f32, f64. The 16-bit types count as f32,
 /// and so does a number with a point.
+#[derive(Clone, Debug)]
 pub struct Term(Value);
 
+#[derive(Clone, Debug)]
 enum Value {
     Tensor(LazyTensor),
     /// With the narrowest type that it can be used in.

@@ -9,7 +9,6 @@ use crate::{Shape, Tensor};
 
 /// `output[.., columns] += input * weight^T`: `[.., rank]` and `[columns, rank]` add to `[.., outputs]`.
 #[derive(Clone, Debug)]
-#[allow(missing_docs)]
 pub struct AdapterSpec {
     pub rank: usize,
     pub outputs: usize,
@@ -24,7 +23,7 @@ pub struct AdapterGrads<'a> {
     pub input: &'a mut Tensor,
 }
 
-#[allow(missing_docs)]
+/// `forward` adds to the output, which the layer has written already.
 pub trait AdapterOp: Send {
     fn forward(&mut self, input: &Tensor, weight: &Tensor, output: &mut Tensor) -> Result<()>;
 

@@ -6,7 +6,6 @@ use crate::Tensor;
 
 /// What is made of the values along an axis. Among equals the first wins, and a NaN beats any number.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[allow(missing_docs)]
 pub enum Reduction {
     Sum,
     Max,
@@ -17,7 +16,6 @@ pub enum Reduction {
 
 /// A tensor as `[outer, length, inner]`, around one of its axes.
 #[derive(Clone, Copy, Debug)]
-#[allow(missing_docs)]
 pub struct Axis {
     pub outer: usize,
     pub length: usize,
@@ -26,7 +24,6 @@ pub struct Axis {
 
 /// `[batch, rows, depth]` times `[batch, depth, cols]`, or if `transposed` times `[batch, cols, depth]`.
 #[derive(Clone, Copy, Debug)]
-#[allow(missing_docs)]
 pub struct Matmul {
     pub batch: usize,
     pub rows: usize,
@@ -49,7 +46,7 @@ pub enum ArraySpec {
     Nonzero,
 }
 
-#[allow(missing_docs)]
+/// Fills the output, which is fitted already.
 pub trait ArrayOp: Send {
     fn run(&mut self, inputs: &[Tensor], output: &mut Tensor) -> Result<()>;
 }

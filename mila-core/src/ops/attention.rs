@@ -8,7 +8,6 @@ use crate::{Shape, Tensor};
 
 /// `softmax(scale * q k^T) v` over earlier tokens. Query head `h` uses key head `h / (heads / kv_heads)`.
 #[derive(Clone, Copy, Debug)]
-#[allow(missing_docs)]
 pub struct AttentionSpec {
     pub heads: usize,
     pub kv_heads: usize,

@@ -7,7 +7,6 @@ use crate::{Shape, Tensor, Weights};
 
 /// The head's product and cross-entropy in one, over chunks of rows, so that all logits never exist.
 #[derive(Clone, Copy, Debug)]
-#[allow(missing_docs)]
 pub struct HeadSpec {
     pub width: usize,
     pub vocab: usize,
@@ -36,7 +35,7 @@ pub struct HeadAdapter<'a> {
     pub grads: Option<AdapterGrads<'a>>,
 }
 
-#[allow(missing_docs)]
+/// The forward and the backward pass are one call, so that the logits are made once.
 pub trait HeadOp: Send {
     /// Adds each row's loss to the f64 scalar `total`. A row whose target is negative counts for nothing.
     fn loss(
@@ -73,7 +72,6 @@ impl Spec for HeadSpec {
 /// The soft cap of a head whose logits are given out: `z` becomes `cap * tanh(z / cap)`. It is built for the
 /// head's input.
 #[derive(Clone, Copy, Debug)]
-#[allow(missing_docs)]
 pub struct SoftCapSpec {
     pub width: usize,
     pub vocab: usize,

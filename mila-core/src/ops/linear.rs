@@ -50,7 +50,7 @@ pub struct LinearGrads<'a> {
     pub through: Option<(ActivationSpec, &'a Tensor)>,
 }
 
-#[allow(missing_docs)]
+/// The weights may be in any form that the device packs or holds.
 pub trait LinearOp: Send {
     fn forward(
         &mut self,

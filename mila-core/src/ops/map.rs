@@ -7,7 +7,6 @@ use crate::{DType, Tensor};
 
 /// A function of one number. Integers take only the first two.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[allow(missing_docs)]
 pub enum Unary {
     Neg,
     Abs,
@@ -22,7 +21,6 @@ pub enum Unary {
 
 /// A function of two numbers of one type. Integers wrap, give 0 for a divisor of 0, and have no `Pow`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[allow(missing_docs)]
 pub enum Binary {
     Add,
     Sub,
@@ -37,7 +35,6 @@ pub enum Binary {
 
 /// A test of two numbers of one type, which gives an i32 1 or 0.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[allow(missing_docs)]
 pub enum Comparison {
     Equal,
     Unequal,
@@ -47,7 +44,6 @@ pub enum Comparison {
 
 /// What one step does.
 #[derive(Clone, Copy, Debug, PartialEq)]
-#[allow(missing_docs)]
 pub enum Action {
     /// Reads this one of the inputs.
     Load(usize),
@@ -78,14 +74,13 @@ pub struct Instruction {
 
 /// For each element of `write`, runs `program` on that element of each of `reads`, and stores its last result.
 #[derive(Clone, Debug)]
-#[allow(missing_docs)]
 pub struct MapSpec {
     pub program: Vec<Instruction>,
     pub reads: Vec<Strided>,
     pub write: Strided,
 }
 
-#[allow(missing_docs)]
+/// Runs a [`MapSpec`]'s program.
 pub trait MapOp: Send {
     /// One input for each of `reads`. `None` is the output itself, where both are read and written whole.
     fn run(&mut self, inputs: &[Option<Tensor>], output: &mut Tensor) -> Result<()>;

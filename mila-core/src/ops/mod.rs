@@ -35,7 +35,7 @@ pub use map::{Action, Binary, Comparison, Instruction, MapOp, MapSpec, Unary};
 pub use moe::{AuxLoss, ExpertGrads, ExpertsOp, ExpertsSpec, RouterOp, RouterSpec, Routing};
 pub use norm::{Affine, NormOp, NormSpec};
 pub use optimizer::{Matrices, MuonRule, OptimizerOp, OptimizerSpec, Rule, Step, Trainable, Trainables};
-pub use pointwise::{ActivationOp, ActivationSpec, DropoutOp, DropoutSpec, Function};
+pub use pointwise::{ActivationOp, ActivationSpec, DropoutOp, DropoutSpec};
 pub use refusals::{check_ids, check_position, check_step_rows, check_targets};
 pub use rope::{RopeOp, RopeSpec};
 pub use sampler::{Draw, Pick, SamplerOp, SamplerSpec};
@@ -54,7 +54,6 @@ pub type Made<T> = Result<Box<T>>;
 
 /// One factory for each family, so that a missing operation is a compile error. Each gets the largest
 /// input that it will see, reserves its memory in the workspace, and picks its kernels.
-#[allow(missing_docs)]
 pub trait Factories {
     /// What the kernels are written for, such as `avx2`.
     fn flavour(&self) -> &str;

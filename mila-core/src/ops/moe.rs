@@ -17,7 +17,6 @@ pub struct Routing<T> {
 
 /// Softmax over `[batch, sequence, experts]`, then the `top_k` best.
 #[derive(Clone, Copy, Debug)]
-#[allow(missing_docs)]
 pub struct RouterSpec {
     pub experts: usize,
     pub top_k: usize,
@@ -37,7 +36,7 @@ pub struct AuxLoss<'a> {
     pub z: f64,
 }
 
-#[allow(missing_docs)]
+/// The losses are counted apart from the choice, as only training needs them.
 pub trait RouterOp: Send {
     fn forward(&mut self, logits: &Tensor, routing: Routing<&mut Tensor>) -> Result<()>;
 
@@ -85,7 +84,6 @@ impl Spec for RouterSpec {
 
 /// Stacked MLPs: `up` is `[experts, fan * hidden, width]` and `down` is `[experts, width, hidden]`.
 #[derive(Clone, Copy, Debug)]
-#[allow(missing_docs)]
 pub struct ExpertsSpec {
     pub experts: usize,
     pub top_k: usize,
@@ -96,7 +94,6 @@ pub struct ExpertsSpec {
 }
 
 /// Where a backward pass writes. `gates` is overwritten, and a frozen stack has no gradient.
-#[allow(missing_docs)]
 pub struct ExpertGrads<'a> {
     pub up: Option<&'a mut Tensor>,
     pub down: Option<&'a mut Tensor>,

@@ -8,7 +8,6 @@ use crate::{Gradient, Shape, Tensor};
 /// Normalises `groups` runs of `width` columns, from column `offset` of rows that are `stride` wide.
 /// Other columns are left alone. A plain norm has one group; QK-norm has one for each head.
 #[derive(Clone, Copy, Debug)]
-#[allow(missing_docs)]
 pub struct NormSpec {
     /// LayerNorm subtracts the mean; RMSNorm does not.
     pub centred: bool,
@@ -20,13 +19,12 @@ pub struct NormSpec {
 }
 
 /// A gain and a bias of `[width]`, or their gradients.
-#[allow(missing_docs)]
 pub struct Affine<T> {
     pub gain: Option<T>,
     pub bias: Option<T>,
 }
 
-#[allow(missing_docs)]
+/// Nothing is saved: `backward` takes the statistics again from the input.
 pub trait NormOp: Send {
     fn forward(&mut self, input: &Tensor, affine: Affine<&Tensor>, output: &mut Tensor) -> Result<()>;
 

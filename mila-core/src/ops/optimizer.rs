@@ -7,7 +7,6 @@ use crate::{Shape, Tensor};
 
 /// How gradients become updates.
 #[derive(Clone, Copy, Debug)]
-#[allow(missing_docs)]
 pub enum Rule {
     /// Two moments, and decay that is apart from the gradient.
     AdamW { betas: [f64; 2], epsilon: f64 },
@@ -43,7 +42,6 @@ impl MuonRule {
 
 /// A tensor as `[count, rows, cols]`.
 #[derive(Clone, Copy, Debug)]
-#[allow(missing_docs)]
 pub struct Matrices {
     pub count: usize,
     pub rows: usize,
@@ -91,7 +89,6 @@ impl OptimizerSpec {
 }
 
 /// One parameter, lent for a step.
-#[allow(missing_docs)]
 pub struct Trainable<'a> {
     pub value: &'a mut Tensor,
     pub grad: &'a mut Tensor,
@@ -115,7 +112,7 @@ pub struct Step {
     pub clip: f64,
 }
 
-#[allow(missing_docs)]
+/// It borrows one parameter at a time.
 pub trait OptimizerOp: Send {
     /// Writes the norm of all gradients to the f64 scalar `norm`; then clips, updates and clears in one
     /// pass. If the norm is not finite, nothing else changes.

@@ -1,38 +1,15 @@
 //! Functions of one element at a time.
 
 use anyhow::Result;
-use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
 
 use super::{Factories, Made, OperationKind, Spec, Workspace, map_width};
-use crate::{Gradient, Random, Shape, Tensor};
-
-/// An activation function.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "snake_case")]
-#[non_exhaustive]
-pub enum Function {
-    /// `x * Phi(x)`, with the exact normal distribution.
-    Gelu,
-    /// GELU with the tanh approximation, as in GPT-2.
-    GeluTanh,
-    /// `max(x, 0)`
-    Relu,
-    /// `max(x, 0)^2`
-    ReluSquared,
-    /// `x * sigmoid(x)`
-    Silu,
-    /// `1 / (1 + exp(-x))`
-    Sigmoid,
-    /// The hyperbolic tangent.
-    Tanh,
-}
+use crate::{ActivationFunction, Gradient, Random, Shape, Tensor};
 
 /// `f(x)`; or, gated, `[gate | up]` gives `f(gate) * up` at half the width.
 #[derive(Clone, Copy, Debug)]
 pub struct ActivationSpec {
     /// `f`
-    pub function: Function,
+    pub function: ActivationFunction,
     /// Whether the input holds a gate and what it gates.
     pub gated: bool,
 }
@@ -44,7 +21,7 @@ impl ActivationSpec {
     }
 }
 
-#[allow(missing_docs)]
+/// Nothing is saved: `backward` works the slope out from the input.
 pub trait ActivationOp: Send {
     fn forward(&mut self, input: &Tensor, output: &mut Tensor) -> Result<()>;
     fn backward(&mut self, input: &Tensor, output_grad: &Tensor, input_grad: Gradient<'_>) -> Result<()>;

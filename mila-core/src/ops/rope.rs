@@ -17,7 +17,6 @@ pub struct RopeSpec {
 }
 
 /// In place. Angles are taken in f64, whatever the dtype.
-#[allow(missing_docs)]
 pub trait RopeOp: Send {
     fn forward(&mut self, qkv: &mut Tensor, positions: Positions<'_>) -> Result<()>;
     fn backward(&mut self, qkv_grad: &mut Tensor) -> Result<()>;

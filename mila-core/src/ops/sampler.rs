@@ -61,7 +61,7 @@ pub struct Pick {
     pub logprob: f32,
 }
 
-#[allow(missing_docs)]
+/// The rows of one call may each be sampled in their own way.
 pub trait SamplerOp: Send {
     /// Each row has a draw, and a set in `seen` if any row has a penalty. Its share of `picks` gets the choice and
     /// then, as far as there is room, the likeliest ids by raw logit. This is the one operation that waits.

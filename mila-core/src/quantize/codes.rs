@@ -10,9 +10,10 @@ use crate::{DType, Device, Element, Shape, Tensor, with_element};
 
 /// How rows of `cols` weights are held in `bits` bits each.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[allow(missing_docs)]
 pub struct Layout {
+    /// Of a code, with its sign.
     pub bits: u32,
+    /// The weights of a row.
     pub cols: usize,
 }
 

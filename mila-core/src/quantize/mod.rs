@@ -4,6 +4,8 @@ mod codes;
 mod format;
 mod search;
 
+#[doc(hidden)]
 pub use codes::{Codes, Layout};
 pub use format::{Format, Integers, Rounding};
+#[doc(hidden)]
 pub use search::{RowCodes, dither, quantize_row};

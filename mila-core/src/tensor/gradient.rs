@@ -7,6 +7,7 @@ use crate::Shape;
 
 /// Where a backward pass puts its input's gradient, and how.
 #[derive(Debug)]
+#[non_exhaustive]
 pub enum Gradient<'a> {
     /// Fit the tensor to the input's shape and replace its contents.
     Overwrite(&'a mut Tensor),

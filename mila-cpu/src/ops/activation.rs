@@ -5,7 +5,7 @@ use std::ops::Range;
 use anyhow::Result;
 use mila_core::backend::Workspace;
 use mila_core::ops::{ActivationOp, ActivationSpec};
-use mila_core::{Function, Gradient, Shape, Tensor};
+use mila_core::{ActivationFunction, Gradient, Shape, Tensor};
 
 use crate::engine::{Bands, Engine, rows_per_task};
 use crate::gemm::{Product, fetch_ahead};
@@ -14,31 +14,31 @@ use crate::simd::{Floats, Simd, Vector, across, math};
 
 /// `f(x)` and `f'(x)`. The one that a caller leaves unused is compiled out.
 #[inline(always)]
-fn evaluate<S: Floats>(s: S, function: Function, x: S::V) -> (S::V, S::V) {
+fn evaluate<S: Floats>(s: S, function: ActivationFunction, x: S::V) -> (S::V, S::V) {
     let (zero, one) = (s.zero(), s.constant(1.0));
     match function {
-        Function::Gelu => {
+        ActivationFunction::Gelu => {
             let (below, density) = math::normal(s, x);
             (x * below, x.mul_add(density, below))
         }
-        Function::GeluTanh => {
+        ActivationFunction::GeluTanh => {
             // (1 + tanh u) / 2 = sigmoid(2u), with 2u = x (a + b x^2).
             let a = 2.0 * std::f64::consts::FRAC_2_PI.sqrt();
             let b = 0.044715 * a;
             let (gate, slope) = math::sigmoid(s, x * (x * x).mul_add(s.constant(b), s.constant(a)));
             (x * gate, (x * slope).mul_add((x * x).mul_add(s.constant(3.0 * b), s.constant(a)), gate))
         }
-        Function::Relu => (x.at_least(zero), zero.if_below(x, one, zero)),
-        Function::ReluSquared => {
+        ActivationFunction::Relu => (x.at_least(zero), zero.if_below(x, one, zero)),
+        ActivationFunction::ReluSquared => {
             let positive = x.at_least(zero);
             (positive * positive, positive + positive)
         }
-        Function::Silu => {
+        ActivationFunction::Silu => {
             let (gate, slope) = math::sigmoid(s, x);
             (x * gate, x.mul_add(slope, gate))
         }
-        Function::Sigmoid => math::sigmoid(s, x),
-        Function::Tanh => {
+        ActivationFunction::Sigmoid => math::sigmoid(s, x),
+        ActivationFunction::Tanh => {
             let y = math::tanh(s, x);
             (y, one - y * y)
         }
@@ -53,8 +53,8 @@ macro_rules! specialise {
     };
     ($function:ident, $body:expr, $($name:ident)*) => {
         match $function {
-            $(Function::$name => {
-                let $function = Function::$name;
+            $(ActivationFunction::$name => {
+                let $function = ActivationFunction::$name;
                 $body
             })*
             other => unreachable!("the CPU has no kernel for {other:?}"),
@@ -81,7 +81,12 @@ impl<'a, T: mila_core::Element> Inputs<'a, T> {
 }
 
 #[inline(never)]
-fn activate<S: Simd>(s: S, function: Function, inputs: Inputs<'_, S::T>, mut output: MatrixMut<'_, S::T>) {
+fn activate<S: Simd>(
+    s: S,
+    function: ActivationFunction,
+    inputs: Inputs<'_, S::T>,
+    mut output: MatrixMut<'_, S::T>,
+) {
     s.run(
         #[inline(always)]
         || {
@@ -102,7 +107,7 @@ fn activate<S: Simd>(s: S, function: Function, inputs: Inputs<'_, S::T>, mut out
 #[inline(never)]
 fn carry_back<S: Simd>(
     s: S,
-    function: Function,
+    function: ActivationFunction,
     inputs: Inputs<'_, S::T>,
     mut grad: MatrixMut<'_, S::T>,
     mut up_grad: MatrixMut<'_, S::T>,

@@ -4,7 +4,7 @@ use anyhow::{Result, bail};
 use bytemuck::{Pod, Zeroable};
 use mila_core::backend::Workspace;
 use mila_core::ops::ActivationSpec;
-use mila_core::{DType, Function, Slot, Tensor};
+use mila_core::{ActivationFunction, DType, Slot, Tensor};
 
 use super::AnyWeights;
 use crate::card::Turn;
@@ -37,7 +37,7 @@ pub struct Activate {
 
 impl Activate {
     pub fn new(spec: ActivationSpec) -> Result<Self> {
-        use Function::*;
+        use ActivationFunction::*;
         match [Gelu, GeluTanh, Relu, ReluSquared, Silu, Sigmoid, Tanh]
             .iter()
             .position(|&known| known == spec.function)

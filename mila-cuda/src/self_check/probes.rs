@@ -4,7 +4,7 @@ use anyhow::Result;
 use mila_core::Mode::{Evaluation, Training};
 use mila_core::ops::*;
 use mila_core::quantize::Format;
-use mila_core::{CacheLayout, DType, Gradient, KvCache, Mode, Random, Tensor, Weights};
+use mila_core::{ActivationFunction, CacheLayout, DType, Gradient, KvCache, Mode, Random, Tensor, Weights};
 
 use super::{Fast, Rig};
 use crate::compile::FLASH_HEADS;
@@ -14,7 +14,7 @@ type Probe = fn(&mut Rig) -> Result<()>;
 const ROWS: usize = 37;
 const WIDTH: usize = 264;
 const HIDDEN: usize = 24;
-const GATED: ActivationSpec = ActivationSpec { function: Function::Silu, gated: true };
+const GATED: ActivationSpec = ActivationSpec { function: ActivationFunction::Silu, gated: true };
 const NORM: NormSpec =
     NormSpec { centred: true, epsilon: 1e-5, width: WIDTH, groups: 1, offset: 0, stride: WIDTH };
 

@@ -44,6 +44,12 @@ pub enum Input {
     Ids(Shape, usize),
 }
 
+impl From<Shape> for Input {
+    fn from(shape: Shape) -> Self {
+        Self::Values(shape)
+    }
+}
+
 impl<const RANK: usize> From<[usize; RANK]> for Input {
     fn from(shape: [usize; RANK]) -> Self {
         Self::Values(shape.into())

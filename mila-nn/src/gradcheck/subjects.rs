@@ -127,13 +127,13 @@ struct Scored {
 
 impl Subject for Scored {
     fn value(&mut self) -> Result<f64> {
-        self.model.seek(0, 0);
+        self.model.seek_dropout(0, 0);
         self.model.evaluate(&self.batch)?;
         self.model.take_metrics().map(|metrics| metrics.loss + metrics.aux_loss)
     }
 
     fn add_gradients(&mut self, _: usize) -> Result<()> {
-        self.model.seek(0, 0);
+        self.model.seek_dropout(0, 0);
         self.model.backpropagate(std::slice::from_ref(&self.batch))?;
         self.model.take_metrics().map(drop)
     }

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use mila_core::ops::{ActivationSpec, Op};
-use mila_core::{Device, Function, Gradient, Shape, Tensor};
+use mila_core::{ActivationFunction, Device, Gradient, Shape, Tensor};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -14,21 +14,21 @@ use crate::{Component, Layer, Module, Planner, Visitor};
 #[non_exhaustive]
 pub struct ActivationConfig {
     /// Which function. The default is the exact GELU.
-    pub function: Function,
+    pub function: ActivationFunction,
     /// Whether the input is `[gate | up]` and the output `f(gate) * up`, at half the width.
     pub gated: bool,
 }
 
 impl ActivationConfig {
     /// `function`, on each element.
-    pub fn new(function: Function) -> Self {
+    pub fn new(function: ActivationFunction) -> Self {
         Self { function, gated: false }
     }
 }
 
 impl Default for ActivationConfig {
     fn default() -> Self {
-        Self::new(Function::Gelu)
+        Self::new(ActivationFunction::Gelu)
     }
 }
 

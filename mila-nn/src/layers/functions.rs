@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use mila_core::ops::{ActivationSpec, Op, SoftmaxSpec};
-use mila_core::{Device, Function, Gradient, Shape, Tensor};
+use mila_core::{ActivationFunction, Device, Gradient, Shape, Tensor};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -80,7 +80,7 @@ functions! {
     /// `x - ln sum(exp(x))`, over the last dimension.
     LogSoftmax "log_softmax" = SoftmaxSpec { log: true };
     /// `1 / (1 + exp(-x))`, of each element.
-    Sigmoid "sigmoid" = ActivationSpec { function: Function::Sigmoid, gated: false };
+    Sigmoid "sigmoid" = ActivationSpec { function: ActivationFunction::Sigmoid, gated: false };
     /// The hyperbolic tangent of each element.
-    Tanh "tanh" = ActivationSpec { function: Function::Tanh, gated: false };
+    Tanh "tanh" = ActivationSpec { function: ActivationFunction::Tanh, gated: false };
 }

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use mila_core::ops::{ActivationSpec, Epilogue, Op};
-use mila_core::{Device, Function, Gradient, Position, Shape, Slot, Tensor};
+use mila_core::{ActivationFunction, Device, Gradient, Position, Shape, Slot, Tensor};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -22,7 +22,7 @@ pub struct MlpConfig {
     /// The inner width: by default four times the outer, or if gated 8/3 times, up to a multiple of 32.
     pub hidden: Option<usize>,
     /// By default GELU, or if gated SiLU.
-    pub activation: Option<Function>,
+    pub activation: Option<ActivationFunction>,
     /// Whether the activation gates a second projection, as in SwiGLU.
     pub gated: bool,
     /// Whether the projections have biases. By default the model decides; alone, they do.
@@ -50,8 +50,12 @@ impl MlpConfig {
     }
 
     /// The activation, with the default applied.
-    pub fn function(&self) -> Function {
-        self.activation.unwrap_or(if self.gated { Function::Silu } else { Function::Gelu })
+    pub fn function(&self) -> ActivationFunction {
+        self.activation.unwrap_or(if self.gated {
+            ActivationFunction::Silu
+        } else {
+            ActivationFunction::Gelu
+        })
     }
 
     pub(crate) fn activation_spec(&self) -> ActivationSpec {

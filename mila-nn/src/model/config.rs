@@ -8,7 +8,7 @@ use serde_json::{Map, Value};
 
 use super::BlockConfig;
 use crate::json::{self, Fault, is_unset, switch, typed};
-use crate::{Init, LayerConfig, LoraConfig, Profile, Site, limits};
+use crate::{Init, LayerConfig, LoraConfig, QuantizationProfile, Site, limits};
 
 /// The architecture of a [`Model`](crate::Model). The default is a small GPT-2.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -38,14 +38,14 @@ pub struct ModelConfig {
     /// Every block, but for the overrides. The final norm is of the same kind as its norm.
     pub block: BlockConfig,
     /// Changes to some of the blocks, applied in order.
-    pub overrides: Vec<Override>,
+    pub overrides: Vec<BlockOverride>,
     /// What turns vectors into logits.
     pub head: HeadConfig,
     /// How matrices start, unless they say otherwise.
     pub init: ModelInit,
     /// In which formats it multiplies, and holds its weights.
-    #[serde(skip_serializing_if = "Profile::is_empty")]
-    pub quantization: Profile,
+    #[serde(skip_serializing_if = "QuantizationProfile::is_empty")]
+    pub quantization: QuantizationProfile,
     /// Low-rank adapters, which are then all that trains. In JSON, `true` takes the defaults.
     #[serde(deserialize_with = "switch", skip_serializing_if = "Option::is_none")]
     #[schemars(schema_with = "crate::schema::switch::<LoraConfig>")]
@@ -71,7 +71,7 @@ impl Default for ModelConfig {
             overrides: Vec::new(),
             head: HeadConfig::default(),
             init: ModelInit::default(),
-            quantization: Profile::default(),
+            quantization: QuantizationProfile::default(),
             lora: None,
         }
     }
@@ -120,19 +120,29 @@ impl Default for ModelInit {
 /// A change to some blocks. In JSON, the block's keys stand beside `layers`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
-pub struct Override {
+pub struct BlockOverride {
     /// Which blocks.
-    pub layers: Layers,
-    /// Laid over the block's JSON key by key. A part that names another `"type"` replaces the old one whole.
+    pub layers: BlockChoice,
+
     #[serde(flatten)]
-    pub block: Map<String, Value>,
+    block: Map<String, Value>,
+}
+
+impl BlockOverride {
+    /// Lays `block` over the chosen blocks' settings, key by key. It is a whole [`BlockConfig`], or any value whose
+    /// JSON has some of those keys. A part that names another `"type"` replaces the old one whole.
+    pub fn new(layers: BlockChoice, block: &impl Serialize) -> Result<Self> {
+        let block =
+            json::parse(&serde_json::to_value(block)?).context("a block's settings must be an object")?;
+        Ok(Self { layers, block })
+    }
 }
 
 /// A choice of blocks, counted from 0.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 #[serde(untagged)]
 #[non_exhaustive]
-pub enum Layers {
+pub enum BlockChoice {
     /// These.
     List(Vec<usize>),
     /// `from`, `from + every`, and so on.
@@ -144,7 +154,7 @@ pub enum Layers {
     },
 }
 
-impl<'de> Deserialize<'de> for Layers {
+impl<'de> Deserialize<'de> for BlockChoice {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         #[derive(Deserialize)]
         #[serde(deny_unknown_fields, expecting = "a list of layers, or {\"every\": N}")]
@@ -163,7 +173,7 @@ impl<'de> Deserialize<'de> for Layers {
     }
 }
 
-impl Layers {
+impl BlockChoice {
     fn contains(&self, layer: usize) -> bool {
         match *self {
             Self::List(ref layers) => layers.contains(&layer),
@@ -191,7 +201,7 @@ impl ModelConfig {
         for (index, change) in self.overrides.iter().enumerate() {
             let key = format!("model.overrides[{index}]");
             match &change.layers {
-                Layers::List(list) => {
+                BlockChoice::List(list) => {
                     let beyond = list.iter().find(|&&layer| layer >= layers);
                     beyond.map_or(Ok(()), |layer| {
                         Err(anyhow::anyhow!(
@@ -199,7 +209,9 @@ impl ModelConfig {
                         ))
                     })?;
                 }
-                Layers::Every { every, .. } => limits::sizes(&[(&format!("{key}.layers.every"), *every)])?,
+                BlockChoice::Every { every, .. } => {
+                    limits::sizes(&[(&format!("{key}.layers.every"), *every)])?
+                }
             }
             let apply = |block: &BlockConfig| -> Result<BlockConfig> {
                 let mut merged = serde_json::to_value(block)?;
@@ -254,10 +266,7 @@ impl ModelConfig {
         if kinds.len() == 1 && self.layers > 1 {
             kinds.push(kinds[0].clone());
         }
-        let whole = |(layer, block)| -> Result<Override> {
-            let block = json::parse(&serde_json::to_value(block)?).context("a block is an object")?;
-            Ok(Override { layers: Layers::List(vec![layer]), block })
-        };
+        let whole = |(layer, block)| BlockOverride::new(BlockChoice::List(vec![layer]), block);
         Ok(Self {
             vocab: 11,
             context: 7,
@@ -267,7 +276,7 @@ impl ModelConfig {
             block: self.block.shrunk()?,
             overrides: kinds.iter().enumerate().map(whole).collect::<Result<_>>()?,
             // Rounding has no slope for differences to find.
-            quantization: Profile::default(),
+            quantization: QuantizationProfile::default(),
             lora: self.lora.as_ref().map(LoraConfig::shrunk),
             ..self.clone()
         })

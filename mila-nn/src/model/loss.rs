@@ -142,7 +142,7 @@ impl Model {
     }
 
     /// Puts dropout where a run with `seed` is after `sequences` sequences. Call it after `build`.
-    pub fn seek(&mut self, seed: u64, sequences: u64) {
+    pub fn seek_dropout(&mut self, seed: u64, sequences: u64) {
         (self.scoring.pass.facts().random, self.scoring.next_sequence) = (Random::new(seed), sequences);
     }
 

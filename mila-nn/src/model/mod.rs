@@ -10,6 +10,6 @@ pub use batch::Batch;
 #[doc(hidden)]
 pub use batch::Counts;
 pub use block::{Block, BlockConfig};
-pub use config::{HeadConfig, Layers, ModelConfig, ModelInit, Override};
+pub use config::{BlockChoice, BlockOverride, HeadConfig, ModelConfig, ModelInit};
 pub use loss::Metrics;
 pub use network::Model;

@@ -1,5 +1,7 @@
 //! Stepping a module's parameters.
 
+use std::fmt;
+
 use anyhow::{Context, Result, ensure};
 use mila_core::backend::Workspace;
 use mila_core::ops::{Op, OptimizerSpec, Step, Trainable, Trainables};
@@ -136,5 +138,14 @@ impl Trainables for Lender<'_> {
             lr: lr * self.factor,
             weight_decay: *weight_decay,
         })
+    }
+}
+
+impl fmt::Debug for Optimizer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Optimizer")
+            .field("parameters", &self.members.len())
+            .field("steps", &self.steps)
+            .finish_non_exhaustive()
     }
 }

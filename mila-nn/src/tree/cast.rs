@@ -7,30 +7,30 @@ use super::{Listing, Module, ParameterSpec, Usage};
 
 /// Where [`to`](crate::ModuleExt::to) takes a tree: a `&Device`, a `DType`, or the pair.
 #[derive(Clone, Debug)]
-pub struct Target {
+pub struct CastTarget {
     device: Option<Device>,
     dtype: Option<DType>,
 }
 
-impl From<&Device> for Target {
+impl From<&Device> for CastTarget {
     fn from(device: &Device) -> Self {
         Self { device: Some(device.clone()), dtype: None }
     }
 }
 
-impl From<DType> for Target {
+impl From<DType> for CastTarget {
     fn from(dtype: DType) -> Self {
         Self { device: None, dtype: Some(dtype) }
     }
 }
 
-impl From<(&Device, DType)> for Target {
+impl From<(&Device, DType)> for CastTarget {
     fn from((device, dtype): (&Device, DType)) -> Self {
         Self { device: Some(device.clone()), dtype: Some(dtype) }
     }
 }
 
-impl Target {
+impl CastTarget {
     pub(super) fn apply(&self, root: &(impl Module + ?Sized)) -> Result<()> {
         let (tree, device) = (Listing::of(root), self.device.as_ref());
         root.check_cast(device, self.dtype).with_context(|| format!("`{}` refuses the cast", root.kind()))?;

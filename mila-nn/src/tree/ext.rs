@@ -7,14 +7,15 @@ use mila_core::{Element, OperationInfo};
 
 use super::module::Entry;
 use super::{
-    InitSpec, Listing, LoadOptions, Module, Parameter, ParameterSpec, Profile, Role, Source, StateDict,
-    Target, slices,
+    CastTarget, InitSpec, Listing, LoadOptions, Module, Parameter, ParameterSpec, QuantizationProfile, Role,
+    Source, StateDict, slices,
 };
 use crate::pattern::{covers, suggestion};
 use crate::{Build, LoraConfig, Plan, lora};
 
 /// How far a listing goes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Depth {
     /// Only what the module holds itself.
     Own,
@@ -194,7 +195,7 @@ pub trait ModuleExt: Module {
 
     /// Gives the tree a quantization profile in place of any that it had. Build again afterwards. Weights are
     /// quantized when they are packed; before that, and in training, they keep their own dtype.
-    fn quantize(&self, profile: &Profile) -> Result<()> {
+    fn quantize(&self, profile: &QuantizationProfile) -> Result<()> {
         profile.apply(&Listing::of(self))
     }
 
@@ -215,12 +216,12 @@ pub trait ModuleExt: Module {
 
     /// Moves every slot to a `&Device`, a `DType` or both. A refusal names the leaf and changes nothing.
     /// Build again afterwards.
-    fn to(&self, target: impl Into<Target>) -> Result<()> {
+    fn to(&self, target: impl Into<CastTarget>) -> Result<()> {
         target.into().apply(self)
     }
 
     /// Packs every weight now, rather than at the first inference.
-    fn initialize(&self) -> Result<()> {
+    fn pack_weights(&self) -> Result<()> {
         each_slot(&Listing::of(self), Parameter::packed)
     }
 

@@ -2,6 +2,7 @@
 
 mod cast;
 mod containers;
+mod debug;
 mod ext;
 mod init;
 mod module;
@@ -13,7 +14,7 @@ mod state;
 mod storage;
 mod value;
 
-pub use cast::Target;
+pub use cast::CastTarget;
 pub use containers::{ModuleDict, ModuleList};
 pub use ext::{Depth, ModuleExt};
 pub(crate) use init::fresh_seed;
@@ -22,7 +23,7 @@ pub(crate) use module::{Listing, Role};
 pub use module::{Module, Visitor};
 pub(crate) use parameter::Lent;
 pub use parameter::{GradGuard, Parameter};
-pub use profile::{Formats, Profile};
+pub use profile::{Formats, QuantizationProfile};
 pub use source::Source;
 pub use state::{LoadOptions, Residency, StateDict};
 pub use value::ParameterSpec;

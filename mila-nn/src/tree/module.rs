@@ -57,15 +57,14 @@ pub(crate) enum Role {
     Buffer { persistent: bool },
 }
 
-enum Member<'a> {
+pub(super) enum Member<'a> {
     Slot(&'a Parameter, Role),
     Child(&'a dyn Module),
 }
 
 /// Takes down what one module holds.
-#[derive(Default)]
 pub struct Visitor<'a> {
-    members: Vec<(String, Member<'a>)>,
+    pub(super) members: Vec<(String, Member<'a>)>,
     operations: Vec<&'a OperationInfo>,
     device: Option<&'a Device>,
     /// The module itself, if it is one.
@@ -73,6 +72,13 @@ pub struct Visitor<'a> {
 }
 
 impl<'a> Visitor<'a> {
+    /// What `module` says that it holds.
+    pub(super) fn of(module: &'a (impl Module + ?Sized)) -> Self {
+        let mut visitor = Self { members: Vec::new(), operations: Vec::new(), device: None, linear: None };
+        module.visit(&mut visitor);
+        visitor
+    }
+
     /// A tensor that training updates.
     pub fn parameter(&mut self, name: &str, parameter: &'a Parameter) {
         self.members.push((name.into(), Member::Slot(parameter, Role::Parameter)));
@@ -146,9 +152,8 @@ pub(crate) struct Listing<'a> {
 impl<'a> Listing<'a> {
     /// Everything down to `levels` below the root.
     pub fn down_to(root: &'a (impl Module + ?Sized), levels: usize) -> Self {
-        let (mut listing, mut visitor) = (Self::default(), Visitor::default());
-        root.visit(&mut visitor);
-        listing.add(visitor, "", 0, levels);
+        let mut listing = Self::default();
+        listing.add(Visitor::of(root), "", 0, levels);
         listing
     }
 
@@ -174,10 +179,9 @@ impl<'a> Listing<'a> {
                     }
                 }
                 Member::Child(module) if depth < levels => {
-                    let (at, mut visitor) = (self.children.len(), Visitor::default());
+                    let at = self.children.len();
                     self.children.push(Child { name: name.clone(), module, depth, repeated: false });
-                    module.visit(&mut visitor);
-                    let own = self.add(visitor, &name, depth + 1, levels);
+                    let own = self.add(Visitor::of(module), &name, depth + 1, levels);
                     slots.extend(&own);
                     // The size of its subtree tells a clone from a wrapper, which has the same slots too.
                     if !own.is_empty() && !self.met.insert((module.kind(), self.children.len() - at, own)) {

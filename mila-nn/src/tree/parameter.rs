@@ -290,6 +290,7 @@ impl Parameter {
 }
 
 /// Exclusive access to a gradient.
+#[derive(Debug)]
 pub struct GradGuard<'a>(MappedMutexGuard<'a, Tensor>);
 
 impl Deref for GradGuard<'_> {

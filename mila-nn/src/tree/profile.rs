@@ -85,7 +85,7 @@ impl Formats {
 /// Integers in the model-wide slots pass over routers, and are at least 8 bits in embeddings and the head. An
 /// override is taken as it is.
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
-pub struct Profile {
+pub struct QuantizationProfile {
     #[serde(flatten)]
     formats: Formats,
     overrides: Vec<Exception>,
@@ -109,7 +109,7 @@ impl<'de> Deserialize<'de> for Exception {
     }
 }
 
-impl<'de> Deserialize<'de> for Profile {
+impl<'de> Deserialize<'de> for QuantizationProfile {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         #[derive(Deserialize)]
         struct Listed {
@@ -127,7 +127,7 @@ impl<'de> Deserialize<'de> for Profile {
     }
 }
 
-impl Profile {
+impl QuantizationProfile {
     /// These formats throughout.
     pub fn new(formats: Formats) -> Self {
         Self { formats, overrides: Vec::new() }

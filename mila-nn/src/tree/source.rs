@@ -1,5 +1,6 @@
 //! Values that are produced on demand.
 
+use std::fmt;
 use std::sync::Arc;
 
 use anyhow::{Result, bail};
@@ -94,5 +95,11 @@ impl Source for Held {
             Origin::Resident(_) => bail!("the value is not quantized"),
         };
         Ok(Codes { dtype: self.spec.dtype, ..codes })
+    }
+}
+
+impl fmt::Debug for dyn Source {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Source({} {})", self.dtype(), self.shape())
     }
 }

@@ -1,7 +1,7 @@
 //! The settings of a mixture of experts.
 
 use anyhow::{Result, ensure};
-use mila_core::Function;
+use mila_core::ActivationFunction;
 use mila_core::ops::{ExpertsSpec, Math, RouterSpec};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -24,7 +24,7 @@ pub struct MoeConfig {
     /// Each expert's inner width. The default is an MLP's.
     pub hidden: Option<usize>,
     /// By default SiLU, or if not gated GELU.
-    pub activation: Option<Function>,
+    pub activation: Option<ActivationFunction>,
     /// Whether the experts are gated MLPs.
     pub gated: bool,
     /// Whether a token's gates are rescaled to sum to 1. By default they are, unless `top_k` is 1.
@@ -48,6 +48,7 @@ impl MoeConfig {
     }
 
     /// One expert as an MLP.
+    #[doc(hidden)]
     pub fn expert(&self) -> MlpConfig {
         let Self { width, hidden, activation, gated, init, output_init, .. } = *self;
         MlpConfig { width, hidden, activation, gated, bias: Some(false), init, output_init }
