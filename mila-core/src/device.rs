@@ -14,6 +14,21 @@ use crate::quantize::{Codes, Format, Integers};
 use crate::{DType, Packed, Tensor};
 
 /// A place to keep tensors and run operations, such as the CPU. Clones are handles to the same device.
+///
+/// Opening one twice gives two devices, which are not equal. Two CPUs can use each other's tensors; two cards can't.
+///
+/// ```
+/// use mila::{CpuOptions, DType, Tensor};
+///
+/// let device = mila::default_device()?; // the one in `DEV`, else a CUDA card, else the CPU
+/// let cpu = CpuOptions::default().threads(2).open()?;
+/// assert_eq!(cpu.name(), "cpu");
+///
+/// let here = Tensor::zeros([2, 3], DType::F32, &cpu)?;
+/// let there = here.to(&device, DType::F32)?;
+/// assert_eq!(*there.device(), device);
+/// # Ok::<(), mila::Error>(())
+/// ```
 #[derive(Clone)]
 pub struct Device(Arc<dyn Backend>);
 

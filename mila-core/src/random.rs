@@ -2,6 +2,13 @@
 
 /// A stream of random numbers in which the value at an index depends on nothing but the key and
 /// that index. Work can therefore be split, reordered or resumed without changing a bit.
+///
+/// ```
+/// let noise = mila::Random::new(7).fork_named("noise");
+/// assert_eq!(noise.normal(1000), noise.normal(1000));
+/// assert!(noise.below(3, 10) < 10);
+/// # Ok::<(), mila::Error>(())
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Random {
     key: u64,

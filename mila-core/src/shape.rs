@@ -8,6 +8,13 @@ use anyhow::{Error, Result, ensure};
 const MAX_RANK: usize = 6;
 
 /// Up to six dimensions, outermost first. It dereferences to `[usize]` and never allocates.
+///
+/// ```
+/// let shape = mila::Shape::from([2, 5, 8]);
+/// assert_eq!((shape.len(), shape[1]), (3, 5));
+/// assert_eq!((shape.rows(), shape.width(), shape.elements()), (10, 8, 80));
+/// # Ok::<(), mila::Error>(())
+/// ```
 #[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
 pub struct Shape {
     dims: [usize; MAX_RANK],

@@ -67,6 +67,18 @@ impl Build {
 
     /// Keeps a copy of each activation that a pattern matches, and of its gradient, for the [`Plan`] to give.
     /// A module's dotted name stands for its output, `NAME.input` for its input, and `*` for any text.
+    ///
+    /// ```
+    /// use mila::nn::{Mlp, MlpConfig};
+    /// use mila::prelude::*;
+    ///
+    /// let device = mila::default_device()?;
+    /// let mut mlp = Mlp::new(MlpConfig::new(8, 24), &device)?;
+    /// let plan = mlp.build(Build::evaluation([2, 8]).capture(["down.input"]))?;
+    /// mlp.forward(&Tensor::zeros([2, 8], DType::F32, &device)?, &mut plan.new_output()?)?;
+    /// assert_eq!(*plan.activation("down.input")?.shape(), [2, 24]);
+    /// # Ok::<(), mila::Error>(())
+    /// ```
     pub fn capture(mut self, patterns: impl IntoIterator<Item: Into<String>>) -> Self {
         self.capture.extend(patterns.into_iter().map(Into::into));
         self

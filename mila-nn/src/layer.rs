@@ -12,6 +12,47 @@ use crate::{InitSpec, Module, ModuleExt, Site, fresh_seed};
 ///
 /// An output is fitted to its shape, so it only needs the room. A clone shares the original's tensors and
 /// is built on its own: use one to apply a layer twice, or on several threads.
+///
+/// A layer of your own derives `Clone`. `examples/custom_layer.rs` has one with a parameter, a config and a state.
+///
+/// ```
+/// use mila::nn::{Planner, Visitor};
+/// use mila::{Position, Result, prelude::*};
+///
+/// #[derive(Clone)]
+/// struct Twice;
+///
+/// impl Module for Twice {
+///     fn kind(&self) -> &'static str {
+///         "twice"
+///     }
+///
+///     fn visit<'a>(&'a self, _: &mut Visitor<'a>) {}
+///
+///     fn plan(&mut self, input: Shape, _: &mut Planner) -> Result<Shape> {
+///         Ok(input)
+///     }
+/// }
+///
+/// impl Layer for Twice {
+///     fn forward(&mut self, x: &Tensor, y: &mut Tensor) -> Result<()> {
+///         y.copy_from(x)?;
+///         y.scale(2.0)
+///     }
+///
+///     fn backward(&mut self, _: &Tensor, y_grad: &Tensor, x_grad: Gradient) -> Result<()> {
+///         x_grad.put_scaled(y_grad, 2.0)
+///     }
+///
+///     fn decode_at(&mut self, x: &Tensor, y: &mut Tensor, _: &mut Position) -> Result<()> {
+///         self.forward(x, y)
+///     }
+/// }
+///
+/// let cpu = mila::CpuOptions::default().open()?;
+/// assert!(mila::gradcheck::layer(Twice, [3, 5], &cpu)?.passed);
+/// # Ok::<(), mila::Error>(())
+/// ```
 pub trait Layer: Module + DynClone {
     /// Runs whole sequences, from position 0. A training build saves what `backward` needs.
     fn forward(&mut self, input: &Tensor, output: &mut Tensor) -> Result<()>;

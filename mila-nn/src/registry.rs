@@ -114,6 +114,16 @@ pub(crate) fn schemas() -> Vec<(String, Option<Describe>)> {
 }
 
 /// Lets every config in this process name `C` as `"type": kind`. A name can be taken once.
+///
+/// ```
+/// use mila::nn::{Model, ModelConfig, Tanh, register};
+/// use mila::prelude::*;
+///
+/// register::<Tanh>("squash")?; // usually a type of your own
+/// let config = ModelConfig::from_json(r#"{"vocab": 5, "context": 8, "block": {"norm": "squash"}}"#)?;
+/// Model::declare(config, &mila::default_device()?)?;
+/// # Ok::<(), mila::Error>(())
+/// ```
 pub fn register<C: Component + Layer + 'static>(kind: &str) -> Result<()> {
     let mut types = TYPES.write();
     ensure!(!types.contains_key(kind), "a component type named `{kind}` exists already; choose another name");

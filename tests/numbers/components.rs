@@ -1,7 +1,7 @@
 //! One table of components, run against the reference, on each instruction set and at each thread count.
 
 use mila::Mode::{Evaluation, Training};
-use mila::nn::{Activation, ActivationConfig, Build, Dropout, DropoutConfig, ActivationFunction};
+use mila::nn::{Activation, ActivationConfig, ActivationFunction, Build, Dropout, DropoutConfig};
 use mila::prelude::*;
 use serde_json::{Value, json};
 

@@ -74,6 +74,25 @@ struct Sequence {
 /// Sequences may share pages. One that is about to write to a shared page first gets a copy of it.
 ///
 /// It also holds any [`SequenceState`]. That sums up a whole sequence, so no part of such a sequence can be kept.
+///
+/// A build's plan gives one, with `new_cache`. It takes memory only as tokens arrive.
+///
+/// ```
+/// use mila::nn::{Attention, AttentionConfig};
+/// use mila::prelude::*;
+///
+/// let device = mila::default_device()?;
+/// let mut attention = Attention::new(AttentionConfig::new(8, 2), &device)?;
+/// let plan = attention.build(Build::evaluation([1, 4, 8]))?; // up to 4 tokens in a step
+/// let (mut cache, mut out) = (plan.new_cache()?, plan.new_output()?);
+/// let tokens = |count| Tensor::from_fn([1, count, 8], DType::F32, &device, |i| (i as f64).sin());
+///
+/// attention.decode(&tokens(3)?, &mut out, cache.advance(&[(0, 3)])?)?; // a prompt
+/// cache.fork(0, 1, 3)?; // sequence 1 shares it
+/// attention.decode(&tokens(2)?, &mut out, cache.advance(&[(0, 1), (1, 1)])?)?; // a token for each
+/// assert_eq!((cache.tokens(0), cache.tokens(1)), (4, 4));
+/// # Ok::<(), mila::Error>(())
+/// ```
 pub struct KvCache {
     layout: CacheLayout,
     sequences: Vec<Sequence>,

@@ -8,6 +8,26 @@ use crate::{DType, Device, Tensor};
 ///
 /// It is compiled at its first launch, once for each card and dtype, and kept on disk. The source may
 /// `#include "prelude.cuh"` for `T`, which is the type of the first float tensor that it is launched with.
+///
+/// ```
+/// use mila::custom::{CudaKernel, Grid};
+/// use mila::{Result, Tensor};
+///
+/// const SOURCE: &str = r#"
+///     #include "prelude.cuh"
+///     extern "C" __global__ void twice(const T* x, T* y, Index count) {
+///         const Index at = thread_number();
+///         if (at < count) put(y[at], 2.0f * widen(x[at]));
+///     }"#;
+///
+/// /// For `Operation::compute` to call, if its context is `on_cuda`.
+/// fn twice(x: &Tensor, y: &mut Tensor) -> Result<()> {
+///     const KERNEL: CudaKernel = CudaKernel::new(SOURCE, "twice");
+///     let count = x.shape().elements();
+///     // SAFETY: the shape rule gives `y` the spec of `x`, and the kernel stays within `count` elements.
+///     unsafe { KERNEL.launch(Grid::threads(count), [x.into(), y.into(), count.into()]) }
+/// }
+/// ```
 #[derive(Clone, Copy, Debug)]
 pub struct CudaKernel {
     source: &'static str,
@@ -76,7 +96,9 @@ enum Passed<'a> {
 /// An argument as the driver takes it.
 #[derive(Clone, Copy, Debug)]
 pub enum Word {
+    /// The bits of an `i32` or an `f32`.
     Four(u32),
+    /// An address, or a `usize`.
     Eight(u64),
 }
 

@@ -8,6 +8,17 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 /// One dimension of a [`TensorSpec`](super::TensorSpec): a number, a symbol, a count that depends on data, or
 /// arithmetic on those. Sums and products are equal if they are the same polynomial. Numbers never allocate.
+///
+/// ```
+/// use mila::custom::Dim;
+///
+/// let time = Dim::symbol("time");
+/// let windows = (&time - 4) / 2 + 1;
+/// assert_eq!(windows.known(), None);
+/// assert_eq!(windows.with("time", 10).known(), Some(4));
+/// assert_eq!(&time + &time, time * 2);
+/// # Ok::<(), mila::Error>(())
+/// ```
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Dim(Form);
 

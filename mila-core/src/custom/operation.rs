@@ -9,7 +9,9 @@ use num_traits::{Float, NumAssign};
 use super::{Dim, TensorSpec};
 use crate::{Device, Element, Tensor};
 
-/// A type that an operation computes in: `f32`, or `f64` in a gradient check.
+/// A type that an operation computes in: `f32`, or `f64` in a gradient check. No other can implement it.
+///
+/// It has the usual methods of floats, and [`from_f64`](Element::from_f64) for constants.
 pub trait Real: Element + Float + NumAssign + Sum {}
 impl Real for f32 {}
 impl Real for f64 {}
@@ -17,6 +19,40 @@ impl Real for f64 {}
 /// An operation with `INPUTS` tensors in and `OUTPUTS` out. Run it with [`dispatch`](super::dispatch).
 ///
 /// An error or a panic in any of these methods comes back as an error that names the operation.
+///
+/// ```
+/// use mila::custom::{Context, Dim, Operation, Real, TensorSpec, dispatch, trace};
+/// use mila::{DType, Result, Tensor};
+///
+/// /// `[rows, width]` gives each row's length.
+/// struct Lengths;
+///
+/// impl Operation<1, 1> for Lengths {
+///     fn output_shapes(&self, [x]: [TensorSpec; 1]) -> Result<[TensorSpec; 1]> {
+///         let [rows, _] = x.unpack()?;
+///         Ok([TensorSpec::new([rows], x.dtype())])
+///     }
+///
+///     fn compute<T: Real>(&self, [x]: [&Tensor; 1], [y]: [&mut Tensor; 1], _: Context) -> Result<()> {
+///         let rows = x.as_slice::<T>()?.chunks(x.shape().width());
+///         for (row, length) in rows.zip(y.as_mut_slice::<T>()?) {
+///             *length = row.iter().map(|&x| x * x).sum::<T>().sqrt();
+///         }
+///         Ok(())
+///     }
+/// }
+///
+/// let cpu = mila::CpuOptions::default().open()?;
+/// let x = Tensor::from_slice(&[3f32, 4.0, 5.0, 12.0], [2, 2], &cpu)?;
+/// let [lengths] = dispatch(&Lengths, [&x])?;
+/// assert_eq!(lengths.tensor()?.to_vec::<f32>()?, [5.0, 13.0]);
+///
+/// // A trace runs only the rule, so it needs no values, and sizes can be names.
+/// let x = TensorSpec::new([Dim::symbol("rows"), 64.into()], DType::F32);
+/// let (_, calls) = trace(|| dispatch(&Lengths, [x]))?;
+/// assert_eq!(calls[0].outputs[0].to_string(), "f32 [rows]");
+/// # Ok::<(), mila::Error>(())
+/// ```
 pub trait Operation<const INPUTS: usize, const OUTPUTS: usize> {
     /// The shape rule: checks the inputs, and describes the outputs.
     fn output_shapes(&self, inputs: [TensorSpec; INPUTS]) -> Result<[TensorSpec; OUTPUTS]>;

@@ -1,6 +1,6 @@
 //! Tensors whose values are computed when they are asked for.
 //!
-//! Building makes a graph of [`Node`]s. Realizing cuts it into kernels (`schedule`), turns each group of
+//! Building makes a graph of nodes. Realizing cuts it into kernels (`schedule`), turns each group of
 //! elementwise steps into one program (`program`), and runs them in a planned workspace (`realize`).
 
 mod apply;
@@ -29,6 +29,22 @@ use crate::{DType, Device, Element, Shape, Tensor};
 ///
 /// A clone is another handle to the same value, and dropping the last handle frees it. An axis may be negative,
 /// to count from the end.
+///
+/// A step that can fail gives a `Result`, the operators `+ - * / %` too. [`Term`] says which type operands meet in.
+///
+/// ```
+/// use mila::lazy::LazyTensor;
+///
+/// let x = LazyTensor::from_slice(&[1f32, 2.0, 6.0, 4.0, 4.0, 1.0], [2, 3], &mila::default_device()?)?;
+/// let centred = (&x - x.mean(-1)?.unsqueeze(-1)?)?;
+/// let (size, top) = ((&centred * &centred)?.sum(-1)?, centred.argmax(-1)?);
+/// assert!(size.buffer().is_none()); // nothing has run
+///
+/// mila::lazy::realize_many([&size, &top])?; // `centred` is computed once
+/// assert_eq!(size.to_vec::<f32>()?, [14.0, 6.0]);
+/// assert_eq!(top.to_vec::<i32>()?, [2, 0]);
+/// # Ok::<(), mila::Error>(())
+/// ```
 #[derive(Clone)]
 pub struct LazyTensor(Arc<Node>);
 

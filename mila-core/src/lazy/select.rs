@@ -11,6 +11,13 @@ use crate::ops::ArraySpec;
 impl LazyTensor {
     /// Along `axis`, the element at each of the i32 `indices`, which have this rank. The other axes broadcast.
     /// An index out of range is an error when the value is asked for.
+    ///
+    /// ```
+    /// let logits = mila::lazy::from_slice(&[1f32, 2.0, 3.0, 4.0, 5.0, 6.0], [2, 3])?;
+    /// let targets = mila::lazy::from_slice(&[2, 0], [2, 1])?;
+    /// assert_eq!(logits.gather(-1, &targets)?.to_vec::<f32>()?, [3.0, 4.0]);
+    /// # Ok::<(), mila::Error>(())
+    /// ```
     pub fn gather(&self, axis: isize, indices: &Self) -> Result<Self> {
         let (axis, own, picks) = (self.axis(axis)?, self.shape(), indices.shape());
         self.expect_beside(indices)?;
@@ -48,6 +55,13 @@ impl LazyTensor {
     ///
     /// With a `size` it stays lazy, and is cut to that or padded with `fill`. With `None` it computes the mask
     /// now, and is as long as what was selected.
+    ///
+    /// ```
+    /// let x = mila::lazy::from_slice(&[3, -1, 4, -1], [4])?;
+    /// assert_eq!(x.masked_select(&x.gt(0)?, None, 0.0)?.to_vec::<i32>()?, [3, 4]);
+    /// assert_eq!(x.masked_select(&x.gt(0)?, 3, 9.0)?.to_vec::<i32>()?, [3, 4, 9]);
+    /// # Ok::<(), mila::Error>(())
+    /// ```
     pub fn masked_select(&self, mask: &Self, size: impl Into<Option<usize>>, fill: f64) -> Result<Self> {
         self.expect_beside(mask)?;
         let shape = broadcast_shapes(&[self.shape(), mask.shape()])?;

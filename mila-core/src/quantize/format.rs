@@ -11,6 +11,14 @@ use crate::DType;
 
 /// A float type, or integers. It is written `f32`, `bf16`, `f16` or `int8`; in JSON also as
 /// `{"bits": 8, "rounding": "stochastic", "seed": 1}`.
+///
+/// ```
+/// use mila::{DType, Format};
+///
+/// assert_eq!("int4".parse::<Format>()?, Format::INT4);
+/// assert_eq!(Format::from(DType::BF16).to_string(), "bf16");
+/// # Ok::<(), mila::Error>(())
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Format {
@@ -54,7 +62,7 @@ impl Integers {
         self.rounding
     }
 
-    /// What [`dither`](super::dither) takes, if rounding is stochastic.
+    /// What `dither` takes, if rounding is stochastic.
     #[doc(hidden)]
     pub fn key(self) -> Option<u32> {
         let Rounding::Stochastic(seed) = self.rounding else { return None };

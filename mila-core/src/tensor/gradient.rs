@@ -6,6 +6,21 @@ use super::Tensor;
 use crate::Shape;
 
 /// Where a backward pass puts its input's gradient, and how.
+///
+/// The caller picks a variant. A layer serves both through [`accumulator`](Self::accumulator), [`open`](Self::open) or
+/// [`put_scaled`](Self::put_scaled).
+///
+/// ```
+/// use mila::{Gradient, Tensor};
+///
+/// let device = mila::default_device()?;
+/// let slope = Tensor::from_slice(&[1f32, 2.0], [2], &device)?;
+/// let mut total = Tensor::from_slice(&[9f32, 9.0], [2], &device)?;
+/// Gradient::Overwrite(&mut total).put_scaled(&slope, 1.0)?;
+/// Gradient::Add(&mut total).put_scaled(&slope, 0.5)?;
+/// assert_eq!(total.to_vec::<f32>()?, [1.5, 3.0]);
+/// # Ok::<(), mila::Error>(())
+/// ```
 #[derive(Debug)]
 #[non_exhaustive]
 pub enum Gradient<'a> {

@@ -53,7 +53,7 @@ impl Tensor {
         Ok(())
     }
 
-    /// Replaces the elements with `values`.
+    /// Replaces the elements with `values`, which are as many and of the same type.
     pub fn write<T: Element>(&mut self, values: &[T]) -> Result<()> {
         self.expect::<T>(values.len())?;
         self.device().clone().backend().upload(cast_slice(values), self)?;
@@ -64,7 +64,7 @@ impl Tensor {
         Ok(())
     }
 
-    /// Copies the elements into `values`, waiting for the device.
+    /// Copies the elements into `values`, which are as many and of the same type, waiting for the device.
     pub fn read<T: Element>(&self, values: &mut [T]) -> Result<()> {
         self.expect::<T>(values.len())?;
         self.device().backend().download(self, cast_slice_mut(values))

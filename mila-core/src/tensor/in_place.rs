@@ -13,7 +13,7 @@ impl Tensor {
         self.device().clone().backend().fill(self, 0)
     }
 
-    /// Takes the shape and the values of `source`.
+    /// Takes the shape and the values of `source`, which has the same dtype and device.
     pub fn copy_from(&mut self, source: &Tensor) -> Result<()> {
         self.fit(source.shape)?;
         self.expect_like(source)?;
@@ -44,12 +44,12 @@ impl Tensor {
         self.device().backend().copy(self, &mut grown).map(|()| *self = grown)
     }
 
-    /// `self *= factor`.
+    /// `self *= factor`, in a type that the device computes in: on the CPU, f32 or f64.
     pub fn scale(&mut self, factor: f64) -> Result<()> {
         if factor == 1.0 { Ok(()) } else { self.device().clone().backend().blend(self, factor, None) }
     }
 
-    /// `self += factor * source`.
+    /// `self += factor * source`, for a source of the same shape and such a type.
     pub fn add_scaled(&mut self, source: &Tensor, factor: f64) -> Result<()> {
         Gradient::Add(self).put_scaled(source, factor)
     }

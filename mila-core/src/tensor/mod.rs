@@ -18,6 +18,24 @@ use crate::{DType, Device, Element, Shape, with_element};
 ///
 /// A clone shares the memory until either side is written to, so it is a cheap snapshot. A tensor
 /// keeps the capacity that it was made with: an operation fits its output into it without allocating.
+///
+/// It has only the arithmetic that layers need in place. For more, make it a [`LazyTensor`](crate::lazy::LazyTensor).
+///
+/// ```
+/// use mila::{DType, Tensor};
+///
+/// let device = mila::default_device()?;
+/// let mut x = Tensor::from_slice(&[1f32, 2.0, 3.0, 4.0], [2, 2], &device)?;
+/// let before = x.clone();
+/// x.scale(10.0)?;
+/// assert_eq!(x.to_vec::<f32>()?, [10.0, 20.0, 30.0, 40.0]);
+/// assert_eq!(before.to(&device, DType::BF16)?.to_vec::<f32>()?, [1.0, 2.0, 3.0, 4.0]);
+///
+/// x.fit([1, 2])?; // within the capacity, so nothing moves
+/// assert_eq!(x.to_vec::<f32>()?, [10.0, 20.0]);
+/// assert!(x.fit([3, 2]).is_err());
+/// # Ok::<(), mila::Error>(())
+/// ```
 #[derive(Clone)]
 pub struct Tensor {
     shape: Shape,
@@ -136,7 +154,10 @@ impl Tensor {
 
 /// Its memory.
 impl Tensor {
-    /// The first byte, in the device's address space, for another library to read.
+    /// The first byte, in the device's address space, for another library to read: on a card, a `CUdeviceptr`.
+    ///
+    /// It holds until the tensor is written to or dropped. On a card, put the work on
+    /// [`Context::stream`](crate::custom::Context::stream).
     pub fn address(&self) -> u64 {
         self.buffer.address() as u64
     }

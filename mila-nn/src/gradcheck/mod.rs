@@ -2,6 +2,20 @@
 //!
 //! Every element of every input and parameter is checked. Gradients start out filled and the backward pass runs
 //! twice, so one that is missing, or that overwrites where it should add, fails as a wrong one does.
+//! Only the CPU has f64.
+//!
+//! ```
+//! use mila::nn::{Mlp, MlpConfig, ModelConfig};
+//! use mila::{gradcheck, prelude::*};
+//!
+//! let cpu = mila::CpuOptions::default().open()?;
+//! let check = gradcheck::layer(Mlp::declare(MlpConfig::new(3, 5), &cpu)?, [2, 3], &cpu)?;
+//! assert!(check.passed, "`{}` is off by {}", check.worst, check.max_error);
+//!
+//! let config = ModelConfig::from_json(r#"{"layers": 1, "block": {"norm": "rms_norm"}}"#)?;
+//! assert!(gradcheck::model(&config, &cpu)?.iter().all(|check| check.passed));
+//! # Ok::<(), mila::Error>(())
+//! ```
 
 mod branches;
 mod differences;

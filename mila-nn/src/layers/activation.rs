@@ -33,6 +33,18 @@ impl Default for ActivationConfig {
 }
 
 /// A function of each element.
+///
+/// ```
+/// use mila::nn::{Activation, ActivationConfig, ActivationFunction};
+/// use mila::prelude::*;
+///
+/// let device = mila::default_device()?;
+/// let mut relu = Activation::new(ActivationConfig::new(ActivationFunction::Relu), &device)?;
+/// let mut y = relu.build([2])?.new_output()?;
+/// relu.forward(&Tensor::from_slice(&[-1f32, 2.0], [2], &device)?, &mut y)?;
+/// assert_eq!(y.to_vec::<f32>()?, [0.0, 2.0]);
+/// # Ok::<(), mila::Error>(())
+/// ```
 #[derive(Clone)]
 pub struct Activation {
     device: Device,

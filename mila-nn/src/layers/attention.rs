@@ -102,6 +102,24 @@ impl Default for AttentionConfig {
 /// Multi-head or grouped-query causal attention on `[batch, sequence, width]`.
 ///
 /// The rows of `qkv` are those of the queries, then the keys, then the values.
+///
+/// It decodes with a [`KvCache`](mila_core::KvCache).
+///
+/// ```
+/// use mila::nn::{Attention, AttentionConfig, RopeConfig};
+/// use mila::prelude::*;
+///
+/// let device = mila::default_device()?;
+/// let mut config = AttentionConfig::new(16, 4); // width, heads
+/// (config.kv_heads, config.rope) = (Some(2), Some(RopeConfig::default()));
+/// let mut attention = Attention::new(config, &device)?;
+/// assert_eq!(*attention.parameter_spec("qkv.weight")?.shape, [16 + 8 + 8, 16]);
+///
+/// let mut out = attention.build([2, 5, 16])?.new_output()?;
+/// attention.forward(&Tensor::zeros([1, 3, 16], DType::F32, &device)?, &mut out)?;
+/// assert_eq!(*out.shape(), [1, 3, 16]);
+/// # Ok::<(), mila::Error>(())
+/// ```
 #[derive(Clone)]
 pub struct Attention {
     qkv: Named<Linear>,

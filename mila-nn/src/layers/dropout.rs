@@ -31,6 +31,18 @@ impl DropoutConfig {
 ///
 /// A mask depends on the seed, the layer's name and the sequence's number in the run, so neither splitting a
 /// batch nor resuming changes it.
+///
+/// ```
+/// use mila::nn::{Dropout, DropoutConfig};
+/// use mila::prelude::*;
+///
+/// let device = mila::default_device()?;
+/// let mut dropout = Dropout::new(DropoutConfig::new(0.5), &device)?;
+/// let mut y = dropout.build(Build::training([100]).seed(1))?.new_output()?;
+/// dropout.forward(&Tensor::from_slice(&[1f32; 100], [100], &device)?, &mut y)?;
+/// assert!(y.to_vec::<f32>()?.iter().all(|&y| y == 0.0 || y == 2.0));
+/// # Ok::<(), mila::Error>(())
+/// ```
 #[derive(Clone)]
 pub struct Dropout {
     device: Device,

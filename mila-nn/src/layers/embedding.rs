@@ -38,6 +38,19 @@ impl EmbeddingConfig {
 }
 
 /// `weight[id]`: i32 ids of `[batch, sequence]` give `[batch, sequence, width]`.
+///
+/// ```
+/// use mila::nn::{Embedding, EmbeddingConfig};
+/// use mila::prelude::*;
+///
+/// let device = mila::default_device()?;
+/// let mut embedding = Embedding::new(EmbeddingConfig::new(3, 2), &device)?;
+/// embedding.set_weights(&[&[0f32, 1.0, 10.0, 11.0, 20.0, 21.0]])?;
+/// let mut out = embedding.build([1, 2])?.new_output()?;
+/// embedding.forward(&Tensor::from_slice(&[2, 0], [1, 2], &device)?, &mut out)?;
+/// assert_eq!(out.to_vec::<f32>()?, [20.0, 21.0, 0.0, 1.0]);
+/// # Ok::<(), mila::Error>(())
+/// ```
 #[derive(Clone)]
 pub struct Embedding {
     weight: Parameter,
@@ -129,6 +142,23 @@ impl LpeConfig {
 
 /// Token plus learned position embedding, `wte[id] + wpe[position]`: i32 ids of `[batch, sequence]` give
 /// `[batch, sequence, width]`.
+///
+/// ```
+/// use mila::nn::{Lpe, LpeConfig};
+/// use mila::prelude::*;
+///
+/// let device = mila::default_device()?;
+/// let mut lpe = Lpe::new(LpeConfig::new(2, 3, 1), &device)?; // vocab, context, width
+/// lpe.set_weights(&[&[10f32, 20.0], &[1.0, 2.0, 3.0]])?; // `wte` and `wpe`
+/// let mut out = lpe.build([1, 2])?.new_output()?;
+///
+/// let ids = Tensor::from_slice(&[1, 0], [1, 2], &device)?;
+/// lpe.forward(&ids, &mut out)?;
+/// assert_eq!(out.to_vec::<f32>()?, [21.0, 12.0]);
+/// lpe.decode(&ids, &mut out, 1)?; // from position 1
+/// assert_eq!(out.to_vec::<f32>()?, [22.0, 13.0]);
+/// # Ok::<(), mila::Error>(())
+/// ```
 #[derive(Clone)]
 pub struct Lpe {
     wte: Parameter,

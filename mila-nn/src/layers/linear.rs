@@ -46,6 +46,27 @@ impl LinearConfig {
 }
 
 /// `input * weight^T + bias`: `[.., inputs]` gives `[.., outputs]`.
+///
+/// ```
+/// use mila::nn::{Linear, LinearConfig};
+/// use mila::prelude::*;
+///
+/// let device = mila::default_device()?;
+/// let mut linear = Linear::new(LinearConfig::new(2, 1), &device)?;
+/// linear.set_weights(&[&[2f32, 3.0], &[0.5]])?; // `weight` and `bias`
+/// let mut y = linear.build([1, 2])?.new_output()?;
+///
+/// let x = Tensor::from_slice(&[1f32, 10.0], [1, 2], &device)?;
+/// linear.forward(&x, &mut y)?;
+/// assert_eq!(y.to_vec::<f32>()?, [32.5]);
+///
+/// let y_grad = Tensor::from_slice(&[1f32], [1, 1], &device)?;
+/// let mut x_grad = Tensor::zeros([1, 2], DType::F32, &device)?;
+/// linear.backward(&x, &y_grad, Gradient::Overwrite(&mut x_grad))?;
+/// assert_eq!(x_grad.to_vec::<f32>()?, [2.0, 3.0]);
+/// assert_eq!(linear.get_parameter("weight")?.grad_mut()?.to_vec::<f32>()?, [1.0, 10.0]);
+/// # Ok::<(), mila::Error>(())
+/// ```
 #[derive(Clone)]
 pub struct Linear {
     weight: Parameter,

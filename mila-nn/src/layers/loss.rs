@@ -7,6 +7,19 @@ use mila_core::{DType, Device, Gradient, Shape, Tensor};
 use crate::{Module, Planner, Visitor};
 
 /// A module that scores predictions against targets. Build it for the largest predictions.
+///
+/// ```
+/// use mila::nn::MseLoss;
+/// use mila::prelude::*;
+///
+/// let device = mila::default_device()?;
+/// let mut loss = MseLoss::new(&device);
+/// let mut mean = loss.build([2])?.new_output()?;
+/// let predictions = Tensor::from_slice(&[1f32, 5.0], [2], &device)?;
+/// loss.forward(&predictions, &Tensor::from_slice(&[1f32, 3.0], [2], &device)?, &mut mean)?;
+/// assert_eq!(mean.to_vec::<f32>()?, [2.0]);
+/// # Ok::<(), mila::Error>(())
+/// ```
 pub trait Loss: Module {
     /// Writes the mean loss to `output`, as `[1]`.
     fn forward(&mut self, input: &Tensor, targets: &Tensor, output: &mut Tensor) -> Result<()>;

@@ -64,6 +64,19 @@ impl MlpConfig {
 }
 
 /// `down(f(up(x)))`. If gated, `up` holds the gate's rows and then those that it gates.
+///
+/// ```
+/// use mila::nn::{Mlp, MlpConfig};
+/// use mila::prelude::*;
+///
+/// let device = mila::default_device()?;
+/// let mut config = MlpConfig::new(8, 24); // width, hidden
+/// config.gated = true; // SwiGLU
+/// let mut mlp = Mlp::new(config, &device)?;
+/// assert_eq!(*mlp.parameter_spec("up.weight")?.shape, [2 * 24, 8]);
+/// assert_eq!(*mlp.build([2, 5, 8])?.output, [2, 5, 8]);
+/// # Ok::<(), mila::Error>(())
+/// ```
 #[derive(Clone)]
 pub struct Mlp {
     up: Named<Linear>,

@@ -122,6 +122,19 @@ impl Norm {
 }
 
 /// `(x - mean) / sqrt(variance + epsilon) * weight + bias`, over the last dimension.
+///
+/// ```
+/// use mila::nn::{LayerNorm, LayerNormConfig};
+/// use mila::prelude::*;
+///
+/// let device = mila::default_device()?;
+/// let mut norm = LayerNorm::new(LayerNormConfig::new(2), &device)?;
+/// let mut out = norm.build([1, 2])?.new_output()?;
+/// norm.forward(&Tensor::from_slice(&[1f32, 5.0], [1, 2], &device)?, &mut out)?;
+/// let y = out.to_vec::<f32>()?;
+/// assert!((y[0] + 1.0).abs() < 1e-4 && (y[1] - 1.0).abs() < 1e-4);
+/// # Ok::<(), mila::Error>(())
+/// ```
 #[derive(Clone)]
 pub struct LayerNorm(Norm);
 
@@ -144,6 +157,19 @@ impl Component for LayerNorm {
 }
 
 /// `x / sqrt(mean(x^2) + epsilon) * weight`, over the last dimension.
+///
+/// ```
+/// use mila::nn::{RmsNorm, RmsNormConfig};
+/// use mila::prelude::*;
+///
+/// let device = mila::default_device()?;
+/// let mut norm = RmsNorm::new(RmsNormConfig::new(2), &device)?;
+/// let mut out = norm.build([1, 2])?.new_output()?;
+/// norm.forward(&Tensor::from_slice(&[1f32, 7.0], [1, 2], &device)?, &mut out)?;
+/// let y = out.to_vec::<f32>()?;
+/// assert!((y[0] - 0.2).abs() < 1e-4 && (y[1] - 1.4).abs() < 1e-4);
+/// # Ok::<(), mila::Error>(())
+/// ```
 #[derive(Clone)]
 pub struct RmsNorm(Norm);
 

@@ -6,6 +6,20 @@ use mila_core::{Gradient, Mode, Position, Shape, Slot, Tensor};
 use crate::{Layer, Module, Named, Planner, Visitor};
 
 /// Layers that feed each other, named `0`, `1` and so on. With none, it copies its input.
+///
+/// ```
+/// use mila::nn::{Linear, LinearConfig, Sequential, Tanh};
+/// use mila::prelude::*;
+///
+/// let device = mila::default_device()?;
+/// let mut network = Sequential::new()
+///     .then(Linear::new(LinearConfig::new(4, 16), &device)?)
+///     .then(Tanh::new(&device))
+///     .then(Linear::new(LinearConfig::new(16, 3), &device)?);
+/// assert_eq!(*network.parameter_spec("2.weight")?.shape, [3, 16]);
+/// assert_eq!(*network.build([32, 4])?.output, [32, 3]);
+/// # Ok::<(), mila::Error>(())
+/// ```
 #[derive(Clone, Default)]
 pub struct Sequential {
     layers: Vec<Box<dyn Layer>>,

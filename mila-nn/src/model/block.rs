@@ -74,6 +74,18 @@ impl Default for BlockConfig {
 }
 
 /// `x + attention(norm(x))`, and then `x + mlp(norm(x))`.
+///
+/// ```
+/// use mila::nn::{Block, BlockConfig, LayerConfig, MoeConfig};
+/// use mila::prelude::*;
+///
+/// let device = mila::default_device()?;
+/// let mut config = BlockConfig::new(16);
+/// config.mlp = Some(LayerConfig::new("moe", &MoeConfig::new(16, 8, 4, 2))?);
+/// let block = Block::new(config, &device)?;
+/// assert_eq!(*block.parameter_spec("mlp.experts.down")?.shape, [4, 16, 8]);
+/// # Ok::<(), mila::Error>(())
+/// ```
 #[derive(Clone)]
 pub struct Block {
     /// One or two.

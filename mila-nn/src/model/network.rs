@@ -15,6 +15,31 @@ use crate::{
 /// A decoder-only language model: i32 ids of `[batch, sequence]` give logits of `[batch, sequence, vocab]`.
 ///
 /// Train it with [`backpropagate`](Self::backpropagate), which never holds all the logits.
+///
+/// ```
+/// use mila::nn::{Batch, Model, ModelConfig, Optimizer, OptimizerConfig};
+/// use mila::prelude::*;
+///
+/// let device = mila::default_device()?;
+/// let config = ModelConfig::from_json(r#"{"vocab": 5, "context": 8, "width": 16, "layers": 1}"#)?;
+/// let mut model = Model::new(config, &device)?;
+/// let mut optimizer = Optimizer::new(&OptimizerConfig::adamw(0.02), &model)?;
+///
+/// model.build([1, 4])?; // the largest [batch, sequence]
+/// let batches = [Batch::new(&[0, 1, 2, 3], &[1, 2, 3, 4], 4, &device)?];
+/// for _ in 0..50 {
+///     model.backpropagate(&batches)?;
+///     optimizer.step()?;
+/// }
+/// assert!(model.take_metrics()?.loss < 1.0);
+///
+/// let plan = model.build(Build::evaluation([1, 1]))?;
+/// let (mut cache, mut logits) = (plan.new_cache()?, plan.new_output()?);
+/// let first = Tensor::from_slice(&[0], [1, 1], &device)?;
+/// model.decode(&first, &mut logits, cache.advance(&[(0, 1)])?)?;
+/// assert_eq!(mila::lazy::LazyTensor::from(logits).argmax(None)?.item::<i32>()?, 1);
+/// # Ok::<(), mila::Error>(())
+/// ```
 #[derive(Clone)]
 pub struct Model {
     config: ModelConfig,

@@ -12,6 +12,28 @@ use super::members::{self, Member};
 use crate::{GradGuard, Lent, Module, StateDict, limits};
 
 /// Updates the parameters of a module, a shared one once, and clears their gradients.
+///
+/// For a rate that changes, give [`step_scaled`](Self::step_scaled) the factor of a [`Schedule`](crate::Schedule).
+///
+/// ```
+/// use mila::nn::{Linear, LinearConfig, Optimizer, OptimizerConfig};
+/// use mila::prelude::*;
+///
+/// let device = mila::default_device()?;
+/// let mut linear = Linear::new(LinearConfig::new(1, 1).with_bias(false), &device)?;
+/// linear.set_weights(&[&[5f32]])?;
+/// let mut optimizer = Optimizer::new(&OptimizerConfig::sgd(0.5), &linear)?;
+///
+/// let mut y = linear.build([1, 1])?.new_output()?;
+/// let (x, mut x_grad) = (Tensor::from_slice(&[2f32], [1, 1], &device)?, y.clone());
+/// linear.forward(&x, &mut y)?;
+/// linear.backward(&x, &y, Gradient::Overwrite(&mut x_grad))?; // of the loss y^2 / 2
+/// optimizer.step()?;
+///
+/// assert_eq!(optimizer.grad_norm()?, 20.0);
+/// assert_eq!(linear.get_parameter("weight")?.to_tensor()?.to_vec::<f32>()?, [5.0 - 0.5 * 20.0]);
+/// # Ok::<(), mila::Error>(())
+/// ```
 pub struct Optimizer {
     members: Vec<Member>,
     /// Those of each member.

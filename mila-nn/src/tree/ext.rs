@@ -72,6 +72,27 @@ fn set_frozen(tree: &Listing<'_>, pattern: &str, frozen: bool) -> Result<()> {
 
 /// The methods that every [`Module`] has. Names are dotted paths, in registration order; a shared tensor is
 /// listed once, under its first name, and is found under any.
+///
+/// It is implemented for every module, and can't be by hand.
+///
+/// ```
+/// use mila::nn::{InitSpec, LoadOptions, Mlp, MlpConfig};
+/// use mila::prelude::*;
+///
+/// let device = mila::default_device()?;
+/// let mlp = Mlp::declare(MlpConfig::new(4, 8), &device)?;
+/// assert_eq!((mlp.parameter_count(), mlp.resident_bytes()), (76, 0)); // declared, with no storage
+///
+/// mlp.init_weights(&InitSpec::new(1))?;
+/// mlp.freeze("up")?;
+/// assert_eq!(mlp.trainable_count(), 36);
+///
+/// let copy = Mlp::declare(MlpConfig::new(4, 8), &device)?;
+/// copy.to(DType::BF16)?;
+/// copy.load_state_dict(&mlp.state_dict()?, &LoadOptions::strict())?;
+/// assert_eq!(copy.resident_bytes(), 2 * 76);
+/// # Ok::<(), mila::Error>(())
+/// ```
 pub trait ModuleExt: Module {
     /// The cold phase: prepares for inputs up to a shape, for training unless the [`Build`] says otherwise.
     /// Every slot must be bound. Building again is allowed, and gradients outlast it.
@@ -144,6 +165,18 @@ pub trait ModuleExt: Module {
 
     /// Gives low-rank adapters to the linear layers that `config` names, and freezes all else. The adapters are
     /// unbound: call `init_weights` or load them, and build again. A failure changes nothing.
+    ///
+    /// ```
+    /// use mila::nn::{Attention, AttentionConfig, InitSpec, LoraConfig};
+    /// use mila::prelude::*;
+    ///
+    /// let device = mila::default_device()?;
+    /// let attention = Attention::new(AttentionConfig::new(16, 4), &device)?;
+    /// attention.add_adapters(&LoraConfig::new(2).with_targets(&["q_proj"]))?;
+    /// attention.init_weights(&InitSpec::new(0))?;
+    /// assert_eq!(attention.trainable_count(), 2 * (16 + 16));
+    /// # Ok::<(), mila::Error>(())
+    /// ```
     fn add_adapters(&self, config: &LoraConfig) -> Result<()> {
         lora::add(&Listing::of(self), config)
     }
@@ -195,6 +228,18 @@ pub trait ModuleExt: Module {
 
     /// Gives the tree a quantization profile in place of any that it had. Build again afterwards. Weights are
     /// quantized when they are packed; before that, and in training, they keep their own dtype.
+    ///
+    /// ```
+    /// use mila::nn::{Formats, Linear, LinearConfig, QuantizationProfile};
+    /// use mila::{Format, prelude::*};
+    ///
+    /// let linear = Linear::new(LinearConfig::new(256, 64), &mila::default_device()?)?;
+    /// let dense = linear.resident_bytes();
+    /// linear.quantize(&QuantizationProfile::new(Formats::weights(Format::INT4)))?;
+    /// linear.pack_weights()?;
+    /// assert!(linear.resident_bytes() < dense / 6);
+    /// # Ok::<(), mila::Error>(())
+    /// ```
     fn quantize(&self, profile: &QuantizationProfile) -> Result<()> {
         profile.apply(&Listing::of(self))
     }

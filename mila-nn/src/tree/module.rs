@@ -11,6 +11,38 @@ use crate::pattern::dotted;
 use crate::{Linear, Planner};
 
 /// A node of the module tree. [`ModuleExt`](crate::ModuleExt) has everything that can be done with one.
+///
+/// Two methods put a type in the tree. To run it, add [`plan`](Self::plan) and [`Layer`](crate::Layer).
+///
+/// ```
+/// use mila::nn::{Depth, Init, InitSpec, Linear, LinearConfig, Parameter, Visitor};
+/// use mila::prelude::*;
+///
+/// struct Scaled {
+///     gain: Parameter,
+///     inner: Linear,
+/// }
+///
+/// impl Module for Scaled {
+///     fn kind(&self) -> &'static str {
+///         "scaled"
+///     }
+///
+///     fn visit<'a>(&'a self, visitor: &mut Visitor<'a>) {
+///         visitor.parameter("gain", &self.gain);
+///         visitor.child("inner", &self.inner);
+///     }
+/// }
+///
+/// let device = mila::default_device()?;
+/// let inner = Linear::declare(LinearConfig::new(4, 4), &device)?;
+/// let scaled = Scaled { gain: Parameter::new([4], Init::ONES, &device), inner };
+/// scaled.init_weights(&InitSpec::new(0))?;
+///
+/// let names = Vec::from_iter(scaled.named_parameters(Depth::All).into_iter().map(|(name, _)| name));
+/// assert_eq!(names, ["gain", "inner.weight", "inner.bias"]);
+/// # Ok::<(), mila::Error>(())
+/// ```
 pub trait Module: Send {
     /// The type's name, as a config spells it.
     fn kind(&self) -> &'static str;

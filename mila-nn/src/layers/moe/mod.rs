@@ -19,6 +19,20 @@ use crate::{Component, Init, Layer, Module, Named, Parameter, Planner, Site, Tap
 ///
 /// `backward` adds the gradients of the balance loss and the z-loss by itself. Each is taken for one layer and
 /// one sequence at a time and then averaged, so that splitting a batch changes nothing.
+///
+/// ```
+/// use mila::nn::{Moe, MoeConfig};
+/// use mila::prelude::*;
+///
+/// let device = mila::default_device()?;
+/// let mut moe = Moe::new(MoeConfig::new(8, 16, 4, 2), &device)?; // width, hidden, experts, top_k
+/// let mut out = moe.build([2, 5, 8])?.new_output()?;
+/// moe.forward(&Tensor::from_fn([2, 5, 8], DType::F32, &device, |i| (i as f64).sin())?, &mut out)?;
+///
+/// let load = moe.take_stats()?.load;
+/// assert!(load.len() == 4 && (load.iter().sum::<f64>() - 1.0).abs() < 1e-9);
+/// # Ok::<(), mila::Error>(())
+/// ```
 #[derive(Clone)]
 pub struct Moe {
     router: Named<Linear>,
