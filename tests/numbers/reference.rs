@@ -106,6 +106,8 @@ impl Reference {
                 self.look_up(&format!("{path}.wte"), x) + places.slice(s![..x.nrows(), ..])
             }
             "linear" => self.linear(path, x),
+            "softmax" => x.exp() / x.exp().sum_axis(Axis(1)).insert_axis(Axis(1)),
+            "log_softmax" => x - x.exp().sum_axis(Axis(1)).ln().insert_axis(Axis(1)),
             "layer_norm" => {
                 self.rms(path, config, &(x - &x.mean_axis(Axis(1)).unwrap().insert_axis(Axis(1))))
             }

@@ -29,11 +29,13 @@ pub fn declare(config: &Value, device: &Device) -> Result<Box<dyn Layer>> {
         "embedding" => of::<Embedding>,
         "layer_norm" => of::<LayerNorm>,
         "linear" => of::<Linear>,
+        "log_softmax" => of::<LogSoftmax>,
         "lpe" => of::<Lpe>,
         "mlp" => of::<Mlp>,
         "model" => of::<Model>,
         "moe" => of::<Moe>,
         "rms_norm" => of::<RmsNorm>,
+        "softmax" => of::<Softmax>,
         kind => panic!("unknown type {kind}"),
     };
     declare(config, device)
