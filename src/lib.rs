@@ -87,6 +87,7 @@ mod event;
 mod files;
 mod footprint;
 mod generate;
+mod gguf;
 mod hf;
 #[cfg(feature = "download")]
 mod http;

@@ -17,6 +17,8 @@ use crate::show::show_bytes;
 enum Format {
     /// A folder for Hugging Face's transformers, with any adapters merged
     Hf,
+    /// A file for llama.cpp and what is built on it, with any adapters merged
+    Gguf,
     /// The adapters alone, for Hugging Face's PEFT
     Peft,
     /// A folder of mila's own, with any adapters merged
@@ -30,7 +32,7 @@ pub(super) struct Export {
     /// What to write
     #[arg(long, default_value = "hf")]
     format: Format,
-    /// Where to write it: a new or empty folder
+    /// Where to write it: a new or empty folder, or for gguf a new file
     #[arg(long, value_name = "PATH")]
     out: PathBuf,
     #[command(flatten)]
@@ -49,6 +51,7 @@ impl Export {
         };
         let Exported { model_type, weight_bytes, notes } = match self.format {
             Format::Hf => whole()?.export_hf(&self.out)?,
+            Format::Gguf => own.export_gguf(&self.out, self.weights.weights)?,
             Format::Peft => {
                 ensure!(self.weights.weights.is_none(), "adapters are always f32; leave `--weights` out");
                 own.export_peft(&self.out)?

@@ -12,26 +12,40 @@ use super::config::import;
 use super::family::{ACTIVATIONS, Family};
 use super::outline::Outline;
 
-pub(super) struct Counterpart {
+pub(crate) struct Counterpart {
     pub family: Family,
     pub config: Value,
     /// The same arithmetic, with exactly the tensors that the family stores.
     pub twin: ModelConfig,
 }
 
+/// A program that a model is exported to.
+pub(crate) struct Reader {
+    pub name: &'static str,
+    /// Changes a family's config to what the program would compute from it. False if it would not load it.
+    pub reads: fn(Family, &mut Value) -> bool,
+    /// What to do about a setting that is in the way, by a part of the sentence that names it.
+    pub advice: &'static [(&'static str, &'static str)],
+}
+
+pub(super) const TRANSFORMERS: Reader = Reader {
+    name: "transformers",
+    // Version 5 refuses a Llama whose heads do not divide its width, even with `head_dim`.
+    reads: |family, config| {
+        let sizes = config["hidden_size"].as_u64().zip(config["num_attention_heads"].as_u64());
+        family != Family::Llama || sizes.is_some_and(|(width, heads)| width.is_multiple_of(heads))
+    },
+    advice: &[],
+};
+
 /// Takes `preferred` if it fits, and otherwise the family with the fewest tensors to fill in.
-pub(super) fn find(model: &ModelConfig, preferred: Option<Family>) -> Result<Counterpart> {
-    ensure!(model.layers > 0, "transformers has no model without blocks, and `model.layers` is 0");
+pub(super) fn find(model: &ModelConfig, preferred: Option<Family>, reader: &Reader) -> Result<Counterpart> {
+    let name = reader.name;
+    ensure!(model.layers > 0, "{name} has no model without blocks, and `model.layers` is 0");
     let (outline, mut attempts) = (Outline::of(model)?, Vec::new());
     for family in Family::ALL {
-        let config = attempt(family, model, &outline)?;
-        // Version 5 refuses such a Llama, even with `head_dim`.
-        let uneven = config["num_attention_heads"]
-            .as_u64()
-            .is_some_and(|heads| !(model.width as u64).is_multiple_of(heads));
-        let Some(twin) = import(&config).ok().filter(|_| !(family == Family::Llama && uneven)) else {
-            continue;
-        };
+        let mut config = attempt(family, model, &outline)?;
+        let Some(Ok(twin)) = (reader.reads)(family, &mut config).then(|| import(&config)) else { continue };
         let found = outline.compare(&Outline::of(&twin.model)?);
         let other_types =
             found.differences.iter().filter(|difference| difference.0.ends_with(".type")).count();
@@ -48,13 +62,15 @@ pub(super) fn find(model: &ModelConfig, preferred: Option<Family>) -> Result<Cou
     let (_, differences, nearest) = attempts
         .into_iter()
         .min_by_key(|attempt| attempt.0)
-        .context("transformers has no model of these sizes")?;
+        .with_context(|| format!("{name} has no model of these sizes"))?;
     if !differences.is_empty() {
         let sentences: Vec<_> = differences.into_iter().map(|difference| difference.1).collect();
+        let advice = reader.advice.iter().filter(|row| sentences.iter().any(|said| said.contains(row.0)));
         bail!(
-            "transformers has no architecture like this one; the nearest is {}, but {}",
+            "{name} has no architecture like this one; the nearest is {}, but {}{}",
             nearest.family.model_type(),
-            sentences.join("; ")
+            sentences.join("; "),
+            advice.map(|row| format!("; {}", row.1)).collect::<String>()
         );
     }
     Ok(nearest)

@@ -3,12 +3,12 @@
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-use mila_nn::{Component, Model, ModuleExt, StateDict};
+use mila_nn::{Component, Depth, Model, ModuleExt, StateDict};
 use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::config::DTYPES;
-use super::counterpart::{self, Counterpart};
+use super::counterpart::{self, Counterpart, Reader, TRANSFORMERS};
 use super::family::Family;
 use super::names::Spelling;
 use super::pieces::{self, LastRead};
@@ -39,6 +39,13 @@ pub struct Exported {
     pub notes: Vec<String>,
 }
 
+impl Exported {
+    pub(super) fn of(family: Family, weights: &StateDict, notes: Vec<String>) -> Self {
+        let bytes = weights.iter().map(|(_, source)| source.shape().elements() * source.dtype().bytes());
+        Self { model_type: family.model_type(), weight_bytes: bytes.sum(), notes }
+    }
+}
+
 impl LanguageModel {
     /// Writes a folder, which must be new or empty, that `AutoModelForCausalLM` and `AutoTokenizer` load. An
     /// architecture that transformers lacks is refused, with the settings that are in the way. Adapters are merged.
@@ -47,7 +54,7 @@ impl LanguageModel {
             return self.merged(None)?.export_hf(folder);
         }
         let (folder, source, origin) = (folder.as_ref(), self.companion(SOURCE_CONFIG)?, self.origin()?);
-        let Counterpart { family, mut config, twin } = counterpart::find(self.model.config(), origin)?;
+        let Counterpart { family, mut config, twin } = self.counterpart(&TRANSFORMERS)?;
         let weights = self.their_weights(family, &Model::declare(twin, &self.device()?)?)?;
 
         let dtype = pieces::common_dtype(weights.iter().map(|entry| entry.1.dtype()));
@@ -77,16 +84,23 @@ impl LanguageModel {
 
         let mut notes = Vec::new();
         if !self.model.config().quantization.is_empty() {
-            notes.push("transformers has no such quantization profile, so the weights are written as the floats that they stand for".into());
+            notes.push(
+                "transformers has no such quantization profile, so the weights are written as the floats that they \
+                 stand for; to keep them small, use `--format mila` or `--format gguf`"
+                    .into(),
+            );
         }
         if family == Family::Qwen2 && origin != Some(family) && self.tokenizer().is_some() {
             notes.push(
                 "`AutoTokenizer` may give a qwen2 model Qwen's rules; use `PreTrainedTokenizerFast`".into(),
             );
         }
-        let weight_bytes =
-            weights.iter().map(|(_, source)| source.shape().elements() * source.dtype().bytes()).sum();
-        Ok(Exported { model_type: family.model_type(), weight_bytes, notes })
+        Ok(Exported::of(family, &weights, notes))
+    }
+
+    /// The family in which `reader` computes what this model does, or else the settings that are in the way.
+    pub(crate) fn counterpart(&self, reader: &Reader) -> Result<Counterpart> {
+        counterpart::find(self.model.config(), self.origin()?, reader)
     }
 
     /// The family that the model began as, if it came from transformers.
@@ -95,7 +109,7 @@ impl LanguageModel {
     }
 
     /// A JSON file that came with the model, or else an empty object.
-    fn companion(&self, name: &str) -> Result<Value> {
+    pub(crate) fn companion(&self, name: &str) -> Result<Value> {
         let text =
             self.text.companions.iter().find(|companion| companion.0 == name).map_or("{}", |found| &found.1);
         Ok(Value::Object(
@@ -103,28 +117,35 @@ impl LanguageModel {
         ))
     }
 
-    /// Our tensors, unread, under the family's names and in its layouts.
-    fn their_weights(&self, family: Family, twin: &Model) -> Result<StateDict> {
-        let (mut ours, mut theirs, last) =
-            (self.model.stored_state_dict()?, StateDict::new(), LastRead::default());
+    /// Our tensors, unread, as the parameters of a counterpart's `twin`.
+    pub(crate) fn twin_weights(&self, twin: &Model) -> Result<StateDict> {
+        let (mut ours, mut all) = (self.model.stored_state_dict()?, StateDict::new());
         let (dtype, device) =
             (pieces::common_dtype(ours.iter().map(|entry| entry.1.dtype())), self.device()?);
-        for link in Spelling::standard(family).links(twin)? {
+        for (name, slot) in twin.named_parameters(Depth::All) {
             // Only a bias or a norm's gain can be absent.
-            let neutral = if link.ours.ends_with(".bias") { 0.0 } else { 1.0 };
-            let whole = ours
-                .remove(&link.ours)
-                .unwrap_or_else(|| pieces::filled(neutral, link.shape, dtype, &device));
-            let (name, got, shape) = (&link.ours, whole.shape(), link.shape);
-            ensure!(got == shape, "`{name}` is {got}, but in transformers the model's sizes make it {shape}");
+            let (neutral, shape) = (if name.ends_with(".bias") { 0.0 } else { 1.0 }, slot.spec().shape);
+            let source = ours.remove(&name).unwrap_or_else(|| pieces::filled(neutral, shape, dtype, &device));
+            let got = source.shape();
+            ensure!(got == shape, "`{name}` is {got}, but in an export the model's sizes make it {shape}");
+            all.insert_source(name, source);
+        }
+        let left: Vec<_> = ours.names().collect();
+        ensure!(left.is_empty(), "an export has no place for {}", left.join(", "));
+        Ok(all)
+    }
+
+    /// Our tensors, unread, under the family's names and in its layouts.
+    fn their_weights(&self, family: Family, twin: &Model) -> Result<StateDict> {
+        let (mut ours, mut theirs, last) = (self.twin_weights(twin)?, StateDict::new(), LastRead::default());
+        for link in Spelling::standard(family).links(twin)? {
+            let whole = ours.remove(&link.ours).with_context(|| format!("`{}` is missing", link.ours))?;
             let (whole, mut offset) = (if link.transposed { pieces::transposed(whole) } else { whole }, 0);
             for (name, shape) in link.parts {
                 theirs.insert_source(name, pieces::cut(&whole, offset, shape, &last));
                 offset += shape.elements();
             }
         }
-        let left: Vec<_> = ours.names().collect();
-        ensure!(left.is_empty(), "{} has no place for {}", family.model_type(), left.join(", "));
         Ok(theirs)
     }
 

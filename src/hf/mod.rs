@@ -17,7 +17,9 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 pub(crate) use config::Imported;
+pub(crate) use counterpart::{Counterpart, Reader};
 pub use export::Exported;
+pub(crate) use family::Family;
 use mila_core::Device;
 use mila_nn::json;
 pub(crate) use pieces::common_dtype;

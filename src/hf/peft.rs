@@ -9,9 +9,10 @@ use mila_core::{Device, Tensor};
 use mila_nn::{Component, Depth, LowRank, Model, ModuleExt, StateDict, low_ranks};
 use serde_json::json;
 
+use super::Exported;
+use super::counterpart::TRANSFORMERS;
 use super::family::Family;
 use super::names::{HEAD, Spelling};
-use super::{Exported, counterpart};
 use crate::{LanguageModel, files, write_safetensors};
 
 /// One of transformers' matrices: which rows of which of our weights it is, and the adapters on any of those.
@@ -89,7 +90,7 @@ impl LanguageModel {
             "PEFT has no adapter for a router; use `--format hf`, which merges it"
         );
         let (own, origin) = (self.model.config(), self.origin()?);
-        let counterpart = counterpart::find(own, origin)?;
+        let counterpart = self.counterpart(&TRANSFORMERS)?;
         let (family, lora) = (counterpart.family, own.lora.clone().unwrap_or_default());
         let layers = layers(family, &Model::declare(counterpart.twin, &device)?, &adapters)?;
 
@@ -127,8 +128,6 @@ impl LanguageModel {
         if slots.iter().any(|(_, slot)| slot.storage().is_some_and(|format| format.integers().is_some())) {
             notes.push("the adapters were trained over quantized weights, so over the floats their logits differ a little".into());
         }
-        let weight_bytes =
-            weights.iter().map(|(_, factor)| factor.shape().elements() * size_of::<f32>()).sum();
-        Ok(Exported { model_type: family.model_type(), weight_bytes, notes })
+        Ok(Exported::of(family, &weights, notes))
     }
 }

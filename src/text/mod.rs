@@ -14,6 +14,7 @@ mod tokenizer;
 
 pub use config::TokenizerConfig;
 pub(crate) use encoder::Encoder;
+pub(crate) use spelling::byte_symbol;
 pub use stream::TextStream;
 pub(crate) use template::ChatTemplate;
 pub use template::Message;

@@ -6,7 +6,7 @@ use tokenizers::{Decoder, DecoderWrapper};
 
 /// GPT-2's printable stand-in for a byte: the byte itself where that is visible in Latin-1, and
 /// otherwise the next free code point from 256 on.
-pub(super) fn byte_symbol(byte: u8) -> char {
+pub(crate) fn byte_symbol(byte: u8) -> char {
     let rank = match byte {
         0x00..=0x20 => byte,
         0x7F..=0xA0 => byte - 0x7F + 33,

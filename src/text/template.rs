@@ -55,7 +55,8 @@ impl ChatTemplate {
         self
     }
 
-    pub fn of(text: &TextFiles) -> Result<Self> {
+    /// The template as it was written, if there is one, and the tokens that it may name.
+    pub fn parts(text: &TextFiles) -> Result<(Option<String>, Map<String, Value>)> {
         let file = |name| text.companions.iter().find(|file| file.0 == name).map(|file| file.1.as_str());
         let mut settings = Map::new();
         for name in [SPECIAL_TOKENS, TOKENIZER_CONFIG] {
@@ -67,20 +68,25 @@ impl ChatTemplate {
             Value::Array(named) => named.iter().find(|one| one["name"] == "default")?["template"].as_str(),
             single => single.as_str(),
         });
-        let source = file(CHAT_TEMPLATE).or(in_settings).with_context(|| {
-            format!(
-                "the model has no chat template; use one that is tuned for instructions, \
-                 such as HuggingFaceTB/SmolLM2-135M-Instruct, or put a {CHAT_TEMPLATE} in its folder"
-            )
-        })?;
         // A token is a string, or an object that has it as `content`.
         let tokens = (settings.iter().filter(|(key, _)| key.ends_with("_token")))
             .filter_map(|(key, token)| {
                 Some((key.clone(), token.get("content").unwrap_or(token).as_str()?.into()))
             })
             .collect();
+        Ok((file(CHAT_TEMPLATE).or(in_settings).map(String::from), tokens))
+    }
+
+    pub fn of(text: &TextFiles) -> Result<Self> {
+        let (source, tokens) = Self::parts(text)?;
+        let source = source.with_context(|| {
+            format!(
+                "the model has no chat template; use one that is tuned for instructions, \
+                 such as HuggingFaceTB/SmolLM2-135M-Instruct, or put a {CHAT_TEMPLATE} in its folder"
+            )
+        })?;
         Ok(Self {
-            environment: environment(source).context("the model's chat template can't be read")?,
+            environment: environment(&source).context("the model's chat template can't be read")?,
             tokens,
         })
     }

@@ -110,6 +110,11 @@ impl Tokenizer {
         ids[..first.unwrap_or(0)].to_vec()
     }
 
+    /// What [`save`](Self::save) writes.
+    pub(crate) fn to_json(&self) -> Result<serde_json::Value> {
+        Ok(serde_json::to_value(&self.0.standard)?)
+    }
+
     /// The SHA-256 of what [`save`](Self::save) writes.
     pub(crate) fn digest(&self) -> Result<String> {
         Ok(format!("{:x}", Sha256::digest(serde_json::to_vec(&self.0.standard)?)))

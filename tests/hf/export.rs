@@ -44,7 +44,7 @@ fn a_fixture_comes_back_as_transformers_wrote_it() -> Result<()> {
 }
 
 /// A model with `changes` to a GPT-2 or a Llama, and with no tensor at its neutral value.
-fn ours(llama: bool, changes: &Value) -> Result<LanguageModel> {
+pub fn ours(llama: bool, changes: &Value) -> Result<LanguageModel> {
     let mut config = json!({ "vocab": 37, "context": 40, "width": 24, "layers": 2 });
     let block = json!({ "norm": "rms_norm", "attention": { "heads": 6, "kv_heads": 2, "rope": true }, "mlp": { "gated": true } });
     if llama {

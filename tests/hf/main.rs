@@ -4,6 +4,7 @@
 mod command;
 mod export;
 mod files;
+mod gguf;
 #[cfg(all(feature = "cli", feature = "hub"))]
 mod hub;
 #[cfg(all(feature = "cli", feature = "hub"))]

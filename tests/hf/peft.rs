@@ -5,7 +5,7 @@ use serde_json::json;
 
 use crate::*;
 
-fn adapted(family: &str, targets: &[&str]) -> Result<LanguageModel> {
+pub fn adapted(family: &str, targets: &[&str]) -> Result<LanguageModel> {
     let (model, mut lora) =
         (LanguageModel::open(fixture(family), &device())?, LoraConfig::new(2).with_targets(targets));
     lora.alpha = 3.0;

@@ -49,7 +49,8 @@ pub enum RopeScaling {
 }
 
 impl RopeConfig {
-    pub(super) fn frequencies(&self, head_size: usize) -> Result<Vec<f64>> {
+    #[doc(hidden)]
+    pub fn frequencies(&self, head_size: usize) -> Result<Vec<f64>> {
         ensure!(
             head_size.is_multiple_of(2),
             "`rope` turns pairs, so the head size must be even, got {head_size}"

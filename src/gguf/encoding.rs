@@ -1,0 +1,129 @@
+//! How GGUF stores numbers: as floats, or in blocks of 32 integers that share an f16 scale.
+
+use anyhow::{Result, bail, ensure};
+use mila_core::quantize::Format;
+use mila_core::{DType, bf16, f16};
+use mila_nn::Source;
+
+/// The values in a block. No block spans two rows.
+pub(super) const BLOCK: usize = 32;
+
+/// The names are GGUF's.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Encoding {
+    F32,
+    F16,
+    BF16,
+    Q8_0,
+    Q4_0,
+}
+
+impl Encoding {
+    pub fn of(format: Format) -> Result<Self> {
+        Ok(match format {
+            Format::Float(DType::F32) => Self::F32,
+            Format::Float(DType::F16) => Self::F16,
+            Format::Float(DType::BF16) => Self::BF16,
+            Format::INT8 => Self::Q8_0,
+            Format::INT4 => Self::Q4_0,
+            _ => bail!("GGUF has no such {format} weights; use f32, f16, bf16, int8 or int4"),
+        })
+    }
+
+    /// The nearest to how `source` is stored.
+    pub fn like(source: &dyn Source) -> Self {
+        match source.code_bits() {
+            Some(..=4) => Self::Q4_0,
+            Some(..=8) => Self::Q8_0,
+            Some(_) => Self::F32,
+            None => Self::of(source.dtype().into()).unwrap_or(Self::F32),
+        }
+    }
+
+    pub fn has_blocks(self) -> bool {
+        matches!(self, Self::Q8_0 | Self::Q4_0)
+    }
+
+    /// Its number in the list of tensors.
+    pub fn tensor_type(self) -> u32 {
+        match self {
+            Self::F32 => 0,
+            Self::F16 => 1,
+            Self::BF16 => 30,
+            Self::Q8_0 => 8,
+            Self::Q4_0 => 2,
+        }
+    }
+
+    /// Its number in `general.file_type`.
+    pub fn file_type(self) -> u32 {
+        match self {
+            Self::BF16 => 32,
+            Self::Q8_0 => 7,
+            same => same.tensor_type(),
+        }
+    }
+
+    pub fn bytes(self, values: usize) -> usize {
+        match self {
+            Self::F32 => 4 * values,
+            Self::F16 | Self::BF16 => 2 * values,
+            Self::Q8_0 => values / BLOCK * (2 + BLOCK),
+            Self::Q4_0 => values / BLOCK * (2 + BLOCK / 2),
+        }
+    }
+
+    /// The largest magnitude that stays finite. In a block, that is a matter of its scale.
+    fn largest(self) -> f32 {
+        match self {
+            Self::F32 => f32::MAX,
+            Self::F16 => f16::MAX.to_f32(),
+            Self::BF16 => bf16::MAX.to_f32(),
+            Self::Q8_0 => 127.0 * f16::MAX.to_f32(),
+            Self::Q4_0 => 8.0 * f16::MAX.to_f32(),
+        }
+    }
+
+    pub fn append(self, row: &[f32], out: &mut Vec<u8>) -> Result<()> {
+        let largest = self.largest();
+        if let Some(value) = row.iter().find(|value| value.is_nan() || value.abs() > largest) {
+            ensure!(value.is_finite(), "it holds {value}; export an earlier checkpoint");
+            bail!("it holds {value}, which is too large for {self:?}; use `--weights f32`");
+        }
+        let blocks = row.as_chunks::<BLOCK>().0.iter();
+        match self {
+            Self::F32 => out.extend(row.iter().flat_map(|value| value.to_le_bytes())),
+            Self::F16 => out.extend(row.iter().flat_map(|&value| f16::from_f32(value).to_le_bytes())),
+            Self::BF16 => out.extend(row.iter().flat_map(|&value| bf16::from_f32(value).to_le_bytes())),
+            Self::Q8_0 => blocks.for_each(|block| q8_0(block, out)),
+            Self::Q4_0 => blocks.for_each(|block| q4_0(block, out)),
+        }
+        Ok(())
+    }
+}
+
+/// The first value of the largest magnitude, with its sign.
+fn extreme(block: &[f32; BLOCK]) -> f32 {
+    block.iter().fold(0.0, |most, &value| if value.abs() > most.abs() { value } else { most })
+}
+
+/// Writes a block's scale, and returns what turns its values into steps.
+fn append_scale(scale: f32, out: &mut Vec<u8>) -> f32 {
+    out.extend(f16::from_f32(scale).to_le_bytes());
+    if scale.is_normal() { scale.recip() } else { 0.0 }
+}
+
+/// A value is the scale times a signed byte.
+fn q8_0(block: &[f32; BLOCK], out: &mut Vec<u8>) {
+    let inverse = append_scale(extreme(block).abs() / 127.0, out);
+    out.extend(block.map(|value| (value * inverse).round() as i8 as u8));
+}
+
+/// A value is the scale times a nibble less 8. The scale's sign puts the extreme at -8, so all 16 steps serve. The
+/// first half of a block is in the low nibbles.
+fn q4_0(block: &[f32; BLOCK], out: &mut Vec<u8>) {
+    let inverse = append_scale(extreme(block) / -8.0, out);
+    let nibbles = block.map(|value| ((value * inverse + 8.5) as u8).min(15));
+    let (low, high) = nibbles.split_at(BLOCK / 2);
+    out.extend(low.iter().zip(high).map(|(low, high)| low | high << 4));
+}

@@ -1,0 +1,86 @@
+//! Writing a GGUF file, for llama.cpp and what is built on it.
+
+mod architecture;
+mod container;
+mod encoding;
+mod tensors;
+mod tokenizer;
+mod vocabulary;
+
+use std::fs;
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use mila_core::quantize::Format;
+use mila_nn::{Component, Depth, Model, ModuleExt};
+
+use self::architecture::{Architecture, LLAMA_CPP};
+use self::container::Metadata;
+use self::encoding::Encoding;
+use crate::{Exported, LanguageModel, files};
+
+/// The version of the quantized blocks' layout.
+const QUANTIZATION_VERSION: u32 = 2;
+
+impl LanguageModel {
+    /// Writes a GGUF file, which must be new, with the tokenizer and the chat template. Adapters are merged. A
+    /// model or a tokenizer that llama.cpp would not follow is refused, with the reason.
+    ///
+    /// `weights` of f32, f16, bf16, int8 or int4 gives F32, F16, BF16, Q8_0 or Q4_0. The default is how the model
+    /// holds them. They are rounded from the values that it holds, so open it in the checkpoint's own format.
+    ///
+    /// ```no_run
+    /// let model = mila::LanguageModel::open("HuggingFaceTB/SmolLM2-135M", &mila::default_device()?)?;
+    /// model.export_gguf("smollm2.gguf", Some(mila::Format::INT8))?;
+    /// # Ok::<(), mila::Error>(())
+    /// ```
+    pub fn export_gguf(&self, path: impl AsRef<Path>, weights: Option<Format>) -> Result<Exported> {
+        if self.has_adapters() {
+            return self.merged(None)?.export_gguf(path, weights);
+        }
+        let (path, wanted, mut notes) = (path.as_ref(), weights.map(Encoding::of).transpose()?, Vec::new());
+        expect_new_file(path)?;
+        let (counterpart, device) = (self.counterpart(&LLAMA_CPP)?, self.device()?);
+        let architecture = Architecture::of(&counterpart)?;
+        let mut ours = self.twin_weights(&Model::declare(counterpart.twin.clone(), &device)?)?;
+        architecture.add_rope_divisors(&mut ours, &device)?;
+        let parameters = tensors::plan(&ours, &architecture, wanted, &mut notes)?;
+        let entries: Vec<_> = parameters.iter().flat_map(|parameter| parameter.entries()).collect();
+
+        let mut metadata = Metadata::default();
+        metadata.put("general.architecture", architecture.name);
+        metadata.put("general.file_type", wanted.unwrap_or(tensors::commonest(&parameters)).file_type());
+        metadata.put("general.quantization_version", QUANTIZATION_VERSION);
+        architecture.describe(&counterpart, &mut metadata);
+        vocabulary::describe(self, &mut metadata, &mut notes).context("GGUF can't express the tokenizer")?;
+        let slots = self.model.named_parameters(Depth::All);
+        if slots.iter().any(|(_, slot)| slot.formats().forward_math.and_then(Format::integers).is_some()) {
+            notes.push("llama.cpp does not round as the quantization profile's `forward_math` does".into());
+        }
+
+        if let Some(folder) = path.parent() {
+            fs::create_dir_all(folder)
+                .with_context(|| format!("can't create the folder {}", folder.display()))?;
+        }
+        files::write_atomically(path, |out| {
+            container::write_header(out, &metadata, &entries)?;
+            parameters.iter().try_for_each(|parameter| parameter.write(out))
+        })?;
+        let weight_bytes = entries.iter().map(|entry| entry.bytes()).sum();
+        Ok(Exported { model_type: architecture.name, weight_bytes, notes })
+    }
+}
+
+fn expect_new_file(path: &Path) -> Result<()> {
+    let shown = path.display();
+    ensure!(
+        !path.is_dir() && !path.to_string_lossy().ends_with(std::path::is_separator),
+        "{shown} is a folder, but GGUF is one file; name one, such as {}",
+        path.join("model.gguf").display()
+    );
+    ensure!(
+        path.symlink_metadata().is_err(),
+        "{shown} exists, and mila overwrites nothing; delete it, or choose another name"
+    );
+    Ok(())
+}

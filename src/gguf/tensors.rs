@@ -1,0 +1,196 @@
+//! Our parameters as GGUF's tensors. Each of those is some of the rows of one parameter.
+
+use std::io::Write;
+use std::ops::Range;
+
+use anyhow::{Context, Result};
+use mila_core::{Element, Shape, with_element};
+use mila_nn::{Source, StateDict};
+
+use super::architecture::{Architecture, ROPE_DIVISORS};
+use super::container::{self, Entry};
+use super::encoding::{BLOCK, Encoding};
+
+/// How a parameter's rows are dealt out to its tensors.
+#[derive(Clone, Copy, PartialEq)]
+enum Cut {
+    Whole,
+    /// Queries, keys and values.
+    Heads,
+    /// The gate and what it gates, within each expert if there are several.
+    Halves,
+}
+
+/// How coarsely a matrix may be stored. Vectors are always F32.
+#[derive(Clone, Copy)]
+enum Care {
+    Any,
+    /// As in mila's own int4, the token table and the head keep 8 bits.
+    EightBits,
+    /// llama.cpp adds positions as they are stored, and a rounded router picks other experts.
+    Exact,
+}
+
+/// Our name within a block or the model, less `.weight` or `.bias`, and GGUF's names.
+type Row = (&'static str, &'static [&'static str], Cut, Care);
+
+const NAMES: &[Row] = &[
+    ("embedding", &["token_embd"], Cut::Whole, Care::EightBits),
+    ("norm", &["output_norm"], Cut::Whole, Care::Exact),
+    ("head", &["output"], Cut::Whole, Care::EightBits),
+    ("attention_norm", &["attn_norm"], Cut::Whole, Care::Exact),
+    ("attention.qkv", &["attn_q", "attn_k", "attn_v"], Cut::Heads, Care::Any),
+    ("attention.q_norm", &["attn_q_norm"], Cut::Whole, Care::Exact),
+    ("attention.k_norm", &["attn_k_norm"], Cut::Whole, Care::Exact),
+    ("attention.out", &["attn_output"], Cut::Whole, Care::Any),
+    ("mlp_norm", &["ffn_norm"], Cut::Whole, Care::Exact),
+    ("mlp.up", &["ffn_gate", "ffn_up"], Cut::Halves, Care::Any),
+    ("mlp.down", &["ffn_down"], Cut::Whole, Care::Any),
+    ("mlp.router", &["ffn_gate_inp"], Cut::Whole, Care::Exact),
+    ("mlp.experts.up", &["ffn_gate_exps", "ffn_up_exps"], Cut::Halves, Care::Any),
+    ("mlp.experts.down", &["ffn_down_exps"], Cut::Whole, Care::Any),
+    (ROPE_DIVISORS, &["rope_freqs"], Cut::Whole, Care::Exact),
+];
+
+/// Where GPT-2 differs.
+const GPT2_NAMES: &[Row] = &[
+    ("embedding.wte", &["token_embd"], Cut::Whole, Care::EightBits),
+    ("embedding.wpe", &["position_embd"], Cut::Whole, Care::Exact),
+    ("attention.qkv", &["attn_qkv"], Cut::Whole, Care::Any),
+    ("mlp.up", &["ffn_up"], Cut::Whole, Care::Any),
+];
+
+/// One of our parameters, unread.
+pub(super) struct Parameter<'a> {
+    name: &'a str,
+    source: &'a dyn Source,
+    /// The values in a row. A vector counts as a column, so that a bias is cut as its matrix is.
+    width: usize,
+    /// The tensors that it becomes, and the rows of each.
+    parts: Vec<(Entry, Vec<usize>)>,
+}
+
+/// `wanted` is for the matrices. Without it, each stays as near as it can to how it is stored.
+pub(super) fn plan<'a>(
+    weights: &'a StateDict,
+    architecture: &Architecture,
+    wanted: Option<Encoding>,
+    notes: &mut Vec<String>,
+) -> Result<Vec<Parameter<'a>>> {
+    let (mut parameters, mut uneven, mut rounded_twice) = (Vec::new(), Vec::new(), false);
+    for (name, source) in weights.iter() {
+        let (names, cut, care) =
+            look_up(name, architecture).with_context(|| format!("GGUF has no place for `{name}`"))?;
+        let (source, shape) = (&**source, source.shape());
+        let mut encoding = match (care, wanted.unwrap_or(Encoding::like(source))) {
+            _ if shape.len() == 1 => Encoding::F32,
+            (Care::Exact, _) => Encoding::F32,
+            (Care::EightBits, Encoding::Q4_0) => Encoding::Q8_0,
+            (_, encoding) => encoding,
+        };
+        if encoding.has_blocks() && !shape.width().is_multiple_of(BLOCK) {
+            encoding = Encoding::F16;
+            uneven.extend(names.iter().map(|name| (name.clone(), shape.width())));
+        }
+        rounded_twice |= encoding.has_blocks() && source.code_bits().is_some();
+        let parts = names.into_iter().zip(deal(shape, cut, architecture)?);
+        let parts = parts.map(|(name, (shape, rows))| (Entry { name, shape, encoding }, rows)).collect();
+        let width = if shape.len() == 1 { 1 } else { shape.width() };
+        parameters.push(Parameter { name, source, width, parts });
+    }
+    if let Some((name, width)) = uneven.first() {
+        notes.push(format!(
+            "a quantized row is whole blocks of {BLOCK} values, so F16 holds {} of the tensors, such as `{name}`, \
+             whose rows have {width}",
+            uneven.len()
+        ));
+    }
+    if rounded_twice {
+        notes.push(
+            "the weights are integers already, and GGUF's blocks round them again; `--weights f32` keeps them as \
+             they are"
+                .into(),
+        );
+    }
+    Ok(parameters)
+}
+
+/// The encoding of the most values.
+pub(super) fn commonest(parameters: &[Parameter]) -> Encoding {
+    let entries = || parameters.iter().flat_map(Parameter::entries);
+    let values = |encoding: &Encoding| -> usize {
+        entries().filter(|entry| entry.encoding == *encoding).map(|entry| entry.shape.elements()).sum()
+    };
+    entries().map(|entry| entry.encoding).max_by_key(values).unwrap_or(Encoding::F32)
+}
+
+fn look_up(ours: &str, architecture: &Architecture) -> Option<(Vec<String>, Cut, Care)> {
+    let (block, within) = match ours.strip_prefix("blocks.").and_then(|rest| rest.split_once('.')) {
+        Some((layer, within)) => (format!("blk.{layer}."), within),
+        None => (String::new(), ours),
+    };
+    let (module, leaf) = match within.strip_suffix(".bias") {
+        Some(module) => (module, "bias"),
+        None => (within.strip_suffix(".weight").unwrap_or(within), "weight"),
+    };
+    let own = if architecture.is_gpt2 { GPT2_NAMES } else { &[] };
+    let &(_, names, cut, care) = own.iter().chain(NAMES).find(|row| row.0 == module)?;
+    Some((names.iter().map(|name| format!("{block}{name}.{leaf}")).collect(), cut, care))
+}
+
+/// The shape and the rows of each part of a parameter.
+fn deal(shape: Shape, cut: Cut, architecture: &Architecture) -> Result<Vec<(Shape, Vec<usize>)>> {
+    let (experts, axis) = if shape.len() == 3 { (shape[0], 1) } else { (1, 0) };
+    let (height, size) = (shape[axis], architecture.head_size);
+    // Row 2i of a head is our row i, and row 2i + 1 is its partner in the second half.
+    let paired = |rows: Range<usize>| match architecture.pairs_neighbours {
+        true => rows.map(|row| row / size * size + row % size / 2 + row % 2 * (size / 2)).collect(),
+        false => rows.collect(),
+    };
+    let parts: Vec<Vec<usize>> = match cut {
+        Cut::Whole => vec![(0..height).collect()],
+        Cut::Halves => vec![(0..height / 2).collect(), (height / 2..height).collect()],
+        Cut::Heads => {
+            let keys = architecture.heads * size;
+            let values = keys + architecture.kv_heads * size;
+            vec![paired(0..keys), paired(keys..values), (values..height).collect()]
+        }
+    };
+    let stacked = |rows: Vec<usize>| {
+        let mut sizes = shape.to_vec();
+        sizes[axis] = rows.len();
+        let rows = (0..experts).flat_map(|expert| rows.iter().map(move |row| expert * height + row));
+        Ok((Shape::try_from(&sizes[..])?, rows.collect()))
+    };
+    parts.into_iter().map(stacked).collect()
+}
+
+impl Parameter<'_> {
+    pub fn entries(&self) -> impl Iterator<Item = &Entry> {
+        self.parts.iter().map(|part| &part.0)
+    }
+
+    /// Reads it once, and writes the data of each of its tensors.
+    pub fn write(&self, out: &mut dyn Write) -> Result<()> {
+        let tensor = self.source.read().with_context(|| format!("can't read `{}`", self.name))?;
+        tensor.expect_shape(self.name, self.source.shape())?;
+        with_element!(tensor.dtype(), T => tensor.read_with(|values: &[T]| self.write_rows(values, out)))
+    }
+
+    fn write_rows<T: Element>(&self, values: &[T], out: &mut dyn Write) -> Result<()> {
+        let (mut floats, mut bytes) = (Vec::new(), Vec::new());
+        for (entry, rows) in &self.parts {
+            for row in rows {
+                floats.clear();
+                bytes.clear();
+                floats.extend(
+                    values[row * self.width..][..self.width].iter().map(|value| value.into_f64() as f32),
+                );
+                entry.encoding.append(&floats, &mut bytes).with_context(|| format!("`{}`", self.name))?;
+                out.write_all(&bytes)?;
+            }
+            container::pad(out, entry.bytes())?;
+        }
+        Ok(())
+    }
+}
