@@ -1,4 +1,4 @@
-"""Checks `mila serve` with OpenAI's own client, then under 32 requests at once and 500 good and bad ones.
+"""Checks `mila serve` with OpenAI's own client, then under 32 requests at once and 700 good and bad ones.
 
 It reads the server's memory from /proc, so it runs on Linux.
 """
@@ -140,7 +140,7 @@ def one_request(server: Server, seed: int) -> str:
 
 def check_load(server: Server) -> str:
     before, kinds, memory = server.chat(QUESTIONS[0]).choices, Counter[str](), []
-    for first in range(0, 500, 100):
+    for first in range(0, 700, 100):
         with ThreadPoolExecutor(8) as pool:
             kinds.update(pool.map(lambda seed: one_request(server, seed), range(first, first + 100)))
         deadline = time.monotonic() + 10
@@ -150,7 +150,8 @@ def check_load(server: Server) -> str:
         memory.append(server.resident_mb())
     require(server.chat(QUESTIONS[0]).choices == before, "the answer changed")
     summary = f"{dict(kinds)}; MB after each hundred: {', '.join(f'{mb:.0f}' for mb in memory)}"
-    require(memory[-1] <= 1.02 * memory[0], f"memory grew by over 2%: {summary}")
+    # The allocator keeps what each worker needed for its longest prompt, which the first 200 bring about.
+    require(memory[-1] <= 1.01 * memory[1], f"the last 500 took over 1% more memory: {summary}")
     return summary
 
 

@@ -2,6 +2,7 @@
 
 use std::net::ToSocketAddrs;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
@@ -41,6 +42,9 @@ pub(super) struct Serve {
     /// The largest request; a larger one gets 413
     #[arg(long, value_name = "BYTES", default_value_t = ServeOptions::default().max_body)]
     max_body: usize,
+    /// How long a client may stall or stay idle
+    #[arg(long, value_name = "SECONDS", default_value_t = ServeOptions::default().timeout.as_secs())]
+    timeout: u64,
     /// How long requests get to finish after Ctrl-C
     #[arg(long, value_name = "SECONDS", default_value_t = ServeOptions::default().grace.as_secs())]
     grace: u64,
@@ -64,19 +68,20 @@ impl Serve {
         let from_variable = || std::env::var_os("MILA_API_KEY").map(|key| key.to_string_lossy().into_owned());
         let options = ServeOptions {
             address,
-            name: self.model.display().to_string(),
+            model_id: self.model.display().to_string(),
             api_key: self.api_key.or_else(from_variable),
             engine: EngineOptions { batch, context, cache: self.cache.cache, ..EngineOptions::default() },
             queue,
             max_body,
+            timeout: Duration::from_secs(self.timeout),
             grace: Duration::from_secs(self.grace),
-            log: self.verbose.then_some(note),
+            log: self.verbose.then(|| Arc::new(note) as _),
         };
         let (model, signals) =
             (self.weights.open(&self.model, Residency::Packed, device)?, Signals::default());
         signals.catch(Some("stopping once the requests in progress end"))?;
         let server = Server::start(model, &options)?;
-        note(&format!("Serving {} at http://{}/v1", options.name, server.address()));
+        note(&format!("Serving {} at http://{}/v1", options.model_id, server.address()));
         if !address.ip().is_loopback() && options.api_key.is_none() {
             note("anyone who reaches this address can use the model; `--api-key` limits that");
         }

@@ -1,12 +1,35 @@
 //! A request's answer in OpenAI's form, whole or in chunks.
 
-use serde_json::{Map, Value, json};
+use serde::Serialize;
+use serde_json::{Value, json};
 
 use super::batch::{Piece, Pieces};
 use super::fault::Fault;
+use super::logprobs::Logprobs;
 use super::request::{Api, Order, Reader};
 use crate::generate::new_seed;
-use crate::{Finish, Token, Tokenizer};
+use crate::{Finish, Tokenizer};
+
+#[derive(Serialize)]
+struct Body<'a> {
+    id: &'a str,
+    object: &'static str,
+    created: i64,
+    model: &'a str,
+    choices: Vec<Choice<'a>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    usage: Option<Value>,
+}
+
+#[derive(Serialize)]
+struct Choice<'a> {
+    index: usize,
+    /// `text`, `message` or `delta`.
+    #[serde(flatten)]
+    said: Value,
+    logprobs: Option<Logprobs<'a>>,
+    finish_reason: Option<&'static str>,
+}
 
 pub(super) struct Answer {
     order: Order,
@@ -29,7 +52,7 @@ impl Answer {
         Self {
             id: format!("{prefix}-{:016x}", new_seed()),
             created: chrono::Utc::now().timestamp(),
-            model: reader.name.clone(),
+            model: reader.model_id.clone(),
             tokenizer: reader.tokenizer.clone(),
             unfinished: offsets.len(),
             offsets,
@@ -43,7 +66,7 @@ impl Answer {
     }
 
     /// Waits for every choice to end.
-    pub async fn whole(mut self, mut pieces: Pieces) -> Result<Value, Fault> {
+    pub async fn gather(&mut self, mut pieces: Pieces) -> Result<Vec<Piece>, Fault> {
         let mut choices = vec![Piece::default(); self.unfinished];
         while !self.is_complete() {
             let piece = pieces.recv().await.ok_or_else(Fault::stopping)??;
@@ -53,25 +76,29 @@ impl Answer {
             whole.text += &piece.text;
             whole.tokens.extend(piece.tokens);
         }
-        let choices = choices.iter().map(|choice| self.choice(choice)).collect();
-        Ok(self.body(choices, Some(self.usage())))
+        Ok(choices)
+    }
+
+    /// The JSON of what [`gather`](Self::gather) gave.
+    pub fn whole(mut self, choices: &[Piece]) -> String {
+        self.render(choices, self.usage())
     }
 
     /// The chunks before any token: a chat's say who speaks.
-    pub fn opening(&self) -> Vec<Value> {
-        let delta = json!({"role": "assistant", "content": ""});
-        let role = |index| json!({"index": index, "delta": delta, "logprobs": null, "finish_reason": null});
+    pub fn opening(&self) -> Vec<String> {
+        let said = json!({"delta": {"role": "assistant", "content": ""}});
+        let role = |index| Choice { index, said: said.clone(), logprobs: None, finish_reason: None };
         let choices = if self.order.api == Api::Chat { self.offsets.len() } else { 0 };
-        (0..choices).map(|index| self.body(vec![role(index)], None)).collect()
+        (0..choices).map(|index| self.body(vec![role(index)], Value::Null)).collect()
     }
 
     /// The chunks for one piece: none if it has nothing to show, and after the last, any usage.
-    pub fn chunks(&mut self, piece: &Piece) -> Vec<Value> {
-        self.count(piece);
+    pub fn chunks(&mut self, piece: Piece) -> Vec<String> {
+        self.count(&piece);
         let has_news = !piece.text.is_empty() || piece.finish.is_some() || self.order.logprobs;
-        let news = has_news.then(|| vec![self.choice(piece)]).map(|choices| self.body(choices, None));
+        let news = has_news.then(|| self.render(&[piece], Value::Null));
         let is_due = self.is_complete() && self.order.include_usage;
-        news.into_iter().chain(is_due.then(|| self.body(Vec::new(), Some(self.usage())))).collect()
+        news.into_iter().chain(is_due.then(|| self.body(Vec::new(), self.usage()))).collect()
     }
 
     fn count(&mut self, piece: &Piece) {
@@ -84,77 +111,36 @@ impl Answer {
         json!({"prompt_tokens": prompt, "completion_tokens": new, "total_tokens": prompt + new})
     }
 
-    fn body(&self, choices: Vec<Value>, usage: Option<Value>) -> Value {
+    fn render(&mut self, pieces: &[Piece], usage: Value) -> String {
+        let choices = pieces.iter().map(|Piece { choice: index, text, tokens, finish }| {
+            let said = match (self.order.api, self.order.stream) {
+                (Api::Completions, _) => json!({"text": text}),
+                (Api::Chat, true) => json!({"delta": {"content": text}}),
+                (Api::Chat, false) => {
+                    json!({"message": {"role": "assistant", "content": text, "refusal": null}})
+                }
+            };
+            let logprobs = self.order.logprobs.then(|| match self.order.api {
+                Api::Completions => Logprobs::completion(tokens, &self.tokenizer, &mut self.offsets[*index]),
+                Api::Chat => Logprobs::chat(tokens, &self.tokenizer),
+            });
+            let reason =
+                |finish| if matches!(finish, Finish::Length | Finish::Context) { "length" } else { "stop" };
+            Choice { index: *index, said, logprobs, finish_reason: finish.map(reason) }
+        });
+        let choices = choices.collect();
+        self.body(choices, usage)
+    }
+
+    fn body(&self, choices: Vec<Choice<'_>>, usage: Value) -> String {
         let object = match (self.order.api, self.order.stream) {
             (Api::Completions, _) => "text_completion",
             (Api::Chat, false) => "chat.completion",
             (Api::Chat, true) => "chat.completion.chunk",
         };
-        let mut body = json!({"id": self.id, "object": object, "created": self.created, "model": self.model});
-        body["choices"] = choices.into();
-        if usage.is_some() || self.order.include_usage {
-            body["usage"] = usage.into();
-        }
-        body
+        // In a stream that ends with its usage, the other chunks have `null`.
+        let usage = Some(usage).filter(|usage| !usage.is_null() || self.order.include_usage);
+        let body = Body { id: &self.id, object, created: self.created, model: &self.model, choices, usage };
+        serde_json::to_string(&body).unwrap_or_else(|error| Fault::internal(error).body().to_string())
     }
-
-    fn choice(&mut self, piece: &Piece) -> Value {
-        let mut choice = json!({"index": piece.choice});
-        match (self.order.api, self.order.stream) {
-            (Api::Completions, _) => choice["text"] = json!(piece.text),
-            (Api::Chat, true) => choice["delta"] = json!({"content": piece.text}),
-            (Api::Chat, false) => {
-                choice["message"] = json!({"role": "assistant", "content": piece.text, "refusal": null});
-            }
-        }
-        choice["logprobs"] = match self.order.api {
-            _ if !self.order.logprobs => Value::Null,
-            Api::Completions => self.completion_logprobs(piece),
-            Api::Chat => self.chat_logprobs(piece),
-        };
-        let is_cut = |finish| matches!(finish, Finish::Length | Finish::Context);
-        choice["finish_reason"] =
-            piece.finish.map(|finish| if is_cut(finish) { "length" } else { "stop" }).into();
-        choice
-    }
-
-    fn completion_logprobs(&mut self, piece: &Piece) -> Value {
-        let (mut names, mut logprobs, mut likeliest, mut offsets) = (vec![], vec![], vec![], vec![]);
-        for (token, others) in &piece.tokens {
-            names.push(self.name(token));
-            logprobs.push(logprob(token));
-            let mut top = Map::new();
-            for one in others.iter().chain([token]) {
-                top.entry(self.name(one)).or_insert(logprob(one).into());
-            }
-            likeliest.push(top);
-            offsets.push(self.offsets[piece.choice]);
-            let starts_a_character = |byte: &&u8| **byte & 0xC0 != 0x80;
-            self.offsets[piece.choice] +=
-                self.tokenizer.bytes(token.id).iter().filter(starts_a_character).count();
-        }
-        json!({"tokens": names, "token_logprobs": logprobs, "top_logprobs": likeliest, "text_offset": offsets})
-    }
-
-    fn chat_logprobs(&self, piece: &Piece) -> Value {
-        let entry = |token: &Token| json!({"token": self.name(token), "logprob": logprob(token), "bytes": self.tokenizer.bytes(token.id)});
-        let content = piece.tokens.iter().map(|(token, others)| {
-            let mut chosen = entry(token);
-            chosen["top_logprobs"] = others.iter().map(entry).collect();
-            chosen
-        });
-        json!({"content": Value::from_iter(content), "refusal": null})
-    }
-
-    /// A token's text. Part of a character is spelled as OpenAI does it: `bytes:\xe2\x80`.
-    fn name(&self, token: &Token) -> String {
-        let bytes = self.tokenizer.bytes(token.id);
-        let escaped = || bytes.iter().fold("bytes:".to_owned(), |name, byte| format!("{name}\\x{byte:02x}"));
-        str::from_utf8(bytes).map_or_else(|_| escaped(), str::to_owned)
-    }
-}
-
-/// JSON has no infinity, so OpenAI gives an impossible token -9999.
-fn logprob(token: &Token) -> f32 {
-    token.logprob.max(-9999.0)
 }

@@ -10,8 +10,9 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use super::ServeOptions;
 use super::fault::Fault;
+use super::logprobs::Scored;
 use super::request::Order;
-use crate::{Engine, Finish, Sampling, SequenceId, Token, Update};
+use crate::{Engine, Finish, Sampling, SequenceId, Update};
 
 /// The ended sequences that stay in the engine, so that a conversation's next turn shares their cache.
 const KEPT: usize = 8;
@@ -21,23 +22,22 @@ const KEPT: usize = 8;
 pub(super) struct Piece {
     pub choice: usize,
     pub text: String,
-    /// Each with the likeliest tokens in its place.
-    pub tokens: Vec<(Token, Vec<Token>)>,
+    pub tokens: Vec<Scored>,
     pub finish: Option<Finish>,
 }
 
 /// What a request gets back. Dropping it takes the request's sequences out of the queue and the engine.
 pub(super) type Pieces = UnboundedReceiver<Result<Piece, Fault>>;
 
-/// A sequence's share of the batch and the queue, which is free again when this is dropped.
-pub(super) type Place = OwnedSemaphorePermit;
+/// Room in the batch and the queue, one for each sequence, which is free again when this is dropped.
+pub(super) type Places = OwnedSemaphorePermit;
 
 struct Job {
     choice: usize,
     prompt: Vec<u32>,
     sampling: Sampling,
     pieces: UnboundedSender<Result<Piece, Fault>>,
-    place: Place,
+    place: Places,
     queued: Instant,
     new_tokens: usize,
 }
@@ -48,12 +48,11 @@ enum Command {
 }
 
 pub(super) fn open(engine: Engine, options: &ServeOptions) -> (Queue, Batch) {
-    let (size, (commands, inbox)) = (options.engine.batch, unbounded_channel());
-    let capacity = size + options.queue;
+    let (capacity, (commands, inbox)) = (options.engine.batch + options.queue, unbounded_channel());
     let (waiting, running, kept) = Default::default();
     (
         Queue { commands, places: Arc::new(Semaphore::new(capacity)), capacity },
-        Batch { engine, size, inbox, waiting, running, kept, log: options.log },
+        Batch { engine, inbox, waiting, running, kept, options: options.clone() },
     )
 }
 
@@ -71,19 +70,21 @@ impl Queue {
         self.capacity - self.places.available_permits()
     }
 
-    pub fn take_place(&self) -> Result<Place, Fault> {
-        self.places.clone().try_acquire_owned().map_err(|_| {
-            let message = format!("the server is full, with {} sequences; try again soon", self.capacity);
+    pub fn take_places(&self, count: usize) -> Result<Places, Fault> {
+        self.places.clone().try_acquire_many_owned(count as u32).map_err(|_| {
+            let message = format!(
+                "the server has no room for this request among its {} sequences; try again soon",
+                self.capacity
+            );
             Fault::new(StatusCode::TOO_MANY_REQUESTS, "queue_full", message)
         })
     }
 
     /// Queues all of an order's sequences, or none. The first has its place already.
-    pub fn submit(&self, order: &Order, first: Place) -> Result<Pieces, Fault> {
-        let others = (1..order.prompts.len() * order.n).map(|_| self.take_place());
-        let places = std::iter::once(Ok(first)).chain(others).collect::<Result<Vec<_>, _>>()?;
+    pub fn submit(&self, order: &Order, mut places: Places) -> Result<Pieces, Fault> {
+        places.merge(self.take_places(order.prompts.len() * order.n - 1)?);
         let ((pieces, receiver), queued) = (unbounded_channel(), Instant::now());
-        for (choice, place) in places.into_iter().enumerate() {
+        for (choice, place) in std::iter::from_fn(|| places.split(1)).enumerate() {
             let seed = order.sampling.seed.wrapping_add((choice % order.n) as u64);
             let (prompt, sampling) =
                 (order.prompts[choice / order.n].clone(), Sampling { seed, ..order.sampling.clone() });
@@ -106,14 +107,13 @@ impl Queue {
 
 pub(super) struct Batch {
     engine: Engine,
-    size: usize,
     inbox: UnboundedReceiver<Command>,
     /// They stay out of the engine until they can run, so that they hold no cache and can share more of it.
     waiting: VecDeque<Job>,
     running: BTreeMap<SequenceId, Job>,
     /// Oldest first.
     kept: VecDeque<SequenceId>,
-    log: Option<fn(&str)>,
+    options: ServeOptions,
 }
 
 impl Batch {
@@ -150,7 +150,8 @@ impl Batch {
     }
 
     fn admit(&mut self) {
-        while self.running.len() < self.size
+        while self.running.len() < self.options.engine.batch
+            && !self.waiting.front().is_some_and(|job| self.is_being_read(&job.prompt))
             && let Some(job) = self.waiting.pop_front()
         {
             match self.engine.add(&job.prompt, &job.sampling) {
@@ -158,6 +159,15 @@ impl Batch {
                 Err(error) => drop(job.pieces.send(Err(Fault::internal(error)))),
             }
         }
+    }
+
+    /// Whether a running sequence is about to compute a fair stretch of this prompt, which is then worth the wait.
+    fn is_being_read(&self, prompt: &[u32]) -> bool {
+        const FAIR: usize = 16;
+        self.running.iter().filter(|(_, job)| job.new_tokens == 0).any(|(&id, job)| {
+            let shared = self.engine.reused(id) + FAIR;
+            job.prompt.get(..shared).is_some_and(|start| prompt.starts_with(start))
+        })
     }
 
     fn step(&mut self) -> anyhow::Result<()> {
@@ -187,18 +197,16 @@ impl Batch {
     fn end(&mut self, id: SequenceId, finish: Finish) {
         let Some(Job { prompt, place, queued, new_tokens, .. }) = self.running.remove(&id) else { return };
         drop(place);
-        if let Some(log) = self.log {
-            let (prompt, reused, seconds) =
-                (prompt.len(), self.engine.reused(id), queued.elapsed().as_secs_f64());
-            let finish = format!("{finish:?}").to_lowercase();
-            log(&format!(
-                "{prompt} prompt tokens ({reused} cached), {new_tokens} new in {seconds:.2} s: {finish}"
-            ));
-        }
+        let (prompt, reused, seconds) =
+            (prompt.len(), self.engine.reused(id), queued.elapsed().as_secs_f64());
+        self.options.log(format_args!(
+            "{prompt} prompt tokens ({reused} cached), {new_tokens} new in {seconds:.2} s: {finish:?}"
+        ));
     }
 
     /// A failed step does not say whose fault it was, so all in it end. Those that wait still get their turn.
     fn fail(&mut self, fault: &Fault) {
+        self.options.log(format_args!("a step failed: {}", fault.message));
         for (id, job) in std::mem::take(&mut self.running) {
             self.engine.remove(id);
             let _ = job.pieces.send(Err(fault.clone()));

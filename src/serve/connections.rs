@@ -9,15 +9,14 @@ use anyhow::Result;
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioIo, TokioTimer};
+use tokio::io::AsyncWriteExt;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::runtime::{self, Runtime};
 use tokio::sync::{Semaphore, oneshot, watch};
 use tokio::time::{sleep, timeout};
+use tokio_io_timeout::TimeoutWriter;
 
-use super::routes::Routes;
-
-/// How long a client may take over its headers or its body, and how long an idle connection stays open.
-pub(super) const PATIENCE: Duration = Duration::from_secs(30);
+use super::routes::{Routes, WORKERS};
 
 /// Connections beyond one for each sequence. Further ones wait to be accepted.
 const SPARE_CONNECTIONS: usize = 512;
@@ -25,25 +24,25 @@ const SPARE_CONNECTIONS: usize = 512;
 pub(super) struct Connections {
     listener: TcpListener,
     routes: Arc<Routes>,
-    grace: Duration,
     runtime: Runtime,
 }
 
 impl Connections {
-    pub fn new(listener: std::net::TcpListener, routes: Routes, grace: Duration) -> Result<Self> {
-        // Tokenizing takes a hundred times a prompt's bytes, so few do it at once.
-        let runtime = runtime::Builder::new_current_thread().enable_all().max_blocking_threads(2).build()?;
+    pub fn new(listener: std::net::TcpListener, routes: Routes) -> Result<Self> {
+        // Tokenizing takes a hundred times a prompt's bytes, which the allocator then keeps for that thread.
+        let runtime =
+            runtime::Builder::new_current_thread().enable_all().max_blocking_threads(WORKERS).build()?;
         listener.set_nonblocking(true)?;
         let listener = {
             let _within = runtime.enter();
             TcpListener::from_std(listener)?
         };
-        Ok(Self { listener, routes: Arc::new(routes), grace, runtime })
+        Ok(Self { listener, routes: Arc::new(routes), runtime })
     }
 
     /// Serves until `stop`'s sender is dropped or the batch has ended, and then ends the batch.
     pub fn serve(self, stop: oneshot::Receiver<()>) {
-        let Self { listener, routes, grace, runtime } = self;
+        let Self { listener, routes, runtime } = self;
         runtime.block_on(async {
             // Each open connection holds a receiver.
             let open = watch::Sender::new(());
@@ -53,7 +52,7 @@ impl Connections {
                 _ = stop => {}
             }
             open.send_replace(());
-            let is_cut = timeout(grace, open.closed()).await.is_err();
+            let is_cut = timeout(routes.options.grace, open.closed()).await.is_err();
             routes.queue.quit();
             if is_cut {
                 // The requests that were cut get a moment to say so.
@@ -72,7 +71,9 @@ async fn accept(listener: TcpListener, routes: &Arc<Routes>, open: &watch::Sende
             sleep(Duration::from_millis(50)).await;
             continue;
         };
-        let conversation = converse(stream, routes.clone(), open.subscribe());
+        // Idle connections must not take all the room.
+        let keep_alive = room.available_permits() > SPARE_CONNECTIONS / 2;
+        let conversation = converse(stream, routes.clone(), keep_alive, open.subscribe());
         tokio::spawn(async move {
             conversation.await;
             drop(permit);
@@ -80,18 +81,27 @@ async fn accept(listener: TcpListener, routes: &Arc<Routes>, open: &watch::Sende
     }
 }
 
-async fn converse(mut stream: TcpStream, routes: Arc<Routes>, mut stopping: watch::Receiver<()>) {
+async fn converse(
+    mut stream: TcpStream,
+    routes: Arc<Routes>,
+    keep_alive: bool,
+    mut stopping: watch::Receiver<()>,
+) {
     // A token is sent as it comes.
     let _ = stream.set_nodelay(true);
+    let patience = routes.options.timeout;
     let service = service_fn(move |request| {
         let response = routes.clone().respond(request);
         async { Ok::<_, Infallible>(response.await) }
     });
     let mut http = http1::Builder::new();
-    http.timer(TokioTimer::new()).header_read_timeout(PATIENCE);
+    http.timer(TokioTimer::new()).header_read_timeout(patience).keep_alive(keep_alive);
     {
-        // An error of the connection is the client's leaving, or its not speaking HTTP.
-        let mut connection = pin!(http.serve_connection(TokioIo::new(&mut stream), service));
+        let mut socket = TimeoutWriter::new(&mut stream);
+        socket.set_timeout(Some(patience));
+        let socket = pin!(socket);
+        // An error of the connection is the client's leaving or stalling, or its not speaking HTTP.
+        let mut connection = pin!(http.serve_connection(TokioIo::new(socket), service));
         tokio::select! {
             _ = &mut connection => {}
             _ = stopping.changed() => {
@@ -101,6 +111,7 @@ async fn converse(mut stream: TcpStream, routes: Arc<Routes>, mut stopping: watc
         }
     }
     drop(stopping);
+    let _ = stream.shutdown().await;
     // Closing with bytes unread resets the connection, and a client that is still sending would lose its 413.
     let _ = timeout(Duration::from_secs(5), tokio::io::copy(&mut stream, &mut tokio::io::sink())).await;
 }

@@ -5,7 +5,6 @@ use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
 use hyper::body::{Body, Bytes, Frame};
-use serde_json::Value;
 
 use super::answer::Answer;
 use super::batch::Pieces;
@@ -25,7 +24,7 @@ impl Events {
     }
 }
 
-fn events(chunks: &[Value]) -> String {
+fn events(chunks: &[String]) -> String {
     chunks.iter().map(|chunk| format!("data: {chunk}\n\n")).collect()
 }
 
@@ -40,12 +39,13 @@ impl Body for Events {
         while self.unsent.is_empty() {
             let Some(pieces) = &mut self.pieces else { return Poll::Ready(None) };
             let piece = ready!(pieces.poll_recv(context)).unwrap_or_else(|| Err(Fault::stopping()));
-            self.unsent = match &piece {
+            let failed = piece.is_err();
+            self.unsent = match piece {
                 Ok(piece) => events(&self.answer.chunks(piece)),
                 // The status has been sent, so the error is an event.
-                Err(fault) => events(&[fault.body()]),
+                Err(fault) => events(&[fault.body().to_string()]),
             };
-            if piece.is_err() || self.answer.is_complete() {
+            if failed || self.answer.is_complete() {
                 self.unsent += "data: [DONE]\n\n";
                 self.pieces = None;
             }

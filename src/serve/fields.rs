@@ -68,9 +68,12 @@ fn is_off(key: &str, value: &Value) -> bool {
         || match key {
             "frequency_penalty" | "presence_penalty" => value.as_f64() == Some(0.0),
             "best_of" => value.as_f64() == Some(1.0),
-            "echo" | "store" | "parallel_tool_calls" | "include_obfuscation" => *value == false,
+            "echo" | "store" | "include_obfuscation" => *value == false,
             "tools" | "functions" | "tool_calls" | "annotations" => *value == json!([]),
-            "tool_choice" | "function_call" => *value == "none",
+            // Tools themselves are refused, so there is none to choose.
+            "tool_choice" | "function_call" => *value == "none" || *value == "auto",
+            "parallel_tool_calls" => value.is_boolean(),
+            "service_tier" => *value == "auto" || *value == "default",
             "logit_bias" | "metadata" => *value == json!({}),
             "suffix" => *value == "",
             "response_format" => *value == json!({"type": "text"}),

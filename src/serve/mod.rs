@@ -6,10 +6,13 @@ mod connections;
 mod events;
 mod fault;
 mod fields;
+mod logprobs;
 mod request;
 mod routes;
 
+use std::fmt;
 use std::net::{Ipv4Addr, SocketAddr, TcpListener};
+use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
@@ -25,7 +28,7 @@ pub struct ServeOptions {
     /// The default is `127.0.0.1:8080`, which only this machine reaches. Port 0 takes any free one.
     pub address: SocketAddr,
     /// The model's id in requests and answers. The default is `mila`.
-    pub name: String,
+    pub model_id: String,
     /// If set, every route but `/health` needs it, as `Authorization: Bearer KEY`.
     pub api_key: Option<String>,
     /// How many sequences run at once, and their cache.
@@ -34,21 +37,33 @@ pub struct ServeOptions {
     pub queue: usize,
     /// The most bytes in a request's body. A longer one gets 413.
     pub max_body: usize,
+    /// How long a client may take to send its headers or its body, leave a response unread, or stay idle.
+    pub timeout: Duration,
     /// How long requests get to finish once the server is told to stop.
     pub grace: Duration,
     /// Gets a line for each sequence that ends and each request that fails.
-    pub log: Option<fn(&str)>,
+    #[allow(clippy::type_complexity, reason = "an alias would be one more public name")]
+    pub log: Option<Arc<dyn Fn(&str) + Send + Sync>>,
+}
+
+/// It leaves the key out.
+impl fmt::Debug for ServeOptions {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut options = f.debug_struct("ServeOptions");
+        options.field("address", &self.address).field("model_id", &self.model_id).finish_non_exhaustive()
+    }
 }
 
 impl Default for ServeOptions {
     fn default() -> Self {
         Self {
             address: (Ipv4Addr::LOCALHOST, 8080).into(),
-            name: "mila".into(),
+            model_id: "mila".into(),
             api_key: None,
             engine: EngineOptions::default(),
             queue: 128,
             max_body: 1 << 20,
+            timeout: Duration::from_secs(30),
             grace: Duration::from_secs(5),
             log: None,
         }
@@ -56,14 +71,26 @@ impl Default for ServeOptions {
 }
 
 impl ServeOptions {
+    fn log(&self, line: fmt::Arguments<'_>) {
+        if let Some(log) = &self.log {
+            // A line may quote a request.
+            log(&line.to_string().replace(char::is_control, " "));
+        }
+    }
+
     fn check(&self) -> Result<()> {
         const MOST_QUEUED: usize = 1 << 16;
         ensure!(self.queue <= MOST_QUEUED, "`queue` must be at most {MOST_QUEUED}, got {}", self.queue);
         ensure!(self.max_body > 0, "`max_body` must be at least 1 byte");
+        let (timeout, day) = (self.timeout, Duration::from_secs(86_400));
+        ensure!(
+            !timeout.is_zero() && timeout <= day,
+            "`timeout` must be above 0 and at most a day, got {timeout:?}"
+        );
         let fits_a_header = |key: &str| !key.is_empty() && key.bytes().all(|byte| byte.is_ascii_graphic());
         ensure!(
             self.api_key.as_deref().is_none_or(fits_a_header),
-            "the API key must be one or more visible ASCII characters, with no space"
+            "the API key, from `--api-key` or MILA_API_KEY, must be one or more visible ASCII characters, with no space"
         );
         Ok(())
     }
@@ -98,7 +125,7 @@ impl Server {
     pub fn start(model: LanguageModel, options: &ServeOptions) -> Result<Self> {
         options.check()?;
         let engine = Engine::new(model, &options.engine)?;
-        let reader = request::Reader::new(&engine, &options.name)?;
+        let reader = request::Reader::new(&engine, &options.model_id)?;
         let listener = TcpListener::bind(options.address)
             .with_context(|| format!("can't listen on {}; choose another port or host", options.address))?;
         let (queue, batch) = batch::open(engine, options);
@@ -106,7 +133,7 @@ impl Server {
         let mut server =
             Self { address: listener.local_addr()?, running: Some(running), threads: Vec::new() };
         let routes = routes::Routes::new(reader, queue, options);
-        let connections = connections::Connections::new(listener, routes, options.grace)?;
+        let connections = connections::Connections::new(listener, routes)?;
         let named = |name: &str| thread::Builder::new().name(name.into());
         server.threads.push(named("mila-http").spawn(move || connections.serve(stop))?);
         server.threads.push(named("mila-batch").spawn(move || batch.run())?);

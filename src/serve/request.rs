@@ -1,6 +1,6 @@
 //! From a request's body to prompts and sampling that the engine will take.
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use hyper::StatusCode;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
@@ -72,7 +72,7 @@ enum Content {
 
 /// What it takes to check and tokenize a request, apart from the engine, which is busy.
 pub(super) struct Reader {
-    pub name: String,
+    pub model_id: String,
     pub tokenizer: Tokenizer,
     /// Without one, only chat is refused.
     template: Result<ChatTemplate>,
@@ -80,17 +80,18 @@ pub(super) struct Reader {
 }
 
 impl Reader {
-    pub fn new(engine: &Engine, name: &str) -> Result<Self> {
+    pub fn new(engine: &Engine, model_id: &str) -> Result<Self> {
         let tokenizer = (engine.model().tokenizer().cloned())
             .context("the model has no tokenizer, so no text to serve; put a tokenizer.json in its folder")?;
+        ensure!(engine.bounds().context > 1, "`context` must be at least 2, for a prompt and a new token");
         let template = ChatTemplate::of(&engine.model().text);
-        Ok(Self { name: name.into(), tokenizer, template, bounds: engine.bounds() })
+        Ok(Self { model_id: model_id.into(), tokenizer, template, bounds: engine.bounds() })
     }
 
     pub fn check_model(&self, asked: &str) -> Result<(), Fault> {
-        let message = || format!("the model `{asked}` does not exist; this server has `{}`", self.name);
+        let message = || format!("the model `{asked}` does not exist; this server has `{}`", self.model_id);
         let unknown = || Fault::new(StatusCode::NOT_FOUND, "model_not_found", message()).at("model");
-        (asked == self.name).then_some(()).ok_or_else(unknown)
+        (asked == self.model_id).then_some(()).ok_or_else(unknown)
     }
 
     /// `most` is how many sequences the server can hold.
@@ -104,8 +105,10 @@ impl Reader {
         };
         let n: usize = fields.optional("n")?.unwrap_or(1);
         let (stream, include_usage) = streaming(&mut fields)?;
-        // It names the caller, and asks for nothing.
-        fields.optional::<String>("user")?;
+        // These label a request, and ask for nothing.
+        for key in ["user", "safety_identifier", "prompt_cache_key"] {
+            fields.optional::<String>(key)?;
+        }
         fields.finish()?;
 
         if !(1..=most).contains(&n.saturating_mul(prompts.len())) {
@@ -184,7 +187,7 @@ impl Reader {
                 (Some(new), Some(old)) if new != old => {
                     return Err(Fault::invalid(
                         "max_tokens",
-                        "it differs from `max_completion_tokens`; give one",
+                        "`max_tokens` differs from `max_completion_tokens`; give one",
                     ));
                 }
                 (new, old) => new.or(old).unwrap_or(usize::MAX),

@@ -5,18 +5,22 @@ use std::sync::Arc;
 use http_body_util::{BodyExt, Either, Full, LengthLimitError, Limited};
 use hyper::body::{Body, Bytes, Incoming};
 use hyper::header::{self, HeaderValue};
-use hyper::{Method, Request, StatusCode};
+use hyper::{Method, Request, StatusCode, Uri};
 use percent_encoding::percent_decode_str;
-use serde_json::{Value, json};
+use serde_json::json;
 use sha2::{Digest, Sha256};
+use tokio::sync::Semaphore;
+use tokio::task::spawn_blocking;
 
 use super::ServeOptions;
 use super::answer::Answer;
 use super::batch::Queue;
-use super::connections::PATIENCE;
 use super::events::Events;
 use super::fault::Fault;
 use super::request::{Api, Reader};
+
+/// The threads that tokenize prompts and write long answers.
+pub(super) const WORKERS: usize = 2;
 
 type Response = hyper::Response<Either<Full<Bytes>, Events>>;
 
@@ -46,13 +50,16 @@ impl<'a> Route<'a> {
 pub(super) struct Routes {
     pub queue: Queue,
     reader: Reader,
-    options: ServeOptions,
+    pub options: ServeOptions,
+    /// A request waits here for a worker, where it is dropped if its client leaves.
+    tokenizing: Arc<Semaphore>,
     started: i64,
 }
 
 impl Routes {
     pub fn new(reader: Reader, queue: Queue, options: &ServeOptions) -> Self {
-        Self { queue, reader, options: options.clone(), started: chrono::Utc::now().timestamp() }
+        let (tokenizing, started) = (Arc::new(Semaphore::new(WORKERS)), chrono::Utc::now().timestamp());
+        Self { queue, reader, options: options.clone(), tokenizing, started }
     }
 
     pub async fn respond(self: Arc<Self>, request: Request<Incoming>) -> Response {
@@ -62,14 +69,8 @@ impl Routes {
             Ok(response) => return response,
             Err(fault) => fault,
         };
-        if let Some(log) = self.options.log {
-            log(&format!(
-                "{method} {path}: {}: {}",
-                fault.status,
-                fault.message.replace(char::is_control, " ")
-            ));
-        }
-        let mut response = json_response(&fault.body());
+        self.options.log(format_args!("{method} {path}: {}: {}", fault.status, fault.message));
+        let mut response = json_response(fault.body().to_string());
         *response.status_mut() = fault.status;
         let advice = match fault.status {
             StatusCode::UNAUTHORIZED => Some((header::WWW_AUTHENTICATE, "Bearer")),
@@ -92,7 +93,7 @@ impl Routes {
     ) -> Result<Response, Fault> {
         let (method, path) = (request.method(), request.uri().path());
         if !matches!(route, Some(Route::Health)) {
-            self.check_key(&request)?;
+            self.check_access(&request)?;
         }
         let route = route.ok_or_else(|| {
             let routes = "/v1/chat/completions, /v1/completions, /v1/models and /health";
@@ -106,20 +107,20 @@ impl Routes {
             let message = format!("{path} takes {}, not {method}", route.methods());
             return Err(Fault::new(StatusCode::METHOD_NOT_ALLOWED, "method_not_allowed", message));
         }
-        let model =
-            json!({"id": self.reader.name, "object": "model", "created": self.started, "owned_by": "mila"});
-        Ok(json_response(&match *route {
+        let model = json!({"id": self.reader.model_id, "object": "model", "created": self.started, "owned_by": "mila"});
+        let body = match *route {
             Route::Health => json!({"status": "ok", "sequences": self.queue.sequences()}),
             Route::Models => json!({"object": "list", "data": [model]}),
             Route::Model(id) => {
                 self.reader.check_model(&percent_decode_str(id).decode_utf8_lossy()).map(|()| model)?
             }
             Route::Generate(api) => return self.generate(api, request.into_body()).await,
-        }))
+        };
+        Ok(json_response(body.to_string()))
     }
 
-    fn check_key(&self, request: &Request<Incoming>) -> Result<(), Fault> {
-        let Some(key) = &self.options.api_key else { return Ok(()) };
+    fn check_access(&self, request: &Request<Incoming>) -> Result<(), Fault> {
+        let Some(key) = &self.options.api_key else { return check_origin(request) };
         let header = request.headers().get(header::AUTHORIZATION).and_then(|value| value.to_str().ok());
         let given = header
             .and_then(|value| value.split_once(' '))
@@ -136,16 +137,21 @@ impl Routes {
     async fn generate(self: &Arc<Self>, api: Api, body: Incoming) -> Result<Response, Fault> {
         let body = self.read_body(body).await?;
         // The place comes first, so that a full server spends nothing on tokenizing.
-        let (place, routes) = (self.queue.take_place()?, self.clone());
+        let (place, routes) = (self.queue.take_places(1)?, self.clone());
+        let turn = self.tokenizing.clone().acquire_owned().await;
         let submit = move || {
+            let _turn = turn;
             let order = routes.reader.read(api, &body, routes.queue.capacity)?;
             let pieces = routes.queue.submit(&order, place)?;
             Ok((order.stream, Answer::new(order, &routes.reader), pieces))
         };
-        let (stream, answer, pieces) =
-            tokio::task::spawn_blocking(submit).await.map_err(Fault::internal)??;
+        let (stream, mut answer, pieces) = spawn_blocking(submit).await.map_err(Fault::internal)??;
         if !stream {
-            return answer.whole(pieces).await.map(|whole| json_response(&whole));
+            let choices = answer.gather(pieces).await?;
+            // With log-probabilities it can be megabytes, which would hold up every stream.
+            return spawn_blocking(move || json_response(answer.whole(&choices)))
+                .await
+                .map_err(Fault::internal);
         }
         let mut response =
             typed(Either::Right(Events::new(answer, pieces)), "text/event-stream; charset=utf-8");
@@ -164,20 +170,33 @@ impl Routes {
         if body.size_hint().lower() > most as u64 {
             return Err(too_large());
         }
-        match tokio::time::timeout(PATIENCE, Limited::new(body, most).collect()).await {
+        match tokio::time::timeout(self.options.timeout, Limited::new(body, most).collect()).await {
             Ok(Ok(body)) => Ok(body.to_bytes()),
             Ok(Err(error)) if error.is::<LengthLimitError>() => Err(too_large()),
             Ok(Err(error)) => Err(Fault::bad_request("invalid_body", format!("the body is broken: {error}"))),
             Err(_) => {
-                let message = format!("the body did not arrive within {} s", PATIENCE.as_secs());
+                let message = format!("the body did not arrive within {:?}", self.options.timeout);
                 Err(Fault::new(StatusCode::REQUEST_TIMEOUT, "timeout", message))
             }
         }
     }
 }
 
-fn json_response(body: &Value) -> Response {
-    typed(Either::Left(Full::from(body.to_string())), "application/json")
+/// A browser lets any web page post to loopback, and says which page it was.
+fn check_origin(request: &Request<Incoming>) -> Result<(), Fault> {
+    let Some(origin) = request.headers().get(header::ORIGIN) else { return Ok(()) };
+    let is_local = Uri::try_from(origin.as_bytes()).is_ok_and(|page| match page.scheme_str() {
+        Some("http" | "https") => matches!(page.host(), Some("localhost" | "127.0.0.1" | "[::1]")),
+        // Desktop programs have schemes of their own, but a page can hide behind `null`.
+        scheme => scheme.is_some(),
+    });
+    let message =
+        "a web page of another machine can use this server only with a key; start it with `--api-key`";
+    is_local.then_some(()).ok_or_else(|| Fault::new(StatusCode::FORBIDDEN, "foreign_origin", message))
+}
+
+fn json_response(body: String) -> Response {
+    typed(Either::Left(Full::from(body)), "application/json")
 }
 
 fn typed(body: Either<Full<Bytes>, Events>, content_type: &'static str) -> Response {

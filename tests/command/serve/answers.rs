@@ -23,6 +23,11 @@ pub fn with(mut base: Value, more: &Value) -> Value {
     base
 }
 
+/// With each f32 in its shortest digits, as the server writes it.
+pub fn written(value: impl serde::Serialize) -> Value {
+    serde_json::from_str(&serde_json::to_string(&value).unwrap()).unwrap()
+}
+
 fn usage(prompt: usize, new: usize) -> Value {
     json!({"prompt_tokens": prompt, "completion_tokens": new, "total_tokens": prompt + new})
 }
@@ -104,7 +109,7 @@ fn a_chat_is_its_template_continued() {
     let messages = [("system", "be"), ("user", "the cat"), ("assistant", "sat"), ("user", "é")];
     let prompt = served.model().encode_chat(&messages.map(|(role, text)| Message::new(role, text))).unwrap();
     let prompt = Vec::from_iter(prompt.iter().map(|&id| id as u8));
-    let request = json!({"seed": 7, "tools": [], "response_format": {"type": "text"}, "messages": [
+    let request = json!({"seed": 7, "tools": [], "tool_choice": "auto", "response_format": {"type": "text"}, "messages": [
         {"role": "developer", "content": "be"},
         {"role": "user", "content": [{"type": "text", "text": "the "}, {"type": "text", "text": "cat"}]},
         {"role": "assistant", "content": "sat", "refusal": null, "annotations": []},
@@ -165,14 +170,15 @@ fn log_probabilities_are_the_librarys_whole_or_streamed() {
     assert!(expected.ids.iter().any(|&id| id > 127) && expected.ids.iter().any(|&id| id < 128));
     let name =
         |id: u32| if id < 128 { char::from(id as u8).to_string() } else { format!("bytes:\\x{id:02x}") };
-    let entry = |id: u32, logprob: f32| json!({"token": name(id), "logprob": logprob, "bytes": [id]});
+    let entry =
+        |id: u32, logprob: f32| json!({"token": name(id), "logprob": written(logprob), "bytes": [id]});
     let (mut content, mut top, mut offsets, mut offset) = (vec![], vec![], vec![], 6);
     for ((&id, &logprob), others) in expected.ids.iter().zip(&expected.logprobs).zip(&expected.alternatives) {
         let others = Vec::from_iter(others.iter().map(|other| (other.id, other.logprob)));
         let listed = Vec::from_iter(others.iter().map(|&(id, logprob)| entry(id, logprob)));
         content.push(with(entry(id, logprob), &json!({"top_logprobs": listed})));
         top.push(Value::from_iter(
-            others.into_iter().chain([(id, logprob)]).map(|(id, logprob)| (name(id), logprob)),
+            others.into_iter().chain([(id, logprob)]).map(|(id, logprob)| (name(id), written(logprob))),
         ));
         offsets.push(offset);
         offset += usize::from(!(0x80..0xC0).contains(&id));
@@ -184,7 +190,7 @@ fn log_probabilities_are_the_librarys_whole_or_streamed() {
         (
             COMPLETIONS,
             json!({"prompt": "u:é;a:", "logprobs": 3}),
-            json!({"tokens": names, "token_logprobs": expected.logprobs, "top_logprobs": top, "text_offset": offsets}),
+            json!({"tokens": names, "token_logprobs": written(&expected.logprobs), "top_logprobs": top, "text_offset": offsets}),
         ),
     ] {
         let request = with(request, &json!({"seed": 7, "temperature": 50, "max_tokens": 24}));
@@ -200,7 +206,7 @@ fn log_probabilities_are_the_librarys_whole_or_streamed() {
 
 #[test]
 fn the_model_is_listed_under_its_name() {
-    let served = Served::start(|options| options.name = "some one/tiny".into());
+    let served = Served::start(|options| options.model_id = "some one/tiny".into());
     let list = served.client.get("/v1/models").json();
     assert_eq!((&list["object"], &list["data"][0]["id"]), (&json!("list"), &json!("some one/tiny")));
     for path in ["/v1/models/some%20one/tiny", "/v1/models/some%20one%2Ftiny?a=b"] {

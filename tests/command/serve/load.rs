@@ -1,12 +1,15 @@
 //! Many clients, clients that leave, and stopping.
 
+use std::io::{Read, Write};
 use std::net::TcpStream;
+use std::sync::{Arc, mpsc};
 use std::thread;
 use std::time::Duration;
 
 use mila::Sampling;
 use serde_json::json;
 
+use super::answers::written;
 use crate::common::http::{COMPLETIONS, Response, Served, endless};
 use crate::common::runs::TEXT;
 
@@ -33,7 +36,7 @@ fn thirty_two_at_once_each_get_their_solo_answer() {
             let choice = &Response::read(pending).json()["choices"][0];
             assert_eq!(
                 (&choice["text"], &choice["logprobs"]["token_logprobs"]),
-                (&json!(alone.text), &json!(alone.logprobs))
+                (&json!(alone.text), &written(alone.logprobs))
             );
         }
     }
@@ -84,9 +87,42 @@ fn stopping_takes_no_new_client_and_waits_for_those_that_it_has() {
 fn a_stream_that_outlasts_the_grace_ends_with_an_error() {
     let Served { client, server, .. } = Served::start(|options| options.grace = Duration::ZERO);
     let running = client.begin(COMPLETIONS, &endless(true));
-    client.await_sequences(1);
+    // The status has been sent.
+    running.peek(&mut [0]).unwrap();
     let reading = thread::spawn(|| Response::read(running).events());
     assert!(server.is_running());
     server.stop().unwrap();
     assert_eq!(reading.join().unwrap().pop().unwrap()["error"]["code"], "shutting_down");
+}
+
+#[test]
+fn the_choices_of_a_prompt_compute_it_once() {
+    let (lines, logged) = mpsc::channel();
+    let served = Served::start(|options| {
+        options.log = Some(Arc::new(move |line| lines.send(line.to_owned()).unwrap()))
+    });
+    served.client.post(COMPLETIONS, &json!({"prompt": &TEXT[..50], "n": 3, "max_tokens": 1})).json();
+    for cached in [0, 49, 49] {
+        let line = logged.recv().unwrap();
+        assert!(line.starts_with(&format!("50 prompt tokens ({cached} cached), 1 new")), "{line}");
+    }
+}
+
+#[test]
+fn a_client_that_stalls_is_dropped() {
+    let served = Served::start(|options| options.timeout = Duration::from_secs(1));
+    let client = served.client;
+    let unread = json!({"prompt": "a", "n": 32, "max_tokens": 999_000, "logprobs": 20, "stream": true});
+    let mut unread = client.begin(COMPLETIONS, &unread);
+    unread.read_exact(&mut [0]).unwrap();
+    client.await_sequences(0);
+
+    Response::read(client.open("POST /v1/completions", "Content-Length: 9\r\n", b"{")).error(408);
+    // An idle client hears of the end, and can still write: what it writes is drained, for the sake of a 413.
+    let mut idle = TcpStream::connect(client.0).unwrap();
+    assert_eq!(idle.read(&mut [0]).unwrap(), 0);
+    for _ in 0..2 {
+        idle.write_all(b"late").unwrap();
+        thread::sleep(Duration::from_millis(20));
+    }
 }

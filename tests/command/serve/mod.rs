@@ -65,6 +65,8 @@ fn a_server_that_cannot_work_does_not_start() {
         ("run --port 0 --queue 99999999999".into(), "`queue`"),
         ("run --port 0 --max-body 0".into(), "`max_body`"),
         ("run --port 0 --context 2000000".into(), "`context`"),
+        ("run --port 0 --context 1".into(), "`context`"),
+        ("run --port 0 --timeout 0".into(), "`timeout`"),
         ("run --port 0 --api-key=".into(), "API key"),
         ("ids --port 0".into(), "no tokenizer"),
     ] {

@@ -134,6 +134,25 @@ fn a_key_guards_every_route_but_health() {
 }
 
 #[test]
+fn without_a_key_only_this_machines_pages_are_served() {
+    let (open, keyed) =
+        (Served::start(|_| {}), Served::start(|options| options.api_key = Some("key".into())));
+    for (origin, status) in [
+        ("http://localhost:3000", 200),
+        ("http://[::1]", 200),
+        ("app://editor", 200),
+        ("https://example.com", 403),
+        ("http://localhost.example.com", 403),
+        ("null", 403),
+    ] {
+        let headers = format!("Origin: {origin}\r\nAuthorization: Bearer key\r\n");
+        let statuses =
+            [&open, &keyed].map(|served| served.client.send("GET /v1/models", &headers, b"").status);
+        assert_eq!(statuses, [status, 200], "{origin}");
+    }
+}
+
+#[test]
 fn any_values_in_any_keys_get_an_answer_or_a_clients_error() {
     let served = Served::start(|options| options.engine.context = Some(24));
     let keys = "prompt messages max_tokens temperature top_p top_k min_p repetition_penalty seed stop n stream \
