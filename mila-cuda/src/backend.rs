@@ -4,7 +4,7 @@ use std::ffi::c_void;
 use std::sync::{Arc, OnceLock};
 
 use anyhow::{Context, Result, ensure};
-use mila_core::backend::{Allocation, Backend, Workspace};
+use mila_core::backend::{Allocation, Backend, Link, Party, Workspace};
 use mila_core::custom::{CudaKernel, Grid, Word};
 use mila_core::ops::*;
 use mila_core::quantize::{Codes, Format, Integers};
@@ -14,6 +14,7 @@ use crate::card::Card;
 use crate::compile::{AMPERE, DTYPES};
 use crate::gpu::Gpu;
 use crate::memory::Memory;
+use crate::nccl::CardLink;
 use crate::ops::{self, Elementwise, HeldCodes, Quantizer};
 use crate::self_check::{self, Fast, Trusted};
 
@@ -214,6 +215,10 @@ unsafe impl Backend for Cuda {
 
     fn free_memory(&self) -> Option<usize> {
         self.card.turn().and_then(|turn| turn.free_memory()).ok()
+    }
+
+    fn link(&self, party: Party<'_>) -> Result<Option<Box<dyn Link>>> {
+        Ok(Some(Box::new(CardLink::new(&self.card, party)?)))
     }
 
     fn as_one_pass(&self, pass: &mut dyn FnMut() -> Result<()>) -> Result<()> {

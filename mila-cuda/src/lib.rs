@@ -13,6 +13,7 @@ mod gpu;
 mod kernel;
 mod libraries;
 mod memory;
+mod nccl;
 mod ops;
 mod profile;
 mod queue;

@@ -36,7 +36,7 @@ impl fmt::Display for Version {
     }
 }
 
-/// Calls a function of the driver, NVRTC, cuBLAS or NCCL, and names it if it fails. All return 0 for success.
+/// Calls a function of the driver, NVRTC or cuBLAS, and names it if it fails. All return 0 for success.
 macro_rules! call {
     ($library:ident::$function:ident($($argument:expr),* $(,)?)) => {
         match cudarc::$library::sys::$function($($argument),*) {

@@ -11,7 +11,7 @@ LDFLAGS = $(if $(filter 1,$(SANITIZE)),-fsanitize=address) -pthread -Wl,-rpath,'
 LINK_LIBRARY = $(CXX) $(LDFLAGS) -shared -Wl,-soname,$(@F),-z,defs,-z,nodelete,-Bsymbolic-functions -o $@ $^
 
 objects = $(patsubst %.cpp,$(BUILD)/%.o,$(wildcard $(1)/*.cpp))
-LIBRARIES = $(BUILD)/libcuda.so $(BUILD)/libcublas.so $(BUILD)/libnvrtc.so
+LIBRARIES = $(BUILD)/libcuda.so $(BUILD)/libcublas.so $(BUILD)/libnvrtc.so $(BUILD)/libnccl.so
 SHIM = $(addprefix $(BUILD)/,$(wildcard shim/*.h))
 
 # Kernels that an older stand-in compiled are stale, so their cache goes.
@@ -29,6 +29,9 @@ $(BUILD)/libcublas.so: $(call objects,cublas) $(BUILD)/libcuda.so
 	$(LINK_LIBRARY)
 
 $(BUILD)/libnvrtc.so: $(call objects,nvrtc) $(BUILD)/libcuda.so
+	$(LINK_LIBRARY)
+
+$(BUILD)/libnccl.so: $(call objects,nccl) $(BUILD)/libcuda.so
 	$(LINK_LIBRARY)
 
 $(BUILD)/run-tests: $(call objects,test) $(LIBRARIES)

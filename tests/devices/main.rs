@@ -1,5 +1,8 @@
 //! CUDA against the CPU. The ignored tests need a card, or the host stand-in: see `scripts/check-cuda`.
 
+#[path = "../common/mod.rs"]
+mod common;
+
 mod choice;
 mod custom;
 mod documents;

@@ -1,4 +1,4 @@
-// What the parts of the driver, and cuBLAS, share. One lock covers every call and all device work.
+// What the parts of the driver, cuBLAS and NCCL share. One lock covers every call and all device work.
 #pragma once
 #include <functional>
 #include <mutex>

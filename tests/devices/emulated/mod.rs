@@ -2,3 +2,4 @@
 
 mod hot_path;
 mod process;
+mod ranks;

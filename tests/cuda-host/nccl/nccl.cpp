@@ -1,0 +1,161 @@
+// NCCL for ranks that are threads of one process: grouped sums of floats, in place.
+#include <barrier>
+#include <cstring>
+#include <map>
+#include <memory>
+#include <vector>
+
+#include "../driver/driver.h"
+
+namespace cuda_host {
+
+extern "C" {
+CUresult cuEventCreate(Event**, unsigned);
+CUresult cuEventDestroy_v2(Event*);
+CUresult cuEventRecord(Event*, Stream*);
+CUresult cuStreamWaitEvent(Stream*, Event*, unsigned);
+}
+
+enum ncclResult : int { NCCL_SUCCESS, NCCL_CUDA_ERROR, NCCL_INVALID_ARGUMENT = 4, NCCL_INVALID_USAGE };
+enum { NCCL_SUM = 0, NCCL_FLOAT = 7 };
+
+struct UniqueId {
+    char bytes[128];
+};
+
+struct Part {
+    float* values;
+    size_t count;
+};
+
+// One group's parts, for each rank. The first stream to reach it does it for all.
+struct Sum {
+    std::vector<std::vector<Part>> parts;
+    bool done = false;
+
+    bool is_matched() const {
+        const auto same = [](const Part& a, const Part& b) { return a.count == b.count; };
+        for (const auto& own : parts)
+            if (!std::equal(own.begin(), own.end(), parts[0].begin(), parts[0].end(), same)) return false;
+        return true;
+    }
+
+    void run() {
+        if (done) return;
+        done = true;
+        for (size_t part = 0; part < parts[0].size(); part++)
+            for (size_t at = 0; at < parts[0][part].count; at++) {
+                float total = 0;
+                for (const auto& own : parts) total += own[part].values[at];
+                for (const auto& own : parts) own[part].values[at] = total;
+            }
+    }
+};
+
+struct Party {
+    explicit Party(int count) : all(count), arrivals(count) {}
+    std::barrier<> all;
+    // Where each rank's stream was when it asked for the sum.
+    std::vector<Event*> arrivals;
+    std::shared_ptr<Sum> sum;
+};
+
+struct Communicator {
+    Context* context;
+    std::shared_ptr<Party> party;
+    int rank;
+    Event* arrival;
+};
+
+namespace {
+
+thread_local struct {
+    bool open;
+    Communicator* communicator;
+    Stream* stream;
+    std::vector<Part> parts;
+} group;
+
+} // namespace
+
+extern "C" {
+
+ncclResult ncclGetUniqueId(UniqueId* id) {
+    static unsigned long long made;
+    const std::lock_guard lock(big_lock);
+    *id = {};
+    memcpy(id->bytes, &++made, sizeof made);
+    return NCCL_SUCCESS;
+}
+
+ncclResult ncclCommInitRank(Communicator** communicator, int count, UniqueId id, int rank) {
+    static auto& parties = *new std::map<std::string, std::shared_ptr<Party>>;
+    const std::string key(id.bytes, sizeof id.bytes);
+    REQUIRE(key.find_first_not_of('\0') != key.npos, NCCL_INVALID_ARGUMENT, "the id is not rank 0's");
+    REQUIRE(rank >= 0 && rank < count, NCCL_INVALID_ARGUMENT, "rank %d is not one of %d", rank, count);
+    Event* arrival;
+    if (cuEventCreate(&arrival, CU_EVENT_DISABLE_TIMING)) return NCCL_CUDA_ERROR;
+    {
+        const std::lock_guard lock(big_lock);
+        const auto& party = parties.try_emplace(key, std::make_shared<Party>(count)).first->second;
+        party->arrivals.at(rank) = arrival;
+        *communicator = create(Communicator{current_context, party, rank, arrival});
+    }
+    (*communicator)->party->all.arrive_and_wait();
+    return NCCL_SUCCESS;
+}
+
+ncclResult ncclCommAbort(Communicator* communicator) {
+    if (cuEventDestroy_v2(communicator->arrival)) return NCCL_CUDA_ERROR;
+    const std::lock_guard lock(big_lock);
+    destroy(communicator);
+    return NCCL_SUCCESS;
+}
+
+ncclResult ncclGroupStart() {
+    REQUIRE(!group.open, NCCL_INVALID_USAGE, "the stand-in nests no groups");
+    group = {true, nullptr, nullptr, {}};
+    return NCCL_SUCCESS;
+}
+
+ncclResult ncclAllReduce(const float* from, float* to, size_t count, int type, int operation,
+                         Communicator* communicator, Stream* stream) {
+    const std::lock_guard lock(big_lock);
+    if (check_context() || check_handle(communicator, "communicator")) return NCCL_INVALID_ARGUMENT;
+    REQUIRE(group.open && from == to && type == NCCL_FLOAT && operation == NCCL_SUM, NCCL_INVALID_USAGE,
+            "the stand-in only sums floats in place, within a group");
+    REQUIRE(is_device_memory(to, count * sizeof(float)), NCCL_INVALID_ARGUMENT,
+            "%zu floats at %p are not within a device allocation", count, (void*)to);
+    group.communicator = communicator, group.stream = stream;
+    group.parts.push_back({to, count});
+    return NCCL_SUCCESS;
+}
+
+// It waits for the other ranks' calls, but for no stream: the sum too runs as late as it may.
+ncclResult ncclGroupEnd() {
+    REQUIRE(group.open, NCCL_INVALID_USAGE, "no group is open");
+    group.open = false;
+    if (group.parts.empty()) return NCCL_SUCCESS;
+    const Communicator& own = *group.communicator;
+    Party& party = *own.party;
+    if (own.rank == 0)
+        party.sum = std::make_shared<Sum>(std::vector<std::vector<Part>>(party.arrivals.size()));
+    party.all.arrive_and_wait();
+    const auto sum = party.sum;
+    sum->parts[own.rank] = group.parts;
+    bool failed = cuEventRecord(own.arrival, group.stream);
+    party.all.arrive_and_wait();
+    for (Event* arrival : party.arrivals) failed |= bool(cuStreamWaitEvent(group.stream, arrival, 0));
+    party.all.arrive_and_wait();
+    REQUIRE(sum->is_matched(), NCCL_INVALID_USAGE, "the ranks' sums differ in size");
+    const std::lock_guard lock(big_lock);
+    return failed || submit(group.stream, [sum] { sum->run(); }) ? NCCL_CUDA_ERROR : NCCL_SUCCESS;
+}
+
+const char* ncclGetErrorString(ncclResult result) {
+    if (result == NCCL_SUCCESS) return "no error";
+    return result == NCCL_CUDA_ERROR ? "unhandled cuda error" : "invalid usage";
+}
+
+} // extern "C"
+} // namespace cuda_host
