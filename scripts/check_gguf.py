@@ -47,7 +47,7 @@ PROMPTS = ["ROMEO:", "The capital of France is", "Once upon a time, there"]
 NEW_TOKENS = 32
 WINDOW = 256
 # The most that a greedy token's log-probability may differ by. llama.cpp reads GELU from a table in f16.
-TOLERANCE = {"gpt2": 2e-2, "other": 1e-3}
+TOLERANCE = {"gpt2": 5e-3, "other": 1e-3}
 # An f32 cache and plain attention, as flash attention rounds to f16.
 EXACT = ["-ctk", "f32", "-ctv", "f32", "-fa", "off", "--no-warmup", "-fit", "off"]
 
@@ -117,7 +117,7 @@ class Checker:
     def compare_ids(self, model: str | Path, server: Server, folder: Path, alphabet: set[str] | None) -> str:
         text = "".join(c for c in self.text[:20_000] + VARIED if alphabet is None or c in alphabet)
         ours, theirs = self.ids(model, text, folder), server("tokenize", content=text)["tokens"]
-        same = next((at for at, (a, b) in enumerate(zip(ours, theirs, strict=False)) if a != b), len(ours))
+        same = agreeing(ours, theirs)
         require(ours == theirs, f"from token {same}, {theirs[same:][:8]} is not {ours[same:][:8]}")
         return f"{len(ours)} ids are equal"
 
@@ -127,13 +127,20 @@ class Checker:
         lines = self.mila("generate", model, *options, *listed).stdout.split("\n")[:-1]
         worst, count = 0.0, 0
         for prompt, ours in zip(prompts, map(json.loads, lines), strict=True):
-            greedy = {"temperature": 0, "n_probs": 1, "return_tokens": True, "cache_prompt": False}
+            greedy = {"temperature": 0, "n_probs": 2, "return_tokens": True, "cache_prompt": False}
             theirs = server("completion", prompt=prompt, n_predict=NEW_TOKENS, **greedy)
             # llama.cpp lists an end token, and mila does not.
             ids = theirs["tokens"][: -1 if theirs["stop_type"] == "eos" else None]
             end = server("detokenize", tokens=theirs["tokens"][len(ids) :])["content"]
             text = theirs["content"].removesuffix(end)
-            require(ids == ours["ids"], f"after {prompt!r}, {ids} is not {ours['ids']}")
+            if ids != ours["ids"]:
+                same = agreeing(ids, ours["ids"])
+                best = theirs["completion_probabilities"][same]["top_logprobs"]
+                shown = ", ".join(f"{token['id']} at {token['logprob']:.6f}" for token in best)
+                raise CheckError(
+                    f"after {prompt!r} and {same} tokens, mila takes {ours['ids'][same:][:1]}; "
+                    f"llama.cpp's best are {shown}"
+                )
             require(text == ours["text"], f"after {prompt!r}, {text!r} is not {ours['text']!r}")
             pairs = zip(ours["logprobs"], theirs["completion_probabilities"], strict=False)
             worst = max([worst, *(abs(logprob - token["logprob"]) for logprob, token in pairs)])
@@ -211,6 +218,12 @@ class Checker:
                     results.append(self.compare_chat(model, server, folder))
                 window = min(WINDOW, server("v1/models")["data"][0]["meta"]["n_ctx_train"])
             return "\n      ".join([*results, self.compare_perplexities(model, file, folder, window)])
+
+
+def agreeing(a: list[int], b: list[int]) -> int:
+    """The length of the start that two lists share."""
+    shorter = min(len(a), len(b))
+    return next((at for at in range(shorter) if a[at] != b[at]), shorter)
 
 
 def has_template(file: Path) -> bool:
