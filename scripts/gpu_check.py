@@ -110,7 +110,7 @@ class Stages:
         return self.tests("ptx::")
 
     def parity(self) -> str:
-        return self.tests("parity::", "operations::", "refusals::", "models::")
+        return self.tests("--skip", "ptx::")
 
     def sanitize(self, tool: str) -> str:
         program = shutil.which("compute-sanitizer") or shutil.which("/usr/local/cuda/bin/compute-sanitizer")
