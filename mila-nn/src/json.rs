@@ -60,8 +60,8 @@ impl Fault {
             _ => Self::new(
                 path,
                 message
-                    .replace("expected usize", "expected a whole number")
-                    .replace("expected u64", "expected a whole number")
+                    .replace("expected usize", "expected a whole number, 0 or more")
+                    .replace("expected u64", "expected a whole number, 0 or more")
                     .replace("expected f64", "expected a number"),
             ),
         }

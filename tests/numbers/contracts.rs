@@ -209,3 +209,11 @@ fn any_shape_gives_its_rule_or_an_error() {
         assert!(ran > 10, "{config} ran {ran} times");
     }
 }
+
+#[test]
+fn a_refused_copy_leaves_its_target_as_it_was() -> mila::Result<()> {
+    let mut target = Tensor::from_slice(&[1f32, 2.0, 3.0], [3], &cpu())?;
+    assert_refused(target.copy_from(&Tensor::from_slice(&[7, 8], [2], &cpu())?), "does not match");
+    assert_eq!(target.to_vec::<f32>()?, [1.0, 2.0, 3.0]);
+    Ok(())
+}

@@ -15,7 +15,10 @@ impl Tensor {
 
     /// Takes the shape and the values of `source`, which has the same dtype and device.
     pub fn copy_from(&mut self, source: &Tensor) -> Result<()> {
-        self.fit(source.shape)?;
+        // A refusal leaves the shape as it was.
+        if self.dtype == source.dtype && self.device().shares_memory_with(source.device()) {
+            self.fit(source.shape)?;
+        }
         self.expect_like(source)?;
         source.device().backend().copy(source, self)
     }
