@@ -29,9 +29,12 @@ impl LanguageModel {
     /// `weights` of f32, f16, bf16, int8 or int4 gives F32, F16, BF16, Q8_0 or Q4_0. The default is how the model
     /// holds them. They are rounded from the values that it holds, so open it in the checkpoint's own format.
     ///
-    /// ```no_run
-    /// let model = mila::LanguageModel::open("HuggingFaceTB/SmolLM2-135M", &mila::default_device()?)?;
-    /// model.export_gguf("smollm2.gguf", Some(mila::Format::INT8))?;
+    /// ```
+    /// # let (folder, out) = ("tests/fixtures/hf/llama", tempfile::tempdir()?);
+    /// # let file = out.path().join("model.gguf");
+    /// let model = mila::LanguageModel::open(folder, &mila::default_device()?)?;
+    /// let exported = model.export_gguf(file, Some(mila::Format::INT8))?;
+    /// assert_eq!(exported.model_type, "llama");
     /// # Ok::<(), mila::Error>(())
     /// ```
     pub fn export_gguf(&self, path: impl AsRef<Path>, weights: Option<Format>) -> Result<Exported> {

@@ -58,6 +58,17 @@ struct Machine {
     others_on_cores: usize,
 }
 
+impl Machine {
+    fn threads(self, cores: usize) -> usize {
+        (cores / (self.others_on_cores + 1)).max(1)
+    }
+
+    /// A scheduler may show each rank only its own card.
+    fn card(self, cards: usize) -> usize {
+        self.before % cards.max(1)
+    }
+}
+
 impl Ranks {
     /// Joins the job that `mpirun` or `srun` started this process in, if there is one. Without the cargo feature
     /// `mpi`, that is an error. Call it once, and [`leave`](Self::leave) at the end.
@@ -92,11 +103,9 @@ impl Ranks {
     /// Like [`open_device`](crate::open_device), but the ranks on one machine take a card each unless one is named,
     /// and divide the cores that they share unless `threads` is given.
     pub fn open_device(&self, name: Option<&str>, threads: Option<usize>) -> Result<Device> {
-        let Machine { before, others_on_cores, .. } = self.machine;
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
-        let cpu = CpuOptions::default().threads(threads.unwrap_or((cores / (others_on_cores + 1)).max(1)));
-        // A scheduler may show each rank only its own card.
-        crate::device::open_preferring(name, cpu, || before % mila_cuda::count_cards().unwrap_or(1))
+        let cpu = CpuOptions::default().threads(threads.unwrap_or(self.machine.threads(cores)));
+        crate::device::open_preferring(name, cpu, || self.machine.card(mila_cuda::count_cards().unwrap_or(1)))
     }
 
     /// Waits for the other ranks, and ends this one's part. After an error, just end the process: the others may
@@ -172,5 +181,24 @@ impl Totals {
             own.iter_mut().enumerate().for_each(|(at, total)| *total = all[at..].iter().step_by(len).sum());
         }
         Ok(own)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_ranks_of_a_machine_take_a_card_each_and_divide_its_cores() {
+        for (before, others_on_cores, (cores, cards), expected) in [
+            (0, 0, (8, 4), (8, 0)),
+            (3, 3, (8, 4), (2, 3)),
+            (2, 2, (8, 1), (2, 0)),
+            (5, 7, (2, 4), (1, 1)),
+            (1, 0, (4, 0), (4, 0)),
+        ] {
+            let machine = Machine { before, others: 7, others_on_cores };
+            assert_eq!((machine.threads(cores), machine.card(cards)), expected);
+        }
     }
 }

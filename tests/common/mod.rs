@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 
 use mila::nn::{Depth, InitSpec, Model, ModelConfig};
 use mila::prelude::*;
-use mila::{Config, CpuOptions, Isa, Random, Result};
+use mila::{Completion, Config, CpuOptions, Isa, LanguageModel, Random, Result, Sampling};
 use serde_json::{Value, json};
 
 /// The ids of a [`small`] model.
@@ -101,6 +101,11 @@ pub fn small(recipe: &Config, context: usize) -> Value {
     model["block"]["mlp"]["hidden"] = 19.into();
     model["quantization"] = json!({});
     model
+}
+
+/// What follows a prompt that has the engine to itself.
+pub fn alone(model: &mut LanguageModel, prompt: &[u32], sampling: &Sampling) -> Completion {
+    model.generate(&[prompt.to_vec()], sampling, |_, _| Ok(())).unwrap().completions.remove(0)
 }
 
 /// The error is relative to the largest expected value. A NaN fails.

@@ -4,7 +4,8 @@ use std::sync::mpsc::{Receiver, Sender, channel};
 use std::sync::{Arc, Mutex};
 
 use anyhow::Context;
-use mila::{Collective, Ranks, Result};
+use mila::nn::{Depth, ModuleExt};
+use mila::{Collective, Ranks, Result, Trained};
 
 use super::assert_close;
 use super::runs::Scratch;
@@ -72,6 +73,11 @@ pub fn watched<T: Send>(
 
 pub fn as_ranks<T: Send>(count: usize, work: impl Fn(Ranks) -> T + Sync) -> Vec<T> {
     watched(count, |_| {}, work)
+}
+
+pub fn weights(trained: &Trained) -> Vec<Vec<f32>> {
+    let parameters = trained.model.model().named_parameters(Depth::All);
+    parameters.iter().map(|(_, slot)| slot.to_tensor().unwrap().to_vec().unwrap()).collect()
 }
 
 /// Every figure that `run` logged, the clock aside, is within 1e-4 of that of `alone`.

@@ -150,11 +150,11 @@ fn a_failure_leaves_the_rest_of_the_graph_usable() -> Result<()> {
 
 #[test]
 fn threads_share_a_graph() -> Result<()> {
-    let shared = ramp(100)?.sqrt().sum(0)?;
-    let add = |number: i32| (&shared * 0).and_then(|zero| zero + number)?.item::<i32>();
+    let shared = (ramp(100)? * 2)?.sum(0)?;
+    let add = |number: i32| (&shared + number)?.item::<i32>();
     let results = std::thread::scope(|scope| {
         [1, 2, 3].map(|n| scope.spawn(move || add(n))).map(|thread| thread.join())
     });
-    assert_eq!(results.map(|result| result.unwrap().unwrap()), [1, 2, 3]);
+    assert_eq!(results.map(|result| result.unwrap().unwrap()), [9901, 9902, 9903]);
     Ok(())
 }

@@ -21,6 +21,10 @@ fn every_built_in_component_passes() {
     for kind in kinds.split(' ') {
         assert!(checks.iter().any(|check| check.name.starts_with(kind)), "{kind} is not checked");
     }
+    let plain = ["sigmoid", "tanh", "softmax", "log_softmax", "identity", "flatten", "mse_loss"];
+    for name in plain.into_iter().chain(["cross_entropy_loss", "module_list, module_dict"]) {
+        assert!(checks.iter().any(|check| check.name == name), "{name} is not checked");
+    }
 }
 
 #[test]

@@ -5,12 +5,11 @@ use std::sync::{Arc, Condvar, Mutex};
 use std::time::Duration;
 
 use anyhow::{bail, ensure};
-use mila::nn::Depth;
-use mila::prelude::*;
+use mila::nn::ModuleExt;
 use mila::{Event, Ranks, Result, TrainOptions, Trained};
 use serde_json::json;
 
-use crate::common::ranks::{as_ranks, assert_follows, watched};
+use crate::common::ranks::{as_ranks, assert_follows, watched, weights};
 use crate::common::runs::{Scratch, TEXT};
 use crate::common::*;
 use crate::{BUSY, probe};
@@ -27,11 +26,6 @@ fn train(scratch: &Scratch, out: &str, changes: &[&str], ranks: Ranks, stop: Opt
     let mut options = options(scratch, out, ranks);
     options.stop_after = stop;
     mila::train(&scratch.config(changes), &options, &cpu(), |_| {})
-}
-
-fn weights(trained: &Trained) -> Vec<Vec<f32>> {
-    let parameters = trained.model.model().named_parameters(Depth::All);
-    parameters.iter().map(|(_, slot)| slot.to_tensor().unwrap().to_vec().unwrap()).collect()
 }
 
 #[test]
@@ -182,6 +176,15 @@ fn ranks_that_would_not_do_the_same_are_refused() {
             assert_refused(outcome, &format!("rank 1 and rank 0 differ in {cause}"));
         });
     }
+    let devices = Vec::from_iter(every_isa());
+    as_ranks(2, |ranks| {
+        let device = &devices[ranks.rank() * (devices.len() - 1)].1;
+        let outcome = mila::train(&scratch.config(&[]), &options(&scratch, "c", ranks), device, |_| {});
+        // Some machines have only the portable kernels.
+        if devices.len() > 1 {
+            assert_refused(outcome, "differ in their kind of device");
+        }
+    });
     as_ranks(3, |ranks| {
         let cause =
             if ranks.rank() == 0 { "2 sequences, which is too few for 3 ranks" } else { "rank 0 is lost" };

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use mila::prelude::*;
-use mila::{Completion, Engine, EngineOptions, Finish, LanguageModel, Random, Sampling};
+use mila::{Engine, EngineOptions, Finish, LanguageModel, Random, Sampling};
 use serde_json::json;
 
 use crate::common::*;
@@ -35,10 +35,6 @@ fn run_out(engine: &mut Engine<&mut LanguageModel>) {
     while !engine.is_idle() {
         engine.step().unwrap().for_each(drop);
     }
-}
-
-fn alone(model: &mut LanguageModel, prompt: &[u32], sampling: &Sampling) -> Completion {
-    model.generate(&[prompt.to_vec()], sampling, |_, _| Ok(())).unwrap().completions.remove(0)
 }
 
 /// Prompts of many lengths, some of which start alike, each with its own settings.

@@ -28,10 +28,6 @@ fn bigram(vocab: usize, tokenizer: Tokenizer, logit: impl Fn(usize, usize) -> f6
     LanguageModel::new(model, Some(tokenizer))
 }
 
-fn complete(model: &mut LanguageModel, prompt: &[u32], sampling: &Sampling) -> Completion {
-    model.generate(&[prompt.to_vec()], sampling, |_, _| Ok(())).unwrap().completions.remove(0)
-}
-
 fn sampling(max_tokens: usize, seed: u64) -> Sampling {
     let mut sampling = Sampling::default();
     (sampling.max_tokens, sampling.seed) = (max_tokens, seed);
@@ -53,7 +49,7 @@ fn tokens_follow_the_distribution_and_are_never_padding() {
     for (temperature, top_k, top_p, expected) in table {
         let mut sampling = sampling(4000, 1);
         (sampling.temperature, sampling.top_k, sampling.top_p) = (temperature, top_k, top_p);
-        let Completion { ids, logprobs, text, .. } = complete(&mut model, &[0], &sampling);
+        let Completion { ids, logprobs, text, .. } = alone(&mut model, &[0], &sampling);
         assert_eq!(text, String::from_iter(ids.iter().map(|&id| ['a', 'b', 'c', 'd', 'e'][id as usize])));
         assert!(
             ids.iter()
@@ -84,16 +80,16 @@ fn a_seed_gives_the_same_tokens_alone_and_in_a_batch() {
     let mut model = transformer(600);
     let batch = model.generate(&prompts, &sampling(12, 3), |_, _| Ok(())).unwrap().completions;
     for (prompt, together) in prompts.iter().zip(batch) {
-        let alone = complete(&mut model, prompt, &sampling(12, 3));
-        assert_eq!((&together.ids, together.finish), (&alone.ids, Finish::Length));
-        assert!(together.logprobs.iter().zip(&alone.logprobs).all(|(a, b)| (a - b).abs() < 1e-5));
-        assert_ne!(complete(&mut model, prompt, &sampling(12, 4)).ids, alone.ids);
+        let solo = alone(&mut model, prompt, &sampling(12, 3));
+        assert_eq!((&together.ids, together.finish), (&solo.ids, Finish::Length));
+        assert!(together.logprobs.iter().zip(&solo.logprobs).all(|(a, b)| (a - b).abs() < 1e-5));
+        assert_ne!(alone(&mut model, prompt, &sampling(12, 4)).ids, solo.ids);
 
         // Evaluation knows no cache: the summed loss grows by what the new tokens cost.
         let mut summed =
             |ids: Vec<u32>| model.evaluate(&ids.into(), None).map_or(0.0, |all| all.loss * all.tokens as f64);
-        let cost = summed([&prompt[..], &alone.ids].concat()) - summed(prompt.clone());
-        assert_close(&[-f64::from(alone.logprobs.iter().sum::<f32>())], &[cost], 1e-5, "logprobs");
+        let cost = summed([&prompt[..], &solo.ids].concat()) - summed(prompt.clone());
+        assert_close(&[-f64::from(solo.logprobs.iter().sum::<f32>())], &[cost], 1e-5, "logprobs");
     }
 }
 
@@ -107,10 +103,10 @@ fn generation_ends_with_the_context_and_says_so() {
         (8, 9, 0, Finish::Context),
     ];
     for (prompt, max_tokens, tokens, finish) in table {
-        let completion = complete(&mut model, &vec![1; prompt], &Sampling::greedy(max_tokens));
+        let completion = alone(&mut model, &vec![1; prompt], &Sampling::greedy(max_tokens));
         assert_eq!((completion.ids.len(), completion.finish), (tokens, finish), "{prompt}");
     }
-    assert_eq!(complete(&mut model, &[1], &Sampling::greedy(usize::MAX)).ids.len(), 7);
+    assert_eq!(alone(&mut model, &[1], &Sampling::greedy(usize::MAX)).ids.len(), 7);
     let refusals = [
         (vec![1; 9], "9 tokens, more than the model's context of 8"),
         (vec![], "is empty"),
@@ -129,10 +125,10 @@ fn an_end_token_ends_a_reply_unless_it_is_ignored() {
     let follows =
         |last: usize, next: usize| [[a, b], [b, end], [end, a]].contains(&[last as u32, next as u32]).into();
     let (mut model, mut greedy) = (bigram(vocab, tokenizer, follows), Sampling::greedy(4));
-    let stopped = complete(&mut model, &[a], &greedy);
+    let stopped = alone(&mut model, &[a], &greedy);
     assert_eq!((stopped.ids, stopped.finish), (vec![b], Finish::Eos));
     greedy.ignore_eos = true;
-    assert_eq!(complete(&mut model, &[a], &greedy).text, "b<|endoftext|>ab");
+    assert_eq!(alone(&mut model, &[a], &greedy).text, "b<|endoftext|>ab");
 }
 
 #[test]
@@ -188,7 +184,7 @@ fn any_of_several_end_tokens_ends_a_reply() {
     let mut sampling = Sampling::greedy(9);
     (sampling.end_tokens, sampling.ignore_eos) = (vec![4, 2], true);
     for (prompt, text) in [(0, "b"), (2, "d"), (3, "")] {
-        let got = complete(&mut alphabet(), &[prompt], &sampling);
+        let got = alone(&mut alphabet(), &[prompt], &sampling);
         assert_eq!((&*got.text, got.finish), (text, Finish::Eos));
     }
 }
@@ -199,8 +195,7 @@ fn the_penalty_counts_the_prompt_and_the_reply_but_leaves_logprobs_raw() {
     let (mut model, mut sampling) =
         (bigram(5, tokenizer("char"), |_, next| logits[next]), Sampling::greedy(4));
     (sampling.repetition_penalty, sampling.alternatives) = (2.0, 20);
-    let (got, log_sum) =
-        (complete(&mut model, &[1], &sampling), logits.map(f64::exp).iter().sum::<f64>().ln());
+    let (got, log_sum) = (alone(&mut model, &[1], &sampling), logits.map(f64::exp).iter().sum::<f64>().ln());
     assert_eq!(got.text, "acaa");
     let logprobs = Vec::from_iter(got.logprobs.iter().map(|&logprob| f64::from(logprob) + log_sum));
     assert_close(&logprobs, &[4.0, 2.5, 4.0, 4.0], 1e-6, "logprobs");

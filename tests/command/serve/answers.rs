@@ -3,11 +3,12 @@
 use mila::{Completion, LanguageModel, Message, Sampling};
 use serde_json::{Value, json};
 
+use crate::common::alone;
 use crate::common::http::{CHAT, COMPLETIONS, Served, trained};
 
-fn alone(model: &mut LanguageModel, prompt: &[u8], sampling: &Sampling) -> Completion {
+fn after(model: &mut LanguageModel, prompt: &[u8], sampling: &Sampling) -> Completion {
     let ids = Vec::from_iter(prompt.iter().map(|&byte| u32::from(byte)));
-    model.generate(&[ids], sampling, |_, _| Ok(())).unwrap().completions.remove(0)
+    alone(model, &ids, sampling)
 }
 
 fn seeded(max_tokens: usize, change: impl FnOnce(&mut Sampling)) -> Sampling {
@@ -60,7 +61,7 @@ fn each_parameter_does_what_it_does_in_the_library() {
     ] {
         let request = with(json!({"prompt": "the cat", "max_tokens": 30, "seed": 7}), &more);
         let (answer, expected) =
-            (served.client.post(COMPLETIONS, &request).json(), alone(&mut model, b"the cat", &sampling));
+            (served.client.post(COMPLETIONS, &request).json(), after(&mut model, b"the cat", &sampling));
         let choice = json!({"index": 0, "text": expected.text, "logprobs": null, "finish_reason": reason});
         assert_eq!(
             (&answer["choices"], &answer["usage"]),
@@ -97,7 +98,7 @@ fn choices_come_by_prompt_and_then_by_seed() {
         for index in 0..2 * prompts.len() {
             let sampling = seeded(16, |to| to.seed += index as u64 % 2);
             let (choice, text) =
-                (&answer["choices"][index], alone(&mut model, prompts[index / 2].as_bytes(), &sampling).text);
+                (&answer["choices"][index], after(&mut model, prompts[index / 2].as_bytes(), &sampling).text);
             assert_eq!((&choice["index"], &choice["text"]), (&json!(index), &json!(text)));
         }
     }
@@ -121,7 +122,7 @@ fn a_chat_is_its_template_continued() {
         (json!({"max_completion_tokens": 9}), 9),
     ] {
         let (request, text) =
-            (with(request.clone(), &more), alone(&mut served.model(), &prompt, &seeded(tokens, |_| {})).text);
+            (with(request.clone(), &more), after(&mut served.model(), &prompt, &seeded(tokens, |_| {})).text);
         let answer = served.client.post(CHAT, &request).json();
         assert_eq!(
             answer["choices"][0]["message"],
@@ -149,7 +150,7 @@ fn a_chat_ends_at_its_templates_end_token_unless_told_not_to() {
     let scratch = trained();
     scratch.write("run/tokenizer_config.json", json!({"eos_token": " "}).to_string());
     let served = Served::of(scratch, |_| {});
-    let whole = alone(&mut served.model(), b"u:the;a:", &seeded(60, |_| {})).text;
+    let whole = after(&mut served.model(), b"u:the;a:", &seeded(60, |_| {})).text;
     let request = json!({"messages": [{"role": "user", "content": "the"}], "seed": 7, "max_tokens": 60});
     for (ignore_eos, text, reason) in
         [(false, whole.split_once(' ').unwrap().0, "stop"), (true, &whole, "length")]
@@ -166,7 +167,7 @@ fn log_probabilities_are_the_librarys_whole_or_streamed() {
     let served = Served::start(|_| {});
     // At this temperature, half of the bytes are parts of characters.
     let sampling = seeded(24, |to| (to.temperature, to.alternatives) = (50.0, 3));
-    let expected = alone(&mut served.model(), "u:é;a:".as_bytes(), &sampling);
+    let expected = after(&mut served.model(), "u:é;a:".as_bytes(), &sampling);
     assert!(expected.ids.iter().any(|&id| id > 127) && expected.ids.iter().any(|&id| id < 128));
     let name =
         |id: u32| if id < 128 { char::from(id as u8).to_string() } else { format!("bytes:\\x{id:02x}") };

@@ -10,6 +10,7 @@ use mila::Sampling;
 use serde_json::json;
 
 use super::answers::written;
+use crate::common::alone;
 use crate::common::http::{COMPLETIONS, Response, Served, endless};
 use crate::common::runs::TEXT;
 
@@ -30,9 +31,8 @@ fn thirty_two_at_once_each_get_their_solo_answer() {
         drop(blocker);
         let mut model = served.model();
         for (prompt, pending) in prompts.iter().zip(pending) {
-            let ids = [model.encode(prompt).unwrap()];
             let alone =
-                model.generate(&ids, &Sampling::greedy(80), |_, _| Ok(())).unwrap().completions.remove(0);
+                alone(&mut model, &prompt.bytes().map(u32::from).collect::<Vec<_>>(), &Sampling::greedy(80));
             let choice = &Response::read(pending).json()["choices"][0];
             assert_eq!(
                 (&choice["text"], &choice["logprobs"]["token_logprobs"]),

@@ -1,10 +1,8 @@
 //! Several ranks that sum through NCCL. They are threads, and each has a device of its own on the one card.
 
 use mila::Ranks;
-use mila::nn::Depth;
-use mila::prelude::*;
 
-use crate::common::ranks::{as_ranks, assert_follows};
+use crate::common::ranks::{as_ranks, assert_follows, weights};
 use crate::common::runs::Scratch;
 use crate::support::open_card;
 
@@ -17,9 +15,7 @@ fn ranks_on_cards_follow_one_with_equal_weights() {
     let train = |out: &str, ranks: Ranks| {
         let mut options = scratch.options(out);
         options.ranks = ranks;
-        let trained = mila::train(&config, &options, &open_card(), |_| {}).unwrap();
-        let parameters = trained.model.model().named_parameters(Depth::All);
-        Vec::from_iter(parameters.iter().map(|(_, slot)| slot.to_tensor().unwrap().to_vec::<f32>().unwrap()))
+        weights(&mila::train(&config, &options, &open_card(), |_| {}).unwrap())
     };
     train("alone", Ranks::default());
     for (count, out) in [(2, "two"), (3, "three")] {
