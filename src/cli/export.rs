@@ -29,9 +29,9 @@ enum Format {
 pub(super) struct Export {
     /// A run folder, a checkpoint folder, a Hugging Face folder or a hub name
     model: PathBuf,
-    /// What to write
-    #[arg(long, default_value = "hf")]
-    format: Format,
+    /// What to write [default: gguf if PATH ends in .gguf, else hf]
+    #[arg(long)]
+    format: Option<Format>,
     /// Where to write it: a new or empty folder, or for gguf a new file
     #[arg(long, value_name = "PATH")]
     out: PathBuf,
@@ -49,7 +49,9 @@ impl Export {
             None => Ok(own.clone()),
             Some(_) => self.weights.open(&self.model, Residency::OnDisk, device),
         };
-        let Exported { model_type, weight_bytes, notes } = match self.format {
+        let is_gguf = self.out.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("gguf"));
+        let format = self.format.unwrap_or(if is_gguf { Format::Gguf } else { Format::Hf });
+        let Exported { model_type, weight_bytes, notes } = match format {
             Format::Hf => whole()?.export_hf(&self.out)?,
             Format::Gguf => own.export_gguf(&self.out, self.weights.weights)?,
             Format::Peft => {
@@ -64,7 +66,7 @@ impl Export {
                 Exported { model_type: "mila", weight_bytes, notes: Vec::new() }
             }
         };
-        let what = if matches!(self.format, Format::Peft) { "adapter" } else { "model" };
+        let what = if matches!(format, Format::Peft) { "adapter" } else { "model" };
         notes.iter().for_each(|text| note(text));
         let out = self.out.display().to_string();
         output.result(&json!({ "out": out, "model_type": model_type, "weight_bytes": weight_bytes }), || {

@@ -2,6 +2,7 @@
 
 mod bench;
 mod chat;
+mod completions;
 mod doctor;
 mod eval;
 mod export;
@@ -25,7 +26,7 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::Result;
-use clap::{Args, CommandFactory, Parser, Subcommand};
+use clap::{Args, Parser, Subcommand};
 use clap_complete::Shell;
 use mila_core::Device;
 use mila_core::quantize::Format;
@@ -130,14 +131,6 @@ impl Weights {
     }
 }
 
-fn print_completions(shell: Shell, output: Output) -> Result<()> {
-    // The generator panics if it can't write, as when its reader has left.
-    let mut script = Vec::new();
-    clap_complete::generate(shell, &mut Cli::command(), "mila", &mut script);
-    let script = String::from_utf8(script)?;
-    output.result(&serde_json::json!({ "script": script }), || script.trim_end().into())
-}
-
 fn run(cli: Cli) -> Result<()> {
     let cpu = cli.threads.map_or(CpuOptions::default(), |threads| CpuOptions::default().threads(threads));
     let (device, output) = (|| open_device(cli.device.as_deref(), cpu), Output { json: cli.json });
@@ -161,7 +154,7 @@ fn run(cli: Cli) -> Result<()> {
         Command::Bench(command) => command.run(&device()?, output),
         Command::Gradcheck(command) => command.run(&host()?, output),
         Command::Schema => output.result(&Config::schema(), || format!("{:#}", Config::schema())),
-        Command::Completions { shell } => print_completions(shell, output),
+        Command::Completions { shell } => completions::run(shell, output),
         Command::Doctor => doctor::run(cli.device.as_deref(), cpu, output),
     }
 }

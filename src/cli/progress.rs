@@ -34,8 +34,13 @@ impl Progress {
                 let step_tokens = config.train.sequences() as usize * config.train.sequence;
                 let resumed = if from > 0 { format!(", resuming after step {from}") } else { String::new() };
                 let (parameters, tokens) = (grouped(trainable), grouped(step_tokens));
+                let of = if to < config.train.steps {
+                    format!(" of {}", config.train.steps)
+                } else {
+                    String::new()
+                };
                 note(&format!(
-                    "training {parameters} parameters for {to} steps of {tokens} tokens in {}{resumed}",
+                    "training {parameters} parameters for {to}{of} steps of {tokens} tokens in {}{resumed}",
                     folder.display()
                 ));
                 let style = ProgressStyle::with_template("{bar:24} {wide_msg}")

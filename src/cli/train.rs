@@ -67,15 +67,19 @@ impl Train {
         if interrupted {
             return Err(signals.interrupted().into());
         }
+        let better =
+            best.filter(|best| steps == config.steps && checkpoint_path(folder, steps) != Path::new(best));
         if steps < config.steps {
             note(&format!("That is {steps} of {} steps; `--out {out} --resume` carries on", config.steps));
-        } else if let Some(best) =
-            best.filter(|best| !output.json && checkpoint_path(folder, steps) != Path::new(best))
-        {
-            note(&format!("The validation loss was lowest at {best}"));
+        } else if let Some(best) = better.as_ref().filter(|_| !output.json) {
+            note(&format!(
+                "The validation loss was lowest at {best}, which can be given as the model. If it rose far, \
+                 use more data or fewer `train.steps`."
+            ));
         }
         if !output.json && trained.model.tokenizer().is_some() {
             print(&format!("\nA sample:\n\n{}\n\n", trained.sample(SAMPLE_TOKENS)?))?;
+            let out = better.unwrap_or(out);
             note(&match trained.answers && ChatTemplate::exists(&trained.model.text) {
                 true => format!("For more: mila chat {out}"),
                 false => format!("For more: mila generate {out} --prompt TEXT"),

@@ -105,6 +105,21 @@ impl Config {
         Self::parse(text, &[])
     }
 
+    /// If `key` numbers an entry of a list that `value` leaves to its default, writes that list into it.
+    fn spell_out_list(value: &mut Value, key: &str) -> Result<()> {
+        let list = Vec::from_iter(key.split('.').take_while(|part| part.parse::<usize>().is_err())).join(".");
+        let pointer = format!("/{}", list.replace('.', "/"));
+        if list != key
+            && !value.pointer(&pointer).is_some_and(Value::is_array)
+            && let Ok(config) = json::parse::<Self>(value)
+            && let Some(default) =
+                serde_json::to_value(config)?.pointer(&pointer).filter(|all| all.is_array())
+        {
+            *reach(value, &list)? = default.clone();
+        }
+        Ok(())
+    }
+
     fn parse(text: &str, changes: &[Change<'_>]) -> Result<Self> {
         let mut value = json::from_text(text)?;
         ensure!(value.is_object(), "a config is a JSON object, such as {{\"train\": {{\"steps\": 100}}}}");
@@ -115,6 +130,7 @@ impl Config {
         version::expect_known(&value, version::FOLDER)?;
         value.as_object_mut().and_then(|keys| keys.shift_remove(schema::KEY));
         for change in changes {
+            Self::spell_out_list(&mut value, change.key)?;
             *reach(&mut value, change.key)? = change.value.clone();
         }
         let config = loop {

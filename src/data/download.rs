@@ -24,8 +24,9 @@ pub(super) fn fetch(url: &str, sha256: &str, cache: &Path, note: &mut dyn FnMut(
         return Ok(path);
     }
     note(&format!("fetching {url}"));
-    save(url, &expected, cache, &path)
-        .with_context(|| format!("can't fetch {url} (fetch it by hand and pass --data PATH)"))?;
+    save(url, &expected, cache, &path).with_context(|| {
+        format!("can't fetch {url} (fetch it by hand and pass --data PATH, or save it as {})", path.display())
+    })?;
     Ok(path)
 }
 

@@ -21,8 +21,8 @@ pub(super) const LLAMA_CPP: Reader = Reader {
     advice: &[
         (
             "`model.block.attention.window`",
-            "llama.cpp would attend to the whole context, so lower the context in the model's config.json to the \
-             window's size",
+            "llama.cpp would attend to the whole context, so train without the window, as `llama-small` does, or \
+             lower the context in the model's config.json to the window's size",
         ),
         (
             r#"is "gelu", not "gelu_tanh""#,

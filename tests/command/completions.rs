@@ -20,10 +20,14 @@ fn every_shells_script_has_the_commands_and_their_options() {
 fn bash_completes_with_its_script() {
     let scratch = Scratch::new();
     let script = succeed(&scratch, "completions bash").stdout;
-    let typed = "COMP_WORDS=(mila train --res); COMP_CWORD=2; _mila mila --res train; echo ${COMPREPLY[@]}";
-    scratch.write("typed.sh", script + typed);
-    assert_eq!(
-        crate::outcome(std::process::Command::new("bash").arg(scratch.path("typed.sh"))).stdout,
-        "--resume\n"
-    );
+    for (before, begun, offered) in
+        [("train", "--res", "--resume"), ("chat model --weights", "i", "int8 int4")]
+    {
+        let (words, previous) = (before.split(' ').count() + 1, before.rsplit(' ').next().unwrap());
+        let typed =
+            format!("COMP_WORDS=(mila {before} {begun}); COMP_CWORD={words}; _mila mila {begun} {previous}");
+        scratch.write("typed.sh", format!("{script}{typed}; echo ${{COMPREPLY[@]}}"));
+        let said = crate::outcome(std::process::Command::new("bash").arg(scratch.path("typed.sh"))).stdout;
+        assert_eq!(said.trim_end(), offered);
+    }
 }

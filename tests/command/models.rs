@@ -212,3 +212,11 @@ fn gradcheck_reports_each_check() {
     let table = succeed(&scratch, "gradcheck tiny.json").stdout;
     assert_eq!(table.lines().filter(|line| line.ends_with(" ok")).count(), 5, "{table}");
 }
+
+#[test]
+fn an_export_to_a_gguf_name_is_gguf() {
+    let scratch = Scratch::new();
+    scratch.train("run", &["tokenizer=byte", "model.block.mlp.activation=gelu_tanh"]).unwrap();
+    succeed(&scratch, "export run --out model.GGUF");
+    assert!(scratch.read("model.GGUF").starts_with(b"GGUF"));
+}

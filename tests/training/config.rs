@@ -232,3 +232,15 @@ fn a_mangled_config_is_refused_or_round_trips_and_plans() {
     }
     assert!(outcomes.iter().all(|&count| count > 50), "{outcomes:?}");
 }
+
+#[test]
+fn a_change_reaches_into_a_list_that_the_file_leaves_out() {
+    let scratch = Scratch::new();
+    let config = json!(scratch.config(&["train.optimizer.betas.1=0.5"]));
+    let default = json!(scratch.config(&[]))["train"]["optimizer"]["betas"][0].clone();
+    assert_eq!(config["train"]["optimizer"]["betas"], json!([default, 0.5]));
+    assert_refused(
+        Config::load(scratch.path("tiny.json"), &["train.optimizer.betas.2=0.5"]),
+        "has 2 entries",
+    );
+}
