@@ -19,6 +19,13 @@ pub(super) struct RunFolder {
     line: Vec<u8>,
 }
 
+impl Drop for RunFolder {
+    fn drop(&mut self) {
+        // Closing is not enough: a child process that another thread is starting holds a copy of the handle.
+        let _ = self.log.unlock();
+    }
+}
+
 /// `runs/1`, `runs/2`, ...: one after the highest, so that the latest run sorts last.
 fn fresh_folder() -> Result<PathBuf> {
     let runs = Path::new("runs");
@@ -142,5 +149,20 @@ impl RunFolder {
         let weights = self.path.join(folder::WEIGHTS);
         if weights.exists() { fs::remove_file(&weights) } else { Ok(()) }
             .with_context(|| format!("can't remove {}", weights.display()))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_folder_is_free_once_its_run_has_ended_whoever_has_a_copy_of_the_handle() -> Result<()> {
+        let folder = tempfile::tempdir()?;
+        let run = RunFolder::lock(folder.path().into())?;
+        let _inherited = run.log.try_clone()?;
+        assert!(RunFolder::lock(folder.path().into()).is_err());
+        drop(run);
+        RunFolder::lock(folder.path().into()).map(drop)
     }
 }
