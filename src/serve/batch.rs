@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use hyper::StatusCode;
+use tokio::sync::mpsc::error::TryRecvError;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
@@ -132,8 +133,10 @@ impl Batch {
         loop {
             let command = match self.running.is_empty() && self.waiting.is_empty() {
                 true => self.inbox.blocking_recv(),
-                false if self.inbox.is_empty() => return true,
-                false => self.inbox.try_recv().ok(),
+                false => match self.inbox.try_recv() {
+                    Err(TryRecvError::Empty) => return true,
+                    received => received.ok(),
+                },
             };
             let Some(Command::Run(job)) = command else { return false };
             self.waiting.push_back(*job);
