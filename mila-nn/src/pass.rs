@@ -15,6 +15,8 @@ pub(crate) struct Facts {
     pub lengths: Option<Tensor>,
     /// i32 `[batch, sequence]`: where each token's document starts. If unset, each sequence is one.
     pub starts: Option<Tensor>,
+    /// i32 `[batch, sequence]`: each token's position within its example. If unset, each sequence counts from 0.
+    pub positions: Option<Tensor>,
     /// The sequences that the routers' losses are averaged over. If unset, those of the batch.
     pub sequences: Option<usize>,
     /// Whether `forward` is being repeated for `backward`, so that it must draw and count nothing anew.
@@ -34,6 +36,7 @@ impl Pass {
             first_sequence: None,
             lengths: None,
             starts: None,
+            positions: None,
             sequences: None,
             repeating: false,
             tallies,

@@ -6,7 +6,8 @@ use serde_json::json;
 
 use crate::common::*;
 
-/// Rotary positions are relative, so a masked document must give what it gives as a sequence of its own.
+/// Rotary positions are relative, so a masked document must give what it gives as a sequence of its own. So must a
+/// separated example with learned positions.
 #[test]
 fn packed_documents_give_the_loss_and_gradients_of_separate_ones() {
     // Two sequences. Borders fall within tiles, pages and spans of keys, and on their edges.
@@ -14,9 +15,9 @@ fn packed_documents_give_the_loss_and_gradients_of_separate_ones() {
     let sizes = [1, 63, 1, 270 - 65, 63, 256, 7, 70];
     let (ids, targets) = (random_ids("ids", 2 * LENGTH, VOCAB), random_ids("next", 2 * LENGTH, VOCAB));
     let borders: Vec<bool> = sizes.iter().flat_map(|&size| (0..size).map(|token| token == 0)).collect();
-    for window in [None, Some(70)] {
+    for (window, embedding) in [(None, "embedding"), (Some(70), "embedding"), (None, "lpe")] {
         let attention = json!({"heads": 6, "kv_heads": 2, "head_size": 4, "rope": true, "window": window});
-        let config = json!({"vocab": VOCAB, "context": LENGTH, "width": 7, "layers": 2, "embedding": "embedding",
+        let config = json!({"vocab": VOCAB, "context": LENGTH, "width": 7, "layers": 2, "embedding": embedding,
             "block": {"attention": attention, "mlp": null}});
         let run = |batches: &[Batch], dtype, device: &Device, recompute| {
             let mut model = model(&config, dtype, device);
@@ -36,7 +37,8 @@ fn packed_documents_give_the_loss_and_gradients_of_separate_ones() {
         let paths = every_isa().map(|(isa, device)| (isa.name(), device, DType::F32, 2e-5));
         for (name, device, dtype, tolerance) in paths.chain([("f64", cpu(), DType::F64, 1e-11)]) {
             let mut packed = Batch::new(&ids, &targets, LENGTH, &device).unwrap();
-            packed.mask_documents(&borders).unwrap();
+            let separate = if embedding == "lpe" { Batch::separate_examples } else { Batch::mask_documents };
+            separate(&mut packed, &borders).unwrap();
             assert_all_close(&run(&[packed], dtype, &device, window.is_some()), &expected, tolerance, name);
         }
     }

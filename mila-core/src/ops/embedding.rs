@@ -36,10 +36,12 @@ pub trait EmbeddingOp: Send {
         output: &mut Tensor,
     ) -> Result<()>;
 
-    /// Adds into the gradients that are given, for sequences that start at position 0.
+    /// Adds into the gradients that are given. `positions` is i32 `[batch, sequence]`; without it, each sequence
+    /// counts from 0.
     fn backward(
         &mut self,
         ids: &Tensor,
+        positions: Option<&Tensor>,
         output_grad: &Tensor,
         tokens_grad: Option<&mut Tensor>,
         places_grad: Option<&mut Tensor>,

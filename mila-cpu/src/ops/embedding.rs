@@ -124,6 +124,7 @@ impl<S: Simd> EmbeddingOp for Embedding<S> {
     fn backward(
         &mut self,
         ids: &Tensor,
+        positions: Option<&Tensor>,
         output_grad: &Tensor,
         tokens_grad: Option<&mut Tensor>,
         places_grad: Option<&mut Tensor>,
@@ -133,7 +134,7 @@ impl<S: Simd> EmbeddingOp for Embedding<S> {
         let checked =
             tokens_grad.as_ref().map(|table| Self::checked(ids, table.shape().rows())).transpose()?;
         if let Some(table) = places_grad {
-            let positions = RowPositions::new(Positions::From(0), ids)?;
+            let positions = RowPositions::new(positions.map_or(Positions::From(0), Positions::Rows), ids)?;
             let context = self.context_for(positions, rows)?;
             self.scatter(grad, &|row| Some(positions.of(row)), MatrixMut::sized(table, context, width)?);
         }

@@ -45,6 +45,27 @@ impl Embedding {
         check_position(last, context)?;
         Ok((positions, context))
     }
+
+    /// Adds each of the `rows` of `grad` to the row of `table` that `indices` names, unless that is `skipped`.
+    fn scatter(
+        &self,
+        grad: In,
+        indices: In,
+        rows: usize,
+        skipped: Option<usize>,
+        table: &mut Tensor,
+    ) -> Result<()> {
+        let (height, width) = (table.shape().rows(), self.spec.width);
+        // Every owner reads all the indices, so there are only as many as it takes to fill the GPU.
+        let owners = rows.div_ceil(16).min(height).min(1024).next_power_of_two();
+        let table = self.gpu.write_as(DType::F32, table, height * width)?;
+        let skipped = skipped.map_or(-1, |index| index as i32);
+        self.kernels.tokens_backward.launch(
+            &self.gpu.turn()?,
+            Grid::warps(owners * (width / self.kernels.lanes).div_ceil(WARP)),
+            (indices, grad, table, rows, owners, skipped, [height, 0, width]),
+        )
+    }
 }
 
 impl EmbeddingOp for Embedding {
@@ -77,35 +98,31 @@ impl EmbeddingOp for Embedding {
     fn backward(
         &mut self,
         ids: &Tensor,
+        positions: Option<&Tensor>,
         output_grad: &Tensor,
         tokens_grad: Option<&mut Tensor>,
         places_grad: Option<&mut Tensor>,
     ) -> Result<()> {
-        let (Self { gpu, spec, kernels }, turn) = (&*self, self.gpu.turn()?);
-        let (rows, width) = (ids.shape().elements(), spec.width);
+        let (rows, width) = (ids.shape().elements(), self.spec.width);
         let checked = tokens_grad.as_ref().map(|table| self.ids(ids, table.shape().rows())).transpose()?;
-        let grad = gpu.read(output_grad, rows * width)?;
-        if let Some(table) = places_grad {
-            let (RowPositions { sequence, .. }, context) = self.positions(Positions::From(0), ids)?;
-            let arguments =
-                (grad, gpu.write_as(DType::F32, table, context * width)?, rows / sequence, sequence, width);
-            kernels.places_backward.launch(
-                &turn,
-                Grid::threads(sequence * width / kernels.lanes),
-                arguments,
-            )?;
+        let grad = self.gpu.read(output_grad, rows * width)?;
+        match (places_grad, positions) {
+            (Some(table), Some(positions)) => {
+                let (positions, _) = self.positions(Positions::Rows(positions), ids)?;
+                self.scatter(grad, positions.rows, rows, None, table)?;
+            }
+            (Some(table), None) => {
+                let (RowPositions { sequence, .. }, context) = self.positions(Positions::From(0), ids)?;
+                let table = self.gpu.write_as(DType::F32, table, context * width)?;
+                self.kernels.places_backward.launch(
+                    &self.gpu.turn()?,
+                    Grid::threads(sequence * width / self.kernels.lanes),
+                    (grad, table, rows / sequence, sequence, width),
+                )?;
+            }
+            (None, _) => {}
         }
-        let Some((tokens_grad, checked)) = tokens_grad.zip(checked) else { return Ok(()) };
-        let vocab = tokens_grad.shape().rows();
-        // Every owner reads all the ids, so there are only as many as it takes to fill the card.
-        let owners = rows.div_ceil(16).min(vocab).min(1024).next_power_of_two();
-        let (table, padding) =
-            (gpu.write_as(DType::F32, tokens_grad, vocab * width)?, spec.padding.map_or(-1, |id| id as i32));
-        let grid = Grid::warps(owners * (width / kernels.lanes).div_ceil(WARP));
-        kernels.tokens_backward.launch(
-            &turn,
-            grid,
-            (checked, grad, table, rows, owners, padding, [vocab, 0, width]),
-        )
+        let Some((table, ids)) = tokens_grad.zip(checked) else { return Ok(()) };
+        self.scatter(grad, ids, rows, self.spec.padding, table)
     }
 }

@@ -150,7 +150,7 @@ fn embedding(rig: &mut Rig) -> Result<()> {
         rig.build(EmbeddingSpec { context: Some(ROWS), width: WIDTH, padding: None }, &ids, Training)?;
     let tables = [&tokens, &places].map(|table| Weights::Dense(table.clone()));
     op.get()?.forward(&ids, &tables[0], Some((&tables[1], Positions::From(0))), &mut output)?;
-    op.get()?.backward(&ids, &output, Some(&mut tokens), Some(&mut places))?;
+    op.get()?.backward(&ids, None, &output, Some(&mut tokens), Some(&mut places))?;
     rig.record(&[&output, &tokens, &places])
 }
 

@@ -7,6 +7,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::json::is_unset;
+use crate::pass::Pass;
 use crate::registry::fill;
 use crate::{Component, Init, Layer, Module, Parameter, Planner, Site, Usage, Visitor, limits};
 
@@ -61,7 +62,7 @@ impl Embedding {
     /// Adds into the table's gradient. Ids have none.
     pub fn backward(&mut self, ids: &Tensor, output_grad: &Tensor) -> Result<()> {
         let op = self.op.backward(ids, output_grad)?;
-        op.backward(ids, output_grad, self.weight.grad_unless_frozen()?.as_deref_mut(), None)
+        op.backward(ids, None, output_grad, self.weight.grad_unless_frozen()?.as_deref_mut(), None)
     }
 }
 
@@ -164,6 +165,7 @@ pub struct Lpe {
     wte: Parameter,
     wpe: Parameter,
     op: Op<EmbeddingSpec>,
+    pass: Pass,
 }
 
 impl Lpe {
@@ -172,7 +174,8 @@ impl Lpe {
         self.op.expect_sequences(ids)?;
         let op = self.op.backward(ids, output_grad)?;
         let (mut tokens, mut places) = (self.wte.grad_unless_frozen()?, self.wpe.grad_unless_frozen()?);
-        op.backward(ids, output_grad, tokens.as_deref_mut(), places.as_deref_mut())
+        let positions = self.pass.facts().positions.clone();
+        op.backward(ids, positions.as_ref(), output_grad, tokens.as_deref_mut(), places.as_deref_mut())
     }
 
     fn look_up(&mut self, ids: &Tensor, positions: Positions<'_>, output: &mut Tensor) -> Result<()> {
@@ -196,6 +199,7 @@ impl Component for Lpe {
             wte: table(vocab),
             wpe: table(context),
             op: Op::new(EmbeddingSpec { context: Some(context), width, padding: None }),
+            pass: Pass::default(),
         })
     }
 
@@ -229,6 +233,7 @@ impl Module for Lpe {
             "Lpe: a sequence of {sequence} is longer than the {context} positions; shorten it or raise `context`"
         );
         planner.cache.limit_context(context);
+        self.pass = planner.pass.share();
         planner.operation(&mut self.op, input)
     }
 }
@@ -236,7 +241,8 @@ impl Module for Lpe {
 impl Layer for Lpe {
     fn forward(&mut self, ids: &Tensor, output: &mut Tensor) -> Result<()> {
         self.op.expect_sequences(ids)?;
-        self.look_up(ids, Positions::From(0), output)
+        let positions = self.pass.facts().positions.clone();
+        self.look_up(ids, positions.as_ref().map_or(Positions::From(0), Positions::Rows), output)
     }
 
     fn backward(&mut self, ids: &Tensor, output_grad: &Tensor, _: Gradient<'_>) -> Result<()> {

@@ -14,10 +14,22 @@ pub struct Batch {
     pub(super) lengths: Tensor,
     host_lengths: Vec<i32>,
     pub(super) scored: usize,
-    /// `[sequences, length]`: where each token's document starts. It counts only while `divided`.
+    /// `[sequences, length]`: where each token's document starts, and how far into it the token is.
     starts: Tensor,
+    positions: Tensor,
+    /// Stages both of those.
     host_starts: Vec<i32>,
-    divided: bool,
+    contents: Contents,
+}
+
+/// What each sequence of a batch holds.
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Contents {
+    OneText,
+    /// Attention stays within each.
+    Documents,
+    /// Positions restart in each, too.
+    Examples,
 }
 
 /// What the means of a step are taken over.
@@ -62,8 +74,9 @@ impl Batch {
             host_lengths: Vec::with_capacity(sequences),
             scored: 0,
             starts: Tensor::zeros([sequences, length], DType::I32, device)?,
+            positions: Tensor::zeros([sequences, length], DType::I32, device)?,
             host_starts: Vec::with_capacity(sequences * length),
-            divided: false,
+            contents: Contents::OneText,
         })
     }
 
@@ -72,7 +85,7 @@ impl Batch {
         let whole = length > 0 && ids.len().is_multiple_of(length) && ids.len() == targets.len();
         ensure!(whole, "{} ids and {} targets are not whole sequences of {length}", ids.len(), targets.len());
         let shape = [ids.len() / length, length];
-        (self.scored, self.divided) = (0, false);
+        (self.scored, self.contents) = (0, Contents::OneText);
         self.host_lengths.clear();
         let before_padding =
             |targets: &[i32]| targets.iter().rposition(|&id| id >= 0).map_or(0, |last| last as i32 + 1);
@@ -102,12 +115,32 @@ impl Batch {
         }
         self.starts.fit(shape)?;
         self.starts.write(&self.host_starts)?;
-        self.divided = true;
+        self.contents = Contents::Documents;
         Ok(())
     }
 
+    /// Like [`mask_documents`](Self::mask_documents), and learned positions restart at each border. So each packed
+    /// example has the loss and the gradients that it has alone. RoPE is relative, and needs no restart.
+    pub fn separate_examples(&mut self, borders: &[bool]) -> Result<()> {
+        self.mask_documents(borders)?;
+        let shape = self.ids.shape();
+        for sequence in self.host_starts.chunks_mut(shape.width().max(1)) {
+            for (start, index) in sequence.iter_mut().zip(0..) {
+                *start = index - *start;
+            }
+        }
+        self.positions.fit(shape)?;
+        self.positions.write(&self.host_starts)?;
+        self.contents = Contents::Examples;
+        Ok(())
+    }
+
+    pub(super) fn positions(&self) -> Option<&Tensor> {
+        (self.contents == Contents::Examples).then_some(&self.positions)
+    }
+
     pub(super) fn starts(&self) -> Option<&Tensor> {
-        self.divided.then_some(&self.starts)
+        (self.contents != Contents::OneText).then_some(&self.starts)
     }
 
     /// The sequences that have a target.

@@ -159,6 +159,7 @@ impl Model {
             facts.first_sequence = batch.map(|_| scoring.next_sequence);
             (facts.lengths, facts.sequences) = batch.map(|batch| (batch.lengths.clone(), sequences)).unzip();
             facts.starts = batch.and_then(Batch::starts).cloned();
+            facts.positions = batch.and_then(Batch::positions).cloned();
         };
         tell(&self.scoring, Some(batch));
         let outcome = if batch.scored == 0 { Ok(()) } else { self.run_scored(batch, scale, left) };
