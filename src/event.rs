@@ -24,6 +24,14 @@ pub enum Event<'a> {
         /// Those of all. The last report of a pass has `done` equal to this.
         total: u64,
     },
+    /// A validation or an evaluation has come this far.
+    #[non_exhaustive]
+    Evaluating {
+        /// The positions that it has covered, padding included.
+        done: u64,
+        /// All of them. Its last report has `done` equal to this.
+        total: u64,
+    },
     /// Everything is loaded, and the first step follows.
     #[non_exhaustive]
     Start {
@@ -33,6 +41,8 @@ pub enum Event<'a> {
         config: &'a Config,
         /// The elements of the parameters that are not frozen.
         trainable: usize,
+        /// The passes over the training data that all its steps come to.
+        epochs: f64,
         /// The steps that were done before.
         from: u64,
         /// The step at which this call stops.

@@ -63,7 +63,8 @@ impl Footprint {
                 .for_each(|(name, copy)| copy.set_frozen(frozen.contains(name)));
             train.freeze(&twin)?;
         }
-        let workspace_bytes = twin.estimate(train.build(&device)?)?.workspace_bytes;
+        let workspace_bytes =
+            twin.estimate(train.without_data(model.config().context).build(&device)?)?.workspace_bytes;
         let optimizer_bytes = Optimizer::estimate(&train.optimizer, &twin).context("`train.optimizer`")?;
         let held = twin.named_parameters(Depth::All).into_iter().map(|(_, slot)| training_bytes(&slot));
         let parts = held.chain([optimizer_bytes, workspace_bytes]);

@@ -1,5 +1,6 @@
 //! A model together with its tokenizer, and opening one.
 
+use std::collections::BTreeMap;
 use std::path::Path;
 use std::{fmt, thread};
 
@@ -10,9 +11,11 @@ use mila_nn::{
     Component, Depth, Formats, LoadOptions, Model, ModelConfig, ModuleExt, QuantizationProfile, Residency,
 };
 
+use serde::{Deserialize, Serialize};
+
 use crate::locate::{Wanted, locate};
 use crate::store::folder::{self, Contents, TextFiles};
-use crate::{Config, Tokenizer, files, hf};
+use crate::{Config, Tokenizer, TooLong, files, hf};
 
 /// A model with what it takes to read and write text.
 ///
@@ -39,6 +42,22 @@ pub struct LanguageModel {
     pub(crate) run: Option<Config>,
     /// How training it here differs from training it where it came from.
     pub(crate) training_notes: Vec<String>,
+}
+
+/// The settings of a run that decide its validation loss. Exports carry them, so that evaluating one gives that loss.
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+pub(crate) struct TrainedOn {
+    pub sequence: usize,
+    pub mask_documents: bool,
+    pub too_long: TooLong,
+    pub field: Option<String>,
+    pub columns: BTreeMap<String, Option<String>>,
+}
+
+impl TrainedOn {
+    /// Its key in transformers' `config.json`.
+    pub const KEY: &str = "mila_training";
 }
 
 /// How [`LanguageModel::open_with`] holds the weights.
@@ -166,7 +185,13 @@ impl LanguageModel {
         files::create_empty_folder(folder, "choose another folder")?;
         let mut config = self.run.clone().unwrap_or_default();
         config.model = self.model.config().clone();
-        config.train.sequence = self.default_sequence();
+        TrainedOn {
+            sequence: config.train.sequence,
+            mask_documents: config.train.mask_documents,
+            too_long: config.data.too_long,
+            field: config.data.field,
+            columns: config.data.columns,
+        } = self.trained_on();
         folder::describe(folder, &config, &self.text)?;
         folder::write_weights(folder, &self.model)
     }
@@ -200,7 +225,28 @@ impl LanguageModel {
 
     /// The training sequence where it is known, else the context up to 1,024.
     pub(crate) fn default_sequence(&self) -> usize {
-        self.run.as_ref().map_or(1024, |run| run.train.sequence).min(self.model.config().context)
+        self.trained_on().sequence
+    }
+
+    /// As its run had it, or as its export says.
+    pub(crate) fn trained_on(&self) -> TrainedOn {
+        let exported = || {
+            serde_json::from_value(self.companion(folder::SOURCE_CONFIG).ok()?[TrainedOn::KEY].take()).ok()
+        };
+        let known = match &self.run {
+            Some(Config { train, data, .. }) => Some(TrainedOn {
+                sequence: train.sequence,
+                mask_documents: train.mask_documents,
+                too_long: data.too_long,
+                field: data.field.clone(),
+                columns: data.columns.clone(),
+            }),
+            None => exported(),
+        };
+        let mut known = known.unwrap_or_default();
+        known.sequence =
+            if known.sequence == 0 { 1024 } else { known.sequence }.min(self.model.config().context);
+        known
     }
 
     pub(crate) fn device(&self) -> Result<Device> {

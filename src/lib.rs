@@ -60,7 +60,8 @@
 //! | compute on tensors | [`Tensor`], [`lazy`] |
 //!
 //! Options and configs gain fields over time, so start from their `default()` and set the fields that you need. What
-//! is documented here keeps working in every later release. Hidden items and the `mila-*` crates may change.
+//! is documented here keeps working in later releases, unless users gain by a change; CHANGELOG.md then has the upgrade
+//! step. Hidden items and the `mila-*` crates may change freely.
 //!
 //! # Features
 //!
@@ -70,6 +71,7 @@
 //! | `download` | on | data given by URL |
 //! | `hub` | on | models given by their name on the Hugging Face hub |
 //! | `serve` | on | `Server`, which offers a model with OpenAI's API |
+//! | `tables` | on | data in CSV, TSV, Parquet and Zstandard |
 //! | `mpi` | off | training as several ranks; building it needs an MPI library and libclang |
 
 #![warn(unnameable_types)]
@@ -106,9 +108,11 @@ mod train;
 mod tuning;
 
 pub use config::{Config, DeclareOptions, Precision, TrainConfig};
-pub use data::{DataConfig, DataSource, PrepareOptions, Prepared, Tokens, Validation, prepare};
+pub use data::{
+    DataConfig, DataSource, PrepareOptions, Prepared, Span, Tokens, TooLong, Validation, prepare,
+};
 pub use device::{default_device, open_device};
-pub use eval::Evaluation;
+pub use eval::{EvalOptions, Evaluation};
 pub use event::Event;
 pub use footprint::Footprint;
 pub use generate::{

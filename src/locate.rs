@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 
-use crate::store::folder::CONFIG;
+use crate::store::folder::{self, CONFIG};
 use crate::{LanguageModel, files, hf};
 
 /// How far the download of one file has come.
@@ -35,12 +35,31 @@ fn hub_name(source: &Path) -> Option<&str> {
     (plain && !Path::new(owner).exists()).then_some(name)
 }
 
+/// The checkpoint that `source` names, if it is `RUN/best`.
+pub(crate) fn best_checkpoint(source: &Path) -> Result<Option<PathBuf>> {
+    let run = source.parent().map(|run| if run.as_os_str().is_empty() { Path::new(".") } else { run });
+    let Some(run) = run.filter(|run| source.ends_with("best") && !source.exists() && folder::is_run(run))
+    else {
+        return Ok(None);
+    };
+    let best = folder::best(run).with_context(|| {
+        format!(
+            "{} has no best checkpoint: a run keeps one once it has validated, unless `train.checkpoint_every` is 0",
+            run.display()
+        )
+    })?;
+    Ok(Some(folder::checkpoint_path(run, best.step)))
+}
+
 pub(crate) fn locate(
     source: &Path,
     wanted: Wanted,
     observe: &mut dyn FnMut(Download<'_>),
 ) -> Result<PathBuf> {
     let shown = source.display();
+    if let Some(best) = best_checkpoint(source)? {
+        return Ok(best);
+    }
     if source.is_dir() {
         ensure!(source.join(CONFIG).exists(), "{shown} is not a model: it has no {CONFIG}");
         return Ok(source.into());

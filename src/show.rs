@@ -1,4 +1,4 @@
-//! Sizes and times for people.
+//! Counts, sizes and times for people.
 
 /// Bytes for people, as in `1.25 GB`.
 pub(crate) fn show_bytes(bytes: usize) -> String {
@@ -15,5 +15,14 @@ pub(crate) fn show_duration(seconds: f64) -> String {
         whole @ ..60 => format!("{whole}s"),
         whole @ ..3600 => format!("{}m{:02}s", whole / 60, whole % 60),
         whole => format!("{}h{:02}m", whole / 3600, whole / 60 % 60),
+    }
+}
+
+/// `1,234,567`
+pub(crate) fn grouped(number: usize) -> String {
+    if number < 1000 {
+        number.to_string()
+    } else {
+        format!("{},{:03}", grouped(number / 1000), number % 1000)
     }
 }

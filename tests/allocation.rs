@@ -96,7 +96,7 @@ fn ten_times_the_data_takes_no_more_heap() {
             let before = HELD.load(Relaxed);
             PEAK.store(before, Relaxed);
             mila::prepare(&scratch.config(&["data.validation=0.001"]), &options, |_| {}).unwrap();
-            scratch.train("run", &[&data]).unwrap();
+            scratch.train("run", &[&data, "train.sequence=auto"]).unwrap();
             PEAK.load(Relaxed) - before
         });
         assert!(2 * large < 3 * small, "{small} bytes, and then {large}");
@@ -133,7 +133,7 @@ fn steady_steps_allocate_nothing() {
     for (name, changes, threads) in [
         ("dense", &dense[..], 1),
         ("dense", &dense, 3),
-        ("pairs", &[&*pairs, "train.mask_documents=true"], 3),
+        ("pairs", &[&*pairs], 3),
         ("moe", &sparse, 3),
         ("muon", &muon, 3),
         ("integers", &integers, 3),

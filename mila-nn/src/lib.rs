@@ -23,6 +23,8 @@ pub mod gradcheck;
 pub mod json;
 #[doc(hidden)]
 pub mod limits;
+#[doc(hidden)]
+pub mod number_or_auto;
 
 #[doc(hidden)]
 pub mod schema;

@@ -113,6 +113,11 @@ pub(crate) fn schemas() -> Vec<(String, Option<Describe>)> {
     TYPES.read().iter().map(|(kind, factory)| (kind.clone(), factory.schema)).collect()
 }
 
+/// Whether a user registered the type `kind`.
+pub(crate) fn is_custom(kind: &str) -> bool {
+    TYPES.read().get(kind).is_some_and(|factory| factory.schema.is_none())
+}
+
 /// Lets every config in this process name `C` as `"type": kind`. A name can be taken once.
 ///
 /// ```

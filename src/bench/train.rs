@@ -95,9 +95,10 @@ pub fn train(
     mut observe: impl FnMut(Event<'_>),
 ) -> Result<TrainRates> {
     config.check()?;
-    let (train, vocab, steps) = (&config.train, config.expected_vocab(&mut observe)?, workload.steps);
+    let (vocab, steps) = (config.expected_vocab(&mut observe)?, workload.steps);
     ensure!(steps != Some(0), "there must be at least one step to time");
     let mut model = Model::declare(config.sized_model(vocab), device)?;
+    let train = &config.train.without_data(model.config().context);
     train.freeze(&model)?;
     expect_to_fit(&Footprint::of(&model, train)?, 1, device)?;
     model.init_weights(&InitSpec::new(train.seed))?;

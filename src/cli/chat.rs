@@ -18,14 +18,9 @@ use super::Weights;
 use super::output::{Output, note, print};
 use super::sampling::{Cache, SamplingFlags};
 use crate::generate::Bounds;
-use crate::{EngineOptions, Finish, Message, Reply};
+use crate::{EngineOptions, Finish, Message, Reply, Sampling};
 
 #[derive(Args)]
-#[command(
-    mut_arg("max_tokens", |flag| flag.default_value("1024")),
-    mut_arg("temperature", |flag| flag.default_value("0.7")),
-    mut_arg("top_p", |flag| flag.default_value("0.9"))
-)]
 pub(super) struct Chat {
     /// A model with a chat template: a folder or a hub name
     model: PathBuf,
@@ -50,8 +45,10 @@ impl Chat {
             let file = File::options().create(true).append(true).open(path);
             file.with_context(|| format!("can't write {}", path.display()))
         };
-        let (mut log, sampling) = (self.log.as_ref().map(open).transpose()?, self.sampling.resolve());
+        let mut log = self.log.as_ref().map(open).transpose()?;
         let model = self.weights.open(&self.model, Residency::Packed, device)?;
+        let usual = Sampling { max_tokens: 1024, temperature: 0.7, top_p: 0.9, ..Sampling::default() };
+        let sampling = self.sampling.resolve(model.sampling(usual)?);
         sampling.check(Bounds::of(&model))?;
         let options = EngineOptions { cache: self.cache.cache, ..EngineOptions::default() };
         let mut chat = crate::Chat::new(model, &options)?;

@@ -1,6 +1,6 @@
 //! `mila export`
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
 use clap::{Args, ValueEnum};
@@ -12,6 +12,7 @@ use super::Weights;
 use super::output::{Output, note};
 use crate::Exported;
 use crate::show::show_bytes;
+use crate::store::folder;
 
 #[derive(Clone, Copy, ValueEnum)]
 enum Format {
@@ -37,6 +38,19 @@ pub(super) struct Export {
     out: PathBuf,
     #[command(flatten)]
     weights: Weights,
+}
+
+/// A note, if `model` is a run whose last weights are not its best.
+fn better_checkpoint(model: &Path) -> Option<String> {
+    let (best, last) = (folder::best(model)?, folder::checkpoints(model).ok()?.pop()?);
+    (last != folder::checkpoint_path(model, best.step)).then(|| {
+        format!(
+            "these are the run's last weights, but its validation loss was lowest at step {}, at {:.4}; to export those, give {}",
+            best.step,
+            best.val_loss,
+            model.join("best").display()
+        )
+    })
 }
 
 impl Export {
@@ -67,7 +81,7 @@ impl Export {
             }
         };
         let what = if matches!(format, Format::Peft) { "adapter" } else { "model" };
-        notes.iter().for_each(|text| note(text));
+        notes.iter().chain(&better_checkpoint(&self.model)).for_each(|text| note(text));
         let out = self.out.display().to_string();
         output.result(&json!({ "out": out, "model_type": model_type, "weight_bytes": weight_bytes }), || {
             format!("Wrote a {model_type} {what} with {} of weights to {out}", show_bytes(weight_bytes))

@@ -99,7 +99,7 @@ struct Line<'a> {
 impl Generate {
     pub fn run(self, device: &Device, output: Output) -> Result<()> {
         let Self { ignore_eos, alternatives, .. } = self;
-        let sampling = Sampling { ignore_eos, alternatives, ..self.sampling.resolve() };
+        let sampling = Sampling { ignore_eos, alternatives, ..self.sampling.resolve(Sampling::default()) };
         let mut model = self.weights.open(&self.model, Residency::Packed, device)?;
         let encode = |prompt: &Prompt| match prompt {
             Prompt::Text(text) => model.encode(text),

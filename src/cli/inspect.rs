@@ -77,10 +77,12 @@ impl Inspect {
             (&self.target, self.target.extension().is_some_and(|end| end.eq_ignore_ascii_case("json")));
         let is_file = !path.is_dir() && (path.exists() || named_json || is_recipe(&path.to_string_lossy()));
         if is_file && !hf::is_config(path) {
-            let (config, mut progress) = (self.changes.load(path)?, Progress::default());
+            let (mut config, mut progress) = (self.changes.load(path)?, Progress::default());
+            config.measure_sequence(self.init.as_deref(), device, &mut |event| progress.observe(event))?;
             let options = DeclareOptions { init: self.init.clone(), weights: self.weights.weights };
             let model = config.declare_model(&options, device, |event| progress.observe(event))?;
-            return Ok((model, config.train));
+            let train = config.train.without_data(model.config().context);
+            return Ok((model, train));
         }
         ensure!(
             self.changes.set.is_empty() && self.changes.data.is_empty(),

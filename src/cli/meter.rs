@@ -38,7 +38,7 @@ impl Meter {
         });
         match bar {
             Some(bar) => bar.set_position(done),
-            None if shown.elapsed() >= Duration::from_secs(5) => {
+            None if shown.elapsed() >= Duration::from_secs(3) => {
                 note(&format!("{task}: {} of {}", show_bytes(done as usize), show_bytes(total as usize)));
                 *shown = Instant::now();
             }

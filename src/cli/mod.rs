@@ -8,6 +8,7 @@ mod eval;
 mod export;
 mod generate;
 mod gradcheck;
+mod heartbeat;
 mod hints;
 mod inspect;
 mod meter;
@@ -57,7 +58,7 @@ struct Cli {
 enum Command {
     /// Train a model from a config
     Train(train::Train),
-    /// Tokenize a config's data ahead of training
+    /// Tokenize a config's data ahead of training, and show what the model will see
     Prepare(prepare::Prepare),
     /// Continue prompts with a model
     Generate(generate::Generate),
@@ -93,7 +94,7 @@ enum Command {
 /// Changes to a config.
 #[derive(Args)]
 struct Changes {
-    /// Training data in place of the config's: text, JSON Lines or .bin files, folders or globs
+    /// Training data in place of the config's: text, CSV, JSON, Parquet or .bin files, folders or globs
     #[arg(long, value_name = "PATH", num_args = 1)]
     data: Vec<PathBuf>,
     /// Change one key, as in train.steps=100; the value is JSON, or a bare word

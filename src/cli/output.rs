@@ -2,11 +2,15 @@
 
 use std::fmt;
 use std::io::{ErrorKind, Write, stderr, stdout};
+use std::sync::{LazyLock, Mutex};
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use serde::Serialize;
 
-pub(super) use crate::show::show_duration as duration;
+pub(super) use crate::show::{grouped, show_duration as duration};
+
+static LAST_NOTE: LazyLock<Mutex<Instant>> = LazyLock::new(|| Mutex::new(Instant::now()));
 
 /// Standard output has no reader any more.
 #[derive(Debug)]
@@ -44,13 +48,12 @@ pub(super) fn print(text: &str) -> Result<()> {
 /// Tells the user something. A run must not end because nobody is listening.
 pub(super) fn note(text: &str) {
     let _ = writeln!(stderr(), "{text}");
+    if let Ok(mut last) = LAST_NOTE.lock() {
+        *last = Instant::now();
+    }
 }
 
-/// `1,234,567`
-pub(super) fn grouped(number: usize) -> String {
-    if number < 1000 {
-        number.to_string()
-    } else {
-        format!("{},{:03}", grouped(number / 1000), number % 1000)
-    }
+/// How long it has been since the last note, or since this was first asked.
+pub(super) fn silence() -> Duration {
+    LAST_NOTE.lock().map(|last| last.elapsed()).unwrap_or_default()
 }

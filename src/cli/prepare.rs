@@ -1,5 +1,6 @@
 //! `mila prepare`
 
+use std::io::{IsTerminal, stdout};
 use std::path::PathBuf;
 
 use anyhow::Result;
@@ -8,7 +9,7 @@ use clap::Args;
 use super::Changes;
 use super::output::{Output, grouped};
 use super::progress::Progress;
-use crate::PrepareOptions;
+use crate::{PrepareOptions, Prepared, Span};
 
 #[derive(Args)]
 pub(super) struct Prepare {
@@ -22,18 +23,57 @@ pub(super) struct Prepare {
     /// A new or empty folder, to give as --data later [default: the cache, where train finds it]
     #[arg(long, value_name = "DIR")]
     out: Option<PathBuf>,
+    /// Print the first N training records as the model will see them, with what is learnt between ⟦ and ⟧
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    show: usize,
 }
 
 impl Prepare {
     pub fn run(self, output: Output) -> Result<()> {
         let (config, mut progress) = (self.changes.load(&self.config)?, Progress::default());
-        let options = PrepareOptions { out: self.out, init: self.init };
-        let prepared = crate::prepare(&config, &options, |event| progress.observe(event))?;
+        let options = PrepareOptions { out: self.out, init: self.init, show: self.show };
+        let prepared = crate::prepare(&config, &options, move |event| progress.observe(event))?;
         output.result(&prepared, || {
-            let [train, validation, vocab] =
-                [prepared.tokens, prepared.val_tokens, prepared.vocab].map(grouped);
-            let out = prepared.folder.display();
-            format!("{train} tokens to train on and {validation} to validate on, of {vocab} ids, in {out}")
+            let shown = prepared.shown.iter().zip(1usize..).map(|(spans, number)| match prepared.records {
+                0 => format!("--- the start of the stream\n{}\n\n", marked(spans)),
+                _ => format!("--- training record {number}\n{}\n\n", marked(spans)),
+            });
+            String::from_iter(shown) + &summary(&prepared)
         })
     }
+}
+
+/// A record with what is learnt in brackets, and on a terminal in green too. Its control characters stay text.
+fn marked(spans: &[Span]) -> String {
+    let (open, close) = if stdout().is_terminal() { ("\x1b[32m⟦", "⟧\x1b[0m") } else { ("⟦", "⟧") };
+    let escape = |character: char| match character.is_control() && !"\n\t".contains(character) {
+        true => character.escape_debug().to_string(),
+        false => character.to_string(),
+    };
+    let show = |span: &Span| {
+        let text = String::from_iter(span.text.chars().map(escape));
+        if span.learnt { format!("{open}{text}{close}") } else { text }
+    };
+    spans.iter().map(show).collect()
+}
+
+fn summary(prepared: &Prepared) -> String {
+    let Prepared { tokens, val_tokens, records, val_records, longest, vocab, .. } = *prepared;
+    let [tokens, val_tokens, val_records, longest, vocab] =
+        [tokens, val_tokens, val_records, longest, vocab].map(grouped);
+    let mut lines = Vec::new();
+    if records > 0 {
+        let unused =
+            if prepared.unused_keys.is_empty() { "none".into() } else { prepared.unused_keys.join(", ") };
+        lines.push(format!(
+            "{} records to train on and {val_records} to validate on; the longest has {longest} tokens; unused keys: {}",
+            grouped(records),
+            unused.replace(char::is_control, " ")
+        ));
+    }
+    let out = prepared.folder.display();
+    lines.push(format!(
+        "{tokens} tokens to train on and {val_tokens} to validate on, of {vocab} ids, in {out}"
+    ));
+    lines.join("\n")
 }

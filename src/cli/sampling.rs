@@ -11,24 +11,24 @@ use crate::generate::new_seed;
 #[derive(Args)]
 #[command(next_help_heading = "Sampling")]
 pub(super) struct SamplingFlags {
-    /// The most new tokens for each prompt or reply
-    #[arg(long, value_name = "N", default_value_t = 256)]
-    max_tokens: usize,
-    /// 0 always takes the most likely token
-    #[arg(long, value_name = "T", default_value_t = 1.0, allow_negative_numbers = true)]
-    temperature: f64,
-    /// Keep only this many of the most likely tokens; 0 keeps all
-    #[arg(long, value_name = "K", default_value_t = 0)]
-    top_k: usize,
-    /// Keep the fewest tokens whose probabilities add up to this
-    #[arg(long, value_name = "P", default_value_t = 1.0, allow_negative_numbers = true)]
-    top_p: f64,
-    /// Keep the tokens that are at least this share as likely as the most likely
-    #[arg(long, value_name = "P", default_value_t = 0.0, allow_negative_numbers = true)]
-    min_p: f64,
-    /// Above 1, makes the tokens that have occurred less likely
-    #[arg(long, value_name = "R", default_value_t = 1.0, allow_negative_numbers = true)]
-    repetition_penalty: f64,
+    /// The most new tokens for each prompt or reply [default: 256; in chat, the model's or 1024]
+    #[arg(long, value_name = "N")]
+    max_tokens: Option<usize>,
+    /// 0 always takes the most likely token [default: 1; in chat, the model's or 0.7]
+    #[arg(long, value_name = "T", allow_negative_numbers = true)]
+    temperature: Option<f64>,
+    /// Keep only this many of the most likely tokens [default: 0, which keeps all; in chat, the model's]
+    #[arg(long, value_name = "K")]
+    top_k: Option<usize>,
+    /// Keep the fewest tokens whose probabilities add up to this [default: 1; in chat, the model's or 0.9]
+    #[arg(long, value_name = "P", allow_negative_numbers = true)]
+    top_p: Option<f64>,
+    /// Keep the tokens that are at least this share as likely as the most likely [default: 0; in chat, the model's]
+    #[arg(long, value_name = "P", allow_negative_numbers = true)]
+    min_p: Option<f64>,
+    /// Above 1, makes the tokens that have occurred less likely [default: 1; in chat, the model's]
+    #[arg(long, value_name = "R", allow_negative_numbers = true)]
+    repetition_penalty: Option<f64>,
     /// Makes sampling repeatable [default: a new one each time]
     #[arg(long, value_name = "N")]
     seed: Option<u64>,
@@ -44,20 +44,20 @@ pub(super) struct SamplingFlags {
 }
 
 impl SamplingFlags {
-    pub fn resolve(self) -> Sampling {
-        let Self { max_tokens, temperature, top_k, top_p, min_p, repetition_penalty, stop, slide, .. } = self;
+    /// `defaults`, with what the flags say.
+    pub fn resolve(self, defaults: Sampling) -> Sampling {
         Sampling {
-            max_tokens,
-            repetition_penalty,
-            temperature,
-            top_k,
-            top_p,
-            min_p,
+            max_tokens: self.max_tokens.unwrap_or(defaults.max_tokens),
+            repetition_penalty: self.repetition_penalty.unwrap_or(defaults.repetition_penalty),
+            temperature: self.temperature.unwrap_or(defaults.temperature),
+            top_k: self.top_k.unwrap_or(defaults.top_k),
+            top_p: self.top_p.unwrap_or(defaults.top_p),
+            min_p: self.min_p.unwrap_or(defaults.min_p),
             seed: self.seed.unwrap_or_else(new_seed),
-            stop,
+            stop: self.stop,
             end_tokens: self.end_token,
-            slide,
-            ..Sampling::default()
+            slide: self.slide,
+            ..defaults
         }
     }
 }

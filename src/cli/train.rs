@@ -12,10 +12,7 @@ use super::output::{Output, duration, note, print};
 use super::progress::Progress;
 use super::signals::Signals;
 use crate::store::folder::checkpoint_path;
-use crate::text::ChatTemplate;
-use crate::{Event, Ranks, TrainConfig, TrainOptions, Trained};
-
-const SAMPLE_TOKENS: usize = 240;
+use crate::{Event, Ranks, TrainOptions, Trained};
 
 #[derive(Args)]
 pub(super) struct Train {
@@ -41,7 +38,7 @@ impl Train {
     pub fn run(self, device: Option<&str>, threads: Option<usize>, output: Output) -> Result<()> {
         let (ranks, signals) = (Ranks::join()?, Signals::default());
         let (rank, outcome) = (ranks.rank(), self.train(device, threads, &ranks, &signals));
-        let (mut trained, config) =
+        let mut trained =
             outcome.map_err(|error| if rank > 0 { error.context(format!("rank {rank}")) } else { error })?;
         ranks.leave();
         if rank > 0 {
@@ -67,20 +64,26 @@ impl Train {
         if interrupted {
             return Err(signals.interrupted().into());
         }
+        let crate::Config { train: config, report, .. } = trained.model.run.clone().unwrap_or_default();
         let better =
             best.filter(|best| steps == config.steps && checkpoint_path(folder, steps) != Path::new(best));
         if steps < config.steps {
             note(&format!("That is {steps} of {} steps; `--out {out} --resume` carries on", config.steps));
         } else if let Some(best) = better.as_ref().filter(|_| !output.json) {
             note(&format!(
-                "The validation loss was lowest at {best}, which can be given as the model. If it rose far, \
-                 use more data or fewer `train.steps`."
+                "The validation loss was lowest at {best}, which can be given as the model `{out}/best`. If it rose \
+                 far, use more data or fewer `train.{}`.",
+                if config.epochs.is_some() { "epochs" } else { "steps" }
             ));
         }
         if !output.json && trained.model.tokenizer().is_some() {
-            print(&format!("\nA sample:\n\n{}\n\n", trained.sample(SAMPLE_TOKENS)?))?;
-            let out = better.unwrap_or(out);
-            note(&match trained.answers && ChatTemplate::exists(&trained.model.text) {
+            // The run has already said why a prompt can't be sampled, and its model is saved.
+            if let Some(Ok(sample)) = (report.sample_tokens > 0).then(|| trained.sample(report.sample_tokens))
+            {
+                print(&format!("\nA sample:\n\n{sample}\n\n"))?;
+            }
+            let out = if better.is_some() { format!("{out}/best") } else { out };
+            note(&match trained.on_chats {
                 true => format!("For more: mila chat {out}"),
                 false => format!("For more: mila generate {out} --prompt TEXT"),
             });
@@ -88,14 +91,13 @@ impl Train {
         Ok(())
     }
 
-    /// Gives the run's config too.
     fn train(
         self,
         device: Option<&str>,
         threads: Option<usize>,
         ranks: &Ranks,
         signals: &Signals,
-    ) -> Result<(Trained, TrainConfig)> {
+    ) -> Result<Trained> {
         let (device, config) = (ranks.open_device(device, threads)?, self.changes.load(&self.config)?);
         let options = TrainOptions {
             out: self.out,
@@ -105,7 +107,7 @@ impl Train {
             interrupt: signals.stop.clone(),
             ranks: ranks.clone(),
         };
-        let mut progress = Progress::default();
+        let mut progress = ranks.leads().then(Progress::default);
         let observe = move |event: Event<'_>| {
             // Until now there was nothing to save, so a signal could simply end the process.
             if let Event::Start { .. } = event
@@ -114,13 +116,13 @@ impl Train {
             {
                 note(&format!("warning: Ctrl-C will not save: {error:#}"));
             }
-            if ranks.leads() {
+            if let Some(progress) = &mut progress {
                 progress.observe(event);
             }
         };
         if ranks.leads() && ranks.count() > 1 {
             note(&format!("{} ranks divide each step", ranks.count()));
         }
-        Ok((crate::train(&config, &options, &device, observe)?, config.train))
+        crate::train(&config, &options, &device, observe)
     }
 }

@@ -1,13 +1,13 @@
 //! The model that a config describes, without training it.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use mila_core::quantize::Format;
 use mila_core::{DType, Device};
 use mila_nn::{Model, ModelConfig};
 
-use crate::data::{Corpus, TokenizerChoice};
+use crate::data::{Context, Corpus, Settings, TokenizerChoice};
 use crate::language_model::declare_held;
 use crate::{Config, DataSource, Event, LanguageModel, Tokenizer, TokenizerConfig};
 
@@ -47,23 +47,63 @@ impl Config {
     pub(crate) fn sized_model(&self, vocab: usize) -> ModelConfig {
         let mut model = self.model.clone();
         model.vocab = if model.vocab == 0 { vocab } else { model.vocab };
-        model.context = if model.context == 0 { self.train.sequence } else { model.context };
+        model.context =
+            if model.context == 0 { self.train.without_data(usize::MAX).sequence } else { model.context };
         model
+    }
+
+    pub(crate) fn context_for(&self, init: Option<&Path>, device: &Device) -> Result<Context> {
+        let tuned = init.map(|init| LanguageModel::inspect(init, None, device)).transpose()?;
+        Ok(Context::of(self, tuned.map(|tuned| tuned.model.config().context)))
+    }
+
+    fn has_local_data(&self) -> bool {
+        let sources = &self.data.train;
+        !sources.is_empty() && sources.iter().all(|source| matches!(source, DataSource::Path(_)))
+    }
+
+    fn has_records(&self) -> bool {
+        Settings::of(&self.data, 0).is_ok_and(|settings| Corpus::has_records(&self.data, &settings))
+    }
+
+    fn corpus(&self, choice: TokenizerChoice, observe: &mut dyn FnMut(Event<'_>)) -> Result<Corpus> {
+        Corpus::load(&self.data, &Settings::of(&self.data, self.train.seed)?, choice, observe)
+    }
+
+    /// Settles a `train.sequence` of `"auto"` as training would, if the data is records that need no fetching.
+    #[cfg(feature = "cli")]
+    pub(crate) fn measure_sequence(
+        &mut self,
+        init: Option<&Path>,
+        device: &Device,
+        observe: &mut dyn FnMut(Event<'_>),
+    ) -> Result<()> {
+        if self.train.sequence != crate::TrainConfig::AUTO_SEQUENCE
+            || !self.has_local_data()
+            || !self.has_records()
+        {
+            return Ok(());
+        }
+        let context = self.context_for(init, device)?;
+        let given = init.map(|init| self.text_for_tuning(init, observe)).transpose()?;
+        let corpus = self.corpus(
+            given.as_ref().map_or(TokenizerChoice::Make(&self.tokenizer), TokenizerChoice::Given),
+            observe,
+        )?;
+        self.train.sequence = corpus.fit(self, context).sequence;
+        Ok(())
     }
 
     /// The vocabulary that training would arrive at, without fetching anything or learning a BPE.
     pub(crate) fn expected_vocab(&self, observe: &mut dyn FnMut(Event<'_>)) -> Result<usize> {
         const GUESS: usize = 256;
-        let sources = &self.data.train;
-        let is_local =
-            !sources.is_empty() && sources.iter().all(|source| matches!(source, DataSource::Path(_)));
         Ok(match &self.tokenizer {
             _ if self.model.vocab > 0 => self.model.vocab,
-            TokenizerConfig::Byte {} => 256,
+            TokenizerConfig::Byte {} => 256 + usize::from(self.has_local_data() && self.has_records()),
             TokenizerConfig::Bpe { vocab } => *vocab,
             TokenizerConfig::File { path } => Tokenizer::load(path)?.vocab(),
-            TokenizerConfig::Char {} if is_local => {
-                Corpus::load(&self.data, TokenizerChoice::Make(&self.tokenizer), observe)?.vocab()
+            TokenizerConfig::Char {} if self.has_local_data() => {
+                self.corpus(TokenizerChoice::Make(&self.tokenizer), observe)?.vocab()
             }
             TokenizerConfig::Char {} => {
                 observe(Event::Note(&format!(

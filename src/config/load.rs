@@ -4,9 +4,9 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use mila_nn::json;
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 
-use super::{Config, misplaced, recipes, schema};
+use super::{Config, TrainConfig, misplaced, recipes, schema};
 use crate::data::DataSource;
 use crate::files;
 use crate::store::version;
@@ -33,6 +33,23 @@ impl<'a> Change<'a> {
             Err(_) => value.into(),
         };
         Ok(Self { key: key.trim(), value })
+    }
+
+    fn apply(&self, config: &mut Value) -> Result<()> {
+        // One key of the default schedule is changed, and its others stay.
+        if self.key.starts_with("train.schedule.") && config["train"]["schedule"].is_null() {
+            *reach(config, "train.schedule")? = json!(TrainConfig::default().schedule);
+        }
+        let replaced = match self.key {
+            "train.steps" => Some("epochs"),
+            "train.epochs" if !self.value.is_null() => Some("steps"),
+            _ => None,
+        };
+        if let Some((train, key)) = config.get_mut("train").and_then(Value::as_object_mut).zip(replaced) {
+            train.shift_remove(key);
+        }
+        *reach(config, self.key)? = self.value.clone();
+        Ok(())
     }
 
     /// Whether it sets `key`, something around it or something within it.
@@ -100,6 +117,13 @@ impl Config {
         Ok(config)
     }
 
+    /// This with `KEY=VALUE` changes. Its paths are left as they are.
+    #[cfg(feature = "cli")]
+    pub(crate) fn changed(&self, changes: &[String]) -> Result<Self> {
+        let changes = changes.iter().map(|text| Change::parse(text)).collect::<Result<Vec<_>>>()?;
+        Self::parse(&serde_json::to_string(self)?, &changes)
+    }
+
     /// Reads a config from JSON text. Its paths are left as they are.
     pub fn from_json(text: &str) -> Result<Self> {
         Self::parse(text, &[])
@@ -131,9 +155,9 @@ impl Config {
         value.as_object_mut().and_then(|keys| keys.shift_remove(schema::KEY));
         for change in changes {
             Self::spell_out_list(&mut value, change.key)?;
-            *reach(&mut value, change.key)? = change.value.clone();
+            change.apply(&mut value)?;
         }
-        let config = loop {
+        let mut config = loop {
             let fault = match json::parse::<Self>(&value) {
                 Ok(config) => break config,
                 Err(fault) => fault,
@@ -155,6 +179,13 @@ impl Config {
                 bail!(fault);
             }
         };
+        let TrainConfig { steps, epochs, steps_as_read, .. } = &mut config.train;
+        // A run's own config has both: the steps are what its epochs came to.
+        ensure!(
+            epochs.is_none() || *steps == TrainConfig::default().steps || config.format_version.is_some(),
+            "it has both `train.steps` and `train.epochs`; keep one"
+        );
+        *steps_as_read = epochs.map(|_| *steps);
         config.check().map(|()| config)
     }
 }

@@ -9,12 +9,14 @@ mod schema;
 use anyhow::{Context, Result, ensure};
 pub use declare::DeclareOptions;
 use mila_core::{DType, Device};
+use mila_nn::number_or_auto::NumberOrAuto;
 use mila_nn::{Build, ModelConfig, OptimizerConfig, Schedule, json, limits};
 #[cfg(feature = "cli")]
 pub(crate) use recipes::is_recipe;
 use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer, Serialize};
 
+use crate::data::Lengths;
 use crate::{DataConfig, ReportConfig, TokenizerConfig};
 
 /// Everything that decides a training run. Every key has a default.
@@ -64,13 +66,20 @@ pub struct Config {
 pub struct TrainConfig {
     /// The updates of the whole run.
     pub steps: u64,
+    /// The passes over the training data, in place of `steps`.
+    pub epochs: Option<f64>,
+    /// What `steps` was when a config that has `epochs` was read. A program that has changed it since means it.
+    #[serde(skip)]
+    pub(crate) steps_as_read: Option<u64>,
     /// The sequences in memory at once.
     pub batch: usize,
-    /// The tokens of each sequence.
+    /// The tokens of each sequence. `"auto"`, in Rust `TrainConfig::AUTO_SEQUENCE`, is what the longest record needs.
+    #[serde(with = "NumberOrAuto::<0>")]
+    #[schemars(with = "NumberOrAuto<0>")]
     pub sequence: usize,
     /// The batches of each step.
     pub accumulate: usize,
-    /// Whether attention stays within each of the documents that are packed into a sequence.
+    /// Whether attention stays within each document of a stream. Records never see each other.
     pub mask_documents: bool,
     /// Decides the first weights, the data's order and dropout.
     pub seed: u64,
@@ -130,9 +139,11 @@ fn schedule<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Schedule, D::E
 impl Default for TrainConfig {
     fn default() -> Self {
         let mut schedule = Schedule::default();
-        schedule.warmup = 100;
+        schedule.warmup = Schedule::AUTO_WARMUP;
         Self {
             steps: 2000,
+            epochs: None,
+            steps_as_read: None,
             batch: 12,
             sequence: 64,
             accumulate: 1,
@@ -154,11 +165,34 @@ impl Default for TrainConfig {
 }
 
 impl TrainConfig {
+    /// The value of [`sequence`](Self::sequence) that JSON spells `"auto"`.
+    pub const AUTO_SEQUENCE: usize = 0;
+
+    /// `sequence`, or what `"auto"` comes to for records of these `lengths` and a model of this `context`.
+    pub(crate) fn sequence_for(&self, lengths: Lengths, context: usize) -> usize {
+        /// For a stream, or with no data at hand.
+        const USUAL: usize = 256;
+        /// Texts can be cut, so they do not raise it further.
+        const LONGEST_FOR_TEXTS: usize = 1024;
+        match self.sequence {
+            Self::AUTO_SEQUENCE if lengths.records == 0 => USUAL.min(context),
+            Self::AUTO_SEQUENCE => {
+                lengths.prompted.max(lengths.text.min(LONGEST_FOR_TEXTS)).clamp(1, context)
+            }
+            given => given,
+        }
+    }
+
+    /// This with a number as its `sequence`, where there is no data to go by.
+    pub(crate) fn without_data(&self, context: usize) -> Self {
+        Self { sequence: self.sequence_for(Lengths::default(), context), ..self.clone() }
+    }
+
     fn check(&self) -> Result<()> {
         let Self { batch, sequence, accumulate, eval_tokens, keep_checkpoints, .. } = *self;
         limits::sizes(&[
             ("train.batch", batch),
-            ("train.sequence", sequence),
+            ("train.sequence", sequence.max(1)),
             ("train.accumulate", accumulate),
             ("train.eval_tokens", eval_tokens),
             ("train.keep_checkpoints", keep_checkpoints),
@@ -168,7 +202,7 @@ impl TrainConfig {
             tokens <= 1 << 30,
             "a step of {tokens} tokens is too large; lower `train.batch`, `sequence` or `accumulate`"
         );
-        limits::non_negative(&[("train.clip", self.clip)])?;
+        limits::non_negative(&[("train.clip", self.clip), ("train.epochs", self.epochs.unwrap_or(0.0))])?;
         self.optimizer.check().context("`train.optimizer`")?;
         self.schedule.check().context("`train.schedule`")
     }
@@ -194,6 +228,7 @@ impl Config {
     /// A program may have changed any field since it was read.
     pub(crate) fn check(&self) -> Result<()> {
         self.train.check()?;
+        self.data.check()?;
         self.tokenizer.check()?;
         self.report.check()?;
         self.model.blocks().map(drop)

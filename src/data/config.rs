@@ -2,15 +2,18 @@
 //!
 //! Values with several forms are read by visitors, because serde's untagged enums hide what was wrong.
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
+use encoding_rs::Encoding;
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::de::value::{MapAccessDeserializer, SeqAccessDeserializer};
 use serde::de::{Error, MapAccess, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer, Serialize};
 
+use super::record::check_columns;
 use crate::files;
 
 /// What to train and validate on.
@@ -22,14 +25,34 @@ pub struct DataConfig {
     #[serde(deserialize_with = "one_or_many")]
     #[schemars(schema_with = "one_or_many_schema")]
     pub train: Vec<DataSource>,
-    /// The data held out. By default it is the last tenth of `train`.
+    /// The data held out. By default it is a tenth of `train`.
     pub validation: Validation,
-    /// The key of JSON Lines records that holds what is learnt: `completion`, `messages`, `conversations`, or any
+    /// The key of records that holds what is learnt: `completion`, `messages`, `conversations`, or any
     /// key of a text. By default it is whichever of `text`, `completion` and `messages` a record has.
     pub field: Option<String>,
+    /// Which column or key plays which part, as in `{"prompt": "body", "completion": "queue"}`. Null leaves a part out.
+    pub columns: BTreeMap<String, Option<String>>,
+    /// What becomes of a record with a prompt that is longer than `train.sequence`.
+    pub too_long: TooLong,
+    /// The label of text that is not Unicode, such as `windows-1252`.
+    pub encoding: Option<String>,
 }
 
-/// A place that holds text, JSON Lines or token ids.
+/// What becomes of a record that does not fit a sequence. A record that is all text is cut into pieces instead.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum TooLong {
+    /// Nothing is trained, and the error gives their count and the length that they need.
+    #[default]
+    Refuse,
+    /// It is left out.
+    Skip,
+    /// The end of its answer is cut off. It is left out if its prompt alone is too long.
+    Truncate,
+}
+
+/// A place that holds text, records or token ids.
 #[derive(Clone, Debug, PartialEq, Serialize, JsonSchema)]
 #[serde(untagged)]
 #[non_exhaustive]
@@ -50,7 +73,8 @@ pub enum DataSource {
 #[serde(untagged)]
 #[non_exhaustive]
 pub enum Validation {
-    /// This share of the training data, taken from its end: at least 0, which means none, and under 1.
+    /// This share of the training data: at least 0, which means none, and under 1. Records are drawn at random, and
+    /// a stream gives its end.
     Share(f64),
     /// Data of its own.
     Sources(Vec<DataSource>),
@@ -63,6 +87,16 @@ impl Default for Validation {
 }
 
 impl DataConfig {
+    pub(crate) fn check(&self) -> Result<()> {
+        if let Some(label) = &self.encoding {
+            ensure!(
+                Encoding::for_label_no_replacement(label.as_bytes()).is_some(),
+                "`data.encoding` is `{label}`; give a label such as windows-1252, iso-8859-2, shift_jis, gbk or utf-16le"
+            );
+        }
+        check_columns(&self.columns)
+    }
+
     /// Makes each path absolute, from the folder that `base` gives for its dotted key. Glob characters in
     /// that folder need no escape, because the part of a path that exists is never read as a pattern.
     pub(crate) fn resolve_paths<'a>(&mut self, base: impl Fn(&str) -> &'a Path) {
@@ -234,7 +268,8 @@ mod tests {
         ];
         for (given, mut resolved) in cases {
             let config: DataConfig = from_value(given).unwrap();
-            resolved["field"] = Value::Null;
+            let defaults = json!({"field": null, "columns": {}, "too_long": "refuse", "encoding": null});
+            mila_nn::json::merge(&mut resolved, &defaults);
             assert_eq!(json!(config), resolved);
             assert_eq!(from_value::<DataConfig>(resolved).unwrap(), config);
         }

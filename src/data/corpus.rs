@@ -1,4 +1,4 @@
-//! A run's data: the training and validation streams, and their tokenizer.
+//! A run's data: the training and validation tokens, and their tokenizer.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -10,14 +10,16 @@ use super::cache::Cache;
 use super::choice::{Choice, TokenizerChoice};
 use super::config::check_share;
 use super::encode::encode;
-use super::input::{Input, Listing};
+use super::input::Input;
+use super::listing::{Listing, Purpose};
 use super::reading::Plan;
-use super::shards::{SHARD_TOKENS, Shards, Writer};
+use super::settings::Settings;
+use super::shards::{Findings, SHARD_TOKENS, Shards, Writer};
 use super::survey::Survey;
-use super::{DataConfig, DataSource, Marked, Tokens, Validation, marks};
+use super::{DataConfig, Marked, Tokens, Validation, marks};
 use crate::show::{show_bytes, show_duration};
 use crate::store::folder::TextFiles;
-use crate::{Event, Tokenizer, TokenizerConfig, files};
+use crate::{Event, TokenizerConfig, files};
 
 /// Where the tokens of text go.
 #[derive(Clone, Copy)]
@@ -38,54 +40,77 @@ pub(crate) struct Corpus {
     pub(crate) text: TextFiles,
     /// The prepared folder that was made or found for text.
     pub(super) folder: Option<PathBuf>,
+    pub(super) findings: Findings,
+    /// Whether any of it was read from files of records, and not as tokens.
+    pub(crate) read_records: bool,
 }
 
 impl Corpus {
     /// Reads, splits and encodes the data, or finds that done in the cache.
     pub(crate) fn load(
         data: &DataConfig,
+        settings: &Settings,
         choice: TokenizerChoice,
         observe: &mut dyn FnMut(Event<'_>),
     ) -> Result<Self> {
-        Self::load_to(Keep::AsNeeded, data, choice, observe)
+        Self::load_to(Keep::AsNeeded, data, settings, choice, observe)
     }
 
     pub(super) fn load_to(
         keep: Keep<'_>,
         data: &DataConfig,
+        settings: &Settings,
         choice: TokenizerChoice,
         observe: &mut dyn FnMut(Event<'_>),
     ) -> Result<Self> {
         ensure!(!data.train.is_empty(), "there is no training data; pass --data PATH, or set data.train");
-        let (field, note) = (data.field.as_deref(), &mut |text: &str| observe(Event::Note(text)));
-        let Listing { inputs, held_out, mut prepared } = Listing::of(&data.train, field, note)?;
+        let note = &mut |text: &str| observe(Event::Note(text));
+        let Listing { mut inputs, mut held_out, mut prepared } =
+            Listing::of(&data.train, Purpose::Training, settings, note)?;
         let (share, validation) = match &data.validation {
-            Validation::Share(share) if check_share(*share)? > 0.0 && !held_out.is_empty() => (0.0, held_out),
-            Validation::Share(share) => (*share, Vec::new()),
+            Validation::Share(share) if check_share(*share)? > 0.0 => {
+                if held_out.is_empty() && !settings.as_released {
+                    held_out = hold_out_of_ids(&mut inputs, *share, settings.seed);
+                }
+                (if held_out.is_empty() { *share } else { 0.0 }, held_out)
+            }
+            Validation::Share(_) => (0.0, Vec::new()),
             Validation::Sources(sources) => {
-                let listing = Listing::of(sources, field, note)?;
+                let listing = Listing::of(sources, Purpose::Validation, settings, note)?;
                 prepared.extend(listing.prepared);
                 (0.0, listing.inputs.into_iter().chain(listing.held_out).collect())
             }
         };
-        let plan = Plan { inputs: [inputs, validation], field, share };
-        let choice = choice.settle(&plan, &prepared)?;
-        Self::follow(plan, choice, keep, observe)
+        let plan = Plan::new([inputs, validation], settings, share);
+        let (choice, read_records) = (choice.settle(&plan, &prepared)?, plan.has_records());
+        let mut corpus = Self { read_records, ..Self::follow(plan, choice, keep, observe)? };
+        corpus.findings.has_chats |= prepared.iter().any(|shards| shards.findings.has_chats);
+        Ok(corpus)
     }
 
-    /// All of `sources` as one stream.
+    /// All of `data.train`, with nothing held out.
     pub(crate) fn read_whole(
-        sources: &[DataSource],
-        field: Option<&str>,
+        data: &DataConfig,
         text: &TextFiles,
         observe: &mut dyn FnMut(Event<'_>),
     ) -> Result<Tokens> {
+        let settings = Settings::of(data, 0)?;
         let Listing { mut inputs, held_out, prepared } =
-            Listing::of(sources, field, &mut |text| observe(Event::Note(text)))?;
+            Listing::of(&data.train, Purpose::Evaluation, &settings, &mut |text| observe(Event::Note(text)))?;
         inputs.extend(held_out);
-        let plan = Plan { inputs: [inputs, Vec::new()], field, share: 0.0 };
+        let plan = Plan::new([inputs, Vec::new()], &settings, 0.0);
         let choice = TokenizerChoice::Given(text).settle(&plan, &prepared)?;
         Ok(Self::follow(plan, choice, Keep::AsNeeded, observe)?.train)
+    }
+
+    /// Whether the training data has files of records. Any fault in it is left for [`load`](Self::load) to report.
+    pub(crate) fn has_records(data: &DataConfig, settings: &Settings) -> bool {
+        let listing = Listing::of(&data.train, Purpose::Training, settings, &mut |_| {});
+        listing.is_ok_and(|listing| listing.inputs.iter().any(Input::holds_examples))
+    }
+
+    pub(crate) fn has_chats(&self) -> bool {
+        self.findings.has_chats
     }
 
     fn follow(
@@ -122,7 +147,7 @@ impl Corpus {
         match found {
             Ok(Some((shards, text))) => {
                 let reused = format!("using the tokens in {}", shards.folder.display());
-                shards.notes.iter().chain([&reused]).for_each(|note| observe(Event::Note(note)));
+                shards.findings.notes.iter().chain([&reused]).for_each(|note| observe(Event::Note(note)));
                 return Ok(Self::of_shards(shards, text));
             }
             Ok(None) => {}
@@ -138,25 +163,43 @@ impl Corpus {
     }
 
     fn of_ids(plan: &Plan<'_>, text: TextFiles) -> Self {
-        let end = text.tokenizer.as_ref().and_then(Tokenizer::end_token);
+        let end = text.tokenizer.as_ref().and_then(|tokenizer| tokenizer.end_token().or(text.declared_end()));
         let join = |inputs: &Vec<Input>| {
             Tokens::concat(&Vec::from_iter(inputs.iter().filter_map(Input::tokens).cloned()))
         };
         let [all, validation] = plan.inputs.each_ref().map(join);
         let kept = plan.kept(all.len() as u64) as usize;
         let validation = Tokens::concat(&[all.slice(kept..all.len()), validation]).ending_at(end);
-        Self { train: all.slice(0..kept).ending_at(end), validation, text, folder: None }
+        Self::new([all.slice(0..kept).ending_at(end), validation], text, Findings::default())
     }
 
-    fn of_shards(Shards { folder, splits: [train, validation], .. }: Shards, text: TextFiles) -> Self {
-        Self { train, validation, text, folder: Some(folder) }
+    fn new([train, validation]: [Tokens; 2], text: TextFiles, findings: Findings) -> Self {
+        Self { train, validation, text, folder: None, findings, read_records: false }
+    }
+
+    fn of_shards(Shards { folder, splits, findings }: Shards, text: TextFiles) -> Self {
+        Self { folder: Some(folder), ..Self::new(splits, text, findings) }
     }
 
     /// The ids that a model must cover: the tokenizer's, or without one, those in the data.
     pub(crate) fn vocab(&self) -> usize {
         let in_data = || self.train.largest().max(self.validation.largest()).map_or(0, |id| id as usize + 1);
-        self.text.tokenizer.as_ref().map_or_else(in_data, Tokenizer::vocab)
+        self.text.tokenizer.as_ref().map_or_else(in_data, |tokenizer| tokenizer.vocab())
     }
+}
+
+/// Draws a `share` of the examples among `inputs` that are tokens already.
+fn hold_out_of_ids(inputs: &mut [Input], share: f64, seed: u64) -> Vec<Input> {
+    let mut held_out = Vec::new();
+    for input in inputs {
+        if let Some(tokens) = input.tokens().filter(|tokens| tokens.holds_examples()) {
+            let [train, validation] =
+                tokens.hold_out(share, seed).map(|tokens| Input::ids(input.name.clone(), tokens));
+            held_out.push(validation);
+            *input = train;
+        }
+    }
+    held_out
 }
 
 /// Data that has been checked and has its tokenizer.
@@ -174,34 +217,53 @@ impl<'a> Ready<'a> {
             Choice::Learn(config) => TextFiles::of(Some(survey.tokenizer(config, &plan, observe)?)),
             Choice::Known(text) => text,
         };
-        if survey.has_chats {
-            text.ensure_chat_template();
+        if plan.has_records() {
+            text.end_records(survey.has_line_feeds);
+        }
+        if survey.findings.has_chats {
+            text.end_turns()?;
         }
         Ok(Self { plan, survey, text })
     }
 
+    /// Gives `sink` the tokens of each split, a part at a time.
+    fn encode(
+        &self,
+        observe: &mut dyn FnMut(Event<'_>),
+        sink: &mut dyn FnMut(usize, &Marked) -> Result<()>,
+    ) -> Result<Findings> {
+        let notes = encode(&self.plan, &self.survey, &self.text, observe, sink)?;
+        notes.iter().for_each(|note| observe(Event::Note(note)));
+        let mut findings = self.survey.findings.clone();
+        findings.notes.extend(notes);
+        Ok(findings)
+    }
+
     fn in_memory(self, observe: &mut dyn FnMut(Event<'_>)) -> Result<Corpus> {
         let mut splits: [Marked; 2] = Default::default();
-        encode((&self.plan, &self.survey), &self.text, observe, &mut |split, tokens| {
+        let findings = self.encode(observe, &mut |split, tokens| {
             splits[split].ids.extend(&tokens.ids);
             splits[split].marks.extend(&tokens.marks);
             Ok(())
         })?;
-        let [train, validation] = splits.map(Tokens::marked);
-        Ok(Corpus { train, validation, text: self.text, folder: None })
+        Ok(Corpus::new(
+            splits.map(|split| Tokens::marked(split, self.plan.holds_examples())),
+            self.text,
+            findings,
+        ))
     }
 
     /// `folder` is empty. A failure, which may be a full disk, leaves no shard in it.
     fn write(self, folder: &Path, observe: &mut dyn FnMut(Event<'_>)) -> Result<Corpus> {
-        let (Self { plan, survey, text }, started) = (self, Instant::now());
+        let (Self { plan, text, .. }, started) = (&self, Instant::now());
         let mut write = || -> Result<Shards> {
             let in_files = plan.all().filter_map(|input| input.tokens()?.largest());
             let largest =
                 in_files.chain(text.tokenizer.iter().map(|tokenizer| tokenizer.vocab() as u32 - 1)).max();
-            let mut writer = Writer::new(folder, largest.unwrap_or(0), SHARD_TOKENS);
-            encode((&plan, &survey), &text, observe, &mut |split, tokens| writer.write(split, tokens))?;
+            let mut writer = Writer::new(folder, largest.unwrap_or(0), SHARD_TOKENS, plan.holds_examples());
+            let findings = self.encode(observe, &mut |split, tokens| writer.write(split, tokens))?;
             plan.expect_unchanged()?;
-            writer.finish(&text, survey.has_chats, survey.notes.clone())
+            writer.finish(text, findings)
         };
         let written = || folder.read_dir().into_iter().flatten().flatten().map(|entry| entry.path());
         let is_ours =
@@ -211,6 +273,6 @@ impl<'a> Ready<'a> {
         let (size, time) =
             (show_bytes(plan.bytes() as usize), show_duration(started.elapsed().as_secs_f64()));
         observe(Event::Note(&format!("tokenized {size} in {time}, into {}", folder.display())));
-        Ok(Corpus::of_shards(shards, text))
+        Ok(Corpus::of_shards(shards, self.text))
     }
 }

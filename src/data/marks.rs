@@ -1,7 +1,7 @@
 //! A `.marks` file, which says of each id in the `.bin` file beside it what part it plays.
 //!
 //! `milamark`, then the version and the number of prompt tokens as little-endian u32, then two bits for each id, from
-//! the low end of each byte.
+//! the low end of each byte. The top bit of that number is set if the documents are examples.
 
 use std::fs::File;
 use std::path::Path;
@@ -15,8 +15,11 @@ pub(super) const EXTENSION: &str = "marks";
 const MAGIC: &[u8] = b"milamark";
 const HEADER_BYTES: usize = 16;
 
-pub(super) fn header(prompt_tokens: u32) -> Vec<u8> {
-    [MAGIC, &version::TOKENS.to_le_bytes(), &prompt_tokens.to_le_bytes()].concat()
+const EXAMPLES: u32 = 1 << 31;
+
+pub(super) fn header(prompt_tokens: u32, holds_examples: bool) -> Vec<u8> {
+    let count = prompt_tokens | if holds_examples { EXAMPLES } else { 0 };
+    [MAGIC, &version::TOKENS.to_le_bytes(), &count.to_le_bytes()].concat()
 }
 
 pub(super) struct MarksFile(Mmap);
@@ -38,7 +41,8 @@ impl MarksFile {
         open().with_context(|| format!("can't read {}", path.display()))
     }
 
-    pub fn has_prompts(&self) -> bool {
+    /// Tokens that were prepared before that bit existed are examples if they have prompts.
+    pub fn holds_examples(&self) -> bool {
         self.0[12..HEADER_BYTES] != [0; 4]
     }
 

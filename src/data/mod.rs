@@ -1,4 +1,7 @@
-//! Training data: from files and URLs to streams of token ids, and the order in which they are read.
+//! Training data: from files and URLs to tokens, and the order in which they are read.
+//!
+//! Plain text and ids are a stream, which is cut into windows. Records are examples, which are held out, shuffled and
+//! packed as units.
 
 mod cache;
 mod chat;
@@ -7,28 +10,45 @@ mod config;
 mod corpus;
 mod download;
 mod encode;
+mod endings;
+mod examples;
 mod find;
+mod fitting;
+mod holdout;
 mod id_file;
 mod input;
-mod lines;
+mod listing;
+mod marker;
 mod marks;
-mod packer;
+mod order;
+mod packing;
 mod prepare;
+mod preview;
 mod reading;
 mod record;
+mod roles;
 mod sequences;
+mod settings;
 mod shards;
+mod shuffle;
 mod survey;
+mod table;
 #[cfg(test)]
 mod tests;
 mod tokens;
 mod windows;
 
 pub(crate) use choice::TokenizerChoice;
-pub use config::{DataConfig, DataSource, Validation};
+pub use config::{DataConfig, DataSource, TooLong, Validation};
 pub(crate) use corpus::Corpus;
+pub(crate) use examples::{Fit, Lengths};
+pub(crate) use fitting::Context;
+pub(crate) use order::Order;
+pub(crate) use packing::Packing;
 pub use prepare::{PrepareOptions, Prepared, prepare};
-pub(crate) use sequences::{Order, Sequences};
+pub use preview::Span;
+pub(crate) use sequences::Sequences;
+pub(crate) use settings::Settings;
 use tokens::Marked;
 pub use tokens::Tokens;
-use windows::Windows;
+pub(crate) use windows::Windows;

@@ -7,9 +7,9 @@ use anyhow::{Context, Result};
 use serde::Serialize;
 
 use super::corpus::Keep;
-use super::{Corpus, TokenizerChoice};
-use crate::language_model::read_text_files;
-use crate::{Config, Event, LanguageModel};
+use super::preview::preview;
+use super::{Corpus, Lengths, Settings, Span, TokenizerChoice};
+use crate::{Config, CpuOptions, Event};
 
 /// What [`prepare`] needs beside a config.
 #[derive(Clone, Debug, Default)]
@@ -19,6 +19,8 @@ pub struct PrepareOptions {
     pub out: Option<PathBuf>,
     /// The model that will be fine-tuned, whose tokenizer and chat template then apply.
     pub init: Option<PathBuf>,
+    /// How many of the first training records to give as [`Prepared::shown`].
+    pub show: usize,
 }
 
 /// Data that has been tokenized.
@@ -32,10 +34,21 @@ pub struct Prepared {
     pub tokens: usize,
     /// Those of the validation split.
     pub val_tokens: usize,
+    /// The records of the training split that `data.too_long` does not skip, or 0 for a stream.
+    pub records: usize,
+    /// Those of the validation split.
+    pub val_records: usize,
+    /// The tokens of the longest record, up to the last that is learnt.
+    pub longest: usize,
+    /// The keys and columns that hold something and play no part.
+    pub unused_keys: Vec<String>,
     /// The ids that a model must cover.
     pub vocab: usize,
     /// The seconds that it took.
     pub elapsed_s: f64,
+    /// Some records as the model will see them, or the start of a stream.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub shown: Vec<Vec<Span>>,
 }
 
 /// Tokenizes the data of `config` on all cores, in memory that does not grow with it. [`train`](crate::train)
@@ -62,14 +75,34 @@ pub fn prepare(
     options: &PrepareOptions,
     mut observe: impl FnMut(Event<'_>),
 ) -> Result<Prepared> {
-    let read = |model| {
-        read_text_files(&LanguageModel::locate(model, |download| observe(Event::Download(download)))?)
-    };
-    let (given, started) = (options.init.as_ref().map(read).transpose()?, Instant::now());
+    let given = options.init.as_ref().map(|init| config.text_for_tuning(init, &mut observe)).transpose()?;
     let choice = given.as_ref().map_or(TokenizerChoice::Make(&config.tokenizer), TokenizerChoice::Given);
-    let keep = options.out.as_deref().map_or(Keep::InCache, Keep::In);
-    let corpus = Corpus::load_to(keep, &config.data, choice, &mut observe)?;
-    let (tokens, val_tokens, vocab) = (corpus.train.len(), corpus.validation.len(), corpus.vocab());
-    let folder = corpus.folder.context("nothing was written")?;
-    Ok(Prepared { folder, tokens, val_tokens, vocab, elapsed_s: started.elapsed().as_secs_f64() })
+    let (keep, started) = (options.out.as_deref().map_or(Keep::InCache, Keep::In), Instant::now());
+    let settings = Settings::of(&config.data, config.train.seed)?;
+    let corpus = Corpus::load_to(keep, &config.data, &settings, choice, &mut observe)?;
+
+    // The tokens suit any sequence and any model of this tokenizer, so here a refusal is only foretold.
+    let context = config.context_for(options.init.as_deref(), &CpuOptions::default().threads(1).open()?);
+    let context = context.unwrap_or(super::Context::of(config, None));
+    let fit = corpus.fit(config, context);
+    match corpus.check_fit(fit, context) {
+        Ok(note) => note.iter().for_each(|text| observe(Event::Note(text))),
+        Err(error) => observe(Event::Note(&format!("warning: training will be refused: {error}"))),
+    }
+    let [train, validation] =
+        [&corpus.train, &corpus.validation].map(|split| Lengths::of_kept(&[split], fit));
+    let shown =
+        corpus.text.tokenizer.as_ref().map(|tokenizer| preview(&corpus.train, fit, tokenizer, options.show));
+    Ok(Prepared {
+        tokens: corpus.train.len(),
+        val_tokens: corpus.validation.len(),
+        records: train.records,
+        val_records: validation.records,
+        longest: train.longest().max(validation.longest()),
+        vocab: corpus.vocab(),
+        elapsed_s: started.elapsed().as_secs_f64(),
+        shown: shown.unwrap_or_default(),
+        unused_keys: corpus.findings.unused_keys,
+        folder: corpus.folder.context("nothing was written")?,
+    })
 }

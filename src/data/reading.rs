@@ -4,11 +4,13 @@ use anyhow::{Context, Result, ensure};
 use sha2::{Digest, Sha256};
 
 use super::Tokens;
+use super::holdout::held_out;
 use super::input::{Input, Kind, stamp};
-use super::lines::Lines;
-use super::record::Record;
+use super::record::{Record, Tally};
+use super::settings::Settings;
+use super::survey::Survey;
+use super::table::Place;
 use crate::Event;
-use crate::files::TextReader;
 
 pub(super) const TRAIN: usize = 0;
 pub(super) const VALIDATION: usize = 1;
@@ -24,7 +26,7 @@ pub(super) enum Item<'a> {
     },
     Record {
         record: Record,
-        line: usize,
+        place: Place,
     },
     Ids(Tokens),
 }
@@ -78,55 +80,73 @@ impl Meter<'_> {
 }
 
 impl Input {
-    /// Gives `visit` its items in order, less the records that teach nothing, which it counts.
+    /// Gives `visit` its items in order, less the records that teach nothing, which `tally` counts.
     pub fn read(
         &self,
-        field: Option<&str>,
+        settings: &Settings,
+        tally: &mut Tally,
         meter: &mut Meter<'_>,
         visit: &mut dyn FnMut(Item<'_>) -> Result<()>,
-    ) -> Result<usize> {
-        let (failed, mut idle) = (|| format!("can't read {}", self.name.display()), 0);
+    ) -> Result<()> {
+        let failed = || format!("can't read {}", self.name.display());
         match &self.kind {
             Kind::Ids(ids) => visit(Item::Ids(ids.clone()))?,
             Kind::Text => {
-                let (mut reader, mut is_first) = (TextReader::open(&self.file).with_context(failed)?, true);
+                let (mut reader, mut is_first) = (settings.open_text(&self.file).with_context(failed)?, true);
                 while let Some(text) = reader.next_block().with_context(failed)? {
                     visit(Item::Text { text, is_first: std::mem::take(&mut is_first) })?;
                     meter.report(reader.position());
                 }
             }
-            Kind::Records => {
-                let (mut lines, mut unreported) =
-                    (Lines::new(TextReader::open(&self.file).with_context(failed)?), 0);
-                while let Some((text, line)) = lines.next_line().with_context(failed)? {
-                    unreported += text.len();
-                    let record = Record::parse(text, field).with_context(|| format!("line {line}"));
-                    match record.with_context(failed)? {
-                        record if record.teaches() => visit(Item::Record { record, line })?,
-                        _ => idle += 1,
+            Kind::Records(format) => {
+                const ROWS_PER_REPORT: usize = 64;
+                let mut rows = format.open(&self.file, settings).with_context(failed)?;
+                for count in 1usize.. {
+                    let Some((row, place)) = rows.next_row().with_context(failed)? else { break };
+                    if let Some(record) = settings.record(row, tally).context(place).with_context(failed)? {
+                        visit(Item::Record { record, place })?;
                     }
-                    if unreported > 1 << 16 {
-                        unreported = 0;
-                        meter.report(lines.reader.position());
+                    if count.is_multiple_of(ROWS_PER_REPORT) {
+                        meter.report(rows.position());
                     }
                 }
             }
         }
-        Ok(idle)
+        Ok(())
     }
 }
 
 /// The inputs of both splits, and how to divide them.
 pub(super) struct Plan<'a> {
     pub inputs: [Vec<Input>; 2],
-    pub field: Option<&'a str>,
-    /// What is held out from the end of the training inputs.
+    pub settings: &'a Settings,
+    /// What is held out of the training inputs.
     pub share: f64,
 }
 
-impl Plan<'_> {
+impl<'a> Plan<'a> {
+    /// Examples go first, so that no text or ids that lack an end run into one.
+    pub fn new(mut inputs: [Vec<Input>; 2], settings: &'a Settings, share: f64) -> Self {
+        inputs.iter_mut().for_each(|inputs| inputs.sort_by_key(|input| !input.holds_examples()));
+        Self { inputs, settings, share }
+    }
+
     pub fn all(&self) -> impl Iterator<Item = &Input> {
         self.inputs.iter().flatten()
+    }
+
+    pub fn has_records(&self) -> bool {
+        self.all().any(Input::is_records)
+    }
+
+    /// Among examples, text files are taken as long `text` records.
+    pub fn holds_examples(&self) -> bool {
+        self.all().any(Input::holds_examples)
+    }
+
+    /// Whether the records that are held out are drawn at random, and so take no part in the stream.
+    pub fn draws_records(&self) -> bool {
+        self.share > 0.0 && !self.settings.as_released && self.has_records()
     }
 
     pub fn bytes(&self) -> u64 {
@@ -139,8 +159,7 @@ impl Plan<'_> {
 
     /// Of `size` characters or ids, training keeps floor(size * (1 - share)).
     pub fn kept(&self, size: u64) -> u64 {
-        // The nudge undoes binary rounding, by which 7% of 100 comes to a little over 7.
-        size - (size as f64 * self.share * (1.0 - 4.0 * f64::EPSILON)).ceil() as u64
+        size - held_out(size, self.share)
     }
 
     /// Calls `each` with every input and its split, as one pass named `task`.
@@ -161,18 +180,23 @@ impl Plan<'_> {
         Ok(())
     }
 
-    /// Gives `visit` the items of the training split and then those of validation. The training inputs hold `size`.
+    /// Gives `visit` each item with its split, as one pass named `task`.
     pub fn divide<'p>(
         &'p self,
-        (task, size): (&str, u64),
+        task: &str,
+        survey: &Survey,
         observe: &mut dyn FnMut(Event<'_>),
         mut visit: impl FnMut(usize, &'p Input, Item<'_>) -> Result<()>,
     ) -> Result<()> {
-        let (kept, mut seen) = (self.kept(size), 0);
+        let (kept, mut seen) = (self.kept(survey.stream_size), 0);
+        let mut draw = self.draws_records().then(|| survey.census.draw(self.share, self.settings.seed));
         self.pass(task, observe, |split, input, meter| {
             let mut route = |item: Item<'_>| {
                 if split == VALIDATION || self.share == 0.0 {
                     return visit(split, input, item);
+                }
+                if let (Item::Record { record, .. }, Some(draw)) = (&item, &mut draw) {
+                    return visit(if draw.holds_out(record.key()) { VALIDATION } else { TRAIN }, input, item);
                 }
                 let before = seen;
                 seen += item.size();
@@ -185,13 +209,16 @@ impl Plan<'_> {
                 let mut parts = parts.into_iter().enumerate();
                 parts.try_for_each(|(split, part)| part.map_or(Ok(()), |part| visit(split, input, part)))
             };
-            input.read(self.field, meter, &mut route).map(drop)
+            input.read(self.settings, &mut Tally::default(), meter, &mut route)
         })
     }
 
     /// A hash of all that the tokens depend on, but for the tokenizer. Names and times play no part.
     pub fn digest(&self, observe: &mut dyn FnMut(Event<'_>)) -> Result<String> {
-        let mut hash = Sha256::new_with_prefix(serde_json::json!([self.field, self.share]).to_string());
+        let seed = self.draws_records().then_some(self.settings.seed);
+        let mut hash = Sha256::new_with_prefix(
+            serde_json::json!([self.settings.identity(), self.share, seed]).to_string(),
+        );
         self.pass("hashing", observe, |split, input, _| {
             let mut own = Sha256::new();
             match input.tokens() {
@@ -201,13 +228,8 @@ impl Plan<'_> {
                     .map(drop)
                     .with_context(|| format!("can't read {}", input.name.display()))?,
             }
-            let is_records = matches!(input.kind, Kind::Records);
-            hash.update([
-                split as u8,
-                is_records.into(),
-                input.tokens().is_some().into(),
-                input.was_found.into(),
-            ]);
+            let format = if let Kind::Records(format) = input.kind { 1 + format as u8 } else { 0 };
+            hash.update([split as u8, format, input.tokens().is_some().into(), input.was_found.into()]);
             hash.update(own.finalize());
             Ok(())
         })?;

@@ -25,8 +25,19 @@ struct Manifest {
     /// The ids in each shard.
     train: Vec<usize>,
     validation: Vec<usize>,
-    has_chats: bool,
-    notes: Vec<String>,
+    #[serde(flatten)]
+    findings: Findings,
+}
+
+/// What reading the data showed.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(super) struct Findings {
+    pub has_chats: bool,
+    /// What was passed over.
+    pub notes: Vec<String>,
+    /// The keys of records that played no part.
+    #[serde(default)]
+    pub unused_keys: Vec<String>,
 }
 
 fn shard_path(folder: &Path, split: usize, number: usize) -> PathBuf {
@@ -36,9 +47,7 @@ fn shard_path(folder: &Path, split: usize, number: usize) -> PathBuf {
 pub(super) struct Shards {
     pub folder: PathBuf,
     pub splits: [Tokens; 2],
-    pub has_chats: bool,
-    /// What was passed over when they were made.
-    pub notes: Vec<String>,
+    pub findings: Findings,
 }
 
 impl Shards {
@@ -46,7 +55,7 @@ impl Shards {
         let open = || -> Result<Self> {
             let manifest: serde_json::Value = files::read_json(&folder.join(MANIFEST))?;
             version::expect_known(&manifest, version::TOKENS)?;
-            let Manifest { train, validation, has_chats, notes, .. } = serde_json::from_value(manifest)?;
+            let Manifest { train, validation, findings, .. } = serde_json::from_value(manifest)?;
             let split = |split, counts: Vec<usize>| -> Result<Tokens> {
                 let shard = |(number, count)| -> Result<Tokens> {
                     let path = shard_path(folder, split, number);
@@ -61,12 +70,7 @@ impl Shards {
                 };
                 Ok(Tokens::concat(&counts.into_iter().enumerate().map(shard).collect::<Result<Vec<_>>>()?))
             };
-            Ok(Self {
-                folder: folder.into(),
-                splits: [split(0, train)?, split(1, validation)?],
-                has_chats,
-                notes,
-            })
+            Ok(Self { folder: folder.into(), splits: [split(0, train)?, split(1, validation)?], findings })
         };
         open().with_context(|| format!("can't read the prepared tokens in {}", folder.display()))
     }
@@ -90,7 +94,7 @@ impl Shard {
             Ok(file)
         };
         let ids = start(path, id_file::header(width, 0))?;
-        let marks = start(&path.with_extension(marks::EXTENSION), marks::header(0))?;
+        let marks = start(&path.with_extension(marks::EXTENSION), marks::header(0, false))?;
         Ok(Self { ids, marks, count: 0, prompt_tokens: 0, partial: 0 })
     }
 
@@ -111,11 +115,12 @@ impl Shard {
         Ok(())
     }
 
-    fn close(mut self, width: Width) -> Result<usize> {
+    fn close(mut self, width: Width, holds_examples: bool) -> Result<usize> {
         if !self.count.is_multiple_of(4) {
             self.marks.write_all(&[self.partial])?;
         }
-        let headers = [marks::header(self.prompt_tokens), id_file::header(width, self.count as i32)];
+        let headers =
+            [marks::header(self.prompt_tokens, holds_examples), id_file::header(width, self.count as i32)];
         for (mut file, header) in [self.marks, self.ids].into_iter().zip(headers) {
             file.rewind()?;
             file.write_all(&header)?;
@@ -131,15 +136,16 @@ pub(super) struct Writer<'a> {
     folder: &'a Path,
     width: Width,
     shard_tokens: usize,
+    holds_examples: bool,
     open: [Option<Shard>; 2],
     counts: [Vec<usize>; 2],
 }
 
 impl<'a> Writer<'a> {
     /// No id is above `largest`.
-    pub fn new(folder: &'a Path, largest: u32, shard_tokens: usize) -> Self {
+    pub fn new(folder: &'a Path, largest: u32, shard_tokens: usize, holds_examples: bool) -> Self {
         let width = if largest > u16::MAX.into() { Width::U32 } else { Width::U16 };
-        Self { folder, width, shard_tokens, open: [None, None], counts: Default::default() }
+        Self { folder, width, shard_tokens, holds_examples, open: [None, None], counts: Default::default() }
     }
 
     fn failed(&self) -> String {
@@ -156,7 +162,7 @@ impl<'a> Writer<'a> {
                 done = part.end;
                 shard.write(&tokens.ids[part.clone()], &tokens.marks[part], width)?;
                 match shard.count == self.shard_tokens {
-                    true => self.counts[split].push(shard.close(width)?),
+                    true => self.counts[split].push(shard.close(width, self.holds_examples)?),
                     false => self.open[split] = Some(shard),
                 }
             }
@@ -165,15 +171,17 @@ impl<'a> Writer<'a> {
         write().with_context(|| self.failed())
     }
 
-    pub fn finish(mut self, text: &TextFiles, has_chats: bool, notes: Vec<String>) -> Result<Shards> {
+    pub fn finish(mut self, text: &TextFiles, findings: Findings) -> Result<Shards> {
         for (split, shard) in std::mem::take(&mut self.open).into_iter().enumerate() {
-            let count =
-                shard.map(|shard| shard.close(self.width)).transpose().with_context(|| self.failed())?;
+            let count = shard
+                .map(|shard| shard.close(self.width, self.holds_examples))
+                .transpose()
+                .with_context(|| self.failed())?;
             self.counts[split].extend(count);
         }
         text.write(self.folder)?;
         let [train, validation] = self.counts;
-        let manifest = Manifest { format_version: version::TOKENS, train, validation, has_chats, notes };
+        let manifest = Manifest { format_version: version::TOKENS, train, validation, findings };
         files::write_json(&self.folder.join(MANIFEST), &manifest)?;
         Shards::open(self.folder)
     }

@@ -4,9 +4,13 @@ use std::collections::HashSet;
 
 use anyhow::{Result, bail, ensure};
 
-use super::input::{Kind, Skipped};
+use super::chat::Support;
+use super::holdout::Census;
+use super::input::Kind;
+use super::listing::Skipped;
 use super::reading::{Item, Plan, TRAIN};
-use super::record::{ROLES, Record};
+use super::record::{ROLES, Record, Tally};
+use super::shards::Findings;
 use crate::files::NotText;
 use crate::{Event, Tokenizer, TokenizerConfig};
 
@@ -16,65 +20,124 @@ const SAMPLE: u64 = 1 << 25;
 #[derive(Default)]
 pub(super) struct Survey {
     /// The characters and ids of the training inputs.
-    pub size: u64,
-    pub has_chats: bool,
-    /// What was passed over.
-    pub notes: Vec<String>,
-    /// Each character once, if they were asked for.
-    alphabet: String,
+    size: u64,
+    /// Those of them whose end is held out. The others are in the records of `census`.
+    pub stream_size: u64,
+    pub census: Census,
+    /// Whether any text or answer that a record teaches has more than one line.
+    pub has_line_feeds: bool,
+    pub findings: Findings,
+    alphabet: Option<Alphabet>,
+}
+
+/// The characters of the data.
+struct Alphabet {
+    each_once: String,
+    seen: Vec<bool>,
+}
+
+impl Alphabet {
+    fn add(&mut self, text: &str) {
+        for character in text.chars() {
+            if !std::mem::replace(&mut self.seen[character as usize], true) {
+                self.each_once.push(character);
+            }
+        }
+    }
+
+    /// Adds what the plain template makes of a chat too.
+    fn add_item(&mut self, item: &Item<'_>) -> Result<()> {
+        item.texts().into_iter().for_each(|text| self.add(text));
+        if let Item::Record { record: Record::Chat(chat), .. } = item {
+            ROLES.into_iter().chain([":\n"]).for_each(|text| self.add(text));
+            for message in Support::default().arguments(chat)?.messages {
+                self.add(message["content"].as_str().unwrap_or_default());
+            }
+        }
+        Ok(())
+    }
+
+    fn truncate(&mut self, len: usize) {
+        self.each_once.drain(len..).for_each(|character| self.seen[character as usize] = false);
+    }
 }
 
 impl Survey {
     /// Drops the files of folders that turn out not to be text.
     pub fn of(plan: &mut Plan<'_>, wants_alphabet: bool, observe: &mut dyn FnMut(Event<'_>)) -> Result<Self> {
-        let (mut survey, mut skipped, mut dropped) = (Self::default(), Skipped::default(), HashSet::new());
-        let mut seen = vec![false; if wants_alphabet { char::MAX as usize + 1 } else { 0 }];
+        let alphabet = || Alphabet { each_once: String::new(), seen: vec![false; char::MAX as usize + 1] };
+        let mut survey = Self { alphabet: wants_alphabet.then(alphabet), ..Self::default() };
+        let (mut skipped, mut dropped, mut tally) = (Skipped::default(), HashSet::new(), Tally::default());
+        let draws_records = plan.draws_records();
         plan.pass("checking", observe, |split, input, meter| {
-            let (known, mut size) = (survey.alphabet.len(), 0);
-            let outcome = input.read(plan.field, meter, &mut |item| {
+            let known = survey.alphabet.as_ref().map_or(0, |alphabet| alphabet.each_once.len());
+            let is_drawn = draws_records && split == TRAIN && input.is_records();
+            let (mut size, mut items) = (0, 0);
+            let outcome = input.read(plan.settings, &mut tally, meter, &mut |item| {
                 size += item.size();
-                let mut texts = item.texts();
-                // What stands between records, and around the messages of a chat.
-                if let Item::Record { record, .. } = &item {
-                    texts.push("\n");
-                    if matches!(record, Record::Chat(_)) {
-                        survey.has_chats = true;
-                        texts.extend(ROLES.into_iter().chain([":"]));
-                    }
-                }
-                for character in texts.iter().filter(|_| wants_alphabet).flat_map(|text| text.chars()) {
-                    if !std::mem::replace(&mut seen[character as usize], true) {
-                        survey.alphabet.push(character);
-                    }
-                }
-                Ok(())
+                items += 1;
+                survey.take(&item, is_drawn)
             });
-            let name = input.name.display();
+            let (name, notes) = (input.name.display(), &mut survey.findings.notes);
             match outcome {
-                Err(error) if input.was_found && matches!(input.kind, Kind::Text) && error.is::<NotText>() => {
-                    skipped.add(&error, &mut |note| survey.notes.push(note.into()));
-                    survey.alphabet.drain(known..).for_each(|character| seen[character as usize] = false);
+                Err(error)
+                    if input.was_found && matches!(input.kind, Kind::Text) && error.is::<NotText>() =>
+                {
+                    skipped.add(&error, &mut |note| notes.push(note.into()));
+                    survey.alphabet.iter_mut().for_each(|alphabet| alphabet.truncate(known));
                     dropped.insert(input.file.clone());
                     return Ok(());
                 }
-                Err(error) => return Err(error),
-                Ok(0) => ensure!(size > 0 || input.was_found, "{name} is empty; give a file with text"),
-                Ok(idle) if size == 0 => {
-                    bail!("{name} has nothing to learn: each of its {idle} records has an empty text or no answer")
-                }
-                Ok(idle) => survey.notes.push(format!("skipped {idle} records with no text or no answer in {name}")),
+                outcome => outcome?,
             }
-            survey.size += if split == TRAIN { size } else { 0 };
+            let idle = std::mem::take(&mut tally.skipped).into_iter();
+            let idle = Vec::from_iter(idle.map(|(reason, count)| format!("{count} records {reason}")))
+                .join(", and ");
+            match (items, idle.is_empty()) {
+                (0, true) => ensure!(input.was_found, "{name} is empty; give a file with text or records"),
+                (0, false) => bail!("{name} has nothing to learn: it has only {idle}"),
+                (_, false) => notes.push(format!("skipped {idle} in {name}")),
+                (_, true) => {}
+            }
+            if let count @ 1.. = std::mem::take(&mut tally.without_prompt) {
+                notes.push(format!("warning: {count} records in {name} have an answer and an empty prompt"));
+            }
+            if split == TRAIN {
+                survey.size += size;
+                survey.stream_size += if is_drawn { 0 } else { size };
+            }
             Ok(())
         })?;
-        skipped.sum_up(&mut |note| survey.notes.push(note.into()));
-        survey.notes.iter().for_each(|note| observe(Event::Note(note)));
         plan.inputs.iter_mut().for_each(|inputs| inputs.retain(|input| !dropped.contains(&input.file)));
+        let mut columns = plan.settings.columns.values().flatten();
+        if let Some(absent) =
+            columns.find(|&column| plan.has_records() && !tally.found_columns.contains(column))
+        {
+            bail!("`data.columns` names the column `{absent}`, which no record has");
+        }
+        let Findings { notes, unused_keys, .. } = &mut survey.findings;
+        skipped.sum_up(&mut |note| notes.push(note.into()));
+        unused_keys.extend(tally.unused);
+        if !unused_keys.is_empty() {
+            notes.push(format!("unused keys: {}", unused_keys.join(", ").replace(char::is_control, " ")));
+        }
+        notes.iter().for_each(|note| observe(Event::Note(note)));
         ensure!(
             survey.size > 0,
-            "found no text in the data; it must be text, JSON Lines, or token ids in .bin files"
+            "found no text in the data; it must be text, records, or token ids in .bin files"
         );
         Ok(survey)
+    }
+
+    fn take(&mut self, item: &Item<'_>, is_drawn: bool) -> Result<()> {
+        if let Item::Record { record, .. } = item {
+            self.findings.has_chats |= matches!(record, Record::Chat(_));
+            self.has_line_feeds |= record.learnt_texts().iter().any(|text| text.contains('\n'));
+            if is_drawn {
+                self.census.add(record.key());
+            }
+        }
+        self.alphabet.iter_mut().try_for_each(|alphabet| alphabet.add_item(item))
     }
 
     /// The tokenizer that `config` learns from the data.
@@ -86,7 +149,10 @@ impl Survey {
     ) -> Result<Tokenizer> {
         let is_bpe = matches!(config, TokenizerConfig::Bpe { .. });
         let sample = if is_bpe { self.sample(plan, SAMPLE, observe)? } else { Vec::new() };
-        Tokenizer::make(config, &Vec::from_iter(sample.iter().map(String::as_str)), &[&self.alphabet])
+        let alphabet = self.alphabet.as_ref().map_or("", |alphabet| &alphabet.each_once);
+        let tokenizer =
+            Tokenizer::make(config, &Vec::from_iter(sample.iter().map(String::as_str)), &[alphabet])?;
+        if plan.has_records() { tokenizer.with_end_token() } else { Ok(tokenizer) }
     }
 
     /// About `most` characters from all over the training split, or all of it if it has no more.
@@ -100,7 +166,7 @@ impl Survey {
         let stretch = most.div_ceil(STRETCHES);
         let period = plan.kept(self.size).div_ceil(STRETCHES).max(stretch);
         let (mut sample, mut seen, mut is_open) = (Vec::<String>::new(), 0, false);
-        plan.divide(("sampling", self.size), observe, |split, _, item| {
+        plan.divide("sampling", self, observe, |split, _, item| {
             for text in item.texts().into_iter().filter(|_| split == TRAIN) {
                 is_open &= matches!(item, Item::Text { is_first: false, .. });
                 let size = text.chars().count() as u64;

@@ -21,14 +21,27 @@ pub(super) struct Marked {
     pub marks: Vec<u8>,
 }
 
-/// A stream of token ids, which knows any prompts and documents in it. Cloning is cheap.
+impl Marked {
+    /// Gives `mark` to the ids that have none yet.
+    pub fn mark_new(&mut self, mark: u8) {
+        self.marks.resize(self.ids.len(), mark);
+    }
+
+    pub fn end_document(&mut self) {
+        if let Some(last) = self.marks.last_mut() {
+            *last |= LAST;
+        }
+    }
+}
+
+/// Token ids: a stream, which knows the documents in it, or examples, which know their prompts. Cloning is cheap.
 ///
 /// It comes from [`LanguageModel::read_data`](crate::LanguageModel::read_data), or from a `Vec<u32>`.
 /// Ids from `.bin` files are mapped and not copied, so those files must not change while it lives.
 #[derive(Clone)]
 pub struct Tokens {
     pieces: Arc<[Piece]>,
-    has_prompts: bool,
+    holds_examples: bool,
     /// The id that ends a document, where ids have no marks.
     end: Option<u32>,
 }
@@ -42,7 +55,7 @@ struct Piece {
 }
 
 enum Store {
-    Owned { ids: Vec<u32>, marks: Option<Vec<u8>>, has_prompts: bool },
+    Owned { ids: Vec<u32>, marks: Option<Vec<u8>>, holds_examples: bool },
     Mapped { map: Mmap, offset: usize, width: Width, marks: Option<MarksFile> },
 }
 
@@ -88,10 +101,10 @@ impl Store {
         }
     }
 
-    fn has_prompts(&self) -> bool {
+    fn holds_examples(&self) -> bool {
         match self {
-            Self::Owned { has_prompts, .. } => *has_prompts,
-            Self::Mapped { marks, .. } => marks.as_ref().is_some_and(MarksFile::has_prompts),
+            Self::Owned { holds_examples, .. } => *holds_examples,
+            Self::Mapped { marks, .. } => marks.as_ref().is_some_and(MarksFile::holds_examples),
         }
     }
 }
@@ -104,7 +117,7 @@ fn fill<T: Copy>(out: &mut [i32], ids: &[T], convert: impl Fn(T) -> i32) {
 
 impl From<Vec<u32>> for Tokens {
     fn from(ids: Vec<u32>) -> Self {
-        Self::whole(ids.len(), Store::Owned { ids, marks: None, has_prompts: false })
+        Self::whole(ids.len(), Store::Owned { ids, marks: None, holds_examples: false })
     }
 }
 
@@ -114,18 +127,17 @@ impl Tokens {
         Self::whole((map.len() - offset) / width.bytes(), Store::Mapped { map, offset, width, marks })
     }
 
-    pub(super) fn marked(Marked { ids, marks }: Marked) -> Self {
-        let has_prompts = marks.iter().any(|mark| mark & PROMPT != 0);
-        Self::whole(ids.len(), Store::Owned { ids, marks: Some(marks), has_prompts })
+    pub(super) fn marked(Marked { ids, marks }: Marked, holds_examples: bool) -> Self {
+        Self::whole(ids.len(), Store::Owned { ids, marks: Some(marks), holds_examples })
     }
 
     pub(super) fn ending_at(self, end: Option<u32>) -> Self {
         Self { end, ..self }
     }
 
-    /// The stream, and then a part of it again.
-    pub(super) fn followed_by(&self, part: Range<usize>) -> Self {
-        Self::concat(&[self.clone(), self.slice(part)]).ending_at(self.end)
+    /// These parts of it, one after another.
+    pub(super) fn select(&self, parts: Vec<Range<usize>>) -> Self {
+        Self::from_ranges(parts.into_iter().flat_map(|part| self.ranges(part))).ending_at(self.end)
     }
 
     fn whole(len: usize, store: Store) -> Self {
@@ -143,7 +155,7 @@ impl Tokens {
             Piece { store: store.clone(), first: range.start, span: end - range.len()..end }
         });
         let pieces: Arc<[Piece]> = pieces.collect();
-        Self { has_prompts: pieces.iter().any(|piece| piece.store.has_prompts()), pieces, end: None }
+        Self { holds_examples: pieces.iter().any(|piece| piece.store.holds_examples()), pieces, end: None }
     }
 
     /// The ranges of the stores that make up a range of the stream.
@@ -186,19 +198,19 @@ impl Tokens {
         out.iter_mut().zip(marks).for_each(|(out, mark)| *out = mark);
     }
 
-    /// A prompt that a model of this data surely knows: that of the first record, or else the first few tokens.
-    pub(crate) fn opening(&self, sequence: usize) -> Vec<u32> {
-        let mut marks = vec![0; sequence.min(self.len())];
-        self.copy_marks_to(0, &mut marks);
+    /// The prompt that `range` starts with, or else its first few tokens.
+    pub(super) fn opening(&self, range: Range<usize>) -> Vec<u32> {
+        let mut marks = vec![0; range.len()];
+        self.copy_marks_to(range.start, &mut marks);
         let prompt = marks.iter().take_while(|&&mark| mark & PROMPT != 0).count();
-        let mut ids = vec![0; if prompt > 0 { prompt } else { (sequence / 8).clamp(1, 8) }];
-        self.copy_to(0, &mut ids);
+        let mut ids = vec![0; if prompt > 0 { prompt } else { (range.len() / 8).clamp(1, 8) }];
+        self.copy_to(range.start, &mut ids);
         ids.into_iter().map(i32::cast_unsigned).collect()
     }
 
-    /// Whether the loss may leave some of it out.
-    pub(crate) fn has_prompts(&self) -> bool {
-        self.has_prompts
+    /// Whether its documents are examples. Only those have prompts.
+    pub(crate) fn holds_examples(&self) -> bool {
+        self.holds_examples
     }
 
     pub(crate) fn knows_borders(&self) -> bool {
@@ -224,7 +236,7 @@ impl Tokens {
     /// This reads the whole stream.
     pub(crate) fn fingerprint(&self) -> String {
         let mut hash = Sha256::new();
-        self.hash(&mut hash, if self.has_prompts { PROMPT } else { 0 });
+        self.hash(&mut hash, if self.holds_examples { PROMPT } else { 0 });
         format!("{:x}", hash.finalize())
     }
 

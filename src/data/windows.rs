@@ -1,14 +1,18 @@
-//! The order in which training reads its data.
+//! The order in which training reads a stream.
+
+use std::ops::Range;
 
 use anyhow::{Result, ensure};
 use mila_core::Random;
+
+use super::shuffle::permute;
 
 /// Where each training window of `sequence + 1` tokens starts.
 ///
 /// An epoch lays its windows end to end from a random phase, so that no token is a target twice, and
 /// visits them in a random order. A window depends only on its number, so resuming needs no state.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Windows {
+pub(crate) struct Windows {
     sequence: u64,
     per_epoch: u64,
     phases: u64,
@@ -31,31 +35,20 @@ impl Windows {
         Ok(Self { sequence, per_epoch, phases, random: Random::new(seed).fork_named("windows") })
     }
 
-    /// The offset of the run's `n`-th window, counting from 0.
-    pub fn start(&self, n: u64) -> usize {
+    pub fn per_epoch(&self) -> u64 {
+        self.per_epoch
+    }
+
+    /// The positions of the run's `n`-th window, counting from 0. The token after each is its target.
+    pub fn range(&self, n: u64) -> Range<usize> {
+        let start = self.start(n);
+        start..start + self.sequence as usize
+    }
+
+    fn start(&self, n: u64) -> usize {
         let epoch = self.random.fork(n / self.per_epoch);
         let phase = epoch.below(0, self.phases);
         (phase + permute(n % self.per_epoch, self.per_epoch, epoch) * self.sequence) as usize
-    }
-}
-
-/// The image of `index` under a random permutation of `0..count`.
-///
-/// A Feistel network permutes a power of four. Applying it until the result is in range restricts
-/// it to `count`, in at most four tries on average.
-fn permute(mut index: u64, count: u64, random: Random) -> u64 {
-    const ROUNDS: u64 = 6;
-    let half_bits = (u64::BITS - count.leading_zeros()).div_ceil(2);
-    let mask = (1 << half_bits) - 1;
-    loop {
-        let (mut left, mut right) = (index >> half_bits, index & mask);
-        for round in 0..ROUNDS {
-            (left, right) = (right, left ^ (random.fork(round).bits(right) & mask));
-        }
-        index = (left << half_bits) | right;
-        if index < count {
-            return index;
-        }
     }
 }
 

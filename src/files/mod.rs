@@ -1,5 +1,6 @@
 //! Reading users' text, and writing files whole.
 
+mod panics;
 mod text;
 
 use std::fs::File;
@@ -7,6 +8,7 @@ use std::io::{self, BufWriter, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+pub(crate) use panics::parse_guarded;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 pub(crate) use text::{NotText, TextReader, read_text, read_text_within};

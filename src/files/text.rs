@@ -2,12 +2,12 @@
 
 use std::fmt;
 use std::fs::File;
-use std::io::{Cursor, Read, Seek};
+use std::io::{self, Cursor, Read, Seek};
 use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
-use encoding_rs::{Decoder, DecoderResult, UTF_8};
+use encoding_rs::{Decoder, DecoderResult, Encoding, UTF_8};
 use flate2::read::MultiGzDecoder;
 
 const BLOCK_BYTES: usize = 1 << 16;
@@ -15,11 +15,13 @@ const BLOCK_BYTES: usize = 1 << 16;
 const LARGEST_TEXT: usize = 256 << 20;
 
 const GZIP: &[u8] = b"\x1F\x8B";
-const OTHER_PACKINGS: [(&[u8], &str); 4] = [
-    (b"\x28\xB5\x2F\xFD", "Zstandard"),
-    (b"\xFD7zXZ\0", "xz"),
-    (b"PK\x03\x04", "zip"),
-    (b"PAR1\x15", "Parquet"),
+const ZSTANDARD: &[u8] = b"\x28\xB5\x2F\xFD";
+/// How other files start, and what to say of each.
+const NOT_TEXT: [(&[u8], &str); 4] = [
+    (b"\xFD7zXZ\0", "it is an xz file; unpack it, or use gzip or Zstandard"),
+    (b"PK\x03\x04", "it is a zip file or a workbook; unpack it, or save the sheet as CSV"),
+    (b"\xD0\xCF\x11\xE0", "it is an Office file; save the sheet as CSV"),
+    (b"PAR1\x15", "it is a Parquet file, which can't be read as text or through a pipe"),
 ];
 
 /// Why a file is not text. Errors of this module downcast to it, unless reading itself failed.
@@ -34,30 +36,60 @@ impl fmt::Display for NotText {
 
 impl std::error::Error for NotText {}
 
-/// UTF-8, or UTF-16 with a byte-order mark, in gzip or not. The mark is dropped and line ends are kept.
+/// Text in gzip, in Zstandard or plain. A byte-order mark decides the encoding, and is dropped. Line ends are kept.
 pub(crate) struct TextReader {
     file: Arc<File>,
     source: Box<dyn Read>,
-    is_gzip: bool,
+    /// The name of the compression, if there is any.
+    compression: Option<&'static str>,
     /// Until the end.
     decoder: Option<Decoder>,
     bytes: Vec<u8>,
     block: String,
+    /// How much of `block` has been given out through [`Read`].
+    taken: usize,
     line: usize,
+}
+
+#[cfg(feature = "tables")]
+fn zstandard(source: impl Read + 'static) -> Result<Box<dyn Read>> {
+    Ok(Box::new(zstd::Decoder::new(source)?))
+}
+
+#[cfg(not(feature = "tables"))]
+fn zstandard(_: impl Read) -> Result<Box<dyn Read>> {
+    bail!("it is in Zstandard, and mila was built without its `tables` feature")
 }
 
 impl TextReader {
     pub fn open(path: &Path) -> Result<Self> {
+        Self::open_in(path, UTF_8)
+    }
+
+    /// `encoding` is that of a file without a byte-order mark.
+    pub fn open_in(path: &Path, encoding: &'static Encoding) -> Result<Self> {
         let (file, mut magic) = (Arc::new(File::open(path)?), Vec::new());
         file.clone().take(8).read_to_end(&mut magic)?;
-        if let Some((_, name)) = OTHER_PACKINGS.iter().find(|packing| magic.starts_with(packing.0)) {
-            bail!(NotText(format!("it is a {name} file; give text or JSON Lines, plain or in gzip")));
+        if let Some(&(_, why)) = NOT_TEXT.iter().find(|kind| magic.starts_with(kind.0)) {
+            bail!(NotText(why.into()));
         }
-        let (is_gzip, whole) = (magic.starts_with(GZIP), Cursor::new(magic).chain(file.clone()));
-        let source: Box<dyn Read> =
-            if is_gzip { Box::new(MultiGzDecoder::new(whole)) } else { Box::new(whole) };
-        let decoder = Some(UTF_8.new_decoder());
-        Ok(Self { file, source, is_gzip, decoder, bytes: Vec::new(), block: String::new(), line: 1 })
+        let whole = Cursor::new(magic.clone()).chain(file.clone());
+        let (source, compression): (Box<dyn Read>, _) = match magic {
+            _ if magic.starts_with(GZIP) => (Box::new(MultiGzDecoder::new(whole)), Some("gzip")),
+            _ if magic.starts_with(ZSTANDARD) => (zstandard(whole)?, Some("Zstandard")),
+            _ => (Box::new(whole), None),
+        };
+        let decoder = Some(encoding.new_decoder());
+        Ok(Self {
+            file,
+            source,
+            compression,
+            decoder,
+            bytes: Vec::new(),
+            block: String::new(),
+            taken: 0,
+            line: 1,
+        })
     }
 
     /// The bytes of the file that have been read.
@@ -70,29 +102,45 @@ impl TextReader {
         let Some(decoder) = &mut self.decoder else { return Ok(None) };
         self.bytes.clear();
         let read = self.source.by_ref().take(BLOCK_BYTES as u64).read_to_end(&mut self.bytes);
-        if let (Err(error), true) = (&read, self.is_gzip) {
-            bail!("its gzip data is damaged or cut short ({error}); copy it again");
+        if let (Err(error), Some(compression)) = (&read, self.compression) {
+            bail!("its {compression} data is damaged or cut short ({error}); copy it again");
         }
         let is_last = read? < BLOCK_BYTES;
         self.block.clear();
-        // Two bytes of UTF-16 make at most three, and a character may be left over from the block before.
-        self.block.reserve(2 * self.bytes.len() + 16);
+        // A byte makes at most three, and a character may be left over from the block before.
+        self.block.reserve(3 * self.bytes.len() + 16);
         let (result, _) = decoder.decode_to_string_without_replacement(&self.bytes, &mut self.block, is_last);
 
         let nul = self.block.find('\0');
         let good = &self.block.as_bytes()[..nul.unwrap_or(self.block.len())];
         self.line += good.iter().filter(|&&byte| byte == b'\n').count();
-        let cause = match result {
-            _ if nul.is_some() => "a NUL byte",
-            DecoderResult::InputEmpty => "",
-            _ if decoder.encoding() == UTF_8 => "invalid UTF-8",
-            _ => "invalid UTF-16",
-        };
-        if !cause.is_empty() {
-            bail!(NotText(format!("line {} holds {cause}; if this is text, save it as UTF-8", self.line)));
+        if nul.is_some() {
+            bail!(NotText(format!("line {} holds a NUL byte; if this is text, save it as UTF-8", self.line)));
+        }
+        if result != DecoderResult::InputEmpty {
+            bail!(NotText(format!(
+                "line {} holds invalid {}; if this is text, save it as UTF-8, or for data name its encoding, as in \
+                 `--set data.encoding=windows-1252`",
+                self.line,
+                decoder.encoding().name()
+            )));
         }
         self.decoder.take_if(|_| is_last);
         Ok(Some(self.block.as_str()).filter(|block| !block.is_empty()))
+    }
+}
+
+/// The text as UTF-8.
+impl Read for TextReader {
+    fn read(&mut self, out: &mut [u8]) -> io::Result<usize> {
+        if self.taken == self.block.len() {
+            self.block.clear();
+            self.taken = 0;
+            self.next_block().map_err(io::Error::other)?;
+        }
+        let count = (&self.block.as_bytes()[self.taken..]).read(out)?;
+        self.taken += count;
+        Ok(count)
     }
 }
 
@@ -168,7 +216,7 @@ mod tests {
             (b"a\n\0\n", "line 2 holds a NUL byte", true),
             (b"\xFF\xFE\n\0\0\xD8a\0", "line 2 holds invalid UTF-16", true),
             (b"\xFE\xFF\0a\0", "line 1 holds invalid UTF-16", true),
-            (b"\x28\xB5\x2F\xFD", "it is a Zstandard file", true),
+            (b"PK\x03\x04", "it is a zip file or a workbook", true),
             (&gzip(b"some text")[..15], "its gzip data is damaged or cut short", false),
             (&gzip(&vec![b' '; 2 << 20]), "it is over the limit of 1 MiB", false),
         ];

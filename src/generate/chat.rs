@@ -28,6 +28,7 @@ use crate::{EngineOptions, LanguageModel, Message};
 pub struct Chat<M = LanguageModel> {
     engine: Engine<M>,
     template: ChatTemplate,
+    reply_ends: Vec<u32>,
     messages: Vec<Message>,
     /// The last turn, which stays in the engine so that the next can share its cache.
     last: Option<SequenceId>,
@@ -72,8 +73,9 @@ impl<M: BorrowMut<LanguageModel>> Chat<M> {
     /// An empty conversation. A model without a chat template is refused.
     pub fn new(model: M, options: &EngineOptions) -> Result<Self> {
         let template = ChatTemplate::of(&model.borrow().text)?;
+        let reply_ends = model.borrow().reply_ends(&template);
         let engine = Engine::new(model, &EngineOptions { batch: 1, ..*options })?;
-        Ok(Self { engine, template, messages: Vec::new(), last: None })
+        Ok(Self { engine, template, reply_ends, messages: Vec::new(), last: None })
     }
 
     /// The conversation so far.
@@ -120,9 +122,7 @@ impl<M: BorrowMut<LanguageModel>> Chat<M> {
     fn for_turn(&self, sampling: &Sampling) -> Sampling {
         let mut sampling = sampling.clone();
         sampling.seed = sampling.seed.wrapping_add(self.messages.len() as u64);
-        if let Some(tokenizer) = self.engine.model().tokenizer() {
-            sampling.end_with_turn(&self.template, tokenizer);
-        }
+        sampling.end_with_turn(&self.reply_ends);
         sampling
     }
 

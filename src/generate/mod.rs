@@ -14,10 +14,10 @@ use std::time::Instant;
 use anyhow::{Result, ensure};
 pub use chat::{Chat, Reply};
 pub use engine::{Engine, EngineOptions};
-pub(crate) use sampling::Bounds;
 pub use sampling::Sampling;
 #[cfg(any(feature = "cli", feature = "serve"))]
 pub(crate) use sampling::new_seed;
+pub(crate) use sampling::{Bounds, Preferred};
 pub use sequence::{Completion, Finish, SequenceId, Token, Update};
 
 use crate::{LanguageModel, Tokenizer};

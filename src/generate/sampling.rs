@@ -1,11 +1,13 @@
 //! How tokens are chosen, and when to stop.
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use mila_core::ops::SamplerSpec;
-use mila_nn::limits;
+use mila_nn::{json, limits};
+use serde::Deserialize;
 
+use crate::LanguageModel;
+use crate::store::folder::{GENERATION, TextFiles};
 use crate::text::ChatTemplate;
-use crate::{LanguageModel, Tokenizer};
 
 /// How one sequence's tokens are chosen, and when it ends. The filters apply in the order of their fields.
 ///
@@ -68,11 +70,9 @@ impl Sampling {
         Self { max_tokens, temperature: 0.0, ..Self::default() }
     }
 
-    /// Ends at the token that ends a turn in `template`, too.
-    pub(crate) fn end_with_turn(&mut self, template: &ChatTemplate, tokenizer: &Tokenizer) {
-        if let Some(&[id]) = template.end_token().and_then(|end| tokenizer.encode(end).ok()).as_deref() {
-            self.end_tokens.extend((!self.ignore_eos).then_some(id));
-        }
+    /// Ends at these ids too, unless it ignores the model's end tokens.
+    pub(crate) fn end_with_turn(&mut self, reply_ends: &[u32]) {
+        self.end_tokens.extend(reply_ends.iter().filter(|_| !self.ignore_eos));
     }
 
     pub(crate) fn check(&self, Bounds { vocab, has_text, .. }: Bounds) -> Result<()> {
@@ -95,6 +95,55 @@ impl Sampling {
             bail!("the end token {id} is out of range: the model's vocabulary has {vocab} ids, from 0");
         }
         Ok(())
+    }
+}
+
+/// The settings of sampling in a model's `generation_config.json`.
+#[derive(Deserialize)]
+pub(crate) struct Preferred {
+    do_sample: Option<bool>,
+    pub temperature: Option<f64>,
+    pub top_k: Option<usize>,
+    pub top_p: Option<f64>,
+    pub min_p: Option<f64>,
+    pub repetition_penalty: Option<f64>,
+    pub max_new_tokens: Option<usize>,
+}
+
+impl Preferred {
+    pub fn of(text: &TextFiles) -> Result<Self> {
+        let mut settings = text.generation.clone();
+        // Some models spell "no limit" as vLLM does.
+        settings.retain(|key, value| !(key == "top_k" && *value == -1));
+        let mut own: Self =
+            json::parse(&settings.into()).with_context(|| format!("in the model's {GENERATION}"))?;
+        if own.do_sample == Some(false) {
+            own.temperature = Some(0.0);
+        }
+        Ok(own)
+    }
+}
+
+impl LanguageModel {
+    /// `otherwise`, with the settings that the model's `generation_config.json` has. `mila chat` and the server start
+    /// from these.
+    pub fn sampling(&self, otherwise: Sampling) -> Result<Sampling> {
+        let own = Preferred::of(&self.text)?;
+        Ok(Sampling {
+            max_tokens: own.max_new_tokens.unwrap_or(otherwise.max_tokens),
+            temperature: own.temperature.unwrap_or(otherwise.temperature),
+            top_k: own.top_k.unwrap_or(otherwise.top_k),
+            top_p: own.top_p.unwrap_or(otherwise.top_p),
+            min_p: own.min_p.unwrap_or(otherwise.min_p),
+            repetition_penalty: own.repetition_penalty.unwrap_or(otherwise.repetition_penalty),
+            ..otherwise
+        })
+    }
+
+    /// The ids that end a reply in `template`, of those that the model has.
+    pub(crate) fn reply_ends(&self, template: &ChatTemplate) -> Vec<u32> {
+        let ends = self.tokenizer().map(|tokenizer| template.reply_ends(tokenizer)).unwrap_or_default();
+        ends.into_iter().filter(|&id| (id as usize) < self.model.config().vocab).collect()
     }
 }
 

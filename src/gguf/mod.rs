@@ -17,6 +17,7 @@ use mila_nn::{Component, Depth, Model, ModuleExt};
 use self::architecture::{Architecture, LLAMA_CPP};
 use self::container::Metadata;
 use self::encoding::Encoding;
+use crate::generate::Preferred;
 use crate::{Exported, LanguageModel, files};
 
 /// The version of the quantized blocks' layout.
@@ -39,6 +40,7 @@ impl LanguageModel {
     /// ```
     pub fn export_gguf(&self, path: impl AsRef<Path>, weights: Option<Format>) -> Result<Exported> {
         if self.has_adapters() {
+            self.expect_tuning_to_survive(weights)?;
             return self.merged(None)?.export_gguf(path, weights);
         }
         let (path, wanted, mut notes) = (path.as_ref(), weights.map(Encoding::of).transpose()?, Vec::new());
@@ -56,6 +58,7 @@ impl LanguageModel {
         metadata.put("general.quantization_version", QUANTIZATION_VERSION);
         architecture.describe(&counterpart, &mut metadata);
         vocabulary::describe(self, &mut metadata, &mut notes).context("GGUF can't express the tokenizer")?;
+        describe_sampling(self, &mut metadata)?;
         let slots = self.model.named_parameters(Depth::All);
         if slots.iter().any(|(_, slot)| slot.formats().forward_math.and_then(Format::integers).is_some()) {
             notes.push("llama.cpp does not round as the quantization profile's `forward_math` does".into());
@@ -72,6 +75,22 @@ impl LanguageModel {
         let weight_bytes = entries.iter().map(|entry| entry.bytes()).sum();
         Ok(Exported { model_type: architecture.name, weight_bytes, notes })
     }
+}
+
+/// The model's own sampling settings, which llama.cpp takes as its defaults.
+fn describe_sampling(model: &LanguageModel, metadata: &mut Metadata) -> Result<()> {
+    let own = Preferred::of(&model.text)?;
+    own.top_k.inspect(|&count| metadata.put("general.sampling.top_k", count.min(i32::MAX as usize) as u32));
+    let numbers = [
+        ("temp", own.temperature),
+        ("top_p", own.top_p),
+        ("min_p", own.min_p),
+        ("penalty_repeat", own.repetition_penalty),
+    ];
+    for (key, value) in numbers {
+        value.inspect(|&value| metadata.put(&format!("general.sampling.{key}"), value as f32));
+    }
+    Ok(())
 }
 
 fn expect_new_file(path: &Path) -> Result<()> {

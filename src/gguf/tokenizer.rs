@@ -216,7 +216,7 @@ impl Rules {
         let Bpe { vocab, unk_token, .. } = &self.model;
         let is_plain = is(&self.normalizer, &[])
             && is(&self.pre_tokenizer, &[])
-            && self.added_tokens.is_empty()
+            && self.added_tokens.iter().all(|token| token.special)
             && unk_token.as_ref().is_none_or(|name| !vocab.contains_key(name))
             && vocab.keys().all(|name| name.chars().count() == 1);
         ensure!(is_plain, "llama.cpp's BPE works on bytes or falls back to them, and this one does neither");

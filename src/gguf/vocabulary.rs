@@ -122,7 +122,7 @@ impl Tokens {
             special.extend((0..=u8::MAX).filter_map(|byte| Some((id(&byte_token(byte))?, Kind::Byte))));
         }
         let token = |id: u32| match (tokenizer.token_name(id), scheme) {
-            (Some(name), Scheme::Characters) => (escaped(&name), Kind::Normal),
+            (Some(name), Scheme::Characters) if !special.contains_key(&id) => (escaped(&name), Kind::Normal),
             (Some(name), _) => (name, special.get(&id).copied().unwrap_or(Kind::Normal)),
             // That matcher heeds no kinds, so these start with a byte that UTF-8 never has.
             (None, Scheme::Characters) => (format!("\\xff[PAD{id}]"), Kind::Unused),

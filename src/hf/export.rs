@@ -12,7 +12,9 @@ use super::counterpart::{self, Counterpart, Reader, TRANSFORMERS};
 use super::family::Family;
 use super::names::Spelling;
 use super::pieces::{self, LastRead};
-use crate::store::folder::{CONFIG, SOURCE_CONFIG, TOKENIZER_CONFIG, WEIGHTS};
+use crate::language_model::TrainedOn;
+use crate::store::folder::{CONFIG, SOURCE_CONFIG, TOKENIZER_CONFIG, TextFiles, WEIGHTS};
+use crate::text::ChatTemplate;
 use crate::{LanguageModel, files, write_safetensors};
 
 /// Settings that our config has no place for, which an imported model gets back.
@@ -70,15 +72,14 @@ impl LanguageModel {
         for key in CARRIED.into_iter().filter(|key| !source[key].is_null()) {
             config[key] = source[key].clone();
         }
-        let mut text = self.text.clone();
-        text.companions.retain(|companion| ![SOURCE_CONFIG, TOKENIZER_CONFIG].contains(&companion.0));
-        let tokenizer_config = self.tokenizer_config(&config)?;
+        if self.run.is_some() || !source[TrainedOn::KEY].is_null() {
+            config[TrainedOn::KEY] = json!(self.trained_on());
+        }
+        let text = self.exported_text()?;
 
         files::create_empty_folder(folder, "choose another folder")?;
         write_safetensors(folder.join(WEIGHTS), &weights)?;
         text.write(folder)?;
-        tokenizer_config
-            .map_or(Ok(()), |settings| files::write_json(&folder.join(TOKENIZER_CONFIG), &settings))?;
         // Last, so that a folder that was cut short is not a model.
         files::write_json(&folder.join(CONFIG), &config)?;
 
@@ -110,8 +111,7 @@ impl LanguageModel {
 
     /// A JSON file that came with the model, or else an empty object.
     pub(crate) fn companion(&self, name: &str) -> Result<Value> {
-        let text =
-            self.text.companions.iter().find(|companion| companion.0 == name).map_or("{}", |found| &found.1);
+        let text = self.text.companion(name).unwrap_or("{}");
         Ok(Value::Object(
             serde_json::from_str(text).with_context(|| format!("the model's {name} is damaged"))?,
         ))
@@ -149,10 +149,12 @@ impl LanguageModel {
         Ok(theirs)
     }
 
-    fn tokenizer_config(&self, config: &Value) -> Result<Option<Value>> {
-        let (Some(tokenizer), mut settings) = (self.tokenizer(), self.companion(TOKENIZER_CONFIG)?) else {
-            return Ok(None);
-        };
+    /// The tokenizer and its settings, the template and the generation settings, as transformers is to read them.
+    pub(super) fn exported_text(&self) -> Result<TextFiles> {
+        let (mut text, mut settings) = (self.text.clone(), self.companion(TOKENIZER_CONFIG)?);
+        text.companions.retain(|companion| ![SOURCE_CONFIG, TOKENIZER_CONFIG].contains(&companion.0));
+        let Some(tokenizer) = self.tokenizer() else { return Ok(text) };
+        let (_, named) = ChatTemplate::parts(&self.text)?;
         // Any other class may rebuild the tokenizer by its own rules, and so give other ids than ours.
         settings["tokenizer_class"] = "PreTrainedTokenizerFast".into();
         let name = |id: Option<u64>| json!(id.and_then(|id| tokenizer.token_name(id.try_into().ok()?)));
@@ -160,13 +162,20 @@ impl LanguageModel {
             ("clean_up_tokenization_spaces", json!(false)),
             ("model_input_names", json!(["input_ids", "attention_mask"])),
             ("model_max_length", json!(self.model.config().context)),
-            ("bos_token", name(config["bos_token_id"].as_u64())),
-            ("eos_token", name(self.text.end_tokens.first().map(|&id| id.into()))),
+            (
+                "bos_token",
+                named
+                    .get("bos_token")
+                    .cloned()
+                    .unwrap_or(name(self.companion(SOURCE_CONFIG)?["bos_token_id"].as_u64())),
+            ),
+            ("eos_token", name(self.text.declared_end().map(u64::from))),
         ] {
             if settings.get(key).is_none() && !otherwise.is_null() {
                 settings[key] = otherwise;
             }
         }
-        Ok(Some(settings))
+        text.set_companion(TOKENIZER_CONFIG, format!("{settings:#}\n"));
+        Ok(text)
     }
 }

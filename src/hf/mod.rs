@@ -56,8 +56,7 @@ pub(crate) fn read(folder: &Path, device: &Device) -> Result<Contents> {
 /// The folder's tokenizer and what came with it. Its config comes along too, for export.
 pub(crate) fn read_text(folder: &Path) -> Result<TextFiles> {
     let mut text = TextFiles::read(folder)?;
-    text.companions.retain(|companion| companion.0 != SOURCE_CONFIG);
-    text.companions.push((SOURCE_CONFIG, files::read_text(&folder.join(CONFIG))?));
+    text.set_companion(SOURCE_CONFIG, files::read_text(&folder.join(CONFIG))?);
     Ok(text)
 }
 

@@ -13,6 +13,7 @@ use super::Exported;
 use super::counterpart::TRANSFORMERS;
 use super::family::Family;
 use super::names::{HEAD, Spelling};
+use crate::store::folder::CONFIG;
 use crate::{LanguageModel, files, write_safetensors};
 
 /// One of transformers' matrices: which rows of which of our weights it is, and the adapters on any of those.
@@ -81,17 +82,18 @@ impl LanguageModel {
             !adapters.is_empty(),
             "the model has no adapters; train it with `model.lora`, or use `--format hf`"
         );
+        let lora = self.model.config().lora.clone().unwrap_or_default();
         ensure!(
-            self.run.as_ref().is_none_or(|run| run.train.unfreeze.is_empty()),
-            "`train.unfreeze` let the run change more than its adapters; use `--format hf`, which merges them"
+            !lora.base_changed && self.run.as_ref().is_none_or(|run| run.train.unfreeze.is_empty()),
+            "`train.unfreeze` let this run, or one that it started from, change more than its adapters; use `--format hf`, which merges them"
         );
         ensure!(
             adapters.iter().all(|adapter| !adapter.weight.ends_with(".router.weight")),
             "PEFT has no adapter for a router; use `--format hf`, which merges it"
         );
-        let (own, origin) = (self.model.config(), self.origin()?);
+        let (origin, text) = (self.origin()?, self.exported_text()?);
         let counterpart = self.counterpart(&TRANSFORMERS)?;
-        let (family, lora) = (counterpart.family, own.lora.clone().unwrap_or_default());
+        let family = counterpart.family;
         let layers = layers(family, &Model::declare(counterpart.twin, &device)?, &adapters)?;
 
         // One rank for all, as not every reader honours `rank_pattern`.
@@ -106,8 +108,16 @@ impl LanguageModel {
         }
         let alpha = adapters[0].scale * rank as f64;
         let is_whole = (alpha - alpha.round()).abs() <= 1e-12 * alpha;
+        // A folder is named by its absolute path, which may hold an `@` of its own.
+        let on_hub = lora
+            .base
+            .as_deref()
+            .filter(|base| !Path::new(base).is_absolute())
+            .and_then(|base| base.split_once('@'));
+        let (base, revision) =
+            on_hub.map_or((lora.base.as_deref(), None), |(name, revision)| (Some(name), Some(revision)));
         let config = json!({
-            "peft_type": "LORA", "task_type": "CAUSAL_LM", "base_model_name_or_path": lora.base,
+            "peft_type": "LORA", "task_type": "CAUSAL_LM", "base_model_name_or_path": base, "revision": revision,
             "r": rank, "lora_alpha": if is_whole { json!(alpha.round() as u64) } else { json!(alpha) },
             "lora_dropout": lora.dropout, "target_modules": targets, "fan_in_fan_out": family == Family::Gpt2,
             "bias": "none", "inference_mode": true,
@@ -115,11 +125,14 @@ impl LanguageModel {
 
         files::create_empty_folder(folder, "choose another folder")?;
         write_safetensors(folder.join("adapter_model.safetensors"), &weights)?;
+        // Tuning may have given the model a template, or a token to stop at.
+        text.write(folder)?;
         // Last, so that a folder that was cut short is not an adapter.
         files::write_json(&folder.join("adapter_config.json"), &config)?;
 
         let mut notes = Vec::new();
-        if origin.is_none() {
+        let base_config = base.map(|base| Path::new(base).join(CONFIG)).filter(|config| config.exists());
+        if origin.is_none() || base_config.is_some_and(|config| !super::is_config(&config)) {
             notes.push(
                 "the base model is mila's own; give PEFT what `mila export --format hf` makes of it".into(),
             );

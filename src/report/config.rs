@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 pub struct ReportConfig {
     /// The seconds between updates of the page, or 0 for only the first and the last.
     pub every_s: u64,
-    /// What samples continue. With none, they continue the start of the training data.
+    /// What samples continue. With none, they continue a prompt from the training data.
     pub prompts: Vec<String>,
     /// The most new tokens of a sample, or 0 for no samples.
     pub sample_tokens: usize,

@@ -10,7 +10,8 @@ use anyhow::{Context, Result};
 use super::events::Events;
 use super::run::{Run, SAMPLES, Sample};
 use super::{PAGE, ReportConfig, page};
-use crate::{Config, Event, LanguageModel, Sampling, TrainConfig, files};
+use crate::train::Opening;
+use crate::{Config, Event, LanguageModel, TrainConfig, files};
 
 /// None of its failures ends a run: the first of each kind becomes a note. Dropping it updates the page a last time.
 pub(crate) struct Reporter {
@@ -18,7 +19,7 @@ pub(crate) struct Reporter {
     config: ReportConfig,
     train: TrainConfig,
     /// The prompt to use if there is none.
-    opening: Vec<u32>,
+    opening: Opening,
     /// What has been read and written so far. After a failure, the next update starts afresh.
     state: Option<(Run, Option<Events>)>,
     updated: Instant,
@@ -31,14 +32,14 @@ impl Reporter {
         folder: &Path,
         config: &Config,
         step: u64,
-        opening: &[u32],
+        opening: &Opening,
         observe: &mut dyn FnMut(Event<'_>),
     ) -> Self {
         let mut reporter = Self {
             folder: folder.into(),
             config: config.report.clone(),
             train: config.train.clone(),
-            opening: opening.into(),
+            opening: opening.clone(),
             state: None,
             updated: Instant::now(),
             warned: false,
@@ -80,18 +81,12 @@ impl Reporter {
     }
 
     fn write_samples(&self, model: &mut LanguageModel, step: u64) -> Result<()> {
-        let ReportConfig { ref prompts, sample_tokens: max_tokens, temperature, .. } = self.config;
-        let Some(tokenizer) = model.tokenizer() else { return Ok(()) };
-        let (prompts, ids) = match prompts.as_slice() {
-            [] => (vec![tokenizer.decode(&self.opening)], vec![self.opening.clone()]),
-            given => {
-                let ids = given.iter().map(|prompt| model.encode(prompt)).collect::<Result<_>>();
-                (given.to_vec(), ids.context("`report.prompts`")?)
-            }
-        };
-        let completions = model.sample(&ids, Sampling { max_tokens, temperature, ..Sampling::default() })?;
+        let Some(tokenizer) = model.tokenizer().cloned() else { return Ok(()) };
         let (path, mut lines) = (self.folder.join(SAMPLES), String::new());
-        for (prompt, completion) in prompts.into_iter().zip(completions) {
+        for (index, (ids, completion)) in
+            model.sample(&self.config, &self.opening, false)?.into_iter().enumerate()
+        {
+            let prompt = self.config.prompts.get(index).cloned().unwrap_or_else(|| tokenizer.decode(&ids));
             lines += &(serde_json::to_string(&Sample { step, prompt, text: completion.text })? + "\n");
         }
         let written = File::options()

@@ -38,6 +38,7 @@ struct Line {
     loss: Option<f64>,
     lr: Option<f64>,
     grad_norm: Option<f64>,
+    tokens: Option<f64>,
     val_loss: Option<f64>,
     balance_loss: Option<f64>,
     z_loss: Option<f64>,
@@ -169,9 +170,7 @@ impl Run {
 
     fn take_in(&mut self, line: Line) -> Vec<(Figure, f64)> {
         let size = |key: &str| self.config["train"][key].as_f64().unwrap_or(f64::NAN);
-        let tokens = size("batch")
-            * size("sequence")
-            * size("accumulate")
+        let tokens = line.tokens.unwrap_or(size("batch") * size("sequence") * size("accumulate"))
             * line.step.saturating_sub(self.last.step) as f64;
         let seconds = line.elapsed_s - self.last.elapsed_s;
         let loads =

@@ -76,6 +76,9 @@ pub(super) struct Reader {
     pub tokenizer: Tokenizer,
     /// Without one, only chat is refused.
     template: Result<ChatTemplate>,
+    reply_ends: Vec<u32>,
+    /// What a request leaves open. Its `max_tokens` is that of a chat.
+    defaults: Sampling,
     bounds: Bounds,
 }
 
@@ -85,7 +88,18 @@ impl Reader {
             .context("the model has no tokenizer, so no text to serve; put a tokenizer.json in its folder")?;
         ensure!(engine.bounds().context > 1, "`context` must be at least 2, for a prompt and a new token");
         let template = ChatTemplate::of(&engine.model().text);
-        Ok(Self { model_id: model_id.into(), tokenizer, template, bounds: engine.bounds() })
+        let reply_ends =
+            template.as_ref().map(|template| engine.model().reply_ends(template)).unwrap_or_default();
+        let defaults = engine.model().sampling(Sampling { max_tokens: usize::MAX, ..Sampling::default() })?;
+        defaults.check(engine.bounds()).context("in the model's generation_config.json")?;
+        Ok(Self {
+            model_id: model_id.into(),
+            tokenizer,
+            template,
+            reply_ends,
+            defaults,
+            bounds: engine.bounds(),
+        })
     }
 
     pub fn check_model(&self, asked: &str) -> Result<(), Fault> {
@@ -135,7 +149,7 @@ impl Reader {
     }
 
     fn sampling(&self, fields: &mut Fields) -> Result<Sampling, Fault> {
-        let mut sampling = Sampling { seed: new_seed(), ..Sampling::default() };
+        let mut sampling = Sampling { seed: new_seed(), ..self.defaults.clone() };
         self.set((fields, &mut sampling), "temperature", |to, value| to.temperature = value)?;
         // To OpenAI, 0 keeps the likeliest token alone.
         self.set((fields, &mut sampling), "top_p", |to, value: f64| {
@@ -190,14 +204,14 @@ impl Reader {
                         "`max_tokens` differs from `max_completion_tokens`; give one",
                     ));
                 }
-                (new, old) => new.or(old).unwrap_or(usize::MAX),
+                (new, old) => new.or(old).unwrap_or(self.defaults.max_tokens),
             };
         let logprobs = fields.optional("logprobs")?.unwrap_or(false);
         self.set((fields, sampling), "top_logprobs", |to, value| to.alternatives = value)?;
         if sampling.alternatives > 0 && !logprobs {
             return Err(Fault::invalid("top_logprobs", "`top_logprobs` needs `logprobs` to be true"));
         }
-        sampling.end_with_turn(template, &self.tokenizer);
+        sampling.end_with_turn(&self.reply_ends);
         let text = template.render(&messages, true).map_err(|error| Fault::invalid("messages", error))?;
         Ok((vec![Prompt::Text(text)], logprobs))
     }

@@ -87,9 +87,4 @@ impl TokenizerConfig {
             *path = files::absolute(base, path);
         }
     }
-
-    /// Whether the vocabulary comes from the data.
-    pub(crate) fn learns_from_text(&self) -> bool {
-        matches!(self, Self::Char {} | Self::Bpe { .. })
-    }
 }

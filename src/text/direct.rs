@@ -3,11 +3,18 @@
 use std::collections::HashMap;
 
 use anyhow::{Context, Result};
-use tokenizers::{ModelWrapper, PreTokenizerWrapper};
+use tokenizers::{AddedToken, ModelWrapper, PreTokenizerWrapper};
 
 use super::spelling::byte_symbol;
+use super::tokenizer::END_OF_TEXT;
 
-pub(super) enum Direct {
+pub(super) struct Direct {
+    table: Table,
+    /// The id of `<|endoftext|>`, the one added token that it may have.
+    end: Option<u32>,
+}
+
+enum Table {
     /// Ids by code point.
     Characters(Vec<Option<u32>>),
     /// Ids by byte value.
@@ -19,8 +26,11 @@ impl Direct {
     /// saved tokenizer needs no mark of ours.
     pub(super) fn recognise(tokenizer: &tokenizers::Tokenizer, ids: &HashMap<String, u32>) -> Option<Self> {
         let ModelWrapper::BPE(model) = tokenizer.get_model() else { return None };
+        let added = tokenizer.get_added_tokens_decoder();
+        let is_end = |token: &AddedToken| *token == AddedToken::from(END_OF_TEXT, true);
+        let end = added.keys().next().copied();
         let plain = tokenizer.get_normalizer().is_none()
-            && tokenizer.get_added_vocabulary().is_empty()
+            && added.values().all(is_end)
             && model.continuing_subword_prefix.as_ref().is_none_or(String::is_empty)
             && model.end_of_word_suffix.as_ref().is_none_or(String::is_empty)
             && model.unk_token.as_ref().is_none_or(|unknown| !ids.contains_key(unknown));
@@ -28,37 +38,51 @@ impl Direct {
             return None;
         }
         // A merge would have put a token of several symbols in the vocabulary.
+        let ordinary = ids.iter().filter(|&(_, &id)| Some(id) != end);
         let symbols: HashMap<char, u32> =
-            ids.iter().map(|(name, &id)| Some((name.parse().ok()?, id))).collect::<Option<_>>()?;
+            ordinary.map(|(name, &id)| Some((name.parse().ok()?, id))).collect::<Option<_>>()?;
 
-        match tokenizer.get_pre_tokenizer() {
+        let table = match tokenizer.get_pre_tokenizer() {
             None => {
                 let mut table = vec![None; *symbols.keys().max()? as usize + 1];
                 for (character, id) in symbols {
                     table[character as usize] = Some(id);
                 }
-                Some(Self::Characters(table))
+                Table::Characters(table)
             }
             Some(PreTokenizerWrapper::ByteLevel(step)) if !step.add_prefix_space => {
                 let table = (0..=u8::MAX).map(|byte| symbols.get(&byte_symbol(byte)).copied());
-                table.collect::<Option<_>>().map(Self::Bytes)
+                Table::Bytes(table.collect::<Option<_>>()?)
             }
-            Some(_) => None,
-        }
+            Some(_) => return None,
+        };
+        Some(Self { table, end })
     }
 
     pub(super) fn encode(&self, text: &str) -> Result<Vec<u32>> {
+        let mut ids = Vec::with_capacity(text.len());
+        let Some(end) = self.end else { return self.table.append(text, &mut ids).map(|()| ids) };
+        for document in text.split(END_OF_TEXT) {
+            self.table.append(document, &mut ids)?;
+            ids.push(end);
+        }
+        ids.pop();
+        Ok(ids)
+    }
+}
+
+impl Table {
+    fn append(&self, text: &str, ids: &mut Vec<u32>) -> Result<()> {
         match self {
-            Self::Bytes(table) => Ok(text.bytes().map(|byte| table[usize::from(byte)]).collect()),
+            Self::Bytes(table) => ids.extend(text.bytes().map(|byte| table[usize::from(byte)])),
             Self::Characters(table) => {
-                let mut ids = Vec::with_capacity(text.chars().count());
                 for character in text.chars() {
                     let id = table.get(character as usize).copied().flatten();
                     ids.push(id.with_context(|| unknown(character))?);
                 }
-                Ok(ids)
             }
         }
+        Ok(())
     }
 }
 

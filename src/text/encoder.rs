@@ -11,6 +11,7 @@ use super::{Tokenizer, cuts};
 /// The words that are remembered, after which all are forgotten. It just fills a table of 2^17 places.
 const MOST_WORDS: usize = 114_000;
 const LONGEST_WORD: usize = 48;
+const LONGEST_LOCATED: usize = 1 << 20;
 
 pub(crate) struct Encoder<'a> {
     tokenizer: &'a Tokenizer,
@@ -36,6 +37,33 @@ impl<'a> Encoder<'a> {
             (before, text) = (piece, rest);
         }
         Ok(())
+    }
+
+    /// Adds the ids of `text` as a whole, and says of each whether it stands for any of `spans`, which are in order.
+    pub fn append_located(
+        &mut self,
+        text: &str,
+        spans: &[Range<usize>],
+        out: &mut Vec<u32>,
+    ) -> Result<Vec<bool>> {
+        let mut within = Vec::new();
+        // Offsets cost over a hundred bytes for each byte of text, and a table's tokens never cross a span's edge.
+        if text.len() > LONGEST_LOCATED || matches!(self.tokenizer.route(), Route::Direct(_)) {
+            let edges = spans.iter().flat_map(|span| [span.start, span.end]).chain([text.len()]);
+            let (first, mut done) = (out.len(), 0);
+            for (index, edge) in edges.enumerate() {
+                self.append(&text[..done], &text[done..edge], out)?;
+                within.resize(out.len() - first, index % 2 == 1);
+                done = edge;
+            }
+            return Ok(within);
+        }
+        for (id, bytes) in self.tokenizer.encode_with_offsets(text)? {
+            let next = spans.partition_point(|span| span.end <= bytes.start);
+            within.push(spans.get(next).is_some_and(|span| span.start < bytes.end));
+            out.push(id);
+        }
+        Ok(within)
     }
 
     fn append_word(&mut self, word: &str, out: &mut Vec<u32>) -> Result<()> {

@@ -1,9 +1,11 @@
 //! Text to token ids and back.
 
+mod added_tokens;
 mod config;
 pub(crate) mod cuts;
 mod direct;
 mod encoder;
+mod jinja;
 mod make;
 mod spelling;
 mod stream;
@@ -12,10 +14,12 @@ mod template;
 mod tests;
 mod tokenizer;
 
+pub(crate) use added_tokens::token_text;
 pub use config::TokenizerConfig;
 pub(crate) use encoder::Encoder;
+pub(crate) use jinja::Dumps;
 pub(crate) use spelling::byte_symbol;
 pub use stream::TextStream;
-pub(crate) use template::ChatTemplate;
 pub use template::Message;
+pub(crate) use template::{ChatTemplate, PLACEHOLDER, TurnEnd};
 pub use tokenizer::Tokenizer;

@@ -1,15 +1,18 @@
 //! A model's chat template, rendered as transformers renders it.
 
-use std::fmt::Write;
+use std::ops::Range;
 
-use anyhow::{Context, Result, anyhow};
-use minijinja::{Environment, ErrorKind};
+use anyhow::{Context, Result, anyhow, ensure};
+use minijinja::Environment;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
-use crate::store::folder::{CHAT_TEMPLATE, SPECIAL_TOKENS, TOKENIZER_CONFIG, TextFiles};
+use super::jinja::{self, GENERATION_MARKS, MARK_GENERATION, NAME};
+use super::{Tokenizer, token_text};
+use crate::store::folder::{CHAT_TEMPLATE, SOURCE_CONFIG, TOKENIZER_CONFIG, TextFiles};
 
-const NAME: &str = "chat_template";
+/// Stands in for a part of a chat, to show where a template puts that part. No real text starts or ends as it does.
+pub(crate) const PLACEHOLDER: &str = "\u{FDD2}";
 
 /// One turn of a conversation.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -32,6 +35,17 @@ pub(crate) struct ChatTemplate {
     environment: Environment<'static>,
     /// `bos_token`, `eos_token` and the like, which a template may name.
     tokens: Map<String, Value>,
+    /// Whether it marks its answers with `{% generation %}`.
+    has_generation: bool,
+}
+
+/// What a template writes after the text of an answer.
+#[derive(Default)]
+pub(crate) struct TurnEnd {
+    /// Up to and with `token`, or all of it if there is none.
+    pub text: String,
+    /// The special token among that.
+    pub token: Option<u32>,
 }
 
 impl ChatTemplate {
@@ -39,9 +53,7 @@ impl ChatTemplate {
     pub fn exists(text: &TextFiles) -> bool {
         let has_one =
             |json| serde_json::from_str::<Value>(json).map_or(true, |settings| !settings[NAME].is_null());
-        text.companions
-            .iter()
-            .any(|(name, text)| *name == CHAT_TEMPLATE || (*name == TOKENIZER_CONFIG && has_one(text)))
+        text.companion(CHAT_TEMPLATE).is_some() || text.companion(TOKENIZER_CONFIG).is_some_and(has_one)
     }
 
     /// For training data, whose tokens must be the same on any day.
@@ -51,30 +63,34 @@ impl ChatTemplate {
             .and_time(Default::default())
             .and_utc();
         self.environment
-            .add_function("strftime_now", move |format: &str| show_time(day.fixed_offset(), format));
+            .add_function("strftime_now", move |format: &str| jinja::show_time(day.fixed_offset(), format));
         self
     }
 
     /// The template as it was written, if there is one, and the tokens that it may name.
     pub fn parts(text: &TextFiles) -> Result<(Option<String>, Map<String, Value>)> {
-        let file = |name| text.companions.iter().find(|file| file.0 == name).map(|file| file.1.as_str());
-        let mut settings = Map::new();
-        for name in [SPECIAL_TOKENS, TOKENIZER_CONFIG] {
-            let read: Map<_, _> = serde_json::from_str(file(name).unwrap_or("{}"))
-                .with_context(|| format!("the model's {name} is damaged"))?;
-            settings.extend(read.into_iter().filter(|setting| !setting.1.is_null()));
-        }
+        let settings = text.tokenizer_settings()?;
         let in_settings = settings.get(NAME).and_then(|setting| match setting {
             Value::Array(named) => named.iter().find(|one| one["name"] == "default")?["template"].as_str(),
             single => single.as_str(),
         });
-        // A token is a string, or an object that has it as `content`.
-        let tokens = (settings.iter().filter(|(key, _)| key.ends_with("_token")))
-            .filter_map(|(key, token)| {
-                Some((key.clone(), token.get("content").unwrap_or(token).as_str()?.into()))
-            })
+        let mut tokens: Map<_, _> = (settings.iter().filter(|(key, _)| key.ends_with("_token")))
+            .filter_map(|(key, token)| Some((key.clone(), token_text(token)?.into())))
             .collect();
-        Ok((file(CHAT_TEMPLATE).or(in_settings).map(String::from), tokens))
+        // A tokenizer's class has defaults, such as GPT-2's, which are then the tokens that the model's config gives.
+        if let Some(tokenizer) = &text.tokenizer {
+            let source: Value =
+                serde_json::from_str(text.companion(SOURCE_CONFIG).unwrap_or_default()).unwrap_or_default();
+            let in_config = source["bos_token_id"].as_u64().and_then(|id| id.try_into().ok());
+            let opening =
+                tokenizer.opening().first().copied().or(in_config.filter(|&id| tokenizer.is_added(id)));
+            for (key, id) in [("bos_token", opening), ("eos_token", text.declared_end())] {
+                if let Some(id) = id.filter(|_| !settings.contains_key(key)) {
+                    tokens.insert(key.into(), tokenizer.decode(&[id]).into());
+                }
+            }
+        }
+        Ok((text.companion(CHAT_TEMPLATE).or(in_settings).map(String::from), tokens))
     }
 
     pub fn of(text: &TextFiles) -> Result<Self> {
@@ -85,73 +101,89 @@ impl ChatTemplate {
                  such as HuggingFaceTB/SmolLM2-135M-Instruct, or put a {CHAT_TEMPLATE} in its folder"
             )
         })?;
-        Ok(Self {
-            environment: environment(&source).context("the model's chat template can't be read")?,
-            tokens,
-        })
+        let (environment, has_generation) =
+            jinja::compile(&source).context("the model's chat template can't be read")?;
+        Ok(Self { environment, tokens, has_generation })
+    }
+
+    /// Tells it from any template that may write a chat otherwise.
+    pub fn identity(&self) -> Value {
+        let source = self
+            .environment
+            .get_template(NAME)
+            .map(|template| template.source().to_owned())
+            .unwrap_or_default();
+        let named = Map::from_iter(self.tokens.clone().into_iter().filter(|(key, _)| source.contains(key)));
+        json!([source, named])
     }
 
     /// With `open_reply`, the text ends where the assistant's next message begins.
-    pub fn render(&self, messages: &[Message], open_reply: bool) -> Result<String> {
-        let mut variables = self.tokens.clone();
-        variables.extend(
-            [
-                ("messages", json!(messages)),
-                ("add_generation_prompt", json!(open_reply)),
-                ("tools", Value::Null),
-                ("documents", Value::Null),
-            ]
-            .map(|(name, value)| (name.to_owned(), value)),
-        );
-        let rendered = self.environment.get_template(NAME)?.render(variables);
+    pub fn render(&self, messages: &[impl Serialize], open_reply: bool) -> Result<String> {
+        self.render_with(messages, &Map::new(), open_reply)
+    }
+
+    /// The same with more `variables`, such as `tools`.
+    pub fn render_with(
+        &self,
+        messages: &[impl Serialize],
+        variables: &Map<String, Value>,
+        open_reply: bool,
+    ) -> Result<String> {
+        let mut all = self.tokens.clone();
+        all.extend([("tools".into(), Value::Null), ("documents".into(), Value::Null)]);
+        all.extend(variables.clone());
+        all.extend([
+            ("messages".into(), json!(messages)),
+            ("add_generation_prompt".into(), open_reply.into()),
+        ]);
+        let rendered = self.environment.get_template(NAME)?.render(all);
         rendered.map_err(|error| anyhow!("the model's chat template refuses these messages: {error}"))
     }
 
-    /// The text of the token that ends a turn.
-    pub fn end_token(&self) -> Option<&str> {
-        self.tokens.get("eos_token")?.as_str()
-    }
-}
-
-/// Jinja with transformers' settings and additions.
-fn environment(source: &str) -> Result<Environment<'static>> {
-    let invalid = |why: String| minijinja::Error::new(ErrorKind::InvalidOperation, why);
-    let mut environment = Environment::new();
-    environment.set_trim_blocks(true);
-    environment.set_lstrip_blocks(true);
-    environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
-    environment.add_function("raise_exception", move |why: String| Err::<String, _>(invalid(why)));
-    environment
-        .add_function("strftime_now", |format: &str| show_time(chrono::Local::now().fixed_offset(), format));
-    environment.add_filter("tojson", |value: minijinja::Value| python_json(&json!(value)));
-    // Jinja reads every line end as LF. `generation` only marks text, and is no tag of Jinja's own.
-    let mut source = source.replace("\r\n", "\n");
-    for (tag, plain) in [("generation", "if true"), ("endgeneration", "endif")] {
-        for (open, close) in [("{%", "%}"), ("{%-", "%}"), ("{%", "-%}"), ("{%-", "-%}")] {
-            source = source.replace(&format!("{open} {tag} {close}"), &format!("{open} {plain} {close}"));
+    /// Where the `{% generation %}` blocks are in `whole`, the text of this chat, if the template has any.
+    pub fn generation_spans(
+        &self,
+        messages: &[Value],
+        variables: &Map<String, Value>,
+        whole: &str,
+    ) -> Result<Option<Vec<Range<usize>>>> {
+        if !self.has_generation {
+            return Ok(None);
         }
-    }
-    environment.add_template_owned(NAME, source)?;
-    Ok(environment)
-}
-
-fn show_time(time: chrono::DateTime<chrono::FixedOffset>, format: &str) -> Result<String, minijinja::Error> {
-    let mut text = String::new();
-    let invalid = |_| {
-        minijinja::Error::new(ErrorKind::InvalidOperation, format!("`{format}` is not a format of dates"))
-    };
-    write!(text, "{}", time.format(format)).map(|()| text).map_err(invalid)
-}
-
-/// Python puts a space after each comma and colon.
-fn python_json(value: &Value) -> String {
-    match value {
-        Value::Array(items) => format!("[{}]", Vec::from_iter(items.iter().map(python_json)).join(", ")),
-        Value::Object(entries) => {
-            let entries =
-                entries.iter().map(|(key, value)| format!("{}: {}", json!(key), python_json(value)));
-            format!("{{{}}}", Vec::from_iter(entries).join(", "))
+        let mut variables = variables.clone();
+        variables.insert(MARK_GENERATION.into(), true.into());
+        let marked = self.render_with(messages, &variables, false)?;
+        let (mut text, mut spans) = (String::new(), Vec::new());
+        for (index, part) in marked.split(GENERATION_MARKS).enumerate() {
+            if index % 2 == 1 {
+                spans.push(text.len()..text.len() + part.len());
+            }
+            text += part;
         }
-        scalar => scalar.to_string(),
+        ensure!(
+            text == whole,
+            "the chat template's `{{% generation %}}` blocks can't be located in its text"
+        );
+        Ok(Some(spans))
+    }
+
+    /// `stops` count as special, as well as the tokenizer's added tokens.
+    pub fn turn_end(&self, tokenizer: &Tokenizer, stops: &[u32]) -> TurnEnd {
+        let probe = [Message::new("user", "?"), Message::new("assistant", PLACEHOLDER)];
+        let whole = self.render(&probe, false).unwrap_or_default();
+        let Some((_, after)) = whole.rsplit_once(PLACEHOLDER) else { return TurnEnd::default() };
+        let is_special = |id: &u32| {
+            stops.contains(id) || (tokenizer.is_added(*id) && !tokenizer.decode(&[*id]).trim().is_empty())
+        };
+        let token = tokenizer.encode(after).unwrap_or_default().into_iter().find(is_special);
+        let name = token.map(|id| tokenizer.decode(&[id]));
+        let end = name.and_then(|name| Some(after.find(&name)? + name.len()));
+        TurnEnd { text: after[..end.unwrap_or(after.len())].into(), token }
+    }
+
+    /// The tokens at which a reply ends, beside the model's own: `eos_token`, and the one that closes a turn.
+    pub fn reply_ends(&self, tokenizer: &Tokenizer) -> Vec<u32> {
+        let named = self.tokens.get("eos_token").and_then(|name| tokenizer.single_id(name.as_str()?));
+        named.into_iter().chain(self.turn_end(tokenizer, &[]).token).collect()
     }
 }

@@ -1,11 +1,14 @@
 //! The tokenizer: a standard `tokenizer.json`, with faster routes that give the same ids.
 
+use std::collections::HashSet;
 use std::fmt;
+use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result};
 use sha2::{Digest, Sha256};
+use tokenizers::AddedToken;
 
 use super::TextStream;
 use super::cuts;
@@ -57,9 +60,7 @@ impl Tokenizer {
     }
 
     pub(super) fn from_json(json: &str) -> Result<Self> {
-        // `tokenizers` panics on some damaged files.
-        let parsed = std::panic::catch_unwind(|| json.parse()).map_err(|_| anyhow!("it is damaged"))?;
-        Self::new(parsed.map_err(anyhow::Error::from_boxed)?)
+        Self::new(files::parse_guarded(|| json.parse().map_err(anyhow::Error::from_boxed))?)
     }
 
     pub(super) fn new(mut standard: tokenizers::Tokenizer) -> Result<Self> {
@@ -73,6 +74,38 @@ impl Tokenizer {
         };
         let spellings = Spellings::new(&standard, &ids);
         Ok(Self(Arc::new(Inner { standard, route, spellings, vocab })))
+    }
+
+    /// This with those of `tokens` that it does not have among its added ones, as far as `vocab` ids allow.
+    pub(super) fn with_tokens(
+        self,
+        tokens: impl IntoIterator<Item = AddedToken>,
+        vocab: usize,
+    ) -> Result<Self> {
+        let known = self.0.standard.get_added_vocabulary().get_vocab();
+        let (mut new, mut seen, mut ids) = (Vec::new(), HashSet::new(), self.vocab());
+        for token in tokens {
+            if known.contains_key(&token.content) || !seen.insert(token.content.clone()) {
+                continue;
+            }
+            let has_id = self.0.standard.token_to_id(&token.content).is_some();
+            if has_id || ids < vocab {
+                ids += usize::from(!has_id);
+                new.push(token);
+            }
+        }
+        if new.is_empty() {
+            return Ok(self);
+        }
+        let mut standard = self.0.standard.clone();
+        standard.add_tokens(new).map_err(anyhow::Error::from_boxed)?;
+        Self::new(standard)
+    }
+
+    /// This with `<|endoftext|>` as one more id, unless it has an end token.
+    pub(crate) fn with_end_token(self) -> Result<Self> {
+        let missing = self.end_token().is_none().then(|| AddedToken::from(END_OF_TEXT, true));
+        self.with_tokens(missing, usize::MAX)
     }
 
     /// Writes the file `path`, a `tokenizer.json` that Hugging Face's libraries load with the same ids.
@@ -94,8 +127,17 @@ impl Tokenizer {
         }
     }
 
-    /// The ids of `text` with the tokens that the model expects around it, such as a beginning of text.
+    /// The ids of `text` with the tokens that the model expects around it, such as a beginning of text. A text that
+    /// spells its beginning gets no second one.
     pub(crate) fn encode_prompt(&self, text: &str) -> Result<Vec<u32>> {
+        let (mut ids, opening) = (self.encode_framed(text)?, self.opening());
+        if ids.starts_with(&opening.repeat(2)) {
+            ids.drain(..opening.len());
+        }
+        Ok(ids)
+    }
+
+    fn encode_framed(&self, text: &str) -> Result<Vec<u32>> {
         match self.0.standard.get_post_processor() {
             Some(_) => self.encode_whole(text, true),
             None => self.encode(text),
@@ -104,10 +146,28 @@ impl Tokenizer {
 
     /// The tokens that [`encode_prompt`](Self::encode_prompt) puts before a text.
     pub(crate) fn opening(&self) -> Vec<u32> {
-        let ids = self.encode_prompt("a").unwrap_or_default();
+        let ids = self.encode_framed("a").unwrap_or_default();
         let first =
             self.encode("a").ok().and_then(|plain| ids.iter().position(|id| Some(id) == plain.first()));
         ids[..first.unwrap_or(0)].to_vec()
+    }
+
+    /// Each id of `text`, with the bytes that it stands for.
+    pub(super) fn encode_with_offsets(&self, text: &str) -> Result<Vec<(u32, Range<usize>)>> {
+        let encoding = self.0.standard.encode(text, false).map_err(anyhow::Error::from_boxed)?;
+        let offsets = encoding.get_offsets().iter().map(|&(start, end)| start..end);
+        Ok(encoding.get_ids().iter().copied().zip(offsets).collect())
+    }
+
+    /// The id of `text`, if that is one token.
+    pub(crate) fn single_id(&self, text: &str) -> Option<u32> {
+        let added = self.0.standard.get_added_vocabulary().get_vocab().get(text).copied();
+        added.or_else(|| Some(<[u32; 1]>::try_from(self.encode(text).ok()?).ok()?[0]))
+    }
+
+    /// Whether `id` is matched whole in a text, as special tokens are.
+    pub(crate) fn is_added(&self, id: u32) -> bool {
+        self.0.standard.get_added_vocabulary().get_added_tokens_decoder().contains_key(&id)
     }
 
     /// What [`save`](Self::save) writes.

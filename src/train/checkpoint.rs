@@ -9,11 +9,10 @@ use mila_nn::{ModuleExt, Optimizer, StateDict};
 use serde::{Deserialize, Serialize};
 
 use super::checksums;
-use crate::store::folder;
+use crate::store::folder::{self, Best, PROGRESS};
 use crate::{Config, LanguageModel, files, read_safetensors, write_safetensors};
 
 const OPTIMIZER: &str = "optimizer.safetensors";
-const PROGRESS: &str = "progress.json";
 /// A checkpoint's name while it is being written or deleted.
 const DRAFT: &str = "incomplete";
 
@@ -26,13 +25,21 @@ pub(super) struct Progress {
     pub data_sha256: String,
     pub validation_sha256: String,
     pub best: Option<Best>,
+    /// Whether the run began with a mila that has examples. A run keeps the defaults that it began with.
+    #[serde(default)]
+    pub began_with_examples: bool,
+    /// The steps before the first epoch of examples, if the data is examples.
+    #[serde(default)]
+    pub examples_from: Option<u64>,
+    /// The length that examples are packed to, where that is less than the sequence.
+    #[serde(default)]
+    pub packed_to: Option<usize>,
 }
 
-/// The checkpoint with the lowest validation loss so far.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub(super) struct Best {
-    pub step: u64,
-    pub val_loss: f64,
+impl Progress {
+    pub fn began_as_released(&self) -> bool {
+        !self.began_with_examples
+    }
 }
 
 fn remove_if_there(folder: &Path) -> Result<()> {

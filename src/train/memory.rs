@@ -20,7 +20,7 @@ pub(crate) fn expect_to_fit(footprint: &Footprint, copies: usize, device: &Devic
     ensure!(
         footprint.train_bytes.saturating_mul(copies) <= free,
         "training needs about {} of memory ({} of it for activations){}, and {} is free on {device}{}; lower \
-         `train.batch` and raise `train.accumulate`, set `train.recompute`, shorten `train.sequence`, or shrink the model",
+         `train.batch` and raise `train.accumulate`, set `train.recompute`, shorten `train.sequence` (with `data.too_long` for longer records), or take a smaller model",
         show_bytes(footprint.train_bytes),
         show_bytes(footprint.workspace_bytes),
         if copies > 1 { format!(" for each of this machine's {copies} ranks") } else { String::new() },

@@ -2,6 +2,7 @@
 
 mod checkpoint;
 mod checksums;
+mod course;
 mod figures;
 mod memory;
 mod non_finite;
@@ -18,6 +19,7 @@ use std::sync::atomic::AtomicBool;
 use anyhow::Result;
 pub(crate) use memory::expect_to_fit;
 use mila_core::Device;
+pub(crate) use sample::Opening;
 use serde::Serialize;
 
 use crate::{Config, Event, LanguageModel, Ranks};
@@ -54,6 +56,12 @@ pub struct StepReport {
     pub grad_norm: f64,
     /// The seconds of training so far, validation and earlier calls included.
     pub elapsed_s: f64,
+    /// With examples, the tokens of the step that are not padding.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub tokens: Option<usize>,
+    /// With examples, those of them that the loss covers.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub targets: Option<usize>,
     /// The validation loss after the update, where it was measured.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub val_loss: Option<f64>,
@@ -82,14 +90,15 @@ pub struct Trained {
     pub interrupted: bool,
     /// The steps done in all.
     pub steps: u64,
-    /// The loss over the validation split, up to its first 2^20 targets, if there is one.
+    /// The loss over the validation split, if there is one: over up to 2^20 tokens of it at the run's end, and over
+    /// `train.eval_tokens` at an earlier stop.
     pub val_loss: Option<f64>,
     /// The seconds of training in all.
     pub elapsed_s: f64,
-    /// The first tokens of the training data: a prompt that the model surely knows.
-    opening: Vec<u32>,
-    /// Whether it learnt to answer prompts, and not to go on with text.
-    pub(crate) answers: bool,
+    opening: Opening,
+    /// Whether it learnt to chat.
+    #[cfg_attr(not(feature = "cli"), expect(dead_code, reason = "the command suggests what to do next"))]
+    pub(crate) on_chats: bool,
 }
 
 /// Trains as `config` says, writes the run folder, and tells `observe` of each step.

@@ -1,14 +1,51 @@
 //! What may differ between a checkpoint and the run that carries it on.
 
 use anyhow::{Result, bail, ensure};
+use mila_nn::Schedule;
 use serde_json::Value;
 
 use super::checkpoint::Progress;
-use crate::Config;
+use crate::data::Corpus;
+use crate::{Config, TrainConfig};
 
 /// The keys of `train` that would not have changed what the steps so far stand for.
-const FREE: [&str; 7] =
-    ["steps", "eval_every", "eval_tokens", "checkpoint_every", "keep_checkpoints", "precision", "recompute"];
+const FREE: [&str; 8] = [
+    "steps",
+    "epochs",
+    "eval_every",
+    "eval_tokens",
+    "checkpoint_every",
+    "keep_checkpoints",
+    "precision",
+    "recompute",
+];
+
+/// Gives `now` what the run settled when it began, where `now` leaves that open.
+pub(super) fn keep_settled(
+    now: &mut TrainConfig,
+    before: &TrainConfig,
+    earlier: &Progress,
+    note: &mut dyn FnMut(&str),
+) {
+    if now.sequence == TrainConfig::AUTO_SEQUENCE {
+        now.sequence = before.sequence;
+    }
+    if now.schedule.warmup == Schedule::AUTO_WARMUP {
+        now.schedule.warmup = before.schedule.warmup;
+    }
+    now.schedule.max_warmup = before.schedule.max_warmup;
+    // The recipes of that release counted steps, and gave a final rate.
+    if earlier.began_as_released() {
+        now.schedule.final_lr = now.schedule.final_lr.or(before.schedule.final_lr);
+        if now.epochs.take().is_some() {
+            now.steps = before.steps;
+            note(&format!(
+                "the run began before mila counted epochs, so it keeps its `train.steps` of {}",
+                now.steps
+            ));
+        }
+    }
+}
 
 /// Adds the path of each value that differs, and the difference in words.
 fn compare(path: &str, before: &Value, now: &Value, changes: &mut Vec<(String, String)>) {
@@ -21,38 +58,62 @@ fn compare(path: &str, before: &Value, now: &Value, changes: &mut Vec<(String, S
     }
 }
 
-/// The progress to carry on with: `earlier`, if `now` and the data in `fresh` would have led to it. It tells `note`
-/// of the changes that are allowed.
-pub(super) fn carry_on(
-    (before, earlier): (&Config, &Progress),
-    (now, fresh): (&Config, Progress),
+/// Refuses a config that would not have led to the checkpoint. It tells `note` of the changes that are allowed.
+pub(super) fn expect_same_run(
+    before: &Config,
+    now: &Config,
+    earlier: &Progress,
     note: &mut dyn FnMut(&str),
-) -> Result<Progress> {
+) -> Result<()> {
     let (old, new, mut changes) = (serde_json::to_value(before)?, serde_json::to_value(now)?, Vec::new());
     // Paths may move, so the data and a tokenizer's file are compared by their tokens.
-    for path in ["model", "train", "tokenizer.type", "tokenizer.vocab"] {
+    let long_records = (!earlier.began_as_released()).then_some("data.too_long");
+    for path in ["model", "train", "tokenizer.type", "tokenizer.vocab"].into_iter().chain(long_records) {
         let [old, new] = [&old, &new].map(|root| path.split('.').fold(root, |value, key| &value[key]));
         compare(path, old, new, &mut changes);
     }
+    // Epochs are compared themselves, and mila sets the other.
+    changes.retain(|(path, _)| {
+        path != "model.lora.base_changed" && (path != "train.steps" || now.train.epochs.is_none())
+    });
     let is_free = |path: &str| path.strip_prefix("train.").is_some_and(|key| FREE.contains(&key));
     if let Some((_, change)) = changes.iter().find(|(path, _)| !is_free(path)) {
         bail!("can't resume: {change}; change it back, or start a new run with `--init`");
     }
+    changes.iter().for_each(|(_, change)| note(change));
+    Ok(())
+}
+
+/// The progress to carry on with: `earlier`, if `corpus`, whose hashes are in `fresh`, would have led to it.
+pub(super) fn carry_on(
+    earlier: &Progress,
+    fresh: Progress,
+    corpus: &Corpus,
+    note: &mut dyn FnMut(&str),
+) -> Result<Progress> {
+    let hashes = Progress {
+        data_sha256: fresh.data_sha256,
+        validation_sha256: fresh.validation_sha256,
+        ..earlier.clone()
+    };
+    if earlier.began_as_released() && earlier.examples_from.is_none() && corpus.train.holds_examples() {
+        note(
+            "the run began with its records in one stream; it goes on with each as an example, in a new order",
+        );
+        // Records now give other tokens, so the old hashes say nothing of them.
+        if corpus.read_records {
+            return Ok(hashes);
+        }
+    }
     ensure!(
-        earlier.data_sha256 == fresh.data_sha256,
+        earlier.data_sha256 == hashes.data_sha256,
         "the training data has changed since the checkpoint; restore it, or start a new run with `--init`"
     );
-    ensure!(
-        earlier.step <= now.train.steps,
-        "the run is already at step {}; raise `train.steps` to carry it on",
-        earlier.step
-    );
-    changes.iter().for_each(|(_, change)| note(change));
-    if earlier.validation_sha256 == fresh.validation_sha256 {
-        return Ok(earlier.clone());
+    if earlier.validation_sha256 == hashes.validation_sha256 {
+        return Ok(hashes);
     }
     note(
         "warning: the validation data has changed since the checkpoint, so the best checkpoint is chosen anew",
     );
-    Ok(Progress { step: earlier.step, elapsed_s: earlier.elapsed_s, ..fresh })
+    Ok(Progress { best: None, ..hashes })
 }

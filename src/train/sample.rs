@@ -3,28 +3,63 @@
 use anyhow::{Context, Result};
 
 use super::Trained;
-use crate::{Completion, Engine, EngineOptions, LanguageModel, Sampling};
+use crate::{Completion, Engine, EngineOptions, LanguageModel, ReportConfig, Sampling};
+
+/// What a run's data says of how to sample its model.
+#[derive(Clone, Debug)]
+pub(crate) struct Opening {
+    /// A prompt from the training data, which the model surely knows.
+    pub ids: Vec<u32>,
+    /// Whether the model learns records, which end, and not a stream.
+    pub on_examples: bool,
+}
 
 impl LanguageModel {
-    /// Continues `prompts` among the likeliest tokens, and within the positions that are trained.
-    pub(crate) fn sample(&mut self, prompts: &[Vec<u32>], sampling: Sampling) -> Result<Vec<Completion>> {
-        let seed = self.run.as_ref().map_or(0, |run| run.train.seed);
-        let sampling = Sampling { top_k: 40, seed, slide: true, ..sampling };
-        let (batch, context) = (prompts.len().min(8), Some(self.default_sequence()));
-        let mut engine = Engine::new(self, &EngineOptions { batch, context, ..EngineOptions::default() })?;
-        Ok(engine.generate(prompts, &sampling, |_, _| Ok(()))?.completions)
+    /// Each of the report's prompts, or else the opening, with the ids that the model adds among its likeliest.
+    pub(crate) fn sample(
+        &mut self,
+        report: &ReportConfig,
+        opening: &Opening,
+        ignore_eos: bool,
+    ) -> Result<Vec<(Vec<u32>, Completion)>> {
+        let prompts = match &report.prompts[..] {
+            [] => vec![opening.ids.clone()],
+            given => given
+                .iter()
+                .map(|prompt| self.encode(prompt))
+                .collect::<Result<_>>()
+                .context("`report.prompts`")?,
+        };
+        let sampling = Sampling {
+            max_tokens: report.sample_tokens,
+            temperature: report.temperature,
+            top_k: 40,
+            seed: self.run.as_ref().map_or(0, |run| run.train.seed),
+            slide: true,
+            ignore_eos,
+            ..Sampling::default()
+        };
+        // A stream is continued within the positions that were trained. An answer must keep its prompt in sight.
+        let context = (!opening.on_examples).then(|| self.default_sequence());
+        let mut engine = Engine::new(
+            self,
+            &EngineOptions { batch: prompts.len().min(8), context, ..EngineOptions::default() },
+        )?;
+        let completions = engine.generate(&prompts, &sampling, |_, _| Ok(()))?.completions;
+        Ok(prompts.into_iter().zip(completions).collect())
     }
 }
 
 impl Trained {
-    /// The start of the training data and up to `max_tokens` that the model adds to it, as `mila train` prints at
-    /// its end. The model needs a tokenizer.
+    /// The run's `report.prompts`, or else a prompt from the training data, each with up to `max_tokens` that the model
+    /// adds to it at `report.temperature`. `mila train` prints this at its end. The model needs a tokenizer.
     pub fn sample(&mut self, max_tokens: usize) -> Result<String> {
         let tokenizer =
             self.model.tokenizer().context("the model has no tokenizer, so it writes no text")?.clone();
-        let sampling =
-            Sampling { max_tokens, temperature: 0.8, ignore_eos: !self.answers, ..Sampling::default() };
-        let completions = self.model.sample(std::slice::from_ref(&self.opening), sampling)?;
-        Ok(tokenizer.decode(&[&self.opening[..], &completions[0].ids].concat()))
+        let mut report = self.model.run.as_ref().map(|run| run.report.clone()).unwrap_or_default();
+        report.sample_tokens = max_tokens;
+        let samples = self.model.sample(&report, &self.opening, !self.opening.on_examples)?;
+        let texts = samples.into_iter().map(|(prompt, new)| tokenizer.decode(&[prompt, new.ids].concat()));
+        Ok(Vec::from_iter(texts).join("\n\n"))
     }
 }

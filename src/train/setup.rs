@@ -2,13 +2,14 @@
 
 use anyhow::{Context, Result, ensure};
 use mila_core::Device;
-use mila_nn::{Component, InitSpec, Model, ModelConfig, ModuleExt, Optimizer, Residency};
+use mila_nn::{Component, InitSpec, Model, ModuleExt, Optimizer};
 
 use super::checkpoint::{self, Progress};
+use super::course::{self, Course};
 use super::run_folder::RunFolder;
-use super::trainer::Trainer;
+use super::trainer::{Parts, Trainer};
 use super::{Event, TrainOptions, expect_to_fit, resume};
-use crate::data::{Corpus, Order, TokenizerChoice};
+use crate::data::{Corpus, Lengths, Settings, TokenizerChoice};
 use crate::eval::expect_within;
 use crate::store::folder;
 use crate::{Config, Footprint, LanguageModel, Ranks, TrainConfig};
@@ -21,7 +22,8 @@ pub(super) fn prepare(
 ) -> Result<Trainer> {
     config.check()?;
     config.train.build(device)?;
-    let (ranks, share) = (&options.ranks, own_share(&config.train, &options.ranks)?);
+    let ranks = &options.ranks;
+    own_share(&config.train, ranks)?;
     let existing = if ranks.leads() { RunFolder::existing(options)? } else { None };
     let latest = match (&existing, &options.out) {
         (Some(run), _) => checkpoint::latest_sound(&run.path, &mut |text| observe(Event::Note(text)))?,
@@ -29,60 +31,64 @@ pub(super) fn prepare(
         (None, Some(out)) if options.resume && !ranks.leads() => folder::checkpoints(out)?.pop(),
         (None, _) => None,
     };
-    let masters = |model: ModelConfig, _| match &options.init {
-        Some(init) => Model::declare(config.tuned(model, init)?, device),
-        None => Model::declare(model, device),
-    };
-    let open = |source| {
-        let folder = LanguageModel::locate(source, |download| observe(Event::Download(download)))?;
-        LanguageModel::load(folder, Residency::OnDisk, device, masters)
-    };
-    let given = latest.as_ref().or(options.init.as_ref()).map(open).transpose()?;
+    let init = options.init.as_deref();
+    let open = |source| config.open_for_training(source, init, device, observe);
+    let given = latest.as_deref().or(init).map(open).transpose()?;
     ensure!(
         given.is_some() || config.model.lora.is_none(),
         "`model.lora` adapts a trained model; name one with `--init`"
     );
     given.iter().flat_map(|given| &given.training_notes).for_each(|text| observe(Event::Note(text)));
 
-    let choice = given
-        .as_ref()
-        .map_or(TokenizerChoice::Make(&config.tokenizer), |given| TokenizerChoice::Given(&given.text));
-    let corpus = Corpus::load(&config.data, choice, observe)?;
+    let saved = latest.as_ref().map(|latest| checkpoint::read(latest, device)).transpose()?;
+    let earlier = saved.as_ref().map(|(progress, _)| progress);
+    let resumed = earlier.zip(given.as_ref().and_then(|given| given.run.as_ref()));
+    let corpus = load_corpus(config, given.as_ref(), earlier, observe)?;
+
     let note = &mut |text: &str| observe(Event::Note(text));
-    let order = Order::new(&corpus.train, &config.train)?;
-    if config.train.mask_documents && !corpus.train.knows_borders() {
-        note(
-            "warning: `train.mask_documents` finds no borders among bare ids; name a tokenizer that has their end token",
-        );
-    }
-    let has_no_end = corpus.text.tokenizer.is_some() && corpus.text.end_tokens.is_empty();
-    if has_no_end && corpus.train.has_prompts() {
-        note(
-            "warning: the tokenizer has no end token, so the model can't learn to end an answer; `bpe` has one",
-        );
-    }
     let mut shape = config.model.clone();
     (shape.lora, shape.quantization, shape.dropout, shape.block.dropout) = Default::default();
-    if options.init.is_some() && shape != Config::default().model {
+    if init.is_some() && shape != Config::default().model {
         note(
             "the model is that of `--init`; of the config's `model`, only `dropout`, `lora` and `quantization` apply",
         );
     }
-    if corpus.validation.len() == 1 {
-        note("the validation split is a single token, so there will be no validation loss");
-    }
-
     let mut config = config.clone();
-    config.model = match &given {
-        Some(given) if options.init.is_some() => given.model.config().clone(),
-        _ => config.sized_model(vocabulary(&config, &corpus)?),
-    };
-    let (data_sha256, validation_sha256) = (corpus.train.fingerprint(), corpus.validation.fingerprint());
-    let mut progress = Progress { data_sha256, validation_sha256, ..Progress::default() };
-    let saved = latest.as_ref().map(|latest| checkpoint::read(latest, device)).transpose()?;
-    if let (Some((earlier, _)), Some(LanguageModel { run: Some(before), .. })) = (&saved, &given) {
-        progress = resume::carry_on((before, earlier), (&config, progress), note)?;
+    if config.train.steps_as_read.take().is_some_and(|steps| steps != config.train.steps) {
+        config.train.epochs = None;
     }
+    let mut progress = Progress {
+        data_sha256: corpus.train.fingerprint(),
+        validation_sha256: corpus.validation.fingerprint(),
+        began_with_examples: true,
+        ..Progress::default()
+    };
+    let tuned = given.as_ref().filter(|_| init.is_some()).map(|given| given.model.config().clone());
+    let settle_model = |config: &mut Config| -> Result<()> {
+        config.model = match &tuned {
+            Some(tuned) => tuned.clone(),
+            None => config.sized_model(vocabulary(config, &corpus)?),
+        };
+        Ok(())
+    };
+    if let Some((earlier, before)) = resumed {
+        resume::keep_settled(&mut config.train, &before.train, earlier, note);
+        settle_model(&mut config)?;
+        resume::expect_same_run(before, &config, earlier, note)?;
+        progress = resume::carry_on(earlier, progress, &corpus, note)?;
+    }
+    let fit =
+        course::fit(&mut config, &corpus, tuned.as_ref().map(|tuned| tuned.context), &mut progress, note)?;
+    settle_model(&mut config)?;
+    let course = Course::new(&mut config, &corpus, fit, &mut progress, note)?;
+    config.check()?;
+    ensure!(
+        progress.step <= config.train.steps,
+        "the run is already at step {}; raise `train.{}` to carry it on",
+        progress.step,
+        if config.train.epochs.is_some() { "epochs" } else { "steps" }
+    );
+    let share = own_share(&config.train, ranks)?;
 
     let mut model = match given {
         Some(given) => given,
@@ -113,15 +119,53 @@ pub(super) fn prepare(
         run.rewind(progress.step)?;
         folder::describe(&run.path, &config, &model.text)?;
     }
-    Trainer::new(
-        (config, share),
-        options,
+    let (saved, on_chats) = (saved.is_some(), corpus.has_chats());
+    Trainer::new(Parts {
+        config,
+        share,
+        options: options.clone(),
         model,
         optimizer,
-        (corpus, order),
+        course,
         run,
-        (progress, saved.is_some()),
-    )
+        progress,
+        saved,
+        on_chats,
+    })
+}
+
+/// The run's data, with the tokenizer and the template that go with it. `earlier` is how far a resumed run is.
+fn load_corpus(
+    config: &Config,
+    given: Option<&LanguageModel>,
+    earlier: Option<&Progress>,
+    observe: &mut dyn FnMut(Event<'_>),
+) -> Result<Corpus> {
+    let as_released = earlier.is_some_and(Progress::began_as_released);
+    let settings = Settings::of(&config.data, config.train.seed)?.released(as_released);
+    let new_template =
+        given.filter(|_| earlier.is_none()).map(|given| given.with_learnable_turn_end(&config.train));
+    let new_template = new_template.transpose()?.flatten();
+    let text = new_template.as_ref().map(|(text, _)| text).or(given.map(|given| &given.text));
+    let choice = text.map_or(TokenizerChoice::Make(&config.tokenizer), TokenizerChoice::Given);
+    let mut corpus = Corpus::load(&config.data, &settings, choice, observe)?;
+    match new_template.zip(given) {
+        Some(((_, note), _)) if corpus.has_chats() => observe(Event::Note(&note)),
+        Some((_, given)) => corpus.text.companions.clone_from(&given.text.companions),
+        None => {}
+    }
+    if config.train.mask_documents && !corpus.train.knows_borders() {
+        observe(Event::Note(
+            "warning: `train.mask_documents` finds no borders among bare ids; name a tokenizer that has their end token",
+        ));
+    }
+    let can_stop = !corpus.text.end_tokens.is_empty() || !corpus.read_records || as_released;
+    ensure!(
+        can_stop || Lengths::of(&[&corpus.train]).prompted == 0,
+        "the model's tokenizer has no end token, and answers hold the line feed that would stand in for one, so the \
+         model could not learn to stop; put each answer on one line, or start from a model with a `byte` or `bpe` tokenizer"
+    );
+    Ok(corpus)
 }
 
 /// `train` with the fewest and smallest batches that hold this rank's sequences. The last may not be full.

@@ -6,17 +6,32 @@ use std::time::Instant;
 use anyhow::Result;
 use mila_nn::{Batch, Counts, ModuleExt, Optimizer};
 
-use super::checkpoint::{self, Best, Progress};
+use super::checkpoint::{self, Progress};
+use super::course::Course;
 use super::run_folder::RunFolder;
-use super::{Event, StepReport, TrainOptions, Trained, figures, non_finite};
-use crate::data::{Corpus, Order, Sequences};
+use super::{Event, Opening, StepReport, TrainOptions, Trained, figures, non_finite};
+use crate::data::{Order, Sequences};
 use crate::ranks::{Buckets, Totals};
 use crate::report::Reporter;
-use crate::store::folder;
-use crate::{Config, LanguageModel, TrainConfig, eval};
+use crate::store::folder::{self, Best};
+use crate::{Config, LanguageModel, TrainConfig};
 
-/// The most targets that the last validation covers.
+/// The most tokens that the last validation covers.
 const FINAL_EVAL_TOKENS: usize = 1 << 20;
+
+/// What a [`Trainer`] is made of. Its own fields say what each is.
+pub(super) struct Parts {
+    pub config: Config,
+    pub share: TrainConfig,
+    pub options: TrainOptions,
+    pub model: LanguageModel,
+    pub optimizer: Optimizer,
+    pub course: Course,
+    pub run: Option<RunFolder>,
+    pub progress: Progress,
+    pub saved: bool,
+    pub on_chats: bool,
+}
 
 pub(super) struct Trainer {
     config: Config,
@@ -28,8 +43,8 @@ pub(super) struct Trainer {
     totals: Totals,
     model: LanguageModel,
     optimizer: Optimizer,
-    corpus: Corpus,
-    order: Order,
+    course: Course,
+    on_chats: bool,
     /// On rank 0.
     run: Option<RunFolder>,
     progress: Progress,
@@ -47,30 +62,24 @@ fn is_due(step: u64, every: u64) -> bool {
 }
 
 impl Trainer {
-    pub fn new(
-        (config, share): (Config, TrainConfig),
-        options: &TrainOptions,
-        model: LanguageModel,
-        optimizer: Optimizer,
-        (corpus, order): (Corpus, Order),
-        run: Option<RunFolder>,
-        (progress, saved): (Progress, bool),
-    ) -> Result<Self> {
+    pub fn new(parts: Parts) -> Result<Self> {
+        let Parts { config, share, options, model, optimizer, course, run, progress, saved, on_chats } =
+            parts;
         let (train, device) = (&share, model.device()?);
         let batches = (0..train.accumulate)
             .map(|_| Batch::with_capacity(train.batch, train.sequence, &device))
             .collect::<Result<_>>()?;
-        let sequences = Sequences::new(train.batch, train.sequence, train.mask_documents);
+        let sequences = Sequences::new(train.batch, train.sequence);
         Ok(Self {
             config,
             share,
-            options: options.clone(),
+            options,
             buckets: None,
             totals: Totals::default(),
             model,
             optimizer,
-            corpus,
-            order,
+            course,
+            on_chats,
             run,
             progress,
             saved,
@@ -88,17 +97,18 @@ impl Trainer {
         let trainable = self.model.model.trainable_count();
         let path =
             self.run.as_ref().map(|run| &run.path).or(self.options.out.as_ref()).cloned().unwrap_or_default();
-        observe(Event::Start { folder: &path, config: &self.config, trainable, from, to });
+        let epochs =
+            train.epochs.unwrap_or(train.steps as f64 / self.course.order.steps_per_epoch(train.sequences()));
+        observe(Event::Start { folder: &path, config: &self.config, trainable, epochs, from, to });
 
-        let opening = self.corpus.train.opening(train.sequence);
+        let opening = Opening { ids: self.course.order.opening(), on_examples: self.is_on_examples() };
         let mut reporter =
             self.run.is_some().then(|| Reporter::start(&path, &self.config, from, &opening, observe));
         let (started, earlier) = (Instant::now(), self.progress.elapsed_s);
         while self.progress.step < to && self.step()? {
             let step = self.progress.step;
             self.report.val_loss = match step {
-                _ if step == train.steps => self.validate(None)?,
-                _ if is_due(step, train.eval_every) => self.validate(Some(train.eval_tokens))?,
+                _ if step == train.steps || is_due(step, train.eval_every) => self.validate(observe)?,
                 _ => None,
             };
             if self.report.val_loss.is_some_and(|loss| !loss.is_finite()) {
@@ -125,10 +135,9 @@ impl Trainer {
         let interrupted = self.progress.step < to;
         let val_loss = match () {
             _ if interrupted => None,
-            _ if from < to && to == train.steps => self.report.val_loss,
-            _ => self.validate(None)?,
+            _ if self.report.val_loss.is_some() => self.report.val_loss,
+            _ => self.validate(observe)?,
         };
-        let answers = self.corpus.train.has_prompts();
         let best = self.progress.best.map(|best| folder::checkpoint_path(&path, best.step));
         Ok(Trained {
             model: self.model,
@@ -139,8 +148,12 @@ impl Trainer {
             val_loss,
             elapsed_s: self.progress.elapsed_s,
             opening,
-            answers,
+            on_chats: self.on_chats,
         })
+    }
+
+    fn is_on_examples(&self) -> bool {
+        matches!(self.course.order, Order::Examples { .. })
     }
 
     /// Each rank updates its own copy of the weights, so they stay equal only if all do the same.
@@ -177,6 +190,7 @@ impl Trainer {
             }
         }
         self.fill_batches()?;
+        let on_examples = self.is_on_examples();
         let (train, model, step) = (&self.config.train, &mut self.model.model, self.progress.step + 1);
         let (own, stop, ranks) =
             (Counts::of(&self.batches), self.options.interrupt.load(Relaxed), &self.options.ranks);
@@ -188,6 +202,8 @@ impl Trainer {
 
         let report = &mut self.report;
         figures::close_step(report, model.take_metrics()?, (own, whole), ranks, &mut self.totals)?;
+        report.tokens = on_examples.then_some(whole.tokens);
+        report.targets = on_examples.then_some(whole.targets);
         if !report.loss.is_finite() {
             return Err(non_finite::stop(step, "loss", model));
         }
@@ -205,19 +221,13 @@ impl Trainer {
 
     /// Loads this rank's sequences of the next step, and puts dropout where they are in the run.
     fn fill_batches(&mut self) -> Result<()> {
-        let (train, share) = (&self.config.train, self.options.ranks.share(self.config.train.sequences()));
-        let first = self.progress.step * train.sequences();
-        let (mut sequence, end) = (first + share.start, first + share.end);
-        self.model.model.seek_dropout(train.seed, sequence);
+        let (step, step_size) = (self.progress.step, self.config.train.sequences());
+        let mut share = self.options.ranks.share(step_size);
+        self.model.model.seek_dropout(self.config.train.seed, step * step_size + share.start);
         for batch in &mut self.batches {
-            let own = sequence..end.min(sequence + self.share.batch as u64);
-            sequence = own.end;
-            let starts = own.map(|number| self.order.start(number));
-            self.sequences.fill(
-                batch,
-                &self.order.tokens,
-                starts.map(|start| start..start + train.sequence),
-            )?;
+            let part = share.start..share.end.min(share.start + self.share.batch as u64);
+            share.start = part.end;
+            self.course.order.fill(&mut self.sequences, batch, step, step_size, part)?;
         }
         Ok(())
     }
@@ -232,20 +242,16 @@ impl Trainer {
         best.is_some()
     }
 
-    /// The loss over a spread of `limit` tokens, or with none over the start of the split.
-    fn validate(&mut self, limit: Option<usize>) -> Result<Option<f64>> {
-        let split = &self.corpus.validation;
-        if split.len() < 2 {
-            return Ok(None);
-        }
-        let tokens = split
-            .slice(0..if limit.is_some() { split.len() } else { split.len().min(FINAL_EVAL_TOKENS + 1) });
+    /// The loss over a spread of `train.eval_tokens`, or at the run's end over far more.
+    fn validate(&mut self, observe: &mut dyn FnMut(Event<'_>)) -> Result<Option<f64>> {
+        let Some(split) = &self.course.validation else { return Ok(None) };
         self.built = false;
-        let (train, limit) = (&self.config.train, limit.unwrap_or(usize::MAX));
-        let windows = (train.sequence, train.mask_documents);
-        let result = eval::evaluate(&mut self.model.model, &tokens, windows, limit, &self.options.ranks)?;
-        // The windows that were taken may hold only prompts.
-        Ok((result.tokens > 0).then_some(result.loss))
+        let (model, ranks) = (&mut self.model.model, &self.options.ranks);
+        let result = match self.progress.step == self.config.train.steps {
+            true => split.evaluate_start(model, FINAL_EVAL_TOKENS, ranks, observe)?,
+            false => split.evaluate(model, self.config.train.eval_tokens, ranks, observe)?,
+        };
+        Ok(Some(result.loss))
     }
 
     fn save(&mut self) -> Result<()> {

@@ -68,8 +68,7 @@ fn a_prepared_folder_trains_as_its_data_does_whatever_the_threads() {
     let within = crate::outcome(within.current_dir(scratch.path("by-1")));
     assert_eq!(within.status, Some(0), "{}", within.stderr);
 
-    let other = succeed(&scratch, "train tiny.json --data a.jsonl --set tokenizer=byte --out other");
-    assert!(other.stderr.contains("no end token"), "{}", other.stderr);
+    succeed(&scratch, "train tiny.json --set tokenizer=byte --out other");
     for data in ["by-1", "by-1/validation-*.bin"] {
         let refused = crate::outcome(&mut crate::command(&scratch, &format!("eval other --data {data}")));
         assert!(refused.stderr.contains("another tokenizer"), "{data}: {}", refused.stderr);
@@ -88,7 +87,7 @@ fn a_run_within_its_own_data_is_not_read() {
 
 /// The loss of each record alone is the reference, and that of an answer follows from two plain texts.
 #[test]
-fn the_loss_covers_answers_and_a_mask_keeps_records_apart() {
+fn the_loss_covers_answers_and_records_stay_apart_with_or_without_a_mask() {
     let scratch = Scratch::new();
     let model =
         "--set model.embedding=embedding --set model.block.attention.rope=true --set train.sequence=32";
@@ -109,10 +108,30 @@ fn the_loss_covers_answers_and_a_mask_keeps_records_apart() {
     }
     let records =
         lines(pairs.map(|(prompt, completion)| json!({"prompt": prompt, "completion": completion})));
-    assert_close(&sum("masked", records.clone()), &expected, 1e-5, "masked");
+    for run in ["plain", "masked"] {
+        assert_close(&sum(run, records.clone()), &expected, 1e-5, run);
+    }
+}
+
+#[test]
+fn a_mask_keeps_the_documents_of_a_stream_apart() {
+    let scratch = Scratch::new();
+    let model = "--set tokenizer=bpe --set model.embedding=embedding --set model.block.attention.rope=true";
+    succeed(&scratch, &format!("train tiny.json {model} --out plain"));
+    succeed(&scratch, &format!("train tiny.json {model} --set train.mask_documents=true --out masked"));
     // Within one document the two runs are the same, so only the mask sets them apart.
     assert!(scratch.read("plain/model.safetensors") == scratch.read("masked/model.safetensors"));
-    assert!((sum("plain", records)[0] - expected[0]).abs() > 1e-3);
+    let second_document = |run: &str, first: &str| {
+        let total = |text: String| {
+            scratch.write("probe.txt", text);
+            let result = object(&scratch, &format!("eval {run} --data probe.txt"));
+            result["loss"].as_f64().unwrap() * result["tokens"].as_f64().unwrap()
+        };
+        total(format!("{first}<|endoftext|>xyz")) - total(format!("{first}<|endoftext|>x"))
+    };
+    let [plain, masked] =
+        ["plain", "masked"].map(|run| second_document(run, "q") - second_document(run, "zz"));
+    assert!(masked.abs() < 1e-5 && plain.abs() > 1e-3, "{plain}, {masked}");
 }
 
 #[test]
@@ -124,7 +143,7 @@ fn a_new_model_learns_the_answers_of_chats_and_where_they_end() {
     let model = "--set tokenizer=bpe --set model.width=24 --set train.optimizer.lr=0.003";
     let trained = succeed(&scratch, &format!("train tiny.json --data a.jsonl --out run {sizes} {model}"));
     assert!(scratch.metrics("run")[149]["val_loss"].as_f64().unwrap() < 0.5);
-    assert!(trained.stdout.contains("A sample:\n\nuser:\ncat\nassistant:\n"), "{}", trained.stdout);
+    assert!(trained.stdout.contains("A sample:\n\nuser:\ndog\nassistant:\nwoof"), "{}", trained.stdout);
     assert!(!trained.stdout.contains("<|endoftext|>") && trained.stderr.contains("mila chat run"));
     for (ask, say) in [("cat", "mew"), ("dog", "woof")] {
         scratch.write("asked", ask);

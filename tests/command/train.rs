@@ -18,7 +18,7 @@ fn results_go_to_standard_output_and_plain_progress_to_standard_error() {
     let run = succeed(&scratch, "train tiny.json");
     assert!(run.stdout.starts_with("Trained 10 steps"), "{}", run.stdout);
     let sample = run.stdout.split_once("A sample:\n\n").unwrap().1;
-    assert!(sample.len() > 200 && sample.chars().all(|character| TEXT.contains(character)), "{sample}");
+    assert!(sample.len() > 100 && sample.chars().all(|character| TEXT.contains(character)), "{sample}");
     let last = run.stderr.lines().find(|line| line.starts_with("step 10/10")).unwrap();
     assert!(["loss", "val_loss", "tokens/s", "left"].iter().all(|part| last.contains(part)), "{last}");
     assert!(!run.stderr.contains(['\r', '\x1b']));

@@ -1,6 +1,8 @@
 //! What the test binaries share.
 #![allow(dead_code, reason = "each binary uses a part")]
 
+pub mod command;
+pub mod gguf;
 pub mod http;
 pub mod ranks;
 pub mod runs;

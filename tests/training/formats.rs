@@ -14,11 +14,12 @@ fn with_sample(name: &str) -> Scratch {
 }
 
 /// Carries `run` on by its own config, with `data` in place of the file that it names.
-fn resume(scratch: &Scratch, data: &str) -> Result<Trained> {
+fn resume(scratch: &Scratch, data: &str, stop_after: Option<u64>) -> Result<Trained> {
     scratch.write("data", data);
     let (mut config, mut options) =
         (Config::load(scratch.path("run/config.json"), &[])?, scratch.options("run"));
     (config.data.train, options.resume) = (vec![DataSource::Path(scratch.path("data"))], true);
+    options.stop_after = stop_after;
     mila::train(&config, &options, &cpu(), |_| {})
 }
 
@@ -29,8 +30,14 @@ struct Sample {
     data: String,
     /// A text, and its loss in windows of the given length.
     probe: (&'static str, usize, f64),
+    resumed: Resumed,
+}
+
+enum Resumed {
     /// The losses of the two steps, and the validation loss after them.
-    resumed: [f64; 3],
+    Stream([f64; 3]),
+    /// The validation loss before them. Records go on in another order, so the steps' own losses differ.
+    Records(f64),
 }
 
 /// The figures are those of the version that wrote the samples.
@@ -47,21 +54,21 @@ fn samples() -> [Sample; 3] {
             stopped_at: 6,
             data: "abcabd".repeat(10),
             probe: ("abcabdabc", 6, 1.2894315),
-            resumed: [1.3748501, 1.4055357, 1.2972035],
+            resumed: Resumed::Stream([1.3748501, 1.4055357, 1.2972035]),
         },
         Sample {
             name: "version-1-moe",
             stopped_at: 3,
             data: "the cat sat. ".repeat(12),
             probe: ("the cat sat", 8, 5.1495834),
-            resumed: [5.0803856, 4.8929033, 4.8477705],
+            resumed: Resumed::Stream([5.0803856, 4.8929033, 4.8477705]),
         },
         Sample {
             name: "version-1-lora",
             stopped_at: 3,
             data: [["cat", "sat"], ["the", "cat"]].map(chat).concat().repeat(4),
             probe: ("the cat sat", 8, 5.42374),
-            resumed: [6.1828948, 6.1204207, 5.7640854],
+            resumed: Resumed::Records(6.2916663),
         },
     ]
 }
@@ -86,10 +93,17 @@ fn runs_of_version_1_open_report_and_resume() -> Result<()> {
             (stopped_at as u64, last["loss"].as_f64(), last["val_loss"].as_f64())
         );
 
-        resume(&scratch, &data)?;
+        let [before, after] = [Some(stopped_at as u64), None]
+            .map(|stop| resume(&scratch, &data, stop).unwrap().val_loss.unwrap());
         let lines = scratch.metrics("run").split_off(stopped_at);
-        let figures = [&lines[0]["loss"], &lines[1]["loss"], &lines[1]["val_loss"]];
-        assert_close(&figures.map(|value| value.as_f64().unwrap()), &resumed, 1e-5, name);
+        let losses = [0, 1].map(|step| lines[step]["loss"].as_f64().unwrap());
+        match resumed {
+            Resumed::Stream(expected) => assert_close(&[losses[0], losses[1], after], &expected, 1e-5, name),
+            Resumed::Records(expected) => {
+                assert_close(&[before], &[expected], 1e-5, name);
+                assert!(after < before, "{name}");
+            }
+        }
     }
     Ok(())
 }

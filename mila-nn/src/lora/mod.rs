@@ -32,12 +32,22 @@ pub struct LoraConfig {
     pub targets: Vec<String>,
     /// The name of the model that is adapted, for PEFT. Training takes it from `--init`.
     pub base: Option<String>,
+    /// Whether an earlier run trained weights beside the adapters, which then no longer fit `base`. Training sets it.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub base_changed: bool,
 }
 
 impl LoraConfig {
     /// On every projection of attention and of MLPs, with `alpha` at 16.
     pub fn new(rank: usize) -> Self {
-        Self { rank, alpha: 16.0, dropout: 0.0, targets: vec!["*_proj".into()], base: None }
+        Self {
+            rank,
+            alpha: 16.0,
+            dropout: 0.0,
+            targets: vec!["*_proj".into()],
+            base: None,
+            base_changed: false,
+        }
     }
 
     /// Adapts these in place of the default.

@@ -1,5 +1,7 @@
+mod order;
 mod prepared;
 mod records;
+mod tables;
 
 use std::fs;
 
@@ -49,7 +51,7 @@ fn load(folder: &TempDir, data: Value, tokenizer: TokenizerChoice) -> Result<(Co
     let observe = &mut |event: Event<'_>| {
         notes.extend(if let Event::Note(note) = event { Some(note.into()) } else { None })
     };
-    Ok((Corpus::load(&data, tokenizer, observe)?, notes))
+    Ok((Corpus::load(&data, &Settings::of(&data, 1)?, tokenizer, observe)?, notes))
 }
 
 fn texts(corpus: &Corpus) -> [String; 2] {
@@ -133,17 +135,9 @@ fn ids_need_no_tokenizer() {
         assert_eq!([corpus.train.to_vec(), corpus.validation.to_vec()], [[1, 2], [3, 4]]);
         assert_eq!(corpus.text.tokenizer.map(|tokenizer| tokenizer.vocab()), vocab);
     }
-    assert_eq!(
-        Corpus::read_whole(
-            &[DataSource::Path(folder.path().join("ids"))],
-            None,
-            &TextFiles::default(),
-            &mut |_| {}
-        )
-        .unwrap()
-        .to_vec(),
-        [1, 2, 3, 4]
-    );
+    let data =
+        DataConfig { train: vec![DataSource::Path(folder.path().join("ids"))], ..DataConfig::default() };
+    assert_eq!(Corpus::read_whole(&data, &TextFiles::default(), &mut |_| {}).unwrap().to_vec(), [1, 2, 3, 4]);
 }
 
 #[test]

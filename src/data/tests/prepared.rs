@@ -1,5 +1,6 @@
 //! Long texts, shards and the cache.
 
+use std::collections::BTreeSet;
 use std::path::Path;
 
 use mila_core::Random;
@@ -12,7 +13,7 @@ use crate::data::shards::{MANIFEST, Shards, Writer};
 fn prepare(folder: &TempDir, data: Value, choice: TokenizerChoice, out: &str) -> Result<Corpus> {
     let mut data: DataConfig = serde_json::from_value(data)?;
     data.resolve_paths(|_| folder.path());
-    Corpus::load_to(Keep::In(&folder.path().join(out)), &data, choice, &mut |_| {})
+    Corpus::load_to(Keep::In(&folder.path().join(out)), &data, &Settings::of(&data, 1)?, choice, &mut |_| {})
 }
 
 fn words(count: u64) -> String {
@@ -39,8 +40,10 @@ fn a_tokenizer_learns_from_a_bounded_sample_of_all_the_training_text() {
     let folder = tempfile::tempdir().unwrap();
     let text = ["a", "é", "c"].map(|letter| letter.repeat(102_400)).concat();
     fs::write(folder.path().join("a.txt"), &text).unwrap();
-    let listing = input::Listing::of(&[DataSource::Path(folder.path().into())], None, &mut |_| {}).unwrap();
-    let mut plan = reading::Plan { inputs: [listing.inputs, Vec::new()], field: None, share: 1.0 / 3.0 };
+    let (sources, settings) =
+        ([DataSource::Path(folder.path().into())], Settings::of(&DataConfig::default(), 1).unwrap());
+    let listing = listing::Listing::of(&sources, listing::Purpose::Training, &settings, &mut |_| {}).unwrap();
+    let mut plan = reading::Plan::new([listing.inputs, Vec::new()], &settings, 1.0 / 3.0);
     let survey = survey::Survey::of(&mut plan, false, &mut |_| {}).unwrap();
     let sample = |most| survey.sample(&plan, most, &mut |_| {}).unwrap();
     assert!(sample(204_800) == [text.trim_end_matches('c')]);
@@ -81,6 +84,20 @@ fn a_prepared_folder_gives_what_its_data_gave() {
 }
 
 #[test]
+fn examples_that_were_prepared_whole_are_held_out_whole() {
+    let folder = tempfile::tempdir().unwrap();
+    fs::write(folder.path().join("a.jsonl"), RECORDS).unwrap();
+    prepare(&folder, json!({"train": "a.jsonl", "validation": 0}), Make(BYTE), "out").unwrap();
+    let records = |share: f64| {
+        let corpus = load(&folder, json!({"train": "out", "validation": share}), Make(BYTE)).unwrap().0;
+        [&corpus.train, &corpus.validation]
+            .map(|tokens| BTreeSet::from_iter(shown(tokens, &corpus).split_inclusive("|").map(String::from)))
+    };
+    let ([all, _], [train, validation]) = (records(0.0), records(0.3));
+    assert_eq!((train.len(), validation.len(), &train | &validation), (3, 2, all));
+}
+
+#[test]
 fn id_65536_survives() {
     let folder = tempfile::tempdir().unwrap();
     for (count, out) in [(65_536, "narrow"), (65_537, "wide")] {
@@ -97,12 +114,12 @@ fn shards_of_any_size_hold_the_same_and_damage_is_refused() {
     for random in (0..12).map(Random::new) {
         let (folder, len) = (tempfile::tempdir().unwrap(), 1 + random.below(0, 20));
         let marks = Vec::from_iter((0..len).map(|i| random.below(i, 4) as u8));
-        let mut writer = Writer::new(folder.path(), 99, 5 + random.below(1, 5) as usize);
+        let mut writer = Writer::new(folder.path(), 99, 5 + random.below(1, 5) as usize, false);
         for part in Vec::from_iter(0..len as u32).chunks(1 + random.below(2, 9) as usize) {
             let marks = part.iter().map(|&id| marks[id as usize]).collect();
             writer.write(0, &Marked { ids: part.into(), marks }).unwrap();
         }
-        let [tokens, none] = writer.finish(&TextFiles::default(), false, Vec::new()).unwrap().splits;
+        let [tokens, none] = writer.finish(&TextFiles::default(), Default::default()).unwrap().splits;
         let mut read = vec![9; marks.len()];
         tokens.copy_marks_to(0, &mut read);
         assert_eq!((tokens.to_vec(), read, none.len()), (Vec::from_iter(0..len as i32), marks, 0));

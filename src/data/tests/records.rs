@@ -5,7 +5,6 @@ use std::io::Write;
 use flate2::write::GzEncoder;
 
 use super::*;
-use crate::TrainConfig;
 
 pub(super) const RECORDS: &str = r#"{"text": "añ"}
 {"prompt": "1+1=", "completion": "2"}
@@ -28,7 +27,12 @@ pub(super) fn shown(tokens: &Tokens, corpus: &Corpus) -> String {
     text.replace("][", "").replace("<|endoftext|>", "$")
 }
 
-fn load_file(name: &str, bytes: &[u8], mut data: Value, config: &TokenizerConfig) -> Result<[String; 2]> {
+pub(super) fn load_file(
+    name: &str,
+    bytes: &[u8],
+    mut data: Value,
+    config: &TokenizerConfig,
+) -> Result<[String; 2]> {
     let folder = tempfile::tempdir()?;
     fs::write(folder.path().join(name), bytes)?;
     data["train"] = data.get("train").map_or(name.into(), Value::clone);
@@ -37,23 +41,29 @@ fn load_file(name: &str, bytes: &[u8], mut data: Value, config: &TokenizerConfig
 }
 
 #[test]
-fn records_are_packed_and_only_answers_are_scored() {
-    let with_end = "añ$|[1+1=]2$|b\nc$|[user:\nq\nassistant:\n]a$[\n$]|d$|e";
-    let cases = [
-        (BPE, 0.0, [with_end, ""]),
-        (CHAR, 0.0, ["añ\n|[1+1=]2\n|b\nc\n|[user:\nq\nassistant:\n]a\n[\n]|d$e", ""]),
-        // Of 27 characters, the last record has 15 and the chat 2. A record is never cut.
-        (BPE, 0.01, ["añ$|[1+1=]2$|b\nc$|[user:\nq\nassistant:\n]a$[\n$]|", "d$|e"]),
-        (BPE, 0.99, ["añ", &with_end["añ$|".len()..]]),
-    ];
-    for (config, share, expected) in cases {
+fn every_record_ends_and_only_answers_are_scored() {
+    let expected = "añ$|[1+1=]2$|b\nc$|[user:\nq\nassistant:\n]a$[\n]|d$e$|";
+    for config in [BPE, BYTE, CHAR] {
         assert_eq!(
-            load_file("a.jsonl", RECORDS.as_bytes(), json!({"validation": share}), config).unwrap(),
-            expected
+            load_file("a.jsonl", RECORDS.as_bytes(), json!({"validation": 0}), config).unwrap(),
+            [expected, ""]
         );
     }
     let chosen = json!({"validation": 0, "field": "body"});
-    assert_eq!(load_file("a", br#"{"body": "b", "text": "t"}"#, chosen, CHAR).unwrap()[0], "b");
+    assert_eq!(
+        load_file("a", br#"{"body": "b<|endoftext|>", "text": "t"}"#, chosen, CHAR).unwrap()[0],
+        "b$|"
+    );
+}
+
+#[test]
+fn text_files_among_records_are_documents_and_give_their_end_to_validation() {
+    let folder = folder();
+    fs::write(folder.path().join("a.jsonl"), "{\"text\": \"r\"}\n".repeat(5)).unwrap();
+    let corpus =
+        load(&folder, json!({"train": ["ten.txt", "a.jsonl"], "validation": 0.2}), Make(BYTE)).unwrap().0;
+    let splits = [&corpus.train, &corpus.validation].map(|tokens| shown(tokens, &corpus));
+    assert_eq!(splits, ["r$|r$|r$|r$|0123456é$|", "r$|89$|"]);
 }
 
 #[test]
@@ -93,7 +103,7 @@ fn a_broken_file_gives_its_name_line_and_cause() {
     let cases: [(&[u8], &str); 7] = [
         (late.as_bytes(), "a.jsonl: line 9001: it ends within"),
         (b"\n\n{\"txt\": 1}", "a.jsonl: line 3: it has `txt`"),
-        (b"[\n{\"text\": \"a\"}\n]", "a.jsonl: line 1: it is not a JSON object"),
+        (b"[\n\"a\"\n]", "a.jsonl: line 2: it is not a JSON object"),
         (b"{\"text\": \"a\"}\n{\"text\": \"caf\xE9\"}", "a.jsonl: line 2 holds invalid UTF-8"),
         (long.as_bytes(), "a.jsonl: line 2 is over the limit of 64 MiB"),
         (br#"{"prompt": "a", "completion": ""}"#, "a.jsonl has nothing to learn"),
@@ -104,46 +114,4 @@ fn a_broken_file_gives_its_name_line_and_cause() {
         let message = format!("{:#}", load_file("a.jsonl", bytes, json!({"train": "."}), BYTE).unwrap_err());
         assert!(message.contains(cause), "{message}");
     }
-}
-
-#[test]
-fn windows_start_with_a_record_that_fits_and_always_hold_a_target() {
-    let (folder, sequence) = (tempfile::tempdir().unwrap(), 8);
-    let pairs = [
-        ("A..", "1"),
-        ("B.", "2"),
-        ("C......................", "3"),
-        ("D.....", "45"),
-        ("E", "6777777777778"),
-    ];
-    let lines =
-        pairs.map(|(prompt, completion)| json!({"prompt": prompt, "completion": completion}).to_string());
-    fs::write(folder.path().join("a.jsonl"), lines.join("\n")).unwrap();
-    let corpus = load(&folder, json!({"train": "a.jsonl", "validation": 0}), Make(BYTE)).unwrap().0;
-    let order = Order::new(&corpus.train, &TrainConfig { sequence, ..TrainConfig::default() }).unwrap();
-    let mut learnt = std::collections::BTreeSet::new();
-    for start in (0..500).map(|n| order.start(n)) {
-        let window: String = order
-            .tokens
-            .slice(start..start + sequence + 1)
-            .to_vec()
-            .iter()
-            .map(|&id| id as u8 as char)
-            .collect();
-        let targets = || window.chars().skip(1).filter(|target| target.is_ascii_digit() || *target == '\n');
-        assert!(targets().count() > 0, "{window:?}");
-        for (answer, prompt) in [('1', 'A'), ('2', 'B'), ('4', 'D'), ('5', 'D')] {
-            assert!(!window.contains(answer) || window.contains(prompt), "{window:?}");
-        }
-        learnt.extend(targets());
-    }
-    assert_eq!(String::from_iter(learnt), "\n12345678");
-
-    let windows = corpus
-        .train
-        .windows(sequence)
-        .map(|window| shown(&corpus.train.slice(window.start..window.end + 1), &corpus));
-    let expected =
-        "[A..]1\n|[B.]2\n| [C........] [.........] [.......]3\n| [D.....]45\n| [E]67777777 777778\n|";
-    assert_eq!(Vec::from_iter(windows).join(" "), expected);
 }

@@ -9,6 +9,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use mila_core::Device;
 use mila_nn::{Model, ModelConfig, ModuleExt, StateDict};
+use serde::{Deserialize, Serialize};
 use serde_json::Value;
 pub(crate) use text::TextFiles;
 
@@ -19,6 +20,7 @@ pub(crate) const CONFIG: &str = "config.json";
 pub(crate) const WEIGHTS: &str = "model.safetensors";
 pub(crate) const TOKENIZER: &str = "tokenizer.json";
 pub(crate) const CHECKPOINTS: &str = "checkpoints";
+pub(crate) const PROGRESS: &str = "progress.json";
 pub(crate) const METRICS: &str = "metrics.jsonl";
 pub(crate) const GENERATION: &str = "generation_config.json";
 pub(crate) const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
@@ -100,6 +102,20 @@ pub(crate) fn checkpoints(run: &Path) -> Result<Vec<PathBuf>> {
     }
     found.sort();
     Ok(found.into_iter().map(|(_, path)| path).collect())
+}
+
+/// The checkpoint with the lowest validation loss so far.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(crate) struct Best {
+    pub step: u64,
+    pub val_loss: f64,
+}
+
+/// The best of a run's checkpoints, as the latest that can be read names it.
+pub(crate) fn best(run: &Path) -> Option<Best> {
+    let read = |checkpoint: &PathBuf| files::read_json::<Value>(&checkpoint.join(PROGRESS)).ok();
+    let best = Best::deserialize(&checkpoints(run).ok()?.iter().rev().find_map(read)?["best"]).ok()?;
+    checkpoint_path(run, best.step).exists().then_some(best)
 }
 
 /// The weights of a folder: its own, or while it is still training, those of its latest checkpoint.

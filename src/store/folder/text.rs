@@ -4,9 +4,11 @@ use std::fs;
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
+use serde_json::{Map, Value, json};
 
-use super::{COMPANIONS, CONFIG, GENERATION, TOKENIZER};
+use super::{COMPANIONS, CONFIG, GENERATION, SPECIAL_TOKENS, TOKENIZER, TOKENIZER_CONFIG};
+use crate::text::token_text;
 use crate::{Tokenizer, files};
 
 /// Everything about a model's text: its tokenizer, and what came with that.
@@ -15,17 +17,21 @@ pub(crate) struct TextFiles {
     pub tokenizer: Option<Tokenizer>,
     /// The ids that end a reply.
     pub end_tokens: Vec<u32>,
+    /// The other settings of `generation_config.json`, such as `temperature`.
+    pub generation: Map<String, Value>,
     pub companions: Vec<(&'static str, String)>,
 }
 
+const END_TOKENS: &str = "eos_token_id";
+
 /// transformers' `eos_token_id`.
-#[derive(Debug, Default, Serialize, Deserialize)]
+#[derive(Debug, Default, Deserialize)]
 struct EndTokens {
     #[serde(default)]
     eos_token_id: Option<OneOrMany>,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Deserialize)]
 #[serde(untagged, expecting = "`eos_token_id` must be an id or a list of ids")]
 enum OneOrMany {
     One(i64),
@@ -43,35 +49,105 @@ impl EndTokens {
     }
 }
 
+/// The ids of the model in `folder`, in transformers' config or ours. Without a model there is no limit.
+fn model_vocab(folder: &Path) -> usize {
+    let config: Value = files::read_json(&folder.join(CONFIG)).unwrap_or_default();
+    let vocab = config["vocab_size"].as_u64().or(config["model"]["vocab"].as_u64());
+    vocab.filter(|&vocab| vocab > 0).map_or(usize::MAX, |vocab| vocab as usize)
+}
+
 impl TextFiles {
     pub fn of(tokenizer: Option<Tokenizer>) -> Self {
         Self {
             end_tokens: tokenizer.iter().filter_map(Tokenizer::end_token).collect(),
             tokenizer,
-            companions: Vec::new(),
+            ..Self::default()
         }
     }
 
     pub fn read(folder: &Path) -> Result<Self> {
-        let mut text =
-            Self::of(folder.join(TOKENIZER).exists().then(|| Tokenizer::load(folder)).transpose()?);
+        let file = folder.join(TOKENIZER);
+        Self::beside(folder, file.exists().then(|| Tokenizer::load(file)).transpose()?)
+    }
+
+    /// `tokenizer`, with what `folder` says of it.
+    pub fn beside(folder: &Path, tokenizer: Option<Tokenizer>) -> Result<Self> {
+        let mut text = Self::default();
+        for name in COMPANIONS.into_iter().filter(|name| folder.join(name).exists()) {
+            text.companions.push((name, files::read_text(&folder.join(name))?));
+        }
+        // Damaged settings are reported by what needs them.
+        let settings = text.tokenizer_settings().unwrap_or_default();
+        text.tokenizer = tokenizer
+            .map(|tokenizer| tokenizer.with_tokens_of(&settings, model_vocab(folder)))
+            .transpose()?;
         for file in [CONFIG, GENERATION] {
             let declared = EndTokens::read(&folder.join(file))?;
             if !declared.is_empty() {
                 text.end_tokens = declared;
             }
         }
-        for name in COMPANIONS.into_iter().filter(|name| folder.join(name).exists()) {
-            text.companions.push((name, files::read_text(&folder.join(name))?));
+        if text.end_tokens.is_empty() {
+            text.end_tokens.extend(text.tokenizer.as_ref().and_then(Tokenizer::end_token));
+        }
+        if folder.join(GENERATION).exists() {
+            text.generation = files::read_json(&folder.join(GENERATION))?;
+            text.generation.shift_remove(END_TOKENS);
         }
         Ok(text)
     }
 
+    pub fn companion(&self, name: &str) -> Option<&str> {
+        self.companions.iter().find(|file| file.0 == name).map(|file| file.1.as_str())
+    }
+
+    pub fn set_companion(&mut self, name: &'static str, contents: String) {
+        self.companions.retain(|file| file.0 != name);
+        self.companions.push((name, contents));
+    }
+
+    /// Those of `special_tokens_map.json` and, over them, of `tokenizer_config.json`.
+    pub fn tokenizer_settings(&self) -> Result<Map<String, Value>> {
+        let mut settings = Map::new();
+        for name in [SPECIAL_TOKENS, TOKENIZER_CONFIG] {
+            let read: Map<_, _> = serde_json::from_str(self.companion(name).unwrap_or("{}"))
+                .with_context(|| format!("the model's {name} is damaged"))?;
+            for (key, value) in read {
+                if !value.is_null() || !settings.contains_key(&key) {
+                    settings.insert(key, value);
+                }
+            }
+        }
+        Ok(settings)
+    }
+
+    /// The token that ends a text: the tokenizer's `eos_token`, or else the model's first end token. Only where
+    /// nothing is declared does it go by the usual names.
+    pub fn declared_end(&self) -> Option<u32> {
+        let tokenizer = self.tokenizer.as_ref()?;
+        let settings = self.tokenizer_settings().unwrap_or_default();
+        let named = settings.get("eos_token").and_then(|name| tokenizer.single_id(token_text(name)?));
+        let known = self.end_tokens.iter().copied().find(|&id| (id as usize) < tokenizer.vocab());
+        named.or(known).or_else(|| tokenizer.end_token())
+    }
+
+    /// Has generation stop at `ids` too.
+    pub fn add_end_tokens(&mut self, ids: impl IntoIterator<Item = u32>) {
+        for id in ids {
+            if !self.end_tokens.contains(&id) {
+                self.end_tokens.push(id);
+            }
+        }
+    }
+
     pub fn write(&self, folder: &Path) -> Result<()> {
         self.tokenizer.as_ref().map_or(Ok(()), |tokenizer| tokenizer.save(folder.join(TOKENIZER)))?;
+        let mut generation = self.generation.clone();
         if !self.end_tokens.is_empty() {
-            let eos_token_id = Some(OneOrMany::Many(self.end_tokens.iter().map(|&id| id.into()).collect()));
-            files::write_json(&folder.join(GENERATION), &EndTokens { eos_token_id })?;
+            generation.insert(END_TOKENS.into(), json!(self.end_tokens));
+        }
+        if !generation.is_empty() {
+            files::write_json(&folder.join(GENERATION), &generation)?;
         }
         let write = |(name, text): &(&str, String)| {
             files::write_atomically(&folder.join(name), |out| Ok(out.write_all(text.as_bytes())?))

@@ -1,5 +1,6 @@
 //! A GGUF file, read as llama.cpp reads it, computes what our model does.
 
+#[path = "../../common/gguf.rs"]
 mod file;
 mod reference;
 mod vocabulary;

@@ -2,10 +2,8 @@
 
 use anyhow::{Result, ensure};
 
+use super::LONGEST_RECORD;
 use crate::files::TextReader;
-
-/// Many times a long book.
-const LONGEST_LINE: usize = 64 << 20;
 
 /// Lines end with LF, CRLF or CR. Blank ones are counted and passed over.
 pub(super) struct Lines {
@@ -55,10 +53,10 @@ impl Lines {
             let end = rest.bytes().position(|byte| byte == b'\n' || byte == b'\r');
             self.line.push_str(&rest[..end.unwrap_or(rest.len())]);
             ensure!(
-                self.line.len() <= LONGEST_LINE,
+                self.line.len() <= LONGEST_RECORD,
                 "line {} is over the limit of {} MiB; write one record a line, and divide one that is longer",
                 self.number,
-                LONGEST_LINE >> 20
+                LONGEST_RECORD >> 20
             );
             self.after_return = end.is_some_and(|end| rest.as_bytes()[end] == b'\r');
             self.taken += end.map_or(rest.len(), |end| end + 1);

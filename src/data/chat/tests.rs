@@ -1,0 +1,158 @@
+use serde_json::{Value, json};
+
+use super::*;
+use crate::data::Settings;
+use crate::data::record::{Record, Tally};
+use crate::data::table::parse_line;
+use crate::store::folder::CHAT_TEMPLATE;
+use crate::{DataConfig, Tokenizer, TokenizerConfig};
+
+fn turns(body: &str, open: &str) -> String {
+    format!("{{% for m in messages %}}{body}{{% endfor %}}{{{{ '{open}' if add_generation_prompt }}}}")
+}
+
+fn messages(turns: &[(&str, &str)]) -> Value {
+    turns.iter().map(|(role, content)| json!({"role": role, "content": content})).collect()
+}
+
+/// The text of `record` with its answers in brackets, and the notes. `$` is the end token.
+fn shown(template: &str, record: &Value) -> Result<(String, String)> {
+    let mut text = TextFiles::of(Some(Tokenizer::make(&TokenizerConfig::byte(), &[], &[])?));
+    text.add_end_tokens([u32::from(b'$')]);
+    text.set_companion(CHAT_TEMPLATE, template.into());
+    let read = Settings::of(&DataConfig::default(), 0)?
+        .record(parse_line(&record.to_string())?, &mut Tally::default());
+    let Some(Record::Chat(chat)) = read? else { panic!("{record} is no chat") };
+    let mut notes = BTreeSet::new();
+    let Rendered { mut text, answers, needs_end } = Chats::new(&text)?.render(&chat, &mut notes)?;
+    for answer in answers.iter().rev() {
+        text.insert(answer.end, ']');
+        text.insert(answer.start, '[');
+    }
+    Ok((text + if needs_end { "+" } else { "" }, notes.into_iter().collect()))
+}
+
+#[test]
+fn answers_are_found_however_a_template_treats_earlier_turns() {
+    let cases = [
+        (turns("<{{ m.role[0] }}>{{ m.content }}$;", "<a>"), "<u>A$;<a>[A$];<u>b$;<a>[a$];"),
+        (turns("{{ m.role[0] }}:{{ m.content }};", "a:"), "u:A;a:[A;]u:b;a:[a;]+"),
+        (
+            turns("<{{ m.role[0] }}> {{ m.content }} {{ eos_token }}", "<a>"),
+            "<u> A $<a>[ A $]<u> b $<a>[ a $]",
+        ),
+        // Only the last turn thinks, as Qwen3's does.
+        (
+            turns("<{{ m.role[0] }}>{{ '?' if loop.last and m.role != 'user' }}{{ m.content }}$;", "<a>"),
+            "<u>A$;<a>[A$];<u>b$;<a>[?a$];",
+        ),
+        // A reply opens with what the history never has, and the answers stand in its role's name.
+        (
+            turns("<|{{ m.role | title }}|>{{ m.content }}$", "<|Assistant|><think>"),
+            "<|User|>A$<|Assistant|>[A$]<|User|>b$<|Assistant|>[a$]",
+        ),
+        (
+            turns(
+                "{% if m.role == 'user' %}{{ m.content }}{% else %}{%- generation -%} >{{ m.content }}$ {%- endgeneration %};{% endif %}",
+                ">",
+            ),
+            "A[>A$];b[>a$];",
+        ),
+    ];
+    let chat =
+        json!({"messages": messages(&[("user", "A"), (ASSISTANT, "A"), ("user", "b"), (ASSISTANT, "a")])});
+    for (template, expected) in cases {
+        assert_eq!(shown(&template, &chat).unwrap(), (expected.into(), String::new()));
+    }
+}
+
+#[test]
+fn generation_blocks_leave_out_unwanted_answers_and_say_if_nothing_ends() {
+    let template = turns(
+        "{% if m.role == 'user' %}{{ m.content }}{% else %}{% generation %}{{ m.content }}{% endgeneration %}${% endif %}",
+        "",
+    );
+    let mut chat = messages(&[("user", "q"), (ASSISTANT, "bad"), ("user", "q"), (ASSISTANT, "good")]);
+    chat[1]["weight"] = 0.into();
+    let (text, notes) = shown(&template, &json!({"messages": chat})).unwrap();
+    assert_eq!(text, "qbad$q[good]$");
+    assert!(notes.contains("does not learn to end"), "{notes}");
+}
+
+#[test]
+fn reasoning_and_tools_go_to_the_template_or_else_into_the_text() {
+    let call = json!({"type": "function", "function": {"name": "f", "arguments": "{\"x\":1}"}});
+    let chat = json!({"tools": [{"name": "f"}], "messages": [
+        {"role": "user", "content": "q"}, {"role": ASSISTANT, "tool_calls": [call]},
+        {"role": "tool", "content": "2"}, {"role": ASSISTANT, "content": "a", "reasoning_content": "r"}]});
+    let aware = |arguments: &str| {
+        let calls =
+            format!("{{% for c in m.tool_calls %}}{{{{ c.function.name + {arguments} }}}}{{% endfor %}}");
+        let body = format!("{{{{ m.role[0] }}}}:{{{{ m.reasoning_content }}}}{{{{ m.content }}}}{calls}$");
+        format!(
+            "{{% if tools is iterable %}}{{{{ tools[0].function.name }}}};{{% endif %}}{}",
+            turns(&body, "a:")
+        )
+    };
+    for arguments in ["c.function.arguments | tojson", "c.function.arguments"] {
+        assert_eq!(
+            shown(&aware(arguments), &chat).unwrap(),
+            (r#"f;u:q$a:[f{"x": 1}$]t:2$a:[ra$]"#.into(), String::new())
+        );
+    }
+
+    let plain = turns("{% if m.role != 'tool' %}{{ m.role[0] }}:{{ m.content }}${% endif %}", "a:");
+    let (text, notes) = shown(&plain, &chat).unwrap();
+    let expected = [
+        "s:You may call these tools:\n<tools>\n{\"type\": \"function\", \"function\": {\"name\": \"f\"}}\n</tools>$u:q$",
+        "a:[<tool_call>\n{\"name\": \"f\", \"arguments\": {\"x\": 1}}\n</tool_call>$]",
+        "u:<tool_response>\n2\n</tool_response>$a:[<think>\nr\n</think>\n\na$]",
+    ];
+    assert_eq!(text, expected.concat());
+    assert!(
+        ["`tools`", "`tool_calls`", "`reasoning_content`"].iter().all(|key| notes.contains(key)),
+        "{notes}"
+    );
+}
+
+#[test]
+fn what_a_template_drops_is_refused() {
+    let chat = json!({"system": "s", "question": "q", "answer": "a"});
+    for (dropped, cause) in [("system", "no place for a `system` message"), (ASSISTANT, "hides where")] {
+        let template = turns(&format!("{{{{ m.content ~ '$' if m.role != '{dropped}' }}}}"), "");
+        assert!(format!("{:#}", shown(&template, &chat).unwrap_err()).contains(cause), "{cause}");
+    }
+}
+
+/// The expected texts are those of transformers 5.17.
+#[test]
+fn templates_are_rendered_as_in_python() {
+    let cases = [
+        (
+            "{{ none is iterable }} {{ 'a' is iterable }} {{ [] is iterable }} {{ 1 is iterable }}",
+            "False True True False",
+        ),
+        ("{{ v | tojson }}", r#"{"b": [1, 2.5, {}], "a": "é'<", "c": [], "d": null}"#),
+        (
+            "{{ v | tojson(indent=2) }}",
+            "{\n  \"b\": [\n    1,\n    2.5,\n    {}\n  ],\n  \"a\": \"é'<\",\n  \"c\": [],\n  \"d\": null\n}",
+        ),
+        (
+            "{{ v | tojson(separators=(',', ':'), sort_keys=true, ensure_ascii=true) }}",
+            r#"{"a":"\u00e9'<","b":[1,2.5,{}],"c":[],"d":null}"#,
+        ),
+        (
+            "{{ v }} {{ v.b | string }} {{ true }}",
+            r#"{'b': [1, 2.5, {}], 'a': "é'<", 'c': [], 'd': None} [1, 2.5, {}] True"#,
+        ),
+        ("a\n  {%   generation %}\nb{{ 1 }}\n  {%- endgeneration -%}\n c", "a\nb1c"),
+    ];
+    let variables = json!({"v": {"b": [1, 2.5, {}], "a": "é'<", "c": [], "d": null}});
+    for (source, expected) in cases {
+        let mut text = TextFiles::default();
+        text.set_companion(CHAT_TEMPLATE, source.into());
+        let rendered =
+            ChatTemplate::of(&text).unwrap().render_with(&[0; 0], variables.as_object().unwrap(), false);
+        assert_eq!(rendered.unwrap(), expected);
+    }
+}

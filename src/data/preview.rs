@@ -1,0 +1,53 @@
+//! Records as the model will see them.
+
+use serde::Serialize;
+
+use super::tokens::PROMPT;
+use super::{Fit, Tokens};
+use crate::{TextStream, Tokenizer};
+
+/// A stretch of a record's text, with special tokens spelled out.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct Span {
+    /// What the model reads.
+    pub text: String,
+    /// Whether the loss covers it.
+    pub learnt: bool,
+}
+
+/// The most tokens that are shown of one record or stream.
+const LONGEST: usize = 8192;
+/// How much of a stream is shown.
+const STREAM_OPENING: usize = 256;
+
+/// The first `count` records of `tokens`, or the start of a stream.
+pub(super) fn preview(tokens: &Tokens, fit: Fit, tokenizer: &Tokenizer, count: usize) -> Vec<Vec<Span>> {
+    let mut ranges = Vec::new();
+    if count > 0 && tokens.holds_examples() {
+        tokens.for_each_document(|document| {
+            if ranges.len() < count && !fit.skips(tokens, &document) {
+                ranges.push(document.start..document.start + fit.tokens_kept(&document).min(LONGEST));
+            }
+        });
+    } else if count > 0 {
+        ranges.push(0..tokens.len().min(STREAM_OPENING));
+    }
+    ranges.into_iter().map(|range| spans(&tokens.slice(range), tokenizer)).collect()
+}
+
+fn spans(record: &Tokens, tokenizer: &Tokenizer) -> Vec<Span> {
+    let (mut spans, mut stream) = (Vec::<Span>::new(), TextStream::new(tokenizer, &[]));
+    record.for_each_block(PROMPT, |ids, marks| {
+        for (&id, &mark) in ids.iter().zip(marks) {
+            // Nothing comes before the first token, so nothing predicts it.
+            let learnt = mark == 0 && !spans.is_empty();
+            let text = stream.push(id.cast_unsigned());
+            match spans.last_mut() {
+                Some(last) if last.learnt == learnt => last.text += text,
+                _ => spans.push(Span { text: text.into(), learnt }),
+            }
+        }
+    });
+    spans
+}

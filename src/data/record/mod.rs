@@ -1,0 +1,116 @@
+//! From a row to what it teaches: a text, a prompt with its completion, or a chat.
+
+mod cells;
+mod layout;
+mod parts;
+mod refusals;
+#[cfg(test)]
+mod tests;
+mod turns;
+
+use std::collections::{BTreeMap, BTreeSet};
+
+pub(super) use parts::{UNREADABLE, check_columns, is_part};
+pub(super) use refusals::UnknownLayout;
+use serde::Serialize;
+use serde_json::{Map, Value};
+use sha2::{Digest, Sha256};
+
+pub(super) const ROLES: [&str; 4] = ["system", "user", ASSISTANT, "tool"];
+pub(super) const ASSISTANT: &str = "assistant";
+
+#[derive(Debug, PartialEq, Serialize)]
+pub(super) enum Record {
+    Text(String),
+    Pair { prompt: String, completion: String },
+    Chat(Chat),
+}
+
+#[derive(Debug, Default, PartialEq, Serialize)]
+pub(super) struct Chat {
+    pub turns: Vec<Turn>,
+    /// What the template gets beside the messages, such as `tools`.
+    pub variables: Map<String, Value>,
+}
+
+#[derive(Debug, Default, PartialEq, Serialize)]
+pub(super) struct Turn {
+    pub role: String,
+    pub content: String,
+    pub reasoning: String,
+    /// Each as `{"type": "function", "function": {"name": ..., "arguments": ...}}`.
+    pub tool_calls: Vec<Value>,
+    /// `name` and `tool_call_id`.
+    pub labels: Map<String, Value>,
+    /// Whether the loss covers it.
+    pub is_learnt: bool,
+}
+
+impl Turn {
+    pub fn new(role: &str, content: String) -> Self {
+        let is_learnt = role == ASSISTANT && !content.trim().is_empty();
+        Self { role: role.into(), content, is_learnt, ..Self::default() }
+    }
+}
+
+/// What reading records has left out.
+#[derive(Default)]
+pub(super) struct Tally {
+    /// The keys that played no part.
+    pub unused: BTreeSet<String>,
+    /// The columns of `data.columns` that some record had.
+    pub found_columns: BTreeSet<String>,
+    /// The records that were skipped, by the reason.
+    pub skipped: BTreeMap<String, usize>,
+    /// The records whose answer follows an empty prompt.
+    pub without_prompt: usize,
+}
+
+impl Tally {
+    fn add_unused(&mut self, key: &str) {
+        const MOST: usize = 100;
+        if self.unused.len() < MOST && !self.unused.contains(key) {
+            self.unused.insert(format!("{key:.80}"));
+        }
+    }
+}
+
+impl Record {
+    pub fn texts(&self) -> Vec<&str> {
+        match self {
+            Self::Text(text) => vec![text],
+            Self::Pair { prompt, completion } => vec![prompt, completion],
+            Self::Chat(chat) => {
+                chat.turns.iter().flat_map(|turn| [&*turn.reasoning, &turn.content]).collect()
+            }
+        }
+    }
+
+    /// The texts that the loss covers.
+    pub fn learnt_texts(&self) -> Vec<&str> {
+        match self {
+            Self::Text(text) | Self::Pair { completion: text, .. } => {
+                Vec::from_iter((!text.is_empty()).then_some(&**text))
+            }
+            Self::Chat(chat) => {
+                chat.turns.iter().filter(|turn| turn.is_learnt).map(|turn| &*turn.content).collect()
+            }
+        }
+    }
+
+    fn lacks_prompt(&self) -> bool {
+        match self {
+            Self::Text(_) => false,
+            Self::Pair { prompt, .. } => prompt.trim().is_empty(),
+            Self::Chat(chat) => {
+                chat.turns.iter().any(|turn| turn.role == "user" && turn.content.trim().is_empty())
+            }
+        }
+    }
+
+    /// A hash of what it teaches, whatever file and layout it came in.
+    pub fn key(&self) -> u64 {
+        let hash = Sha256::digest(serde_json::to_vec(self).unwrap_or_default());
+        u64::from_le_bytes(std::array::from_fn(|index| hash[index]))
+    }
+}

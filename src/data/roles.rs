@@ -1,0 +1,104 @@
+//! What the files of a data set's folder are for, by their names.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+
+use super::input::{Input, Kind, extension};
+use super::record::{Tally, UnknownLayout};
+use super::settings::Settings;
+use super::table::Format;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Role {
+    Train,
+    Validation,
+    Test,
+}
+
+fn role_of_word(word: &str) -> Option<Role> {
+    match &*word.trim_end_matches(|last: char| last.is_ascii_digit()).to_ascii_lowercase() {
+        "train" | "training" | "trainset" => Some(Role::Train),
+        "validation" | "valid" | "val" | "dev" | "eval" | "validate" | "evaluation" => Some(Role::Validation),
+        "test" | "testing" | "testset" => Some(Role::Test),
+        _ => None,
+    }
+}
+
+/// The last telling word of the file's name, as in `data/test-00000-of-00002.parquet`, or else the name of a folder
+/// between `root` and it.
+fn named_role(file: &Path, root: &Path) -> Option<Role> {
+    let name = file.file_name()?.to_string_lossy();
+    let mut words = name.split(|character: char| !character.is_ascii_alphanumeric());
+    let mut folders = file.parent()?.strip_prefix(root).unwrap_or(Path::new("")).iter().rev();
+    words
+        .by_ref()
+        .rev()
+        .find_map(role_of_word)
+        .or_else(|| folders.find_map(|name| role_of_word(name.to_str()?)))
+}
+
+/// The role of each of the `inputs` that were found under `root`. There are none unless their names give several.
+pub(super) fn roles(inputs: &[Input], root: &Path) -> Option<Vec<Role>> {
+    let is_data = |input: &Input| {
+        input.is_records() || ["txt", "raw", "tokens", "bin"].contains(&&*extension(&input.name))
+    };
+    let named =
+        Vec::from_iter(inputs.iter().map(|input| named_role(&input.name, root).filter(|_| is_data(input))));
+    // Among books and notes, a name such as `test.txt` says nothing unless there is a `train.txt` too.
+    let has_train = named.contains(&Some(Role::Train));
+    let role = |(input, named): (&Input, Option<Role>)| {
+        named.filter(|_| has_train || input.is_records()).unwrap_or(Role::Train)
+    };
+    let roles = Vec::from_iter(inputs.iter().zip(named).map(role));
+    roles.iter().any(|&role| role != roles[0]).then_some(roles)
+}
+
+/// The first few of `names`, and how many more there are.
+pub(super) fn brief_list(names: &[PathBuf]) -> String {
+    const NAMED: usize = 3;
+    let named = Vec::from_iter(names.iter().take(NAMED).map(|name| name.display().to_string())).join(", ");
+    if names.len() > NAMED { format!("{named} and {} more", names.len() - NAMED) } else { named }
+}
+
+/// Whether a text file describes a data set, and is no part of it.
+fn is_description(input: &Input) -> bool {
+    let name = input.name.file_name().unwrap_or_default().to_string_lossy().to_ascii_lowercase();
+    let is_named = ["readme", "license", "licence", "citation"].iter().any(|start| name.starts_with(start));
+    matches!(input.kind, Kind::Text) && (is_named || extension(&input.name) == "json")
+}
+
+fn has_unknown_layout(input: &Input, settings: &Settings) -> bool {
+    let Kind::Records(format @ (Format::Json | Format::Delimited)) = input.kind else { return false };
+    let first = || -> Result<_> {
+        let Some((row, _)) = format.open(&input.file, settings)?.next_row()? else { return Ok(None) };
+        settings.record(row, &mut Tally::default())
+    };
+    first().is_err_and(|error| error.is::<UnknownLayout>())
+}
+
+/// Drops what lies in a folder beside its data: the descriptions of records, or the stray tables among prose.
+pub(super) fn drop_bystanders(inputs: &mut Vec<Input>, settings: &Settings, note: &mut dyn FnMut(&str)) {
+    let has_prose = inputs.iter().any(|input| matches!(input.kind, Kind::Text) && !is_description(input));
+    let mut records = inputs.iter().filter(|input| input.is_records());
+    let are_strays =
+        has_prose && settings.columns.is_empty() && records.all(|input| has_unknown_layout(input, settings));
+    let role = |input: &Input| named_role(&input.name, input.name.parent()?);
+    let has_train = inputs.iter().any(|input| input.is_records() && role(input) == Some(Role::Train));
+    let describes = |input: &mut Input| {
+        is_description(input) || (has_train && role(input).is_none() && has_unknown_layout(input, settings))
+    };
+    let (what, dropped): (_, Vec<_>) = match inputs.iter().any(Input::is_records) {
+        false => return,
+        true if are_strays => {
+            ("tables in no known layout", inputs.extract_if(.., |input| input.is_records()).collect())
+        }
+        true => ("what describes the records", inputs.extract_if(.., describes).collect()),
+    };
+    if !dropped.is_empty() {
+        note(&format!(
+            "left out {what}: {}",
+            brief_list(&Vec::from_iter(dropped.into_iter().map(|input| input.name)))
+        ));
+    }
+}

@@ -1,0 +1,23 @@
+//! Shuffling without memory.
+
+use mila_core::Random;
+
+/// The image of `index` under a random permutation of `0..count`.
+///
+/// A Feistel network permutes a power of four. Applying it until the result is in range restricts
+/// it to `count`, in at most four tries on average.
+pub(super) fn permute(mut index: u64, count: u64, random: Random) -> u64 {
+    const ROUNDS: u64 = 6;
+    let half_bits = (u64::BITS - count.leading_zeros()).div_ceil(2);
+    let mask = (1 << half_bits) - 1;
+    loop {
+        let (mut left, mut right) = (index >> half_bits, index & mask);
+        for round in 0..ROUNDS {
+            (left, right) = (right, left ^ (random.fork(round).bits(right) & mask));
+        }
+        index = (left << half_bits) | right;
+        if index < count {
+            return index;
+        }
+    }
+}
