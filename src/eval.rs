@@ -122,7 +122,7 @@ impl LanguageModel {
 
 /// Refuses ids that the model has no row for.
 pub(crate) fn expect_within(tokens: &Tokens, vocab: usize) -> Result<()> {
-    let largest = tokens.largest().unwrap_or(0);
+    let largest = tokens.largest()?.unwrap_or(0);
     ensure!(
         (largest as usize) < vocab,
         "the data holds id {largest}, but the model's vocabulary has {vocab} ids; use its tokenizer, or for a new model raise `model.vocab`"

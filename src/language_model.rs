@@ -182,7 +182,6 @@ impl LanguageModel {
             self.model.config().lora.is_some() || !self.has_adapters(),
             "the model's config does not describe its adapters; save what `merged` gives, or use `export_peft`"
         );
-        files::create_empty_folder(folder, "choose another folder")?;
         let mut config = self.run.clone().unwrap_or_default();
         config.model = self.model.config().clone();
         TrainedOn {
@@ -192,8 +191,11 @@ impl LanguageModel {
             field: config.data.field,
             columns: config.data.columns,
         } = self.trained_on();
-        folder::describe(folder, &config, &self.text)?;
-        folder::write_weights(folder, &self.model)
+        files::write_new_folder(folder, folder::CONFIG, |draft| {
+            folder::write_config(draft, &config)?;
+            self.text.write(draft)?;
+            folder::write_weights(draft, &self.model)
+        })
     }
 
     /// The network.

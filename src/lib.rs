@@ -75,6 +75,7 @@
 //! | `mpi` | off | training as several ranks; building it needs an MPI library and libclang |
 
 #![warn(unnameable_types)]
+#![cfg_attr(not(test), deny(clippy::disallowed_methods))]
 
 pub mod bench;
 #[cfg(feature = "cli")]

@@ -141,6 +141,10 @@ fn run(cli: Cli) -> Result<()> {
         // Tokenizers have a pool of their own. It exists already only if the host program made it.
         let _ = rayon::ThreadPoolBuilder::new().num_threads(threads).build_global();
     }
+    if matches!(cli.command, Command::Prepare(_) | Command::Eval(_) | Command::Report(_) | Command::Export(_))
+    {
+        signals::leave_no_drafts()?;
+    }
     match cli.command {
         Command::Train(command) => command.run(cli.device.as_deref(), cli.threads, output),
         Command::Prepare(command) => command.run(output),

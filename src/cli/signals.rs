@@ -74,3 +74,19 @@ fn answer(announce: Option<&'static str>) -> Result<()> {
 fn answer(_: Option<&'static str>) -> Result<()> {
     Ok(())
 }
+
+/// From now on, Ctrl-C and SIGTERM delete what the process has half written before they end it.
+pub(super) fn leave_no_drafts() -> Result<()> {
+    #[cfg(unix)]
+    {
+        let mut signals = signal_hook::iterator::Signals::new([SIGINT, SIGTERM])?;
+        std::thread::Builder::new().name("mila-signals".into()).spawn(move || {
+            for signal in signals.forever() {
+                crate::files::abandon_drafts(|| {
+                    drop(signal_hook::low_level::emulate_default_handler(signal))
+                });
+            }
+        })?;
+    }
+    Ok(())
+}

@@ -90,7 +90,7 @@ impl Config {
             given.as_ref().map_or(TokenizerChoice::Make(&self.tokenizer), TokenizerChoice::Given),
             observe,
         )?;
-        self.train.sequence = corpus.fit(self, context).sequence;
+        self.train.sequence = corpus.fit(self, context)?.sequence;
         Ok(())
     }
 
@@ -103,7 +103,7 @@ impl Config {
             TokenizerConfig::Bpe { vocab } => *vocab,
             TokenizerConfig::File { path } => Tokenizer::load(path)?.vocab(),
             TokenizerConfig::Char {} if self.has_local_data() => {
-                self.corpus(TokenizerChoice::Make(&self.tokenizer), observe)?.vocab()
+                self.corpus(TokenizerChoice::Make(&self.tokenizer), observe)?.vocab()?
             }
             TokenizerConfig::Char {} => {
                 observe(Event::Note(&format!(

@@ -11,15 +11,17 @@ use anyhow::{Context, Result};
 use sha2::{Digest, Sha256};
 
 use super::shards::{MANIFEST, Shards};
-use crate::files;
+use crate::files::{self, owned};
 
 const KEY_DIGITS: usize = 32;
 /// What has not been used for this long is deleted when something new is prepared.
 const KEPT_FOR: Duration = Duration::from_secs(30 * 24 * 60 * 60);
 
-/// Another version of mila may pack the same data differently.
+/// It rises whenever the same data would give other tokens or other files.
+const REVISION: &str = "2";
+
 fn key(data: &str, tokenizer: &str) -> String {
-    let hash = Sha256::digest([env!("CARGO_PKG_VERSION"), data, tokenizer].join("\n"));
+    let hash = Sha256::digest([env!("CARGO_PKG_VERSION"), REVISION, data, tokenizer].join("\n"));
     format!("{hash:x}")[..KEY_DIGITS].into()
 }
 
@@ -74,12 +76,11 @@ impl Cache {
         lock().with_context(|| self.failed())
     }
 
-    /// An empty folder for the tokens. It takes the lock.
+    /// A free path for the tokens. It takes the lock.
     pub fn make_room(&self, tokenizer: &str) -> Result<PathBuf> {
         self.prune();
         let entry = self.entry(tokenizer);
-        let cleared = if entry.exists() { fs::remove_dir_all(&entry) } else { Ok(()) };
-        cleared.and_then(|()| fs::create_dir(&entry)).with_context(|| self.failed())?;
+        owned::remove_cached(&entry).with_context(|| self.failed())?;
         Ok(entry)
     }
 
@@ -92,13 +93,17 @@ impl Cache {
     }
 
     fn prune(&self) {
+        files::remove_abandoned_drafts(&self.folder);
         for entry in self.folder.read_dir().into_iter().flatten().flatten() {
-            let (path, age) = (entry.path(), || entry.metadata().ok()?.modified().ok()?.elapsed().ok());
-            let is_key =
-                |stem: &str| stem.len() == KEY_DIGITS && stem.bytes().all(|digit| digit.is_ascii_hexdigit());
-            let is_ours = path.file_stem().and_then(|stem| stem.to_str()).is_some_and(is_key);
-            if is_ours && age().is_some_and(|age| age > KEPT_FOR) {
-                let _ = fs::remove_file(&path).or_else(|_| fs::remove_dir_all(&path));
+            let path = entry.path();
+            let age = entry.metadata().ok().and_then(|found| found.modified().ok()?.elapsed().ok());
+            let is_entry = match path.extension() {
+                Some(extension) => extension == "link" || extension == "lock",
+                None => path.join(MANIFEST).exists(),
+            };
+            if is_entry && age.is_some_and(|age| age > KEPT_FOR) {
+                // What is not named by a hash stays.
+                let _ = owned::remove_cached(&path);
             }
         }
     }

@@ -1,6 +1,5 @@
 //! A run's data: the training and validation tokens, and their tokenizer.
 
-use std::fs;
 use std::path::{Path, PathBuf};
 use std::time::Instant;
 
@@ -14,9 +13,9 @@ use super::input::Input;
 use super::listing::{Listing, Purpose};
 use super::reading::Plan;
 use super::settings::Settings;
-use super::shards::{Findings, SHARD_TOKENS, Shards, Writer};
+use super::shards::{Findings, MANIFEST, SHARD_TOKENS, Shards, Writer};
 use super::survey::Survey;
-use super::{DataConfig, Marked, Tokens, Validation, marks};
+use super::{DataConfig, Marked, Tokens, Validation};
 use crate::show::{show_bytes, show_duration};
 use crate::store::folder::TextFiles;
 use crate::{Event, TokenizerConfig, files};
@@ -70,7 +69,7 @@ impl Corpus {
         let (share, validation) = match &data.validation {
             Validation::Share(share) if check_share(*share)? > 0.0 => {
                 if held_out.is_empty() && !settings.as_released {
-                    held_out = hold_out_of_ids(&mut inputs, *share, settings.seed);
+                    held_out = hold_out_of_ids(&mut inputs, *share, settings.seed)?;
                 }
                 (if held_out.is_empty() { *share } else { 0.0 }, held_out)
             }
@@ -127,7 +126,7 @@ impl Corpus {
             Keep::AsNeeded if plan.is_small() => Ready::new(plan, choice, observe)?.in_memory(observe),
             Keep::AsNeeded | Keep::InCache => Self::through_cache(plan, choice, observe),
             Keep::In(folder) => {
-                files::create_empty_folder(folder, "choose another `--out`")?;
+                files::expect_empty(folder, "choose another `--out`")?;
                 Ready::new(plan, choice, observe)?.write(folder, observe)
             }
         }
@@ -182,24 +181,26 @@ impl Corpus {
     }
 
     /// The ids that a model must cover: the tokenizer's, or without one, those in the data.
-    pub(crate) fn vocab(&self) -> usize {
-        let in_data = || self.train.largest().max(self.validation.largest()).map_or(0, |id| id as usize + 1);
-        self.text.tokenizer.as_ref().map_or_else(in_data, |tokenizer| tokenizer.vocab())
+    pub(crate) fn vocab(&self) -> Result<usize> {
+        if let Some(tokenizer) = &self.text.tokenizer {
+            return Ok(tokenizer.vocab());
+        }
+        Ok(self.train.largest()?.max(self.validation.largest()?).map_or(0, |id| id as usize + 1))
     }
 }
 
 /// Draws a `share` of the examples among `inputs` that are tokens already.
-fn hold_out_of_ids(inputs: &mut [Input], share: f64, seed: u64) -> Vec<Input> {
+fn hold_out_of_ids(inputs: &mut [Input], share: f64, seed: u64) -> Result<Vec<Input>> {
     let mut held_out = Vec::new();
     for input in inputs {
         if let Some(tokens) = input.tokens().filter(|tokens| tokens.holds_examples()) {
             let [train, validation] =
-                tokens.hold_out(share, seed).map(|tokens| Input::ids(input.name.clone(), tokens));
+                tokens.hold_out(share, seed)?.map(|tokens| Input::ids(input.name.clone(), tokens));
             held_out.push(validation);
             *input = train;
         }
     }
-    held_out
+    Ok(held_out)
 }
 
 /// Data that has been checked and has its tokenizer.
@@ -253,23 +254,20 @@ impl<'a> Ready<'a> {
         ))
     }
 
-    /// `folder` is empty. A failure, which may be a full disk, leaves no shard in it.
+    /// `folder` is new or empty. A failure, which may be a full disk, leaves it so.
     fn write(self, folder: &Path, observe: &mut dyn FnMut(Event<'_>)) -> Result<Corpus> {
         let (Self { plan, text, .. }, started) = (&self, Instant::now());
-        let mut write = || -> Result<Shards> {
-            let in_files = plan.all().filter_map(|input| input.tokens()?.largest());
-            let largest =
-                in_files.chain(text.tokenizer.iter().map(|tokenizer| tokenizer.vocab() as u32 - 1)).max();
-            let mut writer = Writer::new(folder, largest.unwrap_or(0), SHARD_TOKENS, plan.holds_examples());
+        let mut largest = text.tokenizer.as_ref().map(|tokenizer| tokenizer.vocab() as u32 - 1);
+        for tokens in plan.all().filter_map(Input::tokens) {
+            largest = largest.max(tokens.largest()?);
+        }
+        files::write_new_folder(folder, MANIFEST, |draft| {
+            let mut writer = Writer::new(draft, largest.unwrap_or(0), SHARD_TOKENS, plan.holds_examples());
             let findings = self.encode(observe, &mut |split, tokens| writer.write(split, tokens))?;
             plan.expect_unchanged()?;
             writer.finish(text, findings)
-        };
-        let written = || folder.read_dir().into_iter().flatten().flatten().map(|entry| entry.path());
-        let is_ours =
-            |file: &PathBuf| file.extension().is_some_and(|kind| kind == "bin" || kind == marks::EXTENSION);
-        let shards = write()
-            .inspect_err(|_| written().filter(is_ours).for_each(|file| drop(fs::remove_file(file))))?;
+        })?;
+        let shards = Shards::open(folder)?;
         let (size, time) =
             (show_bytes(plan.bytes() as usize), show_duration(started.elapsed().as_secs_f64()));
         observe(Event::Note(&format!("tokenized {size} in {time}, into {}", folder.display())));

@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use mila_core::Random;
 
 use super::holdout::Census;
-use super::tokens::{LAST, PROMPT};
+use super::tokens::{BLOCK, LAST, PROMPT};
 use super::{Tokens, TooLong};
 
 /// A record, or a text file among records.
@@ -18,6 +18,8 @@ pub(super) struct Document {
     pub needed: usize,
     /// Whether it is cut only at a loss: the rest of an answer would be learnt without its prompt.
     pub has_prompt: bool,
+    /// Where the first token that the loss covers is. Nothing predicts the very first, so that does not count.
+    pub first_target: Option<usize>,
 }
 
 /// What some records need of a sequence.
@@ -32,25 +34,25 @@ pub(crate) struct Lengths {
 }
 
 impl Lengths {
-    pub fn of(splits: &[&Tokens]) -> Self {
+    pub fn of(splits: &[&Tokens]) -> Result<Self> {
         Self::of_kept(splits, Fit::new(usize::MAX, TooLong::Refuse))
     }
 
     /// Of the records that `fit` does not skip.
-    pub fn of_kept(splits: &[&Tokens], fit: Fit) -> Self {
+    pub fn of_kept(splits: &[&Tokens], fit: Fit) -> Result<Self> {
         let mut lengths = Self::default();
         for tokens in splits.iter().filter(|tokens| tokens.holds_examples()) {
             tokens.for_each_document(|document| {
-                if fit.skips(tokens, &document) {
-                    return;
+                if !fit.skips(&document) {
+                    let longest = if document.has_prompt { &mut lengths.prompted } else { &mut lengths.text };
+                    *longest = document.needed.max(*longest);
+                    lengths.records += 1;
+                    lengths.total += document.needed;
                 }
-                let longest = if document.has_prompt { &mut lengths.prompted } else { &mut lengths.text };
-                *longest = document.needed.max(*longest);
-                lengths.records += 1;
-                lengths.total += document.needed;
-            });
+                Ok(())
+            })?;
         }
-        lengths
+        Ok(lengths)
     }
 
     pub fn longest(self) -> usize {
@@ -59,59 +61,61 @@ impl Lengths {
 }
 
 impl Tokens {
-    pub(super) fn for_each_document(&self, mut visit: impl FnMut(Document)) {
-        // Only the marks are read, which are a small part of what is mapped.
-        let (mut open, mut block) = (Document::default(), [0; 4096]);
-        for start in (0..self.len()).step_by(block.len()) {
-            let marks = &mut block[..4096.min(self.len() - start)];
-            self.copy_marks_to(start, marks);
+    pub(super) fn for_each_document(&self, mut visit: impl FnMut(Document) -> Result<()>) -> Result<()> {
+        // Only the marks are read, which are a small part of the files.
+        let (mut open, mut block) = (Document::default(), [0; BLOCK]);
+        for start in (0..self.len()).step_by(BLOCK) {
+            let marks = &mut block[..BLOCK.min(self.len() - start)];
+            self.copy_marks_to(start, marks)?;
             for mark in marks {
-                open.len += 1;
-                if *mark & PROMPT == 0 {
-                    open.needed = open.len;
-                } else {
+                if *mark & PROMPT != 0 {
                     open.has_prompt = true;
+                } else {
+                    open.needed = open.len + 1;
+                    open.first_target = open.first_target.or((open.len > 0).then_some(open.len));
                 }
+                open.len += 1;
                 if *mark & LAST != 0 {
-                    visit(open);
+                    visit(open)?;
                     open = Document { start: open.start + open.len, ..Document::default() };
                 }
             }
         }
-        if open.len > 0 {
-            visit(open);
-        }
+        if open.len > 0 { visit(open) } else { Ok(()) }
     }
 
     /// A hash of the ids and the prompts of `range`.
-    fn key(&self, range: Range<usize>) -> u64 {
+    fn key(&self, range: Range<usize>) -> Result<u64> {
         let (mut ids, mut marks) = (vec![0; range.len()], vec![0; range.len()]);
-        self.copy_to(range.start, &mut ids);
-        self.copy_marks_to(range.start, &mut marks);
+        self.copy_to(range.start, &mut ids)?;
+        self.copy_marks_to(range.start, &mut marks)?;
         let token = |(id, mark): (i32, u8)| u64::from(id.cast_unsigned()) << 1 | u64::from(mark & PROMPT);
-        ids.into_iter().zip(marks).map(token).fold(Random::new(0), Random::fork).key()
+        Ok(ids.into_iter().zip(marks).map(token).fold(Random::new(0), Random::fork).key())
     }
 
     /// Divides examples that were tokenized without a validation split.
-    pub(super) fn hold_out(&self, share: f64, seed: u64) -> [Self; 2] {
+    pub(super) fn hold_out(&self, share: f64, seed: u64) -> Result<[Self; 2]> {
         let mut census = Census::default();
-        self.for_each_document(|Document { start, len, .. }| census.add(self.key(start..start + len)));
+        self.for_each_document(|Document { start, len, .. }| {
+            self.key(start..start + len).map(|key| census.add(key))
+        })?;
         let (mut draw, mut splits) = (census.draw(share, seed), <[Vec<Range<usize>>; 2]>::default());
         self.for_each_document(|Document { start, len, .. }| {
-            let ranges = &mut splits[usize::from(draw.holds_out(self.key(start..start + len)))];
+            let ranges = &mut splits[usize::from(draw.holds_out(self.key(start..start + len)?))];
             match ranges.last_mut() {
                 Some(last) if last.end == start => last.end += len,
                 _ => ranges.push(start..start + len),
             }
-        });
-        splits.map(|ranges| self.select(ranges))
+            Ok(())
+        })?;
+        Ok(splits.map(|ranges| self.select(ranges)))
     }
 
     /// Whether the loss covers any token of `range` but its first.
-    fn has_target(&self, range: Range<usize>) -> bool {
+    fn has_target(&self, range: Range<usize>) -> Result<bool> {
         let mut marks = vec![0; range.len() - 1];
-        self.copy_marks_to(range.start + 1, &mut marks);
-        marks.iter().any(|mark| mark & PROMPT == 0)
+        self.copy_marks_to(range.start + 1, &mut marks)?;
+        Ok(marks.iter().any(|mark| mark & PROMPT == 0))
     }
 }
 
@@ -158,8 +162,8 @@ impl Fit {
         document.has_prompt && document.needed > self.sequence.saturating_add(1)
     }
 
-    fn has_answer_within(self, tokens: &Tokens, document: &Document) -> bool {
-        tokens.has_target(document.start..document.start + self.sequence + 1)
+    fn has_answer_within(self, document: &Document) -> bool {
+        document.first_target.is_some_and(|target| target <= self.sequence)
     }
 
     pub(super) fn tokens_kept(self, document: &Document) -> usize {
@@ -170,11 +174,11 @@ impl Fit {
         }
     }
 
-    pub(super) fn skips(self, tokens: &Tokens, document: &Document) -> bool {
+    pub(super) fn skips(self, document: &Document) -> bool {
         match self.too_long {
             TooLong::Refuse => false,
             TooLong::Skip => self.is_too_long(document),
-            TooLong::Truncate => self.is_too_long(document) && !self.has_answer_within(tokens, document),
+            TooLong::Truncate => self.is_too_long(document) && !self.has_answer_within(document),
         }
     }
 
@@ -188,9 +192,10 @@ impl Fit {
                 if self.is_too_long(&document) {
                     long += 1;
                     longest = document.needed.max(longest);
-                    all_prompt += usize::from(!self.has_answer_within(tokens, &document));
+                    all_prompt += usize::from(!self.has_answer_within(&document));
                 }
-            });
+                Ok(())
+            })?;
         }
         if long == 0 {
             return Ok(None);
@@ -218,35 +223,38 @@ impl Fit {
     }
 
     /// The examples of `tokens`, in an order that depends on their contents alone: by length, and then by hash.
-    pub(super) fn examples(self, tokens: &Tokens) -> Vec<Example> {
+    pub(super) fn examples(self, tokens: &Tokens) -> Result<Vec<Example>> {
         let (sequence, mut examples) = (self.sequence, Vec::new());
         tokens.for_each_document(|document| {
             let positions = document.needed.saturating_sub(1);
-            let mut add = |part: Range<usize>| {
+            let mut add = |part: Range<usize>| -> Result<()> {
                 let start = document.start + part.start;
                 let is_whole = part.len() == positions;
                 if !part.is_empty()
-                    && (is_whole || !document.has_prompt || tokens.has_target(start..start + part.len() + 1))
+                    && (is_whole
+                        || !document.has_prompt
+                        || tokens.has_target(start..start + part.len() + 1)?)
                 {
-                    let hash = tokens.key(start..start + part.len() + 1);
+                    let hash = tokens.key(start..start + part.len() + 1)?;
                     examples.push(Example::new(start..start + part.len(), hash));
                 }
+                Ok(())
             };
             let cuts = |length| (0..positions).step_by(length);
             match self.too_long {
                 _ if !document.has_prompt => {
-                    cuts(self.window).for_each(|cut| add(cut..positions.min(cut + self.window)))
+                    cuts(self.window).try_for_each(|cut| add(cut..positions.min(cut + self.window)))
                 }
                 _ if !self.is_too_long(&document) => add(0..positions),
                 // From the end, so that the last answer has as much of its prompt as fits.
                 TooLong::Refuse => cuts(sequence)
-                    .for_each(|cut| add((positions - cut).saturating_sub(sequence)..positions - cut)),
+                    .try_for_each(|cut| add((positions - cut).saturating_sub(sequence)..positions - cut)),
                 TooLong::Truncate => add(0..sequence),
-                TooLong::Skip => {}
+                TooLong::Skip => Ok(()),
             }
-        });
+        })?;
         examples.sort_unstable_by_key(|example| example.sort_key);
         examples.shrink_to_fit();
-        examples
+        Ok(examples)
     }
 }

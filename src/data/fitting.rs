@@ -23,16 +23,14 @@ impl Context {
 
 impl Corpus {
     /// Of the records that the model can learn under `data.too_long`.
-    pub(crate) fn lengths(&self, config: &Config, context: Context) -> Lengths {
+    pub(crate) fn lengths(&self, config: &Config, context: Context) -> Result<Lengths> {
         Lengths::of_kept(&[&self.train, &self.validation], Fit::new(context.tokens, config.data.too_long))
     }
 
     /// It has a number for a sequence of `"auto"`.
-    pub(crate) fn fit(&self, config: &Config, context: Context) -> Fit {
-        Fit::new(
-            config.train.sequence_for(self.lengths(config, context), context.tokens),
-            config.data.too_long,
-        )
+    pub(crate) fn fit(&self, config: &Config, context: Context) -> Result<Fit> {
+        let sequence = config.train.sequence_for(self.lengths(config, context)?, context.tokens);
+        Ok(Fit::new(sequence, config.data.too_long))
     }
 
     /// Refuses a sequence or records that are too long, or gives a note on the records that are not learnt whole.

@@ -1,14 +1,31 @@
 //! `.bin` files of token ids: nanoGPT's bare u16, or llm.c's header and ids.
 
-use std::fs::File;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-use memmap2::Mmap;
 
-use super::Tokens;
 use super::marks::{self, MarksFile};
-use super::tokens::Width;
+use super::{Tokens, bare_ids};
+use crate::files::PinnedFile;
+
+/// How a file holds each id, in little-endian order.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Width {
+    U16,
+    U32,
+}
+
+impl Width {
+    fn bytes(self) -> usize {
+        match self {
+            Self::U16 => 2,
+            Self::U32 => 4,
+        }
+    }
+}
+
+/// The bytes that are read at a time.
+const BLOCK: usize = 8192;
 
 /// llm.c's header is 256 little-endian i32: a magic number, a version, the count of ids, and zeros.
 const HEADER_BYTES: usize = 1024;
@@ -27,25 +44,81 @@ pub(super) fn header(width: Width, count: i32) -> Vec<u8> {
     bytes
 }
 
+/// An open file of ids.
+pub(super) struct IdFile {
+    file: PinnedFile,
+    /// The bytes before the first id.
+    offset: usize,
+    width: Width,
+}
+
+impl IdFile {
+    fn open(path: &Path) -> Result<Self> {
+        let file = PinnedFile::open(path)?;
+        let opening = file.read_up_to(0, HEADER_BYTES)?;
+        let (offset, width) = layout(&opening, file.len())?;
+        if offset == 0 {
+            bare_ids::expect_no_header(&opening)?;
+            bare_ids::expect_16_bits(&sample(&file)?)?;
+        }
+        Ok(Self { file, offset, width })
+    }
+
+    pub fn len(&self) -> usize {
+        (self.file.len() as usize - self.offset) / self.width.bytes()
+    }
+
+    /// Fills `out` with the ids from `first` on, without allocating.
+    pub fn copy_to(&self, mut first: usize, out: &mut [i32]) -> Result<()> {
+        let width = self.width.bytes();
+        let mut block = [0; BLOCK];
+        for out in out.chunks_mut(BLOCK / width) {
+            let bytes = &mut block[..out.len() * width];
+            self.file.read_at((self.offset + first * width) as u64, bytes)?;
+            first += out.len();
+            match self.width {
+                Width::U16 => fill(out, bytes.as_chunks().0, |id| u16::from_le_bytes(id).into()),
+                Width::U32 => fill(out, bytes.as_chunks().0, i32::from_le_bytes),
+            }
+        }
+        Ok(())
+    }
+}
+
+pub(super) fn fill<T: Copy>(out: &mut [i32], ids: &[T], convert: impl Fn(T) -> i32) {
+    for (out, &id) in out.iter_mut().zip(ids) {
+        *out = convert(id);
+    }
+}
+
+/// Blocks from the start, the middle and the end of a file, in whole groups of 4 bytes.
+fn sample(file: &PinnedFile) -> Result<Vec<u8>> {
+    let last = file.len().saturating_sub(BLOCK as u64);
+    let mut starts = vec![0, last / 8 * 4, last / 4 * 4];
+    starts.dedup();
+    let mut sample = Vec::new();
+    for start in starts {
+        let block = file.read_up_to(start, BLOCK)?;
+        sample.extend(&block[..block.len() / 4 * 4]);
+    }
+    Ok(sample)
+}
+
 /// The ids, with their marks if a file of those lies beside them.
 pub(super) fn read(path: &Path) -> Result<Tokens> {
     let tokens = || -> Result<Tokens> {
-        let file = File::open(path)?;
-        // SAFETY: the map is only read, as plain bytes. As with any map, the file must not be
-        // changed while it is in use, which `Tokens` documents.
-        let map = unsafe { Mmap::map(&file) }?;
-        let (offset, width) = layout(&map)?;
-        let (beside, count) = (path.with_extension(marks::EXTENSION), (map.len() - offset) / width.bytes());
-        let marks = beside.exists().then(|| MarksFile::open(&beside, count)).transpose()?;
-        Ok(Tokens::mapped(map, offset, width, marks))
+        let ids = IdFile::open(path)?;
+        let beside = path.with_extension(marks::EXTENSION);
+        let marks = beside.exists().then(|| MarksFile::open(&beside, ids.len())).transpose()?;
+        Ok(Tokens::in_file(ids, marks))
     };
     tokens().with_context(|| format!("can't read token ids from {}", path.display()))
 }
 
-/// Where the ids start and how wide they are. They fill the rest of the file, and there is at least one.
-fn layout(bytes: &[u8]) -> Result<(usize, Width)> {
+/// Where the ids start and how wide they are, in a file of `size` that opens with `bytes`. They fill the rest of the
+/// file, and there is at least one.
+fn layout(bytes: &[u8], size: u64) -> Result<(usize, Width)> {
     let word = |index: usize| bytes.as_chunks().0.get(index).copied().map_or(0, i32::from_le_bytes);
-    let size = bytes.len();
     let Some((_, version, width)) = FORMATS.into_iter().find(|&(magic, ..)| magic == word(0)) else {
         ensure!(size > 0, "the file is empty; copy or prepare it again");
         ensure!(
@@ -54,13 +127,13 @@ fn layout(bytes: &[u8]) -> Result<(usize, Width)> {
         );
         return Ok((0, Width::U16));
     };
-    ensure!(size >= HEADER_BYTES, "it ends inside llm.c's {HEADER_BYTES}-byte header; copy it again");
+    ensure!(size >= HEADER_BYTES as u64, "it ends inside llm.c's {HEADER_BYTES}-byte header; copy it again");
     ensure!(word(1) == version, "its llm.c header has version {}; prepare it as version {version}", word(1));
     let count = word(2);
     ensure!(count > 0, "its llm.c header counts {count} ids; prepare it again");
     let expected = HEADER_BYTES as u64 + count as u64 * width.bytes() as u64;
     ensure!(
-        size as u64 == expected,
+        size == expected,
         "its llm.c header counts {count} ids, which makes {expected} bytes, but it has {size}; copy it again"
     );
     Ok((HEADER_BYTES, width))
@@ -102,6 +175,8 @@ mod tests {
             (vec![], "is empty"),
             (vec![1, 2, 3], "3 bytes are not a whole number"),
             (with_header([20240520, 1, 2], &[])[..100].to_vec(), "ends inside"),
+            ((1..9000u32).flat_map(u32::to_le_bytes).collect(), "look 32 or 64 bits wide"),
+            (with_header([20240326, 3, 1], &[9; 2]), "with the number 20240326"),
             (with_header([20240520, 7, 1], &[0; 2]), "has version 7"),
             (with_header([20240520, 1, -1], &[]), "counts -1 ids"),
             (with_header([20240801, 7, 2], &[0; 4]), "makes 1032 bytes, but it has 1028"),
@@ -120,7 +195,7 @@ mod tests {
             let mut bytes = with_header([magic, version, count], &[9; 16]);
             bytes.truncate(1020 + random.below(2, 20) as usize);
             let whole = count > 0 && bytes.len() as i64 == 1024 + i64::from(count) * width.bytes() as i64;
-            assert_eq!(layout(&bytes).ok(), whole.then_some((1024, width)));
+            assert_eq!(layout(&bytes, bytes.len() as u64).ok(), whole.then_some((1024, width)));
         }
     }
 }

@@ -60,7 +60,10 @@ fn spool(pipe: &Path, settings: &Settings) -> Result<TempPath> {
 /// An empty file has no kind.
 fn kind(name: &Path, file: &Path, was_found: bool, settings: &Settings) -> Result<Option<Kind>> {
     let extension = &extension(name);
-    ensure!(extension != "bin", "token ids are mapped, so they can't be compressed; unpack the file");
+    ensure!(
+        extension != "bin",
+        "token ids are read in any order, so they can't be compressed; unpack the file"
+    );
     Ok(match Format::of(file, &Clues { extension, was_found }, settings)? {
         Some(format) => Some(Kind::Records(format)),
         None => settings.open_text(file)?.next_block()?.map(|_| Kind::Text),

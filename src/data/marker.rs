@@ -61,7 +61,7 @@ impl<'a> Marker<'a> {
             Work::Ids(ids) => ids.ending_at(self.usual_end).for_each_block(u8::MAX, |ids, marks| {
                 out.ids.extend(ids.iter().map(|id| id.cast_unsigned()));
                 out.marks.extend(marks);
-            }),
+            })?,
             Work::Border => {
                 out.ids.extend(self.rules.file_end);
                 out.mark_new(0);

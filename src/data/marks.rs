@@ -3,12 +3,11 @@
 //! `milamark`, then the version and the number of prompt tokens as little-endian u32, then two bits for each id, from
 //! the low end of each byte. The top bit of that number is set if the documents are examples.
 
-use std::fs::File;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-use memmap2::Mmap;
 
+use crate::files::PinnedFile;
 use crate::store::version;
 
 pub(super) const EXTENSION: &str = "marks";
@@ -22,31 +21,42 @@ pub(super) fn header(prompt_tokens: u32, holds_examples: bool) -> Vec<u8> {
     [MAGIC, &version::TOKENS.to_le_bytes(), &count.to_le_bytes()].concat()
 }
 
-pub(super) struct MarksFile(Mmap);
+pub(super) struct MarksFile {
+    file: PinnedFile,
+    pub holds_examples: bool,
+}
 
 impl MarksFile {
     pub fn open(path: &Path, ids: usize) -> Result<Self> {
         let open = || -> Result<Self> {
-            // SAFETY: the map is only read, as plain bytes, and `Tokens` documents that its files must not change.
-            let map = unsafe { Mmap::map(&File::open(path)?) }?;
-            let found = map.strip_prefix(MAGIC).and_then(|rest| rest.first_chunk());
+            let file = PinnedFile::open(path)?;
+            let header = file.read_up_to(0, HEADER_BYTES)?;
+            let found = header.strip_prefix(MAGIC).and_then(|rest| rest.first_chunk());
             let found = found.context("it is damaged; prepare it again")?;
             version::expect_up_to(u32::from_le_bytes(*found).into(), version::TOKENS)?;
             ensure!(
-                map.len() == HEADER_BYTES + ids.div_ceil(4),
+                file.len() == (HEADER_BYTES + ids.div_ceil(4)) as u64,
                 "it does not fit {ids} ids; prepare it again"
             );
-            Ok(Self(map))
+            // Tokens that were prepared before the top bit had its meaning are examples if they have prompts.
+            Ok(Self { file, holds_examples: header[12..] != [0; 4] })
         };
         open().with_context(|| format!("can't read {}", path.display()))
     }
 
-    /// Tokens that were prepared before that bit existed are examples if they have prompts.
-    pub fn holds_examples(&self) -> bool {
-        self.0[12..HEADER_BYTES] != [0; 4]
-    }
-
-    pub fn get(&self, index: usize) -> u8 {
-        (self.0[HEADER_BYTES + index / 4] >> (index % 4 * 2)) & 3
+    /// Fills `out` with the marks from `first` on, without allocating.
+    pub fn copy_to(&self, mut first: usize, out: &mut [u8]) -> Result<()> {
+        const BLOCK: usize = 1024;
+        let mut block = [0; BLOCK + 1];
+        for out in out.chunks_mut(4 * BLOCK) {
+            let skipped = first % 4;
+            let bytes = &mut block[..(skipped + out.len()).div_ceil(4)];
+            self.file.read_at((HEADER_BYTES + first / 4) as u64, bytes)?;
+            first += out.len();
+            for (mark, index) in out.iter_mut().zip(skipped..) {
+                *mark = (bytes[index / 4] >> (index % 4 * 2)) & 3;
+            }
+        }
+        Ok(())
     }
 }

@@ -3,6 +3,7 @@
 //! Plain text and ids are a stream, which is cut into windows. Records are examples, which are held out, shuffled and
 //! packed as units.
 
+mod bare_ids;
 mod cache;
 mod chat;
 mod choice;

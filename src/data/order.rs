@@ -65,12 +65,12 @@ impl Order {
     }
 
     /// A prompt that a model of this data surely knows: that of an example, or else the first few tokens.
-    pub fn opening(&self) -> Vec<u32> {
+    pub fn opening(&self) -> Result<Vec<u32>> {
         match self {
             Self::Stream { tokens, windows, .. } => tokens.opening(0..windows.range(0).len()),
             Self::Examples { packing, .. } => {
                 let example = packing.sequence(packing.sequences() / 2, Random::new(0)).last();
-                example.map(|example| packing.tokens.opening(example)).unwrap_or_default()
+                example.map_or(Ok(Vec::new()), |example| packing.tokens.opening(example))
             }
         }
     }

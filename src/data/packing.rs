@@ -65,7 +65,7 @@ impl Packing {
     /// A sequence starts with the longest example that is left, takes random ones while there is room for several,
     /// and ends with the best fit. That mixes the lengths, which often go with the labels, and still leaves little room.
     pub fn new(tokens: &Tokens, fit: Fit, length: usize, share: bool) -> Result<Self> {
-        let examples = fit.examples(tokens);
+        let examples = fit.examples(tokens)?;
         ensure!(
             u32::try_from(examples.len()).is_ok(),
             "there are over 4 billion examples; train on a part of them"

@@ -84,13 +84,13 @@ pub fn prepare(
     // The tokens suit any sequence and any model of this tokenizer, so here a refusal is only foretold.
     let context = config.context_for(options.init.as_deref(), &CpuOptions::default().threads(1).open()?);
     let context = context.unwrap_or(super::Context::of(config, None));
-    let fit = corpus.fit(config, context);
+    let fit = corpus.fit(config, context)?;
     match corpus.check_fit(fit, context) {
         Ok(note) => note.iter().for_each(|text| observe(Event::Note(text))),
         Err(error) => observe(Event::Note(&format!("warning: training will be refused: {error}"))),
     }
-    let [train, validation] =
-        [&corpus.train, &corpus.validation].map(|split| Lengths::of_kept(&[split], fit));
+    let train = Lengths::of_kept(&[&corpus.train], fit)?;
+    let validation = Lengths::of_kept(&[&corpus.validation], fit)?;
     let shown =
         corpus.text.tokenizer.as_ref().map(|tokenizer| preview(&corpus.train, fit, tokenizer, options.show));
     Ok(Prepared {
@@ -99,9 +99,9 @@ pub fn prepare(
         records: train.records,
         val_records: validation.records,
         longest: train.longest().max(validation.longest()),
-        vocab: corpus.vocab(),
+        vocab: corpus.vocab()?,
         elapsed_s: started.elapsed().as_secs_f64(),
-        shown: shown.unwrap_or_default(),
+        shown: shown.transpose()?.unwrap_or_default(),
         unused_keys: corpus.findings.unused_keys,
         folder: corpus.folder.context("nothing was written")?,
     })

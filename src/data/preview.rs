@@ -1,5 +1,6 @@
 //! Records as the model will see them.
 
+use anyhow::Result;
 use serde::Serialize;
 
 use super::tokens::PROMPT;
@@ -22,21 +23,27 @@ const LONGEST: usize = 8192;
 const STREAM_OPENING: usize = 256;
 
 /// The first `count` records of `tokens`, or the start of a stream.
-pub(super) fn preview(tokens: &Tokens, fit: Fit, tokenizer: &Tokenizer, count: usize) -> Vec<Vec<Span>> {
+pub(super) fn preview(
+    tokens: &Tokens,
+    fit: Fit,
+    tokenizer: &Tokenizer,
+    count: usize,
+) -> Result<Vec<Vec<Span>>> {
     let mut ranges = Vec::new();
     if count > 0 && tokens.holds_examples() {
         tokens.for_each_document(|document| {
-            if ranges.len() < count && !fit.skips(tokens, &document) {
+            if ranges.len() < count && !fit.skips(&document) {
                 ranges.push(document.start..document.start + fit.tokens_kept(&document).min(LONGEST));
             }
-        });
+            Ok(())
+        })?;
     } else if count > 0 {
         ranges.push(0..tokens.len().min(STREAM_OPENING));
     }
     ranges.into_iter().map(|range| spans(&tokens.slice(range), tokenizer)).collect()
 }
 
-fn spans(record: &Tokens, tokenizer: &Tokenizer) -> Vec<Span> {
+fn spans(record: &Tokens, tokenizer: &Tokenizer) -> Result<Vec<Span>> {
     let (mut spans, mut stream) = (Vec::<Span>::new(), TextStream::new(tokenizer, &[]));
     record.for_each_block(PROMPT, |ids, marks| {
         for (&id, &mark) in ids.iter().zip(marks) {
@@ -48,6 +55,6 @@ fn spans(record: &Tokens, tokenizer: &Tokenizer) -> Vec<Span> {
                 _ => spans.push(Span { text: text.into(), learnt }),
             }
         }
-    });
-    spans
+    })?;
+    Ok(spans)
 }

@@ -222,7 +222,7 @@ impl<'a> Plan<'a> {
         self.pass("hashing", observe, |split, input, _| {
             let mut own = Sha256::new();
             match input.tokens() {
-                Some(ids) => ids.hash(&mut own, u8::MAX),
+                Some(ids) => ids.hash(&mut own, u8::MAX)?,
                 None => std::fs::File::open(&input.file)
                     .and_then(|mut file| std::io::copy(&mut file, &mut own))
                     .map(drop)

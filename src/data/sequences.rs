@@ -30,9 +30,9 @@ impl Sequences {
     }
 
     /// Puts the tokens of `range` at `at`, and those after them as their targets.
-    fn put(&mut self, at: usize, tokens: &Tokens, range: &Range<usize>) {
-        tokens.copy_to(range.start, &mut self.ids[at..at + range.len()]);
-        tokens.copy_to(range.start + 1, &mut self.targets[at..at + range.len()]);
+    fn put(&mut self, at: usize, tokens: &Tokens, range: &Range<usize>) -> Result<()> {
+        tokens.copy_to(range.start, &mut self.ids[at..at + range.len()])?;
+        tokens.copy_to(range.start + 1, &mut self.targets[at..at + range.len()])
     }
 
     /// Fills `batch` with one window of a stream in each sequence. A short window is padded.
@@ -45,11 +45,11 @@ impl Sequences {
     ) -> Result<()> {
         let mut used = 0;
         for window in windows {
-            self.put(used, tokens, &window);
+            self.put(used, tokens, &window)?;
             self.targets[used + window.len()..used + self.length].fill(Batch::IGNORE);
             if masks_documents {
                 let marks = &mut self.marks[..window.len()];
-                tokens.copy_marks_to(window.start, marks);
+                tokens.copy_marks_to(window.start, marks)?;
                 for (border, before) in self.borders[used + 1..used + self.length].iter_mut().zip(marks) {
                     *border = *before & LAST != 0;
                 }
@@ -77,10 +77,10 @@ impl Sequences {
         for (row, examples) in sequences.enumerate() {
             let mut at = row * width;
             for example in examples {
-                self.put(at, tokens, &example);
+                self.put(at, tokens, &example)?;
                 self.borders[at + 1..at + example.len()].fill(false);
                 let marks = &mut self.marks[..example.len()];
-                tokens.copy_marks_to(example.start + 1, marks);
+                tokens.copy_marks_to(example.start + 1, marks)?;
                 for (target, mark) in self.targets[at..].iter_mut().zip(marks) {
                     if *mark & PROMPT != 0 {
                         *target = Batch::IGNORE;

@@ -1,13 +1,15 @@
 //! A prepared folder: both splits as shards of ids with their marks, the tokenizer, and a manifest.
 
+use std::collections::BTreeMap;
 use std::fs::File;
-use std::io::{BufWriter, Seek, Write};
+use std::io::{BufRead, BufReader, BufWriter, Seek, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
-use super::tokens::{PROMPT, Width};
+use super::id_file::Width;
+use super::tokens::PROMPT;
 use super::{Marked, Tokens, id_file, marks};
 use crate::files;
 use crate::store::folder::TextFiles;
@@ -25,6 +27,9 @@ struct Manifest {
     /// The ids in each shard.
     train: Vec<usize>,
     validation: Vec<usize>,
+    /// Of each `.bin` and `.marks` file, by its name. Released folders have none.
+    #[serde(default)]
+    crc32: BTreeMap<String, u32>,
     #[serde(flatten)]
     findings: Findings,
 }
@@ -44,6 +49,32 @@ fn shard_path(folder: &Path, split: usize, number: usize) -> PathBuf {
     folder.join(format!("{}-{number:05}.bin", SPLITS[split]))
 }
 
+/// The checksums of the shards in `folder`, of which each split has as many as `counts` says.
+fn checksums(folder: &Path, counts: [usize; 2]) -> Result<BTreeMap<String, u32>> {
+    let mut checksums = BTreeMap::new();
+    for (split, count) in counts.into_iter().enumerate() {
+        for ids in (0..count).map(|number| shard_path(Path::new(""), split, number)) {
+            for name in [ids.with_extension(marks::EXTENSION), ids] {
+                let checksum =
+                    crc32(&folder.join(&name)).with_context(|| format!("can't read {}", name.display()))?;
+                checksums.insert(name.display().to_string(), checksum);
+            }
+        }
+    }
+    Ok(checksums)
+}
+
+/// It finds damage as surely as SHA-256 would, as fast as the file can be read.
+fn crc32(file: &Path) -> Result<u32> {
+    let mut reader = BufReader::with_capacity(1 << 18, File::open(file)?);
+    let mut hasher = crc32fast::Hasher::new();
+    while !reader.fill_buf()?.is_empty() {
+        hasher.update(reader.buffer());
+        reader.consume(reader.buffer().len());
+    }
+    Ok(hasher.finalize())
+}
+
 pub(super) struct Shards {
     pub folder: PathBuf,
     pub splits: [Tokens; 2],
@@ -55,7 +86,8 @@ impl Shards {
         let open = || -> Result<Self> {
             let manifest: serde_json::Value = files::read_json(&folder.join(MANIFEST))?;
             version::expect_known(&manifest, version::TOKENS)?;
-            let Manifest { train, validation, findings, .. } = serde_json::from_value(manifest)?;
+            let Manifest { train, validation, crc32, findings, .. } = serde_json::from_value(manifest)?;
+            let counts = [train.len(), validation.len()];
             let split = |split, counts: Vec<usize>| -> Result<Tokens> {
                 let shard = |(number, count)| -> Result<Tokens> {
                     let path = shard_path(folder, split, number);
@@ -70,7 +102,16 @@ impl Shards {
                 };
                 Ok(Tokens::concat(&counts.into_iter().enumerate().map(shard).collect::<Result<Vec<_>>>()?))
             };
-            Ok(Self { folder: folder.into(), splits: [split(0, train)?, split(1, validation)?], findings })
+            let splits = [split(0, train)?, split(1, validation)?];
+            if !crc32.is_empty() {
+                for (name, found) in checksums(folder, counts)? {
+                    ensure!(
+                        crc32.get(&name) == Some(&found),
+                        "{name} does not match its checksum; prepare it again"
+                    );
+                }
+            }
+            Ok(Self { folder: folder.into(), splits, findings })
         };
         open().with_context(|| format!("can't read the prepared tokens in {}", folder.display()))
     }
@@ -171,7 +212,7 @@ impl<'a> Writer<'a> {
         write().with_context(|| self.failed())
     }
 
-    pub fn finish(mut self, text: &TextFiles, findings: Findings) -> Result<Shards> {
+    pub fn finish(mut self, text: &TextFiles, findings: Findings) -> Result<()> {
         for (split, shard) in std::mem::take(&mut self.open).into_iter().enumerate() {
             let count = shard
                 .map(|shard| shard.close(self.width, self.holds_examples))
@@ -181,8 +222,8 @@ impl<'a> Writer<'a> {
         }
         text.write(self.folder)?;
         let [train, validation] = self.counts;
-        let manifest = Manifest { format_version: version::TOKENS, train, validation, findings };
-        files::write_json(&self.folder.join(MANIFEST), &manifest)?;
-        Shards::open(self.folder)
+        let crc32 = checksums(self.folder, [train.len(), validation.len()])?;
+        let manifest = Manifest { format_version: version::TOKENS, train, validation, crc32, findings };
+        files::write_json(&self.folder.join(MANIFEST), &manifest)
     }
 }

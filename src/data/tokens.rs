@@ -1,12 +1,13 @@
-//! One stream of token ids, over pieces held in memory or mapped from files.
+//! One stream of token ids, over pieces held in memory or read from files.
 
 use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
 
-use memmap2::Mmap;
+use anyhow::Result;
 use sha2::{Digest, Sha256};
 
+use super::id_file::{IdFile, fill};
 use super::marks::MarksFile;
 
 /// The mark of a token that the loss does not cover.
@@ -37,7 +38,7 @@ impl Marked {
 /// Token ids: a stream, which knows the documents in it, or examples, which know their prompts. Cloning is cheap.
 ///
 /// It comes from [`LanguageModel::read_data`](crate::LanguageModel::read_data), or from a `Vec<u32>`.
-/// Ids from `.bin` files are mapped and not copied, so those files must not change while it lives.
+/// Ids from `.bin` files are read as they are needed, which fails once something has written into such a file.
 #[derive(Clone)]
 pub struct Tokens {
     pieces: Arc<[Piece]>,
@@ -56,62 +57,44 @@ struct Piece {
 
 enum Store {
     Owned { ids: Vec<u32>, marks: Option<Vec<u8>>, holds_examples: bool },
-    Mapped { map: Mmap, offset: usize, width: Width, marks: Option<MarksFile> },
+    File { ids: IdFile, marks: Option<MarksFile> },
 }
 
-/// How a file holds each id, in little-endian order.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Width {
-    U16,
-    U32,
-}
-
-impl Width {
-    pub(super) fn bytes(self) -> usize {
-        match self {
-            Self::U16 => 2,
-            Self::U32 => 4,
-        }
-    }
-}
+/// The ids that a pass over a stream takes at a time.
+pub(super) const BLOCK: usize = 4096;
 
 impl Store {
-    fn copy_to(&self, first: usize, out: &mut [i32]) {
+    fn copy_to(&self, first: usize, out: &mut [i32]) -> Result<()> {
         match self {
             Self::Owned { ids, .. } => fill(out, &ids[first..], u32::cast_signed),
-            Self::Mapped { map, offset, width, .. } => {
-                let bytes = &map[offset + first * width.bytes()..];
-                match width {
-                    Width::U16 => fill(out, bytes.as_chunks().0, |id| u16::from_le_bytes(id).into()),
-                    Width::U32 => fill(out, bytes.as_chunks().0, i32::from_le_bytes),
+            Self::File { ids, .. } => ids.copy_to(first, out)?,
+        }
+        Ok(())
+    }
+
+    /// Where ids have no marks, `end` is the one that ends a document.
+    fn copy_marks_to(&self, first: usize, out: &mut [u8], end: Option<u32>) -> Result<()> {
+        match self {
+            Self::Owned { marks: Some(marks), .. } => out.copy_from_slice(&marks[first..first + out.len()]),
+            Self::File { marks: Some(marks), .. } => marks.copy_to(first, out)?,
+            _ => {
+                let mut ids = [0; BLOCK];
+                for (out, first) in out.chunks_mut(BLOCK).zip((first..).step_by(BLOCK)) {
+                    self.copy_to(first, &mut ids[..out.len()])?;
+                    for (mark, id) in out.iter_mut().zip(&ids) {
+                        *mark = if Some(id.cast_unsigned()) == end { LAST } else { 0 };
+                    }
                 }
             }
         }
-    }
-
-    fn mark(&self, index: usize, end: Option<u32>) -> u8 {
-        match self {
-            Self::Owned { marks: Some(marks), .. } => marks[index],
-            Self::Mapped { marks: Some(marks), .. } => marks.get(index),
-            _ => {
-                let mut id = [0];
-                self.copy_to(index, &mut id);
-                if Some(id[0].cast_unsigned()) == end { LAST } else { 0 }
-            }
-        }
+        Ok(())
     }
 
     fn holds_examples(&self) -> bool {
         match self {
             Self::Owned { holds_examples, .. } => *holds_examples,
-            Self::Mapped { marks, .. } => marks.as_ref().is_some_and(MarksFile::holds_examples),
+            Self::File { marks, .. } => marks.as_ref().is_some_and(|marks| marks.holds_examples),
         }
-    }
-}
-
-fn fill<T: Copy>(out: &mut [i32], ids: &[T], convert: impl Fn(T) -> i32) {
-    for (out, &id) in out.iter_mut().zip(ids) {
-        *out = convert(id);
     }
 }
 
@@ -122,9 +105,8 @@ impl From<Vec<u32>> for Tokens {
 }
 
 impl Tokens {
-    /// The ids that fill `map` from the byte `offset` on.
-    pub(super) fn mapped(map: Mmap, offset: usize, width: Width, marks: Option<MarksFile>) -> Self {
-        Self::whole((map.len() - offset) / width.bytes(), Store::Mapped { map, offset, width, marks })
+    pub(super) fn in_file(ids: IdFile, marks: Option<MarksFile>) -> Self {
+        Self::whole(ids.len(), Store::File { ids, marks })
     }
 
     pub(super) fn marked(Marked { ids, marks }: Marked, holds_examples: bool) -> Self {
@@ -183,29 +165,33 @@ impl Tokens {
     }
 
     /// Fills `out` with the ids from `start` on, without allocating. The range must lie in the stream.
-    pub(crate) fn copy_to(&self, start: usize, mut out: &mut [i32]) {
+    pub(crate) fn copy_to(&self, start: usize, mut out: &mut [i32]) -> Result<()> {
         for (store, range) in self.ranges(start..start + out.len()) {
             let (part, rest) = out.split_at_mut(range.len());
-            store.copy_to(range.start, part);
+            store.copy_to(range.start, part)?;
             out = rest;
         }
+        Ok(())
     }
 
     /// As [`copy_to`](Self::copy_to), for their marks.
-    pub(super) fn copy_marks_to(&self, start: usize, out: &mut [u8]) {
-        let ranges = self.ranges(start..start + out.len());
-        let marks = ranges.flat_map(|(store, range)| range.map(|index| store.mark(index, self.end)));
-        out.iter_mut().zip(marks).for_each(|(out, mark)| *out = mark);
+    pub(super) fn copy_marks_to(&self, start: usize, mut out: &mut [u8]) -> Result<()> {
+        for (store, range) in self.ranges(start..start + out.len()) {
+            let (part, rest) = out.split_at_mut(range.len());
+            store.copy_marks_to(range.start, part, self.end)?;
+            out = rest;
+        }
+        Ok(())
     }
 
     /// The prompt that `range` starts with, or else its first few tokens.
-    pub(super) fn opening(&self, range: Range<usize>) -> Vec<u32> {
+    pub(super) fn opening(&self, range: Range<usize>) -> Result<Vec<u32>> {
         let mut marks = vec![0; range.len()];
-        self.copy_marks_to(range.start, &mut marks);
+        self.copy_marks_to(range.start, &mut marks)?;
         let prompt = marks.iter().take_while(|&&mark| mark & PROMPT != 0).count();
         let mut ids = vec![0; if prompt > 0 { prompt } else { (range.len() / 8).clamp(1, 8) }];
-        self.copy_to(range.start, &mut ids);
-        ids.into_iter().map(i32::cast_unsigned).collect()
+        self.copy_to(range.start, &mut ids)?;
+        Ok(ids.into_iter().map(i32::cast_unsigned).collect())
     }
 
     /// Whether its documents are examples. Only those have prompts.
@@ -215,7 +201,7 @@ impl Tokens {
 
     pub(crate) fn knows_borders(&self) -> bool {
         let is_bare = |piece: &Piece| {
-            matches!(*piece.store, Store::Owned { marks: None, .. } | Store::Mapped { marks: None, .. })
+            matches!(*piece.store, Store::Owned { marks: None, .. } | Store::File { marks: None, .. })
         };
         self.end.is_some() || !self.pieces.iter().any(is_bare)
     }
@@ -226,21 +212,23 @@ impl Tokens {
     }
 
     /// The largest id. This reads the whole stream.
-    pub(crate) fn largest(&self) -> Option<u32> {
+    pub(crate) fn largest(&self) -> Result<Option<u32>> {
         let mut largest = None;
-        self.for_each_block(0, |ids, _| largest = largest.max(ids.iter().map(|id| id.cast_unsigned()).max()));
-        largest
+        self.for_each_block(0, |ids, _| {
+            largest = largest.max(ids.iter().map(|id| id.cast_unsigned()).max())
+        })?;
+        Ok(largest)
     }
 
     /// The SHA-256 of the ids as little-endian u32, however they are stored, with bit 30 set in those of prompts.
     /// This reads the whole stream.
-    pub(crate) fn fingerprint(&self) -> String {
+    pub(crate) fn fingerprint(&self) -> Result<String> {
         let mut hash = Sha256::new();
-        self.hash(&mut hash, if self.holds_examples { PROMPT } else { 0 });
-        format!("{:x}", hash.finalize())
+        self.hash(&mut hash, if self.holds_examples { PROMPT } else { 0 })?;
+        Ok(format!("{:x}", hash.finalize()))
     }
 
-    pub(super) fn hash(&self, hash: &mut Sha256, wanted: u8) {
+    pub(super) fn hash(&self, hash: &mut Sha256, wanted: u8) -> Result<()> {
         let mut bytes = Vec::new();
         self.for_each_block(wanted, |ids, marks| {
             bytes.clear();
@@ -248,28 +236,28 @@ impl Tokens {
                 ids.iter().zip(marks).map(|(id, &mark)| (id | (i32::from(mark) << 30)).to_le_bytes()),
             );
             hash.update(bytes.as_flattened());
-        });
+        })
     }
 
     /// Gives `visit` the ids, and those of their marks that are `wanted`.
-    pub(super) fn for_each_block(&self, wanted: u8, mut visit: impl FnMut(&[i32], &[u8])) {
-        const BLOCK: usize = 4096;
+    pub(super) fn for_each_block(&self, wanted: u8, mut visit: impl FnMut(&[i32], &[u8])) -> Result<()> {
         let (mut ids, mut marks) = ([0; BLOCK], [0; BLOCK]);
         for start in (0..self.len()).step_by(BLOCK) {
             let len = BLOCK.min(self.len() - start);
-            self.copy_to(start, &mut ids[..len]);
+            self.copy_to(start, &mut ids[..len])?;
             if wanted != 0 {
-                self.copy_marks_to(start, &mut marks[..len]);
+                self.copy_marks_to(start, &mut marks[..len])?;
                 marks.iter_mut().for_each(|mark| *mark &= wanted);
             }
             visit(&ids[..len], &marks[..len]);
         }
+        Ok(())
     }
 
     #[cfg(test)]
     pub(crate) fn to_vec(&self) -> Vec<i32> {
         let mut ids = vec![-1; self.len()];
-        self.copy_to(0, &mut ids);
+        self.copy_to(0, &mut ids).unwrap();
         ids
     }
 }
@@ -293,19 +281,19 @@ mod tests {
         let tokens = pieced(&[0..3, 3..3, 3..4, 4..9]);
         for (start, end) in (0..=9).flat_map(|end| (0..=end).map(move |start| (start, end))) {
             let mut copied = vec![-1; end - start];
-            tokens.copy_to(start, &mut copied);
+            tokens.copy_to(start, &mut copied).unwrap();
             assert_eq!(copied, Vec::from_iter(start as i32..end as i32));
             assert_eq!(tokens.slice(start..9).slice(0..end - start).to_vec(), copied);
-            assert_eq!(tokens.slice(start..end).largest(), copied.last().map(|&id| id as u32));
+            assert_eq!(tokens.slice(start..end).largest().unwrap(), copied.last().map(|&id| id as u32));
         }
-        assert_eq!(Tokens::from(vec![1, u32::MAX]).largest(), Some(u32::MAX));
+        assert_eq!(Tokens::from(vec![1, u32::MAX]).largest().unwrap(), Some(u32::MAX));
     }
 
     #[test]
     fn fingerprints_follow_the_ids_and_not_the_pieces() {
-        let print = pieced(&[0..5, 5..9000]).fingerprint();
-        assert_eq!(pieced(&[0..5000, 5000..9000]).fingerprint(), print);
-        assert_ne!(pieced(&[0..8999, 0..1]).fingerprint(), print);
-        assert_ne!(pieced(&[0..9000, 0..1]).fingerprint(), print);
+        let print = pieced(&[0..5, 5..9000]).fingerprint().unwrap();
+        assert_eq!(pieced(&[0..5000, 5000..9000]).fingerprint().unwrap(), print);
+        assert_ne!(pieced(&[0..8999, 0..1]).fingerprint().unwrap(), print);
+        assert_ne!(pieced(&[0..9000, 0..1]).fingerprint().unwrap(), print);
     }
 }

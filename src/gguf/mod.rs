@@ -7,7 +7,6 @@ mod tensors;
 mod tokenizer;
 mod vocabulary;
 
-use std::fs;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
@@ -64,11 +63,7 @@ impl LanguageModel {
             notes.push("llama.cpp does not round as the quantization profile's `forward_math` does".into());
         }
 
-        if let Some(folder) = path.parent() {
-            fs::create_dir_all(folder)
-                .with_context(|| format!("can't create the folder {}", folder.display()))?;
-        }
-        files::write_atomically(path, |out| {
+        files::write_new_file(path, |out| {
             container::write_header(out, &metadata, &entries)?;
             parameters.iter().try_for_each(|parameter| parameter.write(out))
         })?;
@@ -100,9 +95,5 @@ fn expect_new_file(path: &Path) -> Result<()> {
         "{shown} is a folder, but GGUF is one file; name one, such as {}",
         path.join("model.gguf").display()
     );
-    ensure!(
-        path.symlink_metadata().is_err(),
-        "{shown} exists, and mila overwrites nothing; delete it, or choose another name"
-    );
-    Ok(())
+    files::expect_absent(path)
 }

@@ -77,11 +77,11 @@ impl LanguageModel {
         }
         let text = self.exported_text()?;
 
-        files::create_empty_folder(folder, "choose another folder")?;
-        write_safetensors(folder.join(WEIGHTS), &weights)?;
-        text.write(folder)?;
-        // Last, so that a folder that was cut short is not a model.
-        files::write_json(&folder.join(CONFIG), &config)?;
+        files::write_new_folder(folder, CONFIG, |draft| {
+            write_safetensors(draft.join(WEIGHTS), &weights)?;
+            text.write(draft)?;
+            files::write_json(&draft.join(CONFIG), &config)
+        })?;
 
         let mut notes = Vec::new();
         if !self.model.config().quantization.is_empty() {

@@ -123,12 +123,13 @@ impl LanguageModel {
             "bias": "none", "inference_mode": true,
         });
 
-        files::create_empty_folder(folder, "choose another folder")?;
-        write_safetensors(folder.join("adapter_model.safetensors"), &weights)?;
-        // Tuning may have given the model a template, or a token to stop at.
-        text.write(folder)?;
-        // Last, so that a folder that was cut short is not an adapter.
-        files::write_json(&folder.join("adapter_config.json"), &config)?;
+        const ADAPTER_CONFIG: &str = "adapter_config.json";
+        files::write_new_folder(folder, ADAPTER_CONFIG, |draft| {
+            write_safetensors(draft.join("adapter_model.safetensors"), &weights)?;
+            // Tuning may have given the model a template, or a token to stop at.
+            text.write(draft)?;
+            files::write_json(&draft.join(ADAPTER_CONFIG), &config)
+        })?;
 
         let mut notes = Vec::new();
         let base_config = base.map(|base| Path::new(base).join(CONFIG)).filter(|config| config.exists());

@@ -5,7 +5,7 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::time::Instant;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Error, Result, ensure};
 
 use super::events::Events;
 use super::run::{Run, SAMPLES, Sample};
@@ -44,7 +44,11 @@ impl Reporter {
             updated: Instant::now(),
             warned: false,
         };
-        let outcome = reporter.rewind_samples(step).and_then(|()| reporter.update(true));
+        let outcome = reporter.rewind_samples(step);
+        if let Err(error) = outcome {
+            reporter.stop_sampling(error, observe);
+        }
+        let outcome = reporter.rewind_events(step).and_then(|()| reporter.update(true));
         reporter.warn(outcome, observe);
         reporter
     }
@@ -56,6 +60,14 @@ impl Reporter {
             return Ok(());
         }
         let all = fs::read(&path)?;
+        const OPENING: &[u8] = br#"{"step":"#;
+        let is_sample = |line: &[u8]| serde_json::from_slice::<Sample>(line).is_ok();
+        let was_cut = !all.ends_with(b"\n") && all.iter().zip(OPENING).all(|(found, ours)| found == ours);
+        ensure!(
+            was_cut || all.split(|&byte| byte == b'\n').any(is_sample),
+            "mila did not write {}; move it",
+            path.display()
+        );
         let is_kept = |line: &&[u8]| {
             line.ends_with(b"\n")
                 && serde_json::from_slice::<Sample>(line).is_ok_and(|sample| sample.step <= step)
@@ -64,14 +76,29 @@ impl Reporter {
         files::write_atomically(&path, |out| Ok(kept.try_for_each(|line| out.write_all(line))?))
     }
 
+    /// An earlier part of the run, or `mila report`, may have written events whether or not this part does.
+    fn rewind_events(&self, step: u64) -> Result<()> {
+        if Events::exist(&self.folder)
+            && let Some(mut events) = Events::open(&self.folder)?
+        {
+            events.rewind(step)?;
+        }
+        Ok(())
+    }
+
+    fn stop_sampling(&mut self, cause: Error, observe: &mut dyn FnMut(Event<'_>)) {
+        if std::mem::take(&mut self.config.sample_tokens) > 0 {
+            observe(Event::Note(&format!("warning: there will be no more samples: {cause:#}")));
+        }
+    }
+
     /// Follows each step, and allocates nothing unless something is due. Samples are, whenever validation is. It
     /// says whether it took any, which leaves the model built for evaluation.
     pub fn step(&mut self, model: &mut LanguageModel, step: u64, observe: &mut dyn FnMut(Event<'_>)) -> bool {
         let is_due = step == self.train.steps || step.is_multiple_of(self.train.eval_every);
         let samples = is_due && self.config.sample_tokens > 0 && model.tokenizer().is_some();
         if samples && let Err(error) = self.write_samples(model, step) {
-            observe(Event::Note(&format!("warning: there will be no more samples: {error:#}")));
-            self.config.sample_tokens = 0;
+            self.stop_sampling(error, observe);
         }
         if self.config.every_s > 0 && self.updated.elapsed().as_secs() >= self.config.every_s {
             let outcome = self.update(true);
@@ -103,7 +130,7 @@ impl Reporter {
             Some(state) => state,
             None => (
                 Run::open(&self.folder)?,
-                self.config.tensorboard.then(|| Events::create(&self.folder)).transpose()?,
+                self.config.tensorboard.then(|| Events::open(&self.folder)).transpose()?.flatten(),
             ),
         };
         run.catch_up(|news| events.as_mut().map_or(Ok(()), |events| events.add(news)))?;

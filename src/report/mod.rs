@@ -17,8 +17,6 @@ pub(crate) use live::Reporter;
 use run::Run;
 pub use run::RunSummary;
 
-use crate::files;
-
 /// The page that a run keeps of itself.
 pub(crate) const PAGE: &str = "report.html";
 
@@ -34,11 +32,6 @@ pub(crate) const PAGE: &str = "report.html";
 pub fn write_report(runs: &[impl AsRef<Path>], out: impl AsRef<Path>) -> Result<Vec<RunSummary>> {
     let out = out.as_ref();
     ensure!(!runs.is_empty(), "there is no run to report on; name a run folder");
-    ensure!(
-        !out.exists() || files::read_text(out).is_ok_and(|text| text.starts_with(page::OPENING)),
-        "{} is not a report, and mila overwrites nothing else; choose another file",
-        out.display()
-    );
     let read = |folder: &Path| {
         let mut run = Run::open(folder)?;
         run.catch_up(|_| Ok(())).map(|()| run)
@@ -51,7 +44,7 @@ pub fn write_report(runs: &[impl AsRef<Path>], out: impl AsRef<Path>) -> Result<
 /// Writes a run's log so far as TensorBoard events, in its folder `tensorboard`.
 pub fn write_tensorboard(run: impl AsRef<Path>) -> Result<()> {
     let mut run = Run::open(run.as_ref())?;
-    let mut events = events::Events::create(&run.folder)?;
+    let Some(mut events) = events::Events::open(&run.folder)? else { return Ok(()) };
     run.catch_up(|news| events.add(news))?;
     events.flush()
 }

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use minijinja::{Environment, UndefinedBehavior};
 use serde_json::{Map, Value, json};
 
@@ -13,7 +13,7 @@ use crate::files;
 use crate::show::show_duration;
 
 /// What every page starts with.
-pub(super) const OPENING: &str = "<!doctype html><!-- mila report -->";
+const OPENING: &str = "<!doctype html><!-- mila report -->";
 
 fn charts(runs: &[Run]) -> Vec<Chart> {
     let (losses, plain) = (Scale::LogPast(3.0), Scale::LogPast(20.0));
@@ -86,5 +86,10 @@ pub(super) fn write(runs: &[Run], reload_s: Option<u64>, out: &Path) -> Result<(
         "runs": runs.iter().map(describe).collect::<Result<Vec<_>>>()?,
         "charts": charts(runs), "differences": differences(runs), "reload_s": reload_s,
     }))?;
+    ensure!(
+        !out.exists() || files::read_text(out).is_ok_and(|text| text.starts_with(OPENING)),
+        "{} is not a report, and mila overwrites nothing else; move it, or choose another file",
+        out.display()
+    );
     files::write_atomically(out, |out| Ok(writeln!(out, "{OPENING}\n{page}")?))
 }

@@ -1,20 +1,18 @@
 //! Safetensors files as state dicts.
 
 use std::collections::HashMap;
-use std::fs::File;
-use std::path::{Path, PathBuf};
+use std::io::Write;
+use std::path::Path;
 use std::sync::Arc;
-use std::time::SystemTime;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use memmap2::{Mmap, MmapOptions};
 use mila_core::{DType, Device, Shape, Tensor, with_element};
 use mila_nn::{Source, StateDict};
+use safetensors::Dtype;
 use safetensors::tensor::{Metadata, TensorInfo};
-use safetensors::{Dtype, SafeTensorError, SafeTensors};
 
 use super::code_lists;
-use crate::files;
+use crate::files::{self, PinnedFile};
 
 const DTYPES: [(DType, Dtype); 5] = [
     (DType::F64, Dtype::F64),
@@ -24,32 +22,12 @@ const DTYPES: [(DType, Dtype); 5] = [
     (DType::I32, Dtype::I32),
 ];
 
-/// The bytes mapped at a time. Mapped pages count as resident, so a whole tensor would be held twice.
-const WINDOW: usize = 8 << 20;
+/// The limit that the `safetensors` library sets.
+const LONGEST_HEADER: u64 = 100_000_000;
 
-/// An open file. Replacing or deleting it changes nothing here; writing into it is noticed.
 struct Opened {
-    path: PathBuf,
-    file: File,
-    stamp: (u64, Option<SystemTime>),
+    file: PinnedFile,
     device: Device,
-}
-
-fn stamp(file: &File) -> Result<(u64, Option<SystemTime>)> {
-    Ok(file.metadata().map(|metadata| (metadata.len(), metadata.modified().ok()))?)
-}
-
-impl Opened {
-    fn map(&self, options: &MmapOptions) -> Result<Mmap> {
-        ensure!(
-            stamp(&self.file)? == self.stamp,
-            "{} has changed since it was opened; load it again",
-            self.path.display()
-        );
-        // SAFETY: the map is only read, is dropped within the call that made it, and the file has just been
-        // seen to be unchanged.
-        Ok(unsafe { options.map(&self.file) }?)
-    }
 }
 
 /// One tensor of a file.
@@ -71,13 +49,7 @@ impl Stored {
 
     /// `target` has the tensor's size.
     pub fn read_into(&self, target: &mut [u8]) -> Result<()> {
-        for (index, target) in target.chunks_mut(WINDOW).enumerate() {
-            let offset = (self.offset + index * WINDOW) as u64;
-            target.copy_from_slice(
-                &self.file.map(MmapOptions::new().offset(offset).len(target.len()).populate())?,
-            );
-        }
-        Ok(())
+        self.file.file.read_at(self.offset as u64, target)
     }
 
     fn known_dtype(&self) -> Option<DType> {
@@ -109,7 +81,29 @@ impl Source for Stored {
     }
 }
 
-/// Opens a safetensors file and reads only its header. Each tensor is mapped and read onto `device` when it
+/// The length of a file's header, and what that says.
+fn read_header(file: &PinnedFile) -> Result<(usize, Metadata)> {
+    const AGAIN: &str = "fetch or copy it again";
+    let cut = || {
+        format!("its {} bytes are not what its header promises, as after a cut download; {AGAIN}", file.len())
+    };
+    let opening = file.read_up_to(0, 32)?;
+    if opening.starts_with(b"version https://git-lfs") {
+        bail!("it is a Git LFS pointer, not the weights; run `git lfs pull` in its repository");
+    }
+    let length = u64::from_le_bytes(*opening.first_chunk().with_context(cut)?);
+    ensure!(
+        length <= LONGEST_HEADER,
+        "it is not a safetensors file, or its header is over the limit of 100 MB; {AGAIN}"
+    );
+    let data_bytes = file.len().checked_sub(8 + length).with_context(cut)?;
+    let metadata: Metadata = serde_json::from_slice(&file.read_up_to(8, length as usize)?)
+        .map_err(|error| anyhow!("it is damaged, or is not a safetensors file ({error}); {AGAIN}"))?;
+    ensure!(metadata.data_len() as u64 == data_bytes, cut());
+    Ok((length as usize, metadata))
+}
+
+/// Opens a safetensors file and reads only its header. Each tensor is read onto `device` when it
 /// is asked for, so a module that loads the dict can evict its weights.
 ///
 /// ```
@@ -122,20 +116,9 @@ impl Source for Stored {
 pub fn read_safetensors(path: impl AsRef<Path>, device: &Device) -> Result<StateDict> {
     let path = path.as_ref();
     let read = || -> Result<StateDict> {
-        let file = File::open(path)?;
-        ensure!(file.metadata()?.is_file(), "it is not a file");
-        let file = Arc::new(Opened { path: path.into(), stamp: stamp(&file)?, file, device: device.clone() });
-        let whole = file.map(&MmapOptions::new())?;
-        if whole.starts_with(b"version https://git-lfs") {
-            bail!("it is a Git LFS pointer, not the weights; run `git lfs pull` in its repository");
-        }
-        let (header, metadata) = SafeTensors::read_metadata(&whole).map_err(|error| match error {
-            SafeTensorError::MetadataIncompleteBuffer | SafeTensorError::InvalidHeaderLength | SafeTensorError::HeaderTooSmall => {
-                anyhow!("its {} bytes are not what its header promises, as after a cut download; fetch or copy it again", whole.len())
-            }
-            SafeTensorError::HeaderTooLarge => anyhow!("it is not a safetensors file, or its header is over the limit of 100 MB; fetch or copy it again"),
-            other => anyhow!("it is damaged, or is not a safetensors file ({other}); fetch or copy it again"),
-        })?;
+        let file = PinnedFile::open(path)?;
+        let (header, metadata) = read_header(&file)?;
+        let file = Arc::new(Opened { file, device: device.clone() });
         let (mut dict, mut tensors, notes) =
             (StateDict::new(), HashMap::new(), metadata.metadata().clone().unwrap_or_default());
         for (name, info) in metadata.tensors() {
@@ -158,6 +141,11 @@ pub fn read_safetensors(path: impl AsRef<Path>, device: &Device) -> Result<State
 
 /// Writes a safetensors file atomically, a tensor at a time, with the metadata that transformers asks for.
 pub fn write_safetensors(path: impl AsRef<Path>, dict: &StateDict) -> Result<()> {
+    files::write_atomically(path.as_ref(), |out| serialize_safetensors(dict, out))
+}
+
+/// Gives `out` the bytes of that file.
+pub(crate) fn serialize_safetensors(dict: &StateDict, out: &mut dyn Write) -> Result<()> {
     // Wider types go first, which keeps every float tensor aligned.
     let mut entries: Vec<_> = dict.iter().collect();
     entries
@@ -189,22 +177,20 @@ pub fn write_safetensors(path: impl AsRef<Path>, dict: &StateDict) -> Result<()>
     header["__metadata__"].sort_all_objects();
     let mut header = serde_json::to_vec(&header)?;
     header.resize(header.len().next_multiple_of(8), b' ');
-    files::write_atomically(path.as_ref(), |out| {
-        out.write_all(&(header.len() as u64).to_le_bytes())?;
-        out.write_all(&header)?;
-        for (name, source) in entries {
-            if source.code_bits().is_some() {
-                let codes = source.read_codes().with_context(|| format!("can't read `{name}`"))?;
-                code_lists::contents(&codes).into_iter().try_for_each(|bytes| out.write_all(bytes))?;
-                continue;
-            }
-            let tensor = dict.get(name)?;
-            ensure!(
-                (tensor.shape(), tensor.dtype()) == (source.shape(), source.dtype()),
-                "`{name}` is not as its source declared"
-            );
-            with_element!(tensor.dtype(), T => tensor.read_with(|values: &[T]| Ok(out.write_all(bytemuck::cast_slice(values))?)))?;
+    out.write_all(&(header.len() as u64).to_le_bytes())?;
+    out.write_all(&header)?;
+    for (name, source) in entries {
+        if source.code_bits().is_some() {
+            let codes = source.read_codes().with_context(|| format!("can't read `{name}`"))?;
+            code_lists::contents(&codes).into_iter().try_for_each(|bytes| out.write_all(bytes))?;
+            continue;
         }
-        Ok(())
-    })
+        let tensor = dict.get(name)?;
+        ensure!(
+            (tensor.shape(), tensor.dtype()) == (source.shape(), source.dtype()),
+            "`{name}` is not as its source declared"
+        );
+        with_element!(tensor.dtype(), T => tensor.read_with(|values: &[T]| Ok(out.write_all(bytemuck::cast_slice(values))?)))?;
+    }
+    Ok(())
 }

@@ -3,12 +3,12 @@
 use anyhow::{Result, ensure};
 use serde_json::Value;
 
+use crate::files::owned::MARK;
+
 /// Of a model folder, and so of every file in a run and its checkpoints.
 pub(crate) const FOLDER: u32 = 1;
 /// Of a prepared folder, and of the marks beside its ids.
 pub(crate) const TOKENS: u32 = 1;
-
-pub(super) const KEY: &str = "format_version";
 
 /// Refuses a version after `latest`.
 pub(crate) fn expect_up_to(found: f64, latest: u32) -> Result<()> {
@@ -21,5 +21,5 @@ pub(crate) fn expect_up_to(found: f64, latest: u32) -> Result<()> {
 
 /// The same for a JSON file. It comes before any other check, as a later format may have other keys.
 pub(crate) fn expect_known(file: &Value, latest: u32) -> Result<()> {
-    file[KEY].as_f64().map_or(Ok(()), |found| expect_up_to(found, latest))
+    file[MARK].as_f64().map_or(Ok(()), |found| expect_up_to(found, latest))
 }

@@ -1,6 +1,5 @@
 //! Checkpoints: model folders that also hold what a run needs to carry on.
 
-use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
@@ -8,13 +7,12 @@ use mila_core::Device;
 use mila_nn::{ModuleExt, Optimizer, StateDict};
 use serde::{Deserialize, Serialize};
 
-use super::checksums;
+use super::origin::Origin;
+use crate::files::{self, checksums, owned};
 use crate::store::folder::{self, Best, PROGRESS};
-use crate::{Config, LanguageModel, files, read_safetensors, write_safetensors};
+use crate::{Config, LanguageModel, read_safetensors, write_safetensors};
 
-const OPTIMIZER: &str = "optimizer.safetensors";
-/// A checkpoint's name while it is being written or deleted.
-const DRAFT: &str = "incomplete";
+pub(super) const OPTIMIZER: &str = "optimizer.safetensors";
 
 /// How far a run is. The data's position, the schedule and dropout all follow from the step.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -34,6 +32,12 @@ pub(super) struct Progress {
     /// The length that examples are packed to, where that is less than the sequence.
     #[serde(default)]
     pub packed_to: Option<usize>,
+    /// What the run began from. Released runs did not record it.
+    #[serde(default)]
+    pub origin: Option<Origin>,
+    /// The steps of the older checkpoints that this one replaces.
+    #[serde(default)]
+    pub replaces: Vec<u64>,
 }
 
 impl Progress {
@@ -42,60 +46,21 @@ impl Progress {
     }
 }
 
-fn remove_if_there(folder: &Path) -> Result<()> {
-    Ok(if folder.exists() { fs::remove_dir_all(folder) } else { Ok(()) }?)
-}
-
-/// Writes a checkpoint under another name and renames it, so that it is whole or absent, and prunes old ones.
-pub(super) fn save(
-    run: &Path,
+/// Fills the empty `folder` with a checkpoint.
+pub(super) fn write(
+    folder: &Path,
     config: &Config,
     model: &LanguageModel,
     optimizer: &Optimizer,
     progress: &Progress,
 ) -> Result<()> {
-    let (all, target) = (run.join(folder::CHECKPOINTS), folder::checkpoint_path(run, progress.step));
-    let draft = all.join(DRAFT);
-    let write = || -> Result<()> {
-        remove_if_there(&draft)?;
-        fs::create_dir_all(&draft)?;
-        folder::describe(&draft, config, &model.text)?;
-        // The masters, whatever the storage format.
-        write_safetensors(draft.join(folder::WEIGHTS), &model.model.state_dict()?)?;
-        write_safetensors(draft.join(OPTIMIZER), &optimizer.state_dict()?)?;
-        files::write_json(&draft.join(PROGRESS), progress)?;
-        checksums::write(&draft, PROGRESS)?;
-        fs::rename(&draft, &target)?;
-        [&all, run].into_iter().for_each(files::sync_folder);
-        Ok(())
-    };
-    // On a full disk, the draft is what can be spared.
-    write().inspect_err(|_| drop(remove_if_there(&draft))).with_context(|| {
-        format!(
-            "can't save the checkpoint {}; earlier ones are unharmed, and `--resume` carries on from them",
-            target.display()
-        )
-    })?;
-    prune(run, config, progress)
-}
-
-/// Deletes all but the latest few checkpoints and the best.
-pub(super) fn prune(run: &Path, config: &Config, progress: &Progress) -> Result<()> {
-    let draft = run.join(folder::CHECKPOINTS).join(DRAFT);
-    let best = progress.best.map(|best| folder::checkpoint_path(run, best.step));
-    let delete = || -> Result<()> {
-        remove_if_there(&draft)?;
-        let all = folder::checkpoints(run)?;
-        for old in
-            all.iter().rev().skip(config.train.keep_checkpoints).filter(|&old| Some(old) != best.as_ref())
-        {
-            // Renamed first, so that a half-deleted one is never taken for whole.
-            fs::rename(old, &draft)?;
-            fs::remove_dir_all(&draft)?;
-        }
-        Ok(())
-    };
-    delete().with_context(|| format!("can't delete old checkpoints in {}", run.display()))
+    folder::write_config(folder, config)?;
+    model.text.write(folder)?;
+    // The masters, whatever the storage format.
+    write_safetensors(folder.join(folder::WEIGHTS), &model.model.state_dict()?)?;
+    write_safetensors(folder.join(OPTIMIZER), &optimizer.state_dict()?)?;
+    files::write_json(&folder.join(PROGRESS), progress)?;
+    checksums::write(folder, PROGRESS)
 }
 
 /// The latest checkpoint that passes its checksums. It warns of later ones, and fails if all are damaged.
@@ -119,10 +84,7 @@ pub(super) fn latest_sound(run: &Path, note: &mut dyn FnMut(&str)) -> Result<Opt
 /// Renames the checkpoints after `sound`, which the run is about to write again. They stay, for the user to see to.
 pub(super) fn set_damaged_aside(run: &Path, sound: &Path) -> Result<()> {
     for damaged in folder::checkpoints(run)?.iter().rev().take_while(|&checkpoint| checkpoint != sound) {
-        let aside = damaged.with_extension("damaged");
-        remove_if_there(&aside)
-            .and_then(|()| Ok(fs::rename(damaged, aside)?))
-            .with_context(|| format!("can't set {} aside", damaged.display()))?;
+        owned::set_aside(damaged, "damaged")?;
     }
     Ok(())
 }
@@ -130,4 +92,41 @@ pub(super) fn set_damaged_aside(run: &Path, sound: &Path) -> Result<()> {
 /// What a checkpoint holds beside its model: the progress and the optimizer's state.
 pub(super) fn read(checkpoint: &Path, device: &Device) -> Result<(Progress, StateDict)> {
     Ok((files::read_json(&checkpoint.join(PROGRESS))?, read_safetensors(checkpoint.join(OPTIMIZER), device)?))
+}
+
+/// Which checkpoints a run keeps: the latest few, the best, and never fewer than it found when it was resumed.
+#[derive(Default)]
+pub(super) struct Retention {
+    found: usize,
+}
+
+/// The steps of the checkpoints in `run` that nobody else has written in, oldest first.
+fn own_steps(run: &Path) -> Result<Vec<u64>> {
+    let mut steps = folder::checkpoint_steps(run)?;
+    steps.retain(|&step| owned::is_untouched_checkpoint(&folder::checkpoint_path(run, step)));
+    Ok(steps)
+}
+
+impl Retention {
+    /// For a run that carries on from `progress`. A kill may have left checkpoints that were replaced already.
+    pub fn of(run: &Path, progress: &Progress) -> Result<Self> {
+        Ok(Self { found: own_steps(run)?.iter().filter(|step| !progress.replaces.contains(step)).count() })
+    }
+
+    /// The steps of the checkpoints that a new one replaces, with which the run has `keep` recent ones.
+    pub fn replaced(&self, run: &Path, keep: usize, best: Option<Best>) -> Result<Vec<u64>> {
+        let mut steps = own_steps(run)?;
+        let most = (steps.len() + 1).saturating_sub(self.found);
+        steps.truncate((steps.len() + 1).saturating_sub(keep));
+        steps.retain(|&step| best.is_none_or(|best| best.step != step));
+        steps.truncate(most);
+        Ok(steps)
+    }
+}
+
+/// Deletes the checkpoints that the saved `progress` replaces.
+pub(super) fn prune(run: &Path, progress: &Progress) -> Result<()> {
+    let newer = folder::checkpoint_path(run, progress.step);
+    let remove = |&step: &u64| owned::remove_checkpoint(&folder::checkpoint_path(run, step), &newer);
+    progress.replaces.iter().try_for_each(remove).with_context(|| format!("can't prune {}", run.display()))
 }

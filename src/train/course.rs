@@ -27,11 +27,11 @@ pub(super) fn fit(
     note: &mut dyn FnMut(&str),
 ) -> Result<Fit> {
     let context = Context::of(config, context);
-    let fit = Fit { cuts_records: progress.began_as_released(), ..corpus.fit(config, context) };
+    let fit = Fit { cuts_records: progress.began_as_released(), ..corpus.fit(config, context)? };
     corpus.check_fit(fit, context)?.inspect(|text| note(text));
     // One long record must not make every step so large that an epoch has only a few.
     if config.train.sequence == TrainConfig::AUTO_SEQUENCE {
-        let Lengths { total, records, .. } = corpus.lengths(config, context);
+        let Lengths { total, records, .. } = corpus.lengths(config, context)?;
         let usual = (4 * total).checked_div(records).map(|length| length.max(LEAST_PACKED));
         progress.packed_to = usual.filter(|&length| length < fit.sequence);
     }
@@ -75,8 +75,8 @@ impl Course {
         train.schedule.warmup = train.schedule.warmup_steps(train.steps);
 
         if let Order::Examples { packing, .. } = &order {
-            let [records, held_out] = [&corpus.train, &corpus.validation]
-                .map(|split| grouped(Lengths::of_kept(&[split], fit).records));
+            let records = grouped(Lengths::of_kept(&[&corpus.train], fit)?.records);
+            let held_out = grouped(Lengths::of_kept(&[&corpus.validation], fit)?.records);
             let padding = 1.0 - packing.positions() as f64 / packing.capacity as f64;
             note(&format!(
                 "{records} records to train on and {held_out} to validate on; an epoch is {} sequences of {} tokens, \

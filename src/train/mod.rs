@@ -1,13 +1,14 @@
 //! Training a model from a config.
 
 mod checkpoint;
-mod checksums;
 mod course;
 mod figures;
 mod memory;
 mod non_finite;
+mod origin;
 mod resume;
 mod run_folder;
+mod run_model;
 mod sample;
 mod setup;
 mod trainer;

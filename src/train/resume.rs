@@ -1,12 +1,17 @@
 //! What may differ between a checkpoint and the run that carries it on.
 
+use std::path::Path;
+
 use anyhow::{Result, bail, ensure};
-use mila_nn::Schedule;
+use mila_core::Device;
+use mila_nn::{ModuleExt, Residency, Schedule};
 use serde_json::Value;
 
 use super::checkpoint::Progress;
+use super::course::Course;
 use crate::data::Corpus;
-use crate::{Config, TrainConfig};
+use crate::store::folder::{self, Best};
+use crate::{Config, LanguageModel, OpenOptions, Ranks, TrainConfig};
 
 /// The keys of `train` that would not have changed what the steps so far stand for.
 const FREE: [&str; 8] = [
@@ -109,11 +114,37 @@ pub(super) fn carry_on(
         earlier.data_sha256 == hashes.data_sha256,
         "the training data has changed since the checkpoint; restore it, or start a new run with `--init`"
     );
-    if earlier.validation_sha256 == hashes.validation_sha256 {
-        return Ok(hashes);
-    }
-    note(
-        "warning: the validation data has changed since the checkpoint, so the best checkpoint is chosen anew",
-    );
-    Ok(Progress { best: None, ..hashes })
+    Ok(hashes)
+}
+
+/// The `best` checkpoint of `run` with its loss on the validation data as that is now, so that it stays the best
+/// until a later one beats it on the same tokens.
+pub(super) fn score_best_again(
+    run: &Path,
+    best: Option<Best>,
+    course: &Course,
+    train: &TrainConfig,
+    device: &Device,
+    note: &mut dyn FnMut(&str),
+) -> Option<Best> {
+    let (Some(Best { step, val_loss: before }), Some(validation)) = (best, &course.validation) else {
+        return best;
+    };
+    let score = || -> Result<f64> {
+        let options = OpenOptions { weights: None, residency: Residency::OnDisk };
+        let mut model = LanguageModel::open_with(folder::checkpoint_path(run, step), &options, device)?.model;
+        model.prefetch_weights()?;
+        Ok(validation.evaluate(&mut model, train.eval_tokens, &Ranks::default(), &mut |_| {})?.loss)
+    };
+    let outcome = score();
+    note(&match &outcome {
+        Ok(now) => format!(
+            "the validation data has changed since the checkpoint; the best one, of step {step}, scored {before:.4} \
+             and now scores {now:.4}"
+        ),
+        Err(error) => {
+            format!("the validation data has changed, and the best checkpoint is chosen anew: {error:#}")
+        }
+    });
+    outcome.ok().filter(|loss| loss.is_finite()).map(|val_loss| Best { step, val_loss })
 }

@@ -1,25 +1,29 @@
 //! The folder of a run, held by one process at a time, and its log.
 
 use std::fs::{self, File, TryLockError};
-use std::io::{BufRead, BufReader, ErrorKind, Seek, SeekFrom, Write};
+use std::io::{BufRead, BufReader, ErrorKind, Read, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
+use mila_nn::{Model, Optimizer};
 use serde::Deserialize;
 use serde_json::Value;
 
+use super::checkpoint::{self, Progress, Retention};
+use super::run_model::{RunModel, set_aside};
 use super::{StepReport, TrainOptions};
-use crate::files;
-use crate::store::folder::{self, TextFiles};
+use crate::files::{self, owned};
+use crate::store::folder;
+use crate::{Config, LanguageModel};
 
-pub(super) struct RunFolder {
+/// The folder of a run, held by this process. Nothing in it has been changed yet.
+pub(super) struct Claim {
     pub path: PathBuf,
     /// Locked for as long as this lives.
     log: File,
-    line: Vec<u8>,
 }
 
-impl Drop for RunFolder {
+impl Drop for Claim {
     fn drop(&mut self) {
         // Closing is not enough: a child process that another thread is starting holds a copy of the handle.
         let _ = self.log.unlock();
@@ -43,43 +47,60 @@ fn fresh_folder() -> Result<PathBuf> {
     }
 }
 
-impl RunFolder {
-    /// The run that `--resume` carries on, if one has been started.
+/// Whether the log in `run` is empty, or starts as those of mila do.
+fn has_own_log(run: &Path) -> bool {
+    const OPENING: &[u8] = br#"{"step":1,"loss":"#;
+    let mut found = Vec::new();
+    // A log that is absent or can't be read is left to `Claim::lock`.
+    let _ = File::open(run.join(folder::METRICS))
+        .and_then(|log| log.take(OPENING.len() as u64).read_to_end(&mut found));
+    OPENING.starts_with(&found)
+}
+
+fn expect_empty(path: &Path) -> Result<()> {
+    let advice = match folder::is_run(path) {
+        true => "add `--resume` to carry that run on, or choose another `--out`",
+        false => "choose another `--out`",
+    };
+    files::expect_empty(path, advice)
+}
+
+impl Claim {
+    /// The run that `--resume` carries on, if one has been started. Any other folder must be empty.
     pub fn existing(options: &TrainOptions) -> Result<Option<Self>> {
-        match &options.out {
-            None if options.resume => bail!("`--resume` needs `--out`, the folder of the run to carry on"),
-            Some(out) if options.resume && folder::is_run(out) => {
-                // A later format is refused. A config that is damaged is only written again.
-                if files::read_json::<Value>(&out.join(folder::CONFIG)).is_ok() {
-                    folder::read_raw_config(out)?;
-                }
-                let run = Self::lock(out.clone())?;
-                ensure!(
-                    !out.join(folder::WEIGHTS).exists() || !folder::checkpoints(out)?.is_empty(),
-                    "{} has trained weights but no checkpoint to carry on from; start a new run with `--init`",
-                    out.display()
-                );
-                Ok(Some(run))
-            }
-            Some(out) if out.read_dir().is_ok_and(|mut entries| entries.next().is_some()) => {
-                Self::create(options).map(Some)
-            }
-            _ => Ok(None),
+        let Some(out) = &options.out else {
+            ensure!(!options.resume, "`--resume` needs `--out`, the folder of the run to carry on");
+            return Ok(None);
+        };
+        if !options.resume || !folder::is_run(out) {
+            return expect_empty(out).map(|()| None);
         }
+        // A later format is refused. A config that is damaged is only written again.
+        if files::read_json::<Value>(&out.join(folder::CONFIG)).is_ok() {
+            folder::read_raw_config(out)?;
+        }
+        if folder::checkpoints(out)?.is_empty() {
+            ensure!(
+                !out.join(folder::WEIGHTS).exists(),
+                "{} has trained weights but no checkpoint to carry on from; start a new run with `--init`",
+                out.display()
+            );
+            ensure!(
+                has_own_log(out),
+                "{} has no checkpoint, and mila did not write its {}; choose another `--out`",
+                out.display(),
+                folder::METRICS
+            );
+        }
+        Self::lock(out.clone()).map(Some)
     }
 
-    /// Starts a run in a new or empty folder.
-    pub fn create(options: &TrainOptions) -> Result<Self> {
+    /// Marks a new or empty folder as that of a run of `config`.
+    pub fn create(options: &TrainOptions, config: &Config) -> Result<Self> {
         let path = options.out.clone().map_or_else(fresh_folder, Ok)?;
-        let resumable = folder::is_run(&path);
-        files::create_empty_folder(
-            &path,
-            if resumable {
-                "add `--resume` to carry that run on, or choose another `--out`"
-            } else {
-                "choose another `--out`"
-            },
-        )?;
+        fs::create_dir_all(&path).with_context(|| format!("can't create the folder {}", path.display()))?;
+        expect_empty(&path)?;
+        folder::write_config(&path, config)?;
         Self::lock(path)
     }
 
@@ -98,26 +119,23 @@ impl RunFolder {
                 path.display()
             );
         }
-        Ok(Self { path, log, line: Vec::with_capacity(1 << 16) })
+        Ok(Self { path, log })
     }
 
-    /// Drops the lines after `step`, which a resumed run writes again, and the drafts that a kill has left.
-    pub fn rewind(&mut self, step: u64) -> Result<()> {
+    /// Drops the lines of the log after `step`, which a resumed run writes again.
+    fn rewind_log(&mut self, step: u64) -> Result<()> {
         #[derive(Deserialize)]
         struct Line {
             step: u64,
         }
-        files::remove_drafts(&self.path)?;
-        if folder::checkpoints(&self.path)?.is_empty() {
-            // The run starts afresh, perhaps with another tokenizer than that of a failed attempt.
-            TextFiles::remove(&self.path)?;
-        }
-        let (mut lines, mut read, mut kept) = (BufReader::new(&self.log), 0, 0);
+        let mut lines = BufReader::new(&self.log);
+        let mut line = Vec::new();
+        let (mut read, mut kept) = (0, 0);
         loop {
-            self.line.clear();
-            read += lines.read_until(b'\n', &mut self.line)? as u64;
-            match serde_json::from_slice::<Line>(&self.line) {
-                _ if !self.line.ends_with(b"\n") => break,
+            line.clear();
+            read += lines.read_until(b'\n', &mut line)? as u64;
+            match serde_json::from_slice::<Line>(&line) {
+                _ if !line.ends_with(b"\n") => break,
                 Ok(line) if line.step > step => break,
                 Ok(_) => kept = read,
                 // A damaged line costs none of the others.
@@ -128,27 +146,86 @@ impl RunFolder {
         Ok(self.log.seek(SeekFrom::Start(kept)).map(drop)?)
     }
 
+    /// Takes the folder back to `progress`. `model` has just been read from the checkpoint `latest`, if there is one.
+    pub fn begin(
+        mut self,
+        latest: Option<&Path>,
+        config: &Config,
+        model: &Model,
+        progress: &Progress,
+        note: &mut dyn FnMut(&str),
+    ) -> Result<RunFolder> {
+        files::remove_abandoned_drafts(&self.path);
+        files::remove_abandoned_drafts(&self.path.join(folder::CHECKPOINTS));
+        let run_model = RunModel::new(&self.path, latest, model)?;
+        if let Some(latest) = latest {
+            checkpoint::set_damaged_aside(&self.path, latest)?;
+            run_model.copy_text(latest, note)?;
+        }
+        self.rewind_log(progress.step)?;
+        let config_file = self.path.join(folder::CONFIG);
+        if config_file.exists() && !owned::is_marked(&self.path) {
+            set_aside(&config_file, note)?;
+        }
+        folder::write_config(&self.path, config)?;
+        let retention = Retention::of(&self.path, progress)?;
+        Ok(RunFolder { claim: self, model: run_model, retention, line: Vec::with_capacity(1 << 16) })
+    }
+}
+
+/// The folder of a run that is training.
+pub(super) struct RunFolder {
+    claim: Claim,
+    pub model: RunModel,
+    retention: Retention,
+    line: Vec<u8>,
+}
+
+impl RunFolder {
+    pub fn path(&self) -> &Path {
+        &self.claim.path
+    }
+
+    fn log_failed(&self) -> String {
+        format!("can't write {}", self.path().join(folder::METRICS).display())
+    }
+
     pub fn log(&mut self, report: &StepReport) -> Result<()> {
         self.line.clear();
         serde_json::to_writer(&mut self.line, report)?;
         self.line.push(b'\n');
-        self.log
-            .write_all(&self.line)
-            .with_context(|| format!("can't write {}", self.path.join(folder::METRICS).display()))
+        self.claim.log.write_all(&self.line).with_context(|| self.log_failed())
     }
 
-    /// Puts the log on the disk, so that no checkpoint is ahead of it.
-    pub fn sync_log(&self) -> Result<()> {
-        self.log
-            .sync_data()
-            .with_context(|| format!("can't write {}", self.path.join(folder::METRICS).display()))
-    }
-
-    /// Deletes the weights of an earlier stop, which must not stand for the run beside a later checkpoint.
-    pub fn remove_weights(&self) -> Result<()> {
-        let weights = self.path.join(folder::WEIGHTS);
-        if weights.exists() { fs::remove_file(&weights) } else { Ok(()) }
-            .with_context(|| format!("can't remove {}", weights.display()))
+    /// Writes a checkpoint, which is whole or absent, and only then deletes those that it replaces.
+    pub fn save(
+        &mut self,
+        config: &Config,
+        model: &LanguageModel,
+        optimizer: &Optimizer,
+        progress: &mut Progress,
+        note: &mut dyn FnMut(&str),
+    ) -> Result<()> {
+        // No checkpoint is ever ahead of the log.
+        self.claim.log.sync_data().with_context(|| self.log_failed())?;
+        let run = &self.claim.path;
+        let target = folder::checkpoint_path(run, progress.step);
+        if target.symlink_metadata().is_ok() {
+            set_aside(&target, note)?;
+        }
+        progress.replaces = self.retention.replaced(run, config.train.keep_checkpoints, progress.best)?;
+        let written = files::write_new_folder(&target, folder::CONFIG, |draft| {
+            checkpoint::write(draft, config, model, optimizer, progress)?;
+            self.model.follow(draft, &target, note)
+        });
+        written.with_context(|| {
+            format!(
+                "can't save the checkpoint {}; earlier ones are unharmed, and `--resume` carries on from them",
+                target.display()
+            )
+        })?;
+        files::sync_folder(run);
+        checkpoint::prune(run, progress)
     }
 }
 
@@ -159,10 +236,10 @@ mod tests {
     #[test]
     fn a_folder_is_free_once_its_run_has_ended_whoever_has_a_copy_of_the_handle() -> Result<()> {
         let folder = tempfile::tempdir()?;
-        let run = RunFolder::lock(folder.path().into())?;
+        let run = Claim::lock(folder.path().into())?;
         let _inherited = run.log.try_clone()?;
-        assert!(RunFolder::lock(folder.path().into()).is_err());
+        assert!(Claim::lock(folder.path().into()).is_err());
         drop(run);
-        RunFolder::lock(folder.path().into()).map(drop)
+        Claim::lock(folder.path().into()).map(drop)
     }
 }

@@ -6,7 +6,8 @@ use mila_nn::{Component, InitSpec, Model, ModuleExt, Optimizer};
 
 use super::checkpoint::{self, Progress};
 use super::course::{self, Course};
-use super::run_folder::RunFolder;
+use super::origin::{Origin, architecture};
+use super::run_folder::Claim;
 use super::trainer::{Parts, Trainer};
 use super::{Event, TrainOptions, expect_to_fit, resume};
 use crate::data::{Corpus, Lengths, Settings, TokenizerChoice};
@@ -24,7 +25,7 @@ pub(super) fn prepare(
     config.train.build(device)?;
     let ranks = &options.ranks;
     own_share(&config.train, ranks)?;
-    let existing = if ranks.leads() { RunFolder::existing(options)? } else { None };
+    let existing = if ranks.leads() { Claim::existing(options)? } else { None };
     let latest = match (&existing, &options.out) {
         (Some(run), _) => checkpoint::latest_sound(&run.path, &mut |text| observe(Event::Note(text)))?,
         // Rank 0 has checked it, and has set any later one aside.
@@ -43,12 +44,13 @@ pub(super) fn prepare(
     let saved = latest.as_ref().map(|latest| checkpoint::read(latest, device)).transpose()?;
     let earlier = saved.as_ref().map(|(progress, _)| progress);
     let resumed = earlier.zip(given.as_ref().and_then(|given| given.run.as_ref()));
+    if let (Some((earlier, before)), Some(init)) = (resumed, init) {
+        Origin::expect(earlier.origin.as_ref(), init, &before.model, device)?;
+    }
     let corpus = load_corpus(config, given.as_ref(), earlier, observe)?;
 
     let note = &mut |text: &str| observe(Event::Note(text));
-    let mut shape = config.model.clone();
-    (shape.lora, shape.quantization, shape.dropout, shape.block.dropout) = Default::default();
-    if init.is_some() && shape != Config::default().model {
+    if init.is_some() && architecture(&config.model) != Config::default().model {
         note(
             "the model is that of `--init`; of the config's `model`, only `dropout`, `lora` and `quantization` apply",
         );
@@ -58,9 +60,10 @@ pub(super) fn prepare(
         config.train.epochs = None;
     }
     let mut progress = Progress {
-        data_sha256: corpus.train.fingerprint(),
-        validation_sha256: corpus.validation.fingerprint(),
+        data_sha256: corpus.train.fingerprint()?,
+        validation_sha256: corpus.validation.fingerprint()?,
         began_with_examples: true,
+        origin: earlier.is_none().then(|| Origin::of(init)).transpose()?,
         ..Progress::default()
     };
     let tuned = given.as_ref().filter(|_| init.is_some()).map(|given| given.model.config().clone());
@@ -89,6 +92,12 @@ pub(super) fn prepare(
         if config.train.epochs.is_some() { "epochs" } else { "steps" }
     );
     let share = own_share(&config.train, ranks)?;
+    if let (Some((earlier, before)), Some(out)) = (resumed, &options.out)
+        && (earlier.validation_sha256 != progress.validation_sha256
+            || before.train.eval_tokens != config.train.eval_tokens)
+    {
+        progress.best = resume::score_best_again(out, progress.best, &course, &config.train, device, note);
+    }
 
     let mut model = match given {
         Some(given) => given,
@@ -112,13 +121,10 @@ pub(super) fn prepare(
         optimizer.load_state_dict(state).context("can't restore the optimizer from the checkpoint")?;
     }
 
-    let mut run =
-        ranks.leads().then(|| existing.map_or_else(|| RunFolder::create(options), Ok)).transpose()?;
-    if let Some(run) = &mut run {
-        latest.map_or(Ok(()), |latest| checkpoint::set_damaged_aside(&run.path, &latest))?;
-        run.rewind(progress.step)?;
-        folder::describe(&run.path, &config, &model.text)?;
-    }
+    let claim =
+        ranks.leads().then(|| existing.map_or_else(|| Claim::create(options, &config), Ok)).transpose()?;
+    let begin = |claim: Claim| claim.begin(latest.as_deref(), &config, &model.model, &progress, note);
+    let run = claim.map(begin).transpose()?;
     let (saved, on_chats) = (saved.is_some(), corpus.has_chats());
     Trainer::new(Parts {
         config,
@@ -161,7 +167,7 @@ fn load_corpus(
     }
     let can_stop = !corpus.text.end_tokens.is_empty() || !corpus.read_records || as_released;
     ensure!(
-        can_stop || Lengths::of(&[&corpus.train]).prompted == 0,
+        can_stop || Lengths::of(&[&corpus.train])?.prompted == 0,
         "the model's tokenizer has no end token, and answers hold the line feed that would stand in for one, so the \
          model could not learn to stop; put each answer on one line, or start from a model with a `byte` or `bpe` tokenizer"
     );
@@ -183,7 +189,7 @@ fn own_share(train: &TrainConfig, ranks: &Ranks) -> Result<TrainConfig> {
 
 /// The ids that the model must cover.
 fn vocabulary(config: &Config, corpus: &Corpus) -> Result<usize> {
-    let (declared, needed) = (config.model.vocab, corpus.vocab());
+    let (declared, needed) = (config.model.vocab, corpus.vocab()?);
     ensure!(
         declared == 0 || declared >= needed,
         "`model.vocab` is {declared}, but the data needs {needed} ids (up to id {}); raise it, or set it to 0 to follow the data",

@@ -1,12 +1,13 @@
 //! The training loop.
 
+use std::path::PathBuf;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
 use anyhow::Result;
 use mila_nn::{Batch, Counts, ModuleExt, Optimizer};
 
-use super::checkpoint::{self, Progress};
+use super::checkpoint::Progress;
 use super::course::Course;
 use super::run_folder::RunFolder;
 use super::{Event, Opening, StepReport, TrainOptions, Trained, figures, non_finite};
@@ -95,17 +96,17 @@ impl Trainer {
         let to = self.options.stop_after.map_or(train.steps, |stop| stop.clamp(from, train.steps));
         self.expect_ranks_to_agree(to)?;
         let trainable = self.model.model.trainable_count();
-        let path =
-            self.run.as_ref().map(|run| &run.path).or(self.options.out.as_ref()).cloned().unwrap_or_default();
+        let path = self.run.as_ref().map(RunFolder::path).or(self.options.out.as_deref());
+        let path = path.map(PathBuf::from).unwrap_or_default();
         let epochs =
             train.epochs.unwrap_or(train.steps as f64 / self.course.order.steps_per_epoch(train.sequences()));
         observe(Event::Start { folder: &path, config: &self.config, trainable, epochs, from, to });
 
-        let opening = Opening { ids: self.course.order.opening(), on_examples: self.is_on_examples() };
+        let opening = Opening { ids: self.course.order.opening()?, on_examples: self.is_on_examples() };
         let mut reporter =
             self.run.is_some().then(|| Reporter::start(&path, &self.config, from, &opening, observe));
         let (started, earlier) = (Instant::now(), self.progress.elapsed_s);
-        while self.progress.step < to && self.step()? {
+        while self.progress.step < to && self.step(observe)? {
             let step = self.progress.step;
             self.report.val_loss = match step {
                 _ if step == train.steps || is_due(step, train.eval_every) => self.validate(observe)?,
@@ -121,14 +122,12 @@ impl Trainer {
             self.run.as_mut().map_or(Ok(()), |run| run.log(&self.report))?;
             observe(Event::Step(&self.report));
             if self.mark_if_best() || is_due(step, train.checkpoint_every) {
-                self.save()?;
+                self.save(observe)?;
             }
         }
-        self.save()?;
-        if self.run.is_some() {
-            // A kill may have come between the last save and its pruning.
-            checkpoint::prune(&path, &self.config, &self.progress)?;
-            folder::write_weights(&path, &self.model.model)?;
+        self.save(observe)?;
+        if let Some(run) = &self.run {
+            run.model.write_weights(&self.model.model, &mut |text| observe(Event::Note(text)))?;
         }
 
         // A stop leaves the log as an unbroken run would write it.
@@ -181,7 +180,7 @@ impl Trainer {
     }
 
     /// One update, unless the run has been interrupted. In the steady state it allocates nothing.
-    fn step(&mut self) -> Result<bool> {
+    fn step(&mut self, observe: &mut dyn FnMut(Event<'_>)) -> Result<bool> {
         if !std::mem::replace(&mut self.built, true) {
             let device = self.model.device()?;
             self.model.model.build(self.share.build(&device)?)?;
@@ -189,7 +188,11 @@ impl Trainer {
                 self.buckets = Buckets::new(&self.model.model, &device, &self.options.ranks)?;
             }
         }
-        self.fill_batches()?;
+        if let Err(error) = self.fill_batches() {
+            self.save(observe)?;
+            let step = self.progress.step;
+            return Err(error.context(format!("stopped after step {step}, from which `--resume` carries on")));
+        }
         let on_examples = self.is_on_examples();
         let (train, model, step) = (&self.config.train, &mut self.model.model, self.progress.step + 1);
         let (own, stop, ranks) =
@@ -254,15 +257,14 @@ impl Trainer {
         Ok(Some(result.loss))
     }
 
-    fn save(&mut self) -> Result<()> {
+    fn save(&mut self, observe: &mut dyn FnMut(Event<'_>)) -> Result<()> {
         let saved = std::mem::replace(&mut self.saved, true);
-        let Some(run) = self.run.as_ref().filter(|_| !saved) else { return Ok(()) };
+        let Some(run) = self.run.as_mut().filter(|_| !saved) else { return Ok(()) };
         // A finite gradient can still overflow a weight, and such a checkpoint would push a good one out.
         if non_finite::any_weight(&self.model.model)? {
             return Err(non_finite::stop(self.progress.step, "update", &self.model.model));
         }
-        run.sync_log()?;
-        run.remove_weights()?;
-        checkpoint::save(&run.path, &self.config, &self.model, &self.optimizer, &self.progress)
+        let note = &mut |text: &str| observe(Event::Note(text));
+        run.save(&self.config, &self.model, &self.optimizer, &mut self.progress, note)
     }
 }

@@ -91,7 +91,7 @@ fn a_file_of_a_folder_that_stops_being_text_leaves_no_trace() {
     fs::write(folder.path().join("text/a/late.txt"), [&[b'B', b'L'].repeat(40_000)[..], b"\xE9"].concat())
         .unwrap();
     let (corpus, notes) = load(&folder, json!({"train": "text", "validation": 0.3}), Make(CHAR)).unwrap();
-    assert_eq!((texts(&corpus), corpus.vocab()), (["ZB".into(), "C".into()], 3));
+    assert_eq!((texts(&corpus), corpus.vocab().unwrap()), (["ZB".into(), "C".into()], 3));
     assert!(notes[1].contains("late.txt: line 1 holds invalid UTF-8"), "{notes:?}");
 }
 

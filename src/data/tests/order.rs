@@ -84,7 +84,11 @@ fn each_example_is_learnt_exactly_once_an_epoch() {
 fn seeds_and_epochs_differ_and_the_files_order_does_not_matter() {
     let tokens = records(&Vec::from_iter((0..90).map(|record| 4 + record % 5)), true);
     let mut documents = Vec::new();
-    tokens.for_each_document(|document| documents.insert(0, document.start..document.start + document.len));
+    let visit = |document: examples::Document| {
+        documents.insert(0, document.start..document.start + document.len);
+        Ok(())
+    };
+    tokens.for_each_document(visit).unwrap();
     let epoch = |tokens: &Tokens, seed, epoch: u64| {
         let order = Order::Examples {
             packing: Packing::new(tokens, Fit::new(20, TooLong::Refuse), 20, true).unwrap(),

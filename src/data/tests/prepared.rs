@@ -71,7 +71,7 @@ fn a_prepared_folder_gives_what_its_data_gave() {
         let corpus = load(&folder, data, choice).unwrap().0;
         assert_eq!(both(&corpus), expected);
         assert_eq!(corpus.text.identity().unwrap(), direct.text.identity().unwrap());
-        assert_eq!(corpus.train.fingerprint(), direct.train.fingerprint());
+        assert_eq!(corpus.train.fingerprint().unwrap(), direct.train.fingerprint().unwrap());
     }
     let refusals = [
         (load(&folder, json!({"train": "out"}), Make(BYTE)).map(drop), "prepared with another tokenizer"),
@@ -119,9 +119,10 @@ fn shards_of_any_size_hold_the_same_and_damage_is_refused() {
             let marks = part.iter().map(|&id| marks[id as usize]).collect();
             writer.write(0, &Marked { ids: part.into(), marks }).unwrap();
         }
-        let [tokens, none] = writer.finish(&TextFiles::default(), Default::default()).unwrap().splits;
+        writer.finish(&TextFiles::default(), Default::default()).unwrap();
+        let [tokens, none] = Shards::open(folder.path()).unwrap().splits;
         let mut read = vec![9; marks.len()];
-        tokens.copy_marks_to(0, &mut read);
+        tokens.copy_marks_to(0, &mut read).unwrap();
         assert_eq!((tokens.to_vec(), read, none.len()), (Vec::from_iter(0..len as i32), marks, 0));
         drop(tokens);
         for name in [MANIFEST, "train-00000.bin", "train-00000.marks"] {

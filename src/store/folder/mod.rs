@@ -2,11 +2,9 @@
 
 mod text;
 
-use std::fs::{self, File};
-use std::io::{BufRead, BufReader};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use mila_core::Device;
 use mila_nn::{Model, ModelConfig, ModuleExt, StateDict};
 use serde::{Deserialize, Serialize};
@@ -14,7 +12,8 @@ use serde_json::Value;
 pub(crate) use text::TextFiles;
 
 use super::{read_safetensors, version, write_safetensors};
-use crate::{Config, files};
+use crate::Config;
+use crate::files::{self, checksums, owned};
 
 pub(crate) const CONFIG: &str = "config.json";
 pub(crate) const WEIGHTS: &str = "model.safetensors";
@@ -42,7 +41,9 @@ pub(crate) struct Contents {
 
 pub(crate) fn read(folder: &Path, device: &Device) -> Result<Contents> {
     let run = Config::load(folder.join(CONFIG), &[])?;
-    let weights = read_safetensors(weights_path(folder)?, device)?;
+    let weights = weights_holder(folder)?.join(WEIGHTS);
+    ensure!(weights.exists(), "{} has no {WEIGHTS} and no checkpoint yet", folder.display());
+    let weights = read_safetensors(weights, device)?;
     Ok(Contents { model: run.model.clone(), weights, run: Some(run), notes: Vec::new() })
 }
 
@@ -53,29 +54,22 @@ pub(crate) fn read_raw_config(folder: &Path) -> Result<Value> {
     Ok(config)
 }
 
-/// Whether mila has trained in `folder`. Other programs write a `config.json` and a `metrics.jsonl` too.
+/// Whether mila has trained in `folder`. Other programs write a `config.json` and a `metrics.jsonl` too, and a user
+/// may keep a copy of a run's config beside other files.
 pub(crate) fn is_run(folder: &Path) -> bool {
-    let (config, log) = (folder.join(CONFIG), folder.join(METRICS));
-    let has_our_config =
-        || files::read_json::<Value>(&config).is_ok_and(|config| config.get(version::KEY).is_some());
-    // A run makes its log first, and has its config before it logs a line.
-    let was_just_begun = || {
-        let mut line = Vec::new();
-        let read = File::open(&log).and_then(|log| BufReader::new(log).read_until(b'\n', &mut line));
-        !config.exists() && read.is_ok() && !line.ends_with(b"\n")
-    };
+    // A run marks its folder before it makes its log.
+    let was_just_begun = || files::names_in(folder).is_ok_and(|names| names == [CONFIG]);
     // A user may have deleted the log, or copied only the checkpoints.
-    (log.is_file() && (has_our_config() || was_just_begun()))
+    (owned::is_marked(folder) && (folder.join(METRICS).is_file() || was_just_begun()))
         || checkpoints(folder).is_ok_and(|all| !all.is_empty())
 }
 
-/// Writes all but the weights.
-pub(crate) fn describe(folder: &Path, config: &Config, text: &TextFiles) -> Result<()> {
+/// Writes the config, which marks `folder` as mila's.
+pub(crate) fn write_config(folder: &Path, config: &Config) -> Result<()> {
     files::write_json(
         &folder.join(CONFIG),
         &Config { format_version: Some(version::FOLDER), ..config.clone() },
-    )?;
-    text.write(folder)
+    )
 }
 
 /// As inference holds them.
@@ -87,21 +81,29 @@ pub(crate) fn checkpoint_path(run: &Path, step: u64) -> PathBuf {
     run.join(CHECKPOINTS).join(format!("step-{step:08}"))
 }
 
-/// A run's whole checkpoints, oldest first. One that was being written has another name.
-pub(crate) fn checkpoints(run: &Path) -> Result<Vec<PathBuf>> {
+/// The steps of a run's checkpoints, oldest first. A folder counts only under the name that mila gives it, and with
+/// either the mark or the checksums, so that damage to one of them does not hide it.
+pub(crate) fn checkpoint_steps(run: &Path) -> Result<Vec<u64>> {
     let folder = run.join(CHECKPOINTS);
     if !folder.is_dir() {
         return Ok(Vec::new());
     }
-    let mut found = Vec::new();
-    for entry in fs::read_dir(&folder).with_context(|| format!("can't list {}", folder.display()))? {
-        let entry = entry?;
-        let step =
-            entry.file_name().to_str().and_then(|name| name.strip_prefix("step-")?.parse::<u64>().ok());
-        found.extend(step.map(|step| (step, entry.path())));
+    let mut steps = Vec::new();
+    for name in files::names_in(&folder).with_context(|| format!("can't list {}", folder.display()))? {
+        let Some(step) = name.strip_prefix("step-").and_then(|step| step.parse().ok()) else { continue };
+        let path = checkpoint_path(run, step);
+        let has_checksums = [checksums::SUMS, PROGRESS].iter().all(|file| path.join(file).exists());
+        if path.ends_with(&name) && (has_checksums || owned::is_marked(&path)) {
+            steps.push(step);
+        }
     }
-    found.sort();
-    Ok(found.into_iter().map(|(_, path)| path).collect())
+    steps.sort();
+    Ok(steps)
+}
+
+/// The folders of those checkpoints.
+pub(crate) fn checkpoints(run: &Path) -> Result<Vec<PathBuf>> {
+    Ok(checkpoint_steps(run)?.into_iter().map(|step| checkpoint_path(run, step)).collect())
 }
 
 /// The checkpoint with the lowest validation loss so far.
@@ -118,11 +120,8 @@ pub(crate) fn best(run: &Path) -> Option<Best> {
     checkpoint_path(run, best.step).exists().then_some(best)
 }
 
-/// The weights of a folder: its own, or while it is still training, those of its latest checkpoint.
-fn weights_path(folder: &Path) -> Result<PathBuf> {
-    let holder =
-        if folder.join(WEIGHTS).exists() { Some(folder.to_owned()) } else { checkpoints(folder)?.pop() };
-    Ok(holder
-        .with_context(|| format!("{} has no {WEIGHTS} and no checkpoint yet", folder.display()))?
-        .join(WEIGHTS))
+/// The folder that holds a model's weights: its own, or for a run that is still training, its latest checkpoint.
+pub(crate) fn weights_holder(folder: &Path) -> Result<PathBuf> {
+    let latest = if folder.join(WEIGHTS).exists() { None } else { checkpoints(folder)?.pop() };
+    Ok(latest.unwrap_or(folder.into()))
 }

@@ -1,6 +1,5 @@
 //! The files of a folder that say how its model reads and writes text.
 
-use std::fs;
 use std::path::Path;
 
 use anyhow::{Context, Result};
@@ -155,11 +154,8 @@ impl TextFiles {
         self.companions.iter().try_for_each(write)
     }
 
-    /// Deletes whatever `write` may have left in `folder`.
-    pub fn remove(folder: &Path) -> Result<()> {
-        let paths = [TOKENIZER, GENERATION].into_iter().chain(COMPANIONS).map(|name| folder.join(name));
-        paths.filter(|path| path.exists()).try_for_each(|path| {
-            fs::remove_file(&path).with_context(|| format!("can't remove {}", path.display()))
-        })
+    /// The files that `write` may write.
+    pub fn names() -> impl Iterator<Item = &'static str> {
+        [TOKENIZER, GENERATION].into_iter().chain(COMPANIONS)
     }
 }
