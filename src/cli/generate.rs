@@ -116,8 +116,7 @@ impl Generate {
 
         // The first prompt streams; the others of a batch follow it whole.
         let streams = !output.json && tokenizer.is_some();
-        let options =
-            EngineOptions { batch: prompts.len(), cache: self.cache.cache, ..EngineOptions::default() };
+        let options = EngineOptions { cache: self.cache.cache, ..EngineOptions::for_prompts(prompts.len()) };
         let generation =
             Engine::new(&mut model, &options)?.generate(&prompts, &sampling, |index, text| {
                 if streams && index == 0 { print(&(std::mem::take(&mut shown[0]) + text)) } else { Ok(()) }

@@ -2,11 +2,12 @@
 
 use std::borrow::BorrowMut;
 use std::fmt;
-use std::ops::ControlFlow;
+use std::ops::{ControlFlow, Range};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Result, ensure};
 use serde::Serialize;
 
+use super::transcript::Transcript;
 use super::{Engine, Finish, Sampling, SequenceId};
 use crate::text::ChatTemplate;
 use crate::{EngineOptions, LanguageModel, Message};
@@ -30,6 +31,7 @@ pub struct Chat<M = LanguageModel> {
     template: ChatTemplate,
     reply_ends: Vec<u32>,
     messages: Vec<Message>,
+    transcript: Transcript,
     /// The last turn, which stays in the engine so that the next can share its cache.
     last: Option<SequenceId>,
 }
@@ -57,15 +59,10 @@ pub struct Reply {
 }
 
 impl LanguageModel {
-    /// The ids of `messages` in the model's chat template, up to where its reply begins.
+    /// The ids of `messages` in the model's chat template, up to where its reply begins. A special token that a
+    /// message spells is text.
     pub fn encode_chat(&self, messages: &[Message]) -> Result<Vec<u32>> {
-        self.encode_chat_in(&ChatTemplate::of(&self.text)?, messages)
-    }
-
-    fn encode_chat_in(&self, template: &ChatTemplate, messages: &[Message]) -> Result<Vec<u32>> {
-        let tokenizer =
-            self.tokenizer().context("the model has no tokenizer; put a tokenizer.json in its folder")?;
-        tokenizer.encode(&template.render(messages, true)?)
+        ChatTemplate::of(&self.text)?.encode(messages)
     }
 }
 
@@ -75,7 +72,14 @@ impl<M: BorrowMut<LanguageModel>> Chat<M> {
         let template = ChatTemplate::of(&model.borrow().text)?;
         let reply_ends = model.borrow().reply_ends(&template);
         let engine = Engine::new(model, &EngineOptions { batch: 1, ..*options })?;
-        Ok(Self { engine, template, reply_ends, messages: Vec::new(), last: None })
+        Ok(Self {
+            engine,
+            template,
+            reply_ends,
+            messages: Vec::new(),
+            transcript: Transcript::default(),
+            last: None,
+        })
     }
 
     /// The conversation so far.
@@ -85,6 +89,7 @@ impl<M: BorrowMut<LanguageModel>> Chat<M> {
 
     /// The conversation, to add a system message, take back a turn or clear it.
     pub fn messages_mut(&mut self) -> &mut Vec<Message> {
+        self.transcript.reset();
         &mut self.messages
     }
 
@@ -94,12 +99,25 @@ impl<M: BorrowMut<LanguageModel>> Chat<M> {
         &mut self,
         text: &str,
         sampling: &Sampling,
+        on_text: impl FnMut(&str) -> ControlFlow<()>,
+    ) -> Result<Reply> {
+        let sampling = self.for_turn(sampling);
+        self.messages.push(Message::new("user", text));
+        let reply = self.reply(&sampling, on_text);
+        if reply.is_err() {
+            self.messages_mut().pop();
+        }
+        reply
+    }
+
+    /// Answers the last message. The conversation changes only if that succeeds.
+    fn reply(
+        &mut self,
+        sampling: &Sampling,
         mut on_text: impl FnMut(&str) -> ControlFlow<()>,
     ) -> Result<Reply> {
-        let mut messages = [&self.messages[..], &[Message::new("user", text)]].concat();
-        let prompt_ids = self.fit(&mut messages, sampling.max_tokens)?;
-        let forgotten = self.messages.len() + 1 - messages.len();
-        let id = self.engine.add(&prompt_ids, &self.for_turn(sampling))?;
+        let (prompt_ids, forgotten) = self.fit(sampling.max_tokens)?;
+        let id = self.engine.add(&prompt_ids, sampling)?;
         if let Some(last) = self.last.replace(id) {
             self.engine.remove(last);
         }
@@ -112,8 +130,8 @@ impl<M: BorrowMut<LanguageModel>> Chat<M> {
             }
             finish = finish.or(on_text(&text[known..]).break_value().map(|()| Finish::Cancelled));
         }
-        messages.push(Message::new("assistant", &text));
-        self.messages = messages;
+        let forgotten = self.messages.drain(forgotten).len();
+        self.messages.push(Message::new("assistant", &text));
         let (finish, reused) = (finish.unwrap_or(Finish::Cancelled), self.engine.reused(id));
         Ok(Reply { text, finish, prompt_ids, reused, forgotten })
     }
@@ -126,21 +144,36 @@ impl<M: BorrowMut<LanguageModel>> Chat<M> {
         sampling
     }
 
-    /// Drops the oldest turns, but no system message, until the reply has room. It gives the prompt.
-    fn fit(&self, messages: &mut Vec<Message>, max_tokens: usize) -> Result<Vec<u32>> {
+    /// The prompt, and the oldest turns that it leaves out so that the reply has room. No system message before them
+    /// is among those.
+    ///
+    /// Once a turn is left out, all that follows is computed again. So enough go to free a quarter of the room, and
+    /// the next turns can reuse the cache.
+    fn fit(&mut self, max_tokens: usize) -> Result<(Vec<u32>, Range<usize>)> {
+        let Self { template, messages, transcript, .. } = self;
         let context = self.engine.bounds().context;
-        loop {
-            let ids = self.engine.model().encode_chat_in(&self.template, messages)?;
-            let mut turns = (0..messages.len()).filter(|&index| messages[index].role == "user");
-            let is_roomy = ids.len() + max_tokens.min(context / 4) <= context;
-            match (turns.next(), turns.next()) {
-                (Some(oldest), Some(next)) if !is_roomy => drop(messages.drain(oldest..next)),
-                _ if ids.len() < context => return Ok(ids),
-                _ => bail!(
-                    "the message comes to {} tokens, which leaves no room in the context of {context}; shorten it",
-                    ids.len()
-                ),
-            }
+        let room = context - max_tokens.min(context / 4);
+        let mut ids = transcript.prompt(template, messages)?.to_vec();
+        let mut forgotten = 0..0;
+        let turns = if ids.len() > room { user_turns(messages) } else { Vec::new() };
+        if let [oldest, later @ .., last] = &turns[..] {
+            let from = |first: usize| [&messages[..*oldest], &messages[first..]].concat();
+            let is_too_long =
+                |&first: &usize| template.encode(&from(first)).is_ok_and(|ids| ids.len() > room - room / 4);
+            let first = *later.get(later.partition_point(is_too_long)).unwrap_or(last);
+            transcript.reset();
+            ids = transcript.prompt(template, &from(first))?.to_vec();
+            forgotten = *oldest..first;
         }
+        ensure!(
+            ids.len() < context,
+            "the message comes to {} tokens, which leaves no room in the context of {context}; shorten it",
+            ids.len()
+        );
+        Ok((ids, forgotten))
     }
+}
+
+fn user_turns(messages: &[Message]) -> Vec<usize> {
+    (0..messages.len()).filter(|&index| messages[index].role == "user").collect()
 }

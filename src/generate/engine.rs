@@ -216,6 +216,10 @@ impl<M: BorrowMut<LanguageModel>> Engine<M> {
         Ok(stepped.iter().map(|&index| sequences[index].update()))
     }
 
+    pub(super) fn batch(&self) -> usize {
+        self.batch
+    }
+
     pub(crate) fn bounds(&self) -> Bounds {
         self.bounds
     }

@@ -7,8 +7,10 @@ mod sampler;
 mod sampling;
 mod sequence;
 mod stop;
+mod transcript;
 
 use std::borrow::BorrowMut;
+use std::collections::HashMap;
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
@@ -28,9 +30,9 @@ use crate::{LanguageModel, Tokenizer};
 pub struct Generation {
     /// One for each prompt, in order.
     pub completions: Vec<Completion>,
-    /// The seconds until every prompt had its first token, without loading and packing.
+    /// The seconds spent on the prompts, up to the first token of each, without loading and packing.
     pub prefill_s: f64,
-    /// The seconds from then on.
+    /// The seconds spent on the later tokens.
     pub decode_s: f64,
 }
 
@@ -69,7 +71,7 @@ impl LanguageModel {
         Ok(std::iter::from_fn(step).filter(|text| !text.as_ref().is_ok_and(String::is_empty)))
     }
 
-    /// Continues all `prompts` as one batch. After each token, `on_text` gets the prompt's index and the text
+    /// Continues all `prompts` in one running batch, of up to 64 at a time. After each token, `on_text` gets the prompt's index and the text
     /// that became certain, which may be none; an error from it ends the call.
     pub fn generate(
         &mut self,
@@ -77,8 +79,7 @@ impl LanguageModel {
         sampling: &Sampling,
         on_text: impl FnMut(usize, &str) -> Result<()>,
     ) -> Result<Generation> {
-        let options = EngineOptions { batch: prompts.len().max(1), ..EngineOptions::default() };
-        Engine::new(self, &options)?.generate(prompts, sampling, on_text)
+        Engine::new(self, &EngineOptions::for_prompts(prompts.len()))?.generate(prompts, sampling, on_text)
     }
 
     /// The ids that may be chosen: a model's vocabulary can be padded beyond its tokenizer's.
@@ -87,9 +88,16 @@ impl LanguageModel {
     }
 }
 
+impl EngineOptions {
+    /// For a number of prompts that are all known. A larger batch would only hold more of their caches at once.
+    pub(crate) fn for_prompts(count: usize) -> Self {
+        Self { batch: count.clamp(1, 64), ..Self::default() }
+    }
+}
+
 impl<M: BorrowMut<LanguageModel>> Engine<M> {
-    /// Runs `prompts` to their ends, on an idle engine. All are read before any is continued, so that the two
-    /// phases are timed apart.
+    /// Runs `prompts` to their ends, on an idle engine. Each joins when the batch has room, and is read before any is
+    /// continued, so that the two phases are timed apart.
     pub(crate) fn generate(
         &mut self,
         prompts: &[Vec<u32>],
@@ -97,18 +105,35 @@ impl<M: BorrowMut<LanguageModel>> Engine<M> {
         mut on_text: impl FnMut(usize, &str) -> Result<()>,
     ) -> Result<Generation> {
         ensure!(!prompts.is_empty(), "there is no prompt to continue");
-        let ids = prompts.iter().map(|prompt| self.add(prompt, sampling)).collect::<Result<Vec<_>>>()?;
-        let mut show = |update: Update<'_>| on_text((update.sequence.0 - ids[0].0) as usize, update.text);
-        let start = Instant::now();
-        while self.is_prefilling() {
-            self.step_of(|sequence| !sequence.has_begun())?.try_for_each(&mut show)?;
+        prompts.iter().try_for_each(|prompt| self.bounds().check(prompt, sampling))?;
+        let mut completions = vec![None; prompts.len()];
+        let mut waiting = prompts.iter().enumerate();
+        let mut running = HashMap::new();
+        let mut ended = Vec::new();
+        let mut seconds = [0.0; 2];
+        loop {
+            // Those that have ended leave only now, so that a new prompt can share their caches.
+            let room = self.batch() + ended.len() - running.len();
+            for (index, prompt) in waiting.by_ref().take(room) {
+                running.insert(self.add(prompt, sampling)?, index);
+            }
+            for id in ended.drain(..) {
+                running.remove(&id).into_iter().for_each(|index| completions[index] = self.remove(id));
+            }
+            if running.is_empty() {
+                break;
+            }
+            let start = Instant::now();
+            let is_prefill = self.is_prefilling();
+            for update in
+                self.step_of(if is_prefill { |sequence| !sequence.has_begun() } else { |_| true })?
+            {
+                on_text(running[&update.sequence], update.text)?;
+                ended.extend(update.finish.map(|_| update.sequence));
+            }
+            seconds[usize::from(!is_prefill)] += start.elapsed().as_secs_f64();
         }
-        let prefill_s = start.elapsed().as_secs_f64();
-        while !self.is_idle() {
-            self.step()?.try_for_each(&mut show)?;
-        }
-        let decode_s = start.elapsed().as_secs_f64() - prefill_s;
-        let completions = ids.iter().filter_map(|&id| self.remove(id)).collect();
-        Ok(Generation { completions, prefill_s, decode_s })
+        let [prefill_s, decode_s] = seconds;
+        Ok(Generation { completions: completions.into_iter().flatten().collect(), prefill_s, decode_s })
     }
 }

@@ -212,7 +212,7 @@ impl Reader {
             return Err(Fault::invalid("top_logprobs", "`top_logprobs` needs `logprobs` to be true"));
         }
         sampling.end_with_turn(&self.reply_ends);
-        let text = template.render(&messages, true).map_err(|error| Fault::invalid("messages", error))?;
+        let text = template.prompt(&messages).map_err(|error| Fault::invalid("messages", error))?;
         Ok((vec![Prompt::Text(text)], logprobs))
     }
 
@@ -221,7 +221,9 @@ impl Reader {
         let ids = match prompt {
             Prompt::Ids(ids) => ids,
             // A template writes its own opening token.
-            Prompt::Text(text) if api == Api::Chat => self.tokenizer.encode(&text).map_err(invalid)?,
+            Prompt::Text(text) if api == Api::Chat => {
+                self.tokenizer.encode_rendered(&text).map_err(invalid)?
+            }
             Prompt::Text(text) => self.tokenizer.encode_prompt(&text).map_err(invalid)?,
         };
         let (len, context) = (ids.len(), self.bounds.context);

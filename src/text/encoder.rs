@@ -6,7 +6,7 @@ use std::ops::Range;
 use anyhow::Result;
 
 use super::tokenizer::Route;
-use super::{Tokenizer, cuts};
+use super::{BREAK, Tokenizer, cuts};
 
 /// The words that are remembered, after which all are forgotten. It just fills a table of 2^17 places.
 const MOST_WORDS: usize = 114_000;
@@ -39,7 +39,8 @@ impl<'a> Encoder<'a> {
         Ok(())
     }
 
-    /// Adds the ids of `text` as a whole, and says of each whether it stands for any of `spans`, which are in order.
+    /// Adds the ids of `text`, which a chat template has written, and says of each whether it stands for any of `spans`,
+    /// which are in order.
     pub fn append_located(
         &mut self,
         text: &str,
@@ -52,13 +53,17 @@ impl<'a> Encoder<'a> {
             let edges = spans.iter().flat_map(|span| [span.start, span.end]).chain([text.len()]);
             let (first, mut done) = (out.len(), 0);
             for (index, edge) in edges.enumerate() {
-                self.append(&text[..done], &text[done..edge], out)?;
+                let mut before = &text[..done];
+                for part in text[done..edge].split(BREAK) {
+                    self.append(before, part, out)?;
+                    before = part;
+                }
                 within.resize(out.len() - first, index % 2 == 1);
                 done = edge;
             }
             return Ok(within);
         }
-        for (id, bytes) in self.tokenizer.encode_with_offsets(text)? {
+        for (id, bytes) in self.tokenizer.locate_rendered(text)? {
             let next = spans.partition_point(|span| span.end <= bytes.start);
             within.push(spans.get(next).is_some_and(|span| span.start < bytes.end));
             out.push(id);

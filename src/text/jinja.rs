@@ -7,7 +7,10 @@ use minijinja::value::{Kwargs, ValueKind};
 use minijinja::{Environment, Error, ErrorKind, State};
 use serde_json::{Value, json};
 
-/// The name of the environment's one template.
+use super::BREAK;
+use super::metered::Metered;
+
+/// The template's name in messages, and its key in `tokenizer_config.json`.
 pub(super) const NAME: &str = "chat_template";
 /// While this variable is true, each `{% generation %}` block is written between the two [`GENERATION_MARKS`].
 pub(super) const MARK_GENERATION: &str = "mila_mark_generation";
@@ -18,11 +21,10 @@ fn invalid(why: String) -> Error {
     Error::new(ErrorKind::InvalidOperation, why)
 }
 
-/// The environment, and whether the template has `{% generation %}` blocks.
-pub(super) fn compile(source: &str) -> Result<(Environment<'static>, bool)> {
+pub(super) fn environment() -> Environment<'static> {
     let mut environment = Environment::new();
-    environment.set_trim_blocks(true);
-    environment.set_lstrip_blocks(true);
+    // It only counts instructions. The limit is the budget's.
+    environment.set_fuel(Some(u64::from(u32::MAX) << 16));
     environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
     environment.add_function("raise_exception", |why: String| Err::<String, _>(invalid(why)));
     environment
@@ -38,12 +40,13 @@ pub(super) fn compile(source: &str) -> Result<(Environment<'static>, bool)> {
             false => text,
         }
     });
-    // Jinja reads every line end as LF.
-    let source = source.replace("\r\n", "\n");
-    let filtered = generation_as_filter(&source);
-    let has_generation = filtered != source;
-    environment.add_template_owned(NAME, filtered)?;
-    Ok((environment, has_generation))
+    environment
+}
+
+/// The compiled template, and whether it has `{% generation %}` blocks.
+pub(super) fn compile(source: &str) -> Result<(Metered, bool)> {
+    let filtered = generation_as_filter(source);
+    Ok((Metered::compile(NAME, &filtered)?, filtered != source))
 }
 
 /// `generation` is a tag of transformers' own, so its blocks become filter blocks.
@@ -138,6 +141,7 @@ impl Dumps {
         }
         let escape = |unit: u16| match u8::try_from(unit) {
             Ok(byte) if byte.is_ascii() => char::from(byte).to_string(),
+            _ if u32::from(unit) == u32::from(BREAK) => BREAK.to_string(),
             _ => format!("\\u{unit:04x}"),
         };
         text.encode_utf16().map(escape).collect()

@@ -1,12 +1,15 @@
 //! Text to token ids and back.
 
 mod added_tokens;
+mod budget;
 mod config;
 pub(crate) mod cuts;
 mod direct;
 mod encoder;
 mod jinja;
+mod literal;
 mod make;
+mod metered;
 mod spelling;
 mod stream;
 mod template;
@@ -18,8 +21,9 @@ pub(crate) use added_tokens::token_text;
 pub use config::TokenizerConfig;
 pub(crate) use encoder::Encoder;
 pub(crate) use jinja::Dumps;
+pub(crate) use literal::BREAK;
 pub(crate) use spelling::byte_symbol;
 pub use stream::TextStream;
 pub use template::Message;
-pub(crate) use template::{ChatTemplate, PLACEHOLDER, TurnEnd};
+pub(crate) use template::{ChatTemplate, PLACEHOLDER, SHORT_CHAT, TurnEnd};
 pub use tokenizer::Tokenizer;

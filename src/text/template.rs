@@ -1,5 +1,6 @@
 //! A model's chat template, rendered as transformers renders it.
 
+use std::collections::HashSet;
 use std::ops::Range;
 
 use anyhow::{Context, Result, anyhow, ensure};
@@ -7,12 +8,17 @@ use minijinja::Environment;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
+use super::budget::OverLimit;
 use super::jinja::{self, GENERATION_MARKS, MARK_GENERATION, NAME};
+use super::metered::Metered;
 use super::{Tokenizer, token_text};
 use crate::store::folder::{CHAT_TEMPLATE, SOURCE_CONFIG, TOKENIZER_CONFIG, TextFiles};
 
 /// Stands in for a part of a chat, to show where a template puts that part. No real text starts or ends as it does.
 pub(crate) const PLACEHOLDER: &str = "\u{FDD2}";
+
+/// Up to this many messages, a chat is rendered whole for each of its turns. A longer one is rendered in excerpts.
+pub(crate) const SHORT_CHAT: usize = 16;
 
 /// One turn of a conversation.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -20,7 +26,7 @@ pub(crate) const PLACEHOLDER: &str = "\u{FDD2}";
 pub struct Message {
     /// Who speaks: `system`, `user` or `assistant` in most templates.
     pub role: String,
-    /// What they say.
+    /// What they say. It is always text: spelling a special token in it does not give that token.
     pub content: String,
 }
 
@@ -32,7 +38,15 @@ impl Message {
 }
 
 pub(crate) struct ChatTemplate {
+    source: String,
+    program: Metered,
     environment: Environment<'static>,
+    tokenizer: Option<Tokenizer>,
+    /// The tokens that no message can spell.
+    special: HashSet<u32>,
+    /// Those, and the other added tokens that the template puts between turns. Only the assistant can spell the latter,
+    /// which may be the likes of `<think>`.
+    reserved: HashSet<u32>,
     /// `bos_token`, `eos_token` and the like, which a template may name.
     tokens: Map<String, Value>,
     /// Whether it marks its answers with `{% generation %}`.
@@ -101,31 +115,79 @@ impl ChatTemplate {
                  such as HuggingFaceTB/SmolLM2-135M-Instruct, or put a {CHAT_TEMPLATE} in its folder"
             )
         })?;
-        let (environment, has_generation) =
+        // Jinja reads every line end as LF.
+        let source = source.replace("\r\n", "\n");
+        let (program, has_generation) =
             jinja::compile(&source).context("the model's chat template can't be read")?;
-        Ok(Self { environment, tokens, has_generation })
+        let mut special = text.tokenizer.as_ref().map(Tokenizer::special_ids).unwrap_or_default();
+        special.extend(&text.end_tokens);
+        let mut template = Self {
+            source,
+            program,
+            environment: jinja::environment(),
+            tokenizer: text.tokenizer.clone(),
+            reserved: special.clone(),
+            special,
+            tokens,
+            has_generation,
+        };
+        template.reserve_turn_tokens()?;
+        Ok(template)
+    }
+
+    /// Finds the added tokens that frame a turn, as not every model declares them special. It also refuses a template
+    /// that passes its limits on the simplest chats.
+    fn reserve_turn_tokens(&mut self) -> Result<()> {
+        let chat = ["system", "user", "assistant", "user"].map(|role| json!({"role": role, "content": "?"}));
+        for (first, open_reply) in [(0, false), (1, false), (1, true)] {
+            match (self.render_with(&chat[first..], &Map::new(), open_reply), &self.tokenizer) {
+                (Err(error), _) if error.is::<OverLimit>() => return Err(error),
+                (Ok(text), Some(tokenizer)) if !open_reply => {
+                    let mut added = tokenizer.added_tokens_in(&text);
+                    added.retain(|(_, bytes)| !text[bytes.clone()].trim().is_empty());
+                    self.reserved.extend(added.into_iter().map(|(id, _)| id));
+                }
+                _ => {}
+            }
+        }
+        Ok(())
     }
 
     /// Tells it from any template that may write a chat otherwise.
     pub fn identity(&self) -> Value {
-        let source = self
-            .environment
-            .get_template(NAME)
-            .map(|template| template.source().to_owned())
-            .unwrap_or_default();
+        let source = &self.source;
         let named = Map::from_iter(self.tokens.clone().into_iter().filter(|(key, _)| source.contains(key)));
         json!([source, named])
     }
 
-    /// With `open_reply`, the text ends where the assistant's next message begins.
-    pub fn render(&self, messages: &[impl Serialize], open_reply: bool) -> Result<String> {
-        self.render_with(messages, &Map::new(), open_reply)
+    /// Has a message, or a variable such as `tools`, stay text where it spells a token that frames a turn.
+    pub fn make_literal(&self, message: &mut Value) -> Result<()> {
+        let tokens = if message["role"] == "assistant" { &self.special } else { &self.reserved };
+        self.tokenizer.as_ref().map_or(Ok(()), |tokenizer| tokenizer.make_literal(message, tokens))
     }
 
-    /// The same with more `variables`, such as `tools`.
+    /// The text of `messages` up to where the reply begins, for [`Tokenizer::encode_rendered`].
+    pub fn prompt(&self, messages: &[Message]) -> Result<String> {
+        let mut messages = Vec::from_iter(messages.iter().map(|message| json!(message)));
+        messages.iter_mut().try_for_each(|message| self.make_literal(message))?;
+        self.render_with(&messages, &Map::new(), true)
+    }
+
+    /// The ids of that text.
+    pub fn encode(&self, messages: &[Message]) -> Result<Vec<u32>> {
+        let tokenizer = self
+            .tokenizer
+            .as_ref()
+            .context("the model has no tokenizer; put a tokenizer.json in its folder")?;
+        tokenizer.encode_rendered(&self.prompt(messages)?)
+    }
+
+    /// Renders `messages` and more `variables` as they are. What a user wrote goes through
+    /// [`make_literal`](Self::make_literal) first. With `open_reply`, the text ends where the assistant's next message
+    /// begins.
     pub fn render_with(
         &self,
-        messages: &[impl Serialize],
+        messages: &[Value],
         variables: &Map<String, Value>,
         open_reply: bool,
     ) -> Result<String> {
@@ -133,11 +195,13 @@ impl ChatTemplate {
         all.extend([("tools".into(), Value::Null), ("documents".into(), Value::Null)]);
         all.extend(variables.clone());
         all.extend([
-            ("messages".into(), json!(messages)),
+            ("messages".into(), messages.into()),
             ("add_generation_prompt".into(), open_reply.into()),
         ]);
-        let rendered = self.environment.get_template(NAME)?.render(all);
-        rendered.map_err(|error| anyhow!("the model's chat template refuses these messages: {error}"))
+        self.program.render(&self.environment, all.into()).map_err(|error| match error.is::<OverLimit>() {
+            true => error,
+            false => anyhow!("the model's chat template refuses these messages: {error}"),
+        })
     }
 
     /// Where the `{% generation %}` blocks are in `whole`, the text of this chat, if the template has any.
@@ -169,8 +233,8 @@ impl ChatTemplate {
 
     /// `stops` count as special, as well as the tokenizer's added tokens.
     pub fn turn_end(&self, tokenizer: &Tokenizer, stops: &[u32]) -> TurnEnd {
-        let probe = [Message::new("user", "?"), Message::new("assistant", PLACEHOLDER)];
-        let whole = self.render(&probe, false).unwrap_or_default();
+        let probe = [json!(Message::new("user", "?")), json!(Message::new("assistant", PLACEHOLDER))];
+        let whole = self.render_with(&probe, &Map::new(), false).unwrap_or_default();
         let Some((_, after)) = whole.rsplit_once(PLACEHOLDER) else { return TurnEnd::default() };
         let is_special = |id: &u32| {
             stops.contains(id) || (tokenizer.is_added(*id) && !tokenizer.decode(&[*id]).trim().is_empty())

@@ -2,7 +2,6 @@
 
 use std::collections::HashSet;
 use std::fmt;
-use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -152,13 +151,6 @@ impl Tokenizer {
         ids[..first.unwrap_or(0)].to_vec()
     }
 
-    /// Each id of `text`, with the bytes that it stands for.
-    pub(super) fn encode_with_offsets(&self, text: &str) -> Result<Vec<(u32, Range<usize>)>> {
-        let encoding = self.0.standard.encode(text, false).map_err(anyhow::Error::from_boxed)?;
-        let offsets = encoding.get_offsets().iter().map(|&(start, end)| start..end);
-        Ok(encoding.get_ids().iter().copied().zip(offsets).collect())
-    }
-
     /// The id of `text`, if that is one token.
     pub(crate) fn single_id(&self, text: &str) -> Option<u32> {
         let added = self.0.standard.get_added_vocabulary().get_vocab().get(text).copied();
@@ -178,6 +170,10 @@ impl Tokenizer {
     /// The SHA-256 of what [`save`](Self::save) writes.
     pub(crate) fn digest(&self) -> Result<String> {
         Ok(format!("{:x}", Sha256::digest(serde_json::to_vec(&self.0.standard)?)))
+    }
+
+    pub(super) fn standard(&self) -> &tokenizers::Tokenizer {
+        &self.0.standard
     }
 
     pub(super) fn route(&self) -> &Route {

@@ -8,13 +8,13 @@ use std::collections::BTreeSet;
 use std::ops::Range;
 
 use anyhow::{Context, Result, ensure};
-use serde_json::json;
+use serde_json::{Map, Value, json};
 use support::Arguments;
 pub(super) use support::Support;
 
 use super::record::{ASSISTANT, Chat};
 use crate::store::folder::TextFiles;
-use crate::text::{ChatTemplate, PLACEHOLDER, TurnEnd};
+use crate::text::{BREAK, ChatTemplate, PLACEHOLDER, SHORT_CHAT, TurnEnd};
 
 /// A chat as the model reads it.
 pub(super) struct Rendered {
@@ -37,6 +37,13 @@ fn shared_length(ours: impl Iterator<Item = char>, theirs: impl Iterator<Item = 
     ours.zip(theirs).take_while(|(ours, theirs)| ours == theirs).map(|(ours, _)| ours.len_utf8()).sum()
 }
 
+/// Whether `text` has the reasoning of every turn of `chat`, in order.
+fn shows_reasoning(chat: &Chat, text: &str) -> bool {
+    let text = text.replace(BREAK, "");
+    let mut reasoning = chat.turns.iter().map(|turn| turn.reasoning.trim());
+    reasoning.try_fold(&*text, |rest, reasoning| Some(rest.split_once(reasoning)?.1)).is_some()
+}
+
 impl Chats {
     pub fn new(text: &TextFiles) -> Result<Self> {
         let template = ChatTemplate::of(text)?.undated();
@@ -50,7 +57,9 @@ impl Chats {
 
     /// `notes` gets what a person should know of how the template treats the chat.
     pub fn render(&self, chat: &Chat, notes: &mut BTreeSet<String>) -> Result<Rendered> {
-        let arguments = self.support.arguments(chat)?;
+        let mut arguments = self.support.arguments(chat)?;
+        let mut given = arguments.messages.iter_mut().chain(arguments.variables.values_mut());
+        given.try_for_each(|value| self.template.make_literal(value))?;
         let Arguments { messages, is_learnt, variables, inlined } = &arguments;
         let mut text = self.template.render_with(messages, variables, false)?;
         for key in inlined {
@@ -58,13 +67,16 @@ impl Chats {
                 "the chat template has no place for `{key}`, so they are written into the messages"
             ));
         }
-        if chat.turns.iter().any(|turn| !text.contains(turn.reasoning.trim())) {
+        if !shows_reasoning(chat, &text) {
             notes.insert("the chat template leaves out the `reasoning_content` of earlier turns".into());
         }
 
         let mut answers = Vec::<Range<usize>>::new();
+        let mut previous = None;
         for index in (0..messages.len()).filter(|&index| is_learnt[index]) {
-            let answer = self.locate(&arguments, index, &text)?;
+            let nearby = previous.and_then(|previous| self.locate_after(previous, &arguments, index, &text));
+            let answer = nearby.map_or_else(|| self.locate(messages, variables, index, &text), Ok)?;
+            previous = Some((index, answer.end)).filter(|_| messages.len() > SHORT_CHAT);
             ensure!(
                 !answer.is_empty() && answers.last().is_none_or(|last| last.end <= answer.start),
                 "message {}: the chat template hides where this {ASSISTANT}'s turn is",
@@ -75,7 +87,8 @@ impl Chats {
         let needs_end = self.turn_end.token.is_none();
         if let Some(mut marked) = self.template.generation_spans(messages, variables, &text)? {
             marked.retain(|span| {
-                answers.iter().any(|answer| span.start < answer.end && answer.start < span.end)
+                let next = answers.partition_point(|answer| answer.end <= span.start);
+                answers.get(next).is_some_and(|answer| answer.start < span.end)
             });
             ensure!(
                 !marked.is_empty(),
@@ -96,15 +109,37 @@ impl Chats {
         Ok(Rendered { text, answers, needs_end })
     }
 
-    /// An answer runs from where generation would start to the token at which it would stop.
+    /// As [`locate`](Self::locate), from an excerpt of the chat, so that the cost does not grow with the chat.
+    /// `previous` is the answer before this one, which ends at `known_end`. If the text from there on is not that of the
+    /// excerpt, as with a template that numbers its turns, this gives nothing.
+    fn locate_after(
+        &self,
+        (previous, known_end): (usize, usize),
+        Arguments { messages, variables, .. }: &Arguments,
+        index: usize,
+        whole: &str,
+    ) -> Option<Range<usize>> {
+        let head = messages.iter().position(|message| message["role"] == ASSISTANT)?;
+        // A template may write the last turns in another way, so two more follow.
+        let excerpt = [&messages[..head], &messages[previous..messages.len().min(index + 3)]].concat();
+        let text = self.template.render_with(&excerpt, variables, false).ok()?;
+        let from = self.locate(&excerpt, variables, head, &text).ok()?.end;
+        let answer = self.locate(&excerpt, variables, head + index - previous, &text).ok()?;
+        let start = known_end + answer.start.checked_sub(from)?;
+        whole[known_end..].starts_with(&text[from..answer.end]).then_some(start..start + answer.len())
+    }
+
+    /// Where the message `index` is in `whole`, the text of `messages`. An answer runs from where generation would
+    /// start to the token at which it would stop.
     fn locate(
         &self,
-        Arguments { messages, variables, .. }: &Arguments,
+        messages: &[Value],
+        variables: &Map<String, Value>,
         index: usize,
         whole: &str,
     ) -> Result<Range<usize>> {
         // The message's own text is where the chat differs from one that has a placeholder for it.
-        let mut others = messages.clone();
+        let mut others = messages.to_vec();
         others[index] = json!({"role": ASSISTANT, "content": PLACEHOLDER});
         let other = self.template.render_with(&others, variables, false)?;
         let start = shared_length(whole.chars(), other.chars());

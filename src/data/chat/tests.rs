@@ -152,7 +152,7 @@ fn templates_are_rendered_as_in_python() {
         let mut text = TextFiles::default();
         text.set_companion(CHAT_TEMPLATE, source.into());
         let rendered =
-            ChatTemplate::of(&text).unwrap().render_with(&[0; 0], variables.as_object().unwrap(), false);
+            ChatTemplate::of(&text).unwrap().render_with(&[], variables.as_object().unwrap(), false);
         assert_eq!(rendered.unwrap(), expected);
     }
 }
