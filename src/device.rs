@@ -61,3 +61,31 @@ pub fn default_device() -> Result<Device> {
         None => Ok(default.insert(open_device(None, CpuOptions::default())?).clone()),
     }
 }
+
+/// Checks `--threads` and rayon's variables, and sizes the thread pool that tokenizers use.
+#[cfg(feature = "cli")]
+pub(crate) fn start_tokenizer_threads(threads: Option<usize>) -> Result<()> {
+    use std::error::Error;
+
+    threads.map(CpuOptions::check_threads).transpose()?;
+    let mut wanted = threads;
+    for variable in ["RAYON_NUM_THREADS", "RAYON_RS_NUM_CPUS"] {
+        // To rayon, 0 and what is no number both mean the default.
+        let count =
+            std::env::var(variable).ok().and_then(|text| text.parse().ok()).filter(|&count| count > 0);
+        if let Some(count) = count.filter(|_| wanted.is_none()) {
+            CpuOptions::check_threads(count).with_context(|| format!("the {variable} variable"))?;
+            wanted = Some(count);
+        }
+    }
+    let Some(wanted) = wanted else { return Ok(()) };
+    // Tokenizing gains nothing from more threads than cores.
+    let threads = wanted.min(std::thread::available_parallelism().map_or(1, usize::from));
+    match rayon::ThreadPoolBuilder::new().num_threads(threads).build_global() {
+        // An error without a source says that the program around mila has made the pool already.
+        Err(error) if error.source().is_some() => {
+            Err(error).with_context(|| format!("can't start {threads} threads; ask for fewer"))
+        }
+        _ => Ok(()),
+    }
+}

@@ -116,6 +116,10 @@ impl LanguageModel {
             true => "no record is left to score".into(),
             false => format!("evaluation needs at least 2 tokens, got {}", tokens.len()),
         })?;
+        let length = set.length();
+        let activations = self.model.estimate(Build::evaluation([1, length]))?.workspace_bytes;
+        let what = format!("evaluating sequences of {length} tokens");
+        self.expect_room_to_run(activations, &what, "lower `--sequence`, or take a smaller model")?;
         set.evaluate(&mut self.model, usize::MAX, &Ranks::default(), &mut observe)
     }
 }
@@ -151,6 +155,14 @@ impl EvalSet {
         }
         let sequence = fit.window.min(tokens.len().saturating_sub(1));
         Ok((sequence > 0).then(|| Self::Stream { tokens: tokens.clone(), sequence, masks_documents }))
+    }
+
+    /// The tokens of its longest sequence.
+    fn length(&self) -> usize {
+        match self {
+            Self::Stream { sequence, .. } => *sequence,
+            Self::Examples(packing) => packing.length,
+        }
     }
 
     /// Over about `limit` tokens: the first of a stream, and a spread of examples, as those have no order.

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use anyhow::{Context, Result};
 use mila_core::DType;
-use mila_nn::{Component, Depth, Model, ModuleExt, Optimizer, Parameter};
+use mila_nn::{Batch, Component, Depth, Model, ModuleExt, Optimizer, Parameter};
 use serde::Serialize;
 
 use crate::TrainConfig;
@@ -36,6 +36,8 @@ pub struct Footprint {
     pub optimizer_bytes: usize,
     /// The weights as training holds them, the gradients, that workspace and that optimizer.
     pub train_bytes: usize,
+    /// The ids and targets of all of a step's micro-batches, which training holds beside that.
+    pub batch_bytes: usize,
 }
 
 /// A parameter in f32, with any gradient and any rounded copy; or if it is frozen, perhaps only its storage format.
@@ -63,8 +65,8 @@ impl Footprint {
                 .for_each(|(name, copy)| copy.set_frozen(frozen.contains(name)));
             train.freeze(&twin)?;
         }
-        let workspace_bytes =
-            twin.estimate(train.without_data(model.config().context).build(&device)?)?.workspace_bytes;
+        let train = train.without_data(model.config().context);
+        let workspace_bytes = twin.estimate(train.build(&device)?)?.workspace_bytes;
         let optimizer_bytes = Optimizer::estimate(&train.optimizer, &twin).context("`train.optimizer`")?;
         let held = twin.named_parameters(Depth::All).into_iter().map(|(_, slot)| training_bytes(&slot));
         let parts = held.chain([optimizer_bytes, workspace_bytes]);
@@ -75,6 +77,7 @@ impl Footprint {
             workspace_bytes,
             optimizer_bytes,
             train_bytes: parts.fold(0, usize::saturating_add),
+            batch_bytes: Batch::bytes(train.batch, train.sequence).saturating_mul(train.accumulate),
         })
     }
 }

@@ -182,6 +182,7 @@ impl LanguageModel {
             self.model.config().lora.is_some() || !self.has_adapters(),
             "the model's config does not describe its adapters; save what `merged` gives, or use `export_peft`"
         );
+        self.expect_room_to_export()?;
         let mut config = self.run.clone().unwrap_or_default();
         config.model = self.model.config().clone();
         TrainedOn {

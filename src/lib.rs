@@ -100,6 +100,7 @@ mod locate;
 pub mod nn;
 mod ranks;
 mod report;
+mod room;
 #[cfg(feature = "serve")]
 mod serve;
 mod show;

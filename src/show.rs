@@ -1,13 +1,6 @@
 //! Counts, sizes and times for people.
 
-/// Bytes for people, as in `1.25 GB`.
-pub(crate) fn show_bytes(bytes: usize) -> String {
-    let units = [(1e12, "TB"), (1e9, "GB"), (1e6, "MB"), (1e3, "kB")];
-    match units.into_iter().find(|unit| bytes as f64 >= unit.0) {
-        Some((size, unit)) => format!("{:.2} {unit}", bytes as f64 / size),
-        None => format!("{bytes} B"),
-    }
-}
+pub(crate) use mila_core::memory::show_bytes;
 
 /// `42s`, `3m07s` or `2h05m`
 pub(crate) fn show_duration(seconds: f64) -> String {

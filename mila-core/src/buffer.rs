@@ -1,12 +1,15 @@
 //! Device memory.
 
+use std::ops::Deref;
 use std::sync::Arc;
-use std::sync::atomic::{Ordering, fence};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use anyhow::{Context, Result};
 use memmap2::MmapMut;
 
 use crate::Device;
+use crate::memory::{Need, show_bytes};
 
 /// Memory that a back end handed out, freed on drop.
 ///
@@ -25,37 +28,94 @@ pub(crate) struct Buffer {
     pub bytes: usize,
     allocation: Arc<dyn Allocation>,
     offset: usize,
-    /// The references that are not tensors: a workspace keeps one to each of its windows.
-    keepers: usize,
+    /// Whether it is a part of a larger buffer.
+    pub is_window: bool,
+    /// The [`Hold`]s on it. A workspace's own reference is not one.
+    holders: AtomicUsize,
+    /// How many of the first bytes have a value. The rest are what an earlier user of a workspace left.
+    written: AtomicUsize,
 }
 
 impl Buffer {
     /// Zeroed memory.
     pub fn new(device: &Device, bytes: usize) -> Result<Self> {
-        let allocation = device.backend().allocate(bytes)?;
-        Ok(Self { device: device.clone(), bytes, allocation, offset: 0, keepers: 0 })
+        Ok(Self {
+            device: device.clone(),
+            bytes,
+            allocation: device.backend().allocate(bytes)?,
+            offset: 0,
+            is_window: false,
+            holders: AtomicUsize::new(0),
+            written: AtomicUsize::new(bytes),
+        })
     }
 
-    /// A part of this buffer for a workspace, which must see that overlapping ones are not in use at once.
+    /// A part of this buffer. The caller must see that tensors never use overlapping buffers at once.
     pub fn window(&self, offset: usize, bytes: usize) -> Self {
-        assert!(offset + bytes <= self.bytes);
-        Self { device: self.device.clone(), bytes, allocation: self.allocation.clone(), offset, keepers: 1 }
+        assert!(offset <= self.bytes && bytes <= self.bytes - offset);
+        Self {
+            device: self.device.clone(),
+            bytes,
+            allocation: self.allocation.clone(),
+            offset: self.offset + offset,
+            is_window: true,
+            holders: AtomicUsize::new(0),
+            written: AtomicUsize::new(bytes),
+        }
     }
 
     pub fn address(&self) -> *mut u8 {
         self.allocation.address().wrapping_add(self.offset)
     }
 
-    pub fn is_window(&self) -> bool {
-        self.keepers > 0
+    /// How many tensors hold this buffer. The accesses of all former holders are over.
+    pub fn holders(&self) -> usize {
+        self.holders.load(Acquire)
     }
 
-    /// How many tensors hold this buffer.
-    pub fn holders(self: &Arc<Self>) -> usize {
-        let holders = Arc::strong_count(self) - self.keepers;
-        // Pairs with the release in `Arc::drop`: a former holder's accesses are over.
-        fence(Ordering::Acquire);
-        holders
+    pub fn written(&self) -> usize {
+        self.written.load(Relaxed)
+    }
+
+    /// For the only holder, which is about to write this many bytes.
+    pub fn mark_written(&self, bytes: usize) {
+        self.written.store(self.written().max(bytes), Relaxed);
+    }
+
+    /// For a buffer that has no holder.
+    pub fn forget_contents(&self) {
+        self.written.store(0, Relaxed);
+    }
+}
+
+/// A tensor's share in a buffer. Only a sole holder may write.
+pub(crate) struct Hold(Arc<Buffer>);
+
+impl Hold {
+    pub fn new(buffer: Arc<Buffer>) -> Self {
+        buffer.holders.fetch_add(1, Relaxed);
+        Self(buffer)
+    }
+}
+
+impl Clone for Hold {
+    fn clone(&self) -> Self {
+        Self::new(self.0.clone())
+    }
+}
+
+impl Drop for Hold {
+    fn drop(&mut self) {
+        // Pairs with the load in `Buffer::holders`.
+        self.0.holders.fetch_sub(1, Release);
+    }
+}
+
+impl Deref for Hold {
+    type Target = Buffer;
+
+    fn deref(&self) -> &Buffer {
+        &self.0
     }
 }
 
@@ -77,6 +137,8 @@ pub struct HostMemory {
 impl HostMemory {
     /// Large blocks come from the system: they cost nothing until touched, and go back when dropped.
     const MAP_FROM: usize = 128 << 10;
+    /// From this size, asking what is free costs little beside touching the pages.
+    const CHECK_FROM: usize = 64 << 20;
 
     /// Allocates `bytes`, or says that there is not that much.
     pub fn new(bytes: usize) -> Result<Self> {
@@ -84,12 +146,12 @@ impl HostMemory {
             let mut lines = vec![CacheLine([0; 64]); bytes.div_ceil(64)];
             return Ok(Self { address: lines.as_mut_ptr().cast(), _owner: Host::Heap { _lines: lines } });
         }
-        let mut pages = MmapMut::map_anon(bytes).with_context(|| {
-            format!(
-                "out of memory: can't get {} MB; reduce the batch, the sequence or the model",
-                bytes / 1_000_000
-            )
-        })?;
+        let fix = "reduce the batch, the sequence or the model";
+        if bytes >= Self::CHECK_FROM {
+            Need::new(bytes).expect_on_host("one buffer", fix)?;
+        }
+        let mut pages = MmapMut::map_anon(bytes)
+            .with_context(|| format!("out of memory: can't get {}; {fix}", show_bytes(bytes)))?;
         // Only a hint: huge pages spare the products most of their TLB misses.
         #[cfg(target_os = "linux")]
         let _ = pages.advise(memmap2::Advice::HugePage);

@@ -20,6 +20,8 @@ mod workspace;
 pub mod custom;
 pub mod lazy;
 #[doc(hidden)]
+pub mod memory;
+#[doc(hidden)]
 pub mod ops;
 pub mod quantize;
 
@@ -47,5 +49,5 @@ pub mod backend {
     pub use crate::cache_folder::cache_folder;
     pub use crate::device::Backend;
     pub use crate::link::{Link, Party};
-    pub use crate::workspace::Workspace;
+    pub use crate::workspace::{Loan, Workspace};
 }

@@ -10,7 +10,7 @@ use mila_core::{DType, Device, Packed, Shape, Tensor};
 
 use crate::engine::{Engine, Runs};
 use crate::gemm::{self, PackedCodes, PackedMatrices};
-use crate::pool::Pool;
+use crate::pool::{Pool, expect_room_for_scratch};
 use crate::simd::{Portable, Simd, Token, with_simd};
 use crate::{Isa, ceiling, ops, sweep};
 
@@ -22,7 +22,7 @@ pub struct CpuOptions {
 }
 
 impl CpuOptions {
-    /// Uses this many threads rather than one for each core. Results do not depend on it.
+    /// Uses this many threads, from 1 to 1024, rather than one for each core. Results do not depend on it.
     pub fn threads(self, threads: usize) -> Self {
         Self { threads: Some(threads), ..self }
     }
@@ -32,9 +32,19 @@ impl CpuOptions {
         Self { isa: Some(isa), ..self }
     }
 
+    /// Refuses a count of threads that is out of range.
+    #[doc(hidden)]
+    pub fn check_threads(threads: usize) -> Result<()> {
+        const MOST_THREADS: usize = 1024;
+        ensure!(
+            (1..=MOST_THREADS).contains(&threads),
+            "threads must be from 1 to {MOST_THREADS}, got {threads}; by default there is one for each core"
+        );
+        Ok(())
+    }
+
     /// Starts the threads.
     pub fn open(self) -> Result<Device> {
-        const MOST_THREADS: usize = 1024;
         let isa = match (self.isa, std::env::var("MILA_ISA")) {
             (Some(isa), _) => isa,
             (None, Ok(name)) if !name.is_empty() => name.parse().context("MILA_ISA")?,
@@ -44,10 +54,8 @@ impl CpuOptions {
             .with_context(|| format!("this machine lacks {isa}; it has {}", Isa::list(&Isa::available())))?;
         let threads =
             self.threads.unwrap_or_else(|| std::thread::available_parallelism().map_or(1, usize::from));
-        ensure!(
-            (1..=MOST_THREADS).contains(&threads),
-            "threads must be from 1 to {MOST_THREADS}, got {threads}"
-        );
+        Self::check_threads(threads)?;
+        expect_room_for_scratch(threads, gemm::scratch_bytes::<f32>(), 0)?;
         Ok(Device::from_backend(Cpu { isa, token, pool: Arc::new(Pool::new(threads)?) }))
     }
 }
@@ -63,12 +71,12 @@ impl Cpu {
         Engine { simd, pool: self.pool.clone() }
     }
 
-    fn reserve_for_products(&self, workspace: &Workspace) {
+    fn reserve_for_products(&self, workspace: &Workspace) -> Result<()> {
         self.pool.reserve(match workspace.dtype() {
             _ if !workspace.has_storage() => 0,
             DType::F64 => gemm::scratch_bytes::<f64>(),
             _ => gemm::scratch_bytes::<f32>(),
-        });
+        })
     }
 }
 
@@ -92,7 +100,7 @@ macro_rules! with_engine {
 macro_rules! factories {
     ($($factory:ident($spec:ty) -> $op:ident: $made:ident;)*) => {$(
         fn $factory(&self, spec: &$spec, input: Shape, workspace: &mut Workspace) -> Made<dyn $op> {
-            self.reserve_for_products(workspace);
+            self.reserve_for_products(workspace)?;
             with_engine!(self, workspace.dtype(), engine => Ok(Box::new(ops::$made::new(engine, spec, input, workspace)?)))
         }
     )*};
@@ -126,12 +134,12 @@ impl Factories for Cpu {
         let ArraySpec::Matmul(sizes) = *spec else {
             return Ok(Box::new(ops::Arrays(self.pool.clone(), *spec)));
         };
-        self.reserve_for_products(workspace);
+        self.reserve_for_products(workspace)?;
         with_engine!(self, workspace.dtype(), engine => Ok(Box::new(ops::Products(engine, sizes))))
     }
 
     fn map(&self, spec: &MapSpec, _: &mut Workspace) -> Made<dyn MapOp> {
-        Ok(Box::new(ops::Map::new(self.token, &self.pool, spec)))
+        Ok(Box::new(ops::Map::new(self.token, &self.pool, spec)?))
     }
 }
 
@@ -158,7 +166,7 @@ unsafe impl Backend for Cpu {
     }
 
     fn upload(&self, bytes: &[u8], target: &mut Tensor) -> Result<()> {
-        target.as_mut_bytes()?[..bytes.len()].copy_from_slice(bytes);
+        target.as_output_bytes()?[..bytes.len()].copy_from_slice(bytes);
         Ok(())
     }
 
@@ -173,14 +181,14 @@ unsafe impl Backend for Cpu {
         }
         // Activations are copied by the threads that will use them.
         let source = source.as_slice::<f32>()?;
-        let mut target = Runs::new(&mut target.as_mut_slice()?[..source.len()]);
+        let mut target = Runs::new(&mut target.as_output_slice()?[..source.len()]);
         self.engine(Portable::<f32>::new())
             .split(&mut target, |(range, run)| run.copy_from_slice(&source[range]));
         Ok(())
     }
 
     fn fill(&self, target: &mut Tensor, byte: u8) -> Result<()> {
-        target.as_mut_bytes()?.fill(byte);
+        target.as_output_bytes()?.fill(byte);
         Ok(())
     }
 
@@ -219,11 +227,7 @@ unsafe impl Backend for Cpu {
     }
 
     fn free_memory(&self) -> Option<usize> {
-        let info = std::fs::read_to_string("/proc/meminfo").ok()?;
-        let kilobytes = |key: &str| -> Option<usize> {
-            info.lines().find_map(|line| line.strip_prefix(key)?.split_whitespace().next()?.parse().ok())
-        };
-        Some(1024 * (kilobytes("MemAvailable:")? + kilobytes("SwapFree:").unwrap_or(0)))
+        mila_core::memory::free_on_host()
     }
 
     fn pack(&self, matrices: &Tensor) -> Result<Option<Arc<dyn Packed>>> {

@@ -143,7 +143,7 @@ impl<'a, T: Element> MatrixMut<'a, T> {
     /// A tensor that must have exactly this many elements.
     pub fn sized(tensor: &'a mut Tensor, rows: usize, cols: usize) -> Result<Self> {
         expect_elements(tensor, rows, cols)?;
-        Ok(Self::new(tensor.as_mut_slice()?, rows, cols))
+        Ok(Self::new(tensor.as_output_slice()?, rows, cols))
     }
 
     #[inline(always)]

@@ -13,6 +13,7 @@ use std::thread::{self, JoinHandle};
 
 use anyhow::{Context, Result};
 use bytemuck::{Pod, Zeroable};
+use mila_core::memory::Need;
 use parking_lot::Mutex;
 
 /// Checks before a waiting thread starts to yield, and yields before it sleeps.
@@ -82,6 +83,14 @@ pub struct Pool {
     turn: Mutex<()>,
 }
 
+/// Fails unless each of `threads` can have `bytes` of scratch, where it has `held` already.
+pub fn expect_room_for_scratch(threads: usize, bytes: usize, held: usize) -> Result<()> {
+    Need::new(bytes.saturating_mul(threads)).holding(held * threads).expect_on_host(
+        format_args!("the scratch of {threads} threads"),
+        "lower `--threads`, or take a smaller model",
+    )
+}
+
 impl Pool {
     /// The caller is one of the `threads`.
     pub fn new(threads: usize) -> Result<Self> {
@@ -113,12 +122,22 @@ impl Pool {
     }
 
     /// Gives every thread at least `bytes` of scratch.
-    pub fn reserve(&self, bytes: usize) {
-        for seat in &self.shared.seats {
-            let mut scratch = seat.scratch.lock();
-            let lines = bytes.div_ceil(size_of::<Line>()).max(scratch.len());
-            scratch.resize(lines, Line::zeroed());
+    pub fn reserve(&self, bytes: usize) -> Result<()> {
+        let lines = bytes.div_ceil(size_of::<Line>());
+        let seats = &self.shared.seats;
+        // The last seat is the last to grow.
+        let held = seats[seats.len() - 1].scratch.lock().len();
+        if lines <= held {
+            return Ok(());
         }
+        expect_room_for_scratch(seats.len(), bytes, held * size_of::<Line>())?;
+        for seat in seats {
+            let mut scratch = seat.scratch.lock();
+            let missing = lines.saturating_sub(scratch.len());
+            scratch.try_reserve_exact(missing).context("out of memory: can't get a thread's scratch")?;
+            scratch.extend(std::iter::repeat_n(Line::zeroed(), missing));
+        }
+        Ok(())
     }
 
     /// Calls `task` once with each index below `tasks`. A task must not start a job.

@@ -70,7 +70,9 @@ impl Gpu {
     }
 
     pub fn read_as(&self, dtype: DType, tensor: &Tensor, elements: usize) -> Result<In> {
-        self.expect(tensor, dtype, elements).map(|()| In(tensor.address()))
+        self.expect(tensor, dtype, elements)?;
+        tensor.expect_written()?;
+        Ok(In(tensor.address()))
     }
 
     pub fn write_as(&self, dtype: DType, tensor: &mut Tensor, elements: usize) -> Result<Out> {

@@ -59,7 +59,10 @@ impl Tap {
     ) -> Result<()> {
         let copies = self.0.as_ref().context("the activation is not captured")?;
         let mut gradient = room_for(value, copies.lock().gradient.take())?;
-        write(&mut gradient).map(|()| copies.lock().gradient = Some(gradient))
+        write(&mut gradient)?;
+        // It may have been replaced with the tensor of a slot, and a clone does not keep that slot lent.
+        copies.lock().gradient = Some(gradient.clone());
+        Ok(())
     }
 }
 

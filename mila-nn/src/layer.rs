@@ -8,7 +8,9 @@ use serde::de::DeserializeOwned;
 
 use crate::{InitSpec, Module, ModuleExt, Site, fresh_seed};
 
-/// A module with one input and one output. These methods are hot: they must not allocate.
+/// A module with one input and one output. These methods are hot, so those of built-in layers never allocate.
+///
+/// A layer may write its output and its input's gradient in place, or assign to them, as in `*y = lazy.realize()?`.
 ///
 /// An output is fitted to its shape, so it only needs the room. A clone shares the original's tensors and
 /// is built on its own: use one to apply a layer twice, or on several threads.

@@ -10,7 +10,8 @@ use mila_core::{DType, Device, Gradient, Position, Shape, Tensor};
 use crate::{Layer, Module, Planner, Tap, Visitor};
 
 /// Wraps a child so that its errors and panics come back under its dotted name, and so that its output and its
-/// input can be captured. It is otherwise the layer itself.
+/// input can be captured. If the child assigns to a tensor that came from a [`Slot`](mila_core::Slot), or swaps it,
+/// the slot keeps the new one. It is otherwise the layer itself.
 ///
 /// A model and a [`Sequential`](crate::Sequential) wrap their parts by themselves.
 pub struct Named<L: ?Sized> {
@@ -65,10 +66,12 @@ impl<L: Layer + ?Sized> Named<L> {
     pub(crate) fn backward_with(
         &mut self,
         [input, output_grad]: [&Tensor; 2],
-        input_grad: Gradient<'_>,
+        mut input_grad: Gradient<'_>,
         work: impl FnOnce(&mut L, Gradient<'_>) -> Result<()>,
     ) -> Result<()> {
+        let loan = input_grad.reborrow().into_tensor().take_loan();
         let outcome = catch(|| {
+            let input_grad = input_grad.reborrow();
             self.output.record_gradient(output_grad)?;
             if !(self.input.is_on() && input.dtype().is_float()) {
                 return work(&mut self.layer, input_grad);
@@ -79,6 +82,7 @@ impl<L: Layer + ?Sized> Named<L> {
                 input_grad.put_scaled(own, 1.0)
             })
         });
+        input_grad.into_tensor().set_loan(loan);
         outcome.map_err(|error| self.blame(error))
     }
 }
@@ -134,15 +138,18 @@ impl<L: Layer + ?Sized> Layer for Named<L> {
         output: &mut Tensor,
         position: Option<&mut Position<'_>>,
     ) -> Result<()> {
+        let loan = output.take_loan();
         let outcome = catch(|| {
             self.input.record(input)?;
             if !self.output.is_on() {
-                return self.layer.run(input, residual, output, position);
+                self.layer.run(input, residual, output, position)?;
+                return output.expect_written();
             }
             self.layer.run(input, None, output, position)?;
             self.output.record(output)?;
             residual.map_or(Ok(()), |residual| output.add_scaled(residual, 1.0))
         });
+        output.set_loan(loan);
         outcome.map_err(|error| self.blame(error))
     }
 

@@ -3,6 +3,7 @@
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
+use mila_core::memory::Need;
 use mila_core::{DType, Device, Random, Tensor};
 use mila_nn::{Depth, ModuleExt, limits};
 use serde::Serialize;
@@ -70,8 +71,12 @@ pub fn decode(model: &mut LanguageModel, workload: &DecodeWorkload) -> Result<De
         prompt_tokens + new_tokens <= context,
         "{prompt_tokens} prompt tokens and {new_tokens} new ones do not fit in the model's context of {context}; ask for fewer"
     );
-    let mut memory = Memory::new(&model.device()?)?;
+    let device = model.device()?;
+    Need::new(SWEEP_BYTES).expect_on(&device, "measuring the bandwidth", "free some memory")?;
+    let mut memory = Memory::new(&device)?;
     let mut engine = Engine::new(model, &EngineOptions { batch, cache, ..EngineOptions::default() })?;
+    let fix = "lower `--batch`, `--prompt-tokens` or `--new-tokens`";
+    engine.cache().expect_room(batch, prompt_tokens + new_tokens, fix)?;
     let mut time = |prompt_tokens: usize, new_tokens: usize| {
         let prompt = |index| {
             Vec::from_iter((0..prompt_tokens as u64).map(|at| Random::new(index).below(at, vocab) as u32))

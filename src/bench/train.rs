@@ -9,7 +9,6 @@ use mila_nn::{Batch, Component, Depth, InitSpec, Model, Module, ModuleExt, Optim
 use serde::Serialize;
 
 use super::median;
-use crate::train::expect_to_fit;
 use crate::{Config, Event, Footprint};
 
 /// Steps that fill the caches and touch the memory, and are not timed.
@@ -100,7 +99,7 @@ pub fn train(
     let mut model = Model::declare(config.sized_model(vocab), device)?;
     let train = &config.train.without_data(model.config().context);
     train.freeze(&model)?;
-    expect_to_fit(&Footprint::of(&model, train)?, 1, device)?;
+    Footprint::of(&model, train)?.expect_room(1, device)?;
     model.init_weights(&InitSpec::new(train.seed))?;
     model.build(train.build(device)?)?;
     let mut optimizer = Optimizer::new(&train.optimizer, &model)?.with_clip(train.clip)?;

@@ -64,7 +64,7 @@ impl Inspect {
                 "{tree}\nparameters  {}{trained}\nweights     {}\ntraining    {} at {} x {} tokens, {} of it for activations",
                 grouped(footprint.parameters),
                 show_bytes(footprint.weight_bytes),
-                show_bytes(footprint.train_bytes),
+                show_bytes(footprint.train_bytes.saturating_add(footprint.batch_bytes)),
                 train.batch,
                 train.sequence,
                 show_bytes(footprint.workspace_bytes)

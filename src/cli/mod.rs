@@ -46,7 +46,7 @@ struct Cli {
     /// cpu, cuda or cuda:N [default: the DEV variable, else cuda if a card opens, else cpu]
     #[arg(long, global = true, help_heading = "Common options")]
     device: Option<String>,
-    /// CPU threads; results do not depend on it [default: one for each core]
+    /// CPU threads, up to 1024; results do not depend on it [default: one for each core]
     #[arg(long, global = true, value_name = "N", help_heading = "Common options")]
     threads: Option<usize>,
     /// Print results as JSON objects, one a line
@@ -137,10 +137,7 @@ fn run(cli: Cli) -> Result<()> {
     let (device, output) = (|| open_device(cli.device.as_deref(), cpu), Output { json: cli.json });
     // For work that gains nothing from a card, or that needs f64: the CPU, unless another device is named.
     let host = || open_device(cli.device.as_deref().or(Some("cpu")), cpu);
-    if let Some(threads) = cli.threads {
-        // Tokenizers have a pool of their own. It exists already only if the host program made it.
-        let _ = rayon::ThreadPoolBuilder::new().num_threads(threads).build_global();
-    }
+    crate::device::start_tokenizer_threads(cli.threads)?;
     if matches!(cli.command, Command::Prepare(_) | Command::Eval(_) | Command::Report(_) | Command::Export(_))
     {
         signals::leave_no_drafts()?;

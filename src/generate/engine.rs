@@ -4,6 +4,7 @@ use std::borrow::BorrowMut;
 use std::fmt;
 
 use anyhow::{Result, ensure};
+use mila_core::memory::total;
 use mila_core::{DType, KvCache};
 use mila_nn::{Build, Depth, ModuleExt, limits};
 
@@ -12,6 +13,9 @@ use super::sampler::Sampler;
 use super::sequence::Sequence;
 use super::{Bounds, Completion, Sampling, SequenceId, Update};
 use crate::LanguageModel;
+
+/// About what the sampler and the feed set aside for each sequence of the batch, beside its logits.
+const SEQUENCE_BYTES: usize = 256;
 
 /// The sizes of an [`Engine`].
 #[derive(Clone, Debug)]
@@ -82,14 +86,23 @@ impl<M: BorrowMut<LanguageModel>> Engine<M> {
     pub fn new(mut model: M, options: &EngineOptions) -> Result<Self> {
         let (real, mut bounds) = (model.borrow().real_vocab(), Bounds::of(model.borrow()));
         let (&EngineOptions { batch, chunk, .. }, most) = (options, bounds.context);
-        let (context, network) = (options.context.unwrap_or(most), &mut model.borrow_mut().model);
+        let context = options.context.unwrap_or(most);
         limits::sizes(&[("batch", batch), ("chunk", chunk)])?;
         ensure!(
             (1..=most).contains(&context),
             "`context` must be from 1 to the model's {most}, got {context}"
         );
         bounds.context = context;
-        let plan = network.build(Build::evaluation([chunk.max(batch), 1]))?;
+        let build = Build::evaluation([chunk.max(batch), 1]);
+        let estimate = model.borrow_mut().model.estimate(build.clone())?;
+        let logits = batch.saturating_mul(estimate.output.width() * estimate.dtype.bytes());
+        model.borrow().expect_room_to_run(
+            total([estimate.workspace_bytes, logits, batch * SEQUENCE_BYTES]),
+            &format!("decoding with a batch of {batch}"),
+            "lower the batch, as with `--batch`, or take a smaller model",
+        )?;
+        let network = &mut model.borrow_mut().model;
+        let plan = network.build(build)?;
         network.pack_weights()?;
         // Weights that gave up bits for speed are matched by a cache that does.
         let bytes: usize =
@@ -130,6 +143,12 @@ impl<M: BorrowMut<LanguageModel>> Engine<M> {
     /// computed. So to keep a conversation's or a system prompt's cache, remove the old sequence after this call.
     pub fn add(&mut self, prompt: &[u32], sampling: &Sampling) -> Result<SequenceId> {
         self.bounds.check(prompt, sampling)?;
+        let longest = prompt.len().saturating_add(sampling.max_tokens).min(self.bounds.context);
+        self.cache.expect_room(
+            1,
+            longest,
+            "lower `--max-tokens`, shorten the prompt, or use `--cache f16`",
+        )?;
         let (id, slot) = (SequenceId(self.joined), *self.free_slots.last().unwrap_or(&self.sequences.len()));
         let mut sequence = Sequence::new((id, slot), prompt, sampling, self.model(), self.bounds.context);
         if sequence.finish.is_none() {

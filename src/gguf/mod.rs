@@ -44,6 +44,7 @@ impl LanguageModel {
         }
         let (path, wanted, mut notes) = (path.as_ref(), weights.map(Encoding::of).transpose()?, Vec::new());
         expect_new_file(path)?;
+        self.expect_room_to_export()?;
         let (counterpart, device) = (self.counterpart(&LLAMA_CPP)?, self.device()?);
         let architecture = Architecture::of(&counterpart)?;
         let mut ours = self.twin_weights(&Model::declare(counterpart.twin.clone(), &device)?)?;

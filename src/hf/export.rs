@@ -55,6 +55,7 @@ impl LanguageModel {
         if self.has_adapters() {
             return self.merged(None)?.export_hf(folder);
         }
+        self.expect_room_to_export()?;
         let (folder, source, origin) = (folder.as_ref(), self.companion(SOURCE_CONFIG)?, self.origin()?);
         let Counterpart { family, mut config, twin } = self.counterpart(&TRANSFORMERS)?;
         let weights = self.their_weights(family, &Model::declare(twin, &self.device()?)?)?;

@@ -125,6 +125,8 @@ impl Server {
     pub fn start(model: LanguageModel, options: &ServeOptions) -> Result<Self> {
         options.check()?;
         let engine = Engine::new(model, &options.engine)?;
+        // Any request may fill the context.
+        engine.cache().expect_room(1, engine.bounds().context, "lower `--context`, or use `--cache f16`")?;
         let reader = request::Reader::new(&engine, &options.model_id)?;
         let listener = TcpListener::bind(options.address)
             .with_context(|| format!("can't listen on {}; choose another port or host", options.address))?;

@@ -3,7 +3,6 @@
 mod checkpoint;
 mod course;
 mod figures;
-mod memory;
 mod non_finite;
 mod origin;
 mod resume;
@@ -18,7 +17,6 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
 use anyhow::Result;
-pub(crate) use memory::expect_to_fit;
 use mila_core::Device;
 pub(crate) use sample::Opening;
 use serde::Serialize;

@@ -9,7 +9,7 @@ use super::course::{self, Course};
 use super::origin::{Origin, architecture};
 use super::run_folder::Claim;
 use super::trainer::{Parts, Trainer};
-use super::{Event, TrainOptions, expect_to_fit, resume};
+use super::{Event, TrainOptions, resume};
 use crate::data::{Corpus, Lengths, Settings, TokenizerChoice};
 use crate::eval::expect_within;
 use crate::store::folder;
@@ -24,7 +24,7 @@ pub(super) fn prepare(
     config.check()?;
     config.train.build(device)?;
     let ranks = &options.ranks;
-    own_share(&config.train, ranks)?;
+    let share = own_share(&config.train, ranks)?;
     let existing = if ranks.leads() { Claim::existing(options)? } else { None };
     let latest = match (&existing, &options.out) {
         (Some(run), _) => checkpoint::latest_sound(&run.path, &mut |text| observe(Event::Note(text)))?,
@@ -40,6 +40,15 @@ pub(super) fn prepare(
         "`model.lora` adapts a trained model; name one with `--init`"
     );
     given.iter().flat_map(|given| &given.training_notes).for_each(|text| observe(Event::Note(text)));
+
+    // When the other ranks come to ask, some of their neighbours have taken their memory already.
+    let copies = if ranks.leads() { ranks.on_this_machine() } else { 1 };
+    // Reading the data can take long. A fault in the config is reported after it, when the config is complete.
+    if let Ok(least) =
+        config.least_footprint(given.as_ref().map(|given| given.model.config()), &share, device)
+    {
+        least.expect_room(copies, device)?;
+    }
 
     let saved = latest.as_ref().map(|latest| checkpoint::read(latest, device)).transpose()?;
     let earlier = saved.as_ref().map(|(progress, _)| progress);
@@ -108,9 +117,7 @@ pub(super) fn prepare(
         .into_iter()
         .try_for_each(|tokens| expect_within(tokens, config.model.vocab))?;
     config.train.freeze(&model.model)?;
-    // When the other ranks come to ask, some of their neighbours have taken their memory already.
-    let copies = if ranks.leads() { ranks.on_this_machine() } else { 1 };
-    expect_to_fit(&Footprint::of(&model.model, &share)?, copies, device)?;
+    Footprint::of(&model.model, &share)?.expect_room(copies, device)?;
     model.model.init_weights(&InitSpec::new(config.train.seed))?;
     model.model.prefetch_weights()?;
     model.run = Some(config.clone());

@@ -8,6 +8,8 @@ mod bench_train;
 mod chat;
 mod completions;
 mod data;
+#[cfg(target_os = "linux")]
+mod memory;
 mod models;
 mod refusals;
 mod report;

@@ -7,6 +7,7 @@ mod common;
 #[path = "../../examples/custom_layer.rs"]
 mod example;
 
+mod assigning;
 mod capture;
 mod faults;
 mod graphs;

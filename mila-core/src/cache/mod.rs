@@ -10,6 +10,7 @@ pub use position::{CacheView, Position};
 use states::States;
 pub use states::{SequenceState, StateView};
 
+use crate::memory::Need;
 use crate::{DType, Device, Tensor};
 
 /// The tokens in one page of the cache.
@@ -230,7 +231,7 @@ impl KvCache {
         let (shared, added) = (shared.copied(), tokens.div_ceil(PAGE).saturating_sub(pages.len()));
         let missing = (added + usize::from(shared.is_some())).saturating_sub(self.free.len());
         if missing > 0 {
-            self.grow(self.holders.len() + missing.max(self.holders.len()))?;
+            self.grow(missing)?;
         }
         if let Some(shared) = shared {
             let copy = self.free[self.free.len() - 1];
@@ -254,7 +255,33 @@ impl KvCache {
         self.states.open(sequence)
     }
 
-    fn grow(&mut self, pages: usize) -> Result<()> {
+    /// Fails unless there is the memory to hold this many sequences of this many tokens.
+    #[doc(hidden)]
+    pub fn expect_room(&self, sequences: usize, tokens: usize, fix: &str) -> Result<()> {
+        let pages = tokens.div_ceil(PAGE).saturating_mul(sequences);
+        let need = Need::new(pages.saturating_mul(PAGE * self.token_bytes())).holding(self.bytes());
+        need.expect_on(&self.layout.device, format_args!("a KV cache of {sequences} x {tokens} tokens"), fix)
+    }
+
+    /// Adds at least `missing` pages. It doubles them where memory allows, so that copies are rare.
+    fn grow(&mut self, missing: usize) -> Result<()> {
+        let held = self.holders.len();
+        let fits = |pages: usize| {
+            // While a layer's pool is copied, the old one is there too.
+            let copied = self.pools.iter().map(Tensor::bytes).max().unwrap_or(0);
+            let bytes = pages.saturating_mul(PAGE * self.token_bytes()).saturating_add(copied);
+            Need::new(bytes).holding(self.bytes()).expect_on(
+                &self.layout.device,
+                format_args!("a KV cache of {} tokens", pages * PAGE),
+                "run fewer sequences at once, shorten them, or use `--cache f16`",
+            )
+        };
+        let mut added = missing.max(held);
+        while added > missing && fits(held + added).is_err() {
+            added = missing.max(added / 2);
+        }
+        let pages = held + added;
+        fits(pages)?;
         // Some pools are larger already if memory ran out halfway before.
         let mut small = self.pools.iter_mut().filter(|pool| pool.shape().rows() < pages);
         small.try_for_each(|pool| pool.grow_rows(pages))?;

@@ -165,7 +165,9 @@ impl CudaKernel {
             let mut words = [Word::Four(0); N];
             for (word, argument) in words.iter_mut().zip(&mut arguments) {
                 *word = match &mut argument.0 {
-                    Passed::Read(tensor) => Word::Eight(tensor.address()),
+                    Passed::Read(tensor) => {
+                        tensor.expect_written().map(|()| Word::Eight(tensor.address()))?
+                    }
                     Passed::Write(tensor) => Word::Eight(tensor.address_mut()?),
                     Passed::Value(value) => *value,
                 };

@@ -121,12 +121,17 @@ fn compute<const I: usize, const O: usize>(
     };
     check(&outputs)?;
     mark(OperationKind::Custom, None);
+    // The operation may assign to an output.
+    let loans = outputs.each_mut().map(|output| output.take_loan());
     let (context, lent) =
         (Context { device, scratch: scratch.as_mut() }, outputs.each_mut().map(|t| &mut **t));
     if inputs.iter().any(|input| input.dtype() == DType::F64) {
         op.compute::<f64>(inputs, lent, context)?;
     } else {
         op.compute::<f32>(inputs, lent, context)?;
+    }
+    for (output, loan) in outputs.iter_mut().zip(loans) {
+        output.set_loan(loan);
     }
     check(&outputs).context("`compute` changed an output")
 }

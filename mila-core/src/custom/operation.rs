@@ -93,7 +93,7 @@ pub trait Operation<const INPUTS: usize, const OUTPUTS: usize> {
 pub struct Context<'a> {
     /// Where the tensors are.
     pub device: &'a Device,
-    /// The elements that [`Operation::scratch`] asked for, if any, with unspecified contents.
+    /// The elements that [`Operation::scratch`] asked for, if any. Write them before you read them.
     pub scratch: Option<&'a mut Tensor>,
 }
 

@@ -152,6 +152,7 @@ impl LazyTensor {
     /// The elements as they are held: little-endian, in row-major order.
     pub fn to_bytes(&self) -> Result<Vec<u8>> {
         let tensor = self.realize()?;
+        tensor.expect_written()?;
         let mut bytes = vec![0; tensor.bytes()];
         self.device().backend().download(&tensor, &mut bytes).map(|()| bytes)
     }

@@ -35,7 +35,11 @@ impl<'a> Gradient<'a> {
     pub fn open(self, shape: Shape) -> Result<(&'a mut Tensor, bool)> {
         match self {
             Self::Overwrite(tensor) => tensor.fit(shape).map(|()| (tensor, false)),
-            Self::Add(tensor) => tensor.expect_shape("an input gradient", shape).map(|()| (tensor, true)),
+            Self::Add(tensor) => {
+                tensor.expect_shape("an input gradient", shape)?;
+                tensor.expect_written()?;
+                Ok((tensor, true))
+            }
         }
     }
 
@@ -66,6 +70,7 @@ impl<'a> Gradient<'a> {
     pub fn put_scaled(self, source: &Tensor, factor: f64) -> Result<()> {
         let (tensor, add) = self.open(source.shape)?;
         tensor.expect_like(source)?;
+        source.expect_written()?;
         source.device().backend().blend(tensor, if add { 1.0 } else { 0.0 }, Some((source, factor)))
     }
 }

@@ -15,24 +15,38 @@ impl Tensor {
         Ok(cast_slice(self.as_bytes()?))
     }
 
-    /// Like [`as_slice`](Self::as_slice), to write to.
+    /// Like [`as_slice`](Self::as_slice), to write to. Elements that were never written start as zeros.
     pub fn as_mut_slice<T: Element>(&mut self) -> Result<&mut [T]> {
+        let written = self.buffer.written() / size_of::<T>();
+        let values = self.as_output_slice()?;
+        if let Some(unwritten) = values.get_mut(written..) {
+            unwritten.fill(T::zeroed());
+        }
+        Ok(values)
+    }
+
+    /// For a kernel that writes every element: those that were never written are not cleared first.
+    #[doc(hidden)]
+    pub fn as_output_slice<T: Element>(&mut self) -> Result<&mut [T]> {
         self.expect::<T>(self.shape.elements())?;
-        Ok(cast_slice_mut(self.as_mut_bytes()?))
+        Ok(cast_slice_mut(self.as_output_bytes()?))
     }
 
     #[doc(hidden)]
     pub fn as_bytes(&self) -> Result<&[u8]> {
         self.expect_host()?;
+        self.expect_written()?;
         // SAFETY: this is initialised host memory of at least that size. Writing takes `&mut` of the
-        // only holder, and a workspace never lends overlapping windows at once.
+        // only holder, and a workspace lends no window while a tensor holds one that overlaps it.
         Ok(unsafe { std::slice::from_raw_parts(self.buffer.address(), self.bytes()) })
     }
 
+    /// Like [`as_output_slice`](Self::as_output_slice), of any dtype.
     #[doc(hidden)]
-    pub fn as_mut_bytes(&mut self) -> Result<&mut [u8]> {
+    pub fn as_output_bytes(&mut self) -> Result<&mut [u8]> {
         self.expect_host()?;
         self.make_exclusive()?;
+        self.buffer.mark_written(self.bytes());
         // SAFETY: as in `as_bytes`, and this is now the only holder.
         Ok(unsafe { std::slice::from_raw_parts_mut(self.buffer.address(), self.bytes()) })
     }
@@ -67,6 +81,7 @@ impl Tensor {
     /// Copies the elements into `values`, which are as many and of the same type, waiting for the device.
     pub fn read<T: Element>(&self, values: &mut [T]) -> Result<()> {
         self.expect::<T>(values.len())?;
+        self.expect_written()?;
         self.device().backend().download(self, cast_slice_mut(values))
     }
 

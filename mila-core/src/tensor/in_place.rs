@@ -20,11 +20,13 @@ impl Tensor {
             self.fit(source.shape)?;
         }
         self.expect_like(source)?;
+        source.expect_written()?;
         source.device().backend().copy(source, self)
     }
 
     /// A row in place, for a caller that has this tensor to itself.
     fn row(&self, row: usize) -> Result<Self> {
+        self.expect_written()?;
         let (width, bytes) = (self.shape.width(), self.shape.width() * self.dtype.bytes());
         Self::over(Arc::new(self.buffer.window(row * bytes, bytes)), self.dtype, [width].into())
     }
@@ -49,7 +51,11 @@ impl Tensor {
 
     /// `self *= factor`, in a type that the device computes in: on the CPU, f32 or f64.
     pub fn scale(&mut self, factor: f64) -> Result<()> {
-        if factor == 1.0 { Ok(()) } else { self.device().clone().backend().blend(self, factor, None) }
+        if factor == 1.0 {
+            return Ok(());
+        }
+        self.expect_written()?;
+        self.device().clone().backend().blend(self, factor, None)
     }
 
     /// `self += factor * source`, for a source of the same shape and such a type.

@@ -11,7 +11,8 @@ use anyhow::{Result, ensure};
 pub use gradient::Gradient;
 use ndarray::{ArrayBase, Data, Dimension};
 
-use crate::buffer::Buffer;
+use crate::buffer::{Buffer, Hold};
+use crate::workspace::Loan;
 use crate::{DType, Device, Element, Shape, with_element};
 
 /// A dense, row-major array on a device.
@@ -36,13 +37,26 @@ use crate::{DType, Device, Element, Shape, with_element};
 /// assert!(x.fit([3, 2]).is_err());
 /// # Ok::<(), mila::Error>(())
 /// ```
-#[derive(Clone)]
 pub struct Tensor {
     shape: Shape,
     dtype: DType,
-    buffer: Arc<Buffer>,
+    buffer: Hold,
     /// The least and the greatest of i32 values that the host sent to another device, until they change.
     bounds: Option<[i32; 2]>,
+    /// The workspace slot that gets this tensor's value when it is dropped. A clone has none.
+    loan: Option<Loan>,
+}
+
+impl Clone for Tensor {
+    fn clone(&self) -> Self {
+        Self { buffer: self.buffer.clone(), loan: None, ..*self }
+    }
+}
+
+impl Drop for Tensor {
+    fn drop(&mut self) {
+        self.set_loan(None);
+    }
 }
 
 /// Making tensors.
@@ -51,7 +65,7 @@ impl Tensor {
     pub fn zeros(shape: impl Into<Shape>, dtype: DType, device: &Device) -> Result<Self> {
         let shape = shape.into();
         let buffer = Buffer::new(device, shape.elements().saturating_mul(dtype.bytes()))?;
-        Ok(Self { shape, dtype, buffer: Arc::new(buffer), bounds: None })
+        Ok(Self { shape, dtype, buffer: Hold::new(Arc::new(buffer)), bounds: None, loan: None })
     }
 
     /// A tensor with a copy of `values`, which are in row-major order.
@@ -104,7 +118,8 @@ impl Tensor {
     }
 
     pub(crate) fn over(buffer: Arc<Buffer>, dtype: DType, shape: Shape) -> Result<Self> {
-        let mut tensor = Self { shape: [0].into(), dtype, buffer, bounds: None };
+        let mut tensor =
+            Self { shape: [0].into(), dtype, buffer: Hold::new(buffer), bounds: None, loan: None };
         tensor.fit(shape)?;
         Ok(tensor)
     }
@@ -165,7 +180,9 @@ impl Tensor {
     /// Like [`address`](Self::address), to write to. It moves to memory of its own first, if a clone shares it.
     pub fn address_mut(&mut self) -> Result<u64> {
         self.bounds = None;
-        self.make_exclusive().map(|()| self.address())
+        self.make_exclusive()?;
+        self.buffer.mark_written(self.bytes());
+        Ok(self.address())
     }
 
     /// Lets a device refuse a bad index at once, without reading anything back.
@@ -181,19 +198,55 @@ impl Tensor {
 
     /// Whether no other tensor, and no workspace, has a share in its memory.
     pub(crate) fn owns_its_memory(&self) -> bool {
-        !self.buffer.is_window() && self.buffer.holders() == 1
+        !self.buffer.is_window && self.buffer.holders() == 1
     }
 
     /// The same for all tensors that share memory.
     pub(crate) fn buffer_id(&self) -> usize {
-        Arc::as_ptr(&self.buffer).addr()
+        std::ptr::from_ref::<Buffer>(&self.buffer).addr()
     }
 
+    pub(crate) fn is_only_holder_of(&self, buffer: &Buffer) -> bool {
+        std::ptr::eq(&*self.buffer, buffer) && buffer.holders() == 1
+    }
+
+    /// Fails for a tensor of the workspace that has not been written since it was lent.
+    #[doc(hidden)]
+    #[inline]
+    pub fn expect_written(&self) -> Result<()> {
+        ensure!(
+            self.bytes() <= self.buffer.written(),
+            "{self:?} is read before it was written; write all of a layer's output, of its input's gradient and of a \
+             slot's tensor. Fill a slot's tensor with `copy_from`, and wrap a child that assigns to it in `Named`"
+        );
+        Ok(())
+    }
+
+    /// Takes the tie to a workspace slot off, before code that may replace this tensor gets it.
+    #[doc(hidden)]
+    #[inline]
+    pub fn take_loan(&mut self) -> Option<Loan> {
+        self.loan.take()
+    }
+
+    /// Puts that tie on whichever tensor is here now, so that its slot gets this one's value. An earlier loan ends.
+    #[doc(hidden)]
+    #[inline]
+    pub fn set_loan(&mut self, loan: Option<Loan>) {
+        if let Some(earlier) = std::mem::replace(&mut self.loan, loan) {
+            earlier.end(self);
+        }
+    }
+
+    /// Moves to a copy of its own if a clone shares its memory.
     fn make_exclusive(&mut self) -> Result<()> {
         if self.buffer.holders() > 1 {
-            let mut own = Self { buffer: Arc::new(Buffer::new(self.device(), self.buffer.bytes)?), ..*self };
-            self.device().backend().copy(self, &mut own)?;
-            *self = own;
+            let buffer = Arc::new(Buffer::new(self.device(), self.capacity())?);
+            let mut copy = Self::over(buffer, self.dtype, self.shape)?;
+            let mut written = self.clone();
+            written.fit([self.bytes().min(self.buffer.written()) / self.dtype.bytes()])?;
+            self.device().backend().copy(&written, &mut copy)?;
+            std::mem::swap(&mut self.buffer, &mut copy.buffer);
         }
         Ok(())
     }

@@ -9,7 +9,7 @@ use crate::{CpuOptions, Isa};
 
 pub fn engine<S: Simd>(simd: S, threads: usize) -> Engine<S> {
     let pool = Arc::new(Pool::new(threads).unwrap());
-    pool.reserve(scratch_bytes::<S::T>());
+    pool.reserve(scratch_bytes::<S::T>()).unwrap();
     Engine { simd, pool }
 }
 

@@ -25,7 +25,7 @@ impl<S: Simd> DropoutOp for Dropout<S> {
         let (input, rate) = (input.as_slice::<S::T>()?, self.rate);
         let [dropped, kept] = [0.0, 1.0 / (1.0 - rate)].map(S::T::from_f64);
         self.engine.split(
-            &mut Runs::new(output.as_mut_slice::<S::T>()?),
+            &mut Runs::new(output.as_output_slice::<S::T>()?),
             #[inline(always)]
             |(range, run)| {
                 for ((to, &from), at) in run.iter_mut().zip(&input[range.clone()]).zip(range) {

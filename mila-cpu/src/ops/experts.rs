@@ -189,7 +189,7 @@ impl<S: Simd> ExpertsOp for Experts<S> {
         let residual = residual.map(|residual| Matrix::sized(residual, tokens, width)).transpose()?;
 
         let mut order = self.order.fresh([experts + 1 + 2 * picks])?;
-        Order::sort(Matrix::sized(routing.choices, 1, picks)?.row(0), experts, order.as_mut_slice()?)?;
+        Order::sort(Matrix::sized(routing.choices, 1, picks)?.row(0), experts, order.as_output_slice()?)?;
         let order = Order::new(&order, experts)?;
         let start = |expert| order.start(expert);
 

@@ -60,7 +60,7 @@ pub fn blend<S: Simd>(
     let source =
         source.map(|(source, scale)| source.as_slice::<S::T>().map(|values| (values, scale))).transpose()?;
     engine.split(
-        &mut Runs::new(target.as_mut_slice()?),
+        &mut Runs::new(target.as_output_slice()?),
         #[inline(always)]
         |(range, run)| {
             if keep != 1.0 && (keep != 0.0 || source.is_none()) {

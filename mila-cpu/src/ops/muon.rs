@@ -70,7 +70,7 @@ impl<S: Simd> Muon<S> {
         );
 
         let mut spare = self.spare.fresh([len])?;
-        let (mut from, mut to) = (grad.as_mut_slice()?, spare.as_mut_slice()?);
+        let (mut from, mut to) = (grad.as_mut_slice()?, spare.as_output_slice()?);
         for _ in 0..self.iterations {
             self.iterate(shape, from, to)?;
             std::mem::swap(&mut from, &mut to);

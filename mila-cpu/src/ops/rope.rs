@@ -52,7 +52,7 @@ impl<S: Simd> Rope<S> {
         let table =
             workspace.table(S::T::DTYPE, [kept, size], |i| turn(&spec.frequencies, i / size, i % size))?;
         if workspace.has_storage() {
-            engine.pool.reserve(Scratch::bytes::<S::T>(&[size]));
+            engine.pool.reserve(Scratch::bytes::<S::T>(&[size]))?;
         }
         Ok(Self { engine, spec: spec.clone(), table })
     }

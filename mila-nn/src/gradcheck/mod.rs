@@ -19,6 +19,7 @@
 
 mod branches;
 mod differences;
+mod harness;
 mod subjects;
 mod suite;
 
@@ -70,7 +71,10 @@ impl<const RANK: usize> From<[usize; RANK]> for Input {
     }
 }
 
-/// Checks a layer. Its parameters are cast to f64 and refilled at random, so give it one made for the purpose.
+/// Checks a layer, which runs as it does in a model: on buffers of the workspace, with a residual, and beside a
+/// neighbour that overwrites its scratch between the passes.
+///
+/// Its parameters are cast to f64 and refilled at random, so give it one made for the purpose.
 pub fn layer(layer: impl Layer, input: impl Into<Input>, device: &Device) -> Result<Check> {
     subjects::check_layer(layer.kind(), &mut Named::new(layer), input.into(), device)
 }

@@ -4,6 +4,7 @@ use anyhow::Result;
 use mila_core::{DType, Device, Gradient, Random, Shape, Tensor};
 
 use super::differences::{Subject, compare, noise};
+use super::harness::{Harness, Residual};
 use super::{Check, Input};
 use crate::pass::Pass;
 use crate::{
@@ -30,26 +31,29 @@ fn build(input: impl Into<Shape>, device: &Device) -> Build {
     Build::training(input).on(device).dtype(DType::F64).seed(0).poisoned()
 }
 
-/// `sum(output * weights)`, plus the routers' losses.
+/// `sum(weights * (y + y^2 / 2))` of the layer's output `y`, plus the routers' losses. As in a model, the gradient
+/// that reaches the layer depends on the output that was saved.
 struct Projected<'a> {
-    layer: &'a mut dyn Layer,
+    harness: Harness<'a>,
     pass: Pass,
     /// A slot, so that it is checked as the parameters are.
     input: Parameter,
-    output: Tensor,
-    weights: Tensor,
+    weights: Vec<f64>,
 }
 
 impl Subject for Projected<'_> {
     fn value(&mut self) -> Result<f64> {
-        self.layer.forward(&self.input.dense()?, &mut self.output)?;
-        let products = self.output.to_vec::<f64>()?.into_iter().zip(self.weights.to_vec::<f64>()?);
-        Ok(products.map(|(output, weight)| output * weight).sum::<f64>() + self.pass.take_aux_loss()?)
+        let output = self.harness.forward(&self.input.dense()?, Residual::Apart)?;
+        let terms = output.iter().zip(&self.weights).map(|(y, weight)| weight * (y + y * y / 2.0));
+        Ok(terms.sum::<f64>() + self.pass.take_aux_loss()?)
     }
 
     fn add_gradients(&mut self, round: usize) -> Result<()> {
-        self.value()?;
-        add_input_gradient(&self.input, round, |input, grad| self.layer.backward(input, &self.weights, grad))
+        self.harness
+            .forward(&self.input.dense()?, if round == 0 { Residual::Fused } else { Residual::Apart })?;
+        self.pass.take_aux_loss()?;
+        let slope = |index: usize, y: f64| self.weights[index] * (1.0 + y);
+        add_input_gradient(&self.input, round, |_, grad| self.harness.backward(slope, grad))
     }
 }
 
@@ -78,19 +82,16 @@ pub(super) fn check_layer(name: &str, layer: &mut dyn Layer, input: Input, devic
     };
     let slot = Parameter::of_dtype(tensor.shape(), tensor.dtype(), Init::ZEROS, device);
     slot.set_grad(Some(Tensor::zeros(tensor.shape(), DType::F64, device)?));
-    let plan = layer.build(build(tensor.shape(), device))?;
+    let mut harness = Harness::new(layer, tensor.dtype());
+    let plan = harness.build(build(tensor.shape(), device))?;
     slot.bind(tensor)?;
     if matches!(input, Input::Values(_)) {
         slots.push(("input".into(), slot.clone()));
     }
     // Every pass must see the same dropout mask.
     plan.pass.facts().first_sequence = Some(0);
-    let weights = Tensor::from_fn(plan.output, DType::F64, device, |i| random.fork(1).normal(i as u64))?;
-    compare(
-        name,
-        &mut Projected { layer, input: slot, output: plan.new_output()?, weights, pass: plan.pass },
-        &slots,
-    )
+    let weights = (0..plan.output.elements() as u64).map(|i| random.fork(1).normal(i)).collect();
+    compare(name, &mut Projected { harness, input: slot, weights, pass: plan.pass }, &slots)
 }
 
 /// A loss against fixed targets.

@@ -55,6 +55,12 @@ impl RopeConfig {
             head_size.is_multiple_of(2),
             "`rope` turns pairs, so the head size must be even, got {head_size}"
         );
+        // Each layer lists its frequencies when it is declared, before any check of memory.
+        const LARGEST_HEAD: usize = 1 << 14;
+        ensure!(
+            head_size <= LARGEST_HEAD,
+            "with `rope` the head size must be at most {LARGEST_HEAD}, got {head_size}; raise `heads`, or lower the width"
+        );
         limits::positive(&[("rope.theta", self.theta)])?;
         let plain = (0..head_size / 2).map(|pair| self.theta.powf(-2.0 * pair as f64 / head_size as f64));
         match self.scaling {

@@ -141,10 +141,8 @@ impl Layer for Sequential {
         };
         let mut current = None;
         for (index, layer) in earlier.iter_mut().enumerate() {
-            let link = &self.links[index % self.links.len()];
-            let mut next = link.fresh(self.shapes[index])?;
+            let mut next = self.links[index % self.links.len()].fresh(self.shapes[index])?;
             layer.run(current.as_ref().unwrap_or(input), None, &mut next, position.as_deref_mut())?;
-            link.keep_shape(&next)?;
             current = Some(next);
         }
         last.run(current.as_ref().unwrap_or(input), residual, output, position)

@@ -80,6 +80,16 @@ impl Batch {
         })
     }
 
+    /// About the memory that [`with_capacity`](Self::with_capacity) takes.
+    #[doc(hidden)]
+    pub fn bytes(sequences: usize, length: usize) -> usize {
+        /// The struct, and the headers and padding of its allocations.
+        const OVERHEAD: usize = 2048;
+        // Five lists have an entry for each token, and two for each sequence.
+        let entries = length.saturating_mul(5).saturating_add(2).saturating_mul(sequences);
+        entries.saturating_mul(size_of::<i32>()).saturating_add(OVERHEAD)
+    }
+
     /// Replaces the contents, without allocating.
     pub fn fill(&mut self, ids: &[i32], targets: &[i32], length: usize) -> Result<()> {
         let whole = length > 0 && ids.len().is_multiple_of(length) && ids.len() == targets.len();

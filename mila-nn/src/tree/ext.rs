@@ -8,7 +8,7 @@ use mila_core::{Element, OperationInfo};
 use super::module::Entry;
 use super::{
     CastTarget, InitSpec, Listing, LoadOptions, Module, Parameter, ParameterSpec, QuantizationProfile, Role,
-    Source, StateDict, slices,
+    Source, StateDict, room, slices,
 };
 use crate::pattern::{covers, suggestion};
 use crate::{Build, LoraConfig, Plan, lora};
@@ -267,7 +267,9 @@ pub trait ModuleExt: Module {
 
     /// Packs every weight now, rather than at the first inference.
     fn pack_weights(&self) -> Result<()> {
-        each_slot(&Listing::of(self), Parameter::packed)
+        let tree = Listing::of(self);
+        room::expect_for_evicted(&tree, true)?;
+        each_slot(&tree, Parameter::packed)
     }
 
     /// Frees the weights that a file still holds unchanged, and gives the bytes freed. They come back when used.
@@ -277,7 +279,9 @@ pub trait ModuleExt: Module {
 
     /// Reads evicted weights back now, rather than at their next use.
     fn prefetch_weights(&self) -> Result<()> {
-        each_slot(&Listing::of(self), |slot| if slot.is_bound() { slot.restore() } else { Ok(()) })
+        let tree = Listing::of(self);
+        room::expect_for_evicted(&tree, false)?;
+        each_slot(&tree, |slot| if slot.is_bound() { slot.restore() } else { Ok(()) })
     }
 }
 

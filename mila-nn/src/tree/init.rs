@@ -8,7 +8,7 @@ use mila_core::{Random, Tensor};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Listing, ParameterSpec};
+use super::{Listing, ParameterSpec, room};
 use crate::limits;
 use crate::pattern::{matches, suggestion};
 
@@ -118,6 +118,7 @@ impl InitSpec {
             init.check(&value.spec).with_context(|| format!("can't initialise `{}`", entry.name))?;
             work.push((entry, init));
         }
+        room::expect_for(work.iter().map(|(entry, _)| (entry.slot, entry.slot.spec().bytes())), false)?;
         for (entry, init) in work {
             let mut value = entry.slot.stage();
             let made = init.make(&value.spec, Random::new(self.seed).fork_named(&entry.name));

@@ -8,6 +8,7 @@ mod init;
 mod module;
 mod parameter;
 mod profile;
+mod room;
 mod slices;
 mod source;
 mod state;

@@ -86,6 +86,12 @@ impl Parameter {
             + state.rounded.as_ref().map_or(0, |copy| copy.0.bytes())
     }
 
+    /// The memory that the value will take when it comes back from its file: none, unless it is evicted.
+    #[doc(hidden)]
+    pub fn evicted_bytes(&self) -> usize {
+        if self.is_bound() && self.resident_bytes() == 0 { self.stored_bytes() } else { 0 }
+    }
+
     /// The format that the profile holds it in, unless that is its own dtype.
     pub fn storage(&self) -> Option<Format> {
         self.0.value.read().storage()

@@ -8,7 +8,8 @@ use anyhow::{Context, Result, bail, ensure};
 use indexmap::IndexMap;
 use mila_core::Tensor;
 
-use super::{Listing, Source};
+use super::module::Entry;
+use super::{Listing, Source, room};
 use crate::pattern::{matches, suggestion};
 
 /// Tensors by dotted name, in order. An entry may be in memory, packed or on disk: it is made dense only
@@ -155,8 +156,20 @@ impl LoadOptions {
         Ok(())
     }
 
+    /// The memory that a slot takes once it has read its file.
+    fn bytes_read(&self, entry: &Entry<'_>, dict: &StateDict) -> usize {
+        let source = entry.names().find_map(|name| dict.source(name)).filter(|source| source.is_on_disk());
+        match (source, self.residency) {
+            (None, _) | (_, Residency::OnDisk) => 0,
+            (Some(source), Residency::Dense) if source.code_bits().is_none() => entry.slot.spec().bytes(),
+            _ => entry.slot.stored_bytes(),
+        }
+    }
+
     pub(super) fn apply(&self, tree: &Listing<'_>, dict: &StateDict) -> Result<()> {
         self.check(tree, dict)?;
+        let needs = tree.persistent().map(|entry| (entry.slot, self.bytes_read(entry, dict)));
+        room::expect_for(needs, self.residency == Residency::Packed)?;
         let mut staged = Vec::new();
         for entry in tree.persistent() {
             let mut given = entry.names().filter_map(|name| Some((name, dict.source(name)?)));

@@ -48,7 +48,7 @@ impl<S: Simd> Attention<S> {
         let output = MatrixMut::sized(output, rows, heads.spec.query_width())?;
 
         let mut starts = self.starts.fresh([rows + 1])?;
-        let starts = step.cut(starts.as_mut_slice()?);
+        let starts = step.cut(starts.as_output_slice()?);
         let count = starts.len() - 1;
         // Later pieces see more keys, so they go first and the short ones fill the gaps.
         let share = |task: usize| {
@@ -179,8 +179,12 @@ impl<'a, S: Simd, W: Element> Step<'a, S, W> {
             let keys = piece(span, SPAN, end);
             // The next span's addresses are translated meanwhile: a layer's pool is too small for huge pages.
             for key in (keys.end..end.min(keys.end + SPAN)).step_by(PAGE) {
-                let next = pool.row(self.page(rows.start, key / PAGE, kv_head));
-                next.iter().step_by(4096 / size_of::<W>()).for_each(|value| self.s.prefetch_far(value));
+                // Another task may be appending to that page, so it is reached by its address and not by a slice.
+                let next = self.page(rows.start, key / PAGE, kv_head);
+                let start = pool.band(next..next + 1).raw().0;
+                for element in (0..pool.cols()).step_by(4096 / size_of::<W>()) {
+                    self.s.prefetch_far(start.wrapping_add(element));
+                }
             }
             let after = self.page(rows.start, keys.end.min(end - 1) / PAGE, kv_head);
             queries.attend(keys, &page, pool.band(after..after + 1).raw().0);

@@ -117,7 +117,7 @@ impl<S: Simd> Attention<S> {
             let pages = Scratch::bytes::<S::T>(&[SPAN / PAGE * heads.page_len()]);
             engine.pool.reserve(
                 (Queries::<S>::scratch_bytes(&heads) + pages).max(backward::scratch_bytes::<S>(&heads)),
-            );
+            )?;
         }
         let most_parts = if workspace.mode() == Mode::Training { 0 } else { decode::MOST_PARTS };
         let per_head = [input.rows(), spec.heads];

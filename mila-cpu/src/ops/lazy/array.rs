@@ -72,7 +72,7 @@ impl Arrays {
             column.fold((0, from(at)[0]), |best, next| if beats(next.1, best.1) { next } else { best })
         };
         match how {
-            Reduction::Sum => self.deal(output.as_mut_slice()?, cost, &|range, mut sums: &mut [T]| {
+            Reduction::Sum => self.deal(output.as_output_slice()?, cost, &|range, mut sums: &mut [T]| {
                 while !sums.is_empty() {
                     let (at, run) = (range.end - sums.len(), sums.len().min(ABREAST));
                     let own;
@@ -81,13 +81,15 @@ impl Arrays {
                 }
             }),
             Reduction::Max | Reduction::Min => {
-                self.deal(output.as_mut_slice()?, cost, &|range, to: &mut [T]| {
+                self.deal(output.as_output_slice()?, cost, &|range, to: &mut [T]| {
                     range.zip(to).for_each(|(at, to)| *to = best(at).1);
                 })
             }
-            Reduction::ArgMax | Reduction::ArgMin => self.deal(output.as_mut_slice()?, cost, &|range, to| {
-                range.zip(to).for_each(|(at, to)| *to = best(at).0 as i32);
-            }),
+            Reduction::ArgMax | Reduction::ArgMin => {
+                self.deal(output.as_output_slice()?, cost, &|range, to| {
+                    range.zip(to).for_each(|(at, to)| *to = best(at).0 as i32);
+                })
+            }
         }
         Ok(())
     }
@@ -99,7 +101,7 @@ impl Arrays {
         if let Some(&index) = indices.iter().find(|&&index| index as usize >= length) {
             bail!(out_of_range(index, length));
         }
-        self.deal(cast_slice_mut(output.as_mut_bytes()?), 1, &|range, to: &mut [T]| {
+        self.deal(cast_slice_mut(output.as_output_bytes()?), 1, &|range, to: &mut [T]| {
             for (at, to) in range.zip(to) {
                 *to = values[(at / (count / outer) * length + indices[at] as usize) * inner + at % inner];
             }
@@ -154,7 +156,7 @@ impl ArrayOp for Arrays {
             (ArraySpec::Gather(axis), _) => self.gather::<i32>(axis, inputs, output),
             (ArraySpec::Nonzero, _) => {
                 let mut places = (0..).zip(inputs[0].as_slice::<i32>()?).filter(|(_, value)| **value != 0);
-                output.as_mut_slice()?.fill_with(|| places.next().map_or(-1, |(place, _)| place));
+                output.as_output_slice()?.fill_with(|| places.next().map_or(-1, |(place, _)| place));
                 Ok(())
             }
             (ArraySpec::Matmul(_), _) => bail!("a product needs an instruction set"),

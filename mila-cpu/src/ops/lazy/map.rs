@@ -139,10 +139,10 @@ impl<'a> Operands<'a> {
 }
 
 impl Map {
-    pub fn new(token: Token, pool: &Arc<Pool>, spec: &MapSpec) -> Self {
+    pub fn new(token: Token, pool: &Arc<Pool>, spec: &MapSpec) -> Result<Self> {
         let words = REGISTER * spec.program.iter().map(|step| usize::from(step.to) + 1).max().unwrap_or(0);
-        pool.reserve(Scratch::bytes::<u64>(&[words]));
-        Self { token, pool: pool.clone(), spec: spec.clone(), words }
+        pool.reserve(Scratch::bytes::<u64>(&[words]))?;
+        Ok(Self { token, pool: pool.clone(), spec: spec.clone(), words })
     }
 
     /// Any step but a load.
@@ -179,7 +179,7 @@ impl MapOp for Map {
     fn run(&mut self, inputs: &[Option<Tensor>], output: &mut Tensor) -> Result<()> {
         let MapSpec { program, reads, write } = &self.spec;
         self.spec.check(inputs, output)?;
-        let (count, target) = (write.shape().elements(), output.as_mut_bytes()?.as_mut_ptr());
+        let (count, target) = (write.shape().elements(), output.as_output_bytes()?.as_mut_ptr());
         let walk = |(input, view): (&Option<Tensor>, _)| match input {
             Some(input) => Ok(Walk::new(input.as_bytes()?.as_ptr().cast_mut(), input.dtype(), view)),
             None => Ok(Walk::new(target, output.dtype(), view)),

@@ -25,7 +25,7 @@ impl<S: Simd> Sampler<S> {
     pub fn new(engine: Engine<S>, spec: &SamplerSpec, _: Shape, workspace: &mut Workspace) -> Result<Self> {
         if workspace.has_storage() {
             let rows = Scratch::bytes::<S::T>(&[spec.real, spec.real.div_ceil(BLOCK)]);
-            engine.pool.reserve(rows + Candidates::scratch_bytes(spec.real));
+            engine.pool.reserve(rows + Candidates::scratch_bytes(spec.real))?;
         }
         Ok(Self { engine, spec: *spec })
     }

@@ -3,18 +3,20 @@
 //! Saved slots come first, each with a range of its own. Scratch follows as a stack: a scope's slots
 //! lie above those of the scopes around it, so sibling scopes, which never run at once, share memory.
 
-use std::fmt;
-use std::ops::Range;
-use std::sync::Arc;
+mod arena;
+mod slot;
 
-use anyhow::{Context, Result, bail, ensure};
-use parking_lot::Mutex;
+use std::ops::Range;
+
+use anyhow::Result;
+pub use arena::Loan;
+use arena::{Arena, Window};
+pub use slot::Slot;
 
 use crate::buffer::Buffer;
 use crate::{DType, Device, Shape, Tensor};
 
 const ALIGNMENT: usize = 256;
-const NO_MEMORY: &str = "the workspace has no memory; call `build` first";
 
 /// What a build prepares for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -33,7 +35,7 @@ pub struct Workspace {
     mode: Mode,
     /// False when planning only for an estimate.
     storage: bool,
-    arena: Arc<Mutex<Arena>>,
+    arena: Arena,
     requests: Vec<Request>,
     /// The parent of each scope. Scope 0 is the outermost, and parents come before their children.
     parents: Vec<usize>,
@@ -53,7 +55,7 @@ impl Workspace {
     /// An empty plan for activations of `dtype`. Without `storage` it only counts.
     pub fn new(device: &Device, dtype: DType, mode: Mode, storage: bool) -> Self {
         let (requests, parents) = (Vec::new(), vec![0]);
-        let arena = Arc::default();
+        let arena = Arena::default();
         Self {
             device: device.clone(),
             dtype,
@@ -144,7 +146,7 @@ impl Workspace {
     }
 
     /// The bytes asked for so far, before any sharing.
-    pub(crate) fn requested_bytes(&self) -> usize {
+    pub fn requested_bytes(&self) -> usize {
         self.requests.iter().fold(self.table_bytes, |sum, request| sum.saturating_add(request.bytes))
     }
 
@@ -175,110 +177,10 @@ impl Workspace {
         let (ranges, bytes) = self.layout();
         if self.storage {
             let whole = Buffer::new(&self.device, bytes)?;
-            let window = |range: Range<usize>| Window {
-                buffer: Arc::new(whole.window(range.start, range.len())),
-                range,
-                written: None,
-            };
-            let lent = Vec::with_capacity(ranges.len());
-            *self.arena.lock() = Arena { windows: ranges.into_iter().map(window).collect(), lent, poison };
+            let window =
+                |(range, request): (_, &Request)| Window::new(&whole, range, request.scope.is_some());
+            self.arena.open(ranges.into_iter().zip(&self.requests).map(window).collect(), poison);
         }
         Ok(bytes.saturating_add(self.table_bytes))
-    }
-}
-
-#[derive(Default)]
-struct Arena {
-    windows: Vec<Window>,
-    /// The windows that a tensor may still hold.
-    lent: Vec<usize>,
-    poison: bool,
-}
-
-struct Window {
-    buffer: Arc<Buffer>,
-    range: Range<usize>,
-    written: Option<Shape>,
-}
-
-impl Arena {
-    /// This check is what makes a wrong plan an error rather than two references to the same memory.
-    fn lend(&mut self, index: usize) -> Result<&mut Window> {
-        let Self { windows, lent, .. } = self;
-        ensure!(index < windows.len(), NO_MEMORY);
-        lent.retain(|&other| windows[other].buffer.holders() > 0);
-        let range = &windows[index].range;
-        let overlaps = |other: &Range<usize>| other.start < range.end && range.start < other.end;
-        if lent.iter().any(|&other| other == index || overlaps(&windows[other].range)) {
-            bail!("a workspace slot is still in use; drop its tensor before the call that took it returns");
-        }
-        lent.push(index);
-        Ok(&mut windows[index])
-    }
-}
-
-/// A reserved part of the workspace. Taking it lends a tensor and allocates nothing.
-///
-/// The default slot, and any clone, is unplanned: a cloned layer is built on its own.
-pub struct Slot {
-    arena: Option<Arc<Mutex<Arena>>>,
-    index: usize,
-    dtype: DType,
-}
-
-impl Slot {
-    fn arena(&self) -> Result<&Mutex<Arena>> {
-        self.arena
-            .as_deref()
-            .context("not built for this call; `build` first, for training if it is `backward`")
-    }
-
-    /// The slot as a tensor of `shape` with unspecified contents, to be written.
-    pub fn fresh(&self, shape: impl Into<Shape>) -> Result<Tensor> {
-        let mut arena = self.arena()?.lock();
-        let poison = arena.poison;
-        let window = arena.lend(self.index)?;
-        let mut tensor = Tensor::over(window.buffer.clone(), self.dtype, shape.into())
-            .context("the input is larger than the module was built for; build again with more room")?;
-        window.written = Some(tensor.shape());
-        if poison {
-            // All bits set is NaN in every float type, and -1 as an index.
-            window.buffer.device.backend().fill(&mut tensor, 0xff)?;
-        }
-        Ok(tensor)
-    }
-
-    /// Has [`kept`](Self::kept) give the shape that `written`, this slot's tensor, was since fitted to.
-    #[doc(hidden)]
-    pub fn keep_shape(&self, written: &Tensor) -> Result<()> {
-        let mut arena = self.arena()?.lock();
-        arena.windows.get_mut(self.index).context(NO_MEMORY)?.written = Some(written.shape());
-        Ok(())
-    }
-
-    /// A saved slot as it was last written.
-    pub fn kept(&self) -> Result<Tensor> {
-        let mut arena = self.arena()?.lock();
-        let window = arena.lend(self.index)?;
-        let shape = window.written.context("nothing was saved yet; call `forward` before `backward`")?;
-        Tensor::over(window.buffer.clone(), self.dtype, shape)
-    }
-}
-
-impl Default for Slot {
-    fn default() -> Self {
-        Self { arena: None, index: 0, dtype: DType::F32 }
-    }
-}
-
-impl Clone for Slot {
-    fn clone(&self) -> Self {
-        Self::default()
-    }
-}
-
-impl fmt::Debug for Slot {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        if self.arena.is_some() { write!(f, "Slot({})", self.dtype) } else { f.write_str("Slot(unplanned)") }
     }
 }
