@@ -101,6 +101,7 @@ pub mod nn;
 mod ranks;
 mod report;
 mod room;
+mod secrets;
 #[cfg(feature = "serve")]
 mod serve;
 mod show;

@@ -4,8 +4,9 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 
+use crate::secrets::public_url;
 use crate::store::folder::{self, CONFIG};
-use crate::{LanguageModel, files, hf};
+use crate::{Event, LanguageModel, files, hf};
 
 /// How far the download of one file has come.
 #[derive(Clone, Copy, Debug)]
@@ -51,34 +52,69 @@ pub(crate) fn best_checkpoint(source: &Path) -> Result<Option<PathBuf>> {
     Ok(Some(folder::checkpoint_path(run, best.step)))
 }
 
-pub(crate) fn locate(
-    source: &Path,
-    wanted: Wanted,
-    observe: &mut dyn FnMut(Download<'_>),
-) -> Result<PathBuf> {
+fn is_gguf(path: &Path) -> bool {
+    path.extension().is_some_and(|end| end.eq_ignore_ascii_case("gguf")) && !path.is_dir()
+}
+
+/// Refuses what is a model, or a part of one, in a format that mila only writes.
+pub(crate) fn expect_readable_format(source: &Path) -> Result<()> {
+    const ADAPTER: &str = "adapter_config.json";
+    let shown = source.display();
+    if source.join(CONFIG).exists() {
+        return Ok(());
+    }
+    let holds_gguf = || source.read_dir().is_ok_and(|all| all.flatten().any(|entry| is_gguf(&entry.path())));
+    ensure!(
+        !is_gguf(source) && !holds_gguf(),
+        "GGUF is a format that mila writes but does not read; in place of {shown}, give the folder or the hub name \
+         of the model that it was made from"
+    );
+    ensure!(
+        !source.join(ADAPTER).exists(),
+        "{shown} is a PEFT adapter, which mila writes but does not read; give the run that trained it, or merge it \
+         into its base with PEFT's `merge_and_unload`"
+    );
+    Ok(())
+}
+
+pub(crate) fn locate(source: &Path, wanted: Wanted, observe: &mut dyn FnMut(Event<'_>)) -> Result<PathBuf> {
     let shown = source.display();
     if let Some(best) = best_checkpoint(source)? {
         return Ok(best);
     }
+    expect_readable_format(source)?;
     if source.is_dir() {
         ensure!(source.join(CONFIG).exists(), "{shown} is not a model: it has no {CONFIG}");
         return Ok(source.into());
     }
     ensure!(!source.exists(), "{shown} is a file; give the folder that holds the model");
-    let Some(name) = hub_name(source) else {
-        bail!(
-            "there is no folder {shown}; give a run folder, one of its checkpoints, a Hugging Face folder, \
-             or a hub name such as openai-community/gpt2"
-        );
-    };
-    hf::fetch(name, wanted, observe)
-        .with_context(|| format!("there is no folder {shown}, and the hub can't provide it"))
+    if let Some(name) = hub_name(source) {
+        return hf::fetch(name, wanted, observe);
+    }
+    let typed = source.to_string_lossy();
+    let advice = "give a run folder, one of its checkpoints, a Hugging Face folder, or a hub name such as \
+                  openai-community/gpt2";
+    ensure!(!typed.contains("://"), "a URL such as {} names no model; {advice}", public_url(&typed));
+    ensure!(
+        !files::is_plain_name(&typed),
+        "a hub name needs its owner, as in OWNER/{shown}, and there is no folder {shown}; {advice}"
+    );
+    bail!("there is no folder {shown}; {advice}")
 }
 
 impl LanguageModel {
-    /// The folder that [`open`](Self::open) would read. For a hub name that is not in the cache yet, it
-    /// downloads the model and tells `observe` how that goes.
+    /// The folder that [`open`](Self::open) would read. For a hub name whose latest commit is not in the cache yet,
+    /// it downloads the model and tells `observe` how that goes.
     pub fn locate(source: impl AsRef<Path>, mut observe: impl FnMut(Download<'_>)) -> Result<PathBuf> {
+        Self::locate_with(source, |event| {
+            if let Event::Download(download) = event {
+                observe(download);
+            }
+        })
+    }
+
+    /// Like [`locate`](Self::locate), with notes too: of each retry, and of a hub that can't be asked.
+    pub fn locate_with(source: impl AsRef<Path>, mut observe: impl FnMut(Event<'_>)) -> Result<PathBuf> {
         locate(source.as_ref(), Wanted::Everything, &mut observe)
     }
 }

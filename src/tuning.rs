@@ -55,7 +55,7 @@ impl Config {
         device: &Device,
         observe: &mut dyn FnMut(Event<'_>),
     ) -> Result<LanguageModel> {
-        let folder = LanguageModel::locate(source, |download| observe(Event::Download(download)))?;
+        let folder = LanguageModel::locate_with(source, observe)?;
         LanguageModel::load(folder, Residency::OnDisk, device, |model, _| match init {
             Some(init) => Model::declare(self.tuned(model, init)?, device),
             None => Model::declare(model, device),
@@ -68,8 +68,7 @@ impl Config {
         init: &Path,
         observe: &mut dyn FnMut(Event<'_>),
     ) -> Result<TextFiles> {
-        let text =
-            read_text_files(&LanguageModel::locate(init, |download| observe(Event::Download(download)))?)?;
+        let text = read_text_files(&LanguageModel::locate_with(init, &mut *observe)?)?;
         if text.undeclared_turn_end().is_none() {
             return Ok(text);
         }

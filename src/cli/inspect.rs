@@ -75,6 +75,7 @@ impl Inspect {
     fn subject(&self, device: &Device) -> Result<(Model, TrainConfig)> {
         let (path, named_json) =
             (&self.target, self.target.extension().is_some_and(|end| end.eq_ignore_ascii_case("json")));
+        crate::locate::expect_readable_format(path)?;
         let is_file = !path.is_dir() && (path.exists() || named_json || is_recipe(&path.to_string_lossy()));
         if is_file && !hf::is_config(path) {
             let (mut config, mut progress) = (self.changes.load(path)?, Progress::default());

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
-use super::output::note;
+use super::output::{note, visible};
 use crate::Download;
 use crate::show::show_bytes;
 
@@ -31,7 +31,7 @@ impl Meter {
             let layout = "{prefix} {bar:24} {decimal_bytes}  {decimal_bytes_per_sec}  {eta} left";
             let style = ProgressStyle::with_template(layout).ok().filter(|_| stderr().is_terminal());
             let bar = |style| {
-                let bar = ProgressBar::new(total).with_style(style).with_prefix(task.to_owned());
+                let bar = ProgressBar::new(total).with_style(style).with_prefix(visible(task));
                 bar.with_finish(ProgressFinish::AndClear)
             };
             (style.map(bar), Instant::now())

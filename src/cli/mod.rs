@@ -35,7 +35,7 @@ use mila_nn::Residency;
 use output::{Output, note};
 
 use crate::data::DataSource;
-use crate::{Config, CpuOptions, LanguageModel, OpenOptions, open_device};
+use crate::{Config, CpuOptions, Event, LanguageModel, OpenOptions, open_device};
 
 /// Train and run small language models.
 #[derive(Parser)]
@@ -106,11 +106,8 @@ impl Changes {
     fn load(&self, name: &Path) -> Result<Config> {
         let mut config = Config::load(name, &self.set.iter().map(String::as_str).collect::<Vec<_>>())?;
         if !self.data.is_empty() {
-            config.data.train = self
-                .data
-                .iter()
-                .map(|path| DataSource::Path(crate::files::absolute(Path::new(""), path)))
-                .collect();
+            config.data.train = self.data.iter().cloned().map(DataSource::Path).collect();
+            config.data.resolve_paths(|_| Path::new(""));
         }
         Ok(config)
     }
@@ -127,7 +124,11 @@ struct Weights {
 impl Weights {
     fn open(&self, model: &Path, residency: Residency, device: &Device) -> Result<LanguageModel> {
         let mut meter = meter::Meter::default();
-        let folder = LanguageModel::locate(model, |download| meter.download(download))?;
+        let folder = LanguageModel::locate_with(model, |event| match event {
+            Event::Download(download) => meter.download(download),
+            Event::Note(text) => note(text),
+            _ => {}
+        })?;
         LanguageModel::open_with(folder, &OpenOptions { weights: self.weights, residency }, device)
     }
 }
@@ -163,7 +164,16 @@ fn run(cli: Cli) -> Result<()> {
 
 /// Runs the command in the process's arguments. The status is 2 for bad usage and 1 for any other failure.
 pub fn main() -> ExitCode {
-    match run(Cli::try_parse().unwrap_or_else(|error| hints::explain(error).exit())) {
+    let cli = match Cli::try_parse() {
+        Ok(cli) => cli,
+        // It quotes the arguments, so it goes out as any other note.
+        Err(error) if error.use_stderr() => {
+            note(hints::explain(error).render().to_string().trim_end());
+            return ExitCode::from(2);
+        }
+        Err(help) => help.exit(),
+    };
+    match run(cli) {
         Ok(()) => ExitCode::SUCCESS,
         // The reader, such as `head`, has all that it wants.
         Err(error) if error.is::<output::Closed>() => ExitCode::SUCCESS,

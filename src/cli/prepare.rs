@@ -1,13 +1,12 @@
 //! `mila prepare`
 
-use std::io::{IsTerminal, stdout};
 use std::path::PathBuf;
 
 use anyhow::Result;
 use clap::Args;
 
 use super::Changes;
-use super::output::{Output, grouped};
+use super::output::{Output, grouped, print, print_green, visible};
 use super::progress::Progress;
 use crate::{PrepareOptions, Prepared, Span};
 
@@ -33,28 +32,27 @@ impl Prepare {
         let (config, mut progress) = (self.changes.load(&self.config)?, Progress::default());
         let options = PrepareOptions { out: self.out, init: self.init, show: self.show };
         let prepared = crate::prepare(&config, &options, move |event| progress.observe(event))?;
-        output.result(&prepared, || {
-            let shown = prepared.shown.iter().zip(1usize..).map(|(spans, number)| match prepared.records {
-                0 => format!("--- the start of the stream\n{}\n\n", marked(spans)),
-                _ => format!("--- training record {number}\n{}\n\n", marked(spans)),
-            });
-            String::from_iter(shown) + &summary(&prepared)
-        })
+        if !output.json {
+            for (spans, number) in prepared.shown.iter().zip(1usize..) {
+                match prepared.records {
+                    0 => print("--- the start of the stream\n")?,
+                    _ => print(&format!("--- training record {number}\n"))?,
+                }
+                print_record(spans)?;
+            }
+        }
+        output.result(&prepared, || summary(&prepared))
     }
 }
 
-/// A record with what is learnt in brackets, and on a terminal in green too. Its control characters stay text.
-fn marked(spans: &[Span]) -> String {
-    let (open, close) = if stdout().is_terminal() { ("\x1b[32m⟦", "⟧\x1b[0m") } else { ("⟦", "⟧") };
-    let escape = |character: char| match character.is_control() && !"\n\t".contains(character) {
-        true => character.escape_debug().to_string(),
-        false => character.to_string(),
-    };
-    let show = |span: &Span| {
-        let text = String::from_iter(span.text.chars().map(escape));
-        if span.learnt { format!("{open}{text}{close}") } else { text }
-    };
-    spans.iter().map(show).collect()
+/// Prints a record with what is learnt in brackets. It is for reading, so even a pipe gets it made visible.
+fn print_record(spans: &[Span]) -> Result<()> {
+    for span in spans {
+        // The model sees a carriage return even at a line's end.
+        let text = visible(&span.text.replace('\r', "\\r"));
+        if span.learnt { print_green(&format!("⟦{text}⟧"))? } else { print(&text)? }
+    }
+    print("\n\n")
 }
 
 fn summary(prepared: &Prepared) -> String {

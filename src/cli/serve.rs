@@ -30,6 +30,9 @@ pub(super) struct Serve {
     /// The key that clients must send [default: the MILA_API_KEY variable, else none]
     #[arg(long, value_name = "KEY", allow_hyphen_values = true)]
     api_key: Option<String>,
+    /// A name that a server without a key answers to, beside localhost and its addresses; it may be repeated
+    #[arg(long, value_name = "NAME")]
+    allow_host: Vec<String>,
     /// The most sequences that run at once
     #[arg(long, value_name = "N", default_value_t = EngineOptions::default().batch)]
     batch: usize,
@@ -42,6 +45,9 @@ pub(super) struct Serve {
     /// The largest request; a larger one gets 413
     #[arg(long, value_name = "BYTES", default_value_t = ServeOptions::default().max_body)]
     max_body: usize,
+    /// The most log-probabilities in an answer that is not streamed
+    #[arg(long, value_name = "N", default_value_t = ServeOptions::default().max_logprobs)]
+    max_logprobs: usize,
     /// How long a client may stall or stay idle
     #[arg(long, value_name = "SECONDS", default_value_t = ServeOptions::default().timeout.as_secs())]
     timeout: u64,
@@ -70,9 +76,11 @@ impl Serve {
             address,
             model_id: self.model.display().to_string(),
             api_key: self.api_key.or_else(from_variable),
+            allowed_hosts: self.allow_host.into_iter().chain([host.clone()]).collect(),
             engine: EngineOptions { batch, context, cache: self.cache.cache, ..EngineOptions::default() },
             queue,
             max_body,
+            max_logprobs: self.max_logprobs,
             timeout: Duration::from_secs(self.timeout),
             grace: Duration::from_secs(self.grace),
             log: self.verbose.then(|| Arc::new(note) as _),

@@ -15,6 +15,7 @@ use serde::{Deserialize, Deserializer, Serialize};
 
 use super::record::check_columns;
 use crate::files;
+use crate::secrets::public_url;
 
 /// What to train and validate on.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -97,6 +98,19 @@ impl DataConfig {
         check_columns(&self.columns)
     }
 
+    /// Takes the secrets out of each URL. Its SHA-256 still finds the file in the cache.
+    pub(crate) fn hide_secrets(&mut self) {
+        let validation = match &mut self.validation {
+            Validation::Sources(sources) => &mut sources[..],
+            Validation::Share(_) => &mut [],
+        };
+        for source in self.train.iter_mut().chain(validation) {
+            if let DataSource::Url { url, .. } = source {
+                *url = public_url(url);
+            }
+        }
+    }
+
     /// Makes each path absolute, from the folder that `base` gives for its dotted key. Glob characters in
     /// that folder need no escape, because the part of a path that exists is never read as a pattern.
     pub(crate) fn resolve_paths<'a>(&mut self, base: impl Fn(&str) -> &'a Path) {
@@ -129,11 +143,12 @@ impl DataSource {
                 ensure!(!path.is_empty(), "a data path is empty; name a file, a folder or a glob");
                 ensure!(
                     !is_url(&path),
-                    r#"a URL needs its checksum; in the config, write {{"url": "{path}", "sha256": "..."}}"#
+                    r#"a URL needs its checksum; in the config, write {{"url": "{}", "sha256": "..."}}"#,
+                    public_url(&path)
                 );
             }
             Self::Url { url, sha256 } => {
-                ensure!(is_url(url), "the url {url:?} must start with http:// or https://");
+                ensure!(is_url(url), "the url {:?} must start with http:// or https://", public_url(url));
                 ensure!(
                     sha256.len() == 64 && sha256.bytes().all(|digit| digit.is_ascii_hexdigit()),
                     "the sha256 {sha256:?} must be 64 hexadecimal digits, as `sha256sum` prints them"

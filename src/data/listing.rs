@@ -65,8 +65,7 @@ impl Listing {
                 DataSource::Path(path) => (path.clone(), path.clone()),
                 DataSource::Url { url, sha256 } => {
                     let cache = mila_core::backend::cache_folder()?.join("data");
-                    let name = url.split(['?', '#']).next().unwrap_or(url);
-                    (name.into(), download::fetch(url, sha256, &cache, note)?)
+                    (crate::secrets::public_url(url).into(), download::fetch(url, sha256, &cache, note)?)
                 }
             };
             if file.exists() && !file.is_dir() {

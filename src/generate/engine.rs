@@ -175,7 +175,7 @@ impl<M: BorrowMut<LanguageModel>> Engine<M> {
             self.cache.fork(source, sequence.slot, tokens)?;
             sequence.reused = tokens;
         }
-        let running = self.sequences.iter().filter(|other| other.finish.is_none()).count();
+        let running = self.sequences.iter().filter(|other| other.finish.is_none() && !other.paused).count();
         self.cache.reserve(sequence.slot, if running < self.batch { sequence.reservation() } else { 0 })
     }
 
@@ -209,7 +209,10 @@ impl<M: BorrowMut<LanguageModel>> Engine<M> {
         stepped.clear();
         // Single tokens go first, so that no prompt holds them up.
         for single in [true, false] {
-            let running = sequences.iter().enumerate().filter(|(_, sequence)| sequence.finish.is_none());
+            let running = sequences
+                .iter()
+                .enumerate()
+                .filter(|(_, sequence)| sequence.finish.is_none() && !sequence.paused);
             for (index, sequence) in running.take(self.batch).filter(|(_, sequence)| wanted(sequence)) {
                 let waiting = &sequence.window()[cache.tokens(sequence.slot)..];
                 if single == (waiting.len() == 1) && feed.take(sequence.slot, waiting) {
@@ -237,6 +240,22 @@ impl<M: BorrowMut<LanguageModel>> Engine<M> {
 
     pub(super) fn batch(&self) -> usize {
         self.batch
+    }
+
+    /// While a sequence is paused it gets no token, and another takes its place in the batch.
+    #[cfg(feature = "serve")]
+    pub(crate) fn set_paused(&mut self, id: SequenceId, paused: bool) {
+        if let Ok(index) = self.sequences.binary_search_by_key(&id, |sequence| sequence.id) {
+            self.sequences[index].paused = paused;
+        }
+    }
+
+    /// Frees a sequence's keys and values. They are computed again when it next runs.
+    #[cfg(feature = "serve")]
+    pub(crate) fn evict(&mut self, id: SequenceId) {
+        if let Ok(index) = self.sequences.binary_search_by_key(&id, |sequence| sequence.id) {
+            self.cache.rewind(self.sequences[index].slot, 0);
+        }
     }
 
     pub(crate) fn bounds(&self) -> Bounds {

@@ -87,6 +87,8 @@ pub(super) struct Sequence {
     pub finish: Option<Finish>,
     /// Whether it has anything to report that no step has reported yet.
     pub pending: bool,
+    /// Whether steps pass it over, and give its place in the batch to the next.
+    pub paused: bool,
     sampling: Sampling,
     context: usize,
     /// The prompt, and then the new tokens.
@@ -119,6 +121,7 @@ impl Sequence {
             reused: 0,
             finish: None,
             pending: false,
+            paused: false,
             context,
             tokens: Vec::with_capacity(prompt.len() + room),
             start: 0,

@@ -25,9 +25,9 @@ use mila_nn::json;
 pub(crate) use pieces::common_dtype;
 use serde_json::Value;
 
-use crate::files;
-use crate::locate::{Download, Wanted};
+use crate::locate::Wanted;
 use crate::store::folder::{CONFIG, Contents, SOURCE_CONFIG, TextFiles};
+use crate::{Event, files};
 
 /// Whether a JSON file is transformers' config rather than ours. One that can't be read is neither.
 pub(crate) fn is_config(path: &Path) -> bool {
@@ -62,11 +62,11 @@ pub(crate) fn read_text(folder: &Path) -> Result<TextFiles> {
 
 /// The folder of a hub model, in the cache.
 #[cfg(feature = "hub")]
-pub(crate) fn fetch(name: &str, wanted: Wanted, observe: &mut dyn FnMut(Download<'_>)) -> Result<PathBuf> {
+pub(crate) fn fetch(name: &str, wanted: Wanted, observe: &mut dyn FnMut(Event<'_>)) -> Result<PathBuf> {
     hub::fetch(name, wanted, observe)
 }
 
 #[cfg(not(feature = "hub"))]
-pub(crate) fn fetch(_: &str, _: Wanted, _: &mut dyn FnMut(Download<'_>)) -> Result<PathBuf> {
-    anyhow::bail!("mila was built without its `hub` feature")
+pub(crate) fn fetch(name: &str, _: Wanted, _: &mut dyn FnMut(Event<'_>)) -> Result<PathBuf> {
+    anyhow::bail!("mila was built without its `hub` feature, and there is no folder {name}")
 }

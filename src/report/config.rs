@@ -12,8 +12,10 @@ use serde::{Deserialize, Serialize};
 pub struct ReportConfig {
     /// The seconds between updates of the page, or 0 for only the first and the last.
     pub every_s: u64,
-    /// What samples continue. With none, they continue a prompt from the training data.
+    /// What samples continue. With none, a run on a stream continues a line break, and a run on records takes no samples.
     pub prompts: Vec<String>,
+    /// Whether samples with no `prompts` continue a prompt from the training data, which the page then quotes.
+    pub quote_data: bool,
     /// The most new tokens of a sample, or 0 for no samples.
     pub sample_tokens: usize,
     /// The temperature of samples. 0 always takes the most likely token.
@@ -24,7 +26,14 @@ pub struct ReportConfig {
 
 impl Default for ReportConfig {
     fn default() -> Self {
-        Self { every_s: 10, prompts: Vec::new(), sample_tokens: 100, temperature: 0.8, tensorboard: false }
+        Self {
+            every_s: 10,
+            prompts: Vec::new(),
+            quote_data: false,
+            sample_tokens: 100,
+            temperature: 0.8,
+            tensorboard: false,
+        }
     }
 }
 

@@ -18,7 +18,7 @@ pub(crate) struct Reporter {
     folder: PathBuf,
     config: ReportConfig,
     train: TrainConfig,
-    /// The prompt to use if there is none.
+    /// The prompt to use if there is none, and the user lets the page quote the data.
     opening: Opening,
     /// What has been read and written so far. After a failure, the next update starts afresh.
     state: Option<(Run, Option<Events>)>,
@@ -96,7 +96,7 @@ impl Reporter {
     /// says whether it took any, which leaves the model built for evaluation.
     pub fn step(&mut self, model: &mut LanguageModel, step: u64, observe: &mut dyn FnMut(Event<'_>)) -> bool {
         let is_due = step == self.train.steps || step.is_multiple_of(self.train.eval_every);
-        let samples = is_due && self.config.sample_tokens > 0 && model.tokenizer().is_some();
+        let samples = is_due && self.config.sample_tokens > 0 && self.find_prompt(model);
         if samples && let Err(error) = self.write_samples(model, step) {
             self.stop_sampling(error, observe);
         }
@@ -105,6 +105,17 @@ impl Reporter {
             self.warn(outcome, observe);
         }
         samples
+    }
+
+    /// Says whether there is anything to continue that the page may show.
+    fn find_prompt(&mut self, model: &LanguageModel) -> bool {
+        let Some(tokenizer) = model.tokenizer() else { return false };
+        // A model of records would answer a blank prompt with a record.
+        if self.config.prompts.is_empty() && !self.config.quote_data && !self.opening.on_examples {
+            let is_known = |blank: &&str| tokenizer.encode(blank).is_ok_and(|ids| !ids.is_empty());
+            self.config.prompts.extend(["\n", " "].into_iter().find(is_known).map(String::from));
+        }
+        self.config.quote_data || !self.config.prompts.is_empty()
     }
 
     fn write_samples(&self, model: &mut LanguageModel, step: u64) -> Result<()> {

@@ -65,7 +65,13 @@ fn describe(run: &Run) -> Result<Value> {
         };
         shares.iter().map(cell).collect()
     };
+    let report = &run.config["report"];
+    let lacks_prompts = summary.val_loss.is_some()
+        && report["prompts"][0].is_null()
+        && report["quote_data"] != true
+        && report["sample_tokens"] != 0;
     Ok(json!({
+        "lacks_prompts": lacks_prompts,
         "name": summary.run, "steps": summary.steps, "planned": summary.planned_steps,
         "figures": figures.map(|figure| figure.map(number)), "time": show_duration(summary.elapsed_s),
         "description": run.config["description"], "config": serde_json::to_string_pretty(&run.config)?,

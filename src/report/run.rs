@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::series::Series;
+use crate::secrets::public_url;
 use crate::store::folder::{METRICS, read_raw_config};
 
 pub(super) const SAMPLES: &str = "samples.jsonl";
@@ -114,7 +115,7 @@ impl Tail {
 #[derive(Default)]
 pub(super) struct Run {
     pub folder: PathBuf,
-    /// As it is written: it may name components that this program lacks.
+    /// As it is written, less the secrets of its URLs. It may name components that this program lacks.
     pub config: Value,
     series: [Series; FIGURES],
     last: Line,
@@ -132,7 +133,17 @@ impl Run {
         let shown = folder.display();
         ensure!(folder.is_dir(), "there is no folder {shown}; give the `--out` of a run");
         ensure!(folder.join(METRICS).is_file(), "{shown} is not a run: it has no {METRICS}");
-        Ok(Self { folder: folder.into(), config: read_raw_config(folder)?, ..Self::default() })
+        let mut config = read_raw_config(folder)?;
+        hide_secrets(&mut config);
+        Ok(Self { folder: folder.into(), config, ..Self::default() })
+    }
+
+    /// Whether the sample's prompt is blank or the user's own, or the user lets the page quote the data.
+    fn may_show(&self, sample: &Sample) -> bool {
+        let report = &self.config["report"];
+        let is_given =
+            report["prompts"].as_array().is_some_and(|all| all.iter().any(|own| *own == *sample.prompt));
+        sample.prompt.trim().is_empty() || is_given || report["quote_data"] == true
     }
 
     pub fn series(&self, figure: Figure) -> &Series {
@@ -147,7 +158,7 @@ impl Run {
         let mut read = || {
             if samples.exists() {
                 tails[1].read(&samples, |sample: Sample| {
-                    new.push(sample);
+                    new.extend(self.may_show(&sample).then_some(sample));
                     Ok(())
                 })?;
             }
@@ -220,6 +231,20 @@ impl Run {
             tokens_per_s: self.series(Figure::Speed).mean(),
             elapsed_s: self.last.elapsed_s,
         }
+    }
+}
+
+/// A run that mila 0.1.0 wrote has its URLs whole.
+fn hide_secrets(config: &mut Value) {
+    match config {
+        Value::Object(keys) => {
+            if let Some(Value::String(url)) = keys.get_mut("url") {
+                *url = public_url(url);
+            }
+            keys.values_mut().for_each(hide_secrets);
+        }
+        Value::Array(list) => list.iter_mut().for_each(hide_secrets),
+        _ => {}
     }
 }
 

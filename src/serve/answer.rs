@@ -1,11 +1,14 @@
 //! A request's answer in OpenAI's form, whole or in chunks.
 
+use std::future::poll_fn;
+
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::batch::{Piece, Pieces};
+use super::budget::{Budget, Share};
 use super::fault::Fault;
 use super::logprobs::Logprobs;
+use super::pieces::{Piece, Pieces};
 use super::request::{Api, Order, Reader};
 use crate::generate::new_seed;
 use crate::{Finish, Tokenizer};
@@ -46,9 +49,7 @@ pub(super) struct Answer {
 impl Answer {
     pub fn new(order: Order, reader: &Reader) -> Self {
         let prefix = if order.api == Api::Chat { "chatcmpl" } else { "cmpl" };
-        let characters = |prompt: &Vec<u32>| reader.tokenizer.decode(prompt).chars().count();
-        let offsets =
-            Vec::from_iter(order.prompts.iter().flat_map(|prompt| vec![characters(prompt); order.n]));
+        let offsets = Vec::from_iter(order.prompt_characters.iter().flat_map(|&count| vec![count; order.n]));
         Self {
             id: format!("{prefix}-{:016x}", new_seed()),
             created: chrono::Utc::now().timestamp(),
@@ -66,17 +67,25 @@ impl Answer {
     }
 
     /// Waits for every choice to end.
-    pub async fn gather(&mut self, mut pieces: Pieces) -> Result<Vec<Piece>, Fault> {
+    pub async fn gather(
+        &mut self,
+        mut pieces: Pieces,
+        budget: &Budget,
+    ) -> Result<(Vec<Piece>, Share), Fault> {
+        let mut share = Share::default();
         let mut choices = vec![Piece::default(); self.unfinished];
         while !self.is_complete() {
-            let piece = pieces.recv().await.ok_or_else(Fault::stopping)??;
+            let piece = poll_fn(|context| pieces.poll_next(context)).await?;
             self.count(&piece);
             let whole = &mut choices[piece.choice];
             (whole.choice, whole.finish) = (piece.choice, piece.finish);
             whole.text += &piece.text;
-            whole.tokens.extend(piece.tokens);
+            if self.order.logprobs {
+                budget.take(piece.tokens.iter().map(|(_, others)| 1 + others.len()).sum(), &mut share)?;
+                whole.tokens.extend(piece.tokens);
+            }
         }
-        Ok(choices)
+        Ok((choices, share))
     }
 
     /// The JSON of what [`gather`](Self::gather) gave.

@@ -11,24 +11,12 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use super::ServeOptions;
 use super::fault::Fault;
-use super::logprobs::Scored;
+use super::pieces::{self, Piece, PieceSender, Pieces};
 use super::request::Order;
 use crate::{Engine, Finish, Sampling, SequenceId, Update};
 
 /// The ended sequences that stay in the engine, so that a conversation's next turn shares their cache.
 const KEPT: usize = 8;
-
-/// A stretch of one choice.
-#[derive(Clone, Default)]
-pub(super) struct Piece {
-    pub choice: usize,
-    pub text: String,
-    pub tokens: Vec<Scored>,
-    pub finish: Option<Finish>,
-}
-
-/// What a request gets back. Dropping it takes the request's sequences out of the queue and the engine.
-pub(super) type Pieces = UnboundedReceiver<Result<Piece, Fault>>;
 
 /// Room in the batch and the queue, one for each sequence, which is free again when this is dropped.
 pub(super) type Places = OwnedSemaphorePermit;
@@ -37,7 +25,7 @@ struct Job {
     choice: usize,
     prompt: Vec<u32>,
     sampling: Sampling,
-    pieces: UnboundedSender<Result<Piece, Fault>>,
+    pieces: PieceSender,
     place: Places,
     queued: Instant,
     new_tokens: usize,
@@ -45,6 +33,8 @@ struct Job {
 
 enum Command {
     Run(Box<Job>),
+    /// A reader has caught up or has left.
+    Wake,
     Quit,
 }
 
@@ -84,7 +74,9 @@ impl Queue {
     /// Queues all of an order's sequences, or none. The first has its place already.
     pub fn submit(&self, order: &Order, mut places: Places) -> Result<Pieces, Fault> {
         places.merge(self.take_places(order.prompts.len() * order.n - 1)?);
-        let ((pieces, receiver), queued) = (unbounded_channel(), Instant::now());
+        let commands = self.commands.clone();
+        let (pieces, receiver) = pieces::channel(move || drop(commands.send(Command::Wake)));
+        let queued = Instant::now();
         for (choice, place) in std::iter::from_fn(|| places.split(1)).enumerate() {
             let seed = order.sampling.seed.wrapping_add((choice % order.n) as u64);
             let (prompt, sampling) =
@@ -111,6 +103,7 @@ pub(super) struct Batch {
     inbox: UnboundedReceiver<Command>,
     /// They stay out of the engine until they can run, so that they hold no cache and can share more of it.
     waiting: VecDeque<Job>,
+    /// Those in the engine. More than a batch are there only if some have had to wait for their readers.
     running: BTreeMap<SequenceId, Job>,
     /// Oldest first.
     kept: VecDeque<SequenceId>,
@@ -122,6 +115,7 @@ impl Batch {
         while self.receive() {
             self.drop_abandoned();
             self.admit();
+            self.schedule();
             if let Err(error) = self.step() {
                 self.fail(&Fault::internal(error));
             }
@@ -131,15 +125,19 @@ impl Batch {
     /// Takes what has arrived, and sleeps if there is nothing to do. It says whether to carry on.
     fn receive(&mut self) -> bool {
         loop {
-            let command = match self.running.is_empty() && self.waiting.is_empty() {
-                true => self.inbox.blocking_recv(),
-                false => match self.inbox.try_recv() {
+            let has_work = self.running.values().chain(&self.waiting).any(|job| !job.pieces.is_full());
+            let command = match has_work {
+                false => self.inbox.blocking_recv(),
+                true => match self.inbox.try_recv() {
                     Err(TryRecvError::Empty) => return true,
                     received => received.ok(),
                 },
             };
-            let Some(Command::Run(job)) = command else { return false };
-            self.waiting.push_back(*job);
+            match command {
+                Some(Command::Run(job)) => self.waiting.push_back(*job),
+                Some(Command::Wake) => {}
+                Some(Command::Quit) | None => return false,
+            }
         }
     }
 
@@ -152,14 +150,35 @@ impl Batch {
         }
     }
 
+    /// Those in the engine whose readers have room for more.
+    fn ready(&self) -> impl Iterator<Item = (&SequenceId, &Job)> {
+        self.running.iter().filter(|(_, job)| !job.pieces.is_full())
+    }
+
     fn admit(&mut self) {
-        while self.running.len() < self.options.engine.batch
-            && !self.waiting.front().is_some_and(|job| self.is_being_read(&job.prompt))
-            && let Some(job) = self.waiting.pop_front()
+        while self.ready().count() < self.options.engine.batch
+            && let Some(next) = self.waiting.iter().position(|job| !job.pieces.is_full())
+            && !self.is_being_read(&self.waiting[next].prompt)
+            && let Some(job) = self.waiting.remove(next)
         {
             match self.engine.add(&job.prompt, &job.sampling) {
                 Ok(id) => drop(self.running.insert(id, job)),
-                Err(error) => drop(job.pieces.send(Err(Fault::internal(error)))),
+                Err(error) => job.pieces.send(Err(Fault::internal(error))),
+            }
+        }
+    }
+
+    /// Pauses the sequences whose readers are behind. The engine runs the oldest of the others.
+    fn schedule(&mut self) {
+        let (ready, behind): (Vec<_>, Vec<_>) =
+            self.running.iter().partition(|(_, job)| !job.pieces.is_full());
+        // As many may keep their cache while they wait as may run. Those whose readers are behind lose it first.
+        let batch = self.options.engine.batch;
+        let with_cache = ready.len().min(batch) + batch;
+        for (place, (id, _)) in ready.iter().chain(&behind).enumerate() {
+            self.engine.set_paused(**id, place >= ready.len());
+            if place >= with_cache {
+                self.engine.evict(**id);
             }
         }
     }
@@ -167,7 +186,7 @@ impl Batch {
     /// Whether a running sequence is about to compute a fair stretch of this prompt, which is then worth the wait.
     fn is_being_read(&self, prompt: &[u32]) -> bool {
         const FAIR: usize = 16;
-        self.running.iter().filter(|(_, job)| job.new_tokens == 0).any(|(&id, job)| {
+        self.ready().filter(|(_, job)| job.new_tokens == 0).any(|(&id, job)| {
             let shared = self.engine.reused(id) + FAIR;
             job.prompt.get(..shared).is_some_and(|start| prompt.starts_with(start))
         })
@@ -182,13 +201,13 @@ impl Batch {
             let piece = Piece { choice: job.choice, text: text.into(), tokens, finish };
             match finish {
                 Some(finish) => last_pieces.push((sequence, finish, job.pieces.clone(), piece)),
-                None => drop(job.pieces.send(Ok(piece))),
+                None => job.pieces.send(Ok(piece)),
             }
         }
         for (id, finish, pieces, piece) in last_pieces {
             // The place is free before the client hears of the end, so its next request finds it.
             self.end(id, finish);
-            let _ = pieces.send(Ok(piece));
+            pieces.send(Ok(piece));
             self.kept.push_back(id);
         }
         for id in self.kept.drain(..self.kept.len().saturating_sub(KEPT)) {
@@ -212,7 +231,7 @@ impl Batch {
         self.options.log(format_args!("a step failed: {}", fault.message));
         for (id, job) in std::mem::take(&mut self.running) {
             self.engine.remove(id);
-            let _ = job.pieces.send(Err(fault.clone()));
+            job.pieces.send(Err(fault.clone()));
         }
         for id in self.kept.drain(..) {
             self.engine.remove(id);

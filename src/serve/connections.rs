@@ -9,6 +9,7 @@ use anyhow::Result;
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioIo, TokioTimer};
+use socket2::SockRef;
 use tokio::io::AsyncWriteExt;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::runtime::{self, Runtime};
@@ -20,6 +21,9 @@ use super::routes::{Routes, WORKERS};
 
 /// Connections beyond one for each sequence. Further ones wait to be accepted.
 const SPARE_CONNECTIONS: usize = 512;
+
+/// The bytes that the system holds for a client. Left alone it takes megabytes, for which the model would have to run.
+const SEND_BUFFER: usize = 128 << 10;
 
 pub(super) struct Connections {
     listener: TcpListener,
@@ -89,6 +93,7 @@ async fn converse(
 ) {
     // A token is sent as it comes.
     let _ = stream.set_nodelay(true);
+    let _ = SockRef::from(&stream).set_send_buffer_size(SEND_BUFFER);
     let patience = routes.options.timeout;
     let service = service_fn(move |request| {
         let response = routes.clone().respond(request);

@@ -7,8 +7,7 @@ use std::task::{Context, Poll, ready};
 use hyper::body::{Body, Bytes, Frame};
 
 use super::answer::Answer;
-use super::batch::Pieces;
-use super::fault::Fault;
+use super::pieces::Pieces;
 
 /// A response's body. It is dropped when the client leaves, and with it the request's sequences.
 pub(super) struct Events {
@@ -38,7 +37,7 @@ impl Body for Events {
     ) -> Poll<Option<Result<Frame<Bytes>, Infallible>>> {
         while self.unsent.is_empty() {
             let Some(pieces) = &mut self.pieces else { return Poll::Ready(None) };
-            let piece = ready!(pieces.poll_recv(context)).unwrap_or_else(|| Err(Fault::stopping()));
+            let piece = ready!(pieces.poll_next(context));
             let failed = piece.is_err();
             self.unsent = match piece {
                 Ok(piece) => events(&self.answer.chunks(piece)),

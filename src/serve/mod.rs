@@ -1,12 +1,15 @@
 //! OpenAI's HTTP API over the batching engine. One thread speaks HTTP, and another steps the engine.
 
+mod access;
 mod answer;
 mod batch;
+mod budget;
 mod connections;
 mod events;
 mod fault;
 mod fields;
 mod logprobs;
+mod pieces;
 mod request;
 mod routes;
 
@@ -31,12 +34,16 @@ pub struct ServeOptions {
     pub model_id: String,
     /// If set, every route but `/health` needs it, as `Authorization: Bearer KEY`.
     pub api_key: Option<String>,
+    /// The names that a server without a key answers to, beside `localhost` and its addresses.
+    pub allowed_hosts: Vec<String>,
     /// How many sequences run at once, and their cache.
     pub engine: EngineOptions,
     /// The most sequences that wait for a place in the batch. A request beyond them gets 429.
     pub queue: usize,
     /// The most bytes in a request's body. A longer one gets 413.
     pub max_body: usize,
+    /// The most log-probabilities in an answer that is not streamed. All such answers together hold four times that.
+    pub max_logprobs: usize,
     /// How long a client may take to send its headers or its body, leave a response unread, or stay idle.
     pub timeout: Duration,
     /// How long requests get to finish once the server is told to stop.
@@ -60,9 +67,11 @@ impl Default for ServeOptions {
             address: (Ipv4Addr::LOCALHOST, 8080).into(),
             model_id: "mila".into(),
             api_key: None,
+            allowed_hosts: Vec::new(),
             engine: EngineOptions::default(),
             queue: 128,
             max_body: 1 << 20,
+            max_logprobs: 1 << 19,
             timeout: Duration::from_secs(30),
             grace: Duration::from_secs(5),
             log: None,
@@ -82,6 +91,18 @@ impl ServeOptions {
         const MOST_QUEUED: usize = 1 << 16;
         ensure!(self.queue <= MOST_QUEUED, "`queue` must be at most {MOST_QUEUED}, got {}", self.queue);
         ensure!(self.max_body > 0, "`max_body` must be at least 1 byte");
+        const MOST_LOGPROBS: usize = 1 << 26;
+        ensure!(
+            self.max_logprobs <= MOST_LOGPROBS,
+            "`max_logprobs` must be at most {MOST_LOGPROBS}, got {}",
+            self.max_logprobs
+        );
+        for name in &self.allowed_hosts {
+            ensure!(
+                access::is_host(name),
+                "the allowed host `{name}` must be a name alone, such as llm.example.com"
+            );
+        }
         let (timeout, day) = (self.timeout, Duration::from_secs(86_400));
         ensure!(
             !timeout.is_zero() && timeout <= day,

@@ -26,6 +26,8 @@ pub(super) enum Api {
 pub(super) struct Order {
     pub api: Api,
     pub prompts: Vec<Vec<u32>>,
+    /// The characters of each prompt as the client gave it, from which `text_offset` counts on.
+    pub prompt_characters: Vec<usize>,
     /// The choices for each prompt.
     pub n: usize,
     pub sampling: Sampling,
@@ -74,6 +76,8 @@ enum Content {
 pub(super) struct Reader {
     pub model_id: String,
     pub tokenizer: Tokenizer,
+    /// The tokens that the tokenizer puts before a text.
+    opening: Vec<u32>,
     /// Without one, only chat is refused.
     template: Result<ChatTemplate>,
     reply_ends: Vec<u32>,
@@ -94,6 +98,7 @@ impl Reader {
         defaults.check(engine.bounds()).context("in the model's generation_config.json")?;
         Ok(Self {
             model_id: model_id.into(),
+            opening: tokenizer.opening(),
             tokenizer,
             template,
             reply_ends,
@@ -129,9 +134,32 @@ impl Reader {
             let message = format!("`n` times the number of prompts must be from 1 to {most}");
             return Err(Fault::invalid(if n == 1 { key } else { "n" }, message));
         }
+        let prompt_characters = prompts.iter().map(|prompt| self.characters(prompt)).collect();
         let prompts = prompts.into_iter().map(|prompt| self.ids(prompt, api, &sampling, key));
         let prompts = prompts.collect::<Result<_, _>>()?;
-        Ok(Order { api, prompts, n, sampling, logprobs, stream, include_usage })
+        Ok(Order { api, prompts, prompt_characters, n, sampling, logprobs, stream, include_usage })
+    }
+
+    /// A beginning-of-text token is no part of a prompt's text, unless that spells it.
+    fn characters(&self, prompt: &Prompt) -> usize {
+        match prompt {
+            Prompt::Text(text) => text.chars().count(),
+            Prompt::Ids(ids) => {
+                let own = ids.strip_prefix(&self.opening[..]).unwrap_or(ids);
+                self.tokenizer.decode(own).chars().count()
+            }
+        }
+    }
+
+    /// The log-probabilities that an order is sure to come to. With anything that may end it early, that is none.
+    pub fn certain_logprobs(&self, order: &Order) -> usize {
+        let Order { prompts, n, sampling, logprobs, .. } = order;
+        if !(*logprobs && sampling.ignore_eos && sampling.stop.is_empty() && sampling.end_tokens.is_empty()) {
+            return 0;
+        }
+        let tokens = prompts.iter().map(|prompt| sampling.max_tokens.min(self.bounds.context - prompt.len()));
+        let for_each = 1 + sampling.alternatives.min(self.tokenizer.vocab());
+        tokens.sum::<usize>().saturating_mul(n * for_each)
     }
 
     /// Reads one parameter into `sampling` and checks that, so that a fault names it. It says if it was there.

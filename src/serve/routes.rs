@@ -5,19 +5,19 @@ use std::sync::Arc;
 use http_body_util::{BodyExt, Either, Full, LengthLimitError, Limited};
 use hyper::body::{Body, Bytes, Incoming};
 use hyper::header::{self, HeaderValue};
-use hyper::{Method, Request, StatusCode, Uri};
+use hyper::{Method, Request, StatusCode};
 use percent_encoding::percent_decode_str;
 use serde_json::json;
-use sha2::{Digest, Sha256};
 use tokio::sync::Semaphore;
 use tokio::task::spawn_blocking;
 
-use super::ServeOptions;
 use super::answer::Answer;
 use super::batch::Queue;
+use super::budget::{Budget, Held};
 use super::events::Events;
 use super::fault::Fault;
 use super::request::{Api, Reader};
+use super::{ServeOptions, access};
 
 /// The threads that tokenize prompts and write long answers.
 pub(super) const WORKERS: usize = 2;
@@ -53,13 +53,21 @@ pub(super) struct Routes {
     pub options: ServeOptions,
     /// A request waits here for a worker, where it is dropped if its client leaves.
     tokenizing: Arc<Semaphore>,
+    logprobs: Budget,
     started: i64,
 }
 
 impl Routes {
     pub fn new(reader: Reader, queue: Queue, options: &ServeOptions) -> Self {
         let (tokenizing, started) = (Arc::new(Semaphore::new(WORKERS)), chrono::Utc::now().timestamp());
-        Self { queue, reader, options: options.clone(), tokenizing, started }
+        Self {
+            queue,
+            reader,
+            options: options.clone(),
+            tokenizing,
+            logprobs: Budget::new(options.max_logprobs),
+            started,
+        }
     }
 
     pub async fn respond(self: Arc<Self>, request: Request<Incoming>) -> Response {
@@ -92,9 +100,7 @@ impl Routes {
         request: Request<Incoming>,
     ) -> Result<Response, Fault> {
         let (method, path) = (request.method(), request.uri().path());
-        if !matches!(route, Some(Route::Health)) {
-            self.check_access(&request)?;
-        }
+        self.check_access(&request, matches!(route, Some(Route::Health)))?;
         let route = route.ok_or_else(|| {
             let routes = "/v1/chat/completions, /v1/completions, /v1/models and /health";
             Fault::new(
@@ -119,19 +125,15 @@ impl Routes {
         Ok(json_response(body.to_string()))
     }
 
-    fn check_access(&self, request: &Request<Incoming>) -> Result<(), Fault> {
-        let Some(key) = &self.options.api_key else { return check_origin(request) };
-        let header = request.headers().get(header::AUTHORIZATION).and_then(|value| value.to_str().ok());
-        let given = header
-            .and_then(|value| value.split_once(' '))
-            .filter(|pair| pair.0.eq_ignore_ascii_case("bearer"));
-        let message = match given {
-            // Comparing digests takes a time that says nothing of the key.
-            Some((_, given)) if Sha256::digest(given.trim()) == Sha256::digest(key) => return Ok(()),
-            Some(_) => "the API key is wrong",
-            None => "this server needs an API key; send it as `Authorization: Bearer KEY`",
-        };
-        Err(Fault::new(StatusCode::UNAUTHORIZED, "invalid_api_key", message))
+    fn check_access(&self, request: &Request<Incoming>, is_health: bool) -> Result<(), Fault> {
+        match &self.options.api_key {
+            Some(_) if is_health => Ok(()),
+            Some(key) => access::check_key(request, key),
+            None => {
+                access::check_host(request, &self.options)?;
+                access::check_origin(request, &self.options)
+            }
+        }
     }
 
     async fn generate(self: &Arc<Self>, api: Api, body: Incoming) -> Result<Response, Fault> {
@@ -142,16 +144,18 @@ impl Routes {
         let submit = move || {
             let _turn = turn;
             let order = routes.reader.read(api, &body, routes.queue.capacity)?;
+            if !order.stream {
+                routes.logprobs.check(routes.reader.certain_logprobs(&order))?;
+            }
             let pieces = routes.queue.submit(&order, place)?;
             Ok((order.stream, Answer::new(order, &routes.reader), pieces))
         };
         let (stream, mut answer, pieces) = spawn_blocking(submit).await.map_err(Fault::internal)??;
         if !stream {
-            let choices = answer.gather(pieces).await?;
+            let (choices, share) = answer.gather(pieces, &self.logprobs).await?;
             // With log-probabilities it can be megabytes, which would hold up every stream.
-            return spawn_blocking(move || json_response(answer.whole(&choices)))
-                .await
-                .map_err(Fault::internal);
+            let render = move || Bytes::from_owner(Held { json: answer.whole(&choices), _share: share });
+            return spawn_blocking(render).await.map(json_response).map_err(Fault::internal);
         }
         let mut response =
             typed(Either::Right(Events::new(answer, pieces)), "text/event-stream; charset=utf-8");
@@ -182,21 +186,8 @@ impl Routes {
     }
 }
 
-/// A browser lets any web page post to loopback, and says which page it was.
-fn check_origin(request: &Request<Incoming>) -> Result<(), Fault> {
-    let Some(origin) = request.headers().get(header::ORIGIN) else { return Ok(()) };
-    let is_local = Uri::try_from(origin.as_bytes()).is_ok_and(|page| match page.scheme_str() {
-        Some("http" | "https") => matches!(page.host(), Some("localhost" | "127.0.0.1" | "[::1]")),
-        // Desktop programs have schemes of their own, but a page can hide behind `null`.
-        scheme => scheme.is_some(),
-    });
-    let message =
-        "a web page of another machine can use this server only with a key; start it with `--api-key`";
-    is_local.then_some(()).ok_or_else(|| Fault::new(StatusCode::FORBIDDEN, "foreign_origin", message))
-}
-
-fn json_response(body: String) -> Response {
-    typed(Either::Left(Full::from(body)), "application/json")
+fn json_response(body: impl Into<Bytes>) -> Response {
+    typed(Either::Left(Full::new(body.into())), "application/json")
 }
 
 fn typed(body: Either<Full<Bytes>, Events>, content_type: &'static str) -> Response {

@@ -8,6 +8,7 @@ mod bench_train;
 mod chat;
 mod completions;
 mod data;
+mod leaks;
 #[cfg(target_os = "linux")]
 mod memory;
 mod models;
@@ -15,6 +16,8 @@ mod refusals;
 mod report;
 #[cfg(feature = "serve")]
 mod serve;
+#[cfg(unix)]
+mod terminal;
 mod train;
 
 use common::command::{command, object, objects, outcome, succeed};

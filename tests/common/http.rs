@@ -62,10 +62,15 @@ pub struct Client(pub SocketAddr);
 impl Client {
     /// Sends `line`, as in `GET /health`, with `headers`, each of which ends in CRLF, and then `body` as it is.
     pub fn open(self, line: &str, headers: &str, body: &[u8]) -> TcpStream {
+        let head = format!("{line} HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n{headers}\r\n");
+        self.write(&[head.as_bytes(), body].concat())
+    }
+
+    /// Sends these bytes and no others.
+    pub fn write(self, request: &[u8]) -> TcpStream {
         let mut stream = TcpStream::connect(self.0).unwrap();
         stream.set_read_timeout(Some(FOREVER)).unwrap();
-        let head = format!("{line} HTTP/1.1\r\nHost: test\r\nConnection: close\r\n{headers}\r\n");
-        stream.write_all(&[head.as_bytes(), body].concat()).unwrap();
+        stream.write_all(request).unwrap();
         stream
     }
 

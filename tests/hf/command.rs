@@ -30,9 +30,9 @@ impl Ran {
 pub fn mila(folder: &Path, line: &str, variables: &[(&str, &str)]) -> Ran {
     let mut command = Command::new(env!("CARGO_BIN_EXE_mila"));
     for (name, _) in std::env::vars_os() {
-        if ["HF_", "HUGGINGFACE_", "TRANSFORMERS_", "XDG_"]
-            .iter()
-            .any(|start| name.to_string_lossy().starts_with(start))
+        let upper = name.to_string_lossy().to_uppercase();
+        if upper.ends_with("_PROXY")
+            || ["HF_", "HUGGING", "TRANSFORMERS_", "XDG_"].iter().any(|start| upper.starts_with(start))
         {
             command.env_remove(name);
         }

@@ -10,9 +10,9 @@ const GENERATE: &str = "--prompt-ids 5,6,7 --temperature 0 --max-tokens 4 --igno
 const REPOSITORY: &str = ".cache/huggingface/hub/models--acme--tiny";
 
 /// A hub, and a user with an empty home.
-struct Scene {
-    hub: Hub,
-    home: TempDir,
+pub struct Scene {
+    pub hub: Hub,
+    pub home: TempDir,
 }
 
 impl Scene {
@@ -20,22 +20,22 @@ impl Scene {
         Self { hub: Hub::serve(files), home: tempfile::tempdir().unwrap() }
     }
 
-    fn llama() -> Self {
+    pub fn llama() -> Self {
         Self::new(Checkpoint::of("llama").write())
     }
 
-    fn run(&self, line: &str, variables: &[(&str, &str)]) -> Ran {
+    pub fn run(&self, line: &str, variables: &[(&str, &str)]) -> Ran {
         self.hub.state().requests.clear();
         mila(self.home.path(), line, &[&[("HF_ENDPOINT", &*self.hub.url)], variables].concat())
     }
 
-    fn generate(&self, name: &str, variables: &[(&str, &str)]) -> Ran {
+    pub fn generate(&self, name: &str, variables: &[(&str, &str)]) -> Ran {
         self.run(&format!("generate {name} {GENERATE}"), variables)
     }
 
     /// Checks that the model arrives, and computes what the served folder does.
     #[track_caller]
-    fn assert_loads(&self, name: &str, variables: &[(&str, &str)]) -> Ran {
+    pub fn assert_loads(&self, name: &str, variables: &[(&str, &str)]) -> Ran {
         let (ran, local) = (
             self.generate(name, variables),
             mila(self.hub.files.path(), &format!("generate . {GENERATE}"), &[]),
@@ -44,11 +44,11 @@ impl Scene {
         ran
     }
 
-    fn requests(&self, with: &str) -> usize {
+    pub fn requests(&self, with: &str) -> usize {
         self.hub.state().requests.iter().filter(|request| request.contains(with)).count()
     }
 
-    fn cached(&self, path: &str) -> PathBuf {
+    pub fn cached(&self, path: &str) -> PathBuf {
         self.home.path().join(REPOSITORY).join(path)
     }
 }
@@ -68,9 +68,10 @@ fn a_model_is_fetched_once_into_the_standard_layout() -> Result<()> {
             assert_eq!(fs::read(&cached)?, fs::read(served.path())?);
             assert!(cfg!(windows) || cached.read_link()?.starts_with("../../blobs"));
         }
-        for name in ["acme/tiny", &format!("acme/tiny@{COMMIT}")] {
+        // A branch may have moved on, and a commit can't.
+        for (name, requests) in [("acme/tiny", 1), (&format!("acme/tiny@{COMMIT}"), 0)] {
             assert_eq!(scene.assert_loads(name, &[]).stderr, "");
-            assert_eq!(scene.requests(""), 0);
+            assert_eq!(scene.requests(""), requests);
         }
         scene.assert_loads("acme/tiny@v1", &[]);
         assert_eq!((scene.requests("resolve/v1"), scene.requests("get ")), (1, 0));
@@ -121,24 +122,63 @@ fn the_token_reaches_the_hub_and_not_the_file_server() -> Result<()> {
     // A stored token, and a repository that was renamed.
     fs::write(scene.home.path().join(".cache/huggingface/token"), "made-up\n")?;
     scene.assert_loads("acme/old", &[]);
+
+    let scene = Scene::llama();
+    scene.hub.state().token = Some("made-up");
+    scene.hub.state().guards_store = true;
+    scene.assert_loads("acme/tiny", &[("HUGGING_FACE_HUB_TOKEN", "made-up")]);
     Ok(())
 }
 
 #[test]
-fn a_cut_download_carries_on() {
-    for ignores_ranges in [false, true] {
-        let scene = Scene::llama();
-        scene.hub.state().cut = Some(5000);
-        scene.generate("acme/tiny", &[]).assert_refused(&[
-            "model.safetensors",
-            "cut after 5000 of",
-            "run the command again",
-        ]);
-        scene.hub.state().cut = None;
-        scene.hub.state().ignores_ranges = ignores_ranges;
-        scene.assert_loads("acme/tiny", &[]);
-        assert_eq!((scene.requests("range: bytes=5000-"), scene.requests("/config.json")), (2, 1));
+fn a_token_can_be_withheld() -> Result<()> {
+    let scene = Scene::llama();
+    fs::write(scene.home.path().join("token"), "made-up")?;
+    for token in [("HF_TOKEN", "made-up"), ("HUGGING_FACE_HUB_TOKEN", "made-up"), ("HF_TOKEN_PATH", "token")]
+    {
+        scene.assert_loads("acme/tiny", &[token, ("HF_HUB_DISABLE_IMPLICIT_TOKEN", "1")]);
+        assert!(scene.requests("") > 0 && scene.requests("authorization") == 0);
     }
+    Ok(())
+}
+
+#[test]
+fn a_partly_filled_cache_is_completed_and_a_bare_404_is_forgotten() -> Result<()> {
+    let scene = Scene::llama();
+    let template = scene.cached(&format!("snapshots/{COMMIT}/chat_template.jinja"));
+    fs::write(scene.hub.files.path().join("chat_template.jinja"), "{{ messages }}")?;
+    scene.hub.state().failures.push(("chat_template", "404 Not Found"));
+    scene.assert_loads("acme/tiny", &[]);
+    assert!(!template.exists());
+    for name in ["acme/tiny", &format!("acme/tiny@{COMMIT}")] {
+        scene.hub.state().failures.push(("config.json", "429 Busy\r\nRetry-After: 0"));
+        scene.assert_loads(name, &[]);
+        assert_eq!(fs::read_to_string(&template)?, "{{ messages }}");
+        assert_eq!(scene.requests("safetensors"), 0);
+        // As a program leaves it that never asked for the file.
+        fs::remove_file(&template)?;
+    }
+    Ok(())
+}
+
+#[test]
+fn a_newer_commit_takes_the_old_ones_place_once_it_is_whole() -> Result<()> {
+    const NEWER: &str = "89abcdef0123456789abcdef0123456789abcdef";
+    let scene = Scene::llama();
+    let old = scene.assert_loads("acme/tiny", &[]).json();
+    for file in ["config.json", "model.safetensors"] {
+        fs::copy(fixture("qwen2").join(file), scene.hub.files.path().join(file))?;
+    }
+    scene.hub.state().commit = Some(NEWER);
+    scene.run("inspect acme/tiny", &[]).json();
+    scene.hub.state().failures.push(("/store/", "410 Gone"));
+    scene.generate("acme/tiny", &[]).assert_refused(&["410", &format!("acme/tiny@{COMMIT}")]);
+    assert_eq!(scene.generate("acme/tiny", &[("HF_HUB_OFFLINE", "1")]).json()["logprobs"], old["logprobs"]);
+
+    assert_ne!(scene.assert_loads("acme/tiny", &[]).json()["logprobs"], old["logprobs"]);
+    assert_eq!(fs::read_to_string(scene.cached("refs/main"))?, NEWER);
+    assert_eq!(scene.generate(&format!("acme/tiny@{COMMIT}"), &[]).json()["logprobs"], old["logprobs"]);
+    Ok(())
 }
 
 #[test]
@@ -157,7 +197,9 @@ fn weights_are_fetched_only_when_they_will_be_used() {
     assert_eq!(scene.requests("safetensors"), 0);
 
     let scene = Scene::new(Checkpoint::of("llama").with(json!({ "model_type": "gemma" })).write());
-    scene.generate("acme/tiny", &[]).assert_refused(&["`model_type` is `gemma`"]);
+    scene
+        .generate("acme/tiny", &[])
+        .assert_refused(&["error: can't open the model acme/tiny: `model_type` is `gemma`"]);
     assert_eq!(scene.requests("safetensors"), 0);
 }
 
@@ -177,9 +219,10 @@ fn fine_tuning_fetches_too() -> Result<()> {
 #[test]
 fn failures_name_the_cause() -> Result<()> {
     let scene = Scene::llama();
-    for name in ["acme/typo", "acme/tiny@v9"] {
-        scene.generate(name, &[]).assert_refused(&["no config.json", "check the name"]);
-    }
+    scene.generate("acme/typo", &[]).assert_refused(&["error: the hub has no config.json", "check the name"]);
+    scene
+        .generate("acme/tiny@v9", &[])
+        .assert_refused(&["error: `acme/tiny` has no branch, tag or commit `v9`"]);
     fs::create_dir(scene.home.path().join("runs"))?;
     for path in ["runs/typo", "typo", "./acme/tiny", "acme/tiny/more", "acme/..", "acme/tiny@../x"] {
         scene.generate(path, &[]).assert_refused(&[&format!("there is no folder {path};")]);
@@ -195,5 +238,32 @@ fn failures_name_the_cause() -> Result<()> {
         scene.hub.files.path().join("pytorch_model.bin"),
     )?;
     scene.generate("acme/tiny", &[]).assert_refused(&["pytorch_model.bin", "save_pretrained"]);
+    Ok(())
+}
+
+#[test]
+fn what_is_no_model_of_ours_is_named_first() -> Result<()> {
+    let scene = Scene::llama();
+    for file in ["files/a.GGUF", "adapter/adapter_config.json"].map(|name| scene.home.path().join(name)) {
+        fs::create_dir(file.parent().unwrap())?;
+        fs::write(file, "{}")?;
+    }
+    for (model, cause) in [
+        ("files/a.GGUF", "GGUF is a format"),
+        ("files", "GGUF is a format"),
+        ("acme/tiny/a.gguf", "GGUF is a format"),
+        ("adapter", "adapter is a PEFT adapter"),
+        ("pythia-70m", "a hub name needs its owner, as in OWNER/pythia-70m"),
+    ] {
+        for ran in [scene.generate(model, &[]), scene.run(&format!("inspect {model}"), &[])] {
+            ran.assert_refused(&[&format!("error: {cause}")]);
+        }
+    }
+    fs::remove_file(scene.hub.files.path().join("config.json"))?;
+    scene.generate("acme/tiny", &[]).assert_refused(&[
+        "error: `acme/tiny` has no config.json",
+        "GGUF",
+        "adapter",
+    ]);
     Ok(())
 }

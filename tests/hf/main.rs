@@ -9,8 +9,12 @@ mod gguf;
 mod hub;
 #[cfg(all(feature = "cli", feature = "hub"))]
 mod mock;
+#[cfg(all(feature = "cli", feature = "hub"))]
+mod network;
 mod parity;
 mod peft;
+#[cfg(all(feature = "cli", feature = "hub"))]
+mod proxy;
 mod settings;
 
 use std::fs;

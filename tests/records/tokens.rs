@@ -97,3 +97,17 @@ fn unwanted_answers_are_left_out_and_other_tasks_are_refused() {
         assert!(said.contains(cause), "{said}");
     }
 }
+
+#[cfg(feature = "serve")]
+#[test]
+fn text_offsets_do_not_count_a_beginning_that_the_client_did_not_write() {
+    let scratch = Base { has_bos: true, ..PLAIN }.scratch();
+    std::fs::rename(scratch.path("base"), scratch.path("run")).unwrap();
+    let served = common::http::Served::of(scratch, |_| {});
+    for (prompt, offset) in [(json!("né"), 2), (json!("<s>né"), 5), (json!([BOS, 97]), 1), (json!([97]), 1)]
+    {
+        let request = json!({"prompt": prompt, "logprobs": 0, "max_tokens": 1, "ignore_eos": true});
+        let answer = served.client.post(common::http::COMPLETIONS, &request).json();
+        assert_eq!(answer["choices"][0]["logprobs"]["text_offset"], json!([offset]), "{prompt}");
+    }
+}

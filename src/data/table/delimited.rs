@@ -71,9 +71,8 @@ impl Rows for Delimited {
                 Place::Row(self.cells.position().map_or(0, |position| position.record() as usize) + 1);
             ensure!(
                 self.cells.len() >= self.width && filled_width(&self.cells) <= self.width,
-                "{place}, which starts {:?}, has {} cells, and the header has {}; put quotes around a cell that holds \
+                "{place} has {} cells, and the header has {}; put quotes around a cell that holds \
                  the separator or a line break, and remove any row that is no record",
-                format!("{:.30}", &self.cells[0]),
                 self.cells.len(),
                 self.width
             );

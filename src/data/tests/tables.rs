@@ -130,12 +130,8 @@ fn random_tables_are_read_back_whatever_separates_them() {
 fn a_broken_table_gives_its_place_and_cause() {
     let parquet = fixture("tickets-none.parquet");
     let cases: [(&str, &[u8], &str); 14] = [
-        (
-            "a.csv",
-            b"body,queue\na,b\nc, d,e\n",
-            "row 3, which starts \"c\", has 3 cells, and the header has 2",
-        ),
-        ("a.csv", b"body,queue\na\nb,c\n", "row 2, which starts \"a\", has 1 cells"),
+        ("a.csv", b"body,queue\na,b\nc, d,e\n", "row 3 has 3 cells, and the header has 2"),
+        ("a.csv", b"body,queue\na\nb,c\n", "row 2 has 1 cells"),
         ("a.csv", b"body,queue\na,b\n\"c,d\ne,f\n", "line 3: a cell opens with a quote"),
         ("a.csv", b"body,queue\n\"Hi\" she said,b\n", "line 2: a cell opens with a quote"),
         ("a.csv", b"body,queue\ncaf\xE9,b\n", "data.encoding=windows-1252"),

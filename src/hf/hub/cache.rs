@@ -7,28 +7,18 @@
 //!                     .no_exist/COMMIT/FILE    the hub has no such file
 //! ```
 
+use std::cell::RefCell;
 use std::fs::{self, File, OpenOptions};
 use std::io::{self, Read, Seek, Write};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use sha2::{Digest, Sha256};
 
 use super::client::{Client, Remote, is_hash};
-use super::variable;
-use crate::files;
-use crate::locate::Download;
-
-/// A variable that names a folder or a file, which may start with `~`.
-pub(super) fn path_variable(name: &str) -> Option<PathBuf> {
-    let path = PathBuf::from(variable(name)?);
-    Some(path.strip_prefix("~").ok().and_then(|rest| Some(dirs::home_dir()?.join(rest))).unwrap_or(path))
-}
-
-pub(super) fn home() -> Option<PathBuf> {
-    let caches = || path_variable("XDG_CACHE_HOME").or_else(|| Some(dirs::home_dir()?.join(".cache")));
-    path_variable("HF_HOME").or_else(|| Some(caches()?.join("huggingface")))
-}
+use super::variables;
+use crate::http::{Retries, Transient};
+use crate::{Download, Event, files};
 
 /// Makes the folder that is to hold `path`.
 fn prepared(path: PathBuf) -> Result<PathBuf> {
@@ -45,10 +35,7 @@ pub(super) struct Repository {
 
 impl Repository {
     pub fn new(name: &str) -> Result<Self> {
-        let cache = ["HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"].into_iter().find_map(path_variable);
-        let cache = cache
-            .or_else(|| Some(home()?.join("hub")))
-            .context("found no cache folder; set HF_HOME to one")?;
+        let cache = variables::cache().context("found no cache folder; set HF_HOME to one")?;
         let own = format!("models--{}", name.replace('/', "--"));
         Ok(Self { folder: cache.join(&own), locks: cache.join(".locks").join(own) })
     }
@@ -65,6 +52,10 @@ impl Repository {
     }
 
     pub fn remember(&self, revision: &str, commit: &str) -> Result<()> {
+        // A cache that is up to date may be read-only.
+        if self.commit(revision).as_deref() == Some(commit) {
+            return Ok(());
+        }
         let path = prepared(self.folder.join("refs").join(revision))?;
         files::write_atomically(&path, |out| Ok(out.write_all(commit.as_bytes())?))
     }
@@ -77,12 +68,16 @@ impl Repository {
         self.folder.join(".no_exist").join(commit).join(file)
     }
 
-    pub fn lacks(&self, commit: &str, file: &str) -> bool {
-        self.marker(commit, file).exists()
+    /// Whether the cache has `file`, or the hub's word that there is none.
+    pub fn knows(&self, commit: &str, file: &str) -> bool {
+        self.snapshot(commit).join(file).exists() || self.marker(commit, file).exists()
     }
 
-    pub fn mark_lacking(&self, commit: &str, file: &str) -> Result<()> {
-        Ok(fs::write(prepared(self.marker(commit, file))?, "")?)
+    /// The mark only saves a request, so a read-only cache does without it.
+    pub fn mark_lacking(&self, commit: &str, file: &str) {
+        if let Ok(marker) = prepared(self.marker(commit, file)) {
+            let _ = File::create_new(marker);
+        }
     }
 
     /// Puts `file` in the snapshot, downloading what the blobs do not hold already.
@@ -92,7 +87,7 @@ impl Repository {
         file: &str,
         remote: &Remote,
         client: &Client,
-        observe: &mut dyn FnMut(Download<'_>),
+        observe: &mut dyn FnMut(Event<'_>),
     ) -> Result<()> {
         let (blob, link) = (
             prepared(self.folder.join("blobs").join(&remote.etag))?,
@@ -102,8 +97,20 @@ impl Repository {
         // Some network file systems have no locks; there the checks below still refuse a spoilt file.
         let _ = lock.lock();
         if !blob.metadata().is_ok_and(|blob| blob.len() == remote.size) {
-            let mut report = |done| observe(Download { file, done, total: remote.size });
-            download(&blob, remote, client, &mut report).with_context(|| format!("can't download {file}"))?;
+            let observe = RefCell::new(observe);
+            let mut furthest = 0;
+            let mut note = |text: &str| observe.borrow_mut()(Event::Note(text));
+            let downloaded = Retries::ALL.run(&mut note, |came_further| {
+                download(&blob, remote, client, &mut |done| {
+                    *came_further |= done > furthest;
+                    furthest = furthest.max(done);
+                    observe.borrow_mut()(Event::Download(Download { file, done, total: remote.size }));
+                })
+            });
+            downloaded.map_err(|error| match error.is::<Transient>() {
+                true => anyhow!("can't download {file}: {error:#}; run the command again to carry on"),
+                false => error.context(format!("can't download {file}")),
+            })?;
         }
         if !link.exists() {
             // It may be a link to a blob that was deleted.
@@ -143,10 +150,10 @@ fn download(blob: &Path, remote: &Remote, client: &Client, report: &mut dyn FnMu
                 continue;
             }
         };
-        bail!(
-            "it was cut after {done} of {} bytes ({cause}); run the command again to carry on",
+        bail!(Transient::broken(format!(
+            "the download was cut after {done} of {} bytes ({cause})",
             remote.size
-        );
+        )));
     }
     // The tag of a large file is its SHA-256.
     if remote.etag.len() == 64 && format!("{:x}", hash.finalize()) != remote.etag {

@@ -3,14 +3,12 @@
 use std::io::Read;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
-use ureq::http::{Response, Uri};
-use ureq::typestate::WithoutBody;
-use ureq::{Agent, Body, RequestBuilder};
+use anyhow::{Context, Result, bail, ensure};
+use ureq::http::{Method, Uri};
 
-use super::cache::{home, path_variable};
-use super::variable;
-use crate::http;
+use super::variables;
+use crate::http::{self, Extras, MOST_REDIRECTS, Response, header};
+use crate::secrets::public_url;
 
 /// Whether `text` is a SHA-1 or a SHA-256. These become file names, so nothing else is accepted.
 pub(super) fn is_hash(text: &str) -> bool {
@@ -22,103 +20,146 @@ pub(super) struct Remote {
     pub commit: String,
     pub etag: String,
     pub size: u64,
-    url: String,
+    url: Uri,
+}
+
+/// What the hub says of a file.
+pub(super) enum Entry {
+    File(Remote),
+    /// The commit has no such file, and so never will.
+    Absent,
+    /// The repository has no such branch, tag or commit.
+    NoRevision,
+    /// A 404 that gives no reason, as from a mirror or a proxy. The next request may find the file.
+    NotFound,
 }
 
 pub(super) struct Client {
-    agent: Agent,
-    endpoint: String,
+    http: http::Client,
+    endpoint: Uri,
     name: String,
     token: Option<String>,
 }
 
-fn header<'a>(response: &'a Response<Body>, names: &[&str]) -> Option<&'a str> {
-    names.iter().find_map(|name| response.headers().get(*name)?.to_str().ok())
-}
-
 impl Client {
     pub fn new(name: &str) -> Result<Self> {
-        let endpoint = variable("HF_ENDPOINT")
-            .unwrap_or("https://huggingface.co".into())
-            .trim_end_matches('/')
-            .to_owned();
-        let stored = || {
-            std::fs::read_to_string(path_variable("HF_TOKEN_PATH").or(home().map(|home| home.join("token")))?)
-                .ok()
+        let endpoint = http::parse(&variables::endpoint()).context("in HF_ENDPOINT")?;
+        ensure!(endpoint.query().is_none(), "HF_ENDPOINT has a query; give only the mirror's address");
+        let http = http::Client::new(variables::seconds("HF_HUB_DOWNLOAD_TIMEOUT").unwrap_or(http::TIMEOUT));
+        Ok(Self { http, endpoint, name: name.into(), token: variables::token() })
+    }
+
+    /// The token, if `url` is the endpoint's or the hub's own. A redirect to plain HTTP or another port gets none.
+    fn token_for(&self, url: &Uri) -> Option<&str> {
+        let is_at = |host: &str| url.host().is_some_and(|own| own.eq_ignore_ascii_case(host));
+        let is_at_endpoint = self.endpoint.host().is_some_and(is_at);
+        let is_same_origin =
+            is_at_endpoint && url.scheme() == self.endpoint.scheme() && url.port() == self.endpoint.port();
+        let is_usual_https = url.scheme_str() == Some("https") && matches!(url.port_u16(), None | Some(443));
+        let is_hub = is_usual_https && (is_at_endpoint || is_at("huggingface.co") || is_at("hf.co"));
+        self.token.as_deref().filter(|_| is_same_origin || is_hub)
+    }
+
+    fn refusal(&self, response: &Response) -> anyhow::Error {
+        let (name, status) = (&self.name, response.status());
+        if !matches!(status.as_u16(), 401 | 403) {
+            return anyhow::anyhow!("the hub answers {status} for `{name}`");
+        }
+        let fix = match variables::withholds_token() {
+            true => "unset HF_HUB_DISABLE_IMPLICIT_TOKEN",
+            false => "set HF_TOKEN",
         };
-        let token = variable("HF_TOKEN").or_else(stored).map(|token| token.trim().to_owned());
-        let seconds = variable("HF_HUB_DOWNLOAD_TIMEOUT").and_then(|seconds| seconds.parse::<u32>().ok());
-        let patience = seconds.map_or(http::PATIENCE, |seconds| Duration::from_secs(seconds.max(1).into()));
-        let agent = http::agent(&endpoint, patience).context("HF_ENDPOINT is not a URL")?;
-        Ok(Self { agent, endpoint, name: name.into(), token: token.filter(|token| !token.is_empty()) })
+        anyhow::anyhow!(
+            "the hub refuses `{name}` ({status}); check the name, and if the model is gated or private, accept \
+             its terms and {fix}"
+        )
     }
 
-    /// The token goes to the endpoint alone: `ureq` drops it when it follows a redirect.
-    fn call(&self, mut request: RequestBuilder<WithoutBody>, redirects: u32) -> Result<Response<Body>> {
-        if let Some(token) = &self.token {
-            request = request.header("authorization", format!("Bearer {token}"));
-        }
-        let request = request.header("accept-encoding", "identity").config().http_status_as_error(false);
-        let response = request.max_redirects(redirects).build().call().with_context(|| {
-            format!("can't reach {}; check the network, or copy the model's folder here", self.endpoint)
-        })?;
-        match response.status().as_u16() {
-            200..=399 | 404 => Ok(response),
-            status @ (401 | 403) => bail!(
-                "it refuses `{}` ({status}); check the name, and if the model is gated or private, accept its \
-                 terms and set HF_TOKEN",
-                self.name
-            ),
-            _ => bail!("it answers {}; try again later", response.status()),
-        }
-    }
-
-    /// `None` if there is no such file.
-    pub fn describe(&self, revision: &str, file: &str) -> Result<Option<Remote>> {
-        const MOST_REDIRECTS: usize = 10;
-        let mut url =
-            format!("{}/{}/resolve/{}/{file}", self.endpoint, self.name, revision.replace('/', "%2F"));
-        for _ in 0..MOST_REDIRECTS {
-            let response = self.call(self.agent.head(&url), 0)?;
-            if response.status() == 404 {
-                return Ok(None);
+    /// Asks about a file, once. `timeout` limits each exchange.
+    pub fn describe(&self, revision: &str, file: &str, timeout: Option<Duration>) -> Result<Entry> {
+        let endpoint = self.endpoint.to_string();
+        let endpoint = endpoint.trim_end_matches('/');
+        let revision = revision.replace('/', "%2F");
+        let mut url = http::parse(&format!("{endpoint}/{}/resolve/{revision}/{file}", self.name))?;
+        let (mut commit, mut etag, mut size) = (None, None, None);
+        for _ in 0..=MOST_REDIRECTS {
+            let extras = Extras { token: self.token_for(&url), timeout, from: 0 };
+            let response = self.http.send(Method::HEAD, &url, extras)?;
+            match (response.status().as_u16(), header(&response, "x-error-code")) {
+                (200..=399, _) => {}
+                (_, Some("EntryNotFound")) => return Ok(Entry::Absent),
+                (_, Some("RevisionNotFound")) => return Ok(Entry::NoRevision),
+                (404, _) => return Ok(Entry::NotFound),
+                _ => return Err(self.refusal(&response)),
             }
-            // A redirect within the hub is followed. One to a file server itself tells all about the file.
-            let moved = header(&response, &["location"]).filter(|_| response.status().is_redirection());
-            if let Some(path) = moved.filter(|to| to.starts_with('/') && !to.starts_with("//")) {
-                let mut parts = url.parse::<Uri>()?.into_parts();
-                parts.path_and_query = Some(path.parse()?);
-                url = Uri::from_parts(parts)?.to_string();
-                continue;
-            }
-            let hash = |names| {
-                Some(header(&response, names)?.trim_start_matches("W/").trim_matches('"'))
-                    .filter(|text| is_hash(text))
+            let next = http::redirect(&url, &response)?;
+            let hash = |name| {
+                let text = header(&response, name)?.trim_start_matches("W/").trim_matches('"');
+                is_hash(text).then(|| text.to_owned())
             };
-            let size = header(&response, &["x-linked-size"])
-                .or(header(&response, &["content-length"]).filter(|_| moved.is_none()));
-            let (Some(commit), Some(etag), Some(Ok(size))) =
-                (hash(&["x-repo-commit"]), hash(&["x-linked-etag", "etag"]), size.map(str::parse))
-            else {
-                bail!(
+            let number = |name| header(&response, name)?.parse::<u64>().ok();
+            // A redirect to a file server tells of the file in `X-Linked` headers. Its plain ones tell of itself.
+            commit = commit.or(hash("x-repo-commit"));
+            etag = etag.or(hash("x-linked-etag")).or(hash("etag").filter(|_| next.is_none()));
+            size = size.or(number("x-linked-size")).or(number("content-length").filter(|_| next.is_none()));
+            if let (Some(commit), Some(etag), Some(size)) = (commit.clone(), etag.clone(), size) {
+                return Ok(Entry::File(Remote { commit, etag, size, url }));
+            }
+            url = next.with_context(|| {
+                format!(
                     "{} gives no commit, tag and size for {file}, as a hub would; check HF_ENDPOINT and any proxy",
-                    self.endpoint
+                    public_url(endpoint)
                 )
-            };
-            return Ok(Some(Remote { commit: commit.into(), etag: etag.into(), size, url }));
+            })?;
         }
-        bail!("it redirects {file} without end")
+        bail!("the hub redirects {file} more than {MOST_REDIRECTS} times")
     }
 
     /// The file's bytes, and where they start: at `from` if the server can do that, else at 0.
     pub fn open(&self, remote: &Remote, from: u64) -> Result<(u64, impl Read + use<>)> {
-        let request = self.agent.get(&remote.url);
-        let response = self
-            .call(if from > 0 { request.header("range", format!("bytes={from}-")) } else { request }, 10)?;
+        let get = |to_file_server: bool| {
+            self.http.get(&remote.url, |url| {
+                let token = self.token_for(url).filter(|_| to_file_server || *url == remote.url);
+                Extras { token, from, timeout: None }
+            })
+        };
+        let mut response = get(false)?;
+        // A file server's links are signed, but one that shares a mirror's address may ask for the token.
+        if matches!(response.status().as_u16(), 401 | 403) && self.token.is_some() {
+            response = get(true)?;
+        }
         match response.status().as_u16() {
             200 => Ok((0, response.into_body().into_reader())),
             206 => Ok((from, response.into_body().into_reader())),
-            _ => bail!("the hub answers {}; try again later", response.status()),
+            _ => Err(self.refusal(&response)),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_token_goes_only_to_the_endpoint_and_to_the_hub() {
+        for (endpoint, url, is_sent) in [
+            ("https://mirror.test", "https://MIRROR.test/a", true),
+            ("https://mirror.test", "https://huggingface.co/a", true),
+            ("http://mirror.test:8", "http://mirror.test:8/a", true),
+            ("http://mirror.test", "https://mirror.test/a", true),
+            ("https://mirror.test", "http://mirror.test/a", false),
+            ("https://mirror.test", "https://mirror.test:8/a", false),
+            ("https://mirror.test", "http://huggingface.co/a", false),
+            ("https://huggingface.co", "https://cdn.hf.co/a", false),
+            ("https://huggingface.co", "https://huggingface.co@other.test/a", false),
+        ] {
+            let client = Client {
+                http: http::Client::new(http::TIMEOUT),
+                endpoint: endpoint.parse().unwrap(),
+                name: String::new(),
+                token: Some("token".into()),
+            };
+            assert_eq!(client.token_for(&url.parse().unwrap()).is_some(), is_sent, "{endpoint} {url}");
         }
     }
 }

@@ -2,79 +2,166 @@
 
 mod cache;
 mod client;
+mod variables;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use cache::Repository;
-use client::Client;
+use client::{Client, Entry, Remote, is_hash};
+use mila_nn::json;
 
 use super::checkpoint::{self, CONVERT, INDEX};
-use crate::locate::{Download, Wanted};
+use crate::http::Retries;
+use crate::locate::Wanted;
 use crate::store::folder::{COMPANIONS, CONFIG, GENERATION, SOURCE_CONFIG, TOKENIZER, WEIGHTS};
+use crate::{Event, files};
 
-fn variable(name: &str) -> Option<String> {
-    std::env::var(name).ok().filter(|value| !value.is_empty())
+/// How long a model that is in the cache waits to hear of a newer commit.
+const CHECK_TIMEOUT: Duration = Duration::from_secs(2);
+
+/// The files that a model is opened with if it has them.
+fn optional_files() -> impl Iterator<Item = &'static str> {
+    COMPANIONS.into_iter().filter(|&file| file != SOURCE_CONFIG).chain([GENERATION, TOKENIZER])
 }
 
-fn is_set(name: &str) -> bool {
-    variable(name).is_some_and(|value| ["1", "on", "yes", "true"].contains(&&*value.to_ascii_lowercase()))
+fn has_weights(snapshot: &Path) -> bool {
+    let has = |file: &str| snapshot.join(file).exists();
+    has(WEIGHTS)
+        || checkpoint::shards(&snapshot.join(INDEX)).is_ok_and(|all| all.iter().all(|shard| has(shard)))
 }
 
-/// The snapshot of `owner/name[@revision]`. One that the cache holds whole is used without asking the hub.
-pub(super) fn fetch(name: &str, wanted: Wanted, observe: &mut dyn FnMut(Download<'_>)) -> Result<PathBuf> {
-    let (name, revision) = name.split_once('@').unwrap_or((name, "main"));
-    let (repository, offline) =
-        (Repository::new(name)?, is_set("HF_HUB_OFFLINE") || is_set("TRANSFORMERS_OFFLINE"));
-    let cached = repository.commit(revision);
-    if let Some(commit) = &cached {
-        let snapshot = repository.snapshot(commit);
-        let has = |file: &str| snapshot.join(file).exists();
-        let sharded =
-            || checkpoint::shards(&snapshot.join(INDEX)).is_ok_and(|all| all.iter().all(|shard| has(shard)));
-        // Another program may have fetched the model without its tokenizer.
-        let text = offline || has(TOKENIZER) || repository.lacks(commit, TOKENIZER);
-        if has(CONFIG) && (wanted == Wanted::Config || (text && (has(WEIGHTS) || sharded()))) {
-            return Ok(snapshot);
-        }
+/// Refuses a model that mila can't run, which is not worth gigabytes.
+fn expect_supported(name: &str, snapshot: &Path) -> Result<()> {
+    let path = snapshot.join(CONFIG);
+    if super::is_config(&path) {
+        let config = json::from_text(&files::read_text(&path)?)?;
+        super::config::import(&config).with_context(|| format!("can't open the model {name}"))?;
     }
-    ensure!(!offline, "it is not whole in {}, and HF_HUB_OFFLINE is set", repository.folder().display());
+    Ok(())
+}
+
+/// The snapshot of `owner/name[@revision]`: the hub's latest, or the cache's if the hub can't be asked.
+pub(super) fn fetch(source: &str, wanted: Wanted, observe: &mut dyn FnMut(Event<'_>)) -> Result<PathBuf> {
+    let (name, revision) = source.split_once('@').unwrap_or((source, "main"));
+    let repository = Repository::new(name)?;
+    let known =
+        repository.commit(revision).filter(|commit| repository.snapshot(commit).join(CONFIG).exists());
+    let whole = known.as_deref().filter(|commit| has_weights(&repository.snapshot(commit)));
+    let usable = if wanted == Wanted::Config { known.as_deref() } else { whole };
+    // Another program may have fetched only the files that it needed.
+    let is_settled = usable.is_some_and(|commit| {
+        wanted == Wanted::Config || optional_files().all(|file| repository.knows(commit, file))
+    });
+    let is_offline = variables::is_offline();
+    if let Some(commit) = usable.filter(|_| is_offline || (is_settled && is_hash(revision))) {
+        return Ok(repository.snapshot(commit));
+    }
+    let no_folder = format!("there is no folder {source} either");
+    if is_offline {
+        if let Some(commit) = &known {
+            expect_supported(name, &repository.snapshot(commit))?;
+        }
+        bail!("HF_HUB_OFFLINE is set, and {} lacks the model; {no_folder}", repository.folder().display());
+    }
 
     let client = Client::new(name)?;
-    // Asked even for a cached commit: only a hub that knows it can say which files it lacks.
-    let config = client.describe(cached.as_deref().unwrap_or(revision), CONFIG)?;
-    let commit = config
-        .with_context(|| format!("it has no {CONFIG} for `{name}` at `{revision}`; check the name"))?
-        .commit;
-    if cached.is_none() {
-        repository.remember(revision, &commit)?;
+    // With a copy to fall back on, a hub that can't be reached must not hold the command up.
+    let retries = Retries { when_busy: !is_settled, when_broken: usable.is_none() };
+    let timeout = usable.map(|_| variables::seconds("HF_HUB_ETAG_TIMEOUT").unwrap_or(CHECK_TIMEOUT));
+    let mut note = |text: &str| observe(Event::Note(text));
+    let answer = retries.run(&mut note, |_| client.describe(revision, CONFIG, timeout));
+    let config = match (answer.and_then(|entry| expect_config(entry, name, revision)), usable) {
+        (Ok(config), _) => config,
+        (Err(error), Some(commit)) => {
+            note(&format!("using the cached commit {commit:.7} of {name}: {error:#}"));
+            return Ok(repository.snapshot(commit));
+        }
+        (Err(error), None) => bail!("{error:#}; {no_folder}"),
+    };
+
+    let commit = &config.commit;
+    let replaced = whole.filter(|old| old != commit);
+    if replaced.is_none() {
+        repository.remember(revision, commit)?;
     }
-    let snapshot = repository.snapshot(&commit);
-    let mut get = |file: &str| -> Result<bool> {
-        if !snapshot.join(file).exists() && !repository.lacks(&commit, file) {
-            match client.describe(&commit, file)? {
-                Some(remote) => repository.store(&commit, file, &remote, &client, observe)?,
-                None => repository.mark_lacking(&commit, file)?,
+    let snapshot = repository.snapshot(commit);
+    let mut fill = Fill { repository: &repository, client: &client, name, commit, observe };
+    let filled = fill.model(&config, wanted);
+    match replaced {
+        Some(old) => {
+            filled.map_err(|error| anyhow!("{error:#}; the cache has an earlier commit, as {name}@{old}"))?;
+            // The revision names the old commit until the new one can take its place.
+            if wanted == Wanted::Everything {
+                repository.remember(revision, commit)?;
             }
         }
-        Ok(snapshot.join(file).exists())
-    };
-    get(CONFIG)?;
-    if wanted == Wanted::Config {
-        return Ok(snapshot);
-    }
-    // A model that would be refused is not worth gigabytes. The weights come last, so they mark a whole snapshot.
-    if super::is_config(&snapshot.join(CONFIG)) {
-        super::read_config(&snapshot.join(CONFIG))?;
-    }
-    for file in COMPANIONS.into_iter().filter(|&file| file != SOURCE_CONFIG).chain([GENERATION, TOKENIZER]) {
-        get(file)?;
-    }
-    if !get(WEIGHTS)? {
-        ensure!(get(INDEX)?, "`{name}` has no {WEIGHTS}; if its weights are in pytorch_model.bin, {CONVERT}");
-        for shard in checkpoint::shards(&snapshot.join(INDEX))? {
-            ensure!(get(&shard)?, "`{name}` lacks {shard}, which its {INDEX} lists");
-        }
+        None => filled?,
     }
     Ok(snapshot)
+}
+
+fn expect_config(entry: Entry, name: &str, revision: &str) -> Result<Remote> {
+    match entry {
+        Entry::File(config) => Ok(config),
+        Entry::NoRevision => bail!("`{name}` has no branch, tag or commit `{revision}` on the hub"),
+        Entry::NotFound => bail!("the hub has no {CONFIG} for `{name}` at `{revision}`; check the name"),
+        Entry::Absent => bail!(
+            "`{name}` has no {CONFIG}, as when it holds only GGUF files or an adapter; check the name, and give \
+             that of a whole model in transformers' format"
+        ),
+    }
+}
+
+/// Fetches what the snapshot of one commit lacks.
+struct Fill<'a> {
+    repository: &'a Repository,
+    client: &'a Client,
+    name: &'a str,
+    commit: &'a str,
+    observe: &'a mut dyn FnMut(Event<'_>),
+}
+
+impl Fill<'_> {
+    fn model(&mut self, config: &Remote, wanted: Wanted) -> Result<()> {
+        let name = self.name;
+        let snapshot = self.repository.snapshot(self.commit);
+        if !snapshot.join(CONFIG).exists() {
+            self.repository.store(self.commit, CONFIG, config, self.client, self.observe)?;
+        }
+        expect_supported(name, &snapshot)?;
+        if wanted == Wanted::Config {
+            return Ok(());
+        }
+        for file in optional_files() {
+            self.file(file)?;
+        }
+        if has_weights(&snapshot) || self.file(WEIGHTS)? {
+            return Ok(());
+        }
+        ensure!(
+            self.file(INDEX)?,
+            "`{name}` has no {WEIGHTS}; if its weights are in pytorch_model.bin, {CONVERT}"
+        );
+        for shard in checkpoint::shards(&snapshot.join(INDEX))? {
+            ensure!(self.file(&shard)?, "`{name}` lacks {shard}, which its {INDEX} lists");
+        }
+        Ok(())
+    }
+
+    /// Fetches one file if need be, and says whether the model has it.
+    fn file(&mut self, file: &str) -> Result<bool> {
+        let Self { repository, client, commit, .. } = *self;
+        if !repository.knows(commit, file) {
+            let mut note = |text: &str| (self.observe)(Event::Note(text));
+            let entry = Retries::ALL.run(&mut note, |_| client.describe(commit, file, None));
+            match entry.with_context(|| format!("can't download {file}"))? {
+                Entry::File(remote) => repository.store(commit, file, &remote, client, self.observe)?,
+                Entry::Absent => repository.mark_lacking(commit, file),
+                Entry::NoRevision | Entry::NotFound => {}
+            }
+        }
+        Ok(repository.snapshot(commit).join(file).exists())
+    }
 }

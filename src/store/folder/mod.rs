@@ -66,10 +66,10 @@ pub(crate) fn is_run(folder: &Path) -> bool {
 
 /// Writes the config, which marks `folder` as mila's.
 pub(crate) fn write_config(folder: &Path, config: &Config) -> Result<()> {
-    files::write_json(
-        &folder.join(CONFIG),
-        &Config { format_version: Some(version::FOLDER), ..config.clone() },
-    )
+    let mut config = Config { format_version: Some(version::FOLDER), ..config.clone() };
+    // Folders are shared, and a resumed run takes its config from the caller.
+    config.data.hide_secrets();
+    files::write_json(&folder.join(CONFIG), &config)
 }
 
 /// As inference holds them.

@@ -108,6 +108,58 @@ fn the_choices_of_a_prompt_compute_it_once() {
     }
 }
 
+/// A stream of `n` choices, each of which is many times what a connection holds.
+fn long_stream(n: usize, tokens: usize) -> serde_json::Value {
+    json!({"prompt": "a", "n": n, "max_tokens": tokens, "logprobs": 20, "stream": true, "seed": 1, "ignore_eos": true})
+}
+
+#[test]
+fn an_unread_stream_stops_its_own_generation_and_no_other() {
+    let (lines, logged) = mpsc::channel();
+    let served = Served::start(|options| {
+        options.timeout = Duration::from_secs(3600);
+        options.log = Some(Arc::new(move |line| lines.send(line.to_owned()).unwrap()));
+    });
+    // It fills the batch, and has as many again in the queue.
+    let unread = served.client.begin(COMPLETIONS, &long_stream(64, 999_000));
+    served.client.await_sequences(64);
+    let other = json!({"prompt": "a", "max_tokens": 1000, "ignore_eos": true});
+    assert_eq!(served.client.post(COMPLETIONS, &other).json()["usage"]["completion_tokens"], 1000);
+    assert!(logged.recv().unwrap().contains("1000 new"));
+
+    drop(unread);
+    served.client.await_sequences(0);
+    served.server.stop().unwrap();
+    let new_tokens = |line: String| line.split(' ').nth(5).unwrap().parse::<usize>().unwrap();
+    let made = Vec::from_iter(logged.try_iter().map(new_tokens));
+    assert!(made.len() == 32 && made.iter().all(|&count| count < 500), "{made:?}");
+}
+
+#[test]
+fn streams_that_waited_for_their_readers_are_what_they_would_have_been() {
+    let served =
+        Served::start(|options| (options.engine.batch, options.timeout) = (2, Duration::from_secs(3600)));
+    let choices = |stream: TcpStream| {
+        let mut choices =
+            Vec::from_iter(Response::read(stream).events().iter().map(|chunk| chunk["choices"][0].clone()));
+        choices.sort_by_key(|choice| choice["index"].as_u64());
+        choices
+    };
+    let request = long_stream(2, 1500);
+    let expected = choices(served.client.begin(COMPLETIONS, &request));
+    // The first keeps its cache while it waits, and the second loses it.
+    let unread = [2, 4].map(|sequences| {
+        let stream = served.client.begin(COMPLETIONS, &request);
+        served.client.await_sequences(sequences);
+        stream
+    });
+    served.client.post(COMPLETIONS, &json!({"prompt": "a"})).json();
+    assert_eq!(served.client.get("/health").json()["sequences"], 4);
+    for stream in unread.into_iter().rev() {
+        assert!(choices(stream) == expected);
+    }
+}
+
 #[test]
 fn a_client_that_stalls_is_dropped() {
     let served = Served::start(|options| options.timeout = Duration::from_secs(1));

@@ -67,6 +67,7 @@ fn a_server_that_cannot_work_does_not_start() {
         ("run --port 0 --context 2000000".into(), "`context`"),
         ("run --port 0 --context 1".into(), "`context`"),
         ("run --port 0 --timeout 0".into(), "`timeout`"),
+        ("run --port 0 --allow-host http://a".into(), "a name alone"),
         ("run --port 0 --api-key=".into(), "API key"),
         ("ids --port 0".into(), "no tokenizer"),
     ] {

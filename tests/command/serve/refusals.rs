@@ -153,6 +153,57 @@ fn without_a_key_only_this_machines_pages_are_served() {
 }
 
 #[test]
+fn without_a_key_only_requests_addressed_to_the_server_are_answered() {
+    let open = Served::start(|options| options.allowed_hosts.push("llm.example.invalid".into()));
+    let keyed = Served::start(|options| options.api_key = Some("key".into()));
+    for (request, status) in [
+        ("/v1/models HTTP/1.1\r\nHost: LocalHost.:9", 200),
+        ("/v1/models HTTP/1.1\r\nHost: 127.0.0.1", 200),
+        ("/v1/models HTTP/1.1\r\nHost: [::1]:8080", 200),
+        ("/v1/models HTTP/1.1\r\nHost: llm.example.invalid\r\nOrigin: https://llm.example.invalid", 200),
+        ("/v1/models HTTP/1.0", 200),
+        ("http://localhost/v1/models HTTP/1.1\r\nHost: localhost", 200),
+        ("/v1/models HTTP/1.1\r\nHost: example.invalid", 403),
+        ("/health HTTP/1.1\r\nHost: example.invalid", 403),
+        ("/v1/models HTTP/1.0\r\nHost: example.invalid", 403),
+        ("/v1/models HTTP/1.1\r\nHost: localhost.example.invalid", 403),
+        ("/v1/models HTTP/1.1\r\nHost: example.invalid@localhost", 403),
+        ("/v1/models HTTP/1.1\r\nHost: 192.0.2.7", 403),
+        ("/v1/models HTTP/1.1\r\nHost: localhost\r\nHost: example.invalid", 403),
+        ("/v1/models HTTP/1.1\r\nHost: example.invalid\r\nX-Forwarded-Host: localhost", 403),
+        ("http://example.invalid/v1/models HTTP/1.1\r\nHost: localhost", 403),
+        ("/v1/models HTTP/1.1\r\nHost: ", 403),
+        ("/v1/models HTTP/1.1", 403),
+    ] {
+        let whole = format!("GET {request}\r\nAuthorization: Bearer key\r\nConnection: close\r\n\r\n");
+        let [without, with] =
+            [&open, &keyed].map(|served| Response::read(served.client.write(whole.as_bytes())));
+        assert_eq!([without.status, with.status], [status, 200], "{request}");
+        if request.ends_with("Host: example.invalid") {
+            assert!(without.error(403)["message"].to_string().contains("`--allow-host example.invalid`"));
+        }
+    }
+}
+
+#[test]
+fn an_answer_that_is_not_streamed_has_a_limit_of_log_probabilities() {
+    let served = Served::start(|options| options.max_logprobs = 60);
+    let ask = |tokens: usize, ignore_eos: bool, stream: bool| {
+        let request = json!({"prompt": "a", "n": 2, "logprobs": 2, "temperature": 0, "max_tokens": tokens,
+            "ignore_eos": ignore_eos, "stream": stream});
+        served.client.post(COMPLETIONS, &request)
+    };
+    // More answers than the server could hold at once.
+    for ignore_eos in [false, true].repeat(3) {
+        assert_eq!(ask(10, ignore_eos, false).json()["usage"]["completion_tokens"], 20);
+        for tokens in [11, 999_000] {
+            assert_eq!(ask(tokens, ignore_eos, false).error(400)["code"], "answer_too_large");
+        }
+    }
+    assert_eq!(ask(11, true, true).events().len(), 22);
+}
+
+#[test]
 fn any_values_in_any_keys_get_an_answer_or_a_clients_error() {
     let served = Served::start(|options| options.engine.context = Some(24));
     let keys = "prompt messages max_tokens temperature top_p top_k min_p repetition_penalty seed stop n stream \
