@@ -1,68 +1,250 @@
 //! Finding the files in a folder, or those that a glob matches.
 
+use std::collections::{BTreeSet, HashSet};
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, PoisonError};
 
 use anyhow::{Context, Result, ensure};
-use glob::{MatchOptions, Pattern};
-use walkdir::{DirEntry, WalkDir};
+use ignore::{DirEntry, WalkBuilder};
+use serde_json::Value;
 
-use crate::store::folder;
+use super::left_out::{LeftOut, Reason};
+use super::roles::is_notice;
+use super::settings::Settings;
+use super::unmeant::has_key_name;
+use super::wildcards::Wildcards;
+use crate::files;
+use crate::store::folder::{CHECKPOINTS, CONFIG, METRICS};
 
-/// The files that a folder or glob stands for, sorted. There is at least one.
-pub(super) fn files(path: &Path) -> Result<Vec<PathBuf>> {
+/// What a folder or a glob stands for.
+#[derive(Default)]
+pub(super) struct Found {
+    /// They are sorted.
+    pub files: Vec<PathBuf>,
+    pub left_out: LeftOut,
+}
+
+/// Whose `.gitignore` files apply.
+#[derive(Clone, Copy, PartialEq)]
+enum Rules {
+    /// Those in the folder, and those above it up to the top of its checkout.
+    All,
+    /// Those in the folder.
+    Own,
+    /// None, and links are read again, as in mila 0.1.0. A run that began with it must find the same files.
+    AsReleased,
+}
+
+/// The files that a folder or glob stands for. Something was found, even if it was left out.
+pub(super) fn files(path: &Path, settings: &Settings) -> Result<Found> {
     // What exists is taken literally, so `[` and `*` in the names of real folders are harmless.
     let root = path.ancestors().find(|ancestor| ancestor.exists());
     let patterns: Vec<&OsStr> = path.iter().skip(root.map_or(0, |root| root.iter().count())).collect();
-    let mut found = Vec::new();
-    collect(root.unwrap_or(Path::new(".")), &patterns, &mut found)
+    let found = search(root.unwrap_or(Path::new(".")), &patterns, settings)
         .with_context(|| format!("can't search {}", path.display()))?;
-    found.sort();
-    found.dedup();
     let problem = if patterns.is_empty() { "there are no files in" } else { "no file matches" };
-    ensure!(!found.is_empty(), "{problem} {}; give the path of a file, a folder or a glob", path.display());
+    ensure!(
+        !found.files.is_empty() || !found.left_out.is_empty(),
+        "{problem} {}; give the path of a file, a folder or a glob",
+        path.display()
+    );
     Ok(found)
 }
 
-/// Adds the files at or under whatever `patterns`, one for each level, match from `path` on.
-fn collect(path: &Path, patterns: &[&OsStr], found: &mut Vec<PathBuf>) -> Result<()> {
-    let Some((&pattern, rest)) = patterns.split_first() else {
-        found.extend(
-            walk(path)?.into_iter().filter(|entry| entry.file_type().is_file()).map(DirEntry::into_path),
-        );
-        return Ok(());
-    };
-    if !path.is_dir() {
-        return Ok(());
+fn search(root: &Path, patterns: &[&OsStr], settings: &Settings) -> Result<Found> {
+    let wildcards = Wildcards::new(patterns)?;
+    if settings.as_released {
+        return walk(root, &wildcards, Rules::AsReleased);
     }
-    if path.join(pattern).exists() {
-        return collect(&path.join(pattern), rest, found);
-    }
-    if pattern == "**" {
-        return walk(path)?.iter().try_for_each(|entry| collect(entry.path(), rest, found));
-    }
-    let pattern =
-        Pattern::new(&pattern.to_string_lossy()).context("it neither exists nor is a valid glob")?;
-    let options = MatchOptions { require_literal_leading_dot: true, ..MatchOptions::new() };
-    for entry in path.read_dir()? {
-        let entry = entry?;
-        if pattern.matches_with(&entry.file_name().to_string_lossy(), options) {
-            collect(&entry.path(), rest, found)?;
+    // Data is often kept out of git, by a rule such as `data/`, `data/*` or `*.jsonl`. Naming its folder asks for it.
+    if !is_ignored(&root.canonicalize()?) {
+        let found = walk(root, &wildcards, Rules::All)?;
+        if !found.files.iter().all(|file| is_notice(file) || has_key_name(file)) {
+            return Ok(found);
         }
     }
-    Ok(())
+    walk(root, &wildcards, Rules::Own)
 }
 
-/// `root` and all that is under it, without hidden entries, runs, and links that lead nowhere or in a circle.
-fn walk(root: &Path) -> Result<Vec<DirEntry>> {
-    let is_run = |entry: &DirEntry| entry.file_type().is_dir() && folder::is_run(entry.path());
-    let hidden = |entry: &DirEntry| {
-        entry.depth() > 0 && (entry.file_name().as_encoded_bytes().starts_with(b".") || is_run(entry))
-    };
-    let bad_link = |error: &walkdir::Error| {
-        error.loop_ancestor().is_some()
-            || error.path().is_some_and(|path| path.is_symlink() && !path.exists())
-    };
-    let entries = WalkDir::new(root).follow_links(true).into_iter().filter_entry(|entry| !hidden(entry));
-    Ok(entries.filter(|entry| !entry.as_ref().is_err_and(bad_link)).collect::<Result<_, _>>()?)
+/// The top of the checkout that the canonical path `real` is in.
+fn checkout(real: &Path) -> Option<&Path> {
+    real.ancestors().find(|folder| folder.join(".git").exists())
+}
+
+/// One user's global rules are not read, so that a folder is the same data for everyone.
+fn walker(root: &Path, is_in_checkout: bool) -> WalkBuilder {
+    let mut walker = WalkBuilder::new(root);
+    walker.standard_filters(false).git_ignore(true).git_exclude(true).require_git(is_in_checkout);
+    walker
+}
+
+/// Whether a rule above the canonical folder `real` ignores it.
+fn is_ignored(real: &Path) -> bool {
+    let checkout = checkout(real);
+    let top = checkout.or(real.ancestors().last()).unwrap_or(real);
+    let relative = real.strip_prefix(top).unwrap_or(real);
+    let mut matchers = walker(top, checkout.is_some()).build_matchers();
+    matchers.iter_mut().any(|matcher| matcher.matched(relative, true).is_ignore())
+}
+
+/// Whether `folder` is a run, a checkpoint or a model of mila's.
+fn is_run(folder: &Path) -> bool {
+    let config = folder.join(CONFIG);
+    config.is_file()
+        && files::read_json::<Value>(&config).is_ok_and(|config| config.get("format_version").is_some())
+}
+
+fn is_run_as_released(folder: &Path) -> bool {
+    let is_step = |name: &str| name.strip_prefix("step-").is_some_and(|step| step.parse::<u64>().is_ok());
+    let mut checkpoints = folder.join(CHECKPOINTS).read_dir().into_iter().flatten().flatten();
+    (folder.join(METRICS).is_file() && is_run(folder))
+        || checkpoints.any(|entry| is_step(&entry.file_name().to_string_lossy()))
+}
+
+/// Decides on the entries that git does not ignore.
+struct Filter {
+    root: PathBuf,
+    wildcards: Wildcards,
+    rules: Rules,
+    /// Every entry that it was asked about.
+    offered: HashSet<PathBuf>,
+    /// The folders that links have led to, each with what was left of the glob.
+    followed: HashSet<(PathBuf, Vec<usize>)>,
+    left_out: LeftOut,
+}
+
+impl Filter {
+    /// Whether the glob matches the file at `path`, or may match something in the folder there.
+    fn wants(&self, path: &Path, is_folder: bool) -> bool {
+        let places = self.places(path);
+        if is_folder { !places.is_empty() } else { self.wildcards.is_matched(&places) }
+    }
+
+    fn places(&self, path: &Path) -> Vec<usize> {
+        self.wildcards.places(path.strip_prefix(&self.root).unwrap_or(path))
+    }
+
+    fn admits(&mut self, entry: &DirEntry) -> bool {
+        let path = entry.path();
+        let is_folder = entry.file_type().is_some_and(|kind| kind.is_dir());
+        self.offered.insert(path.into());
+        if !self.wants(path, is_folder) {
+            return false;
+        }
+        if !is_folder {
+            return true;
+        }
+        if self.rules == Rules::AsReleased {
+            return self.wildcards.names_level(entry.depth()) || !is_run_as_released(path);
+        }
+        if is_run(path) {
+            self.left_out.add(Reason::Run, path);
+            return false;
+        }
+        // Links that lead to folders with more links would otherwise multiply the walk.
+        if entry.path_is_symlink()
+            && let Ok(real) = path.canonicalize()
+            && !self.followed.insert((real, self.places(path)))
+        {
+            self.left_out.add(Reason::Link, path);
+            return false;
+        }
+        true
+    }
+
+    /// Notes the entries of `folder` that the walk kept from the filter, which are those that git ignores.
+    fn note_ignored(&mut self, folder: &Path) -> Result<()> {
+        for entry in folder.read_dir()? {
+            let path = entry?.path();
+            if !self.offered.contains(&path) && self.wants(&path, path.is_dir()) && path.exists() {
+                self.left_out.add(Reason::Ignored, &path);
+            }
+        }
+        Ok(())
+    }
+}
+
+/// A link that leads nowhere or in a circle is no error, and nor is a line of a `.gitignore` that is no pattern.
+fn is_harmless(error: &ignore::Error) -> bool {
+    error.io_error().is_none()
+        || matches!(error, ignore::Error::WithPath { path, .. } if path.is_symlink() && !path.exists())
+}
+
+/// The link that `error` says leads in a circle.
+fn circle(error: ignore::Error) -> Option<PathBuf> {
+    match error {
+        ignore::Error::WithDepth { err, .. } => circle(*err),
+        ignore::Error::Loop { child, .. } => Some(child),
+        _ => None,
+    }
+}
+
+fn walk(root: &Path, wildcards: &Wildcards, rules: Rules) -> Result<Found> {
+    let filter = Arc::new(Mutex::new(Filter {
+        root: root.into(),
+        wildcards: wildcards.clone(),
+        rules,
+        offered: HashSet::new(),
+        followed: HashSet::new(),
+        left_out: LeftOut::default(),
+    }));
+    let shared = filter.clone();
+    let mut walker = walker(root, checkout(&root.canonicalize()?).is_some());
+    walker.parents(rules == Rules::All).follow_links(true).sort_by_file_name(OsStr::cmp);
+    walker.filter_entry(move |entry| shared.lock().unwrap_or_else(PoisonError::into_inner).admits(entry));
+    if rules == Rules::AsReleased {
+        walker.standard_filters(false);
+    }
+
+    let (mut files, mut folders, mut circles) = (Vec::new(), Vec::new(), Vec::new());
+    for entry in walker.build() {
+        let entry = match entry {
+            Err(error) if is_harmless(&error) => {
+                circles.extend(circle(error));
+                continue;
+            }
+            entry => entry?,
+        };
+        match entry.file_type() {
+            Some(kind) if kind.is_dir() => folders.push(entry.into_path()),
+            Some(kind) if kind.is_file() && entry.depth() > 0 => files.push(entry.into_path()),
+            _ => {}
+        }
+    }
+    if rules == Rules::AsReleased {
+        return Ok(Found { files, ..Found::default() });
+    }
+    let mut filter = filter.lock().unwrap_or_else(PoisonError::into_inner);
+    filter.offered.extend(circles);
+    folders.iter().try_for_each(|folder| filter.note_ignored(folder))?;
+    let mut left_out = std::mem::take(&mut filter.left_out);
+    let files = each_once(files, root, &mut left_out)?;
+    Ok(Found { files, left_out })
+}
+
+/// `files` without second names for the same file, and without links into what was left out. A file's own name is
+/// kept before that of a link.
+fn each_once(files: Vec<PathBuf>, root: &Path, left_out: &mut LeftOut) -> Result<Vec<PathBuf>> {
+    let real_root = root.canonicalize()?;
+    let literal = |path: &Path| real_root.join(path.strip_prefix(root).unwrap_or(path));
+    let unwanted = [Reason::Ignored, Reason::Run].into_iter().flat_map(|reason| left_out.paths(reason));
+    let unwanted = HashSet::<PathBuf>::from_iter(unwanted.map(literal));
+    let mut resolved = Vec::new();
+    for file in files {
+        let real = file.canonicalize()?;
+        let is_link = real != literal(&file);
+        resolved.push((is_link, real, file));
+    }
+    resolved.sort_by_key(|&(is_link, ..)| is_link);
+
+    let (mut seen, mut kept) = (HashSet::new(), BTreeSet::new());
+    for (is_link, real, file) in resolved {
+        if (is_link && real.ancestors().any(|place| unwanted.contains(place))) || !seen.insert(real) {
+            left_out.add(Reason::Link, &file);
+        } else {
+            kept.insert(file);
+        }
+    }
+    Ok(Vec::from_iter(kept))
 }

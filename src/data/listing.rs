@@ -1,18 +1,20 @@
 //! From sources to the files that they stand for.
 
 use std::collections::BTreeSet;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
 use super::input::{Input, Kind, extension};
+use super::left_out::{LeftOut, Reason, brief_list};
 use super::roles::{self, Role};
 use super::settings::Settings;
 use super::shards::{self, Shards};
+use super::unmeant::Unmeant;
 use super::{DataSource, download, find};
 use crate::files::NotText;
 
-/// Notes on the files that are passed over: the first few, and then their number.
+/// Notes on the files that turn out not to be text as they are read: the first few, and then their number.
 #[derive(Default)]
 pub(super) struct Skipped(usize);
 
@@ -92,25 +94,19 @@ impl Listing {
         settings: &Settings,
         note: &mut dyn FnMut(&str),
     ) -> Result<()> {
-        let (files, mut found, mut skipped) = (find::files(path)?, Vec::new(), Skipped::default());
-        let manifests = files.iter().filter(|file| file.ends_with(shards::MANIFEST));
-        let prepared: Vec<_> = manifests.filter_map(|manifest| manifest.parent()).collect();
-        for file in &files {
-            match prepared.iter().find(|&&folder| file.parent() == Some(folder)) {
-                Some(folder) if file.ends_with(shards::MANIFEST) => {
-                    found.push(self.add_prepared(Shards::open(folder)?))
-                }
-                Some(_) => {}
-                None => match Input::open(file.clone(), file.clone(), true, settings) {
-                    Err(error) if error.is::<NotText>() => skipped.add(&error, note),
-                    input => found.extend(input?),
-                },
-            }
-        }
-        skipped.sum_up(note);
+        let find::Found { files, mut left_out } = find::files(path, settings)?;
+        let mut found = self.open_all(&files, path, settings, &mut left_out)?;
         if !settings.as_released {
-            roles::drop_bystanders(&mut found, settings, note);
-            found = self.apply_roles(found, path, purpose, note)?;
+            roles::drop_bystanders(&mut found, settings, &mut left_out);
+            found = self.apply_roles(found, path, purpose, &mut left_out, note)?;
+        }
+        ensure!(
+            !found.is_empty() || left_out.is_empty(),
+            "found no text in {}; to read a file that was left out, give its own path; {left_out}",
+            path.display()
+        );
+        if !left_out.is_empty() {
+            note(&left_out.to_string());
         }
         if let Some(json) =
             found.iter().find(|input| matches!(input.kind, Kind::Text) && extension(&input.name) == "json")
@@ -129,12 +125,50 @@ impl Listing {
         Ok(())
     }
 
+    /// Those of the `files` of the folder or glob `source` that are data, in order.
+    fn open_all(
+        &mut self,
+        files: &[PathBuf],
+        source: &Path,
+        settings: &Settings,
+        left_out: &mut LeftOut,
+    ) -> Result<Vec<Input>> {
+        let manifests = files.iter().filter(|file| file.ends_with(shards::MANIFEST));
+        let prepared = BTreeSet::from_iter(manifests.filter_map(|manifest| manifest.parent()));
+        let unmeant = Unmeant::in_source(source);
+        let (mut found, mut binaries) = (Vec::new(), Vec::new());
+        for file in files {
+            if let Some(folder) = file.parent().filter(|folder| prepared.contains(folder)) {
+                if file.ends_with(shards::MANIFEST) {
+                    found.push(self.add_prepared(Shards::open(folder)?));
+                }
+            } else if extension(file) == "bin" && !settings.as_released {
+                binaries.push(file);
+            } else {
+                found.extend(open_found(file, &unmeant, settings, left_out)?);
+            }
+        }
+        let are_strays = roles::are_strays(&binaries, &found);
+        for file in binaries {
+            if are_strays {
+                left_out.add(Reason::Binary, file);
+            } else {
+                found.extend(Input::open(file.clone(), file.clone(), true, settings)?);
+            }
+        }
+        if !settings.as_released {
+            found.sort_by(|a, b| a.name.cmp(&b.name));
+        }
+        Ok(found)
+    }
+
     /// Those of the files under `path` that serve `purpose`. In training, the validation files are held out.
     fn apply_roles(
         &mut self,
         found: Vec<Input>,
         path: &Path,
         purpose: Purpose,
+        left_out: &mut LeftOut,
         note: &mut dyn FnMut(&str),
     ) -> Result<Vec<Input>> {
         let root = path.ancestors().find(|ancestor| ancestor.is_dir()).unwrap_or(Path::new(""));
@@ -148,7 +182,7 @@ impl Listing {
         let wanted = *wanted.with_context(|| {
             format!("{} has only validation and test files; name the one to train on", path.display())
         })?;
-        let (mut kept, mut held_out, mut left_out) = (Vec::new(), Vec::new(), Vec::new());
+        let (mut kept, mut held_out) = (Vec::new(), Vec::new());
         for (input, role) in found.into_iter().zip(roles) {
             match role {
                 _ if role == wanted => kept.push(input),
@@ -156,13 +190,14 @@ impl Listing {
                     held_out.push(input.name.clone());
                     self.held_out.push(input);
                 }
-                _ => left_out.push(input.name),
+                _ => left_out.add(Reason::OtherSplit, &input.name),
             }
         }
-        for (what, names) in [("kept for validation", held_out), ("left out", left_out)] {
-            if !names.is_empty() {
-                note(&format!("{what}, by name: {}", roles::brief_list(&names)));
-            }
+        if !held_out.is_empty() {
+            note(&format!(
+                "kept for validation, by name: {}",
+                brief_list(held_out.iter().map(PathBuf::as_path))
+            ));
         }
         Ok(kept)
     }
@@ -174,4 +209,32 @@ impl Listing {
         self.prepared.push(shards);
         train
     }
+}
+
+/// Opens a file of a folder or a glob, unless it is empty or is to be left out.
+fn open_found(
+    file: &Path,
+    unmeant: &Unmeant,
+    settings: &Settings,
+    left_out: &mut LeftOut,
+) -> Result<Option<Input>> {
+    if let Some(reason) = unmeant.by_name(file).filter(|_| !settings.as_released) {
+        left_out.add(reason, file);
+        return Ok(None);
+    }
+    let input = match Input::open(file.into(), file.into(), true, settings) {
+        Err(error) if error.is::<NotText>() => {
+            left_out.add_not_text(file, &error);
+            return Ok(None);
+        }
+        input => input?,
+    };
+    if !settings.as_released
+        && input.as_ref().is_some_and(|input| matches!(input.kind, Kind::Text))
+        && let Some(reason) = unmeant.by_content(file, settings)?
+    {
+        left_out.add(reason, file);
+        return Ok(None);
+    }
+    Ok(input)
 }

@@ -18,6 +18,7 @@ mod fitting;
 mod holdout;
 mod id_file;
 mod input;
+mod left_out;
 mod listing;
 mod marker;
 mod marks;
@@ -37,6 +38,8 @@ mod table;
 #[cfg(test)]
 mod tests;
 mod tokens;
+mod unmeant;
+mod wildcards;
 mod windows;
 
 pub(crate) use choice::TokenizerChoice;

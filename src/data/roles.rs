@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 
 use super::input::{Input, Kind, extension};
+use super::left_out::{LeftOut, Reason};
 use super::record::{Tally, UnknownLayout};
 use super::settings::Settings;
 use super::table::Format;
@@ -54,18 +55,28 @@ pub(super) fn roles(inputs: &[Input], root: &Path) -> Option<Vec<Role>> {
     roles.iter().any(|&role| role != roles[0]).then_some(roles)
 }
 
-/// The first few of `names`, and how many more there are.
-pub(super) fn brief_list(names: &[PathBuf]) -> String {
-    const NAMED: usize = 3;
-    let named = Vec::from_iter(names.iter().take(NAMED).map(|name| name.display().to_string())).join(", ");
-    if names.len() > NAMED { format!("{named} and {} more", names.len() - NAMED) } else { named }
+fn lower_case_name(file: &Path) -> String {
+    file.file_name().unwrap_or_default().to_string_lossy().to_ascii_lowercase()
+}
+
+/// Whether `file` is a README, a licence or the like.
+pub(super) fn is_notice(file: &Path) -> bool {
+    let name = lower_case_name(file);
+    ["readme", "license", "licence", "citation"].iter().any(|start| name.starts_with(start))
 }
 
 /// Whether a text file describes a data set, and is no part of it.
 fn is_description(input: &Input) -> bool {
-    let name = input.name.file_name().unwrap_or_default().to_string_lossy().to_ascii_lowercase();
-    let is_named = ["readme", "license", "licence", "citation"].iter().any(|start| name.starts_with(start));
-    matches!(input.kind, Kind::Text) && (is_named || extension(&input.name) == "json")
+    matches!(input.kind, Kind::Text) && (is_notice(&input.name) || extension(&input.name) == "json")
+}
+
+/// Whether a folder's `.bin` files only lie among its `others`. With a `train.bin` among them, they are token ids.
+pub(super) fn are_strays(binaries: &[&PathBuf], others: &[Input]) -> bool {
+    let says_train = |file: &&PathBuf| {
+        lower_case_name(file).split(|character: char| !character.is_alphabetic()).any(|word| word == "train")
+    };
+    others.iter().any(|input| input.tokens().is_none() && !is_description(input))
+        && !binaries.iter().any(says_train)
 }
 
 fn has_unknown_layout(input: &Input, settings: &Settings) -> bool {
@@ -77,8 +88,8 @@ fn has_unknown_layout(input: &Input, settings: &Settings) -> bool {
     first().is_err_and(|error| error.is::<UnknownLayout>())
 }
 
-/// Drops what lies in a folder beside its data: the descriptions of records, or the stray tables among prose.
-pub(super) fn drop_bystanders(inputs: &mut Vec<Input>, settings: &Settings, note: &mut dyn FnMut(&str)) {
+/// Drops what lies in a folder beside its data: the descriptions of records or ids, or the stray tables among prose.
+pub(super) fn drop_bystanders(inputs: &mut Vec<Input>, settings: &Settings, left_out: &mut LeftOut) {
     let has_prose = inputs.iter().any(|input| matches!(input.kind, Kind::Text) && !is_description(input));
     let mut records = inputs.iter().filter(|input| input.is_records());
     let are_strays =
@@ -88,17 +99,15 @@ pub(super) fn drop_bystanders(inputs: &mut Vec<Input>, settings: &Settings, note
     let describes = |input: &mut Input| {
         is_description(input) || (has_train && role(input).is_none() && has_unknown_layout(input, settings))
     };
-    let (what, dropped): (_, Vec<_>) = match inputs.iter().any(Input::is_records) {
-        false => return,
-        true if are_strays => {
-            ("tables in no known layout", inputs.extract_if(.., |input| input.is_records()).collect())
+    let has_records = inputs.iter().any(Input::is_records);
+    let has_only_ids = !has_prose && inputs.iter().any(|input| input.tokens().is_some());
+    if has_records && are_strays {
+        for input in inputs.extract_if(.., |input| input.is_records()) {
+            left_out.add(Reason::UnknownLayout, &input.name);
         }
-        true => ("what describes the records", inputs.extract_if(.., describes).collect()),
-    };
-    if !dropped.is_empty() {
-        note(&format!(
-            "left out {what}: {}",
-            brief_list(&Vec::from_iter(dropped.into_iter().map(|input| input.name)))
-        ));
+    } else if has_records || has_only_ids {
+        for input in inputs.extract_if(.., describes) {
+            left_out.add(Reason::Description, &input.name);
+        }
     }
 }

@@ -1,3 +1,4 @@
+mod folders;
 mod order;
 mod prepared;
 mod records;
@@ -26,7 +27,7 @@ fn folder() -> TempDir {
         ("text/c[1].txt", b"C"),
         ("text/empty.txt", b""),
         ("text/image.png", b"\x89PNG\0"),
-        ("text/.env", b"E"),
+        ("text/.extra", b"E"),
         ("text/.git/x.txt", b"X"),
         ("hidden/.only", b"H"),
         ("ten.txt", "0123456é89".as_bytes()),

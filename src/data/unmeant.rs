@@ -1,0 +1,85 @@
+//! Files that read as text, but that nobody means by naming their folder: keys, and documents in markup.
+
+use std::path::Path;
+
+use anyhow::Result;
+
+use super::input::extension;
+use super::left_out::Reason;
+use super::settings::Settings;
+
+const KEY_EXTENSIONS: [&str; 10] =
+    ["env", "jks", "key", "keystore", "ovpn", "p12", "pem", "pfx", "ppk", "tfvars"];
+const KEY_NAMES: [&str; 13] = [
+    ".envrc",
+    ".git-credentials",
+    ".netrc",
+    ".npmrc",
+    ".pypirc",
+    "credentials",
+    "credentials.json",
+    "kubeconfig",
+    "secrets.json",
+    "secrets.toml",
+    "secrets.yaml",
+    "secrets.yml",
+    "terraform.tfstate",
+];
+const KEY_NAME_STARTS: [&str; 6] = [".env.", "client_secret", "id_dsa", "id_ecdsa", "id_ed25519", "id_rsa"];
+/// What comes before a private key in the formats of PEM and OpenSSH, OpenPGP, PuTTY and age.
+const KEY_MARKS: [&str; 4] =
+    ["PRIVATE KEY-----", "PRIVATE KEY BLOCK-----", "PuTTY-User-Key-File-", "AGE-SECRET-KEY-"];
+
+const MARKUP_EXTENSIONS: [&str; 7] = ["htm", "html", "mht", "mhtml", "pdf", "rtf", "xhtml"];
+const MARKUP_STARTS: [&str; 4] = ["%pdf-", "{\\rtf", "<!doctype html", "<html"];
+
+/// Tells such files among those of one folder or glob.
+pub(super) struct Unmeant {
+    wants_markup: bool,
+}
+
+impl Unmeant {
+    /// A glob such as `*.html` asks for markup. Only a key file's own path asks for that file.
+    pub fn in_source(source: &Path) -> Self {
+        Self { wants_markup: !source.exists() && MARKUP_EXTENSIONS.contains(&&*extension(source)) }
+    }
+
+    pub fn by_name(&self, file: &Path) -> Option<Reason> {
+        if has_key_name(file) || file.canonicalize().is_ok_and(|real| has_key_name(&real)) {
+            return Some(Reason::Key);
+        }
+        (!self.wants_markup && MARKUP_EXTENSIONS.contains(&&*extension(file))).then_some(Reason::Markup)
+    }
+
+    /// It goes by the first block of a file of text.
+    pub fn by_content(&self, file: &Path, settings: &Settings) -> Result<Option<Reason>> {
+        let mut reader = settings.open_text(file)?;
+        let opening = reader.next_block()?.unwrap_or_default();
+        if holds_private_key(opening) {
+            return Ok(Some(Reason::Key));
+        }
+        let first = opening.trim_start().as_bytes();
+        let starts_with = |start: &&str| {
+            first.get(..start.len()).is_some_and(|own| own.eq_ignore_ascii_case(start.as_bytes()))
+        };
+        Ok((!self.wants_markup && MARKUP_STARTS.iter().any(starts_with)).then_some(Reason::Markup))
+    }
+}
+
+pub(super) fn has_key_name(file: &Path) -> bool {
+    let name = file.file_name().unwrap_or_default().to_string_lossy().to_ascii_lowercase();
+    KEY_EXTENSIONS.contains(&&*extension(file))
+        || KEY_NAMES.contains(&&*name)
+        || KEY_NAME_STARTS.iter().any(|start| name.starts_with(start))
+}
+
+/// A mark counts if a line of Base64 soon follows it, so that a text may speak of keys.
+fn holds_private_key(text: &str) -> bool {
+    const REACH: usize = 400;
+    const SHORTEST_LINE: usize = 40;
+    let is_base64 = |byte: &u8| byte.is_ascii_alphanumeric() || b"+/".contains(byte);
+    KEY_MARKS.iter().flat_map(|&mark| text.match_indices(mark)).any(|(at, _)| {
+        let after = &text.as_bytes()[at..text.len().min(at + REACH)];
+        after.split(|byte| !is_base64(byte)).any(|run| run.len() >= SHORTEST_LINE)
+    })
+}
