@@ -7,7 +7,9 @@ use serde::Serialize;
 use super::Sampling;
 use super::sampler::{IdSet, Request};
 use super::stop::Text;
-use crate::{LanguageModel, TextStream};
+use crate::store::folder::SOURCE_CONFIG;
+use crate::text::token_text;
+use crate::{LanguageModel, TextStream, Tokenizer};
 
 /// The new tokens that memory is set aside for at the start; a longer reply grows it between steps.
 const RESERVED_TOKENS: usize = 512;
@@ -91,10 +93,12 @@ pub(super) struct Sequence {
     pub paused: bool,
     sampling: Sampling,
     context: usize,
-    /// The prompt, and then the new tokens.
-    tokens: Vec<u32>,
-    /// The token at position 0. It moves on when the context slides.
-    start: usize,
+    /// The prompt and then the new tokens, less those that the context has slid past.
+    window: Vec<u32>,
+    /// How many tokens at its start mark the beginning of a text. They stay when it slides.
+    opening: usize,
+    /// The new tokens.
+    ids: Vec<u32>,
     seen: IdSet,
     logprobs: Vec<f32>,
     /// `[new tokens, alternatives]`
@@ -102,6 +106,19 @@ pub(super) struct Sequence {
     latest: Option<Token>,
     stream: Option<TextStream>,
     text: Text,
+}
+
+/// The length of the beginning of text (BOS) that `prompt` starts with: what the tokenizer puts before a prompt, or the
+/// token that the model declares, which a chat template may spell.
+fn opening_length(prompt: &[u32], model: &LanguageModel) -> usize {
+    let in_config = || model.companion(SOURCE_CONFIG).ok()?["bos_token_id"].as_u64()?.try_into().ok();
+    let in_settings = || {
+        let settings = model.text.tokenizer_settings().ok()?;
+        model.tokenizer()?.single_id(token_text(settings.get("bos_token")?)?)
+    };
+    let added = model.tokenizer().map(Tokenizer::opening).unwrap_or_default();
+    let openings = [added, Vec::from_iter(in_config()), Vec::from_iter(in_settings())];
+    openings.iter().filter(|opening| prompt.starts_with(opening)).map(Vec::len).max().unwrap_or(0)
 }
 
 impl Sequence {
@@ -115,6 +132,7 @@ impl Sequence {
         let (room, mut sampling) = (sampling.max_tokens.min(RESERVED_TOKENS), sampling.clone());
         sampling.end_tokens.extend(model.text.end_tokens.iter().filter(|_| !sampling.ignore_eos));
         sampling.alternatives = sampling.alternatives.min(model.real_vocab());
+        let may_slide = sampling.slide && prompt.len().saturating_add(sampling.max_tokens) > context;
         let mut this = Self {
             id,
             slot,
@@ -123,8 +141,9 @@ impl Sequence {
             pending: false,
             paused: false,
             context,
-            tokens: Vec::with_capacity(prompt.len() + room),
-            start: 0,
+            window: Vec::with_capacity(prompt.len() + room),
+            opening: if may_slide { opening_length(prompt, model) } else { 0 },
+            ids: Vec::with_capacity(room),
             seen: IdSet::new(model.model.config().vocab),
             logprobs: Vec::with_capacity(room),
             alternatives: Vec::with_capacity(room * sampling.alternatives),
@@ -133,7 +152,7 @@ impl Sequence {
             text: Text::with_capacity(16 * room),
             sampling,
         };
-        this.tokens.extend(prompt);
+        this.window.extend(prompt);
         prompt.iter().for_each(|&id| this.seen.insert(id));
         this.slide();
         this.finish = this.limit();
@@ -143,7 +162,7 @@ impl Sequence {
 
     /// The tokens from position 0. The cache has the first of them, and the rest are fed next.
     pub fn window(&self) -> &[u32] {
-        &self.tokens[self.start..]
+        &self.window
     }
 
     pub fn has_begun(&self) -> bool {
@@ -152,14 +171,16 @@ impl Sequence {
 
     /// The tokens to make room for in the cache.
     pub fn reservation(&self) -> usize {
-        (self.tokens.capacity() - self.start).min(self.context)
+        self.window.capacity().min(self.context)
     }
 
     /// Drops the older tokens if they no longer fit, and says whether it did.
     pub fn slide(&mut self) -> bool {
-        let overflows = self.window().len() > self.context;
+        let overflows = self.window.len() > self.context;
         if overflows {
-            self.start = self.tokens.len() - self.context.div_ceil(2);
+            let opening = self.opening.min(self.context - 1);
+            let latest = self.context.div_ceil(2).min(self.context - opening);
+            self.window.drain(opening..self.window.len() - latest);
         }
         overflows
     }
@@ -169,7 +190,7 @@ impl Sequence {
     }
 
     fn limit(&self) -> Option<Finish> {
-        let full = (self.tokens.len() >= self.context && !self.sampling.slide).then_some(Finish::Context);
+        let full = (self.window.len() >= self.context && !self.sampling.slide).then_some(Finish::Context);
         (self.logprobs.len() >= self.sampling.max_tokens).then_some(Finish::Length).or(full)
     }
 
@@ -180,7 +201,8 @@ impl Sequence {
         self.text.mark();
         self.latest = Some(token(&picks[0])).filter(|token| !self.sampling.end_tokens.contains(&token.id));
         let Some(Token { id, logprob }) = self.latest else { return self.end(Finish::Eos) };
-        self.tokens.push(id);
+        self.window.push(id);
+        self.ids.push(id);
         self.seen.insert(id);
         self.logprobs.push(logprob);
         self.alternatives.extend(picks[1..=self.sampling.alternatives].iter().map(token));
@@ -208,10 +230,10 @@ impl Sequence {
         }
     }
 
-    pub fn complete(mut self) -> Completion {
+    pub fn complete(self) -> Completion {
         Completion {
             text: self.text.into_string(),
-            ids: self.tokens.split_off(self.tokens.len() - self.logprobs.len()),
+            ids: self.ids,
             logprobs: self.logprobs,
             alternatives: self
                 .alternatives

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use mila::prelude::*;
 use mila::{Engine, EngineOptions, Finish, LanguageModel, Random, Sampling};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::common::*;
 
@@ -169,6 +169,49 @@ fn a_sliding_context_carries_on_from_its_latest_half() {
                 tokens.len()
             );
             tokens.push(id);
+        }
+    }
+}
+
+#[test]
+fn a_sliding_context_keeps_the_beginning_of_text() {
+    let single =
+        json!([{"SpecialToken": {"id": "A", "type_id": 0}}, {"Sequence": {"id": "A", "type_id": 0}}]);
+    let adds_it = json!({"type": "TemplateProcessing", "single": single, "pair": single,
+        "special_tokens": {"A": {"id": "A", "ids": [0], "tokens": ["A"]}}});
+    // The context, the post-processor, the `bos_token`, the prompt's first id, and the first and latest ids that stay.
+    let table = [
+        (9, &adds_it, None, 0, [1, 5]),
+        (9, &Value::Null, Some("A"), 0, [1, 5]),
+        (9, &adds_it, None, 1, [0, 5]),
+        (9, &Value::Null, None, 0, [0, 5]),
+        (2, &adds_it, None, 0, [1, 1]),
+        (1, &adds_it, None, 0, [0, 1]),
+    ];
+    for (context, post_processor, bos_token, first, [opening, latest]) in table {
+        let scratch = runs::Scratch::new();
+        language_model(context, DType::F32, &cpu()).save(scratch.path("model")).unwrap();
+        let vocab: Value = ('A'..).map(String::from).zip(0..VOCAB).collect();
+        let tokenizer =
+            json!({"post_processor": post_processor, "model": {"type": "BPE", "vocab": vocab, "merges": []}});
+        scratch.write("model/tokenizer.json", tokenizer.to_string());
+        scratch.write("model/tokenizer_config.json", json!({"bos_token": bos_token}).to_string());
+        let mut model = LanguageModel::open(scratch.path("model"), &cpu()).unwrap();
+        let mut reference = language_model(99, DType::F32, &cpu());
+        for length in [2, 30] {
+            let mut window = [vec![first], prompt("a", length)].concat();
+            let mut sampling = Sampling::greedy(20);
+            sampling.slide = true;
+            let got = alone(&mut model, &window, &sampling);
+            assert_eq!(got.ids.len(), 20);
+            for (&id, &logprob) in got.ids.iter().zip(&got.logprobs) {
+                if window.len() > context {
+                    window = [&window[..opening], &window[window.len() - latest..]].concat();
+                }
+                let expected = alone(&mut reference, &window, &Sampling::greedy(1));
+                assert_eq!((id, logprob), (expected.ids[0], expected.logprobs[0]), "{window:?}");
+                window.push(id);
+            }
         }
     }
 }
