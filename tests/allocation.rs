@@ -13,7 +13,7 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
 use common::runs::{Scratch, TEXT};
-use mila::{Event, Sampling};
+use mila::{Event, LanguageModel, Sampling};
 
 static ALLOCATIONS: AtomicUsize = AtomicUsize::new(0);
 /// The bytes in use, and the most that have been.
@@ -150,10 +150,11 @@ fn steady_steps_allocate_nothing() {
         assert_steady(&counts, 1, 8, &label);
 
         // Far enough to start two more pages of the cache.
-        let (mut model, mut sampling) = (trained.unwrap().model, Sampling::default());
+        // It has no tokenizer, as `tokenizers` allocates when it decodes.
+        let mut model = LanguageModel::new(trained.unwrap().model.model().clone(), None);
+        let mut sampling = Sampling::default();
         (sampling.max_tokens, sampling.top_k, sampling.top_p, sampling.ignore_eos) = (140, 9, 0.9, true);
-        (sampling.repetition_penalty, sampling.alternatives, sampling.stop) =
-            (1.1, 2, vec!["the end".into()]);
+        (sampling.repetition_penalty, sampling.alternatives) = (1.1, 2);
         counts.splice(.., [ALLOCATIONS.load(Relaxed)]);
         let count = |_, _: &str| {
             counts.push(ALLOCATIONS.load(Relaxed));

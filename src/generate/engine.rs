@@ -40,7 +40,7 @@ impl Default for EngineOptions {
 /// Continues any number of sequences together, a token at a time. It owns its model, or borrows it.
 ///
 /// A sequence's tokens do not depend on what it is batched with: bit for bit on the CPU, and up to rounding on
-/// CUDA. A step allocates nothing, unless a sequence has joined or has outgrown the room it was given.
+/// CUDA. A step allocates only for text, unless a sequence has joined or has outgrown the room it was given.
 ///
 /// ```
 /// use mila::{Engine, EngineOptions, LanguageModel, Sampling};

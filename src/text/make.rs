@@ -1,15 +1,12 @@
 //! Making the tokenizer that a config asks for.
 
 use anyhow::Result;
-use tokenizers::AddedToken;
 use tokenizers::decoders::fuse::Fuse;
-use tokenizers::models::TrainerWrapper;
-use tokenizers::models::bpe::{BPE, BpeBuilder, BpeTrainer, Vocab};
+use tokenizers::models::bpe::{BPE, BpeBuilder, Vocab};
 use tokenizers::pre_tokenizers::byte_level::ByteLevel;
 
 use super::spelling::byte_symbol;
-use super::tokenizer::END_OF_TEXT;
-use super::{Tokenizer, TokenizerConfig, cuts};
+use super::{Tokenizer, TokenizerConfig, bpe};
 
 impl Tokenizer {
     /// Makes or loads a tokenizer. It can encode `validation`, but learns merges from `train` alone.
@@ -18,7 +15,7 @@ impl Tokenizer {
         match config {
             TokenizerConfig::Char {} => Self::new(characters(&[train, validation].concat())?),
             TokenizerConfig::Byte {} => Self::new(bytes()?),
-            TokenizerConfig::Bpe { vocab } => Self::new(train_bpe(*vocab, train)?),
+            TokenizerConfig::Bpe { vocab } => Self::new(bpe::learn(*vocab, train)?),
             TokenizerConfig::File { path } => Self::load(path),
         }
     }
@@ -43,30 +40,13 @@ fn bytes() -> Result<tokenizers::Tokenizer> {
     Ok(byte_level(model))
 }
 
-fn train_bpe(vocab: usize, texts: &[&str]) -> Result<tokenizers::Tokenizer> {
-    let end = AddedToken::from(END_OF_TEXT, true);
-    let mut trainer: TrainerWrapper = BpeTrainer::builder()
-        .vocab_size(vocab)
-        .initial_alphabet((0..=u8::MAX).map(byte_symbol).collect())
-        .special_tokens(vec![end])
-        .show_progress(false)
-        .build()
-        .into();
-    // End tokens that are written out in the text are encoded whole, so merges for them would be wasted.
-    let documents = texts.iter().flat_map(|text| text.split(END_OF_TEXT));
-    let pieces = documents.flat_map(|document| cuts::pieces(document, cuts::PIECE_BYTES));
-    let mut tokenizer = byte_level(BPE::default());
-    tokenizer.train(&mut trainer, pieces).map_err(anyhow::Error::from_boxed)?;
-    Ok(tokenizer)
-}
-
 /// A BPE with no merges, which is how the format spells one token for each symbol.
 fn unmerged(alphabet: impl Iterator<Item = char>) -> BpeBuilder {
     let vocab: Vocab = alphabet.map(String::from).zip(0..).collect();
     BPE::builder().vocab_and_merges(vocab, Vec::new())
 }
 
-fn byte_level(model: BPE) -> tokenizers::Tokenizer {
+pub(super) fn byte_level(model: BPE) -> tokenizers::Tokenizer {
     let step = ByteLevel::default().add_prefix_space(false);
     let mut tokenizer = tokenizers::Tokenizer::new(model);
     tokenizer.with_pre_tokenizer(Some(step)).with_decoder(Some(step));

@@ -1,6 +1,7 @@
 //! Text to token ids and back.
 
 mod added_tokens;
+mod bpe;
 mod budget;
 mod config;
 pub(crate) mod cuts;

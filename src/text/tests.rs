@@ -2,6 +2,9 @@ use std::path::Path;
 
 use mila_core::Random;
 use serde_json::{Value, json};
+use tokenizers::models::TrainerWrapper;
+use tokenizers::models::bpe::BpeTrainer;
+use tokenizers::pre_tokenizers::byte_level::ByteLevel;
 
 use super::spelling::byte_symbol;
 use super::*;
@@ -125,6 +128,39 @@ fn bpe_is_repeatable_and_learns_from_the_training_text_alone() {
 }
 
 #[test]
+fn bpe_is_what_tokenizers_learns_from_ordinary_text() {
+    let text = [awkward_text(4), "-".repeat(1000), awkward_text(5).repeat(30)].concat();
+    let mut trainer: TrainerWrapper = BpeTrainer::builder()
+        .vocab_size(400)
+        .initial_alphabet(ByteLevel::alphabet().into_iter().collect())
+        .special_tokens(vec![tokenizers::AddedToken::from("<|endoftext|>", true)])
+        .show_progress(false)
+        .build()
+        .into();
+    let mut theirs = make::byte_level(Default::default());
+    theirs.train(&mut trainer, text.split("<|endoftext|>")).unwrap();
+    assert_eq!(saved(&make(&BPE, &text)), serde_json::to_value(theirs).unwrap());
+}
+
+#[test]
+fn bpe_learns_from_short_words_of_bounded_size_from_all_over_the_text() {
+    let letters = |first: char, count: u64| -> String {
+        (0..count).filter_map(|i| char::from_u32(first as u32 + Random::new(6).below(i, 20) as u32)).collect()
+    };
+    let text = [letters('a', 600_000), letters('一', 300_000)].concat();
+    let counts = bpe::count_words(&[&text], 1_000_000).unwrap();
+    let lengths = Vec::from_iter(counts.keys().map(|word| word.chars().count()));
+    assert_eq!(lengths.iter().max(), Some(&1024));
+    assert!((500_000..501_024).contains(&lengths.iter().sum::<usize>()));
+    assert!(counts.keys().any(|word| word.is_ascii()) && counts.keys().any(|word| !word.is_ascii()));
+
+    let text = letters('a', 100_000);
+    let tokenizer = make(&BPE, &text);
+    let ids = tokenizer.encode(&text).unwrap();
+    assert!(tokenizer.vocab() == 400 && ids.len() < 80_000 && tokenizer.decode(&ids) == text);
+}
+
+#[test]
 fn cuts_change_no_id() {
     const LLAMA_3: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
     let bytes = |prefix, words| json!({"type": "ByteLevel", "add_prefix_space": prefix, "trim_offsets": true, "use_regex": words});
@@ -189,6 +225,55 @@ fn bad_bytes_and_ids_stall_nothing() {
 }
 
 #[test]
+fn any_tokens_after_any_prompt_stream_as_their_bytes_read() {
+    // The last but one goes on from the middle of a character to the middle of the next.
+    let pieces: [&[u8]; 8] =
+        [b"a", b"\xFF", b"\xE2", b"\x94", b"\x81", "\u{FFFD}".as_bytes(), b"\x94\x81\xE2", b" b\xE2\x94"];
+    let mut file = saved(&make(&BYTE, ""));
+    let name = |bytes: &[u8]| bytes.iter().copied().map(byte_symbol).collect::<String>();
+    file["model"]["vocab"] = pieces.into_iter().map(name).zip(0..).collect();
+    let tokenizer = reloaded(&file);
+    assert!((0..).zip(pieces).all(|(id, piece)| tokenizer.bytes(id) == piece));
+    for random in (0..500).map(Random::new) {
+        let run = |i: u64| vec![random.below(i, 8) as u32; [1, 1, 1, 40][random.below(99 + i, 4) as usize]];
+        let ids = Vec::from_iter((0..8).flat_map(run));
+        let (prompt, new) = ids.split_at(random.below(200, ids.len() as u64) as usize);
+        let bytes = |ids: &[u32]| Vec::from_iter(ids.iter().flat_map(|&id| pieces[id as usize]).copied());
+        // A character that the prompt leaves unfinished belongs to what follows.
+        let mut before = bytes(prompt);
+        let unfinished =
+            [&b"\xE2"[..], b"\xE2\x94", b"\xE2\x81"].into_iter().find(|end| before.ends_with(end));
+        let carried = before.split_off(before.len() - unfinished.map_or(0, <[u8]>::len));
+        let expected = String::from_utf8_lossy(&[carried, bytes(new)].concat()).into_owned();
+        assert_eq!(streamed(&tokenizer, prompt, new).replace('|', ""), expected, "{prompt:?} {new:?}");
+    }
+}
+
+#[test]
+fn every_decoder_streams_what_it_decodes() {
+    let strip = json!({"type": "Strip", "content": "▁", "start": 0, "stop": 1});
+    let decoders = [
+        Value::Null,
+        json!({"type": "Fuse"}),
+        json!({"type": "ByteFallback"}),
+        json!({"type": "Metaspace", "replacement": "▁", "prepend_scheme": "first"}),
+        json!({"type": "WordPiece", "prefix": "▁", "cleanup": true}),
+        json!({"type": "BPEDecoder", "suffix": "a"}),
+        json!({"type": "Sequence", "decoders": [{"type": "Fuse"}, strip]}),
+    ];
+    for decoder in decoders {
+        let tokenizer = sentence_piece(decoder.clone());
+        assert_eq!(tokenizer.decode(&[]), "");
+        for random in (0..100).map(Random::new) {
+            let words: [&[u32]; 5] = [&[1], &[2], &[3], &[4], &[5, 9]];
+            let ids = Vec::from_iter((0..9).flat_map(|i| words[random.below(i, 5) as usize]).copied());
+            let theirs = tokenizer.standard().decode(&ids, false).unwrap();
+            assert_eq!(streamed(&tokenizer, &[], &ids).replace('|', ""), theirs, "{decoder} {ids:?}");
+        }
+    }
+}
+
+#[test]
 fn sentence_pieces_keep_their_spaces_after_a_prompt() {
     let metaspace = json!({"type": "Metaspace", "replacement": "▁", "prepend_scheme": "always"});
     let llama = json!({"type": "Sequence", "decoders": [
@@ -196,6 +281,9 @@ fn sentence_pieces_keep_their_spaces_after_a_prompt() {
         {"type": "Fuse"}, {"type": "Strip", "content": " ", "start": 1, "stop": 0},
     ]});
     assert_eq!(streamed(&sentence_piece(llama.clone()), &[4], &[2, 5, 7, 9]), " |||é|");
+    let tokenizer = sentence_piece(llama.clone());
+    assert_eq!(streamed(&tokenizer, &[4, 5], &[9, 5, 9, 5, 4, 5, 9, 5]), "é||é||\u{FFFD} a||é||\u{FFFD}");
+    assert_eq!([1, 2, 4, 5, 7].map(|id| tokenizer.bytes(id)), [&b"</s>"[..], b" ", b" a", b"\xC3", b""]);
     for tokenizer in [metaspace, llama].map(sentence_piece) {
         assert_eq!((tokenizer.vocab(), tokenizer.end_token()), (10, Some(1)));
         assert_eq!(tokenizer.encode("a aé").unwrap(), [4, 4, 5, 9]);

@@ -1,18 +1,17 @@
 //! The tokenizer: a standard `tokenizer.json`, with faster routes that give the same ids.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::fmt;
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use anyhow::{Context, Result};
 use sha2::{Digest, Sha256};
 use tokenizers::AddedToken;
 
-use super::TextStream;
 use super::cuts;
 use super::direct::Direct;
-use super::spelling::Spellings;
+use super::spelling::named_bytes;
 use crate::files;
 
 pub(super) const END_OF_TEXT: &str = "<|endoftext|>";
@@ -38,7 +37,8 @@ pub struct Tokenizer(Arc<Inner>);
 struct Inner {
     standard: tokenizers::Tokenizer,
     route: Route,
-    spellings: Spellings,
+    /// The bytes of every token, once any have been asked for.
+    bytes: OnceLock<HashMap<u32, Vec<u8>>>,
     vocab: usize,
 }
 
@@ -71,8 +71,7 @@ impl Tokenizer {
             None if cuts::keep_ids(&standard) => Route::Pieces,
             None => Route::Whole,
         };
-        let spellings = Spellings::new(&standard, &ids);
-        Ok(Self(Arc::new(Inner { standard, route, spellings, vocab })))
+        Ok(Self(Arc::new(Inner { standard, route, bytes: OnceLock::new(), vocab })))
     }
 
     /// This with those of `tokens` that it does not have among its added ones, as far as `vocab` ids allow.
@@ -172,10 +171,6 @@ impl Tokenizer {
         Ok(format!("{:x}", Sha256::digest(serde_json::to_vec(&self.0.standard)?)))
     }
 
-    pub(super) fn standard(&self) -> &tokenizers::Tokenizer {
-        &self.0.standard
-    }
-
     pub(super) fn route(&self) -> &Route {
         &self.0.route
     }
@@ -199,14 +194,12 @@ impl Tokenizer {
         Ok(ids)
     }
 
-    /// The text of `ids`, as a [`TextStream`] with no prompt gives it.
+    /// The text of `ids`, as `tokenizers` decodes it. Special tokens give their text, ids that the tokenizer lacks give
+    /// nothing, and bytes that can't be UTF-8 give U+FFFD.
     pub fn decode(&self, ids: &[u32]) -> String {
-        let mut stream = TextStream::new(self, &[]);
-        let mut text = String::new();
-        for &id in ids {
-            text.push_str(stream.push(id));
-        }
-        text + stream.finish()
+        // Some of its decoders panic where there is no text to strip.
+        files::parse_guarded(|| self.0.standard.decode(ids, false).map_err(anyhow::Error::from_boxed))
+            .unwrap_or_default()
     }
 
     /// The token that ends a document, if there is one: `<|endoftext|>` or another of the usual names.
@@ -221,13 +214,28 @@ impl Tokenizer {
         self.0.standard.id_to_token(id)
     }
 
-    /// The bytes that a token stands for in the middle of a text.
+    /// What [`spell`](Self::spell) gives, from a table that the first call makes.
+    #[cfg_attr(not(feature = "serve"), allow(dead_code))]
     pub(crate) fn bytes(&self, id: u32) -> &[u8] {
-        self.0.spellings.get(id)
+        let ids = || self.0.standard.get_vocab(true).into_values();
+        let table = self.0.bytes.get_or_init(|| ids().map(|id| (id, self.spell(id))).collect());
+        table.get(&id).map_or(&[], Vec::as_slice)
     }
 
-    pub(super) fn spellings(&self) -> &Spellings {
-        &self.0.spellings
+    /// The bytes that a token stands for in the middle of a text.
+    pub(super) fn spell(&self, id: u32) -> Vec<u8> {
+        let alone = self.decode(&[id]);
+        if alone.contains(char::REPLACEMENT_CHARACTER)
+            && let Some(bytes) = self.token_name(id).as_deref().and_then(named_bytes)
+        {
+            return bytes;
+        }
+        // The first token of a text may lose its space.
+        self.decode(&[id, id]).strip_prefix(&alone).unwrap_or(&alone).into()
+    }
+
+    pub(super) fn standard(&self) -> &tokenizers::Tokenizer {
+        &self.0.standard
     }
 }
 
