@@ -3,6 +3,7 @@
 mod architecture;
 mod container;
 mod encoding;
+mod reserved;
 mod tensors;
 mod tokenizer;
 mod vocabulary;

@@ -8,10 +8,9 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use crate::Tokenizer;
-use crate::text::byte_symbol;
+use crate::text::{QWEN2_PATTERN, byte_symbol};
 
 const LLAMA3_PATTERN: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
-const QWEN2_PATTERN: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
 
 pub(super) enum Scheme {
     /// Merges of bytes, within the words that the rule of this name cuts.
@@ -105,7 +104,7 @@ impl Rules {
         if steps(&self.pre_tokenizer).iter().any(|step| step["type"] == "ByteLevel") {
             self.byte_level(notes)
         } else if self.model.byte_fallback {
-            self.sentence_piece(notes)
+            self.sentence_piece()
         } else {
             self.characters(notes)
         }
@@ -151,7 +150,7 @@ impl Rules {
         Ok(Scheme::ByteLevel { pre })
     }
 
-    fn sentence_piece(&self, notes: &mut Vec<String>) -> Result<Scheme> {
+    fn sentence_piece(&self) -> Result<Scheme> {
         let Self { normalizer, pre_tokenizer, model, .. } = self;
         let prepend = json!({ "type": "Prepend", "prepend": "▁" });
         let replace = json!({ "type": "Replace", "pattern": { "String": " " }, "content": "▁" });
@@ -161,13 +160,14 @@ impl Rules {
         } else if is(normalizer, &[&replace]) && is(pre_tokenizer, &[]) {
             false
         } else if is(normalizer, &[]) && is(pre_tokenizer, &[&metaspace]) {
-            let prepends = steps(pre_tokenizer)[0]["prepend_scheme"] != "never";
-            notes.extend(prepends.then(|| {
-                "llama.cpp puts a space before all text and after each special token, as SentencePiece does; so its \
-                 ids may differ after a special token, and for text that starts with a space"
-                    .into()
-            }));
-            prepends
+            ensure!(
+                steps(pre_tokenizer)[0]["prepend_scheme"] == "never",
+                "llama.cpp puts a space before all text and after each special token, where its `Metaspace` may not, \
+                 and so would give other ids; to have mila give those too, set `pre_tokenizer` to null in the model's \
+                 tokenizer.json, and `normalizer` to {}",
+                json!({ "type": "Sequence", "normalizers": [prepend, replace] })
+            );
+            false
         } else {
             bail!(
                 "llama.cpp's SentencePiece only writes spaces as `▁`, but its normalizer is {normalizer} and its \

@@ -6,6 +6,7 @@ use anyhow::{Context, Result, ensure};
 use serde_json::{Map, Value};
 
 use super::container::Metadata;
+use super::reserved::{self, ENDS_BY_NAME};
 use super::tokenizer::{Rules, Scheme, byte_token};
 use crate::store::folder::SOURCE_CONFIG;
 use crate::text::{ChatTemplate, byte_symbol};
@@ -67,11 +68,6 @@ pub(super) fn describe(
 
     let (template, named) = ChatTemplate::parts(&model.text)?;
     let ends = tokens.ends(model, template.as_ref().and(tokens.named(&named, "eos_token")), &scheme)?;
-    if let Some(rest) = ends.get(ENDS.len()..).filter(|rest| !rest.is_empty()) {
-        notes.push(format!(
-            "GGUF has places for three end tokens, so llama.cpp may not stop at the ids {rest:?}"
-        ));
-    }
     let (opening, closes) = frame(tokenizer, ends.first().copied())?;
     let source = model.companion(SOURCE_CONFIG)?;
     let declared = |role: &str| {
@@ -105,6 +101,24 @@ fn frame(tokenizer: &Tokenizer, end: Option<u32>) -> Result<(Option<u32>, bool)>
     Ok((before.first().copied(), !after.is_empty()))
 }
 
+/// The ordinary tokens that llama.cpp would match whole by their names, as it does Qwen's `</s>`. No text gives them
+/// here, so they can be written as unused ones.
+fn never_given(tokenizer: &Tokenizer, rules: &Rules) -> Result<Vec<u32>> {
+    let mut ids = Vec::new();
+    for name in reserved::names() {
+        let Some(&id) = rules.model.vocab.get(name).filter(|&&id| !tokenizer.is_added(id)) else { continue };
+        // Behind a line feed, no space is put before it.
+        let text = format!("\n{}", name.replace('▁', " "));
+        ensure!(
+            !tokenizer.encode(&text)?.contains(&id),
+            "llama.cpp would take its ordinary token `{name}` for a special one, and so give other ids; to have mila \
+             do the same, add it to `added_tokens` in the model's tokenizer.json"
+        );
+        ids.push(id);
+    }
+    Ok(ids)
+}
+
 impl Tokens {
     fn of(tokenizer: &Tokenizer, rules: &Rules, scheme: &Scheme, vocab: usize) -> Result<Self> {
         ensure!(
@@ -121,7 +135,8 @@ impl Tokens {
             special.extend(unknown.map(|id| (id, Kind::Unknown)));
             special.extend((0..=u8::MAX).filter_map(|byte| Some((id(&byte_token(byte))?, Kind::Byte))));
         }
-        let token = |id: u32| match (tokenizer.token_name(id), scheme) {
+        let unused = never_given(tokenizer, rules)?;
+        let token = |id: u32| match (tokenizer.token_name(id).filter(|_| !unused.contains(&id)), scheme) {
             (Some(name), Scheme::Characters) if !special.contains_key(&id) => (escaped(&name), Kind::Normal),
             (Some(name), _) => (name, special.get(&id).copied().unwrap_or(Kind::Normal)),
             // That matcher heeds no kinds, so these start with a byte that UTF-8 never has.
@@ -149,7 +164,17 @@ impl Tokens {
     /// The tokens that end a reply. A template's own comes first, as llama.cpp gives it the first as `eos_token`.
     fn ends(&self, model: &LanguageModel, of_turn: Option<u32>, scheme: &Scheme) -> Result<Vec<u32>> {
         let (all, mut seen) = (of_turn.iter().chain(&model.text.end_tokens).copied(), HashSet::new());
-        let ends: Vec<_> = all.filter(|&id| (id as usize) < self.names.len() && seen.insert(id)).collect();
+        let mut ends: Vec<_> =
+            all.filter(|&id| (id as usize) < self.names.len() && seen.insert(id)).collect();
+        if ends.len() > ENDS.len() {
+            let first = ends[0];
+            ends.retain(|&id| id == first || !ENDS_BY_NAME.contains(&&*self.names[id as usize]));
+        }
+        ensure!(
+            ends.len() <= ENDS.len(),
+            "it has places for three end tokens, so llama.cpp would not stop at all of {ends:?}; keep three as \
+             `eos_token_id` in the model's generation_config.json"
+        );
         // Given none, llama.cpp would stop at an ordinary token. So it gets a byte that UTF-8 never has.
         let unused = match scheme {
             Scheme::ByteLevel { .. } if ends.is_empty() => byte_symbol(0xFF).to_string(),

@@ -38,6 +38,11 @@ pub(super) const TRANSFORMERS: Reader = Reader {
     advice: &[],
 };
 
+pub(super) const TRANSFORMERS_BUT_QWEN2: Reader = Reader {
+    reads: |family, config| family != Family::Qwen2 && (TRANSFORMERS.reads)(family, config),
+    ..TRANSFORMERS
+};
+
 /// Takes `preferred` if it fits, and otherwise the family with the fewest tensors to fill in.
 pub(super) fn find(model: &ModelConfig, preferred: Option<Family>, reader: &Reader) -> Result<Counterpart> {
     let name = reader.name;

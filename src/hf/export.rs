@@ -2,19 +2,19 @@
 
 use std::path::Path;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use mila_nn::{Component, Depth, Model, ModuleExt, StateDict};
 use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::config::DTYPES;
-use super::counterpart::{self, Counterpart, Reader, TRANSFORMERS};
+use super::counterpart::{self, Counterpart, Reader, TRANSFORMERS, TRANSFORMERS_BUT_QWEN2};
 use super::family::Family;
 use super::names::Spelling;
 use super::pieces::{self, LastRead};
 use crate::language_model::TrainedOn;
-use crate::store::folder::{CONFIG, SOURCE_CONFIG, TOKENIZER_CONFIG, TextFiles, WEIGHTS};
-use crate::text::ChatTemplate;
+use crate::store::folder::{CONFIG, SOURCE_CONFIG, WEIGHTS};
+use crate::text::TokenizerClass;
 use crate::{LanguageModel, files, write_safetensors};
 
 /// Settings that our config has no place for, which an imported model gets back.
@@ -56,8 +56,8 @@ impl LanguageModel {
             return self.merged(None)?.export_hf(folder);
         }
         self.expect_room_to_export()?;
-        let (folder, source, origin) = (folder.as_ref(), self.companion(SOURCE_CONFIG)?, self.origin()?);
-        let Counterpart { family, mut config, twin } = self.counterpart(&TRANSFORMERS)?;
+        let (folder, source) = (folder.as_ref(), self.companion(SOURCE_CONFIG)?);
+        let Counterpart { family, mut config, twin } = self.counterpart_with_our_ids()?;
         let weights = self.their_weights(family, &Model::declare(twin, &self.device()?)?)?;
 
         let dtype = pieces::common_dtype(weights.iter().map(|entry| entry.1.dtype()));
@@ -92,12 +92,25 @@ impl LanguageModel {
                     .into(),
             );
         }
-        if family == Family::Qwen2 && origin != Some(family) && self.tokenizer().is_some() {
-            notes.push(
-                "`AutoTokenizer` may give a qwen2 model Qwen's rules; use `PreTrainedTokenizerFast`".into(),
-            );
-        }
         Ok(Exported::of(family, &weights, notes))
+    }
+
+    /// `AutoTokenizer` in version 5 rebuilds the tokenizer of any `qwen2` by Qwen's rules, whatever its files say.
+    fn counterpart_with_our_ids(&self) -> Result<Counterpart> {
+        let nearest = self.counterpart(&TRANSFORMERS)?;
+        let Some(tokenizer) = self.tokenizer().filter(|_| nearest.family == Family::Qwen2) else {
+            return Ok(nearest);
+        };
+        if tokenizer.is_of_class(TokenizerClass::Qwen2)? {
+            return Ok(nearest);
+        }
+        self.counterpart(&TRANSFORMERS_BUT_QWEN2).map_err(|_| {
+            anyhow!(
+                "transformers computes this model only as `qwen2`, to which it gives Qwen's tokenizer rules, and so \
+                 other ids than the model's; train it with `model.block.attention.qk_norm`, which makes it `qwen3`, \
+                 with one window in all layers and no biases, or with Qwen's tokenizer; or use `--format mila`"
+            )
+        })
     }
 
     /// The family in which `reader` computes what this model does, or else the settings that are in the way.
@@ -148,35 +161,5 @@ impl LanguageModel {
             }
         }
         Ok(theirs)
-    }
-
-    /// The tokenizer and its settings, the template and the generation settings, as transformers is to read them.
-    pub(super) fn exported_text(&self) -> Result<TextFiles> {
-        let (mut text, mut settings) = (self.text.clone(), self.companion(TOKENIZER_CONFIG)?);
-        text.companions.retain(|companion| ![SOURCE_CONFIG, TOKENIZER_CONFIG].contains(&companion.0));
-        let Some(tokenizer) = self.tokenizer() else { return Ok(text) };
-        let (_, named) = ChatTemplate::parts(&self.text)?;
-        // Any other class may rebuild the tokenizer by its own rules, and so give other ids than ours.
-        settings["tokenizer_class"] = "PreTrainedTokenizerFast".into();
-        let name = |id: Option<u64>| json!(id.and_then(|id| tokenizer.token_name(id.try_into().ok()?)));
-        for (key, otherwise) in [
-            ("clean_up_tokenization_spaces", json!(false)),
-            ("model_input_names", json!(["input_ids", "attention_mask"])),
-            ("model_max_length", json!(self.model.config().context)),
-            (
-                "bos_token",
-                named
-                    .get("bos_token")
-                    .cloned()
-                    .unwrap_or(name(self.companion(SOURCE_CONFIG)?["bos_token_id"].as_u64())),
-            ),
-            ("eos_token", name(self.text.declared_end().map(u64::from))),
-        ] {
-            if settings.get(key).is_none() && !otherwise.is_null() {
-                settings[key] = otherwise;
-            }
-        }
-        text.set_companion(TOKENIZER_CONFIG, format!("{settings:#}\n"));
-        Ok(text)
     }
 }

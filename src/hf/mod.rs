@@ -4,6 +4,7 @@ mod checkpoint;
 mod config;
 mod counterpart;
 mod export;
+mod exported_text;
 mod family;
 #[cfg(feature = "hub")]
 mod hub;
@@ -26,8 +27,9 @@ pub(crate) use pieces::common_dtype;
 use serde_json::Value;
 
 use crate::locate::Wanted;
-use crate::store::folder::{CONFIG, Contents, SOURCE_CONFIG, TextFiles};
-use crate::{Event, files};
+use crate::store::folder::{CONFIG, Contents, SOURCE_CONFIG, TextFiles, VOCAB_FILES};
+use crate::text::TokenizerClass;
+use crate::{Event, Tokenizer, files};
 
 /// Whether a JSON file is transformers' config rather than ours. One that can't be read is neither.
 pub(crate) fn is_config(path: &Path) -> bool {
@@ -56,8 +58,31 @@ pub(crate) fn read(folder: &Path, device: &Device) -> Result<Contents> {
 /// The folder's tokenizer and what came with it. Its config comes along too, for export.
 pub(crate) fn read_text(folder: &Path) -> Result<TextFiles> {
     let mut text = TextFiles::read(folder)?;
-    text.set_companion(SOURCE_CONFIG, files::read_text(&folder.join(CONFIG))?);
+    let config = files::read_text(&folder.join(CONFIG))?;
+    if text.tokenizer.is_none()
+        && let Some(tokenizer) = tokenizer_of_vocab_files(&text, &config)?
+    {
+        text = TextFiles::beside(folder, Some(tokenizer))?;
+    }
+    text.set_companion(SOURCE_CONFIG, config);
     Ok(text)
+}
+
+/// The tokenizer of a `vocab.json` and a `merges.txt`, if we know the rules of its class.
+fn tokenizer_of_vocab_files(text: &TextFiles, config: &str) -> Result<Option<Tokenizer>> {
+    let [Some(vocab), Some(merges), added] = VOCAB_FILES.map(|name| text.companion(name)) else {
+        return Ok(None);
+    };
+    let settings = Value::from(text.tokenizer_settings()?);
+    let config: Value = serde_json::from_str(config).unwrap_or_default();
+    let names = [&settings["tokenizer_class"], &config["tokenizer_class"], &config["model_type"]];
+    let class = names.into_iter().find_map(Value::as_str).and_then(TokenizerClass::named);
+    let adds_tokens = settings["add_bos_token"] == true || settings["add_eos_token"] == true;
+    let Some(class) = class.filter(|_| !adds_tokens) else { return Ok(None) };
+    let added = added.filter(|_| settings["added_tokens_decoder"].is_null());
+    let tokenizer =
+        Tokenizer::from_vocab_files(class, vocab, merges, added, settings["add_prefix_space"] == true);
+    tokenizer.map(Some).context("its vocab.json and merges.txt are no tokenizer; copy them again")
 }
 
 /// The folder of a hub model, in the cache.

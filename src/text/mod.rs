@@ -17,6 +17,7 @@ mod template;
 #[cfg(test)]
 mod tests;
 mod tokenizer;
+mod vocab_files;
 
 pub(crate) use added_tokens::token_text;
 pub use config::TokenizerConfig;
@@ -28,3 +29,4 @@ pub use stream::TextStream;
 pub use template::Message;
 pub(crate) use template::{ChatTemplate, PLACEHOLDER, SHORT_CHAT, TurnEnd};
 pub use tokenizer::Tokenizer;
+pub(crate) use vocab_files::{QWEN2_PATTERN, TokenizerClass};

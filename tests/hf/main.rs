@@ -16,6 +16,7 @@ mod peft;
 #[cfg(all(feature = "cli", feature = "hub"))]
 mod proxy;
 mod settings;
+mod tokenizers;
 
 use std::fs;
 use std::path::{Path, PathBuf};

@@ -15,15 +15,17 @@ use mila_nn::json;
 use super::checkpoint::{self, CONVERT, INDEX};
 use crate::http::Retries;
 use crate::locate::Wanted;
-use crate::store::folder::{COMPANIONS, CONFIG, GENERATION, SOURCE_CONFIG, TOKENIZER, WEIGHTS};
+use crate::store::folder::{COMPANIONS, CONFIG, GENERATION, SOURCE_CONFIG, TOKENIZER, VOCAB_FILES, WEIGHTS};
 use crate::{Event, files};
 
 /// How long a model that is in the cache waits to hear of a newer commit.
 const CHECK_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// The files that a model is opened with if it has them.
-fn optional_files() -> impl Iterator<Item = &'static str> {
-    COMPANIONS.into_iter().filter(|&file| file != SOURCE_CONFIG).chain([GENERATION, TOKENIZER])
+/// The files that a model is opened with if it has them. The last few count only if `snapshot` has no tokenizer by
+/// the time that they are reached.
+fn optional_files(snapshot: PathBuf) -> impl Iterator<Item = &'static str> {
+    let usual = COMPANIONS.into_iter().filter(|&file| file != SOURCE_CONFIG).chain([GENERATION, TOKENIZER]);
+    usual.chain(VOCAB_FILES.into_iter().filter(move |_| !snapshot.join(TOKENIZER).exists()))
 }
 
 fn has_weights(snapshot: &Path) -> bool {
@@ -52,7 +54,7 @@ pub(super) fn fetch(source: &str, wanted: Wanted, observe: &mut dyn FnMut(Event<
     let usable = if wanted == Wanted::Config { known.as_deref() } else { whole };
     // Another program may have fetched only the files that it needed.
     let is_settled = usable.is_some_and(|commit| {
-        wanted == Wanted::Config || optional_files().all(|file| repository.knows(commit, file))
+        wanted == Wanted::Config || optional_files(repository.snapshot(commit)).all(|file| repository.knows(commit, file))
     });
     let is_offline = variables::is_offline();
     if let Some(commit) = usable.filter(|_| is_offline || (is_settled && is_hash(revision))) {
@@ -134,7 +136,7 @@ impl Fill<'_> {
         if wanted == Wanted::Config {
             return Ok(());
         }
-        for file in optional_files() {
+        for file in optional_files(snapshot.clone()) {
             self.file(file)?;
         }
         if has_weights(&snapshot) || self.file(WEIGHTS)? {

@@ -29,6 +29,8 @@ pub(crate) const SPECIAL_TOKENS: &str = "special_tokens_map.json";
 pub(crate) const CHAT_TEMPLATE: &str = "chat_template.jinja";
 /// What transformers keeps beside a tokenizer. They are carried along as they are, for export.
 pub(crate) const COMPANIONS: [&str; 4] = [TOKENIZER_CONFIG, SPECIAL_TOKENS, CHAT_TEMPLATE, SOURCE_CONFIG];
+/// A tokenizer's older files. They are carried along too, if a model came with no `tokenizer.json`.
+pub(crate) const VOCAB_FILES: [&str; 3] = ["vocab.json", "merges.txt", "added_tokens.json"];
 
 /// The model in a folder of any format. The weights have our names, and are not read yet.
 pub(crate) struct Contents {

@@ -6,7 +6,9 @@ use anyhow::{Context, Result};
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
-use super::{COMPANIONS, CONFIG, GENERATION, SPECIAL_TOKENS, TOKENIZER, TOKENIZER_CONFIG};
+use super::{
+    COMPANIONS, CONFIG, GENERATION, SOURCE_CONFIG, SPECIAL_TOKENS, TOKENIZER, TOKENIZER_CONFIG, VOCAB_FILES,
+};
 use crate::text::token_text;
 use crate::{Tokenizer, files};
 
@@ -72,7 +74,10 @@ impl TextFiles {
     /// `tokenizer`, with what `folder` says of it.
     pub fn beside(folder: &Path, tokenizer: Option<Tokenizer>) -> Result<Self> {
         let mut text = Self::default();
-        for name in COMPANIONS.into_iter().filter(|name| folder.join(name).exists()) {
+        // A folder of our own has them only if its source had nothing else.
+        let keeps_vocab = !folder.join(TOKENIZER).exists() || folder.join(SOURCE_CONFIG).exists();
+        let vocab_files = VOCAB_FILES.into_iter().filter(|_| keeps_vocab);
+        for name in COMPANIONS.into_iter().chain(vocab_files).filter(|name| folder.join(name).exists()) {
             text.companions.push((name, files::read_text(&folder.join(name))?));
         }
         // Damaged settings are reported by what needs them.
@@ -156,6 +161,6 @@ impl TextFiles {
 
     /// The files that `write` may write.
     pub fn names() -> impl Iterator<Item = &'static str> {
-        [TOKENIZER, GENERATION].into_iter().chain(COMPANIONS)
+        [TOKENIZER, GENERATION].into_iter().chain(COMPANIONS).chain(VOCAB_FILES)
     }
 }

@@ -147,7 +147,11 @@ fn each_tokenizer_finds_the_one_that_gives_its_ids() -> Result<()> {
             }),
         ),
         (metaspace("never", false), json!({ "add_space_prefix": false })),
-        (metaspace("first", false), json!({ "add_space_prefix": true, "notes": "after a special token" })),
+        // No text gives this token, which llama.cpp would match whole by its name.
+        (
+            with(byte_level(), json!({ "added_tokens": [], "model": { "vocab": { "</s>": 258 } } })),
+            json!({ "tokens/258": "[PAD258]", "token_type/258": 5 }),
+        ),
         (
             characters("\n a\\"),
             json!({
@@ -182,9 +186,9 @@ fn tokens_keep_their_roles_and_the_template_comes_along() -> Result<()> {
             json!({ "bos_token_id": 259, "eos_token_id": 259, "eot_token_id": null }),
         ),
         (
-            json!({}),
-            ends(json!([259, 5, 5, 6, 7])),
-            json!({ "eos_token_id": 259, "eot_token_id": 5, "eom_token_id": 6, "notes": "[7]" }),
+            json!({ "added_tokens": [added(258, "<|im_end|>", true), added(259, "<stop>", true)] }),
+            ends(json!([259, 258, 5, 5, 6])),
+            json!({ "eos_token_id": 259, "eot_token_id": 5, "eom_token_id": 6 }),
         ),
         (
             framing(&[Some(258), None]),
@@ -222,6 +226,8 @@ fn a_tokenizer_that_llama_cpp_would_not_follow_is_refused() {
     let one_added = |base: Value, token: Value| with(base, json!({ "added_tokens": [token] }));
     let flagged = |id: usize, name: &str, flag: &str| with(added(id, name, true), json!({ flag: true }));
     let words = json!({ "model": { "type": "WordLevel", "vocab": { "a": 0 }, "unk_token": "a" } });
+    let spelled = [&MERGES[..], &["< /", "s >", "</ s>"]].concat();
+    let pieces: Value = ["<", "/", "s", ">", "</", "s>", "</s>"].into_iter().zip(264..).collect();
     let table = [
         (words, r#"its model is "WordLevel""#),
         (changed(json!({ "normalizer": { "type": "Lowercase" } })), "Lowercase"),
@@ -245,10 +251,15 @@ fn a_tokenizer_that_llama_cpp_would_not_follow_is_refused() {
         (sentence_piece(&MERGES[..3]), "join `a` and `bc`"),
         (one_added(sentence_piece(&MERGES), flagged(0, "<unk>", "normalized")), "`normalized`"),
         (metaspace("always", true), r#""split":true"#),
+        (metaspace("always", false), "other ids; to have mila give those too"),
+        (metaspace("first", false), r#"`normalizer` to {"type":"Sequence""#),
+        (with(sentence_piece(&spelled), json!({ "model": { "vocab": pieces } })), "ordinary token `</s>`"),
         (tokenizer(["a", "aa"].map(String::from).into_iter(), &["a a"]), "does neither"),
         (characters("aß"), "`ß` is among them"),
     ];
     for (tokenizer, message) in table {
         assert_refused(described(&tokenizer, &Value::Null), &["GGUF can't express the tokenizer", message]);
     }
+    let ends = json!({ "generation_config.json": { "eos_token_id": [259, 5, 6, 7] } });
+    assert_refused(described(&byte_level(), &ends), &["three end tokens", "`eos_token_id`"]);
 }
