@@ -30,11 +30,9 @@ impl Encoding {
         })
     }
 
-    /// The nearest to how `source` is stored.
+    /// The one that holds the values of `source` as they are. Our integers are not GGUF's, so they take floats.
     pub fn like(source: &dyn Source) -> Self {
         match source.code_bits() {
-            Some(..=4) => Self::Q4_0,
-            Some(..=8) => Self::Q8_0,
             Some(_) => Self::F32,
             None => Self::of(source.dtype().into()).unwrap_or(Self::F32),
         }

@@ -70,7 +70,7 @@ pub(super) struct Parameter<'a> {
     parts: Vec<(Entry, Vec<usize>)>,
 }
 
-/// `wanted` is for the matrices. Without it, each stays as near as it can to how it is stored.
+/// `wanted` is for the matrices. Without it, each keeps its values.
 pub(super) fn plan<'a>(
     weights: &'a StateDict,
     architecture: &Architecture,

@@ -124,18 +124,21 @@ fn each_format_goes_to_the_tensors_that_can_take_it() -> Result<()> {
 }
 
 #[test]
-fn the_default_is_how_the_weights_are_held() -> Result<()> {
+fn the_default_rounds_nothing() -> Result<()> {
     let folder = tempfile::tempdir()?;
     wide()?.save(&folder)?;
     for (format, file_type, kind) in
-        [(DType::BF16.into(), 32, "BF16"), (DType::F64.into(), 0, "F32"), (Format::INT4, 2, "Q4_0")]
+        [(DType::BF16.into(), 32, "BF16"), (DType::F64.into(), 0, "F32"), (Format::INT4, 0, "F32")]
     {
         let mut options = OpenOptions::default();
         (options.weights, options.residency) = (Some(format), mila::nn::Residency::OnDisk);
-        let (file, exported) = export(&LanguageModel::open_with(&folder, &options, &device())?, None)?;
+        let model = LanguageModel::open_with(&folder, &options, &device())?;
+        let (file, exported) = export(&model, None)?;
         assert_eq!(file.metadata["general.file_type"], file_type);
         assert_eq!(file.tensors["blk.1.attn_q.weight"].kind, kind);
-        assert_eq!(exported.notes.join("\n").contains("round them again"), kind == "Q4_0");
+        assert!(!exported.notes.join("\n").contains("round them again"));
+        let asked = export(&model, Some(Format::INT4))?.1;
+        assert_eq!(asked.notes.join("\n").contains("round them again"), format == Format::INT4);
     }
     Ok(())
 }
