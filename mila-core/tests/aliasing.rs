@@ -1,6 +1,6 @@
 //! No safe use of tensors, slots and caches aliases memory, or reads what was never written.
 //!
-//! These tests start no thread pool, read no file and map no memory, so that Miri and valgrind can run them.
+//! These tests start no thread pool, read no file and map no memory, so that a memory checker can run them.
 
 use mila::{CpuOptions, DType, Device, Isa, KvCache, Mode, Random, Result, Tensor};
 use mila_core::backend::Workspace;
@@ -108,6 +108,12 @@ fn what_was_never_written_is_never_read() -> Result<()> {
     assert_eq!(tensor.as_mut_slice::<f32>()?, [1.0, 2.0, 0.0, 0.0]);
     drop(tensor);
 
+    filled(&first, 7.0)?;
+    let mut tensor = second.fresh([LENGTH])?;
+    tensor.address_mut()?;
+    assert_eq!(tensor.to_vec::<f32>()?, [0.0; LENGTH]);
+    drop(tensor);
+
     assert_refused(first.kept(), "another layer has used its memory");
     filled(&saved, 1.0)?;
     saved.fresh([LENGTH])?;
@@ -134,6 +140,17 @@ fn a_state_that_is_a_part_of_a_workspace_is_cleared_in_its_own_place() -> Result
     Ok(())
 }
 
+#[test]
+fn a_state_that_has_lost_rows_is_not_read_past_its_end() -> Result<()> {
+    let device = cpu();
+    let mut layout = CacheLayout::new(&device, DType::F32);
+    let claim = layout.add_state(LENGTH, DType::F32);
+    let mut cache = KvCache::new(&layout)?;
+    *cache.advance(&[(1, 1)])?.state(&claim)?.state = Tensor::zeros([1, LENGTH], DType::F32, &device)?;
+    assert_refused(cache.fork(1, 0, 1), "a row for each sequence");
+    Ok(())
+}
+
 /// A tensor, the value that all its elements must have, and the slot that lent it.
 struct Tracked {
     tensor: Tensor,
@@ -145,7 +162,7 @@ struct Tracked {
 #[test]
 fn any_series_of_safe_calls_keeps_each_value_apart() -> Result<()> {
     let device = cpu();
-    for seed in 0..if cfg!(miri) { 5 } else { 500 } {
+    for seed in 0..500 {
         let mut slots = Some(slots(&device));
         let mut held: Vec<Tracked> = Vec::new();
         let mut kept = [None; 3];

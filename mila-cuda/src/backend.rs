@@ -169,7 +169,7 @@ unsafe impl Backend for Cuda {
     }
 
     fn upload(&self, bytes: &[u8], target: &mut Tensor) -> Result<()> {
-        self.card.turn()?.upload(bytes, target.address_mut()?)
+        self.card.turn()?.upload(bytes, target.output_address()?)
     }
 
     fn download(&self, source: &Tensor, bytes: &mut [u8]) -> Result<()> {
@@ -177,11 +177,11 @@ unsafe impl Backend for Cuda {
     }
 
     fn copy(&self, source: &Tensor, target: &mut Tensor) -> Result<()> {
-        self.card.turn()?.copy(source.address(), target.address_mut()?, source.bytes())
+        self.card.turn()?.copy(source.address(), target.output_address()?, source.bytes())
     }
 
     fn fill(&self, target: &mut Tensor, byte: u8) -> Result<()> {
-        self.card.turn()?.fill(target.address_mut()?, byte, target.bytes())
+        self.card.turn()?.fill(target.output_address()?, byte, target.bytes())
     }
 
     fn blend(&self, target: &mut Tensor, keep: f64, source: Option<(&Tensor, f64)>) -> Result<()> {

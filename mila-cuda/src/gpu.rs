@@ -77,7 +77,7 @@ impl Gpu {
 
     pub fn write_as(&self, dtype: DType, tensor: &mut Tensor, elements: usize) -> Result<Out> {
         self.expect(tensor, dtype, elements)?;
-        tensor.address_mut().map(Out)
+        tensor.output_address().map(Out)
     }
 
     /// Activations.
@@ -123,7 +123,7 @@ impl Gpu {
 
 /// An operation's own slot, to be written.
 pub fn fresh(slot: &Slot, elements: usize) -> Result<Out> {
-    slot.fresh([elements])?.address_mut().map(Out)
+    slot.fresh([elements])?.output_address().map(Out)
 }
 
 /// An operation's own slot, as `forward` left it.

@@ -152,7 +152,8 @@ impl Link for CardLink {
             "expected elements {elements:?} of f32 on {}, got {tensor:?}",
             self.card.name
         );
-        self.parts.push((tensor.address_mut()? + (elements.start * size_of::<f32>()) as u64, elements.len()));
+        self.parts
+            .push((tensor.output_address()? + (elements.start * size_of::<f32>()) as u64, elements.len()));
         Ok(())
     }
 

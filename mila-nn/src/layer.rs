@@ -75,7 +75,9 @@ pub trait Layer: Module + DynClone {
     where
         Self: Sized,
     {
-        self.decode_at(input, output, &mut position.into())
+        let mut position = position.into();
+        let outcome = self.decode_at(input, output, &mut position);
+        position.finish(outcome)
     }
 
     /// `decode_at` if there is a position, else `forward`; plus `residual`, if there is one. A layer

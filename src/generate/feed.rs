@@ -64,10 +64,6 @@ impl Feed {
         }
         let position = cache.advance(&self.additions)?;
         let decoded = model.decode_selected(&self.ids, &self.rows, &mut self.logits, position);
-        decoded.and_then(|()| choose(&self.logits)).inspect_err(|_| {
-            for &(sequence, tokens) in &self.additions {
-                cache.rewind(sequence, cache.tokens(sequence) - tokens);
-            }
-        })
+        decoded.and_then(|()| choose(&self.logits)).inspect_err(|_| cache.take_back_step())
     }
 }

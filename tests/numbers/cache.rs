@@ -119,3 +119,15 @@ fn single_tokens_get_the_bits_of_a_prompt_in_each_type_and_16_bits_stay_near() {
         }
     }
 }
+
+#[test]
+fn a_step_that_is_refused_leaves_no_unwritten_tokens_in_the_cache() -> mila::Result<()> {
+    let device = cpu();
+    let (mut model, plan) = built(2, 4, DType::F32, &device);
+    let (mut cache, mut logits) = (plan.new_cache()?, plan.new_output()?);
+    let ids = |count| Tensor::from_slice(&vec![1; count], [count, 1], &device);
+    model.decode(&ids(3)?, &mut logits, cache.advance(&[(0, 3)])?)?;
+    assert!(model.decode(&ids(2)?, &mut logits, cache.advance(&[(0, 1), (1, 3)])?).is_err());
+    assert_eq!([cache.tokens(0), cache.tokens(1)], [3, 0]);
+    Ok(())
+}

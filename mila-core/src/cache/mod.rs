@@ -103,6 +103,8 @@ pub struct KvCache {
     /// For each page, the sequences that hold it.
     holders: Vec<u32>,
     free: Vec<i32>,
+    /// Each sequence of the current step, with the tokens that it had before.
+    step: Vec<(usize, usize)>,
     /// The rows of the current step: `[rows]` each.
     row_positions: Upload,
     row_sequences: Upload,
@@ -146,6 +148,7 @@ impl KvCache {
             states: States::new(layout)?,
             holders: Vec::new(),
             free: Vec::new(),
+            step: Vec::new(),
             row_positions: Upload::new(&layout.device)?,
             row_sequences: Upload::new(&layout.device)?,
             table: Upload::new(&layout.device)?,
@@ -291,7 +294,8 @@ impl KvCache {
     }
 
     /// Starts a step in which each `(sequence, tokens)` gets that many more tokens, and gives the
-    /// position to decode at. The step's input has their rows one after another, in this order.
+    /// position to decode at. The step's input has their rows one after another, in this order. If `decode`
+    /// fails, the sequences are rewound to where they were.
     pub fn advance(&mut self, additions: &[(usize, usize)]) -> Result<Position<'_>> {
         for (index, &(sequence, tokens)) in additions.iter().enumerate() {
             let repeated = additions[..index].iter().any(|earlier| earlier.0 == sequence);
@@ -301,8 +305,10 @@ impl KvCache {
                 self.states.clear(sequence)?;
             }
         }
+        self.step.clear();
         for &(sequence, tokens) in additions {
             let start = self.sequences[sequence].tokens;
+            self.step.push((sequence, start));
             self.row_positions.host.extend(start as i32..(start + tokens) as i32);
             self.row_sequences.host.extend(std::iter::repeat_n(sequence as i32, tokens));
             self.sequences[sequence].tokens += tokens;
@@ -315,6 +321,14 @@ impl KvCache {
         self.row_sequences.send(1)?;
         self.table.send(width)?;
         Ok(Position { start: 0, cache: Some(self) })
+    }
+
+    /// Undoes the last `advance`, whose keys and values may never have been written.
+    #[doc(hidden)]
+    pub fn take_back_step(&mut self) {
+        while let Some((sequence, tokens)) = self.step.pop() {
+            self.rewind(sequence, tokens);
+        }
     }
 }
 

@@ -35,6 +35,15 @@ pub struct CacheView<'a> {
 }
 
 impl Position<'_> {
+    /// Takes the step back out of any cache if its `outcome` is a failure.
+    #[doc(hidden)]
+    pub fn finish(self, outcome: Result<()>) -> Result<()> {
+        if let (Some(cache), Err(_)) = (self.cache, &outcome) {
+            cache.take_back_step();
+        }
+        outcome
+    }
+
     #[doc(hidden)]
     pub fn positions(&self) -> Positions<'_> {
         self.cache

@@ -168,7 +168,7 @@ impl CudaKernel {
                     Passed::Read(tensor) => {
                         tensor.expect_written().map(|()| Word::Eight(tensor.address()))?
                     }
-                    Passed::Write(tensor) => Word::Eight(tensor.address_mut()?),
+                    Passed::Write(tensor) => Word::Eight(tensor.output_address()?),
                     Passed::Value(value) => *value,
                 };
             }

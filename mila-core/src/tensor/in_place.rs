@@ -26,6 +26,10 @@ impl Tensor {
 
     /// A row in place, for a caller that has this tensor to itself.
     fn row(&self, row: usize) -> Result<Self> {
+        ensure!(
+            row < self.shape.rows(),
+            "{self:?} has no row {row}; a state must keep a row for each sequence"
+        );
         self.expect_written()?;
         let (width, bytes) = (self.shape.width(), self.shape.width() * self.dtype.bytes());
         Self::over(Arc::new(self.buffer.window(row * bytes, bytes)), self.dtype, [width].into())

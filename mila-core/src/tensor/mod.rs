@@ -178,7 +178,20 @@ impl Tensor {
     }
 
     /// Like [`address`](Self::address), to write to. It moves to memory of its own first, if a clone shares it.
+    /// Elements that were never written start as zeros.
     pub fn address_mut(&mut self) -> Result<u64> {
+        self.make_exclusive()?;
+        let written = self.buffer.written();
+        if let Some(rest) = self.bytes().checked_sub(written).filter(|&rest| rest > 0) {
+            let window = Arc::new(self.buffer.window(written, rest));
+            Self::over(window, self.dtype, [rest / self.dtype.bytes()].into())?.clear()?;
+        }
+        self.output_address()
+    }
+
+    /// For a kernel that writes every element: those that were never written are not cleared first.
+    #[doc(hidden)]
+    pub fn output_address(&mut self) -> Result<u64> {
         self.bounds = None;
         self.make_exclusive()?;
         self.buffer.mark_written(self.bytes());

@@ -70,7 +70,7 @@ impl Arrays {
     fn gather(&self, axis: Axis, inputs: &[Tensor], output: &mut Tensor) -> Result<()> {
         let (gpu, Axis { outer, length, inner }) = (&self.gpu, axis);
         let (dtype, count, turn) = (output.dtype(), output.shape().elements(), gpu.turn()?);
-        let (fault, mut place) = (self.fault.fresh([1])?.address_mut()?, [0; 8]);
+        let (fault, mut place) = (self.fault.fresh([1])?.output_address()?, [0; 8]);
         let arguments = (
             gpu.read_as(dtype, &inputs[0], outer * length * inner)?,
             gpu.read_as(DType::I32, &inputs[1], count)?,

@@ -176,7 +176,7 @@ impl AttentionOp for Attention {
             (gpu.read(qkv, rows * spec.qkv_width())?, gpu.write(output, rows * spec.query_width())?);
         let (token, pages) = (2 * spec.key_width(), cache.pool.shape().rows());
         // The kernels write to the pool, so it must not be a shared snapshot.
-        cache.pool.address_mut()?;
+        cache.pool.output_address()?;
         let cache = Cache {
             pool: gpu.stored(&*cache.pool, pages * PAGE * token)?,
             positions: step_rows(gpu, cache.positions, rows)?,

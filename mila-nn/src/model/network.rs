@@ -103,7 +103,7 @@ impl Model {
         position: impl Into<Position<'a>>,
     ) -> Result<()> {
         let mut position = position.into();
-        ids.device().backend().as_one_pass(&mut || {
+        let outcome = ids.device().backend().as_one_pass(&mut || {
             let features = self.features(ids, Some(&mut position))?;
             let (count, mut rows) = (rows.shape().elements(), rows.clone());
             if count == 0 {
@@ -115,7 +115,8 @@ impl Model {
             op.forward(&rows, &Weights::Dense(features), None, &mut selected)
                 .context("a selected row is not in the input")?;
             self.logits(&selected, logits)
-        })
+        });
+        position.finish(outcome)
     }
 
     fn logits(&mut self, features: &Tensor, logits: &mut Tensor) -> Result<()> {
