@@ -17,6 +17,14 @@ use crate::LanguageModel;
 /// About what the sampler and the feed set aside for each sequence of the batch, beside its logits.
 const SEQUENCE_BYTES: usize = 256;
 
+/// How many ids the two start with in common. Each turn of a chat compares all of it, so this goes in blocks.
+fn common_prefix(ours: &[u32], theirs: &[u32]) -> usize {
+    const BLOCK: usize = 256;
+    let blocks = ours.chunks_exact(BLOCK).zip(theirs.chunks_exact(BLOCK));
+    let start = BLOCK * blocks.take_while(|(ours, theirs)| ours == theirs).count();
+    start + ours[start..].iter().zip(&theirs[start..]).take_while(|(ours, theirs)| ours == theirs).count()
+}
+
 /// The sizes of an [`Engine`].
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -168,8 +176,7 @@ impl<M: BorrowMut<LanguageModel>> Engine<M> {
         let wanted = &sequence.window()[..sequence.window().len() - 1];
         let common = |other: &Sequence| {
             let computed = &other.window()[..self.cache.tokens(other.slot)];
-            let alike = computed.iter().zip(wanted).take_while(|(a, b)| a == b).count();
-            (self.cache.separable(other.slot, alike), other.slot)
+            (self.cache.separable(other.slot, common_prefix(computed, wanted)), other.slot)
         };
         if let Some((tokens, source)) = self.sequences.iter().map(common).max() {
             self.cache.fork(source, sequence.slot, tokens)?;

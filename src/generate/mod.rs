@@ -109,7 +109,7 @@ impl<M: BorrowMut<LanguageModel>> Engine<M> {
         let mut completions = vec![None; prompts.len()];
         let mut waiting = prompts.iter().enumerate();
         let mut running = HashMap::new();
-        let mut ended = Vec::new();
+        let mut ended = Vec::with_capacity(self.batch());
         let mut seconds = [0.0; 2];
         loop {
             // Those that have ended leave only now, so that a new prompt can share their caches.

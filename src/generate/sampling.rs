@@ -175,7 +175,7 @@ impl Bounds {
             len <= context || sampling.slide,
             "a prompt has {len} tokens, more than the model's context of {context}; shorten it, or let the context slide"
         );
-        if let Some(id) = prompt.iter().find(|&&id| id as usize >= vocab) {
+        if let Some(id) = prompt.iter().copied().max().filter(|&id| id as usize >= vocab) {
             bail!("the prompt holds id {id}, but the model's vocabulary has {vocab} ids, from 0");
         }
         Ok(())

@@ -153,7 +153,9 @@ impl Sequence {
             sampling,
         };
         this.window.extend(prompt);
-        prompt.iter().for_each(|&id| this.seen.insert(id));
+        if this.sampling.repetition_penalty != 1.0 {
+            prompt.iter().for_each(|&id| this.seen.insert(id));
+        }
         this.slide();
         this.finish = this.limit();
         this.pending = this.finish.is_some();

@@ -116,7 +116,7 @@ mod tests {
         let words = ["the", " cat", "mat", "\n", "", "<|endoftext|>"];
         for (source, is_local) in table {
             for tokenizer in [
-                Tokenizer::load("tests/fixtures/hf/llama"),
+                Tokenizer::make(&TokenizerConfig::Bpe { vocab: 280 }, &["the cat sat on the mat\n\n"], &[]),
                 Tokenizer::make(&TokenizerConfig::byte(), &[], &[]),
             ] {
                 let mut text = TextFiles::of(Some(tokenizer.unwrap().with_end_token().unwrap()));

@@ -251,3 +251,22 @@ fn bad_settings_are_refused_and_a_failed_step_can_be_repeated() {
     run_out(&mut engine);
     assert_eq!(engine.remove(id), Some(solo));
 }
+
+#[test]
+fn more_prompts_than_a_batch_take_turns_and_each_gets_what_it_would_alone() {
+    let mut model = language_model(12, DType::F32, &cpu());
+    // The context ends the longer ones sooner, so places in the batch come free at different steps.
+    let prompts = Vec::from_iter((0..150).map(|index| prompt(&(index % 40).to_string(), 1 + index % 11)));
+    let sampling = Sampling::greedy(6);
+    let mut order = Vec::new();
+    let record = |index, _: &str| {
+        order.push(index);
+        Ok(())
+    };
+    let completions = model.generate(&prompts, &sampling, record).unwrap().completions;
+    assert!(order.iter().rposition(|&index| index == 0) < order.iter().position(|&index| index == 149));
+    assert_eq!(completions.len(), prompts.len());
+    for (prompt, completion) in prompts.iter().zip(completions) {
+        assert_eq!(completion.logprobs, alone(&mut model, prompt, &sampling).logprobs);
+    }
+}
