@@ -165,6 +165,28 @@ impl EvalSet {
         }
     }
 
+    /// How many sequences it has, and how many of them a `limit` of tokens takes.
+    fn sequences(&self, limit: usize) -> (usize, usize) {
+        let all = match self {
+            Self::Stream { tokens, sequence, .. } => (tokens.len() - 1).div_ceil(*sequence),
+            Self::Examples(packing) => packing.sequences(),
+        };
+        (all, all.min(limit.div_ceil(self.usual_length())))
+    }
+
+    fn usual_length(&self) -> usize {
+        match self {
+            Self::Stream { sequence, .. } => *sequence,
+            Self::Examples(packing) => packing.capacity / packing.sequences(),
+        }
+    }
+
+    /// Whether a `limit` of tokens takes all of it.
+    pub fn is_within(&self, limit: usize) -> bool {
+        let (all, taken) = self.sequences(limit);
+        taken == all
+    }
+
     /// Over about `limit` tokens: the first of a stream, and a spread of examples, as those have no order.
     pub fn evaluate_start(
         &self,
@@ -189,12 +211,8 @@ impl EvalSet {
         ranks: &Ranks,
         observe: &mut dyn FnMut(Event<'_>),
     ) -> Result<Evaluation> {
-        let (all, length) = match self {
-            Self::Stream { tokens, sequence, .. } => ((tokens.len() - 1).div_ceil(*sequence), *sequence),
-            Self::Examples(packing) => (packing.sequences(), packing.length),
-        };
-        let usual = if let Self::Examples(packing) = self { packing.capacity / all } else { length };
-        let taken = all.min(limit.div_ceil(usual));
+        let (all, taken) = self.sequences(limit);
+        let (length, usual) = (self.length(), self.usual_length());
         let rows = (BATCH_TOKENS / length).clamp(1, taken);
         let device = model.build(Build::evaluation([rows, length]))?.device;
 

@@ -7,15 +7,14 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use anyhow::{Context, Result, ensure};
 use ignore::{DirEntry, WalkBuilder};
-use serde_json::Value;
 
 use super::left_out::{LeftOut, Reason};
 use super::roles::is_notice;
 use super::settings::Settings;
 use super::unmeant::has_key_name;
 use super::wildcards::Wildcards;
-use crate::files;
-use crate::store::folder::{CHECKPOINTS, CONFIG, METRICS};
+use crate::files::owned::is_marked;
+use crate::store::folder::{CHECKPOINTS, METRICS};
 
 /// What a folder or a glob stands for.
 #[derive(Default)]
@@ -88,17 +87,10 @@ fn is_ignored(real: &Path) -> bool {
     matchers.iter_mut().any(|matcher| matcher.matched(relative, true).is_ignore())
 }
 
-/// Whether `folder` is a run, a checkpoint or a model of mila's.
-fn is_run(folder: &Path) -> bool {
-    let config = folder.join(CONFIG);
-    config.is_file()
-        && files::read_json::<Value>(&config).is_ok_and(|config| config.get("format_version").is_some())
-}
-
 fn is_run_as_released(folder: &Path) -> bool {
     let is_step = |name: &str| name.strip_prefix("step-").is_some_and(|step| step.parse::<u64>().is_ok());
     let mut checkpoints = folder.join(CHECKPOINTS).read_dir().into_iter().flatten().flatten();
-    (folder.join(METRICS).is_file() && is_run(folder))
+    (folder.join(METRICS).is_file() && is_marked(folder))
         || checkpoints.any(|entry| is_step(&entry.file_name().to_string_lossy()))
 }
 
@@ -138,7 +130,7 @@ impl Filter {
         if self.rules == Rules::AsReleased {
             return self.wildcards.names_level(entry.depth()) || !is_run_as_released(path);
         }
-        if is_run(path) {
+        if is_marked(path) {
             self.left_out.add(Reason::Run, path);
             return false;
         }

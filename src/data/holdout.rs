@@ -35,24 +35,34 @@ impl Census {
         }
         let mut keys = Vec::from_iter(&self.copies);
         keys.sort_by_key(|&(&key, _)| (random.bits(key), key));
-        let (mut places, mut total) = (HashMap::new(), 0);
-        for (&key, copies) in keys {
-            places.insert(key, total);
-            total += copies;
+        let total: u64 = self.copies.values().sum();
+        let mut wanted = held_out(total, share).min(total.saturating_sub(1));
+        // Copies go together, or validation would score what was learnt. But an example that is repeated this often is
+        // meant to be learnt, so only its share of copies is held out.
+        let is_frequent = |copies: u64| copies > wanted || copies as f64 * share >= 1.0;
+        let (frequent, rare): (Vec<_>, Vec<_>) =
+            keys.into_iter().partition(|&(_, &copies)| is_frequent(copies));
+        let mut held = HashMap::new();
+        let mut passed = 0;
+        for (&key, &copies) in frequent {
+            let count = (held_out(passed + copies, share) - held_out(passed, share)).min(wanted);
+            held.insert(key, count);
+            passed += copies;
+            wanted -= count;
         }
-        Draw::Exact { places, total, held: held_out(total, share).min(total.saturating_sub(1)) }
+        for (&key, &copies) in rare {
+            if copies <= wanted {
+                held.insert(key, copies);
+                wanted -= copies;
+            }
+        }
+        Draw::Counted(held)
     }
 }
 
 pub(super) enum Draw {
-    /// The examples stand in a random order, with copies side by side, and `held` are taken at even steps. So the
-    /// count is exact, and an example that is repeated often is never held out altogether.
-    Exact {
-        /// Where the next copy of each key stands.
-        places: HashMap<u64, u64>,
-        total: u64,
-        held: u64,
-    },
+    /// How many more copies of each key to hold out.
+    Counted(HashMap<u64, u64>),
     /// Among so many, the count is near enough.
     Independent { random: Random, share: f64 },
 }
@@ -61,11 +71,8 @@ impl Draw {
     pub fn holds_out(&mut self, key: u64) -> bool {
         match self {
             Self::Independent { random, share } => random.uniform(key) < *share,
-            Self::Exact { places, total, held } => {
-                let Some(place) = places.get_mut(&key) else { return false };
-                let held_before = |place: u64| u128::from(place) * u128::from(*held) / u128::from(*total);
-                *place += 1;
-                held_before(*place) > held_before(*place - 1)
+            Self::Counted(held) => {
+                held.get_mut(&key).filter(|left| **left > 0).map(|left| *left -= 1).is_some()
             }
         }
     }
@@ -86,16 +93,27 @@ mod tests {
     }
 
     #[test]
-    fn the_count_is_exact_and_the_order_plays_no_part() {
-        for random in (0..200).map(Random::new) {
-            let (count, kinds, percent) =
-                (1 + random.below(0, 300), 1 + random.below(1, 400), random.below(2, 100));
+    fn the_count_is_exact_but_for_copies_and_the_order_plays_no_part() {
+        for random in (0..400).map(Random::new) {
+            let count = 1 + random.below(0, 300);
+            let percent = random.below(2, 100);
+            let kinds = if random.below(999, 2) == 0 { u64::MAX } else { 1 + random.below(1, 400) };
             let mut keys = Vec::from_iter((0..count).map(|index| random.below(3 + index, kinds)));
             let held = drawn(&keys, percent as f64 / 100.0, 1);
-            assert_eq!(held.len() as u64, (count * percent).div_ceil(100).min(count - 1));
             keys.sort();
+            let most_copies = keys.chunk_by(u64::eq).map(<[u64]>::len).max().unwrap();
+            let wanted = (count * percent).div_ceil(100).min(count - 1) as usize;
+            assert!(
+                (held.len()..held.len() + most_copies).contains(&wanted) && held.is_empty() == (wanted == 0)
+            );
             assert_eq!(drawn(&keys, percent as f64 / 100.0, 1), held);
         }
+    }
+
+    #[test]
+    fn a_copy_of_what_is_held_out_is_not_trained_on() {
+        let held = drawn(&Vec::from_iter(0..80).repeat(3), 0.1, 1);
+        assert_eq!(Vec::from_iter(held.chunk_by(u64::eq).map(<[u64]>::len)), [3; 8]);
     }
 
     #[test]

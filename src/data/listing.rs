@@ -111,9 +111,15 @@ impl Listing {
         if let Some(json) =
             found.iter().find(|input| matches!(input.kind, Kind::Text) && extension(&input.name) == "json")
         {
+            let json = json.name.display();
+            // Among prose or code, JSON is text. Alone, it is a data set that was not understood.
+            ensure!(
+                settings.as_released || !found.iter().all(roles::is_description),
+                "{json} does not start with a record; give its own path to hear why, or end its name in `.md` to \
+                 learn it as raw text"
+            );
             note(&format!(
-                "{} does not start with a record, so it is read as plain text; for records with other keys, set `data.columns`",
-                json.name.display()
+                "{json} does not start with a record, so it is read as plain text; for records with other keys, set `data.columns`"
             ));
         }
         ensure!(
@@ -218,23 +224,29 @@ fn open_found(
     settings: &Settings,
     left_out: &mut LeftOut,
 ) -> Result<Option<Input>> {
-    if let Some(reason) = unmeant.by_name(file).filter(|_| !settings.as_released) {
-        left_out.add(reason, file);
+    let mut leaves_out = |reason: Option<Reason>| -> Result<bool> {
+        // Other files would be other tokens, on which a run can't resume.
+        ensure!(
+            !settings.as_released || reason != Some(Reason::Key),
+            "the run was learning {}, which is or holds a key; start a new run, which leaves that out",
+            file.display()
+        );
+        let reason = reason.filter(|_| !settings.as_released);
+        Ok(reason.map(|reason| left_out.add(reason, file)).is_some())
+    };
+    let opened = Input::open(file.into(), file.into(), true, settings);
+    let is_read = !matches!(opened, Err(_) | Ok(None));
+    if (is_read || !settings.as_released) && leaves_out(unmeant.by_name(file))? {
         return Ok(None);
     }
-    let input = match Input::open(file.into(), file.into(), true, settings) {
+    match opened {
+        Ok(Some(Input { kind: Kind::Text, .. })) if leaves_out(unmeant.by_content(file, settings)?)? => {
+            Ok(None)
+        }
         Err(error) if error.is::<NotText>() => {
             left_out.add_not_text(file, &error);
-            return Ok(None);
+            Ok(None)
         }
-        input => input?,
-    };
-    if !settings.as_released
-        && input.as_ref().is_some_and(|input| matches!(input.kind, Kind::Text))
-        && let Some(reason) = unmeant.by_content(file, settings)?
-    {
-        left_out.add(reason, file);
-        return Ok(None);
+        opened => opened,
     }
-    Ok(input)
 }

@@ -66,7 +66,7 @@ pub(super) fn is_notice(file: &Path) -> bool {
 }
 
 /// Whether a text file describes a data set, and is no part of it.
-fn is_description(input: &Input) -> bool {
+pub(super) fn is_description(input: &Input) -> bool {
     matches!(input.kind, Kind::Text) && (is_notice(&input.name) || extension(&input.name) == "json")
 }
 

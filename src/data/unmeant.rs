@@ -29,6 +29,8 @@ const KEY_NAME_STARTS: [&str; 6] = [".env.", "client_secret", "id_dsa", "id_ecds
 /// What comes before a private key in the formats of PEM and OpenSSH, OpenPGP, PuTTY and age.
 const KEY_MARKS: [&str; 4] =
     ["PRIVATE KEY-----", "PRIVATE KEY BLOCK-----", "PuTTY-User-Key-File-", "AGE-SECRET-KEY-"];
+/// The bytes from such a mark within which the key itself starts.
+const KEY_REACH: usize = 400;
 
 const MARKUP_EXTENSIONS: [&str; 7] = ["htm", "html", "mht", "mhtml", "pdf", "rtf", "xhtml"];
 const MARKUP_STARTS: [&str; 4] = ["%pdf-", "{\\rtf", "<!doctype html", "<html"];
@@ -51,18 +53,23 @@ impl Unmeant {
         (!self.wants_markup && MARKUP_EXTENSIONS.contains(&&*extension(file))).then_some(Reason::Markup)
     }
 
-    /// It goes by the first block of a file of text.
+    /// For a file of text.
     pub fn by_content(&self, file: &Path, settings: &Settings) -> Result<Option<Reason>> {
         let mut reader = settings.open_text(file)?;
-        let opening = reader.next_block()?.unwrap_or_default();
-        if holds_private_key(opening) {
-            return Ok(Some(Reason::Key));
-        }
-        let first = opening.trim_start().as_bytes();
+        let mut text = reader.next_block()?.unwrap_or_default().to_owned();
+        let first = text.trim_start().as_bytes();
         let starts_with = |start: &&str| {
             first.get(..start.len()).is_some_and(|own| own.eq_ignore_ascii_case(start.as_bytes()))
         };
-        Ok((!self.wants_markup && MARKUP_STARTS.iter().any(starts_with)).then_some(Reason::Markup))
+        let is_markup = !self.wants_markup && MARKUP_STARTS.iter().any(starts_with);
+        while !holds_private_key(&text) {
+            // What turns out not to be text is reported when the file is read.
+            let Ok(Some(block)) = reader.next_block() else { return Ok(is_markup.then_some(Reason::Markup)) };
+            let kept = (text.len().saturating_sub(KEY_REACH)..).find(|&at| text.is_char_boundary(at));
+            text.drain(..kept.unwrap_or(0));
+            text += block;
+        }
+        Ok(Some(Reason::Key))
     }
 }
 
@@ -75,11 +82,10 @@ pub(super) fn has_key_name(file: &Path) -> bool {
 
 /// A mark counts if a line of Base64 soon follows it, so that a text may speak of keys.
 fn holds_private_key(text: &str) -> bool {
-    const REACH: usize = 400;
     const SHORTEST_LINE: usize = 40;
     let is_base64 = |byte: &u8| byte.is_ascii_alphanumeric() || b"+/".contains(byte);
     KEY_MARKS.iter().flat_map(|&mark| text.match_indices(mark)).any(|(at, _)| {
-        let after = &text.as_bytes()[at..text.len().min(at + REACH)];
+        let after = &text.as_bytes()[at..text.len().min(at + KEY_REACH)];
         after.split(|byte| !is_base64(byte)).any(|run| run.len() >= SHORTEST_LINE)
     })
 }

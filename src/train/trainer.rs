@@ -115,13 +115,14 @@ impl Trainer {
             if self.report.val_loss.is_some_and(|loss| !loss.is_finite()) {
                 return Err(non_finite::stop(step, "validation loss", &self.model.model));
             }
+            let is_best = self.mark_if_best(observe)?;
             self.built &=
                 !reporter.as_mut().is_some_and(|reporter| reporter.step(&mut self.model, step, observe));
             self.progress.elapsed_s = earlier + started.elapsed().as_secs_f64();
             self.report.elapsed_s = self.progress.elapsed_s;
             self.run.as_mut().map_or(Ok(()), |run| run.log(&self.report))?;
             observe(Event::Step(&self.report));
-            if self.mark_if_best() || is_due(step, train.checkpoint_every) {
+            if is_best || is_due(step, train.checkpoint_every) {
                 self.save(observe)?;
             }
         }
@@ -236,13 +237,28 @@ impl Trainer {
     }
 
     /// Whether this step's validation loss is the lowest yet, in a run that keeps checkpoints on its way.
-    fn mark_if_best(&mut self) -> bool {
-        let is_lowest = |loss: &f64| self.progress.best.is_none_or(|best| *loss < best.val_loss);
-        let lowest =
-            self.report.val_loss.filter(is_lowest).filter(|_| self.config.train.checkpoint_every > 0);
-        let best = lowest.map(|val_loss| Best { step: self.progress.step, val_loss });
-        self.progress.best = best.or(self.progress.best);
-        best.is_some()
+    fn mark_if_best(&mut self, observe: &mut dyn FnMut(Event<'_>)) -> Result<bool> {
+        let (train, step) = (&self.config.train, self.progress.step);
+        let (Some(mut val_loss), Some(split)) = (self.report.val_loss, &self.course.validation) else {
+            return Ok(false);
+        };
+        if train.checkpoint_every == 0 {
+            return Ok(false);
+        }
+        // The last validation covers other tokens than those before it, so it can't be compared with them.
+        if step == train.steps
+            && train.eval_every > 0
+            && !split.is_within(train.eval_tokens.min(FINAL_EVAL_TOKENS))
+        {
+            val_loss =
+                split.evaluate(&mut self.model.model, train.eval_tokens, &self.options.ranks, observe)?.loss;
+            self.built = false;
+        }
+        let is_best = self.progress.best.is_none_or(|best| val_loss < best.val_loss);
+        if is_best {
+            self.progress.best = Some(Best { step, val_loss });
+        }
+        Ok(is_best)
     }
 
     /// The loss over a spread of `train.eval_tokens`, or at the run's end over far more.

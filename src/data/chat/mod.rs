@@ -12,8 +12,8 @@ use serde_json::{Map, Value, json};
 use support::Arguments;
 pub(super) use support::Support;
 
-use super::record::{ASSISTANT, Chat};
-use crate::store::folder::TextFiles;
+use super::record::{ASSISTANT, Chat, Turn};
+use crate::store::folder::{CHAT_TEMPLATE, TextFiles};
 use crate::text::{BREAK, ChatTemplate, PLACEHOLDER, SHORT_CHAT, TurnEnd};
 
 /// A chat as the model reads it.
@@ -37,11 +37,19 @@ fn shared_length(ours: impl Iterator<Item = char>, theirs: impl Iterator<Item = 
     ours.zip(theirs).take_while(|(ours, theirs)| ours == theirs).map(|(ours, _)| ours.len_utf8()).sum()
 }
 
-/// Whether `text` has the reasoning of every turn of `chat`, in order.
-fn shows_reasoning(chat: &Chat, text: &str) -> bool {
+/// Whether `text` has the reasoning of each of `turns`, in order. That may be in `<think>` tags in the content.
+fn shows_reasoning(turns: &[Turn], text: &str) -> bool {
+    fn reasoning(turn: &Turn) -> &str {
+        let in_content = turn.content.split_once("</think>").filter(|_| turn.role == ASSISTANT);
+        let in_content = in_content.and_then(|(before, _)| before.rsplit("<think>").next());
+        in_content.unwrap_or(&turn.reasoning).trim()
+    }
     let text = text.replace(BREAK, "");
-    let mut reasoning = chat.turns.iter().map(|turn| turn.reasoning.trim());
-    reasoning.try_fold(&*text, |rest, reasoning| Some(rest.split_once(reasoning)?.1)).is_some()
+    turns
+        .iter()
+        .map(reasoning)
+        .try_fold(&*text, |rest, reasoning| Some(rest.split_once(reasoning)?.1))
+        .is_some()
 }
 
 impl Chats {
@@ -67,8 +75,13 @@ impl Chats {
                 "the chat template has no place for `{key}`, so they are written into the messages"
             ));
         }
-        if !shows_reasoning(chat, &text) {
-            notes.insert("the chat template leaves out the `reasoning_content` of earlier turns".into());
+        if !shows_reasoning(&chat.turns, &text) {
+            ensure!(
+                shows_reasoning(&chat.turns[chat.turns.len() - 1..], &text),
+                "the chat template leaves out the reasoning of every answer, so it would not be learnt; put a \
+                 {CHAT_TEMPLATE} that keeps it in the model's folder, or take it out of the records"
+            );
+            notes.insert("the chat template leaves out the reasoning of earlier turns".into());
         }
 
         let mut answers = Vec::<Range<usize>>::new();
@@ -94,12 +107,12 @@ impl Chats {
                 !marked.is_empty(),
                 "the chat template's `{{% generation %}}` blocks hold none of its answers"
             );
-            if !needs_end && marked.last().map(|span| span.end) < answers.last().map(|answer| answer.end) {
-                notes.insert(
-                    "warning: the chat template's `{% generation %}` blocks stop before the end of a turn, so the model \
-                     does not learn to end one"
-                        .into(),
-                );
+            // A block that stops short of the token that closes its turn would leave the model unable to stop.
+            for answer in answers.iter().filter(|_| !needs_end) {
+                let begun = marked.partition_point(|span| span.start < answer.end);
+                if let Some(last) = marked[..begun].last_mut().filter(|last| last.end > answer.start) {
+                    last.end = last.end.max(answer.end);
+                }
             }
             answers = marked;
         }

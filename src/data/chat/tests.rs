@@ -67,7 +67,7 @@ fn answers_are_found_however_a_template_treats_earlier_turns() {
 }
 
 #[test]
-fn generation_blocks_leave_out_unwanted_answers_and_say_if_nothing_ends() {
+fn generation_blocks_leave_out_unwanted_answers_and_reach_the_end_of_a_turn() {
     let template = turns(
         "{% if m.role == 'user' %}{{ m.content }}{% else %}{% generation %}{{ m.content }}{% endgeneration %}${% endif %}",
         "",
@@ -75,8 +75,7 @@ fn generation_blocks_leave_out_unwanted_answers_and_say_if_nothing_ends() {
     let mut chat = messages(&[("user", "q"), (ASSISTANT, "bad"), ("user", "q"), (ASSISTANT, "good")]);
     chat[1]["weight"] = 0.into();
     let (text, notes) = shown(&template, &json!({"messages": chat})).unwrap();
-    assert_eq!(text, "qbad$q[good]$");
-    assert!(notes.contains("does not learn to end"), "{notes}");
+    assert_eq!((text, notes), ("qbad$q[good$]".into(), String::new()));
 }
 
 #[test]
@@ -122,6 +121,15 @@ fn what_a_template_drops_is_refused() {
         let template = turns(&format!("{{{{ m.content ~ '$' if m.role != '{dropped}' }}}}"), "");
         assert!(format!("{:#}", shown(&template, &chat).unwrap_err()).contains(cause), "{cause}");
     }
+    // As DeepSeek-R1's does.
+    let template = turns("{{ m.content.split('</think>')[-1] }}$", "");
+    for answer in
+        [json!({"content": "<think>why</think>a"}), json!({"content": "a", "reasoning_content": "why"})]
+    {
+        let mut chat = json!({"messages": [{"role": "user", "content": "q"}, answer]});
+        chat["messages"][1]["role"] = ASSISTANT.into();
+        assert!(format!("{:#}", shown(&template, &chat).unwrap_err()).contains("leaves out the reasoning"));
+    }
 }
 
 /// The expected texts are those of transformers 5.17.
@@ -154,5 +162,33 @@ fn templates_are_rendered_as_in_python() {
         let rendered =
             ChatTemplate::of(&text).unwrap().render_with(&[], variables.as_object().unwrap(), false);
         assert_eq!(rendered.unwrap(), expected);
+    }
+}
+
+/// Past a few turns, answers are found from excerpts. The expected text is built here a turn at a time.
+#[test]
+fn the_answers_of_a_long_chat_are_found_as_in_a_short_one() {
+    type Opening = fn(usize, bool) -> String;
+    let table: [(&str, Opening); 3] = [
+        ("", |_, _| String::new()),
+        (
+            "{{ '?' if loop.last and m.role != 'user' }}",
+            |_, is_last| if is_last { "?".into() } else { String::new() },
+        ),
+        ("{{ loop.index0 if m.role != 'user' }}", |index, _| index.to_string()),
+    ];
+    for (extra, opening) in table {
+        let template = turns(&format!("<{{{{ m.role[0] }}}}>{extra}{{{{ m.content }}}}$;"), "<a>");
+        let (mut chat, mut expected) = (Vec::new(), String::new());
+        for turn in 0..40 {
+            let [question, answer] = [3, 5].map(|cycle| "ab".repeat(1 + turn % cycle));
+            let is_learnt = turn % 7 != 3;
+            chat.push(json!({"role": "user", "content": question}));
+            chat.push(json!({"role": ASSISTANT, "content": answer, "weight": u8::from(is_learnt)}));
+            let [open, close] = if is_learnt { ["[", "]"] } else { ["", ""] };
+            expected +=
+                &format!("<u>{question}$;<a>{open}{}{answer}${close};", opening(2 * turn + 1, turn == 39));
+        }
+        assert_eq!(shown(&template, &json!({"messages": chat})).unwrap().0, expected, "{extra}");
     }
 }

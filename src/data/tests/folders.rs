@@ -4,7 +4,7 @@ use super::*;
 
 const PEM: &str =
     "-----BEGIN OPENSSH PRIVATE KEY-----\nAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAA\n";
-const OURS: &str = r#"{"format_version": 1}"#;
+const OURS: &str = r#"{"format_version": 1, "model": {}, "train": {}}"#;
 
 /// A folder with these files. Contents that start with `-> ` make a link.
 fn tree(files: &[(&str, &str)]) -> TempDir {
@@ -122,7 +122,7 @@ fn keys_and_markup_stay_out_unless_they_are_named() {
         ("d/d.pdf", "%PDF-1.4"),
         ("d/deploy", PEM),
         ("d/e.txt", r"{\rtf1 a}"),
-        ("d/f.txt", &format!("Our key:\n{PEM}")),
+        ("d/f.txt", &format!("{}{PEM}", "log\n".repeat((128 << 10) / 4 - 8))),
         ("d/staging.env", "k"),
     ];
     let folder = tree(&files);
@@ -221,7 +221,6 @@ fn a_run_that_began_with_the_release_finds_the_files_that_it_found() {
         ("d/a.bin", "\x01\x02"),
         ("d/b.txt", "b"),
         ("d/c.html", "c"),
-        ("d/d.pem", PEM),
         ("d/latest", "-> v1"),
         ("d/notes/checkpoints/step-100/e.txt", "e"),
         ("d/run/config.json", OURS),
@@ -229,6 +228,19 @@ fn a_run_that_began_with_the_release_finds_the_files_that_it_found() {
         ("d/v1/f.txt", "f"),
     ];
     let names = |source| listed(&tree(&files), source, true).unwrap().0;
-    assert_eq!(names("d"), "d/a.bin d/b.txt d/c.html d/d.pem d/latest/f.txt d/v1/f.txt");
+    assert_eq!(names("d"), "d/a.bin d/b.txt d/c.html d/latest/f.txt d/v1/f.txt");
     assert_eq!(names("d/n*"), "d/notes/checkpoints/step-100/e.txt");
+    for key in [("d/prod.env", "k"), ("d/log.txt", PEM)] {
+        let refusal = listed(&tree(&[("d/a.txt", "a"), key]), "d", true).unwrap_err().to_string();
+        assert!(refusal.contains("is or holds a key"), "{refusal}");
+    }
+}
+
+#[test]
+fn json_that_is_no_records_is_text_only_among_other_text() {
+    let files =
+        [("d/set.json", r#"{"version": "1.1", "data": [{"title": "a"}]}"#), ("d/README", "r"), ("a.py", "p")];
+    let folder = tree(&files);
+    assert!(listed(&folder, "d", false).unwrap_err().to_string().contains("does not start with a record"));
+    assert_reads(&folder, &[("", "a.py d/README d/set.json")]);
 }

@@ -57,11 +57,16 @@ fn each_example_is_learnt_exactly_once_an_epoch() {
         let lengths = Vec::from_iter((0..draw(4, 60)).map(|record| 1 + draw(10 + record, longest) as usize));
         let tokens = records(&lengths, has_prompts);
         let mut expected = Vec::new();
-        tokens.for_each_block(PROMPT, |ids, marks| {
-            expected.extend(
-                ids.iter().zip(marks).filter(|(id, mark)| **mark == 0 && *id % 1000 > 0).map(|(id, _)| *id),
-            );
-        });
+        tokens
+            .for_each_block(PROMPT, |ids, marks| {
+                expected.extend(
+                    ids.iter()
+                        .zip(marks)
+                        .filter(|(id, mark)| **mark == 0 && *id % 1000 > 0)
+                        .map(|(id, _)| *id),
+                );
+            })
+            .unwrap();
         // A resume makes the order anew, so each step has one of its own.
         let order = || {
             let packing = Packing::new(&tokens, Fit::new(sequence, TooLong::Refuse), sequence, true).unwrap();

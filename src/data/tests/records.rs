@@ -17,13 +17,15 @@ pub(super) const RECORDS: &str = r#"{"text": "añ"}
 pub(super) fn shown(tokens: &Tokens, corpus: &Corpus) -> String {
     let (mut text, mut stream) =
         (String::new(), crate::TextStream::new(corpus.text.tokenizer.as_ref().unwrap(), &[]));
-    tokens.for_each_block(u8::MAX, |ids, marks| {
-        for (&id, &mark) in ids.iter().zip(marks) {
-            let token = stream.push(id.cast_unsigned());
-            text += &if mark & tokens::PROMPT != 0 { format!("[{token}]") } else { token.into() };
-            text += if mark & tokens::LAST != 0 { "|" } else { "" };
-        }
-    });
+    tokens
+        .for_each_block(u8::MAX, |ids, marks| {
+            for (&id, &mark) in ids.iter().zip(marks) {
+                let token = stream.push(id.cast_unsigned());
+                text += &if mark & tokens::PROMPT != 0 { format!("[{token}]") } else { token.into() };
+                text += if mark & tokens::LAST != 0 { "|" } else { "" };
+            }
+        })
+        .unwrap();
     text.replace("][", "").replace("<|endoftext|>", "$")
 }
 
