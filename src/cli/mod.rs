@@ -133,14 +133,19 @@ impl Weights {
     }
 }
 
+impl Command {
+    fn writes_files(&self) -> bool {
+        matches!(self, Self::Train(_) | Self::Prepare(_) | Self::Eval(_) | Self::Report(_) | Self::Export(_))
+    }
+}
+
 fn run(cli: Cli) -> Result<()> {
     let cpu = cli.threads.map_or(CpuOptions::default(), |threads| CpuOptions::default().threads(threads));
     let (device, output) = (|| open_device(cli.device.as_deref(), cpu), Output { json: cli.json });
     // For work that gains nothing from a card, or that needs f64: the CPU, unless another device is named.
     let host = || open_device(cli.device.as_deref().or(Some("cpu")), cpu);
     crate::device::start_tokenizer_threads(cli.threads)?;
-    if matches!(cli.command, Command::Prepare(_) | Command::Eval(_) | Command::Report(_) | Command::Export(_))
-    {
+    if cli.command.writes_files() {
         signals::leave_no_drafts()?;
     }
     match cli.command {

@@ -13,6 +13,9 @@ const STOPPING: &[i32] = &[SIGINT, SIGTERM, signal_hook::consts::SIGUSR1];
 #[cfg(not(unix))]
 const STOPPING: &[i32] = &[SIGINT, SIGTERM];
 
+/// Whether the signals have become a request to stop.
+static IS_CAUGHT: AtomicBool = AtomicBool::new(false);
+
 /// A run that was saved, and is not finished.
 #[derive(Debug)]
 pub(super) struct Interrupted {
@@ -41,6 +44,7 @@ impl Signals {
             signal_hook::flag::register_usize(signal, self.received.clone(), signal as usize)?;
             signal_hook::flag::register(signal, self.stop.clone())?;
         }
+        IS_CAUGHT.store(true, SeqCst);
         answer(announce)
     }
 
@@ -64,7 +68,7 @@ fn answer(announce: Option<&'static str>) -> Result<()> {
         // Tools such as `timeout` send one signal twice: to the process and to its group.
         if signals.any(|signal| signal == SIGINT && first.is_some_and(|first| first.elapsed().as_secs() >= 1))
         {
-            let _ = signal_hook::low_level::emulate_default_handler(SIGINT);
+            end_by(SIGINT);
         }
     })?;
     Ok(())
@@ -75,18 +79,19 @@ fn answer(_: Option<&'static str>) -> Result<()> {
     Ok(())
 }
 
-/// From now on, Ctrl-C and SIGTERM delete what the process has half written before they end it.
+/// Deletes what the process has half written, and ends it as `signal` would have.
+#[cfg(unix)]
+fn end_by(signal: i32) {
+    crate::files::abandon_drafts(|| drop(signal_hook::low_level::emulate_default_handler(signal)));
+}
+
+/// Until they are [caught](Signals::catch), Ctrl-C and SIGTERM end the process without leaving drafts.
 pub(super) fn leave_no_drafts() -> Result<()> {
     #[cfg(unix)]
     {
         let mut signals = signal_hook::iterator::Signals::new([SIGINT, SIGTERM])?;
-        std::thread::Builder::new().name("mila-signals".into()).spawn(move || {
-            for signal in signals.forever() {
-                crate::files::abandon_drafts(|| {
-                    drop(signal_hook::low_level::emulate_default_handler(signal))
-                });
-            }
-        })?;
+        let watch = move || signals.forever().filter(|_| !IS_CAUGHT.load(SeqCst)).for_each(end_by);
+        std::thread::Builder::new().name("mila-drafts".into()).spawn(watch)?;
     }
     Ok(())
 }

@@ -1,5 +1,6 @@
 //! `mila train`
 
+use std::io::{IsTerminal, stdout};
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
@@ -76,10 +77,15 @@ impl Train {
                 if config.epochs.is_some() { "epochs" } else { "steps" }
             ));
         }
-        if !output.json && trained.model.tokenizer().is_some() {
+        if let Some(tokenizer) = trained.model.tokenizer().filter(|_| !output.json) {
+            // What does not go to a terminal is likely a log.
+            let report = match stdout().is_terminal() {
+                true => Some(report),
+                false => trained.opening.for_sharing(&report, tokenizer),
+            };
+            let report = report.filter(|report| report.sample_tokens > 0);
             // The run has already said why a prompt can't be sampled, and its model is saved.
-            if let Some(Ok(sample)) = (report.sample_tokens > 0).then(|| trained.sample(report.sample_tokens))
-            {
+            if let Some(Ok(sample)) = report.map(|report| trained.sample_as(&report)) {
                 print(&format!("\nA sample:\n\n{sample}\n\n"))?;
             }
             let out = if better.is_some() { format!("{out}/best") } else { out };

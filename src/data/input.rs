@@ -5,11 +5,11 @@ use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use anyhow::{Context, Result, ensure};
-use tempfile::{NamedTempFile, TempPath};
 
 use super::settings::Settings;
 use super::table::{Clues, Format};
 use super::{Tokens, id_file};
+use crate::files::TemporaryFile;
 
 #[derive(Clone, Debug)]
 pub(super) enum Kind {
@@ -29,7 +29,7 @@ pub(super) struct Input {
     /// Whether it was found in a folder or by a glob, where files that are not text are to be expected.
     pub was_found: bool,
     /// What came through a pipe, which can't be read twice.
-    _spool: Option<TempPath>,
+    _spool: Option<TemporaryFile>,
 }
 
 /// A file's bytes, and when it was last written.
@@ -47,14 +47,15 @@ pub(super) fn extension(name: &Path) -> String {
 }
 
 /// A copy of what comes through `pipe`, in UTF-8. Its byte-order mark keeps `data.encoding` from applying twice.
-fn spool(pipe: &Path, settings: &Settings) -> Result<TempPath> {
+fn spool(pipe: &Path, settings: &Settings) -> Result<TemporaryFile> {
     const FAILED: &str = "can't copy it to the temporary folder";
-    let (mut reader, mut copy) = (settings.open_text(pipe)?, NamedTempFile::new()?);
+    let mut reader = settings.open_text(pipe)?;
+    let (spool, mut copy) = TemporaryFile::new().context(FAILED)?;
     copy.write_all("\u{FEFF}".as_bytes()).context(FAILED)?;
     while let Some(block) = reader.next_block()? {
         copy.write_all(block.as_bytes()).context(FAILED)?;
     }
-    Ok(copy.into_temp_path())
+    Ok(spool)
 }
 
 /// An empty file has no kind.
@@ -77,7 +78,7 @@ impl Input {
         }
         let open = || -> Result<_> {
             let spool = (!file.is_file()).then(|| spool(&file, settings)).transpose()?;
-            let file = spool.as_deref().map_or(file, PathBuf::from);
+            let file = spool.as_ref().map_or(file, |spool| spool.path().into());
             let kind = kind(&name, &file, was_found, settings)?;
             Ok(kind.map(|kind| Self {
                 name: name.clone(),

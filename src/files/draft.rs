@@ -101,6 +101,28 @@ impl Drop for Draft {
     }
 }
 
+/// A draft in the temporary folder that is never renamed. Only its owner can read it.
+pub(crate) struct TemporaryFile(Draft);
+
+impl TemporaryFile {
+    pub fn new() -> Result<(Self, File)> {
+        let (folder, name) = (std::env::temp_dir(), Path::new("temporary"));
+        remove_abandoned(&folder, &prefix(name));
+        let draft = Draft::new(&folder, name, |path| {
+            let mut options = File::options();
+            #[cfg(unix)]
+            std::os::unix::fs::OpenOptionsExt::mode(&mut options, 0o600);
+            options.write(true).create_new(true).open(path).map(Some)
+        })?;
+        let file = File::options().write(true).open(&draft.path)?;
+        Ok((Self(draft), file))
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.0.path
+    }
+}
+
 /// Makes a rename in `folder` durable. Some systems can't sync a folder, and what was renamed is whole anyway.
 pub(crate) fn sync_folder(folder: &Path) {
     let _ = File::open(folder).and_then(|folder| folder.sync_all());

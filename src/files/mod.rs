@@ -13,8 +13,8 @@ use anyhow::{Context, Result};
 #[cfg(all(unix, feature = "cli"))]
 pub(crate) use draft::abandon_drafts;
 pub(crate) use draft::{
-    expect_absent, expect_empty, names_in, remove_abandoned_drafts, sync_folder, write_atomically,
-    write_new_file, write_new_folder,
+    TemporaryFile, expect_absent, expect_empty, names_in, remove_abandoned_drafts, sync_folder,
+    write_atomically, write_new_file, write_new_folder,
 };
 pub(crate) use panics::parse_guarded;
 pub(crate) use pinned::PinnedFile;

@@ -6,6 +6,7 @@
 //! | a checkpoint | `format_version`, and checksums that list all that it holds | a newer one has replaced it |
 //! | a copy | the SHA-256 of its bytes | the original is still there |
 //! | an entry of a cache | its name, which is a hash | it can be made again |
+//! | a link in the hub's cache | it leads nowhere | it holds nothing |
 //!
 //! Anything else that is in the way is set aside under another name.
 #![allow(clippy::disallowed_methods, reason = "this is where the other modules delete")]
@@ -42,7 +43,10 @@ fn remove(path: &Path) -> Result<()> {
 
 /// Whether mila wrote the `config.json` in `folder`. Other programs have a `format_version` too.
 pub(crate) fn is_marked(folder: &Path) -> bool {
-    let config: Value = super::read_json(&folder.join("config.json")).unwrap_or_default();
+    let file = folder.join("config.json");
+    // Opening a pipe would wait for its writer.
+    let config: Value =
+        if file.is_file() { super::read_json(&file).unwrap_or_default() } else { Value::Null };
     config[MARK].is_number() && config["model"].is_object() && config["train"].is_object()
 }
 
@@ -84,6 +88,12 @@ pub(crate) fn remove_cached(entry: &Path) -> Result<()> {
     let is_hash = stem.len() >= 32 && stem.bytes().all(|digit| digit.is_ascii_hexdigit());
     ensure!(is_hash, "{} is not an entry of the cache, so it stays", entry.display());
     remove(entry)
+}
+
+/// Deletes `path` if it is a link to nothing.
+#[cfg(feature = "hub")]
+pub(crate) fn remove_dangling_link(path: &Path) -> Result<()> {
+    if path.is_symlink() && !path.exists() { remove(path) } else { Ok(()) }
 }
 
 /// Renames `path` to `PATH.suffix`, or to `PATH.suffix-2` and so on if that is taken. It gives the new path.

@@ -96,35 +96,26 @@ impl Reporter {
     /// says whether it took any, which leaves the model built for evaluation.
     pub fn step(&mut self, model: &mut LanguageModel, step: u64, observe: &mut dyn FnMut(Event<'_>)) -> bool {
         let is_due = step == self.train.steps || step.is_multiple_of(self.train.eval_every);
-        let samples = is_due && self.config.sample_tokens > 0 && self.find_prompt(model);
-        if samples && let Err(error) = self.write_samples(model, step) {
+        let tokenizer = model.tokenizer().filter(|_| is_due && self.config.sample_tokens > 0);
+        let samples = tokenizer.and_then(|tokenizer| self.opening.for_sharing(&self.config, tokenizer));
+        if let Some(config) = &samples
+            && let Err(error) = self.write_samples(config, model, step)
+        {
             self.stop_sampling(error, observe);
         }
         if self.config.every_s > 0 && self.updated.elapsed().as_secs() >= self.config.every_s {
             let outcome = self.update(true);
             self.warn(outcome, observe);
         }
-        samples
+        samples.is_some()
     }
 
-    /// Says whether there is anything to continue that the page may show.
-    fn find_prompt(&mut self, model: &LanguageModel) -> bool {
-        let Some(tokenizer) = model.tokenizer() else { return false };
-        // A model of records would answer a blank prompt with a record.
-        if self.config.prompts.is_empty() && !self.config.quote_data && !self.opening.on_examples {
-            let is_known = |blank: &&str| tokenizer.encode(blank).is_ok_and(|ids| !ids.is_empty());
-            self.config.prompts.extend(["\n", " "].into_iter().find(is_known).map(String::from));
-        }
-        self.config.quote_data || !self.config.prompts.is_empty()
-    }
-
-    fn write_samples(&self, model: &mut LanguageModel, step: u64) -> Result<()> {
+    fn write_samples(&self, config: &ReportConfig, model: &mut LanguageModel, step: u64) -> Result<()> {
         let Some(tokenizer) = model.tokenizer().cloned() else { return Ok(()) };
         let (path, mut lines) = (self.folder.join(SAMPLES), String::new());
-        for (index, (ids, completion)) in
-            model.sample(&self.config, &self.opening, false)?.into_iter().enumerate()
+        for (index, (ids, completion)) in model.sample(config, &self.opening, false)?.into_iter().enumerate()
         {
-            let prompt = self.config.prompts.get(index).cloned().unwrap_or_else(|| tokenizer.decode(&ids));
+            let prompt = config.prompts.get(index).cloned().unwrap_or_else(|| tokenizer.decode(&ids));
             lines += &(serde_json::to_string(&Sample { step, prompt, text: completion.text })? + "\n");
         }
         let written = File::options()

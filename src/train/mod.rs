@@ -94,7 +94,7 @@ pub struct Trained {
     pub val_loss: Option<f64>,
     /// The seconds of training in all.
     pub elapsed_s: f64,
-    opening: Opening,
+    pub(crate) opening: Opening,
     /// Whether it learnt to chat.
     #[cfg_attr(not(feature = "cli"), expect(dead_code, reason = "the command suggests what to do next"))]
     pub(crate) on_chats: bool,

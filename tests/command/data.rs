@@ -140,7 +140,7 @@ fn a_new_model_learns_the_answers_of_chats_and_where_they_end() {
     let chat = |[ask, say]: [&str; 2]| json!({"messages": [{"role": "user", "content": ask}, {"role": "assistant", "content": say}]});
     scratch.write("a.jsonl", lines([["cat", "mew"], ["dog", "woof"]].map(chat)).repeat(9));
     let sizes = "--set train.steps=150 --set train.batch=4 --set train.sequence=32 --set train.eval_every=0";
-    let model = "--set tokenizer=bpe --set model.width=24 --set train.optimizer.lr=0.003";
+    let model = "--set tokenizer=bpe --set model.width=24 --set train.optimizer.lr=0.003 --set report.quote_data=true";
     let trained = succeed(&scratch, &format!("train tiny.json --data a.jsonl --out run {sizes} {model}"));
     assert!(scratch.metrics("run")[149]["val_loss"].as_f64().unwrap() < 0.5);
     assert!(trained.stdout.contains("A sample:\n\nuser:\ndog\nassistant:\nwoof"), "{}", trained.stdout);
@@ -171,4 +171,26 @@ fn the_published_schema_is_current() {
     let published = fs::read_to_string(root().join("config.schema.json")).unwrap();
     let is_current = succeed(&Scratch::new(), "schema").stdout == published.replace("\r\n", "\n");
     assert!(is_current, "a config key has changed; run `cargo run -- schema > config.schema.json`");
+}
+
+#[test]
+fn damaged_tokens_are_made_again_in_the_cache_and_refused_in_a_folder() {
+    let scratch = Scratch::new();
+    scratch.write("text.txt", TEXT.repeat(15_000));
+    let zero_a_part = |file: &str| {
+        let mut bytes = scratch.read(file);
+        let middle = bytes.len() / 2;
+        bytes[middle..middle + 100].fill(0);
+        scratch.write(file, bytes);
+    };
+    let cached = object(&scratch, "prepare tiny.json")["out"].as_str().unwrap().to_owned();
+    let whole = scratch.snapshot(&cached);
+    zero_a_part(&format!("{cached}/train-00000.bin"));
+    succeed(&scratch, "train tiny.json --stop-after 1");
+    assert!(scratch.snapshot(&cached) == whole);
+
+    succeed(&scratch, "prepare tiny.json --out tokens");
+    zero_a_part("tokens/train-00000.bin");
+    let said = crate::common::command::fail(&scratch, "train tiny.json --data tokens");
+    assert!(said.contains("train-00000.bin does not match its checksum"), "{said}");
 }

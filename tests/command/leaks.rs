@@ -58,8 +58,9 @@ fn a_urls_secrets_reach_its_server_alone() {
         assert!(ran.status == Some(status) && !said.contains("SECRET"), "{line}: {said}");
         said
     };
-    let given =
-        format!("tiny.json --set data.train={source} --set data.validation=[{source}] --set tokenizer=byte --set model.block.mlp.activation=gelu_tanh");
+    let given = format!(
+        "tiny.json --set data.train={source} --set data.validation=[{source}] --set tokenizer=byte --set model.block.mlp.activation=gelu_tanh"
+    );
     let train = format!("train {given} --set report.tensorboard=true --out run --resume");
     assert!(run(&format!("{train} --stop-after 2"), 0).contains(&format!("fetching http://{place}\n")));
     // The hash finds the file in the cache. Without that, it takes the whole URL again.
@@ -102,6 +103,7 @@ fn the_data_is_quoted_only_if_that_is_asked_for() {
             let said =
                 succeed(&scratch, &format!("train tiny.json --data {data} --out {out} {sizes} {changes}"));
             assert!(!said.stderr.contains("PRIVATE"));
+            assert_eq!(said.stdout.contains("PRIVATE"), changes.contains("quote_data"), "{}", said.stdout);
             holders(&scratch, out, "PRIVATE")
         };
         let [plain, asked] = ["plain", "asked"].map(|name| format!("{data}-{name}"));

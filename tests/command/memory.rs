@@ -15,7 +15,7 @@ use crate::common::{assert_refused, cpu};
 use crate::{command, outcome};
 
 /// The command with about a gigabyte of address space, on two threads unless `line` says otherwise.
-fn capped(scratch: &Scratch, line: &str) -> Outcome {
+pub fn capped(scratch: &Scratch, line: &str) -> Outcome {
     let threads = if line.contains("--threads") { "" } else { "--threads 2" };
     let mut shell = Command::new("sh");
     shell.args([
@@ -37,7 +37,7 @@ fn expect_refusal(outcome: Outcome, line: &str, parts: &[&str]) {
 }
 
 /// A model folder like `run` with some keys of its model changed. Its weights are zeros that take no disk.
-fn resize(scratch: &Scratch, name: &str, changes: Value) -> Result<()> {
+pub fn resize(scratch: &Scratch, name: &str, changes: Value) -> Result<()> {
     LanguageModel::open(scratch.path("run"), &cpu())?.save(scratch.path(name))?;
     let mut config: Value = serde_json::from_slice(&scratch.read(&format!("{name}/config.json")))?;
     for (key, value) in changes.as_object().unwrap() {
@@ -147,9 +147,9 @@ fn no_size_in_a_config_escapes_the_check() {
         ("model.width=4000000", "smaller model"),
         ("model.layers=16000000", "at most 4096"),
         ("model.block.mlp.hidden=16000000", "smaller model"),
-        ("model.block.attention.head_size=8000000", "smaller model"),
+        ("model.block.attention.head_size=2000000", "smaller model"),
         (r#"model.block.attention={"head_size":4000000,"rope":{}}"#, "at most 16384"),
-        (r#"model.block.attention={"heads":16000000,"head_size":1}"#, "smaller model"),
+        (r#"model.block.attention={"heads":4000000,"head_size":1}"#, "smaller model"),
         (r#"model.block.mlp={"type":"moe","experts":4000000,"hidden":8}"#, "smaller model"),
     ];
     for (change, fix) in table {

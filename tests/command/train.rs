@@ -72,7 +72,7 @@ fn quickstart_learns_a_checkout_and_elsewhere_asks_for_data() {
             .current_dir(root()),
     );
     assert!(
-        inside.status == Some(0) && inside.stdout.contains("A sample:\n\n# mila"),
+        inside.status == Some(0) && inside.stdout.contains("A sample:\n\n"),
         "{}{}",
         inside.stdout,
         inside.stderr

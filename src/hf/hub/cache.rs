@@ -17,6 +17,7 @@ use sha2::{Digest, Sha256};
 
 use super::client::{Client, Remote, is_hash};
 use super::variables;
+use crate::files::owned;
 use crate::http::{Retries, Transient};
 use crate::{Download, Event, files};
 
@@ -114,7 +115,7 @@ impl Repository {
         }
         if !link.exists() {
             // It may be a link to a blob that was deleted.
-            let _ = fs::remove_file(&link);
+            owned::remove_dangling_link(&link)?;
             #[cfg(unix)]
             let _ = std::os::unix::fs::symlink(Path::new("../../blobs").join(&remote.etag), &link);
         }
@@ -157,7 +158,7 @@ fn download(blob: &Path, remote: &Remote, client: &Client, report: &mut dyn FnMu
     }
     // The tag of a large file is its SHA-256.
     if remote.etag.len() == 64 && format!("{:x}", hash.finalize()) != remote.etag {
-        fs::remove_file(&partial)?;
+        owned::remove_cached(&partial)?;
         bail!("what arrived does not have the SHA-256 that the hub states; run the command again");
     }
     out.sync_all()?;

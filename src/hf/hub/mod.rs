@@ -54,7 +54,8 @@ pub(super) fn fetch(source: &str, wanted: Wanted, observe: &mut dyn FnMut(Event<
     let usable = if wanted == Wanted::Config { known.as_deref() } else { whole };
     // Another program may have fetched only the files that it needed.
     let is_settled = usable.is_some_and(|commit| {
-        wanted == Wanted::Config || optional_files(repository.snapshot(commit)).all(|file| repository.knows(commit, file))
+        wanted == Wanted::Config
+            || optional_files(repository.snapshot(commit)).all(|file| repository.knows(commit, file))
     });
     let is_offline = variables::is_offline();
     if let Some(commit) = usable.filter(|_| is_offline || (is_settled && is_hash(revision))) {
