@@ -8,6 +8,8 @@ mod bench_train;
 mod chat;
 mod completions;
 mod data;
+#[cfg(target_os = "linux")]
+mod interrupts;
 mod leaks;
 #[cfg(target_os = "linux")]
 mod memory;
@@ -16,6 +18,7 @@ mod refusals;
 mod report;
 #[cfg(feature = "serve")]
 mod serve;
+mod templates;
 #[cfg(unix)]
 mod terminal;
 mod train;

@@ -195,3 +195,25 @@ fn events_hold_each_step_once_however_they_were_written() {
     succeed(&scratch, "report run --tensorboard");
     assert_eq!(BTreeSet::from_iter(events(&scratch, "run")), BTreeSet::from_iter(live));
 }
+
+/// TensorBoard's loader follows one file, and forgets the steps from that of a session's start on.
+#[test]
+fn a_resumed_run_adds_to_its_events_and_takes_back_the_steps_that_it_repeats() {
+    let (scratch, changes) = (Scratch::new(), ["report.tensorboard=true", "train.checkpoint_every=3"]);
+    scratch.resume("run", &changes, Some(7)).unwrap();
+    let [(file, before)] = Vec::from_iter(scratch.snapshot("run/tensorboard")).try_into().unwrap();
+    // As a kill leaves it: ahead of the checkpoint.
+    std::fs::remove_dir_all(scratch.path("run/checkpoints/step-00000007")).unwrap();
+    scratch.resume("run", &changes, None).unwrap();
+    assert!(scratch.snapshot("run/tensorboard")[&file].starts_with(&before));
+
+    let mut steps = Vec::new();
+    for event in events(&scratch, "run") {
+        match event[..] {
+            [0x10, from, 0x3a, 2, 8, 1] => steps.retain(|&step| step < from),
+            [0x10, step, ..] if event.windows(10).any(|tag| tag == b"loss/train") => steps.push(step),
+            _ => {}
+        }
+    }
+    assert_eq!(steps, Vec::from_iter(1..=10));
+}

@@ -1,5 +1,6 @@
 //! Tiny training runs in a scratch folder.
 
+use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
 
@@ -53,6 +54,15 @@ impl Scratch {
             entries.map(|entry| entry.unwrap().file_name().into_string().unwrap()).collect();
         names.sort();
         names
+    }
+
+    /// The bytes of every file under a folder, by its path from there.
+    pub fn snapshot(&self, name: &str) -> BTreeMap<PathBuf, Vec<u8>> {
+        let root = self.path(name);
+        let files = walkdir::WalkDir::new(&root).into_iter().flatten().filter(|entry| entry.path().is_file());
+        files
+            .map(|file| (file.path().strip_prefix(&root).unwrap().into(), fs::read(file.path()).unwrap()))
+            .collect()
     }
 
     pub fn config(&self, changes: &[&str]) -> Config {

@@ -11,6 +11,7 @@ mod lengths;
 mod released;
 mod reporting;
 mod schedules;
+mod special_tokens;
 mod stopping;
 mod tokens;
 

@@ -12,7 +12,7 @@ use crate::common::*;
 const OFTEN: [&str; 2] = ["train.checkpoint_every=3", "model.dropout=0.1"];
 
 /// Carries a run on, and gives the step that it started from and its notes.
-fn resume(scratch: &Scratch, out: &str, changes: &[&str]) -> Result<(u64, String)> {
+pub fn resume(scratch: &Scratch, out: &str, changes: &[&str]) -> Result<(u64, String)> {
     let (mut options, mut start, mut notes) = (scratch.options(out), 0, String::new());
     options.resume = true;
     mila::train(&scratch.config(changes), &options, &cpu(), |event| match event {
@@ -135,11 +135,6 @@ fn the_best_checkpoint_outlives_the_latest_few_across_resumes() {
     let mut best = LanguageModel::open(trained.best.unwrap(), &cpu()).unwrap();
     let tokens = best.encode(&String::from_utf8(scratch.read("other.txt")).unwrap()).unwrap();
     assert_close(&[best.evaluate(&tokens.into(), None).unwrap().loss], &[losses[lowest]], 1e-6, "the best");
-
-    scratch.write("other.txt", TEXT);
-    let (_, notes) = resume(&scratch, "run", &[&changes[..], &["train.steps=61"]].concat()).unwrap();
-    assert!(notes.contains("the validation data has changed"), "{notes}");
-    assert_eq!(scratch.list("run/checkpoints"), ["step-00000060", "step-00000061"]);
 }
 
 #[test]

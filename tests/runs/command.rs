@@ -123,8 +123,8 @@ fn a_full_disk_leaves_the_last_checkpoint_whole() {
     let [weights, state] = ["model", "optimizer"]
         .map(|name| blocks(&format!("checkpoints/step-00000030/{name}.safetensors")) - 1);
     for (limit, stop, file) in [
-        (weights, 3, "incomplete/model.safetensors"),
-        (state, 6, "incomplete/optimizer.safetensors"),
+        (weights, 3, "/model.safetensors"),
+        (state, 6, "/optimizer.safetensors"),
         (blocks("metrics.jsonl") * 3 / 4, 27, "metrics.jsonl"),
     ] {
         succeed(&mut train("", &format!("--out run --stop-after {stop}")));

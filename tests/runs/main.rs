@@ -6,11 +6,14 @@ mod common;
 mod checkpoints;
 #[cfg(all(unix, feature = "cli"))]
 mod command;
+mod keeping;
 #[cfg(all(target_os = "linux", feature = "cli", feature = "mpi"))]
 mod mpi;
 mod non_finite;
 mod probe;
 mod ranks;
+#[cfg(all(unix, feature = "cli"))]
+mod series;
 
 /// Dropout, a warm-up and routers, over 7 sequences a step, which no number of ranks divides evenly.
 const BUSY: [&str; 6] = [

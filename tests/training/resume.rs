@@ -82,8 +82,8 @@ impl Wreck {
             &format!("{out}/metrics.jsonl"),
             log.split_inclusive('\n').take(self.lines).collect::<String>() + torn,
         );
-        scratch.write(&format!("{out}/.tmpA1b2C3"), "torn");
-        ["config.json", "tokenizer.json"].iter().take(self.lines).for_each(|name| copy(name, name));
+        scratch.write(&format!("{out}/.mila-draft-a"), "torn");
+        copy("config.json", "config.json");
         for step in self.checkpoints {
             let name = format!("checkpoints/step-{step:08}");
             copy_folder(&scratch.path("whole").join(&name), &scratch.path(out).join(&name));
@@ -91,8 +91,8 @@ impl Wreck {
         let files =
             ["config.json", "tokenizer.json", "model.safetensors", "optimizer.safetensors", "progress.json"];
         for name in &files[..self.incomplete] {
-            copy(&format!("checkpoints/step-00000006/{name}"), &format!("checkpoints/incomplete/{name}"));
-            scratch.write(&format!("{out}/checkpoints/incomplete/.tmpD4e5F6"), "torn");
+            copy(&format!("checkpoints/step-00000006/{name}"), &format!("checkpoints/.mila-draft-b/{name}"));
+            scratch.write(&format!("{out}/checkpoints/.mila-draft-b/.mila-draft-c"), "torn");
         }
     }
 }
@@ -100,7 +100,15 @@ impl Wreck {
 #[test]
 fn after_a_kill_at_any_write_the_last_whole_checkpoint_is_used() {
     let (scratch, device) = (Scratch::new(), cpu());
-    scratch.train("whole", &[&BUSY[..], &["train.keep_checkpoints=5"]].concat()).unwrap();
+    // Each checkpoint is copied as soon as the next step shows that it is whole.
+    let keep = |event: Event<'_>| match event {
+        Event::Step(report) if report.step > 2 => {
+            copy_folder(&scratch.path("whole/checkpoints"), &scratch.path("all/checkpoints"))
+        }
+        _ => {}
+    };
+    mila::train(&scratch.config(&BUSY), &scratch.options("whole"), &device, keep).unwrap();
+    copy_folder(&scratch.path("all"), &scratch.path("whole"));
     let mut wrecks = vec![
         Wreck { lines: 0, checkpoints: &[], incomplete: 0 },
         Wreck { lines: 1, checkpoints: &[], incomplete: 0 },
@@ -182,15 +190,27 @@ fn weights_whose_checkpoints_were_deleted_are_not_overwritten() {
 
 #[test]
 fn the_run_of_another_program_is_not_taken_over() {
-    let (scratch, log) = (Scratch::new(), "{\"step\": 1}\n");
-    for name in ["metrics.jsonl", "config.json"] {
-        scratch.write(&format!("theirs/{name}"), log);
-        assert_refused(
-            scratch.resume("theirs", &[], None),
-            "mila overwrites nothing; choose another `--out`",
-        );
+    let scratch = Scratch::new();
+    scratch.train("ours", &[]).unwrap();
+    let config = String::from_utf8(scratch.read("ours/config.json")).unwrap();
+    let table: [&[(&str, &str)]; 8] = [
+        &[("metrics.jsonl", r#"{"acc":0.93}"#), ("tokenizer.json", "{}")],
+        &[("metrics.jsonl", "")],
+        &[("metrics.jsonl", "{\"step\": 1}\n"), ("config.json", "{}")],
+        &[("metrics.jsonl", ""), ("config.json", r#"{"format_version": 1}"#)],
+        &[("checkpoints/step-100/model.safetensors", "theirs")],
+        &[("checkpoints/step-00000100/model.safetensors", "theirs")],
+        // A copy of a run's config marks nothing beside it.
+        &[("config.json", &config), ("tokenizer.json", "{}")],
+        &[("config.json", &config), ("metrics.jsonl", r#"{"acc":0.93}"#)],
+    ];
+    for (index, files) in table.into_iter().enumerate() {
+        let out = index.to_string();
+        files.iter().for_each(|(name, contents)| scratch.write(&format!("{out}/{name}"), contents));
+        let before = scratch.snapshot(&out);
+        assert_refused(scratch.resume(&out, &[], None), "choose another `--out`");
+        assert_eq!(scratch.snapshot(&out), before, "{files:?}");
     }
-    assert_eq!(scratch.read("theirs/metrics.jsonl"), log.as_bytes());
 }
 
 #[test]
