@@ -110,7 +110,8 @@ fn end_turn(reply: &Reply, messages: &[Message], log: Option<&mut File>) -> Resu
         Finish::Context => note("the reply was cut at the end of the model's context"),
         _ => {}
     }
+    let Some(log) = log else { return Ok(()) };
     let Reply { finish, prompt_ids, reused, .. } = reply;
     let line = json!({"messages": messages, "finish": finish, "prompt_ids": prompt_ids, "reused": reused});
-    log.map_or(Ok(()), |log| log.write_all(format!("{line}\n").as_bytes())).context("can't write the log")
+    log.write_all(format!("{line}\n").as_bytes()).context("can't write the log")
 }
