@@ -15,7 +15,7 @@ struct Allowance {
 }
 
 /// A step is one instruction, one value that is visited, or some bytes that are read.
-const STEPS: Allowance = Allowance { fixed: 1_000_000, per_value: 1000, per_byte: 4 };
+const STEPS: Allowance = Allowance { fixed: 10_000_000, per_value: 1000, per_byte: 4 };
 /// Of the output, and of anything that is built on the way.
 const BYTES: Allowance = Allowance { fixed: 1 << 20, per_value: 256, per_byte: 8 };
 const DEEPEST: usize = 150;
@@ -40,7 +40,9 @@ impl fmt::Display for OverLimit {
             Self::Bytes(most) => write!(f, "{most} bytes of text for these messages"),
             Self::Depth => write!(f, "{DEEPEST} levels of nested values"),
         }?;
-        f.write_str("; mend it, or put another chat_template.jinja in the model's folder")
+        f.write_str(
+            "; shorten the chat if it is long, or put another chat_template.jinja in the model's folder",
+        )
     }
 }
 
@@ -55,6 +57,8 @@ pub(super) enum Cost {
     Glance,
     /// It copies or compares them.
     Copy,
+    /// It stores the first in the second, a namespace.
+    Store,
     /// It goes through them a character at a time.
     Parse,
     /// These can make far more than they are given.
@@ -109,7 +113,7 @@ impl Cost {
         let number = sizes.iter().skip(1).map(|size| size.largest).max().unwrap_or(0);
         match self {
             Self::Bytes(count) => count,
-            Self::Glance | Self::Copy | Self::Parse => 0,
+            Self::Glance | Self::Copy | Self::Store | Self::Parse => 0,
             Self::Repeat if operands.iter().all(Value::is_number) => 0,
             Self::Repeat => {
                 let (repeated, times) = if operands[0].is_number() { (1, 0) } else { (0, 1) };
@@ -121,7 +125,7 @@ impl Cost {
                 let characters = operands.get(index).and_then(Value::as_str).map_or(0, str::len);
                 (size(index).values + characters).saturating_mul(others(index))
             }
-            Self::Indent => text(0).lines().count().saturating_mul(number),
+            Self::Indent => (text(0).lines().count() + 1).saturating_mul(number),
             Self::Pad => number.saturating_mul(VALUE_BYTES),
             Self::Format => {
                 let format = text(0);
@@ -232,7 +236,7 @@ impl Budget {
         let growth = cost.growth(operands, &sizes);
         let bytes = sizes.iter().map(|size| size.bytes).sum::<usize>().saturating_add(growth);
         self.expect_room(bytes)?;
-        let per_step = if matches!(cost, Cost::Bytes(_) | Cost::Glance | Cost::Copy) {
+        let per_step = if matches!(cost, Cost::Bytes(_) | Cost::Glance | Cost::Copy | Cost::Store) {
             COPIED_PER_STEP
         } else {
             PARSED_PER_STEP
@@ -243,6 +247,19 @@ impl Budget {
     }
 }
 
+/// A copy of `value` in plain lists and maps. If a namespace could hold another, or a macro, a loop could chain them to
+/// any depth without showing the chain.
+fn snapshot(value: &Value) -> Value {
+    let items = || value.try_iter().into_iter().flatten();
+    let entry = |key: Value| (snapshot(&key), snapshot(&value.get_item(&key).unwrap_or_default()));
+    match value.kind() {
+        ValueKind::Seq | ValueKind::Iterable => items().map(|item| snapshot(&item)).collect(),
+        ValueKind::Map => items().map(entry).collect(),
+        ValueKind::Plain => value.to_string().into(),
+        _ => value.clone(),
+    }
+}
+
 impl Object for Budget {
     fn call(self: &Arc<Self>, state: &State<'_, '_>, arguments: &[Value]) -> Result<Value, Error> {
         let stop = || Error::from(ErrorKind::OutOfFuel);
@@ -250,9 +267,13 @@ impl Object for Budget {
         let operands = list.downcast_object_ref::<Vec<Value>>().ok_or_else(stop)?;
         let cost = cost.downcast_object_ref::<Cost>().ok_or_else(stop)?;
         let (instructions, _) = state.fuel_levels().ok_or_else(stop)?;
-        if let Err(passed) = self.charge(*cost, operands, instructions as usize) {
+        let charged = if matches!(cost, Cost::Store) { &operands[..1] } else { operands };
+        if let Err(passed) = self.charge(*cost, charged, instructions as usize) {
             self.passed.get_or_init(|| passed);
             return Err(stop());
+        }
+        if let (Cost::Store, [value, namespace]) = (cost, &operands[..]) {
+            return Ok(vec![snapshot(value), namespace.clone()].into());
         }
         let is_lazy = |operand: &Value| operand.kind() == ValueKind::Iterable;
         if !operands.iter().any(is_lazy) {

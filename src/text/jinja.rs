@@ -30,6 +30,7 @@ pub(super) fn environment() -> Environment<'static> {
     environment
         .add_function("strftime_now", |format: &str| show_time(chrono::Local::now().fixed_offset(), format));
     environment.add_filter("tojson", tojson);
+    environment.add_filter("indent", indent);
     environment.add_filter("string", |value: &minijinja::Value| python_str(value));
     environment.set_formatter(|out, _, value| Ok(out.write_str(&python_str(value))?));
     environment.add_test("iterable", |value: &minijinja::Value| !value.is_none() && value.try_iter().is_ok());
@@ -41,6 +42,19 @@ pub(super) fn environment() -> Environment<'static> {
         }
     });
     environment
+}
+
+/// Unlike minijinja's own, this keeps a last line end.
+fn indent(text: &str, width: Option<usize>, first: Option<bool>, options: Kwargs) -> Result<String, Error> {
+    let margin = " ".repeat(options.get::<Option<usize>>("width")?.or(width).unwrap_or(4));
+    let first = options.get::<Option<bool>>("first")?.or(first).unwrap_or(false);
+    let blank = options.get::<Option<bool>>("blank")?.unwrap_or(false);
+    options.assert_all_used()?;
+    let line = |(index, line): (usize, &str)| {
+        let is_indented = if index == 0 { first } else { blank || !line.is_empty() };
+        format!("{}{line}", if is_indented { &margin } else { "" })
+    };
+    Ok(Vec::from_iter(text.split('\n').enumerate().map(line)).join("\n"))
 }
 
 /// The compiled template, and whether it has `{% generation %}` blocks.

@@ -3,6 +3,9 @@
 //! A message may spell a token that opens or closes a turn. Before the template sees it, a [`BREAK`] goes into that
 //! spelling. The tokenizer then finds no added token there, and drops the break before it splits the text into words.
 //! So the message gets the ids of plain text, and only the template can start a turn.
+//!
+//! A template may cut words out of a message, or join two, and so complete a spelling. So a break also follows each sign
+//! that starts one, such as `<`, but for the tags that the template itself looks for.
 
 use std::collections::HashSet;
 use std::ops::Range;
@@ -17,6 +20,47 @@ use super::tokenizer::Route;
 /// Unicode reserves this, like the other marks of templates, for a program's internal use.
 pub(crate) const BREAK: char = '\u{FDD3}';
 const MARKS: std::ops::RangeInclusive<char> = '\u{FDD0}'..=BREAK;
+
+/// The tokens that a message can't spell.
+#[derive(Clone, Default)]
+pub(super) struct Reserved {
+    ids: HashSet<u32>,
+    /// The signs that they start with.
+    signs: HashSet<char>,
+    /// What starts with such a sign and stays whole, unless it is one of `ids`.
+    tags: HashSet<String>,
+}
+
+/// The tag that `text` starts with, such as `</think>` or `[THINK]`.
+fn tag(text: &str) -> Option<&str> {
+    const LONGEST: usize = 64;
+    let end = text.bytes().take(LONGEST).position(|byte| matches!(byte, b'>' | b']'))?;
+    Some(&text[..=end])
+}
+
+impl Reserved {
+    /// For messages to the template with this `source`.
+    pub fn new(ids: HashSet<u32>, tokenizer: &Tokenizer, source: &str) -> Self {
+        let first = |&id: &u32| tokenizer.token_name(id).filter(|_| tokenizer.is_added(id))?.chars().next();
+        let signs = HashSet::from_iter(ids.iter().filter_map(first).filter(char::is_ascii_punctuation));
+        let starts = source.match_indices(|sign| signs.contains(&sign));
+        let mut tags = HashSet::from_iter(starts.filter_map(|(at, _)| tag(&source[at..])).map(String::from));
+        tags.extend(tokenizer.standard().get_added_vocabulary().get_vocab().keys().cloned());
+        Self { ids, signs, tags }
+    }
+
+    fn break_signs(&self, text: &str) -> String {
+        let mut broken = String::with_capacity(text.len());
+        for (at, character) in text.char_indices() {
+            broken.push(character);
+            if self.signs.contains(&character) && !tag(&text[at..]).is_some_and(|tag| self.tags.contains(tag))
+            {
+                broken.push(BREAK);
+            }
+        }
+        broken
+    }
+}
 
 impl Tokenizer {
     /// The added tokens in `text`, with the bytes that each stands for.
@@ -36,17 +80,19 @@ impl Tokenizer {
         added.iter().filter(|(_, token)| token.special).map(|(&id, _)| id).collect()
     }
 
-    /// Puts a break into each spelling of one of `tokens` in `text`.
-    fn break_tokens(&self, text: &mut String, tokens: &HashSet<u32>) -> Result<()> {
+    /// Puts a break into each spelling of one of `tokens` in `text`, and after each sign that could start one.
+    fn break_tokens(&self, text: &mut String, tokens: &Reserved) -> Result<()> {
         if text.contains(|character| MARKS.contains(&character)) {
             *text = text.replace(|character| MARKS.contains(&character), "\u{FFFD}");
         }
+        *text = tokens.break_signs(text);
         // A broken spelling may leave that of a shorter token within it.
         const MOST_ROUNDS: usize = 8;
         for _ in 0..MOST_ROUNDS {
             let mut broken = String::new();
             let mut copied = 0;
-            for (_, bytes) in self.added_tokens_in(text).into_iter().filter(|(id, _)| tokens.contains(id)) {
+            for (_, bytes) in self.added_tokens_in(text).into_iter().filter(|(id, _)| tokens.ids.contains(id))
+            {
                 // A token may take the spaces around it.
                 let spelling = text[bytes.clone()].trim_start();
                 let Some((second, _)) = spelling.trim_end().char_indices().nth(1) else { continue };
@@ -64,7 +110,7 @@ impl Tokenizer {
     }
 
     /// Has every string in `value`, keys included, give the ids of plain text where it spells one of `tokens`.
-    pub(super) fn make_literal(&self, value: &mut Value, tokens: &HashSet<u32>) -> Result<()> {
+    pub(super) fn make_literal(&self, value: &mut Value, tokens: &Reserved) -> Result<()> {
         match value {
             Value::String(text) => self.break_tokens(text, tokens)?,
             Value::Array(items) => items.iter_mut().try_for_each(|item| self.make_literal(item, tokens))?,

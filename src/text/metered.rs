@@ -8,7 +8,6 @@ use std::sync::Arc;
 
 use anyhow::{Result, ensure};
 use minijinja::machinery::{self, CodeGenerator, Instruction, Instructions, Token, Vm, WhitespaceConfig};
-use minijinja::syntax::SyntaxConfig;
 use minijinja::{AutoEscape, Environment, Error, Value};
 
 use super::budget::{Budget, Cost};
@@ -40,7 +39,7 @@ fn without_constant_products(source: &str) -> Result<String> {
     let mut copied = 0;
     let mut tag_tokens = 0;
     let mut follows_value = false;
-    for token in machinery::tokenize(source, false, SyntaxConfig::default(), WHITESPACE) {
+    for token in machinery::tokenize(source, false, Default::default(), WHITESPACE) {
         let (token, span) = token?;
         tag_tokens =
             if matches!(token, Token::BlockStart | Token::VariableStart) { 0 } else { tag_tokens + 1 };
@@ -74,6 +73,7 @@ fn cost_of(instruction: &Instruction<'_>, macros: &HashSet<&str>) -> Option<(Cos
         Add | StringConcat | In | Eq | Ne | Gt | Gte | Lt | Lte | CompareAndPreserve(_) => {
             (Cost::Copy, Some(2))
         }
+        SetAttr(_) => (Cost::Store, Some(2)),
         Mul => (Cost::Repeat, Some(2)),
         GetItem => (Cost::Glance, Some(2)),
         Slice => (Cost::Glance, Some(4)),
@@ -122,7 +122,7 @@ impl Metered {
         ensure!(source.len() <= LONGEST_SOURCE, "it is longer than the limit of 1 MiB");
         let compiled = Compiled::try_new(without_constant_products(source)?, |source| -> Result<_, Error> {
             let mut generator = CodeGenerator::new(name, source);
-            generator.compile_stmt(&machinery::parse(source, name, SyntaxConfig::default(), WHITESPACE)?);
+            generator.compile_stmt(&machinery::parse(source, name, Default::default(), WHITESPACE)?);
             let (mut program, _blocks) = generator.finish();
             add_charges(&mut program);
             Ok(program)

@@ -1,6 +1,5 @@
 //! A model's chat template, rendered as transformers renders it.
 
-use std::collections::HashSet;
 use std::ops::Range;
 
 use anyhow::{Context, Result, anyhow, ensure};
@@ -10,6 +9,7 @@ use serde_json::{Map, Value, json};
 
 use super::budget::OverLimit;
 use super::jinja::{self, GENERATION_MARKS, MARK_GENERATION, NAME};
+use super::literal::Reserved;
 use super::metered::Metered;
 use super::{Tokenizer, token_text};
 use crate::store::folder::{CHAT_TEMPLATE, SOURCE_CONFIG, TOKENIZER_CONFIG, TextFiles};
@@ -42,11 +42,10 @@ pub(crate) struct ChatTemplate {
     program: Metered,
     environment: Environment<'static>,
     tokenizer: Option<Tokenizer>,
-    /// The tokens that no message can spell.
-    special: HashSet<u32>,
-    /// Those, and the other added tokens that the template puts between turns. Only the assistant can spell the latter,
-    /// which may be the likes of `<think>`.
-    reserved: HashSet<u32>,
+    /// The special tokens, and the other added ones that take a chat from the assistant's turn to the user's.
+    reserved_in_answers: Reserved,
+    /// Those, and all other added tokens that the template writes, which may be the likes of `<think>`.
+    reserved: Reserved,
     /// `bos_token`, `eos_token` and the like, which a template may name.
     tokens: Map<String, Value>,
     /// Whether it marks its answers with `{% generation %}`.
@@ -116,40 +115,45 @@ impl ChatTemplate {
             )
         })?;
         // Jinja reads every line end as LF.
-        let source = source.replace("\r\n", "\n");
+        let source = source.replace("\r\n", "\n").replace('\r', "\n");
         let (program, has_generation) =
             jinja::compile(&source).context("the model's chat template can't be read")?;
-        let mut special = text.tokenizer.as_ref().map(Tokenizer::special_ids).unwrap_or_default();
-        special.extend(&text.end_tokens);
         let mut template = Self {
             source,
             program,
             environment: jinja::environment(),
             tokenizer: text.tokenizer.clone(),
-            reserved: special.clone(),
-            special,
+            reserved_in_answers: Reserved::default(),
+            reserved: Reserved::default(),
             tokens,
             has_generation,
         };
-        template.reserve_turn_tokens()?;
+        template.reserve_tokens(&text.end_tokens)?;
         Ok(template)
     }
 
     /// Finds the added tokens that frame a turn, as not every model declares them special. It also refuses a template
     /// that passes its limits on the simplest chats.
-    fn reserve_turn_tokens(&mut self) -> Result<()> {
-        let chat = ["system", "user", "assistant", "user"].map(|role| json!({"role": role, "content": "?"}));
-        for (first, open_reply) in [(0, false), (1, false), (1, true)] {
-            match (self.render_with(&chat[first..], &Map::new(), open_reply), &self.tokenizer) {
-                (Err(error), _) if error.is::<OverLimit>() => return Err(error),
-                (Ok(text), Some(tokenizer)) if !open_reply => {
-                    let mut added = tokenizer.added_tokens_in(&text);
-                    added.retain(|(_, bytes)| !text[bytes.clone()].trim().is_empty());
-                    self.reserved.extend(added.into_iter().map(|(id, _)| id));
-                }
-                _ => {}
-            }
-        }
+    fn reserve_tokens(&mut self, end_tokens: &[u32]) -> Result<()> {
+        let chat =
+            ["system", "user", "assistant", "user"].map(|role| json!({"role": role, "content": PLACEHOLDER}));
+        let render = |first: usize| match self.render_with(&chat[first..], &Map::new(), false) {
+            Err(error) if error.is::<OverLimit>() => Err(error),
+            text => Ok(text.unwrap_or_default()),
+        };
+        let (with_system, without) = (render(0)?, render(1)?);
+        let Some(tokenizer) = &self.tokenizer else { return Ok(()) };
+        let added_in = |text: &str| {
+            let mut added = tokenizer.added_tokens_in(text);
+            added.retain(|(_, bytes)| !text[bytes.clone()].trim().is_empty());
+            added.into_iter().map(|(id, _)| id)
+        };
+        let mut ids = tokenizer.special_ids();
+        ids.extend(end_tokens);
+        ids.extend(added_in(without.rsplit(PLACEHOLDER).nth(1).unwrap_or_default()));
+        self.reserved_in_answers = Reserved::new(ids.clone(), tokenizer, &self.source);
+        ids.extend([&with_system, &without, &self.source].into_iter().flat_map(|text| added_in(text)));
+        self.reserved = Reserved::new(ids, tokenizer, &self.source);
         Ok(())
     }
 
@@ -162,7 +166,7 @@ impl ChatTemplate {
 
     /// Has a message, or a variable such as `tools`, stay text where it spells a token that frames a turn.
     pub fn make_literal(&self, message: &mut Value) -> Result<()> {
-        let tokens = if message["role"] == "assistant" { &self.special } else { &self.reserved };
+        let tokens = if message["role"] == "assistant" { &self.reserved_in_answers } else { &self.reserved };
         self.tokenizer.as_ref().map_or(Ok(()), |tokenizer| tokenizer.make_literal(message, tokens))
     }
 

@@ -49,6 +49,7 @@ fn templates_render_as_in_transformers() {
         ("{{ messages[0].content.strip() }}{{ 'user'.startswith('u') and 1 }}", "é<\"1"),
         ("{{ messages[:1] | tojson }}", r#"[{"role": "system", "content": " é<\"\n"}]"#),
         ("{% for m in messages %}{{ loop.index }}{% break %}{% endfor %}", "1"),
+        ("{% if true %}\ra\rb{% endif %}", "a\nb"),
         ("a {%- generation %}b{% endgeneration -%} c", "abc"),
         ("{% if tools is none and not documents %}{{ strftime_now('%Y') | length }}{% endif %}", "4"),
     ] {

@@ -49,6 +49,11 @@ fn whatever_runs_away_is_refused_at_a_limit() {
         list("[n.x, n.x]"),
         list("{'a': n.x, 'b': n.x}"),
         (repeating("[]", "{% set n.x = [n.x] %}"), "levels of nested values"),
+        (
+            repeating("0", "{% set m = namespace() %}{% set m.x = n.x %}{% set n.x = m %}"),
+            "levels of nested values",
+        ),
+        (repeating("0", "{% set n.x = n %}"), "levels of nested values"),
         ("{{ 'ab' * 50000000 }}".into(), "bytes of text"),
         ("{{ 'a\nb' | indent(9999999999) }}".into(), "bytes of text"),
         ("{{ '%9999999999s' | format('a') }}".into(), "bytes of text"),
@@ -61,6 +66,25 @@ fn whatever_runs_away_is_refused_at_a_limit() {
         scratch.write("run/chat_template.jinja", &template);
         let model = LanguageModel::open(scratch.path("run"), &cpu()).unwrap();
         assert_refused(model.encode_chat(&[Message::new("user", "a")]), cause);
+    }
+}
+
+#[test]
+fn no_chain_of_values_outgrows_the_stack() {
+    let scratch = trained();
+    let steps = [
+        "{% set last = n.x %}{% set next = namespace() %}{% set last.next = next %}{% set n.x = next %}",
+        "{% set last = n.x %}{% macro f() %}{{ last }}{% endmacro %}{% set n.x = f %}",
+    ];
+    for step in steps {
+        let template = repeating("namespace()", step).replace("9999", "99999");
+        scratch.write("run/chat_template.jinja", template + "a");
+        let ids = LanguageModel::open(scratch.path("run"), &cpu())
+            .unwrap()
+            .encode_chat(&[Message::new("user", "")]);
+        assert!(
+            ids.as_ref().map_or_else(|error| error.to_string().contains("chat template"), |ids| *ids == [97])
+        );
     }
 }
 
