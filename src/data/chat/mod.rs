@@ -1,5 +1,6 @@
 //! Finding the answers in the text that a chat template makes. They are found by position, never by searching.
 
+mod answers;
 mod support;
 #[cfg(test)]
 mod tests;
@@ -7,14 +8,14 @@ mod tests;
 use std::collections::BTreeSet;
 use std::ops::Range;
 
+use answers::Locator;
 use anyhow::{Context, Result, ensure};
-use serde_json::{Map, Value, json};
 use support::Arguments;
 pub(super) use support::Support;
 
 use super::record::{ASSISTANT, Chat, Turn};
 use crate::store::folder::{CHAT_TEMPLATE, TextFiles};
-use crate::text::{BREAK, ChatTemplate, PLACEHOLDER, SHORT_CHAT, TurnEnd};
+use crate::text::{BREAK, ChatTemplate, SHORT_CHAT, TurnEnd};
 
 /// A chat as the model reads it.
 pub(super) struct Rendered {
@@ -30,11 +31,6 @@ pub(super) struct Chats {
     template: ChatTemplate,
     support: Support,
     turn_end: TurnEnd,
-}
-
-/// The bytes of the longest run of characters that both have.
-fn shared_length(ours: impl Iterator<Item = char>, theirs: impl Iterator<Item = char>) -> usize {
-    ours.zip(theirs).take_while(|(ours, theirs)| ours == theirs).map(|(ours, _)| ours.len_utf8()).sum()
 }
 
 /// Whether `text` has the reasoning of each of `turns`, in order. That may be in `<think>` tags in the content.
@@ -84,11 +80,12 @@ impl Chats {
             notes.insert("the chat template leaves out the reasoning of earlier turns".into());
         }
 
+        let locator = Locator { template: &self.template, variables, closing: &self.turn_end.text };
         let mut answers = Vec::<Range<usize>>::new();
         let mut previous = None;
         for index in (0..messages.len()).filter(|&index| is_learnt[index]) {
-            let nearby = previous.and_then(|previous| self.locate_after(previous, &arguments, index, &text));
-            let answer = nearby.map_or_else(|| self.locate(messages, variables, index, &text), Ok)?;
+            let nearby = previous.and_then(|previous| locator.locate_after(previous, messages, index, &text));
+            let answer = nearby.map_or_else(|| locator.locate(messages, index, &text), Ok)?;
             previous = Some((index, answer.end)).filter(|_| messages.len() > SHORT_CHAT);
             ensure!(
                 !answer.is_empty() && answers.last().is_none_or(|last| last.end <= answer.start),
@@ -120,48 +117,5 @@ impl Chats {
             text.truncate(answers.last().map_or(0, |last| last.end));
         }
         Ok(Rendered { text, answers, needs_end })
-    }
-
-    /// As [`locate`](Self::locate), from an excerpt of the chat, so that the cost does not grow with the chat.
-    /// `previous` is the answer before this one, which ends at `known_end`. If the text from there on is not that of the
-    /// excerpt, as with a template that numbers its turns, this gives nothing.
-    fn locate_after(
-        &self,
-        (previous, known_end): (usize, usize),
-        Arguments { messages, variables, .. }: &Arguments,
-        index: usize,
-        whole: &str,
-    ) -> Option<Range<usize>> {
-        let head = messages.iter().position(|message| message["role"] == ASSISTANT)?;
-        // A template may write the last turns in another way, so two more follow.
-        let excerpt = [&messages[..head], &messages[previous..messages.len().min(index + 3)]].concat();
-        let text = self.template.render_with(&excerpt, variables, false).ok()?;
-        let from = self.locate(&excerpt, variables, head, &text).ok()?.end;
-        let answer = self.locate(&excerpt, variables, head + index - previous, &text).ok()?;
-        let start = known_end + answer.start.checked_sub(from)?;
-        whole[known_end..].starts_with(&text[from..answer.end]).then_some(start..start + answer.len())
-    }
-
-    /// Where the message `index` is in `whole`, the text of `messages`. An answer runs from where generation would
-    /// start to the token at which it would stop.
-    fn locate(
-        &self,
-        messages: &[Value],
-        variables: &Map<String, Value>,
-        index: usize,
-        whole: &str,
-    ) -> Result<Range<usize>> {
-        // The message's own text is where the chat differs from one that has a placeholder for it.
-        let mut others = messages.to_vec();
-        others[index] = json!({"role": ASSISTANT, "content": PLACEHOLDER});
-        let other = self.template.render_with(&others, variables, false)?;
-        let start = shared_length(whole.chars(), other.chars());
-        let end = whole.len() - shared_length(whole[start..].chars().rev(), other[start..].chars().rev());
-        let closing =
-            if whole[end..].starts_with(&self.turn_end.text) { self.turn_end.text.len() } else { 0 };
-        // A template may open a reply with what the history never has, and then this is no prefix.
-        let prompt = self.template.render_with(&messages[..index], variables, true).unwrap_or_default();
-        let opens_reply = (1..=start).contains(&prompt.len()) && whole.starts_with(&prompt);
-        Ok(if opens_reply { prompt.len() } else { start }..end + closing)
     }
 }

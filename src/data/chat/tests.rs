@@ -153,6 +153,10 @@ fn templates_are_rendered_as_in_python() {
             "{{ v }} {{ v.b | string }} {{ true }}",
             r#"{'b': [1, 2.5, {}], 'a': "é'<", 'c': [], 'd': None} [1, 2.5, {}] True"#,
         ),
+        (
+            "{{ 'a\\n\\nb\\n' | indent(2, first=true) }}{{ 'a\\n\\nb' | indent(blank=true) }}",
+            "  a\n\n  b\na\n    \n    b",
+        ),
         ("a\n  {%   generation %}\nb{{ 1 }}\n  {%- endgeneration -%}\n c", "a\nb1c"),
     ];
     let variables = json!({"v": {"b": [1, 2.5, {}], "a": "é'<", "c": [], "d": null}});
@@ -190,5 +194,33 @@ fn the_answers_of_a_long_chat_are_found_as_in_a_short_one() {
                 &format!("<u>{question}$;<a>{open}{}{answer}${close};", opening(2 * turn + 1, turn == 39));
         }
         assert_eq!(shown(&template, &json!({"messages": chat})).unwrap().0, expected, "{extra}");
+    }
+}
+
+#[test]
+fn calls_are_learnt_and_their_results_are_not() {
+    let call = json!({"type": "function", "function": {"name": "f", "arguments": {"x": 1}}});
+    let chat = json!({"messages": [
+        {"role": "user", "content": "q"}, {"role": ASSISTANT, "tool_calls": [call]},
+        {"role": "tool", "content": "2"}, {"role": ASSISTANT, "content": "a"}]});
+    let calls =
+        "{% for c in m.tool_calls %}{{ c.function.name }}{{ c.function.arguments | tojson }}{% endfor %}";
+    // One refuses a result without a call, as gpt-oss's does. One writes it within the call's turn, as Gemma 4's does.
+    let strict = "{{ raise_exception('no call') if m.role == 'tool' and not loop.previtem.tool_calls }}";
+    let result = "{{ loop.nextitem.content ~ ';' if m.tool_calls and not loop.last }}";
+    let table = [
+        (
+            format!("{strict}{{{{ m.role[0] }}}}:{{{{ m.content }}}}{calls}$"),
+            r#"u:q$a:[f{"x": 1}$]t:2$a:[a$]"#,
+        ),
+        (
+            format!(
+                "{{% if m.role != 'tool' %}}{{{{ m.role[0] }}}}:{{{{ m.content }}}}{calls}${result}{{% endif %}}"
+            ),
+            r#"u:q$a:[f{"x": 1}$]2;a:[a$]"#,
+        ),
+    ];
+    for (body, expected) in table {
+        assert_eq!(shown(&turns(&body, "a:"), &chat).unwrap().0, expected);
     }
 }
