@@ -36,7 +36,11 @@ impl Transient {
         }
         let renewal = header(response, "ratelimit").filter(|_| status == 429).and_then(quota_renewal_s);
         let asked_s = renewal.or_else(|| header(response, "retry-after")?.trim().parse().ok());
-        Some(Self { message: format!("{host} answers {status}"), is_busy: true, asked_s })
+        let advice = match asked_s {
+            Some(seconds) if seconds > LONGEST_WAIT_S => format!("; try again in {seconds} s, as it asks"),
+            _ => String::new(),
+        };
+        Some(Self { message: format!("{host} answers {status}{advice}"), is_busy: true, asked_s })
     }
 }
 

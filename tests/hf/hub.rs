@@ -148,7 +148,10 @@ fn a_partly_filled_cache_is_completed_and_a_bare_404_is_forgotten() -> Result<()
     let template = scene.cached(&format!("snapshots/{COMMIT}/chat_template.jinja"));
     fs::write(scene.hub.files.path().join("chat_template.jinja"), "{{ messages }}")?;
     scene.hub.state().failures.push(("chat_template", "404 Not Found"));
-    scene.assert_loads("acme/tiny", &[]);
+    assert_says(
+        &scene.assert_loads("acme/tiny", &[]).stderr,
+        &["has not said whether acme/tiny has chat_template"],
+    );
     assert!(!template.exists());
     for name in ["acme/tiny", &format!("acme/tiny@{COMMIT}")] {
         scene.hub.state().failures.push(("config.json", "429 Busy\r\nRetry-After: 0"));

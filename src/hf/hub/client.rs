@@ -12,7 +12,11 @@ use crate::secrets::public_url;
 
 /// Whether `text` is a SHA-1 or a SHA-256. These become file names, so nothing else is accepted.
 pub(super) fn is_hash(text: &str) -> bool {
-    [40, 64].contains(&text.len()) && text.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'))
+    is_hex(text, 40) || is_hex(text, 64)
+}
+
+fn is_hex(text: &str, digits: usize) -> bool {
+    text.len() == digits && text.bytes().all(|digit| digit.is_ascii_hexdigit())
 }
 
 /// A file on the hub.
@@ -67,6 +71,9 @@ impl Client {
         }
         let fix = match variables::withholds_token() {
             true => "unset HF_HUB_DISABLE_IMPLICIT_TOKEN",
+            false if self.token.is_some() => {
+                "check that the token in HF_TOKEN, or the stored one, may read it"
+            }
             false => "set HF_TOKEN",
         };
         anyhow::anyhow!(
@@ -95,7 +102,8 @@ impl Client {
             let next = http::redirect(&url, &response)?;
             let hash = |name| {
                 let text = header(&response, name)?.trim_start_matches("W/").trim_matches('"');
-                is_hash(text).then(|| text.to_owned())
+                // A mirror's tag may be an MD5.
+                (is_hash(text) || (name != "x-repo-commit" && is_hex(text, 32))).then(|| text.to_owned())
             };
             let number = |name| header(&response, name)?.parse::<u64>().ok();
             // A redirect to a file server tells of the file in `X-Linked` headers. Its plain ones tell of itself.

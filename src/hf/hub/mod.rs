@@ -48,6 +48,26 @@ fn expect_supported(name: &str, snapshot: &Path) -> Result<()> {
 pub(super) fn fetch(source: &str, wanted: Wanted, observe: &mut dyn FnMut(Event<'_>)) -> Result<PathBuf> {
     let (name, revision) = source.split_once('@').unwrap_or((source, "main"));
     let repository = Repository::new(name)?;
+    let commit = fetch_commit(&repository, source, (name, revision), wanted, observe)?;
+    let snapshot = repository.snapshot(&commit);
+    let unknown =
+        Vec::from_iter(optional_files(snapshot.clone()).filter(|file| !repository.knows(&commit, file)));
+    if wanted == Wanted::Everything && !unknown.is_empty() {
+        observe(Event::Note(&format!(
+            "the hub has not said whether {name} has {}; going on without, and asking again next time",
+            unknown.join(", ")
+        )));
+    }
+    Ok(snapshot)
+}
+
+fn fetch_commit(
+    repository: &Repository,
+    source: &str,
+    (name, revision): (&str, &str),
+    wanted: Wanted,
+    observe: &mut dyn FnMut(Event<'_>),
+) -> Result<String> {
     let known =
         repository.commit(revision).filter(|commit| repository.snapshot(commit).join(CONFIG).exists());
     let whole = known.as_deref().filter(|commit| has_weights(&repository.snapshot(commit)));
@@ -59,7 +79,7 @@ pub(super) fn fetch(source: &str, wanted: Wanted, observe: &mut dyn FnMut(Event<
     });
     let is_offline = variables::is_offline();
     if let Some(commit) = usable.filter(|_| is_offline || (is_settled && is_hash(revision))) {
-        return Ok(repository.snapshot(commit));
+        return Ok(commit.into());
     }
     let no_folder = format!("there is no folder {source} either");
     if is_offline {
@@ -79,7 +99,7 @@ pub(super) fn fetch(source: &str, wanted: Wanted, observe: &mut dyn FnMut(Event<
         (Ok(config), _) => config,
         (Err(error), Some(commit)) => {
             note(&format!("using the cached commit {commit:.7} of {name}: {error:#}"));
-            return Ok(repository.snapshot(commit));
+            return Ok(commit.into());
         }
         (Err(error), None) => bail!("{error:#}; {no_folder}"),
     };
@@ -89,8 +109,7 @@ pub(super) fn fetch(source: &str, wanted: Wanted, observe: &mut dyn FnMut(Event<
     if replaced.is_none() {
         repository.remember(revision, commit)?;
     }
-    let snapshot = repository.snapshot(commit);
-    let mut fill = Fill { repository: &repository, client: &client, name, commit, observe };
+    let mut fill = Fill { repository, client: &client, name, commit, observe };
     let filled = fill.model(&config, wanted);
     match replaced {
         Some(old) => {
@@ -102,7 +121,7 @@ pub(super) fn fetch(source: &str, wanted: Wanted, observe: &mut dyn FnMut(Event<
         }
         None => filled?,
     }
-    Ok(snapshot)
+    Ok(commit.clone())
 }
 
 fn expect_config(entry: Entry, name: &str, revision: &str) -> Result<Remote> {
@@ -143,10 +162,18 @@ impl Fill<'_> {
         if has_weights(&snapshot) || self.file(WEIGHTS)? {
             return Ok(());
         }
-        ensure!(
-            self.file(INDEX)?,
-            "`{name}` has no {WEIGHTS}; if its weights are in pytorch_model.bin, {CONVERT}"
-        );
+        if !self.file(INDEX)? {
+            let is_sure = self.repository.knows(self.commit, WEIGHTS);
+            bail!(
+                "{}; if its weights are in pytorch_model.bin, {CONVERT}",
+                match is_sure {
+                    true => format!("`{name}` has no {WEIGHTS}"),
+                    false => format!(
+                        "the hub answers 404 for the {WEIGHTS} of `{name}` with no reason, so try again"
+                    ),
+                }
+            );
+        }
         for shard in checkpoint::shards(&snapshot.join(INDEX))? {
             ensure!(self.file(&shard)?, "`{name}` lacks {shard}, which its {INDEX} lists");
         }
