@@ -14,7 +14,7 @@ use super::settings::Settings;
 use super::unmeant::has_key_name;
 use super::wildcards::Wildcards;
 use crate::files::owned::is_marked;
-use crate::store::folder::{CHECKPOINTS, METRICS};
+use crate::store::folder::{CHECKPOINTS, CONFIG, METRICS, WEIGHTS};
 
 /// What a folder or a glob stands for.
 #[derive(Default)]
@@ -87,6 +87,12 @@ fn is_ignored(real: &Path) -> bool {
     matchers.iter_mut().any(|matcher| matcher.matched(relative, true).is_ignore())
 }
 
+/// Whether `folder` is a run, or a model or an adapter that may have been exported from one.
+fn is_model(folder: &Path) -> bool {
+    let has = |name: &str| folder.join(name).is_file();
+    is_marked(folder) || (has(CONFIG) && has(WEIGHTS)) || has("adapter_model.safetensors")
+}
+
 fn is_run_as_released(folder: &Path) -> bool {
     let is_step = |name: &str| name.strip_prefix("step-").is_some_and(|step| step.parse::<u64>().is_ok());
     let mut checkpoints = folder.join(CHECKPOINTS).read_dir().into_iter().flatten().flatten();
@@ -130,7 +136,7 @@ impl Filter {
         if self.rules == Rules::AsReleased {
             return self.wildcards.names_level(entry.depth()) || !is_run_as_released(path);
         }
-        if is_marked(path) {
+        if is_model(path) {
             self.left_out.add(Reason::Run, path);
             return false;
         }

@@ -39,7 +39,7 @@ impl Census {
         let mut wanted = held_out(total, share).min(total.saturating_sub(1));
         // Copies go together, or validation would score what was learnt. But an example that is repeated this often is
         // meant to be learnt, so only its share of copies is held out.
-        let is_frequent = |copies: u64| copies > wanted || copies as f64 * share >= 1.0;
+        let is_frequent = |copies: u64| 4 * copies > total || copies as f64 * share >= 1.0;
         let (frequent, rare): (Vec<_>, Vec<_>) =
             keys.into_iter().partition(|&(_, &copies)| is_frequent(copies));
         let mut held = HashMap::new();
@@ -51,9 +51,9 @@ impl Census {
             wanted -= count;
         }
         for (&key, &copies) in rare {
-            if copies <= wanted {
+            if copies <= wanted || (held.is_empty() && wanted > 0) {
                 held.insert(key, copies);
-                wanted -= copies;
+                wanted = wanted.saturating_sub(copies);
             }
         }
         Draw::Counted(held)
@@ -103,9 +103,7 @@ mod tests {
             keys.sort();
             let most_copies = keys.chunk_by(u64::eq).map(<[u64]>::len).max().unwrap();
             let wanted = (count * percent).div_ceil(100).min(count - 1) as usize;
-            assert!(
-                (held.len()..held.len() + most_copies).contains(&wanted) && held.is_empty() == (wanted == 0)
-            );
+            assert!(held.len().abs_diff(wanted) < most_copies && held.is_empty() == (wanted == 0));
             assert_eq!(drawn(&keys, percent as f64 / 100.0, 1), held);
         }
     }
@@ -114,6 +112,7 @@ mod tests {
     fn a_copy_of_what_is_held_out_is_not_trained_on() {
         let held = drawn(&Vec::from_iter(0..80).repeat(3), 0.1, 1);
         assert_eq!(Vec::from_iter(held.chunk_by(u64::eq).map(<[u64]>::len)), [3; 8]);
+        assert!(matches!(drawn(&[1, 2, 3, 4, 5].repeat(3), 0.1, 1)[..], [first, _, last] if first == last));
     }
 
     #[test]

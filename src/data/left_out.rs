@@ -25,7 +25,7 @@ impl Reason {
             Self::Key => "keys",
             Self::Markup => "HTML, RTF or PDF",
             Self::Binary => ".bin files among text",
-            Self::Run => "mila's runs",
+            Self::Run => "runs and models",
             Self::Link => "links to other entries",
             Self::Description => "what describes the data",
             Self::UnknownLayout => "tables in no known layout",

@@ -70,13 +70,17 @@ pub(super) fn is_description(input: &Input) -> bool {
     matches!(input.kind, Kind::Text) && (is_notice(&input.name) || extension(&input.name) == "json")
 }
 
-/// Whether a folder's `.bin` files only lie among its `others`. With a `train.bin` among them, they are token ids.
+/// Whether a folder's `.bin` files only lie among its `others`. They are token ids if one is `train.bin`, or if their
+/// names make a training and a validation split.
 pub(super) fn are_strays(binaries: &[&PathBuf], others: &[Input]) -> bool {
-    let says_train = |file: &&PathBuf| {
-        lower_case_name(file).split(|character: char| !character.is_alphabetic()).any(|word| word == "train")
+    let names = Vec::from_iter(binaries.iter().map(|file| lower_case_name(file)));
+    let says = |words: &[&str]| {
+        let mut all = names.iter().flat_map(|name| name.split(|character: char| !character.is_alphabetic()));
+        all.any(|word| words.contains(&word))
     };
-    others.iter().any(|input| input.tokens().is_none() && !is_description(input))
-        && !binaries.iter().any(says_train)
+    let are_ids = names.iter().any(|name| name == "train.bin")
+        || (says(&["train"]) && says(&["val", "valid", "validation"]));
+    others.iter().any(|input| input.tokens().is_none() && !is_description(input)) && !are_ids
 }
 
 fn has_unknown_layout(input: &Input, settings: &Settings) -> bool {

@@ -26,6 +26,8 @@ const KEY_NAMES: [&str; 13] = [
     "terraform.tfstate",
 ];
 const KEY_NAME_STARTS: [&str; 6] = [".env.", "client_secret", "id_dsa", "id_ecdsa", "id_ed25519", "id_rsa"];
+/// What people add to the name of a file for a copy, or for another setting.
+const VARIANTS: &str = "backup bak copy dev development local old orig prod production save staging test";
 /// What comes before a private key in the formats of PEM and OpenSSH, OpenPGP, PuTTY and age.
 const KEY_MARKS: [&str; 4] =
     ["PRIVATE KEY-----", "PRIVATE KEY BLOCK-----", "PuTTY-User-Key-File-", "AGE-SECRET-KEY-"];
@@ -73,11 +75,19 @@ impl Unmeant {
     }
 }
 
+/// Whether `file` is named as a key is, or as a copy or a variant of one, such as `prod.env.bak`.
 pub(super) fn has_key_name(file: &Path) -> bool {
-    let name = file.file_name().unwrap_or_default().to_string_lossy().to_ascii_lowercase();
-    KEY_EXTENSIONS.contains(&&*extension(file))
-        || KEY_NAMES.contains(&&*name)
+    let whole = file.file_name().unwrap_or_default().to_string_lossy().to_ascii_lowercase();
+    let mut name = whole.trim_end_matches('~');
+    while let Some((rest, end)) = name.rsplit_once('.')
+        && (VARIANTS.split(' ').any(|variant| variant == end) || end.parse::<u64>().is_ok())
+    {
+        name = rest;
+    }
+    KEY_EXTENSIONS.contains(&&*extension(Path::new(name)))
+        || KEY_NAMES.contains(&name)
         || KEY_NAME_STARTS.iter().any(|start| name.starts_with(start))
+        || (name == "env" && name != whole)
 }
 
 /// A mark counts if a line of Base64 soon follows it, so that a text may speak of keys.

@@ -43,6 +43,12 @@ impl ReportConfig {
             self.prompts.iter().all(|prompt| !prompt.is_empty()),
             "`report.prompts` has an empty prompt; leave it out"
         );
+        const MOST_TOKENS: usize = 1 << 16;
+        ensure!(
+            self.sample_tokens <= MOST_TOKENS,
+            "`report.sample_tokens` must be at most {MOST_TOKENS}, got {}",
+            self.sample_tokens
+        );
         limits::non_negative(&[("report.temperature", self.temperature)])
     }
 }

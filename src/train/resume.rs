@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, bail};
 use mila_core::Device;
 use mila_nn::{ModuleExt, Residency, Schedule};
 use serde_json::Value;
@@ -11,7 +11,7 @@ use super::checkpoint::Progress;
 use super::course::Course;
 use crate::data::Corpus;
 use crate::store::folder::{self, Best};
-use crate::{Config, LanguageModel, OpenOptions, Ranks, TrainConfig};
+use crate::{Config, DataConfig, LanguageModel, OpenOptions, Ranks, TrainConfig};
 
 /// The keys of `train` that would not have changed what the steps so far stand for.
 const FREE: [&str; 8] = [
@@ -94,6 +94,7 @@ pub(super) fn carry_on(
     earlier: &Progress,
     fresh: Progress,
     corpus: &Corpus,
+    [before, now]: [&DataConfig; 2],
     note: &mut dyn FnMut(&str),
 ) -> Result<Progress> {
     let hashes = Progress {
@@ -110,11 +111,20 @@ pub(super) fn carry_on(
             return Ok(hashes);
         }
     }
-    ensure!(
-        earlier.data_sha256 == hashes.data_sha256,
-        "the training data has changed since the checkpoint; restore it, or start a new run with `--init`"
-    );
-    Ok(hashes)
+    if earlier.data_sha256 == hashes.data_sha256 {
+        return Ok(hashes);
+    }
+    let [before, now] = [before, now].map(|data| {
+        let mut data = data.clone();
+        data.hide_secrets();
+        serde_json::to_value(data)
+    });
+    let mut changes = Vec::new();
+    compare("data", &before?, &now?, &mut changes);
+    let cause = changes.first().map_or("a file was changed, added or removed", |(_, change)| change);
+    bail!(
+        "the training data has changed since the checkpoint: {cause}; restore it, or start a new run with `--init`"
+    )
 }
 
 /// The `best` checkpoint of `run` with its loss on the validation data as that is now, so that it stays the best

@@ -87,7 +87,7 @@ pub(super) fn prepare(
         resume::keep_settled(&mut config.train, &before.train, earlier, note);
         settle_model(&mut config)?;
         resume::expect_same_run(before, &config, earlier, note)?;
-        progress = resume::carry_on(earlier, progress, &corpus, note)?;
+        progress = resume::carry_on(earlier, progress, &corpus, [&before.data, &config.data], note)?;
     }
     let fit =
         course::fit(&mut config, &corpus, tuned.as_ref().map(|tuned| tuned.context), &mut progress, note)?;

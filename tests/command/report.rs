@@ -92,6 +92,7 @@ fn samples_change_nothing_and_resume_like_the_log() {
     scratch.train("whole", &["data.validation=0"]).unwrap();
     scratch.assert_same_run("whole", "silent");
     assert!(!scratch.path("silent/samples.jsonl").exists());
+    common::assert_refused(scratch.train("endless", &["report.sample_tokens=4000000000"]), "at most 65536");
 
     scratch.resume("broken", &["data.validation=0"], Some(5)).unwrap();
     // As a kill leaves them: ahead of the checkpoint, and cut short.

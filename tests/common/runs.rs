@@ -76,7 +76,12 @@ impl Scratch {
     }
 
     pub fn train(&self, out: &str, changes: &[&str]) -> Result<Trained> {
-        mila::train(&self.config(changes), &self.options(out), &super::cpu(), |_| {})
+        mila::train(
+            &Config::load(self.path("tiny.json"), changes)?,
+            &self.options(out),
+            &super::cpu(),
+            |_| {},
+        )
     }
 
     /// Starts or carries on the run in `out`.

@@ -163,7 +163,7 @@ fn a_resume_that_would_differ_is_refused_and_harms_nothing() {
         ("train.optimizer.lr=0.5", "`train.optimizer.lr` was 0.02 and is now 0.5"),
         ("model.block.mlp.hidden=9", "`model.block.mlp.hidden` was 14"),
         ("tokenizer=byte", "`tokenizer.type`"),
-        ("data.validation=0.3", "the training data has changed"),
+        ("data.validation=0.3", "`data.validation` was 0.2 and is now 0.3"),
         ("train.steps=4", "already at step 5"),
     ];
     for (change, cause) in table {

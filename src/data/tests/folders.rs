@@ -142,6 +142,14 @@ fn keys_and_markup_stay_out_unless_they_are_named() {
         ]
     );
     assert!(format!("{:#}", listed(&folder, "d/.e*", false).unwrap_err()).contains("left out: keys"));
+
+    let copies =
+        ["k/prod.env.local", "k/prod.env~", "k/env.production", "k/a.key.bak.1", "k/credentials.json.old"];
+    let files = [&copies[..], &["k/a.env.js", "k/env", "k/notes.bak"]].concat();
+    assert_reads(
+        &tree(&Vec::from_iter(files.iter().map(|&name| (name, "a")))),
+        &[("k", "k/a.env.js k/env k/notes.bak")],
+    );
 }
 
 #[test]
@@ -150,6 +158,7 @@ fn a_bin_file_is_ids_only_away_from_text() {
         ("text/a.txt", "a"),
         ("text/even.bin", "\x01\x02"),
         ("text/odd.BIN", "\x01"),
+        ("text/train_log.bin", "\x01\x02"),
         ("text/training_args.bin", "\x01\x02"),
         ("ids/0.bin", "\x01\x02"),
         ("ids/README.md", "r"),
@@ -168,12 +177,14 @@ fn a_bin_file_is_ids_only_away_from_text() {
 }
 
 #[test]
-fn only_our_own_runs_are_left_out() {
+fn only_runs_and_models_are_left_out() {
     let files = [
         ("d/notes/a.txt", "a"),
         ("d/notes/checkpoints/step-100/b.txt", "b"),
         ("d/run/config.json", OURS),
         ("d/run/c.txt", "c"),
+        ("d/export/config.json", "{}"),
+        ("d/export/model.safetensors", "\0"),
     ];
     let folder = tree(&files);
     let both = "d/notes/a.txt d/notes/checkpoints/step-100/b.txt";
@@ -181,7 +192,7 @@ fn only_our_own_runs_are_left_out() {
         &folder,
         &[("d", both), ("d/*", both), ("d/**/*.txt", both), ("d/run/*.txt", "d/run/c.txt")],
     );
-    assert_eq!(listed(&folder, "d", false).unwrap().1, ["left out: mila's runs (d/run)"]);
+    assert_eq!(listed(&folder, "d", false).unwrap().1, ["left out: runs and models (d/export, d/run)"]);
 }
 
 #[cfg(unix)]
