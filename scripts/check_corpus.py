@@ -1,8 +1,8 @@
 """Checks that the heap of preparing and training does not grow with the corpus, and gives the rate.
 
 It tokenizes the first 100 MB of a text file and trains a few steps, and then does so with its first 1 GB. A
-shorter text is repeated. The heap is the most anonymous memory that Linux shows for the process, which leaves
-out the mapped tokens. It prints a Markdown table.
+shorter text is repeated. The heap is the most anonymous memory that Linux shows for the process. It
+prints a Markdown table.
 """
 
 import json

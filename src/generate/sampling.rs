@@ -175,7 +175,11 @@ impl Bounds {
             len <= context || sampling.slide,
             "a prompt has {len} tokens, more than the model's context of {context}; shorten it, or let the context slide"
         );
-        if let Some(id) = prompt.iter().copied().max().filter(|&id| id as usize >= vocab) {
+        // Each turn of a chat checks all of it, and a count is vectorized where a search is not.
+        let is_outside = |id: &&u32| **id >= vocab as u32;
+        if prompt.iter().map(|id| u32::from(is_outside(&id))).sum::<u32>() > 0
+            && let Some(id) = prompt.iter().find(is_outside)
+        {
             bail!("the prompt holds id {id}, but the model's vocabulary has {vocab} ids, from 0");
         }
         Ok(())
