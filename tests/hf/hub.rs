@@ -185,6 +185,16 @@ fn a_newer_commit_takes_the_old_ones_place_once_it_is_whole() -> Result<()> {
 }
 
 #[test]
+fn a_mirror_may_tag_a_file_with_an_md5() {
+    for tag in ["0123456789abcdef0123456789abcdef", "0123456789ABCDEF0123456789ABCDEF"] {
+        let scene = Scene::llama();
+        scene.hub.state().etag = Some(tag);
+        scene.run("inspect acme/tiny", &[]).json();
+        assert!(scene.cached(&format!("blobs/{tag}")).is_file());
+    }
+}
+
+#[test]
 fn a_corrupt_download_is_not_kept() {
     let scene = Scene::llama();
     scene.hub.state().corrupts = true;

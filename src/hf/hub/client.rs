@@ -12,11 +12,12 @@ use crate::secrets::public_url;
 
 /// Whether `text` is a SHA-1 or a SHA-256. These become file names, so nothing else is accepted.
 pub(super) fn is_hash(text: &str) -> bool {
-    is_hex(text, 40) || is_hex(text, 64)
+    [40, 64].contains(&text.len()) && text.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'))
 }
 
-fn is_hex(text: &str, digits: usize) -> bool {
-    text.len() == digits && text.bytes().all(|digit| digit.is_ascii_hexdigit())
+/// Whether `text` can be a file's tag: such a hash or, from a mirror, an MD5 in either case.
+fn is_tag(text: &str) -> bool {
+    is_hash(text) || (text.len() == 32 && text.bytes().all(|byte| byte.is_ascii_hexdigit()))
 }
 
 /// A file on the hub.
@@ -100,15 +101,14 @@ impl Client {
                 _ => return Err(self.refusal(&response)),
             }
             let next = http::redirect(&url, &response)?;
-            let hash = |name| {
+            let tag = |name| {
                 let text = header(&response, name)?.trim_start_matches("W/").trim_matches('"');
-                // A mirror's tag may be an MD5.
-                (is_hash(text) || (name != "x-repo-commit" && is_hex(text, 32))).then(|| text.to_owned())
+                is_tag(text).then(|| text.to_owned())
             };
             let number = |name| header(&response, name)?.parse::<u64>().ok();
             // A redirect to a file server tells of the file in `X-Linked` headers. Its plain ones tell of itself.
-            commit = commit.or(hash("x-repo-commit"));
-            etag = etag.or(hash("x-linked-etag")).or(hash("etag").filter(|_| next.is_none()));
+            commit = commit.or(tag("x-repo-commit").filter(|text| is_hash(text)));
+            etag = etag.or(tag("x-linked-etag")).or(tag("etag").filter(|_| next.is_none()));
             size = size.or(number("x-linked-size")).or(number("content-length").filter(|_| next.is_none()));
             if let (Some(commit), Some(etag), Some(size)) = (commit.clone(), etag.clone(), size) {
                 return Ok(Entry::File(Remote { commit, etag, size, url }));
