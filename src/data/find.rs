@@ -14,7 +14,7 @@ use super::settings::Settings;
 use super::unmeant::has_key_name;
 use super::wildcards::Wildcards;
 use crate::files::owned::is_marked;
-use crate::store::folder::{CHECKPOINTS, CONFIG, METRICS, WEIGHTS};
+use crate::store::folder::{ADAPTER_WEIGHTS, CHECKPOINTS, CONFIG, METRICS, WEIGHTS};
 
 /// What a folder or a glob stands for.
 #[derive(Default)]
@@ -90,7 +90,7 @@ fn is_ignored(real: &Path) -> bool {
 /// Whether `folder` is a run, or a model or an adapter that may have been exported from one.
 fn is_model(folder: &Path) -> bool {
     let has = |name: &str| folder.join(name).is_file();
-    is_marked(folder) || (has(CONFIG) && has(WEIGHTS)) || has("adapter_model.safetensors")
+    is_marked(folder) || (has(CONFIG) && has(WEIGHTS)) || has(ADAPTER_WEIGHTS)
 }
 
 fn is_run_as_released(folder: &Path) -> bool {

@@ -78,6 +78,7 @@ pub(super) fn are_strays(binaries: &[&PathBuf], others: &[Input]) -> bool {
         let mut all = names.iter().flat_map(|name| name.split(|character: char| !character.is_alphabetic()));
         all.any(|word| words.contains(&word))
     };
+    // Fewer words count than for roles, as checkouts hold the likes of `training_args.bin` and `eval_log.bin`.
     let are_ids = names.iter().any(|name| name == "train.bin")
         || (says(&["train"]) && says(&["val", "valid", "validation"]));
     others.iter().any(|input| input.tokens().is_none() && !is_description(input)) && !are_ids

@@ -13,7 +13,7 @@ use super::Exported;
 use super::counterpart::TRANSFORMERS;
 use super::family::Family;
 use super::names::{HEAD, Spelling};
-use crate::store::folder::CONFIG;
+use crate::store::folder::{ADAPTER_WEIGHTS, CONFIG};
 use crate::{LanguageModel, files, write_safetensors};
 
 /// One of transformers' matrices: which rows of which of our weights it is, and the adapters on any of those.
@@ -125,7 +125,7 @@ impl LanguageModel {
 
         const ADAPTER_CONFIG: &str = "adapter_config.json";
         files::write_new_folder(folder, ADAPTER_CONFIG, |draft| {
-            write_safetensors(draft.join("adapter_model.safetensors"), &weights)?;
+            write_safetensors(draft.join(ADAPTER_WEIGHTS), &weights)?;
             // Tuning may have given the model a template, or a token to stop at.
             text.write(draft)?;
             files::write_json(&draft.join(ADAPTER_CONFIG), &config)

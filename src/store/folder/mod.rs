@@ -17,6 +17,7 @@ use crate::files::{self, checksums, owned};
 
 pub(crate) const CONFIG: &str = "config.json";
 pub(crate) const WEIGHTS: &str = "model.safetensors";
+pub(crate) const ADAPTER_WEIGHTS: &str = "adapter_model.safetensors";
 pub(crate) const TOKENIZER: &str = "tokenizer.json";
 pub(crate) const CHECKPOINTS: &str = "checkpoints";
 pub(crate) const PROGRESS: &str = "progress.json";
