@@ -33,7 +33,8 @@ fn main() -> Result<()> {
 
     let (points, labels) = spirals(0, &device)?;
     let plan = model.build(points.shape())?;
-    let (mut logits, mut logits_grad) = (plan.new_output()?, plan.new_output()?);
+    let mut logits = plan.new_output()?;
+    let mut logits_grad = plan.new_output()?;
     let mut points_grad = Tensor::zeros(points.shape(), DType::F32, &device)?;
     let mut mean = loss.build(plan.output)?.new_output()?;
 

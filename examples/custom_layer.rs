@@ -7,7 +7,9 @@ use mila::{Config, Position, Result, Sampling, prelude::*};
 
 /// Pairs the indices of `y[b, t, c] = sum over k of w[k, c] * x[b, t - k, c]`, as `[y, w, x]`.
 fn terms(x: Shape, w: Shape) -> impl Iterator<Item = [usize; 3]> {
-    let (time, taps, width) = (x[1], w[0], w[1]);
+    let time = x[1];
+    let taps = w[0];
+    let width = w[1];
     let reach = move |y: usize| 0..taps.min(y / width % time + 1);
     (0..x.elements()).flat_map(move |y| reach(y).map(move |k| [y, k * width + y % width, y - k * width]))
 }
@@ -20,7 +22,9 @@ impl Operation<2, 1> for Convolve {
     }
     fn compute<T: Real>(&self, [x, w]: [&Tensor; 2], [y]: [&mut Tensor; 1], _: Context) -> Result<()> {
         y.clear()?;
-        let (xs, ws, ys) = (x.as_slice::<T>()?, w.as_slice::<T>()?, y.as_mut_slice::<T>()?);
+        let xs = x.as_slice::<T>()?;
+        let ws = w.as_slice::<T>()?;
+        let ys = y.as_mut_slice::<T>()?;
         terms(x.shape(), w.shape()).for_each(|[y, w, x]| ys[y] += ws[w] * xs[x]);
         Ok(())
     }
@@ -33,8 +37,13 @@ impl Operation<3, 2> for Backward {
         Ok([x, w])
     }
     fn compute<T: Real>(&self, given: [&Tensor; 3], [dx, dw]: [&mut Tensor; 2], _: Context) -> Result<()> {
-        let (terms, [xs, ws, dy]) = (terms(dx.shape(), dw.shape()), given.map(Tensor::as_slice::<T>));
-        let (xs, ws, dy, dx, dw) = (xs?, ws?, dy?, dx.as_mut_slice::<T>()?, dw.as_mut_slice::<T>()?);
+        let terms = terms(dx.shape(), dw.shape());
+        let [xs, ws, dy] = given.map(Tensor::as_slice::<T>);
+        let xs = xs?;
+        let ws = ws?;
+        let dy = dy?;
+        let dx = dx.as_mut_slice::<T>()?;
+        let dw = dw.as_mut_slice::<T>()?;
         terms.for_each(|[y, w, x]| (dx[x], dw[w]) = (dx[x] + ws[w] * dy[y], dw[w] + xs[x] * dy[y]));
         Ok(())
     }
@@ -86,12 +95,16 @@ impl Layer for Conv {
         dispatch_into(&Convolve, [x, &self.weight.dense()?], [y], None)
     }
     fn backward(&mut self, x: &Tensor, dy: &Tensor, dx: Gradient) -> Result<()> {
-        let (w, mut dw) = (self.weight.dense()?, self.weight.grad_mut()?);
+        let w = self.weight.dense()?;
+        let mut dw = self.weight.grad_mut()?;
         dispatch_into(&Backward, [x, &w, dy], [dx.accumulator(x.shape())?, &mut dw], None)
     }
     fn decode_at(&mut self, x: &Tensor, y: &mut Tensor, position: &mut Position) -> Result<()> {
-        let (w, width, step) = (self.weight.dense()?, x.shape().width(), position.state(&self.recent)?);
-        let (ws, states) = (w.as_slice::<f32>()?, step.state.as_mut_slice::<f32>()?);
+        let w = self.weight.dense()?;
+        let width = x.shape().width();
+        let step = position.state(&self.recent)?;
+        let ws = w.as_slice::<f32>()?;
+        let states = step.state.as_mut_slice::<f32>()?;
         let ys = Gradient::Overwrite(y).accumulator(x.shape())?.as_mut_slice::<f32>()?;
         let rows = x.as_slice::<f32>()?.chunks(width).zip(ys.chunks_mut(width));
         for ((x, y), &sequence) in rows.zip(step.sequences.as_slice::<i32>()?) {
@@ -110,7 +123,8 @@ fn main() -> Result<std::process::ExitCode> {
         return Ok(mila::cli::main());
     }
     let config = Config::load(concat!(env!("CARGO_MANIFEST_DIR"), "/examples/conv.json"), &[])?;
-    let (device, folder) = (mila::CpuOptions::default().open()?, tempfile::tempdir()?);
+    let device = mila::CpuOptions::default().open()?;
+    let folder = tempfile::tempdir()?;
     for check in mila::gradcheck::model(&config.model, &device)? {
         println!("the gradients of {} are off by {:.1e}", check.name, check.max_error);
         anyhow::ensure!(check.passed, "they are wrong in `{}`", check.worst);

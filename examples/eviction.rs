@@ -19,8 +19,8 @@ fn main() -> Result<()> {
     one_token.max_tokens = 1;
     let mut since = Instant::now();
     let mut report = |stage: &str, model: &LanguageModel| {
-        let (weights, process) =
-            (model.model().resident_bytes() / 1_000_000, resident().unwrap_or("?".into()));
+        let weights = model.model().resident_bytes() / 1_000_000;
+        let process = resident().unwrap_or("?".into());
         println!(
             "{stage:10} {:.2} s  weights {weights} MB  process {process}",
             since.elapsed().as_secs_f64()

@@ -8,7 +8,8 @@ use mila::{Config, LanguageModel, Result, TrainOptions, prelude::*};
 
 fn small_model(device: &Device) -> Result<LanguageModel> {
     let recipe = concat!(env!("CARGO_MANIFEST_DIR"), "/configs/quickstart.json");
-    let (folder, mut options) = (tempfile::tempdir()?, TrainOptions::default());
+    let folder = tempfile::tempdir()?;
+    let mut options = TrainOptions::default();
     options.out = Some(folder.path().into());
     eprintln!("training on mila's own sources");
     Ok(mila::train(&Config::load(recipe, &["train.steps=250"])?, &options, device, |_| {})?.model)
@@ -17,7 +18,8 @@ fn small_model(device: &Device) -> Result<LanguageModel> {
 /// The model's last norm and its head, on any `[tokens, width]`.
 fn unembed(model: &Model, stream: &LazyTensor) -> Result<LazyTensor> {
     let weight = |name| model.get_parameter(name).and_then(|slot| slot.to_tensor()).map(LazyTensor::from);
-    let (norm, head) = (&model.config().block.norm, &model.config().head);
+    let norm = &model.config().block.norm;
+    let head = &model.config().head;
     let mut x = stream.clone();
     if norm.kind() == "layer_norm" {
         x = (&x - x.mean(-1)?.unsqueeze(-1)?)?;
@@ -35,7 +37,8 @@ fn unembed(model: &Model, stream: &LazyTensor) -> Result<LazyTensor> {
 }
 
 fn main() -> Result<()> {
-    let (device, mut arguments) = (mila::default_device()?, std::env::args().skip(1));
+    let device = mila::default_device()?;
+    let mut arguments = std::env::args().skip(1);
     let mut language =
         arguments.next().map_or_else(|| small_model(&device), |name| LanguageModel::open(name, &device))?;
     let prompt = arguments.next().unwrap_or("    fn build(&mut self, input: Shape) -> Result<()> {".into());
@@ -51,11 +54,13 @@ fn main() -> Result<()> {
     let tokenizer = language.tokenizer().context("the model has no tokenizer")?;
     let show = |id: i32| format!("{:?}", tokenizer.decode(&[id as u32]));
     let mut lines = Vec::from_iter(tokens.iter().map(|&id| format!("{:14}", show(id))));
-    let (mut header, mut last) = (format!("{:14}", "after"), LazyTensor::from(logits.clone()));
+    let mut header = format!("{:14}", "after");
+    let mut last = LazyTensor::from(logits.clone());
     for name in plan.captured() {
         let stream = LazyTensor::from(plan.activation(name)?);
         last = unembed(language.model(), &stream.reshape([tokens.len(), stream.shape().width()])?)?;
-        let (best, chance) = (last.argmax(-1)?, last.softmax(-1)?.max(-1)?);
+        let best = last.argmax(-1)?;
+        let chance = last.softmax(-1)?.max(-1)?;
         realize_many([&best, &chance])?; // the logits are computed once
         header += &format!("{name:20}");
         for ((line, id), chance) in lines.iter_mut().zip(best.to_vec()?).zip(chance.to_vec::<f32>()?) {

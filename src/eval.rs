@@ -93,7 +93,8 @@ impl LanguageModel {
         options: &EvalOptions,
         mut observe: impl FnMut(Event<'_>),
     ) -> Result<Evaluation> {
-        let (trained_on, context) = (self.trained_on(), self.model.config().context);
+        let trained_on = self.trained_on();
+        let context = self.model.config().context;
         let window = options.sequence.unwrap_or(trained_on.sequence);
         ensure!(
             (1..=context).contains(&window),
@@ -212,7 +213,8 @@ impl EvalSet {
         observe: &mut dyn FnMut(Event<'_>),
     ) -> Result<Evaluation> {
         let (all, taken) = self.sequences(limit);
-        let (length, usual) = (self.length(), self.usual_length());
+        let length = self.length();
+        let usual = self.usual_length();
         let rows = (BATCH_TOKENS / length).clamp(1, taken);
         let device = model.build(Build::evaluation([rows, length]))?.device;
 
@@ -238,7 +240,8 @@ impl EvalSet {
         }
         observe(Event::Evaluating { done: total, total });
         let metrics = model.take_metrics()?;
-        let (mut totals, own) = (Totals::default(), metrics.tokens as f64);
+        let mut totals = Totals::default();
+        let own = metrics.tokens as f64;
         let tokens = totals.sum(ranks, [own])?[0];
         let loss = totals.sum(ranks, [metrics.loss * (own / tokens.max(1.0))])?[0];
         Ok(Evaluation { loss, perplexity: loss.exp(), tokens: tokens as usize })

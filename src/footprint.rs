@@ -52,7 +52,8 @@ fn training_bytes(slot: &Parameter) -> usize {
 impl Footprint {
     /// Plans a training step of `model`, whose slots may be unbound.
     pub fn of(model: &Model, train: &TrainConfig) -> Result<Self> {
-        let (parameters, slots) = (model.parameter_count(), model.named_parameters(Depth::All));
+        let parameters = model.parameter_count();
+        let slots = model.named_parameters(Depth::All);
         let device = slots.first().context("the model has no parameters")?.1.spec().device;
         // Freezing would change `model`'s own slots.
         let mut twin = model.clone();

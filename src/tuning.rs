@@ -19,7 +19,8 @@ impl Config {
     /// quantization profile and adapters, if it has any.
     pub(crate) fn tuned(&self, mut model: ModelConfig, init: &Path) -> Result<ModelConfig> {
         if self.model.dropout != 0.0 || self.model.block.dropout.is_some() {
-            (model.dropout, model.block.dropout) = (self.model.dropout, self.model.block.dropout);
+            model.dropout = self.model.dropout;
+            model.block.dropout = self.model.block.dropout;
         }
         if !self.model.quantization.is_empty() {
             model.quantization = self.model.quantization.clone();
@@ -172,9 +173,11 @@ impl LanguageModel {
     /// weights may round the adapters' changes away.
     pub fn merged(&self, weights: Option<Format>) -> Result<Self> {
         self.expect_tuning_to_survive(weights)?;
-        let (dict, mut config) = (self.model.merged_state_dict()?, self.model.config().clone());
+        let dict = self.model.merged_state_dict()?;
+        let mut config = self.model.config().clone();
         if self.has_adapters() {
-            (config.lora, config.quantization) = (None, QuantizationProfile::default());
+            config.lora = None;
+            config.quantization = QuantizationProfile::default();
             config.head.tied &= dict.source("head.weight").is_none();
         }
         let stored = dict.iter().map(|entry| entry.1.dtype()).filter(|dtype| dtype.is_float());

@@ -89,7 +89,8 @@ fn good_and_bad_requests_leave_nothing_behind() {
 fn ten_times_the_data_takes_no_more_heap() {
     for unit in [TEXT.into(), format!("{}\n", serde_json::json!({"prompt": TEXT, "completion": TEXT}))] {
         let [small, large] = [1 << 20, 10 << 20].map(|bytes| {
-            let (scratch, mut options) = (Scratch::new(), mila::PrepareOptions::default());
+            let scratch = Scratch::new();
+            let mut options = mila::PrepareOptions::default();
             scratch.write("text.txt", unit.repeat(bytes / unit.len()));
             options.out = Some(scratch.path("tokens"));
             let data = format!("data.train={}", serde_json::json!(options.out));
@@ -139,8 +140,10 @@ fn steady_steps_allocate_nothing() {
         ("integers", &integers, 3),
         ("custom", &custom, 1),
     ] {
-        let (label, config) = (format!("{name}-{threads}"), scratch.config(&[&sizes, changes].concat()));
-        let (mut options, mut counts) = (scratch.options(&label), Vec::with_capacity(1024));
+        let label = format!("{name}-{threads}");
+        let config = scratch.config(&[&sizes, changes].concat());
+        let mut options = scratch.options(&label);
+        let mut counts = Vec::with_capacity(1024);
         // The last step of a whole run also validates, which builds.
         options.stop_after = Some(8);
         counts.push(ALLOCATIONS.load(Relaxed));
@@ -153,8 +156,12 @@ fn steady_steps_allocate_nothing() {
         // It has no tokenizer, as `tokenizers` allocates when it decodes.
         let mut model = LanguageModel::new(trained.unwrap().model.model().clone(), None);
         let mut sampling = Sampling::default();
-        (sampling.max_tokens, sampling.top_k, sampling.top_p, sampling.ignore_eos) = (140, 9, 0.9, true);
-        (sampling.repetition_penalty, sampling.alternatives) = (1.1, 2);
+        sampling.max_tokens = 140;
+        sampling.top_k = 9;
+        sampling.top_p = 0.9;
+        sampling.ignore_eos = true;
+        sampling.repetition_penalty = 1.1;
+        sampling.alternatives = 2;
         counts.splice(.., [ALLOCATIONS.load(Relaxed)]);
         let count = |_, _: &str| {
             counts.push(ALLOCATIONS.load(Relaxed));

@@ -12,14 +12,16 @@ const ROUNDS: usize = 400_000;
 
 /// Floating-point operations a second on all threads, from registers: the best of some tries of a few milliseconds.
 pub fn flops<S: Simd>(engine: &Engine<S>) -> f64 {
-    let (s, tasks) = (engine.simd, 8 * engine.pool.threads());
+    let s = engine.simd;
+    let tasks = 8 * engine.pool.threads();
     let seconds = |_| {
         let start = Instant::now();
         engine.tasks(
             tasks,
             #[inline(always)]
             |_, _| {
-                let (factor, mut sums) = (s.constant(black_box(1e-3)), [s.zero(); CHAINS]);
+                let factor = s.constant(black_box(1e-3));
+                let mut sums = [s.zero(); CHAINS];
                 sums.iter_mut().for_each(|sum| *sum = black_box(factor));
                 for _ in 0..ROUNDS {
                     for sum in &mut sums {

@@ -145,7 +145,8 @@ impl Pool {
         let _turn = self.turn.lock();
         let shared = &*self.shared;
         if tasks <= 1 || self.workers.is_empty() {
-            let (mut scratch, mut key) = (shared.seats[0].scratch.lock(), None);
+            let mut scratch = shared.seats[0].scratch.lock();
+            let mut key = None;
             return (0..tasks).for_each(|index| task(index, Scratch(&mut scratch, &mut key)));
         }
         // SAFETY: no job is open, so nobody reads `job`. The lifetime is erased, but this call returns
@@ -167,11 +168,13 @@ impl Pool {
 
 impl Shared {
     fn work(&self, own: usize, tasks: usize, task: &Task<'_>) {
-        let (mut scratch, mut key) = (self.seats[own].scratch.lock(), None);
+        let mut scratch = self.seats[own].scratch.lock();
+        let mut key = None;
         let threads = self.seats.len();
         let outcome = catch_unwind(AssertUnwindSafe(|| {
             for seat in (own..threads).chain(0..own) {
-                let (start, end) = ((seat * tasks).div_ceil(threads), ((seat + 1) * tasks).div_ceil(threads));
+                let start = (seat * tasks).div_ceil(threads);
+                let end = ((seat + 1) * tasks).div_ceil(threads);
                 let claimed = &self.seats[seat].claimed;
                 while start + claimed.load(Relaxed) < end {
                     let index = start + claimed.fetch_add(1, Relaxed);
@@ -256,7 +259,8 @@ mod tests {
         while !pool.shared.seats[1..].iter().all(|seat| seat.asleep.load(SeqCst)) {
             thread::yield_now();
         }
-        let (meeting, met) = (std::sync::Barrier::new(3), AtomicUsize::new(0));
+        let meeting = std::sync::Barrier::new(3);
+        let met = AtomicUsize::new(0);
         pool.run(3, &|_, _| {
             meeting.wait();
             met.fetch_add(1, Relaxed);

@@ -73,9 +73,10 @@ fn map(bytes: usize) -> Result<MmapRaw> {
 impl Drop for Piece {
     fn drop(&mut self) {
         const LARGEST_PAGE: usize = 64 << 10;
-        let (base, end) = (self.slab.as_ptr().addr(), self.start + self.bytes);
-        let (from, to) =
-            ((base + self.start).next_multiple_of(LARGEST_PAGE), (base + end) / LARGEST_PAGE * LARGEST_PAGE);
+        let base = self.slab.as_ptr().addr();
+        let end = self.start + self.bytes;
+        let from = (base + self.start).next_multiple_of(LARGEST_PAGE);
+        let to = (base + end) / LARGEST_PAGE * LARGEST_PAGE;
         if from < to {
             // SAFETY: nothing reads these bytes again.
             let _ = unsafe {

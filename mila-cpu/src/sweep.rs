@@ -11,13 +11,14 @@ const LINE: usize = 16;
 
 /// Reads nearly all of `values` on every thread, and gives the bytes read.
 pub fn read<S: Simd<T = f32>>(engine: &Engine<S>, values: &[f32]) -> usize {
-    let (s, tasks) = (engine.simd, values.len() / (STREAMS * STREAM));
+    let s = engine.simd;
+    let tasks = values.len() / (STREAMS * STREAM);
     engine.tasks(
         tasks,
         #[inline(always)]
         |task, _| {
-            let (own, mut sums) =
-                (&values[task * STREAMS * STREAM..][..STREAMS * STREAM], [s.zero(); STREAMS]);
+            let own = &values[task * STREAMS * STREAM..][..STREAMS * STREAM];
+            let mut sums = [s.zero(); STREAMS];
             for at in (0..STREAM).step_by(LINE) {
                 for (stream, sum) in sums.iter_mut().enumerate() {
                     let line = &own[stream * STREAM + at..][..LINE];

@@ -70,7 +70,8 @@ impl Cuda {
 
     /// For kernels that have no fast twin, and so need no check of the card.
     fn plain(&self, device: &Device) -> Gpu {
-        let (card, device) = (self.card.clone(), device.clone());
+        let card = self.card.clone();
+        let device = device.clone();
         Gpu { card, device, dtype: DType::F32, trusted: Trusted::ALL, runs: true }
     }
 
@@ -185,10 +186,10 @@ unsafe impl Backend for Cuda {
     }
 
     fn blend(&self, target: &mut Tensor, keep: f64, source: Option<(&Tensor, f64)>) -> Result<()> {
-        let ((gpu, elementwise), count) =
-            (self.gpu(target.device(), target.dtype(), true)?, target.shape().elements());
-        let (source, scale) =
-            (gpu.stored(source.map(|source| source.0), count)?, source.map_or(0.0, |source| source.1));
+        let (gpu, elementwise) = self.gpu(target.device(), target.dtype(), true)?;
+        let count = target.shape().elements();
+        let scale = source.map_or(0.0, |source| source.1);
+        let source = gpu.stored(source.map(|source| source.0), count)?;
         elementwise.blend(&gpu.turn()?, gpu.write(target, count)?, keep, source, scale, count)
     }
 

@@ -77,7 +77,9 @@ pub struct Product {
 impl Product {
     /// `None` if it would change nothing.
     pub fn new(a: Matrix, b: Matrix, c: Matrix, add: bool) -> Result<Option<Self>> {
-        let (product, [rows, depth], [_, cols]) = (Self { a, b, c, add }, a.shape(), b.shape());
+        let product = Self { a, b, c, add };
+        let [rows, depth] = a.shape();
+        let [_, cols] = b.shape();
         let fits = b.shape()[0] == depth && c.shape() == [rows, cols] && !c.transposed && a.dtype == b.dtype;
         ensure!(fits && (add || depth > 0), "the operands of {product} do not fit together");
         let largest = [rows, depth, cols, a.stride, b.stride, c.stride].into_iter().max();
@@ -89,8 +91,10 @@ impl Product {
     ///
     /// The three matrices must stay allocated until the handle's stream has run this.
     pub unsafe fn launch(&self, handle: cublasHandle_t) -> Result<()> {
-        let (Self { a, b, c, add }, depth) = (*self, self.a.shape()[1]);
-        let (alpha, beta) = (1f32, f32::from(u8::from(add)));
+        let Self { a, b, c, add } = *self;
+        let depth = self.a.shape()[1];
+        let alpha = 1f32;
+        let beta = f32::from(u8::from(add));
         // cuBLAS is column-major, so it sees every matrix transposed, and is asked for c^T = b^T * a^T.
         // SAFETY: `new` has checked the shapes, and the two scalars are read before the call returns.
         let launched = unsafe {

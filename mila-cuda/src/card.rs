@@ -35,8 +35,10 @@ impl Facts {
     pub fn of(index: usize) -> Result<Self> {
         let cards = count_cards()?;
         ensure!(index < cards, "the driver sees {cards} cards, numbered from 0");
-        let (mut device, mut name, mut uuid, mut memory_bytes) =
-            (0, [0u8; 256], sys::CUuuid { bytes: [0; 16] }, 0);
+        let mut device = 0;
+        let mut name = [0u8; 256];
+        let mut uuid = sys::CUuuid { bytes: [0; 16] };
+        let mut memory_bytes = 0;
         // SAFETY: the driver has started, and every pointer is to a local of the size that the call is told.
         unsafe {
             call!(driver::cuDeviceGet(&mut device, index as i32))?;
@@ -131,7 +133,8 @@ impl Card {
     /// Opens a card, to work on `stream` or else on one of its own.
     pub fn open(index: usize, stream: Option<*mut c_void>) -> Result<Self> {
         let facts = Facts::of(index)?;
-        let (libraries, mut context) = (Libraries::find(facts.architecture)?, null_mut());
+        let libraries = Libraries::find(facts.architecture)?;
+        let mut context = null_mut();
         // SAFETY: the driver has started. The primary context is the one that other libraries use too.
         unsafe { call!(driver::cuDevicePrimaryCtxRetain(&mut context, facts.device))? };
         let state = State {
@@ -146,7 +149,8 @@ impl Card {
         };
         // From here on, dropping it frees whatever has been made.
         let mut card = Self { name: format!("cuda:{index}"), facts, libraries, context, state: state.into() };
-        let (state, _context) = (card.state.get_mut(), Current::new(context)?);
+        let state = card.state.get_mut();
+        let _context = Current::new(context)?;
         // SAFETY: the libraries are there, and each handle is made before it is used.
         unsafe {
             if state.owns_stream {
@@ -194,7 +198,8 @@ impl Turn<'_> {
         let key = format!("{:?} {}{source}", unit.options(facts.architecture), libraries.nvrtc);
         let entry = Entry::new(unit.file, &key);
         let compile = || compile().inspect(|cubin| entry.write(cubin));
-        let (cubin, mut module) = (entry.read().map_or_else(compile, Ok)?, null_mut());
+        let cubin = entry.read().map_or_else(compile, Ok)?;
+        let mut module = null_mut();
         // SAFETY: the bytes are a whole cubin: NVRTC just made them, or their checksum holds.
         unsafe { call!(driver::cuModuleLoadData(&mut module, cubin.as_ptr().cast()))? };
         Ok(module)

@@ -104,11 +104,13 @@ fn c_strings<'a>(strings: impl Iterator<Item = &'a str>) -> Result<(Vec<*const c
 
 pub(crate) fn compile(name: &str, source: &str, options: &[String]) -> Result<Vec<u8>> {
     nvrtc_version()?;
-    let (name, source) = (CString::new(name)?, CString::new(source)?);
+    let name = CString::new(name)?;
+    let source = CString::new(source)?;
     let (texts, _texts) = c_strings(HEADERS.iter().map(|header| header.text))?;
     let (names, _names) = c_strings(HEADERS.iter().map(|header| header.name))?;
     let (options, _options) = c_strings(options.iter().map(String::as_str))?;
-    let (mut program, mut size) = (null_mut(), 0);
+    let mut program = null_mut();
+    let mut size = 0;
     // SAFETY: the library is there, the strings outlive the program, and each buffer has the size just asked for.
     unsafe {
         let headers = texts.len() as i32;

@@ -63,7 +63,8 @@ macro_rules! tuples {
         impl<$first: Pod, $($rest: Pod),*> Arguments for ($first, $($rest,)*) {
             #[allow(non_snake_case)]
             fn pack(self, mut each: impl FnMut([usize; 2])) -> Packed {
-                let (($first, $($rest,)*), mut packed) = (self, Packed::default());
+                let ($first, $($rest,)*) = self;
+                let mut packed = Packed::default();
                 each(packed.push($first));
                 $(each(packed.push($rest));)*
                 packed
@@ -93,13 +94,15 @@ impl KernelCall {
     /// The memory that the arguments point to must stay allocated until `stream` has run this.
     pub unsafe fn launch(&self, stream: sys::CUstream) -> Result<()> {
         // CU_LAUNCH_PARAM_BUFFER_POINTER, CU_LAUNCH_PARAM_BUFFER_SIZE and CU_LAUNCH_PARAM_END, with their values.
-        let (Packed { words, bytes }, marker) = (&self.arguments, std::ptr::without_provenance::<c_void>);
+        let Packed { words, bytes } = &self.arguments;
+        let marker = std::ptr::without_provenance::<c_void>;
         let mut extra =
             [marker(1), words.as_ptr().cast(), marker(2), std::ptr::from_ref(bytes).cast(), marker(0)];
-        let (Grid { blocks, threads, shared_bytes, .. }, function) =
-            (self.grid, self.function as sys::CUfunction);
-        let ([x, y, z], threads, shared) =
-            (blocks.map(|blocks| blocks as u32), threads as u32, shared_bytes as u32);
+        let Grid { blocks, threads, shared_bytes, .. } = self.grid;
+        let function = self.function as sys::CUfunction;
+        let [x, y, z] = blocks.map(|blocks| blocks as u32);
+        let threads = threads as u32;
+        let shared = shared_bytes as u32;
         // SAFETY: `Kernel::load` has checked the arguments' layout, and the driver copies them before it returns.
         let launched = unsafe {
             call!(driver::cuLaunchKernel(
@@ -134,7 +137,8 @@ impl<A: Arguments> Kernel<A> {
     /// placeholder.
     pub fn load(turn: Option<&Turn<'_>>, unit: Unit, name: &'static str) -> Result<Self> {
         let Some(turn) = turn else { return Ok(Self { function: 0, name, arguments: PhantomData }) };
-        let (function, mut ours) = (find(turn.module(unit)?, name)?, Vec::new());
+        let function = find(turn.module(unit)?, name)?;
+        let mut ours = Vec::new();
         A::zeroed().pack(|place| ours.push(place));
         // One parameter too many would show in the size of the block, which the launch checks.
         let theirs: Vec<_> = (0..ours.len()).map_while(|index| parameter(function, index)).collect();
@@ -162,7 +166,8 @@ impl<A: Arguments> Kernel<A> {
 
 /// The `CUfunction` of this name in a loaded module.
 pub fn find(module: sys::CUmodule, name: &'static str) -> Result<usize> {
-    let (mut function, symbol) = (null_mut(), CString::new(name)?);
+    let mut function = null_mut();
+    let symbol = CString::new(name)?;
     // SAFETY: the module is loaded, and the name outlives the call.
     unsafe { call!(driver::cuModuleGetFunction(&mut function, module, symbol.as_ptr())).context(name)? };
     Ok(function as usize)
@@ -207,7 +212,8 @@ macro_rules! kernels {
 
         impl $name {
             pub fn load(gpu: &$crate::gpu::Gpu, variant: $crate::compile::Variant) -> anyhow::Result<Self> {
-                let (turn, unit) = (gpu.loading()?, $crate::compile::Unit { file: $file, dtype: gpu.dtype, variant });
+                let turn = gpu.loading()?;
+                let unit = $crate::compile::Unit { file: $file, dtype: gpu.dtype, variant };
                 Ok(Self {
                     lanes: if variant.is_wide() { 16 / gpu.dtype.bytes() } else { 1 },
                     $($kernel: $crate::kernel::Kernel::load(turn.as_ref(), unit, stringify!($kernel))?,)*

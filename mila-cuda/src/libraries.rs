@@ -65,7 +65,8 @@ pub fn driver_version() -> Result<Version> {
 
 /// Starts the driver, and gives the number of its cards, which is at least one.
 pub fn count_cards() -> Result<usize> {
-    let (version, mut count) = (driver_version()?, 0 as c_int);
+    let version = driver_version()?;
+    let mut count = 0 as c_int;
     // SAFETY: the library is there, and the count outlives the call.
     unsafe {
         match driver::cuInit(0) {

@@ -67,7 +67,8 @@ impl Drop for Memory {
 
 impl Turn<'_> {
     pub fn make_buffers(&self) -> Result<()> {
-        let (mut staging, blas) = (null_mut(), self.allocate(BLAS_BYTES)?);
+        let mut staging = null_mut();
+        let blas = self.allocate(BLAS_BYTES)?;
         self.buffers.borrow_mut().blas = blas;
         // SAFETY: both are freed only after the stream's last work.
         unsafe {
@@ -87,7 +88,8 @@ impl Turn<'_> {
     }
 
     pub fn free_memory(&self) -> Result<usize> {
-        let (mut free, mut total) = (0, 0);
+        let mut free = 0;
+        let mut total = 0;
         // SAFETY: both pointers are to locals.
         unsafe { call!(driver::cuMemGetInfo_v2(&mut free, &mut total)).map(|()| free) }
     }
@@ -100,7 +102,8 @@ impl Turn<'_> {
         let mut address = 0;
         // SAFETY: the pointer is to a local.
         if let Err(error) = unsafe { call!(driver::cuMemAlloc_v2(&mut address, bytes)) } {
-            let (free, total) = (self.free_memory().map_err(|_| error)?, self.card.facts.memory_bytes);
+            let free = self.free_memory().map_err(|_| error)?;
+            let total = self.card.facts.memory_bytes;
             let [needed, free, total] = [bytes, free, total].map(|bytes| bytes.div_ceil(1_000_000));
             bail!(OutOfMemory(format!(
                 "out of memory on {}: {needed} MB more is needed, and {free} of {total} MB is free; reduce the batch \

@@ -97,7 +97,8 @@ unsafe impl Send for CardLink {}
 impl CardLink {
     /// It returns when every rank has called it.
     pub fn new(card: &Arc<Card>, Party { rank, count, broadcast }: Party<'_>) -> Result<Self> {
-        let (nccl, mut meeting) = (Nccl::get()?, Meeting([0; 128]));
+        let nccl = Nccl::get()?;
+        let mut meeting = Meeting([0; 128]);
         if rank == 0 {
             // SAFETY: the pointer is to a local.
             nccl.check("ncclGetUniqueId", unsafe { (nccl.get_unique_id)(&mut meeting) })?;
@@ -113,7 +114,8 @@ impl CardLink {
             event: null_mut(),
             parts: Vec::new(),
         };
-        let (_turn, mut communicator) = (card.turn()?, null_mut());
+        let _turn = card.turn()?;
+        let mut communicator = null_mut();
         // SAFETY: the card's context is current, and each pointer is to a handle that the call fills in.
         unsafe {
             call!(driver::cuStreamCreate(
@@ -158,7 +160,8 @@ impl Link for CardLink {
     }
 
     fn start(&mut self) -> Result<()> {
-        let (turn, nccl) = (self.card.turn()?, self.nccl);
+        let turn = self.card.turn()?;
+        let nccl = self.nccl;
         self.order(&turn, turn.stream, self.stream)?;
         // SAFETY: `add` has checked each part, and its tensor is kept until `finish`. A group is always ended.
         unsafe {

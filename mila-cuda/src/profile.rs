@@ -34,7 +34,8 @@ impl Profile {
         command: &Command,
         start: impl FnOnce() -> Result<()>,
     ) -> Result<()> {
-        let (mut events, mut milliseconds) = ([null_mut(); 2], 0.0);
+        let mut events = [null_mut(); 2];
+        let mut milliseconds = 0.0;
         // SAFETY: the events are made, used and destroyed here, within the caller's turn.
         unsafe {
             events.iter_mut().try_for_each(|event| call!(driver::cuEventCreate(event, 0)))?;
@@ -52,21 +53,24 @@ impl Profile {
             Command::Fill { .. } => "fill".into(),
         };
         let (calls, total) = self.0.entry(name).or_default();
-        (*calls, *total) = (*calls + 1, *total + f64::from(milliseconds));
+        *calls = *calls + 1;
+        *total = *total + f64::from(milliseconds);
         Ok(())
     }
 
     pub fn print(&self) {
         let mut rows: Vec<_> = self.0.iter().collect();
         rows.sort_by(|a, b| b.1.1.total_cmp(&a.1.1));
-        let (all, mut out) = (rows.iter().map(|row| row.1.1).sum::<f64>(), std::io::stderr().lock());
+        let all = rows.iter().map(|row| row.1.1).sum::<f64>();
+        let mut out = std::io::stderr().lock();
         let _ = writeln!(
             out,
             "{:44} {:>8} {:>11} {:>9} {:>6}",
             "kernel", "calls", "total, ms", "each, us", "share"
         );
         for (name, &(calls, total)) in rows {
-            let (each, share) = (1000.0 * total / calls as f64, 100.0 * total / all);
+            let each = 1000.0 * total / calls as f64;
+            let share = 100.0 * total / all;
             let _ = writeln!(out, "{name:44} {calls:8} {total:11.2} {each:9.1} {share:5.1}%");
         }
     }

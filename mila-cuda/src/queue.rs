@@ -159,7 +159,8 @@ impl Turn<'_> {
     }
 
     fn capture(&self, commands: &[Command]) -> Result<Graph> {
-        let (mut graph, mut executable) = (null_mut(), null_mut());
+        let mut graph = null_mut();
+        let mut executable = null_mut();
         // SAFETY: capturing runs nothing, and is always ended. Other threads are kept off the stream by the turn.
         unsafe {
             let mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL;

@@ -62,7 +62,8 @@ impl CudaReport {
 
 impl CardReport {
     fn make(index: usize) -> Result<Self> {
-        let (Facts { name, architecture, memory_bytes, .. }, mut all) = (Facts::of(index)?, Vec::new());
+        let Facts { name, architecture, memory_bytes, .. } = Facts::of(index)?;
+        let mut all = Vec::new();
         let checked = Card::open(index, None).map(Arc::new).and_then(|card| {
             dtypes_of(architecture)
                 .iter()

@@ -125,7 +125,8 @@ impl Build {
 /// Refuses slots that can't serve this build, and makes the gradients that training needs.
 fn prepare_slots(tree: &Listing<'_>, device: &Device, mode: Mode) -> Result<()> {
     for entry in &tree.entries {
-        let (name, there) = (&entry.name, entry.slot.spec().device);
+        let name = &entry.name;
+        let there = entry.slot.spec().device;
         ensure!(
             entry.slot.is_bound(),
             "`{name}` is unbound; call `init_weights` or `load_state_dict` before `build`"
@@ -136,7 +137,8 @@ fn prepare_slots(tree: &Listing<'_>, device: &Device, mode: Mode) -> Result<()> 
         );
     }
     for entry in tree.trainable().filter(|_| mode == Mode::Training) {
-        let (name, spec) = (&entry.name, entry.slot.spec());
+        let name = &entry.name;
+        let spec = entry.slot.spec();
         let trainable = matches!(spec.dtype, DType::F32 | DType::F64);
         ensure!(
             trainable,

@@ -117,7 +117,8 @@ impl<L: Layer + ?Sized> Module for Named<L> {
     }
 
     fn plan(&mut self, input: Shape, planner: &mut Planner) -> Result<Shape> {
-        (self.name, self.input) = (planner.path.clone(), planner.tap("input"));
+        self.name = planner.path.clone();
+        self.input = planner.tap("input");
         let output = self.layer.plan(input, planner)?;
         self.output = planner.captures.offer(|| self.name.clone());
         Ok(output)

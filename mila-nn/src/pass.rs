@@ -30,7 +30,8 @@ pub(crate) struct Pass(Arc<Mutex<Facts>>);
 
 impl Pass {
     pub fn new(seed: u64) -> Self {
-        let (random, tallies) = (Random::new(seed), Vec::new());
+        let random = Random::new(seed);
+        let tallies = Vec::new();
         Self(Arc::new(Mutex::new(Facts {
             random,
             first_sequence: None,

@@ -61,8 +61,8 @@ mod tests {
                 .collect()
         };
         for case in 0..20_000 {
-            let (pattern, name) =
-                (word(Random::new(case), b"ab.**"), word(Random::new(case).fork(1), b"ab."));
+            let pattern = word(Random::new(case), b"ab.**");
+            let name = word(Random::new(case).fork(1), b"ab.");
             assert_eq!(
                 matches(&pattern, &name),
                 by_definition(pattern.as_bytes(), name.as_bytes()),

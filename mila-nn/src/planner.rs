@@ -102,12 +102,14 @@ impl Planner {
 
     /// How products with `weight` are done, or why the profile can't be served here.
     pub(crate) fn math(&self, weight: &Parameter) -> Result<Math> {
-        let (Formats { forward_math, backward_math, .. }, device, dtype) =
-            (weight.formats(), self.device(), self.dtype());
+        let Formats { forward_math, backward_math, .. } = weight.formats();
+        let device = self.device();
+        let dtype = self.dtype();
         let training = self.mode() == Mode::Training;
         let serve = |slot: &str, format: Option<Format>| match format {
             Some(Format::Integer(integers)) => {
-                let (bits, stored) = (integers.bits(), weight.spec().dtype);
+                let bits = integers.bits();
+                let stored = weight.spec().dtype;
                 ensure!(
                     device.backend().has_integer_math(),
                     "`{slot}` is int{bits}, and only the CPU has integer math; use `--device cpu`, or clear the slot, as `--weights` does"
@@ -137,7 +139,8 @@ impl Planner {
 
     /// Builds an operation of the forward pass.
     pub(crate) fn operation<S: Spec>(&mut self, op: &mut Op<S>, input: Shape) -> Result<Shape> {
-        let (output, kind) = (op.build(input, &mut self.workspace)?, op.spec.kind());
+        let output = op.build(input, &mut self.workspace)?;
+        let kind = op.spec.kind();
         custom::record(|| {
             let takes_ids = matches!(kind, OperationKind::Embedding | OperationKind::Lpe);
             let taken = TensorSpec::new(input.iter(), if takes_ids { DType::I32 } else { self.dtype() });

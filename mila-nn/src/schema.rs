@@ -10,7 +10,8 @@ use crate::{BlockChoice, BlockConfig, BlockOverride, Formats, LayerConfig, Quant
 /// An enum that is tagged by `"type"`, as [`typed`](crate::json::typed) reads it.
 pub fn typed<T: JsonSchema>(generator: &mut SchemaGenerator, default: &str) -> Schema {
     let mut schema = T::json_schema(generator).to_value();
-    let (mut names, mut forms) = (Vec::new(), Vec::new());
+    let mut names = Vec::new();
+    let mut forms = Vec::new();
     for form in schema["oneOf"].as_array_mut().into_iter().flatten() {
         let name = form["properties"]["type"]["const"].clone();
         if name == default {
@@ -56,8 +57,8 @@ pub(crate) fn mlp(generator: &mut SchemaGenerator) -> Schema {
 }
 
 pub(crate) fn format(_: &mut SchemaGenerator) -> Schema {
-    let (whole, rounding) =
-        (json!({"type": "integer", "minimum": 0}), json!({"enum": ["nearest", "stochastic"]}));
+    let whole = json!({"type": "integer", "minimum": 0});
+    let rounding = json!({"enum": ["nearest", "stochastic"]});
     json_schema!({"anyOf": [
         {"enum": ["f32", "bf16", "f16", "int8", "int4", null]},
         {"type": "string", "pattern": "^int[0-9]+$"},
@@ -122,7 +123,8 @@ fn profile(generator: &mut SchemaGenerator) -> Schema {
     let mut whole = Formats::json_schema(generator).to_value();
     whole["properties"]["all"] = format(generator).to_value();
     let mut exception = whole.clone();
-    (exception["properties"]["match"], exception["required"]) = (json!({"type": "string"}), json!(["match"]));
+    exception["properties"]["match"] = json!({"type": "string"});
+    exception["required"] = json!(["match"]);
     whole["properties"]["overrides"] = json!({"type": "array", "items": exception});
     json_schema!({"anyOf": [format(generator), whole]})
 }

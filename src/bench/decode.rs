@@ -66,7 +66,8 @@ pub fn decode(model: &mut LanguageModel, workload: &DecodeWorkload) -> Result<De
         ("new_tokens", new_tokens),
         ("runs", runs),
     ])?;
-    let (vocab, context) = (model.model.config().vocab as u64, model.model.config().context);
+    let vocab = model.model.config().vocab as u64;
+    let context = model.model.config().context;
     ensure!(
         prompt_tokens + new_tokens <= context,
         "{prompt_tokens} prompt tokens and {new_tokens} new ones do not fit in the model's context of {context}; ask for fewer"
@@ -86,7 +87,9 @@ pub fn decode(model: &mut LanguageModel, workload: &DecodeWorkload) -> Result<De
         engine.generate(&Vec::from_iter((0..batch as u64).map(prompt)), &sampling, |_, _| Ok(()))
     };
     time(prompt_tokens.min(32), new_tokens.min(4))?;
-    let (mut prefill, mut decode, mut bandwidth) = (Vec::new(), Vec::new(), memory.rate()?);
+    let mut prefill = Vec::new();
+    let mut decode = Vec::new();
+    let mut bandwidth = memory.rate()?;
     for _ in 0..runs {
         let generation = time(prompt_tokens, new_tokens)?;
         prefill.push(generation.prefill_s);
@@ -111,7 +114,8 @@ pub fn decode(model: &mut LanguageModel, workload: &DecodeWorkload) -> Result<De
 impl LanguageModel {
     /// Every weight but the tables that are only looked up in, and the experts that no token is expected to choose.
     fn step_weight_bytes(&self, batch: usize) -> usize {
-        let (config, blocks) = (self.model.config(), self.model.config().blocks().unwrap_or_default());
+        let config = self.model.config();
+        let blocks = self.model.config().blocks().unwrap_or_default();
         let chosen = |name: &str, experts: usize| {
             let layer: usize = name.strip_prefix("blocks.")?.split('.').next()?.parse().ok()?;
             let top_k = serde_json::to_value(&blocks.get(layer)?.mlp).ok()?.get("top_k")?.as_f64()?;

@@ -94,7 +94,8 @@ pub fn train(
     mut observe: impl FnMut(Event<'_>),
 ) -> Result<TrainRates> {
     config.check()?;
-    let (vocab, steps) = (config.expected_vocab(&mut observe)?, workload.steps);
+    let vocab = config.expected_vocab(&mut observe)?;
+    let steps = workload.steps;
     ensure!(steps != Some(0), "there must be at least one step to time");
     let mut model = Model::declare(config.sized_model(vocab), device)?;
     let train = &config.train.without_data(model.config().context);
@@ -112,12 +113,15 @@ pub fn train(
         chosen.map(|op| op.1).sum::<f64>() * train.accumulate as f64
     };
 
-    let (parameters, tokens) = (model.parameter_count(), train.batch * train.sequence);
+    let parameters = model.parameter_count();
+    let tokens = train.batch * train.sequence;
     let batch = |_| Batch::with_capacity(train.batch, train.sequence, device);
-    let (mut batches, mut ids, mut drawn) =
-        ((0..train.accumulate).map(batch).collect::<Result<Vec<_>>>()?, vec![0; tokens + 1], 0..);
+    let mut batches = (0..train.accumulate).map(batch).collect::<Result<Vec<_>>>()?;
+    let mut ids = vec![0; tokens + 1];
+    let mut drawn = 0..;
     let mut step = || -> Result<f64> {
-        let (start, random) = (Instant::now(), Random::new(train.seed));
+        let start = Instant::now();
+        let random = Random::new(train.seed);
         for batch in &mut batches {
             ids.iter_mut()
                 .zip(&mut drawn)
@@ -148,8 +152,9 @@ pub fn train(
     let mut operations: Vec<_> = spent.into_iter().map(each).collect();
     operations.sort_by(|a, b| (b.forward_s + b.backward_s).total_cmp(&(a.forward_s + a.backward_s)));
 
-    let (median, step_tokens, ceiling_flops_per_s) =
-        (median(step_s.clone()), tokens * train.accumulate, device.backend().measure_flops());
+    let median = median(step_s.clone());
+    let step_tokens = tokens * train.accumulate;
+    let ceiling_flops_per_s = device.backend().measure_flops();
     let flops_per_s = work(None) / median;
     Ok(TrainRates {
         parameters,

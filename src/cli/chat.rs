@@ -55,7 +55,8 @@ impl Chat {
         let opening = Vec::from_iter(self.system.map(|text| Message::new("system", text)));
         chat.messages_mut().clone_from(&opening);
 
-        let (interrupted, is_typed) = (Arc::new(AtomicBool::new(false)), stdin().is_terminal());
+        let interrupted = Arc::new(AtomicBool::new(false));
+        let is_typed = stdin().is_terminal();
         // A second Ctrl-C that finds the first unanswered, as between replies, ends the process.
         signal_hook::flag::register_conditional_default(SIGINT, interrupted.clone())?;
         signal_hook::flag::register(SIGINT, interrupted.clone())?;

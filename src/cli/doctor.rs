@@ -30,7 +30,8 @@ fn describe(card: &CardReport, lines: &mut Vec<(String, String)>) {
 }
 
 pub(super) fn run(device: Option<&str>, cpu: CpuOptions, output: Output) -> Result<()> {
-    let (diagnosis, device) = (diagnose(), open_device(device, cpu));
+    let diagnosis = diagnose();
+    let device = open_device(device, cpu);
     let report = Report { diagnosis, device: device.as_ref().ok().map(ToString::to_string) };
     output.result(&report, || {
         let Diagnosis { version, cores, instruction_sets, cuda } = &report.diagnosis;

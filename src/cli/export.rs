@@ -42,7 +42,8 @@ pub(super) struct Export {
 
 /// A note, if `model` is a run whose last weights are not its best.
 fn better_checkpoint(model: &Path) -> Option<String> {
-    let (best, last) = (folder::best(model)?, folder::checkpoints(model).ok()?.pop()?);
+    let best = folder::best(model)?;
+    let last = folder::checkpoints(model).ok()?.pop()?;
     (last != folder::checkpoint_path(model, best.step)).then(|| {
         format!(
             "these are the run's last weights, but its validation loss was lowest at step {}, at {:.4}; to export those, give {}",

@@ -54,8 +54,8 @@ struct Prompts(Vec<Prompt>);
 
 impl FromArgMatches for Prompts {
     fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
-        let (PromptFlags { prompt, prompt_ids }, places) =
-            (PromptFlags::from_arg_matches(matches)?, |flag| matches.indices_of(flag).into_iter().flatten());
+        let PromptFlags { prompt, prompt_ids } = PromptFlags::from_arg_matches(matches)?;
+        let places = |flag| matches.indices_of(flag).into_iter().flatten();
         let texts = places("prompt").zip(prompt.into_iter().map(Prompt::Text));
         let mut all: Vec<_> =
             texts.chain(places("prompt_ids").zip(prompt_ids.into_iter().map(Prompt::Ids))).collect();
@@ -121,7 +121,8 @@ impl Generate {
             Engine::new(&mut model, &options)?.generate(&prompts, &sampling, |index, text| {
                 if streams && index == 0 { print(&(std::mem::take(&mut shown[0]) + text)) } else { Ok(()) }
             })?;
-        let (prefill_s, decode_s) = (generation.prefill_s, generation.decode_s);
+        let prefill_s = generation.prefill_s;
+        let decode_s = generation.decode_s;
         for (index, completion) in generation.completions.iter().enumerate() {
             output.result(&Line { completion, prefill_s, decode_s }, || {
                 let new = match (streams, index) {

@@ -73,12 +73,13 @@ impl Inspect {
     }
 
     fn subject(&self, device: &Device) -> Result<(Model, TrainConfig)> {
-        let (path, named_json) =
-            (&self.target, self.target.extension().is_some_and(|end| end.eq_ignore_ascii_case("json")));
+        let path = &self.target;
+        let named_json = self.target.extension().is_some_and(|end| end.eq_ignore_ascii_case("json"));
         crate::locate::expect_readable_format(path)?;
         let is_file = !path.is_dir() && (path.exists() || named_json || is_recipe(&path.to_string_lossy()));
         if is_file && !hf::is_config(path) {
-            let (mut config, mut progress) = (self.changes.load(path)?, Progress::default());
+            let mut config = self.changes.load(path)?;
+            let mut progress = Progress::default();
             config.measure_sequence(self.init.as_deref(), device, &mut |event| progress.observe(event))?;
             let options = DeclareOptions { init: self.init.clone(), weights: self.weights.weights };
             let model = config.declare_model(&options, device, |event| progress.observe(event))?;
@@ -114,7 +115,8 @@ fn draw(module: &dyn Module, name: &str, depth: usize, lines: &mut Vec<(String, 
     };
     let children = module.named_children(Depth::Own);
     for run in children.chunk_by(|a, b| a.0.parse::<usize>().is_ok() && body(a.1) == body(b.1)) {
-        let (first, last) = (&run[0], &run[run.len() - 1]);
+        let first = &run[0];
+        let last = &run[run.len() - 1];
         let name = if run.len() > 1 { format!("{} to {}, each", first.0, last.0) } else { first.0.clone() };
         draw(first.1, &name, depth + 1, lines);
     }

@@ -141,7 +141,8 @@ impl Command {
 
 fn run(cli: Cli) -> Result<()> {
     let cpu = cli.threads.map_or(CpuOptions::default(), |threads| CpuOptions::default().threads(threads));
-    let (device, output) = (|| open_device(cli.device.as_deref(), cpu), Output { json: cli.json });
+    let device = || open_device(cli.device.as_deref(), cpu);
+    let output = Output { json: cli.json };
     // For work that gains nothing from a card, or that needs f64: the CPU, unless another device is named.
     let host = || open_device(cli.device.as_deref().or(Some("cpu")), cpu);
     crate::device::start_tokenizer_threads(cli.threads)?;

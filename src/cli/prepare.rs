@@ -29,7 +29,8 @@ pub(super) struct Prepare {
 
 impl Prepare {
     pub fn run(self, output: Output) -> Result<()> {
-        let (config, mut progress) = (self.changes.load(&self.config)?, Progress::default());
+        let config = self.changes.load(&self.config)?;
+        let mut progress = Progress::default();
         let options = PrepareOptions { out: self.out, init: self.init, show: self.show };
         let prepared = crate::prepare(&config, &options, move |event| progress.observe(event))?;
         if !output.json {

@@ -58,7 +58,8 @@ impl Progress {
             Event::Evaluating { .. } if self.running.is_some() => self.show("sampling and saving".into()),
             Event::Evaluating { .. } => {}
             Event::Start { folder, config, trainable, epochs, from, to } => {
-                let (train, parameters) = (&config.train, grouped(trainable));
+                let train = &config.train;
+                let parameters = grouped(trainable);
                 let step_tokens = train.sequences() as usize * train.sequence;
                 let of = if to < train.steps { format!(" of {}", train.steps) } else { String::new() };
                 let epochs = (epochs * 100.0).round() / 100.0;
@@ -113,10 +114,8 @@ impl Running {
         }
         self.shown = Instant::now();
         let step_s = self.started.elapsed().as_secs_f64() / (report.step - self.from) as f64;
-        let (rate, left) = (
-            grouped((self.tokens as f64 / self.started.elapsed().as_secs_f64()) as usize),
-            duration(step_s * (self.to - report.step) as f64),
-        );
+        let rate = grouped((self.tokens as f64 / self.started.elapsed().as_secs_f64()) as usize);
+        let left = duration(step_s * (self.to - report.step) as f64);
         let validation = report.val_loss.map_or(String::new(), |loss| format!("  val_loss {loss:.4}"));
         let losses = format!("step {}/{}  loss {:.4}{validation}", report.step, self.to, report.loss);
         let line = format!("{losses}  {rate} tokens/s  {left} left");

@@ -85,8 +85,8 @@ impl Serve {
             grace: Duration::from_secs(self.grace),
             log: self.verbose.then(|| Arc::new(note) as _),
         };
-        let (model, signals) =
-            (self.weights.open(&self.model, Residency::Packed, device)?, Signals::default());
+        let model = self.weights.open(&self.model, Residency::Packed, device)?;
+        let signals = Signals::default();
         signals.catch(Some("stopping once the requests in progress end"))?;
         let server = Server::start(model, &options)?;
         note(&format!("Serving {} at http://{}/v1", options.model_id, server.address()));

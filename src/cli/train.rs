@@ -37,8 +37,10 @@ pub(super) struct Train {
 
 impl Train {
     pub fn run(self, device: Option<&str>, threads: Option<usize>, output: Output) -> Result<()> {
-        let (ranks, signals) = (Ranks::join()?, Signals::default());
-        let (rank, outcome) = (ranks.rank(), self.train(device, threads, &ranks, &signals));
+        let ranks = Ranks::join()?;
+        let signals = Signals::default();
+        let rank = ranks.rank();
+        let outcome = self.train(device, threads, &ranks, &signals);
         let mut trained =
             outcome.map_err(|error| if rank > 0 { error.context(format!("rank {rank}")) } else { error })?;
         ranks.leave();
@@ -48,7 +50,8 @@ impl Train {
         }
 
         let Trained { steps, val_loss, elapsed_s, interrupted, ref folder, ref best, .. } = trained;
-        let (parameters, out) = (trained.model.model.parameter_count(), folder.display().to_string());
+        let parameters = trained.model.model.parameter_count();
+        let out = folder.display().to_string();
         let best = best.as_ref().map(|best| best.display().to_string());
         let summary = json!({
             "steps": steps, "val_loss": val_loss, "parameters": parameters, "elapsed_s": elapsed_s, "out": out,
@@ -104,7 +107,8 @@ impl Train {
         ranks: &Ranks,
         signals: &Signals,
     ) -> Result<Trained> {
-        let (device, config) = (ranks.open_device(device, threads)?, self.changes.load(&self.config)?);
+        let device = ranks.open_device(device, threads)?;
+        let config = self.changes.load(&self.config)?;
         let options = TrainOptions {
             out: self.out,
             init: self.init,

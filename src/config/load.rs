@@ -89,7 +89,8 @@ impl Config {
     ///
     /// Paths come out absolute: those in the file count from its folder, those in a change from the current one.
     pub fn load(name: impl AsRef<Path>, changes: &[&str]) -> Result<Self> {
-        let (path, shown) = (name.as_ref(), name.as_ref().display().to_string());
+        let path = name.as_ref();
+        let shown = name.as_ref().display().to_string();
         let (text, folder) = match recipes::find(&shown) {
             Some(recipe) if !path.is_file() => (recipe.to_owned(), recipes::checkout_folder()),
             _ if path.is_dir() => {

@@ -40,7 +40,8 @@ pub(super) fn expect_16_bits(sample: &[u8]) -> Result<()> {
         // A negative id, such as -100, marks padding.
         halves.filter(|&value| value != u16::MAX).max().unwrap_or(0)
     };
-    let (small, large) = (largest(0).min(largest(1)), largest(0).max(largest(1)));
+    let small = largest(0).min(largest(1));
+    let large = largest(0).max(largest(1));
     let is_wide = (small == 0 && large > 0) || (small < 16 && large >= 4096);
     ensure!(!is_wide || sample.len() < 16, "its ids look 32 or 64 bits wide, but bare ids have 16; {REMEDY}");
 

@@ -54,7 +54,8 @@ impl Cache {
 
     /// A damaged entry is an error, and one that was never finished is absent.
     pub fn find(&self, tokenizer: &str) -> Result<Option<Shards>> {
-        let (own, link) = (self.entry(tokenizer), self.entry(tokenizer).with_extension("link"));
+        let own = self.entry(tokenizer);
+        let link = self.entry(tokenizer).with_extension("link");
         let linked = fs::read_to_string(&link).ok().filter(|name| files::is_plain_name(name));
         let entry = linked.map_or(own, |name| self.folder.join(name));
         [&entry, &link].into_iter().for_each(|path| touch(path));

@@ -81,7 +81,8 @@ impl Corpus {
             }
         };
         let plan = Plan::new([inputs, validation], settings, share);
-        let (choice, read_records) = (choice.settle(&plan, &prepared)?, plan.has_records());
+        let choice = choice.settle(&plan, &prepared)?;
+        let read_records = plan.has_records();
         let mut corpus = Self { read_records, ..Self::follow(plan, choice, keep, observe)? };
         corpus.findings.has_chats |= prepared.iter().any(|shards| shards.findings.has_chats);
         Ok(corpus)
@@ -138,7 +139,8 @@ impl Corpus {
         let find = || {
             cache.find(&asked)?.map(|shards| choice.text_of(&shards).map(|text| (shards, text))).transpose()
         };
-        let (mut _lock, mut found) = (None, find());
+        let mut _lock = None;
+        let mut found = find();
         if !matches!(found, Ok(Some(_))) {
             _lock = Some(cache.lock(&mut |text| observe(Event::Note(text)))?);
             found = find();
@@ -256,7 +258,8 @@ impl<'a> Ready<'a> {
 
     /// `folder` is new or empty. A failure, which may be a full disk, leaves it so.
     fn write(self, folder: &Path, observe: &mut dyn FnMut(Event<'_>)) -> Result<Corpus> {
-        let (Self { plan, text, .. }, started) = (&self, Instant::now());
+        let Self { plan, text, .. } = &self;
+        let started = Instant::now();
         let mut largest = text.tokenizer.as_ref().map(|tokenizer| tokenizer.vocab() as u32 - 1);
         for tokens in plan.all().filter_map(Input::tokens) {
             largest = largest.max(tokens.largest()?);
@@ -268,8 +271,8 @@ impl<'a> Ready<'a> {
             writer.finish(text, findings)
         })?;
         let shards = Shards::open(folder)?;
-        let (size, time) =
-            (show_bytes(plan.bytes() as usize), show_duration(started.elapsed().as_secs_f64()));
+        let size = show_bytes(plan.bytes() as usize);
+        let time = show_duration(started.elapsed().as_secs_f64());
         observe(Event::Note(&format!("tokenized {size} in {time}, into {}", folder.display())));
         Ok(Corpus::of_shards(shards, self.text))
     }

@@ -104,8 +104,10 @@ mod tests {
 
     #[test]
     fn a_file_is_fetched_once_and_again_if_damaged() {
-        let (folder, url) = (tempfile::tempdir().unwrap(), serve(&[ABC]) + "/ids.BIN?download=1");
-        let (cache, mut fetches) = (folder.path().join("data"), 0);
+        let folder = tempfile::tempdir().unwrap();
+        let url = serve(&[ABC]) + "/ids.BIN?download=1";
+        let cache = folder.path().join("data");
+        let mut fetches = 0;
         let path = cache.join(format!("{HASH_OF_ABC}.bin"));
         for (damage, expected) in [(false, 1), (false, 1), (true, 2)] {
             if damage {

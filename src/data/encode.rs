@@ -157,7 +157,8 @@ pub(super) fn encode(
         record_end: text.declared_end(),
         chats: survey.findings.has_chats.then(|| Chats::new(text)).transpose()?,
     };
-    let (threads, (jobs, queue)) = (rayon::current_num_threads(), channel());
+    let threads = rayon::current_num_threads();
+    let (jobs, queue) = channel();
     let queue = Mutex::new(queue);
     thread::scope(|scope| {
         let workers = Vec::from_iter((0..threads).map(|_| scope.spawn(|| serve(&rules, &queue))));

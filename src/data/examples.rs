@@ -63,7 +63,8 @@ impl Lengths {
 impl Tokens {
     pub(super) fn for_each_document(&self, mut visit: impl FnMut(Document) -> Result<()>) -> Result<()> {
         // Only the marks are read, which are a small part of the files.
-        let (mut open, mut block) = (Document::default(), [0; BLOCK]);
+        let mut open = Document::default();
+        let mut block = [0; BLOCK];
         for start in (0..self.len()).step_by(BLOCK) {
             let marks = &mut block[..BLOCK.min(self.len() - start)];
             self.copy_marks_to(start, marks)?;
@@ -86,7 +87,8 @@ impl Tokens {
 
     /// A hash of the ids and the prompts of `range`.
     fn key(&self, range: Range<usize>) -> Result<u64> {
-        let (mut ids, mut marks) = (vec![0; range.len()], vec![0; range.len()]);
+        let mut ids = vec![0; range.len()];
+        let mut marks = vec![0; range.len()];
         self.copy_to(range.start, &mut ids)?;
         self.copy_marks_to(range.start, &mut marks)?;
         let token = |(id, mark): (i32, u8)| u64::from(id.cast_unsigned()) << 1 | u64::from(mark & PROMPT);
@@ -99,7 +101,8 @@ impl Tokens {
         self.for_each_document(|Document { start, len, .. }| {
             self.key(start..start + len).map(|key| census.add(key))
         })?;
-        let (mut draw, mut splits) = (census.draw(share, seed), <[Vec<Range<usize>>; 2]>::default());
+        let mut draw = census.draw(share, seed);
+        let mut splits = <[Vec<Range<usize>>; 2]>::default();
         self.for_each_document(|Document { start, len, .. }| {
             let ranges = &mut splits[usize::from(draw.holds_out(self.key(start..start + len)?))];
             match ranges.last_mut() {
@@ -185,7 +188,10 @@ impl Fit {
     /// Applies the rule to the records of all `splits`. It gives a note on those that are not learnt whole, or else
     /// refuses them. `remedy` says how to get a sequence of the length that it is given.
     pub fn check(self, splits: &[&Tokens], remedy: impl FnOnce(usize) -> String) -> Result<Option<String>> {
-        let (mut all, mut long, mut longest, mut all_prompt) = (0, 0, 0, 0);
+        let mut all = 0;
+        let mut long = 0;
+        let mut longest = 0;
+        let mut all_prompt = 0;
         for tokens in splits.iter().filter(|tokens| tokens.holds_examples()) {
             tokens.for_each_document(|document| {
                 all += 1;
@@ -224,7 +230,8 @@ impl Fit {
 
     /// The examples of `tokens`, in an order that depends on their contents alone: by length, and then by hash.
     pub(super) fn examples(self, tokens: &Tokens) -> Result<Vec<Example>> {
-        let (sequence, mut examples) = (self.sequence, Vec::new());
+        let sequence = self.sequence;
+        let mut examples = Vec::new();
         tokens.for_each_document(|document| {
             let positions = document.needed.saturating_sub(1);
             let mut add = |part: Range<usize>| -> Result<()> {

@@ -195,7 +195,9 @@ fn walk(root: &Path, wildcards: &Wildcards, rules: Rules) -> Result<Found> {
         walker.standard_filters(false);
     }
 
-    let (mut files, mut folders, mut circles) = (Vec::new(), Vec::new(), Vec::new());
+    let mut files = Vec::new();
+    let mut folders = Vec::new();
+    let mut circles = Vec::new();
     for entry in walker.build() {
         let entry = match entry {
             Err(error) if is_harmless(&error) => {
@@ -236,7 +238,8 @@ fn each_once(files: Vec<PathBuf>, root: &Path, left_out: &mut LeftOut) -> Result
     }
     resolved.sort_by_key(|&(is_link, ..)| is_link);
 
-    let (mut seen, mut kept) = (HashSet::new(), BTreeSet::new());
+    let mut seen = HashSet::new();
+    let mut kept = BTreeSet::new();
     for (is_link, real, file) in resolved {
         if (is_link && real.ancestors().any(|place| unwanted.contains(place))) || !seen.insert(real) {
             left_out.add(Reason::Link, &file);

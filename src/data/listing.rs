@@ -142,7 +142,8 @@ impl Listing {
         let manifests = files.iter().filter(|file| file.ends_with(shards::MANIFEST));
         let prepared = BTreeSet::from_iter(manifests.filter_map(|manifest| manifest.parent()));
         let unmeant = Unmeant::in_source(source);
-        let (mut found, mut binaries) = (Vec::new(), Vec::new());
+        let mut found = Vec::new();
+        let mut binaries = Vec::new();
         for file in files {
             if let Some(folder) = file.parent().filter(|folder| prepared.contains(folder)) {
                 if file.ends_with(shards::MANIFEST) {
@@ -188,7 +189,8 @@ impl Listing {
         let wanted = *wanted.with_context(|| {
             format!("{} has only validation and test files; name the one to train on", path.display())
         })?;
-        let (mut kept, mut held_out) = (Vec::new(), Vec::new());
+        let mut kept = Vec::new();
+        let mut held_out = Vec::new();
         for (input, role) in found.into_iter().zip(roles) {
             match role {
                 _ if role == wanted => kept.push(input),

@@ -100,7 +100,8 @@ impl<'a> Marker<'a> {
 
     /// Adds the ids of the text that starts a record, after the model's opening unless the text spells that.
     fn open(&mut self, text: &str, out: &mut Marked) -> Result<()> {
-        let (start, opening) = (out.ids.len(), &self.rules.opening);
+        let start = out.ids.len();
+        let opening = &self.rules.opening;
         self.encoder.append("", text, &mut out.ids)?;
         if !out.ids[start..].starts_with(opening) {
             out.ids.splice(start..start, opening.iter().copied());

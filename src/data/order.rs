@@ -47,7 +47,8 @@ impl Order {
                 sequences.fill_windows(batch, tokens, windows, *masks_documents)
             }
             Self::Examples { packing, seed, from } => {
-                let (count, steps) = (packing.sequences() as u64, self.steps_per_epoch(step_size) as u64);
+                let count = packing.sequences() as u64;
+                let steps = self.steps_per_epoch(step_size) as u64;
                 let epoch = Random::new(*seed).fork_named("examples").fork((steps_done - from) / steps);
                 // The sequences are spread evenly, so that the last step of an epoch is not left with just a few.
                 let step = (steps_done - from) % steps;

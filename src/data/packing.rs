@@ -75,10 +75,12 @@ impl Packing {
         for (index, example) in examples.iter().enumerate() {
             pool.0.entry(example.len()).or_insert(index..index).end += 1;
         }
-        let (count, random) = (examples.len() as u64, Random::new(0).fork_named("packing"));
+        let count = examples.len() as u64;
+        let random = Random::new(0).fork_named("packing");
         let mut drawn = (0..count).map(|index| examples[permute(index, count, random) as usize].len());
         let mut positions_left: usize = examples.iter().map(|example| example.len()).sum();
-        let (mut places, mut ends) = (Vec::with_capacity(examples.len()), Vec::new());
+        let mut places = Vec::with_capacity(examples.len());
+        let mut ends = Vec::new();
         let mut capacity = 0;
         while !pool.0.is_empty() {
             let mut next = pool.longest_within(longest);

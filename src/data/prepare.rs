@@ -77,7 +77,8 @@ pub fn prepare(
 ) -> Result<Prepared> {
     let given = options.init.as_ref().map(|init| config.text_for_tuning(init, &mut observe)).transpose()?;
     let choice = given.as_ref().map_or(TokenizerChoice::Make(&config.tokenizer), TokenizerChoice::Given);
-    let (keep, started) = (options.out.as_deref().map_or(Keep::InCache, Keep::In), Instant::now());
+    let keep = options.out.as_deref().map_or(Keep::InCache, Keep::In);
+    let started = Instant::now();
     let settings = Settings::of(&config.data, config.train.seed)?;
     let corpus = Corpus::load_to(keep, &config.data, &settings, choice, &mut observe)?;
 

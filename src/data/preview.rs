@@ -44,7 +44,8 @@ pub(super) fn preview(
 }
 
 fn spans(record: &Tokens, tokenizer: &Tokenizer) -> Result<Vec<Span>> {
-    let (mut spans, mut stream) = (Vec::<Span>::new(), TextStream::new(tokenizer, &[]));
+    let mut spans = Vec::<Span>::new();
+    let mut stream = TextStream::new(tokenizer, &[]);
     record.for_each_block(PROMPT, |ids, marks| {
         for (&id, &mark) in ids.iter().zip(marks) {
             // Nothing comes before the first token, so nothing predicts it.

@@ -73,7 +73,9 @@ pub(super) struct Meter<'a> {
 impl Meter<'_> {
     fn report(&mut self, within: u64) {
         if self.total >= SMALL {
-            let (task, done, total) = (self.task, (self.before + within).min(self.total), self.total);
+            let task = self.task;
+            let done = (self.before + within).min(self.total);
+            let total = self.total;
             (self.observe)(Event::Preparing { task, done, total });
         }
     }
@@ -92,7 +94,8 @@ impl Input {
         match &self.kind {
             Kind::Ids(ids) => visit(Item::Ids(ids.clone()))?,
             Kind::Text => {
-                let (mut reader, mut is_first) = (settings.open_text(&self.file).with_context(failed)?, true);
+                let mut reader = settings.open_text(&self.file).with_context(failed)?;
+                let mut is_first = true;
                 while let Some(text) = reader.next_block().with_context(failed)? {
                     visit(Item::Text { text, is_first: std::mem::take(&mut is_first) })?;
                     meter.report(reader.position());
@@ -188,7 +191,8 @@ impl<'a> Plan<'a> {
         observe: &mut dyn FnMut(Event<'_>),
         mut visit: impl FnMut(usize, &'p Input, Item<'_>) -> Result<()>,
     ) -> Result<()> {
-        let (kept, mut seen) = (self.kept(survey.stream_size), 0);
+        let kept = self.kept(survey.stream_size);
+        let mut seen = 0;
         let mut draw = self.draws_records().then(|| survey.census.draw(self.share, self.settings.seed));
         self.pass(task, observe, |split, input, meter| {
             let mut route = |item: Item<'_>| {

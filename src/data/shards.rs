@@ -194,7 +194,8 @@ impl<'a> Writer<'a> {
     }
 
     pub fn write(&mut self, split: usize, tokens: &Marked) -> Result<()> {
-        let (mut done, width) = (0, self.width);
+        let mut done = 0;
+        let width = self.width;
         let mut write = || -> Result<()> {
             while done < tokens.ids.len() {
                 let path = shard_path(self.folder, split, self.counts[split].len());

@@ -11,7 +11,8 @@ pub(super) fn permute(mut index: u64, count: u64, random: Random) -> u64 {
     let half_bits = (u64::BITS - count.leading_zeros()).div_ceil(2);
     let mask = (1 << half_bits) - 1;
     loop {
-        let (mut left, mut right) = (index >> half_bits, index & mask);
+        let mut left = index >> half_bits;
+        let mut right = index & mask;
         for round in 0..ROUNDS {
             (left, right) = (right, left ^ (random.fork(round).bits(right) & mask));
         }

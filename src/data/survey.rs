@@ -67,18 +67,22 @@ impl Survey {
     pub fn of(plan: &mut Plan<'_>, wants_alphabet: bool, observe: &mut dyn FnMut(Event<'_>)) -> Result<Self> {
         let alphabet = || Alphabet { each_once: String::new(), seen: vec![false; char::MAX as usize + 1] };
         let mut survey = Self { alphabet: wants_alphabet.then(alphabet), ..Self::default() };
-        let (mut skipped, mut dropped, mut tally) = (Skipped::default(), HashSet::new(), Tally::default());
+        let mut skipped = Skipped::default();
+        let mut dropped = HashSet::new();
+        let mut tally = Tally::default();
         let draws_records = plan.draws_records();
         plan.pass("checking", observe, |split, input, meter| {
             let known = survey.alphabet.as_ref().map_or(0, |alphabet| alphabet.each_once.len());
             let is_drawn = draws_records && split == TRAIN && input.is_records();
-            let (mut size, mut items) = (0, 0);
+            let mut size = 0;
+            let mut items = 0;
             let outcome = input.read(plan.settings, &mut tally, meter, &mut |item| {
                 size += item.size();
                 items += 1;
                 survey.take(&item, is_drawn)
             });
-            let (name, notes) = (input.name.display(), &mut survey.findings.notes);
+            let name = input.name.display();
+            let notes = &mut survey.findings.notes;
             match outcome {
                 Err(error)
                     if input.was_found && matches!(input.kind, Kind::Text) && error.is::<NotText>() =>
@@ -165,13 +169,16 @@ impl Survey {
         const STRETCHES: u64 = 512;
         let stretch = most.div_ceil(STRETCHES);
         let period = plan.kept(self.size).div_ceil(STRETCHES).max(stretch);
-        let (mut sample, mut seen, mut is_open) = (Vec::<String>::new(), 0, false);
+        let mut sample = Vec::<String>::new();
+        let mut seen = 0;
+        let mut is_open = false;
         plan.divide("sampling", self, observe, |split, _, item| {
             for text in item.texts().into_iter().filter(|_| split == TRAIN) {
                 is_open &= matches!(item, Item::Text { is_first: false, .. });
                 let size = text.chars().count() as u64;
                 if seen % period >= stretch && seen % period + size <= period {
-                    (seen, is_open) = (seen + size, false);
+                    seen = seen + size;
+                    is_open = false;
                     continue;
                 }
                 let mut phase = seen % period;
@@ -181,7 +188,8 @@ impl Survey {
                         Some(last) if is_open => last.push(character),
                         _ => sample.push(character.into()),
                     }
-                    (is_open, phase) = (phase < stretch, if phase + 1 == period { 0 } else { phase + 1 });
+                    is_open = phase < stretch;
+                    phase = if phase + 1 == period { 0 } else { phase + 1 };
                 }
                 seen += size;
             }

@@ -241,7 +241,8 @@ impl Tokens {
 
     /// Gives `visit` the ids, and those of their marks that are `wanted`.
     pub(super) fn for_each_block(&self, wanted: u8, mut visit: impl FnMut(&[i32], &[u8])) -> Result<()> {
-        let (mut ids, mut marks) = ([0; BLOCK], [0; BLOCK]);
+        let mut ids = [0; BLOCK];
+        let mut marks = [0; BLOCK];
         for start in (0..self.len()).step_by(BLOCK) {
             let len = BLOCK.min(self.len() - start);
             self.copy_to(start, &mut ids[..len])?;

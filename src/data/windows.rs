@@ -28,7 +28,8 @@ impl Windows {
              data, lower train.sequence or lower data.validation",
             sequence as u128 + 1
         );
-        let (tokens, sequence) = (tokens as u64, sequence as u64);
+        let tokens = tokens as u64;
+        let sequence = sequence as u64;
         // One window fewer than might fit leaves room for every alignment.
         let per_epoch = (tokens / sequence - 1).max(1);
         let phases = tokens - per_epoch * sequence;

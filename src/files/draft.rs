@@ -106,7 +106,8 @@ pub(crate) struct TemporaryFile(Draft);
 
 impl TemporaryFile {
     pub fn new() -> Result<(Self, File)> {
-        let (folder, name) = (std::env::temp_dir(), Path::new("temporary"));
+        let folder = std::env::temp_dir();
+        let name = Path::new("temporary");
         remove_abandoned(&folder, &prefix(name));
         let draft = Draft::new(&folder, name, |path| {
             let mut options = File::options();
@@ -238,7 +239,8 @@ mod tests {
     #[test]
     fn a_failed_write_leaves_the_old_file_alone() {
         let folder = tempfile::tempdir().unwrap();
-        let (path, plain) = (folder.path().join("atomic"), folder.path().join("plain"));
+        let path = folder.path().join("atomic");
+        let plain = folder.path().join("plain");
         fs::write(&plain, "").unwrap();
         write_atomically(&path, |out| Ok(out.write_all(b"old")?)).unwrap();
         let interrupted = write_atomically(&path, |out| {

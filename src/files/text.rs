@@ -68,7 +68,8 @@ impl TextReader {
 
     /// `encoding` is that of a file without a byte-order mark.
     pub fn open_in(path: &Path, encoding: &'static Encoding) -> Result<Self> {
-        let (file, mut magic) = (Arc::new(File::open(path)?), Vec::new());
+        let file = Arc::new(File::open(path)?);
+        let mut magic = Vec::new();
         file.clone().take(8).read_to_end(&mut magic)?;
         if let Some(&(_, why)) = NOT_TEXT.iter().find(|kind| magic.starts_with(kind.0)) {
             bail!(NotText(why.into()));
@@ -152,7 +153,8 @@ pub(crate) fn read_text(path: &Path) -> Result<String> {
 /// `limit` is in bytes of text, and a whole number of MiB.
 pub(crate) fn read_text_within(path: &Path, limit: usize) -> Result<String> {
     let text = || -> Result<String> {
-        let (mut reader, mut text) = (TextReader::open(path)?, String::new());
+        let mut reader = TextReader::open(path)?;
+        let mut text = String::new();
         while let Some(block) = reader.next_block()? {
             text.push_str(block);
             ensure!(

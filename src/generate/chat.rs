@@ -121,7 +121,8 @@ impl<M: BorrowMut<LanguageModel>> Chat<M> {
         if let Some(last) = self.last.replace(id) {
             self.engine.remove(last);
         }
-        let (mut text, mut finish) = (String::new(), None);
+        let mut text = String::new();
+        let mut finish = None;
         while finish.is_none() {
             let known = text.len();
             for update in self.engine.step()? {
@@ -132,7 +133,8 @@ impl<M: BorrowMut<LanguageModel>> Chat<M> {
         }
         let forgotten = self.messages.drain(forgotten).len();
         self.messages.push(Message::new("assistant", &text));
-        let (finish, reused) = (finish.unwrap_or(Finish::Cancelled), self.engine.reused(id));
+        let finish = finish.unwrap_or(Finish::Cancelled);
+        let reused = self.engine.reused(id);
         Ok(Reply { text, finish, prompt_ids, reused, forgotten })
     }
 

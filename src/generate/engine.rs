@@ -92,8 +92,10 @@ impl<M> fmt::Debug for Engine<M> {
 impl<M: BorrowMut<LanguageModel>> Engine<M> {
     /// Builds the model for decoding, and packs its weights if they are not packed yet.
     pub fn new(mut model: M, options: &EngineOptions) -> Result<Self> {
-        let (real, mut bounds) = (model.borrow().real_vocab(), Bounds::of(model.borrow()));
-        let (&EngineOptions { batch, chunk, .. }, most) = (options, bounds.context);
+        let real = model.borrow().real_vocab();
+        let mut bounds = Bounds::of(model.borrow());
+        let &EngineOptions { batch, chunk, .. } = options;
+        let most = bounds.context;
         let context = options.context.unwrap_or(most);
         limits::sizes(&[("batch", batch), ("chunk", chunk)])?;
         ensure!(
@@ -157,7 +159,8 @@ impl<M: BorrowMut<LanguageModel>> Engine<M> {
             longest,
             "lower `--max-tokens`, shorten the prompt, or use `--cache f16`",
         )?;
-        let (id, slot) = (SequenceId(self.joined), *self.free_slots.last().unwrap_or(&self.sequences.len()));
+        let id = SequenceId(self.joined);
+        let slot = *self.free_slots.last().unwrap_or(&self.sequences.len());
         let mut sequence = Sequence::new((id, slot), prompt, sampling, self.model(), self.bounds.context);
         if sequence.finish.is_none() {
             self.prepare(&mut sequence).inspect_err(|_| self.cache.rewind(slot, 0))?;

@@ -21,7 +21,8 @@ pub(super) struct Feed {
 impl Feed {
     /// For a model that was built for `[tokens, 1]`.
     pub fn new(plan: &Plan, sequences: usize) -> Result<Self> {
-        let (capacity, vocab) = (plan.output.rows(), plan.output.width());
+        let capacity = plan.output.rows();
+        let vocab = plan.output.width();
         Ok(Self {
             additions: Vec::with_capacity(sequences),
             host_ids: Vec::with_capacity(capacity),

@@ -35,7 +35,8 @@ pub(super) struct Sampler {
 impl Sampler {
     /// For up to as many rows as `logits` has, of which only the first `real` ids may be chosen.
     pub fn new(logits: &Tensor, real: usize) -> Result<Self> {
-        let (rows, vocab) = (logits.shape().rows(), logits.shape().width());
+        let rows = logits.shape().rows();
+        let vocab = logits.shape().width();
         let mut op = Op::new(SamplerSpec { vocab, real: real.clamp(1, vocab) });
         let mut workspace = Workspace::new(logits.device(), logits.dtype(), Mode::Evaluation, true);
         op.build(logits.shape(), &mut workspace)?;
@@ -92,7 +93,8 @@ mod tests {
         seen: &[u32],
         points: &[f64],
     ) -> Result<Vec<Vec<Pick>>> {
-        let (device, mut set) = (CpuOptions::default().isa(isa).threads(2).open()?, IdSet::new(logits.len()));
+        let device = CpuOptions::default().isa(isa).threads(2).open()?;
+        let mut set = IdSet::new(logits.len());
         seen.iter().for_each(|&id| set.insert(id));
         let logits = Tensor::from_slice(&logits.repeat(points.len()), [points.len(), logits.len()], &device)?;
         let rows = points.iter().map(|&point| (sampling, point, &set));
@@ -116,7 +118,8 @@ mod tests {
         let mut order = likeliest_first(&logits);
         order.truncate(if sampling.top_k == 0 { usize::MAX } else { sampling.top_k });
         let weight = |id: usize| ((logits[id] - logits[order[0]]) / sampling.temperature).exp();
-        let (all, mut before) = (order.iter().map(|&id| weight(id)).sum::<f64>(), 0.0);
+        let all = order.iter().map(|&id| weight(id)).sum::<f64>();
+        let mut before = 0.0;
         let mut weights = vec![0.0; logits.len()];
         for &id in &order {
             if before < sampling.top_p * all && weight(id) >= sampling.min_p {
@@ -144,8 +147,8 @@ mod tests {
                 ..Sampling::default()
             };
             // The coarse grid makes ties. Three more ids are padding, and one of those is the likeliest of all.
-            let (real, grid) =
-                (any("real", &[1.0, 5.0, 129.0, 1301.0]) as usize, any("grid", &[2.0, 4096.0]));
+            let real = any("real", &[1.0, 5.0, 129.0, 1301.0]) as usize;
+            let grid = any("grid", &[2.0, 4096.0]);
             let mut logits = Vec::from_iter(
                 (0..real + 3).map(|id| (random.normal(id as u64) * 2.0 * grid).round() / grid),
             );
@@ -156,8 +159,8 @@ mod tests {
             let seen = Vec::from_iter(
                 (0..=real as u64 / 2).map(|i| random.fork(1).below(i, real as u64 + 3) as u32),
             );
-            let (expected, order) =
-                (reference(&logits[..real], &sampling, &seen), likeliest_first(&logits[..real]));
+            let expected = reference(&logits[..real], &sampling, &seen);
+            let order = likeliest_first(&logits[..real]);
             let log_sum = logits.iter().map(|logit| logit.exp()).sum::<f64>().ln();
             let narrow = Vec::from_iter(logits.iter().map(|&logit| logit as f32));
             let points = Vec::from_iter((0..14).map(|i| random.fork(2).uniform(i)).chain([0.0, 1.0 - 1e-16]));
@@ -165,7 +168,8 @@ mod tests {
                 for (picks, point) in
                     choose(isa, (&narrow, real), &sampling, &seen, &points).unwrap().iter().zip(&points)
                 {
-                    let (id, label) = (picks[0].id as usize, format!("case {case} on {isa}: {sampling:?}"));
+                    let id = picks[0].id as usize;
+                    let label = format!("case {case} on {isa}: {sampling:?}");
                     let before: f64 = expected[..id].iter().sum();
                     assert!(expected[id] > 0.0, "{label}");
                     assert!((before - 1e-5..before + expected[id] + 1e-5).contains(point), "{label}");
@@ -185,7 +189,10 @@ mod tests {
     #[test]
     fn greedy_takes_the_first_of_the_best_after_the_penalty() {
         let mut logits = vec![-3.0; 300];
-        (logits[7], logits[140], logits[290], logits[299]) = (4.0, 3.0, 3.0, 9.0);
+        logits[7] = 4.0;
+        logits[140] = 3.0;
+        logits[290] = 3.0;
+        logits[299] = 9.0;
         let sampling = Sampling { repetition_penalty: 2.0, ..Sampling::greedy(1) };
         for (seen, best) in [(&[][..], 7), (&[7], 140), (&[7, 140], 290), (&[7, 140, 290], 7)] {
             for isa in Isa::available() {

@@ -168,7 +168,9 @@ impl Bounds {
     }
 
     pub fn check(self, prompt: &[u32], sampling: &Sampling) -> Result<()> {
-        let (vocab, context, len) = (self.vocab, self.context, prompt.len());
+        let vocab = self.vocab;
+        let context = self.context;
+        let len = prompt.len();
         sampling.check(self)?;
         ensure!(len > 0, "a prompt is empty; give at least one token to continue");
         ensure!(

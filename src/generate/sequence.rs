@@ -129,7 +129,8 @@ impl Sequence {
         model: &LanguageModel,
         context: usize,
     ) -> Self {
-        let (room, mut sampling) = (sampling.max_tokens.min(RESERVED_TOKENS), sampling.clone());
+        let room = sampling.max_tokens.min(RESERVED_TOKENS);
+        let mut sampling = sampling.clone();
         sampling.end_tokens.extend(model.text.end_tokens.iter().filter(|_| !sampling.ignore_eos));
         sampling.alternatives = sampling.alternatives.min(model.real_vocab());
         let may_slide = sampling.slide && prompt.len().saturating_add(sampling.max_tokens) > context;

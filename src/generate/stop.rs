@@ -62,13 +62,16 @@ mod tests {
                 let random = random.fork(label);
                 (0..=random.below(99, most)).map(|i| ['a', 'b', 'é'][random.below(i, 3) as usize]).collect()
             };
-            let (pieces, stops) = (Vec::from_iter((0..6).map(|i| word(i, 3))), [word(10, 6), word(11, 5)]);
+            let pieces = Vec::from_iter((0..6).map(|i| word(i, 3)));
+            let stops = [word(10, 6), word(11, 5)];
             let whole = pieces.concat();
             let before_stop =
                 |end| stops.iter().filter_map(|stop| whole.get(..end)?.strip_suffix(stop)).min();
             let expected = (0..=whole.len()).find_map(before_stop);
 
-            let (mut text, mut shown, mut given) = (Text::default(), String::new(), String::new());
+            let mut text = Text::default();
+            let mut shown = String::new();
+            let mut given = String::new();
             let stopped = pieces.iter().any(|piece| {
                 text.mark();
                 let stopped = text.push(piece, &stops);

@@ -85,7 +85,8 @@ impl Entry {
 
 /// Writes all that comes before the data. That must follow in the order of `entries`, each with its [`pad`].
 pub(super) fn write_header(out: &mut dyn Write, metadata: &Metadata, entries: &[&Entry]) -> io::Result<()> {
-    let (mut header, mut offset) = (b"GGUF".to_vec(), 0);
+    let mut header = b"GGUF".to_vec();
+    let mut offset = 0;
     VERSION.append(&mut header);
     (entries.len() as u64).append(&mut header);
     metadata.count.append(&mut header);

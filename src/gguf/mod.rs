@@ -43,10 +43,13 @@ impl LanguageModel {
             self.expect_tuning_to_survive(weights)?;
             return self.merged(None)?.export_gguf(path, weights);
         }
-        let (path, wanted, mut notes) = (path.as_ref(), weights.map(Encoding::of).transpose()?, Vec::new());
+        let path = path.as_ref();
+        let wanted = weights.map(Encoding::of).transpose()?;
+        let mut notes = Vec::new();
         expect_new_file(path)?;
         self.expect_room_to_export()?;
-        let (counterpart, device) = (self.counterpart(&LLAMA_CPP)?, self.device()?);
+        let counterpart = self.counterpart(&LLAMA_CPP)?;
+        let device = self.device()?;
         let architecture = Architecture::of(&counterpart)?;
         let mut ours = self.twin_weights(&Model::declare(counterpart.twin.clone(), &device)?)?;
         architecture.add_rope_divisors(&mut ours, &device)?;

@@ -77,11 +77,14 @@ pub(super) fn plan<'a>(
     wanted: Option<Encoding>,
     notes: &mut Vec<String>,
 ) -> Result<Vec<Parameter<'a>>> {
-    let (mut parameters, mut uneven, mut rounded_twice) = (Vec::new(), Vec::new(), false);
+    let mut parameters = Vec::new();
+    let mut uneven = Vec::new();
+    let mut rounded_twice = false;
     for (name, source) in weights.iter() {
         let (names, cut, care) =
             look_up(name, architecture).with_context(|| format!("GGUF has no place for `{name}`"))?;
-        let (source, shape) = (&**source, source.shape());
+        let shape = source.shape();
+        let source = &**source;
         let mut encoding = match (care, wanted.unwrap_or(Encoding::like(source))) {
             _ if shape.len() == 1 => Encoding::F32,
             (Care::Exact, _) => Encoding::F32,
@@ -141,7 +144,8 @@ fn look_up(ours: &str, architecture: &Architecture) -> Option<(Vec<String>, Cut,
 /// The shape and the rows of each part of a parameter.
 fn deal(shape: Shape, cut: Cut, architecture: &Architecture) -> Result<Vec<(Shape, Vec<usize>)>> {
     let (experts, axis) = if shape.len() == 3 { (shape[0], 1) } else { (1, 0) };
-    let (height, size) = (shape[axis], architecture.head_size);
+    let height = shape[axis];
+    let size = architecture.head_size;
     // Row 2i of a head is our row i, and row 2i + 1 is its partner in the second half.
     let paired = |rows: Range<usize>| match architecture.pairs_neighbours {
         true => rows.map(|row| row / size * size + row % size / 2 + row % 2 * (size / 2)).collect(),
@@ -178,7 +182,8 @@ impl Parameter<'_> {
     }
 
     fn write_rows<T: Element>(&self, values: &[T], out: &mut dyn Write) -> Result<()> {
-        let (mut floats, mut bytes) = (Vec::new(), Vec::new());
+        let mut floats = Vec::new();
+        let mut bytes = Vec::new();
         for (entry, rows) in &self.parts {
             for row in rows {
                 floats.clear();

@@ -91,7 +91,8 @@ pub(super) fn describe(
 
 /// The token that goes before a prompt, and whether `end` goes after it.
 fn frame(tokenizer: &Tokenizer, end: Option<u32>) -> Result<(Option<u32>, bool)> {
-    let (before, around) = (tokenizer.opening(), tokenizer.encode_prompt("")?);
+    let before = tokenizer.opening();
+    let around = tokenizer.encode_prompt("")?;
     let after = around.strip_prefix(&before[..]).unwrap_or(&around);
     ensure!(
         before.len() <= 1 && (after.is_empty() || after == end.as_slice()),
@@ -163,7 +164,8 @@ impl Tokens {
 
     /// The tokens that end a reply. A template's own comes first, as llama.cpp gives it the first as `eos_token`.
     fn ends(&self, model: &LanguageModel, of_turn: Option<u32>, scheme: &Scheme) -> Result<Vec<u32>> {
-        let (all, mut seen) = (of_turn.iter().chain(&model.text.end_tokens).copied(), HashSet::new());
+        let all = of_turn.iter().chain(&model.text.end_tokens).copied();
+        let mut seen = HashSet::new();
         let mut ends: Vec<_> =
             all.filter(|&id| (id as usize) < self.names.len() && seen.insert(id)).collect();
         if ends.len() > ENDS.len() {

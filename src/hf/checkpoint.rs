@@ -83,8 +83,11 @@ fn listed(names: &[String]) -> String {
 }
 
 fn are_equal(a: &dyn Source, b: &dyn Source) -> Result<bool> {
-    let (dtype, a, b) = (pieces::common_dtype([a.dtype(), b.dtype()].into_iter()), a.read()?, b.read()?);
-    let (a, b) = (a.to(a.device(), dtype)?, b.to(b.device(), dtype)?);
+    let dtype = pieces::common_dtype([a.dtype(), b.dtype()].into_iter());
+    let a = a.read()?;
+    let b = b.read()?;
+    let a = a.to(a.device(), dtype)?;
+    let b = b.to(b.device(), dtype)?;
     with_element!(dtype, T => Ok(a.shape() == b.shape() && a.as_slice::<T>()? == b.as_slice::<T>()?))
 }
 
@@ -104,7 +107,9 @@ fn settle_head(theirs: &mut StateDict, table: String, config: &mut ModelConfig) 
 
 /// Fails with everything that is missing, unexpected or misshapen, under the file's own names.
 fn expect_to_fit(theirs: &StateDict, links: &[Link]) -> Result<()> {
-    let (mut missing, mut misshapen, mut known) = (Vec::new(), Vec::new(), HashSet::new());
+    let mut missing = Vec::new();
+    let mut misshapen = Vec::new();
+    let mut known = HashSet::new();
     for (name, shape) in links.iter().flat_map(|link| &link.parts) {
         known.insert(name.as_str());
         match theirs.source(name).map(|source| (source.shape(), source.dtype())) {

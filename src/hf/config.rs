@@ -91,7 +91,8 @@ fn activation(settings: &Settings, key: &str) -> Result<ActivationFunction> {
 }
 
 fn gpt2(settings: &Settings) -> Result<Value> {
-    let (width, heads) = (settings.size("n_embd", LARGEST / 4)?, settings.size("n_head", MOST_HEADS)?);
+    let width = settings.size("n_embd", LARGEST / 4)?;
+    let heads = settings.size("n_head", MOST_HEADS)?;
     settings.require("n_head", width.is_multiple_of(heads), &format!("it must divide `n_embd`, {width}"))?;
     let layers = settings.size("n_layer", MOST_LAYERS)?;
     let scale =
@@ -119,7 +120,8 @@ fn gpt2(settings: &Settings) -> Result<Value> {
 }
 
 fn llama_like(family: Family, settings: &Settings) -> Result<Value> {
-    let (vocab, width) = (settings.size("vocab_size", LARGEST)?, settings.size("hidden_size", LARGEST)?);
+    let vocab = settings.size("vocab_size", LARGEST)?;
+    let width = settings.size("hidden_size", LARGEST)?;
     // As in Python, a negative id counts from the end.
     let padding =
         settings.get("pad_token_id").map(|_| settings.whole("pad_token_id", -(vocab as i64), vocab - 1));
@@ -186,7 +188,8 @@ fn rope(settings: &Settings) -> Result<Value> {
             const ORIGINAL: &str = "original_max_position_embeddings";
             let original =
                 settings.optional_size(ORIGINAL, LARGEST)?.or(section.optional_size(ORIGINAL, LARGEST)?);
-            let (low, high) = (section.positive("low_freq_factor")?, section.positive("high_freq_factor")?);
+            let low = section.positive("low_freq_factor")?;
+            let high = section.positive("high_freq_factor")?;
             section.require("high_freq_factor", high >= low, "it must not be below `low_freq_factor`")?;
             json!({
                 "type": "llama3", "factor": section.positive("factor")?,
@@ -200,8 +203,8 @@ fn rope(settings: &Settings) -> Result<Value> {
 }
 
 fn mlp(family: Family, settings: &Settings) -> Result<Value> {
-    let (hidden, activation) =
-        (settings.size("intermediate_size", WIDEST_MLP)?, activation(settings, "hidden_act")?);
+    let hidden = settings.size("intermediate_size", WIDEST_MLP)?;
+    let activation = activation(settings, "hidden_act")?;
     if !family.has_experts() {
         let bias = family == Family::Llama && settings.flag("mlp_bias")?;
         return Ok(json!({ "hidden": hidden, "activation": activation, "gated": true, "bias": bias }));

@@ -47,7 +47,8 @@ pub(super) const TRANSFORMERS_BUT_QWEN2: Reader = Reader {
 pub(super) fn find(model: &ModelConfig, preferred: Option<Family>, reader: &Reader) -> Result<Counterpart> {
     let name = reader.name;
     ensure!(model.layers > 0, "{name} has no model without blocks, and `model.layers` is 0");
-    let (outline, mut attempts) = (Outline::of(model)?, Vec::new());
+    let outline = Outline::of(model)?;
+    let mut attempts = Vec::new();
     for family in Family::ALL {
         let mut config = attempt(family, model, &outline)?;
         let Some(Ok(twin)) = (reader.reads)(family, &mut config).then(|| import(&config)) else { continue };
@@ -86,7 +87,8 @@ fn attempt(family: Family, model: &ModelConfig, outline: &Outline) -> Result<Val
     let or = |key: &str, otherwise: Value| outline.first(key).cloned().unwrap_or(otherwise);
     let function: ActivationFunction = json::parse(&or("block.mlp.activation", "gelu".into()))?;
     let activation = ACTIVATIONS.iter().find(|pair| pair.1 == function).map_or("gelu", |pair| pair.0);
-    let (hidden, epsilon) = (or("block.mlp.hidden", 1.into()), or("block.norm.epsilon", 1e-5.into()));
+    let hidden = or("block.mlp.hidden", 1.into());
+    let epsilon = or("block.norm.epsilon", 1e-5.into());
     let heads = outline.first("block.attention.heads").and_then(Value::as_u64).unwrap_or(1);
     let mut config = json!({
         "architectures": [family.class()], "model_type": family.model_type(),

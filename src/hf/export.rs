@@ -56,13 +56,15 @@ impl LanguageModel {
             return self.merged(None)?.export_hf(folder);
         }
         self.expect_room_to_export()?;
-        let (folder, source) = (folder.as_ref(), self.companion(SOURCE_CONFIG)?);
+        let folder = folder.as_ref();
+        let source = self.companion(SOURCE_CONFIG)?;
         let Counterpart { family, mut config, twin } = self.counterpart_with_our_ids()?;
         let weights = self.their_weights(family, &Model::declare(twin, &self.device()?)?)?;
 
         let dtype = pieces::common_dtype(weights.iter().map(|entry| entry.1.dtype()));
         let dtype = DTYPES.iter().find(|pair| pair.1 == dtype).map(|pair| pair.0);
-        (config["dtype"], config["torch_dtype"]) = (dtype.into(), dtype.into());
+        config["dtype"] = dtype.into();
+        config["torch_dtype"] = dtype.into();
         // Left out, these would default to ids that mean something else here.
         config["bos_token_id"] = Value::Null;
         config["eos_token_id"] = match &self.text.end_tokens[..] {
@@ -133,12 +135,14 @@ impl LanguageModel {
 
     /// Our tensors, unread, as the parameters of a counterpart's `twin`.
     pub(crate) fn twin_weights(&self, twin: &Model) -> Result<StateDict> {
-        let (mut ours, mut all) = (self.model.stored_state_dict()?, StateDict::new());
-        let (dtype, device) =
-            (pieces::common_dtype(ours.iter().map(|entry| entry.1.dtype())), self.device()?);
+        let mut ours = self.model.stored_state_dict()?;
+        let mut all = StateDict::new();
+        let dtype = pieces::common_dtype(ours.iter().map(|entry| entry.1.dtype()));
+        let device = self.device()?;
         for (name, slot) in twin.named_parameters(Depth::All) {
             // Only a bias or a norm's gain can be absent.
-            let (neutral, shape) = (if name.ends_with(".bias") { 0.0 } else { 1.0 }, slot.spec().shape);
+            let neutral = if name.ends_with(".bias") { 0.0 } else { 1.0 };
+            let shape = slot.spec().shape;
             let source = ours.remove(&name).unwrap_or_else(|| pieces::filled(neutral, shape, dtype, &device));
             let got = source.shape();
             ensure!(got == shape, "`{name}` is {got}, but in an export the model's sizes make it {shape}");
@@ -151,10 +155,13 @@ impl LanguageModel {
 
     /// Our tensors, unread, under the family's names and in its layouts.
     fn their_weights(&self, family: Family, twin: &Model) -> Result<StateDict> {
-        let (mut ours, mut theirs, last) = (self.twin_weights(twin)?, StateDict::new(), LastRead::default());
+        let mut ours = self.twin_weights(twin)?;
+        let mut theirs = StateDict::new();
+        let last = LastRead::default();
         for link in Spelling::standard(family).links(twin)? {
             let whole = ours.remove(&link.ours).with_context(|| format!("`{}` is missing", link.ours))?;
-            let (whole, mut offset) = (if link.transposed { pieces::transposed(whole) } else { whole }, 0);
+            let whole = if link.transposed { pieces::transposed(whole) } else { whole };
+            let mut offset = 0;
             for (name, shape) in link.parts {
                 theirs.insert_source(name, pieces::cut(&whole, offset, shape, &last));
                 offset += shape.elements();

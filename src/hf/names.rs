@@ -62,7 +62,8 @@ impl Spelling {
     }
 
     pub fn of<'a>(family: Family, names: impl Iterator<Item = &'a str>) -> Self {
-        let (standard, names) = (Self::standard(family), names.collect::<Vec<_>>());
+        let standard = Self::standard(family);
+        let names = names.collect::<Vec<_>>();
         let prefixed = names.iter().any(|name| name.starts_with(standard.prefix));
         let fused = names.iter().any(|name| name.ends_with(".experts.gate_up_proj"));
         Self { family, prefix: if prefixed { standard.prefix } else { "" }, fused }
@@ -90,7 +91,8 @@ impl Spelling {
     }
 
     fn link(self, ours: &str, shapes: &HashMap<&str, Shape>) -> Option<Link> {
-        let (Self { family, prefix, .. }, shape) = (self, *shapes.get(ours)?);
+        let Self { family, prefix, .. } = self;
+        let shape = *shapes.get(ours)?;
         let link = |parts, transposed| Some(Link { ours: ours.into(), shape, parts, transposed });
         match ours {
             "embedding.weight" | "embedding.wte" => return link(vec![(self.token_table(), shape)], false),

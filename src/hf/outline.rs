@@ -33,7 +33,8 @@ fn settings(layer: &LayerConfig, model: &ModelConfig) -> Result<Value> {
         "attention" => {
             let mut config: AttentionConfig = layer.settings()?;
             config.width = model.width;
-            let (spec, norm) = (config.spec()?, config.qk_norm.as_ref());
+            let spec = config.spec()?;
+            let norm = config.qk_norm.as_ref();
             json!({
                 "heads": spec.heads, "kv_heads": spec.kv_heads, "head_size": spec.head_size, "scale": spec.scale,
                 "window": spec.window.filter(|&window| window < model.context), "rope": config.rope,

@@ -30,10 +30,12 @@ impl Layer<'_> {
 
     /// The one adapter of `rank` that does what all of this layer's do: theirs side by side, and zeros for the rest.
     fn factors(&self, rank: usize, device: &Device) -> Result<[Tensor; 2]> {
-        let (inputs, mut a, mut b) =
-            (self.adapters[0].a.shape().width(), Vec::new(), vec![0f32; self.rows.len() * rank]);
+        let inputs = self.adapters[0].a.shape().width();
+        let mut a = Vec::new();
+        let mut b = vec![0f32; self.rows.len() * rank];
         for adapter in &self.adapters {
-            let (first, own) = (a.len() / inputs, adapter.a.shape().rows());
+            let first = a.len() / inputs;
+            let own = adapter.a.shape().rows();
             a.extend(adapter.a.to_vec::<f32>()?);
             for (row, values) in adapter.rows.clone().zip(adapter.b.to_vec::<f32>()?.chunks_exact(own)) {
                 if self.rows.contains(&row) {
@@ -77,7 +79,9 @@ fn layers<'a>(family: Family, twin: &Model, adapters: &'a [LowRank]) -> Result<V
 impl LanguageModel {
     /// Writes the adapters alone to a folder, which must be new or empty, that `PeftModel.from_pretrained` loads.
     pub fn export_peft(&self, folder: impl AsRef<Path>) -> Result<Exported> {
-        let (folder, adapters, device) = (folder.as_ref(), low_ranks(&self.model)?, self.device()?);
+        let folder = folder.as_ref();
+        let adapters = low_ranks(&self.model)?;
+        let device = self.device()?;
         ensure!(
             !adapters.is_empty(),
             "the model has no adapters; train it with `model.lora`, or use `--format hf`"
@@ -91,14 +95,16 @@ impl LanguageModel {
             adapters.iter().all(|adapter| !adapter.weight.ends_with(".router.weight")),
             "PEFT has no adapter for a router; use `--format hf`, which merges it"
         );
-        let (origin, text) = (self.origin()?, self.exported_text()?);
+        let origin = self.origin()?;
+        let text = self.exported_text()?;
         let counterpart = self.counterpart(&TRANSFORMERS)?;
         let family = counterpart.family;
         let layers = layers(family, &Model::declare(counterpart.twin, &device)?, &adapters)?;
 
         // One rank for all, as not every reader honours `rank_pattern`.
         let rank = layers.iter().map(Layer::rank).max().unwrap_or(0);
-        let (mut weights, mut targets) = (StateDict::new(), BTreeSet::new());
+        let mut weights = StateDict::new();
+        let mut targets = BTreeSet::new();
         for layer in layers.iter().filter(|layer| layer.rank() > 0) {
             for (letter, factor) in ["A", "B"].into_iter().zip(layer.factors(rank, &device)?) {
                 weights.insert(format!("base_model.model.{}.lora_{letter}.weight", layer.name), factor);

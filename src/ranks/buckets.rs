@@ -54,13 +54,16 @@ fn divide(model: &Model, most: usize) -> Vec<Bucket> {
     parameters.retain(|(_, parameter)| parameter.grad().is_some());
     parameters.sort_by_key(|(name, _)| complete_at(name));
     let total: usize = parameters.iter().map(|(_, parameter)| parameter.spec().shape.elements()).sum();
-    let (room, mut all, mut open) = (total.div_ceil(FEWEST_BUCKETS).min(most), Vec::new(), Bucket::default());
+    let room = total.div_ceil(FEWEST_BUCKETS).min(most);
+    let mut all = Vec::new();
+    let mut open = Bucket::default();
     for (name, parameter) in parameters.iter().rev() {
         let mut rest = 0..parameter.spec().shape.elements();
         while !rest.is_empty() {
             let taken = rest.len().min(room - open.elements);
             open.parts.push((parameter.clone(), rest.start..rest.start + taken));
-            (open.elements, open.complete_at) = (open.elements + taken, complete_at(name));
+            open.elements = open.elements + taken;
+            open.complete_at = complete_at(name);
             rest.start += taken;
             if open.elements == room {
                 all.push(std::mem::take(&mut open));
@@ -91,8 +94,8 @@ impl Bucket {
 impl Engine {
     /// The thread is never waited for: after an error it may be in a sum that the other ranks will not join.
     fn thread(collective: Arc<dyn Collective>, all: Vec<Bucket>) -> Result<Self> {
-        let ((todo, asked), (answer, done)) =
-            (mpsc::sync_channel::<usize>(all.len()), mpsc::sync_channel(all.len()));
+        let (todo, asked) = mpsc::sync_channel::<usize>(all.len());
+        let (answer, done) = mpsc::sync_channel(all.len());
         let mut total = vec![0.0; all.first().map_or(0, |bucket| bucket.elements)];
         let mut own = total.clone();
         thread::Builder::new().name("mila-sums".into()).spawn(move || {

@@ -47,19 +47,22 @@ pub(super) fn join(launcher: Launcher) -> Result<Ranks> {
     };
     let (universe, threading) = mpi::initialize_with_threading(Threading::Multiple)
         .context("MPI has been started already; join the ranks only once")?;
-    let (world, universe) = (universe.world(), ManuallyDrop::new(universe));
+    let world = universe.world();
+    let universe = ManuallyDrop::new(universe);
     ensure!(
         threading == Threading::Multiple,
         "this MPI library lacks MPI_THREAD_MULTIPLE; use one that has it"
     );
-    let (rank, count) = (world.rank() as usize, world.size() as usize);
+    let rank = world.rank() as usize;
+    let count = world.size() as usize;
     ensure!(
         count == launcher.count,
         "this process is one of {launcher}, but MPI connects {count}; use the `mpirun` of the library that mila \
          was built with, or `srun --mpi=pmix`"
     );
 
-    let ((leaving, left), (started, has_started)) = (mpsc::channel(), mpsc::channel());
+    let (leaving, left) = mpsc::channel();
+    let (started, has_started) = mpsc::channel();
     let watch = thread::Builder::new().name("mila-watch".into()).spawn(move || {
         let ranks = SimpleCommunicator::world().duplicate();
         let _ = started.send(());
@@ -75,7 +78,8 @@ fn survey(world: &SimpleCommunicator) -> Machine {
     let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
     let mut hasher = DefaultHasher::new();
     status.lines().find(|line| line.starts_with("Cpus_allowed:")).hash(&mut hasher);
-    let (here, cores) = (world.split_shared(world.rank()), hasher.finish());
+    let here = world.split_shared(world.rank());
+    let cores = hasher.finish();
     let mut all = vec![0u64; here.size() as usize];
     here.all_gather_into(&cores, &mut all[..]);
     Machine {
@@ -90,7 +94,8 @@ fn survey(world: &SimpleCommunicator) -> Machine {
 /// A rank answers however long its own work takes, so tokenizing or saving needs no allowance. And the end comes
 /// wherever the other threads are stuck, in MPI or on a card.
 fn keep_watch(ranks: &SimpleCommunicator, left: &Receiver<()>, timeout_s: u32) {
-    let (mut leaving, mut all_leaving) = (0u8, 0u8);
+    let mut leaving = 0u8;
+    let mut all_leaving = 0u8;
     while all_leaving == 0 {
         if leaving == 0 {
             match left.recv_timeout(ROLL_CALL) {

@@ -13,7 +13,8 @@ const LARGEST: f64 = 1e100;
 impl Axis {
     /// Covers `low` to `high`; on a log scale only if both are above zero.
     pub fn new(low: f64, high: f64, log: bool) -> Self {
-        let (log, [low, high]) = (log && low > 0.0, [low, high].map(|end| end.clamp(-LARGEST, LARGEST)));
+        let log = log && low > 0.0;
+        let [low, high] = [low, high].map(|end| end.clamp(-LARGEST, LARGEST));
         let [low, high] = [low, high].map(|end| if log { end.max(LARGEST.recip()).log10() } else { end });
         if high - low > 1e-9 * high.abs().max(LARGEST.recip()) {
             return Self { low, high, log };
@@ -129,7 +130,8 @@ mod tests {
                 3 => 10f64.powf(600.0 * random.uniform(index + 2) - 300.0),
                 _ => random.normal(index + 2).exp(),
             };
-            let (low, high) = (end(0).min(end(1)), end(0).max(end(1)));
+            let low = end(0).min(end(1));
+            let high = end(0).max(end(1));
             let axis = Axis::new(low, high, random.below(5, 2) == 0).padded();
             let shares: Vec<f64> = axis.ticks().into_iter().map(|tick| axis.share(tick)).collect();
             assert!(

@@ -65,29 +65,33 @@ impl Chart {
         // Among several runs the bands would hide each other.
         let banded = runs.len() == 1;
         let ends = |stretch: &Stretch| if banded { [stretch.low, stretch.high] } else { [stretch.mean; 2] };
-        let (low, high) =
-            (stretches().flat_map(ends).reduce(f64::min)?, stretches().flat_map(ends).reduce(f64::max)?);
+        let low = stretches().flat_map(ends).reduce(f64::min)?;
+        let high = stretches().flat_map(ends).reduce(f64::max)?;
         let up = match scale {
             Scale::FromZero => Axis::new(low.min(0.0), high, false),
             Scale::LogPast(ratio) => Axis::new(low, high, high > ratio * low),
         };
         let steps = runs.iter().map(|run| run.summary().steps as f64).fold(1.0, f64::max);
-        let (across, up) = (Axis::new(0.0, steps, false), up.padded());
-        let (x, y) =
-            (|step| tenths(WIDTH * across.share(step)), |value| tenths(HEIGHT * (1.0 - up.share(value))));
+        let across = Axis::new(0.0, steps, false);
+        let up = up.padded();
+        let x = |step| tenths(WIDTH * across.share(step));
+        let y = |value| tenths(HEIGHT * (1.0 - up.share(value)));
 
         let line = |&(run, figure, ref series): &(usize, Figure, Series)| {
-            let (all, validation) = (&series.stretches, matches!(figure, Figure::Validation));
+            let all = &series.stretches;
+            let validation = matches!(figure, Figure::Validation);
             let means = || all.iter().map(|stretch| [x(stretch.step), y(stretch.mean)]);
             let lows = all.iter().rev().map(|stretch| [x(stretch.step), y(stretch.low)]);
             let band = all.iter().map(|stretch| [x(stretch.step), y(stretch.high)]).chain(lows);
             let spreads = banded && all.iter().any(|stretch| stretch.low < stretch.high);
             let marked = all.len() == 1 || validation && all.len() <= 40;
-            let (band, dots) = (joined(band.filter(|_| spreads)), means().filter(|_| marked).collect());
+            let band = joined(band.filter(|_| spreads));
+            let dots = means().filter(|_| marked).collect();
             Line { run, validation, points: joined(means()), band, dots }
         };
         let strip = |index: usize| {
-            let (width, reach) = (WIDTH / STRIPS as f64, steps / STRIPS as f64);
+            let width = WIDTH / STRIPS as f64;
+            let reach = steps / STRIPS as f64;
             let value = |&(run, figure, ref series): &(usize, Figure, Series)| {
                 let stretch = series.near((index as f64 + 0.5) * reach, reach)?;
                 let run = if banded { String::new() } else { format!("{}: ", runs[run].folder.display()) };

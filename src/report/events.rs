@@ -137,7 +137,8 @@ impl Events {
 
     /// Opens the file of `run`, or starts it. There is nothing to open while the run itself keeps it up to date.
     pub fn open(run: &Path) -> Result<Option<Self>> {
-        let (folder, now) = (run.join(FOLDER), SystemTime::now());
+        let folder = run.join(FOLDER);
+        let now = SystemTime::now();
         let failed = || format!("can't write in {}", folder.display());
         fs::create_dir_all(&folder).with_context(failed)?;
         let path = folder
@@ -147,7 +148,9 @@ impl Events {
             return Ok(None);
         }
 
-        let (mut reader, mut whole_bytes, mut first_new) = (BufReader::new(&file), 0, 0);
+        let mut reader = BufReader::new(&file);
+        let mut whole_bytes = 0;
+        let mut first_new = 0;
         while let Some(event) = read_record(&mut reader) {
             whole_bytes += event.len() as u64 + 16;
             if let Some((step, field)) = step_of(&event) {

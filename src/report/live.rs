@@ -112,7 +112,8 @@ impl Reporter {
 
     fn write_samples(&self, config: &ReportConfig, model: &mut LanguageModel, step: u64) -> Result<()> {
         let Some(tokenizer) = model.tokenizer().cloned() else { return Ok(()) };
-        let (path, mut lines) = (self.folder.join(SAMPLES), String::new());
+        let path = self.folder.join(SAMPLES);
+        let mut lines = String::new();
         for (index, (ids, completion)) in model.sample(config, &self.opening, false)?.into_iter().enumerate()
         {
             let prompt = config.prompts.get(index).cloned().unwrap_or_else(|| tokenizer.decode(&ids));

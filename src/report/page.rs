@@ -16,7 +16,8 @@ use crate::show::show_duration;
 const OPENING: &str = "<!doctype html><!-- mila report -->";
 
 fn charts(runs: &[Run]) -> Vec<Chart> {
-    let (losses, plain) = (Scale::LogPast(3.0), Scale::LogPast(20.0));
+    let losses = Scale::LogPast(3.0);
+    let plain = Scale::LogPast(20.0);
     let loss: &[_] = match runs {
         [_] => &[("Loss", &[Figure::Loss, Figure::Validation][..], losses)],
         _ => &[

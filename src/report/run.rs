@@ -98,14 +98,16 @@ impl Tail {
         mut each: impl FnMut(T) -> Result<()>,
     ) -> Result<()> {
         let unreadable = || format!("can't read {}", path.display());
-        let (mut file, mut line) = (BufReader::new(File::open(path).with_context(unreadable)?), Vec::new());
+        let mut file = BufReader::new(File::open(path).with_context(unreadable)?);
+        let mut line = Vec::new();
         file.seek(SeekFrom::Start(self.bytes)).with_context(unreadable)?;
         while file.read_until(b'\n', &mut line).with_context(unreadable)? > 0 && line.ends_with(b"\n") {
             if !line.trim_ascii().is_empty() {
                 let damaged = || format!("line {} of {} is damaged", self.lines + 1, path.display());
                 each(serde_json::from_slice(&line).with_context(damaged)?)?;
             }
-            (self.bytes, self.lines) = (self.bytes + line.len() as u64, self.lines + 1);
+            self.bytes = self.bytes + line.len() as u64;
+            self.lines = self.lines + 1;
             line.clear();
         }
         Ok(())
@@ -152,8 +154,8 @@ impl Run {
 
     /// Reads what has been written since the last call, and tells `observe` of it.
     pub fn catch_up(&mut self, mut observe: impl FnMut(News<'_>) -> Result<()>) -> Result<()> {
-        let (mut tails, [log, samples]) =
-            (std::mem::take(&mut self.tails), [METRICS, SAMPLES].map(|name| self.folder.join(name)));
+        let mut tails = std::mem::take(&mut self.tails);
+        let [log, samples] = [METRICS, SAMPLES].map(|name| self.folder.join(name));
         let mut new = Vec::new();
         let mut read = || {
             if samples.exists() {
@@ -165,7 +167,9 @@ impl Run {
             // Each step's samples follow its line, so that readers see the steps rise.
             let mut waiting = new.chunk_by(|a, b| a.step == b.step).peekable();
             tails[0].read(&log, |line: Line| {
-                let (step, seconds, figures) = (line.step, line.elapsed_s, self.take_in(line));
+                let step = line.step;
+                let seconds = line.elapsed_s;
+                let figures = self.take_in(line);
                 observe(News::Step(step, seconds, &figures))?;
                 std::iter::from_fn(|| waiting.next_if(|samples| samples[0].step <= step))
                     .try_for_each(|samples| observe(News::Samples(samples, seconds)))
@@ -211,7 +215,8 @@ impl Run {
         for (mean, share) in self.expert_load.iter_mut().flatten().zip(line.expert_load.iter().flatten()) {
             *mean += (share - *mean) / line.step.clamp(1, 20) as f64;
         }
-        (self.val_loss, self.last) = (line.val_loss.or(self.val_loss), line);
+        self.val_loss = line.val_loss.or(self.val_loss);
+        self.last = line;
         figures
     }
 

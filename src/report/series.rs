@@ -56,7 +56,8 @@ impl Series {
         let share = new.weight / last.weight;
         last.step += share * (new.step - last.step);
         last.mean += share * (new.mean - last.mean);
-        (last.low, last.high) = (last.low.min(new.low), last.high.max(new.high));
+        last.low = last.low.min(new.low);
+        last.high = last.high.max(new.high);
     }
 
     /// The stretch that is nearest to `step`, unless the series ends more than `reach` before it.
@@ -76,7 +77,8 @@ mod tests {
     #[test]
     fn stretches_keep_the_mean_and_the_extremes_of_their_steps() {
         for (steps, every) in [(400, 1), (401, 1), (12_345, 1), (900, 37)] {
-            let (mut series, value) = (Series::default(), |step: u64| Random::new(steps).normal(step));
+            let mut series = Series::default();
+            let value = |step: u64| Random::new(steps).normal(step);
             let all = || (1..=steps).map(|step| step * every);
             all().for_each(|step| series.add(step, value(step), 1.0));
             assert!((MOST / 2..=MOST).contains(&series.stretches.len()), "{steps}");

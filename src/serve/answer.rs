@@ -78,7 +78,8 @@ impl Answer {
             let piece = poll_fn(|context| pieces.poll_next(context)).await?;
             self.count(&piece);
             let whole = &mut choices[piece.choice];
-            (whole.choice, whole.finish) = (piece.choice, piece.finish);
+            whole.choice = piece.choice;
+            whole.finish = piece.finish;
             whole.text += &piece.text;
             if self.order.logprobs {
                 budget.take(piece.tokens.iter().map(|(_, others)| 1 + others.len()).sum(), &mut share)?;

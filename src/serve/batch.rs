@@ -39,7 +39,8 @@ enum Command {
 }
 
 pub(super) fn open(engine: Engine, options: &ServeOptions) -> (Queue, Batch) {
-    let (capacity, (commands, inbox)) = (options.engine.batch + options.queue, unbounded_channel());
+    let capacity = options.engine.batch + options.queue;
+    let (commands, inbox) = unbounded_channel();
     let (waiting, running, kept) = Default::default();
     (
         Queue { commands, places: Arc::new(Semaphore::new(capacity)), capacity },
@@ -79,8 +80,8 @@ impl Queue {
         let queued = Instant::now();
         for (choice, place) in std::iter::from_fn(|| places.split(1)).enumerate() {
             let seed = order.sampling.seed.wrapping_add((choice % order.n) as u64);
-            let (prompt, sampling) =
-                (order.prompts[choice / order.n].clone(), Sampling { seed, ..order.sampling.clone() });
+            let prompt = order.prompts[choice / order.n].clone();
+            let sampling = Sampling { seed, ..order.sampling.clone() };
             let job = Job { choice, prompt, sampling, pieces: pieces.clone(), place, queued, new_tokens: 0 };
             self.commands.send(Command::Run(job.into())).map_err(|_| Fault::stopping())?;
         }
@@ -219,8 +220,9 @@ impl Batch {
     fn end(&mut self, id: SequenceId, finish: Finish) {
         let Some(Job { prompt, place, queued, new_tokens, .. }) = self.running.remove(&id) else { return };
         drop(place);
-        let (prompt, reused, seconds) =
-            (prompt.len(), self.engine.reused(id), queued.elapsed().as_secs_f64());
+        let prompt = prompt.len();
+        let reused = self.engine.reused(id);
+        let seconds = queued.elapsed().as_secs_f64();
         self.options.log(format_args!(
             "{prompt} prompt tokens ({reused} cached), {new_tokens} new in {seconds:.2} s: {finish:?}"
         ));

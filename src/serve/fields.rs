@@ -38,7 +38,8 @@ impl Fields {
 
     pub fn optional<T: DeserializeOwned>(&mut self, key: &'static str) -> Result<Option<T>, Fault> {
         self.known.push(key);
-        let (value, path) = (self.unread.shift_remove(key).filter(|value| !value.is_null()), self.path(key));
+        let value = self.unread.shift_remove(key).filter(|value| !value.is_null());
+        let path = self.path(key);
         let read = value.map(|value| json::parse(&value)).transpose();
         read.map_err(|fault| Fault::invalid(&path, format!("`{path}`: {fault}")))
     }
@@ -56,7 +57,8 @@ impl Fields {
         else {
             return Ok(());
         };
-        let (path, known) = (self.path(key), self.known.join(", "));
+        let path = self.path(key);
+        let known = self.known.join(", ");
         let message = format!("`{path}` is not supported; leave it out (supported: {known})");
         Err(Fault::bad_request("unsupported_parameter", message).at(&path))
     }

@@ -28,8 +28,10 @@ impl<'a> Logprobs<'a> {
     /// `offset` counts the characters before the first token, and moves past the last.
     pub fn completion(scored: &[Scored], tokenizer: &'a Tokenizer, offset: &mut usize) -> Self {
         let entry = |token| Entry::new(token, tokenizer);
-        let (mut tokens, mut token_logprobs, mut top_logprobs, mut text_offset) =
-            (vec![], vec![], vec![], vec![]);
+        let mut tokens = vec![];
+        let mut token_logprobs = vec![];
+        let mut top_logprobs = vec![];
+        let mut text_offset = vec![];
         for (token, others) in scored {
             let Entry { token: name, logprob, bytes } = entry(token);
             tokens.push(name);

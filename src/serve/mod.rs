@@ -103,7 +103,8 @@ impl ServeOptions {
                 "the allowed host `{name}` must be a name alone, such as llm.example.com"
             );
         }
-        let (timeout, day) = (self.timeout, Duration::from_secs(86_400));
+        let timeout = self.timeout;
+        let day = Duration::from_secs(86_400);
         ensure!(
             !timeout.is_zero() && timeout <= day,
             "`timeout` must be above 0 and at most a day, got {timeout:?}"

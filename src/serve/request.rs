@@ -254,7 +254,8 @@ impl Reader {
             }
             Prompt::Text(text) => self.tokenizer.encode_prompt(&text).map_err(invalid)?,
         };
-        let (len, context) = (ids.len(), self.bounds.context);
+        let len = ids.len();
+        let context = self.bounds.context;
         if len >= context {
             let message = format!(
                 "the prompt has {len} tokens, which leaves no room in the context of {context}; shorten it"
@@ -287,7 +288,8 @@ fn message(mut fields: Fields) -> Result<Message, Fault> {
             return Err(Fault::invalid(&fields.path("role"), message));
         }
     };
-    let (path, content) = (fields.path("content"), fields.required("content"));
+    let path = fields.path("content");
+    let content = fields.required("content");
     // A call of a tool has no content, and is the better reason to give.
     fields.finish()?;
     let content = match content? {

@@ -59,7 +59,8 @@ pub(super) struct Routes {
 
 impl Routes {
     pub fn new(reader: Reader, queue: Queue, options: &ServeOptions) -> Self {
-        let (tokenizing, started) = (Arc::new(Semaphore::new(WORKERS)), chrono::Utc::now().timestamp());
+        let tokenizing = Arc::new(Semaphore::new(WORKERS));
+        let started = chrono::Utc::now().timestamp();
         Self {
             queue,
             reader,
@@ -71,7 +72,8 @@ impl Routes {
     }
 
     pub async fn respond(self: Arc<Self>, request: Request<Incoming>) -> Response {
-        let (method, path) = (request.method().clone(), request.uri().path().to_owned());
+        let method = request.method().clone();
+        let path = request.uri().path().to_owned();
         let route = Route::of(&path);
         let fault = match self.try_respond(route.as_ref(), request).await {
             Ok(response) => return response,
@@ -99,7 +101,8 @@ impl Routes {
         route: Option<&Route<'_>>,
         request: Request<Incoming>,
     ) -> Result<Response, Fault> {
-        let (method, path) = (request.method(), request.uri().path());
+        let method = request.method();
+        let path = request.uri().path();
         self.check_access(&request, matches!(route, Some(Route::Health)))?;
         let route = route.ok_or_else(|| {
             let routes = "/v1/chat/completions, /v1/completions, /v1/models and /health";
@@ -139,7 +142,8 @@ impl Routes {
     async fn generate(self: &Arc<Self>, api: Api, body: Incoming) -> Result<Response, Fault> {
         let body = self.read_body(body).await?;
         // The place comes first, so that a full server spends nothing on tokenizing.
-        let (place, routes) = (self.queue.take_places(1)?, self.clone());
+        let place = self.queue.take_places(1)?;
+        let routes = self.clone();
         let turn = self.tokenizing.clone().acquire_owned().await;
         let submit = move || {
             let _turn = turn;

@@ -31,8 +31,8 @@ struct Description {
 pub(super) type List = (String, Dtype, Vec<usize>);
 
 fn lists(name: &str, shape: Shape, layout: Layout) -> [List; 3] {
-    let (rows, [codes, multipliers, scales]) =
-        (shape.rows(), SUFFIXES.map(|suffix| format!("{name}{suffix}")));
+    let rows = shape.rows();
+    let [codes, multipliers, scales] = SUFFIXES.map(|suffix| format!("{name}{suffix}"));
     [
         (codes, Dtype::U8, vec![rows, layout.row_bytes()]),
         (multipliers, Dtype::I8, vec![rows, layout.groups()]),
@@ -42,7 +42,8 @@ fn lists(name: &str, shape: Shape, layout: Layout) -> [List; 3] {
 
 /// The tensors that stand for `source`, in the order of [`contents`], and their entry in the metadata.
 pub(super) fn describe(name: &str, source: &dyn Source, bits: u32) -> Result<([List; 3], (String, String))> {
-    let (shape, dtype) = (source.shape(), source.dtype());
+    let shape = source.shape();
+    let dtype = source.dtype();
     let description = serde_json::to_string(&Description { bits, shape: shape.to_vec(), dtype })?;
     Ok((lists(name, shape, Layout::new(bits, shape.width())?), (format!("{PREFIX}{name}"), description)))
 }

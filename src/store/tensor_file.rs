@@ -119,10 +119,12 @@ pub fn read_safetensors(path: impl AsRef<Path>, device: &Device) -> Result<State
         let file = PinnedFile::open(path)?;
         let (header, metadata) = read_header(&file)?;
         let file = Arc::new(Opened { file, device: device.clone() });
-        let (mut dict, mut tensors, notes) =
-            (StateDict::new(), HashMap::new(), metadata.metadata().clone().unwrap_or_default());
+        let mut dict = StateDict::new();
+        let mut tensors = HashMap::new();
+        let notes = metadata.metadata().clone().unwrap_or_default();
         for (name, info) in metadata.tensors() {
-            let (offset, shape) = (8 + header + info.data_offsets.0, Shape::try_from(&info.shape[..])?);
+            let offset = 8 + header + info.data_offsets.0;
+            let shape = Shape::try_from(&info.shape[..])?;
             tensors.insert(name, Stored { file: file.clone(), offset, shape, stored: info.dtype });
         }
         for name in metadata.offset_keys() {
@@ -150,7 +152,8 @@ pub(crate) fn serialize_safetensors(dict: &StateDict, out: &mut dyn Write) -> Re
     let mut entries: Vec<_> = dict.iter().collect();
     entries
         .sort_by_key(|(_, source)| (source.code_bits().is_some(), std::cmp::Reverse(source.dtype().bytes())));
-    let (mut lists, mut notes) = (Vec::new(), HashMap::from([("format".into(), "pt".into())]));
+    let mut lists = Vec::new();
+    let mut notes = HashMap::from([("format".into(), "pt".into())]);
     for &(name, source) in &entries {
         if let Some(bits) = source.code_bits() {
             let (own, (key, description)) = code_lists::describe(name, &**source, bits)?;

@@ -34,7 +34,8 @@ impl<'a> Encoder<'a> {
                 Route::Pieces => cuts::pieces(piece, 1).try_for_each(|word| self.append_word(word, out))?,
                 Route::Whole => self.append_in_context(cuts::tail(before), piece, out)?,
             }
-            (before, text) = (piece, rest);
+            before = piece;
+            text = rest;
         }
         Ok(())
     }
@@ -51,7 +52,8 @@ impl<'a> Encoder<'a> {
         // Offsets cost over a hundred bytes for each byte of text, and a table's tokens never cross a span's edge.
         if text.len() > LONGEST_LOCATED || matches!(self.tokenizer.route(), Route::Direct(_)) {
             let edges = spans.iter().flat_map(|span| [span.start, span.end]).chain([text.len()]);
-            let (first, mut done) = (out.len(), 0);
+            let first = out.len();
+            let mut done = 0;
             for (index, edge) in edges.enumerate() {
                 let mut before = &text[..done];
                 for part in text[done..edge].split(BREAK) {

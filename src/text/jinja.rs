@@ -144,7 +144,8 @@ impl Dumps {
             Some(indent) if !items.is_empty() => format!("\n{}", indent.repeat(depth)),
             _ => String::new(),
         };
-        let (inner, outer) = (new_line(depth + 1), new_line(depth));
+        let inner = new_line(depth + 1);
+        let outer = new_line(depth);
         format!("{open}{inner}{}{outer}{close}", items.join(&format!("{}{inner}", self.comma)))
     }
 

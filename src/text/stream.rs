@@ -116,7 +116,8 @@ mod tests {
     fn a_step_decodes_a_bounded_number_of_tokens() {
         let tokenizer = Tokenizer::make(&TokenizerConfig::byte(), &[], &[]).unwrap();
         for unit in [&b"a"[..], b"\xFF", b"\xF0", b"\xF0\x9F\x98", "\u{FFFD}".as_bytes(), "猫".as_bytes()] {
-            let (bytes, mut text) = (unit.repeat(200), String::new());
+            let bytes = unit.repeat(200);
+            let mut text = String::new();
             let mut stream = TextStream::new(&tokenizer, &[0x61; 500]);
             for &byte in &bytes {
                 text += stream.push(byte.into());

@@ -141,7 +141,8 @@ impl ChatTemplate {
             Err(error) if error.is::<OverLimit>() => Err(error),
             text => Ok(text.unwrap_or_default()),
         };
-        let (with_system, without) = (render(0)?, render(1)?);
+        let with_system = render(0)?;
+        let without = render(1)?;
         let Some(tokenizer) = &self.tokenizer else { return Ok(()) };
         let added_in = |text: &str| {
             let mut added = tokenizer.added_tokens_in(text);
@@ -221,7 +222,8 @@ impl ChatTemplate {
         let mut variables = variables.clone();
         variables.insert(MARK_GENERATION.into(), true.into());
         let marked = self.render_with(messages, &variables, false)?;
-        let (mut text, mut spans) = (String::new(), Vec::new());
+        let mut text = String::new();
+        let mut spans = Vec::new();
         for (index, part) in marked.split(GENERATION_MARKS).enumerate() {
             if index % 2 == 1 {
                 spans.push(text.len()..text.len() + part.len());

@@ -44,7 +44,8 @@ fn special(id: u32, content: &str) -> Value {
 
 /// A tokenizer in the manner of Llama 2's, with a gap in its ids.
 fn sentence_piece(decoder: Value) -> Tokenizer {
-    let (start, text) = (json!({"id": "<s>", "type_id": 0}), json!({"id": "A", "type_id": 0}));
+    let start = json!({"id": "<s>", "type_id": 0});
+    let text = json!({"id": "A", "type_id": 0});
     reloaded(&json!({
         "added_tokens": [special(0, "<s>"), special(1, "</s>")],
         "truncation": {"max_length": 2, "strategy": "LongestFirst", "stride": 0},
@@ -183,9 +184,11 @@ fn cuts_change_no_id() {
         let mut file = base.clone();
         file[key] = value;
         assert_eq!(cuts::keep_ids(&file.to_string().parse().unwrap()), cuttable, "{}", file[key]);
-        let (tokenizer, text) = (reloaded(&file), awkward_text(seed));
+        let tokenizer = reloaded(&file);
+        let text = awkward_text(seed);
         let ids = if cuttable { tokenizer.encode_pieces(&text, 1) } else { tokenizer.encode(&text) };
-        let (whole, mut remembered) = (tokenizer.encode_whole(&text, false).unwrap(), Vec::new());
+        let whole = tokenizer.encode_whole(&text, false).unwrap();
+        let mut remembered = Vec::new();
         Encoder::new(&tokenizer).append("", &text, &mut remembered).unwrap();
         assert!(ids.unwrap() == whole && remembered == whole, "{}", file[key]);
     }
@@ -289,7 +292,8 @@ fn sentence_pieces_keep_their_spaces_after_a_prompt() {
         assert_eq!(tokenizer.encode("a aé").unwrap(), [4, 4, 5, 9]);
         assert_eq!(tokenizer.encode_prompt("a a").unwrap(), [0, 4, 4]);
         // Neither a completion nor a later piece of a long text gains a space.
-        let (long, mut ids) = ("aaa ".repeat(40_000), tokenizer.opening());
+        let long = "aaa ".repeat(40_000);
+        let mut ids = tokenizer.opening();
         Encoder::new(&tokenizer).append("a", "a a", &mut ids).unwrap();
         assert_eq!(std::mem::take(&mut ids), [0, 3, 4]);
         Encoder::new(&tokenizer).append("", &long, &mut ids).unwrap();

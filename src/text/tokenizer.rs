@@ -81,7 +81,9 @@ impl Tokenizer {
         vocab: usize,
     ) -> Result<Self> {
         let known = self.0.standard.get_added_vocabulary().get_vocab();
-        let (mut new, mut seen, mut ids) = (Vec::new(), HashSet::new(), self.vocab());
+        let mut seen = HashSet::new();
+        let mut new = Vec::new();
+        let mut ids = self.vocab();
         for token in tokens {
             if known.contains_key(&token.content) || !seen.insert(token.content.clone()) {
                 continue;
@@ -128,7 +130,8 @@ impl Tokenizer {
     /// The ids of `text` with the tokens that the model expects around it, such as a beginning of text. A text that
     /// spells its beginning gets no second one.
     pub(crate) fn encode_prompt(&self, text: &str) -> Result<Vec<u32>> {
-        let (mut ids, opening) = (self.encode_framed(text)?, self.opening());
+        let mut ids = self.encode_framed(text)?;
+        let opening = self.opening();
         if ids.starts_with(&opening.repeat(2)) {
             ids.drain(..opening.len());
         }

@@ -79,7 +79,8 @@ impl Tokenizer {
 
     /// Whether `class` gives this tokenizer's ids and text, from its tokens and merges.
     pub(crate) fn is_of_class(&self, class: TokenizerClass) -> Result<bool> {
-        let (file, mut rules) = (self.to_json()?, class.rules(false));
+        let file = self.to_json()?;
+        let mut rules = class.rules(false);
         rules["decoder"] = json!({"type": "ByteLevel"});
         rules["model"] =
             json!({"type": "BPE", "dropout": null, "byte_fallback": false, "ignore_merges": false});

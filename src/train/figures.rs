@@ -29,7 +29,8 @@ pub(super) fn close_step(
     totals: &mut Totals,
 ) -> Result<()> {
     let part = |own: usize, whole: usize| own as f64 / whole.max(1) as f64;
-    let (routers, sequences) = (&metrics.routers, part(own.sequences, whole.sequences));
+    let routers = &metrics.routers;
+    let sequences = part(own.sequences, whole.sequences);
     let losses = [
         metrics.loss * part(own.targets, whole.targets),
         routers.iter().map(|router| router.balance_loss).sum::<f64>() * sequences,
@@ -40,7 +41,9 @@ pub(super) fn close_step(
     let (losses, loads) = totals.sum(ranks, losses.into_iter().chain(loads))?.split_at(losses.len());
 
     let mean = |sum: f64| (!routers.is_empty()).then(|| sum / routers.len() as f64);
-    (report.loss, report.balance_loss, report.z_loss) = (losses[0], mean(losses[1]), mean(losses[2]));
+    report.loss = losses[0];
+    report.balance_loss = mean(losses[1]);
+    report.z_loss = mean(losses[2]);
     report.expert_load.resize_with(routers.len(), Vec::new);
     let mut loads = loads.iter().map(|&share| share as f32);
     for (load, router) in report.expert_load.iter_mut().zip(routers) {

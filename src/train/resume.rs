@@ -70,7 +70,9 @@ pub(super) fn expect_same_run(
     earlier: &Progress,
     note: &mut dyn FnMut(&str),
 ) -> Result<()> {
-    let (old, new, mut changes) = (serde_json::to_value(before)?, serde_json::to_value(now)?, Vec::new());
+    let old = serde_json::to_value(before)?;
+    let mut changes = Vec::new();
+    let new = serde_json::to_value(now)?;
     // Paths may move, so the data and a tokenizer's file are compared by their tokens.
     let long_records = (!earlier.began_as_released()).then_some("data.too_long");
     for path in ["model", "train", "tokenizer.type", "tokenizer.vocab"].into_iter().chain(long_records) {

@@ -130,7 +130,8 @@ impl Claim {
         }
         let mut lines = BufReader::new(&self.log);
         let mut line = Vec::new();
-        let (mut read, mut kept) = (0, 0);
+        let mut read = 0;
+        let mut kept = 0;
         loop {
             line.clear();
             read += lines.read_until(b'\n', &mut line)? as u64;

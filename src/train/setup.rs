@@ -132,7 +132,8 @@ pub(super) fn prepare(
         ranks.leads().then(|| existing.map_or_else(|| Claim::create(options, &config), Ok)).transpose()?;
     let begin = |claim: Claim| claim.begin(latest.as_deref(), &config, &model.model, &progress, note);
     let run = claim.map(begin).transpose()?;
-    let (saved, on_chats) = (saved.is_some(), corpus.has_chats());
+    let saved = saved.is_some();
+    let on_chats = corpus.has_chats();
     Trainer::new(Parts {
         config,
         share,
@@ -183,7 +184,8 @@ fn load_corpus(
 
 /// `train` with the fewest and smallest batches that hold this rank's sequences. The last may not be full.
 fn own_share(train: &TrainConfig, ranks: &Ranks) -> Result<TrainConfig> {
-    let (sequences, count) = (train.sequences(), ranks.count());
+    let sequences = train.sequences();
+    let count = ranks.count();
     ensure!(
         sequences >= count as u64,
         "a step has {sequences} sequences, which is too few for {count} ranks; raise `train.batch` or \
@@ -196,7 +198,8 @@ fn own_share(train: &TrainConfig, ranks: &Ranks) -> Result<TrainConfig> {
 
 /// The ids that the model must cover.
 fn vocabulary(config: &Config, corpus: &Corpus) -> Result<usize> {
-    let (declared, needed) = (config.model.vocab, corpus.vocab()?);
+    let declared = config.model.vocab;
+    let needed = corpus.vocab()?;
     ensure!(
         declared == 0 || declared >= needed,
         "`model.vocab` is {declared}, but the data needs {needed} ids (up to id {}); raise it, or set it to 0 to follow the data",

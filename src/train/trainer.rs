@@ -66,7 +66,8 @@ impl Trainer {
     pub fn new(parts: Parts) -> Result<Self> {
         let Parts { config, share, options, model, optimizer, course, run, progress, saved, on_chats } =
             parts;
-        let (train, device) = (&share, model.device()?);
+        let train = &share;
+        let device = model.device()?;
         let batches = (0..train.accumulate)
             .map(|_| Batch::with_capacity(train.batch, train.sequence, &device))
             .collect::<Result<_>>()?;
@@ -92,7 +93,8 @@ impl Trainer {
     }
 
     pub fn run(mut self, observe: &mut dyn FnMut(Event<'_>)) -> Result<Trained> {
-        let (train, from) = (self.config.train.clone(), self.progress.step);
+        let train = self.config.train.clone();
+        let from = self.progress.step;
         let to = self.options.stop_after.map_or(train.steps, |stop| stop.clamp(from, train.steps));
         self.expect_ranks_to_agree(to)?;
         let trainable = self.model.model.trainable_count();
@@ -105,7 +107,8 @@ impl Trainer {
         let opening = Opening { ids: self.course.order.opening()?, on_examples: self.is_on_examples() };
         let mut reporter =
             self.run.is_some().then(|| Reporter::start(&path, &self.config, from, &opening, observe));
-        let (started, earlier) = (Instant::now(), self.progress.elapsed_s);
+        let started = Instant::now();
+        let earlier = self.progress.elapsed_s;
         while self.progress.step < to && self.step(observe)? {
             let step = self.progress.step;
             self.report.val_loss = match step {
@@ -158,8 +161,8 @@ impl Trainer {
 
     /// Each rank updates its own copy of the weights, so they stay equal only if all do the same.
     fn expect_ranks_to_agree(&self, to: u64) -> Result<()> {
-        let (Progress { step, data_sha256, validation_sha256, .. }, device) =
-            (&self.progress, self.model.device()?);
+        let Progress { step, data_sha256, validation_sha256, .. } = &self.progress;
+        let device = self.model.device()?;
         let kind = if device.backend().is_host() { device.backend().flavour() } else { "a card" };
         let ranks = &self.options.ranks;
         ranks.expect_same(
@@ -195,9 +198,12 @@ impl Trainer {
             return Err(error.context(format!("stopped after step {step}, from which `--resume` carries on")));
         }
         let on_examples = self.is_on_examples();
-        let (train, model, step) = (&self.config.train, &mut self.model.model, self.progress.step + 1);
-        let (own, stop, ranks) =
-            (Counts::of(&self.batches), self.options.interrupt.load(Relaxed), &self.options.ranks);
+        let train = &self.config.train;
+        let model = &mut self.model.model;
+        let step = self.progress.step + 1;
+        let own = Counts::of(&self.batches);
+        let stop = self.options.interrupt.load(Relaxed);
+        let ranks = &self.options.ranks;
         let Some(whole) = figures::open_step(own, stop, ranks, &mut self.totals)? else { return Ok(false) };
         let start_sums =
             &mut |left| self.buckets.as_mut().map_or(Ok(()), |buckets| buckets.blocks_left(left));
@@ -214,18 +220,21 @@ impl Trainer {
         // The device itself holds the update back if the gradients' norm is not finite.
         let factor = train.schedule.factor(step, train.steps, train.optimizer.lr());
         self.optimizer.step_scaled(factor)?;
-        (report.step, report.lr, report.grad_norm) =
-            (step, factor * train.optimizer.lr(), self.optimizer.grad_norm()?);
+        report.step = step;
+        report.lr = factor * train.optimizer.lr();
+        report.grad_norm = self.optimizer.grad_norm()?;
         if !report.grad_norm.is_finite() {
             return Err(non_finite::stop(step, "gradient", model));
         }
-        (self.progress.step, self.saved) = (step, false);
+        self.progress.step = step;
+        self.saved = false;
         Ok(true)
     }
 
     /// Loads this rank's sequences of the next step, and puts dropout where they are in the run.
     fn fill_batches(&mut self) -> Result<()> {
-        let (step, step_size) = (self.progress.step, self.config.train.sequences());
+        let step = self.progress.step;
+        let step_size = self.config.train.sequences();
         let mut share = self.options.ranks.share(step_size);
         self.model.model.seek_dropout(self.config.train.seed, step * step_size + share.start);
         for batch in &mut self.batches {
@@ -238,7 +247,8 @@ impl Trainer {
 
     /// Whether this step's validation loss is the lowest yet, in a run that keeps checkpoints on its way.
     fn mark_if_best(&mut self, observe: &mut dyn FnMut(Event<'_>)) -> Result<bool> {
-        let (train, step) = (&self.config.train, self.progress.step);
+        let train = &self.config.train;
+        let step = self.progress.step;
         let (Some(mut val_loss), Some(split)) = (self.report.val_loss, &self.course.validation) else {
             return Ok(false);
         };
@@ -265,7 +275,8 @@ impl Trainer {
     fn validate(&mut self, observe: &mut dyn FnMut(Event<'_>)) -> Result<Option<f64>> {
         let Some(split) = &self.course.validation else { return Ok(None) };
         self.built = false;
-        let (model, ranks) = (&mut self.model.model, &self.options.ranks);
+        let model = &mut self.model.model;
+        let ranks = &self.options.ranks;
         let result = match self.progress.step == self.config.train.steps {
             true => split.evaluate_start(model, FINAL_EVAL_TOKENS, ranks, observe)?,
             false => split.evaluate(model, self.config.train.eval_tokens, ranks, observe)?,

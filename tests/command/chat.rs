@@ -35,7 +35,8 @@ fn go_on(_: &str) -> ControlFlow<()> {
 /// The texts are what Python's Jinja gives under transformers' settings.
 #[test]
 fn templates_render_as_in_transformers() {
-    let (scratch, messages) = (trained(8), [Message::new("system", " é<\"\n"), Message::new("user", "hi")]);
+    let scratch = trained(8);
+    let messages = [Message::new("system", " é<\"\n"), Message::new("user", "hi")];
     let settings = json!({"bos_token": {"content": "<s>"}, "eos_token": "</s>", "pad_token": null});
     scratch.write("run/tokenizer_config.json", settings.to_string());
     let render = |template| {
@@ -74,9 +75,10 @@ fn templates_render_as_in_transformers() {
 
 #[test]
 fn a_turn_reuses_the_cache_and_says_what_a_fresh_one_would() {
-    let (scratch, sampling) = (trained(200), Sampling::greedy(30));
-    let (mut chat, mut fresh) =
-        (Chat::new(open(&scratch), &EngineOptions::default()).unwrap(), open(&scratch));
+    let scratch = trained(200);
+    let sampling = Sampling::greedy(30);
+    let mut chat = Chat::new(open(&scratch), &EngineOptions::default()).unwrap();
+    let mut fresh = open(&scratch);
     let mut computed = 0;
     for (text, steps) in [("the cat", 99), ("a dog", 3), ("a bird", 99)] {
         let mut pieces = Vec::new();
@@ -96,7 +98,8 @@ fn a_turn_reuses_the_cache_and_says_what_a_fresh_one_would() {
 
 #[test]
 fn a_full_context_drops_the_oldest_turn_and_keeps_the_system_message() {
-    let (scratch, sampling) = (trained(40), Sampling::greedy(4));
+    let scratch = trained(40);
+    let sampling = Sampling::greedy(4);
     let mut chat = Chat::new(open(&scratch), &EngineOptions::default()).unwrap();
     chat.messages_mut().push(Message::new("system", "be"));
     let forgotten = ["one", "two", "six"].map(|text| chat.say(text, &sampling, go_on).unwrap().forgotten);
@@ -113,7 +116,8 @@ fn ctrl_c_ends_the_reply_and_not_the_chat() {
     let line = "chat run --system be --temperature 0 --slide --max-tokens 1000000000 --log log.jsonl";
     let output = std::fs::File::create(scratch.path("output")).unwrap();
     let mut child = command(&scratch, line).stdin(Stdio::piped()).stdout(output).spawn().unwrap();
-    let (mut input, kill) = (child.stdin.take().unwrap(), format!("kill -INT {}", child.id()));
+    let mut input = child.stdin.take().unwrap();
+    let kill = format!("kill -INT {}", child.id());
     for (turns, lines) in [(1, "hello\r\n"), (2, "\n/reset\nagain\n")] {
         let printed = scratch.read("output").len();
         input.write_all(lines.as_bytes()).unwrap();

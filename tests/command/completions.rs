@@ -23,7 +23,8 @@ fn bash_completes_with_its_script() {
     for (before, begun, offered) in
         [("train", "--res", "--resume"), ("chat model --weights", "i", "int8 int4")]
     {
-        let (words, previous) = (before.split(' ').count() + 1, before.rsplit(' ').next().unwrap());
+        let words = before.split(' ').count() + 1;
+        let previous = before.rsplit(' ').next().unwrap();
         let typed =
             format!("COMP_WORDS=(mila {before} {begun}); COMP_CWORD={words}; _mila mila {begun} {previous}");
         scratch.write("typed.sh", format!("{script}{typed}; echo ${{COMPREPLY[@]}}"));

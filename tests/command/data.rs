@@ -15,7 +15,8 @@ fn lines(records: impl IntoIterator<Item = Value>) -> String {
 
 #[test]
 fn much_text_is_tokenized_once_until_it_or_its_tokenizer_changes() {
-    let (scratch, text) = (Scratch::new(), TEXT.repeat(15_000));
+    let scratch = Scratch::new();
+    let text = TEXT.repeat(15_000);
     scratch.write("text.txt", &text);
     let tokenizes = |line: &str| {
         let said = succeed(&scratch, &format!("{line} --set data.validation=0.001")).stderr;

@@ -63,7 +63,8 @@ fn generate_slides_stops_and_gives_alternatives() {
         object(&scratch, &format!("generate run --prompt t --seed 1 --slide --max-tokens 30 {flags}"))
     };
     let plain = run("");
-    let (text, ids) = (plain["text"].as_str().unwrap(), plain["ids"].as_array().unwrap());
+    let text = plain["text"].as_str().unwrap();
+    let ids = plain["ids"].as_array().unwrap();
     assert_eq!((ids.len(), plain.get("alternatives")), (30, None));
     let (at, letter) = text.char_indices().find(|(_, letter)| !letter.is_whitespace()).unwrap();
     for (flags, finish) in [(format!("--stop {letter}"), "stop"), (format!("--end-token {}", ids[at]), "eos")]
@@ -175,7 +176,8 @@ fn a_trace_lists_a_forward_pass_of_any_size() {
     for width in [768u64, 24_576] {
         let sizes = format!("--set model.width={width} --set model.block.mlp.hidden={}", 4 * width);
         let line = format!("inspect gpt2-124m --trace --set train.batch=2 {sizes}");
-        let (found, tokens) = (object(&scratch, &line), 2 * 1024);
+        let found = object(&scratch, &line);
+        let tokens = 2 * 1024;
         let block = 2 * tokens * 12 * width * width + 4 * width * 2 * (1024 * 1025 / 2);
         assert_eq!(found["flops"], 12 * block + 2 * tokens * width * 50_257);
         let calls = found["trace"].as_array().unwrap();
@@ -198,7 +200,8 @@ fn a_trace_lists_a_forward_pass_of_any_size() {
 #[test]
 fn gradcheck_reports_each_check() {
     let scratch = Scratch::new();
-    let (all, own) = (objects(&scratch, "gradcheck"), objects(&scratch, "gradcheck tiny.json"));
+    let all = objects(&scratch, "gradcheck");
+    let own = objects(&scratch, "gradcheck tiny.json");
     assert!(
         all.iter()
             .chain(&own)

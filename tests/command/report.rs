@@ -33,7 +33,8 @@ fn spread(values: &[f64]) -> Vec<f64> {
 fn a_run_draws_its_log() {
     let scratch = Scratch::new();
     scratch.train("run", &[r#"model.block.mlp={"type": "moe", "experts": 3}"#]).unwrap();
-    let (page, log) = (text(&scratch, "run/report.html"), scratch.metrics("run"));
+    let page = text(&scratch, "run/report.html");
+    let log = scratch.metrics("run");
     let logged = |key: &str| -> Vec<f64> { log.iter().filter_map(|line| line[key].as_f64()).collect() };
     for (title, keys) in
         [("Loss", &["loss", "val_loss"][..]), ("Learning rate", &["lr"]), ("Gradient norm", &["grad_norm"])]
@@ -55,7 +56,8 @@ fn a_run_draws_its_log() {
 
 #[test]
 fn the_page_follows_a_run_as_it_trains() {
-    let (scratch, mut drawn) = (Scratch::new(), Vec::new());
+    let scratch = Scratch::new();
+    let mut drawn = Vec::new();
     let watch = |event: Event<'_>| {
         let Event::Step(report) = event else { return };
         let page = text(&scratch, "run/report.html");
@@ -72,7 +74,8 @@ fn the_page_follows_a_run_as_it_trains() {
 #[test]
 fn users_text_is_escaped() {
     const MARKUP: &str = "</pre><img src=x onerror=alert(1)>&amp;\"'";
-    let (scratch, folder) = (Scratch::new(), if cfg!(windows) { "a&b" } else { "<img src=y>" });
+    let scratch = Scratch::new();
+    let folder = if cfg!(windows) { "a&b" } else { "<img src=y>" };
     scratch.write("text.txt", MARKUP.repeat(9));
     let changes =
         [format!("description={}", json!(MARKUP)), format!("report.prompts={}", json!([&MARKUP[6..12]]))];
@@ -168,7 +171,8 @@ fn masked_checksum(bytes: &[u8]) -> [u8; 4] {
 /// The messages in a run's one event file, less the time that each starts with.
 fn events(scratch: &Scratch, run: &str) -> Vec<Vec<u8>> {
     let [file] = scratch.list(&format!("{run}/tensorboard")).try_into().unwrap();
-    let (bytes, mut messages) = (scratch.read(&format!("{run}/tensorboard/{file}")), Vec::new());
+    let bytes = scratch.read(&format!("{run}/tensorboard/{file}"));
+    let mut messages = Vec::new();
     let mut rest = &bytes[..];
     while let Some((length, _)) = rest.split_first_chunk() {
         let (record, after) = rest.split_at(16 + u64::from_le_bytes(*length) as usize);
@@ -200,7 +204,8 @@ fn events_hold_each_step_once_however_they_were_written() {
 /// TensorBoard's loader follows one file, and forgets the steps from that of a session's start on.
 #[test]
 fn a_resumed_run_adds_to_its_events_and_takes_back_the_steps_that_it_repeats() {
-    let (scratch, changes) = (Scratch::new(), ["report.tensorboard=true", "train.checkpoint_every=3"]);
+    let scratch = Scratch::new();
+    let changes = ["report.tensorboard=true", "train.checkpoint_every=3"];
     scratch.resume("run", &changes, Some(7)).unwrap();
     let [(file, before)] = Vec::from_iter(scratch.snapshot("run/tensorboard")).try_into().unwrap();
     // As a kill leaves it: ahead of the checkpoint.

@@ -16,7 +16,8 @@ const SPELLED: &str = r"\u{1b}]0;t\u{7}\u{8}\r\u{9b}2J";
 
 /// All that a terminal gets from the command. `@` in `line` stands for [`HOSTILE`].
 fn on_a_terminal(scratch: &Scratch, line: &str) -> String {
-    let (mut screen, mut device) = (0, 0);
+    let mut screen = 0;
+    let mut device = 0;
     // SAFETY: the first two pointers are to integers that it may write, and the others may be null.
     assert_eq!(unsafe { libc::openpty(&mut screen, &mut device, null_mut(), null_mut(), null_mut()) }, 0);
     // SAFETY: both were just opened, and nothing else owns them. The children of other tests inherit no clone.

@@ -34,8 +34,8 @@ fn results_go_to_standard_output_and_plain_progress_to_standard_error() {
 
 #[test]
 fn a_stopped_or_killed_run_resumes() {
-    let (scratch, train) =
-        (Scratch::new(), "train tiny.json --set train.steps=30 --set train.checkpoint_every=1");
+    let scratch = Scratch::new();
+    let train = "train tiny.json --set train.steps=30 --set train.checkpoint_every=1";
     object(&scratch, &format!("{train} --out whole"));
     assert_eq!(object(&scratch, &format!("{train} --out run --stop-after 7"))["steps"], 7);
 
@@ -90,10 +90,11 @@ fn a_url_is_fetched_once_and_checked() {
 
     use sha2::{Digest, Sha256};
 
-    let (scratch, text) = (Scratch::new(), TEXT.repeat(2));
+    let scratch = Scratch::new();
+    let text = TEXT.repeat(2);
     let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
-    let (url, sha256) =
-        (format!("http://{}/text", listener.local_addr().unwrap()), format!("{:x}", Sha256::digest(&text)));
+    let url = format!("http://{}/text", listener.local_addr().unwrap());
+    let sha256 = format!("{:x}", Sha256::digest(&text));
     // It answers twice, and is then gone.
     std::thread::spawn(move || {
         for mut client in listener.incoming().flatten().take(2) {

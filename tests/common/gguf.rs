@@ -45,7 +45,8 @@ impl Cursor<'_> {
             (7, false) => json!(self.number(1) == 1),
             (8, _) => json!(self.text()),
             (9, false) => {
-                let (kind, length) = (self.number(4), self.number(8));
+                let kind = self.number(4);
+                let length = self.number(8);
                 (0..length).map(|_| self.value(kind, true)).collect()
             }
             _ => panic!("llama.cpp expects no value of type {kind} here"),
@@ -55,20 +56,26 @@ impl Cursor<'_> {
 
 impl File {
     pub fn parse(bytes: &[u8]) -> Self {
-        let (mut at, mut metadata, mut tensors) = (Cursor(bytes), json!({}), BTreeMap::new());
+        let mut at = Cursor(bytes);
+        let mut metadata = json!({});
+        let mut tensors = BTreeMap::new();
         assert_eq!(at.take(8), b"GGUF\x03\0\0\0");
-        let (count, keys) = (at.number(8), at.number(8));
+        let count = at.number(8);
+        let keys = at.number(8);
         for _ in 0..keys {
-            let (key, kind) = (at.text(), at.number(4));
+            let key = at.text();
+            let kind = at.number(4);
             assert!(metadata.get(&key).is_none(), "{key}");
             metadata[key] = at.value(kind, false);
         }
         let mut entry = |_| {
-            let (name, rank) = (at.text(), at.number(4));
+            let name = at.text();
+            let rank = at.number(4);
             (name, Vec::from_iter((0..rank).map(|_| at.number(8))), at.number(4), at.number(8))
         };
         let entries = Vec::from_iter((0..count).map(&mut entry));
-        let (data, mut end) = (&bytes[(bytes.len() - at.0.len()).next_multiple_of(32)..], 0);
+        let data = &bytes[(bytes.len() - at.0.len()).next_multiple_of(32)..];
+        let mut end = 0;
         for (name, sizes, number, offset) in entries {
             let (_, kind, block, block_bytes) = *TYPES.iter().find(|row| row.0 == number).unwrap();
             // llama.cpp allows neither a block across rows nor a gap between tensors.

@@ -116,7 +116,8 @@ impl Response {
         let mut all = String::new();
         stream.read_to_string(&mut all).unwrap();
         let (head, mut rest) = all.split_once("\r\n\r\n").unwrap();
-        let (headers, mut body) = (head.to_lowercase(), String::new());
+        let headers = head.to_lowercase();
+        let mut body = String::new();
         while headers.contains("transfer-encoding: chunked") && !rest.is_empty() {
             let (size, after) = rest.split_once("\r\n").unwrap();
             let (chunk, after) = after.split_at(usize::from_str_radix(size, 16).unwrap());

@@ -60,7 +60,8 @@ pub fn watched<T: Send>(
         to[pair / count].push(sender);
         from[pair % count].push(receiver);
     }
-    let (on_sum, work) = (Arc::new(on_sum), &work);
+    let on_sum = Arc::new(on_sum);
+    let work = &work;
     std::thread::scope(|scope| {
         let start = |(rank, (to, from))| {
             let ranks = Ranks::new(Wires { rank, to, from: Mutex::new(from), on_sum: on_sum.clone() });
@@ -83,7 +84,8 @@ pub fn weights(trained: &Trained) -> Vec<Vec<f32>> {
 /// Every figure that `run` logged, the clock aside, is within 1e-4 of that of `alone`.
 #[track_caller]
 pub fn assert_follows(scratch: &Scratch, run: &str, alone: &str) {
-    let (lines, expected) = (scratch.metrics(run), scratch.metrics(alone));
+    let lines = scratch.metrics(run);
+    let expected = scratch.metrics(alone);
     assert_eq!(lines.len(), expected.len(), "{run}");
     for (line, expected) in lines.iter().zip(&expected) {
         for (key, expected) in expected.as_object().unwrap().iter().filter(|(key, _)| *key != "elapsed_s") {

@@ -87,7 +87,8 @@ impl Scratch {
     /// Starts or carries on the run in `out`.
     pub fn resume(&self, out: &str, changes: &[&str], stop_after: Option<u64>) -> Result<Trained> {
         let mut options = self.options(out);
-        (options.resume, options.stop_after) = (true, stop_after);
+        options.resume = true;
+        options.stop_after = stop_after;
         mila::train(&self.config(changes), &options, &super::cpu(), |_| {})
     }
 

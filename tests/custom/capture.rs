@@ -20,8 +20,8 @@ fn varied() -> Model {
 /// One pass each way, and the logits.
 fn passes(model: &mut Model, build: Build) -> Result<(Plan, Vec<f64>)> {
     let plan = model.build(build.seed(1).poisoned())?;
-    let (ids, mut logits) =
-        (Tensor::from_slice(&random_ids("ids", 10, VOCAB), [2, 5], &cpu())?, plan.new_output()?);
+    let ids = Tensor::from_slice(&random_ids("ids", 10, VOCAB), [2, 5], &cpu())?;
+    let mut logits = plan.new_output()?;
     model.forward(&ids, &mut logits)?;
     model.backward(&ids, &tensor(&noise("grad", 10 * VOCAB, 1.0), logits.shape(), DType::F64, &cpu()))?;
     Ok((plan, logits.to_vec()?))
@@ -52,11 +52,11 @@ fn every_activation_and_gradient_is_the_one_that_the_passes_used() -> Result<()>
         let (plan, own) = passes(&mut model, Build::training([3, 7]).recompute(recompute).capture(["*"]))?;
         assert_close(&own, &logits, 1e-12, "logits");
         assert_all_close(&gradients(&model), &gradients(&plain), 1e-10, "gradients");
-        let (value, slope) =
-            (|name: &str| matrix(plan.activation(name)), |name: &str| matrix(plan.gradient(name)));
+        let value = |name: &str| matrix(plan.activation(name));
+        let slope = |name: &str| matrix(plan.gradient(name));
         for name in plan.captured() {
-            let (value, is_ids) =
-                (plan.activation(name)?, name == "embedding.input" || name.ends_with("choices"));
+            let value = plan.activation(name)?;
+            let is_ids = name == "embedding.input" || name.ends_with("choices");
             assert_eq!(
                 plan.gradient(name).ok().map(|grad| grad.shape()),
                 (!is_ids).then_some(value.shape()),
@@ -68,7 +68,8 @@ fn every_activation_and_gradient_is_the_one_that_the_passes_used() -> Result<()>
         let linears = Vec::from_iter(children.iter().filter(|(_, child)| child.kind() == "linear"));
         assert_eq!(linears.len(), 10);
         for (name, linear) in linears {
-            let (weight, input) = (linear.get_parameter("weight")?, format!("{name}.input"));
+            let weight = linear.get_parameter("weight")?;
+            let input = format!("{name}.input");
             let mut product = value(&input).dot(&matrix(weight.to_tensor()).t());
             linear.get_parameter("bias").into_iter().for_each(|bias| product += &matrix(bias.to_tensor()));
             assert_same(value(name), product, name);
@@ -77,8 +78,8 @@ fn every_activation_and_gradient_is_the_one_that_the_passes_used() -> Result<()>
         }
 
         for block in ["blocks.0", "blocks.1"] {
-            let (value, slope) =
-                (|part| value(&format!("{block}{part}")), |part| slope(&format!("{block}{part}")));
+            let value = |part| value(&format!("{block}{part}"));
+            let slope = |part| slope(&format!("{block}{part}"));
             assert_same(value(""), value(".input") + value(".attention") + value(".mlp"), block);
             assert_same(
                 slope(".input"),
@@ -111,7 +112,8 @@ fn every_activation_and_gradient_is_the_one_that_the_passes_used() -> Result<()>
 
 #[test]
 fn a_gradient_is_captured_below_all_that_learns() -> Result<()> {
-    let (build, mut frozen) = (Build::training([2, 5]).capture(["embedding", "blocks.0.input"]), varied());
+    let build = Build::training([2, 5]).capture(["embedding", "blocks.0.input"]);
+    let mut frozen = varied();
     frozen.freeze("*")?;
     let plans = [passes(&mut frozen, build.clone())?.0, passes(&mut varied(), build)?.0];
     assert_eq!(Vec::from_iter(plans[0].captured()), ["embedding", "blocks.0.input"]);
@@ -126,8 +128,8 @@ fn an_adapter_offers_what_it_narrows_to() -> Result<()> {
     let config = json!({"vocab": VOCAB, "context": 9, "width": 8, "layers": 1, "lora": {"rank": 3, "targets": ["down_proj"]}});
     let mut model = model(&config, DType::F64, &cpu());
     let (plan, _) = passes(&mut model, Build::training([2, 5]).capture(["*.down*"]))?;
-    let (name, factor) =
-        ("blocks.0.mlp.down.down_proj.narrowed", model.get_parameter("blocks.0.mlp.down.down_proj.lora_b")?);
+    let name = "blocks.0.mlp.down.down_proj.narrowed";
+    let factor = model.get_parameter("blocks.0.mlp.down.down_proj.lora_b")?;
     let slope = matrix(plan.gradient("blocks.0.mlp.down"));
     assert_same(slope.t().dot(&matrix(plan.activation(name))), matrix(Ok(factor.grad().unwrap())), name);
     assert_same(matrix(plan.gradient(name)), slope.dot(&matrix(factor.to_tensor())), name);

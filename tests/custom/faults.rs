@@ -71,9 +71,10 @@ impl Layer for Faulty {
 #[test]
 fn an_error_or_a_panic_names_the_module_and_the_model_goes_on() -> Result<()> {
     mila::nn::register::<Faulty>("faulty")?;
-    let (device, running) = (cpu(), "in `blocks.1.mlp` (faulty)");
-    let (ids, batch) =
-        (Tensor::from_slice(&[1, 2], [1, 2], &device)?, [Batch::new(&[1, 2], &[2, 3], 2, &device)?]);
+    let device = cpu();
+    let running = "in `blocks.1.mlp` (faulty)";
+    let ids = Tensor::from_slice(&[1, 2], [1, 2], &device)?;
+    let batch = [Batch::new(&[1, 2], &[2, 3], 2, &device)?];
     let table = [
         ("declare", "`model.block` of layer 1: `mlp`"),
         ("visit", "`model.block` of layer 1: `mlp`: `faulty`"),
@@ -88,7 +89,8 @@ fn an_error_or_a_panic_names_the_module_and_the_model_goes_on() -> Result<()> {
         let run = || {
             let mut model = Model::new(ModelConfig::from_json(&config.to_string())?, &device)?;
             let plan = model.build([1, 2])?;
-            let (mut cache, mut logits) = (plan.new_cache()?, plan.new_output()?);
+            let mut cache = plan.new_cache()?;
+            let mut logits = plan.new_output()?;
             // Whichever of the two does not fail must work after the other has.
             let trained = model.backpropagate(&batch);
             let decoded = model.decode(&ids, &mut logits, cache.advance(&[(0, 2)])?);

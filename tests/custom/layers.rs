@@ -46,7 +46,8 @@ fn its_gradient_is_checked_and_its_call_is_traced() -> Result<()> {
 
 #[test]
 fn it_trains_resumes_and_loads() -> Result<()> {
-    let (scratch, block) = (Scratch::new(), format!("model.block={}", hybrid()["block"]));
+    let scratch = Scratch::new();
+    let block = format!("model.block={}", hybrid()["block"]);
     let changes = [&*block, "train.steps=40", "train.recompute=true"];
     scratch.train("whole", &changes)?;
     scratch.resume("parts", &changes, Some(7))?;
@@ -54,16 +55,19 @@ fn it_trains_resumes_and_loads() -> Result<()> {
     assert_eq!(scratch.read("whole/model.safetensors"), scratch.read("parts/model.safetensors"));
     let losses = Vec::from_iter(scratch.metrics("whole").iter().map(|line| line["loss"].as_f64().unwrap()));
     assert!(losses[39] < 0.7 * losses[0], "{losses:?}");
-    let (mut loaded, greedy) = (LanguageModel::open(scratch.path("whole"), &cpu())?, Sampling::greedy(5));
+    let mut loaded = LanguageModel::open(scratch.path("whole"), &cpu())?;
+    let greedy = Sampling::greedy(5);
     assert_eq!(loaded.complete("the", &greedy)?, trained.complete("the", &greedy)?);
     Ok(())
 }
 
 #[test]
 fn its_state_follows_each_sequence_through_forks_and_restarts() -> Result<()> {
-    let (mut model, device) = (model(&hybrid(), DType::F32, &cpu()), cpu());
+    let mut model = model(&hybrid(), DType::F32, &cpu());
+    let device = cpu();
     let plan = model.build(Build::evaluation([1, 20]))?;
-    let (mut cache, mut logits) = (plan.new_cache()?, plan.new_output()?);
+    let mut cache = plan.new_cache()?;
+    let mut logits = plan.new_output()?;
     let mut texts = vec![Vec::<i32>::new(); 6];
     // Each step adds to some sequences. Sequence 5 makes the state grow, and 1 becomes a copy of 0.
     let steps: [&[(usize, usize)]; 5] =
@@ -74,12 +78,14 @@ fn its_state_follows_each_sequence_through_forks_and_restarts() -> Result<()> {
             cache.fork(0, 1, 5)?;
             cache.rewind(5, 2);
             assert_eq!(cache.tokens(5), 0);
-            (texts[1], texts[5]) = (texts[0].clone(), Vec::new());
+            texts[1] = texts[0].clone();
+            texts[5] = Vec::new();
         }
-        let (mut ids, mut expected) = (Vec::new(), Vec::new());
+        let mut ids = Vec::new();
+        let mut expected = Vec::new();
         for &(sequence, count) in step {
-            let (text, new) =
-                (&mut texts[sequence], random_ids(&format!("{number} {sequence}"), count, VOCAB));
+            let text = &mut texts[sequence];
+            let new = random_ids(&format!("{number} {sequence}"), count, VOCAB);
             text.extend(&new);
             ids.extend(new);
             model.forward(&Tensor::from_slice(text, [1, text.len()], &device)?, &mut logits)?;

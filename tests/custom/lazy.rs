@@ -70,7 +70,8 @@ fn types_meet_in_the_widest() -> Result<()> {
 #[test]
 fn vectors_and_empty_tensors_follow_numpy() -> Result<()> {
     let matrix = LazyTensor::from_slice(&[1f32, 2.0, 3.0, 4.0, 5.0, 6.0], [2, 3], &cpu())?;
-    let (row, none) = (matrix.slice(0, ..1)?.reshape([3])?, matrix.slice(1, 3..)?);
+    let row = matrix.slice(0, ..1)?.reshape([3])?;
+    let none = matrix.slice(1, 3..)?;
     let table: [(_, &[usize], &[f32]); 9] = [
         (matrix.matmul(&row), &[2], &[14.0, 32.0]),
         (row.matmul(&matrix.transpose(0, 1)?.broadcast([2, 3, 2])?), &[2, 2], &[14.0, 32.0, 14.0, 32.0]),
@@ -92,7 +93,8 @@ fn vectors_and_empty_tensors_follow_numpy() -> Result<()> {
 #[test]
 fn a_wrong_shape_is_refused_at_once() -> Result<()> {
     let x = LazyTensor::from_slice(&[0f32; 6], [2, 3], &cpu())?;
-    let (turned, before) = (x.transpose(0, 1)?, lazy::counters());
+    let turned = x.transpose(0, 1)?;
+    let before = lazy::counters();
     let table = [
         (lazy::from_slice(&[1f32; 5], [2, 3]), "[2, 3] has 6 elements of f32, but 5 (20 bytes)"),
         (lazy::from_bytes(&[0; 7], [2], DType::I32), "(7 bytes)"),

@@ -106,10 +106,8 @@ fn dispatch_into_fits_the_outputs_and_keeps_their_contents() -> Result<()> {
 
 #[test]
 fn a_trace_uses_the_shape_rules_alone() -> Result<()> {
-    let (x, real) = (
-        TensorSpec::new([Dim::symbol("batch"), 8.into()], DType::F32),
-        Tensor::zeros([4], DType::F32, &cpu())?,
-    );
+    let x = TensorSpec::new([Dim::symbol("batch"), 8.into()], DType::F32);
+    let real = Tensor::zeros([4], DType::F32, &cpu())?;
     let ([last], calls) = trace(|| {
         let [sum, _] = dispatch(&SumAndDifference, [x.clone(), x.clone()])?;
         let (_, inner) = trace(|| dispatch(&Wrong("panics"), [&real]))?;

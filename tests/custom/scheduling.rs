@@ -24,7 +24,8 @@ fn cost<R>(work: impl FnOnce() -> Result<R>) -> Result<[usize; 2]> {
 
 #[test]
 fn nothing_runs_until_a_value_is_asked_for_and_then_once() -> Result<()> {
-    let (x, mut all) = (ramp(12)?.reshape([3, 4])?, Vec::new());
+    let x = ramp(12)?.reshape([3, 4])?;
+    let mut all = Vec::new();
     let building = cost(|| {
         let mut y = x.matmul(&x.transpose(0, 1)?)?.softmax(-1)?;
         y.assign_slice(0, 1.., 0)?;
@@ -57,7 +58,8 @@ fn shared_work_runs_once() -> Result<()> {
 
 #[test]
 fn a_chain_of_elementwise_steps_writes_memory_once() -> Result<()> {
-    let (x, bias) = (ramp(6000)?.reshape([60, 100])?, ramp(60)?);
+    let x = ramp(6000)?.reshape([60, 100])?;
+    let bias = ramp(60)?;
     let scaled = (x.transpose(0, 1)? * 0.5)?;
     let chain = (&scaled + &bias)?.gt(900)?.where_(scaled.tanh(), -&scaled)?.cast(DType::BF16);
     assert_eq!(cost(|| chain.realize())?, [1, 2 * 6000]);
@@ -88,7 +90,8 @@ fn a_chain_of_100_000_nodes_realizes_and_drops_on_a_small_stack() {
 #[test]
 fn assignment_is_in_place_unless_the_old_value_is_needed() -> Result<()> {
     let _alone = LISTING.lock();
-    let (mut x, place) = (ramp(4)?, |x: &LazyTensor| x.realize().map(|tensor| tensor.address()));
+    let place = |x: &LazyTensor| x.realize().map(|tensor| tensor.address());
+    let mut x = ramp(4)?;
     let home = place(&x)?;
     x.assign((&x + 1)?)?;
     x.assign((&x * &x)?)?;
@@ -119,7 +122,8 @@ fn dropping_the_last_handle_frees_the_buffer() -> Result<()> {
     let _alone = LISTING.lock();
     let live = || live_buffers().iter().filter(|buffer| buffer.shape().elements() == MARK).count();
     let x = ramp(MARK)?;
-    let (y, copy) = (x.softmax(0)?.exp(), x.reshape([1, MARK])?);
+    let y = x.softmax(0)?.exp();
+    let copy = x.reshape([1, MARK])?;
     realize_many([&y, &copy])?;
     assert_eq!(live(), 2);
     let again = y.clone();

@@ -32,7 +32,8 @@ impl Operation<2, 2> for RunningSum {
         [y, totals]: [&mut Tensor; 2],
         context: Context,
     ) -> Result<()> {
-        let (rows, width) = (x.shape().rows(), x.shape().width());
+        let rows = x.shape().rows();
+        let width = x.shape().width();
         if context.on_cuda() {
             let arguments = [
                 x.into(),
@@ -46,8 +47,9 @@ impl Operation<2, 2> for RunningSum {
             // SAFETY: the shape rule and the cache keep every index within its tensor.
             return unsafe { CudaKernel::new(SOURCE, "running_sum").launch(Grid::threads(width), arguments) };
         }
-        let (x, sequences, totals) =
-            (x.as_slice::<f32>()?, sequences.as_slice::<i32>()?, totals.as_mut_slice::<f32>()?);
+        let x = x.as_slice::<f32>()?;
+        let sequences = sequences.as_slice::<i32>()?;
+        let totals = totals.as_mut_slice::<f32>()?;
         for (at, y) in y.as_mut_slice::<f32>()?.iter_mut().enumerate() {
             let total = &mut totals[sequences[at / width] as usize * width + at % width];
             *total += x[at];
@@ -108,7 +110,9 @@ fn decode(place: &Place) -> Result<Results> {
     let mut model = model(&place.device)?;
     let plan = model
         .build(place.build(Build::evaluation([8, 1]).capture(["blocks.0.attention", "blocks.1.mlp.up"])))?;
-    let (mut cache, mut logits, mut results) = (plan.new_cache()?, plan.new_output()?, Vec::new());
+    let mut cache = plan.new_cache()?;
+    let mut logits = plan.new_output()?;
+    let mut results = Vec::new();
     let mut ids = place.ids([8, 1], "ids", 19)?;
     for (number, step) in
         [[(0, 5), (2, 3)], [(2, 1), (0, 1)], [(2, 1), (0, 1)], [(2, 1), (0, 1)], [(1, 1), (2, 1)]]
@@ -157,9 +161,12 @@ fn launch(source: &'static str, name: &'static str, threads: usize, y: &mut Tens
 #[test]
 #[ignore = "needs CUDA"]
 fn a_users_mistakes_on_a_card_are_errors() -> Result<()> {
-    let (x, mut model) = (Tensor::zeros([1, 2], DType::F32, &CUDA)?, model(&CUDA)?);
-    let (ids, mut logits) = (x.to(&CUDA, DType::I32)?, model.build([1, 2])?.new_output()?);
-    let (here, there) = (LazyTensor::from(x.clone()), LazyTensor::from(x.to(&CPU, DType::F32)?));
+    let x = Tensor::zeros([1, 2], DType::F32, &CUDA)?;
+    let mut model = model(&CUDA)?;
+    let ids = x.to(&CUDA, DType::I32)?;
+    let mut logits = model.build([1, 2])?.new_output()?;
+    let here = LazyTensor::from(x.clone());
+    let there = LazyTensor::from(x.to(&CPU, DType::F32)?);
     let probe = |work| dispatch(&Probe(work), [&x]).map(drop);
     let table = [
         (

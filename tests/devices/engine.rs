@@ -18,9 +18,11 @@ fn forks(place: &Place, cache: DType, head_size: usize) -> Result<Results> {
         parameter.bind(place.noise(parameter.spec().shape, place.dtype, &name, 0.25)?)?;
     }
     let plan = layer.build(place.build(Build::evaluation([1, 70, 16])))?;
-    let (mut cache, mut results) = (plan.new_cache_as(cache)?, Vec::new());
+    let mut cache = plan.new_cache_as(cache)?;
+    let mut results = Vec::new();
     for (index, step) in [&[(0, 70)][..], &[(1, 3), (2, 1)], &[(0, 1), (1, 1), (2, 1)]].iter().enumerate() {
-        let (rows, mut output) = (step.iter().map(|(_, tokens)| tokens).sum(), place.poison(plan.output)?);
+        let rows = step.iter().map(|(_, tokens)| tokens).sum();
+        let mut output = place.poison(plan.output)?;
         let input = place.values([1, rows, 16], &index.to_string())?;
         layer.decode_at(&input, &mut output, &mut cache.advance(step)?)?;
         results.push(result(format!("step {index}"), &output));
@@ -54,8 +56,11 @@ fn a_sequence_in_a_changing_batch_stays_near_its_solo_result() -> Result<()> {
     for (name, mut config) in architectures() {
         config["vocab"] = 19.into();
         let mut model = LanguageModel::new(Model::new(serde_json::from_value(config)?, &CUDA)?, None);
-        let (mut options, mut sampling) = (EngineOptions::default(), Sampling::greedy(5));
-        (options.batch, options.chunk, sampling.repetition_penalty) = (2, 40, 1.5);
+        let mut options = EngineOptions::default();
+        let mut sampling = Sampling::greedy(5);
+        options.batch = 2;
+        options.chunk = 40;
+        sampling.repetition_penalty = 1.5;
         let mut engine = Engine::new(&mut model, &options)?;
         let mut ids = Vec::new();
         for prompt in &prompts {

@@ -23,7 +23,8 @@ fn model(place: &Place, width: usize, storage: Format) -> Result<Model> {
 
 /// Two passes, so that gradients must add; and then decoding, on cuBLAS and on the kernel for few rows.
 fn run(place: &Place, width: usize, storage: Format) -> Result<Results> {
-    let (mut model, ids) = (model(place, width, storage)?, place.ids([39], "ids", 71)?.to_vec::<i32>()?);
+    let mut model = model(place, width, storage)?;
+    let ids = place.ids([39], "ids", 71)?.to_vec::<i32>()?;
     model.build(place.build(Build::training([2, 19])))?;
     (0..2).try_for_each(|_| model.backpropagate(&[Batch::new(&ids[..38], &ids[1..], 19, &place.device)?]))?;
     let mut results = vec![("loss".into(), vec![model.take_metrics()?.loss as f32])];
@@ -35,7 +36,8 @@ fn run(place: &Place, width: usize, storage: Format) -> Result<Results> {
     }
 
     let plan = model.build(place.build(Build::evaluation([1, 30])))?;
-    let (mut cache, mut logits) = (plan.new_cache()?, plan.new_output()?);
+    let mut cache = plan.new_cache()?;
+    let mut logits = plan.new_output()?;
     for tokens in [30, 3, 1] {
         model.decode(&place.ids([1, tokens], "ids", 71)?, &mut logits, cache.advance(&[(0, tokens)])?)?;
         results.push(result(format!("{tokens} tokens"), &logits));

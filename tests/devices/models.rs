@@ -44,8 +44,11 @@ fn train(
     changes: &[&str],
     stop: u64,
 ) -> Result<Vec<(String, Vec<f32>)>> {
-    let (mut options, mut steps) = (TrainOptions::default(), Vec::new());
-    (options.out, options.resume, options.stop_after) = (Some(config.with_file_name(run)), true, Some(stop));
+    let mut options = TrainOptions::default();
+    let mut steps = Vec::new();
+    options.out = Some(config.with_file_name(run));
+    options.resume = true;
+    options.stop_after = Some(stop);
     mila::train(&Config::load(config, changes)?, &options, device, |event| {
         if let Event::Step(report) = event {
             let figures = [Some(report.loss), Some(report.grad_norm), report.balance_loss, report.val_loss];
@@ -77,10 +80,11 @@ fn generate(
 }
 
 fn follows_the_cpu(name: &str) -> Result<()> {
-    let (folder, (_, model)) =
-        (tempfile::tempdir()?, architectures().into_iter().find(|known| known.0 == name).unwrap());
+    let folder = tempfile::tempdir()?;
+    let (_, model) = architectures().into_iter().find(|known| known.0 == name).unwrap();
     let config = write_config(folder.path(), &model);
-    let (expected, got) = (train(&config, "cpu", &CPU, &[], 10)?, train(&config, "cuda", &CUDA, &[], 10)?);
+    let expected = train(&config, "cpu", &CPU, &[], 10)?;
+    let got = train(&config, "cuda", &CUDA, &[], 10)?;
     assert_eq!((got.len(), differences(&got, &expected, 1e-4)), (10, vec![]));
 
     // A run moves to the card and back, and is the same run.
@@ -106,8 +110,12 @@ fn follows_the_cpu(name: &str) -> Result<()> {
         .concat()
     );
 
-    let (run, mut sampled) = (folder.path().join("cuda"), Sampling::default());
-    (sampled.max_tokens, sampled.top_k, sampled.top_p, sampled.seed) = (9, 12, 0.9, 4);
+    let run = folder.path().join("cuda");
+    let mut sampled = Sampling::default();
+    sampled.max_tokens = 9;
+    sampled.top_k = 12;
+    sampled.top_p = 0.9;
+    sampled.seed = 4;
     for sampling in [Sampling::greedy(9), sampled] {
         let [expected, got] =
             [&*CPU, &*CUDA].map(|device| generate(&run, device, DType::F32, &sampling).unwrap());
@@ -147,11 +155,12 @@ fn moe_follows_the_cpu() -> Result<()> {
 #[test]
 #[ignore = "needs CUDA"]
 fn muon_and_a_soft_cap_follow_the_cpu() -> Result<()> {
-    let (folder, [_, _, (_, moe)]) = (tempfile::tempdir()?, architectures());
-    let (config, changes) =
-        (write_config(folder.path(), &moe), ["train.optimizer=muon", "model.head.soft_cap=2"]);
-    let (expected, got) =
-        (train(&config, "cpu", &CPU, &changes, 5)?, train(&config, "cuda", &CUDA, &changes, 5)?);
+    let folder = tempfile::tempdir()?;
+    let [_, _, (_, moe)] = architectures();
+    let config = write_config(folder.path(), &moe);
+    let changes = ["train.optimizer=muon", "model.head.soft_cap=2"];
+    let expected = train(&config, "cpu", &CPU, &changes, 5)?;
+    let got = train(&config, "cuda", &CUDA, &changes, 5)?;
     assert_eq!((got.len(), differences(&got, &expected, 1e-4)), (5, vec![]));
     Ok(())
 }
@@ -164,7 +173,8 @@ fn recomputing_changes_no_bit() -> Result<()> {
         let config = write_config(folder.path(), &model);
         for (index, precision) in ["train.precision=f32", BF16].into_iter().enumerate() {
             let run = |recompute: bool| {
-                let (run, change) = (format!("{index}-{recompute}"), format!("train.recompute={recompute}"));
+                let run = format!("{index}-{recompute}");
+                let change = format!("train.recompute={recompute}");
                 let steps = train(&config, &run, &CUDA, &[precision, &change], 3).unwrap();
                 (steps, fs::read(folder.path().join(run).join("model.safetensors")).unwrap())
             };

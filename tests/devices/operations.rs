@@ -12,8 +12,8 @@ use serde_json::json;
 use crate::support::{CPU, CUDA, Place, Results, differences, disagreements, in_each_dtype, result};
 
 fn built<S: Spec>(spec: S, input: &Tensor, place: &Place) -> Result<Op<S>> {
-    let (mut op, mut workspace) =
-        (Op::new(spec), Workspace::new(&place.device, place.arithmetic, Mode::Training, true));
+    let mut op = Op::new(spec);
+    let mut workspace = Workspace::new(&place.device, place.arithmetic, Mode::Training, true);
     op.build(input.shape(), &mut workspace)?;
     workspace.finish(true).map(|_| op)
 }
@@ -25,15 +25,14 @@ fn targets(place: &Place, rows: usize, bound: usize) -> Result<Tensor> {
 }
 
 fn head(place: &Place, [rows, width, vocab]: [usize; 3], soft_cap: Option<f64>) -> Result<Results> {
-    let (input, weight) =
-        (place.values([rows, width], "input")?, place.noise([vocab, width], DType::F32, "weight", 0.5)?);
-    let (mut input_grad, mut weight_grad) = (place.poison(input.shape())?, weight.clone());
+    let input = place.values([rows, width], "input")?;
+    let weight = place.noise([vocab, width], DType::F32, "weight", 0.5)?;
+    let mut input_grad = place.poison(input.shape())?;
+    let mut weight_grad = weight.clone();
     let mut total = Tensor::from_slice(&[3f64], [1], &place.device)?;
-    let (mut op, weight, targets) = (
-        built(HeadSpec { width, vocab, soft_cap, math: Math::default() }, &input, place)?,
-        Weights::Dense(weight),
-        targets(place, rows, vocab)?,
-    );
+    let mut op = built(HeadSpec { width, vocab, soft_cap, math: Math::default() }, &input, place)?;
+    let weight = Weights::Dense(weight);
+    let targets = targets(place, rows, vocab)?;
     let grads = HeadGrads { scale: 0.5, weight: Some(&mut weight_grad), input: &mut input_grad };
     op.get()?.loss(&input, &weight, &targets, &mut total, Some(grads), None)?;
     if rows < 1000 {
@@ -57,10 +56,11 @@ in_each_dtype!(fused_cross_entropy, |dtype| {
 in_each_dtype!(soft_cap, |dtype| {
     disagreements(dtype, |place| {
         let [rows, width, vocab] = [521, 9, 13];
-        let (input, weight) =
-            (place.values([rows, width], "input")?, place.noise([vocab, width], DType::F32, "weight", 0.5)?);
-        let (mut logits, mut input_grad, mut weight_grad) =
-            (place.values([rows, vocab], "logits")?, place.poison(input.shape())?, weight.clone());
+        let input = place.values([rows, width], "input")?;
+        let weight = place.noise([vocab, width], DType::F32, "weight", 0.5)?;
+        let mut logits = place.values([rows, vocab], "logits")?;
+        let mut input_grad = place.poison(input.shape())?;
+        let mut weight_grad = weight.clone();
         let mut op = built(SoftCapSpec { width, vocab, cap: 0.7, unpacks: false }, &input, place)?;
         op.get()?.backward(
             &input,
@@ -88,7 +88,8 @@ fn large_head_in_two_chunks() {
 #[test]
 #[ignore = "needs CUDA, and 9 GB"]
 fn huge_logits_have_their_last_row() -> Result<()> {
-    let ([rows, outputs], device) = ([43_008, 50_264], &*CUDA);
+    let [rows, outputs] = [43_008, 50_264];
+    let device = &*CUDA;
     let mut linear = Linear::declare(LinearConfig::new(1, outputs), device)?;
     linear.set_weights(&[&vec![2f32; outputs], &vec![1f32; outputs]])?;
     linear.to(DType::BF16)?;
@@ -106,7 +107,8 @@ fn huge_logits_have_their_last_row() -> Result<()> {
 
 in_each_dtype!(losses, |dtype| {
     let run = |place: &Place, loss: &mut dyn Loss, width: usize| -> Result<Results> {
-        let (input, mut mean) = (place.values([7, width], "input")?, place.poison([1])?);
+        let input = place.values([7, width], "input")?;
+        let mut mean = place.poison([1])?;
         let targets = if loss.kind() == "mse_loss" {
             place.values([7, width], "targets")?
         } else {
@@ -129,8 +131,8 @@ in_each_dtype!(losses, |dtype| {
 // bf16 can't tell 256 from 257, so the angle must never pass through it.
 in_each_dtype!(rope_far_from_the_start, |dtype| {
     let run = |place: &Place, start| -> Result<Results> {
-        let (mut qkv, frequencies) =
-            (place.values([1, 2, 48], "qkv")?, (0..8).map(|pair| 0.3f64.powi(pair)).collect());
+        let mut qkv = place.values([1, 2, 48], "qkv")?;
+        let frequencies = (0..8).map(|pair| 0.3f64.powi(pair)).collect();
         built(RopeSpec { frequencies, heads: 2, stride: 48 }, &qkv, place)?
             .get()?
             .forward(&mut qkv, Positions::From(start))?;
@@ -141,12 +143,12 @@ in_each_dtype!(rope_far_from_the_start, |dtype| {
 
 in_each_dtype!(gelu_does_not_overflow, |dtype| {
     let run = |function| -> Result<Results> {
-        let (mut gelu, input) =
-            (Activation::new(ActivationConfig::new(function), &CUDA)?, [20.0, -20.0].repeat(4));
+        let mut gelu = Activation::new(ActivationConfig::new(function), &CUDA)?;
+        let input = [20.0, -20.0].repeat(4);
         let [input, ones] =
             [input, vec![1.0; 8]].map(|values| Tensor::from_fn([8], dtype, &CUDA, |i| values[i]).unwrap());
-        let (mut output, mut slopes) =
-            (gelu.build(Build::training([8]).dtype(dtype))?.new_output()?, ones.clone());
+        let mut output = gelu.build(Build::training([8]).dtype(dtype))?.new_output()?;
+        let mut slopes = ones.clone();
         gelu.forward(&input, &mut output)?;
         gelu.backward(&input, &ones, Gradient::Overwrite(&mut slopes))?;
         Ok(vec![result("values", &output), result("slopes", &slopes)])
@@ -174,18 +176,16 @@ in_each_dtype!(sampling, |dtype| {
         (1.1, 90, 0.95, 0.1, 1.3),
     ];
     let draw = |index: usize| {
-        let ((temperature, top_k, top_p, min_p, penalty), uniform) =
-            (settings[index % settings.len()], Random::new(5).uniform(index as u64));
+        let (temperature, top_k, top_p, min_p, penalty) = settings[index % settings.len()];
+        let uniform = Random::new(5).uniform(index as u64);
         // A temperature that f32 can't hold splits ties by id on a card, and by lot on the CPU.
         let uniform = if temperature < 1e-100 { 0.0 } else { uniform };
         Draw { penalty, temperature, top_k, top_p, min_p, uniform }
     };
     let draws: Vec<Draw> = (0..50).map(draw).collect();
     let run = |place: &Place, vocab, real| -> Result<Results> {
-        let (logits, spec) = (
-            place.noise([draws.len(), vocab], place.arithmetic, "logits", 4.0)?,
-            SamplerSpec { vocab, real },
-        );
+        let logits = place.noise([draws.len(), vocab], place.arithmetic, "logits", 4.0)?;
+        let spec = SamplerSpec { vocab, real };
         let seen =
             Vec::from_iter((0..50 * spec.set_words() as u64).map(|word| Random::new(6).bits(word) as u32));
         // Each row has its choice and three alternatives.
@@ -210,8 +210,8 @@ fn optimize(place: &Place, config: serde_json::Value, clip: f64) -> Result<Resul
         .then(Linear::declare(LinearConfig::new(29, 11), &place.device)?);
     layer.init_weights(&InitSpec::new(1))?;
     layer.build([1, 1, 571])?;
-    let (mut optimizer, mut results) =
-        (Optimizer::new(&serde_json::from_value(config)?, &layer)?.with_clip(clip)?, Vec::new());
+    let mut optimizer = Optimizer::new(&serde_json::from_value(config)?, &layer)?.with_clip(clip)?;
+    let mut results = Vec::new();
     for step in 0..4 {
         for (name, parameter) in layer.named_parameters(Depth::All) {
             let noise = place.values(parameter.spec().shape, &format!("{name} {step}"))?;

@@ -17,7 +17,8 @@ struct Case {
 }
 
 fn case<C: Component + Layer + 'static>(config: Value, input: impl Into<Input>) -> Case {
-    let (kind, input) = (std::any::type_name::<C>().rsplit("::").next().unwrap(), input.into());
+    let kind = std::any::type_name::<C>().rsplit("::").next().unwrap();
+    let input = input.into();
     Case {
         name: format!("{kind} {config} on {input:?}"),
         declare: Box::new(move |device| {
@@ -36,7 +37,8 @@ fn plain<L: Layer + 'static>(make: fn(&Device) -> L, input: [usize; 3]) -> Case 
 fn table() -> Vec<Case> {
     let mut cases = Vec::new();
     for width in [13, 264] {
-        let (ids, values) = (Input::Ids([3, 23].into(), 11), [3, 23, width]);
+        let ids = Input::Ids([3, 23].into(), 11);
+        let values = [3, 23, width];
         cases.extend([
             case::<Lpe>(json!({"vocab": 11, "context": 29, "width": width}), ids),
             case::<Embedding>(json!({"vocab": 11, "width": width, "padding": 4}), ids),
@@ -56,9 +58,11 @@ fn table() -> Vec<Case> {
         cases.extend([13, 24].map(|width| case::<Activation>(json!({"function": function}), [2, 5, width])));
     }
     for (width, hidden) in [(13, 11), (24, 40), (24, 20)] {
-        let (values, mlp) = ([3, 7, width], json!({"hidden": hidden, "activation": "silu"}));
+        let values = [3, 7, width];
+        let mlp = json!({"hidden": hidden, "activation": "silu"});
         let moe = |mut config: Value| {
-            (config["width"], config["hidden"]) = (width.into(), hidden.into());
+            config["width"] = width.into();
+            config["hidden"] = hidden.into();
             config
         };
         cases.extend([
@@ -94,7 +98,8 @@ fn table() -> Vec<Case> {
         (json!({"heads": 2, "kv_heads": 1, "head_size": 128, "window": 50}), [1, 67]),
     ];
     for (mut config, [batch, sequence]) in attention {
-        (config["width"], config["bias"]) = (9.into(), false.into());
+        config["width"] = 9.into();
+        config["bias"] = false.into();
         cases.push(case::<Attention>(config, [batch, sequence, 9]));
     }
     cases
@@ -122,9 +127,11 @@ fn input(case: &Case, place: &Place, rows: Option<[usize; 2]>, seed: &str) -> Re
 
 /// Twice, so that gradients must add: first overwriting the input's, and then adding to it.
 fn train(case: &Case, place: &Place) -> Result<Results> {
-    let (mut layer, input) = (make(case, place)?, input(case, place, None, "input")?);
+    let mut layer = make(case, place)?;
+    let input = input(case, place, None, "input")?;
     let plan = layer.build(place.build(Build::training(input.shape())))?;
-    let (mut output, mut input_grad) = (place.poison(plan.output)?, place.poison(input.shape())?);
+    let mut output = place.poison(plan.output)?;
+    let mut input_grad = place.poison(input.shape())?;
     layer.forward(&input, &mut output)?;
     layer.backward(&input, &place.values(plan.output, "first")?, Gradient::Overwrite(&mut input_grad))?;
     layer.forward(&input, &mut output)?;
@@ -141,10 +148,12 @@ fn train(case: &Case, place: &Place) -> Result<Results> {
 
 /// With weights in the type under test: whole sequences, and then ragged steps on the cache.
 fn infer(case: &Case, place: &Place) -> Result<Results> {
-    let (mut layer, whole) = (make(case, place)?, input(case, place, None, "input")?);
+    let mut layer = make(case, place)?;
+    let whole = input(case, place, None, "input")?;
     layer.to(place.dtype)?;
     let plan = layer.build(place.build(Build::evaluation(whole.shape())))?;
-    let (mut output, mut cache) = (place.poison(plan.output)?, plan.new_cache()?);
+    let mut output = place.poison(plan.output)?;
+    let mut cache = plan.new_cache()?;
     layer.forward(&whole, &mut output)?;
     let mut results = vec![result("output", &output)];
     let long = whole.shape()[1] - 3;

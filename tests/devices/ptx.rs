@@ -26,8 +26,9 @@ fn probe(kernel: &CStr, buffers: &[&[u32]], count: Option<i32>) -> Vec<u32> {
         values.iter_mut().map(|value| std::ptr::from_mut(value).cast()).collect();
     // This also makes the card's context current on this thread.
     CUDA.synchronize().unwrap();
-    let (mut module, mut function, mut stream) =
-        (std::ptr::null_mut(), std::ptr::null_mut(), std::ptr::null_mut());
+    let mut module = std::ptr::null_mut();
+    let mut function = std::ptr::null_mut();
+    let mut stream = std::ptr::null_mut();
     // SAFETY: the arguments are those of ptx_probe.cu, and the tensors outlive the wait.
     unsafe {
         sys::cuModuleLoadData(&mut module, cubin.as_ptr().cast()).result().unwrap();

@@ -21,14 +21,15 @@ fn both_devices_choose_the_same_codes() -> Result<()> {
         (6, 5, DType::F32),
     ] {
         for rounding in [Rounding::Nearest, Rounding::Stochastic(9)] {
-            let (integers, random) = (Integers::new(bits, rounding)?, mila::Random::new(bits.into()));
+            let integers = Integers::new(bits, rounding)?;
+            let random = mila::Random::new(bits.into());
             // The first row is zeros, and the others have groups of very different sizes.
             let value = |at: usize| {
                 if at < cols { 0.0 } else { random.normal(at as u64) * 0.3f64.powi((at / 24 % 5) as i32) }
             };
             let [expected, got] = [&*CPU, &*CUDA].map(|device| {
-                let (dense, backend) =
-                    (Tensor::from_fn([7, cols], dtype, device, value).unwrap(), device.backend());
+                let dense = Tensor::from_fn([7, cols], dtype, device, value).unwrap();
+                let backend = device.backend();
                 let rounded =
                     [Format::Integer(integers), DType::BF16.into(), DType::F16.into()].map(|format| {
                         let mut rounded = dense.clone();
@@ -60,7 +61,8 @@ fn decode(place: &Place, width: usize, storage: &str) -> Result<Results> {
     model.to(place.dtype)?;
     model.init_weights(&InitSpec::new(1))?;
     let plan = model.build(place.build(Build::evaluation([1, 90])))?;
-    let (mut cache, mut logits) = (plan.new_cache()?, plan.new_output()?);
+    let mut cache = plan.new_cache()?;
+    let mut logits = plan.new_output()?;
     let mut feed = |tokens| -> Result<_> {
         model.decode(&place.ids([1, tokens], "ids", 29)?, &mut logits, cache.advance(&[(0, tokens)])?)?;
         Ok(result(format!("{tokens} tokens of {storage} at width {width}"), &logits))
@@ -83,7 +85,8 @@ in_each_dtype!(decoding, |dtype| {
 #[ignore = "needs CUDA"]
 fn training_with_storage_follows_the_cpu_and_its_codes_move_back() {
     let train = |place: &Place| -> Result<Results> {
-        let (mut model, ids) = (model(place, 24, "int4")?, [3, 1, 4, 1, 5, 9, 2, 6]);
+        let mut model = model(place, 24, "int4")?;
+        let ids = [3, 1, 4, 1, 5, 9, 2, 6];
         model.init_weights(&InitSpec::new(1))?;
         model.build([1, 7])?;
         model.backpropagate(&[Batch::new(&ids[..7], &ids[1..], 7, &place.device)?])?;

@@ -15,8 +15,8 @@ fn refusal<T>(outcome: Result<T>) -> String {
 fn ids_and_positions_out_of_range() -> Result<()> {
     let run = |device: &Device| -> Result<Vec<String>> {
         let mut lpe = Lpe::new(LpeConfig::new(5, 4, 8), device)?;
-        let (mut output, ids) =
-            (lpe.build([1, 2])?.new_output()?, |ids: [i32; 2]| Tensor::from_slice(&ids, [1, 2], device));
+        let mut output = lpe.build([1, 2])?.new_output()?;
+        let ids = |ids: [i32; 2]| Tensor::from_slice(&ids, [1, 2], device);
         let mut model = Model::new(
             ModelConfig::from_json(r#"{"vocab": 5, "context": 4, "width": 8, "layers": 0}"#)?,
             device,
@@ -38,8 +38,8 @@ fn ids_and_positions_out_of_range() -> Result<()> {
 #[ignore = "needs CUDA"]
 fn a_bad_id_that_the_host_has_not_seen_gives_nan() -> Result<()> {
     let mut table = Embedding::new(EmbeddingConfig::new(5, 8), &CUDA)?;
-    let (mut output, mut ids) =
-        (table.build([1, 2])?.new_output()?, Tensor::zeros([1, 2], DType::I32, &CUDA)?);
+    let mut output = table.build([1, 2])?.new_output()?;
+    let mut ids = Tensor::zeros([1, 2], DType::I32, &CUDA)?;
     ids.copy_from(&Tensor::from_slice(&[4, 1 << 30], [1, 2], &CUDA)?)?;
     table.forward(&ids, &mut output)?;
     assert_eq!(

@@ -125,15 +125,15 @@ fn a_setting_that_only_training_lacks_gets_a_note_and_survives_export() -> Resul
 #[test]
 fn the_tokenizer_and_what_came_with_it_are_exported() -> Result<()> {
     let folder = tempfile::tempdir()?;
-    let (path, run) =
-        (|name: &str| folder.path().join(name), |line: &str| mila(folder.path(), line, &[]).json());
+    let path = |name: &str| folder.path().join(name);
+    let run = |line: &str| mila(folder.path(), line, &[]).json();
     fs::write(path("text.txt"), "Ein Fluß, 12 Brücken; a river, 12 bridges.\n".repeat(60))?;
     run(
         "train llama-small --data text.txt --out run --set train.steps=1 --set train.sequence=8 --set model.layers=1",
     );
     run("export run --out first");
-    let (settings, tokenizer) =
-        (read_json(&path("first/tokenizer_config.json")), mila::Tokenizer::load(path("first"))?);
+    let settings = read_json(&path("first/tokenizer_config.json"));
+    let tokenizer = mila::Tokenizer::load(path("first"))?;
     assert_eq!(
         [&settings["tokenizer_class"], &settings["eos_token"]],
         ["PreTrainedTokenizerFast", "<|endoftext|>"]

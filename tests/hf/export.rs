@@ -15,9 +15,11 @@ fn a_fixture_comes_back_as_transformers_wrote_it() -> Result<()> {
         let out = tempfile::tempdir()?;
         assert_eq!(source.open()?.export_hf(out.path())?.model_type, family);
 
-        let (file, mut weights) = (out.path().join("model.safetensors"), source.weights.clone());
+        let file = out.path().join("model.safetensors");
+        let mut weights = source.weights.clone();
         for (name, written) in read_safetensors(&file, &device())?.iter() {
-            let (got, want) = (written.read()?, weights.remove(name).expect(name).read()?);
+            let got = written.read()?;
+            let want = weights.remove(name).expect(name).read()?;
             assert_eq!(
                 (got.shape(), got.dtype(), got.to_vec::<f32>()?),
                 (want.shape(), dtype, want.to_vec()?),
@@ -89,7 +91,8 @@ fn models_made_here_find_their_family() -> Result<()> {
         (true, json!({ "head": { "scale": 0.3 }, "block": { "mlp": "moe" } }), "granitemoe"),
     ];
     for (llama, changes, family) in table {
-        let (mut model, out) = (ours(llama, &changes)?, tempfile::tempdir()?);
+        let mut model = ours(llama, &changes)?;
+        let out = tempfile::tempdir()?;
         assert_eq!(model.export_hf(out.path())?.model_type, family, "{changes}");
         assert_close(&logits(out.path(), "gpt2")?, &logits_of(&mut model, "gpt2")?, &changes.to_string());
         let config = read_json(&out.path().join("config.json"));

@@ -29,8 +29,10 @@ fn sixteen_bits_stay_sixteen_and_compute_as_their_values_do_in_f32() -> Result<(
             checkpoint.map(|name, tensor| Some((name.into(), tensor.to(&device(), dtype).unwrap())))
         };
         let narrow = cast(Checkpoint::of(family), dtype);
-        let (folder, mut options) = (narrow.write(), OpenOptions::default());
-        let (mut model, want) = (narrow.open()?, cast(narrow, DType::F32).logits()?);
+        let folder = narrow.write();
+        let mut options = OpenOptions::default();
+        let mut model = narrow.open()?;
+        let want = cast(narrow, DType::F32).logits()?;
         assert!(
             model.model().named_parameters(Depth::All).iter().all(|(_, slot)| slot.spec().dtype == dtype)
         );
@@ -75,7 +77,8 @@ fn other_spellings_of_names_load() -> Result<()> {
         for (fused, parts, shape) in
             [("gate_up_proj", &["w1", "w3"][..], [5, 22, 19]), ("down_proj", &["w2"], [5, 19, 11])]
         {
-            let (owner, mut all) = (format!("model.layers.{layer}.mlp.experts"), Vec::<f32>::new());
+            let owner = format!("model.layers.{layer}.mlp.experts");
+            let mut all = Vec::<f32>::new();
             for (expert, part) in (0..5).flat_map(|expert| parts.iter().map(move |part| (expert, part))) {
                 all.extend(
                     mixtral

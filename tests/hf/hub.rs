@@ -36,10 +36,8 @@ impl Scene {
     /// Checks that the model arrives, and computes what the served folder does.
     #[track_caller]
     pub fn assert_loads(&self, name: &str, variables: &[(&str, &str)]) -> Ran {
-        let (ran, local) = (
-            self.generate(name, variables),
-            mila(self.hub.files.path(), &format!("generate . {GENERATE}"), &[]),
-        );
+        let ran = self.generate(name, variables);
+        let local = mila(self.hub.files.path(), &format!("generate . {GENERATE}"), &[]);
         assert_eq!(ran.json()["logprobs"], local.json()["logprobs"]);
         ran
     }
@@ -94,7 +92,8 @@ fn the_variables_choose_the_cache() {
 
 #[test]
 fn offline_only_the_cache_is_used() -> Result<()> {
-    let (scene, offline) = (Scene::llama(), [("HF_HUB_OFFLINE", "1")]);
+    let scene = Scene::llama();
+    let offline = [("HF_HUB_OFFLINE", "1")];
     scene.generate("acme/tiny", &offline).assert_refused(&["no folder acme/tiny", "HF_HUB_OFFLINE"]);
     assert_eq!(scene.requests(""), 0);
     // As Python leaves it where there are no links, having loaded the model alone.

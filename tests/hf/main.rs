@@ -133,11 +133,12 @@ impl Checkpoint {
 
     /// Deals the tensors out to three shards, so that the parts of one parameter lie in different files.
     fn write_sharded(&self) -> TempDir {
-        let (folder, mut index) = (self.write(), Value::Null);
+        let folder = self.write();
+        let mut index = Value::Null;
         fs::remove_file(folder.path().join("model.safetensors")).unwrap();
         for shard in 0..3 {
-            let (file, mut part) =
-                (format!("model-0000{}-of-00003.safetensors", shard + 1), StateDict::new());
+            let file = format!("model-0000{}-of-00003.safetensors", shard + 1);
+            let mut part = StateDict::new();
             for (name, source) in self.weights.iter().skip(shard).step_by(3) {
                 index["weight_map"][name] = file.clone().into();
                 part.insert_source(name, source.clone());

@@ -39,9 +39,12 @@ pub struct Hub {
 
 impl Hub {
     pub fn serve(files: TempDir) -> Self {
-        let (listener, state) = (TcpListener::bind("127.0.0.1:0").unwrap(), Arc::<Mutex<State>>::default());
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let state = Arc::<Mutex<State>>::default();
         let url = format!("http://{}", listener.local_addr().unwrap());
-        let (own, folder, shared) = (url.clone(), files.path().to_owned(), state.clone());
+        let own = url.clone();
+        let folder = files.path().to_owned();
+        let shared = state.clone();
         std::thread::spawn(move || {
             for client in listener.incoming().flatten() {
                 answer(client, &own, &folder, &mut shared.lock().unwrap());
@@ -69,7 +72,8 @@ fn answer(mut client: TcpStream, url: &str, folder: &Path, state: &mut State) {
         request.split_once(' ').map(|(method, rest)| (method, rest.split(' ').next().unwrap())).unwrap();
     let (place, file) = path.rsplit_once('/').unwrap();
     let mut body = fs::read(folder.join(file)).unwrap_or_default();
-    let (size, hash) = (body.len(), format!("{:x}", Sha256::digest(&body)));
+    let size = body.len();
+    let hash = format!("{:x}", Sha256::digest(&body));
     let commit = state.commit.unwrap_or(COMMIT);
     let known =
         ["main", "v1", commit].iter().any(|revision| place == format!("/acme/tiny/resolve/{revision}"));

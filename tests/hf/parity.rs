@@ -19,8 +19,8 @@ fn logits_match_however_the_weights_are_held() -> Result<()> {
         for residency in [Residency::Dense, Residency::Packed, Residency::OnDisk] {
             let mut options = OpenOptions::default();
             options.residency = residency;
-            let (mut model, want) =
-                (LanguageModel::open_with(fixture(family), &options, &device())?, expected(family));
+            let mut model = LanguageModel::open_with(fixture(family), &options, &device())?;
+            let want = expected(family);
             assert_close(&logits_of(&mut model, family)?, &values(&want, "logits"), family);
 
             model.model().evict_weights();
@@ -34,7 +34,8 @@ fn logits_match_however_the_weights_are_held() -> Result<()> {
 #[test]
 fn the_loss_and_every_gradient_match() -> Result<()> {
     for family in FAMILIES {
-        let ((mut model, batch), want) = (for_training(family)?, expected(family));
+        let (mut model, batch) = for_training(family)?;
+        let want = expected(family);
         model.backpropagate(&batch)?;
         let metrics = model.take_metrics()?;
         assert_close(&[(metrics.loss + metrics.aux_loss) as f32], &values(&want, "loss"), family);
@@ -58,8 +59,8 @@ fn the_loss_and_every_gradient_match() -> Result<()> {
 fn five_steps_of_adamw_match() -> Result<()> {
     for family in FAMILIES {
         let (mut model, batch) = for_training(family)?;
-        let (mut optimizer, mut losses) =
-            (Optimizer::new(&OptimizerConfig::adamw(1e-2), &model)?, Vec::new());
+        let mut optimizer = Optimizer::new(&OptimizerConfig::adamw(1e-2), &model)?;
+        let mut losses = Vec::new();
         for _ in 0..5 {
             model.backpropagate(&batch)?;
             losses.push(model.take_metrics()?.loss as f32);
@@ -73,7 +74,9 @@ fn five_steps_of_adamw_match() -> Result<()> {
 #[test]
 fn generation_picks_transformers_likeliest_token() -> Result<()> {
     let mut greedy = Sampling::default();
-    (greedy.temperature, greedy.max_tokens, greedy.ignore_eos) = (0.0, 1, true);
+    greedy.temperature = 0.0;
+    greedy.max_tokens = 1;
+    greedy.ignore_eos = true;
     for family in FAMILIES {
         let ids: Vec<u32> = ids_and_targets(family)[0].iter().map(|&id| id as u32).collect();
         let prompts: Vec<_> = (1..=32).map(|length| ids[..length].to_vec()).collect();

@@ -6,8 +6,8 @@ use serde_json::json;
 use crate::*;
 
 pub fn adapted(family: &str, targets: &[&str]) -> Result<LanguageModel> {
-    let (model, mut lora) =
-        (LanguageModel::open(fixture(family), &device())?, LoraConfig::new(2).with_targets(targets));
+    let model = LanguageModel::open(fixture(family), &device())?;
+    let mut lora = LoraConfig::new(2).with_targets(targets);
     lora.alpha = 3.0;
     model.model().add_adapters(&lora)?;
     model.model().init_weights(&InitSpec::new(1).with("*.lora_b", Init::Normal { std: 0.1 }))?;
@@ -18,7 +18,8 @@ pub fn adapted(family: &str, targets: &[&str]) -> Result<LanguageModel> {
 fn applied(family: &'static str, folder: &Path) -> Checkpoint {
     let config = read_json(&folder.join("adapter_config.json"));
     let factors = read_safetensors(folder.join("adapter_model.safetensors"), &device()).unwrap();
-    let (rank, used) = (config["r"].as_u64().unwrap() as usize, std::cell::Cell::new(0));
+    let rank = config["r"].as_u64().unwrap() as usize;
+    let used = std::cell::Cell::new(0);
     let scale = config["lora_alpha"].as_f64().unwrap() / rank as f64;
     let checkpoint = Checkpoint::of(family).map(|name, weight| {
         let module = name.strip_suffix(".weight").unwrap_or_default();
@@ -29,9 +30,12 @@ fn applied(family: &'static str, folder: &Path) -> Checkpoint {
         }
         let [a, b] = ["A", "B"]
             .map(|letter| values(&factors, &format!("base_model.model.{module}.lora_{letter}.weight")));
-        let (old, width, inputs) = (weight.to_vec::<f64>().unwrap(), weight.shape().width(), a.len() / rank);
+        let old = weight.to_vec::<f64>().unwrap();
+        let width = weight.shape().width();
+        let inputs = a.len() / rank;
         let sum = |at: usize| {
-            let (row, col) = (at / width, at % width);
+            let row = at / width;
+            let col = at % width;
             let (output, input) = if config["fan_in_fan_out"] == true { (col, row) } else { (row, col) };
             old[at]
                 + scale
@@ -48,9 +52,10 @@ fn applied(family: &'static str, folder: &Path) -> Checkpoint {
 fn every_family_gets_our_logits_from_the_adapter_and_from_the_merge() -> Result<()> {
     let cases: [&[&str]; 3] = [&["*_proj"], &["q_proj", "1.attention.out"], &["qkv", "0.*.v_proj"]];
     for (family, targets) in FAMILIES.into_iter().flat_map(|family| cases.map(|targets| (family, targets))) {
-        let (mut model, [peft, whole]) =
-            (adapted(family, targets)?, [(); 2].map(|()| tempfile::tempdir().unwrap()));
-        let (ours, what) = (logits_of(&mut model, family)?, format!("{family}, {targets:?}"));
+        let mut model = adapted(family, targets)?;
+        let [peft, whole] = [(); 2].map(|()| tempfile::tempdir().unwrap());
+        let ours = logits_of(&mut model, family)?;
+        let what = format!("{family}, {targets:?}");
         let plain = values(&expected(family), "logits");
         assert!(
             ours.iter().zip(plain).any(|(ours, plain)| (ours - plain).abs() > 20.0 * TOLERANCE),

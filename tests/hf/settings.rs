@@ -211,7 +211,8 @@ fn any_config_is_refused_by_name_or_exports_to_the_same_model() -> Result<()> {
         "num_experts",
         "hidden_size",
     ];
-    let (pool, mut opened) = (pool.as_array().unwrap(), 0);
+    let pool = pool.as_array().unwrap();
+    let mut opened = 0;
     for family in FAMILIES {
         let folder = Checkpoint::of(family).write();
         for random in (0..150).map(|case| Random::new(case).fork_named(family)) {

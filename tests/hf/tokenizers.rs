@@ -44,7 +44,8 @@ fn vocab_and_merges_are_read_by_their_class_and_kept() -> Result<()> {
         (json!({ "tokenizer_class": "OtherTokenizer" }), None),
     ];
     for (settings, ids) in table {
-        let (source, saved) = (with_vocab_files(json!({}), settings.clone())?, tempfile::tempdir()?);
+        let source = with_vocab_files(json!({}), settings.clone())?;
+        let saved = tempfile::tempdir()?;
         LanguageModel::open(&source, &device())?.save(&saved)?;
         for out in [exported(source.path())?.1, exported(saved.path())?.1] {
             for name in ["vocab.json", "merges.txt", "added_tokens.json"] {
@@ -71,7 +72,8 @@ fn a_model_is_qwen2_only_with_qwens_tokenizer() -> Result<()> {
 
     // Without its window, another family computes the same.
     let mut config = read_json(&source.path().join("config.json"));
-    (config["use_sliding_window"], config["layer_types"]) = (false.into(), Value::Null);
+    config["use_sliding_window"] = false.into();
+    config["layer_types"] = Value::Null;
     fs::write(source.path().join("config.json"), config.to_string())?;
     let (family, out) = exported(source.path())?;
     assert_eq!(family, "llama");

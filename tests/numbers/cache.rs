@@ -26,8 +26,8 @@ fn feed(
     sequence: usize,
     ids: &[i32],
 ) -> Vec<f64> {
-    let (input, mut logits) =
-        (Tensor::from_slice(ids, [ids.len(), 1], &plan.device).unwrap(), plan.new_output().unwrap());
+    let input = Tensor::from_slice(ids, [ids.len(), 1], &plan.device).unwrap();
+    let mut logits = plan.new_output().unwrap();
     model.decode(&input, &mut logits, cache.advance(&[(sequence, ids.len())]).unwrap()).unwrap();
     logits.to_vec().unwrap()
 }
@@ -36,11 +36,13 @@ fn feed(
 fn after_any_forks_and_rewinds_a_sequence_is_its_tokens() {
     let mut model = built(2, 6, DType::F32, &threads(2));
     for (seed, dtype) in [(1, DType::F32), (2, DType::F16)] {
-        let (mut cache, mut held) = (model.1.new_cache_as(dtype).unwrap(), vec![Vec::<i32>::new(); 4]);
+        let mut cache = model.1.new_cache_as(dtype).unwrap();
+        let mut held = vec![Vec::<i32>::new(); 4];
         for step in 0..400 {
             let below =
                 |label, bound: usize| Random::new(seed).fork(step).below(label, bound as u64) as usize;
-            let (this, other) = (below(0, 4), below(1, 4));
+            let this = below(0, 4);
+            let other = below(1, 4);
             // Cuts fall anywhere, and often on the edge of a page.
             let cut = below(2, held[other].len() + 1) / [1, 64][below(3, 2)] * [1, 64][below(3, 2)];
             match below(4, 40) {
@@ -103,8 +105,8 @@ fn single_tokens_get_the_bits_of_a_prompt_in_each_type_and_16_bits_stay_near() {
         for (isa, device) in every_isa() {
             let mut model = built(heads, head_size, DType::F32, &device);
             for (dtype, tolerance) in [(DType::F32, 2e-5), (DType::F16, 3e-3), (DType::BF16, 2e-2)] {
-                let (mut cache, label) =
-                    (model.1.new_cache_as(dtype).unwrap(), format!("{heads} heads, {dtype}, {isa}"));
+                let mut cache = model.1.new_cache_as(dtype).unwrap();
+                let label = format!("{heads} heads, {dtype}, {isa}");
                 let whole = feed(&mut model, &mut cache, 0, &ids);
                 assert_close(&whole, &expected, tolerance, &label);
                 for at in [269, 256, 255, 129, 128, 127, 64, 33, 0] {
@@ -124,7 +126,8 @@ fn single_tokens_get_the_bits_of_a_prompt_in_each_type_and_16_bits_stay_near() {
 fn a_step_that_is_refused_leaves_no_unwritten_tokens_in_the_cache() -> mila::Result<()> {
     let device = cpu();
     let (mut model, plan) = built(2, 4, DType::F32, &device);
-    let (mut cache, mut logits) = (plan.new_cache()?, plan.new_output()?);
+    let mut cache = plan.new_cache()?;
+    let mut logits = plan.new_output()?;
     let ids = |count| Tensor::from_slice(&vec![1; count], [count, 1], &device);
     model.decode(&ids(3)?, &mut logits, cache.advance(&[(0, 3)])?)?;
     assert!(model.decode(&ids(2)?, &mut logits, cache.advance(&[(0, 1), (1, 3)])?).is_err());

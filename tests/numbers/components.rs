@@ -168,7 +168,8 @@ fn activations_keep_their_limits_far_from_zero() {
 
 #[test]
 fn dropout_zeroes_its_share_in_training_and_nothing_in_evaluation() {
-    let (device, shape) = (cpu(), [5, 41, 97]);
+    let device = cpu();
+    let shape = [5, 41, 97];
     let mut dropout = Dropout::new(DropoutConfig::new(0.25), &device).unwrap();
     let threes = Tensor::from_fn(shape, DType::F32, &device, |_| 3.0).unwrap();
     let mut twice = |build: Build| {

@@ -41,7 +41,8 @@ fn lpe_refuses_misuse() {
     let device = cpu();
     let ids =
         |id: i32, shape: [usize; 2]| Tensor::from_fn(shape, DType::I32, &device, |_| id.into()).unwrap();
-    let (mut lpe, mut output) = (counting_lpe(&device), Tensor::zeros([64], DType::F32, &device).unwrap());
+    let mut lpe = counting_lpe(&device);
+    let mut output = Tensor::zeros([64], DType::F32, &device).unwrap();
     let grad = Tensor::zeros([1, 1, 1], DType::F32, &device).unwrap();
     assert_refused(Lpe::declare(LpeConfig::new(3, 4, 1), &device).unwrap().build([1, 1]), "`wte` is unbound");
     assert_refused(Lpe::new(LpeConfig::new(3, 0, 1), &device), "`context` must be from 1");
@@ -76,7 +77,8 @@ fn values(module: &dyn Module, name: &str) -> ndarray::ArrayD<f64> {
 #[test]
 fn a_linear_alone_starts_kaiming_uniform_with_zero_bias() {
     let linear = Linear::new(LinearConfig::new(400, 91), &cpu()).unwrap();
-    let (weight, bound) = (values(&linear, "weight"), 1.0 / 20.0);
+    let weight = values(&linear, "weight");
+    let bound = 1.0 / 20.0;
     assert_eq!(weight.shape(), [91, 400]);
     assert!(weight.iter().all(|value| value.abs() <= bound) && weight.mean().unwrap().abs() < bound / 50.0);
     assert_close(&[weight.std(0.0)], &[bound / 3f64.sqrt()], 0.02, "deviation");
@@ -122,7 +124,8 @@ fn a_built_operation_describes_itself() {
         let mut norm = LayerNorm::new(LayerNormConfig::new(5), &device).unwrap();
         assert!(norm.operations().is_empty());
         let mut report = |build: Build| norm.build(build).map(|_| norm.operations().remove(0).1).unwrap();
-        let (few, many) = (report(Build::training([2, 5])), report(Build::training([200, 5])));
+        let few = report(Build::training([2, 5]));
+        let many = report(Build::training([200, 5]));
         assert_eq!(few.name, format!("cpu/{isa}/LayerNorm"));
         assert_eq!((few.kind, few.dtype, few.mode), (OperationKind::LayerNorm, DType::F32, Mode::Training));
         assert_eq!(few.device, device);
@@ -173,7 +176,8 @@ fn any_shape_gives_its_rule_or_an_error() {
         (0..random.below(9, 5)).map(|i| [0, 1, 1, 2, 2, 2, 3, 3][random.below(i, 8) as usize]).collect()
     };
     for (config, rule) in table {
-        let (mut layer, mut ran) = (declare(&config, &device).unwrap(), 0);
+        let mut layer = declare(&config, &device).unwrap();
+        let mut ran = 0;
         randomise(&*layer, DType::F32);
         let rule = |dims: &[usize]| rule(dims).filter(|_| !dims.contains(&0));
         let dtype = if config["vocab"].is_null() { DType::F32 } else { DType::I32 };

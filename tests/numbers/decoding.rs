@@ -18,7 +18,8 @@ fn full(config: &Value, ids: &[i32]) -> Vec<f64> {
 fn cached(model: &mut Model, sequences: &[&[i32]], steps: &[Vec<(usize, usize)>]) -> Vec<Vec<f64>> {
     let rows = steps.iter().map(|step| step.iter().map(|addition| addition.1).sum()).max().unwrap();
     let plan = model.build(Build::evaluation([rows, 1]).poisoned()).unwrap();
-    let (mut cache, mut logits) = (plan.new_cache().unwrap(), plan.new_output().unwrap());
+    let mut cache = plan.new_cache().unwrap();
+    let mut logits = plan.new_output().unwrap();
     let mut results = vec![Vec::new(); sequences.len()];
     for step in steps {
         let next = |&(index, tokens): &(usize, usize)| &sequences[index][cache.tokens(index)..][..tokens];
@@ -49,7 +50,8 @@ fn architectures(context: usize) -> Vec<Value> {
 fn any_chunks_give_the_logits_of_the_whole() {
     // The long ones end on, and step over, the edges of pages and of a span of keys.
     let table: [&[usize]; 5] = [&[7], &[3, 4], &[1; 7], &[63, 1, 1, 2, 70], &[255, 1, 1, 1, 13]];
-    let (ids, devices) = (random_ids("ids", 271, VOCAB), Vec::from_iter(every_isa()));
+    let ids = random_ids("ids", 271, VOCAB);
+    let devices = Vec::from_iter(every_isa());
     for config in architectures(ids.len()) {
         let expected = full(&config, &ids);
         let paths = devices.iter().map(|(isa, device)| (isa.name(), device.clone(), DType::F32, 2e-5));
@@ -86,7 +88,8 @@ fn bf16_weights_keep_neighbouring_positions_apart() {
         "vocab": VOCAB, "context": 258, "width": 8, "layers": 1, "embedding": "embedding",
         "block": {"attention": {"heads": 1, "rope": true, "window": 6}}
     });
-    let (device, mut ids) = (cpu(), vec![3; 258]);
+    let device = cpu();
+    let mut ids = vec![3; 258];
     ids[254] = 9;
     let mut halved = model(&config, DType::BF16, &device);
     let got = cached(&mut halved, &[&ids], &chunks(&[256, 1, 1])).remove(0);
@@ -98,10 +101,12 @@ fn bf16_weights_keep_neighbouring_positions_apart() {
 
 #[test]
 fn the_cache_ends_at_the_context_and_can_rewind() {
-    let (device, config) = (cpu(), architectures(8).pop().unwrap());
+    let device = cpu();
+    let config = architectures(8).pop().unwrap();
     let mut model = model(&config, DType::F64, &device);
     let plan = model.build(Build::evaluation([1, 8])).unwrap();
-    let (mut cache, mut logits) = (plan.new_cache().unwrap(), plan.new_output().unwrap());
+    let mut cache = plan.new_cache().unwrap();
+    let mut logits = plan.new_output().unwrap();
     let row = |ids: &[i32]| Tensor::from_slice(ids, [1, ids.len()], &device).unwrap();
     assert_refused(model.decode(&row(&[1]), &mut logits, 0), "decodes with a cache");
     assert_refused(cache.advance(&[(0, 9)]), "9 tokens do not fit in the context of 8");

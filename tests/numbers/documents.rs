@@ -13,7 +13,8 @@ fn packed_documents_give_the_loss_and_gradients_of_separate_ones() {
     // Two sequences. Borders fall within tiles, pages and spans of keys, and on their edges.
     const LENGTH: usize = 333;
     let sizes = [1, 63, 1, 270 - 65, 63, 256, 7, 70];
-    let (ids, targets) = (random_ids("ids", 2 * LENGTH, VOCAB), random_ids("next", 2 * LENGTH, VOCAB));
+    let ids = random_ids("ids", 2 * LENGTH, VOCAB);
+    let targets = random_ids("next", 2 * LENGTH, VOCAB);
     let borders: Vec<bool> = sizes.iter().flat_map(|&size| (0..size).map(|token| token == 0)).collect();
     for (window, embedding) in [(None, "embedding"), (Some(70), "embedding"), (None, "lpe")] {
         let attention = json!({"heads": 6, "kv_heads": 2, "head_size": 4, "rope": true, "window": window});
@@ -28,7 +29,8 @@ fn packed_documents_give_the_loss_and_gradients_of_separate_ones() {
                 slots.flat_map(|(_, slot)| slot.grad().unwrap().to_vec().unwrap()).collect();
             vec![("loss".into(), vec![model.take_metrics().unwrap().loss]), ("gradients".into(), grads)]
         };
-        let (host, mut end) = (cpu(), 0);
+        let host = cpu();
+        let mut end = 0;
         let separate = sizes.map(|size| {
             end += size;
             Batch::new(&ids[end - size..end], &targets[end - size..end], size, &host).unwrap()
@@ -46,7 +48,8 @@ fn packed_documents_give_the_loss_and_gradients_of_separate_ones() {
 
 #[test]
 fn a_mask_fits_its_batch_and_lasts_until_the_next_fill() {
-    let (device, ids) = (cpu(), random_ids("ids", 7, VOCAB));
+    let device = cpu();
+    let ids = random_ids("ids", 7, VOCAB);
     let mut model =
         model(&json!({"vocab": VOCAB, "context": 6, "width": 8, "layers": 1}), DType::F64, &device);
     model.build(Build::evaluation([1, 6])).unwrap();

@@ -41,16 +41,18 @@ fn the_rest_learns_as_before() -> Result<()> {
         &["*norm", "*.router"],
     ];
     for (patterns, cap) in cases.into_iter().zip([None, Some(2.0)].into_iter().cycle()) {
-        let (device, mut config) = (cpu(), config());
+        let device = cpu();
+        let mut config = config();
         config["head"]["soft_cap"] = cap.into();
         let mut expected = learn(&mut model(&config, DType::F32, &device), &device)?;
-        let (mut model, all) = (model(&config, DType::F32, &device), expected.len());
+        let mut model = model(&config, DType::F32, &device);
+        let all = expected.len();
         patterns.iter().try_for_each(|pattern| model.freeze(pattern))?;
         expected.retain(|(name, _)| !model.get_parameter(name).unwrap().is_frozen());
         assert!(expected.len() < all && learn(&mut model, &device)? == expected, "{patterns:?}");
 
-        let (before, mut optimizer) =
-            (model.state_dict()?, Optimizer::new(&OptimizerConfig::default(), &model)?);
+        let before = model.state_dict()?;
+        let mut optimizer = Optimizer::new(&OptimizerConfig::default(), &model)?;
         optimizer.step()?;
         assert_eq!(optimizer.state_dict()?.len(), 1 + 2 * expected.len());
         for (name, slot) in model.named_parameters(Depth::All) {
@@ -64,7 +66,8 @@ fn the_rest_learns_as_before() -> Result<()> {
 #[test]
 fn patterns_cover_modules_and_any_name_of_a_tied_weight() -> Result<()> {
     let mut model = model(&json!({"vocab": 5, "context": 4, "width": 8, "layers": 11}), DType::F32, &cpu());
-    let (all, block) = (model.parameter_count(), 12 * 8 * 8 + 13 * 8);
+    let all = model.parameter_count();
+    let block = 12 * 8 * 8 + 13 * 8;
     model.build([1, 4])?;
     model.freeze("blocks.1")?;
     assert_eq!(all - model.trainable_count(), block, "not blocks.10");
@@ -118,10 +121,12 @@ fn frozen_weights_stay_packed_and_pass_the_same_gradient() -> Result<()> {
         for (format, tolerance) in formats() {
             let mut config = config();
             // Every token meets every expert, so rounding can't change the choice.
-            (config["head"]["soft_cap"], config["overrides"][0]["mlp"]["top_k"]) = (cap.into(), 3.into());
+            config["head"]["soft_cap"] = cap.into();
+            config["overrides"][0]["mlp"]["top_k"] = 3.into();
             let [mut held, mut twin] =
                 held_and_twin(|| model(&config, DType::F32, &device), format, "*_norm")?;
-            let (got, expected) = (learn(&mut held, &device)?, learn(&mut twin, &device)?);
+            let got = learn(&mut held, &device)?;
+            let expected = learn(&mut twin, &device)?;
             // A small gradient is a difference of large terms, so each is measured against the largest of all.
             let [got, expected] =
                 [got, expected].map(|all| Vec::from_iter(all.into_iter().flat_map(|own| own.1)));
@@ -137,7 +142,8 @@ fn frozen_weights_stay_packed_and_pass_the_same_gradient() -> Result<()> {
 /// Each weight is over a million values, and is unpacked in two bands.
 #[test]
 fn large_frozen_weights_pass_the_same_gradient() -> Result<()> {
-    let (device, shape) = (threads(2), [1, 3, 1031]);
+    let device = threads(2);
+    let shape = [1, 3, 1031];
     let [input, grad] =
         ["input", "grad"].map(|label| tensor(&noise(label, 3 * 1031, 1.0), shape, DType::F32, &device));
     let original = Mlp::new(MlpConfig::new(1031, 1021), &device)?.state_dict()?;
@@ -155,7 +161,8 @@ fn large_frozen_weights_pass_the_same_gradient() -> Result<()> {
             (input_grad.to_vec::<f64>().unwrap(), mlp.resident_bytes())
         });
         assert_close(&got.0, &expected.0, tolerance, &format!("{format:?}"));
-        let (bits, most) = (32.0 * got.1 as f64 / expected.1 as f64, format.integers().map_or(17.0, |_| 5.0));
+        let bits = 32.0 * got.1 as f64 / expected.1 as f64;
+        let most = format.integers().map_or(17.0, |_| 5.0);
         assert!(bits < most, "{format:?} takes {bits} bits a weight");
     }
     Ok(())

@@ -27,8 +27,11 @@ fn declare(config: &Value, device: &Device) -> Result<Model> {
 
 /// The logits of whole sequences, those of decoding, and the fused loss.
 fn outputs(model: &mut Model, device: &Device) -> Result<Values> {
-    let (ids, plan) = (random_ids("ids", 8, VOCAB), model.build(Build::evaluation([1, 9]).poisoned())?);
-    let (mut logits, mut cache, mut decoded) = (plan.new_output()?, plan.new_cache()?, Vec::new());
+    let ids = random_ids("ids", 8, VOCAB);
+    let plan = model.build(Build::evaluation([1, 9]).poisoned())?;
+    let mut logits = plan.new_output()?;
+    let mut cache = plan.new_cache()?;
+    let mut decoded = Vec::new();
     for chunk in [&ids[..4], &ids[4..5]] {
         let step = Tensor::from_slice(chunk, [1, chunk.len()], device)?;
         model.decode(&step, &mut logits, cache.advance(&[(0, chunk.len())])?)?;
@@ -74,11 +77,13 @@ fn adapters_compute_what_the_merged_weights_do() -> Result<()> {
                 DType::F32,
                 &device,
             );
-            let (dict, mut plain) = (adapted.merged_state_dict()?, config(Value::Null));
+            let dict = adapted.merged_state_dict()?;
+            let mut plain = config(Value::Null);
             plain["head"]["tied"] = dict.source("head.weight").is_none().into();
             let mut merged = declare(&plain, &device)?;
             merged.load_state_dict(&dict, &LoadOptions::strict())?;
-            let (got, expected) = (outputs(&mut adapted, &device)?, outputs(&mut merged, &device)?);
+            let got = outputs(&mut adapted, &device)?;
+            let expected = outputs(&mut merged, &device)?;
             assert_all_close(&got, &expected, 2e-5, &format!("{isa}, {targets:?}"));
         }
     }

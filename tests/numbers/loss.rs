@@ -15,7 +15,8 @@ fn step(
     sizes: &[usize],
     device: &Device,
 ) -> (Metrics, Values) {
-    let (length, mut end) = (ids.len() / sizes.iter().sum::<usize>(), 0);
+    let length = ids.len() / sizes.iter().sum::<usize>();
+    let mut end = 0;
     model.build(Build::training([*sizes.iter().max().unwrap(), length]).poisoned()).unwrap();
     model.clear_gradients().unwrap();
     model.seek_dropout(5, 0);
@@ -31,21 +32,21 @@ fn step(
 #[test]
 fn the_fused_loss_is_the_cross_entropy_of_the_logits() {
     // More rows than the 512 that one chunk has at this vocabulary.
-    let (device, shape @ [batch, length], vocab) = (cpu(), [23, 25], 521);
-    let (ids, mut targets) =
-        (random_ids("ids", batch * length, vocab), random_ids("targets", batch * length, vocab));
+    let device = cpu();
+    let shape @ [batch, length] = [23, 25];
+    let vocab = 521;
+    let ids = random_ids("ids", batch * length, vocab);
+    let mut targets = random_ids("targets", batch * length, vocab);
     targets.iter_mut().step_by(7).for_each(|target| *target = Batch::IGNORE);
     let scored = targets.iter().filter(|&&target| target >= 0).count();
     for head in [json!({"tied": true}), json!({"tied": false}), json!({"soft_cap": 1.5, "scale": 2})] {
         let config = json!({"vocab": vocab, "context": length, "width": 20, "layers": 1, "head": head});
         let mut plain = model(&config, DType::F64, &device);
-        let (input, mut logits) = (
-            Tensor::from_slice(&ids, shape, &device).unwrap(),
-            plain.build(shape).unwrap().new_output().unwrap(),
-        );
+        let input = Tensor::from_slice(&ids, shape, &device).unwrap();
+        let mut logits = plain.build(shape).unwrap().new_output().unwrap();
         plain.forward(&input, &mut logits).unwrap();
-        let (mut rows, mut loss) =
-            (Rows::from_shape_vec((ids.len(), vocab), logits.to_vec().unwrap()).unwrap(), 0.0);
+        let mut rows = Rows::from_shape_vec((ids.len(), vocab), logits.to_vec().unwrap()).unwrap();
+        let mut loss = 0.0;
         for (mut row, &target) in rows.rows_mut().into_iter().zip(&targets) {
             let mut slope = softmax(row.view());
             if let Ok(target) = usize::try_from(target) {
@@ -81,8 +82,8 @@ fn mixed() -> Value {
 
 /// Sequences of 8, of which only the first `counts` targets are scored.
 fn masked(counts: &[usize]) -> (Vec<i32>, Vec<i32>) {
-    let (ids, mut targets) =
-        (random_ids("ids", 8 * counts.len(), VOCAB), random_ids("next", 8 * counts.len(), VOCAB));
+    let ids = random_ids("ids", 8 * counts.len(), VOCAB);
+    let mut targets = random_ids("next", 8 * counts.len(), VOCAB);
     targets.chunks_mut(8).zip(counts).for_each(|(row, &count)| row[count..].fill(Batch::IGNORE));
     (ids, targets)
 }
@@ -97,7 +98,8 @@ fn figures(metrics: &Metrics) -> Vec<f64> {
 
 #[test]
 fn splitting_a_batch_changes_no_loss_and_no_gradient() {
-    let (device, (ids, targets)) = (cpu(), masked(&[1, 7, 0, 8, 3]));
+    let device = cpu();
+    let (ids, targets) = masked(&[1, 7, 0, 8, 3]);
     let mut model = model(&mixed(), DType::F64, &device);
     let (joint, expected) = step(&mut model, &ids, &targets, &[5], &device);
     assert_eq!((joint.tokens, joint.routers.len()), (19, 2));
@@ -110,7 +112,8 @@ fn splitting_a_batch_changes_no_loss_and_no_gradient() {
 
 #[test]
 fn masked_batches_and_padding_add_nothing() {
-    let (device, (mut ids, targets)) = (cpu(), masked(&[5, 0]));
+    let device = cpu();
+    let (mut ids, targets) = masked(&[5, 0]);
     let mut model = model(&mixed(), DType::F64, &device);
     let (alone, expected) = step(&mut model, &ids[..8], &targets[..8], &[1], &device);
     ids[5..].fill(0);
@@ -125,7 +128,8 @@ fn masked_batches_and_padding_add_nothing() {
 
 #[test]
 fn the_reported_loss_leaves_out_the_routers() {
-    let (device, (ids, targets)) = (cpu(), masked(&[8, 6]));
+    let device = cpu();
+    let (ids, targets) = masked(&[8, 6]);
     let mut config = mixed();
     let weighted = step(&mut model(&config, DType::F64, &device), &ids, &targets, &[2], &device).0;
     config["overrides"][0]["mlp"] = json!({"type": "moe", "hidden": 5, "balance_loss": 0});
@@ -139,7 +143,8 @@ fn the_reported_loss_leaves_out_the_routers() {
 
 #[test]
 fn every_parameter_of_every_recipe_gets_a_gradient() {
-    let (ids, targets) = (random_ids("ids", 64, VOCAB), random_ids("targets", 64, VOCAB));
+    let ids = random_ids("ids", 64, VOCAB);
+    let targets = random_ids("targets", 64, VOCAB);
     for (isa, device) in every_isa() {
         for (path, recipe) in recipes() {
             // From the recipe's own initial values.
@@ -161,8 +166,9 @@ fn every_parameter_of_every_recipe_gets_a_gradient() {
 #[test]
 fn zero_outputs_are_the_residual_projections_and_an_untied_head() {
     let mut config = mixed();
-    (config["init"], config["layers"], config["overrides"][0]["layers"]) =
-        (json!({"zero_outputs": true}), 2.into(), json!([1]));
+    config["init"] = json!({"zero_outputs": true});
+    config["layers"] = 2.into();
+    config["overrides"][0]["layers"] = json!([1]);
     let branches =
         ["0.attention.out.weight", "0.mlp.down.weight", "1.attention.out.weight", "1.mlp.experts.down"];
     let drawn = json!({"type": "normal", "std": 1});

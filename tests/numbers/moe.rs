@@ -43,11 +43,15 @@ fn the_balance_loss_is_top_k_when_even_and_the_experts_when_collapsed() {
 
 #[test]
 fn the_figures_are_means_over_sequences() {
-    let (batch, length) = (3, 5);
+    let batch = 3;
+    let length = 5;
     let logits = noise("logits", batch * length * 4, 2.0);
-    let (mut balance, mut z, mut load) = (0.0, 0.0, Array1::zeros(4));
+    let mut balance = 0.0;
+    let mut z = 0.0;
+    let mut load = Array1::zeros(4);
     for sequence in logits.chunks(length * 4) {
-        let (mut chosen, mut mass) = (Array1::<f64>::zeros(4), Array1::zeros(4));
+        let mut chosen = Array1::<f64>::zeros(4);
+        let mut mass = Array1::zeros(4);
         for row in Rows::from_shape_vec((length, 4), sequence.to_vec()).unwrap().rows() {
             top(&softmax(row), 2).into_iter().for_each(|expert| chosen[expert] += 1.0 / length as f64);
             mass += &(softmax(row) / length as f64);

@@ -55,8 +55,8 @@ fn settings(iterations: usize) -> Value {
 /// Each parameter after the steps.
 fn trained(config: &Value, dtype: DType, device: &Device) -> Values {
     let model = sparse_model(dtype, device);
-    let (mut optimizer, parameters) =
-        (optimizer(config, &model).unwrap().with_clip(CLIP).unwrap(), model.named_parameters(Depth::All));
+    let mut optimizer = optimizer(config, &model).unwrap().with_clip(CLIP).unwrap();
+    let parameters = model.named_parameters(Depth::All);
     for (step, (_, factor)) in STEPS.into_iter().enumerate() {
         for (name, parameter) in &parameters {
             let shape = parameter.spec().shape;
@@ -69,7 +69,8 @@ fn trained(config: &Value, dtype: DType, device: &Device) -> Values {
 }
 
 fn expected(iterations: usize) -> Values {
-    let (model, config) = (sparse_model(DType::F64, &cpu()), settings(iterations));
+    let model = sparse_model(DType::F64, &cpu());
+    let config = settings(iterations);
     let shapes = Vec::from_iter(
         model.named_parameters(Depth::All).into_iter().map(|(name, slot)| (name, slot.spec().shape)),
     );
@@ -86,9 +87,11 @@ fn expected(iterations: usize) -> Values {
             (_, decay) if name.contains(".down") => (0.4, decay),
             (_, decay) => (if hidden { 0.2 } else { 0.05 }, decay),
         };
-        let (mut elements, mut moment) = (elements(&model, &name), vec![0.0; shape.elements()]);
+        let mut elements = elements(&model, &name);
+        let mut moment = vec![0.0; shape.elements()];
         for (step, (_, factor)) in STEPS.into_iter().enumerate() {
-            let (lr, grads) = (lr * factor, gradient(&name, shape.elements(), step));
+            let lr = lr * factor;
+            let grads = gradient(&name, shape.elements(), step);
             let mut direction = Vec::new();
             for ((element, moment), grad) in elements.iter_mut().zip(&mut moment).zip(grads) {
                 if hidden {
@@ -116,7 +119,8 @@ fn expected(iterations: usize) -> Values {
 fn updates_follow_the_formula() {
     // The result ends in one of two buffers, by the count's parity.
     for iterations in [5, 2] {
-        let (config, expected) = (settings(iterations), expected(iterations));
+        let config = settings(iterations);
+        let expected = expected(iterations);
         assert_all_close(&trained(&config, DType::F64, &cpu()), &expected, 1e-12, "f64");
         for (isa, device) in every_isa() {
             assert_all_close(&trained(&config, DType::F32, &device), &expected, 2e-5, isa.name());

@@ -21,11 +21,12 @@ impl Element {
             self.first = number(&config["momentum"]) * self.first + grad + decay * self.value;
             self.value -= lr * self.first;
         } else {
-            let (beta1, beta2) = (number(&config["betas"][0]), number(&config["betas"][1]));
+            let beta1 = number(&config["betas"][0]);
+            let beta2 = number(&config["betas"][1]);
             self.first = beta1 * self.first + (1.0 - beta1) * grad;
             self.second = beta2 * self.second + (1.0 - beta2) * grad * grad;
-            let (mean, square) =
-                (self.first / (1.0 - beta1.powi(step)), self.second / (1.0 - beta2.powi(step)));
+            let mean = self.first / (1.0 - beta1.powi(step));
+            let square = self.second / (1.0 - beta2.powi(step));
             self.value -= lr * decay * self.value + lr * mean / (square.sqrt() + number(&config["epsilon"]));
         }
     }
@@ -76,8 +77,9 @@ fn updates_follow_the_formulas() {
     let paths = every_isa().map(|(_, device)| (device, DType::F32, 2e-6));
     for (device, dtype, tolerance) in paths.chain([(cpu(), DType::F64, 1e-13)]) {
         for (config, clip, settings) in &table {
-            let (linear, names, label) =
-                (linear(dtype, &device), ["weight", "bias"], format!("{config} in {dtype}"));
+            let linear = linear(dtype, &device);
+            let names = ["weight", "bias"];
+            let label = format!("{config} in {dtype}");
             let mut optimizer = optimizer(config, &linear).unwrap().with_clip(*clip).unwrap();
             let mut expected = names.map(|name| elements(&linear, name));
             // The first norm is below the clip, and the others are above it.
@@ -132,10 +134,8 @@ fn a_tied_table_is_updated_once_with_the_summed_gradient() {
 fn a_non_finite_gradient_changes_no_weight() {
     for (kind, bad) in [("adamw", f32::NAN), ("adamw", f32::INFINITY), ("muon", f32::NAN)] {
         let linear = linear(DType::F32, &cpu());
-        let (before, mut optimizer) = (
-            values(&linear, "weight"),
-            optimizer(&json!({"type": kind, "weight_decay": 0.1}), &linear).unwrap(),
-        );
+        let before = values(&linear, "weight");
+        let mut optimizer = optimizer(&json!({"type": kind, "weight_decay": 0.1}), &linear).unwrap();
         linear.get_parameter("bias").unwrap().grad_mut().unwrap().write(&[bad; 67]).unwrap();
         optimizer.step().unwrap();
         assert!(!optimizer.grad_norm().unwrap().is_finite());

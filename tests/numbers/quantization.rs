@@ -28,7 +28,8 @@ fn squared_error(a: &[f64], b: &[f64]) -> f64 {
 #[test]
 fn searched_scales_beat_plain_ones_at_any_width_and_on_every_instruction_set() {
     for (bits, cols) in [(2, 96), (3, 50), (4, 17), (4, 331), (6, 64), (8, 33), (8, 320)] {
-        let (values, format) = (noise("weights", 40 * cols, 0.1), integers(bits, Rounding::Nearest));
+        let values = noise("weights", 40 * cols, 0.1);
+        let format = integers(bits, Rounding::Nearest);
         // The textbook way: each group's largest magnitude becomes the largest code.
         let plain = |group: &[f64]| {
             let step =
@@ -41,10 +42,8 @@ fn searched_scales_beat_plain_ones_at_any_width_and_on_every_instruction_set() {
             .collect();
         let ours = stored(&values, [40, cols], format, &cpu());
         // Eight bits leave a multiplier only eight values, which costs a little.
-        let (ratio, most) = (
-            squared_error(&ours, &values) / squared_error(&plain, &values),
-            if bits == 8 { 1.2 } else { 0.9 },
-        );
+        let ratio = squared_error(&ours, &values) / squared_error(&plain, &values);
+        let most = if bits == 8 { 1.2 } else { 0.9 };
         assert!(ratio < most && ratio > 0.1, "{bits} bits at width {cols}: {ratio}");
         every_isa()
             .for_each(|(isa, device)| assert!(stored(&values, [40, cols], format, &device) == ours, "{isa}"));
@@ -89,15 +88,13 @@ fn rounded_product(a: &Array2<f64>, b: &Array2<f64>, bits: Option<u32>) -> Array
 
 #[test]
 fn linear_rounds_each_product_as_its_slots_say_and_passes_gradients_straight_through() {
-    let ([rows, inputs, outputs], flat) =
-        ([23, 37, 19], |matrix: Array2<f64>| matrix.iter().copied().collect::<Vec<_>>());
+    let [rows, inputs, outputs] = [23, 37, 19];
+    let flat = |matrix: Array2<f64>| matrix.iter().copied().collect::<Vec<_>>();
     let matrix = |values: &[f64], rows, cols| Array2::from_shape_vec((rows, cols), values.to_vec()).unwrap();
-    let (x, w, b, dy) = (
-        noise("x", rows * inputs, 1.0),
-        noise("w", outputs * inputs, 0.2),
-        noise("b", outputs, 1.0),
-        noise("dy", rows * outputs, 1.0),
-    );
+    let x = noise("x", rows * inputs, 1.0);
+    let w = noise("w", outputs * inputs, 0.2);
+    let b = noise("b", outputs, 1.0);
+    let dy = noise("dy", rows * outputs, 1.0);
     let table = [
         (Some(5), None, None),
         (None, Some(4), None),
@@ -108,19 +105,18 @@ fn linear_rounds_each_product_as_its_slots_say_and_passes_gradients_straight_thr
     for ((forward, backward, storage), (isa, device)) in
         table.into_iter().flat_map(|row| every_isa().map(move |isa| (row, isa)))
     {
-        let (mut formats, label) =
-            (Formats::default(), format!("{forward:?} {backward:?} {storage:?} on {isa}"));
+        let mut formats = Formats::default();
+        let label = format!("{forward:?} {backward:?} {storage:?} on {isa}");
         [formats.forward_math, formats.backward_math] =
             [forward, backward].map(|bits| bits.map(|bits| integers(bits, Rounding::Nearest)));
-        (formats.weight_storage, formats.bias_storage) = (storage, storage);
+        formats.weight_storage = storage;
+        formats.bias_storage = storage;
         let mut layer = Linear::declare(LinearConfig::new(inputs, outputs), &device).unwrap();
         layer.set_weights(&[&w, &b]).unwrap();
         layer.quantize(&QuantizationProfile::new(formats)).unwrap();
         let mut output = layer.build([rows, inputs]).unwrap().new_output().unwrap();
-        let (input, mut input_grad) = (
-            tensor(&x, [rows, inputs], DType::F32, &device),
-            tensor(&x, [rows, inputs], DType::F32, &device),
-        );
+        let input = tensor(&x, [rows, inputs], DType::F32, &device);
+        let mut input_grad = tensor(&x, [rows, inputs], DType::F32, &device);
         layer.forward(&input, &mut output).unwrap();
         layer
             .backward(
@@ -135,11 +131,9 @@ fn linear_rounds_each_product_as_its_slots_say_and_passes_gradients_straight_thr
             Some(format) => stored(values, shape, format, &device),
             None => values.to_vec(),
         };
-        let (x, seen, dy) = (
-            matrix(&x, rows, inputs),
-            matrix(&held(&w, [outputs, inputs]), outputs, inputs),
-            matrix(&dy, rows, outputs),
-        );
+        let x = matrix(&x, rows, inputs);
+        let seen = matrix(&held(&w, [outputs, inputs]), outputs, inputs);
+        let dy = matrix(&dy, rows, outputs);
         let expected = rounded_product(&x, &seen, forward) + matrix(&held(&b, [1, outputs]), 1, outputs);
         assert_close(&output.to_vec().unwrap(), &flat(expected), 1e-5, &label);
         assert_close(
@@ -202,10 +196,9 @@ fn a_model_in_integer_math_nears_f32_as_the_bits_grow() {
 #[test]
 fn training_with_storage_is_training_on_the_rounded_weights_and_inference_agrees() {
     for (isa, device) in every_isa() {
-        let (mut aware, mut twin) = (
-            model(&mixed(json!({"weight_storage": "int4", "bias_storage": "int8"})), DType::F32, &device),
-            model(&mixed(Value::Null), DType::F32, &device),
-        );
+        let mut aware =
+            model(&mixed(json!({"weight_storage": "int4", "bias_storage": "int8"})), DType::F32, &device);
+        let mut twin = model(&mixed(Value::Null), DType::F32, &device);
         twin.load_state_dict(&aware.stored_state_dict().unwrap(), &LoadOptions::strict()).unwrap();
         let mut served = Model::declare(aware.config().clone(), &device).unwrap();
         served

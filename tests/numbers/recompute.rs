@@ -38,7 +38,8 @@ fn a_model_gives_the_same_bits() {
 /// Outside a model each dropout counts the sequences for itself, which a repeat must not add to.
 #[test]
 fn a_lone_block_draws_the_same_masks() {
-    let (device, shape) = (cpu(), [2, 5, 8]);
+    let device = cpu();
+    let shape = [2, 5, 8];
     let [input, output_grad] =
         ["input", "grad"].map(|label| tensor(&noise(label, 80, 1.0), shape, DType::F32, &device));
     let [plain, recomputed] = [false, true].map(|recompute| {
@@ -47,7 +48,8 @@ fn a_lone_block_draws_the_same_masks() {
         let mut block = Block::declare(config, &device).unwrap();
         randomise(&block, DType::F32);
         let plan = block.build(Build::training(shape).seed(1).poisoned().recompute(recompute)).unwrap();
-        let (mut output, mut input_grad) = (plan.new_output().unwrap(), input.clone());
+        let mut output = plan.new_output().unwrap();
+        let mut input_grad = input.clone();
         for _ in 0..2 {
             block.forward(&input, &mut output).unwrap();
             block.backward(&input, &output_grad, Gradient::Add(&mut input_grad)).unwrap();
@@ -64,7 +66,8 @@ fn each_further_block_costs_only_its_input() {
         model(&config, DType::F32, &cpu()).estimate(build).unwrap().workspace_bytes
     };
     let [training, evaluation] = [Build::training([2, 64]), Build::evaluation([2, 64])];
-    let (recomputing, input) = (training.clone().recompute(true), 2 * 64 * 16 * size_of::<f32>());
+    let recomputing = training.clone().recompute(true);
+    let input = 2 * 64 * 16 * size_of::<f32>();
     assert_eq!(bytes(7, recomputing.clone()) - bytes(2, recomputing), 5 * input);
     assert!(bytes(7, training.clone()) - bytes(2, training) > 5 * 10 * input);
     assert_eq!(bytes(7, evaluation.clone().recompute(true)), bytes(7, evaluation));

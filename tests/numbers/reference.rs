@@ -45,13 +45,15 @@ fn function(name: &str, x: f64) -> f64 {
 }
 
 fn activate(name: &Value, gated: bool, x: &Rows) -> Rows {
-    let (name, half) = (name.as_str().unwrap_or(if gated { "silu" } else { "gelu" }), x.ncols() / 2);
+    let name = name.as_str().unwrap_or(if gated { "silu" } else { "gelu" });
+    let half = x.ncols() / 2;
     let all = x.mapv(|x| function(name, x));
     if gated { &all.slice(s![.., ..half]) * &x.slice(s![.., half..]) } else { all }
 }
 
 fn rotate(rope: &Value, head: &Rows) -> Rows {
-    let (half, scaling) = (head.ncols() / 2, &rope["scaling"]);
+    let half = head.ncols() / 2;
+    let scaling = &rope["scaling"];
     let frequency = |pair: usize| {
         let plain = number(&rope["theta"], 10_000.0).powf(-(pair as f64) / half as f64);
         let [factor, low, high, context] =
@@ -143,9 +145,10 @@ impl Reference {
 
     fn attention(&self, path: &str, config: &Value, x: &Rows) -> Rows {
         let heads = size(&config["heads"], 4);
-        let (kv_heads, width) =
-            (size(&config["kv_heads"], heads), size(&config["head_size"], x.ncols() / heads));
-        let (window, qkv) = (size(&config["window"], x.nrows()), self.linear(&format!("{path}.qkv"), x));
+        let kv_heads = size(&config["kv_heads"], heads);
+        let width = size(&config["head_size"], x.ncols() / heads);
+        let window = size(&config["window"], x.nrows());
+        let qkv = self.linear(&format!("{path}.qkv"), x);
         let scale = number(&config["scale"], 1.0 / (width as f64).sqrt());
         let head = |index: usize| qkv.slice(s![.., index * width..(index + 1) * width]).to_owned();
         let prepare = |norm: &str, mut head: Rows| {
@@ -171,7 +174,8 @@ impl Reference {
 
     /// Runs every expert on every token, and keeps those that were chosen.
     fn moe(&self, path: &str, config: &Value, x: &Rows) -> Rows {
-        let (top_k, gated) = (size(&config["top_k"], 2), config["gated"] != false);
+        let top_k = size(&config["top_k"], 2);
+        let gated = config["gated"] != false;
         let logits = self.linear(&format!("{path}.router"), x);
         let mut gates = Rows::zeros(logits.dim());
         for (logits, mut gates) in logits.rows().into_iter().zip(gates.rows_mut()) {

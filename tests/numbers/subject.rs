@@ -74,7 +74,8 @@ impl Subject {
 
     /// The output by the plain reference.
     pub fn expected(&self, device: &Device) -> Vec<f64> {
-        let (reference, input) = (Reference::of(&*self.layer(DType::F64, device)), self.input());
+        let reference = Reference::of(&*self.layer(DType::F64, device));
+        let input = self.input();
         let run = |values: &[f64]| {
             let rows = Rows::from_shape_vec((self.sequence, values.len() / self.sequence), values.to_vec());
             reference.layer("", &self.config, &rows.unwrap())
@@ -85,7 +86,8 @@ impl Subject {
     /// The output, and in training each gradient. The build has room to spare and a poisoned workspace,
     /// outputs start as NaN, and gradients start filled.
     pub fn run(&self, mode: Mode, dtype: DType, device: &Device) -> Values {
-        let (mut layer, room) = (self.layer(dtype, device), self.shape(self.batch + 1));
+        let mut layer = self.layer(dtype, device);
+        let room = self.shape(self.batch + 1);
         let build = if mode == Mode::Training { Build::training(room) } else { Build::evaluation(room) };
         let plan = layer.build(build.dtype(dtype).seed(1).poisoned()).unwrap();
         let filled = |label, shape: Shape| tensor(&noise(label, shape.elements(), 1.0), shape, dtype, device);
@@ -102,7 +104,8 @@ impl Subject {
         for (_, parameter) in layer.named_parameters(Depth::All) {
             *parameter.grad_mut().unwrap() = filled("earlier", parameter.spec().shape);
         }
-        let (output_grad, mut added) = (filled("output", output.shape()), filled("added", input.shape()));
+        let output_grad = filled("output", output.shape());
+        let mut added = filled("added", input.shape());
         let mut replaced = Tensor::from_fn(input.shape(), dtype, device, |_| f64::NAN).unwrap();
         layer.backward(&input, &output_grad, Gradient::Add(&mut added)).unwrap();
         layer.forward(&input, &mut output).unwrap();

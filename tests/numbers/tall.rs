@@ -9,7 +9,8 @@ use crate::common::*;
 #[test]
 fn a_linear_layers_gradients_add_every_row_once_at_any_thread_count() {
     for [rows, inputs, outputs] in [[255, 37, 19], [256, 37, 19], [777, 21, 401], [301, 400, 331]] {
-        let (x, dy) = (noise("x", rows * inputs, 1.0), noise("dy", rows * outputs, 1.0));
+        let x = noise("x", rows * inputs, 1.0);
+        let dy = noise("dy", rows * outputs, 1.0);
         let twice = |device: Device| {
             let mut layer = Linear::new(LinearConfig::new(inputs, outputs), &device).unwrap();
             let mut output =
@@ -22,7 +23,8 @@ fn a_linear_layers_gradients_add_every_row_once_at_any_thread_count() {
             }
             gradients(&layer)
         };
-        let (got, label) = (twice(threads(1)), format!("{rows} x {inputs} to {outputs}"));
+        let got = twice(threads(1));
+        let label = format!("{rows} x {inputs} to {outputs}");
         assert!(got == twice(threads(2)) && got == twice(threads(7)), "{label}");
         let x = Array2::from_shape_vec((rows, inputs), x).unwrap();
         let dy = 2.0 * Array2::from_shape_vec((rows, outputs), dy).unwrap();

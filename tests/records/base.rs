@@ -56,7 +56,8 @@ impl Base {
             "block": {"attention": {"heads": 2}, "mlp": {"hidden": 64}}});
         if !self.is_gpt2 {
             config["block"] = json!({"norm": "rms_norm", "attention": {"heads": 2, "rope": true}, "mlp": {"gated": true, "hidden": 64}});
-            (config["embedding"], config["bias"]) = (json!("embedding"), json!(false));
+            config["embedding"] = json!("embedding");
+            config["bias"] = json!(false);
         }
         let model =
             Model::declare(ModelConfig::from_json(&config.to_string()).unwrap(), &common::cpu()).unwrap();
@@ -86,7 +87,9 @@ pub fn bytes(text: &str) -> Vec<u32> {
 /// The summed loss and the count of the answers' tokens, from all the logits of each prompt and answer alone.
 pub fn loss_alone(scratch: &Scratch, model: &str, records: &[(Vec<u32>, Vec<u32>)]) -> (f64, usize) {
     let mut model = LanguageModel::open(scratch.path(model), &common::cpu()).unwrap();
-    let (model, mut total, mut count) = (model.model_mut(), 0.0, 0);
+    let model = model.model_mut();
+    let mut total = 0.0;
+    let mut count = 0;
     let mut logits =
         model.build(Build::evaluation([1, model.config().context])).unwrap().new_output().unwrap();
     for (prompt, answer) in records {

@@ -67,14 +67,17 @@ fn every_epoch_has_the_loss_of_each_record_alone_across_stops_and_ranks() {
             )
             .unwrap();
             config.data.train = vec![DataSource::Path(scratch.path("a.jsonl"))];
-            (config.train.batch, config.train.accumulate) = (1 + draw(1, 3) as usize, draw(2, 2) as usize);
+            config.train.batch = 1 + draw(1, 3) as usize;
+            config.train.accumulate = draw(2, 2) as usize;
             config.train.sequence = [0, 40, 70][draw(3, 3) as usize - 1];
             let out = format!("run-{}", random.key());
             for (part, stop_after) in [Some(draw(4, 3)), Some(3 + draw(5, 4)), None].into_iter().enumerate() {
                 as_ranks(draw(6 + part as u64, 2) as usize, |ranks| {
                     let mut options = scratch.options(&out);
-                    (options.init, options.resume, options.stop_after, options.ranks) =
-                        (Some(scratch.path("base")), true, stop_after, ranks);
+                    options.init = Some(scratch.path("base"));
+                    options.resume = true;
+                    options.stop_after = stop_after;
+                    options.ranks = ranks;
                     mila::train(&config, &options, &common::cpu(), |_| {}).unwrap();
                 });
             }
@@ -126,9 +129,10 @@ fn epochs_and_steps_replace_each_other() {
     assert_eq!(steps("train tiny.json --out stream --set train.epochs=2"), 17);
     common::assert_refused(Config::from_json(r#"{"train": {"steps": 5, "epochs": 1}}"#), "keep one");
 
-    let (mut config, mut options) = (Config::load("smollm2-lora", &[]).unwrap(), scratch.options("rust"));
-    (config.data.train, options.init) =
-        (vec![DataSource::Path(scratch.path("a.jsonl"))], Some(scratch.path("base")));
+    let mut config = Config::load("smollm2-lora", &[]).unwrap();
+    let mut options = scratch.options("rust");
+    config.data.train = vec![DataSource::Path(scratch.path("a.jsonl"))];
+    options.init = Some(scratch.path("base"));
     config.train.steps = 2;
     assert_eq!(mila::train(&config, &options, &common::cpu(), |_| {}).unwrap().steps, 2);
 }

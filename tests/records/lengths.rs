@@ -5,7 +5,8 @@ use crate::*;
 
 /// Two records of 301 tokens with the end token, of which one is nearly all answer, and three of 4.
 fn scratch(base: Base) -> Scratch {
-    let (scratch, long) = (base.scratch(), "x".repeat(298));
+    let scratch = base.scratch();
+    let long = "x".repeat(298);
     let records = [
         pair(&format!("y{long}"), "Y"),
         pair("n", &format!("N{long}")),

@@ -19,10 +19,8 @@ fn the_recipe_goes_on_with_its_own_steps_sequence_and_schedule() {
         }))
     };
     scratch.write("pairs.jsonl", records(11));
-    let (before, line) = (
-        read_json(&scratch, "run/config.json"),
-        "train smollm2-lora --init base --data pairs.jsonl --out run --resume",
-    );
+    let before = read_json(&scratch, "run/config.json");
+    let line = "train smollm2-lora --init base --data pairs.jsonl --out run --resume";
     let said = succeed(&scratch, &format!("{line} --stop-after 30 --set train.schedule.warmup=5")).stderr;
     assert!(said.contains("in a new order") && said.contains("learnt in parts"), "{said}");
     assert!(scratch.path("run/checkpoints/step-00000025").exists());
@@ -32,7 +30,8 @@ fn the_recipe_goes_on_with_its_own_steps_sequence_and_schedule() {
     scratch.write("pairs.jsonl", records(11));
     assert!(!succeed(&scratch, line).stderr.contains("in a new order"));
 
-    let (after, log) = (read_json(&scratch, "run/config.json"), scratch.metrics("run"));
+    let after = read_json(&scratch, "run/config.json");
+    let log = scratch.metrics("run");
     for key in ["/steps", "/sequence", "/schedule/warmup", "/schedule/final_lr"] {
         assert_eq!(after["train"].pointer(key), before["train"].pointer(key), "{key}");
     }

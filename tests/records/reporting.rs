@@ -40,9 +40,11 @@ fn prepare_shows_what_is_learnt_and_counts() {
 fn an_early_stop_validates_a_sample_and_reports_its_progress() {
     let scratch = PLAIN.scratch();
     scratch.write("a.jsonl", lines((0..1000).map(|n| pair(&format!("{n:0100}"), "a"))));
-    let (mut config, mut options) = (Config::load("smollm2-lora", &[]).unwrap(), scratch.options("run"));
+    let mut config = Config::load("smollm2-lora", &[]).unwrap();
+    let mut options = scratch.options("run");
     config.data.train = vec![DataSource::Path(scratch.path("a.jsonl"))];
-    (options.init, options.stop_after) = (Some(scratch.path("base")), Some(1));
+    options.init = Some(scratch.path("base"));
+    options.stop_after = Some(1);
     let mut reports = Vec::new();
     let trained = mila::train(&config, &options, &common::cpu(), |event| {
         if let Event::Evaluating { done, total, .. } = event {

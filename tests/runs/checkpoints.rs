@@ -13,7 +13,9 @@ const OFTEN: [&str; 2] = ["train.checkpoint_every=3", "model.dropout=0.1"];
 
 /// Carries a run on, and gives the step that it started from and its notes.
 pub fn resume(scratch: &Scratch, out: &str, changes: &[&str]) -> Result<(u64, String)> {
-    let (mut options, mut start, mut notes) = (scratch.options(out), 0, String::new());
+    let mut options = scratch.options(out);
+    let mut start = 0;
+    let mut notes = String::new();
     options.resume = true;
     mila::train(&scratch.config(changes), &options, &cpu(), |event| match event {
         Event::Start { from, .. } => start = from,
@@ -25,7 +27,8 @@ pub fn resume(scratch: &Scratch, out: &str, changes: &[&str]) -> Result<(u64, St
 
 #[test]
 fn any_damage_falls_back_to_the_checkpoint_before() {
-    let (scratch, latest) = (Scratch::new(), "checkpoints/step-00000007");
+    let scratch = Scratch::new();
+    let latest = "checkpoints/step-00000007";
     scratch.train("whole", &OFTEN).unwrap();
     scratch.resume("stopped", &OFTEN, Some(7)).unwrap();
     let names = scratch.list(&format!("stopped/{latest}"));
@@ -99,7 +102,8 @@ fn a_damaged_or_deleted_log_costs_only_its_own_lines() {
         (Some([lines[0], "\0\0\n", lines[5], lines[6]].concat()), vec![1, 6]),
     ];
     for (index, (log, kept)) in table.into_iter().enumerate() {
-        let (out, file) = (index.to_string(), scratch.path(&format!("{index}/metrics.jsonl")));
+        let out = index.to_string();
+        let file = scratch.path(&format!("{index}/metrics.jsonl"));
         scratch.resume(&out, &OFTEN, Some(6)).unwrap();
         log.map_or_else(|| fs::remove_file(&file), |log| fs::write(&file, log)).unwrap();
         assert_eq!(resume(&scratch, &out, &OFTEN).unwrap().0, 6);

@@ -52,7 +52,8 @@ pub fn logged(scratch: &Scratch) -> usize {
 
 /// Starts `command`, and waits until the log of `run` has grown by `steps`, or the command has ended.
 pub fn start(command: &mut Command, scratch: &Scratch, steps: usize) -> Child {
-    let (wanted, mut child) = (logged(scratch) + steps, command.spawn().unwrap());
+    let wanted = logged(scratch) + steps;
+    let mut child = command.spawn().unwrap();
     while logged(scratch) < wanted && child.try_wait().unwrap().is_none() {
         sleep(Duration::from_micros(200));
     }
@@ -66,10 +67,13 @@ pub fn signal(name: &str, process: u32) {
 /// With a save at every other step, kills land in saves as well as in steps and in the start-up.
 #[test]
 fn fifty_kills_at_random_moments_change_no_bit() {
-    let (scratch, random, mut kills) = (Scratch::new(), Random::new(50), 0);
+    let scratch = Scratch::new();
+    let random = Random::new(50);
+    let mut kills = 0;
     let run = format!("{ENDLESS} --out run --set train.checkpoint_every=2 --set train.keep_checkpoints=1");
     for attempt in 0.. {
-        let (steps, random) = (random.below(attempt, 5) as usize, random.fork(attempt));
+        let steps = random.below(attempt, 5) as usize;
+        let random = random.fork(attempt);
         // The stop only keeps the run short if this thread is held up.
         let line = format!("{run} --stop-after {}", logged(&scratch) + 20);
         let mut child = start(&mut train(&scratch, "", &line), &scratch, steps);
@@ -95,7 +99,8 @@ fn fifty_kills_at_random_moments_change_no_bit() {
 
 #[test]
 fn a_signal_saves_and_stops() {
-    let (scratch, mut steps) = (Scratch::new(), 0);
+    let scratch = Scratch::new();
+    let mut steps = 0;
     let user = if cfg!(target_os = "linux") { 10 } else { 30 };
     for (name, number) in [("INT", 2), ("TERM", 15), ("USR1", user)] {
         let child = start(&mut train(&scratch, "", &format!("{ENDLESS} --out run")), &scratch, 3);
@@ -113,7 +118,8 @@ fn a_signal_saves_and_stops() {
 /// in turn, and in the log.
 #[test]
 fn a_full_disk_leaves_the_last_checkpoint_whole() {
-    let (scratch, line) = (Scratch::new(), "--set train.checkpoint_every=3 --set train.keep_checkpoints=1");
+    let scratch = Scratch::new();
+    let line = "--set train.checkpoint_every=3 --set train.keep_checkpoints=1";
     let train = |launcher: &str, more: &str| {
         train(&scratch, launcher, &format!("{line} --set train.eval_every=0 {more}"))
     };

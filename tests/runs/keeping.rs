@@ -56,8 +56,9 @@ fn a_resume_from_another_model_is_refused() -> Result<()> {
     let scratch = Scratch::new();
     let tune = |out: &str, init: Option<&str>, stop: u64| -> Result<Trained> {
         let mut options = scratch.options(out);
-        (options.resume, options.init, options.stop_after) =
-            (true, init.map(|init| scratch.path(init)), Some(stop));
+        options.resume = true;
+        options.init = init.map(|init| scratch.path(init));
+        options.stop_after = Some(stop);
         mila::train(&scratch.config(&[]), &options, &cpu(), |_| {})
     };
     scratch.train("base", &[])?;

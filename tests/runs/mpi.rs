@@ -43,7 +43,8 @@ fn two_ranks_follow_one_process_and_three_can_take_over() {
 
 #[test]
 fn a_rank_that_dies_or_falls_silent_ends_the_job_with_an_error() {
-    let (scratch, line) = (Scratch::new(), format!("{ENDLESS} --set train.checkpoint_every=2"));
+    let scratch = Scratch::new();
+    let line = format!("{ENDLESS} --set train.checkpoint_every=2");
     for (name, rank) in [("KILL", 1), ("STOP", 1), ("STOP", 0)] {
         let mut command = mpirun(&scratch, 2, &format!("{line} --out run"));
         let job = start(command.env("MILA_RANK_TIMEOUT", "3"), &scratch, 5);

@@ -20,7 +20,8 @@ fn a_bad_gradient_is_named_where_the_backward_pass_first_made_it() {
         (f64::INFINITY, "the first bad tensor is the gradient of `blocks.1.mlp_norm.weight`"),
         (1e28, "a sum overflowed, and the largest gradient is"),
     ] {
-        let (scratch, mut factors) = (Scratch::new(), [1.0, 1.0, factor].into_iter());
+        let scratch = Scratch::new();
+        let mut factors = [1.0, 1.0, factor].into_iter();
         probe::in_backward(move || Ok(factors.next().unwrap_or(1.0)));
         assert_refused(scratch.train("run", &changes), &format!("step 3 has a non-finite gradient: {cause}"));
         assert_eq!(scratch.metrics("run").len(), 2);

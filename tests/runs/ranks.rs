@@ -18,7 +18,8 @@ const FIRST_BLOCK_PROBES: &str = r#"model.overrides=[{"layers": [0], "mlp": "pro
 
 fn options(scratch: &Scratch, out: &str, ranks: Ranks) -> TrainOptions {
     let mut options = scratch.options(out);
-    (options.ranks, options.resume) = (ranks, true);
+    options.ranks = ranks;
+    options.resume = true;
     options
 }
 
@@ -43,7 +44,8 @@ fn any_number_of_ranks_follows_one_process_with_equal_weights() {
         (3, &["data.validation=0.9"]),
     ];
     for (count, changes) in table {
-        let (scratch, changes) = (Scratch::new(), [&BUSY[..], changes].concat());
+        let scratch = Scratch::new();
+        let changes = [&BUSY[..], changes].concat();
         scratch.write("text.txt", TEXT.repeat(53));
         scratch.train("alone", &changes).unwrap();
         let all = as_ranks(count, |ranks| weights(&train(&scratch, "run", &changes, ranks, None).unwrap()));
@@ -87,7 +89,8 @@ fn every_rank_falls_back_from_a_damaged_checkpoint() {
 /// The first block's backward pass waits for the later blocks' sums, which must therefore be under way.
 #[test]
 fn sums_overlap_the_last_backward_pass_and_cover_each_gradient_once() {
-    let (scratch, summed) = (Scratch::new(), Arc::new((Mutex::new(0), Condvar::new())));
+    let scratch = Scratch::new();
+    let summed = Arc::new((Mutex::new(0), Condvar::new()));
     let changes = [FIRST_BLOCK_PROBES, "model.layers=4", "train.accumulate=4", "train.steps=1"];
     let counter = summed.clone();
     let count = move |elements| {
@@ -95,10 +98,12 @@ fn sums_overlap_the_last_backward_pass_and_cover_each_gradient_once() {
         counter.1.notify_all();
     };
     let parameters = watched(2, count, |ranks| {
-        let (summed, mut passes) = (summed.clone(), 0);
+        let summed = summed.clone();
+        let mut passes = 0;
         probe::in_backward(move || {
             passes += 1;
-            let (so_far, changed) = (summed.0.lock().unwrap(), &summed.1);
+            let so_far = summed.0.lock().unwrap();
+            let changed = &summed.1;
             // The three later blocks have 3,102 elements, of which less than a bucket of 523 may still wait.
             let wanted = if passes == 1 { 0 } else { 2 * (3102 - 523) };
             ensure!(passes == 2 || *so_far == 0, "a sum began before the last pass");
@@ -119,7 +124,8 @@ fn a_rank_that_fails_in_a_step_ends_the_others_and_loses_no_checkpoint() {
         let scratch = Scratch::new();
         let attempt = |out: &str, failing: Option<usize>| {
             as_ranks(3, |ranks| {
-                let (fails, mut steps) = (failing == Some(ranks.rank()), 1..);
+                let fails = failing == Some(ranks.rank());
+                let mut steps = 1..;
                 probe::in_backward(
                     move || if fails && steps.next() == Some(6) { bail!("a fault") } else { Ok(1.0) },
                 );

@@ -205,12 +205,15 @@ fn a_mangled_config_is_refused_or_round_trips_and_plans() {
         null, true, false, 0, 1, 2, 3, 64, -1, 0.5, 1e300, 16_777_216, u64::MAX, "", "moe", "lpe", "linear", "sgd", "`: `",
         [], [0], {}, {"type": "attention", "rope": true}, {"type": 1}, [{"layers": {"every": 2}, "mlp": "moe"}]
     ]);
-    let (device, oddities, mut outcomes) = (cpu(), oddities.as_array().unwrap(), [0; 3]);
+    let device = cpu();
+    let oddities = oddities.as_array().unwrap();
+    let mut outcomes = [0; 3];
     let resolved = Vec::from_iter(all_recipes().into_iter().map(|(_, recipe)| json!(recipe)));
     for random in (0..3000).map(Random::new) {
         let pick = |index, count: usize| random.below(index, count as u64) as usize;
         let mut given = resolved[pick(0, resolved.len())].clone();
-        (given["model"]["vocab"], given["model"]["layers"]) = (50.into(), 2.into());
+        given["model"]["vocab"] = 50.into();
+        given["model"]["layers"] = 2.into();
         for change in 1..=1 + pick(9, 2) as u64 {
             let places = pointers(&given, "");
             *given.pointer_mut(&places[pick(change, places.len())]).unwrap() =

@@ -27,7 +27,8 @@ fn prompt(label: &str, length: usize) -> Vec<u32> {
 
 fn options(batch: usize, chunk: usize) -> EngineOptions {
     let mut options = EngineOptions::default();
-    (options.batch, options.chunk) = (batch, chunk);
+    options.batch = batch;
+    options.chunk = chunk;
     options
 }
 
@@ -42,10 +43,13 @@ fn requests() -> Vec<(Vec<u32>, Sampling)> {
     let prompts = [("a", 2), ("b", 250), ("c", 5), ("b", 130), ("d", 63), ("b", 250), ("e", 1), ("d", 70)];
     let request = |(index, (label, length))| {
         let mut sampling = Sampling::default();
-        (sampling.max_tokens, sampling.seed, sampling.alternatives) =
-            (4 + 5 * (index % 3), index as u64, index % 3);
-        (sampling.temperature, sampling.top_k) = ([1.0, 0.0, 1.5, 0.7][index % 4], [0, 0, 9][index % 3]);
-        (sampling.top_p, sampling.repetition_penalty) = ([1.0, 0.9][index % 2], [1.3, 1.0, 1.0][index % 3]);
+        sampling.max_tokens = 4 + 5 * (index % 3);
+        sampling.seed = index as u64;
+        sampling.alternatives = index % 3;
+        sampling.temperature = [1.0, 0.0, 1.5, 0.7][index % 4];
+        sampling.top_k = [0, 0, 9][index % 3];
+        sampling.top_p = [1.0, 0.9][index % 2];
+        sampling.repetition_penalty = [1.3, 1.0, 1.0][index % 3];
         (prompt(label, length), sampling)
     };
     prompts.into_iter().enumerate().map(request).collect()
@@ -53,7 +57,8 @@ fn requests() -> Vec<(Vec<u32>, Sampling)> {
 
 #[test]
 fn whatever_joins_and_leaves_a_sequence_gets_the_bits_that_it_gets_alone() {
-    let (requests, mut reused) = (requests(), 0);
+    let requests = requests();
+    let mut reused = 0;
     for ((isa, device), dtype) in every_isa().flat_map(|isa| [(isa.clone(), DType::F32), (isa, DType::BF16)])
     {
         let single = mila::CpuOptions::default().isa(isa).threads(1).open().unwrap();
@@ -62,9 +67,11 @@ fn whatever_joins_and_leaves_a_sequence_gets_the_bits_that_it_gets_alone() {
             Vec::from_iter(requests.iter().map(|(prompt, sampling)| alone(&mut model, prompt, sampling)));
         let mut model = language_model(300, dtype, &device);
         for (seed, (batch, chunk)) in (0..).zip([(1, 512), (3, 37), (8, 100), (2, 1)]) {
-            let (mut engine, random) =
-                (Engine::new(&mut model, &options(batch, chunk)).unwrap(), Random::new(seed));
-            let (mut waiting, mut joined, mut checked) = (requests.iter().zip(&solo), BTreeMap::new(), 0);
+            let mut engine = Engine::new(&mut model, &options(batch, chunk)).unwrap();
+            let random = Random::new(seed);
+            let mut waiting = requests.iter().zip(&solo);
+            let mut joined = BTreeMap::new();
+            let mut checked = 0;
             for step in 0.. {
                 if let Some(((prompt, sampling), solo)) =
                     (random.below(step, 3) == 0).then(|| waiting.next()).flatten()
@@ -83,9 +90,10 @@ fn whatever_joins_and_leaves_a_sequence_gets_the_bits_that_it_gets_alone() {
                     leaving.extend((update.finish.is_some() || cancelled).then_some(update.sequence));
                 }
                 for id in leaving {
-                    let (got, (solo, streamed)) = (engine.remove(id).unwrap(), &joined[&id]);
-                    let (count, label) =
-                        (streamed.len(), format!("{isa} {dtype}, {batch} x {chunk}, {id:?}"));
+                    let got = engine.remove(id).unwrap();
+                    let (solo, streamed) = &joined[&id];
+                    let count = streamed.len();
+                    let label = format!("{isa} {dtype}, {batch} x {chunk}, {id:?}");
                     assert_eq!((&got.ids[..], &got.ids), (&solo.ids[..count], streamed), "{label}");
                     assert_eq!(got.logprobs, solo.logprobs[..count], "{label}");
                     assert_eq!(
@@ -93,7 +101,8 @@ fn whatever_joins_and_leaves_a_sequence_gets_the_bits_that_it_gets_alone() {
                         if count < solo.ids.len() { Finish::Cancelled } else { solo.finish }
                     );
                     assert!(engine.remove(id).is_none());
-                    (reused, checked) = (reused + got.reused, checked + 1);
+                    reused = reused + got.reused;
+                    checked = checked + 1;
                 }
                 if checked == requests.len() {
                     break;
@@ -122,7 +131,8 @@ fn a_long_prompt_holds_up_no_running_sequence_and_a_full_batch_makes_others_wait
 
 #[test]
 fn a_prompt_reuses_what_another_sequence_has_computed_and_memory_stays_flat() {
-    let (mut model, greedy) = (language_model(300, DType::F32, &cpu()), Sampling::greedy(3));
+    let mut model = language_model(300, DType::F32, &cpu());
+    let greedy = Sampling::greedy(3);
     let first = prompt("a", 140);
     let reply = alone(&mut model, &first, &greedy).ids;
     // The last token of a reply is never fed, and the last of a prompt always is.
@@ -153,9 +163,11 @@ fn a_prompt_reuses_what_another_sequence_has_computed_and_memory_stays_flat() {
 fn a_sliding_context_carries_on_from_its_latest_half() {
     let mut model = language_model(9, DType::F32, &cpu());
     for length in [3, 9, 10, 30] {
-        let (mut tokens, mut sampling) = (prompt("a", length), Sampling::greedy(20));
+        let mut tokens = prompt("a", length);
+        let mut sampling = Sampling::greedy(20);
         sampling.slide = true;
-        let (got, mut start) = (alone(&mut model, &tokens, &sampling), 0);
+        let got = alone(&mut model, &tokens, &sampling);
+        let mut start = 0;
         assert_eq!((got.ids.len(), got.finish), (20, Finish::Length));
         for (&id, &logprob) in got.ids.iter().zip(&got.logprobs) {
             start = if tokens.len() - start > 9 { tokens.len() - 5 } else { start };
@@ -235,14 +247,16 @@ fn the_cache_is_f32_beside_f32_weights_and_otherwise_16_bits() {
 fn bad_settings_are_refused_and_a_failed_step_can_be_repeated() {
     let mut model = language_model(8, DType::F32, &cpu());
     let mut wrong = [options(0, 1), options(1, 0), options(1, 1), options(1, 1)];
-    (wrong[2].context, wrong[3].cache) = (Some(9), Some(DType::I32));
+    wrong[2].context = Some(9);
+    wrong[3].cache = Some(DType::I32);
     for (options, cause) in wrong.iter().zip(["`batch`", "`chunk`", "the model's 8", "can't hold i32"]) {
         assert_refused(Engine::new(&mut model, options), cause);
     }
 
-    let (solo, gain) =
-        (alone(&mut model, &[1, 2], &Sampling::greedy(3)), model.model().get_parameter("norm.weight"));
-    let (gain, mut engine) = (gain.unwrap(), Engine::new(&mut model, &EngineOptions::default()).unwrap());
+    let solo = alone(&mut model, &[1, 2], &Sampling::greedy(3));
+    let gain = model.model().get_parameter("norm.weight");
+    let gain = gain.unwrap();
+    let mut engine = Engine::new(&mut model, &EngineOptions::default()).unwrap();
     let id = engine.add(&[1, 2], &Sampling::greedy(3)).unwrap();
     engine.step().unwrap().for_each(drop);
     gain.bind(tensor(&[f64::NAN; 20], [20], DType::F32, &cpu())).unwrap();

@@ -9,14 +9,15 @@ use crate::common::*;
 
 #[test]
 fn every_token_but_the_first_is_predicted_once() {
-    let (device, config) =
-        (cpu(), serde_json::json!({"vocab": VOCAB, "context": 9, "width": 8, "layers": 1}));
+    let device = cpu();
+    let config = serde_json::json!({"vocab": VOCAB, "context": 9, "width": 8, "layers": 1});
     let mut plain = model(&config, DType::F64, &device);
     let mut logits = plain.build(Build::evaluation([1, 9])).unwrap().new_output().unwrap();
     let mut subject = LanguageModel::new(model(&config, DType::F32, &device), None);
     // The longest takes two batches.
     for (count, sequence) in [(2, 9), (9, 9), (10, 9), (11, 9), (23, 1), (1100, 7)] {
-        let (ids, mut total) = (random_ids("ids", count, VOCAB), 0.0);
+        let ids = random_ids("ids", count, VOCAB);
+        let mut total = 0.0;
         for (window, targets) in ids[..count - 1].chunks(sequence).zip(ids[1..].chunks(sequence)) {
             plain
                 .forward(&Tensor::from_slice(window, [1, window.len()], &device).unwrap(), &mut logits)

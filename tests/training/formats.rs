@@ -16,9 +16,10 @@ fn with_sample(name: &str) -> Scratch {
 /// Carries `run` on by its own config, with `data` in place of the file that it names.
 fn resume(scratch: &Scratch, data: &str, stop_after: Option<u64>) -> Result<Trained> {
     scratch.write("data", data);
-    let (mut config, mut options) =
-        (Config::load(scratch.path("run/config.json"), &[])?, scratch.options("run"));
-    (config.data.train, options.resume) = (vec![DataSource::Path(scratch.path("data"))], true);
+    let mut config = Config::load(scratch.path("run/config.json"), &[])?;
+    let mut options = scratch.options("run");
+    config.data.train = vec![DataSource::Path(scratch.path("data"))];
+    options.resume = true;
     options.stop_after = stop_after;
     mila::train(&config, &options, &cpu(), |_| {})
 }
@@ -123,7 +124,8 @@ fn a_run_of_a_later_version_is_refused_and_left_as_it_is() {
     raise_version(&scratch, "run/config.json");
     raise_version(&scratch, "run/checkpoints/step-00000006/config.json");
     let state = || (scratch.list("run"), scratch.read("run/config.json"), scratch.read("run/metrics.jsonl"));
-    let (before, mut options) = (state(), PrepareOptions::default());
+    let before = state();
+    let mut options = PrepareOptions::default();
     options.init = Some(run.clone());
 
     assert_refused(LanguageModel::open(&run, &cpu()), LATER);

@@ -30,7 +30,8 @@ fn bigram(vocab: usize, tokenizer: Tokenizer, logit: impl Fn(usize, usize) -> f6
 
 fn sampling(max_tokens: usize, seed: u64) -> Sampling {
     let mut sampling = Sampling::default();
-    (sampling.max_tokens, sampling.seed) = (max_tokens, seed);
+    sampling.max_tokens = max_tokens;
+    sampling.seed = seed;
     sampling
 }
 
@@ -48,7 +49,9 @@ fn tokens_follow_the_distribution_and_are_never_padding() {
     ];
     for (temperature, top_k, top_p, expected) in table {
         let mut sampling = sampling(4000, 1);
-        (sampling.temperature, sampling.top_k, sampling.top_p) = (temperature, top_k, top_p);
+        sampling.temperature = temperature;
+        sampling.top_k = top_k;
+        sampling.top_p = top_p;
         let Completion { ids, logprobs, text, .. } = alone(&mut model, &[0], &sampling);
         assert_eq!(text, String::from_iter(ids.iter().map(|&id| ['a', 'b', 'c', 'd', 'e'][id as usize])));
         assert!(
@@ -57,8 +60,8 @@ fn tokens_follow_the_distribution_and_are_never_padding() {
                 .all(|(&id, got)| (f64::from(got) - (weights[id as usize] / 100.0).ln()).abs() < 1e-5)
         );
         for (id, weight) in (0..).zip(expected) {
-            let (count, share) =
-                (ids.iter().filter(|&&got| got == id).count() as f64, weight / expected.iter().sum::<f64>());
+            let count = ids.iter().filter(|&&got| got == id).count() as f64;
+            let share = weight / expected.iter().sum::<f64>();
             let deviation = (4000.0 * share * (1.0 - share)).sqrt();
             assert!((count - 4000.0 * share).abs() <= 4.0 * deviation, "{sampling:?}: {count} of id {id}");
         }
@@ -120,11 +123,13 @@ fn generation_ends_with_the_context_and_says_so() {
 #[test]
 fn an_end_token_ends_a_reply_unless_it_is_ignored() {
     let tokenizer = tokenizer("bpe");
-    let (end, vocab) = (tokenizer.end_token().unwrap(), tokenizer.vocab());
+    let end = tokenizer.end_token().unwrap();
+    let vocab = tokenizer.vocab();
     let [a, b] = ["a", "b"].map(|text| tokenizer.encode(text).unwrap()[0]);
     let follows =
         |last: usize, next: usize| [[a, b], [b, end], [end, a]].contains(&[last as u32, next as u32]).into();
-    let (mut model, mut greedy) = (bigram(vocab, tokenizer, follows), Sampling::greedy(4));
+    let mut model = bigram(vocab, tokenizer, follows);
+    let mut greedy = Sampling::greedy(4);
     let stopped = alone(&mut model, &[a], &greedy);
     assert_eq!((stopped.ids, stopped.finish), (vec![b], Finish::Eos));
     greedy.ignore_eos = true;
@@ -139,7 +144,8 @@ fn a_character_that_spans_tokens_streams_whole() {
     let mut model = bigram(256, tokenizer("byte"), follows);
     // The prompt ends before the emoji, or anywhere within it.
     for cut in 1..5 {
-        let (prompt, mut pieces) = (bytes[..cut].iter().map(|&byte| byte.into()).collect(), Vec::new());
+        let prompt = bytes[..cut].iter().map(|&byte| byte.into()).collect();
+        let mut pieces = Vec::new();
         let collect = |_, text: &str| {
             pieces.push(text.to_owned());
             Ok(())
@@ -165,7 +171,8 @@ fn a_stop_string_ends_the_text_and_is_never_streamed() {
         (&["bcde", "cd"], "||b|", Finish::Stop),
     ];
     for (stops, expected, finish) in table {
-        let (mut sampling, mut pieces) = (Sampling::greedy(6), String::new());
+        let mut sampling = Sampling::greedy(6);
+        let mut pieces = String::new();
         sampling.stop = stops.iter().map(|&stop| stop.into()).collect();
         let collect = |_, text: &str| {
             pieces.extend([text, "|"]);
@@ -182,7 +189,8 @@ fn a_stop_string_ends_the_text_and_is_never_streamed() {
 #[test]
 fn any_of_several_end_tokens_ends_a_reply() {
     let mut sampling = Sampling::greedy(9);
-    (sampling.end_tokens, sampling.ignore_eos) = (vec![4, 2], true);
+    sampling.end_tokens = vec![4, 2];
+    sampling.ignore_eos = true;
     for (prompt, text) in [(0, "b"), (2, "d"), (3, "")] {
         let got = alone(&mut alphabet(), &[prompt], &sampling);
         assert_eq!((&*got.text, got.finish), (text, Finish::Eos));
@@ -192,10 +200,12 @@ fn any_of_several_end_tokens_ends_a_reply() {
 #[test]
 fn the_penalty_counts_the_prompt_and_the_reply_but_leaves_logprobs_raw() {
     let logits = [4.0, 3.0, 2.5, 1.0, -1.0f64];
-    let (mut model, mut sampling) =
-        (bigram(5, tokenizer("char"), |_, next| logits[next]), Sampling::greedy(4));
-    (sampling.repetition_penalty, sampling.alternatives) = (2.0, 20);
-    let (got, log_sum) = (alone(&mut model, &[1], &sampling), logits.map(f64::exp).iter().sum::<f64>().ln());
+    let mut model = bigram(5, tokenizer("char"), |_, next| logits[next]);
+    let mut sampling = Sampling::greedy(4);
+    sampling.repetition_penalty = 2.0;
+    sampling.alternatives = 20;
+    let got = alone(&mut model, &[1], &sampling);
+    let log_sum = logits.map(f64::exp).iter().sum::<f64>().ln();
     assert_eq!(got.text, "acaa");
     let logprobs = Vec::from_iter(got.logprobs.iter().map(|&logprob| f64::from(logprob) + log_sum));
     assert_close(&logprobs, &[4.0, 2.5, 4.0, 4.0], 1e-6, "logprobs");

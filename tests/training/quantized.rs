@@ -11,7 +11,8 @@ const WIDE: [&str; 2] = ["model.width=66", "model.block.mlp.hidden=130"];
 
 fn open(path: std::path::PathBuf, weights: Option<Format>, residency: Residency) -> LanguageModel {
     let mut options = OpenOptions::default();
-    (options.weights, options.residency) = (weights, residency);
+    options.weights = weights;
+    options.residency = residency;
     LanguageModel::open_with(path, &options, &cpu()).unwrap()
 }
 
@@ -52,8 +53,8 @@ fn a_run_with_storage_saves_packed_weights_and_checkpoints_its_masters() {
 
 #[test]
 fn stochastic_runs_resume_bit_for_bit_at_any_thread_count() {
-    let (scratch, profile) =
-        (Scratch::new(), r#"model.quantization={"all": {"bits": 6, "rounding": "stochastic", "seed": 3}}"#);
+    let scratch = Scratch::new();
+    let profile = r#"model.quantization={"all": {"bits": 6, "rounding": "stochastic", "seed": 3}}"#;
     let changes = [WIDE[0], WIDE[1], "train.batch=40", profile];
     mila::train(&scratch.config(&changes), &scratch.options("whole"), &threads(3), |_| {}).unwrap();
     scratch.resume("parts", &changes, Some(7)).unwrap();
@@ -70,9 +71,10 @@ fn a_model_that_is_quantized_while_loading_saves_reloads_and_is_evicted_exactly(
     scratch.train("run", &WIDE).unwrap();
     let exact = logprobs(&mut open(scratch.path("run"), None, Residency::Packed));
     for (format, apart) in [(Format::INT8, 0.05), (Format::INT4, 0.5)] {
-        let (mut model, name) =
-            (open(scratch.path("run"), Some(format), Residency::Packed), format.to_string());
-        let (expected, slots) = (logprobs(&mut model), model.model().named_parameters(Depth::All));
+        let mut model = open(scratch.path("run"), Some(format), Residency::Packed);
+        let name = format.to_string();
+        let expected = logprobs(&mut model);
+        let slots = model.model().named_parameters(Depth::All);
         assert!(
             expected != exact && (expected[0] - exact[0]).abs() < apart,
             "{format}: {expected:?} against {exact:?}"
@@ -124,8 +126,8 @@ fn a_damaged_quantized_file_is_refused() {
     scratch.train("run", &["model.quantization.weight_storage=int8"]).unwrap();
     let sound = scratch.read("run/model.safetensors");
     let replaced = |from: &str, to: &str| {
-        let (mut bytes, at) =
-            (sound.clone(), sound.windows(from.len()).position(|part| part == from.as_bytes()).unwrap());
+        let mut bytes = sound.clone();
+        let at = sound.windows(from.len()).position(|part| part == from.as_bytes()).unwrap();
         bytes[at..at + to.len()].copy_from_slice(to.as_bytes());
         bytes
     };
@@ -147,10 +149,8 @@ fn a_damaged_quantized_file_is_refused() {
 #[test]
 fn the_stored_sample_still_means_the_same_weights() {
     let folder = root().join("tests/fixtures/formats/version-1-quantized");
-    let (model, floats) = (
-        open(folder.clone(), None, Residency::Packed),
-        mila::read_safetensors(folder.join("floats.safetensors"), &cpu()).unwrap(),
-    );
+    let model = open(folder.clone(), None, Residency::Packed);
+    let floats = mila::read_safetensors(folder.join("floats.safetensors"), &cpu()).unwrap();
     let ours = model.model().state_dict().unwrap();
     assert!(
         ours.len() == floats.len()

@@ -23,7 +23,8 @@ fn stopping_anywhere_changes_no_bit() {
         r#"train.optimizer={"type": "sgd", "momentum": 0.9}"#,
         "train.optimizer=muon",
     ] {
-        let (scratch, changes) = (Scratch::new(), [&BUSY[..], &[optimizer]].concat());
+        let scratch = Scratch::new();
+        let changes = [&BUSY[..], &[optimizer]].concat();
         let whole = scratch.train("whole", &changes).unwrap();
         for stops in [&[7][..], &[0, 1, 4, 4, 9], &[10]] {
             let out = format!("{stops:?}");
@@ -99,7 +100,8 @@ impl Wreck {
 
 #[test]
 fn after_a_kill_at_any_write_the_last_whole_checkpoint_is_used() {
-    let (scratch, device) = (Scratch::new(), cpu());
+    let scratch = Scratch::new();
+    let device = cpu();
     // Each checkpoint is copied as soon as the next step shows that it is whole.
     let keep = |event: Event<'_>| match event {
         Event::Step(report) if report.step > 2 => {
@@ -125,12 +127,14 @@ fn after_a_kill_at_any_write_the_last_whole_checkpoint_is_used() {
         model.model().get_parameter("embedding.wte")?.to_tensor()?.to_vec::<f32>()
     };
     for (index, wreck) in wrecks.iter().enumerate() {
-        let (out, last) = (format!("wreck-{index}"), wreck.checkpoints.last());
+        let out = format!("wreck-{index}");
+        let last = wreck.checkpoints.last();
         wreck.lay_out(&scratch, &out);
         let expected = last.map(|step| table(format!("whole/checkpoints/step-{step:08}")).unwrap());
         assert_eq!(table(out.clone()).ok(), expected, "{out}");
 
-        let (mut options, mut start) = (scratch.options(&out), None);
+        let mut options = scratch.options(&out);
+        let mut start = None;
         options.resume = true;
         let observe =
             |event: Event<'_>| start = if let Event::Start { from, .. } = event { Some(from) } else { start };
@@ -146,7 +150,8 @@ fn after_a_kill_at_any_write_the_last_whole_checkpoint_is_used() {
 
 #[test]
 fn a_finished_run_can_be_made_longer() {
-    let (scratch, constant) = (Scratch::new(), "train.schedule=constant");
+    let scratch = Scratch::new();
+    let constant = "train.schedule=constant";
     scratch.train("whole", &[constant]).unwrap();
     scratch.train("run", &[constant, "train.steps=4"]).unwrap();
     scratch.resume("run", &[constant], None).unwrap();
@@ -225,7 +230,8 @@ fn a_restart_keeps_nothing_of_the_earlier_tokenizer() {
 
 #[test]
 fn two_processes_cannot_train_in_one_folder() {
-    let (scratch, mut tries) = (Scratch::new(), 0);
+    let scratch = Scratch::new();
+    let mut tries = 0;
     let intrude = |event: Event<'_>| {
         if let Event::Step(_) = event {
             assert_refused(scratch.resume("run", &[], None), "another process is training");

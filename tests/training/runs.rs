@@ -145,11 +145,12 @@ fn the_seed_alone_decides_a_run() {
 #[test]
 fn every_recipe_learns_at_a_small_size_with_no_dead_expert() {
     for (path, recipe) in recipes() {
-        let (scratch, mut model) = (Scratch::new(), small(&recipe, 16));
+        let scratch = Scratch::new();
+        let mut model = small(&recipe, 16);
         scratch.write("text.txt", TEXT.repeat(20));
         model["vocab"] = 0.into();
-        let (model, data) =
-            (format!("model={model}"), format!("data.train={}", json!(scratch.path("text.txt"))));
+        let model = format!("model={model}");
+        let data = format!("data.train={}", json!(scratch.path("text.txt")));
         let changes = [
             "train.steps=40",
             "train.batch=4",

@@ -20,7 +20,9 @@ fn with_base() -> Scratch {
 
 fn tune(scratch: &Scratch, out: &str, changes: &[&str], stop_after: Option<u64>) -> Result<Trained> {
     let mut options = scratch.options(out);
-    (options.init, options.resume, options.stop_after) = (Some(scratch.path("base")), true, stop_after);
+    options.init = Some(scratch.path("base"));
+    options.resume = true;
+    options.stop_after = stop_after;
     mila::train(&scratch.config(changes), &options, &cpu(), |_| {})
 }
 
@@ -47,7 +49,8 @@ fn only_what_is_not_frozen_changes() -> Result<()> {
     for (index, (changes, learns)) in cases.into_iter().enumerate() {
         let run = index.to_string();
         tune(&scratch, &run, changes, None)?;
-        let (before, after) = (weights(&scratch, "base"), weights(&scratch, &run));
+        let before = weights(&scratch, "base");
+        let after = weights(&scratch, &run);
         for name in before.names() {
             let changed = before.get(name)?.to_vec::<f32>()? != after.get(name)?.to_vec::<f32>()?;
             assert_eq!(changed, learns(name), "{changes:?}: {name}");
@@ -77,7 +80,8 @@ fn adapters_learn_resume_reopen_and_merge_over_any_storage() -> Result<()> {
     let scratch = with_base();
     for storage in ["f32", "bf16", "int8", "int4"] {
         let held = format!("model.quantization.weight_storage={storage}");
-        let (changes, broken) = ([LORA, &held, "train.steps=20"], format!("{storage}-broken"));
+        let changes = [LORA, &held, "train.steps=20"];
+        let broken = format!("{storage}-broken");
         let mut trained = tune(&scratch, storage, &changes, None)?;
         let log = scratch.metrics(storage);
         let [first, last] = [&log[0]["loss"], &log[19]["val_loss"]].map(|loss| loss.as_f64().unwrap());
@@ -87,8 +91,8 @@ fn adapters_learn_resume_reopen_and_merge_over_any_storage() -> Result<()> {
         tune(&scratch, &broken, &changes, None)?;
         scratch.assert_same_run(&broken, storage);
 
-        let (expected, mut opened) =
-            (loss(&mut trained.model)?, LanguageModel::open(scratch.path(storage), &cpu())?);
+        let expected = loss(&mut trained.model)?;
+        let mut opened = LanguageModel::open(scratch.path(storage), &cpu())?;
         assert_close(&[loss(&mut opened)?], &[expected], 1e-6, storage);
         let saved = scratch.path(&format!("{storage}-merged"));
         opened.merged(None)?.save(&saved)?;
@@ -115,7 +119,8 @@ fn the_estimate_counts_what_a_run_holds() -> Result<()> {
         &[LORA, "model.quantization.weight_storage=int4", r#"train.unfreeze=["blocks.1.mlp"]"#],
     ];
     for (index, changes) in cases.into_iter().enumerate() {
-        let (run, train) = (index.to_string(), scratch.config(changes).train);
+        let run = index.to_string();
+        let train = scratch.config(changes).train;
         let trained = tune(&scratch, &run, changes, None)?;
         let slots = trained.model.model().named_parameters(Depth::All);
         let gradients: usize = slots.iter().filter_map(|(_, slot)| Some(slot.grad()?.bytes())).sum();

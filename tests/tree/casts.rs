@@ -34,7 +34,8 @@ fn a_refusal_names_the_leaf_and_leaves_the_tree_as_it_was() -> Result<()> {
     let leaves = [None, None, Some(DType::BF16)].map(|refuses| Custom { refuses, ..Custom::new(1) });
     let mut root = ModuleDict::new();
     root.insert("layers", leaves.into_iter().collect::<ModuleList<_>>())?;
-    let (before, other) = (contents(&root), CpuOptions::default().threads(1).open()?);
+    let before = contents(&root);
+    let other = CpuOptions::default().threads(1).open()?;
     assert_refused(root.to((&other, DType::BF16)), &["`layers.2`", "its table needs every bit"]);
     assert_refused(root.to((&other, DType::I32)), &["`layers.0.gain`", "i32"]);
     assert_eq!(contents(&root), before);
@@ -83,7 +84,8 @@ fn on_the_cpu_sixteen_bits_are_storage_and_the_arithmetic_is_f32() -> Result<()>
 
 #[test]
 fn a_build_from_before_a_cast_is_refused_and_a_new_one_trains() -> Result<()> {
-    let (mut layer, input) = (randomised(linear(3, 5), 1), filled([2, 3], 1.0));
+    let mut layer = randomised(linear(3, 5), 1);
+    let input = filled([2, 3], 1.0);
     let mut output = layer.build([2, 3])?.new_output()?;
     layer.backward(&input, &filled([2, 5], 1.0), Gradient::Overwrite(&mut input.clone()))?;
     layer.to(DType::F64)?;

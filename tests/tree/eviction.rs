@@ -7,14 +7,16 @@ use tempfile::TempDir;
 use crate::*;
 
 fn loaded(residency: Residency) -> Result<(Model, TempDir)> {
-    let ((dict, folder), model) = (on_disk(&randomised(model(), 1))?, model());
+    let (dict, folder) = on_disk(&randomised(model(), 1))?;
+    let model = model();
     model.load_state_dict(&dict, &LoadOptions::strict().residency(residency))?;
     Ok((model, folder))
 }
 
 #[test]
 fn evicted_weights_come_back_when_used_or_prefetched() -> Result<()> {
-    let (want, bytes) = (logits(&mut randomised(model(), 1))?, 4 * model().parameter_count());
+    let want = logits(&mut randomised(model(), 1))?;
+    let bytes = 4 * model().parameter_count();
     for residency in [Residency::Dense, Residency::Packed, Residency::OnDisk] {
         let (mut model, _folder) = loaded(residency)?;
         assert_eq!(model.resident_bytes() == 0, residency == Residency::OnDisk);
@@ -57,7 +59,8 @@ fn an_outdated_weight_never_comes_back() -> Result<()> {
         |model| model.load_state_dict(&on_disk(&randomised(crate::model(), 6))?.0, &LoadOptions::strict()),
     ];
     for random in (0..120).map(Random::new) {
-        let ((mut evicted, _folder), mut kept) = (loaded(Residency::Packed)?, randomised(model(), 1));
+        let (mut evicted, _folder) = loaded(Residency::Packed)?;
+        let mut kept = randomised(model(), 1);
         let history = [0, 1, 2, 3].map(|step| random.below(step, 9) as usize);
         for (step, &change) in history.iter().enumerate() {
             changes[change](&mut evicted)?;

@@ -24,7 +24,8 @@ fn unbound_slots_are_filled_as_declared_and_bound_ones_only_on_request() -> Resu
 
 #[test]
 fn the_last_override_that_matches_a_name_or_an_alias_wins() -> Result<()> {
-    let (model, constant) = (model(), |value| Init::Constant { value });
+    let model = model();
+    let constant = |value| Init::Constant { value };
     let spec = InitSpec::new(0)
         .with("*.bias", constant(1.0))
         .with("blocks.1.*", constant(2.0))

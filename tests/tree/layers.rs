@@ -62,8 +62,8 @@ fn functions_follow_their_definitions() -> Result<()> {
             // At a scale of 60, `exp` would overflow in f32.
             for (shape, scale) in [([2, 3, 1], 1.0), ([3, 5, 37], 60.0), ([7, 19, 67], 2.0)] {
                 let mut output = layer.build(shape)?.new_output()?;
-                let (input, grad) =
-                    (noise(shape, 1, scale, &device)?, noise(output.shape(), 2, 1.0, &device)?);
+                let input = noise(shape, 1, scale, &device)?;
+                let grad = noise(output.shape(), 2, 1.0, &device)?;
                 let mut input_grad = Tensor::from_fn(shape, DType::F32, &device, |_| f64::NAN)?;
                 layer.forward(&input, &mut output)?;
                 layer.backward(&input, &grad, Gradient::Overwrite(&mut input_grad))?;
@@ -85,9 +85,11 @@ fn functions_follow_their_definitions() -> Result<()> {
 
 #[test]
 fn a_masked_logit_has_no_probability() -> Result<()> {
-    let (device, never) = (device(), f64::NEG_INFINITY);
+    let device = device();
+    let never = f64::NEG_INFINITY;
     let input = Tensor::from_fn([1, 3], DType::F32, &device, |i| [4.0, never, 4.0][i])?;
-    let (half, mut output) = (0.5f64, input.clone());
+    let half = 0.5f64;
+    let mut output = input.clone();
     let table: [(Box<dyn Layer>, _); 2] = [
         (Box::new(Softmax::new(&device)), [half, 0.0, half]),
         (Box::new(LogSoftmax::new(&device)), [half.ln(), never, half.ln()]),
@@ -111,8 +113,8 @@ fn flatten_joins_the_last_dimensions() -> Result<()> {
 }
 
 fn check_loss(loss: &mut dyn Loss, input: &Tensor, targets: &Tensor, mean: f64, grad: &[f64]) -> Result<()> {
-    let (mut output, mut input_grad) =
-        (loss.build(Build::training([500, 37]).poisoned())?.new_output()?, input.clone());
+    let mut output = loss.build(Build::training([500, 37]).poisoned())?.new_output()?;
+    let mut input_grad = input.clone();
     loss.forward(input, targets, &mut output)?;
     assert_close(&output, &[mean], loss.kind());
     loss.backward(input, targets, Gradient::Overwrite(&mut input_grad))?;
@@ -124,7 +126,8 @@ fn check_loss(loss: &mut dyn Loss, input: &Tensor, targets: &Tensor, mean: f64, 
 #[test]
 fn losses_follow_their_definitions() -> Result<()> {
     for device in devices() {
-        let (input, wanted) = (noise([3, 101, 37], 1, 30.0, &device)?, noise([3, 101, 37], 2, 1.0, &device)?);
+        let input = noise([3, 101, 37], 1, 30.0, &device)?;
+        let wanted = noise([3, 101, 37], 2, 1.0, &device)?;
         let values = input.to_vec::<f64>()?;
         let errors: Vec<f64> = values.iter().zip(wanted.to_vec::<f64>()?).map(|(x, y)| x - y).collect();
         let count = errors.len() as f64;
@@ -134,7 +137,8 @@ fn losses_follow_their_definitions() -> Result<()> {
 
         for classes in [(0..303).map(|row| row % 38 - 1).collect(), vec![-1; 303]] {
             let share = 1.0 / classes.iter().filter(|&&class| class >= 0).count() as f64;
-            let (mut mean, mut grad) = (0.0, vec![0.0; values.len()]);
+            let mut mean = 0.0;
+            let mut grad = vec![0.0; values.len()];
             for (row, &class) in classes.iter().enumerate().filter(|(_, class)| **class >= 0) {
                 let logs = log_softmax(&values[37 * row..][..37]);
                 mean -= share * logs[class as usize];
@@ -152,7 +156,8 @@ fn losses_follow_their_definitions() -> Result<()> {
 #[test]
 fn losses_refuse_targets_that_do_not_fit() -> Result<()> {
     let device = device();
-    let (input, classes) = (noise([2, 3], 1, 1.0, &device)?, Tensor::from_slice(&[0, 3], [2], &device)?);
+    let input = noise([2, 3], 1, 1.0, &device)?;
+    let classes = Tensor::from_slice(&[0, 3], [2], &device)?;
     let table: [(Box<dyn Loss>, _, _); 4] = [
         (Box::new(MseLoss::new(&device)), noise([3, 2], 1, 1.0, &device)?, "needs targets of f32 [2, 3]"),
         (Box::new(MseLoss::new(&device)), classes.clone(), "needs targets of f32 [2, 3]"),
@@ -169,7 +174,8 @@ fn losses_refuse_targets_that_do_not_fit() -> Result<()> {
 
 #[test]
 fn the_padding_id_gets_no_gradient_from_its_look_ups() -> Result<()> {
-    let (device, mut config) = (device(), EmbeddingConfig::new(3, 2));
+    let device = device();
+    let mut config = EmbeddingConfig::new(3, 2);
     config.padding = Some(1);
     let mut embedding = Embedding::new(config.clone(), &device)?;
     embedding.build([1, 4])?;

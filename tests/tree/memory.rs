@@ -50,8 +50,10 @@ fn seventy_billion_parameters_are_declared_and_inspected_in_a_few_megabytes() ->
 fn a_loaded_weight_is_held_once_and_eviction_gives_its_memory_back() -> Result<()> {
     alone(|cpu| {
         const LAYERS: usize = 24;
-        let (weights, folder) = (LAYERS * 4 * MB, tempfile::tempdir()?);
-        let (mut dict, mut layers) = (StateDict::new(), Sequential::new());
+        let weights = LAYERS * 4 * MB;
+        let folder = tempfile::tempdir()?;
+        let mut dict = StateDict::new();
+        let mut layers = Sequential::new();
         let matrix = Tensor::from_fn([1024, 1024], DType::F32, cpu, |i| i as f64)?;
         for layer in 0..LAYERS {
             dict.insert(format!("{layer}.weight"), matrix.clone());
@@ -61,7 +63,8 @@ fn a_loaded_weight_is_held_once_and_eviction_gives_its_memory_back() -> Result<(
 
         let before = memory("VmRSS");
         let assert_holds = |bytes: usize| {
-            let (now, peak) = (memory("VmRSS").saturating_sub(before), memory("VmHWM") - before);
+            let now = memory("VmRSS").saturating_sub(before);
+            let peak = memory("VmHWM") - before;
             assert!(now.abs_diff(bytes) < 8 * MB && peak < weights + 20 * MB, "{now} now, {peak} at most");
         };
         for residency in [Residency::Dense, Residency::Packed] {

@@ -11,7 +11,8 @@ fn pair() -> ModuleDict<Box<dyn Module>> {
 
 #[test]
 fn members_are_listed_under_dotted_names_in_registration_order() -> Result<()> {
-    let (root, custom) = (pair(), Custom::new(0));
+    let root = pair();
+    let custom = Custom::new(0);
     let parameters = [
         "z.gain",
         "z.inner.weight",
@@ -46,7 +47,8 @@ fn a_slot_is_found_by_name_and_role() -> Result<()> {
 
 #[test]
 fn a_spec_reads_no_weights() -> Result<()> {
-    let (unbound, stored) = (Custom::declare(), Custom::declare());
+    let unbound = Custom::declare();
+    let stored = Custom::declare();
     stored
         .load_state_dict(&on_disk(&Custom::new(0))?.0, &LoadOptions::strict().residency(Residency::OnDisk))?;
     for module in [unbound, stored] {
@@ -60,8 +62,10 @@ fn a_spec_reads_no_weights() -> Result<()> {
 #[test]
 fn a_released_slot_keeps_its_place_when_bound_again() -> Result<()> {
     let custom = Custom::new(0);
-    let (before, bytes) = (contents(&custom), custom.resident_bytes());
-    let (gain, steps) = (custom.gain.to_tensor()?, custom.steps.to_tensor()?);
+    let before = contents(&custom);
+    let bytes = custom.resident_bytes();
+    let gain = custom.gain.to_tensor()?;
+    let steps = custom.steps.to_tensor()?;
     custom.release_parameter("gain")?;
     custom.release_buffer("steps")?;
     assert!(!custom.gain.is_bound() && !custom.steps.is_bound());

@@ -23,7 +23,8 @@ fn weights_pack_at_first_use_or_on_request_and_read_back_exactly() -> Result<()>
     {
         let mut model = randomised(model(), 1);
         model.to(dtype)?;
-        let (before, dense) = (contents(&model), model.state_dict()?);
+        let before = contents(&model);
+        let dense = model.state_dict()?;
         model.build(Build::evaluation([1, 6]))?;
         assert!(packed(&model).is_empty());
         way(&mut model)?;
@@ -43,7 +44,8 @@ fn weights_pack_at_first_use_or_on_request_and_read_back_exactly() -> Result<()>
 
 #[test]
 fn training_after_inference_is_as_if_there_had_been_none() -> Result<()> {
-    let (mut used, mut fresh) = (randomised(model(), 1), randomised(model(), 1));
+    let mut used = randomised(model(), 1);
+    let mut fresh = randomised(model(), 1);
     for _ in 0..2 {
         let before = logits(&mut used)?;
         train_a_step(&mut used)?;
@@ -84,10 +86,12 @@ fn pack_reversed(slot: &Parameter) -> impl Fn() -> usize + use<> {
 #[test]
 fn a_users_packing_runs_once_for_each_value_on_any_number_of_threads() -> Result<()> {
     let custom = Custom::new(1);
-    let (packings, bytes) = (pack_reversed(&custom.gain), custom.gain.resident_bytes());
+    let packings = pack_reversed(&custom.gain);
+    let bytes = custom.gain.resident_bytes();
     for round in 1..=20 {
         custom.gain.bind(Tensor::from_slice(&[1.0, 2.0, round as f32], [3], &device())?)?;
-        let (start, gain) = (Barrier::new(8), &custom.gain);
+        let start = Barrier::new(8);
+        let gain = &custom.gain;
         std::thread::scope(|scope| {
             for _ in 0..8 {
                 scope.spawn(|| {
@@ -109,7 +113,8 @@ fn a_users_packing_runs_once_for_each_value_on_any_number_of_threads() -> Result
 #[test]
 fn a_packing_that_comes_late_still_applies() -> Result<()> {
     let layer = randomised(linear(3, 5), 1);
-    let (weight, before) = (layer.get_parameter("weight")?, contents(&layer));
+    let weight = layer.get_parameter("weight")?;
+    let before = contents(&layer);
     layer.pack_weights()?;
     let _ = pack_reversed(&weight);
     assert!(weight.packed()?.packed::<Reversed>().is_some());
@@ -124,7 +129,8 @@ fn a_packing_that_comes_late_still_applies() -> Result<()> {
 
 #[test]
 fn clones_infer_on_several_threads_from_one_set_of_weights() -> Result<()> {
-    let (shared, want) = (randomised(model(), 1), logits(&mut randomised(model(), 1))?);
+    let shared = randomised(model(), 1);
+    let want = logits(&mut randomised(model(), 1))?;
     let threads =
         [(); 4].map(|()| shared.clone()).map(|mut clone| std::thread::spawn(move || logits(&mut clone)));
     for thread in threads {

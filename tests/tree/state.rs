@@ -7,7 +7,8 @@ use crate::*;
 #[test]
 fn state_round_trips_exactly_through_memory_and_files() -> Result<()> {
     for dtype in [DType::F64, DType::F32, DType::BF16, DType::F16] {
-        let (source, cast) = (Custom::new(1), |module: Custom| module.to(dtype).map(|()| module));
+        let source = Custom::new(1);
+        let cast = |module: Custom| module.to(dtype).map(|()| module);
         source.steps.bind(Tensor::from_slice(&[i32::MAX], [1], &device())?)?;
         let source = cast(source)?;
         let saved = ["gain", "steps", "inner.weight", "inner.bias", "offset"];
@@ -26,8 +27,10 @@ fn state_round_trips_exactly_through_memory_and_files() -> Result<()> {
 
 #[test]
 fn a_state_dict_is_a_snapshot() -> Result<()> {
-    let (mut source, mut copy) = (randomised(model(), 1), model());
-    let (dict, before) = (source.state_dict()?, contents(&source));
+    let mut source = randomised(model(), 1);
+    let mut copy = model();
+    let dict = source.state_dict()?;
+    let before = contents(&source);
     copy.load_state_dict(&dict, &LoadOptions::strict())?;
     train_a_step(&mut source)?;
     assert_ne!(contents(&source), before);
@@ -40,7 +43,8 @@ fn a_state_dict_is_a_snapshot() -> Result<()> {
 
 #[test]
 fn every_fault_is_reported_at_once_and_nothing_changes() -> Result<()> {
-    let (target, mut dict) = (Custom::new(1), Custom::new(2).state_dict()?);
+    let target = Custom::new(1);
+    let mut dict = Custom::new(2).state_dict()?;
     dict.remove("gain");
     dict.remove("inner.bias");
     dict.insert("table", filled([2, 3], 1.0));
@@ -60,7 +64,8 @@ fn every_fault_is_reported_at_once_and_nothing_changes() -> Result<()> {
 
 #[test]
 fn allowances_cover_their_names_alone() -> Result<()> {
-    let (target, mut dict) = (Custom::new(1), StateDict::new());
+    let target = Custom::new(1);
+    let mut dict = StateDict::new();
     dict.insert("offset", filled([5], 4.0));
     dict.insert("extra", filled([1], 1.0));
     let options = LoadOptions::strict().allow_missing("inner.*").allow_missing("gain");
@@ -92,7 +97,8 @@ impl Source for Unreadable {
 
 #[test]
 fn a_failure_at_the_last_tensor_changes_nothing() -> Result<()> {
-    let (target, mut dict) = (Custom::new(1), Custom::new(2).state_dict()?);
+    let target = Custom::new(1);
+    let mut dict = Custom::new(2).state_dict()?;
     dict.insert_source("offset", Arc::new(Unreadable));
     assert_refused(target.load_state_dict(&dict, &LoadOptions::strict()), &["`offset`", "the disk is gone"]);
     assert_eq!(contents(&target), contents(&Custom::new(1)));
@@ -120,12 +126,14 @@ fn a_shared_slot_loads_under_any_of_its_names() -> Result<()> {
 
 #[test]
 fn each_slot_keeps_its_own_device_and_dtype() -> Result<()> {
-    let (source, other) = (Custom::new(1), CpuOptions::default().threads(1).open()?);
+    let source = Custom::new(1);
+    let other = CpuOptions::default().threads(1).open()?;
     for dict in [source.state_dict()?, on_disk(&source)?.0] {
         let target = Custom::declare();
         target.inner.to((&other, DType::BF16))?;
         target.load_state_dict(&dict, &LoadOptions::strict())?;
-        let (weight, offset) = (target.get_parameter("inner.weight")?.dense()?, target.offset.dense()?);
+        let weight = target.get_parameter("inner.weight")?.dense()?;
+        let offset = target.offset.dense()?;
         assert_eq!(
             [(weight.device(), weight.dtype()), (offset.device(), offset.dtype())],
             [(&other, DType::BF16), (&device(), DType::F32)]

@@ -231,7 +231,8 @@ impl KvCache {
         let Sequence { tokens: held, ref pages } = self.sequences[sequence];
         // Only the page that the next token falls in can be both shared and written to.
         let shared = pages.get(held / PAGE).filter(|&&page| tokens > held && self.holders[page as usize] > 1);
-        let (shared, added) = (shared.copied(), tokens.div_ceil(PAGE).saturating_sub(pages.len()));
+        let shared = shared.copied();
+        let added = tokens.div_ceil(PAGE).saturating_sub(pages.len());
         let missing = (added + usize::from(shared.is_some())).saturating_sub(self.free.len());
         if missing > 0 {
             self.grow(missing)?;

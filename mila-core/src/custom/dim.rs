@@ -133,7 +133,8 @@ impl Dim {
         if let Some((a, b)) = self.number().zip(other.number()) {
             return Self::of_number(a.saturating_mul(b));
         }
-        let (left, right) = (self.terms(), other.terms());
+        let left = self.terms();
+        let right = other.terms();
         Self::sum_of(left.iter().flat_map(|(xs, a)| {
             right.iter().map(move |(ys, b)| ([&xs[..], ys].concat(), a.saturating_mul(*b)))
         }))
@@ -243,8 +244,8 @@ mod tests {
 
     /// A formula in `a` and `b`, and its value where they are `sizes`.
     fn formula(random: Random, depth: u32, sizes: [usize; 2]) -> (Dim, i128) {
-        let (pick, number) =
-            (random.below(0, if depth == 0 { 3 } else { 7 }), random.below(1, 4) as usize + 1);
+        let pick = random.below(0, if depth == 0 { 3 } else { 7 });
+        let number = random.below(1, 4) as usize + 1;
         let part = |label| formula(random.fork(label), depth - 1, sizes);
         match pick {
             0 => (Dim::symbol("a"), sizes[0] as i128),
@@ -270,7 +271,9 @@ mod tests {
 
     #[test]
     fn equal_polynomials_are_equal_and_counts_are_not() {
-        let (a, b, count) = (Dim::symbol("a"), Dim::symbol("b"), Dim::at_most(5));
+        let a = Dim::symbol("a");
+        let b = Dim::symbol("b");
+        let count = Dim::at_most(5);
         assert_eq!((&a + &b) * (&a - &b), &a * &a - &b * &b);
         assert_eq!((&a * 6 + 3) / 3, &a * 2 + 1);
         assert_eq!((&a * &b * 2 - 1).to_string(), "2*a*b - 1");

@@ -123,8 +123,8 @@ fn compute<const I: usize, const O: usize>(
     mark(OperationKind::Custom, None);
     // The operation may assign to an output.
     let loans = outputs.each_mut().map(|output| output.take_loan());
-    let (context, lent) =
-        (Context { device, scratch: scratch.as_mut() }, outputs.each_mut().map(|t| &mut **t));
+    let context = Context { device, scratch: scratch.as_mut() };
+    let lent = outputs.each_mut().map(|t| &mut **t);
     if inputs.iter().any(|input| input.dtype() == DType::F64) {
         op.compute::<f64>(inputs, lent, context)?;
     } else {

@@ -25,7 +25,8 @@ pub struct Call {
 impl Call {
     #[doc(hidden)]
     pub fn new(module: &str, operation: &str, [inputs, outputs]: [&[TensorSpec]; 2], flops: Dim) -> Self {
-        let (module, operation) = (module.into(), operation.into());
+        let module = module.into();
+        let operation = operation.into();
         Self { module, operation, inputs: inputs.into(), outputs: outputs.into(), flops }
     }
 }

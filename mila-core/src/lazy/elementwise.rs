@@ -115,9 +115,11 @@ impl LazyTensor {
 
     /// `then` where this is not zero, and elsewhere `otherwise`.
     pub fn where_(&self, then: impl Into<Term>, otherwise: impl Into<Term>) -> Result<Self> {
-        let (then, otherwise) = (then.into(), otherwise.into());
+        let then = then.into();
+        let otherwise = otherwise.into();
         let shape = broadcast_shapes(&[self.shape(), then.shape(), otherwise.shape()])?;
-        let (dtype, mask) = (widest(&[then.dtype(), otherwise.dtype()]), self.broadcast(shape)?);
+        let dtype = widest(&[then.dtype(), otherwise.dtype()]);
+        let mask = self.broadcast(shape)?;
         let mask = if mask.dtype() == DType::I32 { mask } else { mask.ne(0)? };
         let inputs = [&mask, &self.conform(then, shape, dtype)?, &self.conform(otherwise, shape, dtype)?];
         Ok(self.derive(Kind::Elementwise(Action::Choose), shape, dtype, &inputs))
@@ -141,7 +143,8 @@ impl LazyTensor {
         range: impl RangeBounds<usize>,
         value: impl Into<Term>,
     ) -> Result<()> {
-        let (whole, (axis, range)) = (Strided::whole(self.shape()), self.stretch(axis, range)?);
+        let whole = Strided::whole(self.shape());
+        let (axis, range) = self.stretch(axis, range)?;
         let part = whole.sliced(axis, range);
         let value = self.conform(value.into(), part.shape(), self.dtype())?;
         *self = self.derive(Kind::Paste(vec![whole, part]), self.shape(), self.dtype(), &[self, &value]);

@@ -48,7 +48,8 @@ impl LazyTensor {
 
     /// The same elements, in row-major order, under another shape.
     pub fn reshape(&self, shape: impl Into<Shape>) -> Result<Self> {
-        let (shape, own) = (shape.into(), self.shape());
+        let shape = shape.into();
+        let own = self.shape();
         ensure!(
             shape.elements() == own.elements(),
             "can't reshape {own} to {shape}: they differ in elements"
@@ -83,7 +84,8 @@ impl LazyTensor {
     /// Axis `i` of the result is axis `order[i]` of this.
     pub fn permute(&self, order: &[isize]) -> Result<Self> {
         let places = order.iter().map(|&axis| self.axis(axis)).collect::<Result<Vec<_>>>()?;
-        let (shape, (source, view)) = (self.shape(), self.source());
+        let shape = self.shape();
+        let (source, view) = self.source();
         let each_once = places.len() == shape.len() && (0..shape.len()).all(|axis| places.contains(&axis));
         ensure!(each_once, "can't permute {shape} by {order:?}: name each axis once");
         Ok(source.viewed(view.permuted(&places)))
@@ -98,7 +100,8 @@ impl LazyTensor {
 
     /// The elements whose index along `axis` is in `range`.
     pub fn slice(&self, axis: isize, range: impl RangeBounds<usize>) -> Result<Self> {
-        let ((axis, range), (source, view)) = (self.stretch(axis, range)?, self.source());
+        let (axis, range) = self.stretch(axis, range)?;
+        let (source, view) = self.source();
         Ok(source.viewed(view.sliced(axis, range)))
     }
 
@@ -107,7 +110,8 @@ impl LazyTensor {
         axis: isize,
         range: impl RangeBounds<usize>,
     ) -> Result<(usize, Range<usize>)> {
-        let (axis, shape) = (self.axis(axis)?, self.shape());
+        let axis = self.axis(axis)?;
+        let shape = self.shape();
         let start = match range.start_bound() {
             Bound::Included(start) => *start,
             Bound::Excluded(before) => before.saturating_add(1),
@@ -126,7 +130,8 @@ impl LazyTensor {
     pub fn concatenate<'a>(parts: impl IntoIterator<Item = &'a Self>, axis: isize) -> Result<Self> {
         let parts = Vec::from_iter(parts);
         let first = parts.first().context("there is nothing to concatenate; give at least one tensor")?;
-        let (axis, mut ends) = (first.axis(axis)?, vec![0usize]);
+        let axis = first.axis(axis)?;
+        let mut ends = vec![0usize];
         let rest = |part: &Self| {
             (part.shape().len() > axis).then(|| (part.shape().with_size(axis, 0), part.dtype()))
         };

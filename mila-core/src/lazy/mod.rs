@@ -64,7 +64,8 @@ impl LazyTensor {
 
     /// A copy of little-endian elements, which need not be aligned.
     pub fn from_bytes(bytes: &[u8], shape: impl Into<Shape>, dtype: DType, device: &Device) -> Result<Self> {
-        let (shape, given) = (shape.into(), bytes.len());
+        let shape = shape.into();
+        let given = bytes.len();
         ensure!(
             shape.elements().checked_mul(dtype.bytes()) == Some(given),
             "{shape} has {} elements of {dtype}, but {} ({given} bytes) were given",

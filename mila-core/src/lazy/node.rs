@@ -63,7 +63,9 @@ impl Node {
     }
 
     pub fn ready(tensor: Tensor) -> Arc<Self> {
-        let (shape, dtype, device) = (tensor.shape(), tensor.dtype(), tensor.device().clone());
+        let shape = tensor.shape();
+        let dtype = tensor.dtype();
+        let device = tensor.device().clone();
         let node = Arc::new(Self { shape, dtype, device, state: Mutex::new(State::Overwritten) });
         node.settle(tensor);
         node
@@ -126,7 +128,8 @@ impl Drop for Node {
 
 /// The memory that lazy tensors hold now, on any thread and device, each buffer once.
 pub fn live_buffers() -> Vec<Tensor> {
-    let (nodes, mut seen) = (SETTLED.lock().clone(), HashSet::new());
+    let nodes = SETTLED.lock().clone();
+    let mut seen = HashSet::new();
     let tensors = nodes.iter().filter_map(|node| node.upgrade()?.value());
     tensors.filter(|tensor| seen.insert(tensor.buffer_id())).collect()
 }

@@ -67,8 +67,10 @@ impl Writer<'_> {
     }
 
     fn fuse(&mut self, index: usize) {
-        let (entries, entry) = (&self.schedule.0, &self.schedule.0[index]);
-        let (from, to) = (entries[entry.inputs[0]].node.dtype, entry.node.dtype);
+        let entries = &self.schedule.0;
+        let entry = &self.schedule.0[index];
+        let from = entries[entry.inputs[0]].node.dtype;
+        let to = entry.node.dtype;
         let step = match entry.kind {
             Some(Kind::Elementwise(action))
                 if action != Action::Cast || ![from, widest(&[from])].contains(&to) =>
@@ -89,7 +91,8 @@ fn with_registers(steps: &[Step]) -> Vec<Instruction> {
     for (index, step) in steps.iter().enumerate() {
         step.operands.iter().for_each(|&operand| last_use[operand] = index);
     }
-    let (mut program, mut busy_until) = (Vec::<Instruction>::new(), Vec::new());
+    let mut program = Vec::<Instruction>::new();
+    let mut busy_until = Vec::new();
     for (index, &Step { action, dtype, ref operands }) in steps.iter().enumerate() {
         let to = busy_until.iter().position(|&until| until < index).unwrap_or(busy_until.len());
         busy_until.resize(busy_until.len().max(to + 1), 0);

@@ -124,7 +124,8 @@ struct Run {
 impl Run {
     fn plan(schedule: Schedule, device: &Device) -> Result<Self> {
         let mut workspace = Workspace::new(device, DType::F32, Mode::Evaluation, true);
-        let (mut kernels, mut last_reader) = (Vec::new(), vec![0; schedule.0.len()]);
+        let mut kernels = Vec::new();
+        let mut last_reader = vec![0; schedule.0.len()];
         for (index, entry) in schedule.0.iter().enumerate().filter(|(_, entry)| entry.stored) {
             let Some(kind) = &entry.kind else { continue };
             workspace.compute_in(if entry.node.dtype == DType::F64 { DType::F64 } else { DType::F32 });
@@ -136,8 +137,9 @@ impl Run {
         }
 
         // A slot is free again after the last reader of what it holds, and is as large as the largest of those.
-        let (mut sizes, mut free, mut held) =
-            (Vec::<(DType, usize)>::new(), Vec::<usize>::new(), HashMap::new());
+        let mut sizes = Vec::<(DType, usize)>::new();
+        let mut free = Vec::<usize>::new();
+        let mut held = HashMap::new();
         for kernel in &mut kernels {
             let Entry { node, kept, .. } = &schedule.0[kernel.result];
             if !kept {
@@ -188,7 +190,8 @@ impl Run {
     fn overwritable(&self, kernel: &Kernel) -> Option<(usize, Tensor)> {
         let (Work::Maps(passes), None) = (&kernel.work, kernel.slot) else { return None };
         let result = &self.schedule.0[kernel.result].node;
-        let (elements, dtype) = (result.shape.elements(), result.dtype);
+        let elements = result.shape.elements();
+        let dtype = result.dtype;
         kernel.reads.iter().find_map(|&read| {
             let Entry { node, kind, lives_on, .. } = &self.schedule.0[read];
             let in_step = passes.iter().enumerate().all(|(number, (Pass { spec, reads }, _))| {
@@ -205,7 +208,8 @@ impl Run {
 
     /// Gives the result, unless the kernel has given it to its node by itself.
     fn run(&self, kernel: &mut Kernel) -> Result<Option<Tensor>> {
-        let (result, node) = (kernel.result, &self.schedule.0[kernel.result].node);
+        let result = kernel.result;
+        let node = &self.schedule.0[kernel.result].node;
         let (overwritten, memory) = self.overwritable(kernel).unzip();
         let mut output = match (&kernel.work, memory, kernel.slot) {
             // Its other outputs come with the first that is asked for.

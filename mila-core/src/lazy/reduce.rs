@@ -15,7 +15,8 @@ fn shape_of(parts: &[&[usize]]) -> Result<Shape> {
 /// `shape` around `axis`, whose indices must fit an i32.
 pub(super) fn around(shape: Shape, axis: usize) -> Result<Axis> {
     ensure!(shape[axis] <= i32::MAX as usize, "axis {axis} of {shape} is too long; split it with `reshape`");
-    let (outer, inner) = (shape_of(&[&shape[..axis]])?, shape_of(&[&shape[axis + 1..]])?);
+    let outer = shape_of(&[&shape[..axis]])?;
+    let inner = shape_of(&[&shape[axis + 1..]])?;
     Ok(Axis { outer: outer.elements(), length: shape[axis], inner: inner.elements() })
 }
 
@@ -25,8 +26,11 @@ impl LazyTensor {
         let Some(axis) = axis else {
             return self.reshape([self.shape().elements()])?.reduce(reduction, Some(0));
         };
-        let (axis, own, input) = (self.axis(axis)?, self.shape(), self.cast(widest(&[self.dtype()])));
-        let (shape, spec) = (shape_of(&[&own[..axis], &own[axis + 1..]])?, around(own, axis)?);
+        let axis = self.axis(axis)?;
+        let own = self.shape();
+        let input = self.cast(widest(&[self.dtype()]));
+        let shape = shape_of(&[&own[..axis], &own[axis + 1..]])?;
+        let spec = around(own, axis)?;
         let dtype = if matches!(reduction, Reduction::ArgMax | Reduction::ArgMin) {
             DType::I32
         } else {
@@ -103,7 +107,8 @@ impl LazyTensor {
 
     fn product(&self, other: &Self) -> Result<Self> {
         // The outer axes; the rows or the columns, unless it is a vector; and the depth.
-        let (left, right) = (self.shape(), other.shape());
+        let left = self.shape();
+        let right = other.shape();
         let (left_batch, rows, depth) = match &*left {
             [batch @ .., rows, depth] => (batch, Some(*rows), *depth),
             vector => (&[][..], None, *vector.first().context("a scalar is not a matrix; use `*`")?),
@@ -123,8 +128,11 @@ impl LazyTensor {
         // A weight is `[cols, depth]`, and is read as it lies.
         let flipped = cols.map(|_| other.transpose(-1, -2)).transpose()?;
         let flipped = flipped.filter(|flipped| flipped.is_in_order() && !other.is_in_order());
-        let (transposed, right) = (flipped.is_some(), flipped.as_ref().unwrap_or(other).cast(dtype));
-        let (left, rows, cols) = (self.cast(dtype), rows.unwrap_or(1), cols.unwrap_or(1));
+        let transposed = flipped.is_some();
+        let right = flipped.as_ref().unwrap_or(other).cast(dtype);
+        let left = self.cast(dtype);
+        let rows = rows.unwrap_or(1);
+        let cols = cols.unwrap_or(1);
         let (spec, left, right) = if right_batch.is_empty() {
             (Matmul { batch: 1, rows: left.shape().rows(), depth, cols, transposed }, left, right)
         } else {

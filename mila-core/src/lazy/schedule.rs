@@ -35,7 +35,8 @@ pub(super) struct Schedule(pub Vec<Entry>);
 
 impl Schedule {
     pub fn of(wanted: &[&Arc<Node>]) -> Self {
-        let (mut entries, mut places) = (Vec::<Entry>::new(), HashMap::new());
+        let mut entries = Vec::<Entry>::new();
+        let mut places = HashMap::new();
         // A node comes up twice: to have its inputs listed, and then itself.
         let mut stack = Vec::from_iter(wanted.iter().rev().map(|&node| (node.clone(), false)));
         while let Some((node, inputs_listed)) = stack.pop() {
@@ -52,12 +53,16 @@ impl Schedule {
             let inputs = Vec::from_iter(inputs.iter().map(|input| places[&Arc::as_ptr(input)]));
             inputs.iter().for_each(|&input: &usize| entries[input].uses += 1);
             places.insert(Arc::as_ptr(&node), entries.len());
-            let (stored, kept, lives_on, fused) = (false, false, false, Vec::new());
+            let stored = false;
+            let kept = false;
+            let lives_on = false;
+            let fused = Vec::new();
             entries.push(Entry { node, kind, inputs, stored, kept, lives_on, fused, group: None, uses: 0 });
         }
         for node in wanted {
             let entry = &mut entries[places[&Arc::as_ptr(node)]];
-            (entry.stored, entry.kept) = (true, true);
+            entry.stored = true;
+            entry.kept = true;
         }
         let mut schedule = Self(entries);
         (0..schedule.0.len()).rev().for_each(|index| schedule.decide(index));
@@ -89,7 +94,8 @@ impl Schedule {
         entry.stored |= group == Some(index);
         entry.kept |= entry.stored && entry.lives_on || matches!(kind, Kind::Custom(_));
         // A view of a whole node that is kept shares that node's memory.
-        let (lives_on, shares) = (entry.lives_on && !entry.kept, entry.kept && self.whole(index) != index);
+        let lives_on = entry.lives_on && !entry.kept;
+        let shares = entry.kept && self.whole(index) != index;
         for input in self.0[index].inputs.clone() {
             let inline = match (&kind, &self.0[input].kind) {
                 // An operation that is not a map needs its inputs in order, in memory.
@@ -99,8 +105,10 @@ impl Schedule {
                 _ => group.is_some() && self.0[input].group.is_none_or(|other| Some(other) == group),
             };
             let input = &mut self.0[input];
-            (input.group, input.stored) = (group, input.stored || !inline);
-            (input.lives_on, input.kept) = (input.lives_on || lives_on, input.kept || shares);
+            input.group = group;
+            input.stored = input.stored || !inline;
+            input.lives_on = input.lives_on || lives_on;
+            input.kept = input.kept || shares;
         }
     }
 

@@ -19,7 +19,9 @@ impl LazyTensor {
     /// # Ok::<(), mila::Error>(())
     /// ```
     pub fn gather(&self, axis: isize, indices: &Self) -> Result<Self> {
-        let (axis, own, picks) = (self.axis(axis)?, self.shape(), indices.shape());
+        let axis = self.axis(axis)?;
+        let own = self.shape();
+        let picks = indices.shape();
         self.expect_beside(indices)?;
         ensure!(
             indices.dtype() == DType::I32 && picks.len() == own.len(),
@@ -77,7 +79,8 @@ impl LazyTensor {
     /// The i32 indices of the elements that are not zero, as `[count, rank]` in row-major order. `size` and
     /// `fill` are as in [`masked_select`](Self::masked_select).
     pub fn nonzero(&self, size: impl Into<Option<usize>>, fill: i32) -> Result<Self> {
-        let (shape, places) = (self.shape(), self.places(size.into())?.unsqueeze(1)?);
+        let shape = self.shape();
+        let places = self.places(size.into())?.unsqueeze(1)?;
         let sizes = Vec::from_iter(shape.iter().map(|&size| size as i32));
         let strides = (1..=sizes.len()).map(|axis| sizes[axis..].iter().copied().fold(1, i32::wrapping_mul));
         let row = |values: &[i32]| Self::from_slice(values, [values.len()], self.device());

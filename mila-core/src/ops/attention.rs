@@ -64,7 +64,8 @@ impl Spec for AttentionSpec {
     }
 
     fn flops(&self, input: Shape) -> f64 {
-        let (sequence, reach) = (input[1] as f64, self.window.unwrap_or(input[1]).min(input[1]) as f64);
+        let sequence = input[1] as f64;
+        let reach = self.window.unwrap_or(input[1]).min(input[1]) as f64;
         let pairs = reach * (reach + 1.0) / 2.0 + reach * (sequence - reach);
         4.0 * input[0] as f64 * pairs * self.query_width() as f64
     }

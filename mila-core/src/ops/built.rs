@@ -45,7 +45,8 @@ impl<S: Spec> Op<S> {
     /// Builds for inputs up to `input`, and gives the output's shape.
     pub fn build(&mut self, input: Shape, workspace: &mut Workspace) -> Result<Shape> {
         self.built = None;
-        let (kind, device) = (self.spec.kind(), workspace.device().clone());
+        let kind = self.spec.kind();
+        let device = workspace.device().clone();
         let output = self.spec.output(input).with_context(|| format!("{kind:?}"))?;
         ensure!(input.elements() > 0, "{kind:?}: can't build for the empty shape {input}");
         let before = workspace.requested_bytes();
@@ -79,13 +80,15 @@ impl<S: Spec> Op<S> {
 
     /// Checks `input` against the build, and gives the operation and its output's shape.
     pub fn ready(&mut self, input: &Tensor) -> Result<(&mut S::Op, Shape)> {
-        let (kind, shape) = (self.spec.kind(), input.shape());
+        let kind = self.spec.kind();
+        let shape = input.shape();
         mark(kind, None);
         let Built { op, capacity, info } = self.built.as_mut().ok_or_else(|| not_built(kind))?;
         let output = self.spec.output(shape).with_context(|| format!("{kind:?}"))?;
         ensure!(shape.elements() > 0, "{kind:?}: the input {shape} is empty");
         ensure!(shape.elements() <= capacity.elements(), too_large(kind, shape, *capacity));
-        let (here, there) = (&info.device, input.device());
+        let here = &info.device;
+        let there = input.device();
         ensure!(here.shares_memory_with(there), "{kind:?}: built on {here}, but the input is on {there}");
         Ok((op, output))
     }
@@ -100,8 +103,8 @@ impl<S: Spec> Op<S> {
 
     /// Like `ready`, and checks the mode and `output_grad` for a backward pass.
     pub fn backward(&mut self, input: &Tensor, output_grad: &Tensor) -> Result<&mut S::Op> {
-        let (kind, evaluating) =
-            (self.spec.kind(), self.info().is_some_and(|info| info.mode != Mode::Training));
+        let kind = self.spec.kind();
+        let evaluating = self.info().is_some_and(|info| info.mode != Mode::Training);
         ensure!(!evaluating, "{kind:?}: built for evaluation; build for training to call `backward`");
         mark(kind, Some(true));
         let (op, shape) = self.ready(input)?;
@@ -111,7 +114,8 @@ impl<S: Spec> Op<S> {
 
     /// For whole sequences: the batch and the sequence must each be within the build.
     pub fn expect_sequences(&self, input: &Tensor) -> Result<()> {
-        let (kind, shape) = (self.spec.kind(), input.shape());
+        let kind = self.spec.kind();
+        let shape = input.shape();
         let capacity = self.built.as_ref().ok_or_else(|| not_built(kind))?.capacity;
         let within = shape.iter().zip(&*capacity).take(2).all(|(got, most)| got <= most);
         ensure!(within || shape.len() != capacity.len(), too_large(kind, shape, capacity));

@@ -89,7 +89,8 @@ pub trait MapOp: Send {
 impl MapSpec {
     /// Kernels trust their strides, so every call passes this first.
     pub fn check(&self, inputs: &[Option<Tensor>], output: &Tensor) -> Result<()> {
-        let (write, room) = (self.write, output.shape().elements());
+        let write = self.write;
+        let room = output.shape().elements();
         let is_sound = |(read, input): (&Strided, &Option<Tensor>)| match input {
             Some(input) => read.shape() == write.shape() && read.is_within(input.shape().elements()),
             None => read.is_all_of(room) && write.is_all_of(room),

@@ -25,7 +25,8 @@ impl SamplerSpec {
 
     /// Checks the arguments of [`SamplerOp::choose`], and gives the picks of each row.
     pub fn picks_per_row(&self, draws: &[Draw], seen: &[u32], picks: &[Pick]) -> Result<usize> {
-        let (rows, each) = (draws.len(), picks.len() / draws.len().max(1));
+        let rows = draws.len();
+        let each = picks.len() / draws.len().max(1);
         let fits = picks.len() == rows * each && (1..=1 + Self::ALTERNATIVES.min(self.real)).contains(&each);
         ensure!(fits, "{rows} draws can't give {} picks", picks.len());
         let sets = if draws.iter().any(|draw| draw.penalty != 1.0) { rows } else { 0 };

@@ -18,9 +18,11 @@ pub struct Strided {
 impl Strided {
     /// All of a tensor, in order.
     pub(crate) fn whole(shape: Shape) -> Self {
-        let (mut strides, mut stride) = ([0; 6], 1usize);
+        let mut strides = [0; 6];
+        let mut stride = 1usize;
         for (axis, &size) in shape.iter().enumerate().rev() {
-            (strides[axis], stride) = (stride, stride.saturating_mul(size));
+            strides[axis] = stride;
+            stride = stride.saturating_mul(size);
         }
         Self { shape, strides, offset: 0 }
     }
@@ -75,8 +77,8 @@ impl Strided {
     pub(crate) fn permuted(self, order: &[usize]) -> Self {
         let mut moved = self;
         for (axis, &former) in order.iter().enumerate() {
-            (moved.shape, moved.strides[axis]) =
-                (moved.shape.with_size(axis, self.shape[former]), self.strides[former]);
+            moved.shape = moved.shape.with_size(axis, self.shape[former]);
+            moved.strides[axis] = self.strides[former];
         }
         moved
     }
@@ -97,7 +99,8 @@ impl Strided {
 
     /// The same elements under a shape with as many, if strides can say that.
     pub(crate) fn reshaped(self, shape: Shape) -> Option<Self> {
-        let (mut axes, mut strides) = (self.axes().into_iter(), [0; 6]);
+        let mut axes = self.axes().into_iter();
+        let mut strides = [0; 6];
         let [mut left, mut stride] = [1, 1];
         for (axis, &size) in shape.iter().enumerate().rev().filter(|(_, size)| **size != 1) {
             if left == 1 {
@@ -106,7 +109,9 @@ impl Strided {
             if size == 0 || !left.is_multiple_of(size) {
                 return None;
             }
-            (strides[axis], left, stride) = (stride, left / size, stride.saturating_mul(size));
+            strides[axis] = stride;
+            left = left / size;
+            stride = stride.saturating_mul(size);
         }
         Some(Self { shape, strides, ..self })
     }

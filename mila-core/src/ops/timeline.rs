@@ -39,8 +39,8 @@ pub(crate) fn mark(kind: OperationKind, backward: Option<bool>) {
     TIMELINE.with_borrow_mut(|timeline| {
         if let Some(timeline) = timeline {
             timeline.close();
-            (timeline.current, timeline.backward) =
-                (Some((kind, Instant::now())), backward.unwrap_or(timeline.backward));
+            timeline.current = Some((kind, Instant::now()));
+            timeline.backward = backward.unwrap_or(timeline.backward);
         }
     });
 }
@@ -53,7 +53,8 @@ pub fn time_operations(device: &Device, work: impl FnOnce() -> Result<()>) -> Re
         current: None,
         backward: false,
     }));
-    let (outcome, mut timeline) = (work(), TIMELINE.take());
+    let outcome = work();
+    let mut timeline = TIMELINE.take();
     timeline.iter_mut().for_each(Timeline::close);
     outcome.map(|()| timeline.map_or(Vec::new(), |timeline| timeline.spent))
 }

@@ -85,21 +85,26 @@ impl Codes {
     /// Zeros.
     pub fn new(shape: Shape, dtype: DType, bits: u32) -> Result<Self> {
         ensure!(dtype.is_float() && shape.elements() > 0, "{dtype} {shape} can't be quantized");
-        let (layout, rows) = (Layout::new(bits, shape.width())?, shape.rows());
-        let (codes, multipliers) = (vec![0; rows * layout.row_bytes()], vec![0; rows * layout.groups()]);
+        let layout = Layout::new(bits, shape.width())?;
+        let rows = shape.rows();
+        let codes = vec![0; rows * layout.row_bytes()];
+        let multipliers = vec![0; rows * layout.groups()];
         Ok(Self { shape, dtype, layout, codes, multipliers, scales: vec![0.0; rows] })
     }
 
     /// One row's codes and multipliers.
     #[inline(always)]
     pub fn row(&self, row: usize) -> (&[u8], &[i8]) {
-        let (bytes, groups) = (self.layout.row_bytes(), self.layout.groups());
+        let bytes = self.layout.row_bytes();
+        let groups = self.layout.groups();
         (&self.codes[row * bytes..][..bytes], &self.multipliers[row * groups..][..groups])
     }
 
     /// Refuses multipliers that the quantizer would never make, and that could overflow a product.
     pub fn check(&self) -> Result<()> {
-        let (bits, cell, top) = (self.layout.bits, self.layout.cell(), self.layout.top() as u8);
+        let bits = self.layout.bits;
+        let cell = self.layout.cell();
+        let top = self.layout.top() as u8;
         ensure!(
             self.multipliers.iter().map(|m| m.unsigned_abs()).max() <= Some(top),
             "a multiplier is out of range"
@@ -111,7 +116,8 @@ impl Codes {
 
     /// The weights that the codes stand for.
     pub fn to_tensor(&self, device: &Device) -> Result<Tensor> {
-        let (mut tensor, layout) = (Tensor::zeros(self.shape, self.dtype, device)?, self.layout);
+        let mut tensor = Tensor::zeros(self.shape, self.dtype, device)?;
+        let layout = self.layout;
         with_element!(self.dtype, T => tensor.write_with(|values: &mut [T]| {
             for (row, (values, &scale)) in values.chunks_exact_mut(layout.cols).zip(&self.scales).enumerate() {
                 let (codes, multipliers) = self.row(row);

@@ -49,7 +49,9 @@ fn search<const GROUP: usize>(group: &[f32; GROUP], scale: f32, half: f32, top: 
             Some(index) => half - 1.0 + PAST_POSITIVE[index],
         };
     }
-    let (mut multipliers, mut steps, mut inverses) = ([0f32; LANES], [0f32; LANES], [0f32; LANES]);
+    let mut multipliers = [0f32; LANES];
+    let mut steps = [0f32; LANES];
+    let mut inverses = [0f32; LANES];
     for lane in 0..LANES {
         let exact = units / reaches[lane];
         multipliers[lane] = exact.abs().ceil().max(1.0).min(top).copysign(exact);
@@ -105,7 +107,8 @@ fn in_groups<W: Element, const GROUP: usize>(
     row: &[W],
     mut to: RowCodes<'_, W>,
 ) {
-    let (half, top) = ((1 << (layout.bits - 1)) as f32, layout.top() as f32);
+    let half = (1 << (layout.bits - 1)) as f32;
+    let top = layout.top() as f32;
     // As integers, magnitudes keep their order and NaN is the largest.
     let peak = f32::from_bits(row.iter().map(|&x| widen(x).abs().to_bits()).fold(0, u32::max));
     let scale = if peak.is_finite() { (peak / ((half - 1.0) * top)).max(1e-30) } else { f32::NAN };
@@ -113,7 +116,8 @@ fn in_groups<W: Element, const GROUP: usize>(
         let mut group = [0f32; GROUP];
         group.iter_mut().zip(given).for_each(|(x, &value)| *x = widen(value));
         let multiplier = if scale.is_nan() { 0.0 } else { search(&group, scale, half, top) };
-        let (inverse, first) = (1.0 / (multiplier * scale), first.wrapping_add((number * GROUP) as u32));
+        let inverse = 1.0 / (multiplier * scale);
+        let first = first.wrapping_add((number * GROUP) as u32);
         for (col, x) in group.iter_mut().enumerate() {
             let noise = key.map_or(0.0, |key| dither(key, first.wrapping_add(col as u32), *x));
             *x = if col < given.len() { nearest(*x * inverse + noise, half) } else { 0.0 };
@@ -125,7 +129,8 @@ fn in_groups<W: Element, const GROUP: usize>(
                 }
             }
             RowCodes::Packed(codes, multipliers, own_scale) => {
-                (multipliers[number], **own_scale) = (multiplier as i8, scale);
+                multipliers[number] = multiplier as i8;
+                **own_scale = scale;
                 let cells = group.map(|code| (code + 12_582_912.0).to_bits() as u8);
                 if GROUP == 32 {
                     codes[number * 32..][..32].copy_from_slice(&cells);

@@ -31,7 +31,8 @@ impl Tensor {
             "{self:?} has no row {row}; a state must keep a row for each sequence"
         );
         self.expect_written()?;
-        let (width, bytes) = (self.shape.width(), self.shape.width() * self.dtype.bytes());
+        let width = self.shape.width();
+        let bytes = self.shape.width() * self.dtype.bytes();
         Self::over(Arc::new(self.buffer.window(row * bytes, bytes)), self.dtype, [width].into())
     }
 

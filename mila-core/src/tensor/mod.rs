@@ -149,7 +149,8 @@ impl Tensor {
 
     /// Takes another shape within the tensor's capacity. No element moves.
     pub fn fit(&mut self, shape: impl Into<Shape>) -> Result<()> {
-        let (shape, capacity) = (shape.into(), self.capacity() / self.dtype.bytes());
+        let shape = shape.into();
+        let capacity = self.capacity() / self.dtype.bytes();
         ensure!(
             shape.elements() <= capacity,
             "{shape} does not fit in a tensor made for {capacity} elements; make it, or build, for the largest shape"

@@ -54,7 +54,8 @@ struct Request {
 impl Workspace {
     /// An empty plan for activations of `dtype`. Without `storage` it only counts.
     pub fn new(device: &Device, dtype: DType, mode: Mode, storage: bool) -> Self {
-        let (requests, parents) = (Vec::new(), vec![0]);
+        let requests = Vec::new();
+        let parents = vec![0];
         let arena = Arena::default();
         Self {
             device: device.clone(),
@@ -155,7 +156,8 @@ impl Workspace {
         let grow = |size: &mut usize, bytes: usize| {
             std::mem::replace(size, size.saturating_add(bytes.div_ceil(ALIGNMENT).saturating_mul(ALIGNMENT)))
         };
-        let (mut saved, mut sizes) = (0, vec![0; self.parents.len()]);
+        let mut saved = 0;
+        let mut sizes = vec![0; self.parents.len()];
         let offsets: Vec<usize> = (self.requests.iter())
             .map(|request| grow(request.scope.map_or(&mut saved, |scope| &mut sizes[scope]), request.bytes))
             .collect();

@@ -64,11 +64,14 @@ fn walk<S: Simd, W: Element>(
     mut c: MatrixMut<'_, S::T>,
     addend: Addend<'_, S::T>,
 ) {
-    let (rows, cols, depth) = (c.rows(), c.cols(), a.first.cols());
+    let rows = c.rows();
+    let cols = c.cols();
+    let depth = a.first.cols();
     assert!(a.rows == rows && b.first.rows() == depth && b.cols == cols);
     let (addend, addend_row) = addend.raw(&mut c);
-    let ((a_start, a_row, a_step), (b_start, b_step, _), (c, c_row)) =
-        (a.first.raw(), b.first.raw(), c.raw());
+    let (a_start, a_row, a_step) = a.first.raw();
+    let (b_start, b_step, _) = b.first.raw();
+    let (c, c_row) = c.raw();
     // The tiles of one panel fetch the next between them, if it lies apart.
     let panel_lines =
         if b.stride > S::PANEL && rows > TILE_ROWS { depth * S::PANEL * size_of::<W>() / 64 } else { 0 };
@@ -93,10 +96,8 @@ fn walk<S: Simd, W: Element>(
                     addend_row,
                     part: cols - col,
                 };
-                let (down, across) = (
-                    [a.stride, 0, TILE_ROWS * c_row, TILE_ROWS * addend_row],
-                    [0, b.stride, S::PANEL, addend.map_or(0, |_| S::PANEL)],
-                );
+                let down = [a.stride, 0, TILE_ROWS * c_row, TILE_ROWS * addend_row];
+                let across = [0, b.stride, S::PANEL, addend.map_or(0, |_| S::PANEL)];
                 let whole = if vectors == S::TILE_VECTORS { rows / TILE_ROWS } else { 0 };
                 let course = Course { tiles: whole, steps: down, next: panel.wrapping_add(b.stride), share };
                 // SAFETY: the shapes were checked above, and each tile is cut to what is left of them.
@@ -147,8 +148,10 @@ impl<T: Element, W: Element> Tile<T, W> {
     /// Without an addend its step is zero, so it stays null.
     #[inline(always)]
     fn advance(&mut self, [a, b, c, addend]: [usize; 4]) {
-        (self.a, self.b) = (self.a.wrapping_add(a), self.b.wrapping_add(b));
-        (self.c, self.addend) = (self.c.wrapping_add(c), self.addend.wrapping_add(addend));
+        self.a = self.a.wrapping_add(a);
+        self.b = self.b.wrapping_add(b);
+        self.c = self.c.wrapping_add(c);
+        self.addend = self.addend.wrapping_add(addend);
     }
 
     /// # Safety
@@ -182,7 +185,8 @@ impl<T: Element, W: Element> Tile<T, W> {
             #[inline(always)]
             move || {
                 let known = |constant, stride| if constant == ANY { stride } else { constant };
-                let (a_row, a_step) = (known(A_ROW, self.a_row), known(A_STEP, self.a_step));
+                let a_row = known(A_ROW, self.a_row);
+                let a_step = known(A_STEP, self.a_step);
                 let mut tile =
                     Self { a_row, a_step, b_step: if PACKED { S::PANEL } else { self.b_step }, ..self };
                 for index in 0..course.tiles {
@@ -278,7 +282,8 @@ impl<T: Element, W: Element> Tile<T, W> {
             (0..ROWS).for_each(|row| s.prefetch(self.addend.wrapping_add(row * self.addend_row)));
         }
         let mut sums = [[s.zero(); VECTORS]; ROWS];
-        let (mut a, mut b) = (self.a, self.b);
+        let mut a = self.a;
+        let mut b = self.b;
         // SAFETY: every access is within the rows, the columns and the depth that the caller promised.
         unsafe {
             for _ in 0..self.depth / UNROLL {
@@ -290,7 +295,8 @@ impl<T: Element, W: Element> Tile<T, W> {
                         &mut sums,
                     );
                 }
-                (a, b) = (a.wrapping_add(UNROLL * self.a_step), b.wrapping_add(UNROLL * self.b_step));
+                a = a.wrapping_add(UNROLL * self.a_step);
+                b = b.wrapping_add(UNROLL * self.b_step);
             }
             for step in 0..self.depth % UNROLL {
                 self.step::<S, ROWS, VECTORS, PARTIAL>(

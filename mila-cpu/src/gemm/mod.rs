@@ -186,35 +186,41 @@ impl<S: Simd> Engine<S> {
         let threads = self.pool.threads();
         // Where groups differ in size, there must be spare tasks to steal.
         let even = (0..groups).all(|group| (start(group + 1) - start(group)) * groups == c.rows());
-        let (shared, threads) =
-            (threads > 1, (if even || threads == 1 { threads } else { 2 * threads }).div_ceil(busy));
+        let shared = threads > 1;
+        let threads = (if even || threads == 1 { threads } else { 2 * threads }).div_ceil(busy);
         let (down, across) = grid::<S>(c.rows() / busy, c.cols(), depth, threads);
         let panels = c.cols().div_ceil(S::PANEL);
         // Where a thread can keep its columns packed, each band is a task, so that a slow thread holds nobody up.
-        let (strip, first) = (panels.div_ceil(across) * S::PANEL, product(0));
+        let strip = panels.div_ceil(across) * S::PANEL;
+        let first = product(0);
         let keeps =
             even && first.math.is_none() && matches!(first.b, Right::Dense(_)) && strip * depth <= KEPT;
         let finely = keeps && (down > 1 || shared && groups > 1);
         let down = if finely { (c.rows() / groups).div_ceil(down * KEPT_BAND).min(8) * down } else { down };
         // Single rows cost nothing to cut finely.
-        let (packed, steps) = (!matches!(first.b, Right::Dense(_)), row::steps::<S>(c.cols()));
+        let packed = !matches!(first.b, Right::Dense(_));
+        let steps = row::steps::<S>(c.cols());
         let single = packed && c.rows() == busy && across > 1;
         let across = if single { steps.min(32 * threads) } else { across };
         self.pool.run(groups * down * across, &|task, mut scratch| {
-            let (group, block) = (task / (down * across), task % (down * across));
-            let (first, height) = (start(group), start(group + 1) - start(group));
+            let group = task / (down * across);
+            let block = task % (down * across);
+            let first = start(group);
+            let height = start(group + 1) - start(group);
             if packed && height == 1 {
                 let [from, to] = [block, block + 1].map(|block| block * steps / (down * across));
                 let row = Row { s: self.simd, product: product(group), c: &c, row: first, steps: from..to };
                 // SAFETY: groups have rows of their own, as checked, and tasks have steps of their own.
                 return unsafe { row.run(finish, scratch) };
             }
-            let (band, strip) = (block % down, block / down);
+            let band = block % down;
+            let strip = block / down;
             let tiles = height.div_ceil(TILE_ROWS);
             let [top, bottom] = [band, band + 1].map(|band| (band * tiles / down * TILE_ROWS).min(height));
             let [left, right] =
                 [strip, strip + 1].map(|strip| (strip * panels / across * S::PANEL).min(c.cols()));
-            let (rows, cols) = (top..bottom, left..right);
+            let rows = top..bottom;
+            let cols = left..right;
             if !rows.is_empty() && !cols.is_empty() {
                 // SAFETY: groups have rows of their own, as checked, and the grid's blocks do not overlap.
                 let c = unsafe { c.claim(first + rows.start..first + rows.end, cols.clone()) };

@@ -8,7 +8,8 @@ use crate::simd::{Simd, math};
 /// `to = from`, where `from` is row-major or the transpose of a row-major matrix.
 #[inline(never)]
 pub fn copy<S: Simd>(s: S, from: Matrix<'_, S::T>, mut to: MatrixMut<'_, S::T>) {
-    let (rows, cols) = (to.rows(), to.cols());
+    let rows = to.rows();
+    let cols = to.cols();
     assert!(from.rows() == rows && from.cols() == cols);
     s.run(
         #[inline(always)]
@@ -21,8 +22,10 @@ pub fn copy<S: Simd>(s: S, from: Matrix<'_, S::T>, mut to: MatrixMut<'_, S::T>) 
             }
             let source = from.transposed();
             assert!(source.is_row_major());
-            let ((start, stride, _), (target, target_stride)) = (source.raw(), to.raw());
-            let (whole_rows, whole_cols) = (rows / 8 * 8, cols / 8 * 8);
+            let (start, stride, _) = source.raw();
+            let (target, target_stride) = to.raw();
+            let whole_rows = rows / 8 * 8;
+            let whole_cols = cols / 8 * 8;
             for col in (0..whole_cols).step_by(8) {
                 for row in (0..whole_rows).step_by(8) {
                     // SAFETY: the 8 x 8 block is within both matrices, whose borrows exclude an overlap.
@@ -56,7 +59,8 @@ pub fn fetch_ahead<S: Simd>(s: S, matrix: Matrix<'_, S::T>, row: usize) {
 /// Deals the columns of a row-major matrix into slabs of `[rows, width]`.
 #[inline(always)]
 fn deal<S: Simd>(s: S, from: Matrix<'_, S::T>, width: usize, buffer: &mut [S::T]) {
-    let (rows, whole) = (from.rows(), from.cols() / width);
+    let rows = from.rows();
+    let whole = from.cols() / width;
     assert!(from.cols().next_multiple_of(width) * rows <= buffer.len());
     // A few rows at a time, so that each slab gets whole cache lines.
     for band in pieces(0..rows, 8) {
@@ -81,7 +85,8 @@ fn deal<S: Simd>(s: S, from: Matrix<'_, S::T>, width: usize, buffer: &mut [S::T]
 /// Packs `band`, which is `[rows, depth]`, into `buffer`.
 #[inline(never)]
 pub fn tiles<'a, S: Simd>(s: S, band: Matrix<'_, S::T>, buffer: &'a mut [S::T]) -> Tiles<'a, S::T> {
-    let (rows, depth) = (band.rows(), band.cols());
+    let rows = band.rows();
+    let depth = band.cols();
     s.run(
         #[inline(always)]
         || {
@@ -104,7 +109,8 @@ pub fn tiles<'a, S: Simd>(s: S, band: Matrix<'_, S::T>, buffer: &'a mut [S::T]) 
 /// Packs `block`, which is `[depth, cols]`, into `buffer`.
 #[inline(never)]
 pub fn panels<S: Simd>(s: S, block: Matrix<'_, S::T>, buffer: &mut [S::T]) {
-    let (depth, cols) = (block.rows(), block.cols());
+    let depth = block.rows();
+    let cols = block.cols();
     if block.is_row_major() {
         s.run(
             #[inline(always)]
@@ -113,8 +119,8 @@ pub fn panels<S: Simd>(s: S, block: Matrix<'_, S::T>, buffer: &mut [S::T]) {
     } else {
         for columns in pieces(0..cols, 8) {
             columns.clone().for_each(|col| fetch_ahead(s, block.transposed(), col));
-            let (panel, first) =
-                (&mut buffer[columns.start / S::PANEL * depth * S::PANEL..], columns.start % S::PANEL);
+            let panel = &mut buffer[columns.start / S::PANEL * depth * S::PANEL..];
+            let first = columns.start % S::PANEL;
             copy(
                 s,
                 block.columns(columns.clone()),

@@ -24,13 +24,17 @@ impl PackedMatrices {
     pub fn new(dense: &Tensor, panel: usize, pool: &Pool) -> Result<Self> {
         let shape = dense.shape();
         ensure!(shape.len() >= 2 && shape.elements() > 0, "only matrices can be packed, got {shape}");
-        let (outputs, inputs) = (shape[shape.len() - 2], shape.width());
-        let (matrices, panels) = (shape.rows() / outputs, outputs.div_ceil(panel));
+        let outputs = shape[shape.len() - 2];
+        let inputs = shape.width();
+        let matrices = shape.rows() / outputs;
+        let panels = outputs.div_ceil(panel);
         let mut values = Piece::new(matrices * panels * inputs * panel * dense.dtype().bytes())?;
         with_element!(dense.dtype(), W => {
-            let (from, to) = (dense.as_slice::<W>()?, MatrixMut::<W>::new(values.as_mut_slice(), matrices * panels, inputs * panel));
+            let from = dense.as_slice::<W>()?;
+            let to = MatrixMut::<W>::new(values.as_mut_slice(), matrices * panels, inputs * panel);
             pool.run(to.rows(), &|index, _| {
-                let (first, rows) = (index / panels * outputs, piece(index % panels, panel, outputs));
+                let first = index / panels * outputs;
+                let rows = piece(index % panels, panel, outputs);
                 // SAFETY: each task has its own row.
                 let to = unsafe { to.claim(index..index + 1, 0..to.cols()) }.into_row(0);
                 interleave(&from[(first + rows.start) * inputs..(first + rows.end) * inputs], inputs, to);
@@ -71,7 +75,8 @@ impl PackedMatrices {
 
     /// One row of the dense form, counted through all matrices.
     pub fn row<W: Element>(&self, row: usize) -> impl Iterator<Item = W> {
-        let (matrix, output) = (row / self.outputs, row % self.outputs);
+        let matrix = row / self.outputs;
+        let output = row % self.outputs;
         self.tail(matrix, output, 0)[output % self.panel..]
             .iter()
             .copied()

@@ -46,7 +46,8 @@ impl<S: Simd> Row<'_, S> {
     /// # Safety
     /// Nothing else may use the columns of these steps meanwhile.
     pub unsafe fn run(&self, finish: Option<&Finish<'_, S::T>>, mut scratch: Scratch<'_>) {
-        let (s, cols) = (self.s, self.c.cols());
+        let s = self.s;
+        let cols = self.c.cols();
         // SAFETY: the caller's promise.
         unsafe {
             match self.product.b {
@@ -89,10 +90,13 @@ impl<S: Simd> Row<'_, S> {
     #[inline(always)]
     #[allow(clippy::needless_range_loop)]
     pub unsafe fn each_step(&self, add: impl Fn([usize; MOST_STREAMS], &mut Totals<S::V>)) {
-        let (s, cols, apart) = (self.s, self.c.cols(), steps::<S>(self.c.cols()));
+        let s = self.s;
+        let cols = self.c.cols();
+        let apart = steps::<S>(self.c.cols());
         for step in self.steps.clone() {
             // A stream that has run out reads the first one's panel again, for nothing.
-            let (mut panels, mut totals) = ([step; MOST_STREAMS], [[s.zero(); MOST_VECTORS]; MOST_STREAMS]);
+            let mut panels = [step; MOST_STREAMS];
+            let mut totals = [[s.zero(); MOST_VECTORS]; MOST_STREAMS];
             let live = || (step..cols.div_ceil(S::PANEL)).step_by(apart).take(S::STREAMS).enumerate();
             for (stream, panel) in live() {
                 panels[stream] = panel;
@@ -123,8 +127,11 @@ impl<S: Simd> Row<'_, S> {
     #[inline(never)]
     #[allow(clippy::needless_range_loop)]
     unsafe fn floats<W: Element>(&self, b: &PackedMatrices, matrix: usize) {
-        let (s, left, weights) = (self.s, self.product.a.row(0), b.tail::<W>(matrix, 0, 0));
-        let (len, stretch) = (left.len() * S::PANEL, stretch(left.len()));
+        let s = self.s;
+        let left = self.product.a.row(0);
+        let weights = b.tail::<W>(matrix, 0, 0);
+        let len = left.len() * S::PANEL;
+        let stretch = stretch(left.len());
         s.run(
             // SAFETY: the caller's promise; and each panel is a slice with a row for each value of `left`.
             #[inline(always)]

@@ -28,7 +28,8 @@ pub struct Task<'a, S: Simd> {
 
 impl<S: Simd> Task<'_, S> {
     pub fn run(&self, mut c: MatrixMut<'_, S::T>, mut scratch: Scratch<'_>) {
-        let (depth, b) = (self.product.a.cols(), self.product.b);
+        let depth = self.product.a.cols();
+        let b = self.product.b;
         if depth == 0 {
             // An expert without tokens: its gradient stays as it is.
             return assert!(matches!(self.product.addend, Addend::Output) && self.finish.is_none());
@@ -38,12 +39,14 @@ impl<S: Simd> Task<'_, S> {
             (Right::Dense(b), Some(integers)) => return self.run_rounded(b, integers, c, scratch),
             _ => {}
         }
-        let (right, left) = (scratch.take(KEPT), scratch.take(BAND * ROW_ROOM));
+        let right = scratch.take(KEPT);
+        let left = scratch.take(BAND * ROW_ROOM);
         // A few rows only wait for the weights, which come fastest if each panel is read from end to end.
         let streams = matches!(b, Right::Packed(..)) && self.rows.len() <= FEW_ROWS;
         for cols in pieces(self.cols.clone(), if streams { 2 * S::PANEL } else { WIDEST }) {
             for span in pieces(0..depth, stretch(depth)) {
-                let (at, c) = ((span.clone(), cols.clone()), &mut c);
+                let at = (span.clone(), cols.clone());
+                let c = &mut c;
                 match b {
                     Right::Dense(b) => {
                         let room = cols.len().next_multiple_of(S::PANEL);
@@ -106,7 +109,8 @@ impl<S: Simd> Task<'_, S> {
         rows: Range<usize>,
         cols: Range<usize>,
     ) -> MatrixMut<'c, S::T> {
-        let (top, left) = (self.rows.start, self.cols.start);
+        let top = self.rows.start;
+        let left = self.cols.start;
         c.block(rows.start - top..rows.end - top, cols.start - left..cols.end - left)
     }
 

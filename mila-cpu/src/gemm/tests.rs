@@ -29,15 +29,22 @@ fn check_against_naive<S: Simd<T = f32>>(simd: S) {
     for case in 0..120 {
         let random = Random::new(case);
         let size = |axis, large| 1 + random.below(axis, if case % 4 == axis { large } else { 70 }) as usize;
-        let (rows, cols, depth) = (size(0, 500), size(1, 1200), size(2, 900));
-        let (flip_a, flip_b, add) = (random.below(3, 2) == 1, random.below(4, 2) == 1, random.below(5, 3));
+        let rows = size(0, 500);
+        let cols = size(1, 1200);
+        let depth = size(2, 900);
+        let flip_a = random.below(3, 2) == 1;
+        let flip_b = random.below(4, 2) == 1;
+        let add = random.below(5, 3);
         // A single row has a kernel of its own for packed weights.
         let (rows, flip_a, flip_b) = if case % 5 == 0 { (1, false, true) } else { (rows, flip_a, flip_b) };
-        let (a, b) = (values(random.fork(1), rows * depth), values(random.fork(2), depth * cols));
-        let (before, bias) = (values(random.fork(3), rows * cols), values(random.fork(4), cols));
+        let a = values(random.fork(1), rows * depth);
+        let b = values(random.fork(2), depth * cols);
+        let before = values(random.fork(3), rows * cols);
+        let bias = values(random.fork(4), cols);
         let expected: Vec<f32> = (0..rows * cols)
             .map(|at| {
-                let (i, j) = (at / cols, at % cols);
+                let i = at / cols;
+                let j = at % cols;
                 let term = |k: usize| {
                     a[if flip_a { k * rows + i } else { i * depth + k }]
                         * b[if flip_b { j * depth + k } else { k * cols + j }]

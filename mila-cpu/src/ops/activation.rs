@@ -15,7 +15,8 @@ use crate::simd::{Floats, Simd, Vector, across, math};
 /// `f(x)` and `f'(x)`. The one that a caller leaves unused is compiled out.
 #[inline(always)]
 fn evaluate<S: Floats>(s: S, function: ActivationFunction, x: S::V) -> (S::V, S::V) {
-    let (zero, one) = (s.zero(), s.constant(1.0));
+    let zero = s.zero();
+    let one = s.constant(1.0);
     match function {
         ActivationFunction::Gelu => {
             let (below, density) = math::normal(s, x);
@@ -91,7 +92,9 @@ fn activate<S: Simd>(
         #[inline(always)]
         || {
             for row in 0..output.rows() {
-                let (x, up, y) = (inputs.x.row(row), inputs.up.map(|up| up.row(row)), output.row(row));
+                let x = inputs.x.row(row);
+                let up = inputs.up.map(|up| up.row(row));
+                let y = output.row(row);
                 specialise!(function, {
                     across!(s, i in y.len(), {
                         let value = evaluate(s, function, s.load(x, i)).0;
@@ -116,14 +119,17 @@ fn carry_back<S: Simd>(
         #[inline(always)]
         || {
             for row in 0..grad.rows() {
-                let (x, up) = (inputs.x.row(row), inputs.up.map(|up| up.row(row)));
-                let (grad, up_grad) = (grad.row(row), up_grad.row(row));
+                let x = inputs.x.row(row);
+                let up = inputs.up.map(|up| up.row(row));
+                let grad = grad.row(row);
+                let up_grad = up_grad.row(row);
                 // The input was last seen in the forward pass, so it is far from the cache.
                 fetch_ahead(s, inputs.x, row);
                 inputs.up.into_iter().for_each(|up| fetch_ahead(s, up, row));
                 specialise!(function, {
                     across!(s, i in grad.len(), {
-                        let ((value, slope), mut incoming) = (evaluate(s, function, s.load(x, i)), s.load(grad, i));
+                        let (value, slope) = evaluate(s, function, s.load(x, i));
+                        let mut incoming = s.load(grad, i);
                         if let Some(up) = up {
                             s.store(up_grad, i, incoming * value);
                             incoming = incoming * s.load(up, i);
@@ -142,7 +148,8 @@ pub type Groups<'g, 'a, T> =
 
 impl<S: Simd> Engine<S> {
     fn activate(&self, spec: ActivationSpec, input: Matrix<'_, S::T>, output: MatrixMut<'_, S::T>) {
-        let (inputs, width) = (Inputs::new(spec, input), output.cols());
+        let inputs = Inputs::new(spec, input);
+        let width = output.cols();
         self.split(&mut Bands(output, rows_per_task(width)), |(rows, band)| {
             activate(self.simd, spec.function, inputs.block(rows, 0..width), band);
         });
@@ -208,9 +215,11 @@ impl<S: Simd> ActivationOp for Activation<S> {
 
     fn backward(&mut self, input: &Tensor, output_grad: &Tensor, input_grad: Gradient<'_>) -> Result<()> {
         const RUN: usize = 256;
-        let (s, spec) = (self.engine.simd, self.spec);
+        let s = self.engine.simd;
+        let spec = self.spec;
         let (input_grad, add) = input_grad.open(input.shape())?;
-        let (inputs, incoming) = (Inputs::new(spec, Matrix::of(input)?), Matrix::<S::T>::of(output_grad)?);
+        let inputs = Inputs::new(spec, Matrix::of(input)?);
+        let incoming = Matrix::<S::T>::of(output_grad)?;
         let width = incoming.cols();
         self.engine.rows(
             MatrixMut::of(input_grad)?,
@@ -220,8 +229,8 @@ impl<S: Simd> ActivationOp for Activation<S> {
                 for cols in crate::matrix::pieces(0..width, RUN) {
                     let len = cols.len();
                     math::put(s, &mut grad[..len], &incoming.row(row)[cols.clone()], false);
-                    let (first, second) =
-                        (MatrixMut::new(&mut grad, 1, len), MatrixMut::new(&mut up_grad, 1, len));
+                    let first = MatrixMut::new(&mut grad, 1, len);
+                    let second = MatrixMut::new(&mut up_grad, 1, len);
                     carry_back(s, spec.function, inputs.block(row..row + 1, cols.clone()), first, second);
                     for (half, grad) in [&grad, &up_grad].into_iter().take(spec.fan()).enumerate() {
                         math::put(s, &mut target[half * width..][cols.clone()], grad, add);

@@ -42,9 +42,11 @@ impl<S: Simd> Engine<S> {
         output_grad: Matrix<'_, S::T>,
         grads: &mut AdapterGrads<'_>,
     ) -> Result<()> {
-        let (rows, columns, rank) = (first..first + output_grad.rows(), output_grad.cols(), input.cols());
-        let (weight, mut input_grad) =
-            (Matrix::sized(weight, columns, rank)?, MatrixMut::sized(grads.input, input.rows(), rank)?);
+        let rows = first..first + output_grad.rows();
+        let columns = output_grad.cols();
+        let rank = input.cols();
+        let weight = Matrix::sized(weight, columns, rank)?;
+        let mut input_grad = MatrixMut::sized(grads.input, input.rows(), rank)?;
         self.product(Product::dense(output_grad, weight, false), input_grad.band(rows.clone()), None);
         if let Some(grad) = &mut grads.weight {
             let product = Product::dense(output_grad.transposed(), input.band(rows), true);
@@ -56,9 +58,10 @@ impl<S: Simd> Engine<S> {
 
 impl<S: Simd> AdapterOp for Adapter<S> {
     fn forward(&mut self, input: &Tensor, weight: &Tensor, output: &mut Tensor) -> Result<()> {
-        let (AdapterSpec { rank, outputs, columns }, rows) = (self.spec.clone(), input.shape().rows());
-        let (input, mut output) =
-            (Matrix::sized(input, rows, rank)?, MatrixMut::sized(output, rows, outputs)?);
+        let AdapterSpec { rank, outputs, columns } = self.spec.clone();
+        let rows = input.shape().rows();
+        let input = Matrix::sized(input, rows, rank)?;
+        let mut output = MatrixMut::sized(output, rows, outputs)?;
         self.engine.add_adapter(input, weight, output.block(0..rows, columns))
     }
 
@@ -69,8 +72,10 @@ impl<S: Simd> AdapterOp for Adapter<S> {
         output_grad: &Tensor,
         mut grads: AdapterGrads<'_>,
     ) -> Result<()> {
-        let (AdapterSpec { rank, outputs, columns }, rows) = (self.spec.clone(), input.shape().rows());
-        let (input, grad) = (Matrix::sized(input, rows, rank)?, Matrix::sized(output_grad, rows, outputs)?);
+        let AdapterSpec { rank, outputs, columns } = self.spec.clone();
+        let rows = input.shape().rows();
+        let input = Matrix::sized(input, rows, rank)?;
+        let grad = Matrix::sized(output_grad, rows, outputs)?;
         self.engine.adapter_gradients((input, 0), weight, grad.columns(columns), &mut grads)
     }
 }

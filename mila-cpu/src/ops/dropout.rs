@@ -22,7 +22,8 @@ impl<S: Simd> Dropout<S> {
 impl<S: Simd> DropoutOp for Dropout<S> {
     fn apply(&mut self, input: &Tensor, random: Random, first: u64, output: Gradient<'_>) -> Result<()> {
         let (output, add) = output.open(input.shape())?;
-        let (input, rate) = (input.as_slice::<S::T>()?, self.rate);
+        let input = input.as_slice::<S::T>()?;
+        let rate = self.rate;
         let [dropped, kept] = [0.0, 1.0 / (1.0 - rate)].map(S::T::from_f64);
         self.engine.split(
             &mut Runs::new(output.as_output_slice::<S::T>()?),

@@ -92,8 +92,8 @@ impl<S: Simd> Embedding<S> {
 
     /// The position table's height, once every row's position is known to be within it.
     fn context_for(&self, positions: RowPositions<'_>, rows: usize) -> Result<usize> {
-        let (context, last) =
-            (self.spec.context.unwrap_or(0), (0..rows).map(|row| positions.of(row)).max().unwrap_or(0));
+        let context = self.spec.context.unwrap_or(0);
+        let last = (0..rows).map(|row| positions.of(row)).max().unwrap_or(0);
         check_position(last, context)?;
         Ok(context)
     }
@@ -129,7 +129,8 @@ impl<S: Simd> EmbeddingOp for Embedding<S> {
         tokens_grad: Option<&mut Tensor>,
         places_grad: Option<&mut Tensor>,
     ) -> Result<()> {
-        let (rows, width) = (ids.shape().elements(), self.spec.width);
+        let rows = ids.shape().elements();
+        let width = self.spec.width;
         let grad = Matrix::sized(output_grad, rows, width)?;
         let checked =
             tokens_grad.as_ref().map(|table| Self::checked(ids, table.shape().rows())).transpose()?;

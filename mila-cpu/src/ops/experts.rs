@@ -83,9 +83,11 @@ impl<S: Simd> Experts<S> {
         input: Shape,
         workspace: &mut Workspace,
     ) -> Result<Self> {
-        let (dtype, picks) = (S::T::DTYPE, input.rows().saturating_mul(spec.top_k));
+        let dtype = S::T::DTYPE;
+        let picks = input.rows().saturating_mul(spec.top_k);
         ensure!(picks < 1 << 30, "{picks} expert choices are too many for one batch; use accumulation");
-        let (outer, inner) = ([picks, spec.width], [picks, spec.activation.fan() * spec.hidden]);
+        let outer = [picks, spec.width];
+        let inner = [picks, spec.activation.fan() * spec.hidden];
         Ok(Self {
             engine,
             spec: *spec,
@@ -108,7 +110,8 @@ impl<S: Simd> Experts<S> {
         gates: Option<&[S::T]>,
         sorted: MatrixMut<'_, S::T>,
     ) {
-        let (s, top_k) = (self.engine.simd, self.spec.top_k);
+        let s = self.engine.simd;
+        let top_k = self.spec.top_k;
         self.engine.rows(
             sorted,
             #[inline(always)]
@@ -134,7 +137,8 @@ impl<S: Simd> Experts<S> {
         addend: Addend<'_, S::T>,
         tokens: MatrixMut<'_, S::T>,
     ) {
-        let (s, top_k) = (self.engine.simd, self.spec.top_k);
+        let s = self.engine.simd;
+        let top_k = self.spec.top_k;
         self.engine.rows(
             tokens,
             #[inline(always)]
@@ -160,7 +164,8 @@ impl<S: Simd> Experts<S> {
         grad: Option<&mut Tensor>,
     ) -> Result<()> {
         let Some(grad) = grad else { return Ok(()) };
-        let (experts, outputs) = (self.spec.experts, output_grad.cols());
+        let experts = self.spec.experts;
+        let outputs = output_grad.cols();
         let product = |e| {
             Product::dense(output_grad.band(order.rows(e)).transposed(), input.band(order.rows(e)), true)
                 .in_math(self.spec.math.backward)
@@ -181,10 +186,11 @@ impl<S: Simd> ExpertsOp for Experts<S> {
         output: &mut Tensor,
     ) -> Result<()> {
         let ExpertsSpec { experts, top_k, width, hidden, activation, .. } = self.spec;
-        let (tokens, inner) = (input.shape().rows(), activation.fan() * hidden);
+        let tokens = input.shape().rows();
+        let inner = activation.fan() * hidden;
         let picks = tokens * top_k;
-        let (up, down) =
-            (Stack::new::<S>(up, experts, inner, width)?, Stack::new::<S>(down, experts, width, hidden)?);
+        let up = Stack::new::<S>(up, experts, inner, width)?;
+        let down = Stack::new::<S>(down, experts, width, hidden)?;
         let gates = Matrix::sized(routing.gates, 1, picks)?.row(0);
         let residual = residual.map(|residual| Matrix::sized(residual, tokens, width)).transpose()?;
 
@@ -193,10 +199,10 @@ impl<S: Simd> ExpertsOp for Experts<S> {
         let order = Order::new(&order, experts)?;
         let start = |expert| order.start(expert);
 
-        let (mut inputs, mut before) =
-            (self.inputs.fresh([picks, width])?, self.before.fresh([picks, inner])?);
-        let (mut activated, mut results) =
-            (self.activated.fresh([picks, hidden])?, self.results.fresh([picks, width])?);
+        let mut inputs = self.inputs.fresh([picks, width])?;
+        let mut before = self.before.fresh([picks, inner])?;
+        let mut activated = self.activated.fresh([picks, hidden])?;
+        let mut results = self.results.fresh([picks, width])?;
         self.spread(&order, Matrix::of(input)?, None, MatrixMut::of(&mut inputs)?);
 
         let a = Matrix::of(&inputs)?;
@@ -218,8 +224,8 @@ impl<S: Simd> ExpertsOp for Experts<S> {
         };
         self.engine.products(experts, &start, &product, MatrixMut::of(&mut results)?, None);
 
-        let (addend, output) =
-            (residual.map_or(Addend::Zero, Addend::Matrix), MatrixMut::sized(output, tokens, width)?);
+        let addend = residual.map_or(Addend::Zero, Addend::Matrix);
+        let output = MatrixMut::sized(output, tokens, width)?;
         self.collect(&order, Matrix::of(&results)?, Some(gates), addend, output);
         Ok(())
     }
@@ -231,18 +237,23 @@ impl<S: Simd> ExpertsOp for Experts<S> {
         output_grad: &Tensor,
         grads: ExpertGrads<'_>,
     ) -> Result<()> {
-        let (s, ExpertsSpec { experts, top_k, width, hidden, activation, .. }) =
-            (self.engine.simd, self.spec);
+        let s = self.engine.simd;
+        let ExpertsSpec { experts, top_k, width, hidden, activation, .. } = self.spec;
         let (input_grad, add) = grads.input.open(output_grad.shape())?;
-        let (output_grad, inner) = (Matrix::of(output_grad)?, activation.fan() * hidden);
+        let output_grad = Matrix::of(output_grad)?;
+        let inner = activation.fan() * hidden;
         let picks = output_grad.rows() * top_k;
         let dense = |stack: &Weights, rows, cols| {
             Stack::new::<S>(stack, experts, rows, cols)?;
             self.unpacker.dense(&self.engine, stack, 0..experts * rows, cols)
         };
-        let (order, inputs, before) = (self.order.kept()?, self.inputs.kept()?, self.before.kept()?);
-        let (activated, results) = (self.activated.kept()?, self.results.kept()?);
-        let (order, results) = (Order::new(&order, experts)?, Matrix::sized(&results, picks, width)?);
+        let order = self.order.kept()?;
+        let inputs = self.inputs.kept()?;
+        let before = self.before.kept()?;
+        let activated = self.activated.kept()?;
+        let results = self.results.kept()?;
+        let order = Order::new(&order, experts)?;
+        let results = Matrix::sized(&results, picks, width)?;
         let start = |expert| order.start(expert);
 
         self.engine.split(
@@ -256,8 +267,8 @@ impl<S: Simd> ExpertsOp for Experts<S> {
             },
         );
 
-        let (mut outer, mut inner_grad) =
-            (self.outer_grad.fresh([picks, width])?, self.before_grad.fresh([picks, inner])?);
+        let mut outer = self.outer_grad.fresh([picks, width])?;
+        let mut inner_grad = self.before_grad.fresh([picks, inner])?;
         self.spread(
             &order,
             output_grad,
@@ -277,7 +288,8 @@ impl<S: Simd> ExpertsOp for Experts<S> {
 
         drop(stack);
         let stack = dense(up, inner, width)?;
-        let (a, up) = (Matrix::of(&inner_grad)?, Matrix::of(&stack)?);
+        let a = Matrix::of(&inner_grad)?;
+        let up = Matrix::of(&stack)?;
         self.weight_grad(&order, Matrix::of(&inputs)?, a, grads.up)?;
         let product = |e| {
             Product::dense(a.band(order.rows(e)), up.band(e * inner..(e + 1) * inner), false)

@@ -41,7 +41,9 @@ impl Gradients {
         math: Option<Integers>,
         weight_grad: &mut Tensor,
     ) -> Result<()> {
-        let (rows, outputs, inputs) = (input.rows(), output_grad.cols(), input.cols());
+        let rows = input.rows();
+        let outputs = output_grad.cols();
+        let inputs = input.cols();
         let total = MatrixMut::sized(weight_grad, outputs, inputs)?;
         if !in_halves(rows, outputs, inputs) {
             engine.product(Product::dense(output_grad.transposed(), input, true).in_math(math), total, None);
@@ -63,7 +65,8 @@ impl Gradients {
         (output_grad, inputs): (Matrix<'_, S::T>, usize),
         bias_grad: &mut Tensor,
     ) -> Result<()> {
-        let (rows, outputs) = (output_grad.rows(), output_grad.cols());
+        let rows = output_grad.rows();
+        let outputs = output_grad.cols();
         let total = MatrixMut::sized(bias_grad, 1, outputs)?.into_row(0);
         if !in_halves(rows, outputs, inputs) {
             engine.add_rows(output_grad, total);
@@ -87,13 +90,15 @@ impl Gradients {
 }
 
 fn add_halves<S: Simd>(engine: &Engine<S>, halves: &Tensor, total: &mut Tensor) -> Result<()> {
-    let (s, total) = (engine.simd, total.as_mut_slice()?);
+    let s = engine.simd;
+    let total = total.as_mut_slice()?;
     let (first, second) = halves.as_slice()?.split_at(total.len());
     engine.split(
         &mut Runs::new(total),
         #[inline(always)]
         |(range, total)| {
-            let (first, second) = (&first[range.clone()], &second[range]);
+            let first = &first[range.clone()];
+            let second = &second[range];
             across!(s, i in total.len(), {
                 s.put(total, i, s.load(first, i) + s.load(second, i), true);
             });

@@ -59,13 +59,15 @@ impl<S: Simd> Head<S> {
         scale: S::T,
         losses: MatrixMut<'_, f64>,
     ) {
-        let (s, grain) = (self.engine.simd, rows_per_task(self.spec.vocab));
+        let s = self.engine.simd;
+        let grain = rows_per_task(self.spec.vocab);
         self.engine.split(
             &mut (Bands(logits, grain), Bands(losses, grain)),
             #[inline(always)]
             |((rows, mut logits), (_, mut losses))| {
                 for (within, &target) in targets[rows].iter().enumerate() {
-                    let (row, loss) = (logits.row(within), &mut losses.row(within)[0]);
+                    let row = logits.row(within);
+                    let loss = &mut losses.row(within)[0];
                     if let Ok(target) = usize::try_from(target) {
                         if let Some(cap) = self.spec.soft_cap {
                             *loss = super::soft_cap::cross_entropy(s, row, target, scale, cap);
@@ -94,9 +96,10 @@ impl<S: Simd> HeadOp for Head<S> {
         mut grads: Option<HeadGrads<'_>>,
         mut adapter: Option<HeadAdapter<'_>>,
     ) -> Result<()> {
-        let (HeadSpec { width, vocab, math: Math { forward, backward, .. }, .. }, rows) =
-            (self.spec, input.shape().rows());
-        let (input, targets) = (Matrix::sized(input, rows, width)?, class_targets(targets, rows, vocab)?);
+        let HeadSpec { width, vocab, math: Math { forward, backward, .. }, .. } = self.spec;
+        let rows = input.shape().rows();
+        let input = Matrix::sized(input, rows, width)?;
+        let targets = class_targets(targets, rows, vocab)?;
         let transposed = Stack::new::<S>(weight, 1, vocab, width)?.transposed(0);
         let scale = S::T::from_f64(grads.as_ref().map_or(1.0, |grads| grads.scale));
         let total = &mut MatrixMut::<f64>::sized(total, 1, 1)?.into_row(0)[0];
@@ -122,7 +125,8 @@ impl<S: Simd> HeadOp for Head<S> {
             );
             losses.as_slice::<f64>()?.iter().for_each(|loss| *total += loss);
             let Some(grads) = &mut grads else { continue };
-            let (engine, grad) = (&self.engine, logits.view());
+            let engine = &self.engine;
+            let grad = logits.view();
             let mut input_grad = MatrixMut::sized(grads.input, rows, width)?;
             self.unpacker.carry_back(engine, grad, (weight, width), (backward, false), |product, _| {
                 engine.product(product, input_grad.band(chunk.clone()), None);

@@ -43,8 +43,9 @@ impl<S: Simd> LinearOp for Linear<S> {
         epilogue: Epilogue<'_>,
         output: &mut Tensor,
     ) -> Result<()> {
-        let (s, LinearSpec { inputs, outputs, math }, rows) =
-            (self.engine.simd, self.spec, input.shape().rows());
+        let s = self.engine.simd;
+        let LinearSpec { inputs, outputs, math } = self.spec;
+        let rows = input.shape().rows();
         let bias = self.bias.of(bias, outputs)?;
         let mut product = Product {
             a: Matrix::sized(input, rows, inputs)?,
@@ -91,10 +92,12 @@ impl<S: Simd> LinearOp for Linear<S> {
         output_grad: &Tensor,
         grads: LinearGrads<'_>,
     ) -> Result<()> {
-        let (LinearSpec { inputs, outputs, math }, shape) = (self.spec, input.shape());
-        let (rows, engine) = (shape.rows(), &self.engine);
-        let (input, output_grad) =
-            (Matrix::sized(input, rows, inputs)?, Matrix::sized(output_grad, rows, outputs)?);
+        let LinearSpec { inputs, outputs, math } = self.spec;
+        let shape = input.shape();
+        let rows = shape.rows();
+        let engine = &self.engine;
+        let input = Matrix::sized(input, rows, inputs)?;
+        let output_grad = Matrix::sized(output_grad, rows, outputs)?;
 
         let (input_grad, add) =
             grads.input.open(grads.through.map_or(shape, |(_, before)| before.shape()))?;
@@ -105,7 +108,8 @@ impl<S: Simd> LinearOp for Linear<S> {
         let through = grads.through.map(|(spec, before)| {
             Matrix::sized(before, rows, inputs * spec.fan()).map(|before| (spec, before))
         });
-        let (through, mut input_grad) = (through.transpose()?, MatrixMut::of(input_grad)?);
+        let through = through.transpose()?;
+        let mut input_grad = MatrixMut::of(input_grad)?;
         self.unpacker.carry_back(
             engine,
             output_grad,

@@ -36,7 +36,8 @@ impl<S: Simd> Loss<S> {
 
     /// The targets, and one over the number of terms in the mean.
     fn targets<'a>(&self, input: Matrix<'_, S::T>, targets: &'a Tensor) -> Result<(Targets<'a, S::T>, f64)> {
-        let (rows, width) = (input.rows(), input.cols());
+        let rows = input.rows();
+        let width = input.cols();
         let (targets, terms) = match self.spec {
             LossSpec::SquaredError => (Targets::Values(Matrix::sized(targets, rows, width)?), rows * width),
             LossSpec::CrossEntropy => {
@@ -69,9 +70,10 @@ fn row_loss<S: Simd>(s: S, input: &[S::T], targets: &Targets<'_, S::T>, row: usi
 
 impl<S: Simd> LossOp for Loss<S> {
     fn forward(&mut self, input: &Tensor, targets: &Tensor, output: &mut Tensor) -> Result<()> {
-        let (s, input) = (self.engine.simd, Matrix::of(input)?);
-        let ((targets, share), mut losses) =
-            (self.targets(input, targets)?, self.losses.fresh([input.rows(), 1])?);
+        let s = self.engine.simd;
+        let input = Matrix::of(input)?;
+        let (targets, share) = self.targets(input, targets)?;
+        let mut losses = self.losses.fresh([input.rows(), 1])?;
         self.engine.split(
             &mut Bands(MatrixMut::<f64>::of(&mut losses)?, rows_per_task(input.cols())),
             #[inline(always)]
@@ -86,7 +88,8 @@ impl<S: Simd> LossOp for Loss<S> {
 
     fn backward(&mut self, input: &Tensor, targets: &Tensor, input_grad: Gradient<'_>) -> Result<()> {
         let (input_grad, add) = input_grad.open(input.shape())?;
-        let (s, input) = (self.engine.simd, Matrix::of(input)?);
+        let s = self.engine.simd;
+        let input = Matrix::of(input)?;
         let (targets, share) = self.targets(input, targets)?;
         self.engine.rows(
             MatrixMut::of(input_grad)?,

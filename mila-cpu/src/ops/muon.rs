@@ -40,14 +40,16 @@ impl<S: Simd> Muon<S> {
 
     /// `clip` is what the gradient is multiplied by.
     pub fn update(&self, tensor: Trainable<'_>, shape: Matrices, clip: f64) -> Result<()> {
-        let (s, len, Trainable { value, grad, moments, lr, weight_decay }) =
-            (self.engine.simd, shape.elements(), tensor);
+        let s = self.engine.simd;
+        let len = shape.elements();
+        let Trainable { value, grad, moments, lr, weight_decay } = tensor;
         let [moment] = moments else { bail!("Muon needs one moment") };
         self.engine.split(
             &mut (runs(grad, len)?, runs(moment, len)?),
             #[inline(always)]
             |((_, grad), (_, moment))| {
-                let (keep, rest) = (s.constant(self.momentum), s.constant((1.0 - self.momentum) * clip));
+                let keep = s.constant(self.momentum);
+                let rest = s.constant((1.0 - self.momentum) * clip);
                 for i in s.steps(grad.len()) {
                     let fresh = s.load(grad, i) * rest;
                     let m = flushed(s, s.load(moment, i).mul_add(keep, fresh));
@@ -70,7 +72,8 @@ impl<S: Simd> Muon<S> {
         );
 
         let mut spare = self.spare.fresh([len])?;
-        let (mut from, mut to) = (grad.as_mut_slice()?, spare.as_output_slice()?);
+        let mut from = grad.as_mut_slice()?;
+        let mut to = spare.as_output_slice()?;
         for _ in 0..self.iterations {
             self.iterate(shape, from, to)?;
             std::mem::swap(&mut from, &mut to);
@@ -80,8 +83,8 @@ impl<S: Simd> Muon<S> {
             &mut (runs(value, len)?, (Runs::new(from), Runs::new(to))),
             #[inline(always)]
             |((_, value), ((_, update), (_, other)))| {
-                let (keep, rate) =
-                    (s.constant(1.0 - lr * weight_decay), s.constant(-lr * shape.rate_factor()));
+                let keep = s.constant(1.0 - lr * weight_decay);
+                let rate = s.constant(-lr * shape.rate_factor());
                 for i in s.steps(value.len()) {
                     s.store(value, i, s.load(update, i).mul_add(rate, s.load(value, i) * keep));
                     s.store(update, i, s.zero());
@@ -93,12 +96,17 @@ impl<S: Simd> Muon<S> {
     }
 
     fn iterate(&self, shape: Matrices, from: &[S::T], to: &mut [S::T]) -> Result<()> {
-        let (engine, Matrices { count, rows, cols }, side) = (&self.engine, shape, shape.side());
-        let (s, [a, b, c]) = (engine.simd, MuonRule::COEFFICIENTS.map(S::T::from_f64));
+        let engine = &self.engine;
+        let Matrices { count, rows, cols } = shape;
+        let side = shape.side();
+        let s = engine.simd;
+        let [a, b, c] = MuonRule::COEFFICIENTS.map(S::T::from_f64);
         let [gram, inner, whole] = self.squares.each_ref().map(|slot| slot.fresh([count * side, side]));
-        let (mut gram, mut inner, mut whole) = (gram?, inner?, whole?);
-        let (x, square_start) =
-            (|index| nth(Matrix::new(from, count * rows, cols), rows, index), |index| index * side);
+        let mut gram = gram?;
+        let mut inner = inner?;
+        let mut whole = whole?;
+        let x = |index| nth(Matrix::new(from, count * rows, cols), rows, index);
+        let square_start = |index| index * side;
 
         let wide = |index| if rows > cols { x(index).transposed() } else { x(index) };
         let product = |index| Product::dense(wide(index), wide(index).transposed(), false);
@@ -113,7 +121,8 @@ impl<S: Simd> Muon<S> {
             #[inline(always)]
             |((band, mut inner), (_, mut whole))| {
                 for (within, row) in band.enumerate() {
-                    let (inner, whole) = (inner.row(within), whole.row(within));
+                    let inner = inner.row(within);
+                    let whole = whole.row(within);
                     math::put_scaled(s, inner, gram.row(row), c, false);
                     whole.fill(S::T::zero());
                     inner[row % side] += b;

@@ -61,14 +61,18 @@ fn groups(spec: &NormSpec) -> impl Iterator<Item = std::ops::Range<usize>> {
 
 impl<S: Simd> NormOp for Norm<S> {
     fn forward(&mut self, input: &Tensor, affine: Affine<&Tensor>, output: &mut Tensor) -> Result<()> {
-        let (s, spec, input) = (self.engine.simd, &self.spec, Matrix::of(input)?);
-        let (gain, bias) = (self.gain.of(affine.gain, spec.width)?, self.bias.of(affine.bias, spec.width)?);
+        let s = self.engine.simd;
+        let spec = &self.spec;
+        let input = Matrix::of(input)?;
+        let gain = self.gain.of(affine.gain, spec.width)?;
+        let bias = self.bias.of(affine.bias, spec.width)?;
         self.engine.rows(
             MatrixMut::sized(output, input.rows(), spec.stride)?,
             #[inline(always)]
             |row, output| {
                 for cols in groups(spec) {
-                    let (x, y) = (&input.row(row)[cols.clone()], &mut output[cols]);
+                    let x = &input.row(row)[cols.clone()];
+                    let y = &mut output[cols];
                     let (mean, scale) = statistics(s, spec, x);
                     across!(s, i in x.len(), {
                         let value = gained(s, (s.load(x, i) - s.splat(mean)) * s.splat(scale), gain, i);
@@ -88,10 +92,14 @@ impl<S: Simd> NormOp for Norm<S> {
         grads: Affine<&mut Tensor>,
         input_grad: Gradient<'_>,
     ) -> Result<()> {
-        let (s, spec, width) = (self.engine.simd, &self.spec, self.spec.width);
+        let s = self.engine.simd;
+        let spec = &self.spec;
+        let width = self.spec.width;
         let (input_grad, add) = input_grad.open(input.shape())?;
-        let (input, output_grad) = (Matrix::of(input)?, Matrix::<S::T>::of(output_grad)?);
-        let (gain, share) = (self.gain.of(gain, width)?, S::T::from_f64(1.0 / width as f64));
+        let input = Matrix::of(input)?;
+        let output_grad = Matrix::<S::T>::of(output_grad)?;
+        let gain = self.gain.of(gain, width)?;
+        let share = S::T::from_f64(1.0 / width as f64);
         let mut partials = self.partials.fresh([input.rows().div_ceil(BAND), 2 * width])?;
         self.engine.split(
             &mut (Bands(MatrixMut::of(input_grad)?, BAND), Bands(MatrixMut::of(&mut partials)?, 1)),
@@ -102,20 +110,25 @@ impl<S: Simd> NormOp for Norm<S> {
                 for (within, row) in rows.enumerate() {
                     crate::gemm::fetch_ahead(s, input, row);
                     for cols in groups(spec) {
-                        let (x, dy) = (&input.row(row)[cols.clone()], &output_grad.row(row)[cols.clone()]);
+                        let x = &input.row(row)[cols.clone()];
+                        let dy = &output_grad.row(row)[cols.clone()];
                         let (mean, scale) = statistics(s, spec, x);
                         // With g = dy * gain: dx = scale * (g - mean(g) - normed * mean(g * normed)).
                         across!(s, i in width, sums sum, along; {
-                            let (normed, dy) = ((s.load(x, i) - s.splat(mean)) * s.splat(scale), s.load(dy, i));
+                            let normed = (s.load(x, i) - s.splat(mean)) * s.splat(scale);
+                            let dy = s.load(dy, i);
                             s.put(gain_grad, i, dy * normed, true);
                             s.put(bias_grad, i, dy, true);
                             let g = gained(s, dy, gain, i);
-                            (sum, along) = (sum + g, g.mul_add(normed, along));
+                            sum = sum + g;
+                            along = g.mul_add(normed, along);
                         });
                         let sum = if spec.centred { sum * share } else { S::T::zero() };
-                        let (along, dx) = (along * share, &mut band.row(within)[cols]);
+                        let along = along * share;
+                        let dx = &mut band.row(within)[cols];
                         across!(s, i in width, {
-                            let (normed, g) = ((s.load(x, i) - s.splat(mean)) * s.splat(scale), gained(s, s.load(dy, i), gain, i));
+                            let normed = (s.load(x, i) - s.splat(mean)) * s.splat(scale);
+                            let g = gained(s, s.load(dy, i), gain, i);
                             s.put(dx, i, (g - normed.mul_add(s.splat(along), s.splat(sum))) * s.splat(scale), add);
                         });
                     }

@@ -36,7 +36,8 @@ impl<S: Simd> Optimizer<S> {
     }
 
     fn sum_of_squares(&self, grad: &[S::T]) -> Result<f64> {
-        let (s, mut partials) = (self.engine.simd, self.partials.fresh([grad.len().div_ceil(GRAIN), 1])?);
+        let s = self.engine.simd;
+        let mut partials = self.partials.fresh([grad.len().div_ceil(GRAIN), 1])?;
         self.engine.split(
             &mut Bands(MatrixMut::<f64>::of(&mut partials)?, 1),
             #[inline(always)]
@@ -56,19 +57,24 @@ impl<S: Simd> Optimizer<S> {
         step: Step,
         clip: f64,
     ) -> Result<()> {
-        let (s, len, Trainable { value, grad, moments, lr, weight_decay }) =
-            (self.engine.simd, tensor.value.shape().elements(), tensor);
+        let s = self.engine.simd;
+        let len = tensor.value.shape().elements();
+        let Trainable { value, grad, moments, lr, weight_decay } = tensor;
         let [first, second] = moments else { bail!("AdamW needs two moments") };
         let [first_bias, second_bias] = betas.map(|beta| 1.0 - beta.powf(step.number as f64));
         self.engine.split(
             &mut ((runs(value, len)?, runs(grad, len)?), (runs(first, len)?, runs(second, len)?)),
             #[inline(always)]
             |(((_, value), (_, grad)), ((_, first), (_, second)))| {
-                let (rate, unbias) = (s.constant(-lr / first_bias), s.constant(second_bias.sqrt().recip()));
-                let (keep, epsilon, clip) =
-                    (s.constant(1.0 - lr * weight_decay), s.constant(epsilon), s.constant(clip));
-                let (beta1, rest1) = (s.constant(betas[0]), s.constant(1.0 - betas[0]));
-                let (beta2, rest2) = (s.constant(betas[1]), s.constant(1.0 - betas[1]));
+                let rate = s.constant(-lr / first_bias);
+                let unbias = s.constant(second_bias.sqrt().recip());
+                let keep = s.constant(1.0 - lr * weight_decay);
+                let epsilon = s.constant(epsilon);
+                let clip = s.constant(clip);
+                let beta1 = s.constant(betas[0]);
+                let rest1 = s.constant(1.0 - betas[0]);
+                let beta2 = s.constant(betas[1]);
+                let rest2 = s.constant(1.0 - betas[1]);
                 for i in s.steps(value.len()) {
                     let g = s.load(grad, i) * clip;
                     let m = flushed(s, s.load(first, i).mul_add(beta1, g * rest1));
@@ -85,8 +91,9 @@ impl<S: Simd> Optimizer<S> {
     }
 
     fn sgd(&self, tensor: Trainable<'_>, momentum: f64, clip: f64) -> Result<()> {
-        let (s, len, Trainable { value, grad, moments, lr, weight_decay }) =
-            (self.engine.simd, tensor.value.shape().elements(), tensor);
+        let s = self.engine.simd;
+        let len = tensor.value.shape().elements();
+        let Trainable { value, grad, moments, lr, weight_decay } = tensor;
         let velocity = moments.first_mut().map_or(Ok(Runs::new(&mut [])), |velocity| runs(velocity, len))?;
         self.engine.split(
             &mut ((runs(value, len)?, runs(grad, len)?), velocity),

@@ -19,13 +19,15 @@ fn quantize_one<S: Simd, W: Element>(s: S, integers: Integers, index: usize, row
 
 pub fn quantize<S: Simd>(engine: &Engine<S>, dense: &Tensor, integers: Integers) -> Result<Codes> {
     let mut all = Codes::new(dense.shape(), dense.dtype(), integers.bits())?;
-    let (layout, grain) = (all.layout, rows_per_task(dense.shape().width()));
+    let layout = all.layout;
+    let grain = rows_per_task(dense.shape().width());
     let parts = all
         .codes
         .chunks_mut(grain * layout.row_bytes())
         .zip(all.multipliers.chunks_mut(grain * layout.groups()));
     let parts = parts.zip(all.scales.chunks_mut(grain)).enumerate();
-    let (tasks, parts) = (parts.len(), Mutex::new(parts));
+    let tasks = parts.len();
+    let parts = Mutex::new(parts);
     with_element!(dense.dtype(), W => {
         let dense = Matrix::<W>::of(dense)?;
         engine.pool.run(tasks, &|_, _| {

@@ -29,7 +29,9 @@ fn cos_sin(angle: f64) -> (f64, f64) {
     let turns = angle * (1.0 / TAU);
     let quarter = (turns - ((turns + ROUNDER) - ROUNDER)) * (TAU / 4.0);
     // Taylor's series within an eighth of a turn, from the highest term; then the angle is doubled twice.
-    let (square, mut cos, mut sin) = (quarter * quarter, 1.0, 1.0);
+    let square = quarter * quarter;
+    let mut cos = 1.0;
+    let mut sin = 1.0;
     for n in [16.0, 14.0, 12.0, 10.0, 8.0, 6.0, 4.0, 2.0] {
         cos = 1.0 - square * (1.0 / (n * (n - 1.0))) * cos;
         sin = 1.0 - square * (1.0 / (n * (n + 1.0))) * sin;
@@ -59,9 +61,13 @@ impl<S: Simd> Rope<S> {
 
     /// Turns forwards for a `direction` of 1, and back for -1.
     fn rotate(&self, qkv: &mut Tensor, positions: Positions<'_>, direction: f64) -> Result<()> {
-        let (s, spec, pairs) = (self.engine.simd, &self.spec, self.spec.frequencies.len());
-        let (positions, table) = (RowPositions::new(positions, qkv)?, Matrix::<S::T>::of(&self.table)?);
-        let (qkv, grain) = (MatrixMut::<S::T>::of(qkv)?, rows_per_task(spec.stride));
+        let s = self.engine.simd;
+        let spec = &self.spec;
+        let pairs = self.spec.frequencies.len();
+        let positions = RowPositions::new(positions, qkv)?;
+        let table = Matrix::<S::T>::of(&self.table)?;
+        let qkv = MatrixMut::<S::T>::of(qkv)?;
+        let grain = rows_per_task(spec.stride);
         self.engine.tasks(
             qkv.rows().div_ceil(grain),
             #[inline(always)]
@@ -75,7 +81,8 @@ impl<S: Simd> Rope<S> {
                         let (cos, sin) = computed.split_at_mut(pairs);
                         for ((cos, sin), frequency) in cos.iter_mut().zip(sin).zip(&spec.frequencies) {
                             let exact = cos_sin(position as f64 * frequency);
-                            (*cos, *sin) = (S::T::from_f64(exact.0), S::T::from_f64(exact.1));
+                            *cos = S::T::from_f64(exact.0);
+                            *sin = S::T::from_f64(exact.1);
                         }
                         computed.split_at(pairs)
                     };
@@ -84,8 +91,10 @@ impl<S: Simd> Rope<S> {
                     for head in heads.chunks_exact_mut(2 * pairs) {
                         let (first, second) = head.split_at_mut(pairs);
                         for i in s.steps(pairs) {
-                            let (x, y) = (s.load(first, i), s.load(second, i));
-                            let (cos, sin) = (s.load(cos, i), s.load(sin, i) * s.constant(direction));
+                            let x = s.load(first, i);
+                            let y = s.load(second, i);
+                            let cos = s.load(cos, i);
+                            let sin = s.load(sin, i) * s.constant(direction);
                             s.store(first, i, x * cos - y * sin);
                             s.store(second, i, y.mul_add(cos, x * sin));
                         }

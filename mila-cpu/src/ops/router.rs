@@ -31,7 +31,8 @@ struct Sequences<'a> {
 
 impl<'a> Sequences<'a> {
     fn new(logits: &Tensor, aux: &AuxLoss<'a>) -> Result<Self> {
-        let (count, length) = (logits.shape()[0], logits.shape()[1]);
+        let count = logits.shape()[0];
+        let length = logits.shape()[1];
         let lengths =
             aux.lengths.map(|lengths| Matrix::sized(lengths, 1, count).map(|row| row.row(0))).transpose()?;
         Ok(Self { count, length, lengths })
@@ -66,7 +67,8 @@ impl<S: Simd> Router<S> {
 
 impl<S: Simd> RouterOp for Router<S> {
     fn forward(&mut self, logits: &Tensor, routing: Routing<&mut Tensor>) -> Result<()> {
-        let (s, spec) = (self.engine.simd, self.spec);
+        let s = self.engine.simd;
+        let spec = self.spec;
         let mut probabilities = self.probabilities.fresh(logits.shape())?;
         let logits = Matrix::<S::T>::of(logits)?;
         let choices = Bands(MatrixMut::<i32>::sized(routing.choices, logits.rows(), spec.top_k)?, BAND);
@@ -76,14 +78,16 @@ impl<S: Simd> RouterOp for Router<S> {
             #[inline(always)]
             |((rows, mut probabilities), ((_, mut choices), (_, mut gates)))| {
                 for (within, row) in rows.enumerate() {
-                    let (p, gates) = (probabilities.row(within), gates.row(within));
+                    let p = probabilities.row(within);
+                    let gates = gates.row(within);
                     math::put(s, p, logits.row(row), false);
                     math::softmax(s, p, S::T::one());
                     let mut chosen = S::T::zero();
                     for (choice, gate) in choices.row(within).iter_mut().zip(gates.iter_mut()) {
                         let best = (1..p.len())
                             .fold(0, |best, expert| if p[expert] > p[best] { expert } else { best });
-                        (*choice, *gate) = (best as i32, p[best]);
+                        *choice = best as i32;
+                        *gate = p[best];
                         chosen += p[best];
                         p[best] = S::T::neg_infinity();
                     }
@@ -103,9 +107,11 @@ impl<S: Simd> RouterOp for Router<S> {
         aux: AuxLoss<'_>,
         totals: &mut Tensor,
     ) -> Result<()> {
-        let (s, experts, sequences) = (self.engine.simd, self.spec.experts, Sequences::new(logits, &aux)?);
-        let (mut probabilities, mut sums) =
-            (self.probabilities.fresh(logits.shape())?, self.sums.fresh([sequences.count, 2 * experts + 1])?);
+        let s = self.engine.simd;
+        let experts = self.spec.experts;
+        let sequences = Sequences::new(logits, &aux)?;
+        let mut probabilities = self.probabilities.fresh(logits.shape())?;
+        let mut sums = self.sums.fresh([sequences.count, 2 * experts + 1])?;
         let logits = Matrix::<S::T>::of(logits)?;
         let choices = self.choices(choices, logits.rows())?;
         self.engine.split(
@@ -116,7 +122,8 @@ impl<S: Simd> RouterOp for Router<S> {
             #[inline(always)]
             |((sequence, mut sums), (_, probabilities))| {
                 sums.clear();
-                let (sums, p) = (sums.into_row(0), probabilities.into_row(0));
+                let sums = sums.into_row(0);
+                let p = probabilities.into_row(0);
                 for row in sequences.rows(sequence.start) {
                     math::put(s, p, logits.row(row), false);
                     sums[2 * experts] += math::softmax(s, p, S::T::one()).powi(2);
@@ -131,7 +138,8 @@ impl<S: Simd> RouterOp for Router<S> {
             if tokens > 0.0 {
                 let (counts, mass) = sums[..2 * experts].split_at(experts);
                 let balance = counts.iter().zip(mass).map(|(count, mass)| count * mass).sum::<f64>();
-                let (balance, z) = (balance * experts as f64 / (tokens * tokens), sums[2 * experts] / tokens);
+                let balance = balance * experts as f64 / (tokens * tokens);
+                let z = sums[2 * experts] / tokens;
                 let head = [aux.balance * balance + aux.z * z, 1.0, balance, z];
                 totals.iter_mut().zip(head.iter().chain(counts)).for_each(|(total, part)| *total += part);
             }
@@ -147,10 +155,13 @@ impl<S: Simd> RouterOp for Router<S> {
         aux: AuxLoss<'_>,
         logits_grad: &mut Tensor,
     ) -> Result<()> {
-        let (s, spec, sequences) = (self.engine.simd, self.spec, Sequences::new(logits, &aux)?);
-        let (mut sums, logits) =
-            (self.sums.fresh([sequences.count, spec.experts])?, Matrix::<S::T>::of(logits)?);
-        let (rows, choices) = (logits.rows(), self.choices(routing.choices, logits.rows())?);
+        let s = self.engine.simd;
+        let spec = self.spec;
+        let sequences = Sequences::new(logits, &aux)?;
+        let mut sums = self.sums.fresh([sequences.count, spec.experts])?;
+        let logits = Matrix::<S::T>::of(logits)?;
+        let rows = logits.rows();
+        let choices = self.choices(routing.choices, logits.rows())?;
         let gates = Matrix::<S::T>::sized(routing.gates, rows, spec.top_k)?;
         let gates_grad = Matrix::<S::T>::sized(gates_grad, rows, spec.top_k)?;
         let logits_grad = Bands(MatrixMut::<S::T>::sized(logits_grad, rows, spec.experts)?, sequences.length);
@@ -162,8 +173,8 @@ impl<S: Simd> RouterOp for Router<S> {
                 let real = sequences.rows(sequence.start);
                 let tokens = real.len() as f64;
                 pulls.clear();
-                let (pulls, unit) =
-                    (pulls.into_row(0), aux.balance * spec.experts as f64 / (tokens * tokens));
+                let pulls = pulls.into_row(0);
+                let unit = aux.balance * spec.experts as f64 / (tokens * tokens);
                 real.clone()
                     .flat_map(|row| choices.row(row))
                     .for_each(|&expert| pulls[expert as usize] += unit);

@@ -33,7 +33,9 @@ fn slope<S: Simd>(s: S, capped: S::V, cap: f64) -> S::V {
 #[inline(always)]
 pub fn cross_entropy<S: Simd>(s: S, row: &mut [S::T], target: usize, scale: S::T, cap: f64) -> f64 {
     apply(s, row, cap);
-    let (wanted, shift, mut sum) = (row[target].into_f64(), math::largest(s, row), s.zero());
+    let wanted = row[target].into_f64();
+    let shift = math::largest(s, row);
+    let mut sum = s.zero();
     for i in s.steps(row.len()) {
         let capped = s.load_or(row, i, S::T::neg_infinity());
         let power = math::exp(s, capped - s.splat(shift));
@@ -84,15 +86,18 @@ impl<S: Simd> SoftCapOp for SoftCap<S> {
         mut weight_grad: Option<&mut Tensor>,
         input_grad: &mut Tensor,
     ) -> Result<()> {
-        let (engine, SoftCapSpec { width, vocab, cap, .. }) = (&self.engine, self.spec);
-        let (s, rows, b) =
-            (engine.simd, input.shape().rows(), Stack::new::<S>(weight, 1, vocab, width)?.transposed(0));
-        let (input, incoming) =
-            (Matrix::sized(input, rows, width)?, Matrix::sized(logits_grad, rows, vocab)?);
+        let engine = &self.engine;
+        let SoftCapSpec { width, vocab, cap, .. } = self.spec;
+        let s = engine.simd;
+        let rows = input.shape().rows();
+        let b = Stack::new::<S>(weight, 1, vocab, width)?.transposed(0);
+        let input = Matrix::sized(input, rows, width)?;
+        let incoming = Matrix::sized(logits_grad, rows, vocab)?;
         let mut input_grad = MatrixMut::sized(input_grad, rows, width)?;
         for chunk in pieces(0..rows, CHUNK) {
             let mut logits = self.logits.fresh([chunk.len(), vocab])?;
-            let (mut logits, input) = (MatrixMut::of(&mut logits)?, input.band(chunk.clone()));
+            let mut logits = MatrixMut::of(&mut logits)?;
+            let input = input.band(chunk.clone());
             engine.product(
                 Product { a: input, b, addend: Addend::Zero, math: None },
                 logits.reborrow(),

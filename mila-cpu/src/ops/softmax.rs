@@ -23,7 +23,8 @@ impl<'a, S: Simd> Distribution<'a, S> {
     #[inline(always)]
     pub fn of(s: S, row: &'a [S::T]) -> Self {
         let shift = math::largest(s, row);
-        let (mut this, mut sum) = (Self { s, row, shift, sum: shift }, s.zero());
+        let mut this = Self { s, row, shift, sum: shift };
+        let mut sum = s.zero();
         for i in s.steps(row.len()) {
             sum = sum + math::exp(s, this.shifted(i));
         }
@@ -56,7 +57,9 @@ impl<S: Simd> Softmax<S> {
 
 impl<S: Simd> SoftmaxOp for Softmax<S> {
     fn forward(&mut self, input: &Tensor, output: &mut Tensor) -> Result<()> {
-        let (s, log, input) = (self.engine.simd, self.log, Matrix::of(input)?);
+        let s = self.engine.simd;
+        let log = self.log;
+        let input = Matrix::of(input)?;
         self.engine.rows(
             MatrixMut::sized(output, input.rows(), input.cols())?,
             #[inline(always)]
@@ -73,21 +76,25 @@ impl<S: Simd> SoftmaxOp for Softmax<S> {
 
     fn backward(&mut self, input: &Tensor, output_grad: &Tensor, input_grad: Gradient<'_>) -> Result<()> {
         let (input_grad, add) = input_grad.open(input.shape())?;
-        let (s, log, input) = (self.engine.simd, self.log, Matrix::of(input)?);
+        let s = self.engine.simd;
+        let log = self.log;
+        let input = Matrix::of(input)?;
         let output_grad = Matrix::sized(output_grad, input.rows(), input.cols())?;
         self.engine.rows(
             MatrixMut::of(input_grad)?,
             #[inline(always)]
             |row, to| {
-                let (p, grad, mut total) =
-                    (Distribution::of(s, input.row(row)), output_grad.row(row), s.zero());
+                let p = Distribution::of(s, input.row(row));
+                let grad = output_grad.row(row);
+                let mut total = s.zero();
                 for i in s.steps(to.len()) {
                     total =
                         if log { total + s.load(grad, i) } else { p.at(i).mul_add(s.load(grad, i), total) };
                 }
                 let total = s.splat(total.sum());
                 for i in s.steps(to.len()) {
-                    let (p, grad) = (p.at(i), s.load(grad, i));
+                    let p = p.at(i);
+                    let grad = s.load(grad, i);
                     s.put(to, i, if log { grad - p * total } else { p * (grad - total) }, add);
                 }
             },

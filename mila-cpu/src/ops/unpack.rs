@@ -80,7 +80,8 @@ impl Unpacker {
         let height = if matches!(weights, Weights::Dense(_)) { outputs } else { self.height };
         for rows in pieces(0..outputs, height) {
             let band = self.dense(engine, weights, rows.clone(), inputs)?;
-            let (grad, band) = (output_grad.columns(rows.clone()), Matrix::sized(&band, rows.len(), inputs)?);
+            let grad = output_grad.columns(rows.clone());
+            let band = Matrix::sized(&band, rows.len(), inputs)?;
             run(Product::dense(grad, band, add || rows.start > 0).in_math(math), rows.end == outputs);
         }
         Ok(())

@@ -132,7 +132,8 @@ impl<S: Simd> Floats for Four<S> {
 /// Each of the `$sums` is a vector that the body adds to, and is a number afterwards.
 macro_rules! across {
     ($s:ident, $at:ident in $len:expr, $(sums $($sum:ident),+;)? $body:block) => {
-        let (len, step) = ($len, $crate::simd::lanes_of($crate::simd::Four($s)));
+        let len = $len;
+        let step = $crate::simd::lanes_of($crate::simd::Four($s));
         $($(let mut $sum = $crate::simd::Floats::zero($crate::simd::Four($s));)+)?
         for $at in (0..len / step).map(|index| index * step) {
             let $s = $crate::simd::Four($s);

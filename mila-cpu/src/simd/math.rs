@@ -91,7 +91,8 @@ pub fn normal<S: Floats>(s: S, x: S::V) -> (S::V, S::V) {
 
 #[inline(always)]
 pub fn largest<S: Simd>(s: S, row: &[S::T]) -> S::T {
-    let (four, mut fours) = (Four(s), row.chunks_exact(4 * S::LANES));
+    let four = Four(s);
+    let mut fours = row.chunks_exact(4 * S::LANES);
     let mut bests = four.splat(S::T::neg_infinity());
     for values in &mut fours {
         bests = bests.at_least(four.load(values, 0));
@@ -127,7 +128,9 @@ pub fn keep_only<S: Simd>(s: S, row: &mut [S::T], kept: Range<usize>, fill: S::T
 /// Replaces each `x` with `exp((x - shift) * scale)`, for a positive scale, and gives their sum.
 #[inline(always)]
 pub fn exponentiate<S: Simd>(s: S, row: &mut [S::T], shift: S::T, scale: S::T) -> S::T {
-    let (four, mut sum, mut fours) = (Four(s), s.zero(), row.chunks_exact_mut(4 * S::LANES));
+    let four = Four(s);
+    let mut sum = s.zero();
+    let mut fours = row.chunks_exact_mut(4 * S::LANES);
     for values in &mut fours {
         let powers = exp(four, (four.load(values, 0) - four.splat(shift)) * four.splat(scale));
         four.store(values, 0, powers);
@@ -207,7 +210,8 @@ mod tests {
         for (name, ours, reference, reach, tolerance) in table {
             for step in -5000..=5000 {
                 let x = (f64::from(step) / 5000.0 * reach) as f32;
-                let (got, want) = (f64::from(s.lanes(ours(s, s.splat(x)))[0]), reference(x.into()));
+                let got = f64::from(s.lanes(ours(s, s.splat(x)))[0]);
+                let want = reference(x.into());
                 assert!(
                     (got - want).abs() <= tolerance * want.abs(),
                     "{isa} {name}({x}) = {got}, not {want}"

@@ -25,7 +25,8 @@ impl Activation {
 
 impl ActivationOp for Activation {
     fn forward(&mut self, input: &Tensor, output: &mut Tensor) -> Result<()> {
-        let (gpu, shape) = (&self.gpu, input.shape());
+        let gpu = &self.gpu;
+        let shape = input.shape();
         let activated = gpu.write(output, shape.elements() / self.fan)?;
         let finish = Finish { activated, activate: self.activate, ..Finish::default() };
         self.finishers.finish(
@@ -38,8 +39,10 @@ impl ActivationOp for Activation {
     }
 
     fn backward(&mut self, input: &Tensor, output_grad: &Tensor, input_grad: Gradient<'_>) -> Result<()> {
-        let (gpu, shape) = (&self.gpu, input.shape());
-        let (rows, width) = (shape.rows(), shape.width() / self.fan);
+        let gpu = &self.gpu;
+        let shape = input.shape();
+        let rows = shape.rows();
+        let width = shape.width() / self.fan;
         self.finishers.carry_back(
             &gpu.turn()?,
             (self.activate, gpu.read(input, shape.elements())?),

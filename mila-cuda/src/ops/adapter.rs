@@ -56,7 +56,8 @@ impl Factors {
         output_grad: Matrix,
         grads: &mut AdapterGrads<'_>,
     ) -> Result<()> {
-        let (turn, [rows, columns, rank]) = (gpu.turn()?, self.sizes);
+        let turn = gpu.turn()?;
+        let [rows, columns, rank] = self.sizes;
         let input_grad = gpu.matrix(gpu.write(grads.input, rows * rank)?, rows, rank);
         turn.multiply(output_grad, self.weight, input_grad.band(band.clone()), false)?;
         grads.weight.as_mut().map_or(Ok(()), |grad| {
@@ -72,10 +73,12 @@ impl Factors {
 
 impl AdapterOp for Adapter {
     fn forward(&mut self, input: &Tensor, weight: &Tensor, output: &mut Tensor) -> Result<()> {
-        let (gpu, AdapterSpec { rank, outputs, columns }, rows) =
-            (&self.gpu, self.spec.clone(), input.shape().rows());
+        let gpu = &self.gpu;
+        let AdapterSpec { rank, outputs, columns } = self.spec.clone();
+        let rows = input.shape().rows();
         // The turn keeps other threads from converting their weights over these.
-        let (_turn, output) = (gpu.turn()?, gpu.matrix(gpu.write(output, rows * outputs)?, rows, outputs));
+        let _turn = gpu.turn()?;
+        let output = gpu.matrix(gpu.write(output, rows * outputs)?, rows, outputs);
         let factors = Factors::new(gpu, &self.elementwise, [input, weight], [rows, columns.len(), rank])?;
         factors.add_to(gpu, 0..rows, output.columns(columns))
     }
@@ -87,9 +90,11 @@ impl AdapterOp for Adapter {
         output_grad: &Tensor,
         mut grads: AdapterGrads<'_>,
     ) -> Result<()> {
-        let (gpu, AdapterSpec { rank, outputs, columns }, rows) =
-            (&self.gpu, self.spec.clone(), input.shape().rows());
-        let (_turn, grad) = (gpu.turn()?, gpu.matrix(gpu.read(output_grad, rows * outputs)?, rows, outputs));
+        let gpu = &self.gpu;
+        let AdapterSpec { rank, outputs, columns } = self.spec.clone();
+        let rows = input.shape().rows();
+        let _turn = gpu.turn()?;
+        let grad = gpu.matrix(gpu.read(output_grad, rows * outputs)?, rows, outputs);
         let factors = Factors::new(gpu, &self.elementwise, [input, weight], [rows, columns.len(), rank])?;
         factors.carry_back(gpu, 0..rows, grad.columns(columns), &mut grads)
     }

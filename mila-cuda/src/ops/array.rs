@@ -39,7 +39,8 @@ impl Arrays {
     }
 
     fn reduce(&self, how: Reduction, axis: Axis, input: &Tensor, output: &mut Tensor) -> Result<()> {
-        let (Axis { outer, length, inner }, integer) = (axis, input.dtype() == DType::I32);
+        let Axis { outer, length, inner } = axis;
+        let integer = input.dtype() == DType::I32;
         let values =
             self.gpu.read_as(if integer { DType::I32 } else { DType::F32 }, input, outer * length * inner)?;
         let results = self.gpu.write_as(output.dtype(), output, outer * inner)?;
@@ -50,14 +51,16 @@ impl Arrays {
     }
 
     fn multiply(&self, spec: Matmul, inputs: &[Tensor], output: &mut Tensor) -> Result<()> {
-        let (gpu, Matmul { batch, rows, depth, cols, transposed }) = (&self.gpu, spec);
+        let gpu = &self.gpu;
+        let Matmul { batch, rows, depth, cols, transposed } = spec;
         let [down, across] = if transposed { [cols, depth] } else { [depth, cols] };
         let a = gpu.matrix(gpu.read(&inputs[0], batch * rows * depth)?, batch * rows, depth);
         let b = gpu.matrix(gpu.read(&inputs[1], batch * depth * cols)?, batch * down, across);
-        let (c, turn) =
-            (gpu.matrix(gpu.write(output, batch * rows * cols)?, batch * rows, cols), gpu.turn()?);
+        let c = gpu.matrix(gpu.write(output, batch * rows * cols)?, batch * rows, cols);
+        let turn = gpu.turn()?;
         (0..batch).try_for_each(|index| {
-            let (own, b) = (index * rows..(index + 1) * rows, b.band(index * down..(index + 1) * down));
+            let own = index * rows..(index + 1) * rows;
+            let b = b.band(index * down..(index + 1) * down);
             turn.multiply(
                 a.band(own.clone()),
                 if transposed { b.transposed() } else { b },
@@ -68,9 +71,13 @@ impl Arrays {
     }
 
     fn gather(&self, axis: Axis, inputs: &[Tensor], output: &mut Tensor) -> Result<()> {
-        let (gpu, Axis { outer, length, inner }) = (&self.gpu, axis);
-        let (dtype, count, turn) = (output.dtype(), output.shape().elements(), gpu.turn()?);
-        let (fault, mut place) = (self.fault.fresh([1])?.output_address()?, [0; 8]);
+        let gpu = &self.gpu;
+        let Axis { outer, length, inner } = axis;
+        let dtype = output.dtype();
+        let count = output.shape().elements();
+        let turn = gpu.turn()?;
+        let fault = self.fault.fresh([1])?.output_address()?;
+        let mut place = [0; 8];
         let arguments = (
             gpu.read_as(dtype, &inputs[0], outer * length * inner)?,
             gpu.read_as(DType::I32, &inputs[1], count)?,
@@ -90,8 +97,11 @@ impl Arrays {
     }
 
     fn nonzero(&self, mask: &Tensor, output: &mut Tensor) -> Result<()> {
-        let (gpu, length, size) = (&self.gpu, mask.shape().elements(), output.shape().elements());
-        let (places, turn) = (gpu.write_as(DType::I32, output, size)?, gpu.turn()?);
+        let gpu = &self.gpu;
+        let length = mask.shape().elements();
+        let size = output.shape().elements();
+        let places = gpu.write_as(DType::I32, output, size)?;
+        let turn = gpu.turn()?;
         turn.fill(places.0, 0xff, output.bytes())?;
         let arguments = (gpu.read_as(DType::I32, mask, length)?, places, length, size);
         self.kernels.nonzero_places.launch(&turn, Grid::teams(1, length, 1), arguments)

@@ -83,7 +83,8 @@ fn warp_bytes(head_size: usize) -> usize {
 
 impl Attention {
     pub fn new(gpu: Gpu, spec: &AttentionSpec, input: Shape, workspace: &mut Workspace) -> Result<Self> {
-        let (size, queries) = (spec.head_size, input.rows().saturating_mul(spec.heads));
+        let size = spec.head_size;
+        let queries = input.rows().saturating_mul(spec.heads);
         ensure!(
             warp_bytes(size) <= SHARED_BYTES,
             "a head size of {size} is too large for CUDA; use more heads"
@@ -108,11 +109,13 @@ impl Attention {
     }
 
     fn shape(&self, qkv: &Tensor, starts: Option<&Tensor>) -> Result<(AttentionShape, usize)> {
-        let (AttentionSpec { heads, kv_heads, head_size, window, scale }, shape) = (self.spec, qkv.shape());
+        let AttentionSpec { heads, kv_heads, head_size, window, scale } = self.spec;
+        let shape = qkv.shape();
         let [batch, sequence, heads, kv_heads, head_size, window] =
             [shape[0], shape[1], heads, kv_heads, head_size, window.unwrap_or(1 << 30)]
                 .map(|size| size as u32);
-        let (rows, scale) = (shape.rows(), scale as f32);
+        let rows = shape.rows();
+        let scale = scale as f32;
         let starts = starts.map_or(Ok(In::default()), |starts| self.gpu.read_as(DType::I32, starts, rows))?;
         Ok((
             AttentionShape { starts, batch, sequence, heads, kv_heads, head_size, window, scale, padding: 0 },
@@ -129,9 +132,11 @@ impl Attention {
 
 impl AttentionOp for Attention {
     fn forward(&mut self, qkv: &Tensor, starts: Option<&Tensor>, output: &mut Tensor) -> Result<()> {
-        let (gpu, spec, (shape, rows)) = (&self.gpu, &self.spec, self.shape(qkv, starts)?);
-        let (qkv, output) =
-            (gpu.read(qkv, rows * spec.qkv_width())?, gpu.write(output, rows * spec.query_width())?);
+        let gpu = &self.gpu;
+        let spec = &self.spec;
+        let (shape, rows) = self.shape(qkv, starts)?;
+        let qkv = gpu.read(qkv, rows * spec.qkv_width())?;
+        let output = gpu.write(output, rows * spec.query_width())?;
         let arguments = (qkv, output, fresh(&self.log_sums, rows * spec.heads)?, shape);
         match &self.flash {
             Some(flash) => flash.forward(&gpu.turn()?, arguments),
@@ -149,8 +154,10 @@ impl AttentionOp for Attention {
         output_grad: &Tensor,
         qkv_grad: &mut Tensor,
     ) -> Result<()> {
-        let (gpu, spec, (shape, rows), turn) =
-            (&self.gpu, &self.spec, self.shape(qkv, starts)?, self.gpu.turn()?);
+        let gpu = &self.gpu;
+        let spec = &self.spec;
+        let (shape, rows) = self.shape(qkv, starts)?;
+        let turn = self.gpu.turn()?;
         let tensors = Backward {
             qkv: gpu.read(qkv, rows * spec.qkv_width())?,
             output: gpu.read(output, rows * spec.query_width())?,
@@ -170,11 +177,13 @@ impl AttentionOp for Attention {
     }
 
     fn decode(&mut self, qkv: &Tensor, cache: CacheView<'_>, output: &mut Tensor) -> Result<()> {
-        let (Self { gpu, spec, kernels, .. }, (shape, rows), turn) =
-            (&*self, self.shape(qkv, None)?, self.gpu.turn()?);
-        let (qkv, output) =
-            (gpu.read(qkv, rows * spec.qkv_width())?, gpu.write(output, rows * spec.query_width())?);
-        let (token, pages) = (2 * spec.key_width(), cache.pool.shape().rows());
+        let Self { gpu, spec, kernels, .. } = &*self;
+        let (shape, rows) = self.shape(qkv, None)?;
+        let turn = self.gpu.turn()?;
+        let qkv = gpu.read(qkv, rows * spec.qkv_width())?;
+        let output = gpu.write(output, rows * spec.query_width())?;
+        let token = 2 * spec.key_width();
+        let pages = cache.pool.shape().rows();
         // The kernels write to the pool, so it must not be a shared snapshot.
         cache.pool.output_address()?;
         let cache = Cache {

@@ -58,11 +58,10 @@ impl Elementwise {
         {
             return Ok(gpu.matrix(gpu.read(dense, rows * cols)?, rows, cols));
         }
-        let (turn, weights) = (gpu.turn()?, AnyWeights::new(gpu, weights, rows, cols)?);
-        let (copy, grid) = (
-            Out(turn.conversion_buffer(rows * cols * gpu.dtype.bytes())?),
-            Grid::threads(rows * cols.div_ceil(self.lanes)),
-        );
+        let turn = gpu.turn()?;
+        let weights = AnyWeights::new(gpu, weights, rows, cols)?;
+        let copy = Out(turn.conversion_buffer(rows * cols * gpu.dtype.bytes())?);
+        let grid = Grid::threads(rows * cols.div_ceil(self.lanes));
         self.convert_weights.launch(&turn, grid, (weights, copy, rows)).map(|()| gpu.matrix(copy, rows, cols))
     }
 }
@@ -81,10 +80,13 @@ impl Dropout {
 
 impl DropoutOp for Dropout {
     fn apply(&mut self, input: &Tensor, random: Random, first: u64, output: Gradient<'_>) -> Result<()> {
-        let (Self { gpu, kernels, rate }, count) = (&*self, input.shape().elements());
-        let ((output, add), input) = (gpu.deliver(output, input.shape())?, gpu.read(input, count)?);
+        let Self { gpu, kernels, rate } = &*self;
+        let count = input.shape().elements();
+        let (output, add) = gpu.deliver(output, input.shape())?;
+        let input = gpu.read(input, count)?;
         // A uniform number is 53 bits over 2^53, so this drops exactly the elements that the CPU does.
-        let (threshold, kept) = ((rate * (1u64 << 53) as f64).ceil() as u64, (1.0 / (1.0 - rate)) as f32);
+        let threshold = (rate * (1u64 << 53) as f64).ceil() as u64;
+        let kept = (1.0 / (1.0 - rate)) as f32;
         let arguments = (input, output, add, random.key(), first, threshold, kept, count);
         kernels.dropout.launch(&gpu.turn()?, kernels.grid(count), arguments)
     }

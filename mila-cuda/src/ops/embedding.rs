@@ -40,8 +40,8 @@ impl Embedding {
 
     /// The positions, and the height of their table.
     fn positions(&self, positions: Positions<'_>, ids: &Tensor) -> Result<(RowPositions, usize)> {
-        let ((positions, last), context) =
-            (RowPositions::new(&self.gpu, positions, ids)?, self.spec.context.unwrap_or(0));
+        let (positions, last) = RowPositions::new(&self.gpu, positions, ids)?;
+        let context = self.spec.context.unwrap_or(0);
         check_position(last, context)?;
         Ok((positions, context))
     }
@@ -55,7 +55,8 @@ impl Embedding {
         skipped: Option<usize>,
         table: &mut Tensor,
     ) -> Result<()> {
-        let (height, width) = (table.shape().rows(), self.spec.width);
+        let height = table.shape().rows();
+        let width = self.spec.width;
         // Every owner reads all the indices, so there are only as many as it takes to fill the GPU.
         let owners = rows.div_ceil(16).min(height).min(1024).next_power_of_two();
         let table = self.gpu.write_as(DType::F32, table, height * width)?;
@@ -76,17 +77,17 @@ impl EmbeddingOp for Embedding {
         places: Option<(&Weights, Positions<'_>)>,
         output: &mut Tensor,
     ) -> Result<()> {
-        let (gpu, width) = (&self.gpu, self.spec.width);
-        let (rows, vocab) = (ids.shape().elements(), AnyWeights::height(tokens)?);
+        let gpu = &self.gpu;
+        let width = self.spec.width;
+        let rows = ids.shape().elements();
+        let vocab = AnyWeights::height(tokens)?;
         let (positions, context) =
             places.map(|places| self.positions(places.1, ids)).transpose()?.unwrap_or_default();
         let places = places
             .map_or(Ok(AnyWeights::default()), |places| AnyWeights::new(gpu, places.0, context, width))?;
-        let (ids, tokens, output) = (
-            self.ids(ids, vocab)?,
-            AnyWeights::new(gpu, tokens, vocab, width)?,
-            gpu.write(output, rows * width)?,
-        );
+        let ids = self.ids(ids, vocab)?;
+        let tokens = AnyWeights::new(gpu, tokens, vocab, width)?;
+        let output = gpu.write(output, rows * width)?;
         let arguments = (ids, tokens, places, positions, output, rows, [vocab, context, width]);
         self.kernels.embedding_forward.launch(
             &gpu.turn()?,
@@ -103,7 +104,8 @@ impl EmbeddingOp for Embedding {
         tokens_grad: Option<&mut Tensor>,
         places_grad: Option<&mut Tensor>,
     ) -> Result<()> {
-        let (rows, width) = (ids.shape().elements(), self.spec.width);
+        let rows = ids.shape().elements();
+        let width = self.spec.width;
         let checked = tokens_grad.as_ref().map(|table| self.ids(ids, table.shape().rows())).transpose()?;
         let grad = self.gpu.read(output_grad, rows * width)?;
         match (places_grad, positions) {

@@ -96,8 +96,8 @@ impl Finishers {
     ) -> Result<()> {
         let Finish { bias, residual, summed, activated, activate } = finish;
         let width = columns / activate.fan as usize;
-        let (kernels, arguments) =
-            (self.of(width), (product, bias, residual, summed, activated, activate, rows, width));
+        let kernels = self.of(width);
+        let arguments = (product, bias, residual, summed, activated, activate, rows, width);
         kernels.finish_product.launch(turn, Grid::threads(rows * width / kernels.lanes), arguments)
     }
 
@@ -110,8 +110,8 @@ impl Finishers {
         (input_grad, add): (Out, i32),
         [rows, width]: [usize; 2],
     ) -> Result<()> {
-        let (kernels, arguments) =
-            (self.of(width), (input, output_grad, stride, input_grad, add, activate, rows, width));
+        let kernels = self.of(width);
+        let arguments = (input, output_grad, stride, input_grad, add, activate, rows, width);
         kernels.activation_backward.launch(turn, Grid::threads(rows * width / kernels.lanes), arguments)
     }
 
@@ -124,7 +124,8 @@ impl Finishers {
         sums: &ColumnSums,
         grad: &mut Tensor,
     ) -> Result<()> {
-        let (kernels, partials) = (self.of(sums.width), sums.partials(rows)?);
+        let kernels = self.of(sums.width);
+        let partials = sums.partials(rows)?;
         kernels.sum_columns.launch(
             &gpu.turn()?,
             sums.grid(rows, kernels.lanes),

@@ -55,8 +55,9 @@ pub struct Experts {
 impl Experts {
     pub fn new(gpu: Gpu, spec: &ExpertsSpec, input: Shape, workspace: &mut Workspace) -> Result<Self> {
         let ExpertsSpec { experts, top_k, width, hidden, activation, .. } = *spec;
-        let (dtype, picks, inner) =
-            (gpu.dtype, input.rows().saturating_mul(top_k), activation.fan() * hidden);
+        let dtype = gpu.dtype;
+        let picks = input.rows().saturating_mul(top_k);
+        let inner = activation.fan() * hidden;
         ensure!(picks < 1 << 30, "{picks} expert choices are too many for one batch; use accumulation");
         Ok(Self {
             kernels: Kernels::load(&gpu, gpu.variant(Fast::Experts, &[width]))?,
@@ -80,8 +81,10 @@ impl Experts {
 
     /// Gives each pick's place, and reads where the experts start.
     fn sort(&mut self, choices: In, picks: usize) -> Result<In> {
-        let (turn, experts) = (self.gpu.turn()?, self.spec.experts);
-        let (starts, places) = (fresh(&self.starts, experts + 1)?, fresh(&self.places, picks)?);
+        let turn = self.gpu.turn()?;
+        let experts = self.spec.experts;
+        let starts = fresh(&self.starts, experts + 1)?;
+        let places = fresh(&self.places, picks)?;
         self.kernels.sort_picks.launch(
             &turn,
             Grid::teams(experts, picks, 4),
@@ -107,8 +110,10 @@ impl Experts {
         output: Out,
         [picks, inputs, outputs]: [usize; 3],
     ) -> Result<()> {
-        let (gpu, turn) = (&self.gpu, self.gpu.turn()?);
-        let (input, output) = (gpu.matrix(input, picks, inputs), gpu.matrix(output, picks, outputs));
+        let gpu = &self.gpu;
+        let turn = self.gpu.turn()?;
+        let input = gpu.matrix(input, picks, inputs);
+        let output = gpu.matrix(output, picks, outputs);
         let weights = self.elementwise.operand(gpu, weights, self.spec.experts * outputs, inputs)?;
         self.groups(outputs).try_for_each(|(rows, own)| {
             turn.multiply(input.band(rows.clone()), weights.band(own).transposed(), output.band(rows), false)
@@ -124,12 +129,13 @@ impl Experts {
         input_grad: Matrix,
         [picks, inputs, outputs]: [usize; 3],
     ) -> Result<()> {
-        let (gpu, turn, height) = (&self.gpu, self.gpu.turn()?, self.spec.experts * outputs);
-        let (input, grad) = (gpu.matrix(input, picks, inputs), gpu.matrix(output_grad, picks, outputs));
-        let (weights, weights_grad) = (
-            self.elementwise.operand(gpu, weights, height, inputs)?,
-            weights_grad.map(|grad| gpu.grad(grad, height, inputs)).transpose()?,
-        );
+        let gpu = &self.gpu;
+        let turn = self.gpu.turn()?;
+        let height = self.spec.experts * outputs;
+        let input = gpu.matrix(input, picks, inputs);
+        let grad = gpu.matrix(output_grad, picks, outputs);
+        let weights = self.elementwise.operand(gpu, weights, height, inputs)?;
+        let weights_grad = weights_grad.map(|grad| gpu.grad(grad, height, inputs)).transpose()?;
         self.groups(outputs).try_for_each(|(rows, own)| {
             let grad = grad.band(rows.clone());
             if let Some(weights_grad) = weights_grad {
@@ -162,22 +168,23 @@ impl ExpertsOp for Experts {
         residual: Option<&Tensor>,
         output: &mut Tensor,
     ) -> Result<()> {
-        let (ExpertsSpec { experts, top_k, width, hidden, activation, .. }, gpu) =
-            (self.spec, self.gpu.clone());
-        let (tokens, inner) = (input.shape().rows(), activation.fan() * hidden);
-        let (turn, picks, (shape, grid)) = (gpu.turn()?, tokens * top_k, self.over_tokens(tokens));
-        let (input, choices) =
-            (gpu.read(input, tokens * width)?, gpu.read_as(DType::I32, routing.choices, picks)?);
-        let (activated, results) =
-            (fresh(&self.activated, picks * hidden)?, fresh(&self.results, picks * width)?);
+        let ExpertsSpec { experts, top_k, width, hidden, activation, .. } = self.spec;
+        let gpu = self.gpu.clone();
+        let tokens = input.shape().rows();
+        let inner = activation.fan() * hidden;
+        let turn = gpu.turn()?;
+        let picks = tokens * top_k;
+        let (shape, grid) = self.over_tokens(tokens);
+        let input = gpu.read(input, tokens * width)?;
+        let choices = gpu.read_as(DType::I32, routing.choices, picks)?;
+        let activated = fresh(&self.activated, picks * hidden)?;
+        let results = fresh(&self.results, picks * width)?;
         let activating = Finish { activated, activate: self.activate, ..Finish::default() };
 
         let mut places = In::default();
         if let Some(few_rows) = self.few_rows.filter(|_| picks <= FEW_PICKS) {
-            let (up, down) = (
-                AnyWeights::new(&gpu, up, experts * inner, width)?,
-                AnyWeights::new(&gpu, down, experts * width, hidden)?,
-            );
+            let up = AnyWeights::new(&gpu, up, experts * inner, width)?;
+            let down = AnyWeights::new(&gpu, down, experts * width, hidden)?;
             few_rows.multiply(&turn, (input, top_k), (up, choices), activating, [picks, width, inner])?;
             let finish = Finish { summed: results, ..Finish::default() };
             few_rows.multiply(
@@ -189,14 +196,15 @@ impl ExpertsOp for Experts {
             )?;
         } else {
             places = self.sort(choices, picks)?;
-            let (inputs, before) = (fresh(&self.inputs, picks * width)?, fresh(&self.before, picks * inner)?);
+            let inputs = fresh(&self.inputs, picks * width)?;
+            let before = fresh(&self.before, picks * inner)?;
             self.kernels.spread.launch(&turn, grid, (input, In::default(), places, inputs, shape))?;
             self.project(inputs.into(), up, before, [picks, width, inner])?;
             self.finishers.finish(&turn, before.into(), activating, picks, inner)?;
             self.project(activated.into(), down, results, [picks, hidden, width])?;
         }
-        let (gates, residual) =
-            (gpu.read(routing.gates, picks)?, gpu.read_optional(residual, tokens * width)?);
+        let gates = gpu.read(routing.gates, picks)?;
+        let residual = gpu.read_optional(residual, tokens * width)?;
         let arguments = (results.into(), gates, places, residual, gpu.write(output, tokens * width)?, shape);
         self.kernels.collect.launch(&turn, grid, arguments)
     }
@@ -208,21 +216,25 @@ impl ExpertsOp for Experts {
         output_grad: &Tensor,
         grads: ExpertGrads<'_>,
     ) -> Result<()> {
-        let (ExpertsSpec { top_k, width, hidden, activation, .. }, Self { gpu, kernels, .. }) =
-            (self.spec, &*self);
-        let (tokens, inner) = (output_grad.shape().rows(), activation.fan() * hidden);
-        let (turn, picks, (shape, grid)) = (gpu.turn()?, tokens * top_k, self.over_tokens(tokens));
+        let ExpertsSpec { top_k, width, hidden, activation, .. } = self.spec;
+        let Self { gpu, kernels, .. } = &*self;
+        let tokens = output_grad.shape().rows();
+        let inner = activation.fan() * hidden;
+        let turn = gpu.turn()?;
+        let picks = tokens * top_k;
+        let (shape, grid) = self.over_tokens(tokens);
         let (input_grad, add) = gpu.deliver(grads.input, output_grad.shape())?;
-        let (output_grad, places) = (gpu.read(output_grad, tokens * width)?, kept(&self.places, picks)?);
+        let output_grad = gpu.read(output_grad, tokens * width)?;
+        let places = kept(&self.places, picks)?;
         let arguments =
             (kept(&self.results, picks * width)?, output_grad, places, gpu.write(grads.gates, picks)?, shape);
         kernels.gates_backward.launch(&turn, Grid::warps(picks), arguments)?;
 
-        let (outer, inner_grad) =
-            (fresh(&self.outer_grad, picks * width)?, fresh(&self.before_grad, picks * inner)?);
+        let outer = fresh(&self.outer_grad, picks * width)?;
+        let inner_grad = fresh(&self.before_grad, picks * inner)?;
         kernels.spread.launch(&turn, grid, (output_grad, gpu.read(gates, picks)?, places, outer, shape))?;
-        let (activated, target) =
-            (kept(&self.activated, picks * hidden)?, gpu.matrix(inner_grad, picks, inner));
+        let activated = kept(&self.activated, picks * hidden)?;
+        let target = gpu.matrix(inner_grad, picks, inner);
         self.project_back(
             activated,
             (down, grads.down),
@@ -238,7 +250,8 @@ impl ExpertsOp for Experts {
             (inner_grad, 0),
             [picks, hidden],
         )?;
-        let (inputs, target) = (kept(&self.inputs, picks * width)?, gpu.matrix(outer, picks, width));
+        let inputs = kept(&self.inputs, picks * width)?;
+        let target = gpu.matrix(outer, picks, width);
         self.project_back(inputs, (up, grads.up), inner_grad, target, [picks, width, inner])?;
         let addend = if add == 0 { In::default() } else { input_grad.into() };
         kernels.collect.launch(&turn, grid, (outer.into(), In::default(), places, addend, input_grad, shape))

@@ -52,8 +52,11 @@ impl Flash {
         let Some(index) = FLASH_HEADS.iter().position(|&size| usable && size == head_size) else {
             return Ok(None);
         };
-        let (variant, tiles, turn) = (Variant::Head(head_size), TILES[index], gpu.loading()?);
-        let (forward, gradients) = (Forward::load(gpu, variant)?, Gradients::load(gpu, variant)?);
+        let variant = Variant::Head(head_size);
+        let tiles = TILES[index];
+        let turn = gpu.loading()?;
+        let forward = Forward::load(gpu, variant)?;
+        let gradients = Gradients::load(gpu, variant)?;
         forward.flash_forward.allow_shared(turn.as_ref(), tiles[0].1)?;
         gradients.flash_queries_backward.allow_shared(turn.as_ref(), tiles[1].1)?;
         gradients.flash_keys_backward.allow_shared(turn.as_ref(), tiles[2].1)?;

@@ -38,7 +38,8 @@ pub struct Head {
 
 impl Head {
     pub fn new(gpu: Gpu, spec: &HeadSpec, input: Shape, workspace: &mut Workspace) -> Result<Self> {
-        let (rows, stride) = (input.rows(), spec.vocab.next_multiple_of(EVEN));
+        let rows = input.rows();
+        let stride = spec.vocab.next_multiple_of(EVEN);
         let chunks = rows.div_ceil((CHUNK_LOGITS / stride).max(1));
         let chunk = rows.div_ceil(chunks).next_multiple_of(EVEN).min(rows);
         Ok(Self {
@@ -63,13 +64,14 @@ impl HeadOp for Head {
         grads: Option<HeadGrads<'_>>,
         mut adapter: Option<HeadAdapter<'_>>,
     ) -> Result<()> {
-        let (gpu, HeadSpec { width, vocab, soft_cap, .. }, rows, turn) =
-            (&self.gpu, self.spec, input.shape().rows(), self.gpu.turn()?);
-        let (input, targets) = (
-            gpu.matrix(gpu.read(input, rows * width)?, rows, width),
-            class_targets(gpu, targets, rows, vocab)?,
-        );
-        let (total, losses) = (gpu.write_as(DType::F64, total, 1)?, fresh(&self.losses, rows)?);
+        let gpu = &self.gpu;
+        let HeadSpec { width, vocab, soft_cap, .. } = self.spec;
+        let rows = input.shape().rows();
+        let turn = self.gpu.turn()?;
+        let input = gpu.matrix(gpu.read(input, rows * width)?, rows, width);
+        let targets = class_targets(gpu, targets, rows, vocab)?;
+        let total = gpu.write_as(DType::F64, total, 1)?;
+        let losses = fresh(&self.losses, rows)?;
         let table = || self.elementwise.operand(gpu, weight, vocab, width);
         let mut weight = table()?;
         let scale = grads.as_ref().map_or(0.0, |grads| grads.scale as f32);
@@ -79,17 +81,16 @@ impl HeadOp for Head {
                 grads.weight.map(|grad| gpu.grad(grad, vocab, width)).transpose()?,
             ))
         };
-        let (grads, stride, bulk) =
-            (grads.map(open).transpose()?, vocab.next_multiple_of(EVEN), vocab / EVEN * EVEN);
+        let grads = grads.map(open).transpose()?;
+        let stride = vocab.next_multiple_of(EVEN);
+        let bulk = vocab / EVEN * EVEN;
         // The few ids go first, so that the large product is the one that adds, and its sum is rounded once.
         let parts = || [bulk..vocab, 0..bulk].into_iter().filter(|ids| !ids.is_empty());
 
         for first in (0..rows).step_by(self.chunk) {
             let chunk = first..rows.min(first + self.chunk);
-            let (input, logits) = (
-                input.band(chunk.clone()),
-                gpu.matrix(fresh(&self.logits, chunk.len() * stride)?, chunk.len(), stride),
-            );
+            let input = input.band(chunk.clone());
+            let logits = gpu.matrix(fresh(&self.logits, chunk.len() * stride)?, chunk.len(), stride);
             for ids in parts() {
                 turn.multiply(input, weight.band(ids.clone()).transposed(), logits.columns(ids), false)?;
             }

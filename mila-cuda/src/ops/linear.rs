@@ -46,8 +46,11 @@ impl LinearOp for Linear {
         epilogue: Epilogue<'_>,
         output: &mut Tensor,
     ) -> Result<()> {
-        let (gpu, LinearSpec { inputs, outputs, .. }, rows) = (&self.gpu, self.spec, input.shape().rows());
-        let (input, output) = (gpu.read(input, rows * inputs)?, gpu.write(output, rows * outputs)?);
+        let gpu = &self.gpu;
+        let LinearSpec { inputs, outputs, .. } = self.spec;
+        let rows = input.shape().rows();
+        let input = gpu.read(input, rows * inputs)?;
+        let output = gpu.write(output, rows * outputs)?;
         let turn = gpu.turn()?;
         let mut finish = Finish { bias: gpu.stored(bias, outputs)?, summed: output, ..Finish::default() };
         match epilogue {
@@ -93,9 +96,13 @@ impl LinearOp for Linear {
         output_grad: &Tensor,
         grads: LinearGrads<'_>,
     ) -> Result<()> {
-        let (gpu, LinearSpec { inputs, outputs, .. }, shape) = (&self.gpu, self.spec, input.shape());
-        let (turn, rows) = (gpu.turn()?, shape.rows());
-        let (input, output_grad) = (gpu.read(input, rows * inputs)?, gpu.read(output_grad, rows * outputs)?);
+        let gpu = &self.gpu;
+        let LinearSpec { inputs, outputs, .. } = self.spec;
+        let shape = input.shape();
+        let turn = gpu.turn()?;
+        let rows = shape.rows();
+        let input = gpu.read(input, rows * inputs)?;
+        let output_grad = gpu.read(output_grad, rows * outputs)?;
         let stride = inputs * grads.through.map_or(1, |(spec, _)| spec.fan());
         let (input_grad, add) = gpu.deliver(grads.input, shape.with_width(stride))?;
         ensure!(
@@ -103,8 +110,8 @@ impl LinearOp for Linear {
             "a gradient that passes through an activation must be overwritten"
         );
 
-        let (grad, weight) =
-            (gpu.matrix(output_grad, rows, outputs), self.elementwise.operand(gpu, weight, outputs, inputs)?);
+        let grad = gpu.matrix(output_grad, rows, outputs);
+        let weight = self.elementwise.operand(gpu, weight, outputs, inputs)?;
         turn.multiply(grad, weight, gpu.matrix(input_grad, rows, stride).columns(0..inputs), add != 0)?;
         if let Some((spec, before)) = grads.through {
             let through = (Activate::new(spec)?, gpu.read(before, rows * stride)?);

@@ -39,14 +39,16 @@ fn storage(dtype: DType) -> Result<usize> {
 
 impl Walk {
     fn new(address: u64, dtype: DType, view: &Strided) -> Result<Self> {
-        let (own, mut axes) = (view.axes(), [[0; 2]; 6]);
+        let own = view.axes();
+        let mut axes = [[0; 2]; 6];
         axes[..own.len()].copy_from_slice(&own);
         Ok(Self { address, storage: storage(dtype)?, offset: view.offset(), rank: own.len(), axes })
     }
 }
 
 fn encode(&Instruction { action, operand, dtype, from: [a, b, c], to }: &Instruction) -> Result<Encoded> {
-    let (target, on_integers) = (storage(dtype)?, operand == DType::I32);
+    let target = storage(dtype)?;
+    let on_integers = operand == DType::I32;
     let [action, detail] = match action {
         Action::Load(read) => [0, read as i32],
         Action::Constant(value) if on_integers => [1, value as i32],
@@ -80,7 +82,8 @@ impl Map {
 
 impl MapOp for Map {
     fn run(&mut self, inputs: &[Option<Tensor>], output: &mut Tensor) -> Result<()> {
-        let (Self { gpu, spec, program, .. }, dtype) = (&*self, output.dtype());
+        let Self { gpu, spec, program, .. } = &*self;
+        let dtype = output.dtype();
         spec.check(inputs, output)?;
         let target = gpu.write_as(dtype, output, output.shape().elements())?.0;
         let mut walks = vec![Walk::new(target, dtype, &spec.write)?];
@@ -95,7 +98,8 @@ impl MapOp for Map {
         let words: Vec<i32> = [cast_slice(program), cast_slice(&walks)].concat();
         let mut table = self.table.fresh([words.len()])?;
         table.write(&words)?;
-        let (start, count) = (table.address(), spec.write.shape().elements());
+        let start = table.address();
+        let count = spec.write.shape().elements();
         let arguments =
             (In(start + size_of_val(&program[..]) as u64), In(start), program.len() as i32, count);
         self.kernels.map_elements.launch(&gpu.turn()?, Grid::threads(count), arguments)

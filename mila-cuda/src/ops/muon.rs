@@ -67,8 +67,11 @@ impl Muon {
         norm: In,
         clip: f32,
     ) -> Result<()> {
-        let (kernels, len, size) = (&self.kernels, shape.elements(), shape.rows * shape.cols);
-        let (mut from, mut to) = (fresh(&self.sides[0], len)?, fresh(&self.sides[1], len)?);
+        let kernels = &self.kernels;
+        let len = shape.elements();
+        let size = shape.rows * shape.cols;
+        let mut from = fresh(&self.sides[0], len)?;
+        let mut to = fresh(&self.sides[1], len)?;
         let partials = fresh(&self.partials, shape.count * chunks(shape))?;
         let grid = Grid::new([chunks(shape), shape.count, 1], 256);
         let arguments = (member.grad, member.moments[0], from, partials, norm, clip, self.momentum, size);
@@ -82,7 +85,8 @@ impl Muon {
             self.iterate(turn, shape, from, to)?;
             std::mem::swap(&mut from, &mut to);
         }
-        let (decay, rate) = (member.lr * member.weight_decay, member.lr * shape.rate_factor() as f32);
+        let decay = member.lr * member.weight_decay;
+        let rate = member.lr * shape.rate_factor() as f32;
         kernels.muon_update.launch(
             turn,
             Grid::threads(len),
@@ -91,9 +95,13 @@ impl Muon {
     }
 
     fn iterate(&self, turn: &Turn<'_>, shape: Matrices, from: Out, to: Out) -> Result<()> {
-        let (Matrices { count, rows, cols }, side, squares) = (shape, shape.side(), shape.squares());
+        let Matrices { count, rows, cols } = shape;
+        let side = shape.side();
+        let squares = shape.squares();
         let [gram, inner, whole] = self.squares.each_ref().map(|slot| fresh(slot, squares));
-        let (gram, inner, whole) = (gram?, inner?, whole?);
+        let gram = gram?;
+        let inner = inner?;
+        let whole = whole?;
         for index in 0..count {
             let x = nth(from, [rows, cols], index);
             let wide = if rows > cols { x.transposed() } else { x };

@@ -72,10 +72,14 @@ impl Norm {
 
 impl NormOp for Norm {
     fn forward(&mut self, input: &Tensor, affine: Affine<&Tensor>, output: &mut Tensor) -> Result<()> {
-        let (gpu, shape) = (&self.gpu, self.shape(input.shape().rows()));
-        let (turn, count) = (gpu.turn()?, shape.rows * shape.stride);
-        let (input, output) = (gpu.read(input, count)?, gpu.write(output, count)?);
-        let (gain, bias) = (gpu.stored(affine.gain, shape.width)?, gpu.stored(affine.bias, shape.width)?);
+        let gpu = &self.gpu;
+        let shape = self.shape(input.shape().rows());
+        let turn = gpu.turn()?;
+        let count = shape.rows * shape.stride;
+        let input = gpu.read(input, count)?;
+        let output = gpu.write(output, count)?;
+        let gain = gpu.stored(affine.gain, shape.width)?;
+        let bias = gpu.stored(affine.bias, shape.width)?;
         let add = turn.take_residual_add(|add| {
             // The residual's slot has been given back, so the output may lie over it.
             let apart = add.residual.0.abs_diff(output.0) >= (count * gpu.dtype.bytes()) as u64;
@@ -96,15 +100,21 @@ impl NormOp for Norm {
         grads: Affine<&mut Tensor>,
         input_grad: Gradient<'_>,
     ) -> Result<()> {
-        let (gpu, shape) = (&self.gpu, self.shape(input.shape().rows()));
-        let (turn, count, groups) = (gpu.turn()?, shape.rows * shape.stride, shape.rows * shape.groups);
+        let gpu = &self.gpu;
+        let shape = self.shape(input.shape().rows());
+        let turn = gpu.turn()?;
+        let count = shape.rows * shape.stride;
+        let groups = shape.rows * shape.groups;
         let (input_grad, add) = gpu.deliver(input_grad, input.shape())?;
-        let (input, output_grad) = (gpu.read(input, count)?, gpu.read(output_grad, count)?);
-        let (gain, statistics) = (gpu.stored(gain, shape.width)?, fresh(&self.statistics, 2 * groups)?);
+        let input = gpu.read(input, count)?;
+        let output_grad = gpu.read(output_grad, count)?;
+        let gain = gpu.stored(gain, shape.width)?;
+        let statistics = fresh(&self.statistics, 2 * groups)?;
         let arguments = (input, gain, output_grad, input_grad, add, statistics, shape);
         self.kernels.norm_backward.launch(&turn, Grid::warps(groups), arguments)?;
 
-        let (grads, mut partials) = ([grads.gain, grads.bias], [Out::default(); 2]);
+        let grads = [grads.gain, grads.bias];
+        let mut partials = [Out::default(); 2];
         for index in (0..2).filter(|&index| grads[index].is_some()) {
             partials[index] = self.sums[index].partials(groups)?;
         }

@@ -65,7 +65,8 @@ impl Optimizer {
 
 impl OptimizerOp for Optimizer {
     fn step(&mut self, tensors: &mut dyn Trainables, step: Step, norm: &mut Tensor) -> Result<()> {
-        let (Self { gpu, spec, kernels, members, table, partials, muon }, mut chunks) = (&mut *self, 0);
+        let Self { gpu, spec, kernels, members, table, partials, muon } = &mut *self;
+        let mut chunks = 0;
         members.clear();
         for (index, &count) in spec.sizes.iter().enumerate() {
             let Trainable { value, grad, moments: own, lr, weight_decay } = tensors.get(index)?;
@@ -74,20 +75,25 @@ impl OptimizerOp for Optimizer {
                 own.len() == needed || matches!(spec.rule, Rule::Sgd { .. }),
                 "the rule needs {needed} moments"
             );
-            let (value, grad, mut moments) =
-                (gpu.write(value, count)?, gpu.write(grad, count)?, [Out::default(); 2]);
+            let value = gpu.write(value, count)?;
+            let grad = gpu.write(grad, count)?;
+            let mut moments = [Out::default(); 2];
             for (address, moment) in moments.iter_mut().zip(own) {
                 *address = gpu.write(moment, count)?;
             }
-            let (lr, weight_decay) = (lr as f32, weight_decay as f32);
+            let lr = lr as f32;
+            let weight_decay = weight_decay as f32;
             members.push(Member { value, grad, moments, count, first_chunk: chunks, lr, weight_decay });
             chunks += count.div_ceil(CHUNK);
         }
-        let (turn, bytes, count) = (gpu.turn()?, bytemuck::cast_slice(members), members.len());
-        let (table, partials) =
-            (In::from(fresh(table, bytes.len() / size_of::<i32>())?), fresh(partials, chunks)?);
-        let (norm, grid, clip) =
-            (gpu.write_as(DType::F64, norm, 1)?, Grid::blocks(chunks, 256), step.clip as f32);
+        let turn = gpu.turn()?;
+        let bytes = bytemuck::cast_slice(members);
+        let count = members.len();
+        let table = In::from(fresh(table, bytes.len() / size_of::<i32>())?);
+        let partials = fresh(partials, chunks)?;
+        let norm = gpu.write_as(DType::F64, norm, 1)?;
+        let grid = Grid::blocks(chunks, 256);
+        let clip = step.clip as f32;
         turn.upload(bytes, table.0)?;
         kernels.sum_squares.launch(&turn, grid, (table, count, partials))?;
         kernels.finish_norm.launch(&turn, Grid::blocks(1, 256), (partials.into(), chunks, norm))?;

@@ -62,7 +62,8 @@ impl Packed for HeldCodes {
     }
 
     fn read_codes(&self) -> Result<Codes> {
-        let (mut codes, turn) = (Codes::new(self.shape, self.dtype, self.layout.bits)?, self.card.turn()?);
+        let mut codes = Codes::new(self.shape, self.dtype, self.layout.bits)?;
+        let turn = self.card.turn()?;
         let lists =
             [&mut codes.codes[..], cast_slice_mut(&mut codes.multipliers), cast_slice_mut(&mut codes.scales)];
         lists
@@ -112,7 +113,8 @@ impl Quantizer {
     }
 
     fn launch(&self, gpu: &Gpu, dense: &Tensor, integers: Integers, outputs: [Out; 4]) -> Result<()> {
-        let (shape, key) = (dense.shape(), integers.key());
+        let shape = dense.shape();
+        let key = integers.key();
         let format = [Layout::new(integers.bits(), 0)?.bits, key.is_some().into(), key.unwrap_or(0)];
         let arguments = (gpu.stored(dense, shape.elements())?, format, outputs, shape.rows(), shape.width());
         self.quantize.launch(&gpu.turn()?, Grid::warps(shape.rows()), arguments)

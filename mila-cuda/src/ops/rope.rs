@@ -39,10 +39,13 @@ impl Rope {
 
     /// Turns forwards for a `direction` of 1, and back for -1.
     fn rotate(&self, qkv: &mut Tensor, positions: Positions<'_>, direction: f32) -> Result<()> {
-        let (gpu, &RopeSpec { heads, stride, ref frequencies }) = (&self.gpu, &self.spec);
-        let (rows, pairs, (positions, _)) =
-            (qkv.shape().rows(), frequencies.len(), RowPositions::new(gpu, positions, qkv)?);
-        let (qkv, turns) = (gpu.write(qkv, rows * stride)?, In(self.turns.address()));
+        let gpu = &self.gpu;
+        let &RopeSpec { heads, stride, ref frequencies } = &self.spec;
+        let rows = qkv.shape().rows();
+        let pairs = frequencies.len();
+        let (positions, _) = RowPositions::new(gpu, positions, qkv)?;
+        let qkv = gpu.write(qkv, rows * stride)?;
+        let turns = In(self.turns.address());
         let grid = Grid::threads(rows * heads * pairs / self.kernels.lanes);
         self.kernels.rope.launch(
             &gpu.turn()?,

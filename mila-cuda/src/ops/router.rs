@@ -69,7 +69,8 @@ impl Router {
     }
 
     fn shape(&self, logits: &Tensor) -> (RouterShape, usize) {
-        let (RouterSpec { experts, top_k, normalize }, shape) = (self.spec, logits.shape());
+        let RouterSpec { experts, top_k, normalize } = self.spec;
+        let shape = logits.shape();
         (
             RouterShape { batch: shape[0], sequence: shape[1], experts, top_k, normalize: normalize.into() },
             shape.rows(),
@@ -82,13 +83,17 @@ impl Router {
         choices: &Tensor,
         AuxLoss { lengths, balance, z }: AuxLoss<'_>,
     ) -> Result<Survey> {
-        let (gpu, (shape, rows), turn) = (&self.gpu, self.shape(logits), self.gpu.turn()?);
-        let (logits, choices) =
-            (gpu.read(logits, rows * shape.experts)?, gpu.read_as(DType::I32, choices, rows * shape.top_k)?);
+        let gpu = &self.gpu;
+        let (shape, rows) = self.shape(logits);
+        let turn = self.gpu.turn()?;
+        let logits = gpu.read(logits, rows * shape.experts)?;
+        let choices = gpu.read_as(DType::I32, choices, rows * shape.top_k)?;
         let lengths =
             lengths.map_or(Ok(In::default()), |lengths| gpu.read_as(DType::I32, lengths, shape.batch))?;
-        let (aux, pairs) = (Aux { lengths, balance, z }, shape.batch * shape.experts);
-        let (log_sums, usage) = (fresh(&self.log_sums, rows)?, fresh(&self.usage, 3 * pairs)?);
+        let aux = Aux { lengths, balance, z };
+        let pairs = shape.batch * shape.experts;
+        let log_sums = fresh(&self.log_sums, rows)?;
+        let usage = fresh(&self.usage, 3 * pairs)?;
         self.kernels.router_log_sums.launch(&turn, Grid::warps(rows), (logits, log_sums, shape))?;
         self.kernels.router_usage.launch(
             &turn,
@@ -101,10 +106,12 @@ impl Router {
 
 impl RouterOp for Router {
     fn forward(&mut self, logits: &Tensor, routing: Routing<&mut Tensor>) -> Result<()> {
-        let (gpu, (shape, rows)) = (&self.gpu, self.shape(logits));
-        let (logits, picks) = (gpu.read(logits, rows * shape.experts)?, rows * shape.top_k);
-        let (choices, gates) =
-            (gpu.write_as(DType::I32, routing.choices, picks)?, gpu.write(routing.gates, picks)?);
+        let gpu = &self.gpu;
+        let (shape, rows) = self.shape(logits);
+        let logits = gpu.read(logits, rows * shape.experts)?;
+        let picks = rows * shape.top_k;
+        let choices = gpu.write_as(DType::I32, routing.choices, picks)?;
+        let gates = gpu.write(routing.gates, picks)?;
         self.kernels.route.launch(&gpu.turn()?, Grid::warps(rows), (logits, choices, gates, shape))
     }
 
@@ -115,8 +122,8 @@ impl RouterOp for Router {
         aux: AuxLoss<'_>,
         totals: &mut Tensor,
     ) -> Result<()> {
-        let ((shape, _), Survey { usage, aux, .. }) =
-            (self.shape(logits), self.survey(logits, choices, aux)?);
+        let (shape, _) = self.shape(logits);
+        let Survey { usage, aux, .. } = self.survey(logits, choices, aux)?;
         let totals = self.gpu.write_as(DType::F64, totals, RouterSpec::TALLY_HEAD + shape.experts)?;
         self.kernels.router_tally.launch(
             &self.gpu.turn()?,
@@ -133,10 +140,11 @@ impl RouterOp for Router {
         aux: AuxLoss<'_>,
         logits_grad: &mut Tensor,
     ) -> Result<()> {
-        let (gpu, (shape, rows)) = (&self.gpu, self.shape(logits));
+        let gpu = &self.gpu;
+        let (shape, rows) = self.shape(logits);
         let Survey { logits, choices, log_sums, usage, aux } = self.survey(logits, routing.choices, aux)?;
-        let (gates, gates_grad) =
-            (gpu.read(routing.gates, rows * shape.top_k)?, gpu.read(gates_grad, rows * shape.top_k)?);
+        let gates = gpu.read(routing.gates, rows * shape.top_k)?;
+        let gates_grad = gpu.read(gates_grad, rows * shape.top_k)?;
         let logits_grad = gpu.write(logits_grad, rows * shape.experts)?;
         let arguments = (logits, log_sums, choices, gates, gates_grad, usage, aux, logits_grad, shape);
         self.kernels.router_backward.launch(&gpu.turn()?, Grid::warps(rows), arguments)

@@ -57,7 +57,9 @@ impl Sampler {
 
 impl SamplerOp for Sampler {
     fn choose(&mut self, logits: &Tensor, draws: &[Draw], seen: &[u32], picks: &mut [Pick]) -> Result<()> {
-        let (SamplerSpec { vocab, real }, rows, turn) = (self.spec, draws.len(), self.gpu.turn()?);
+        let SamplerSpec { vocab, real } = self.spec;
+        let rows = draws.len();
+        let turn = self.gpu.turn()?;
         let each = self.spec.picks_per_row(draws, seen, picks)?;
         self.host_settings.clear();
         self.host_settings.extend(draws.iter().map(|draw| Settings {
@@ -68,8 +70,10 @@ impl SamplerOp for Sampler {
             penalty: draw.penalty,
             top_k: draw.top_k.min(real) as i32,
         }));
-        let (settings, sets) = (fresh(&self.settings, rows * WORDS)?, fresh(&self.seen, seen.len())?);
-        let (logits, chosen) = (self.gpu.read(logits, rows * vocab)?, fresh(&self.picks, picks.len() * 2)?);
+        let settings = fresh(&self.settings, rows * WORDS)?;
+        let sets = fresh(&self.seen, seen.len())?;
+        let logits = self.gpu.read(logits, rows * vocab)?;
+        let chosen = fresh(&self.picks, picks.len() * 2)?;
         turn.upload(bytemuck::cast_slice(&self.host_settings), settings.0)?;
         turn.upload(bytemuck::cast_slice(seen), sets.0)?;
         let arguments = (logits, settings.into(), sets.into(), chosen, each as i32, vocab, real);

@@ -55,15 +55,19 @@ impl SoftCapOp for SoftCap {
         weight_grad: Option<&mut Tensor>,
         input_grad: &mut Tensor,
     ) -> Result<()> {
-        let (gpu, SoftCapSpec { width, vocab, cap, .. }, rows) = (&self.gpu, self.spec, input.shape().rows());
-        let (turn, weight) = (gpu.turn()?, self.elementwise.operand(gpu, weight, vocab, width)?);
+        let gpu = &self.gpu;
+        let SoftCapSpec { width, vocab, cap, .. } = self.spec;
+        let rows = input.shape().rows();
+        let turn = gpu.turn()?;
+        let weight = self.elementwise.operand(gpu, weight, vocab, width)?;
         let input = gpu.matrix(gpu.read(input, rows * width)?, rows, width);
         let incoming = gpu.matrix(gpu.read(logits_grad, rows * vocab)?, rows, vocab);
         let input_grad = gpu.matrix(gpu.write(input_grad, rows * width)?, rows, width);
         let weight_grad = weight_grad.map(|grad| gpu.grad(grad, vocab, width)).transpose()?;
         for first in (0..rows).step_by(CHUNK) {
             let chunk = first..rows.min(first + CHUNK);
-            let (input, count) = (input.band(chunk.clone()), chunk.len() * vocab);
+            let input = input.band(chunk.clone());
+            let count = chunk.len() * vocab;
             let logits = gpu.matrix(fresh(&self.logits, count)?, chunk.len(), vocab);
             turn.multiply(input, weight.transposed(), logits, false)?;
             let arguments = (logits.start(), incoming.band(chunk.clone()).start().into(), cap as f32, count);

@@ -36,7 +36,8 @@ impl Rows {
 
     /// The kernels for `input`, its address, its rows and its width.
     fn open(&self, input: &Tensor) -> Result<(&Kernels, In, usize, usize)> {
-        let (rows, width) = (input.shape().rows(), input.shape().width());
+        let rows = input.shape().rows();
+        let width = input.shape().width();
         let kernels = &self.kernels[usize::from(!width.is_multiple_of(self.kernels[0].lanes))];
         Ok((kernels, self.gpu.read(input, rows * width)?, rows, width))
     }
@@ -55,14 +56,16 @@ impl Softmax {
 
 impl SoftmaxOp for Softmax {
     fn forward(&mut self, input: &Tensor, output: &mut Tensor) -> Result<()> {
-        let (gpu, (kernels, input, rows, width)) = (&self.rows.gpu, self.rows.open(input)?);
+        let gpu = &self.rows.gpu;
+        let (kernels, input, rows, width) = self.rows.open(input)?;
         let arguments = (input, gpu.write(output, rows * width)?, self.log, rows, width);
         kernels.softmax_forward.launch(&gpu.turn()?, Grid::warps(rows), arguments)
     }
 
     fn backward(&mut self, input: &Tensor, output_grad: &Tensor, input_grad: Gradient<'_>) -> Result<()> {
         let (input_grad, add) = self.rows.gpu.deliver(input_grad, input.shape())?;
-        let (gpu, (kernels, input, rows, width)) = (&self.rows.gpu, self.rows.open(input)?);
+        let gpu = &self.rows.gpu;
+        let (kernels, input, rows, width) = self.rows.open(input)?;
         let arguments = (input, gpu.read(output_grad, rows * width)?, input_grad, add, self.log, rows, width);
         kernels.softmax_backward.launch(&gpu.turn()?, Grid::warps(rows), arguments)
     }
@@ -85,8 +88,9 @@ impl Loss {
 
     /// The targets as the kernels take them, and their share.
     fn count(&self, input: &Tensor, targets: &Tensor) -> Result<([In; 2], In)> {
-        let (gpu, (kernels, _, rows, width), share) =
-            (&self.rows.gpu, self.rows.open(input)?, fresh(&self.share, 1)?);
+        let gpu = &self.rows.gpu;
+        let (kernels, _, rows, width) = self.rows.open(input)?;
+        let share = fresh(&self.share, 1)?;
         let targets = match self.spec {
             LossSpec::SquaredError => [gpu.read(targets, rows * width)?, In::default()],
             LossSpec::CrossEntropy => [In::default(), class_targets(gpu, targets, rows, width)?],
@@ -98,18 +102,19 @@ impl Loss {
 
 impl LossOp for Loss {
     fn forward(&mut self, input: &Tensor, targets: &Tensor, output: &mut Tensor) -> Result<()> {
-        let ((targets, share), (kernels, input, rows, width)) =
-            (self.count(input, targets)?, self.rows.open(input)?);
-        let (turn, losses, output) =
-            (self.rows.gpu.turn()?, fresh(&self.losses, rows)?, self.rows.gpu.write(output, 1)?);
+        let (targets, share) = self.count(input, targets)?;
+        let (kernels, input, rows, width) = self.rows.open(input)?;
+        let turn = self.rows.gpu.turn()?;
+        let losses = fresh(&self.losses, rows)?;
+        let output = self.rows.gpu.write(output, 1)?;
         kernels.row_losses.launch(&turn, Grid::warps(rows), (input, targets, losses, rows, width))?;
         kernels.mean_loss.launch(&turn, Grid::blocks(1, 256), (losses.into(), share, output, rows))
     }
 
     fn backward(&mut self, input: &Tensor, targets: &Tensor, input_grad: Gradient<'_>) -> Result<()> {
         let (input_grad, add) = self.rows.gpu.deliver(input_grad, input.shape())?;
-        let ((targets, share), (kernels, input, rows, width)) =
-            (self.count(input, targets)?, self.rows.open(input)?);
+        let (targets, share) = self.count(input, targets)?;
+        let (kernels, input, rows, width) = self.rows.open(input)?;
         let arguments = (input, targets, share, input_grad, add, rows, width);
         kernels.loss_backward.launch(&self.rows.gpu.turn()?, Grid::warps(rows), arguments)
     }

@@ -124,7 +124,8 @@ pub fn trusted(card: &Arc<Card>, dtype: DType) -> Result<Trusted> {
         entry.path().map_or(String::new(), |path| format!(". To check again, delete {}", path.display()));
     for KernelCheck { kernel, fault, .. } in &checks {
         if let Some(fault) = fault {
-            let (device, name) = (&card.name, &card.facts.name);
+            let device = &card.name;
+            let name = &card.facts.name;
             crate::warn(&format!(
                 "{kernel} in {dtype} is wrong on {device} ({name}), so its slower twin runs: {fault}{again}"
             ));

@@ -49,7 +49,8 @@ pub fn for_dtype(dtype: DType) -> impl Iterator<Item = (Fast, Probe)> {
 }
 
 fn elementwise(rig: &mut Rig) -> Result<()> {
-    let (input, mut output) = (rig.values([ROWS, 31])?, rig.values([ROWS, 31])?);
+    let input = rig.values([ROWS, 31])?;
+    let mut output = rig.values([ROWS, 31])?;
     output.add_scaled(&input, 0.5)?;
     let mut dropout = rig.build(DropoutSpec { rate: 0.3 }, &input, Training)?;
     dropout.get()?.apply(&input, Random::new(1), 5, Gradient::Add(&mut output))?;
@@ -57,21 +58,28 @@ fn elementwise(rig: &mut Rig) -> Result<()> {
 }
 
 fn linear(rig: &mut Rig, rows: usize, mode: Mode) -> Result<()> {
-    let (input, weight, bias) =
-        (rig.values([rows, HIDDEN])?, rig.master([2 * WIDTH, HIDDEN])?, rig.master([2 * WIDTH])?);
-    let (mut output, mut activated) = (rig.values([rows, 2 * WIDTH])?, rig.values([rows, WIDTH])?);
+    let input = rig.values([rows, HIDDEN])?;
+    let weight = rig.master([2 * WIDTH, HIDDEN])?;
+    let bias = rig.master([2 * WIDTH])?;
+    let mut output = rig.values([rows, 2 * WIDTH])?;
+    let mut activated = rig.values([rows, WIDTH])?;
     let mut op =
         rig.build(LinearSpec { inputs: HIDDEN, outputs: 2 * WIDTH, math: Math::default() }, &input, mode)?;
-    let (op, dense, residual) = (op.get()?, Weights::Dense(weight.clone()), rig.values(output.shape())?);
+    let op = op.get()?;
+    let dense = Weights::Dense(weight.clone());
+    let residual = rig.values(output.shape())?;
     for epilogue in [Epilogue::Residual(&residual), Epilogue::Activate(GATED, &mut activated)] {
         op.forward(&input, &dense, Some(&bias), epilogue, &mut output)?;
         rig.record(&[&output])?;
     }
     rig.record(&[&activated])?;
     if mode == Training {
-        let (mut weight_grad, mut bias_grad) = (rig.master(weight.shape())?, rig.master(bias.shape())?);
-        let (before, mut before_grad) = (rig.values([rows, 2 * HIDDEN])?, rig.values([rows, 2 * HIDDEN])?);
-        let (input_grad, through) = (Gradient::Overwrite(&mut before_grad), Some((GATED, &before)));
+        let mut weight_grad = rig.master(weight.shape())?;
+        let mut bias_grad = rig.master(bias.shape())?;
+        let before = rig.values([rows, 2 * HIDDEN])?;
+        let mut before_grad = rig.values([rows, 2 * HIDDEN])?;
+        let input_grad = Gradient::Overwrite(&mut before_grad);
+        let through = Some((GATED, &before));
         let grads = LinearGrads {
             weight: Some(&mut weight_grad),
             bias: Some(&mut bias_grad),
@@ -87,7 +95,9 @@ fn linear(rig: &mut Rig, rows: usize, mode: Mode) -> Result<()> {
 /// Decoding's own case: weights in the activations' type or quantized, and rows that take a warp several turns.
 fn long_rows(rig: &mut Rig) -> Result<()> {
     const DEPTH: usize = 1320;
-    let (input, dense, mut output) = (rig.values([2, DEPTH])?, rig.values([9, DEPTH])?, rig.values([2, 9])?);
+    let input = rig.values([2, DEPTH])?;
+    let dense = rig.values([9, DEPTH])?;
+    let mut output = rig.values([2, 9])?;
     let mut op =
         rig.build(LinearSpec { inputs: DEPTH, outputs: 9, math: Math::default() }, &input, Evaluation)?;
     let mut forms = vec![Weights::Dense(dense.clone())];
@@ -102,10 +112,14 @@ fn long_rows(rig: &mut Rig) -> Result<()> {
 }
 
 fn norm(rig: &mut Rig) -> Result<()> {
-    let (input, gain, bias) = (rig.values([ROWS, WIDTH])?, rig.master([WIDTH])?, rig.master([WIDTH])?);
-    let (mut output, mut input_grad) = (rig.values(input.shape())?, rig.values(input.shape())?);
-    let (mut op, mut gain_grad, mut bias_grad) =
-        (rig.build(NORM, &input, Training)?, rig.master([WIDTH])?, rig.master([WIDTH])?);
+    let input = rig.values([ROWS, WIDTH])?;
+    let gain = rig.master([WIDTH])?;
+    let bias = rig.master([WIDTH])?;
+    let mut output = rig.values(input.shape())?;
+    let mut input_grad = rig.values(input.shape())?;
+    let mut op = rig.build(NORM, &input, Training)?;
+    let mut gain_grad = rig.master([WIDTH])?;
+    let mut bias_grad = rig.master([WIDTH])?;
     op.get()?.forward(&input, Affine { gain: Some(&gain), bias: Some(&bias) }, &mut output)?;
     let grads = Affine { gain: Some(&mut gain_grad), bias: Some(&mut bias_grad) };
     op.get()?.backward(
@@ -120,9 +134,12 @@ fn norm(rig: &mut Rig) -> Result<()> {
 
 /// A product with a residual, and then a norm: as one pass, often enough to be replayed, on changing input.
 fn passes(rig: &mut Rig) -> Result<()> {
-    let (mut input, residual) = (rig.values([ROWS, HIDDEN])?, rig.values([ROWS, WIDTH])?);
-    let (weight, bias) = (Weights::Dense(rig.master([WIDTH, HIDDEN])?), rig.master([WIDTH])?);
-    let (mut stream, mut normed) = (rig.values([ROWS, WIDTH])?, rig.values([ROWS, WIDTH])?);
+    let mut input = rig.values([ROWS, HIDDEN])?;
+    let residual = rig.values([ROWS, WIDTH])?;
+    let weight = Weights::Dense(rig.master([WIDTH, HIDDEN])?);
+    let bias = rig.master([WIDTH])?;
+    let mut stream = rig.values([ROWS, WIDTH])?;
+    let mut normed = rig.values([ROWS, WIDTH])?;
     let mut linear =
         rig.build(LinearSpec { inputs: HIDDEN, outputs: WIDTH, math: Math::default() }, &input, Training)?;
     let mut norm = rig.build(NORM, &stream, Training)?;
@@ -144,8 +161,10 @@ fn passes(rig: &mut Rig) -> Result<()> {
 }
 
 fn embedding(rig: &mut Rig) -> Result<()> {
-    let (ids, mut output) = (rig.ids([3, ROWS], 11)?, rig.values([3, ROWS, WIDTH])?);
-    let (mut tokens, mut places) = (rig.master([11, WIDTH])?, rig.master([ROWS, WIDTH])?);
+    let ids = rig.ids([3, ROWS], 11)?;
+    let mut output = rig.values([3, ROWS, WIDTH])?;
+    let mut tokens = rig.master([11, WIDTH])?;
+    let mut places = rig.master([ROWS, WIDTH])?;
     let mut op =
         rig.build(EmbeddingSpec { context: Some(ROWS), width: WIDTH, padding: None }, &ids, Training)?;
     let tables = [&tokens, &places].map(|table| Weights::Dense(table.clone()));
@@ -155,8 +174,8 @@ fn embedding(rig: &mut Rig) -> Result<()> {
 }
 
 fn rope(rig: &mut Rig) -> Result<()> {
-    let (mut qkv, frequencies) =
-        (rig.values([2, ROWS, 128])?, (0..16).map(|pair| 0.6f64.powi(pair)).collect());
+    let mut qkv = rig.values([2, ROWS, 128])?;
+    let frequencies = (0..16).map(|pair| 0.6f64.powi(pair)).collect();
     let mut op = rig.build(RopeSpec { frequencies, heads: 3, stride: 128 }, &qkv, Training)?;
     op.get()?.forward(&mut qkv, Positions::From(250))?;
     rig.record(&[&qkv])
@@ -169,9 +188,10 @@ fn heads(head_size: usize, window: Option<usize>) -> AttentionSpec {
 
 fn attention(rig: &mut Rig, head_size: usize, sequence: usize, window: Option<usize>) -> Result<()> {
     let spec = heads(head_size, window);
-    let (qkv, mut output) =
-        (rig.values([1, sequence, spec.qkv_width()])?, rig.values([1, sequence, spec.query_width()])?);
-    let (mut op, mut qkv_grad) = (rig.build(spec, &qkv, Training)?, rig.values(qkv.shape())?);
+    let qkv = rig.values([1, sequence, spec.qkv_width()])?;
+    let mut output = rig.values([1, sequence, spec.query_width()])?;
+    let mut op = rig.build(spec, &qkv, Training)?;
+    let mut qkv_grad = rig.values(qkv.shape())?;
     // With a window there are two documents too.
     let border = sequence * 2 / 3;
     let start = |token| if token < border { 0.0 } else { border as f64 };
@@ -184,13 +204,15 @@ fn attention(rig: &mut Rig, head_size: usize, sequence: usize, window: Option<us
 
 /// A prompt that fills more than a page, and then one token.
 fn decode(rig: &mut Rig) -> Result<()> {
-    let (spec, mut layout) = (heads(16, None), CacheLayout::new(&rig.device, rig.dtype));
+    let spec = heads(16, None);
+    let mut layout = CacheLayout::new(&rig.device, rig.dtype);
     let layer = layout.add_layer(2 * spec.key_width());
     let mut cache = KvCache::new(&layout)?;
     for tokens in [70, 1] {
-        let (qkv, mut output) =
-            (rig.values([1, tokens, spec.qkv_width()])?, rig.values([1, tokens, spec.query_width()])?);
-        let (mut op, mut position) = (rig.build(spec, &qkv, Evaluation)?, cache.advance(&[(0, tokens)])?);
+        let qkv = rig.values([1, tokens, spec.qkv_width()])?;
+        let mut output = rig.values([1, tokens, spec.query_width()])?;
+        let mut op = rig.build(spec, &qkv, Evaluation)?;
+        let mut position = cache.advance(&[(0, tokens)])?;
         op.get()?.decode(&qkv, position.cache(layer, 2 * spec.key_width())?, &mut output)?;
         rig.record(&[&output])?;
     }
@@ -199,9 +221,12 @@ fn decode(rig: &mut Rig) -> Result<()> {
 
 fn experts(rig: &mut Rig, mode: Mode) -> Result<()> {
     const TOKENS: usize = 5;
-    let (input, mut output) = (rig.values([TOKENS, 40])?, rig.values([TOKENS, 40])?);
-    let (choices, gates) = (rig.ids([TOKENS, 2], 3)?, rig.values([TOKENS, 2])?);
-    let (up, down) = (rig.master([3, 2 * HIDDEN, 40])?, rig.master([3, 40, HIDDEN])?);
+    let input = rig.values([TOKENS, 40])?;
+    let mut output = rig.values([TOKENS, 40])?;
+    let choices = rig.ids([TOKENS, 2], 3)?;
+    let gates = rig.values([TOKENS, 2])?;
+    let up = rig.master([3, 2 * HIDDEN, 40])?;
+    let down = rig.master([3, 40, HIDDEN])?;
     let mut op = rig.build(
         ExpertsSpec {
             experts: 3,
@@ -214,10 +239,8 @@ fn experts(rig: &mut Rig, mode: Mode) -> Result<()> {
         &input,
         mode,
     )?;
-    let (dense, routing) = (
-        [&up, &down].map(|stack| Weights::Dense(stack.clone())),
-        Routing { choices: &choices, gates: &gates },
-    );
+    let dense = [&up, &down].map(|stack| Weights::Dense(stack.clone()));
+    let routing = Routing { choices: &choices, gates: &gates };
     op.get()?.forward(&input, routing, dense.each_ref(), Some(&input), &mut output)?;
     rig.record(&[&output])?;
     if mode == Training {
@@ -237,9 +260,11 @@ fn experts(rig: &mut Rig, mode: Mode) -> Result<()> {
 
 fn head(rig: &mut Rig) -> Result<()> {
     const VOCAB: usize = 1301;
-    let (input, weight, targets) =
-        (rig.values([5, HIDDEN])?, rig.master([VOCAB, HIDDEN])?, rig.ids([5], VOCAB as u64)?);
-    let (mut input_grad, mut weight_grad) = (rig.values(input.shape())?, rig.master(weight.shape())?);
+    let input = rig.values([5, HIDDEN])?;
+    let weight = rig.master([VOCAB, HIDDEN])?;
+    let targets = rig.ids([5], VOCAB as u64)?;
+    let mut input_grad = rig.values(input.shape())?;
+    let mut weight_grad = rig.master(weight.shape())?;
     let mut total = Tensor::zeros([1], DType::F64, &rig.device)?;
     let mut op = rig.build(
         HeadSpec { width: HIDDEN, vocab: VOCAB, soft_cap: None, math: Math::default() },
@@ -252,7 +277,9 @@ fn head(rig: &mut Rig) -> Result<()> {
 }
 
 fn softmax(rig: &mut Rig) -> Result<()> {
-    let (input, mut output, mut mean) = (rig.values([5, WIDTH])?, rig.values([5, WIDTH])?, rig.values([1])?);
+    let input = rig.values([5, WIDTH])?;
+    let mut output = rig.values([5, WIDTH])?;
+    let mut mean = rig.values([1])?;
     let mut op = rig.build(SoftmaxSpec { log: false }, &input, Training)?;
     op.get()?.forward(&input, &mut output)?;
     op.get()?.backward(&input, &rig.values(input.shape())?, Gradient::Add(&mut output))?;
@@ -279,7 +306,8 @@ impl Trainables for Parameters {
 }
 
 fn optimizer(rig: &mut Rig) -> Result<()> {
-    let (sizes, mut norm) = (vec![7, 17_001], Tensor::zeros([1], DType::F64, &rig.device)?);
+    let sizes = vec![7, 17_001];
+    let mut norm = Tensor::zeros([1], DType::F64, &rig.device)?;
     for rule in [Rule::AdamW { betas: [0.9, 0.99], epsilon: 1e-8 }, Rule::Sgd { momentum: 0.9 }] {
         let make = |&size: &usize| {
             Ok([

@@ -45,7 +45,8 @@ impl Rig {
     }
 
     pub fn build<S: Spec>(&self, spec: S, input: &Tensor, mode: Mode) -> Result<Op<S>> {
-        let (mut op, mut workspace) = (Op::new(spec), Workspace::new(&self.device, self.dtype, mode, true));
+        let mut op = Op::new(spec);
+        let mut workspace = Workspace::new(&self.device, self.dtype, mode, true);
         op.build(input.shape(), &mut workspace)?;
         workspace.finish(true).map(|_| op)
     }

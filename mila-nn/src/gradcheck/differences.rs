@@ -65,7 +65,9 @@ pub(super) fn compare(name: &str, subject: &mut dyn Subject, slots: &[(String, P
     let analytic = analytic(subject, slots)?;
     let claimed =
         analytic.iter().flat_map(|rounds| &rounds[0]).fold(0.0, |largest: f64, grad| largest.max(grad.abs()));
-    let (mut largest, mut worst, mut elements) = (0f64, (-1.0, ""), 0);
+    let mut largest = 0f64;
+    let mut worst = (-1.0, "");
+    let mut elements = 0;
     for ((slot_name, slot), [first, second]) in slots.iter().zip(&analytic) {
         let mut values = slot.to_tensor()?.to_vec::<f64>()?;
         for (index, (first, second)) in first.iter().zip(second).enumerate() {
@@ -81,7 +83,8 @@ pub(super) fn compare(name: &str, subject: &mut dyn Subject, slots: &[(String, P
                     break;
                 }
             }
-            (largest, elements) = (largest.max(best.1.abs()), elements + 1);
+            largest = largest.max(best.1.abs());
+            elements = elements + 1;
             if best.0 > worst.0 {
                 worst = (best.0, slot_name);
             }

@@ -87,7 +87,8 @@ pub fn model(config: &ModelConfig, device: &Device) -> Result<Vec<Check>> {
         device,
     )?;
     let small = config.shrunk()?;
-    let (site, ids) = (small.site()?, Shape::from([2, 5]));
+    let site = small.site()?;
+    let ids = Shape::from([2, 5]);
     let mut parts = vec![(small.embedding.clone(), Input::Ids(ids, small.vocab))];
     for block in small.blocks()? {
         for part in [Some(block.norm), block.attention, block.mlp].into_iter().flatten() {

@@ -63,7 +63,8 @@ fn add_input_gradient(
     round: usize,
     backward: impl FnOnce(&Tensor, Gradient<'_>) -> Result<()>,
 ) -> Result<()> {
-    let (input, mut total) = (slot.dense()?, slot.grad_mut()?);
+    let input = slot.dense()?;
+    let mut total = slot.grad_mut()?;
     if round == 0 {
         return backward(&input, Gradient::Add(&mut total));
     }
@@ -73,7 +74,8 @@ fn add_input_gradient(
 }
 
 pub(super) fn check_layer(name: &str, layer: &mut dyn Layer, input: Input, device: &Device) -> Result<Check> {
-    let (mut slots, random) = (randomise(layer, device)?, Random::new(3));
+    let mut slots = randomise(layer, device)?;
+    let random = Random::new(3);
     let tensor = match input {
         Input::Values(shape) => Tensor::from_fn(shape, DType::F64, device, |i| random.normal(i as u64))?,
         Input::Ids(shape, bound) => {
@@ -116,7 +118,8 @@ impl Subject for Compared<'_> {
 pub(super) fn check_loss(loss: &mut dyn Loss, shape: Shape, targets: Tensor) -> Result<Check> {
     let input = Parameter::of_dtype(shape, DType::F64, Init::ZEROS, targets.device());
     input.bind(noise(&input, Random::new(3), 1.0, 0.0)?)?;
-    let (name, output) = (loss.kind(), loss.build(build(shape, targets.device()))?.new_output()?);
+    let name = loss.kind();
+    let output = loss.build(build(shape, targets.device()))?.new_output()?;
     compare(name, &mut Compared { loss, input: input.clone(), targets, output }, &[("input".into(), input)])
 }
 
@@ -155,9 +158,11 @@ pub(super) fn check_documents(
     let draw = |seed| -> Vec<i32> {
         (0..2 * LENGTH as u64).map(|i| Random::new(seed).below(i, config.vocab as u64) as i32).collect()
     };
-    let (ids, mut targets) = (draw(4), draw(5));
+    let ids = draw(4);
+    let mut targets = draw(5);
     // One target that is not scored, and one token of padding.
-    (targets[1], targets[2 * LENGTH - 1]) = (Batch::IGNORE, Batch::IGNORE);
+    targets[1] = Batch::IGNORE;
+    targets[2 * LENGTH - 1] = Batch::IGNORE;
     let mut model = Model::declare(config, device)?;
     let slots = randomise(&model, device)?;
     model.build(build([2, LENGTH], device))?;

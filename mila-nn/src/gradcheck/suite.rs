@@ -103,7 +103,8 @@ fn title(kind: &str, detail: &str) -> String {
 /// Checks every built-in component, and whole models of each style.
 pub fn suite(device: &Device) -> Result<Vec<Check>> {
     let site = Site { width: 10, vocab: 11, context: 9, ..Site::default() };
-    let (ids, values) = (Input::Ids([3, 7].into(), site.vocab), Input::from([3, 7, site.width]));
+    let ids = Input::Ids([3, 7].into(), site.vocab);
+    let values = Input::from([3, 7, site.width]);
     let mut checks = Vec::new();
     for (detail, config) in LAYERS {
         let config: LayerConfig = serde_json::from_str(config)?;

@@ -69,7 +69,9 @@ impl AttentionConfig {
 
     #[doc(hidden)]
     pub fn spec(&self) -> Result<AttentionSpec> {
-        let (width, heads, kv_heads) = (self.width, self.heads, self.kv_heads.unwrap_or(self.heads));
+        let width = self.width;
+        let heads = self.heads;
+        let kv_heads = self.kv_heads.unwrap_or(self.heads);
         limits::sizes(&[
             ("width", width),
             ("heads", heads),
@@ -154,8 +156,10 @@ impl Component for Attention {
     type Config = AttentionConfig;
 
     fn declare(config: AttentionConfig, device: &Device) -> Result<Self> {
-        let (spec, width) = (config.spec()?, config.width);
-        let (size, stride) = (spec.head_size, spec.qkv_width());
+        let spec = config.spec()?;
+        let width = config.width;
+        let size = spec.head_size;
+        let stride = spec.qkv_width();
         let linear = |inputs, outputs, bias, init| {
             Linear::declare(LinearConfig { inputs, outputs, bias, init }, device)
         };
@@ -192,15 +196,19 @@ impl Component for Attention {
     fn inherit(config: &mut AttentionConfig, site: &Site) {
         fill(&mut config.width, site.width);
         config.bias = config.bias.or(site.bias);
-        (config.init, config.output_init) =
-            (config.init.or(site.init), config.output_init.or(site.output_init));
+        config.init = config.init.or(site.init);
+        config.output_init = config.output_init.or(site.output_init);
     }
 
     fn shrink(config: &mut AttentionConfig) {
         let kv_heads = config.kv_heads.unwrap_or(config.heads).max(1);
-        let (group, kv_heads) = ((config.heads / kv_heads).min(2), kv_heads.min(2));
-        (config.width, config.heads, config.kv_heads) = (0, group * kv_heads, Some(kv_heads));
-        (config.head_size, config.window) = (Some(4), config.window.map(|window| window.min(3)));
+        let group = (config.heads / kv_heads).min(2);
+        let kv_heads = kv_heads.min(2);
+        config.width = 0;
+        config.heads = group * kv_heads;
+        config.kv_heads = Some(kv_heads);
+        config.head_size = Some(4);
+        config.window = config.window.map(|window| window.min(3));
     }
 }
 
@@ -229,8 +237,8 @@ impl Module for Attention {
             planner.operation(rope, qkv)?;
             self.turned = planner.tap("rope");
         }
-        let (mixed, raw) =
-            (planner.operation(&mut self.op, qkv)?, if self.norms.is_some() { qkv } else { [0].into() });
+        let mixed = planner.operation(&mut self.op, qkv)?;
+        let raw = if self.norms.is_some() { qkv } else { [0].into() };
         self.cache_layer = planner.cache.add_layer(2 * self.op.spec.key_width());
         self.pass = planner.pass.share();
         self.slots = Slots {
@@ -255,7 +263,8 @@ impl Layer for Attention {
         output: &mut Tensor,
         position: Option<&mut Position<'_>>,
     ) -> Result<()> {
-        let (spec, shape) = (self.op.spec, input.shape());
+        let spec = self.op.spec;
+        let shape = input.shape();
         if position.is_none() {
             self.op.expect_sequences(input)?;
         }
@@ -287,9 +296,10 @@ impl Layer for Attention {
     }
 
     fn backward(&mut self, input: &Tensor, output_grad: &Tensor, input_grad: Gradient<'_>) -> Result<()> {
-        let (qkv, mixed) = (self.slots.qkv.kept()?, self.slots.mixed.kept()?);
-        let (mut grad, mut mixed_grad) =
-            (self.slots.qkv_grad.fresh(qkv.shape())?, self.slots.mixed_grad.fresh(mixed.shape())?);
+        let qkv = self.slots.qkv.kept()?;
+        let mixed = self.slots.mixed.kept()?;
+        let mut grad = self.slots.qkv_grad.fresh(qkv.shape())?;
+        let mut mixed_grad = self.slots.mixed_grad.fresh(mixed.shape())?;
         self.out.backward(&mixed, output_grad, Gradient::Overwrite(&mut mixed_grad))?;
         let op = self.op.backward(&qkv, &mixed_grad)?;
         op.backward(&qkv, self.pass.facts().starts.as_ref(), &mixed, &mixed_grad, &mut grad)?;
@@ -300,7 +310,8 @@ impl Layer for Attention {
         if let Some(norms) = &mut self.norms {
             self.normed.record_gradient(&grad)?;
             // The values' gradient passes as it is; each norm overwrites its own columns.
-            let (raw, mut raw_grad) = (self.slots.raw.kept()?, self.slots.raw_grad.fresh(qkv.shape())?);
+            let raw = self.slots.raw.kept()?;
+            let mut raw_grad = self.slots.raw_grad.fresh(qkv.shape())?;
             raw_grad.copy_from(&grad)?;
             norms
                 .iter_mut()

@@ -97,19 +97,23 @@ impl Module for Dropout {
     }
 
     fn plan(&mut self, input: Shape, planner: &mut Planner) -> Result<Shape> {
-        (self.pass, self.label) = (planner.pass.share(), Random::new(0).fork_named(&planner.path).bits(0));
-        (self.sequences_seen, self.last) = (0, None);
+        self.pass = planner.pass.share();
+        self.label = Random::new(0).fork_named(&planner.path).bits(0);
+        self.sequences_seen = 0;
+        self.last = None;
         planner.operation(&mut self.op, input)
     }
 }
 
 impl Layer for Dropout {
     fn forward(&mut self, input: &Tensor, output: &mut Tensor) -> Result<()> {
-        let (active, op) = (self.is_active(), self.op.forward(input, output)?);
+        let active = self.is_active();
+        let op = self.op.forward(input, output)?;
         if !active {
             return output.copy_from(input);
         }
-        let (shape, facts) = (input.shape(), self.pass.facts());
+        let shape = input.shape();
+        let facts = self.pass.facts();
         if !facts.repeating {
             let sequences = shape.first().copied().unwrap_or(1);
             let first = facts

@@ -85,7 +85,9 @@ impl Component for Embedding {
 
     fn shrink(config: &mut EmbeddingConfig) {
         // A padding id's gradient is wrong on purpose.
-        (config.vocab, config.width, config.padding) = (0, 0, None);
+        config.vocab = 0;
+        config.width = 0;
+        config.padding = None;
     }
 }
 
@@ -173,7 +175,8 @@ impl Lpe {
     pub fn backward(&mut self, ids: &Tensor, output_grad: &Tensor) -> Result<()> {
         self.op.expect_sequences(ids)?;
         let op = self.op.backward(ids, output_grad)?;
-        let (mut tokens, mut places) = (self.wte.grad_unless_frozen()?, self.wpe.grad_unless_frozen()?);
+        let mut tokens = self.wte.grad_unless_frozen()?;
+        let mut places = self.wpe.grad_unless_frozen()?;
         let positions = self.pass.facts().positions.clone();
         op.backward(ids, positions.as_ref(), output_grad, tokens.as_deref_mut(), places.as_deref_mut())
     }
@@ -211,7 +214,9 @@ impl Component for Lpe {
     }
 
     fn shrink(config: &mut LpeConfig) {
-        (config.vocab, config.context, config.width) = (0, 0, 0);
+        config.vocab = 0;
+        config.context = 0;
+        config.width = 0;
     }
 }
 
@@ -227,7 +232,8 @@ impl Module for Lpe {
     }
 
     fn plan(&mut self, input: Shape, planner: &mut Planner) -> Result<Shape> {
-        let (sequence, context) = (input.width(), self.wpe.spec().shape[0]);
+        let sequence = input.width();
+        let context = self.wpe.spec().shape[0];
         ensure!(
             sequence <= context,
             "Lpe: a sequence of {sequence} is longer than the {context} positions; shorten it or raise `context`"

@@ -158,8 +158,8 @@ impl Linear {
         output: &mut Tensor,
     ) -> Result<()> {
         self.op.ready(input)?;
-        let (weight, bias) =
-            (weights_for(&self.op, &self.weight)?, self.bias.as_ref().map(Parameter::rounded).transpose()?);
+        let weight = weights_for(&self.op, &self.weight)?;
+        let bias = self.bias.as_ref().map(Parameter::rounded).transpose()?;
         self.op.forward(input, output)?.forward(input, &weight, bias.as_ref(), epilogue, output)?;
         self.adapters_mut().try_for_each(|adapter| adapter.forward(input, output))
     }
@@ -172,9 +172,10 @@ impl Linear {
         through: Option<(ActivationSpec, &Tensor)>,
         mut input_grad: Gradient<'_>,
     ) -> Result<()> {
-        let (op, weight) = (self.op.backward(input, output_grad)?, trained_form(&self.weight)?);
-        let (mut weight_grad, mut bias_grad) =
-            (self.weight.grad_unless_frozen()?, unfrozen_grad(&self.bias)?);
+        let op = self.op.backward(input, output_grad)?;
+        let weight = trained_form(&self.weight)?;
+        let mut weight_grad = self.weight.grad_unless_frozen()?;
+        let mut bias_grad = unfrozen_grad(&self.bias)?;
         let grads = LinearGrads {
             weight: weight_grad.as_deref_mut(),
             bias: bias_grad.as_deref_mut(),
@@ -202,11 +203,13 @@ impl Component for Linear {
     fn inherit(config: &mut LinearConfig, site: &Site) {
         fill(&mut config.inputs, site.width);
         fill(&mut config.outputs, site.width);
-        (config.bias, config.init) = (config.bias.or(site.bias), config.init.or(site.output_init));
+        config.bias = config.bias.or(site.bias);
+        config.init = config.init.or(site.output_init);
     }
 
     fn shrink(config: &mut LinearConfig) {
-        (config.inputs, config.outputs) = (0, 0);
+        config.inputs = 0;
+        config.outputs = 0;
     }
 }
 

@@ -96,8 +96,10 @@ impl Component for Mlp {
     type Config = MlpConfig;
 
     fn declare(config: MlpConfig, device: &Device) -> Result<Self> {
-        let (width, hidden, activation, bias) =
-            (config.width, config.hidden_width(), config.activation_spec(), config.bias);
+        let width = config.width;
+        let hidden = config.hidden_width();
+        let activation = config.activation_spec();
+        let bias = config.bias;
         limits::sizes(&[("width", width), ("hidden", hidden)])?;
         let linear =
             |inputs, outputs, init| Linear::declare(LinearConfig { inputs, outputs, bias, init }, device);
@@ -118,12 +120,13 @@ impl Component for Mlp {
     fn inherit(config: &mut MlpConfig, site: &Site) {
         fill(&mut config.width, site.width);
         config.bias = config.bias.or(site.bias);
-        (config.init, config.output_init) =
-            (config.init.or(site.init), config.output_init.or(site.output_init));
+        config.init = config.init.or(site.init);
+        config.output_init = config.output_init.or(site.output_init);
     }
 
     fn shrink(config: &mut MlpConfig) {
-        (config.width, config.hidden) = (0, Some(9));
+        config.width = 0;
+        config.hidden = Some(9);
     }
 }
 
@@ -139,8 +142,10 @@ impl Module for Mlp {
     }
 
     fn plan(&mut self, input: Shape, planner: &mut Planner) -> Result<Shape> {
-        let (before, activated) = (planner.child("up", &mut self.up, input)?, input.with_width(self.hidden));
-        (self.before, self.activated) = (planner.saved(before), planner.saved(activated));
+        let before = planner.child("up", &mut self.up, input)?;
+        let activated = input.with_width(self.hidden);
+        self.before = planner.saved(before);
+        self.activated = planner.saved(activated);
         self.before_grad = planner.backward_scratch(before);
         self.capturing = !planner.captures.is_empty();
         if self.capturing || self.up.is_adapted() || self.down.is_adapted() {
@@ -174,7 +179,8 @@ impl Layer for Mlp {
     }
 
     fn backward(&mut self, input: &Tensor, output_grad: &Tensor, input_grad: Gradient<'_>) -> Result<()> {
-        let (before, activated) = (self.before.kept()?, self.activated.kept()?);
+        let before = self.before.kept()?;
+        let activated = self.activated.kept()?;
         let mut before_grad = self.before_grad.fresh(before.shape())?;
         let target = Gradient::Overwrite(&mut before_grad);
         if self.capturing || self.down.is_adapted() {

@@ -109,13 +109,17 @@ impl Norm {
     }
 
     fn forward(&mut self, input: &Tensor, output: &mut Tensor) -> Result<()> {
-        let (op, gain, bias) = (self.op.forward(input, output)?, values(&self.weight)?, values(&self.bias)?);
+        let op = self.op.forward(input, output)?;
+        let gain = values(&self.weight)?;
+        let bias = values(&self.bias)?;
         op.forward(input, Affine { gain: gain.as_ref(), bias: bias.as_ref() }, output)
     }
 
     fn backward(&mut self, input: &Tensor, output_grad: &Tensor, input_grad: Gradient<'_>) -> Result<()> {
-        let (op, gain) = (self.op.backward(input, output_grad)?, values(&self.weight)?);
-        let (mut gain_grad, mut bias_grad) = (unfrozen_grad(&self.weight)?, unfrozen_grad(&self.bias)?);
+        let op = self.op.backward(input, output_grad)?;
+        let gain = values(&self.weight)?;
+        let mut gain_grad = unfrozen_grad(&self.weight)?;
+        let mut bias_grad = unfrozen_grad(&self.bias)?;
         let grads = Affine { gain: gain_grad.as_deref_mut(), bias: bias_grad.as_deref_mut() };
         op.backward(input, gain.as_ref(), output_grad, grads, input_grad)
     }

@@ -31,7 +31,8 @@ pub(crate) struct Adapter {
 
 impl Adapter {
     pub fn declare(config: &LoraConfig, weight: &Parameter, columns: Range<usize>) -> Result<Self> {
-        let (ParameterSpec { shape, dtype, device }, rank) = (weight.spec(), config.rank);
+        let ParameterSpec { shape, dtype, device } = weight.spec();
+        let rank = config.rank;
         let dtype = if dtype == DType::F64 { dtype } else { DType::F32 };
         let factor = |shape: [usize; 2], init| {
             Parameter::of_dtype(shape, dtype, init, &device).used_as(Usage::Adapter)
@@ -65,7 +66,8 @@ impl Adapter {
         if let Some(dropout) = self.dropout.as_mut().filter(|dropout| dropout.is_active()) {
             dropout.forward(input, dropped.insert(self.dropped.fresh(input.shape())?))?;
         }
-        let (input, a) = (dropped.as_ref().unwrap_or(input), Weights::Dense(self.a.dense()?));
+        let input = dropped.as_ref().unwrap_or(input);
+        let a = Weights::Dense(self.a.dense()?);
         self.narrow.forward(input, narrowed)?.forward(input, &a, None, Epilogue::None, narrowed)?;
         narrowed.scale(self.scale)?;
         self.tap.record(narrowed)
@@ -75,7 +77,8 @@ impl Adapter {
     pub fn narrow_back(&mut self, input: &Tensor, mut grad: Tensor, input_grad: &mut Tensor) -> Result<()> {
         self.tap.record_gradient(&grad)?;
         grad.scale(self.scale)?;
-        let (a, mut a_grad) = (Weights::Dense(self.a.dense()?), self.a.grad_unless_frozen()?);
+        let a = Weights::Dense(self.a.dense()?);
+        let mut a_grad = self.a.grad_unless_frozen()?;
         let mut carry_back = |seen: &Tensor, target: Gradient<'_>| {
             let grads =
                 LinearGrads { weight: a_grad.as_deref_mut(), bias: None, input: target, through: None };
@@ -96,9 +99,10 @@ impl Adapter {
 
     /// Adds to `input_grad`.
     pub fn backward(&mut self, input: &Tensor, output_grad: &Tensor, input_grad: &mut Tensor) -> Result<()> {
-        let (narrowed, b) = (self.narrowed.kept()?, self.b.dense()?);
-        let (mut grad, mut b_grad) =
-            (self.narrowed_grad.fresh(narrowed.shape())?, self.b.grad_unless_frozen()?);
+        let narrowed = self.narrowed.kept()?;
+        let b = self.b.dense()?;
+        let mut grad = self.narrowed_grad.fresh(narrowed.shape())?;
+        let mut b_grad = self.b.grad_unless_frozen()?;
         let grads = AdapterGrads { weight: b_grad.as_deref_mut(), input: &mut grad };
         self.widen.backward(&narrowed, output_grad)?.backward(&narrowed, &b, output_grad, grads)?;
         drop(b_grad);
@@ -123,11 +127,13 @@ impl Module for Adapter {
         if let Some(dropout) = &mut self.dropout {
             planner.child("dropout", dropout, input)?;
             if dropout.is_active() {
-                (self.dropped, self.dropped_grad) = (planner.saved(input), planner.backward_scratch(input));
+                self.dropped = planner.saved(input);
+                self.dropped_grad = planner.backward_scratch(input);
             }
         }
         let narrowed = planner.operation(&mut self.narrow, input)?;
-        (self.narrowed, self.narrowed_grad) = (planner.saved(narrowed), planner.backward_scratch(narrowed));
+        self.narrowed = planner.saved(narrowed);
+        self.narrowed_grad = planner.backward_scratch(narrowed);
         self.tap = planner.tap("narrowed");
         planner.operation(&mut self.widen, narrowed)
     }

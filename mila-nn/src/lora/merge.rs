@@ -36,7 +36,8 @@ fn listed(tree: &Listing<'_>) -> Result<Vec<LowRank>> {
         for adapter in linear.adapters() {
             let [a, b] = [&adapter.a, &adapter.b]
                 .map(|factor| factor.to_tensor().with_context(|| format!("an adapter of `{name}`")));
-            let (weight, rows) = (dotted(name, "weight"), adapter.columns());
+            let weight = dotted(name, "weight");
+            let rows = adapter.columns();
             all.push(LowRank { weight, rows, a: a?, b: b?, scale: adapter.scale });
         }
     }
@@ -59,10 +60,13 @@ impl Source for Merged {
     }
 
     fn read(&self) -> Result<Tensor> {
-        let (weight, inputs) = (self.weight.read()?, self.shape().width());
+        let weight = self.weight.read()?;
+        let inputs = self.shape().width();
         let mut sums = weight.to_vec::<f64>()?;
         for LowRank { rows, a, b, scale, .. } in &self.adapters {
-            let (rank, a, b) = (a.shape().rows(), a.to_vec::<f64>()?, b.to_vec::<f64>()?);
+            let rank = a.shape().rows();
+            let a = a.to_vec::<f64>()?;
+            let b = b.to_vec::<f64>()?;
             for (sums, b) in sums[rows.start * inputs..].chunks_exact_mut(inputs).zip(b.chunks_exact(rank)) {
                 for (a, b) in a.chunks_exact(inputs).zip(b) {
                     sums.iter_mut().zip(a).for_each(|(sum, a)| *sum += scale * b * a);
@@ -79,7 +83,8 @@ impl Source for Merged {
 
 /// `stored` is the tree's own state dict.
 pub(crate) fn merge(tree: &Listing<'_>, stored: StateDict) -> Result<StateDict> {
-    let (all, mut merged) = (listed(tree)?, StateDict::new());
+    let all = listed(tree)?;
+    let mut merged = StateDict::new();
     let adapted: HashSet<&str> = all.iter().map(|adapter| &*adapter.weight).collect();
     for entry in tree.persistent().filter(|entry| entry.slot.usage() != Usage::Adapter) {
         let weight = stored.source(&entry.name).context("a slot is not in the state dict")?;

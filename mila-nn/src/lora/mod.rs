@@ -83,7 +83,8 @@ impl Place {
 
 /// The slices that `target` matches; or with none, the whole layer if it matches that.
 fn places<'a>(target: &str, name: &str, linear: &'a Linear) -> Vec<&'a Place> {
-    let (all, matching) = (linear.places(), |place: &&Place| ends(target, &dotted(name, place.name)));
+    let all = linear.places();
+    let matching = |place: &&Place| ends(target, &dotted(name, place.name));
     let slices: Vec<_> = all[1..].iter().filter(matching).collect();
     if slices.is_empty() && (ends(target, name) || matching(&&all[0])) { vec![&all[0]] } else { slices }
 }
@@ -115,7 +116,8 @@ pub(crate) fn add(tree: &Listing<'_>, config: &LoraConfig) -> Result<()> {
     ensure!(!adapted, "the module has adapters already; merge them first");
 
     // Layers that share a weight share its adapters too.
-    let (mut made, mut chosen) = (HashMap::new(), Vec::new());
+    let mut made = HashMap::new();
+    let mut chosen = Vec::new();
     for target in &config.targets {
         let before = chosen.len();
         for (name, linear) in &tree.linears {

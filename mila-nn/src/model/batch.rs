@@ -95,7 +95,8 @@ impl Batch {
         let whole = length > 0 && ids.len().is_multiple_of(length) && ids.len() == targets.len();
         ensure!(whole, "{} ids and {} targets are not whole sequences of {length}", ids.len(), targets.len());
         let shape = [ids.len() / length, length];
-        (self.scored, self.contents) = (0, Contents::OneText);
+        self.scored = 0;
+        self.contents = Contents::OneText;
         self.host_lengths.clear();
         let before_padding =
             |targets: &[i32]| targets.iter().rposition(|&id| id >= 0).map_or(0, |last| last as i32 + 1);

@@ -231,8 +231,8 @@ impl Module for Block {
         }
         self.branches.iter_mut().try_for_each(|branch| branch.plan(input, planner))?;
         self.middle = if self.branches.len() > 1 { planner.saved(input) } else { Slot::default() };
-        (self.stream_grad, self.normed_grad) =
-            (planner.backward_scratch(input), planner.backward_scratch(input));
+        self.stream_grad = planner.backward_scratch(input);
+        self.normed_grad = planner.backward_scratch(input);
         Ok(input)
     }
 }
@@ -265,8 +265,8 @@ impl Layer for Block {
         }
         let (input_grad, add) = input_grad.open(input.shape())?;
         let mut own = add.then(|| self.stream_grad.fresh(input.shape())).transpose()?;
-        let (stream_grad, mut normed_grad) =
-            (own.as_mut().unwrap_or(input_grad), self.normed_grad.fresh(input.shape())?);
+        let stream_grad = own.as_mut().unwrap_or(input_grad);
+        let mut normed_grad = self.normed_grad.fresh(input.shape())?;
         output_grad.expect_shape("an output gradient", input.shape())?;
         stream_grad.copy_from(output_grad)?;
         if let Some(second) = self.branches.get_mut(1) {

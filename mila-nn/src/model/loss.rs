@@ -55,7 +55,8 @@ impl Scoring {
         if let Some(shape) = head.adapters().next().map(|adapter| features.with_width(adapter.rank())) {
             self.narrowed = [planner.scratch(shape), planner.backward_scratch(shape)];
         }
-        (self.pass, self.tokens) = (planner.pass.share(), 0);
+        self.pass = planner.pass.share();
+        self.tokens = 0;
         self.total = Some(Tensor::zeros([1], DType::F64, planner.device())?);
         self.op.build(features, &mut planner.workspace).map(drop)
     }
@@ -68,8 +69,10 @@ impl Scoring {
         targets: &Tensor,
         mut wanted: Option<(f64, &mut Tensor)>,
     ) -> Result<()> {
-        let (table, total) = (head.weight().clone(), self.total.as_mut().context(NOT_BUILT)?);
-        let (weight, training) = (weights_for(&self.op, &table)?, wanted.is_some());
+        let table = head.weight().clone();
+        let total = self.total.as_mut().context(NOT_BUILT)?;
+        let weight = weights_for(&self.op, &table)?;
+        let training = wanted.is_some();
         let mut table_grad = if training { table.grad_unless_frozen()? } else { None };
         let grads = wanted.as_mut().map(|(scale, input)| HeadGrads {
             scale: *scale,
@@ -80,7 +83,8 @@ impl Scoring {
             return self.op.ready(features)?.0.loss(features, &weight, targets, total, grads, None);
         };
 
-        let (shape, factor) = (features.shape().with_width(adapter.rank()), adapter.b.clone());
+        let shape = features.shape().with_width(adapter.rank());
+        let factor = adapter.b.clone();
         let mut narrowed = self.narrowed[0].fresh(shape)?;
         adapter.narrow(features, &mut narrowed)?;
         let mut narrowed_grad = training.then(|| self.narrowed[1].fresh(shape)).transpose()?;
@@ -128,11 +132,13 @@ impl Model {
     /// Reads the metrics, which waits for the device, and starts them afresh.
     pub fn take_metrics(&mut self) -> Result<&Metrics> {
         let Scoring { pass, total, tokens, metrics, .. } = &mut self.scoring;
-        let (total, mut sum) = (total.as_mut().context(NOT_BUILT)?, [0.0]);
+        let total = total.as_mut().context(NOT_BUILT)?;
+        let mut sum = [0.0];
         total.read(&mut sum)?;
         total.clear()?;
         metrics.tokens = std::mem::take(tokens);
-        (metrics.loss, metrics.aux_loss) = (sum[0] / metrics.tokens.max(1) as f64, 0.0);
+        metrics.loss = sum[0] / metrics.tokens.max(1) as f64;
+        metrics.aux_loss = 0.0;
         let tallies = &mut pass.facts().tallies;
         metrics.routers.resize_with(tallies.len(), RouterStats::default);
         for (stats, tally) in metrics.routers.iter_mut().zip(tallies) {
@@ -143,7 +149,8 @@ impl Model {
 
     /// Puts dropout where a run with `seed` is after `sequences` sequences. Call it after `build`.
     pub fn seek_dropout(&mut self, seed: u64, sequences: u64) {
-        (self.scoring.pass.facts().random, self.scoring.next_sequence) = (Random::new(seed), sequences);
+        self.scoring.pass.facts().random = Random::new(seed);
+        self.scoring.next_sequence = sequences;
     }
 
     /// With `scale`, also adds the gradients of that times the summed loss.

@@ -84,8 +84,10 @@ impl Model {
                 !self.head.is_adapted(),
                 "a head with both an adapter and a soft cap has no backward pass from logits; use `backpropagate`"
             );
-            let (op, weight) = (cap.backward(&features, logits_grad)?, self.head.weight());
-            let (values, mut weight_grad) = (trained_form(weight)?, weight.grad_unless_frozen()?);
+            let op = cap.backward(&features, logits_grad)?;
+            let weight = self.head.weight();
+            let values = trained_form(weight)?;
+            let mut weight_grad = weight.grad_unless_frozen()?;
             op.backward(&features, &values, logits_grad, weight_grad.as_deref_mut(), &mut grad)?;
         } else {
             self.head.backward(&features, logits_grad, Gradient::Overwrite(&mut grad))?;
@@ -105,7 +107,8 @@ impl Model {
         let mut position = position.into();
         let outcome = ids.device().backend().as_one_pass(&mut || {
             let features = self.features(ids, Some(&mut position))?;
-            let (count, mut rows) = (rows.shape().elements(), rows.clone());
+            let count = rows.shape().elements();
+            let mut rows = rows.clone();
             if count == 0 {
                 return logits.fit([1, 0, self.config.vocab]);
             }
@@ -140,7 +143,8 @@ impl Model {
             self.embedding.run(ids, None, &mut embedded, position.as_deref_mut())?;
         }
         embedded.scale(self.config.embedding_scale)?;
-        let (mut hidden, mut features) = (self.slots.hidden.fresh(shape)?, self.slots.features.fresh(shape)?);
+        let mut hidden = self.slots.hidden.fresh(shape)?;
+        let mut features = self.slots.features.fresh(shape)?;
         ids.device().backend().as_one_pass(&mut || {
             self.blocks.run(&embedded, None, &mut hidden, position.as_deref_mut())?;
             self.norm.run(&hidden, None, &mut features, position.as_deref_mut())
@@ -156,7 +160,8 @@ impl Model {
         mut grad: Tensor,
         left: &mut dyn FnMut(usize) -> Result<()>,
     ) -> Result<()> {
-        let (embedded, mut other) = (self.slots.embedded.kept()?, self.slots.spare.fresh(grad.shape())?);
+        let embedded = self.slots.embedded.kept()?;
+        let mut other = self.slots.spare.fresh(grad.shape())?;
         grad.scale(self.config.head.scale)?;
         self.norm.backward(&self.slots.hidden.kept()?, &grad, Gradient::Overwrite(&mut other))?;
         self.blocks.backward_with([&embedded, &other], Gradient::Overwrite(&mut grad), |blocks, grad| {
@@ -179,7 +184,9 @@ impl Component for Model {
 
     fn declare(config: ModelConfig, device: &Device) -> Result<Self> {
         let site = config.site().context("`model`")?;
-        let (vocab, width, soft_cap) = (config.vocab, config.width, config.head.soft_cap);
+        let vocab = config.vocab;
+        let width = config.width;
+        let soft_cap = config.head.soft_cap;
         let embedding = config.embedding.declare(&site, device).context("`model.embedding`")?;
         let mut blocks = Sequential::new();
         for (layer, block) in config.blocks()?.iter().enumerate() {
@@ -233,7 +240,8 @@ impl Module for Model {
     }
 
     fn plan(&mut self, ids: Shape, planner: &mut Planner) -> Result<Shape> {
-        let (sequence, context) = (ids.width(), self.config.context);
+        let sequence = ids.width();
+        let context = self.config.context;
         ensure!(
             sequence <= context,
             "a sequence of {sequence} is longer than the model's context of {context}; shorten it or raise `model.context`"

@@ -40,7 +40,9 @@ fn tables(root: &dyn Module, tree: &Listing<'_>) -> Vec<String> {
 
 /// Each parameter that is not frozen, once, and the spec of the operation that updates them. There is at least one.
 pub(super) fn list(config: &OptimizerConfig, module: &dyn Module) -> Result<(Vec<Member>, OptimizerSpec)> {
-    let (rule, (lr, weight_decay, groups), tree) = (config.rule()?, config.common(), Listing::of(module));
+    let rule = config.rule()?;
+    let (lr, weight_decay, groups) = config.common();
+    let tree = Listing::of(module);
     let muon = if let OptimizerConfig::Muon(muon) = config { Some(muon) } else { None };
     let names = || tree.parameters().flat_map(|entry| entry.names());
     let excluded = muon.map_or(&[][..], |muon| &muon.exclude);
@@ -56,7 +58,9 @@ pub(super) fn list(config: &OptimizerConfig, module: &dyn Module) -> Result<(Vec
     ensure!(tree.trainable().next().is_some(), "every parameter is frozen, so there is nothing to train");
 
     let not_hidden = [&tables(module, &tree), excluded].concat();
-    let (mut members, mut tensors, mut sizes) = (Vec::new(), Vec::new(), Vec::new());
+    let mut members = Vec::new();
+    let mut tensors = Vec::new();
+    let mut sizes = Vec::new();
     for entry in tree.trainable() {
         let shape = entry.slot.spec().shape;
         let is_named = |pattern: &String| entry.names().any(|name| matches(pattern, name));

@@ -56,7 +56,8 @@ impl Optimizer {
     /// An optimizer for those of `module`'s parameters that are not frozen, with zeroed state and no clipping.
     pub fn new(config: &OptimizerConfig, module: &dyn Module) -> Result<Self> {
         let (members, spec) = members::list(config, module)?;
-        let (mut op, first) = (Op::new(spec), members[0].parameter.spec());
+        let mut op = Op::new(spec);
+        let first = members[0].parameter.spec();
         let zeros = |member: &Member| {
             let spec = member.parameter.spec();
             (0..member.moments).map(|_| Tensor::zeros(spec.shape, spec.dtype, &spec.device)).collect()

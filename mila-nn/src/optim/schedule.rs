@@ -67,7 +67,9 @@ impl Schedule {
 
     /// The share of the `peak` rate to use at `step`, counted from 1, of `steps`.
     pub fn factor(&self, step: u64, steps: u64, peak: f64) -> f64 {
-        let (step, steps, warmup) = (step as f64, steps as f64, self.warmup_steps(steps) as f64);
+        let step = step as f64;
+        let warmup = self.warmup_steps(steps) as f64;
+        let steps = steps as f64;
         if step < warmup {
             return step / warmup;
         }

@@ -32,7 +32,8 @@ impl From<(&Device, DType)> for CastTarget {
 
 impl CastTarget {
     pub(super) fn apply(&self, root: &(impl Module + ?Sized)) -> Result<()> {
-        let (tree, device) = (Listing::of(root), self.device.as_ref());
+        let tree = Listing::of(root);
+        let device = self.device.as_ref();
         root.check_cast(device, self.dtype).with_context(|| format!("`{}` refuses the cast", root.kind()))?;
         for child in &tree.children {
             child

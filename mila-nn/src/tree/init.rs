@@ -43,7 +43,8 @@ impl Init {
     pub const ONES: Self = Self::Constant { value: 1.0 };
 
     fn check(self, spec: &ParameterSpec) -> Result<()> {
-        let (shape, dtype) = (spec.shape, spec.dtype);
+        let shape = spec.shape;
+        let dtype = spec.dtype;
         ensure!(
             dtype.is_float() || matches!(self, Self::Constant { .. }),
             "a slot of {dtype} takes only a constant"

@@ -136,7 +136,9 @@ impl Parameter {
     /// Makes the slot unbound again, and frees its value and gradient.
     pub fn release(&self) {
         let mut state = self.0.value.write();
-        (state.source, state.resident, state.rounded) = (None, None, None);
+        state.source = None;
+        state.resident = None;
+        state.rounded = None;
         drop(state);
         *self.0.grad.lock() = None;
     }
@@ -196,7 +198,8 @@ impl Parameter {
 
     /// Changes the value in place. It is then no longer backed by a file. `change` must not use this slot.
     pub fn update<R>(&self, change: impl FnOnce(&mut Tensor) -> Result<R>) -> Result<R> {
-        let (spec, mut value) = (self.spec(), self.lend()?);
+        let spec = self.spec();
+        let mut value = self.lend()?;
         let result = change(&mut value);
         if (value.shape(), value.dtype(), value.device()) != (spec.shape, spec.dtype, &spec.device) {
             drop(value);
@@ -219,11 +222,13 @@ impl Parameter {
 
     /// Frees the resident value if a file holds it too, and gives the bytes freed.
     pub(crate) fn evict(&self) -> usize {
-        let (bytes, mut state) = (self.resident_bytes(), self.0.value.write());
+        let bytes = self.resident_bytes();
+        let mut state = self.0.value.write();
         if state.source.is_none() {
             return 0;
         }
-        (state.resident, state.rounded) = (None, None);
+        state.resident = None;
+        state.rounded = None;
         bytes
     }
 

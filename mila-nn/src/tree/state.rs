@@ -127,7 +127,9 @@ impl LoadOptions {
     /// Fails with every name that is missing, unexpected or misshapen.
     fn check(&self, tree: &Listing<'_>, dict: &StateDict) -> Result<()> {
         let allowed = |patterns: &[String], name: &str| patterns.iter().any(|pattern| matches(pattern, name));
-        let (mut missing, mut misshapen, mut known) = (Vec::new(), Vec::new(), HashSet::new());
+        let mut missing = Vec::new();
+        let mut misshapen = Vec::new();
+        let mut known = HashSet::new();
         for entry in tree.persistent() {
             known.extend(entry.names());
             if !entry.names().any(|name| dict.source(name).is_some() || allowed(&self.missing, name)) {

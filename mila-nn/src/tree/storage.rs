@@ -66,13 +66,15 @@ impl Value {
             // A file still has the value as it was before any rounding.
             if self.source.is_some() { self.resident = None } else { self.unpack().map(drop)? }
         }
-        (self.rounded, self.offered) = (None, false);
+        self.rounded = None;
+        self.offered = false;
         Ok(())
     }
 
     /// What a file should hold for it.
     pub fn stored(&self) -> Result<Arc<dyn Source>> {
-        let (from, device) = (self.snapshot()?, self.spec.device.clone());
+        let from = self.snapshot()?;
+        let device = self.spec.device.clone();
         Ok(match self.storage() {
             Some(Format::Integer(integers)) => Arc::new(Quantized { from, integers, device }),
             Some(Format::Float(dtype)) => Arc::new(Held {
@@ -87,7 +89,8 @@ impl Value {
     pub fn quantize(&mut self) -> Result<()> {
         let held = self.resident.as_ref().and_then(Weights::code_bits);
         if held != self.integers().map(Integers::bits) {
-            let (codes, device) = (self.stored()?.read_codes()?, &self.spec.device);
+            let codes = self.stored()?.read_codes()?;
+            let device = &self.spec.device;
             self.resident = Some(Weights::Packed(device.backend().hold(&codes, device)?));
         }
         self.rounded = None;
@@ -99,7 +102,8 @@ impl Value {
         if let Some((rounded, true)) = &self.rounded {
             return Ok(rounded.clone());
         }
-        let (master, ParameterSpec { shape, dtype, device }) = (self.unpack()?.clone(), self.spec.clone());
+        let master = self.unpack()?.clone();
+        let ParameterSpec { shape, dtype, device } = self.spec.clone();
         let mut rounded =
             self.rounded.take().map_or_else(|| Tensor::zeros(shape, dtype, &device), |old| Ok(old.0))?;
         device.backend().round(&master, format, &mut rounded)?;

@@ -70,7 +70,8 @@ pub(crate) struct Value {
 impl Value {
     /// Unbound.
     pub fn new(spec: ParameterSpec, init: Init) -> Self {
-        let (usage, formats) = (Usage::Other, Formats::default());
+        let usage = Usage::Other;
+        let formats = Formats::default();
         Self {
             spec,
             init,
@@ -107,7 +108,8 @@ impl Value {
 
     /// Takes `source` as the value. One on disk is not read yet.
     pub fn bind(&mut self, source: Arc<dyn Source>) -> Result<()> {
-        let (expected, got) = (self.spec.shape, source.shape());
+        let expected = self.spec.shape;
+        let got = source.shape();
         ensure!(expected == got, "expected a value of shape {expected}, got {got}");
         let held = Held { spec: self.spec.clone(), from: Origin::Source(source) };
         (self.resident, self.source) = if held.is_on_disk() {
@@ -115,21 +117,24 @@ impl Value {
         } else {
             (Some(self.take_in(&held)?), None)
         };
-        (self.offered, self.rounded) = (false, None);
+        self.offered = false;
+        self.rounded = None;
         Ok(())
     }
 
     /// The resident value, restored if it was evicted.
     pub fn restore(&mut self) -> Result<&mut Weights> {
         if let (None, Some(source)) = (&self.resident, &self.source) {
-            (self.resident, self.offered) = (Some(self.take_in(&**source)?), false);
+            self.resident = Some(self.take_in(&**source)?);
+            self.offered = false;
         }
         self.resident.as_mut().context(UNBOUND)
     }
 
     /// It applies to the present value too, even one that is packed already.
     pub fn set_packer(&mut self, packer: Packer) {
-        (self.packer, self.offered) = (Some(packer), false);
+        self.packer = Some(packer);
+        self.offered = false;
     }
 
     pub fn pack(&mut self) -> Result<&mut Weights> {
@@ -165,7 +170,8 @@ impl Value {
 
     /// Converts the value. The source is wrapped rather than kept, so that it rounds as the value did.
     pub fn convert(&mut self, spec: ParameterSpec) -> Result<()> {
-        (self.spec, self.rounded) = (spec.clone(), None);
+        self.spec = spec.clone();
+        self.rounded = None;
         if let Some(weights) = self.resident.take() {
             self.resident =
                 Some(self.take_in(&Held { spec: spec.clone(), from: Origin::Resident(weights) })?);

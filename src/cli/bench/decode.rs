@@ -38,11 +38,14 @@ pub(in crate::cli) struct Decode {
 impl Decode {
     pub fn run(self, device: &Device, output: Output) -> Result<()> {
         let mut model = self.weights.open(&self.model, Residency::Packed, device)?;
-        let (usual, context) = (DecodeWorkload::default(), model.model().config().context);
+        let usual = DecodeWorkload::default();
+        let context = model.model().config().context;
         let new_tokens = self.new_tokens.unwrap_or(usual.new_tokens.min(context.div_ceil(2)));
         let prompt_tokens =
             self.prompt_tokens.unwrap_or(context.saturating_sub(new_tokens).clamp(1, usual.prompt_tokens));
-        let (batch, runs, cache) = (self.batch, self.runs, self.cache.cache);
+        let batch = self.batch;
+        let runs = self.runs;
+        let cache = self.cache.cache;
         let rates =
             bench::decode(&mut model, &DecodeWorkload { batch, prompt_tokens, new_tokens, runs, cache })?;
         output.result(&rates, || {

@@ -25,7 +25,8 @@ pub(in crate::cli) struct Train {
 
 impl Train {
     pub fn run(self, device: &Device, output: Output) -> Result<()> {
-        let (config, mut progress) = (self.changes.load(&self.config)?, Progress::default());
+        let config = self.changes.load(&self.config)?;
+        let mut progress = Progress::default();
         let speed = bench::train(&config, &TrainWorkload { steps: self.steps }, device, |event| {
             progress.observe(event)
         })?;
@@ -48,7 +49,8 @@ impl Train {
             ));
             let all: f64 = speed.operations.iter().map(|time| time.forward_s + time.backward_s).sum();
             for &OperationTime { kind, forward_s, backward_s, flops_per_s: flops } in &speed.operations {
-                let (kind, share) = (format!("{kind:?}"), 100.0 * (forward_s + backward_s) / all);
+                let kind = format!("{kind:?}");
+                let share = 100.0 * (forward_s + backward_s) / all;
                 let rate = if flops > 0.0 { format!(" {:8.1}", flops / 1e9) } else { String::new() };
                 lines.push(format!(
                     "{kind:12} {:11.2} {:12.2} {share:5.1}%{rate}",

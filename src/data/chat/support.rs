@@ -41,7 +41,9 @@ impl Support {
             let call = json!({"id": "call00001", "type": "function", "function": {"name": name, "arguments": arguments}});
             json!({"role": ASSISTANT, "content": "", "tool_calls": [call]})
         };
-        let (ask, answer, none) = (say("user", "?"), say(ASSISTANT, "."), || Value::Null);
+        let ask = say("user", "?");
+        let answer = say(ASSISTANT, ".");
+        let none = || Value::Null;
         let thought = json!({"role": ASSISTANT, "content": ".", "reasoning_content": WORD, "thinking": WORD});
         let parameters = json!({"type": "object", "properties": {}, "required": []});
         let tool = json!({"type": "function", "function": {"name": WORD, "description": "", "parameters": parameters}});
@@ -96,7 +98,8 @@ impl Support {
 
     fn message(self, turn: &Turn, inlined: &mut Vec<&'static str>) -> Value {
         let mut message = Value::Object(turn.labels.clone());
-        let (mut role, mut content) = (&*turn.role, turn.content.clone());
+        let mut role = &*turn.role;
+        let mut content = turn.content.clone();
         match turn.reasoning.as_str() {
             "" => {}
             reasoning if self.reasoning => {

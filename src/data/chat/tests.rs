@@ -183,7 +183,8 @@ fn the_answers_of_a_long_chat_are_found_as_in_a_short_one() {
     ];
     for (extra, opening) in table {
         let template = turns(&format!("<{{{{ m.role[0] }}}}>{extra}{{{{ m.content }}}}$;"), "<a>");
-        let (mut chat, mut expected) = (Vec::new(), String::new());
+        let mut chat = Vec::new();
+        let mut expected = String::new();
         for turn in 0..40 {
             let [question, answer] = [3, 5].map(|cycle| "ab".repeat(1 + turn % cycle));
             let is_learnt = turn % 7 != 3;

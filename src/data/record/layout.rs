@@ -190,7 +190,8 @@ impl Settings {
             Layout::Exchange { question, answer } => {
                 let [asked, answered] =
                     [question, answer].map(|part| reader.cells.take(part).map(turns::as_messages));
-                let (asked, answered) = (asked?, answered?);
+                let asked = asked?;
+                let answered = answered?;
                 if (question, answer) == ("prompt", "completion") && !asked.is_array() && !answered.is_array()
                 {
                     return self.pair(asked, answered, reader.cells);

@@ -169,10 +169,8 @@ fn an_unwanted_answer_is_not_learnt() {
     ];
     for (key, value) in marks {
         let skipped = format!("whose `{key}` marks them as unwanted");
-        let (bad, good) = (
-            json!({"role": "assistant", "content": "bad", key: value}),
-            json!({"role": "assistant", "content": "good"}),
-        );
+        let bad = json!({"role": "assistant", "content": "bad", key: value});
+        let good = json!({"role": "assistant", "content": "good"});
         let cases = [
             (json!({"prompt": "p", "completion": "bad", key: value}), &*skipped),
             (json!({"messages": [good], key: value}), &skipped),

@@ -127,7 +127,9 @@ impl Dialect {
             AfterQuote,
         }
         let mut text = settings.open_text(file)?;
-        let (mut state, mut line, mut cell_line) = (State::CellStart, 1, 1);
+        let mut state = State::CellStart;
+        let mut line = 1;
+        let mut cell_line = 1;
         while let Some(block) = text.next_block()? {
             for byte in block.bytes() {
                 let ends_cell = byte == self.separator || byte == b'\n' || byte == b'\r';

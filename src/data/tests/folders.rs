@@ -27,7 +27,8 @@ fn listed(folder: &TempDir, source: &str, as_released: bool) -> Result<(String, 
     let relative = |text: &str| {
         text.replace('\\', "/").replace(&format!("{}/", folder.path().display()).replace('\\', "/"), "")
     };
-    let (sources, mut notes) = ([DataSource::Path(folder.path().join(source))], Vec::new());
+    let sources = [DataSource::Path(folder.path().join(source))];
+    let mut notes = Vec::new();
     let note = &mut |note: &str| notes.push(relative(note));
     let listing = listing::Listing::of(&sources, listing::Purpose::Training, &settings, note)?;
     let names = Vec::from_iter(listing.inputs.iter().map(|input| relative(&input.name.to_string_lossy())));

@@ -23,7 +23,8 @@ fn records(lengths: &[usize], has_prompts: bool) -> Tokens {
 /// The scored targets of one step, as `ranks` would take it in batches of `batch`. It checks that each stands after
 /// the token before it, in an example that starts with its record.
 fn targets(order: &Order, length: usize, step: u64, step_size: u64, batch: u64, is_whole: bool) -> Vec<i32> {
-    let (mut sequences, mut all) = (Sequences::new(batch as usize, length), Vec::new());
+    let mut sequences = Sequences::new(batch as usize, length);
+    let mut all = Vec::new();
     let mut on_device =
         Batch::with_capacity(batch as usize, length, &CpuOptions::default().threads(1).open().unwrap())
             .unwrap();
@@ -51,8 +52,10 @@ fn targets(order: &Order, length: usize, step: u64, step_size: u64, batch: u64, 
 fn each_example_is_learnt_exactly_once_an_epoch() {
     for random in (0..60).map(Random::new) {
         let draw = |index, bound| 1 + random.below(index, bound);
-        let (sequence, step_size, batch, has_prompts) =
-            (1 + draw(0, 40) as usize, draw(1, 7), draw(2, 3), draw(3, 3) > 1);
+        let sequence = 1 + draw(0, 40) as usize;
+        let step_size = draw(1, 7);
+        let batch = draw(2, 3);
+        let has_prompts = draw(3, 3) > 1;
         let longest = if has_prompts { sequence } else { 3 * sequence } as u64;
         let lengths = Vec::from_iter((0..draw(4, 60)).map(|record| 1 + draw(10 + record, longest) as usize));
         let tokens = records(&lengths, has_prompts);

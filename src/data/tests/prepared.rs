@@ -23,7 +23,8 @@ fn words(count: u64) -> String {
 
 #[test]
 fn a_long_text_gets_the_ids_that_it_gets_whole() {
-    let (folder, text) = (tempfile::tempdir().unwrap(), words(150_000));
+    let folder = tempfile::tempdir().unwrap();
+    let text = words(150_000);
     fs::write(folder.path().join("a.txt"), &text).unwrap();
     let tokenizer = Tokenizer::make(&TokenizerConfig::Bpe { vocab: 300 }, &[&words(999)], &[]).unwrap();
     let given = TextFiles::of(Some(tokenizer.clone()));
@@ -40,8 +41,8 @@ fn a_tokenizer_learns_from_a_bounded_sample_of_all_the_training_text() {
     let folder = tempfile::tempdir().unwrap();
     let text = ["a", "é", "c"].map(|letter| letter.repeat(102_400)).concat();
     fs::write(folder.path().join("a.txt"), &text).unwrap();
-    let (sources, settings) =
-        ([DataSource::Path(folder.path().into())], Settings::of(&DataConfig::default(), 1).unwrap());
+    let sources = [DataSource::Path(folder.path().into())];
+    let settings = Settings::of(&DataConfig::default(), 1).unwrap();
     let listing = listing::Listing::of(&sources, listing::Purpose::Training, &settings, &mut |_| {}).unwrap();
     let mut plan = reading::Plan::new([listing.inputs, Vec::new()], &settings, 1.0 / 3.0);
     let survey = survey::Survey::of(&mut plan, false, &mut |_| {}).unwrap();
@@ -93,7 +94,8 @@ fn examples_that_were_prepared_whole_are_held_out_whole() {
         [&corpus.train, &corpus.validation]
             .map(|tokens| BTreeSet::from_iter(shown(tokens, &corpus).split_inclusive("|").map(String::from)))
     };
-    let ([all, _], [train, validation]) = (records(0.0), records(0.3));
+    let [all, _] = records(0.0);
+    let [train, validation] = records(0.3);
     assert_eq!((train.len(), validation.len(), &train | &validation), (3, 2, all));
 }
 
@@ -112,7 +114,8 @@ fn id_65536_survives() {
 #[test]
 fn shards_of_any_size_hold_the_same_and_damage_is_refused() {
     for random in (0..12).map(Random::new) {
-        let (folder, len) = (tempfile::tempdir().unwrap(), 1 + random.below(0, 20));
+        let folder = tempfile::tempdir().unwrap();
+        let len = 1 + random.below(0, 20);
         let marks = Vec::from_iter((0..len).map(|i| random.below(i, 4) as u8));
         let mut writer = Writer::new(folder.path(), 99, 5 + random.below(1, 5) as usize, false);
         for part in Vec::from_iter(0..len as u32).chunks(1 + random.below(2, 9) as usize) {
@@ -126,7 +129,8 @@ fn shards_of_any_size_hold_the_same_and_damage_is_refused() {
         assert_eq!((tokens.to_vec(), read, none.len()), (Vec::from_iter(0..len as i32), marks, 0));
         drop(tokens);
         for name in [MANIFEST, "train-00000.bin", "train-00000.marks"] {
-            let (path, bytes) = (folder.path().join(name), fs::read(folder.path().join(name)).unwrap());
+            let path = folder.path().join(name);
+            let bytes = fs::read(folder.path().join(name)).unwrap();
             fs::write(&path, &bytes[..random.below(3, bytes.len() as u64 - 1) as usize]).unwrap();
             let error = Shards::open(folder.path()).map(drop).unwrap_err();
             assert!(format!("{error:#}").contains(name), "{error:#}");

@@ -15,8 +15,8 @@ pub(super) const RECORDS: &str = r#"{"text": "añ"}
 
 /// A character at a time: prompts in brackets, `$` for the end token, and `|` after each document.
 pub(super) fn shown(tokens: &Tokens, corpus: &Corpus) -> String {
-    let (mut text, mut stream) =
-        (String::new(), crate::TextStream::new(corpus.text.tokenizer.as_ref().unwrap(), &[]));
+    let mut text = String::new();
+    let mut stream = crate::TextStream::new(corpus.text.tokenizer.as_ref().unwrap(), &[]);
     tokens
         .for_each_block(u8::MAX, |ids, marks| {
             for (&id, &mark) in ids.iter().zip(marks) {
@@ -73,7 +73,8 @@ fn however_it_is_saved_or_named_a_file_gives_the_same_records() {
     let utf16 = |text: &str| format!("\u{FEFF}{text}").encode_utf16().flat_map(u16::to_le_bytes).collect();
     let mut gzip = GzEncoder::new(Vec::new(), Default::default());
     gzip.write_all(RECORDS.as_bytes()).unwrap();
-    let (gzip, windows) = (gzip.finish().unwrap(), RECORDS.replace('\n', "\r\n"));
+    let gzip = gzip.finish().unwrap();
+    let windows = RECORDS.replace('\n', "\r\n");
     let copies: [(&str, Vec<u8>); 11] = [
         ("a.jsonl", format!("\u{FEFF}{windows}").into()),
         ("a.jsonl", RECORDS.replace('\n', "\r").into()),

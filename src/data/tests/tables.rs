@@ -168,7 +168,8 @@ fn a_broken_table_gives_its_place_and_cause() {
 
 #[test]
 fn a_damaged_parquet_file_is_read_or_refused() {
-    let (whole, mut refused) = (fixture("chats-snappy.parquet"), 0);
+    let whole = fixture("chats-snappy.parquet");
+    let mut refused = 0;
     for random in (0..300).map(Random::new) {
         let mut bytes = whole.clone();
         bytes[random.below(0, whole.len() as u64) as usize] ^= 1 << random.below(1, 8);
@@ -199,7 +200,8 @@ fn the_files_of_a_folder_play_their_roles() {
     for (names, expected) in cases {
         let folder = tempfile::tempdir().unwrap();
         for name in names {
-            let (path, letter) = (folder.path().join(name), &name[..1]);
+            let path = folder.path().join(name);
+            let letter = &name[..1];
             fs::create_dir_all(path.parent().unwrap()).unwrap();
             let contents = match name.rsplit('.').next().unwrap() {
                 _ if *name == "stray.csv" => "item,price\nx,1\n".into(),

@@ -90,10 +90,8 @@ impl Repository {
         client: &Client,
         observe: &mut dyn FnMut(Event<'_>),
     ) -> Result<()> {
-        let (blob, link) = (
-            prepared(self.folder.join("blobs").join(&remote.etag))?,
-            prepared(self.snapshot(commit).join(file))?,
-        );
+        let blob = prepared(self.folder.join("blobs").join(&remote.etag))?;
+        let link = prepared(self.snapshot(commit).join(file))?;
         let lock = File::create(prepared(self.locks.join(format!("{}.lock", remote.etag)))?)?;
         // Some network file systems have no locks; there the checks below still refuse a spoilt file.
         let _ = lock.lock();
@@ -137,7 +135,8 @@ fn download(blob: &Path, remote: &Remote, client: &Client, report: &mut dyn FnMu
     io::copy(&mut out, &mut hash)?;
     ensure!(out.stream_position()? == done, "another program is writing {}", partial.display());
 
-    let (mut body, mut block) = (body.take(remote.size - done), vec![0; 1 << 18]);
+    let mut body = body.take(remote.size - done);
+    let mut block = vec![0; 1 << 18];
     while done < remote.size {
         report(done);
         let cause = match body.read(&mut block) {

@@ -66,7 +66,8 @@ impl Client {
     }
 
     fn refusal(&self, response: &Response) -> anyhow::Error {
-        let (name, status) = (&self.name, response.status());
+        let name = &self.name;
+        let status = response.status();
         if !matches!(status.as_u16(), 401 | 403) {
             return anyhow::anyhow!("the hub answers {status} for `{name}`");
         }
@@ -89,7 +90,9 @@ impl Client {
         let endpoint = endpoint.trim_end_matches('/');
         let revision = revision.replace('/', "%2F");
         let mut url = http::parse(&format!("{endpoint}/{}/resolve/{revision}/{file}", self.name))?;
-        let (mut commit, mut etag, mut size) = (None, None, None);
+        let mut commit = None;
+        let mut etag = None;
+        let mut size = None;
         for _ in 0..=MOST_REDIRECTS {
             let extras = Extras { token: self.token_for(&url), timeout, from: 0 };
             let response = self.http.send(Method::HEAD, &url, extras)?;

@@ -52,7 +52,8 @@ pub(crate) fn read(folder: &Path, device: &Device) -> Result<Contents> {
 
 /// The config as it is written, which may name components that this program lacks. A later format is refused.
 pub(crate) fn read_raw_config(folder: &Path) -> Result<Value> {
-    let (path, config) = (folder.join(CONFIG), files::read_json(&folder.join(CONFIG))?);
+    let path = folder.join(CONFIG);
+    let config = files::read_json(&folder.join(CONFIG))?;
     version::expect_known(&config, version::FOLDER).with_context(|| format!("in {}", path.display()))?;
     Ok(config)
 }

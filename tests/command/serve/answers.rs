@@ -13,7 +13,8 @@ fn after(model: &mut LanguageModel, prompt: &[u8], sampling: &Sampling) -> Compl
 
 fn seeded(max_tokens: usize, change: impl FnOnce(&mut Sampling)) -> Sampling {
     let mut sampling = Sampling::default();
-    (sampling.max_tokens, sampling.seed) = (max_tokens, 7);
+    sampling.max_tokens = max_tokens;
+    sampling.seed = 7;
     change(&mut sampling);
     sampling
 }
@@ -60,8 +61,8 @@ fn each_parameter_does_what_it_does_in_the_library() {
         (json!({"stop": ["zz", "t "]}), seeded(30, |to| to.stop = vec!["t ".into()]), "stop"),
     ] {
         let request = with(json!({"prompt": "the cat", "max_tokens": 30, "seed": 7}), &more);
-        let (answer, expected) =
-            (served.client.post(COMPLETIONS, &request).json(), after(&mut model, b"the cat", &sampling));
+        let answer = served.client.post(COMPLETIONS, &request).json();
+        let expected = after(&mut model, b"the cat", &sampling);
         let choice = json!({"index": 0, "text": expected.text, "logprobs": null, "finish_reason": reason});
         assert_eq!(
             (&answer["choices"], &answer["usage"]),
@@ -97,8 +98,8 @@ fn choices_come_by_prompt_and_then_by_seed() {
         assert_eq!(answer["usage"], usage(prompts.concat().len(), 2 * 16 * prompts.len()));
         for index in 0..2 * prompts.len() {
             let sampling = seeded(16, |to| to.seed += index as u64 % 2);
-            let (choice, text) =
-                (&answer["choices"][index], after(&mut model, prompts[index / 2].as_bytes(), &sampling).text);
+            let choice = &answer["choices"][index];
+            let text = after(&mut model, prompts[index / 2].as_bytes(), &sampling).text;
             assert_eq!((&choice["index"], &choice["text"]), (&json!(index), &json!(text)));
         }
     }
@@ -121,8 +122,8 @@ fn a_chat_is_its_template_continued() {
         (json!({"max_tokens": 5}), 5),
         (json!({"max_completion_tokens": 9}), 9),
     ] {
-        let (request, text) =
-            (with(request.clone(), &more), after(&mut served.model(), &prompt, &seeded(tokens, |_| {})).text);
+        let request = with(request.clone(), &more);
+        let text = after(&mut served.model(), &prompt, &seeded(tokens, |_| {})).text;
         let answer = served.client.post(CHAT, &request).json();
         assert_eq!(
             answer["choices"][0]["message"],
@@ -173,7 +174,10 @@ fn log_probabilities_are_the_librarys_whole_or_streamed() {
         |id: u32| if id < 128 { char::from(id as u8).to_string() } else { format!("bytes:\\x{id:02x}") };
     let entry =
         |id: u32, logprob: f32| json!({"token": name(id), "logprob": written(logprob), "bytes": [id]});
-    let (mut content, mut top, mut offsets, mut offset) = (vec![], vec![], vec![], 6);
+    let mut content = vec![];
+    let mut top = vec![];
+    let mut offsets = vec![];
+    let mut offset = 6;
     for ((&id, &logprob), others) in expected.ids.iter().zip(&expected.logprobs).zip(&expected.alternatives) {
         let others = Vec::from_iter(others.iter().map(|other| (other.id, other.logprob)));
         let listed = Vec::from_iter(others.iter().map(|&(id, logprob)| entry(id, logprob)));

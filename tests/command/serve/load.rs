@@ -69,8 +69,8 @@ fn a_full_queue_refuses_until_a_client_leaves() {
 fn stopping_takes_no_new_client_and_waits_for_those_that_it_has() {
     let Served { client, server, .. } =
         Served::start(|options| (options.engine.batch, options.grace) = (1, Duration::MAX));
-    let (_idle, running) =
-        (TcpStream::connect(client.0).unwrap(), client.begin(COMPLETIONS, &endless(false)));
+    let _idle = TcpStream::connect(client.0).unwrap();
+    let running = client.begin(COMPLETIONS, &endless(false));
     client.await_sequences(1);
     let waiting = client.begin(COMPLETIONS, &json!({"prompt": "a"}));
     client.await_sequences(2);

@@ -18,7 +18,8 @@ fn the_command_serves_on_loopback_until_a_signal() {
     let scratch = trained();
     let mut serve = command(&scratch, "serve ./run --port 0 --verbose --grace 0");
     let mut child = serve.env("MILA_API_KEY", "s3cret").stderr(Stdio::piped()).spawn().unwrap();
-    let (mut stderr, mut said) = (BufReader::new(child.stderr.take().unwrap()), String::new());
+    let mut stderr = BufReader::new(child.stderr.take().unwrap());
+    let mut said = String::new();
     stderr.read_line(&mut said).unwrap();
     let address = said.strip_prefix("Serving ./run at http://").and_then(|rest| rest.strip_suffix("/v1\n"));
     let client = Client(address.expect(&said).parse().unwrap());
@@ -55,7 +56,8 @@ fn the_command_serves_on_loopback_until_a_signal() {
 
 #[test]
 fn a_server_that_cannot_work_does_not_start() {
-    let (scratch, taken) = (trained(), std::net::TcpListener::bind("127.0.0.1:0").unwrap());
+    let scratch = trained();
+    let taken = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
     scratch.train("ids", &[]).unwrap();
     std::fs::remove_file(scratch.path("ids/tokenizer.json")).unwrap();
     for (line, cause) in [

@@ -14,7 +14,8 @@ fn chat(message: Value) -> Value {
 #[test]
 fn a_bad_or_unsupported_parameter_is_named() {
     let served = Served::start(|options| (options.engine.context, options.queue) = (Some(32), 0));
-    let (invalid, unsupported) = ("invalid_value", "unsupported_parameter");
+    let invalid = "invalid_value";
+    let unsupported = "unsupported_parameter";
     let both = [
         ("temperature", json!(-1), invalid),
         ("temperature", json!("hot"), invalid),
@@ -85,7 +86,8 @@ fn what_is_wrong_with_a_request_as_a_whole_has_its_own_status() {
     let scratch = trained();
     std::fs::remove_file(scratch.path("run/chat_template.jinja")).unwrap();
     let served = Served::of(scratch, |options| options.max_body = 100);
-    let (post, large) = ("POST /v1/completions", vec![b' '; 8 << 20]);
+    let post = "POST /v1/completions";
+    let large = vec![b' '; 8 << 20];
     let at_the_limit = format!("{:<97}", r#"{"prompt": "a"}"#);
     served.client.send(post, "", format!("\u{feff}{at_the_limit}").as_bytes()).json();
     for (line, body, status, code) in [
@@ -135,8 +137,8 @@ fn a_key_guards_every_route_but_health() {
 
 #[test]
 fn without_a_key_only_this_machines_pages_are_served() {
-    let (open, keyed) =
-        (Served::start(|_| {}), Served::start(|options| options.api_key = Some("key".into())));
+    let open = Served::start(|_| {});
+    let keyed = Served::start(|options| options.api_key = Some("key".into()));
     for (origin, status) in [
         ("http://localhost:3000", 200),
         ("http://[::1]", 200),
@@ -213,7 +215,8 @@ fn any_values_in_any_keys_get_an_answer_or_a_clients_error() {
         null, true, 0, 1, 3, 0.5, -0.0, 1e-320, 1e308, u64::MAX, i64::MIN, "", "a", "\u{0}é", [], [0], [[]], ["a"], [[255]],
         [{}], [{"role": "system", "content": []}], {}
     ]);
-    let (values, mut answered) = (values.as_array().unwrap(), 0);
+    let values = values.as_array().unwrap();
+    let mut answered = 0;
     for case in 0..400 {
         let any = |index, bound: usize| Random::new(case).below(index, bound as u64) as usize;
         let (path, mut request) =
@@ -230,7 +233,8 @@ fn any_values_in_any_keys_get_an_answer_or_a_clients_error() {
 
 #[test]
 fn a_failed_step_fails_its_requests_and_not_the_server() {
-    let (scratch, device) = (trained(), crate::common::cpu());
+    let scratch = trained();
+    let device = crate::common::cpu();
     let model = mila::LanguageModel::open(scratch.path("run"), &device).unwrap();
     for (_, slot) in model.model().named_parameters(Depth::All) {
         let spec = slot.spec();

@@ -8,11 +8,14 @@ use super::{Maker, ROUNDING, Twin};
 
 impl Maker<'_> {
     pub fn along_an_axis(&mut self, a: &Twin) -> Result<Option<Twin>> {
-        let (dims, lazy) = (a.array.shape(), &a.lazy);
+        let dims = a.array.shape();
+        let lazy = &a.lazy;
         let place = self.below(dims.len());
-        let (axis, size) = (Axis(place), dims[place]);
+        let axis = Axis(place);
+        let size = dims[place];
         let named = place as isize - self.pick(&[0, dims.len() as isize]);
-        let (start, summed) = (self.below(size), a.error + ROUNDING * a.largest());
+        let start = self.below(size);
+        let summed = a.error + ROUNDING * a.largest();
         let range = start..start + 1 + self.below(size - start);
         let extreme = |sign: f64| a.array.fold_axis(axis, f64::MIN, |best, x| best.max(sign * x)) * sign;
         let first = |sign: f64| {
@@ -84,7 +87,9 @@ impl Maker<'_> {
     /// By one matrix or one for each, which may be stored transposed.
     fn product(&mut self, a: &Twin) -> Result<Twin> {
         let (batch, &[rows, depth]) = a.array.shape().split_last_chunk().unwrap();
-        let (cols, own, flip) = (1 + self.below(5), self.pick(&[batch, &[]]), self.below(2) == 0);
+        let cols = 1 + self.below(5);
+        let own = self.pick(&[batch, &[]]);
+        let flip = self.below(2) == 0;
         let mut b = self.leaf(&[own, &if flip { [cols, depth] } else { [depth, cols] }].concat())?;
         if flip {
             b.lazy = b.lazy.transpose(-1, -2)?;
@@ -92,7 +97,8 @@ impl Maker<'_> {
         }
         let count = batch.iter().product();
         let right = b.array.broadcast([batch, &[depth, cols]].concat()).unwrap();
-        let (left, right) = (a.array.to_shape((count, rows, depth))?, right.to_shape((count, depth, cols))?);
+        let left = a.array.to_shape((count, rows, depth))?;
+        let right = right.to_shape((count, depth, cols))?;
         let each = left.outer_iter().zip(right.outer_iter());
         let values = Vec::from_iter(each.flat_map(|(a, b)| {
             a.into_dimensionality::<Ix2>().unwrap().dot(&b).as_standard_layout().into_owned()

@@ -8,9 +8,10 @@ use ndarray::Axis;
 pub fn check_extremes(device: &Device) -> Result<()> {
     let floats =
         [f32::NAN, f32::INFINITY, f32::NEG_INFINITY, 0.0, -1.5, 88.5, 100.0, -80.0, -200.0, 3e9, -3e9];
-    let (x, count) = (LazyTensor::from_slice(&floats, [floats.len()], device)?, floats.len());
-    let (column, grid) =
-        (x.unsqueeze(1)?, |f: fn(f32, f32) -> f32| floats.map(|a| floats.map(|b| f(a, b))).concat());
+    let x = LazyTensor::from_slice(&floats, [floats.len()], device)?;
+    let count = floats.len();
+    let column = x.unsqueeze(1)?;
+    let grid = |f: fn(f32, f32) -> f32| floats.map(|a| floats.map(|b| f(a, b))).concat();
     let table = [
         ("exp", x.exp(), floats.map(f32::exp).to_vec()),
         ("ln", x.ln(), floats.map(f32::ln).to_vec()),
@@ -44,8 +45,8 @@ pub fn check_extremes(device: &Device) -> Result<()> {
 
     let whole = [i32::MIN, -7, -1, 0, 2, 16_777_217, i32::MAX];
     let n = LazyTensor::from_slice(&whole, [whole.len()], device)?;
-    let (column, grid) =
-        (n.unsqueeze(1)?, |f: fn(i32, i32) -> i32| whole.map(|a| whole.map(|b| f(a, b))).concat());
+    let column = n.unsqueeze(1)?;
+    let grid = |f: fn(i32, i32) -> i32| whole.map(|a| whole.map(|b| f(a, b))).concat();
     assert_eq!((&column * &n)?.to_vec::<i32>()?, grid(i32::wrapping_mul));
     assert_eq!((&column / &n)?.to_vec::<i32>()?, grid(|a, b| if b == 0 { 0 } else { a.wrapping_div(b) }));
     assert_eq!((&column % &n)?.to_vec::<i32>()?, grid(|a, b| if b == 0 { 0 } else { a.wrapping_rem(b) }));

@@ -18,8 +18,10 @@ fn zipped(a: &ArrayD<f64>, b: &ArrayD<f64>, function: impl Fn(f64, f64) -> f64) 
 
 impl Maker<'_> {
     pub fn elementwise(&mut self, a: &Twin) -> Result<Option<Twin>> {
-        let (b, mask) = (self.partner(a.array.shape())?, self.partner(a.array.shape())?);
-        let (exact, both) = (a.error == 0.0, a.error + b.error);
+        let b = self.partner(a.array.shape())?;
+        let mask = self.partner(a.array.shape())?;
+        let exact = a.error == 0.0;
+        let both = a.error + b.error;
         let unary = |(lazy, plain): Unary, error| Twin::new(lazy(&a.lazy), a.array.mapv(plain), error);
         let binary = |(lazy, plain): Binary, error| {
             lazy(&a.lazy, &b.lazy).map(|lazy| Twin::new(lazy, zipped(&a.array, &b.array, plain), error))

@@ -89,11 +89,12 @@ impl Maker<'_> {
 
     fn selection(&mut self, a: &Twin) -> Result<Option<Twin>> {
         let mask = self.partner(a.array.shape())?;
-        let (spread, size) =
-            (mask.array.broadcast(a.array.raw_dim()).unwrap(), self.pick(&[None, Some(1), Some(9)]));
+        let spread = mask.array.broadcast(a.array.raw_dim()).unwrap();
+        let size = self.pick(&[None, Some(1), Some(9)]);
         let chosen =
             Vec::from_iter(spread.indexed_iter().filter(|(_, mask)| **mask != 0.0).map(|(at, _)| at));
-        let (length, rank) = (size.unwrap_or(chosen.len()), a.array.ndim());
+        let length = size.unwrap_or(chosen.len());
+        let rank = a.array.ndim();
         Ok(Some(match self.below(2) {
             _ if mask.error > 0.0 => return Ok(None),
             0 => {
@@ -111,7 +112,8 @@ impl Maker<'_> {
     }
 
     fn assignment(&mut self, mut a: Twin) -> Result<Twin> {
-        let (mut dims, whole) = (a.array.shape().to_vec(), self.below(2) == 0);
+        let mut dims = a.array.shape().to_vec();
+        let whole = self.below(2) == 0;
         let place = self.below(dims.len());
         let start = if whole { 0 } else { self.below(dims[place]) };
         dims[place] -= start;
@@ -153,10 +155,8 @@ impl Maker<'_> {
 /// Checks one graph for each seed, with leaves of these types.
 pub fn check(seeds: std::ops::Range<u64>, dtypes: &[DType], device: &Device) -> Result<()> {
     for seed in seeds {
-        let (mut maker, label) = (
-            Maker { random: Random::new(seed), draws: 0, device, dtypes, pool: Vec::new() },
-            format!("seed {seed}"),
-        );
+        let mut maker = Maker { random: Random::new(seed), draws: 0, device, dtypes, pool: Vec::new() };
+        let label = format!("seed {seed}");
         for _ in 0..2 {
             let dims = Vec::from_iter((0..1 + maker.below(4)).map(|_| maker.pick(&[1, 2, 3, 5, 7])));
             let leaf = maker.leaf(&dims)?;

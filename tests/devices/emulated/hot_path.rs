@@ -47,7 +47,8 @@ fn calls(work: impl FnOnce() -> Result<()>) -> Result<Calls> {
     // SAFETY: the stand-in's README gives this signature.
     let count = unsafe { *sys::culib().get::<extern "C" fn(*const c_char) -> u64>(b"cuda_host_count")? };
     let names = [c"waits", c"allocations", c"compiles", c"launches", c"products", c"graph_launches"];
-    let (before, heap) = (names.map(|name| count(name.as_ptr())), HEAP_ALLOCATIONS.get());
+    let before = names.map(|name| count(name.as_ptr()));
+    let heap = HEAP_ALLOCATIONS.get();
     work()?;
     let [waits, on_card, compiles, kernels, products, graphs] =
         std::array::from_fn(|i| count(names[i].as_ptr()) - before[i]);
@@ -68,10 +69,11 @@ fn a_training_step_waits_only_for_the_experts_counts() -> Result<()> {
     };
     for (name, config, rule) in architectures().into_iter().flat_map(cases) {
         let device = open_card();
-        let (mut model, ids) = (model(config, &device)?, [3, 1, 4, 1, 5, 9]);
+        let mut model = model(config, &device)?;
+        let ids = [3, 1, 4, 1, 5, 9];
         model.build(Build::training([2, 3]).dtype(DType::BF16))?;
-        let (mut optimizer, mut batch) =
-            (Optimizer::new(&rule, &model)?, [Batch::new(&ids, &ids, 3, &device)?]);
+        let mut optimizer = Optimizer::new(&rule, &model)?;
+        let mut batch = [Batch::new(&ids, &ids, 3, &device)?];
         let mut step = || {
             batch[0].fill(&ids, &ids, 3)?;
             model.backpropagate(&batch)?;
@@ -91,8 +93,9 @@ fn a_decoding_step_is_one_graph_until_something_moves() -> Result<()> {
         let device = open_card();
         let mut model = model(config, &device)?;
         let plan = model.build(Build::evaluation([1, 1]))?;
-        let (mut cache, mut logits, id) =
-            (plan.new_cache()?, plan.new_output()?, Tensor::from_slice(&[7], [1, 1], &device)?);
+        let mut cache = plan.new_cache()?;
+        let mut logits = plan.new_output()?;
+        let id = Tensor::from_slice(&[7], [1, 1], &device)?;
         let mut steps = Vec::new();
         for _ in 0..67 {
             steps.push(calls(|| model.decode(&id, &mut logits, cache.advance(&[(0, 1)])?))?);
@@ -109,9 +112,14 @@ fn a_decoding_step_is_one_graph_until_something_moves() -> Result<()> {
 #[ignore = "needs the stand-in"]
 fn an_engines_step_is_one_graph_and_the_sampler() -> Result<()> {
     for (name, config) in architectures() {
-        let (mut options, mut sampling) = (EngineOptions::default(), Sampling::default());
-        (options.cache, options.chunk, options.batch) = (Some(DType::F16), 8, 2);
-        (sampling.max_tokens, sampling.repetition_penalty, sampling.alternatives) = (12, 1.2, 2);
+        let mut options = EngineOptions::default();
+        let mut sampling = Sampling::default();
+        options.cache = Some(DType::F16);
+        options.chunk = 8;
+        options.batch = 2;
+        sampling.max_tokens = 12;
+        sampling.repetition_penalty = 1.2;
+        sampling.alternatives = 2;
         let mut engine = Engine::new(LanguageModel::new(model(config, &open_card())?, None), &options)?;
         engine.add(&[1; 60], &sampling)?;
         engine.add(&[2], &Sampling::greedy(20))?;
@@ -128,8 +136,10 @@ fn an_engines_step_is_one_graph_and_the_sampler() -> Result<()> {
 #[test]
 #[ignore = "needs the stand-in"]
 fn a_norm_takes_over_the_residual_add_before_it() -> Result<()> {
-    let (device, [_, (_, llama), _]) = (open_card(), architectures());
-    let (mut model, ids) = (model(llama, &device)?, Tensor::from_slice(&[1; 9], [1, 9], &device)?);
+    let device = open_card();
+    let [_, (_, llama), _] = architectures();
+    let mut model = model(llama, &device)?;
+    let ids = Tensor::from_slice(&[1; 9], [1, 9], &device)?;
     let mut logits = model.build(Build::evaluation([1, 9]))?.new_output()?;
     // A block is two norms, four products, RoPE, attention and the gate; then come a norm and the head.
     assert_eq!(calls(|| model.forward(&ids, &mut logits))?.launches, 1 + 2 * 9 + 2);
@@ -140,7 +150,8 @@ fn a_norm_takes_over_the_residual_add_before_it() -> Result<()> {
 #[test]
 #[ignore = "needs the stand-in"]
 fn work_goes_to_the_callers_stream() -> Result<()> {
-    let (mut stream, mut seen) = (std::ptr::null_mut(), [0f32; 2]);
+    let mut stream = std::ptr::null_mut();
+    let mut seen = [0f32; 2];
     CUDA.synchronize()?;
     // SAFETY: the stream is of the primary context, and is never destroyed; the copy is waited for.
     unsafe {

@@ -24,10 +24,8 @@ fn mila(arguments: &[&str], settings: &[(&str, &str)]) -> Said {
         .envs(settings.iter().copied())
         .output()
         .unwrap();
-    let (json, errors) = (
-        serde_json::from_slice(&output.stdout).unwrap_or_default(),
-        String::from_utf8(output.stderr).unwrap(),
-    );
+    let json = serde_json::from_slice(&output.stdout).unwrap_or_default();
+    let errors = String::from_utf8(output.stderr).unwrap();
     assert!(matches!(output.status.code(), Some(0 | 1)), "{errors}");
     Said { succeeded: output.status.success(), json, errors }
 }
@@ -38,7 +36,8 @@ fn text(path: &Path) -> &str {
 
 /// Trains the small GPT-2 for two steps, into `run` within `folder`.
 fn train(folder: &TempDir, run: &str, precision: &str, settings: &[(&str, &str)]) -> Said {
-    let (config, out) = (write_config(folder.path(), &architectures()[0].1), folder.path().join(run));
+    let config = write_config(folder.path(), &architectures()[0].1);
+    let out = folder.path().join(run);
     let precision = format!("train.precision={precision}");
     mila(
         &["train", text(&config), "--out", text(&out), "--set", "train.steps=2", "--set", &precision],
@@ -53,7 +52,8 @@ fn loss(said: &Said) -> f64 {
 /// A cache with the compiled kernels but no verdicts.
 fn fresh_cache(folder: &TempDir) -> PathBuf {
     assert!(mila(&["doctor"], &[]).succeeded);
-    let (cache, shared) = (folder.path().join("cache"), PathBuf::from(std::env::var("MILA_CACHE").unwrap()));
+    let cache = folder.path().join("cache");
+    let shared = PathBuf::from(std::env::var("MILA_CACHE").unwrap());
     fs::create_dir_all(cache.join("cuda")).unwrap();
     for entry in fs::read_dir(shared.join("cuda")).unwrap().map(Result::unwrap) {
         if entry.file_name().to_str().unwrap().contains(".cu-") {
@@ -94,7 +94,8 @@ fn a_sound_card_is_the_default_and_passes_every_check() {
 #[ignore = "needs the stand-in"]
 fn a_wrong_kernel_falls_back_with_a_warning_and_is_remembered() {
     let folder = tempfile::tempdir().unwrap();
-    let (cache, sound) = (fresh_cache(&folder), train(&folder, "sound", "bf16", &[]));
+    let cache = fresh_cache(&folder);
+    let sound = train(&folder, "sound", "bf16", &[]);
     let broken = train(
         &folder,
         "broken",
@@ -123,7 +124,8 @@ fn a_damaged_kernel_is_compiled_again_and_the_others_are_not() {
     }
     let written =
         || files.iter().map(|file| file.metadata().unwrap().modified().unwrap()).collect::<Vec<_>>();
-    let (before, said) = (written(), train(&folder, "run", "f32", &[("MILA_CACHE", text(&cache))]));
+    let before = written();
+    let said = train(&folder, "run", "f32", &[("MILA_CACHE", text(&cache))]);
     assert!(said.succeeded && !said.errors.contains("warning"), "{}", said.errors);
     let again: Vec<_> =
         files.iter().zip(before).zip(written()).filter(|((_, before), after)| before != after).collect();
@@ -136,10 +138,11 @@ fn a_damaged_kernel_is_compiled_again_and_the_others_are_not() {
 #[test]
 #[ignore = "needs the stand-in"]
 fn a_card_before_sm_80_works_in_f32() {
-    let (folder, old) = (tempfile::tempdir().unwrap(), [("CUDA_HOST_ARCH", "75")]);
+    let folder = tempfile::tempdir().unwrap();
+    let old = [("CUDA_HOST_ARCH", "75")];
     assert!(train(&folder, "refused", "bf16", &old).errors.contains("needs a CUDA card from sm_80"));
-    let (on_card, on_cpu) =
-        (train(&folder, "card", "auto", &old), train(&folder, "cpu", "f32", &[("DEV", "cpu")]));
+    let on_card = train(&folder, "card", "auto", &old);
+    let on_cpu = train(&folder, "cpu", "f32", &[("DEV", "cpu")]);
     assert!((loss(&on_card) - loss(&on_cpu)).abs() < 1e-4);
 
     let run = folder.path().join("card");
@@ -155,7 +158,8 @@ fn a_card_before_sm_80_works_in_f32() {
         "--weights",
         "bf16",
     ];
-    let (on_card, on_cpu) = (mila(&generate, &old), mila(&generate, &[("DEV", "cpu")]));
+    let on_card = mila(&generate, &old);
+    let on_cpu = mila(&generate, &[("DEV", "cpu")]);
     assert!(
         on_card.json["ids"].is_array() && on_card.json["ids"] == on_cpu.json["ids"],
         "{}",
@@ -175,7 +179,8 @@ fn a_card_that_cannot_open_says_why_whether_or_not_it_was_asked_for() {
         }
         folder
     };
-    let (no_nvrtc, no_cublas) = (only(&["libcuda.so"]), only(&["libcuda.so", "libnvrtc.so"]));
+    let no_nvrtc = only(&["libcuda.so"]);
+    let no_cublas = only(&["libcuda.so", "libnvrtc.so"]);
     let table = [
         (("CUDA_HOST_DRIVER", "12020"), "the driver runs CUDA 12.2, and mila needs 12.4"),
         (("CUDA_HOST_DRIVER", "12080"), "NVRTC is 13.0, but the driver runs only CUDA 12.8"),
@@ -186,10 +191,8 @@ fn a_card_that_cannot_open_says_why_whether_or_not_it_was_asked_for() {
         (("LD_LIBRARY_PATH", text(no_cublas.path())), "cuBLAS (libcublas) was not found"),
     ];
     for (setting, reason) in table {
-        let (asked, unasked) = (
-            mila(&["inspect", "bench/char", "--device", "cuda"], &[setting]),
-            mila(&["inspect", "bench/char"], &[setting]),
-        );
+        let asked = mila(&["inspect", "bench/char", "--device", "cuda"], &[setting]);
+        let unasked = mila(&["inspect", "bench/char"], &[setting]);
         assert!(!asked.succeeded && asked.errors.contains(reason), "{}", asked.errors);
         assert!(
             unasked.succeeded && unasked.errors.contains("using the CPU") && unasked.errors.contains(reason),
@@ -203,7 +206,8 @@ fn a_card_that_cannot_open_says_why_whether_or_not_it_was_asked_for() {
 #[ignore = "needs the stand-in"]
 fn a_run_that_does_not_fit_says_what_it_needs_and_what_to_reduce() {
     let folder = tempfile::tempdir().unwrap();
-    let (config, out) = (write_config(folder.path(), &architectures()[0].1), folder.path().join("run"));
+    let config = write_config(folder.path(), &architectures()[0].1);
+    let out = folder.path().join("run");
     let said = mila(
         &["train", text(&config), "--out", text(&out), "--set", "train.batch=5000"],
         &[("CUDA_HOST_MEMORY", "60000000")],

@@ -18,7 +18,8 @@ fn export(model: &LanguageModel, weights: Option<Format>) -> Result<(File, Expor
     let path = folder.path().join("model.gguf");
     let exported = model.export_gguf(&path, weights);
     assert_eq!(fs::read_dir(&folder)?.count(), usize::from(exported.is_ok()));
-    let (exported, file) = (exported?, File::parse(&fs::read(path)?));
+    let exported = exported?;
+    let file = File::parse(&fs::read(path)?);
     assert_eq!(exported.weight_bytes, file.tensors.values().map(|stored| stored.bytes.len()).sum::<usize>());
     Ok((file, exported))
 }
@@ -39,7 +40,8 @@ fn assert_computes_the_same(mut model: LanguageModel, architecture: &str, what: 
 fn even_qwen2() -> Checkpoint {
     Checkpoint::of("qwen2").with(json!({ "hidden_size": 24, "sliding_window": 64 })).map(|name, tensor| {
         let sizes = Vec::from_iter(tensor.shape().iter().map(|&size| if size == 25 { 24 } else { size }));
-        let (shape, values) = (Shape::try_from(&sizes[..]).ok()?, tensor.to_vec::<f32>().ok()?);
+        let shape = Shape::try_from(&sizes[..]).ok()?;
+        let values = tensor.to_vec::<f32>().ok()?;
         Some((name.into(), Tensor::from_slice(&values[..shape.elements()], shape, &device()).ok()?))
     })
 }

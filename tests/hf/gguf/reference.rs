@@ -78,7 +78,8 @@ impl Network<'_> {
     }
 
     fn norm(&self, name: &str, x: &[f32]) -> Vector {
-        let (count, is_gpt2) = (x.len() as f32, self.architecture == "gpt2");
+        let count = x.len() as f32;
+        let is_gpt2 = self.architecture == "gpt2";
         let mean = if is_gpt2 { x.iter().sum::<f32>() / count } else { 0.0 };
         let key = if is_gpt2 { "attention.layer_norm_epsilon" } else { "attention.layer_norm_rms_epsilon" };
         let square = x.iter().map(|x| (x - mean).powi(2)).sum::<f32>() / count + self.real(key).unwrap();
@@ -91,7 +92,8 @@ impl Network<'_> {
     }
 
     fn turned(&self, name: &str, x: &[f32], position: usize) -> Vector {
-        let (heads, size) = (self.linear(name, 0, x), self.count("rope.dimension_count"));
+        let heads = self.linear(name, 0, x);
+        let size = self.count("rope.dimension_count");
         let is_qwen = self.architecture.starts_with("qwen");
         let divisors = if is_qwen { None } else { self.tensor("rope_freqs.weight") };
         let turn = |head: &[f32]| {
@@ -166,7 +168,8 @@ impl Network<'_> {
     fn step(&self, id: usize, caches: &mut [Vec<[Vector; 2]>]) -> Vector {
         let width = self.count("embedding_length");
         let row = |name: &str, row: usize| &self.tensor(name).unwrap()[row * width..][..width];
-        let (mut x, residual) = (vec![0.0; width], self.granite("residual_scale").unwrap_or(1.0));
+        let mut x = vec![0.0; width];
+        let residual = self.granite("residual_scale").unwrap_or(1.0);
         add(&mut x, self.granite("embedding_scale").unwrap_or(1.0), row("token_embd.weight", id));
         if self.architecture == "gpt2" {
             assert_eq!(self.file.tensors["position_embd.weight"].sizes[1], self.count("context_length"));

@@ -80,7 +80,8 @@ fn characters(alphabet: &str) -> Value {
 
 /// A post-processor that puts the tokens of these ids around the text, which is `None`.
 fn framing(parts: &[Option<usize>]) -> Value {
-    let (mut single, mut tokens) = (Vec::new(), json!({}));
+    let mut single = Vec::new();
+    let mut tokens = json!({});
     for part in parts {
         single.push(match part.map(|id| (id, id.to_string())) {
             None => json!({ "Sequence": { "id": "A", "type_id": 0 } }),

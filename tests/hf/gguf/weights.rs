@@ -131,7 +131,8 @@ fn the_default_rounds_nothing() -> Result<()> {
         [(DType::BF16.into(), 32, "BF16"), (DType::F64.into(), 0, "F32"), (Format::INT4, 0, "F32")]
     {
         let mut options = OpenOptions::default();
-        (options.weights, options.residency) = (Some(format), mila::nn::Residency::OnDisk);
+        options.weights = Some(format);
+        options.residency = mila::nn::Residency::OnDisk;
         let model = LanguageModel::open_with(&folder, &options, &device())?;
         let (file, exported) = export(&model, None)?;
         assert_eq!(file.metadata["general.file_type"], file_type);

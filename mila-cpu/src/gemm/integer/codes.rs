@@ -50,7 +50,8 @@ fn dealt<const CELL: usize>(plain: u32) -> i32 {
 
 impl PackedCodes {
     pub fn new(codes: &Codes, panel: usize, device: &Device, pool: &Pool) -> Result<Self> {
-        let (&Codes { shape, dtype, layout, .. }, cell) = (codes, codes.layout.cell());
+        let &Codes { shape, dtype, layout, .. } = codes;
+        let cell = codes.layout.cell();
         ensure!(shape.len() >= 2, "only matrices can be packed, got {shape}");
         ensure!(
             layout.cols <= 2 * RESIDENT - CODES_SPAN,
@@ -58,11 +59,13 @@ impl PackedCodes {
             layout.cols
         );
         let outputs = shape[shape.len() - 2];
-        let (panels, stride) = (outputs.div_ceil(panel), group_stride(cell, panel));
+        let panels = outputs.div_ceil(panel);
+        let stride = group_stride(cell, panel);
         let rows_of = |index: usize| {
             piece(index % panels, panel, outputs).map(move |row| index / panels * outputs + row)
         };
-        let (count, len) = (shape.rows() / outputs * panels, panel + layout.groups() * stride);
+        let count = shape.rows() / outputs * panels;
+        let len = panel + layout.groups() * stride;
         let mut words = Piece::new(count * len * size_of::<i32>())?;
         let to = MatrixMut::<i32>::new(words.as_mut_slice(), count, len);
         pool.run(to.rows(), &|index, _| {
@@ -102,14 +105,18 @@ impl PackedCodes {
     /// The panels of `matrix`, from its first on.
     pub(in crate::gemm) fn panels(&self, matrix: usize) -> Panels<'_> {
         let len = self.panel + self.layout.groups() * group_stride(self.layout.cell(), self.panel);
-        let (index, words) = (matrix * self.outputs.div_ceil(self.panel), self.words.as_slice());
+        let index = matrix * self.outputs.div_ceil(self.panel);
+        let words = self.words.as_slice();
         Panels { words: &words[index * len..], len, width: self.panel, cell: self.layout.cell() }
     }
 
     /// Each code of a row, counted through all matrices, with its multiplier; and the row's scale.
     fn cells(&self, row: usize) -> (impl Iterator<Item = (i8, i8)>, f32) {
-        let (output, cell, panel) = (row % self.outputs, self.layout.cell(), self.panel);
-        let (panels, lane) = (self.panels(row / self.outputs), output % panel);
+        let output = row % self.outputs;
+        let cell = self.layout.cell();
+        let panel = self.panel;
+        let panels = self.panels(row / self.outputs);
+        let lane = output % panel;
         let words = panels.one(output / panel);
         let cells = words.chunks_exact(group_stride(cell, panel)).flat_map(move |group| {
             let multiplier = bytemuck::cast_slice::<i32, i8>(group)[lane];
@@ -147,13 +154,15 @@ impl PackedCodes {
 
     #[inline(always)]
     fn write_cells<T: Element, const CELL: usize>(&self, row: usize, to: &mut [T]) {
-        let (output, panel) = (row % self.outputs, self.panel);
-        let (panels, lane) = (self.panels(row / self.outputs), output % panel);
+        let output = row % self.outputs;
+        let panel = self.panel;
+        let panels = self.panels(row / self.outputs);
+        let lane = output % panel;
         let groups = panels.one(output / panel).chunks_exact(group_stride(CELL, panel));
         let scale = panels.stored_scales(output / panel)[lane];
         for (to, group) in to.chunks_mut(4 * CELL).zip(groups) {
-            let (multiplier, mut values) =
-                (i32::from(bytemuck::cast_slice::<i32, i8>(group)[lane]), [0f32; 32]);
+            let multiplier = i32::from(bytemuck::cast_slice::<i32, i8>(group)[lane]);
+            let mut values = [0f32; 32];
             for (index, values) in values[..4 * CELL].chunks_exact_mut(32 / CELL).enumerate() {
                 let word = group[panel / 4 + index * panel + lane];
                 for (index, value) in values.iter_mut().enumerate() {
@@ -166,7 +175,8 @@ impl PackedCodes {
     }
 
     fn to_codes(&self) -> Result<Codes> {
-        let (mut all, layout) = (Codes::new(self.shape, self.dtype, self.layout.bits)?, self.layout);
+        let mut all = Codes::new(self.shape, self.dtype, self.layout.bits)?;
+        let layout = self.layout;
         let rows = all
             .codes
             .chunks_exact_mut(layout.row_bytes())

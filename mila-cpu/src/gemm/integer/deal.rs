@@ -91,7 +91,8 @@ unsafe fn deal<S: Simd, const CELL: usize, const FETCH: bool>(
 ) {
     // SAFETY: a group is a panel's multipliers and then its words.
     unsafe {
-        let (mut multipliers, codes) = ([s.splat_word(0); MOST_VECTORS], group.add(S::PANEL / 4));
+        let mut multipliers = [s.splat_word(0); MOST_VECTORS];
+        let codes = group.add(S::PANEL / 4);
         for v in 0..S::TILE_VECTORS {
             multipliers[v] = s.read_multipliers::<CELL>(group.cast::<i8>().add(v * S::LANES));
         }
@@ -120,9 +121,10 @@ fn expand<'a, S: Simd, const CELL: usize>(
     span: Range<usize>,
     expanded: &mut [i32],
 ) -> (&'a [i32], usize) {
-    let (groups, stride) =
-        (span.start / (4 * CELL)..span.end.div_ceil(4 * CELL), group_stride(CELL, S::PANEL));
-    let (words, pairs) = (&panel[groups.start * stride..groups.end * stride], groups.len() * 2 * CELL);
+    let groups = span.start / (4 * CELL)..span.end.div_ceil(4 * CELL);
+    let stride = group_stride(CELL, S::PANEL);
+    let words = &panel[groups.start * stride..groups.end * stride];
+    let pairs = groups.len() * 2 * CELL;
     let expanded = &mut expanded[..pairs * S::PANEL];
     s.run(
         #[inline(always)]
@@ -153,7 +155,8 @@ unsafe fn one_row<S: Simd, const CELL: usize, const FUSED: bool>(
     (left, row_scales): (&[i32], &[S::T]),
     row: &Row<'_, S>,
 ) {
-    let (s, stride) = (row.s, group_stride(CELL, S::PANEL));
+    let s = row.s;
+    let stride = group_stride(CELL, S::PANEL);
     let groups = (panels.len - S::PANEL) / stride;
     assert!(groups * 2 * CELL <= left.len());
     // SAFETY: the caller's promise; and the panels and the row have every group, as checked.
@@ -161,8 +164,8 @@ unsafe fn one_row<S: Simd, const CELL: usize, const FUSED: bool>(
         row.each_step(
             #[inline(always)]
             |numbers, totals| {
-                let (mut words, mut scales) =
-                    ([left.as_ptr(); MOST_STREAMS], [[s.zero(); MOST_VECTORS]; MOST_STREAMS]);
+                let mut words = [left.as_ptr(); MOST_STREAMS];
+                let mut scales = [[s.zero(); MOST_VECTORS]; MOST_STREAMS];
                 for stream in 0..S::STREAMS {
                     words[stream] = panels.one(numbers[stream]).as_ptr();
                     fetch(s, words[stream].sub(S::PANEL), S::PANEL);

@@ -56,8 +56,10 @@ pub(super) fn round_row<'s, S: Simd>(
     mut scratch: Scratch<'s>,
     again: bool,
 ) -> (&'s [i32], &'s [S::T]) {
-    let (depth, spans) = (product.a.cols(), product.a.cols().div_ceil(CODES_SPAN));
-    let (words, scales) = (scratch.take::<i32>(spans * CODES_ROOM), scratch.take::<S::T>(spans));
+    let depth = product.a.cols();
+    let spans = product.a.cols().div_ceil(CODES_SPAN);
+    let words = scratch.take::<i32>(spans * CODES_ROOM);
+    let scales = scratch.take::<S::T>(spans);
     if !again {
         let rounder = activation_rounder(s, product);
         for (index, span) in pieces(0..depth, CODES_SPAN).enumerate() {
@@ -77,18 +79,23 @@ impl<S: Simd> Task<'_, S> {
         mut c: MatrixMut<'_, S::T>,
         mut scratch: Scratch<'_>,
     ) {
-        let (right, left) = (scratch.take::<i32>(DEPTH * WIDEST), scratch.take::<i32>(BAND * ROW_ROOM));
-        let (column_scales, row_scales) = (scratch.take::<S::T>(WIDEST), scratch.take::<S::T>(BAND));
-        let (s, a, rounder) = (self.s, self.product.a, Rounder::new(self.s, integers));
+        let right = scratch.take::<i32>(DEPTH * WIDEST);
+        let left = scratch.take::<i32>(BAND * ROW_ROOM);
+        let column_scales = scratch.take::<S::T>(WIDEST);
+        let row_scales = scratch.take::<S::T>(BAND);
+        let s = self.s;
+        let a = self.product.a;
+        let rounder = Rounder::new(self.s, integers);
         for cols in pieces(self.cols.clone(), WIDEST) {
             for span in pieces(0..a.cols(), span(a.cols(), integers)) {
-                let (pairs, lines) =
-                    (span.len().div_ceil(2), Lines::new(b.transposed(), cols.clone(), span.clone()));
+                let pairs = span.len().div_ceil(2);
+                let lines = Lines::new(b.transposed(), cols.clone(), span.clone());
                 rounder.panels(lines, right, column_scales, left);
                 for rows in self.bands(BAND) {
                     let band = rounder.band(Lines::new(a, rows.clone(), span.clone()), left, row_scales);
                     self.in_strips(&mut c, [&rows, &cols, &span], |strip, c, addend| {
-                        let (words, panel) = (&right[strip.start * pairs..], pairs * S::PANEL);
+                        let words = &right[strip.start * pairs..];
+                        let panel = pairs * S::PANEL;
                         let ahead = (words.as_ptr().wrapping_add(panel), panel);
                         let b = Right { words, pairs, scales: &column_scales[strip], ahead };
                         tile::multiply(s, band, b, c, addend);
@@ -106,22 +113,31 @@ impl<S: Simd> Task<'_, S> {
         mut c: MatrixMut<'_, S::T>,
         mut scratch: Scratch<'_>,
     ) {
-        let (left, right) = (scratch.take::<i32>(RESIDENT), scratch.take::<i32>(CODES_SPAN / 2 * S::PANEL));
-        let (s, a, row_scales) = (self.s, self.product.a, scratch.take::<S::T>(RESIDENT / CODES_ROOM));
-        let (rounder, panels) = (activation_rounder(s, &self.product), b.panels(matrix));
+        let left = scratch.take::<i32>(RESIDENT);
+        let right = scratch.take::<i32>(CODES_SPAN / 2 * S::PANEL);
+        let s = self.s;
+        let a = self.product.a;
+        let row_scales = scratch.take::<S::T>(RESIDENT / CODES_ROOM);
+        let rounder = activation_rounder(s, &self.product);
+        let panels = b.panels(matrix);
         // Every span has room for a whole one, so that they are evenly spaced.
-        let (depth, room) = (a.cols(), CODES_ROOM);
+        let depth = a.cols();
+        let room = CODES_ROOM;
         for rows in self.bands((RESIDENT / (depth.div_ceil(CODES_SPAN) * room)).min(2 * BAND)) {
-            let (height, spans) = (rows.len(), || pieces(0..depth, CODES_SPAN).enumerate());
+            let height = rows.len();
+            let spans = || pieces(0..depth, CODES_SPAN).enumerate();
             for (index, span) in spans() {
-                let (words, scales) = (&mut left[index * height * room..], &mut row_scales[index * height..]);
+                let words = &mut left[index * height * room..];
+                let scales = &mut row_scales[index * height..];
                 rounder.along(Lines::new(a, rows.clone(), span), words, room, scales);
             }
             for strip in pieces(self.cols.clone(), STRIP) {
                 for cols in pieces(strip.clone(), S::PANEL) {
-                    let (panel, scales) = (cols.start / S::PANEL, panels.scales::<S>(cols.start / S::PANEL));
+                    let panel = cols.start / S::PANEL;
+                    let scales = panels.scales::<S>(cols.start / S::PANEL);
                     for (index, span) in spans() {
-                        let (words, own) = (&left[index * height * room..], &row_scales[index * height..]);
+                        let words = &left[index * height * room..];
+                        let own = &row_scales[index * height..];
                         let band = Left { words, row: room, step: 1, tile: TILE_ROWS * room, scales: own };
                         let addend = if index == 0 {
                             self.product.addend.block(rows.clone(), cols.clone())

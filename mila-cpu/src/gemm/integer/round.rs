@@ -49,29 +49,33 @@ impl<S: Simd> Rounder<S> {
     /// integer can carry that on, so the scale must.
     #[inline(always)]
     fn scales(&self, peaks: S::V, poison: S::V) -> (S::V, S::V) {
-        let (s, peaks) = (self.s, peaks.at_least(self.s.constant(1e-30)));
+        let s = self.s;
+        let peaks = peaks.at_least(self.s.constant(1e-30));
         (peaks.mul_add(s.constant(self.largest.recip()), poison), s.constant(self.largest) / peaks)
     }
 
     /// Lanes are `stride` apart among the indices of the lots, from that of `line` and `depth`.
     #[inline(always)]
     fn round(&self, values: S::V, inverse: S::V, (line, depth): (usize, usize), stride: u32) -> S::W {
-        let (s, scaled) = (self.s, values * inverse);
+        let s = self.s;
+        let scaled = values * inverse;
         let Some(key) = self.key else { return s.rounded(scaled) };
-        let (mut lanes, first) =
-            (s.lanes(values), (line as u32).wrapping_mul(LINE_STRIDE).wrapping_add(depth as u32));
+        let mut lanes = s.lanes(values);
+        let first = (line as u32).wrapping_mul(LINE_STRIDE).wrapping_add(depth as u32);
         for (lane, value) in lanes[..S::LANES].iter_mut().enumerate() {
             let index = first.wrapping_add(stride.wrapping_mul(lane as u32));
             *value = S::T::from_f64(dither(key, index, value.into_f64() as f32).into());
         }
-        let (dithered, top) = (scaled + s.load(&lanes, 0), s.constant(self.largest));
+        let dithered = scaled + s.load(&lanes, 0);
+        let top = s.constant(self.largest);
         s.rounded(top.if_below(dithered, top, dithered).at_least(s.zero() - top))
     }
 
     /// For contiguous lines: writes `[lines, stride]`, with zeros up to a multiple of 16 words.
     #[inline(never)]
     pub fn along(&self, lines: Lines<'_, S::T>, words: &mut [i32], stride: usize, scales: &mut [S::T]) {
-        let (s, Lines { values, line: first, depth }) = (self.s, lines);
+        let s = self.s;
+        let Lines { values, line: first, depth } = lines;
         let padded = values.cols().next_multiple_of(2 * MAX_LANES);
         assert!(padded <= 2 * stride && values.rows() * stride <= words.len());
         s.run(
@@ -79,16 +83,17 @@ impl<S: Simd> Rounder<S> {
             || {
                 for line in 0..values.rows() {
                     fetch_ahead(s, values, line);
-                    let (row, to) = (values.row(line), words[line * stride..].as_mut_ptr());
+                    let row = values.row(line);
+                    let to = words[line * stride..].as_mut_ptr();
                     let (whole, rest) = row.split_at(row.len() / (2 * S::LANES) * (2 * S::LANES));
                     let tail = [s.load(rest, 0), s.load(rest, S::LANES.min(rest.len()))];
-                    let (mut peaks, mut poison) =
-                        ([tail[0].abs(), tail[1].abs()], [tail[0] * s.zero(), tail[1] * s.zero()]);
+                    let mut peaks = [tail[0].abs(), tail[1].abs()];
+                    let mut poison = [tail[0] * s.zero(), tail[1] * s.zero()];
                     for two in whole.chunks_exact(2 * S::LANES) {
                         for half in 0..2 {
                             let x = s.load(two, half * S::LANES);
-                            (peaks[half], poison[half]) =
-                                (peaks[half].at_least(x.abs()), x.mul_add(s.zero(), poison[half]));
+                            peaks[half] = peaks[half].at_least(x.abs());
+                            poison[half] = x.mul_add(s.zero(), poison[half]);
                         }
                     }
                     let peak = peaks[0].at_least(peaks[1]).largest().min(S::T::max_value());
@@ -115,21 +120,27 @@ impl<S: Simd> Rounder<S> {
     fn across(&self, lines: Lines<'_, S::T>, words: &mut [i32], width: usize, scales: &mut [S::T]) {
         /// The lines that are done together, so few that they are still in the cache when they are read again.
         const TOGETHER: usize = 192;
-        let (s, values) = (self.s, lines.values.transposed());
-        let (depth, pairs) = (values.rows(), values.rows().div_ceil(2));
+        let s = self.s;
+        let values = lines.values.transposed();
+        let depth = values.rows();
+        let pairs = values.rows().div_ceil(2);
         assert!(
             TOGETHER.is_multiple_of(width) && values.cols().next_multiple_of(width) * pairs <= words.len()
         );
         for strip in pieces(0..values.cols(), TOGETHER) {
-            let (values, zeros) = (values.columns(strip.clone()), [S::T::zero(); TOGETHER]);
-            let (mut peaks, mut poison) = (zeros, zeros);
+            let values = values.columns(strip.clone());
+            let zeros = [S::T::zero(); TOGETHER];
+            let mut peaks = zeros;
+            let mut poison = zeros;
             for rows in pieces(0..depth, 8) {
                 rows.clone().for_each(|row| fetch_ahead(s, values, row));
                 for at in s.steps(strip.len()) {
-                    let (mut peak, mut spoiled) = (s.load(&peaks, at), s.load(&poison, at));
+                    let mut peak = s.load(&peaks, at);
+                    let mut spoiled = s.load(&poison, at);
                     for row in rows.clone() {
                         let x = s.load(values.row(row), at);
-                        (peak, spoiled) = (peak.at_least(x.abs()), x.mul_add(s.zero(), spoiled));
+                        peak = peak.at_least(x.abs());
+                        spoiled = x.mul_add(s.zero(), spoiled);
                     }
                     s.store(&mut peaks, at, peak);
                     s.store(&mut poison, at, spoiled);
@@ -140,18 +151,19 @@ impl<S: Simd> Rounder<S> {
                 s.store(&mut scales[strip.clone()], at, scale);
                 s.store(&mut peaks, at, inverse);
             }
-            let (inverses, mut rounded) = (peaks, [[0; TOGETHER]; 4]);
+            let inverses = peaks;
+            let mut rounded = [[0; TOGETHER]; 4];
             for four in pieces(0..pairs, 4) {
                 for (pair, to) in four.clone().zip(&mut rounded) {
-                    let (first, second) = (
-                        values.row(2 * pair),
-                        if 2 * pair + 1 < depth { values.row(2 * pair + 1) } else { &zeros[..strip.len()] },
-                    );
+                    let first = values.row(2 * pair);
+                    let second =
+                        if 2 * pair + 1 < depth { values.row(2 * pair + 1) } else { &zeros[..strip.len()] };
                     fetch_ahead(s, values, 2 * pair);
                     fetch_ahead(s, values, 2 * pair + 1);
                     for at in s.steps(strip.len()) {
-                        let (inverse, line, depth) =
-                            (s.load(&inverses, at), lines.line + strip.start + at, lines.depth + 2 * pair);
+                        let inverse = s.load(&inverses, at);
+                        let line = lines.line + strip.start + at;
+                        let depth = lines.depth + 2 * pair;
                         let low = self.round(s.load(first, at), inverse, (line, depth), LINE_STRIDE);
                         let high = self.round(s.load(second, at), inverse, (line, depth + 1), LINE_STRIDE);
                         // SAFETY: `TOGETHER` is whole vectors.
@@ -198,7 +210,9 @@ impl<S: Simd> Rounder<S> {
                 || self.across(lines, words, S::PANEL, scales),
             );
         }
-        let (s, count, pairs) = (self.s, lines.values.rows(), lines.values.cols().div_ceil(2));
+        let s = self.s;
+        let count = lines.values.rows();
+        let pairs = lines.values.cols().div_ceil(2);
         let stride = pairs.next_multiple_of(MAX_LANES);
         assert!(8 * stride <= spare.len() && count.next_multiple_of(S::PANEL) * pairs <= words.len());
         for eight in pieces(0..count, 8) {

@@ -12,8 +12,8 @@ use crate::{CpuOptions, Isa};
 
 /// A line's integers and their scale.
 fn rounded(line: impl Iterator<Item = f32> + Clone, bits: u32) -> (Vec<i64>, f64) {
-    let (largest, peak) =
-        (((1 << (bits - 1)) - 1) as f32, line.clone().fold(1e-30, |peak, x| x.abs().max(peak)));
+    let largest = ((1 << (bits - 1)) - 1) as f32;
+    let peak = line.clone().fold(1e-30, |peak, x| x.abs().max(peak));
     (
         line.map(|x| (x * (largest / peak)).round_ties_even() as i64).collect(),
         f64::from(peak) / f64::from(largest),
@@ -76,14 +76,13 @@ fn noise(random: Random, len: usize) -> Vec<f32> {
 fn check_rounded<S: Simd<T = f32>>(engines: &[Engine<S>; 2]) {
     for case in 0..60 {
         let random = Random::new(case);
-        let ([rows, cols, depth], bits) =
-            (sizes(random, case), [2, 8, 12, 12, 13, 14, 16][case as usize % 7]);
-        let (flip_a, flip_b, integers) = (
-            random.below(3, 2) == 1,
-            random.below(4, 2) == 1,
-            Integers::new(bits, Rounding::Nearest).unwrap(),
-        );
-        let (mut a, mut b) = (noise(random.fork(1), rows * depth), noise(random.fork(2), depth * cols));
+        let [rows, cols, depth] = sizes(random, case);
+        let bits = [2, 8, 12, 12, 13, 14, 16][case as usize % 7];
+        let flip_a = random.below(3, 2) == 1;
+        let flip_b = random.below(4, 2) == 1;
+        let integers = Integers::new(bits, Rounding::Nearest).unwrap();
+        let mut a = noise(random.fork(1), rows * depth);
+        let mut b = noise(random.fork(2), depth * cols);
         if case % 5 == 2 {
             // Every term is then the largest that there is.
             a.fill(-3.0);
@@ -110,12 +109,13 @@ fn check_quantized<S: Simd<T = f32>>(engines: &[Engine<S>; 2]) {
     let device = CpuOptions::default().threads(1).open().unwrap();
     for case in 0..40 {
         let random = Random::new(case);
-        let ([rows, cols, depth], bits) = (sizes(random, case), if case % 3 == 0 { 8 } else { 4 });
-        let (mut codes, mut a) = (
-            Codes::new([2, cols, depth].into(), DType::F32, bits).unwrap(),
-            noise(random.fork(1), rows * depth),
-        );
-        let (layout, top, extreme) = (codes.layout, i64::from(codes.layout.top()), case % 5 == 2);
+        let [rows, cols, depth] = sizes(random, case);
+        let bits = if case % 3 == 0 { 8 } else { 4 };
+        let mut codes = Codes::new([2, cols, depth].into(), DType::F32, bits).unwrap();
+        let mut a = noise(random.fork(1), rows * depth);
+        let layout = codes.layout;
+        let top = i64::from(codes.layout.top());
+        let extreme = case % 5 == 2;
         codes.codes.iter_mut().zip(0..).for_each(|(code, i)| {
             *code = if extreme { 0x80 | (0x80 >> (bits % 8)) } else { random.bits(i) as u8 }
         });
@@ -149,8 +149,8 @@ fn check_quantized<S: Simd<T = f32>>(engines: &[Engine<S>; 2]) {
             weights,
         );
         let product = |a| Product { a, b: Right::Quantized(&packed, 1), addend: Addend::Output, math: None };
-        let (all, whole) =
-            (run(engines, product(Matrix::new(&a, rows, depth)), cols), Matrix::new(&a, rows, depth));
+        let all = run(engines, product(Matrix::new(&a, rows, depth)), cols);
+        let whole = Matrix::new(&a, rows, depth);
         assert_near(&all, &expected, &format!("case {case}"));
         assert!(
             run(engines, product(whole.band(rows - 1..rows)), cols) == all[(rows - 1) * cols..],
@@ -170,7 +170,8 @@ fn check_quantized<S: Simd<T = f32>>(engines: &[Engine<S>; 2]) {
 
 fn check_stochastic<S: Simd<T = f32>>(engines: &[Engine<S>; 2]) {
     // With 3 bits and a peak of 3, 0.3 is 0 to the nearest, and 1 three times in ten by lot.
-    let (rows, depth) = (210, 500);
+    let rows = 210;
+    let depth = 500;
     for flip in [false, true] {
         let a: Vec<f32> = (0..rows * depth)
             .map(|at| if (if flip { at / rows } else { at % depth }) == 0 { 3.0 } else { 0.3 })
@@ -180,7 +181,8 @@ fn check_stochastic<S: Simd<T = f32>>(engines: &[Engine<S>; 2]) {
                 Product::dense(view(&a, rows, depth, flip), Matrix::new(&[3.0; 1000], depth, 2), false);
             run(engines, product.in_math(Some(Integers::new(3, rounding).unwrap())), 2)
         };
-        let (first, second) = (sums(Rounding::Stochastic(1)), sums(Rounding::Stochastic(2)));
+        let first = sums(Rounding::Stochastic(1));
+        let second = sums(Rounding::Stochastic(2));
         let mean = first.iter().sum::<f32>() / first.len() as f32;
         assert!(
             (mean / 3.0 - (3.0 + 499.0 * 0.3)).abs() < 3.0 && first != second && first[0] != first[2],
@@ -194,7 +196,8 @@ fn check_non_finite<S: Simd<T = f32>>(engines: &[Engine<S>; 2]) {
     for (bad, flip, at) in
         [(f32::NAN, false, 0), (f32::NAN, true, 50), (f32::INFINITY, false, 98), (f32::NEG_INFINITY, true, 3)]
     {
-        let (mut a, math) = (vec![1.0; 99], Some(Integers::new(12, Rounding::Nearest).unwrap()));
+        let mut a = vec![1.0; 99];
+        let math = Some(Integers::new(12, Rounding::Nearest).unwrap());
         a[at] = bad;
         let product = Product::dense(view(&a, 3, 33, flip), Matrix::new(&[1.0; 66], 33, 2), false);
         assert_eq!(run(engines, product.in_math(math), 2).iter().filter(|sum| sum.is_nan()).count(), 2);

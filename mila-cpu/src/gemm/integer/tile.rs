@@ -63,11 +63,15 @@ unsafe fn tiles<S: Simd, const FUSED: bool>(
     mut c: MatrixMut<'_, S::T>,
     addend: Addend<'_, S::T>,
 ) {
-    let (rows, cols, (to, to_row), (from, from_row)) = (c.rows(), c.cols(), c.raw(), addend.raw(&mut c));
+    let rows = c.rows();
+    let cols = c.cols();
+    let (to, to_row) = c.raw();
+    let (from, from_row) = addend.raw(&mut c);
     // The tiles of one panel share the fetching.
     let share = b.ahead.1.div_ceil(16 * rows.div_ceil(TILE_ROWS)).min(32);
     for col in (0..cols).step_by(S::PANEL) {
-        let (width, panel) = ((cols - col).min(S::PANEL), b.words[col * b.pairs..].as_ptr());
+        let width = (cols - col).min(S::PANEL);
+        let panel = b.words[col * b.pairs..].as_ptr();
         let mut target = Target::new(
             s,
             &b.scales[col..col + width],
@@ -78,8 +82,10 @@ unsafe fn tiles<S: Simd, const FUSED: bool>(
             for line in index * share..(index + 1) * share {
                 s.prefetch_far(b.ahead.0.wrapping_add(col * b.pairs + 16 * line));
             }
-            let (left, scales) = (a.words.as_ptr().wrapping_add(index * a.tile), &a.scales[row..rows]);
-            let (strides, operands) = ([a.row, a.step], (left, panel, b.pairs));
+            let left = a.words.as_ptr().wrapping_add(index * a.tile);
+            let scales = &a.scales[row..rows];
+            let strides = [a.row, a.step];
+            let operands = (left, panel, b.pairs);
             // SAFETY: the caller's promise. Constant strides leave the hot loop little but its multiplications.
             unsafe {
                 match (rows - row, strides) {
@@ -126,7 +132,8 @@ unsafe fn sums<S: Simd, const ROWS: usize, const FUSED: bool>(
                 }
             }
         }
-        (left, right) = (left.wrapping_add(step), right.wrapping_add(S::PANEL));
+        left = left.wrapping_add(step);
+        right = right.wrapping_add(S::PANEL);
     }
     sums
 }
@@ -169,8 +176,9 @@ impl<S: Simd> Target<S> {
     #[inline(always)]
     #[allow(clippy::needless_range_loop)]
     unsafe fn put<const ROWS: usize>(&mut self, sums: [[S::W; MOST_VECTORS]; ROWS], row_scales: &[S::T]) {
-        let (s, row_scales, mut values) =
-            (self.s, &row_scales[..ROWS], [[self.s.zero(); MOST_VECTORS]; ROWS]);
+        let s = self.s;
+        let row_scales = &row_scales[..ROWS];
+        let mut values = [[self.s.zero(); MOST_VECTORS]; ROWS];
         for row in 0..ROWS {
             for v in 0..S::TILE_VECTORS {
                 values[row][v] = s.to_floats(sums[row][v]) * self.column_scales[v] * s.splat(row_scales[row]);

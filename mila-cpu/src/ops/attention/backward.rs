@@ -72,8 +72,11 @@ impl<'a, S: Simd> KeyPage<'a, S> {
     }
 
     fn load(&mut self, positions: Range<usize>, keys: Matrix<'_, S::T>, values: Matrix<'_, S::T>) {
-        let (s, len, size) = (self.s, positions.len(), self.heads.size);
-        let (keys, values) = (keys.band(positions.clone()), values.band(positions.clone()));
+        let s = self.s;
+        let len = positions.len();
+        let size = self.heads.size;
+        let keys = keys.band(positions.clone());
+        let values = values.band(positions.clone());
         gemm::copy(s, keys, self.keys.band(0..len));
         gemm::copy(s, keys.transposed(), self.keys_transposed.block(0..size, 0..len));
         gemm::copy(s, values.transposed(), self.values_transposed.block(0..size, 0..len));
@@ -85,16 +88,18 @@ impl<'a, S: Simd> KeyPage<'a, S> {
     /// The keys of this page that the query at `position` sees, counted from the page's start.
     #[inline(always)]
     fn visible(&self, position: usize) -> Range<usize> {
-        let (keys, Range { start, end }) =
-            (self.documents.narrow(self.heads.visible(position)), self.positions.clone());
+        let keys = self.documents.narrow(self.heads.visible(position));
+        let Range { start, end } = self.positions.clone();
         keys.start.clamp(start, end) - start..keys.end.clamp(start, end) - start
     }
 
     /// Adds what the queries at `block`, none of which is before the page, contribute.
     fn meet(&mut self, head: &mut Head<'_, S::T>, block: Range<usize>) {
-        let (s, first) = (self.s, block.start);
+        let s = self.s;
+        let first = block.start;
         for tile in pieces(block.clone(), TILE_ROWS) {
-            let (rows, seen) = (tile.start - first..tile.end - first, self.visible(tile.end - 1).end);
+            let rows = tile.start - first..tile.end - first;
+            let seen = self.visible(tile.end - 1).end;
             let computed = 0..seen.next_multiple_of(S::LANES);
             for (left, right, target) in [
                 (head.queries, &self.keys_transposed, &mut self.weights),
@@ -117,8 +122,8 @@ impl<'a, S: Simd> KeyPage<'a, S> {
                     }
                 },
             );
-            let (left, right) =
-                (self.scores_grad.view().block(rows, 0..seen), self.keys.view().band(0..seen));
+            let left = self.scores_grad.view().block(rows, 0..seen);
+            let right = self.keys.view().band(0..seen);
             multiply(s, left, Panels::in_place::<S>(right), head.queries_grad.band(tile), Addend::Output);
         }
         // Tiles of keys start where tiles of queries do, so on the diagonal they read only what was computed.
@@ -144,15 +149,17 @@ impl<'a, S: Simd> KeyPage<'a, S> {
     /// Turns one row's scores into P, and the gradient of P into dS.
     #[inline(always)]
     fn weigh(&mut self, head: &Head<'_, S::T>, position: usize, row: usize, computed: usize) {
-        let (s, visible) = (self.s, self.visible(position));
-        let (weights, grads) =
-            (&mut self.weights.row(row)[..computed], &mut self.scores_grad.row(row)[..computed]);
+        let s = self.s;
+        let visible = self.visible(position);
+        let weights = &mut self.weights.row(row)[..computed];
+        let grads = &mut self.scores_grad.row(row)[..computed];
         // Past the page's last key lies whatever the scratch held, so both are masked.
         if visible.len() < computed {
             math::keep_only(s, weights, visible.clone(), S::T::neg_infinity());
             math::keep_only(s, grads, visible, S::T::from_f64(0.0));
         }
-        let (delta, log_sum) = (head.deltas.row(position)[0], head.log_sums.row(position)[0]);
+        let delta = head.deltas.row(position)[0];
+        let log_sum = head.log_sums.row(position)[0];
         across!(s, i in computed, {
             let scale = s.constant(self.heads.spec.scale);
             let weight = math::exp(s, s.load(weights, i).mul_add(scale, s.splat(-log_sum)));
@@ -171,12 +178,18 @@ impl<S: Simd> Attention<S> {
         output_grad: &Tensor,
         qkv_grad: &mut Tensor,
     ) -> Result<()> {
-        let (s, heads, batch, sequence) = (self.engine.simd, &self.heads, qkv.shape()[0], qkv.shape()[1]);
-        let (Heads { spec, group, size }, rows) = (*heads, batch * sequence);
-        let (log_sums, mut deltas) = (self.log_sums.kept()?, self.deltas.fresh([rows, spec.heads])?);
-        let (qkv, log_sums) = (Matrix::of(qkv)?, Matrix::sized(&log_sums, rows, spec.heads)?);
-        let (output, output_grad) =
-            (Matrix::sized(output, rows, spec.query_width())?, Matrix::of(output_grad)?);
+        let s = self.engine.simd;
+        let heads = &self.heads;
+        let batch = qkv.shape()[0];
+        let sequence = qkv.shape()[1];
+        let Heads { spec, group, size } = *heads;
+        let rows = batch * sequence;
+        let log_sums = self.log_sums.kept()?;
+        let mut deltas = self.deltas.fresh([rows, spec.heads])?;
+        let qkv = Matrix::of(qkv)?;
+        let log_sums = Matrix::sized(&log_sums, rows, spec.heads)?;
+        let output = Matrix::sized(output, rows, spec.query_width())?;
+        let output_grad = Matrix::of(output_grad)?;
         let qkv_grad = MatrixMut::sized(qkv_grad, rows, spec.qkv_width())?;
 
         self.engine.split(
@@ -198,7 +211,8 @@ impl<S: Simd> Attention<S> {
         let deltas = Matrix::of(&deltas)?;
 
         self.engine.pool.run(batch * spec.kv_heads, &|task, mut scratch| {
-            let (first, kv_head) = (task / spec.kv_heads * sequence, task % spec.kv_heads);
+            let first = task / spec.kv_heads * sequence;
+            let kv_head = task % spec.kv_heads;
             let rows = first..first + sequence;
             let columns = [heads.queries(kv_head), heads.keys(kv_head), heads.values(kv_head)];
             // SAFETY: a task has this sequence's columns of this key head to itself.
@@ -206,7 +220,8 @@ impl<S: Simd> Attention<S> {
                 columns.map(|cols| unsafe { qkv_grad.claim(rows.clone(), cols) });
             queries_grad.clear();
             let documents = documents.sequence(rows.clone());
-            let (qkv, mut page) = (qkv.band(rows.clone()), KeyPage::new(s, heads, documents, &mut scratch));
+            let qkv = qkv.band(rows.clone());
+            let mut page = KeyPage::new(s, heads, documents, &mut scratch);
             for keys in pieces(0..sequence, PAGE) {
                 page.load(keys.clone(), qkv.columns(heads.keys(kv_head)), qkv.columns(heads.values(kv_head)));
                 let last = spec

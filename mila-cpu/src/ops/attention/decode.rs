@@ -39,10 +39,15 @@ impl<S: Simd> Attention<S> {
         cache: CacheView<'_>,
         output: &mut Tensor,
     ) -> Result<()> {
-        let (heads, qkv, threads) = (&self.heads, Matrix::<S::T>::of(qkv)?, &self.engine.pool);
-        let (rows, kv_heads) = (qkv.rows(), heads.spec.kv_heads);
-        let (positions, sequences) = (step_rows(cache.positions, rows)?, step_rows(cache.sequences, rows)?);
-        let (table, pages) = (Matrix::of(cache.table)?, cache.pool.shape().rows() * kv_heads);
+        let heads = &self.heads;
+        let qkv = Matrix::<S::T>::of(qkv)?;
+        let threads = &self.engine.pool;
+        let rows = qkv.rows();
+        let kv_heads = heads.spec.kv_heads;
+        let positions = step_rows(cache.positions, rows)?;
+        let sequences = step_rows(cache.sequences, rows)?;
+        let table = Matrix::of(cache.table)?;
+        let pages = cache.pool.shape().rows() * kv_heads;
         let pool = MatrixMut::<W>::sized(cache.pool, pages, heads.page_len())?;
         let step = Step { s: self.engine.simd, heads, qkv, positions, sequences, table, pool };
         let output = MatrixMut::sized(output, rows, heads.spec.query_width())?;
@@ -142,13 +147,15 @@ impl<'a, S: Simd, W: Element> Step<'a, S, W> {
     /// # Safety
     /// Nothing else may use those tokens of the page meanwhile.
     unsafe fn append(&self, rows: Range<usize>, kv_head: usize) {
-        let (size, first) = (self.heads.size, self.positions[rows.start] as usize);
+        let size = self.heads.size;
+        let first = self.positions[rows.start] as usize;
         let page = self.page(rows.start, first / PAGE, kv_head);
         // SAFETY: the caller's promise; only this piece's tokens are written below.
         let (keys, _) = unsafe { self.pool.claim(page..page + 1, 0..self.pool.cols()) }.raw();
         let mut rounded = [W::zeroed(); 64];
         for (token, row) in (first % PAGE..PAGE).zip(rows) {
-            let (key, value) = (&self.qkv.row(row)[self.heads.keys(kv_head)], self.heads.values(kv_head));
+            let key = &self.qkv.row(row)[self.heads.keys(kv_head)];
+            let value = self.heads.values(kv_head);
             for columns in pieces(0..size, rounded.len()) {
                 round(&key[columns.clone()], &mut rounded[..columns.len()]);
                 for (column, &element) in columns.zip(&rounded) {
@@ -170,10 +177,12 @@ impl<'a, S: Simd, W: Element> Step<'a, S, W> {
         spans: Range<usize>,
         scratch: &mut Scratch<'s>,
     ) -> Queries<'a, S> {
-        let (heads, first) = (self.heads, self.positions[rows.start] as usize);
+        let heads = self.heads;
+        let first = self.positions[rows.start] as usize;
         let mut queries =
             Queries::new(self.s, heads, self.qkv.block(rows.clone(), heads.queries(kv_head)), first, scratch);
-        let (pool, end) = (self.pool.view(), first + rows.len());
+        let pool = self.pool.view();
+        let end = first + rows.len();
         for span in spans {
             let page = |page| Page::new(heads, pool.row(self.page(rows.start, page, kv_head)));
             let keys = piece(span, SPAN, end);

@@ -135,17 +135,24 @@ impl<S: Simd> Attention<S> {
 
 impl<S: Simd> AttentionOp for Attention<S> {
     fn forward(&mut self, qkv: &Tensor, starts: Option<&Tensor>, output: &mut Tensor) -> Result<()> {
-        let (s, heads, batch, sequence) = (self.engine.simd, &self.heads, qkv.shape()[0], qkv.shape()[1]);
+        let s = self.engine.simd;
+        let heads = &self.heads;
+        let batch = qkv.shape()[0];
+        let sequence = qkv.shape()[1];
         let mut log_sums = self.log_sums.fresh([batch * sequence, heads.spec.heads])?;
-        let (qkv, log_sums) = (Matrix::of(qkv)?, MatrixMut::of(&mut log_sums)?);
+        let qkv = Matrix::of(qkv)?;
+        let log_sums = MatrixMut::of(&mut log_sums)?;
         let output = MatrixMut::sized(output, qkv.rows(), heads.spec.query_width())?;
         let documents = Documents::of(starts, qkv.rows())?;
-        let (blocks, kv_heads) = (sequence.div_ceil(heads.task_tokens()), heads.spec.kv_heads);
+        let blocks = sequence.div_ceil(heads.task_tokens());
+        let kv_heads = heads.spec.kv_heads;
         self.engine.pool.run(batch * kv_heads * blocks, &|task, mut scratch| {
-            let (first, kv_head) = (task / blocks / kv_heads * sequence, task / blocks % kv_heads);
+            let first = task / blocks / kv_heads * sequence;
+            let kv_head = task / blocks % kv_heads;
             // Later blocks see more keys, so they go first and the short ones fill the gaps.
             let tokens = piece(blocks - 1 - task % blocks, heads.task_tokens(), sequence);
-            let (rows, qkv) = (first + tokens.start..first + tokens.end, qkv.band(first..first + sequence));
+            let rows = first + tokens.start..first + tokens.end;
+            let qkv = qkv.band(first..first + sequence);
             let mut queries = Queries::new(
                 s,
                 heads,

@@ -43,7 +43,8 @@ impl<'a, T: Element> Page<'a, T> {
         qkv: Matrix<'_, T>,
         kv_head: usize,
     ) {
-        let ((keys, values), tokens) = (page.split_at_mut(PAGE * heads.size), at..at + qkv.rows());
+        let (keys, values) = page.split_at_mut(PAGE * heads.size);
+        let tokens = at..at + qkv.rows();
         let mut keys = MatrixMut::new(keys, heads.size, PAGE);
         gemm::copy(
             s,
@@ -99,9 +100,11 @@ impl<'a, S: Simd> Queries<'a, S> {
         scratch: &mut Scratch<'s>,
     ) -> Self {
         let rows = tokens.rows() * heads.group;
-        let (queries, weighted) = (scratch.take(rows * heads.size), scratch.take(rows * heads.size));
+        let queries = scratch.take(rows * heads.size);
+        let weighted = scratch.take(rows * heads.size);
         gemm::copy(s, tokens, MatrixMut::new(queries, tokens.rows(), tokens.cols()));
-        let (largest, sums) = (scratch.take(rows), scratch.take(rows));
+        let largest = scratch.take(rows);
+        let sums = scratch.take(rows);
         let (scores, part) = scratch.take(TILE_ROWS * (SPAN + heads.size)).split_at_mut(TILE_ROWS * SPAN);
         weighted.fill(S::T::zero());
         largest.fill(S::T::neg_infinity());
@@ -142,8 +145,11 @@ impl<'a, S: Simd> Queries<'a, S> {
         page: &dyn Fn(usize) -> Page<'p, W>,
         after: *const W,
     ) {
-        let (s, size, alone) = (self.s, self.heads.size, self.positions.len() == 1);
-        let (begun, part) = (std::mem::replace(&mut self.begun, true), std::mem::take(&mut self.part));
+        let s = self.s;
+        let size = self.heads.size;
+        let alone = self.positions.len() == 1;
+        let begun = std::mem::replace(&mut self.begun, true);
+        let part = std::mem::take(&mut self.part);
         let mut pages = [None; SPAN / PAGE];
         let mut page = |key: usize| *pages[key / PAGE].get_or_insert_with(|| page((span.start + key) / PAGE));
         // One token reads each key once, from memory, so the block that comes next is fetched meanwhile.
@@ -161,7 +167,8 @@ impl<'a, S: Simd> Queries<'a, S> {
             }
             // Whole pages on the left and whole vectors on the right; the excess is masked.
             let to = seen.end.next_multiple_of(if alone { thin::columns::<S>() } else { S::LANES });
-            let (from, rows) = (seen.start / PAGE * PAGE, 0..tile.len());
+            let from = seen.start / PAGE * PAGE;
+            let rows = 0..tile.len();
             for keys in pieces(from..to, PAGE) {
                 let next = if keys.end < to { page(keys.end).keys } else { page(from).values }.raw().0;
                 let right = page(keys.start).keys.columns(0..keys.len());
@@ -186,7 +193,8 @@ impl<'a, S: Simd> Queries<'a, S> {
                 if begun { MatrixMut::new(part, tile.len(), size) } else { self.weighted.band(tile.clone()) };
             for keys in pieces(from..seen.end, PAGE) {
                 let next = if keys.end < seen.end { page(keys.end).values.raw().0 } else { after };
-                let (right, add) = (page(keys.start).values.band(0..keys.len()), keys.start > from);
+                let right = page(keys.start).values.band(0..keys.len());
+                let add = keys.start > from;
                 product(self.scores.view().block(rows.clone(), keys), right, weighted.reborrow(), add, next);
             }
             s.run(
@@ -208,7 +216,8 @@ impl<'a, S: Simd> Queries<'a, S> {
     /// Turns one row's `computed` scores into weights, and gives the largest score and their sum.
     #[inline(always)]
     fn weigh(&mut self, within: usize, visible: Range<usize>, computed: Range<usize>) -> (S::T, S::T) {
-        let (s, scale) = (self.s, S::T::from_f64(self.heads.spec.scale));
+        let s = self.s;
+        let scale = S::T::from_f64(self.heads.spec.scale);
         let scores = &mut self.scores.row(within)[computed.clone()];
         if visible.is_empty() {
             scores.fill(S::T::zero());
@@ -230,10 +239,13 @@ impl<'a, S: Simd> Queries<'a, S> {
         if sum.is_zero() {
             return;
         }
-        let (s, before, one) = (self.s, self.largest[row], S::T::from_f64(1.0));
+        let s = self.s;
+        let before = self.largest[row];
+        let one = S::T::from_f64(1.0);
         let shrink = (-(largest - before).abs() * S::T::from_f64(self.heads.spec.scale)).exp();
         let (keep, gain) = if largest > before { (shrink, one) } else { (one, shrink) };
-        (self.largest[row], self.sums[row]) = (before.max(largest), self.sums[row] * keep + sum * gain);
+        self.largest[row] = before.max(largest);
+        self.sums[row] = self.sums[row] * keep + sum * gain;
         let weighted = self.weighted.row(row);
         for i in s.steps(weighted.len()) {
             s.store(weighted, i, s.load(weighted, i) * s.splat(keep) + s.load(part, i) * s.splat(gain));
@@ -243,7 +255,8 @@ impl<'a, S: Simd> Queries<'a, S> {
     /// Writes what has been taken in, as `[rows, head size + 2]`, for another thread to [`join`](Self::join).
     pub fn save(&self, part: &mut [S::T]) {
         for (row, part) in part.chunks_exact_mut(self.heads.size + 2).enumerate() {
-            (part[0], part[1]) = (self.largest[row], self.sums[row]);
+            part[0] = self.largest[row];
+            part[1] = self.sums[row];
             part[2..].copy_from_slice(self.weighted.view().row(row));
         }
     }
@@ -262,7 +275,8 @@ impl<'a, S: Simd> Queries<'a, S> {
 
     /// Writes `[tokens, group * head size]`, and each head's log-sum-exp to `[tokens, group]`.
     pub fn finish(self, mut output: MatrixMut<'_, S::T>, mut log_sums: Option<MatrixMut<'_, S::T>>) {
-        let (s, Heads { group, size, spec }) = (self.s, *self.heads);
+        let s = self.s;
+        let Heads { group, size, spec } = *self.heads;
         s.run(
             #[inline(always)]
             || {

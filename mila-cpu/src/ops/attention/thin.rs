@@ -51,7 +51,8 @@ fn tiles<S: Simd, W: Element, const ROWS: usize, const VECTORS: usize>(
     let width = VECTORS * S::LANES;
     assert!((a.rows(), a.cols(), b.cols()) == (ROWS, b.rows(), c.cols()) && b.cols().is_multiple_of(width));
     assert!(a.is_row_major() && b.is_row_major());
-    let ((left, left_stride, _), (right, right_stride, _)) = (a.raw(), b.raw());
+    let (left, left_stride, _) = a.raw();
+    let (right, right_stride, _) = b.raw();
     for col in (0..b.cols()).step_by(width) {
         let mut sums = [[s.zero(); VECTORS]; ROWS];
         for step in 0..b.rows() {

@@ -24,10 +24,8 @@ impl<S: Simd> ArrayOp for Products<S> {
     fn run(&mut self, inputs: &[Tensor], output: &mut Tensor) -> Result<()> {
         let Matmul { batch, rows, depth, cols, transposed } = self.1;
         let [down, across] = if transposed { [cols, depth] } else { [depth, cols] };
-        let (a, b) = (
-            Matrix::sized(&inputs[0], batch * rows, depth)?,
-            Matrix::sized(&inputs[1], batch * down, across)?,
-        );
+        let a = Matrix::sized(&inputs[0], batch * rows, depth)?;
+        let b = Matrix::sized(&inputs[1], batch * down, across)?;
         let product = |index: usize| {
             let b = b.band(index * down..(index + 1) * down);
             Product::dense(
@@ -53,7 +51,8 @@ impl Arrays {
         cost: usize,
         fill: &(dyn Fn(Range<usize>, &mut [T]) + Sync),
     ) {
-        let (engine, len) = (Engine { simd: Portable::<f32>::new(), pool: self.0.clone() }, output.len());
+        let engine = Engine { simd: Portable::<f32>::new(), pool: self.0.clone() };
+        let len = output.len();
         let mut strips = Strips(MatrixMut::new(output, 1, len), (GRAIN / cost).max(1));
         engine.split(&mut strips, |(range, strip)| fill(range, strip.into_row(0)));
     }
@@ -74,7 +73,8 @@ impl Arrays {
         match how {
             Reduction::Sum => self.deal(output.as_output_slice()?, cost, &|range, mut sums: &mut [T]| {
                 while !sums.is_empty() {
-                    let (at, run) = (range.end - sums.len(), sums.len().min(ABREAST));
+                    let at = range.end - sums.len();
+                    let run = sums.len().min(ABREAST);
                     let own;
                     (own, sums) = sums.split_at_mut(run.min(inner - at % inner));
                     sum(from(at), axis, own);
@@ -96,8 +96,10 @@ impl Arrays {
 
     /// `T` only has to have the size of the values.
     fn gather<T: Element>(&self, axis: Axis, inputs: &[Tensor], output: &mut Tensor) -> Result<()> {
-        let (values, indices) = (cast_slice::<u8, T>(inputs[0].as_bytes()?), inputs[1].as_slice::<i32>()?);
-        let (Axis { outer, length, inner }, count) = (axis, indices.len());
+        let values = cast_slice::<u8, T>(inputs[0].as_bytes()?);
+        let indices = inputs[1].as_slice::<i32>()?;
+        let Axis { outer, length, inner } = axis;
+        let count = indices.len();
         if let Some(&index) = indices.iter().find(|&&index| index as usize >= length) {
             bail!(out_of_range(index, length));
         }

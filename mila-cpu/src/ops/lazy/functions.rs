@@ -31,7 +31,9 @@ pub fn unary<T: Real>(function: Unary, from: &[T], to: &mut [T]) {
 /// `e^x` over all of f32. Where the plain kernel would flush or overflow, it squares `e^(x / 2)`.
 #[inline(always)]
 fn full_exp<S: Simd>(s: S, x: S::V) -> S::V {
-    let (near, most, half) = (s.constant(64.0), s.constant(88.0), x * s.constant(0.5));
+    let near = s.constant(64.0);
+    let most = s.constant(88.0);
+    let half = x * s.constant(0.5);
     let power = math::exp(s, x.abs().if_below(near, x, most.if_below(half, most, half)));
     x.abs().if_below(near, power, power * power)
 }
@@ -45,7 +47,8 @@ pub fn vectorised<S: Simd<T = f32>>(s: S, function: Unary, from: &[f32], to: &mu
         #[inline(always)]
         || {
             for i in s.steps(to.len()) {
-                let (x, one) = (s.load(from, i), s.constant(1.0));
+                let x = s.load(from, i);
+                let one = s.constant(1.0);
                 let y = match function {
                     Unary::Exp => full_exp(s, x),
                     Unary::Tanh => math::tanh(s, x),

@@ -179,7 +179,8 @@ impl MapOp for Map {
     fn run(&mut self, inputs: &[Option<Tensor>], output: &mut Tensor) -> Result<()> {
         let MapSpec { program, reads, write } = &self.spec;
         self.spec.check(inputs, output)?;
-        let (count, target) = (write.shape().elements(), output.as_output_bytes()?.as_mut_ptr());
+        let count = write.shape().elements();
+        let target = output.as_output_bytes()?.as_mut_ptr();
         let walk = |(input, view): (&Option<Tensor>, _)| match input {
             Some(input) => Ok(Walk::new(input.as_bytes()?.as_ptr().cast_mut(), input.dtype(), view)),
             None => Ok(Walk::new(target, output.dtype(), view)),

@@ -33,7 +33,9 @@ impl<S: Simd> Sampler<S> {
 
 impl<S: Simd> SamplerOp for Sampler<S> {
     fn choose(&mut self, logits: &Tensor, draws: &[Draw], seen: &[u32], picks: &mut [Pick]) -> Result<()> {
-        let (s, spec, each) = (self.engine.simd, self.spec, self.spec.picks_per_row(draws, seen, picks)?);
+        let s = self.engine.simd;
+        let spec = self.spec;
+        let each = self.spec.picks_per_row(draws, seen, picks)?;
         let logits = Matrix::<S::T>::sized(logits, draws.len(), spec.vocab)?;
         let picks = MatrixMut::<i32>::new(cast_slice_mut(picks), draws.len(), 2 * each);
         self.engine.tasks(
@@ -42,8 +44,9 @@ impl<S: Simd> SamplerOp for Sampler<S> {
             |index, mut scratch| {
                 // SAFETY: each task has its own row.
                 let picks = unsafe { picks.claim(index..index + 1, 0..2 * each) }.into_row(0);
-                let (raw, draw, picks) =
-                    (logits.row(index), &draws[index], cast_slice_mut::<_, [i32; 2]>(picks));
+                let raw = logits.row(index);
+                let draw = &draws[index];
+                let picks = cast_slice_mut::<_, [i32; 2]>(picks);
                 let all = Distribution::of(s, raw);
                 let log_sum = all.shift.into_f64() + all.sum.into_f64().ln();
                 let pick =
@@ -81,7 +84,8 @@ struct Row<'a, S: Simd> {
 impl<'a, S: Simd> Row<'a, S> {
     #[inline(always)]
     fn new(s: S, logits: &[S::T], scratch: &mut Scratch<'a>) -> Self {
-        let (values, bounds) = (scratch.take(logits.len()), scratch.take(logits.len().div_ceil(BLOCK)));
+        let values = scratch.take(logits.len());
+        let bounds = scratch.take(logits.len().div_ceil(BLOCK));
         values.copy_from_slice(logits);
         for (block, top) in values.chunks(BLOCK).zip(bounds.iter_mut()) {
             *top = math::largest(s, block);
@@ -143,7 +147,8 @@ impl<'a, S: Simd> Row<'a, S> {
     /// Turns the logits into weights, the best being 1 and any below `floor` 0, and gives their sum.
     #[inline(always)]
     fn weigh(&mut self, top: S::T, scale: f64, floor: f64) -> f64 {
-        let (s, mut all) = (self.s, 0.0);
+        let s = self.s;
+        let mut all = 0.0;
         for (block, bound) in self.values.chunks_mut(BLOCK).zip(self.bounds.iter_mut()) {
             let mut sum = s.zero();
             for i in s.steps(block.len()) {

@@ -55,8 +55,10 @@ impl MoeConfig {
     }
 
     pub(super) fn specs(&self) -> Result<(RouterSpec, ExpertsSpec)> {
-        let (&Self { width, experts, top_k, .. }, expert) = (self, self.expert());
-        let (hidden, normalize) = (expert.hidden_width(), self.normalize.unwrap_or(top_k > 1));
+        let &Self { width, experts, top_k, .. } = self;
+        let expert = self.expert();
+        let hidden = expert.hidden_width();
+        let normalize = self.normalize.unwrap_or(top_k > 1);
         limits::sizes(&[("width", width), ("experts", experts), ("top_k", top_k), ("hidden", hidden)])?;
         limits::non_negative(&[("balance_loss", self.balance_loss), ("z_loss", self.z_loss)])?;
         ensure!(top_k <= experts, "`top_k` ({top_k}) must not be more than `experts` ({experts})");

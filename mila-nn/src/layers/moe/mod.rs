@@ -130,13 +130,16 @@ impl Component for Moe {
 
     fn inherit(config: &mut MoeConfig, site: &Site) {
         fill(&mut config.width, site.width);
-        (config.init, config.output_init) =
-            (config.init.or(site.init), config.output_init.or(site.output_init));
+        config.init = config.init.or(site.init);
+        config.output_init = config.output_init.or(site.output_init);
     }
 
     fn shrink(config: &mut MoeConfig) {
-        (config.experts, config.top_k) = (config.experts.min(4), config.top_k.min(2));
-        (config.width, config.hidden, config.shared_hidden) = (0, Some(5), config.shared_hidden.map(|_| 3));
+        config.experts = config.experts.min(4);
+        config.top_k = config.top_k.min(2);
+        config.width = 0;
+        config.hidden = Some(5);
+        config.shared_hidden = config.shared_hidden.map(|_| 3);
     }
 }
 
@@ -152,7 +155,8 @@ impl Module for Experts {
     }
 
     fn plan(&mut self, input: Shape, planner: &mut Planner) -> Result<Shape> {
-        let (up, down) = (planner.math(&self.up)?, planner.math(&self.down)?);
+        let up = planner.math(&self.up)?;
+        let down = planner.math(&self.down)?;
         self.op.spec.math = if up.unpacks { up } else { down };
         let alike = (up.forward, up.backward) == (down.forward, down.backward);
         ensure!(
@@ -178,7 +182,8 @@ impl Module for Moe {
     fn plan(&mut self, input: Shape, planner: &mut Planner) -> Result<Shape> {
         let logits = planner.child("router", &mut self.router, input)?;
         let chosen = planner.operation(&mut self.choose, logits)?;
-        (self.taps.choices, self.taps.gates) = (planner.tap("choices"), planner.tap("gates"));
+        self.taps.choices = planner.tap("choices");
+        self.taps.gates = planner.tap("gates");
         let shared = self.shared.as_mut().map(|shared| planner.child("shared", shared, input)).transpose()?;
         self.slots = Slots {
             logits: planner.saved(logits),
@@ -208,15 +213,17 @@ impl Layer for Moe {
         output: &mut Tensor,
         position: Option<&mut Position<'_>>,
     ) -> Result<()> {
-        let (RouterSpec { experts, top_k, .. }, shape) = (self.choose.spec, input.shape());
+        let RouterSpec { experts, top_k, .. } = self.choose.spec;
+        let shape = input.shape();
         let training =
             position.is_none() && self.choose.info().is_some_and(|info| info.mode == Mode::Training);
         if training {
             self.choose.expect_sequences(input)?;
         }
-        let (mut logits, chosen) =
-            (self.slots.logits.fresh(shape.with_width(experts))?, shape.with_width(top_k));
-        let (mut choices, mut gates) = (self.slots.choices.fresh(chosen)?, self.slots.gates.fresh(chosen)?);
+        let mut logits = self.slots.logits.fresh(shape.with_width(experts))?;
+        let chosen = shape.with_width(top_k);
+        let mut choices = self.slots.choices.fresh(chosen)?;
+        let mut gates = self.slots.gates.fresh(chosen)?;
         self.router.forward(input, &mut logits)?;
         let (choose, _) = self.choose.ready(&logits)?;
         choose.forward(&logits, Routing { choices: &mut choices, gates: &mut gates })?;
@@ -233,9 +240,11 @@ impl Layer for Moe {
             shared.run(input, residual, with_shared.insert(self.slots.shared.fresh(shape)?), None)?;
         }
         let Experts { up, down, op } = &mut self.experts;
-        let (up, down, routing) =
-            (weights_for(op, up)?, weights_for(op, down)?, Routing { choices: &choices, gates: &gates });
-        let (op, addend) = (op.forward(input, output)?, with_shared.as_ref().or(residual));
+        let up = weights_for(op, up)?;
+        let down = weights_for(op, down)?;
+        let routing = Routing { choices: &choices, gates: &gates };
+        let op = op.forward(input, output)?;
+        let addend = with_shared.as_ref().or(residual);
         if !self.taps.experts.is_on() {
             return op.forward(input, routing, [&up, &down], addend, output);
         }
@@ -247,10 +256,12 @@ impl Layer for Moe {
     fn backward(&mut self, input: &Tensor, output_grad: &Tensor, mut input_grad: Gradient<'_>) -> Result<()> {
         let Experts { up, down, op } = &mut self.experts;
         let op = op.backward(input, output_grad)?;
-        let (logits, choices, gates) =
-            (self.slots.logits.kept()?, self.slots.choices.kept()?, self.slots.gates.kept()?);
+        let logits = self.slots.logits.kept()?;
+        let choices = self.slots.choices.kept()?;
+        let gates = self.slots.gates.kept()?;
         let mut gates_grad = self.slots.gates_grad.fresh(gates.shape())?;
-        let (mut up_grad, mut down_grad) = (up.grad_unless_frozen()?, down.grad_unless_frozen()?);
+        let mut up_grad = up.grad_unless_frozen()?;
+        let mut down_grad = down.grad_unless_frozen()?;
         let grads = ExpertGrads {
             up: up_grad.as_deref_mut(),
             down: down_grad.as_deref_mut(),
@@ -261,7 +272,8 @@ impl Layer for Moe {
         self.taps.experts.record_gradient(output_grad)?;
         self.taps.gates.record_gradient(&gates_grad)?;
 
-        let (mut logits_grad, facts) = (self.slots.logits_grad.fresh(logits.shape())?, self.pass.facts());
+        let mut logits_grad = self.slots.logits_grad.fresh(logits.shape())?;
+        let facts = self.pass.facts();
         let aux = aux_loss(self.loss_weights, &facts, facts.lengths.as_ref(), logits.shape()[0]);
         let routing = Routing { choices: &choices, gates: &gates };
         self.choose.backward(&logits, &gates_grad)?.backward(

@@ -22,8 +22,10 @@ impl RouterStats {
         self.load.resize(tally.shape().elements(), 0.0);
         tally.read(&mut self.load)?;
         tally.clear()?;
-        let (weighted, sequences) = (self.load[0], self.load[1].max(1.0));
-        (self.balance_loss, self.z_loss) = (self.load[2] / sequences, self.load[3] / sequences);
+        let weighted = self.load[0];
+        let sequences = self.load[1].max(1.0);
+        self.balance_loss = self.load[2] / sequences;
+        self.z_loss = self.load[3] / sequences;
         self.load.drain(..RouterSpec::TALLY_HEAD);
         let choices = self.load.iter().sum::<f64>().max(1.0);
         self.load.iter_mut().for_each(|count| *count /= choices);
