@@ -29,7 +29,7 @@ pub(crate) fn open_preferring(
         (Some(name), _) => open_named(name, cpu, card),
         (None, Ok(name)) if !name.is_empty() => open_named(&name, cpu, card).context("the DEV variable"),
         (None, _) => CudaOptions::default().card(card()).open().or_else(|error| {
-            if !error.is::<mila_cuda::NoCard>() {
+            if !error.is::<mila_cuda::NoGpu>() {
                 mila_cuda::warn(&format!("using the CPU, as the CUDA card can't be opened: {error:#}"));
             }
             cpu.open()

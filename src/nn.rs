@@ -17,7 +17,7 @@
 pub use mila_core::{ActivationFunction, Packed, SequenceState, Slot, StateView, Weights};
 pub use mila_nn::{
     Activation, ActivationConfig, AdamWConfig, Attention, AttentionConfig, Batch, Block, BlockChoice,
-    BlockConfig, BlockOverride, Build, CastTarget, Component, CrossEntropyLoss, Depth, Dropout,
+    BlockConfig, BlockOverride, Build, CastTarget, Component, Counts, CrossEntropyLoss, Depth, Dropout,
     DropoutConfig, Embedding, EmbeddingConfig, Flatten, FlattenConfig, Formats, GradGuard, HeadConfig,
     Identity, Init, InitSpec, Layer, LayerConfig, LayerNorm, LayerNormConfig, Linear, LinearConfig,
     LoadOptions, LogSoftmax, LoraConfig, Loss, Lpe, LpeConfig, Metrics, Mlp, MlpConfig, Model, ModelConfig,

@@ -8,7 +8,7 @@ use anyhow::{Result, bail};
 
 use crate::buffer::Allocation;
 use crate::custom::{CudaKernel, Grid, Word};
-use crate::link::{Link, Party};
+use crate::link::{Link, ProcessGroup};
 use crate::ops::Factories;
 use crate::quantize::{Codes, Format, Integers};
 use crate::{DType, Packed, Tensor};
@@ -77,11 +77,11 @@ pub unsafe trait Backend: Factories + Send + Sync {
     /// The bytes that can still be allocated, if that is known.
     fn free_memory(&self) -> Option<usize>;
     /// Streams an f32 tensor through the device as fast as memory allows, and gives the bytes that moved.
-    fn sweep(&self, tensor: &mut Tensor) -> Result<usize> {
+    fn probe_bandwidth(&self, tensor: &mut Tensor) -> Result<usize> {
         self.blend(tensor, -1.0, None).map(|()| 2 * tensor.bytes())
     }
     /// Joins the devices of the other ranks, if this one sums with them by itself rather than through the host.
-    fn link(&self, _: Party<'_>) -> Result<Option<Box<dyn Link>>> {
+    fn link(&self, _: ProcessGroup<'_>) -> Result<Option<Box<dyn Link>>> {
         Ok(None)
     }
     /// Runs `pass`. The device may hold its work back until the end, to fuse it or to replay it as one.

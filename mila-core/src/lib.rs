@@ -48,6 +48,6 @@ pub mod backend {
     pub use crate::cache::{CacheView, PAGE};
     pub use crate::cache_folder::cache_folder;
     pub use crate::device::Backend;
-    pub use crate::link::{Link, Party};
+    pub use crate::link::{Link, ProcessGroup};
     pub use crate::workspace::{Loan, Workspace};
 }

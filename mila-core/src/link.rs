@@ -7,7 +7,7 @@ use anyhow::Result;
 use crate::Tensor;
 
 /// One of several processes that make a [`Link`] together.
-pub struct Party<'a> {
+pub struct ProcessGroup<'a> {
     /// From 0.
     pub rank: usize,
     /// How many there are.

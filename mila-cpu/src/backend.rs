@@ -12,7 +12,7 @@ use crate::engine::{Engine, Runs};
 use crate::gemm::{self, PackedCodes, PackedMatrices};
 use crate::pool::{Pool, expect_room_for_scratch};
 use crate::simd::{Portable, Simd, Token, with_simd};
-use crate::{Isa, ceiling, ops, sweep};
+use crate::{Isa, bandwidth, ceiling, ops};
 
 /// How to open the CPU.
 #[derive(Clone, Copy, Debug, Default)]
@@ -196,9 +196,9 @@ unsafe impl Backend for Cpu {
         with_engine!(self, target.dtype(), engine => ops::blend(&engine, target, keep, source))
     }
 
-    fn sweep(&self, tensor: &mut Tensor) -> Result<usize> {
+    fn probe_bandwidth(&self, tensor: &mut Tensor) -> Result<usize> {
         let values = tensor.as_slice::<f32>()?;
-        Ok(with_simd!(self.token, simd => sweep::read(&self.engine(simd), values)))
+        Ok(with_simd!(self.token, simd => bandwidth::read(&self.engine(simd), values)))
     }
 
     fn quantize(&self, dense: &Tensor, integers: Integers) -> Result<Codes> {

@@ -32,9 +32,9 @@ pub trait Split: Sync {
 }
 
 /// A matrix in bands of this many rows. A part is the band and its rows within the whole.
-pub struct Bands<'a, T>(pub MatrixMut<'a, T>, pub usize);
+pub struct RowBlocks<'a, T>(pub MatrixMut<'a, T>, pub usize);
 
-impl<T: Element> Split for Bands<'_, T> {
+impl<T: Element> Split for RowBlocks<'_, T> {
     type Part<'p>
         = (Range<usize>, MatrixMut<'p, T>)
     where
@@ -53,9 +53,9 @@ impl<T: Element> Split for Bands<'_, T> {
 }
 
 /// A matrix in strips of this many columns. A part is the strip and its columns within the whole.
-pub struct Strips<'a, T>(pub MatrixMut<'a, T>, pub usize);
+pub struct ColumnBlocks<'a, T>(pub MatrixMut<'a, T>, pub usize);
 
-impl<T: Element> Split for Strips<'_, T> {
+impl<T: Element> Split for ColumnBlocks<'_, T> {
     type Part<'p>
         = (Range<usize>, MatrixMut<'p, T>)
     where
@@ -74,12 +74,12 @@ impl<T: Element> Split for Strips<'_, T> {
 }
 
 /// A slice in runs of [`GRAIN`]. A part is the run and its place within the whole.
-pub struct Runs<'a, T>(Strips<'a, T>);
+pub struct Runs<'a, T>(ColumnBlocks<'a, T>);
 
 impl<'a, T: Element> Runs<'a, T> {
     pub fn new(values: &'a mut [T]) -> Self {
         let len = values.len();
-        Self(Strips(MatrixMut::new(values, 1, len), GRAIN))
+        Self(ColumnBlocks(MatrixMut::new(values, 1, len), GRAIN))
     }
 }
 
@@ -150,7 +150,7 @@ impl<S: Simd> Engine<S> {
     pub fn rows<T: Element>(&self, output: MatrixMut<'_, T>, task: impl Fn(usize, &mut [T]) + Sync) {
         let grain = rows_per_task(output.cols());
         self.split(
-            &mut Bands(output, grain),
+            &mut RowBlocks(output, grain),
             #[inline(always)]
             |(rows, mut band)| {
                 for (within, row) in rows.enumerate() {
@@ -165,7 +165,7 @@ impl<S: Simd> Engine<S> {
         let s = self.simd;
         let share = total.len().div_ceil(self.pool.threads()).max(GRAIN / matrix.rows().max(1));
         self.split(
-            &mut Strips(MatrixMut::new(total, 1, matrix.cols()), share.next_multiple_of(64)),
+            &mut ColumnBlocks(MatrixMut::new(total, 1, matrix.cols()), share.next_multiple_of(64)),
             #[inline(always)]
             |(cols, total)| math::add_rows(s, matrix.columns(cols), total.into_row(0)),
         );

@@ -7,6 +7,7 @@
 //! has an order that depends on the shapes alone, so the thread count never changes a bit.
 
 mod backend;
+mod bandwidth;
 mod ceiling;
 mod engine;
 mod gemm;
@@ -16,7 +17,6 @@ mod ops;
 mod pool;
 mod simd;
 mod slab;
-mod sweep;
 
 pub use backend::CpuOptions;
 pub use isa::Isa;

@@ -97,7 +97,7 @@ impl<'a, T: Element> Matrix<'a, T> {
     }
 
     #[inline(always)]
-    pub fn band(self, rows: Range<usize>) -> Self {
+    pub fn row_block(self, rows: Range<usize>) -> Self {
         self.block(rows, 0..self.cols)
     }
 
@@ -173,8 +173,8 @@ impl<'a, T: Element> MatrixMut<'a, T> {
     }
 
     #[inline(always)]
-    pub fn band(&mut self, rows: Range<usize>) -> MatrixMut<'_, T> {
-        MatrixMut::over(self.view.band(rows))
+    pub fn row_block(&mut self, rows: Range<usize>) -> MatrixMut<'_, T> {
+        MatrixMut::over(self.view.row_block(rows))
     }
 
     #[inline(always)]

@@ -4,7 +4,7 @@ use std::ffi::c_void;
 use std::sync::{Arc, OnceLock};
 
 use anyhow::{Context, Result, ensure};
-use mila_core::backend::{Allocation, Backend, Link, Party, Workspace};
+use mila_core::backend::{Allocation, Backend, Link, ProcessGroup, Workspace};
 use mila_core::custom::{CudaKernel, Grid, Word};
 use mila_core::ops::*;
 use mila_core::quantize::{Codes, Format, Integers};
@@ -218,7 +218,7 @@ unsafe impl Backend for Cuda {
         self.card.turn().and_then(|turn| turn.free_memory()).ok()
     }
 
-    fn link(&self, party: Party<'_>) -> Result<Option<Box<dyn Link>>> {
+    fn link(&self, party: ProcessGroup<'_>) -> Result<Option<Box<dyn Link>>> {
         Ok(Some(Box::new(CardLink::new(&self.card, party)?)))
     }
 

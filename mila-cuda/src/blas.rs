@@ -30,7 +30,7 @@ impl Matrix {
     }
 
     /// Some of the stored rows.
-    pub fn band(self, rows: Range<usize>) -> Self {
+    pub fn row_block(self, rows: Range<usize>) -> Self {
         let address = self.address + (rows.start * self.stride * self.dtype.bytes()) as u64;
         Self { address, rows: rows.len(), ..self }
     }

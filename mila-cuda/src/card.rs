@@ -13,7 +13,7 @@ use parking_lot::{ReentrantMutex, ReentrantMutexGuard};
 
 use crate::compile::Unit;
 use crate::custom::Loaded;
-use crate::libraries::{Libraries, call, count_cards};
+use crate::libraries::{Libraries, call, count_gpus};
 use crate::memory::Buffers;
 use crate::profile::Profile;
 use crate::queue::Queue;
@@ -33,7 +33,7 @@ pub struct Facts {
 
 impl Facts {
     pub fn of(index: usize) -> Result<Self> {
-        let cards = count_cards()?;
+        let cards = count_gpus()?;
         ensure!(index < cards, "the driver sees {cards} cards, numbered from 0");
         let mut device = 0;
         let mut name = [0u8; 256];

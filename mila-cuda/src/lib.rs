@@ -28,7 +28,7 @@ use std::io::Write;
 
 pub use backend::CudaOptions;
 #[doc(hidden)]
-pub use libraries::{NoCard, count_cards};
+pub use libraries::{NoGpu, count_gpus};
 pub use report::{CardReport, CudaReport};
 pub use self_check::KernelCheck;
 

@@ -17,15 +17,15 @@ pub const TOOLKIT_ADVICE: &str =
 
 /// The error of a machine that simply has no card, which is no reason for a warning.
 #[derive(Debug)]
-pub struct NoCard(&'static str);
+pub struct NoGpu(&'static str);
 
-impl fmt::Display for NoCard {
+impl fmt::Display for NoGpu {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(self.0)
     }
 }
 
-impl std::error::Error for NoCard {}
+impl std::error::Error for NoGpu {}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Version(pub i32, pub i32);
@@ -54,17 +54,17 @@ pub fn driver_version() -> Result<Version> {
     unsafe {
         ensure!(
             driver::is_culib_present(),
-            NoCard("no CUDA driver (libcuda) was found; install NVIDIA's driver")
+            NoGpu("no CUDA driver (libcuda) was found; install NVIDIA's driver")
         );
         if call!(driver::cuDriverGetVersion(&mut version)).is_err() {
-            return Err(NoCard("libcuda is the toolkit's stub, not a driver; install NVIDIA's driver").into());
+            return Err(NoGpu("libcuda is the toolkit's stub, not a driver; install NVIDIA's driver").into());
         }
     }
     Ok(Version(version / 1000, version % 1000 / 10))
 }
 
 /// Starts the driver, and gives the number of its cards, which is at least one.
-pub fn count_cards() -> Result<usize> {
+pub fn count_gpus() -> Result<usize> {
     let version = driver_version()?;
     let mut count = 0 as c_int;
     // SAFETY: the library is there, and the count outlives the call.
@@ -79,7 +79,7 @@ pub fn count_cards() -> Result<usize> {
             }
         }
     }
-    ensure!(count > 0, NoCard("the CUDA driver sees no card; check CUDA_VISIBLE_DEVICES and `nvidia-smi`"));
+    ensure!(count > 0, NoGpu("the CUDA driver sees no card; check CUDA_VISIBLE_DEVICES and `nvidia-smi`"));
     ensure!(
         version >= OLDEST_DRIVER,
         "the driver runs CUDA {version}, and mila needs {OLDEST_DRIVER} or later; update NVIDIA's driver"

@@ -10,7 +10,7 @@ use std::sync::{Arc, LazyLock};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use cudarc::driver::sys;
 use libloading::Library;
-use mila_core::backend::{Link, Party};
+use mila_core::backend::{Link, ProcessGroup};
 use mila_core::{DType, Tensor};
 
 use crate::card::{Card, Turn};
@@ -96,7 +96,7 @@ unsafe impl Send for CardLink {}
 
 impl CardLink {
     /// It returns when every rank has called it.
-    pub fn new(card: &Arc<Card>, Party { rank, count, broadcast }: Party<'_>) -> Result<Self> {
+    pub fn new(card: &Arc<Card>, ProcessGroup { rank, count, broadcast }: ProcessGroup<'_>) -> Result<Self> {
         let nccl = Nccl::get()?;
         let mut meeting = Meeting([0; 128]);
         if rank == 0 {

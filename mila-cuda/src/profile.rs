@@ -53,8 +53,8 @@ impl Profile {
             Command::Fill { .. } => "fill".into(),
         };
         let (calls, total) = self.0.entry(name).or_default();
-        *calls = *calls + 1;
-        *total = *total + f64::from(milliseconds);
+        *calls += 1;
+        *total += f64::from(milliseconds);
         Ok(())
     }
 

@@ -7,7 +7,7 @@ use serde::Serialize;
 
 use crate::card::{Card, Facts};
 use crate::compile::dtypes_of;
-use crate::libraries::{Version, count_cards, cublas_version, driver_version, nvrtc_version};
+use crate::libraries::{Version, count_gpus, cublas_version, driver_version, nvrtc_version};
 use crate::self_check::{KernelCheck, checks};
 
 /// The libraries and the cards that were found.
@@ -49,7 +49,7 @@ impl CudaReport {
     pub fn make() -> Self {
         let found = |version: Result<Version>| version.ok().map(|version| version.to_string());
         let cards =
-            count_cards().and_then(|count| (0..count).map(CardReport::make).collect::<Result<Vec<_>>>());
+            count_gpus().and_then(|count| (0..count).map(CardReport::make).collect::<Result<Vec<_>>>());
         Self {
             driver: found(driver_version()),
             nvrtc: found(nvrtc_version()),

@@ -6,7 +6,7 @@ use anyhow::Result;
 use mila_core::{Random, Tensor};
 use parking_lot::{Mutex, MutexGuard};
 
-pub(crate) struct Facts {
+pub(crate) struct StepContext {
     /// Dropout's stream.
     pub random: Random,
     /// The number, within the whole run, of the batch's first sequence. If unset, each dropout counts for itself.
@@ -26,13 +26,13 @@ pub(crate) struct Facts {
 }
 
 /// Shared by the layers of one build. The default, and any clone, belongs to none.
-pub(crate) struct Pass(Arc<Mutex<Facts>>);
+pub(crate) struct Pass(Arc<Mutex<StepContext>>);
 
 impl Pass {
     pub fn new(seed: u64) -> Self {
         let random = Random::new(seed);
         let tallies = Vec::new();
-        Self(Arc::new(Mutex::new(Facts {
+        Self(Arc::new(Mutex::new(StepContext {
             random,
             first_sequence: None,
             lengths: None,
@@ -48,22 +48,22 @@ impl Pass {
         Self(self.0.clone())
     }
 
-    pub fn facts(&self) -> MutexGuard<'_, Facts> {
+    pub fn context(&self) -> MutexGuard<'_, StepContext> {
         self.0.lock()
     }
 
     /// Runs `forward` as a repeat of the last one.
     pub fn repeat(&self, forward: impl FnOnce() -> Result<()>) -> Result<()> {
-        let before = std::mem::replace(&mut self.facts().repeating, true);
+        let before = std::mem::replace(&mut self.context().repeating, true);
         let outcome = forward();
-        self.facts().repeating = before;
+        self.context().repeating = before;
         outcome
     }
 
     /// The routers' weighted losses since the last call.
     pub fn take_aux_loss(&self) -> Result<f64> {
         let mut total = 0.0;
-        for tally in &mut self.facts().tallies {
+        for tally in &mut self.context().tallies {
             total += tally.to_vec::<f64>()?[0];
             tally.clear()?;
         }

@@ -152,7 +152,7 @@ impl Memory {
         (0..3).try_fold(0f64, |best, _| {
             device.synchronize()?;
             let start = Instant::now();
-            let bytes = device.backend().sweep(&mut self.0)?;
+            let bytes = device.backend().probe_bandwidth(&mut self.0)?;
             device.synchronize().map(|()| best.max(bytes as f64 / start.elapsed().as_secs_f64()))
         })
     }

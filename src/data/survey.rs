@@ -177,7 +177,7 @@ impl Survey {
                 is_open &= matches!(item, Item::Text { is_first: false, .. });
                 let size = text.chars().count() as u64;
                 if seen % period >= stretch && seen % period + size <= period {
-                    seen = seen + size;
+                    seen += size;
                     is_open = false;
                     continue;
                 }

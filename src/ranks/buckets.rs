@@ -7,7 +7,7 @@ use std::thread;
 
 use anyhow::{Context, Result};
 use mila_core::Device;
-use mila_core::backend::{Link, Party};
+use mila_core::backend::{Link, ProcessGroup};
 use mila_nn::{Depth, Model, ModuleExt, Parameter};
 
 use super::{Collective, Ranks};
@@ -62,7 +62,7 @@ fn divide(model: &Model, most: usize) -> Vec<Bucket> {
         while !rest.is_empty() {
             let taken = rest.len().min(room - open.elements);
             open.parts.push((parameter.clone(), rest.start..rest.start + taken));
-            open.elements = open.elements + taken;
+            open.elements += taken;
             open.complete_at = complete_at(name);
             rest.start += taken;
             if open.elements == room {
@@ -119,7 +119,8 @@ impl Buckets {
         };
         let broadcast =
             &|bytes: &mut [u8]| ranks.gather(bytes).map(|all| bytes.copy_from_slice(&all[..bytes.len()]));
-        let link = device.backend().link(Party { rank: ranks.rank(), count: ranks.count(), broadcast })?;
+        let link =
+            device.backend().link(ProcessGroup { rank: ranks.rank(), count: ranks.count(), broadcast })?;
         let all = divide(model, if link.is_some() { CARD_BUCKET } else { HOST_BUCKET });
         let engine = match link {
             Some(link) => Engine::Link(link),

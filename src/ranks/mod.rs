@@ -105,7 +105,7 @@ impl Ranks {
     pub fn open_device(&self, name: Option<&str>, threads: Option<usize>) -> Result<Device> {
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         let cpu = CpuOptions::default().threads(threads.unwrap_or(self.machine.threads(cores)));
-        crate::device::open_preferring(name, cpu, || self.machine.card(mila_cuda::count_cards().unwrap_or(1)))
+        crate::device::open_preferring(name, cpu, || self.machine.card(mila_cuda::count_gpus().unwrap_or(1)))
     }
 
     /// Waits for the other ranks, and ends this one's part. After an error, just end the process: the others may

@@ -106,8 +106,8 @@ impl Tail {
                 let damaged = || format!("line {} of {} is damaged", self.lines + 1, path.display());
                 each(serde_json::from_slice(&line).with_context(damaged)?)?;
             }
-            self.bytes = self.bytes + line.len() as u64;
-            self.lines = self.lines + 1;
+            self.bytes += line.len() as u64;
+            self.lines += 1;
             line.clear();
         }
         Ok(())

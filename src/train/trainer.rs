@@ -207,7 +207,13 @@ impl Trainer {
         let Some(whole) = figures::open_step(own, stop, ranks, &mut self.totals)? else { return Ok(false) };
         let start_sums =
             &mut |left| self.buckets.as_mut().map_or(Ok(()), |buckets| buckets.blocks_left(left));
-        model.backpropagate_part(&self.batches, whole, start_sums)?;
+        let last = self.batches.len() - 1;
+        for (index, batch) in self.batches.iter_mut().enumerate() {
+            batch.set_step_counts(whole);
+            model.backpropagate_micro_batch(batch, &mut |left| {
+                if index == last { start_sums(left) } else { Ok(()) }
+            })?;
+        }
         self.buckets.as_mut().map_or(Ok(()), Buckets::finish)?;
 
         let report = &mut self.report;

@@ -101,8 +101,8 @@ fn whatever_joins_and_leaves_a_sequence_gets_the_bits_that_it_gets_alone() {
                         if count < solo.ids.len() { Finish::Cancelled } else { solo.finish }
                     );
                     assert!(engine.remove(id).is_none());
-                    reused = reused + got.reused;
-                    checked = checked + 1;
+                    reused += got.reused;
+                    checked += 1;
                 }
                 if checked == requests.len() {
                     break;

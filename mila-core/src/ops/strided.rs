@@ -110,7 +110,7 @@ impl Strided {
                 return None;
             }
             strides[axis] = stride;
-            left = left / size;
+            left /= size;
             stride = stride.saturating_mul(size);
         }
         Some(Self { shape, strides, ..self })

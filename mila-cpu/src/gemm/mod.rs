@@ -109,7 +109,7 @@ impl<'a, T: Element> Stack<'a, T> {
     pub fn transposed(self, matrix: usize) -> Right<'a, T> {
         match self.first {
             Right::Dense(all) => {
-                Right::Dense(all.band(matrix * self.outputs..(matrix + 1) * self.outputs).transposed())
+                Right::Dense(all.row_block(matrix * self.outputs..(matrix + 1) * self.outputs).transposed())
             }
             Right::Packed(packed, _) => Right::Packed(packed, matrix),
             Right::Quantized(codes, _) => Right::Quantized(codes, matrix),
@@ -119,7 +119,7 @@ impl<'a, T: Element> Stack<'a, T> {
 
 /// `c = addend + a * b`, for a `c` that is given apart.
 #[derive(Clone, Copy)]
-pub struct Product<'a, T> {
+pub struct Gemm<'a, T> {
     pub a: Matrix<'a, T>,
     pub b: Right<'a, T>,
     pub addend: Addend<'a, T>,
@@ -127,7 +127,7 @@ pub struct Product<'a, T> {
     pub math: Option<Integers>,
 }
 
-impl<'a, T: Element> Product<'a, T> {
+impl<'a, T: Element> Gemm<'a, T> {
     pub fn dense(a: Matrix<'a, T>, b: Matrix<'a, T>, add: bool) -> Self {
         Self { a, b: Right::Dense(b), addend: Addend::output_if(add), math: None }
     }
@@ -161,14 +161,9 @@ fn grid<S: Simd>(rows: usize, cols: usize, depth: usize, threads: usize) -> (usi
 }
 
 impl<S: Simd> Engine<S> {
-    pub fn product(
-        &self,
-        product: Product<'_, S::T>,
-        c: MatrixMut<'_, S::T>,
-        finish: Option<&Finish<'_, S::T>>,
-    ) {
+    pub fn gemm(&self, gemm: Gemm<'_, S::T>, c: MatrixMut<'_, S::T>, finish: Option<&Finish<'_, S::T>>) {
         let rows = c.rows();
-        self.products(1, &|group| group * rows, &|_| product, c, finish);
+        self.products(1, &|group| group * rows, &|_| gemm, c, finish);
     }
 
     /// Many products in one job. Group `g` writes rows `start(g)..start(g + 1)` of `c`.
@@ -176,13 +171,13 @@ impl<S: Simd> Engine<S> {
         &self,
         groups: usize,
         start: &(dyn Fn(usize) -> usize + Sync),
-        product: &(dyn Fn(usize) -> Product<'a, S::T> + Sync),
+        gemm: &(dyn Fn(usize) -> Gemm<'a, S::T> + Sync),
         c: MatrixMut<'_, S::T>,
         finish: Option<&Finish<'_, S::T>>,
     ) {
         assert!((0..groups).all(|group| start(group) <= start(group + 1)));
         let busy = (0..groups).filter(|&group| start(group) < start(group + 1)).count().max(1);
-        let depth = (0..groups).map(|group| product(group).a.cols()).max().unwrap_or(0);
+        let depth = (0..groups).map(|group| gemm(group).a.cols()).max().unwrap_or(0);
         let threads = self.pool.threads();
         // Where groups differ in size, there must be spare tasks to steal.
         let even = (0..groups).all(|group| (start(group + 1) - start(group)) * groups == c.rows());
@@ -192,7 +187,7 @@ impl<S: Simd> Engine<S> {
         let panels = c.cols().div_ceil(S::PANEL);
         // Where a thread can keep its columns packed, each band is a task, so that a slow thread holds nobody up.
         let strip = panels.div_ceil(across) * S::PANEL;
-        let first = product(0);
+        let first = gemm(0);
         let keeps =
             even && first.math.is_none() && matches!(first.b, Right::Dense(_)) && strip * depth <= KEPT;
         let finely = keeps && (down > 1 || shared && groups > 1);
@@ -209,7 +204,7 @@ impl<S: Simd> Engine<S> {
             let height = start(group + 1) - start(group);
             if packed && height == 1 {
                 let [from, to] = [block, block + 1].map(|block| block * steps / (down * across));
-                let row = Row { s: self.simd, product: product(group), c: &c, row: first, steps: from..to };
+                let row = Row { s: self.simd, gemm: gemm(group), c: &c, row: first, steps: from..to };
                 // SAFETY: groups have rows of their own, as checked, and tasks have steps of their own.
                 return unsafe { row.run(finish, scratch) };
             }
@@ -226,8 +221,7 @@ impl<S: Simd> Engine<S> {
                 let c = unsafe { c.claim(first + rows.start..first + rows.end, cols.clone()) };
                 // Any key of its own also tells a single row that what it left here is gone.
                 let packed = Some(scratch.still_holds(usize::MAX - group * across - strip)).filter(|_| keeps);
-                Task { s: self.simd, product: product(group), first, rows, cols, finish, packed }
-                    .run(c, scratch);
+                Task { s: self.simd, gemm: gemm(group), first, rows, cols, finish, packed }.run(c, scratch);
             }
         });
     }

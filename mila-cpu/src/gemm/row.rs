@@ -10,7 +10,7 @@ use half::{bf16, f16};
 use mila_core::{DType, Element};
 
 use super::kernel::read_stored;
-use super::{Addend, Finish, MOST_VECTORS, PackedMatrices, Product, Right, integer, stretch};
+use super::{Addend, Finish, Gemm, MOST_VECTORS, PackedMatrices, Right, integer, stretch};
 use crate::matrix::{MatrixMut, piece, pieces};
 use crate::pool::Scratch;
 use crate::simd::{Simd, Vector};
@@ -35,7 +35,7 @@ pub fn steps<S: Simd>(cols: usize) -> usize {
 /// Some steps of one product.
 pub struct Row<'a, S: Simd> {
     pub s: S,
-    pub product: Product<'a, S::T>,
+    pub gemm: Gemm<'a, S::T>,
     /// The whole output, and the product's row in it.
     pub c: &'a MatrixMut<'a, S::T>,
     pub row: usize,
@@ -50,7 +50,7 @@ impl<S: Simd> Row<'_, S> {
         let cols = self.c.cols();
         // SAFETY: the caller's promise.
         unsafe {
-            match self.product.b {
+            match self.gemm.b {
                 Right::Packed(b, matrix) => match b.dtype() {
                     DType::BF16 => self.floats::<bf16>(b, matrix),
                     DType::F16 => self.floats::<f16>(b, matrix),
@@ -58,7 +58,7 @@ impl<S: Simd> Row<'_, S> {
                 },
                 Right::Quantized(b, matrix) => {
                     let again = scratch.still_holds(self.row);
-                    let rounded = integer::round_row(s, &self.product, scratch, again);
+                    let rounded = integer::round_row(s, &self.gemm, scratch, again);
                     b.panels(matrix).multiply_row(rounded, self);
                 }
                 Right::Dense(_) => unreachable!("dense weights are packed by a task"),
@@ -101,7 +101,7 @@ impl<S: Simd> Row<'_, S> {
             for (stream, panel) in live() {
                 panels[stream] = panel;
                 let own = piece(panel, S::PANEL, cols);
-                let addend = match &self.product.addend {
+                let addend = match &self.gemm.addend {
                     Addend::Zero => continue,
                     // SAFETY: the caller's promise.
                     Addend::Output => unsafe { self.outputs(own) }.into_row(0),
@@ -128,7 +128,7 @@ impl<S: Simd> Row<'_, S> {
     #[allow(clippy::needless_range_loop)]
     unsafe fn floats<W: Element>(&self, b: &PackedMatrices, matrix: usize) {
         let s = self.s;
-        let left = self.product.a.row(0);
+        let left = self.gemm.a.row(0);
         let weights = b.tail::<W>(matrix, 0, 0);
         let len = left.len() * S::PANEL;
         let stretch = stretch(left.len());

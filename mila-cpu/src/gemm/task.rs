@@ -6,7 +6,7 @@ use half::{bf16, f16};
 use mila_core::{DType, Element};
 
 use super::{
-    Addend, BAND, DEPTH, FEW_ROWS, Finish, KEPT, Panels, Product, ROW_ROOM, Right, STRIP, TILE_ROWS, WIDEST,
+    Addend, BAND, DEPTH, FEW_ROWS, Finish, Gemm, KEPT, Panels, ROW_ROOM, Right, STRIP, TILE_ROWS, WIDEST,
     multiply, pack, stretch,
 };
 use crate::matrix::{MatrixMut, pieces};
@@ -16,7 +16,7 @@ use crate::simd::Simd;
 /// One block of one product.
 pub struct Task<'a, S: Simd> {
     pub s: S,
-    pub product: Product<'a, S::T>,
+    pub gemm: Gemm<'a, S::T>,
     /// The product's first row in the whole output.
     pub first: usize,
     pub rows: Range<usize>,
@@ -28,13 +28,13 @@ pub struct Task<'a, S: Simd> {
 
 impl<S: Simd> Task<'_, S> {
     pub fn run(&self, mut c: MatrixMut<'_, S::T>, mut scratch: Scratch<'_>) {
-        let depth = self.product.a.cols();
-        let b = self.product.b;
+        let depth = self.gemm.a.cols();
+        let b = self.gemm.b;
         if depth == 0 {
             // An expert without tokens: its gradient stays as it is.
-            return assert!(matches!(self.product.addend, Addend::Output) && self.finish.is_none());
+            return assert!(matches!(self.gemm.addend, Addend::Output) && self.finish.is_none());
         }
-        match (b, self.product.math) {
+        match (b, self.gemm.math) {
             (Right::Quantized(b, matrix), _) => return self.run_quantized(b, matrix, c, scratch),
             (Right::Dense(b), Some(integers)) => return self.run_rounded(b, integers, c, scratch),
             _ => {}
@@ -81,7 +81,7 @@ impl<S: Simd> Task<'_, S> {
     }
 
     /// Has `multiply` add a span of depth to a band of `c`, a strip at a time, and finishes each after the last span.
-    pub fn in_strips(
+    pub fn in_column_blocks(
         &self,
         c: &mut MatrixMut<'_, S::T>,
         [rows, cols, span]: [&Range<usize>; 3],
@@ -89,13 +89,13 @@ impl<S: Simd> Task<'_, S> {
     ) {
         for strip in pieces(cols.clone(), STRIP) {
             let addend = if span.start == 0 {
-                self.product.addend.block(rows.clone(), strip.clone())
+                self.gemm.addend.block(rows.clone(), strip.clone())
             } else {
                 Addend::Output
             };
             let mut block = self.within(c, rows.clone(), strip.clone());
             multiply(strip.start - cols.start..strip.end - cols.start, block.reborrow(), addend);
-            if let Some(finish) = self.finish.filter(|_| span.end == self.product.a.cols()) {
+            if let Some(finish) = self.finish.filter(|_| span.end == self.gemm.a.cols()) {
                 finish(self.first + rows.start..self.first + rows.end, strip, block);
             }
         }
@@ -123,11 +123,11 @@ impl<S: Simd> Task<'_, S> {
         left: &mut [S::T],
     ) {
         for rows in self.bands(BAND) {
-            let band = self.product.a.block(rows.clone(), span.clone());
+            let band = self.gemm.a.block(rows.clone(), span.clone());
             // Short rows are as good as packed already.
             let in_place = band.is_row_major() && (rows.len() <= FEW_ROWS || band.raw().1 <= 2 * DEPTH);
             let band = if in_place { band.into() } else { pack::tiles(self.s, band, left) };
-            self.in_strips(c, [&rows, &cols, &span], |strip, c, addend| {
+            self.in_column_blocks(c, [&rows, &cols, &span], |strip, c, addend| {
                 multiply(self.s, band, b.columns::<S>(strip), c, addend)
             });
         }

@@ -70,8 +70,8 @@ fn check_against_naive<S: Simd<T = f32>>(simd: S) {
                         row.for_each(|(value, j)| *value += (i * cols + j) as f32 % 3.0);
                     }
                 };
-            let product = Product { a: view(&a, rows, depth, flip_a), b, addend, math: None };
-            engine.product(product, MatrixMut::new(&mut c, rows, cols), Some(&finish));
+            let gemm = Gemm { a: view(&a, rows, depth, flip_a), b, addend, math: None };
+            engine.gemm(gemm, MatrixMut::new(&mut c, rows, cols), Some(&finish));
             assert!(c == expected, "case {case}: {rows} x {cols} x {depth}");
         }
     }

@@ -7,8 +7,8 @@ use mila_core::backend::Workspace;
 use mila_core::ops::{ActivationOp, ActivationSpec};
 use mila_core::{ActivationFunction, Gradient, Shape, Tensor};
 
-use crate::engine::{Bands, Engine, rows_per_task};
-use crate::gemm::{Product, fetch_ahead};
+use crate::engine::{Engine, RowBlocks, rows_per_task};
+use crate::gemm::{Gemm, fetch_ahead};
 use crate::matrix::{Matrix, MatrixMut};
 use crate::simd::{Floats, Simd, Vector, across, math};
 
@@ -108,7 +108,7 @@ fn activate<S: Simd>(
 
 /// Turns the output's gradient, in `grad`, into that of `x`, and writes that of `up`.
 #[inline(never)]
-fn carry_back<S: Simd>(
+fn backward<S: Simd>(
     s: S,
     function: ActivationFunction,
     inputs: Inputs<'_, S::T>,
@@ -144,13 +144,13 @@ fn carry_back<S: Simd>(
 
 /// The groups of [`Engine::products`]: their count, their first rows and their operands.
 pub type Groups<'g, 'a, T> =
-    (usize, &'g (dyn Fn(usize) -> usize + Sync), &'g (dyn Fn(usize) -> Product<'a, T> + Sync));
+    (usize, &'g (dyn Fn(usize) -> usize + Sync), &'g (dyn Fn(usize) -> Gemm<'a, T> + Sync));
 
 impl<S: Simd> Engine<S> {
     fn activate(&self, spec: ActivationSpec, input: Matrix<'_, S::T>, output: MatrixMut<'_, S::T>) {
         let inputs = Inputs::new(spec, input);
         let width = output.cols();
-        self.split(&mut Bands(output, rows_per_task(width)), |(rows, band)| {
+        self.split(&mut RowBlocks(output, rows_per_task(width)), |(rows, band)| {
             activate(self.simd, spec.function, inputs.block(rows, 0..width), band);
         });
     }
@@ -158,14 +158,14 @@ impl<S: Simd> Engine<S> {
     /// `output = products`, and `activated = f(output)`.
     pub fn activated_products(
         &self,
-        (groups, start, product): Groups<'_, '_, S::T>,
+        (groups, start, gemm): Groups<'_, '_, S::T>,
         spec: ActivationSpec,
         mut output: MatrixMut<'_, S::T>,
         activated: MatrixMut<'_, S::T>,
     ) {
         if spec.gated {
             // A gate and what it gates fall to different tasks.
-            self.products(groups, start, product, output.reborrow(), None);
+            self.products(groups, start, gemm, output.reborrow(), None);
             return self.activate(spec, output.view(), activated);
         }
         let finish = |rows, cols, block: MatrixMut<'_, S::T>| {
@@ -173,13 +173,13 @@ impl<S: Simd> Engine<S> {
             let target = unsafe { activated.claim(rows, cols) };
             activate(self.simd, spec.function, Inputs::new(spec, block.view()), target);
         };
-        self.products(groups, start, product, output, Some(&finish));
+        self.products(groups, start, gemm, output, Some(&finish));
     }
 
     /// The products are the gradient of `f(input)`; `input_grad` becomes that of `input`.
     pub fn products_through(
         &self,
-        (groups, start, product): Groups<'_, '_, S::T>,
+        (groups, start, gemm): Groups<'_, '_, S::T>,
         spec: ActivationSpec,
         input: Matrix<'_, S::T>,
         input_grad: MatrixMut<'_, S::T>,
@@ -190,9 +190,9 @@ impl<S: Simd> Engine<S> {
             // SAFETY: each block is finished once, and blocks do not overlap.
             let up_grad =
                 unsafe { up_grad.claim(rows.clone(), if spec.gated { cols.clone() } else { 0..0 }) };
-            carry_back(self.simd, spec.function, inputs.block(rows, cols), block, up_grad);
+            backward(self.simd, spec.function, inputs.block(rows, cols), block, up_grad);
         };
-        self.products(groups, start, product, grad, Some(&finish));
+        self.products(groups, start, gemm, grad, Some(&finish));
     }
 }
 
@@ -231,7 +231,7 @@ impl<S: Simd> ActivationOp for Activation<S> {
                     math::put(s, &mut grad[..len], &incoming.row(row)[cols.clone()], false);
                     let first = MatrixMut::new(&mut grad, 1, len);
                     let second = MatrixMut::new(&mut up_grad, 1, len);
-                    carry_back(s, spec.function, inputs.block(row..row + 1, cols.clone()), first, second);
+                    backward(s, spec.function, inputs.block(row..row + 1, cols.clone()), first, second);
                     for (half, grad) in [&grad, &up_grad].into_iter().take(spec.fan()).enumerate() {
                         math::put(s, &mut target[half * width..][cols.clone()], grad, add);
                     }

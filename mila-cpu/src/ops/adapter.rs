@@ -6,7 +6,7 @@ use mila_core::ops::{AdapterGrads, AdapterOp, AdapterSpec};
 use mila_core::{Shape, Tensor};
 
 use crate::engine::Engine;
-use crate::gemm::Product;
+use crate::gemm::Gemm;
 use crate::matrix::{Matrix, MatrixMut};
 use crate::simd::Simd;
 
@@ -30,7 +30,7 @@ impl<S: Simd> Engine<S> {
         output: MatrixMut<'_, S::T>,
     ) -> Result<()> {
         let weight = Matrix::sized(weight, output.cols(), input.cols())?;
-        self.product(Product::dense(input, weight.transposed(), true), output, None);
+        self.gemm(Gemm::dense(input, weight.transposed(), true), output, None);
         Ok(())
     }
 
@@ -47,10 +47,10 @@ impl<S: Simd> Engine<S> {
         let rank = input.cols();
         let weight = Matrix::sized(weight, columns, rank)?;
         let mut input_grad = MatrixMut::sized(grads.input, input.rows(), rank)?;
-        self.product(Product::dense(output_grad, weight, false), input_grad.band(rows.clone()), None);
+        self.gemm(Gemm::dense(output_grad, weight, false), input_grad.row_block(rows.clone()), None);
         if let Some(grad) = &mut grads.weight {
-            let product = Product::dense(output_grad.transposed(), input.band(rows), true);
-            self.product(product, MatrixMut::sized(grad, columns, rank)?, None);
+            let gemm = Gemm::dense(output_grad.transposed(), input.row_block(rows), true);
+            self.gemm(gemm, MatrixMut::sized(grad, columns, rank)?, None);
         }
         Ok(())
     }

@@ -6,7 +6,7 @@ use mila_core::ops::{EmbeddingOp, EmbeddingSpec, Positions, check_ids, check_pos
 use mila_core::{Element, Shape, Tensor, Weights, with_element};
 
 use super::RowPositions;
-use crate::engine::{Engine, Strips};
+use crate::engine::{ColumnBlocks, Engine};
 use crate::gemm::{PackedCodes, PackedMatrices};
 use crate::matrix::{Matrix, MatrixMut};
 use crate::simd::{Simd, math};
@@ -78,7 +78,7 @@ impl<S: Simd> Embedding<S> {
         let s = self.engine.simd;
         let share = grad.cols().div_ceil(self.engine.pool.threads()).next_multiple_of(64);
         self.engine.split(
-            &mut Strips(table, share),
+            &mut ColumnBlocks(table, share),
             #[inline(always)]
             |(cols, mut table)| {
                 for row in 0..grad.rows() {

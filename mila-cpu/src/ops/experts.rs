@@ -12,7 +12,7 @@ use num_traits::One;
 
 use super::Unpacker;
 use crate::engine::Engine;
-use crate::gemm::{Addend, Product, Stack};
+use crate::gemm::{Addend, Gemm, Stack};
 use crate::matrix::{Matrix, MatrixMut};
 use crate::simd::{Simd, math};
 
@@ -166,12 +166,16 @@ impl<S: Simd> Experts<S> {
         let Some(grad) = grad else { return Ok(()) };
         let experts = self.spec.experts;
         let outputs = output_grad.cols();
-        let product = |e| {
-            Product::dense(output_grad.band(order.rows(e)).transposed(), input.band(order.rows(e)), true)
-                .in_math(self.spec.math.backward)
+        let gemm = |e| {
+            Gemm::dense(
+                output_grad.row_block(order.rows(e)).transposed(),
+                input.row_block(order.rows(e)),
+                true,
+            )
+            .in_math(self.spec.math.backward)
         };
         let grad = MatrixMut::sized(grad, experts * outputs, input.cols())?;
-        self.engine.products(experts, &|expert| expert * outputs, &product, grad, None);
+        self.engine.products(experts, &|expert| expert * outputs, &gemm, grad, None);
         Ok(())
     }
 }
@@ -206,23 +210,23 @@ impl<S: Simd> ExpertsOp for Experts<S> {
         self.spread(&order, Matrix::of(input)?, None, MatrixMut::of(&mut inputs)?);
 
         let a = Matrix::of(&inputs)?;
-        let product = |e| Product {
-            a: a.band(order.rows(e)),
+        let gemm = |e| Gemm {
+            a: a.row_block(order.rows(e)),
             b: up.transposed(e),
             addend: Addend::Zero,
             math: self.spec.math.forward,
         };
         let targets = (MatrixMut::of(&mut before)?, MatrixMut::of(&mut activated)?);
-        self.engine.activated_products((experts, &start, &product), activation, targets.0, targets.1);
+        self.engine.activated_products((experts, &start, &gemm), activation, targets.0, targets.1);
 
         let a = Matrix::of(&activated)?;
-        let product = |e| Product {
-            a: a.band(order.rows(e)),
+        let gemm = |e| Gemm {
+            a: a.row_block(order.rows(e)),
             b: down.transposed(e),
             addend: Addend::Zero,
             math: self.spec.math.forward,
         };
-        self.engine.products(experts, &start, &product, MatrixMut::of(&mut results)?, None);
+        self.engine.products(experts, &start, &gemm, MatrixMut::of(&mut results)?, None);
 
         let addend = residual.map_or(Addend::Zero, Addend::Matrix);
         let output = MatrixMut::sized(output, tokens, width)?;
@@ -257,7 +261,7 @@ impl<S: Simd> ExpertsOp for Experts<S> {
         let start = |expert| order.start(expert);
 
         self.engine.split(
-            &mut crate::engine::Bands(MatrixMut::<S::T>::sized(grads.gates, picks, 1)?, 64),
+            &mut crate::engine::RowBlocks(MatrixMut::<S::T>::sized(grads.gates, picks, 1)?, 64),
             #[inline(always)]
             |(picks, mut grads)| {
                 for (within, pick) in picks.enumerate() {
@@ -279,23 +283,23 @@ impl<S: Simd> ExpertsOp for Experts<S> {
         self.weight_grad(&order, Matrix::of(&activated)?, a, grads.down)?;
         let stack = dense(down, width, hidden)?;
         let down = Matrix::of(&stack)?;
-        let product = |e| {
-            Product::dense(a.band(order.rows(e)), down.band(e * width..(e + 1) * width), false)
+        let gemm = |e| {
+            Gemm::dense(a.row_block(order.rows(e)), down.row_block(e * width..(e + 1) * width), false)
                 .in_math(self.spec.math.backward)
         };
         let target = MatrixMut::of(&mut inner_grad)?;
-        self.engine.products_through((experts, &start, &product), activation, Matrix::of(&before)?, target);
+        self.engine.products_through((experts, &start, &gemm), activation, Matrix::of(&before)?, target);
 
         drop(stack);
         let stack = dense(up, inner, width)?;
         let a = Matrix::of(&inner_grad)?;
         let up = Matrix::of(&stack)?;
         self.weight_grad(&order, Matrix::of(&inputs)?, a, grads.up)?;
-        let product = |e| {
-            Product::dense(a.band(order.rows(e)), up.band(e * inner..(e + 1) * inner), false)
+        let gemm = |e| {
+            Gemm::dense(a.row_block(order.rows(e)), up.row_block(e * inner..(e + 1) * inner), false)
                 .in_math(self.spec.math.backward)
         };
-        self.engine.products(experts, &start, &product, MatrixMut::of(&mut outer)?, None);
+        self.engine.products(experts, &start, &gemm, MatrixMut::of(&mut outer)?, None);
         self.collect(&order, Matrix::of(&outer)?, None, Addend::output_if(add), MatrixMut::of(input_grad)?);
         Ok(())
     }

@@ -9,8 +9,8 @@ use mila_core::backend::Workspace;
 use mila_core::quantize::Integers;
 use mila_core::{Slot, Tensor};
 
-use crate::engine::{Bands, Engine, Runs};
-use crate::gemm::Product;
+use crate::engine::{Engine, RowBlocks, Runs};
+use crate::gemm::Gemm;
 use crate::matrix::{Matrix, MatrixMut, piece};
 use crate::simd::{Floats, Simd, across, math};
 
@@ -46,15 +46,16 @@ impl Gradients {
         let inputs = input.cols();
         let total = MatrixMut::sized(weight_grad, outputs, inputs)?;
         if !in_halves(rows, outputs, inputs) {
-            engine.product(Product::dense(output_grad.transposed(), input, true).in_math(math), total, None);
+            engine.gemm(Gemm::dense(output_grad.transposed(), input, true).in_math(math), total, None);
             return Ok(());
         }
-        let product = |half| {
+        let gemm = |half| {
             let rows = piece(half, rows.div_ceil(2), rows);
-            Product::dense(output_grad.band(rows.clone()).transposed(), input.band(rows), false).in_math(math)
+            Gemm::dense(output_grad.row_block(rows.clone()).transposed(), input.row_block(rows), false)
+                .in_math(math)
         };
         let mut halves = self.halves.fresh([2 * outputs, inputs])?;
-        engine.products(2, &|half| half * outputs, &product, MatrixMut::of(&mut halves)?, None);
+        engine.products(2, &|half| half * outputs, &gemm, MatrixMut::of(&mut halves)?, None);
         add_halves(engine, &halves, weight_grad)
     }
 
@@ -74,13 +75,13 @@ impl Gradients {
         }
         let mut halves = self.halves.fresh([2, outputs])?;
         engine.split(
-            &mut Bands(MatrixMut::of(&mut halves)?, 1),
+            &mut RowBlocks(MatrixMut::of(&mut halves)?, 1),
             #[inline(always)]
             |(half, mut sums)| {
                 sums.clear();
                 math::add_rows(
                     engine.simd,
-                    output_grad.band(piece(half.start, rows.div_ceil(2), rows)),
+                    output_grad.row_block(piece(half.start, rows.div_ceil(2), rows)),
                     sums.row(0),
                 );
             },

@@ -9,8 +9,8 @@ use num_traits::Zero;
 use super::Unpacker;
 use super::gradients::Gradients;
 use super::loss::class_targets;
-use crate::engine::{Bands, Engine, rows_per_task};
-use crate::gemm::{Addend, Product, Stack};
+use crate::engine::{Engine, RowBlocks, rows_per_task};
+use crate::gemm::{Addend, Gemm, Stack};
 use crate::matrix::{Matrix, MatrixMut, pieces};
 use crate::simd::{Simd, math};
 
@@ -34,7 +34,7 @@ impl<S: Simd> Head<S> {
         let chunk = input.rows().div_ceil(input.rows().div_ceil(tallest));
         let logits = workspace.scratch(S::T::DTYPE, [chunk, Self::stride(spec)]);
         let gradients = Gradients::new([chunk, spec.vocab, spec.width], workspace);
-        let unpacker = Unpacker::in_bands([spec.vocab, spec.width], spec.math.unpacks, workspace);
+        let unpacker = Unpacker::in_row_blocks([spec.vocab, spec.width], spec.math.unpacks, workspace);
         Ok(Self {
             engine,
             spec: *spec,
@@ -62,7 +62,7 @@ impl<S: Simd> Head<S> {
         let s = self.engine.simd;
         let grain = rows_per_task(self.spec.vocab);
         self.engine.split(
-            &mut (Bands(logits, grain), Bands(losses, grain)),
+            &mut (RowBlocks(logits, grain), RowBlocks(losses, grain)),
             #[inline(always)]
             |((rows, mut logits), (_, mut losses))| {
                 for (within, &target) in targets[rows].iter().enumerate() {
@@ -107,15 +107,15 @@ impl<S: Simd> HeadOp for Head<S> {
             let mut logits = self.logits.fresh([chunk.len(), Self::stride(&self.spec)])?;
             let mut losses = self.losses.fresh([chunk.len(), 1])?;
             let (mut logits, _) = MatrixMut::of(&mut logits)?.split_columns(vocab);
-            let a = input.band(chunk.clone());
-            self.engine.product(
-                Product { a, b: transposed, addend: Addend::Zero, math: forward },
+            let a = input.row_block(chunk.clone());
+            self.engine.gemm(
+                Gemm { a, b: transposed, addend: Addend::Zero, math: forward },
                 logits.reborrow(),
                 None,
             );
             if let Some(HeadAdapter { input, weight, .. }) = adapter {
                 let input = Matrix::sized(input, rows, weight.shape().width())?;
-                self.engine.add_adapter(input.band(chunk.clone()), weight, logits.reborrow())?;
+                self.engine.add_adapter(input.row_block(chunk.clone()), weight, logits.reborrow())?;
             }
             self.cross_entropy(
                 logits.reborrow(),
@@ -128,8 +128,8 @@ impl<S: Simd> HeadOp for Head<S> {
             let engine = &self.engine;
             let grad = logits.view();
             let mut input_grad = MatrixMut::sized(grads.input, rows, width)?;
-            self.unpacker.carry_back(engine, grad, (weight, width), (backward, false), |product, _| {
-                engine.product(product, input_grad.band(chunk.clone()), None);
+            self.unpacker.backward(engine, grad, (weight, width), (backward, false), |gemm, _| {
+                engine.gemm(gemm, input_grad.row_block(chunk.clone()), None);
             })?;
             if let Some(weight_grad) = &mut grads.weight {
                 self.gradients.of_weight(engine, (grad, a), backward, weight_grad)?;

@@ -8,7 +8,7 @@ use mila_core::{Shape, Tensor, Weights};
 use super::gradients::Gradients;
 use super::{Unpacker, Widened};
 use crate::engine::Engine;
-use crate::gemm::{Addend, Product, Stack};
+use crate::gemm::{Addend, Gemm, Stack};
 use crate::matrix::{Matrix, MatrixMut};
 use crate::simd::{Simd, math::put};
 
@@ -29,7 +29,7 @@ impl<S: Simd> Linear<S> {
     ) -> Result<Self> {
         let bias = Widened::new(if workspace.has_storage() { spec.outputs } else { 0 });
         let gradients = Gradients::new([input.rows(), spec.outputs, spec.inputs], workspace);
-        let unpacker = Unpacker::in_bands([spec.outputs, spec.inputs], spec.math.unpacks, workspace);
+        let unpacker = Unpacker::in_row_blocks([spec.outputs, spec.inputs], spec.math.unpacks, workspace);
         Ok(Self { engine, spec: *spec, bias, gradients, unpacker })
     }
 }
@@ -47,7 +47,7 @@ impl<S: Simd> LinearOp for Linear<S> {
         let LinearSpec { inputs, outputs, math } = self.spec;
         let rows = input.shape().rows();
         let bias = self.bias.of(bias, outputs)?;
-        let mut product = Product {
+        let mut gemm = Gemm {
             a: Matrix::sized(input, rows, inputs)?,
             b: Stack::new::<S>(weight, 1, outputs, inputs)?.transposed(0),
             addend: bias.map_or(Addend::Zero, |bias| Addend::Matrix(Matrix::repeat(bias, rows))),
@@ -55,10 +55,10 @@ impl<S: Simd> LinearOp for Linear<S> {
         };
         let output = MatrixMut::sized(output, rows, outputs)?;
         match epilogue {
-            Epilogue::None => self.engine.product(product, output, None),
+            Epilogue::None => self.engine.gemm(gemm, output, None),
             Epilogue::Residual(residual) => {
                 // The tile adds the residual, whose loads it hides; the bias is in the cache anyway.
-                product.addend = Addend::Matrix(Matrix::sized(residual, rows, outputs)?);
+                gemm.addend = Addend::Matrix(Matrix::sized(residual, rows, outputs)?);
                 let add_bias = |_, cols: std::ops::Range<usize>, mut block: MatrixMut<'_, S::T>| {
                     let bias = &bias.unwrap_or_default()[cols];
                     s.run(
@@ -70,12 +70,12 @@ impl<S: Simd> LinearOp for Linear<S> {
                         },
                     );
                 };
-                self.engine.product(product, output, bias.map(|_| &add_bias as _));
+                self.engine.gemm(gemm, output, bias.map(|_| &add_bias as _));
             }
             Epilogue::Activate(spec, activated) => {
                 let activated = MatrixMut::sized(activated, rows, outputs / spec.fan())?;
                 self.engine.activated_products(
-                    (1, &|group| group * rows, &|_| product),
+                    (1, &|group| group * rows, &|_| gemm),
                     spec,
                     output,
                     activated,
@@ -110,19 +110,19 @@ impl<S: Simd> LinearOp for Linear<S> {
         });
         let through = through.transpose()?;
         let mut input_grad = MatrixMut::of(input_grad)?;
-        self.unpacker.carry_back(
+        self.unpacker.backward(
             engine,
             output_grad,
             (weight, inputs),
             (math.backward, add),
-            |product, last| match through.filter(|_| last) {
+            |gemm, last| match through.filter(|_| last) {
                 Some((spec, before)) => engine.products_through(
-                    (1, &|group| group * rows, &|_| product),
+                    (1, &|group| group * rows, &|_| gemm),
                     spec,
                     before,
                     input_grad.reborrow(),
                 ),
-                None => engine.product(product, input_grad.block(0..rows, 0..inputs), None),
+                None => engine.gemm(gemm, input_grad.block(0..rows, 0..inputs), None),
             },
         )?;
 

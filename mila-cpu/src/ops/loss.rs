@@ -7,7 +7,7 @@ use mila_core::{DType, Element, Gradient, Shape, Slot, Tensor};
 use num_traits::Zero;
 
 use super::softmax::Distribution;
-use crate::engine::{Bands, Engine, rows_per_task};
+use crate::engine::{Engine, RowBlocks, rows_per_task};
 use crate::matrix::{Matrix, MatrixMut};
 use crate::simd::{Simd, Vector};
 
@@ -75,7 +75,7 @@ impl<S: Simd> LossOp for Loss<S> {
         let (targets, share) = self.targets(input, targets)?;
         let mut losses = self.losses.fresh([input.rows(), 1])?;
         self.engine.split(
-            &mut Bands(MatrixMut::<f64>::of(&mut losses)?, rows_per_task(input.cols())),
+            &mut RowBlocks(MatrixMut::<f64>::of(&mut losses)?, rows_per_task(input.cols())),
             #[inline(always)]
             |(rows, mut losses)| {
                 for (within, row) in rows.enumerate() {

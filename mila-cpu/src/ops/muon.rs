@@ -7,8 +7,8 @@ use mila_core::{Element, Slot};
 use num_traits::Zero;
 
 use super::optimizer::{flushed, runs};
-use crate::engine::{Bands, Engine, Runs, rows_per_task};
-use crate::gemm::Product;
+use crate::engine::{Engine, RowBlocks, Runs, rows_per_task};
+use crate::gemm::Gemm;
 use crate::matrix::{Matrix, MatrixMut};
 use crate::simd::{Simd, Vector, math};
 
@@ -24,7 +24,7 @@ pub struct Muon<S> {
 
 /// One of the matrices of `height` rows in a stack.
 fn nth<T: Element>(stack: Matrix<'_, T>, height: usize, index: usize) -> Matrix<'_, T> {
-    stack.band(index * height..(index + 1) * height)
+    stack.row_block(index * height..(index + 1) * height)
 }
 
 impl<S: Simd> Muon<S> {
@@ -109,14 +109,14 @@ impl<S: Simd> Muon<S> {
         let square_start = |index| index * side;
 
         let wide = |index| if rows > cols { x(index).transposed() } else { x(index) };
-        let product = |index| Product::dense(wide(index), wide(index).transposed(), false);
-        engine.products(count, &square_start, &product, MatrixMut::of(&mut gram)?, None);
+        let gemm = |index| Gemm::dense(wide(index), wide(index).transposed(), false);
+        engine.products(count, &square_start, &gemm, MatrixMut::of(&mut gram)?, None);
 
         let gram = Matrix::of(&gram)?;
         engine.split(
             &mut (
-                Bands(MatrixMut::of(&mut inner)?, rows_per_task(side)),
-                Bands(MatrixMut::of(&mut whole)?, rows_per_task(side)),
+                RowBlocks(MatrixMut::of(&mut inner)?, rows_per_task(side)),
+                RowBlocks(MatrixMut::of(&mut whole)?, rows_per_task(side)),
             ),
             #[inline(always)]
             |((band, mut inner), (_, mut whole))| {
@@ -131,15 +131,15 @@ impl<S: Simd> Muon<S> {
             },
         );
         let inner = Matrix::of(&inner)?;
-        let product = |index| Product::dense(nth(gram, side, index), nth(inner, side, index), true);
-        engine.products(count, &square_start, &product, MatrixMut::of(&mut whole)?, None);
+        let gemm = |index| Gemm::dense(nth(gram, side, index), nth(inner, side, index), true);
+        engine.products(count, &square_start, &gemm, MatrixMut::of(&mut whole)?, None);
 
         let whole = Matrix::of(&whole)?;
-        let product = |index| match nth(whole, side, index) {
-            whole if rows > cols => Product::dense(x(index), whole, false),
-            whole => Product::dense(whole, x(index), false),
+        let gemm = |index| match nth(whole, side, index) {
+            whole if rows > cols => Gemm::dense(x(index), whole, false),
+            whole => Gemm::dense(whole, x(index), false),
         };
-        engine.products(count, &|index| index * rows, &product, MatrixMut::new(to, count * rows, cols), None);
+        engine.products(count, &|index| index * rows, &gemm, MatrixMut::new(to, count * rows, cols), None);
         Ok(())
     }
 }

@@ -7,7 +7,7 @@ use mila_core::{Element, Gradient, Shape, Slot, Tensor};
 use num_traits::{Float, Zero};
 
 use super::Widened;
-use crate::engine::{Bands, Engine};
+use crate::engine::{Engine, RowBlocks};
 use crate::matrix::{Matrix, MatrixMut};
 use crate::simd::{Floats, Simd, Vector, across};
 
@@ -102,7 +102,7 @@ impl<S: Simd> NormOp for Norm<S> {
         let share = S::T::from_f64(1.0 / width as f64);
         let mut partials = self.partials.fresh([input.rows().div_ceil(BAND), 2 * width])?;
         self.engine.split(
-            &mut (Bands(MatrixMut::of(input_grad)?, BAND), Bands(MatrixMut::of(&mut partials)?, 1)),
+            &mut (RowBlocks(MatrixMut::of(input_grad)?, BAND), RowBlocks(MatrixMut::of(&mut partials)?, 1)),
             #[inline(always)]
             |((rows, mut band), (_, mut partial))| {
                 partial.clear();

@@ -6,7 +6,7 @@ use mila_core::ops::{OptimizerOp, OptimizerSpec, Rule, Step, Trainable, Trainabl
 use mila_core::{DType, Element, Shape, Slot, Tensor};
 
 use super::muon::Muon;
-use crate::engine::{Bands, Engine, GRAIN, Runs};
+use crate::engine::{Engine, GRAIN, RowBlocks, Runs};
 use crate::matrix::{MatrixMut, piece};
 use crate::simd::{Simd, Vector, math};
 
@@ -39,7 +39,7 @@ impl<S: Simd> Optimizer<S> {
         let s = self.engine.simd;
         let mut partials = self.partials.fresh([grad.len().div_ceil(GRAIN), 1])?;
         self.engine.split(
-            &mut Bands(MatrixMut::<f64>::of(&mut partials)?, 1),
+            &mut RowBlocks(MatrixMut::<f64>::of(&mut partials)?, 1),
             #[inline(always)]
             |(task, partial)| {
                 let run = &grad[piece(task.start, GRAIN, grad.len())];

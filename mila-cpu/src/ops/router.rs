@@ -6,7 +6,7 @@ use mila_core::ops::{AuxLoss, RouterOp, RouterSpec, Routing};
 use mila_core::{DType, Element, Shape, Slot, Tensor};
 use num_traits::{Float, One, Zero};
 
-use crate::engine::{Bands, Engine};
+use crate::engine::{Engine, RowBlocks};
 use crate::matrix::{Matrix, MatrixMut};
 use crate::simd::{Simd, math};
 
@@ -71,10 +71,10 @@ impl<S: Simd> RouterOp for Router<S> {
         let spec = self.spec;
         let mut probabilities = self.probabilities.fresh(logits.shape())?;
         let logits = Matrix::<S::T>::of(logits)?;
-        let choices = Bands(MatrixMut::<i32>::sized(routing.choices, logits.rows(), spec.top_k)?, BAND);
-        let gates = Bands(MatrixMut::<S::T>::sized(routing.gates, logits.rows(), spec.top_k)?, BAND);
+        let choices = RowBlocks(MatrixMut::<i32>::sized(routing.choices, logits.rows(), spec.top_k)?, BAND);
+        let gates = RowBlocks(MatrixMut::<S::T>::sized(routing.gates, logits.rows(), spec.top_k)?, BAND);
         self.engine.split(
-            &mut (Bands(MatrixMut::of(&mut probabilities)?, BAND), (choices, gates)),
+            &mut (RowBlocks(MatrixMut::of(&mut probabilities)?, BAND), (choices, gates)),
             #[inline(always)]
             |((rows, mut probabilities), ((_, mut choices), (_, mut gates)))| {
                 for (within, row) in rows.enumerate() {
@@ -116,8 +116,8 @@ impl<S: Simd> RouterOp for Router<S> {
         let choices = self.choices(choices, logits.rows())?;
         self.engine.split(
             &mut (
-                Bands(MatrixMut::<f64>::of(&mut sums)?, 1),
-                Bands(MatrixMut::of(&mut probabilities)?, sequences.length),
+                RowBlocks(MatrixMut::<f64>::of(&mut sums)?, 1),
+                RowBlocks(MatrixMut::of(&mut probabilities)?, sequences.length),
             ),
             #[inline(always)]
             |((sequence, mut sums), (_, probabilities))| {
@@ -164,9 +164,10 @@ impl<S: Simd> RouterOp for Router<S> {
         let choices = self.choices(routing.choices, logits.rows())?;
         let gates = Matrix::<S::T>::sized(routing.gates, rows, spec.top_k)?;
         let gates_grad = Matrix::<S::T>::sized(gates_grad, rows, spec.top_k)?;
-        let logits_grad = Bands(MatrixMut::<S::T>::sized(logits_grad, rows, spec.experts)?, sequences.length);
+        let logits_grad =
+            RowBlocks(MatrixMut::<S::T>::sized(logits_grad, rows, spec.experts)?, sequences.length);
         self.engine.split(
-            &mut (logits_grad, Bands(MatrixMut::<f64>::of(&mut sums)?, 1)),
+            &mut (logits_grad, RowBlocks(MatrixMut::<f64>::of(&mut sums)?, 1)),
             #[inline(always)]
             |((rows, mut logits_grad), (sequence, mut pulls))| {
                 // The balance loss's gradient with respect to any real token's probabilities.

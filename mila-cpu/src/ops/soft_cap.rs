@@ -8,7 +8,7 @@ use num_traits::Float;
 
 use super::Unpacker;
 use crate::engine::{Engine, Runs};
-use crate::gemm::{Addend, Product, Stack};
+use crate::gemm::{Addend, Gemm, Stack};
 use crate::matrix::{Matrix, MatrixMut, pieces};
 use crate::simd::{Simd, Vector, math};
 
@@ -63,7 +63,7 @@ impl<S: Simd> SoftCap<S> {
         workspace: &mut Workspace,
     ) -> Result<Self> {
         let logits = workspace.backward_scratch(S::T::DTYPE, [CHUNK.min(input.rows()), spec.vocab]);
-        let unpacker = Unpacker::in_bands([spec.vocab, spec.width], spec.unpacks, workspace);
+        let unpacker = Unpacker::in_row_blocks([spec.vocab, spec.width], spec.unpacks, workspace);
         Ok(Self { engine, spec: *spec, logits, unpacker })
     }
 }
@@ -97,12 +97,8 @@ impl<S: Simd> SoftCapOp for SoftCap<S> {
         for chunk in pieces(0..rows, CHUNK) {
             let mut logits = self.logits.fresh([chunk.len(), vocab])?;
             let mut logits = MatrixMut::of(&mut logits)?;
-            let input = input.band(chunk.clone());
-            engine.product(
-                Product { a: input, b, addend: Addend::Zero, math: None },
-                logits.reborrow(),
-                None,
-            );
+            let input = input.row_block(chunk.clone());
+            engine.gemm(Gemm { a: input, b, addend: Addend::Zero, math: None }, logits.reborrow(), None);
             engine.rows(
                 logits.reborrow(),
                 #[inline(always)]
@@ -114,18 +110,12 @@ impl<S: Simd> SoftCapOp for SoftCap<S> {
                     }
                 },
             );
-            self.unpacker.carry_back(
-                engine,
-                logits.view(),
-                (weight, width),
-                (None, false),
-                |product, _| {
-                    engine.product(product, input_grad.band(chunk.clone()), None);
-                },
-            )?;
+            self.unpacker.backward(engine, logits.view(), (weight, width), (None, false), |gemm, _| {
+                engine.gemm(gemm, input_grad.row_block(chunk.clone()), None);
+            })?;
             if let Some(weight_grad) = &mut weight_grad {
-                let product = Product::dense(logits.view().transposed(), input, true);
-                engine.product(product, MatrixMut::sized(weight_grad, vocab, width)?, None);
+                let gemm = Gemm::dense(logits.view().transposed(), input, true);
+                engine.gemm(gemm, MatrixMut::sized(weight_grad, vocab, width)?, None);
             }
         }
         Ok(())

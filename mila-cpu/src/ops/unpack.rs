@@ -9,7 +9,7 @@ use mila_core::quantize::Integers;
 use mila_core::{DType, Element, Slot, Tensor, Weights};
 
 use crate::engine::Engine;
-use crate::gemm::{PackedCodes, PackedMatrices, Product, Stack};
+use crate::gemm::{Gemm, PackedCodes, PackedMatrices, Stack};
 use crate::matrix::{Matrix, MatrixMut, pieces};
 use crate::simd::Simd;
 
@@ -24,7 +24,7 @@ pub struct Unpacker {
 
 impl Unpacker {
     /// For a matrix of this shape, in bands. It takes no memory unless it is `needed`.
-    pub fn in_bands([rows, cols]: [usize; 2], needed: bool, workspace: &mut Workspace) -> Self {
+    pub fn in_row_blocks([rows, cols]: [usize; 2], needed: bool, workspace: &mut Workspace) -> Self {
         let bands = rows.saturating_mul(cols).div_ceil(BAND);
         Self::whole([rows.div_ceil(bands), cols], needed, workspace)
     }
@@ -67,13 +67,13 @@ impl Unpacker {
 
     /// Has `run` do the products that come to `output_grad * weights`, and tells it which is the last. The first
     /// overwrites its output, unless `add` is set.
-    pub fn carry_back<S: Simd>(
+    pub fn backward<S: Simd>(
         &self,
         engine: &Engine<S>,
         output_grad: Matrix<'_, S::T>,
         (weights, inputs): (&Weights, usize),
         (math, add): (Option<Integers>, bool),
-        mut run: impl FnMut(Product<'_, S::T>, bool),
+        mut run: impl FnMut(Gemm<'_, S::T>, bool),
     ) -> Result<()> {
         let outputs = output_grad.cols();
         Stack::new::<S>(weights, 1, outputs, inputs)?;
@@ -82,7 +82,7 @@ impl Unpacker {
             let band = self.dense(engine, weights, rows.clone(), inputs)?;
             let grad = output_grad.columns(rows.clone());
             let band = Matrix::sized(&band, rows.len(), inputs)?;
-            run(Product::dense(grad, band, add || rows.start > 0).in_math(math), rows.end == outputs);
+            run(Gemm::dense(grad, band, add || rows.start > 0).in_math(math), rows.end == outputs);
         }
         Ok(())
     }

@@ -43,7 +43,7 @@ impl ActivationOp for Activation {
         let shape = input.shape();
         let rows = shape.rows();
         let width = shape.width() / self.fan;
-        self.finishers.carry_back(
+        self.finishers.backward(
             &gpu.turn()?,
             (self.activate, gpu.read(input, shape.elements())?),
             (gpu.read(output_grad, rows * width)?, width),

@@ -45,11 +45,11 @@ impl Factors {
 
     /// `output += input[band] * weight^T`
     pub fn add_to(&self, gpu: &Gpu, band: Range<usize>, output: Matrix) -> Result<()> {
-        gpu.turn()?.multiply(self.input.band(band), self.weight.transposed(), output, true)
+        gpu.turn()?.multiply(self.input.row_block(band), self.weight.transposed(), output, true)
     }
 
     /// The two gradients of that.
-    pub fn carry_back(
+    pub fn backward(
         &self,
         gpu: &Gpu,
         band: Range<usize>,
@@ -59,11 +59,11 @@ impl Factors {
         let turn = gpu.turn()?;
         let [rows, columns, rank] = self.sizes;
         let input_grad = gpu.matrix(gpu.write(grads.input, rows * rank)?, rows, rank);
-        turn.multiply(output_grad, self.weight, input_grad.band(band.clone()), false)?;
+        turn.multiply(output_grad, self.weight, input_grad.row_block(band.clone()), false)?;
         grads.weight.as_mut().map_or(Ok(()), |grad| {
             turn.multiply(
                 output_grad.transposed(),
-                self.input.band(band),
+                self.input.row_block(band),
                 gpu.grad(grad, columns, rank)?,
                 true,
             )
@@ -96,6 +96,6 @@ impl AdapterOp for Adapter {
         let _turn = gpu.turn()?;
         let grad = gpu.matrix(gpu.read(output_grad, rows * outputs)?, rows, outputs);
         let factors = Factors::new(gpu, &self.elementwise, [input, weight], [rows, columns.len(), rank])?;
-        factors.carry_back(gpu, 0..rows, grad.columns(columns), &mut grads)
+        factors.backward(gpu, 0..rows, grad.columns(columns), &mut grads)
     }
 }

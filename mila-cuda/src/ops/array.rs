@@ -60,11 +60,11 @@ impl Arrays {
         let turn = gpu.turn()?;
         (0..batch).try_for_each(|index| {
             let own = index * rows..(index + 1) * rows;
-            let b = b.band(index * down..(index + 1) * down);
+            let b = b.row_block(index * down..(index + 1) * down);
             turn.multiply(
-                a.band(own.clone()),
+                a.row_block(own.clone()),
                 if transposed { b.transposed() } else { b },
-                c.band(own),
+                c.row_block(own),
                 false,
             )
         })

@@ -102,7 +102,7 @@ impl Finishers {
     }
 
     /// Carries `[rows, width]` of gradient, with rows `stride` apart, back through an activation of `input`.
-    pub fn carry_back(
+    pub fn backward(
         &self,
         turn: &Turn<'_>,
         (activate, input): (Activate, In),

@@ -116,7 +116,12 @@ impl Experts {
         let output = gpu.matrix(output, picks, outputs);
         let weights = self.elementwise.operand(gpu, weights, self.spec.experts * outputs, inputs)?;
         self.groups(outputs).try_for_each(|(rows, own)| {
-            turn.multiply(input.band(rows.clone()), weights.band(own).transposed(), output.band(rows), false)
+            turn.multiply(
+                input.row_block(rows.clone()),
+                weights.row_block(own).transposed(),
+                output.row_block(rows),
+                false,
+            )
         })
     }
 
@@ -137,16 +142,16 @@ impl Experts {
         let weights = self.elementwise.operand(gpu, weights, height, inputs)?;
         let weights_grad = weights_grad.map(|grad| gpu.grad(grad, height, inputs)).transpose()?;
         self.groups(outputs).try_for_each(|(rows, own)| {
-            let grad = grad.band(rows.clone());
+            let grad = grad.row_block(rows.clone());
             if let Some(weights_grad) = weights_grad {
                 turn.multiply(
                     grad.transposed(),
-                    input.band(rows.clone()),
-                    weights_grad.band(own.clone()),
+                    input.row_block(rows.clone()),
+                    weights_grad.row_block(own.clone()),
                     true,
                 )?;
             }
-            turn.multiply(grad, weights.band(own), input_grad.band(rows), false)
+            turn.multiply(grad, weights.row_block(own), input_grad.row_block(rows), false)
         })
     }
 
@@ -243,7 +248,7 @@ impl ExpertsOp for Experts {
             [picks, hidden, width],
         )?;
         let through = (self.activate, kept(&self.before, picks * inner)?);
-        self.finishers.carry_back(
+        self.finishers.backward(
             &turn,
             through,
             (inner_grad.into(), inner),

@@ -89,10 +89,10 @@ impl HeadOp for Head {
 
         for first in (0..rows).step_by(self.chunk) {
             let chunk = first..rows.min(first + self.chunk);
-            let input = input.band(chunk.clone());
+            let input = input.row_block(chunk.clone());
             let logits = gpu.matrix(fresh(&self.logits, chunk.len() * stride)?, chunk.len(), stride);
             for ids in parts() {
-                turn.multiply(input, weight.band(ids.clone()).transposed(), logits.columns(ids), false)?;
+                turn.multiply(input, weight.row_block(ids.clone()).transposed(), logits.columns(ids), false)?;
             }
             let factors = adapter.as_ref().map(|&HeadAdapter { input, weight, .. }| {
                 Factors::new(gpu, &self.elementwise, [input, weight], [rows, vocab, weight.shape().width()])
@@ -119,7 +119,7 @@ impl HeadOp for Head {
             )?;
             if let Some((factors, adapter)) = factors.zip(adapter.as_mut()) {
                 if let Some(grads) = &mut adapter.grads {
-                    factors.carry_back(gpu, chunk.clone(), logits.columns(0..vocab), grads)?;
+                    factors.backward(gpu, chunk.clone(), logits.columns(0..vocab), grads)?;
                 }
                 // The adapter's weight may have been converted over it.
                 weight = table()?;
@@ -127,9 +127,14 @@ impl HeadOp for Head {
             let Some((input_grad, weight_grad)) = grads else { continue };
             for (index, ids) in parts().enumerate() {
                 let grad = logits.columns(ids.clone());
-                turn.multiply(grad, weight.band(ids.clone()), input_grad.band(chunk.clone()), index > 0)?;
+                turn.multiply(
+                    grad,
+                    weight.row_block(ids.clone()),
+                    input_grad.row_block(chunk.clone()),
+                    index > 0,
+                )?;
                 if let Some(weight_grad) = weight_grad {
-                    turn.multiply(grad.transposed(), input, weight_grad.band(ids), true)?;
+                    turn.multiply(grad.transposed(), input, weight_grad.row_block(ids), true)?;
                 }
             }
         }

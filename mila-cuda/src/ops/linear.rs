@@ -115,7 +115,7 @@ impl LinearOp for Linear {
         turn.multiply(grad, weight, gpu.matrix(input_grad, rows, stride).columns(0..inputs), add != 0)?;
         if let Some((spec, before)) = grads.through {
             let through = (Activate::new(spec)?, gpu.read(before, rows * stride)?);
-            self.finishers.carry_back(
+            self.finishers.backward(
                 &turn,
                 through,
                 (input_grad.into(), stride),

@@ -40,7 +40,7 @@ fn chunks(shape: Matrices) -> usize {
 
 /// One of the matrices in a stack.
 fn nth(stack: Out, [rows, cols]: [usize; 2], index: usize) -> Matrix {
-    Matrix::new(stack, DType::F32, rows, cols).band(index * rows..(index + 1) * rows)
+    Matrix::new(stack, DType::F32, rows, cols).row_block(index * rows..(index + 1) * rows)
 }
 
 impl Muon {

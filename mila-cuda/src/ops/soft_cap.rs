@@ -66,13 +66,14 @@ impl SoftCapOp for SoftCap {
         let weight_grad = weight_grad.map(|grad| gpu.grad(grad, vocab, width)).transpose()?;
         for first in (0..rows).step_by(CHUNK) {
             let chunk = first..rows.min(first + CHUNK);
-            let input = input.band(chunk.clone());
+            let input = input.row_block(chunk.clone());
             let count = chunk.len() * vocab;
             let logits = gpu.matrix(fresh(&self.logits, count)?, chunk.len(), vocab);
             turn.multiply(input, weight.transposed(), logits, false)?;
-            let arguments = (logits.start(), incoming.band(chunk.clone()).start().into(), cap as f32, count);
+            let arguments =
+                (logits.start(), incoming.row_block(chunk.clone()).start().into(), cap as f32, count);
             self.kernels.soft_cap.launch(&turn, Grid::threads(count), arguments)?;
-            turn.multiply(logits, weight, input_grad.band(chunk), false)?;
+            turn.multiply(logits, weight, input_grad.row_block(chunk), false)?;
             weight_grad.map_or(Ok(()), |grad| turn.multiply(logits.transposed(), input, grad, true))?;
         }
         Ok(())

@@ -84,7 +84,7 @@ pub(super) fn compare(name: &str, subject: &mut dyn Subject, slots: &[(String, P
                 }
             }
             largest = largest.max(best.1.abs());
-            elements = elements + 1;
+            elements += 1;
             if best.0 > worst.0 {
                 worst = (best.0, slot_name);
             }

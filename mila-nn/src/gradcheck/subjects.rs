@@ -91,7 +91,7 @@ pub(super) fn check_layer(name: &str, layer: &mut dyn Layer, input: Input, devic
         slots.push(("input".into(), slot.clone()));
     }
     // Every pass must see the same dropout mask.
-    plan.pass.facts().first_sequence = Some(0);
+    plan.pass.context().first_sequence = Some(0);
     let weights = (0..plan.output.elements() as u64).map(|i| random.fork(1).normal(i)).collect();
     compare(name, &mut Projected { harness, input: slot, weights, pass: plan.pass }, &slots)
 }

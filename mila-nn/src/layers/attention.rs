@@ -132,7 +132,7 @@ pub struct Attention {
     out: Named<Linear>,
     cache_layer: usize,
     pass: Pass,
-    slots: Slots,
+    buffers: Buffers,
     /// All of `qkv` after QK-norm, and after RoPE.
     normed: Tap,
     turned: Tap,
@@ -141,7 +141,7 @@ pub struct Attention {
 const NORMS: [&str; 2] = ["q_norm", "k_norm"];
 
 #[derive(Clone, Default)]
-struct Slots {
+struct Buffers {
     /// `[.., qkv width]`: as projected, if QK-norm follows; and as attended to.
     raw: Slot,
     qkv: Slot,
@@ -187,7 +187,7 @@ impl Component for Attention {
             out: Named::new(out.sliced(&[("o_proj", width)])),
             cache_layer: 0,
             pass: Pass::default(),
-            slots: Slots::default(),
+            buffers: Buffers::default(),
             normed: Tap::default(),
             turned: Tap::default(),
         })
@@ -241,7 +241,7 @@ impl Module for Attention {
         let raw = if self.norms.is_some() { qkv } else { [0].into() };
         self.cache_layer = planner.cache.add_layer(2 * self.op.spec.key_width());
         self.pass = planner.pass.share();
-        self.slots = Slots {
+        self.buffers = Buffers {
             raw: planner.saved(raw),
             qkv: planner.saved(qkv),
             mixed: planner.saved(mixed),
@@ -268,9 +268,9 @@ impl Layer for Attention {
         if position.is_none() {
             self.op.expect_sequences(input)?;
         }
-        let mut qkv = self.slots.qkv.fresh(shape.with_width(spec.qkv_width()))?;
+        let mut qkv = self.buffers.qkv.fresh(shape.with_width(spec.qkv_width()))?;
         if let Some(norms) = &mut self.norms {
-            let mut raw = self.slots.raw.fresh(qkv.shape())?;
+            let mut raw = self.buffers.raw.fresh(qkv.shape())?;
             self.qkv.forward(input, &mut raw)?;
             qkv.copy_from(&raw)?;
             norms.iter_mut().try_for_each(|norm| norm.forward(&raw, &mut qkv))?;
@@ -284,25 +284,25 @@ impl Layer for Attention {
                 .forward(&mut qkv, position.as_ref().map_or(Positions::From(0), |at| at.positions()))?;
             self.turned.record(&qkv)?;
         }
-        let mut mixed = self.slots.mixed.fresh(shape.with_width(spec.query_width()))?;
+        let mut mixed = self.buffers.mixed.fresh(shape.with_width(spec.query_width()))?;
         let op = self.op.forward(&qkv, &mut mixed)?;
         match position {
             Some(position) => {
                 op.decode(&qkv, position.cache(self.cache_layer, 2 * spec.key_width())?, &mut mixed)?
             }
-            None => op.forward(&qkv, self.pass.facts().starts.as_ref(), &mut mixed)?,
+            None => op.forward(&qkv, self.pass.context().starts.as_ref(), &mut mixed)?,
         }
         self.out.run(&mixed, residual, output, None)
     }
 
     fn backward(&mut self, input: &Tensor, output_grad: &Tensor, input_grad: Gradient<'_>) -> Result<()> {
-        let qkv = self.slots.qkv.kept()?;
-        let mixed = self.slots.mixed.kept()?;
-        let mut grad = self.slots.qkv_grad.fresh(qkv.shape())?;
-        let mut mixed_grad = self.slots.mixed_grad.fresh(mixed.shape())?;
+        let qkv = self.buffers.qkv.kept()?;
+        let mixed = self.buffers.mixed.kept()?;
+        let mut grad = self.buffers.qkv_grad.fresh(qkv.shape())?;
+        let mut mixed_grad = self.buffers.mixed_grad.fresh(mixed.shape())?;
         self.out.backward(&mixed, output_grad, Gradient::Overwrite(&mut mixed_grad))?;
         let op = self.op.backward(&qkv, &mixed_grad)?;
-        op.backward(&qkv, self.pass.facts().starts.as_ref(), &mixed, &mixed_grad, &mut grad)?;
+        op.backward(&qkv, self.pass.context().starts.as_ref(), &mixed, &mixed_grad, &mut grad)?;
         if let Some(rope) = &mut self.rope {
             self.turned.record_gradient(&grad)?;
             rope.ready(&grad)?.0.backward(&mut grad)?;
@@ -310,8 +310,8 @@ impl Layer for Attention {
         if let Some(norms) = &mut self.norms {
             self.normed.record_gradient(&grad)?;
             // The values' gradient passes as it is; each norm overwrites its own columns.
-            let raw = self.slots.raw.kept()?;
-            let mut raw_grad = self.slots.raw_grad.fresh(qkv.shape())?;
+            let raw = self.buffers.raw.kept()?;
+            let mut raw_grad = self.buffers.raw_grad.fresh(qkv.shape())?;
             raw_grad.copy_from(&grad)?;
             norms
                 .iter_mut()

@@ -113,15 +113,15 @@ impl Layer for Dropout {
             return output.copy_from(input);
         }
         let shape = input.shape();
-        let facts = self.pass.facts();
-        if !facts.repeating {
+        let context = self.pass.context();
+        if !context.repeating {
             let sequences = shape.first().copied().unwrap_or(1);
-            let first = facts
+            let first = context
                 .first_sequence
                 .unwrap_or(self.sequences_seen)
                 .wrapping_mul((shape.elements() / sequences) as u64);
             self.sequences_seen += sequences as u64;
-            self.last = Some((facts.random.fork(self.label), first));
+            self.last = Some((context.random.fork(self.label), first));
         }
         let (random, first) = self.last.context(NO_FORWARD)?;
         op.apply(input, random, first, Gradient::Overwrite(output))

@@ -177,7 +177,7 @@ impl Lpe {
         let op = self.op.backward(ids, output_grad)?;
         let mut tokens = self.wte.grad_unless_frozen()?;
         let mut places = self.wpe.grad_unless_frozen()?;
-        let positions = self.pass.facts().positions.clone();
+        let positions = self.pass.context().positions.clone();
         op.backward(ids, positions.as_ref(), output_grad, tokens.as_deref_mut(), places.as_deref_mut())
     }
 
@@ -247,7 +247,7 @@ impl Module for Lpe {
 impl Layer for Lpe {
     fn forward(&mut self, ids: &Tensor, output: &mut Tensor) -> Result<()> {
         self.op.expect_sequences(ids)?;
-        let positions = self.pass.facts().positions.clone();
+        let positions = self.pass.context().positions.clone();
         self.look_up(ids, positions.as_ref().map_or(Positions::From(0), Positions::Rows), output)
     }
 

@@ -106,7 +106,7 @@ impl Linear {
         };
         let usage = if weight.usage() == Usage::Other { Usage::Weight } else { weight.usage() };
         Ok(Self {
-            weight: weight.clone().for_products().used_as(usage),
+            weight: weight.clone().for_matmuls().used_as(usage),
             bias: None,
             op: Op::new(LinearSpec { inputs, outputs, math: Math::default() }),
             places: vec![Place::new("whole", 0..outputs)],
@@ -165,7 +165,7 @@ impl Linear {
     }
 
     /// With `through`, `input_grad` is that of what the activation that made `input` was given.
-    pub(crate) fn carry_back(
+    pub(crate) fn backward_fused(
         &mut self,
         input: &Tensor,
         output_grad: &Tensor,
@@ -252,6 +252,6 @@ impl Layer for Linear {
     }
 
     fn backward(&mut self, input: &Tensor, output_grad: &Tensor, input_grad: Gradient<'_>) -> Result<()> {
-        self.carry_back(input, output_grad, None, input_grad)
+        self.backward_fused(input, output_grad, None, input_grad)
     }
 }

@@ -188,7 +188,12 @@ impl Layer for Mlp {
             self.down.backward(&activated, output_grad, Gradient::Overwrite(&mut grad))?;
             self.activation.backward(&before, &grad)?.backward(&before, &grad, target)?;
         } else {
-            self.down.carry_back(&activated, output_grad, Some((self.activation.spec, &before)), target)?;
+            self.down.backward_fused(
+                &activated,
+                output_grad,
+                Some((self.activation.spec, &before)),
+                target,
+            )?;
         }
         self.up.backward(input, &before_grad, input_grad)
     }

@@ -79,14 +79,14 @@ impl Adapter {
         grad.scale(self.scale)?;
         let a = Weights::Dense(self.a.dense()?);
         let mut a_grad = self.a.grad_unless_frozen()?;
-        let mut carry_back = |seen: &Tensor, target: Gradient<'_>| {
+        let mut backward = |seen: &Tensor, target: Gradient<'_>| {
             let grads =
                 LinearGrads { weight: a_grad.as_deref_mut(), bias: None, input: target, through: None };
             self.narrow.backward(seen, &grad)?.backward(seen, &a, &grad, grads)
         };
-        let Some(dropout) = &mut self.dropout else { return carry_back(input, Gradient::Add(input_grad)) };
+        let Some(dropout) = &mut self.dropout else { return backward(input, Gradient::Add(input_grad)) };
         let mut dropped_grad = self.dropped_grad.fresh(input.shape())?;
-        carry_back(&self.dropped.kept()?, Gradient::Overwrite(&mut dropped_grad))?;
+        backward(&self.dropped.kept()?, Gradient::Overwrite(&mut dropped_grad))?;
         dropout.backward(input, &dropped_grad, Gradient::Add(input_grad))
     }
 

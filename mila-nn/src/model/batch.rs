@@ -20,6 +20,8 @@ pub struct Batch {
     /// Stages both of those.
     host_starts: Vec<i32>,
     contents: Contents,
+    /// Those of the whole step, if this is only one of its micro-batches.
+    step_counts: Option<Counts>,
 }
 
 /// What each sequence of a batch holds.
@@ -77,6 +79,7 @@ impl Batch {
             positions: Tensor::zeros([sequences, length], DType::I32, device)?,
             host_starts: Vec::with_capacity(sequences * length),
             contents: Contents::OneText,
+            step_counts: None,
         })
     }
 
@@ -97,6 +100,7 @@ impl Batch {
         let shape = [ids.len() / length, length];
         self.scored = 0;
         self.contents = Contents::OneText;
+        self.step_counts = None;
         self.host_lengths.clear();
         let before_padding =
             |targets: &[i32]| targets.iter().rposition(|&id| id >= 0).map_or(0, |last| last as i32 + 1);
@@ -144,6 +148,17 @@ impl Batch {
         self.positions.write(&self.host_starts)?;
         self.contents = Contents::Examples;
         Ok(())
+    }
+
+    /// What a loss takes its means over: the counts of the whole step, over all micro-batches and ranks. Unless
+    /// [`set_step_counts`](Self::set_step_counts) has said otherwise, this batch is the whole step.
+    pub fn step_counts(&self) -> Counts {
+        self.step_counts.unwrap_or_else(|| Counts::of(std::slice::from_ref(self)))
+    }
+
+    /// Makes this one micro-batch of a step that has `counts` in all, until the next [`fill`](Self::fill).
+    pub fn set_step_counts(&mut self, counts: Counts) {
+        self.step_counts = Some(counts);
     }
 
     pub(super) fn positions(&self) -> Option<&Tensor> {

@@ -104,24 +104,25 @@ impl Model {
     /// One step's forward and backward passes: adds the gradient of the mean loss over all targets of all
     /// `batches`. However the sequences are divided among the batches, the gradient is the same.
     pub fn backpropagate(&mut self, batches: &[Batch]) -> Result<()> {
-        self.backpropagate_part(batches, Counts::of(batches), &mut |_| Ok(()))
+        let step = Counts::of(batches);
+        for batch in batches {
+            self.score(batch, step.sequences, Some(1.0 / step.targets as f64), &mut |_| Ok(()))?;
+        }
+        Ok(())
     }
 
-    /// Adds what `batches` give to the gradient of a step that has `whole` in all.
+    /// Like [`backpropagate`](Self::backpropagate) for one micro-batch of a step: the mean is over the targets of
+    /// [`Batch::step_counts`].
     ///
-    /// In the last backward pass, `left` is told after each block how many are still to come. A gradient is then
-    /// complete unless one of those blocks, or the embedding, holds its parameter.
-    #[doc(hidden)]
-    pub fn backpropagate_part(
+    /// After each block's backward pass, `blocks_left` is told how many blocks are still to come. This call then adds
+    /// no more to a gradient, unless one of those blocks, or the embedding, holds its parameter.
+    pub fn backpropagate_micro_batch(
         &mut self,
-        batches: &[Batch],
-        whole: Counts,
-        left: &mut dyn FnMut(usize) -> Result<()>,
+        batch: &Batch,
+        blocks_left: &mut dyn FnMut(usize) -> Result<()>,
     ) -> Result<()> {
-        let scale = Some(1.0 / whole.targets as f64);
-        let Some((last, earlier)) = batches.split_last() else { return Ok(()) };
-        earlier.iter().try_for_each(|batch| self.score(batch, whole.sequences, scale, &mut |_| Ok(())))?;
-        self.score(last, whole.sequences, scale, left)
+        let step = batch.step_counts();
+        self.score(batch, step.sequences, Some(1.0 / step.targets as f64), blocks_left)
     }
 
     /// Adds a batch's loss to the metrics, without gradients.
@@ -139,7 +140,7 @@ impl Model {
         metrics.tokens = std::mem::take(tokens);
         metrics.loss = sum[0] / metrics.tokens.max(1) as f64;
         metrics.aux_loss = 0.0;
-        let tallies = &mut pass.facts().tallies;
+        let tallies = &mut pass.context().tallies;
         metrics.routers.resize_with(tallies.len(), RouterStats::default);
         for (stats, tally) in metrics.routers.iter_mut().zip(tallies) {
             metrics.aux_loss += stats.take(tally)?;
@@ -149,7 +150,7 @@ impl Model {
 
     /// Puts dropout where a run with `seed` is after `sequences` sequences. Call it after `build`.
     pub fn seek_dropout(&mut self, seed: u64, sequences: u64) {
-        self.scoring.pass.facts().random = Random::new(seed);
+        self.scoring.pass.context().random = Random::new(seed);
         self.scoring.next_sequence = sequences;
     }
 
@@ -162,11 +163,12 @@ impl Model {
         left: &mut dyn FnMut(usize) -> Result<()>,
     ) -> Result<()> {
         let tell = |scoring: &Scoring, batch: Option<&Batch>| {
-            let mut facts = scoring.pass.facts();
-            facts.first_sequence = batch.map(|_| scoring.next_sequence);
-            (facts.lengths, facts.sequences) = batch.map(|batch| (batch.lengths.clone(), sequences)).unzip();
-            facts.starts = batch.and_then(Batch::starts).cloned();
-            facts.positions = batch.and_then(Batch::positions).cloned();
+            let mut context = scoring.pass.context();
+            context.first_sequence = batch.map(|_| scoring.next_sequence);
+            (context.lengths, context.sequences) =
+                batch.map(|batch| (batch.lengths.clone(), sequences)).unzip();
+            context.starts = batch.and_then(Batch::starts).cloned();
+            context.positions = batch.and_then(Batch::positions).cloned();
         };
         tell(&self.scoring, Some(batch));
         let outcome = if batch.scored == 0 { Ok(()) } else { self.run_scored(batch, scale, left) };
@@ -182,7 +184,7 @@ impl Model {
         left: &mut dyn FnMut(usize) -> Result<()>,
     ) -> Result<()> {
         let features = self.features(&batch.ids, None)?;
-        let mut grad = scale.map(|_| self.slots.grad.fresh(features.shape())).transpose()?;
+        let mut grad = scale.map(|_| self.buffers.grad.fresh(features.shape())).transpose()?;
         self.scoring.run(&mut self.head, &features, &batch.targets, scale.zip(grad.as_mut()))?;
         self.scoring.tokens += batch.scored;
         grad.map_or(Ok(()), |grad| self.features_backward(&batch.ids, grad, left))

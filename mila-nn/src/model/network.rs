@@ -54,12 +54,12 @@ pub struct Model {
     /// Picks the rows whose logits are wanted, with the hidden states as its table.
     select: Op<EmbeddingSpec>,
     pub(super) scoring: Scoring,
-    pub(super) slots: Slots,
+    pub(super) buffers: Buffers,
 }
 
 /// All are `[batch, sequence, width]`.
 #[derive(Clone, Default)]
-pub(super) struct Slots {
+pub(super) struct Buffers {
     /// The blocks' input and output, and the head's input.
     embedded: Slot,
     hidden: Slot,
@@ -77,8 +77,8 @@ impl Model {
 
     /// Adds into every parameter's gradient, after `forward` on the same ids. Ids have none.
     pub fn backward(&mut self, ids: &Tensor, logits_grad: &Tensor) -> Result<()> {
-        let features = self.slots.features.kept()?;
-        let mut grad = self.slots.grad.fresh(features.shape())?;
+        let features = self.buffers.features.kept()?;
+        let mut grad = self.buffers.grad.fresh(features.shape())?;
         if let Some(cap) = &mut self.soft_cap {
             ensure!(
                 !self.head.is_adapted(),
@@ -113,7 +113,7 @@ impl Model {
                 return logits.fit([1, 0, self.config.vocab]);
             }
             rows.fit([1, count])?;
-            let mut selected = self.slots.spare.fresh([1, count, self.config.width])?;
+            let mut selected = self.buffers.spare.fresh([1, count, self.config.width])?;
             let op = self.select.forward(&rows, &mut selected)?;
             op.forward(&rows, &Weights::Dense(features), None, &mut selected)
                 .context("a selected row is not in the input")?;
@@ -134,17 +134,17 @@ impl Model {
         mut position: Option<&mut Position<'_>>,
     ) -> Result<Tensor> {
         let shape = self.select.ready(ids).context("Model")?.1;
-        let mut embedded = self.slots.embedded.fresh(shape)?;
+        let mut embedded = self.buffers.embedded.fresh(shape)?;
         if let Some(dropout) = &mut self.dropout {
-            let mut plain = self.slots.spare.fresh(shape)?;
+            let mut plain = self.buffers.spare.fresh(shape)?;
             self.embedding.run(ids, None, &mut plain, position.as_deref_mut())?;
             dropout.run(&plain, None, &mut embedded, position.as_deref_mut())?;
         } else {
             self.embedding.run(ids, None, &mut embedded, position.as_deref_mut())?;
         }
         embedded.scale(self.config.embedding_scale)?;
-        let mut hidden = self.slots.hidden.fresh(shape)?;
-        let mut features = self.slots.features.fresh(shape)?;
+        let mut hidden = self.buffers.hidden.fresh(shape)?;
+        let mut features = self.buffers.features.fresh(shape)?;
         ids.device().backend().as_one_pass(&mut || {
             self.blocks.run(&embedded, None, &mut hidden, position.as_deref_mut())?;
             self.norm.run(&hidden, None, &mut features, position.as_deref_mut())
@@ -160,10 +160,10 @@ impl Model {
         mut grad: Tensor,
         left: &mut dyn FnMut(usize) -> Result<()>,
     ) -> Result<()> {
-        let embedded = self.slots.embedded.kept()?;
-        let mut other = self.slots.spare.fresh(grad.shape())?;
+        let embedded = self.buffers.embedded.kept()?;
+        let mut other = self.buffers.spare.fresh(grad.shape())?;
         grad.scale(self.config.head.scale)?;
-        self.norm.backward(&self.slots.hidden.kept()?, &grad, Gradient::Overwrite(&mut other))?;
+        self.norm.backward(&self.buffers.hidden.kept()?, &grad, Gradient::Overwrite(&mut other))?;
         self.blocks.backward_with([&embedded, &other], Gradient::Overwrite(&mut grad), |blocks, grad| {
             blocks.backward_each(&embedded, &other, grad, left)
         })?;
@@ -215,7 +215,7 @@ impl Component for Model {
             soft_cap: soft_cap.map(|cap| Op::new(SoftCapSpec { width, vocab, cap, unpacks: false })),
             select: Op::new(EmbeddingSpec { context: None, width, padding: None }),
             scoring: Scoring::new(HeadSpec { width, vocab, soft_cap, math: Math::default() }),
-            slots: Slots::default(),
+            buffers: Buffers::default(),
             config,
         };
         model.quantize(&model.config.quantization).context("`model.quantization`")?;
@@ -270,7 +270,7 @@ impl Module for Model {
             cap.spec.unpacks = self.scoring.op.spec.math.unpacks;
             planner.operation(cap, stream)?;
         }
-        self.slots = Slots {
+        self.buffers = Buffers {
             embedded: planner.saved(stream),
             hidden: planner.saved(stream),
             features: planner.saved(stream),

@@ -43,7 +43,7 @@ impl Parameter {
     }
 
     /// Marks the slot as matrices for products, which the device packs.
-    pub(crate) fn for_products(self) -> Self {
+    pub(crate) fn for_matmuls(self) -> Self {
         self.0.value.write().set_packer(Arc::new(|dense| dense.device().backend().pack(dense)));
         self
     }

@@ -16,7 +16,7 @@ use mila_core::quantize::{Integers, Layout, Rounding};
 use round::{Lines, Rounder};
 use tile::{Left, Right};
 
-use super::{Addend, BAND, DEPTH, Product, ROW_ROOM, STRIP, TILE_ROWS, Task, WIDEST};
+use super::{Addend, BAND, DEPTH, Gemm, ROW_ROOM, STRIP, TILE_ROWS, Task, WIDEST};
 use crate::matrix::{Matrix, MatrixMut, pieces};
 use crate::pool::Scratch;
 use crate::simd::Simd;
@@ -44,26 +44,26 @@ fn span(depth: usize, integers: Integers) -> usize {
     depth.div_ceil(depth.div_ceil(most / unit * unit)).next_multiple_of(unit)
 }
 
-fn activation_rounder<S: Simd>(s: S, product: &Product<'_, S::T>) -> Rounder<S> {
-    let bits = product.math.map_or(ACTIVATION_BITS, |math| math.bits().min(ACTIVATION_BITS));
+fn activation_rounder<S: Simd>(s: S, gemm: &Gemm<'_, S::T>) -> Rounder<S> {
+    let bits = gemm.math.map_or(ACTIVATION_BITS, |math| math.bits().min(ACTIVATION_BITS));
     Rounder::new(s, Integers::new(bits, Rounding::Nearest).expect("a valid width, or less"))
 }
 
 /// The pairs of a single row, and the scale of each span. With `again`, the scratch has them already.
 pub(super) fn round_row<'s, S: Simd>(
     s: S,
-    product: &Product<'_, S::T>,
+    gemm: &Gemm<'_, S::T>,
     mut scratch: Scratch<'s>,
     again: bool,
 ) -> (&'s [i32], &'s [S::T]) {
-    let depth = product.a.cols();
-    let spans = product.a.cols().div_ceil(CODES_SPAN);
+    let depth = gemm.a.cols();
+    let spans = gemm.a.cols().div_ceil(CODES_SPAN);
     let words = scratch.take::<i32>(spans * CODES_ROOM);
     let scales = scratch.take::<S::T>(spans);
     if !again {
-        let rounder = activation_rounder(s, product);
+        let rounder = activation_rounder(s, gemm);
         for (index, span) in pieces(0..depth, CODES_SPAN).enumerate() {
-            let lines = Lines::new(product.a, 0..1, span);
+            let lines = Lines::new(gemm.a, 0..1, span);
             rounder.along(lines, &mut words[index * CODES_ROOM..], CODES_ROOM, &mut scales[index..]);
         }
     }
@@ -84,7 +84,7 @@ impl<S: Simd> Task<'_, S> {
         let column_scales = scratch.take::<S::T>(WIDEST);
         let row_scales = scratch.take::<S::T>(BAND);
         let s = self.s;
-        let a = self.product.a;
+        let a = self.gemm.a;
         let rounder = Rounder::new(self.s, integers);
         for cols in pieces(self.cols.clone(), WIDEST) {
             for span in pieces(0..a.cols(), span(a.cols(), integers)) {
@@ -92,8 +92,8 @@ impl<S: Simd> Task<'_, S> {
                 let lines = Lines::new(b.transposed(), cols.clone(), span.clone());
                 rounder.panels(lines, right, column_scales, left);
                 for rows in self.bands(BAND) {
-                    let band = rounder.band(Lines::new(a, rows.clone(), span.clone()), left, row_scales);
-                    self.in_strips(&mut c, [&rows, &cols, &span], |strip, c, addend| {
+                    let band = rounder.row_block(Lines::new(a, rows.clone(), span.clone()), left, row_scales);
+                    self.in_column_blocks(&mut c, [&rows, &cols, &span], |strip, c, addend| {
                         let words = &right[strip.start * pairs..];
                         let panel = pairs * S::PANEL;
                         let ahead = (words.as_ptr().wrapping_add(panel), panel);
@@ -116,9 +116,9 @@ impl<S: Simd> Task<'_, S> {
         let left = scratch.take::<i32>(RESIDENT);
         let right = scratch.take::<i32>(CODES_SPAN / 2 * S::PANEL);
         let s = self.s;
-        let a = self.product.a;
+        let a = self.gemm.a;
         let row_scales = scratch.take::<S::T>(RESIDENT / CODES_ROOM);
-        let rounder = activation_rounder(s, &self.product);
+        let rounder = activation_rounder(s, &self.gemm);
         let panels = b.panels(matrix);
         // Every span has room for a whole one, so that they are evenly spaced.
         let depth = a.cols();
@@ -140,7 +140,7 @@ impl<S: Simd> Task<'_, S> {
                         let own = &row_scales[index * height..];
                         let band = Left { words, row: room, step: 1, tile: TILE_ROWS * room, scales: own };
                         let addend = if index == 0 {
-                            self.product.addend.block(rows.clone(), cols.clone())
+                            self.gemm.addend.block(rows.clone(), cols.clone())
                         } else {
                             Addend::Output
                         };

@@ -27,7 +27,7 @@ impl<'a, T: Element> Lines<'a, T> {
     }
 
     fn some(self, lines: Range<usize>) -> Self {
-        Self { line: self.line + lines.start, values: self.values.band(lines), ..self }
+        Self { line: self.line + lines.start, values: self.values.row_block(lines), ..self }
     }
 }
 
@@ -183,7 +183,7 @@ impl<S: Simd> Rounder<S> {
 
     /// Rows of the left-hand side, in whichever order is the cheaper to make.
     #[inline(never)]
-    pub fn band<'w>(
+    pub fn row_block<'w>(
         &self,
         lines: Lines<'_, S::T>,
         words: &'w mut [i32],

@@ -4,7 +4,7 @@ use mila_core::quantize::{Codes, Integers, Rounding};
 use mila_core::{DType, Packed, Random};
 
 use super::super::tests::{engine, view};
-use super::super::{Product, Right};
+use super::super::{Gemm, Right};
 use super::*;
 use crate::engine::Engine;
 use crate::simd::{Token, with_simd};
@@ -41,10 +41,10 @@ fn by_definition(
 }
 
 /// Runs on both engines, which must agree to the bit, and adds to an output of ones.
-fn run<S: Simd<T = f32>>(engines: &[Engine<S>; 2], product: Product<'_, f32>, cols: usize) -> Vec<f32> {
+fn run<S: Simd<T = f32>>(engines: &[Engine<S>; 2], gemm: Gemm<'_, f32>, cols: usize) -> Vec<f32> {
     let [first, second] = engines.each_ref().map(|engine| {
-        let mut c = vec![1.0; product.a.rows() * cols];
-        engine.product(product, MatrixMut::new(&mut c, product.a.rows(), cols), None);
+        let mut c = vec![1.0; gemm.a.rows() * cols];
+        engine.gemm(gemm, MatrixMut::new(&mut c, gemm.a.rows(), cols), None);
         c
     });
     assert!(
@@ -94,10 +94,10 @@ fn check_rounded<S: Simd<T = f32>>(engines: &[Engine<S>; 2]) {
             |i, span| rounded(span.map(|k| a[if flip_a { k * rows + i } else { i * depth + k }]), bits),
             |j, span| rounded(span.map(|k| b[if flip_b { j * depth + k } else { k * cols + j }]), bits),
         );
-        let product = Product::dense(view(&a, rows, depth, flip_a), view(&b, depth, cols, flip_b), true);
+        let gemm = Gemm::dense(view(&a, rows, depth, flip_a), view(&b, depth, cols, flip_b), true);
         if bits < 16 || depth < 100 {
             assert_near(
-                &run(engines, product.in_math(Some(integers)), cols),
+                &run(engines, gemm.in_math(Some(integers)), cols),
                 &expected,
                 &format!("case {case}"),
             );
@@ -148,20 +148,20 @@ fn check_quantized<S: Simd<T = f32>>(engines: &[Engine<S>; 2]) {
             |i, span| rounded(span.map(|k| a[i * depth + k]), ACTIVATION_BITS),
             weights,
         );
-        let product = |a| Product { a, b: Right::Quantized(&packed, 1), addend: Addend::Output, math: None };
-        let all = run(engines, product(Matrix::new(&a, rows, depth)), cols);
+        let gemm = |a| Gemm { a, b: Right::Quantized(&packed, 1), addend: Addend::Output, math: None };
+        let all = run(engines, gemm(Matrix::new(&a, rows, depth)), cols);
         let whole = Matrix::new(&a, rows, depth);
         assert_near(&all, &expected, &format!("case {case}"));
         assert!(
-            run(engines, product(whole.band(rows - 1..rows)), cols) == all[(rows - 1) * cols..],
+            run(engines, gemm(whole.row_block(rows - 1..rows)), cols) == all[(rows - 1) * cols..],
             "a row depends on its batch"
         );
         // Groups as experts have them: single rows, none, and several.
         let starts = [0, 1, 1, 2, 5, 6, usize::MAX].map(|start| start.min(rows));
         for engine in engines {
             let [mut together, mut grouped] = [0, 1].map(|_| vec![0.5; rows * cols]);
-            engine.product(product(whole), MatrixMut::new(&mut together, rows, cols), None);
-            let part = |group: usize| product(whole.band(starts[group]..starts[group + 1]));
+            engine.gemm(gemm(whole), MatrixMut::new(&mut together, rows, cols), None);
+            let part = |group: usize| gemm(whole.row_block(starts[group]..starts[group + 1]));
             engine.products(6, &|group| starts[group], &part, MatrixMut::new(&mut grouped, rows, cols), None);
             assert!(grouped == together, "case {case}: a row depends on its group");
         }
@@ -177,9 +177,8 @@ fn check_stochastic<S: Simd<T = f32>>(engines: &[Engine<S>; 2]) {
             .map(|at| if (if flip { at / rows } else { at % depth }) == 0 { 3.0 } else { 0.3 })
             .collect();
         let sums = |rounding| {
-            let product =
-                Product::dense(view(&a, rows, depth, flip), Matrix::new(&[3.0; 1000], depth, 2), false);
-            run(engines, product.in_math(Some(Integers::new(3, rounding).unwrap())), 2)
+            let gemm = Gemm::dense(view(&a, rows, depth, flip), Matrix::new(&[3.0; 1000], depth, 2), false);
+            run(engines, gemm.in_math(Some(Integers::new(3, rounding).unwrap())), 2)
         };
         let first = sums(Rounding::Stochastic(1));
         let second = sums(Rounding::Stochastic(2));
@@ -199,8 +198,8 @@ fn check_non_finite<S: Simd<T = f32>>(engines: &[Engine<S>; 2]) {
         let mut a = vec![1.0; 99];
         let math = Some(Integers::new(12, Rounding::Nearest).unwrap());
         a[at] = bad;
-        let product = Product::dense(view(&a, 3, 33, flip), Matrix::new(&[1.0; 66], 33, 2), false);
-        assert_eq!(run(engines, product.in_math(math), 2).iter().filter(|sum| sum.is_nan()).count(), 2);
+        let gemm = Gemm::dense(view(&a, 3, 33, flip), Matrix::new(&[1.0; 66], 33, 2), false);
+        assert_eq!(run(engines, gemm.in_math(math), 2).iter().filter(|sum| sum.is_nan()).count(), 2);
     }
 }
 

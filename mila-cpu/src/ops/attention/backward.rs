@@ -75,9 +75,9 @@ impl<'a, S: Simd> KeyPage<'a, S> {
         let s = self.s;
         let len = positions.len();
         let size = self.heads.size;
-        let keys = keys.band(positions.clone());
-        let values = values.band(positions.clone());
-        gemm::copy(s, keys, self.keys.band(0..len));
+        let keys = keys.row_block(positions.clone());
+        let values = values.row_block(positions.clone());
+        gemm::copy(s, keys, self.keys.row_block(0..len));
         gemm::copy(s, keys.transposed(), self.keys_transposed.block(0..size, 0..len));
         gemm::copy(s, values.transposed(), self.values_transposed.block(0..size, 0..len));
         self.keys_grad.clear();
@@ -108,7 +108,7 @@ impl<'a, S: Simd> KeyPage<'a, S> {
                 let right = Panels::in_place::<S>(right.view().columns(computed.clone()));
                 multiply(
                     s,
-                    left.band(tile.clone()),
+                    left.row_block(tile.clone()),
                     right,
                     target.block(rows.clone(), computed.clone()),
                     Addend::Zero,
@@ -123,8 +123,14 @@ impl<'a, S: Simd> KeyPage<'a, S> {
                 },
             );
             let left = self.scores_grad.view().block(rows, 0..seen);
-            let right = self.keys.view().band(0..seen);
-            multiply(s, left, Panels::in_place::<S>(right), head.queries_grad.band(tile), Addend::Output);
+            let right = self.keys.view().row_block(0..seen);
+            multiply(
+                s,
+                left,
+                Panels::in_place::<S>(right),
+                head.queries_grad.row_block(tile),
+                Addend::Output,
+            );
         }
         // Tiles of keys start where tiles of queries do, so on the diagonal they read only what was computed.
         for keys in pieces(0..self.visible(block.end - 1).end, TILE_ROWS) {
@@ -138,8 +144,8 @@ impl<'a, S: Simd> KeyPage<'a, S> {
                 multiply(
                     s,
                     left,
-                    Panels::in_place::<S>(right.band(queries.clone())),
-                    target.band(keys.clone()),
+                    Panels::in_place::<S>(right.row_block(queries.clone())),
+                    target.row_block(keys.clone()),
                     Addend::Output,
                 );
             }
@@ -193,7 +199,7 @@ impl<S: Simd> Attention<S> {
         let qkv_grad = MatrixMut::sized(qkv_grad, rows, spec.qkv_width())?;
 
         self.engine.split(
-            &mut crate::engine::Bands(
+            &mut crate::engine::RowBlocks(
                 MatrixMut::of(&mut deltas)?,
                 crate::engine::rows_per_task(spec.query_width()),
             ),
@@ -220,7 +226,7 @@ impl<S: Simd> Attention<S> {
                 columns.map(|cols| unsafe { qkv_grad.claim(rows.clone(), cols) });
             queries_grad.clear();
             let documents = documents.sequence(rows.clone());
-            let qkv = qkv.band(rows.clone());
+            let qkv = qkv.row_block(rows.clone());
             let mut page = KeyPage::new(s, heads, documents, &mut scratch);
             for keys in pieces(0..sequence, PAGE) {
                 page.load(keys.clone(), qkv.columns(heads.keys(kv_head)), qkv.columns(heads.values(kv_head)));
@@ -240,8 +246,12 @@ impl<S: Simd> Attention<S> {
                     };
                     pieces(keys.start..last, BLOCK).for_each(|block| page.meet(&mut head, block));
                 }
-                gemm::copy(s, page.keys_grad.view().band(0..keys.len()), keys_grad.band(keys.clone()));
-                gemm::copy(s, page.values_grad.view().band(0..keys.len()), values_grad.band(keys));
+                gemm::copy(
+                    s,
+                    page.keys_grad.view().row_block(0..keys.len()),
+                    keys_grad.row_block(keys.clone()),
+                );
+                gemm::copy(s, page.values_grad.view().row_block(0..keys.len()), values_grad.row_block(keys));
             }
         });
         Ok(())

@@ -190,13 +190,13 @@ impl<'a, S: Simd, W: Element> Step<'a, S, W> {
             for key in (keys.end..end.min(keys.end + SPAN)).step_by(PAGE) {
                 // Another task may be appending to that page, so it is reached by its address and not by a slice.
                 let next = self.page(rows.start, key / PAGE, kv_head);
-                let start = pool.band(next..next + 1).raw().0;
+                let start = pool.row_block(next..next + 1).raw().0;
                 for element in (0..pool.cols()).step_by(4096 / size_of::<W>()) {
                     self.s.prefetch_far(start.wrapping_add(element));
                 }
             }
             let after = self.page(rows.start, keys.end.min(end - 1) / PAGE, kv_head);
-            queries.attend(keys, &page, pool.band(after..after + 1).raw().0);
+            queries.attend(keys, &page, pool.row_block(after..after + 1).raw().0);
         }
         queries
     }

@@ -152,7 +152,7 @@ impl<S: Simd> AttentionOp for Attention<S> {
             // Later blocks see more keys, so they go first and the short ones fill the gaps.
             let tokens = piece(blocks - 1 - task % blocks, heads.task_tokens(), sequence);
             let rows = first + tokens.start..first + tokens.end;
-            let qkv = qkv.band(first..first + sequence);
+            let qkv = qkv.row_block(first..first + sequence);
             let mut queries = Queries::new(
                 s,
                 heads,
@@ -164,7 +164,7 @@ impl<S: Simd> AttentionOp for Attention<S> {
             let pages = scratch.take(SPAN / PAGE * heads.page_len());
             for span in queries.spans() {
                 for (keys, page) in pieces(span.clone(), PAGE).zip(pages.chunks_exact_mut(heads.page_len())) {
-                    Page::write(s, heads, page, 0, qkv.band(keys), kv_head);
+                    Page::write(s, heads, page, 0, qkv.row_block(keys), kv_head);
                 }
                 let page = |page| Page::new(heads, &pages[page % (SPAN / PAGE) * heads.page_len()..]);
                 queries.attend(span, &page, pages.as_ptr());

@@ -54,7 +54,7 @@ impl<'a, T: Element> Page<'a, T> {
         gemm::copy(
             s,
             qkv.columns(heads.values(kv_head)),
-            MatrixMut::new(values, PAGE, heads.size).band(tokens),
+            MatrixMut::new(values, PAGE, heads.size).row_block(tokens),
         );
     }
 }
@@ -153,7 +153,7 @@ impl<'a, S: Simd> Queries<'a, S> {
         let mut pages = [None; SPAN / PAGE];
         let mut page = |key: usize| *pages[key / PAGE].get_or_insert_with(|| page((span.start + key) / PAGE));
         // One token reads each key once, from memory, so the block that comes next is fetched meanwhile.
-        let product = |a: Matrix<'_, S::T>, b: Matrix<'p, W>, c: MatrixMut<'_, S::T>, add, next| {
+        let gemm = |a: Matrix<'_, S::T>, b: Matrix<'p, W>, c: MatrixMut<'_, S::T>, add, next| {
             if alone && b.cols().is_multiple_of(thin::columns::<S>()) {
                 thin::multiply(s, a, b, c, add, next)
             } else {
@@ -172,8 +172,8 @@ impl<'a, S: Simd> Queries<'a, S> {
             for keys in pieces(from..to, PAGE) {
                 let next = if keys.end < to { page(keys.end).keys } else { page(from).values }.raw().0;
                 let right = page(keys.start).keys.columns(0..keys.len());
-                product(
-                    self.queries.band(tile.clone()),
+                gemm(
+                    self.queries.row_block(tile.clone()),
                     right,
                     self.scores.block(rows.clone(), keys),
                     false,
@@ -189,13 +189,16 @@ impl<'a, S: Simd> Queries<'a, S> {
                     }
                 },
             );
-            let mut weighted =
-                if begun { MatrixMut::new(part, tile.len(), size) } else { self.weighted.band(tile.clone()) };
+            let mut weighted = if begun {
+                MatrixMut::new(part, tile.len(), size)
+            } else {
+                self.weighted.row_block(tile.clone())
+            };
             for keys in pieces(from..seen.end, PAGE) {
                 let next = if keys.end < seen.end { page(keys.end).values.raw().0 } else { after };
-                let right = page(keys.start).values.band(0..keys.len());
+                let right = page(keys.start).values.row_block(0..keys.len());
                 let add = keys.start > from;
-                product(self.scores.view().block(rows.clone(), keys), right, weighted.reborrow(), add, next);
+                gemm(self.scores.view().block(rows.clone(), keys), right, weighted.reborrow(), add, next);
             }
             s.run(
                 #[inline(always)]

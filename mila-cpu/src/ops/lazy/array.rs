@@ -9,8 +9,8 @@ use mila_core::ops::{ArrayOp, ArraySpec, Axis, Matmul, Reduction, out_of_range};
 use mila_core::{DType, Element, Tensor, f16};
 
 use super::map::with_register;
-use crate::engine::{Engine, GRAIN, Strips};
-use crate::gemm::Product;
+use crate::engine::{ColumnBlocks, Engine, GRAIN};
+use crate::gemm::Gemm;
 use crate::matrix::{Matrix, MatrixMut};
 use crate::pool::Pool;
 use crate::simd::{Portable, Simd};
@@ -26,16 +26,16 @@ impl<S: Simd> ArrayOp for Products<S> {
         let [down, across] = if transposed { [cols, depth] } else { [depth, cols] };
         let a = Matrix::sized(&inputs[0], batch * rows, depth)?;
         let b = Matrix::sized(&inputs[1], batch * down, across)?;
-        let product = |index: usize| {
-            let b = b.band(index * down..(index + 1) * down);
-            Product::dense(
-                a.band(index * rows..(index + 1) * rows),
+        let gemm = |index: usize| {
+            let b = b.row_block(index * down..(index + 1) * down);
+            Gemm::dense(
+                a.row_block(index * rows..(index + 1) * rows),
                 if transposed { b.transposed() } else { b },
                 false,
             )
         };
         let output = MatrixMut::sized(output, batch * rows, cols)?;
-        self.0.products(batch, &|index| index * rows, &product, output, None);
+        self.0.products(batch, &|index| index * rows, &gemm, output, None);
         Ok(())
     }
 }
@@ -53,7 +53,7 @@ impl Arrays {
     ) {
         let engine = Engine { simd: Portable::<f32>::new(), pool: self.0.clone() };
         let len = output.len();
-        let mut strips = Strips(MatrixMut::new(output, 1, len), (GRAIN / cost).max(1));
+        let mut strips = ColumnBlocks(MatrixMut::new(output, 1, len), (GRAIN / cost).max(1));
         engine.split(&mut strips, |(range, strip)| fill(range, strip.into_row(0)));
     }
 

@@ -11,7 +11,7 @@ pub use stats::RouterStats;
 
 use super::linear::{trained_form, weights_for};
 use super::{Linear, LinearConfig, Mlp, MlpConfig};
-use crate::pass::{Facts, Pass};
+use crate::pass::{Pass, StepContext};
 use crate::registry::fill;
 use crate::{Component, Init, Layer, Module, Named, Parameter, Planner, Site, Tap, Usage, Visitor};
 
@@ -43,7 +43,7 @@ pub struct Moe {
     loss_weights: [f64; 2],
     pass: Pass,
     tally: usize,
-    slots: Slots,
+    buffers: Buffers,
     taps: Taps,
 }
 
@@ -63,7 +63,7 @@ struct Experts {
 }
 
 #[derive(Clone, Default)]
-struct Slots {
+struct Buffers {
     /// `[.., experts]`
     logits: Slot,
     logits_grad: Slot,
@@ -77,11 +77,11 @@ struct Slots {
 
 fn aux_loss<'a>(
     [balance, z]: [f64; 2],
-    facts: &Facts,
+    context: &StepContext,
     lengths: Option<&'a Tensor>,
     batch: usize,
 ) -> AuxLoss<'a> {
-    let share = 1.0 / (facts.sequences.unwrap_or(batch).max(1) * facts.tallies.len()) as f64;
+    let share = 1.0 / (context.sequences.unwrap_or(batch).max(1) * context.tallies.len()) as f64;
     AuxLoss { lengths, balance: balance * share, z: z * share }
 }
 
@@ -90,7 +90,7 @@ impl Moe {
     pub fn take_stats(&mut self) -> Result<RouterStats> {
         let mut stats = RouterStats::default();
         stats.take(
-            self.pass.facts().tallies.get_mut(self.tally).context("Moe: not built; call `build` first")?,
+            self.pass.context().tallies.get_mut(self.tally).context("Moe: not built; call `build` first")?,
         )?;
         Ok(stats)
     }
@@ -104,7 +104,7 @@ impl Component for Moe {
         let ExpertsSpec { experts, width, hidden, activation, .. } = spec;
         let stack = |rows, cols, init: Option<Init>| {
             Parameter::new([experts, rows, cols], init.unwrap_or(Init::KaimingUniform), device)
-                .for_products()
+                .for_matmuls()
                 .used_as(Usage::Weight)
         };
         let shared = config
@@ -123,7 +123,7 @@ impl Component for Moe {
             loss_weights: [config.balance_loss, config.z_loss],
             pass: Pass::default(),
             tally: 0,
-            slots: Slots::default(),
+            buffers: Buffers::default(),
             taps: Taps::default(),
         })
     }
@@ -185,7 +185,7 @@ impl Module for Moe {
         self.taps.choices = planner.tap("choices");
         self.taps.gates = planner.tap("gates");
         let shared = self.shared.as_mut().map(|shared| planner.child("shared", shared, input)).transpose()?;
-        self.slots = Slots {
+        self.buffers = Buffers {
             logits: planner.saved(logits),
             logits_grad: planner.backward_scratch(logits),
             choices: planner.workspace.saved(DType::I32, chosen),
@@ -196,8 +196,8 @@ impl Module for Moe {
         self.pass = planner.pass.share();
         let tally =
             Tensor::zeros([RouterSpec::TALLY_HEAD + self.choose.spec.experts], DType::F64, planner.device())?;
-        self.tally = self.pass.facts().tallies.len();
-        self.pass.facts().tallies.push(tally);
+        self.tally = self.pass.context().tallies.len();
+        self.pass.context().tallies.push(tally);
         self.taps.experts = planner.tap("experts");
         planner.child("experts", &mut self.experts, input)
     }
@@ -220,24 +220,24 @@ impl Layer for Moe {
         if training {
             self.choose.expect_sequences(input)?;
         }
-        let mut logits = self.slots.logits.fresh(shape.with_width(experts))?;
+        let mut logits = self.buffers.logits.fresh(shape.with_width(experts))?;
         let chosen = shape.with_width(top_k);
-        let mut choices = self.slots.choices.fresh(chosen)?;
-        let mut gates = self.slots.gates.fresh(chosen)?;
+        let mut choices = self.buffers.choices.fresh(chosen)?;
+        let mut gates = self.buffers.gates.fresh(chosen)?;
         self.router.forward(input, &mut logits)?;
         let (choose, _) = self.choose.ready(&logits)?;
         choose.forward(&logits, Routing { choices: &mut choices, gates: &mut gates })?;
         self.taps.choices.record(&choices)?;
         self.taps.gates.record(&gates)?;
-        if training && !self.pass.facts().repeating {
-            let facts = &mut *self.pass.facts();
-            let aux = aux_loss(self.loss_weights, facts, facts.lengths.as_ref(), shape[0]);
-            choose.tally(&logits, &choices, aux, &mut facts.tallies[self.tally])?;
+        if training && !self.pass.context().repeating {
+            let context = &mut *self.pass.context();
+            let aux = aux_loss(self.loss_weights, context, context.lengths.as_ref(), shape[0]);
+            choose.tally(&logits, &choices, aux, &mut context.tallies[self.tally])?;
         }
 
         let mut with_shared = None;
         if let Some(shared) = &mut self.shared {
-            shared.run(input, residual, with_shared.insert(self.slots.shared.fresh(shape)?), None)?;
+            shared.run(input, residual, with_shared.insert(self.buffers.shared.fresh(shape)?), None)?;
         }
         let Experts { up, down, op } = &mut self.experts;
         let up = weights_for(op, up)?;
@@ -256,10 +256,10 @@ impl Layer for Moe {
     fn backward(&mut self, input: &Tensor, output_grad: &Tensor, mut input_grad: Gradient<'_>) -> Result<()> {
         let Experts { up, down, op } = &mut self.experts;
         let op = op.backward(input, output_grad)?;
-        let logits = self.slots.logits.kept()?;
-        let choices = self.slots.choices.kept()?;
-        let gates = self.slots.gates.kept()?;
-        let mut gates_grad = self.slots.gates_grad.fresh(gates.shape())?;
+        let logits = self.buffers.logits.kept()?;
+        let choices = self.buffers.choices.kept()?;
+        let gates = self.buffers.gates.kept()?;
+        let mut gates_grad = self.buffers.gates_grad.fresh(gates.shape())?;
         let mut up_grad = up.grad_unless_frozen()?;
         let mut down_grad = down.grad_unless_frozen()?;
         let grads = ExpertGrads {
@@ -272,9 +272,9 @@ impl Layer for Moe {
         self.taps.experts.record_gradient(output_grad)?;
         self.taps.gates.record_gradient(&gates_grad)?;
 
-        let mut logits_grad = self.slots.logits_grad.fresh(logits.shape())?;
-        let facts = self.pass.facts();
-        let aux = aux_loss(self.loss_weights, &facts, facts.lengths.as_ref(), logits.shape()[0]);
+        let mut logits_grad = self.buffers.logits_grad.fresh(logits.shape())?;
+        let context = self.pass.context();
+        let aux = aux_loss(self.loss_weights, &context, context.lengths.as_ref(), logits.shape()[0]);
         let routing = Routing { choices: &choices, gates: &gates };
         self.choose.backward(&logits, &gates_grad)?.backward(
             &logits,
