@@ -132,8 +132,8 @@ class Stages:
             on_cpu = self.fit(
                 recipe, text, changes | {"train.steps": 5, "train.schedule": "constant"}, device="cpu"
             )[1]
-            on_card = self.fit(recipe, text, changes | {"train.steps": 5, "train.schedule": "constant"})[1]
-            apart = max(abs(a["loss"] - b["loss"]) for a, b in zip(on_cpu, on_card, strict=True))
+            on_gpu = self.fit(recipe, text, changes | {"train.steps": 5, "train.schedule": "constant"})[1]
+            apart = max(abs(a["loss"] - b["loss"]) for a, b in zip(on_cpu, on_gpu, strict=True))
             require(apart < 2e-3, f"{recipe} is {apart:.2g} from the CPU's loss within five steps")
             full, mixed = (
                 self.fit(recipe, text, changes | {"train.precision": p})[1] for p in ("f32", "bf16")

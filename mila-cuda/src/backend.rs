@@ -10,25 +10,25 @@ use mila_core::ops::*;
 use mila_core::quantize::{Codes, Format, Integers};
 use mila_core::{DType, Device, Packed, Shape, Tensor};
 
-use crate::card::Card;
 use crate::compile::{AMPERE, DTYPES};
+use crate::context::GpuContext;
 use crate::gpu::Gpu;
 use crate::memory::Memory;
-use crate::nccl::CardLink;
+use crate::nccl::NcclLink;
 use crate::ops::{self, Elementwise, HeldCodes, Quantizer};
 use crate::self_check::{self, Fast, Trusted};
 
 /// How to open a CUDA card.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct CudaOptions {
-    card: usize,
+    index: usize,
     stream: Option<*mut c_void>,
 }
 
 impl CudaOptions {
     /// Uses this card rather than the first.
-    pub fn card(self, card: usize) -> Self {
-        Self { card, ..self }
+    pub fn card(self, index: usize) -> Self {
+        Self { index, ..self }
     }
 
     /// Puts all work on the caller's `CUstream` rather than on a stream of the device's own.
@@ -42,12 +42,12 @@ impl CudaOptions {
 
     /// Loads NVIDIA's libraries and opens the card, or says what is missing.
     pub fn open(self) -> Result<Device> {
-        Ok(Cuda::device(&Arc::new(Card::open(self.card, self.stream)?), None))
+        Ok(Cuda::device(&Arc::new(GpuContext::open(self.index, self.stream)?), None))
     }
 }
 
 pub struct Cuda {
-    card: Arc<Card>,
+    context: Arc<GpuContext>,
     flavour: String,
     /// Set only for the self-check, which compares one choice of kernels with another.
     forced: Option<Trusted>,
@@ -57,10 +57,10 @@ pub struct Cuda {
 }
 
 impl Cuda {
-    pub fn device(card: &Arc<Card>, forced: Option<Trusted>) -> Device {
-        let flavour = format!("sm_{}", card.facts.architecture);
+    pub fn device(context: &Arc<GpuContext>, forced: Option<Trusted>) -> Device {
+        let flavour = format!("sm_{}", context.properties.architecture);
         Device::from_backend(Self {
-            card: card.clone(),
+            context: context.clone(),
             flavour,
             forced,
             prepared: Default::default(),
@@ -70,9 +70,9 @@ impl Cuda {
 
     /// For kernels that have no fast twin, and so need no check of the card.
     fn plain(&self, device: &Device) -> Gpu {
-        let card = self.card.clone();
+        let context = self.context.clone();
         let device = device.clone();
-        Gpu { card, device, dtype: DType::F32, trusted: Trusted::ALL, runs: true }
+        Gpu { context, device, dtype: DType::F32, trusted: Trusted::ALL, runs: true }
     }
 
     fn quantizer(&self, device: &Device) -> Result<(Gpu, Quantizer)> {
@@ -90,16 +90,17 @@ impl Cuda {
             "{dtype} needs a card from sm_80, and this is {}; use f32",
             self.flavour
         );
-        let gpu = |trusted| Gpu { card: self.card.clone(), device: device.clone(), dtype, trusted, runs };
+        let gpu =
+            |trusted| Gpu { context: self.context.clone(), device: device.clone(), dtype, trusted, runs };
         if !runs {
             return Ok((gpu(Trusted::ALL), Elementwise::new(&gpu(Trusted::ALL))?));
         }
         // The turn keeps a second thread from checking the card at the same time.
-        let _turn = self.card.turn()?;
+        let _turn = self.context.turn()?;
         let (trusted, elementwise) = match self.prepared[index].get() {
             Some(&prepared) => prepared,
             None => {
-                let trusted = self.forced.map_or_else(|| self_check::trusted(&self.card, dtype), Ok)?;
+                let trusted = self.forced.map_or_else(|| self_check::trusted(&self.context, dtype), Ok)?;
                 let elementwise = Elementwise::new(&gpu(trusted))?;
                 *self.prepared[index].get_or_init(|| (trusted, elementwise))
             }
@@ -153,7 +154,7 @@ impl Factories for Cuda {
 // SAFETY: `is_host` is false.
 unsafe impl Backend for Cuda {
     fn name(&self) -> &str {
-        &self.card.name
+        &self.context.name
     }
 
     fn is_host(&self) -> bool {
@@ -162,27 +163,27 @@ unsafe impl Backend for Cuda {
 
     fn arithmetic(&self, weights: DType) -> DType {
         let narrow = matches!(weights, DType::BF16 | DType::F16);
-        if narrow && self.card.facts.architecture < AMPERE { DType::F32 } else { weights }
+        if narrow && self.context.properties.architecture < AMPERE { DType::F32 } else { weights }
     }
 
     fn allocate(&self, bytes: usize) -> Result<Arc<dyn Allocation>> {
-        Ok(Arc::new(Memory::new(&self.card, bytes)?))
+        Ok(Arc::new(Memory::new(&self.context, bytes)?))
     }
 
     fn upload(&self, bytes: &[u8], target: &mut Tensor) -> Result<()> {
-        self.card.turn()?.upload(bytes, target.output_address()?)
+        self.context.turn()?.upload(bytes, target.output_address()?)
     }
 
     fn download(&self, source: &Tensor, bytes: &mut [u8]) -> Result<()> {
-        self.card.turn()?.download(source.address(), bytes)
+        self.context.turn()?.download(source.address(), bytes)
     }
 
     fn copy(&self, source: &Tensor, target: &mut Tensor) -> Result<()> {
-        self.card.turn()?.copy(source.address(), target.output_address()?, source.bytes())
+        self.context.turn()?.copy(source.address(), target.output_address()?, source.bytes())
     }
 
     fn fill(&self, target: &mut Tensor, byte: u8) -> Result<()> {
-        self.card.turn()?.fill(target.output_address()?, byte, target.bytes())
+        self.context.turn()?.fill(target.output_address()?, byte, target.bytes())
     }
 
     fn blend(&self, target: &mut Tensor, keep: f64, source: Option<(&Tensor, f64)>) -> Result<()> {
@@ -202,7 +203,7 @@ unsafe impl Backend for Cuda {
     }
 
     fn hold(&self, codes: &Codes, device: &Device) -> Result<Arc<dyn Packed>> {
-        Ok(Arc::new(HeldCodes::new(&self.card, device, codes)?))
+        Ok(Arc::new(HeldCodes::new(&self.context, device, codes)?))
     }
 
     fn round(&self, dense: &Tensor, format: Format, rounded: &mut Tensor) -> Result<()> {
@@ -211,29 +212,29 @@ unsafe impl Backend for Cuda {
     }
 
     fn synchronize(&self) -> Result<()> {
-        self.card.turn()?.wait()
+        self.context.turn()?.wait()
     }
 
     fn free_memory(&self) -> Option<usize> {
-        self.card.turn().and_then(|turn| turn.free_memory()).ok()
+        self.context.turn().and_then(|turn| turn.free_memory()).ok()
     }
 
-    fn link(&self, party: ProcessGroup<'_>) -> Result<Option<Box<dyn Link>>> {
-        Ok(Some(Box::new(CardLink::new(&self.card, party)?)))
+    fn link(&self, group: ProcessGroup<'_>) -> Result<Option<Box<dyn Link>>> {
+        Ok(Some(Box::new(NcclLink::new(&self.context, group)?)))
     }
 
     fn as_one_pass(&self, pass: &mut dyn FnMut() -> Result<()>) -> Result<()> {
         let graphs =
             self.prepared.iter().filter_map(OnceLock::get).all(|(trusted, _)| trusted.has(Fast::Graphs));
-        self.card.as_one_pass(graphs, pass)
+        self.context.as_one_pass(graphs, pass)
     }
 
     fn stream(&self) -> Result<Option<*mut c_void>> {
-        let turn = self.card.turn()?;
+        let turn = self.context.turn()?;
         turn.flush().map(|()| Some(turn.stream.cast()))
     }
 
     unsafe fn launch(&self, kernel: &CudaKernel, dtype: DType, grid: Grid, words: &[Word]) -> Result<()> {
-        self.card.turn()?.launch_custom(kernel, dtype, grid, words)
+        self.context.turn()?.launch_custom(kernel, dtype, grid, words)
     }
 }

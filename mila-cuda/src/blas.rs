@@ -67,24 +67,24 @@ impl Matrix {
 
 /// `c = a * b`, or with `add`, `c += a * b`, summed in f32. `c` has the operands' type, or f32.
 #[derive(Clone, Copy, PartialEq)]
-pub struct Product {
+pub struct Gemm {
     a: Matrix,
     b: Matrix,
     c: Matrix,
     add: bool,
 }
 
-impl Product {
+impl Gemm {
     /// `None` if it would change nothing.
     pub fn new(a: Matrix, b: Matrix, c: Matrix, add: bool) -> Result<Option<Self>> {
-        let product = Self { a, b, c, add };
+        let gemm = Self { a, b, c, add };
         let [rows, depth] = a.shape();
         let [_, cols] = b.shape();
         let fits = b.shape()[0] == depth && c.shape() == [rows, cols] && !c.transposed && a.dtype == b.dtype;
-        ensure!(fits && (add || depth > 0), "the operands of {product} do not fit together");
+        ensure!(fits && (add || depth > 0), "the operands of {gemm} do not fit together");
         let largest = [rows, depth, cols, a.stride, b.stride, c.stride].into_iter().max();
-        ensure!(largest <= Some(i32::MAX as usize), "{product} is too large for cuBLAS; reduce the batch");
-        Ok((rows > 0 && depth > 0 && cols > 0).then_some(product))
+        ensure!(largest <= Some(i32::MAX as usize), "{gemm} is too large for cuBLAS; reduce the batch");
+        Ok((rows > 0 && depth > 0 && cols > 0).then_some(gemm))
     }
 
     /// # Safety
@@ -124,7 +124,7 @@ impl Product {
     }
 }
 
-impl fmt::Display for Product {
+impl fmt::Display for Gemm {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let [a, b] = [self.a, self.b].map(|matrix| if matrix.transposed { "T" } else { "N" });
         let [rows, depth] = self.a.shape();

@@ -7,8 +7,8 @@ use cudarc::driver::sys;
 use mila_core::DType;
 use mila_core::custom::{CudaKernel, Grid, Word};
 
-use crate::card::Turn;
 use crate::compile::{DTYPES, Unit, Variant, compile};
+use crate::context::Turn;
 use crate::kernel::{self, Packed};
 
 const MOST_THREADS: usize = 1024;
@@ -62,7 +62,7 @@ impl Turn<'_> {
     fn load_custom(&self, kernel: &CudaKernel, dtype: DType) -> Result<Function> {
         ensure!(DTYPES.contains(&dtype), "CUDA computes in f32, bf16 or f16; for {dtype} use the CPU");
         let unit = Unit { file: "custom.cu", dtype, variant: Variant::Plain };
-        let options = unit.options(self.card.facts.architecture);
+        let options = unit.options(self.context.properties.architecture);
         let module =
             self.load_module(unit, kernel.source(), || compile(unit.file, kernel.source(), &options))?;
         let handle = kernel::find(module, kernel.name())

@@ -6,16 +6,16 @@ use anyhow::{Result, bail, ensure};
 use bytemuck::{Pod, Zeroable};
 use mila_core::{DType, Device, Gradient, Shape, Slot, Tensor};
 
-use crate::blas::{Matrix, Product};
-use crate::card::{Card, Turn};
+use crate::blas::{Gemm, Matrix};
 use crate::compile::Variant;
+use crate::context::{GpuContext, Turn};
 use crate::kernel::{In, Out};
 use crate::queue::Command;
 use crate::self_check::{Fast, Trusted};
 
 #[derive(Clone)]
 pub struct Gpu {
-    pub card: Arc<Card>,
+    pub context: Arc<GpuContext>,
     pub device: Device,
     pub dtype: DType,
     pub trusted: Trusted,
@@ -44,7 +44,7 @@ impl Stored {
 
 impl Gpu {
     pub fn turn(&self) -> Result<Turn<'_>> {
-        self.card.turn()
+        self.context.turn()
     }
 
     /// A turn in which to load kernels, if they will run.
@@ -136,6 +136,6 @@ pub fn kept(slot: &Slot, elements: usize) -> Result<In> {
 impl Turn<'_> {
     /// `c = a * b`, or with `add`, `c += a * b`.
     pub fn multiply(&self, a: Matrix, b: Matrix, c: Matrix, add: bool) -> Result<()> {
-        Product::new(a, b, c, add)?.map_or(Ok(()), |product| self.submit(Command::Product(product)))
+        Gemm::new(a, b, c, add)?.map_or(Ok(()), |gemm| self.submit(Command::Gemm(gemm)))
     }
 }

@@ -9,8 +9,8 @@ use bytemuck::{Pod, Zeroable};
 use cudarc::driver::sys;
 pub use mila_core::custom::{Grid, WARP};
 
-use crate::card::Turn;
 use crate::compile::Unit;
+use crate::context::Turn;
 use crate::libraries::call;
 use crate::queue::Command;
 

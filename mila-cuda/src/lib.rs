@@ -7,7 +7,7 @@
 
 mod backend;
 mod blas;
-mod card;
+mod context;
 mod custom;
 mod gpu;
 mod kernel;

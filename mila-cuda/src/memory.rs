@@ -7,7 +7,7 @@ use anyhow::{Context, Result, bail};
 use cudarc::driver::sys;
 use mila_core::backend::Allocation;
 
-use crate::card::{Card, Turn};
+use crate::context::{GpuContext, Turn};
 use crate::libraries::call;
 use crate::queue::Command;
 
@@ -40,14 +40,14 @@ pub struct Buffers {
 
 /// Zeroed memory on a card.
 pub struct Memory {
-    card: Arc<Card>,
+    context: Arc<GpuContext>,
     address: u64,
 }
 
 impl Memory {
-    pub fn new(card: &Arc<Card>, bytes: usize) -> Result<Self> {
-        let turn = card.turn()?;
-        let memory = Self { card: card.clone(), address: turn.allocate(bytes)? };
+    pub fn new(context: &Arc<GpuContext>, bytes: usize) -> Result<Self> {
+        let turn = context.turn()?;
+        let memory = Self { context: context.clone(), address: turn.allocate(bytes)? };
         turn.fill(memory.address, 0, bytes).map(|()| memory)
     }
 }
@@ -61,7 +61,7 @@ unsafe impl Allocation for Memory {
 
 impl Drop for Memory {
     fn drop(&mut self) {
-        let _ = self.card.turn().map(|turn| turn.free(self.address));
+        let _ = self.context.turn().map(|turn| turn.free(self.address));
     }
 }
 
@@ -103,12 +103,12 @@ impl Turn<'_> {
         // SAFETY: the pointer is to a local.
         if let Err(error) = unsafe { call!(driver::cuMemAlloc_v2(&mut address, bytes)) } {
             let free = self.free_memory().map_err(|_| error)?;
-            let total = self.card.facts.memory_bytes;
+            let total = self.context.properties.memory_bytes;
             let [needed, free, total] = [bytes, free, total].map(|bytes| bytes.div_ceil(1_000_000));
             bail!(OutOfMemory(format!(
                 "out of memory on {}: {needed} MB more is needed, and {free} of {total} MB is free; reduce the batch \
                  (and raise `train.accumulate`), the sequence or the model, or use 16-bit weights or precision",
-                self.card.name
+                self.context.name
             )));
         }
         Ok(address)

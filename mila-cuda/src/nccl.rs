@@ -13,7 +13,7 @@ use libloading::Library;
 use mila_core::backend::{Link, ProcessGroup};
 use mila_core::{DType, Tensor};
 
-use crate::card::{Card, Turn};
+use crate::context::{GpuContext, Turn};
 use crate::libraries::call;
 
 /// `ncclFloat32` and `ncclSum`.
@@ -80,8 +80,8 @@ impl Nccl {
 }
 
 /// One card's part in the sums.
-pub struct CardLink {
-    card: Arc<Card>,
+pub struct NcclLink {
+    context: Arc<GpuContext>,
     nccl: &'static Nccl,
     communicator: Communicator,
     stream: sys::CUstream,
@@ -92,11 +92,14 @@ pub struct CardLink {
 }
 
 // SAFETY: the handles belong to no thread, and are used only within a turn.
-unsafe impl Send for CardLink {}
+unsafe impl Send for NcclLink {}
 
-impl CardLink {
+impl NcclLink {
     /// It returns when every rank has called it.
-    pub fn new(card: &Arc<Card>, ProcessGroup { rank, count, broadcast }: ProcessGroup<'_>) -> Result<Self> {
+    pub fn new(
+        context: &Arc<GpuContext>,
+        ProcessGroup { rank, count, broadcast }: ProcessGroup<'_>,
+    ) -> Result<Self> {
         let nccl = Nccl::get()?;
         let mut meeting = Meeting([0; 128]);
         if rank == 0 {
@@ -107,14 +110,14 @@ impl CardLink {
 
         // From here on, dropping it frees whatever has been made.
         let mut link = Self {
-            card: card.clone(),
+            context: context.clone(),
             nccl,
             communicator: null_mut(),
             stream: null_mut(),
             event: null_mut(),
             parts: Vec::new(),
         };
-        let _turn = card.turn()?;
+        let _turn = context.turn()?;
         let mut communicator = null_mut();
         // SAFETY: the card's context is current, and each pointer is to a handle that the call fills in.
         unsafe {
@@ -128,7 +131,7 @@ impl CardLink {
             ))?;
             let status = (nccl.comm_init_rank)(&mut communicator, count as c_int, meeting, rank as c_int);
             nccl.check("ncclCommInitRank", status).with_context(|| {
-                format!("{} can't join the other ranks; each needs a card of its own", card.name)
+                format!("{} can't join the other ranks; each needs a card of its own", context.name)
             })?;
         }
         link.communicator = communicator;
@@ -146,13 +149,13 @@ impl CardLink {
     }
 }
 
-impl Link for CardLink {
+impl Link for NcclLink {
     fn add(&mut self, tensor: &mut Tensor, elements: Range<usize>) -> Result<()> {
-        let here = tensor.dtype() == DType::F32 && tensor.device().name() == self.card.name;
+        let here = tensor.dtype() == DType::F32 && tensor.device().name() == self.context.name;
         ensure!(
             here && elements.end <= tensor.shape().elements(),
             "expected elements {elements:?} of f32 on {}, got {tensor:?}",
-            self.card.name
+            self.context.name
         );
         self.parts
             .push((tensor.output_address()? + (elements.start * size_of::<f32>()) as u64, elements.len()));
@@ -160,7 +163,7 @@ impl Link for CardLink {
     }
 
     fn start(&mut self) -> Result<()> {
-        let turn = self.card.turn()?;
+        let turn = self.context.turn()?;
         let nccl = self.nccl;
         self.order(&turn, turn.stream, self.stream)?;
         // SAFETY: `add` has checked each part, and its tensor is kept until `finish`. A group is always ended.
@@ -177,14 +180,14 @@ impl Link for CardLink {
     }
 
     fn finish(&mut self) -> Result<()> {
-        let turn = self.card.turn()?;
+        let turn = self.context.turn()?;
         self.order(&turn, self.stream, turn.stream)
     }
 }
 
-impl Drop for CardLink {
+impl Drop for NcclLink {
     fn drop(&mut self) {
-        let Ok(_turn) = self.card.turn() else { return };
+        let Ok(_turn) = self.context.turn() else { return };
         // SAFETY: nothing uses these handles again.
         unsafe {
             // To destroy it would wait for the other ranks, which after an error may never come.

@@ -48,7 +48,7 @@ impl Profile {
         }
         let name = match command {
             Command::Kernel(call) => call.name.into(),
-            Command::Product(product) => product.to_string(),
+            Command::Gemm(gemm) => gemm.to_string(),
             Command::Copy { .. } => "copy".into(),
             Command::Fill { .. } => "fill".into(),
         };

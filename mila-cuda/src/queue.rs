@@ -9,8 +9,8 @@ use std::thread::{self, ThreadId};
 use anyhow::Result;
 use cudarc::driver::sys;
 
-use crate::blas::Product;
-use crate::card::{Card, Turn};
+use crate::blas::Gemm;
+use crate::context::{GpuContext, Turn};
 use crate::kernel::KernelCall;
 use crate::libraries::call;
 use crate::ops::ResidualAdd;
@@ -21,7 +21,7 @@ const REMEMBERED: usize = 4;
 #[derive(Clone, Copy, PartialEq)]
 pub enum Command {
     Kernel(KernelCall),
-    Product(Product),
+    Gemm(Gemm),
     Copy { from: u64, to: u64, bytes: usize },
     Fill { to: u64, byte: u8, bytes: usize },
 }
@@ -61,7 +61,7 @@ impl Queue {
 }
 
 /// Ends the holding even if the pass fails or panics.
-struct Holding<'a>(&'a Card);
+struct Holding<'a>(&'a GpuContext);
 
 impl Drop for Holding<'_> {
     fn drop(&mut self) {
@@ -72,7 +72,7 @@ impl Drop for Holding<'_> {
     }
 }
 
-impl Card {
+impl GpuContext {
     /// Holds back the work of `pass`, and then starts it: as a graph, if it may and the work is a repeat.
     ///
     /// No turn is kept meanwhile: the pass locks parameters, and a thread that has one locked may need the card.
@@ -147,7 +147,7 @@ impl Turn<'_> {
             Err(error) => {
                 crate::warn(&format!(
                     "{} can't capture a graph, so decoding is slower: {error:#}",
-                    self.card.name
+                    self.context.name
                 ));
                 *refusal = Some(format!("{error:#}"));
                 return Ok(false);
@@ -186,7 +186,7 @@ impl Turn<'_> {
         unsafe {
             match *command {
                 Command::Kernel(ref call) => call.launch(self.stream),
-                Command::Product(ref product) => product.launch(self.blas),
+                Command::Gemm(ref gemm) => gemm.launch(self.blas),
                 Command::Copy { from, to, bytes } => {
                     call!(driver::cuMemcpyDtoDAsync_v2(to, from, bytes, self.stream))
                 }

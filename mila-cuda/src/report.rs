@@ -5,8 +5,8 @@ use std::sync::Arc;
 use anyhow::Result;
 use serde::Serialize;
 
-use crate::card::{Card, Facts};
 use crate::compile::dtypes_of;
+use crate::context::{DeviceProperties, GpuContext};
 use crate::libraries::{Version, count_gpus, cublas_version, driver_version, nvrtc_version};
 use crate::self_check::{KernelCheck, checks};
 
@@ -62,12 +62,12 @@ impl CudaReport {
 
 impl CardReport {
     fn make(index: usize) -> Result<Self> {
-        let Facts { name, architecture, memory_bytes, .. } = Facts::of(index)?;
+        let DeviceProperties { name, architecture, memory_bytes, .. } = DeviceProperties::of(index)?;
         let mut all = Vec::new();
-        let checked = Card::open(index, None).map(Arc::new).and_then(|card| {
+        let checked = GpuContext::open(index, None).map(Arc::new).and_then(|context| {
             dtypes_of(architecture)
                 .iter()
-                .try_for_each(|&dtype| checks(&card, dtype).map(|new| all.extend(new.0)))
+                .try_for_each(|&dtype| checks(&context, dtype).map(|new| all.extend(new.0)))
         });
         let problem = checked.err().map(|error| format!("{error:#}"));
         Ok(Self { device: format!("cuda:{index}"), name, architecture, memory_bytes, checks: all, problem })

@@ -261,11 +261,11 @@ fn optimizers() {
 fn tensors_travel_whole_and_clones_are_snapshots() -> Result<()> {
     // More than the staging buffer holds.
     let on_host = Tensor::from_fn([3_000_001], DType::F32, &CPU, |i| i as f64)?;
-    let mut on_card = on_host.to(&CUDA, DType::F32)?;
-    let snapshot = on_card.clone();
-    on_card.clear()?;
+    let mut on_gpu = on_host.to(&CUDA, DType::F32)?;
+    let snapshot = on_gpu.clone();
+    on_gpu.clear()?;
     assert!(snapshot.to_vec::<f32>()? == on_host.to_vec::<f32>()?);
-    assert!(on_card.to_vec::<f32>()?.iter().all(|&value| value == 0.0));
-    assert!(on_card.as_slice::<f32>().is_err());
+    assert!(on_gpu.to_vec::<f32>()?.iter().all(|&value| value == 0.0));
+    assert!(on_gpu.as_slice::<f32>().is_err());
     Ok(())
 }

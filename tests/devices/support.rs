@@ -6,10 +6,10 @@ use mila::prelude::*;
 use mila::{CpuOptions, CudaOptions, Random};
 
 pub static CPU: LazyLock<Device> = LazyLock::new(|| CpuOptions::default().threads(1).open().unwrap());
-pub static CUDA: LazyLock<Device> = LazyLock::new(open_card);
+pub static CUDA: LazyLock<Device> = LazyLock::new(open_gpu);
 
 /// A device of its own, with its own stream.
-pub fn open_card() -> Device {
+pub fn open_gpu() -> Device {
     CudaOptions::default().open().unwrap()
 }
 

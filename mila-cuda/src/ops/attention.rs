@@ -94,7 +94,8 @@ impl Attention {
             "{} tokens are too many for one batch; use accumulation",
             input.rows()
         );
-        let busy = if gpu.trusted.has(Fast::SplitDecode) { 32 * gpu.card.facts.multiprocessors } else { 0 };
+        let busy =
+            if gpu.trusted.has(Fast::SplitDecode) { 32 * gpu.context.properties.multiprocessors } else { 0 };
         Ok(Self {
             kernels: Kernels::load(&gpu, gpu.variant(Fast::Attention, &[size]))?,
             flash: Flash::if_possible(&gpu, size)?,

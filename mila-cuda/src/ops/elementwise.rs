@@ -7,7 +7,7 @@ use mila_core::{DType, Gradient, Mode, Random, Shape, Tensor, Weights};
 
 use super::AnyWeights;
 use crate::blas::Matrix;
-use crate::card::Turn;
+use crate::context::Turn;
 use crate::gpu::{Gpu, Stored};
 use crate::kernel::{Grid, In, Out, kernels};
 use crate::self_check::Fast;

@@ -7,7 +7,7 @@ use mila_core::ops::ActivationSpec;
 use mila_core::{ActivationFunction, DType, Slot, Tensor};
 
 use super::AnyWeights;
-use crate::card::Turn;
+use crate::context::Turn;
 use crate::gpu::{Gpu, Stored, fresh};
 use crate::kernel::{Grid, In, Out, WARP, kernels};
 use crate::self_check::Fast;
@@ -89,7 +89,7 @@ impl Finishers {
     pub fn finish(
         &self,
         turn: &Turn<'_>,
-        product: In,
+        gemm: In,
         finish: Finish,
         rows: usize,
         columns: usize,
@@ -97,7 +97,7 @@ impl Finishers {
         let Finish { bias, residual, summed, activated, activate } = finish;
         let width = columns / activate.fan as usize;
         let kernels = self.of(width);
-        let arguments = (product, bias, residual, summed, activated, activate, rows, width);
+        let arguments = (gemm, bias, residual, summed, activated, activate, rows, width);
         kernels.finish_product.launch(turn, Grid::threads(rows * width / kernels.lanes), arguments)
     }
 

@@ -4,8 +4,8 @@ use anyhow::Result;
 use mila_core::DType;
 
 use super::attention::{AttentionShape, Backward};
-use crate::card::Turn;
 use crate::compile::{FLASH_HEADS, Variant};
+use crate::context::Turn;
 use crate::gpu::Gpu;
 use crate::kernel::{Grid, In, Out, kernels};
 use crate::self_check::Fast;

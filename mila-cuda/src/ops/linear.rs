@@ -84,7 +84,7 @@ impl LinearOp for Linear {
         }
         if has_residual {
             let Finish { bias, residual, .. } = finish;
-            turn.offer_residual_add(ResidualAdd { product: output, bias, residual, shape: [rows, outputs] });
+            turn.offer_residual_add(ResidualAdd { gemm: output, bias, residual, shape: [rows, outputs] });
         }
         Ok(())
     }

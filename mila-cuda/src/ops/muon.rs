@@ -7,8 +7,8 @@ use mila_core::{DType, Slot};
 
 use super::optimizer::{CHUNK, Member};
 use crate::blas::Matrix;
-use crate::card::Turn;
 use crate::compile::Variant;
+use crate::context::Turn;
 use crate::gpu::{Gpu, fresh};
 use crate::kernel::{Grid, In, Out, kernels};
 

@@ -34,7 +34,7 @@ struct NormShape {
 /// `product += bias + residual`, which a Linear has submitted and the card has not started.
 #[derive(Clone, Copy, Default)]
 pub struct ResidualAdd {
-    pub product: Out,
+    pub gemm: Out,
     pub bias: Stored,
     pub residual: In,
     pub shape: [usize; 2],
@@ -84,7 +84,7 @@ impl NormOp for Norm {
             // The residual's slot has been given back, so the output may lie over it.
             let apart = add.residual.0.abs_diff(output.0) >= (count * gpu.dtype.bytes()) as u64;
             let same =
-                (add.product.0, add.shape, shape.width) == (input.0, [shape.rows, shape.width], shape.stride);
+                (add.gemm.0, add.shape, shape.width) == (input.0, [shape.rows, shape.width], shape.stride);
             same && apart && gpu.trusted.has(Fast::NormWithResidual)
         });
         let add = add.unwrap_or_default();

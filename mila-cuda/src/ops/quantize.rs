@@ -7,8 +7,8 @@ use bytemuck::{Pod, Zeroable, cast_slice, cast_slice_mut};
 use mila_core::quantize::{Codes, Format, Integers, Layout};
 use mila_core::{DType, Device, Packed, Shape, Tensor, Weights};
 
-use crate::card::Card;
 use crate::compile::Variant;
+use crate::context::GpuContext;
 use crate::gpu::{Gpu, Stored};
 use crate::kernel::{Grid, In, Out, kernels};
 
@@ -21,7 +21,7 @@ kernels! {
 
 /// The three lists of [`Codes`], as they are, each in a tensor of words.
 pub struct HeldCodes {
-    card: Arc<Card>,
+    context: Arc<GpuContext>,
     lists: [Tensor; 3],
     shape: Shape,
     dtype: DType,
@@ -29,17 +29,23 @@ pub struct HeldCodes {
 }
 
 impl HeldCodes {
-    fn zeros(card: &Arc<Card>, device: &Device, shape: Shape, dtype: DType, bits: u32) -> Result<Self> {
+    fn zeros(
+        context: &Arc<GpuContext>,
+        device: &Device,
+        shape: Shape,
+        dtype: DType,
+        bits: u32,
+    ) -> Result<Self> {
         let layout = Layout::new(bits, shape.width())?;
         let list = |bytes: usize| Tensor::zeros([(shape.rows() * bytes).div_ceil(4)], DType::I32, device);
         let lists = [list(layout.row_bytes())?, list(layout.groups())?, list(size_of::<f32>())?];
-        Ok(Self { card: card.clone(), lists, shape, dtype, layout })
+        Ok(Self { context: context.clone(), lists, shape, dtype, layout })
     }
 
-    pub fn new(card: &Arc<Card>, device: &Device, codes: &Codes) -> Result<Self> {
-        let held = Self::zeros(card, device, codes.shape, codes.dtype, codes.layout.bits)?;
+    pub fn new(context: &Arc<GpuContext>, device: &Device, codes: &Codes) -> Result<Self> {
+        let held = Self::zeros(context, device, codes.shape, codes.dtype, codes.layout.bits)?;
         let lists = [&codes.codes[..], cast_slice(&codes.multipliers), cast_slice(&codes.scales)];
-        let turn = card.turn()?;
+        let turn = context.turn()?;
         lists
             .into_iter()
             .zip(&held.lists)
@@ -63,7 +69,7 @@ impl Packed for HeldCodes {
 
     fn read_codes(&self) -> Result<Codes> {
         let mut codes = Codes::new(self.shape, self.dtype, self.layout.bits)?;
-        let turn = self.card.turn()?;
+        let turn = self.context.turn()?;
         let lists =
             [&mut codes.codes[..], cast_slice_mut(&mut codes.multipliers), cast_slice_mut(&mut codes.scales)];
         lists
@@ -121,7 +127,8 @@ impl Quantizer {
     }
 
     pub fn codes(&self, gpu: &Gpu, dense: &Tensor, integers: Integers) -> Result<Codes> {
-        let held = HeldCodes::zeros(&gpu.card, &gpu.device, dense.shape(), dense.dtype(), integers.bits())?;
+        let held =
+            HeldCodes::zeros(&gpu.context, &gpu.device, dense.shape(), dense.dtype(), integers.bits())?;
         let [codes, multipliers, scales] = held.lists.each_ref().map(|list| Out(list.address()));
         self.launch(gpu, dense, integers, [codes, multipliers, scales, Out::default()])?;
         held.read_codes()

@@ -14,7 +14,7 @@ use rig::Rig;
 use serde::{Deserialize, Serialize};
 
 use crate::backend::Cuda;
-use crate::card::Card;
+use crate::context::GpuContext;
 use crate::memory::OutOfMemory;
 use crate::store::Entry;
 
@@ -89,8 +89,11 @@ fn compare(fast: &[Vec<f32>], plain: &[Vec<f32>], dtype: DType) -> Result<()> {
 }
 
 /// The verdicts for one type, remembered or made now, and the file that holds them.
-pub fn checks(card: &Arc<Card>, dtype: DType) -> Result<(Vec<KernelCheck>, Entry)> {
-    let entry = Entry::new(&format!("check-{dtype}"), &format!("{:?} {:?}", card.facts.uuid, card.libraries));
+pub fn checks(context: &Arc<GpuContext>, dtype: DType) -> Result<(Vec<KernelCheck>, Entry)> {
+    let entry = Entry::new(
+        &format!("check-{dtype}"),
+        &format!("{:?} {:?}", context.properties.uuid, context.libraries),
+    );
     let mut checks: Vec<KernelCheck> =
         entry.read().and_then(|bytes| serde_json::from_slice(&bytes).ok()).unwrap_or_default();
     for (fast, probe) in probes::for_dtype(dtype) {
@@ -99,16 +102,16 @@ pub fn checks(card: &Arc<Card>, dtype: DType) -> Result<(Vec<KernelCheck>, Entry
             continue;
         }
         let run = |fast: Option<Fast>| {
-            let mut rig = Rig::new(Cuda::device(card, Some(Trusted::of(fast))), dtype);
+            let mut rig = Rig::new(Cuda::device(context, Some(Trusted::of(fast))), dtype);
             probe(&mut rig).map(|()| rig.results)
         };
         let plain = run(None)
-            .with_context(|| format!("the plain kernels beside {kernel} do not run on {}", card.name))?;
+            .with_context(|| format!("the plain kernels beside {kernel} do not run on {}", context.name))?;
         let fault = match run(Some(fast)).and_then(|results| compare(&results, &plain, dtype)) {
             Err(error) if error.is::<OutOfMemory>() => return Err(error),
             Err(error) => Some(format!("{error:#}")),
             // Without a capture, the probe has compared plain launches with themselves.
-            Ok(()) => card.turn()?.queue.borrow().refusal.clone().filter(|_| fast == Fast::Graphs),
+            Ok(()) => context.turn()?.queue.borrow().refusal.clone().filter(|_| fast == Fast::Graphs),
         };
         checks.push(KernelCheck { kernel, dtype, fault });
         // At once: a kernel that faults takes the context with it, and the next process must know better.
@@ -118,14 +121,14 @@ pub fn checks(card: &Arc<Card>, dtype: DType) -> Result<(Vec<KernelCheck>, Entry
 }
 
 /// The fast kernels that may be used. It warns of the others.
-pub fn trusted(card: &Arc<Card>, dtype: DType) -> Result<Trusted> {
-    let (checks, entry) = checks(card, dtype)?;
+pub fn trusted(context: &Arc<GpuContext>, dtype: DType) -> Result<Trusted> {
+    let (checks, entry) = checks(context, dtype)?;
     let again =
         entry.path().map_or(String::new(), |path| format!(". To check again, delete {}", path.display()));
     for KernelCheck { kernel, fault, .. } in &checks {
         if let Some(fault) = fault {
-            let device = &card.name;
-            let name = &card.facts.name;
+            let device = &context.name;
+            let name = &context.properties.name;
             crate::warn(&format!(
                 "{kernel} in {dtype} is wrong on {device} ({name}), so its slower twin runs: {fault}{again}"
             ));

@@ -10,7 +10,7 @@ use mila::prelude::*;
 use mila::{CudaOptions, Engine, EngineOptions, LanguageModel, Result, Sampling};
 
 use crate::models::architectures;
-use crate::support::{CUDA, open_card};
+use crate::support::{CUDA, open_gpu};
 
 thread_local!(static HEAP_ALLOCATIONS: Cell<u64> = const { Cell::new(0) });
 
@@ -50,9 +50,9 @@ fn calls(work: impl FnOnce() -> Result<()>) -> Result<Calls> {
     let before = names.map(|name| count(name.as_ptr()));
     let heap = HEAP_ALLOCATIONS.get();
     work()?;
-    let [waits, on_card, compiles, kernels, products, graphs] =
+    let [waits, on_gpu, compiles, kernels, products, graphs] =
         std::array::from_fn(|i| count(names[i].as_ptr()) - before[i]);
-    let allocations = on_card + compiles + HEAP_ALLOCATIONS.get() - heap;
+    let allocations = on_gpu + compiles + HEAP_ALLOCATIONS.get() - heap;
     Ok(Calls { waits, allocations, launches: kernels + products, graphs })
 }
 
@@ -68,7 +68,7 @@ fn a_training_step_waits_only_for_the_experts_counts() -> Result<()> {
         [(name, config.clone(), OptimizerConfig::adamw(0.01)), (name, config, OptimizerConfig::muon(0.01))]
     };
     for (name, config, rule) in architectures().into_iter().flat_map(cases) {
-        let device = open_card();
+        let device = open_gpu();
         let mut model = model(config, &device)?;
         let ids = [3, 1, 4, 1, 5, 9];
         model.build(Build::training([2, 3]).dtype(DType::BF16))?;
@@ -90,7 +90,7 @@ fn a_training_step_waits_only_for_the_experts_counts() -> Result<()> {
 #[ignore = "needs the stand-in"]
 fn a_decoding_step_is_one_graph_until_something_moves() -> Result<()> {
     for (name, config) in architectures() {
-        let device = open_card();
+        let device = open_gpu();
         let mut model = model(config, &device)?;
         let plan = model.build(Build::evaluation([1, 1]))?;
         let mut cache = plan.new_cache()?;
@@ -120,7 +120,7 @@ fn an_engines_step_is_one_graph_and_the_sampler() -> Result<()> {
         sampling.max_tokens = 12;
         sampling.repetition_penalty = 1.2;
         sampling.alternatives = 2;
-        let mut engine = Engine::new(LanguageModel::new(model(config, &open_card())?, None), &options)?;
+        let mut engine = Engine::new(LanguageModel::new(model(config, &open_gpu())?, None), &options)?;
         engine.add(&[1; 60], &sampling)?;
         engine.add(&[2], &Sampling::greedy(20))?;
         let mut step = || calls(|| engine.step().map(|updates| updates.for_each(drop)));
@@ -136,7 +136,7 @@ fn an_engines_step_is_one_graph_and_the_sampler() -> Result<()> {
 #[test]
 #[ignore = "needs the stand-in"]
 fn a_norm_takes_over_the_residual_add_before_it() -> Result<()> {
-    let device = open_card();
+    let device = open_gpu();
     let [_, (_, llama), _] = architectures();
     let mut model = model(llama, &device)?;
     let ids = Tensor::from_slice(&[1; 9], [1, 9], &device)?;

@@ -141,9 +141,9 @@ fn a_card_before_sm_80_works_in_f32() {
     let folder = tempfile::tempdir().unwrap();
     let old = [("CUDA_HOST_ARCH", "75")];
     assert!(train(&folder, "refused", "bf16", &old).errors.contains("needs a CUDA card from sm_80"));
-    let on_card = train(&folder, "card", "auto", &old);
+    let on_gpu = train(&folder, "card", "auto", &old);
     let on_cpu = train(&folder, "cpu", "f32", &[("DEV", "cpu")]);
-    assert!((loss(&on_card) - loss(&on_cpu)).abs() < 1e-4);
+    assert!((loss(&on_gpu) - loss(&on_cpu)).abs() < 1e-4);
 
     let run = folder.path().join("card");
     let generate = [
@@ -158,13 +158,9 @@ fn a_card_before_sm_80_works_in_f32() {
         "--weights",
         "bf16",
     ];
-    let on_card = mila(&generate, &old);
+    let on_gpu = mila(&generate, &old);
     let on_cpu = mila(&generate, &[("DEV", "cpu")]);
-    assert!(
-        on_card.json["ids"].is_array() && on_card.json["ids"] == on_cpu.json["ids"],
-        "{}",
-        on_card.errors
-    );
+    assert!(on_gpu.json["ids"].is_array() && on_gpu.json["ids"] == on_cpu.json["ids"], "{}", on_gpu.errors);
 }
 
 #[test]

@@ -4,7 +4,7 @@ use mila::Ranks;
 
 use crate::common::ranks::{as_ranks, assert_follows, weights};
 use crate::common::runs::Scratch;
-use crate::support::open_card;
+use crate::support::open_gpu;
 
 #[test]
 #[ignore = "needs the stand-in"]
@@ -15,7 +15,7 @@ fn ranks_on_cards_follow_one_with_equal_weights() {
     let train = |out: &str, ranks: Ranks| {
         let mut options = scratch.options(out);
         options.ranks = ranks;
-        weights(&mila::train(&config, &options, &open_card(), |_| {}).unwrap())
+        weights(&mila::train(&config, &options, &open_gpu(), |_| {}).unwrap())
     };
     train("alone", Ranks::default());
     for (count, out) in [(2, "two"), (3, "three")] {

@@ -21,7 +21,7 @@ use crate::store::Entry;
 
 /// What a card is, known without opening it.
 #[derive(Clone, Debug)]
-pub struct Facts {
+pub struct DeviceProperties {
     pub device: sys::CUdevice,
     pub name: String,
     pub uuid: String,
@@ -31,7 +31,7 @@ pub struct Facts {
     pub memory_bytes: usize,
 }
 
-impl Facts {
+impl DeviceProperties {
     pub fn of(index: usize) -> Result<Self> {
         let cards = count_gpus()?;
         ensure!(index < cards, "the driver sees {cards} cards, numbered from 0");
@@ -63,12 +63,12 @@ impl Facts {
 }
 
 /// All work goes to one stream, in the order in which threads take their [`Turn`].
-pub struct Card {
+pub struct GpuContext {
     /// `cuda:N`
     pub name: String,
-    pub facts: Facts,
+    pub properties: DeviceProperties,
     pub libraries: Libraries,
-    context: sys::CUcontext,
+    primary: sys::CUcontext,
     state: ReentrantMutex<State>,
 }
 
@@ -84,15 +84,15 @@ pub struct State {
 }
 
 // SAFETY: CUDA's handles belong to no thread, and are used only under the lock.
-unsafe impl Send for Card {}
+unsafe impl Send for GpuContext {}
 // SAFETY: as above.
-unsafe impl Sync for Card {}
+unsafe impl Sync for GpuContext {}
 
 /// One thread's use of the card, with its context current. A thread may take a turn within its own.
 pub struct Turn<'a> {
-    pub card: &'a Card,
+    pub context: &'a GpuContext,
     state: ReentrantMutexGuard<'a, State>,
-    _context: Current,
+    _current: Current,
 }
 
 /// Makes a context current, and gives the thread back the one that it had.
@@ -129,14 +129,14 @@ impl Deref for Turn<'_> {
     }
 }
 
-impl Card {
+impl GpuContext {
     /// Opens a card, to work on `stream` or else on one of its own.
     pub fn open(index: usize, stream: Option<*mut c_void>) -> Result<Self> {
-        let facts = Facts::of(index)?;
-        let libraries = Libraries::find(facts.architecture)?;
-        let mut context = null_mut();
+        let properties = DeviceProperties::of(index)?;
+        let libraries = Libraries::find(properties.architecture)?;
+        let mut primary = null_mut();
         // SAFETY: the driver has started. The primary context is the one that other libraries use too.
-        unsafe { call!(driver::cuDevicePrimaryCtxRetain(&mut context, facts.device))? };
+        unsafe { call!(driver::cuDevicePrimaryCtxRetain(&mut primary, properties.device))? };
         let state = State {
             stream: stream.unwrap_or(null_mut()).cast(),
             owns_stream: stream.is_none(),
@@ -148,9 +148,10 @@ impl Card {
             custom: RefCell::default(),
         };
         // From here on, dropping it frees whatever has been made.
-        let mut card = Self { name: format!("cuda:{index}"), facts, libraries, context, state: state.into() };
-        let state = card.state.get_mut();
-        let _context = Current::new(context)?;
+        let mut context =
+            Self { name: format!("cuda:{index}"), properties, libraries, primary, state: state.into() };
+        let state = context.state.get_mut();
+        let _current = Current::new(primary)?;
         // SAFETY: the libraries are there, and each handle is made before it is used.
         unsafe {
             if state.owns_stream {
@@ -167,12 +168,12 @@ impl Card {
                 cublasMath_t::CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION
             ))?;
         }
-        card.turn()?.make_buffers()?;
-        Ok(card)
+        context.turn()?.make_buffers()?;
+        Ok(context)
     }
 
     pub fn turn(&self) -> Result<Turn<'_>> {
-        Ok(Turn { card: self, state: self.state.lock(), _context: Current::new(self.context)? })
+        Ok(Turn { context: self, state: self.state.lock(), _current: Current::new(self.primary)? })
     }
 }
 
@@ -182,7 +183,8 @@ impl Turn<'_> {
         if let Some(&module) = self.modules.borrow().get(&unit) {
             return Ok(module);
         }
-        let module = self.load_module(unit, "", || unit.compile(self.card.facts.architecture, &[]))?;
+        let module =
+            self.load_module(unit, "", || unit.compile(self.context.properties.architecture, &[]))?;
         self.modules.borrow_mut().insert(unit, module);
         Ok(module)
     }
@@ -194,8 +196,8 @@ impl Turn<'_> {
         source: &str,
         compile: impl FnOnce() -> Result<Vec<u8>>,
     ) -> Result<sys::CUmodule> {
-        let Card { facts, libraries, .. } = self.card;
-        let key = format!("{:?} {}{source}", unit.options(facts.architecture), libraries.nvrtc);
+        let GpuContext { properties, libraries, .. } = self.context;
+        let key = format!("{:?} {}{source}", unit.options(properties.architecture), libraries.nvrtc);
         let entry = Entry::new(unit.file, &key);
         let compile = || compile().inspect(|cubin| entry.write(cubin));
         let cubin = entry.read().map_or_else(compile, Ok)?;
@@ -206,7 +208,7 @@ impl Turn<'_> {
     }
 }
 
-impl Drop for Card {
+impl Drop for GpuContext {
     fn drop(&mut self) {
         // Nothing can be done about a failure here, and a context that has faulted fails every call.
         if let Ok(turn) = self.turn() {
@@ -229,6 +231,6 @@ impl Drop for Card {
             }
         }
         // SAFETY: this pairs with the retain in `open`.
-        unsafe { sys::cuDevicePrimaryCtxRelease_v2(self.facts.device) };
+        unsafe { sys::cuDevicePrimaryCtxRelease_v2(self.properties.device) };
     }
 }
