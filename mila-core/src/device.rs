@@ -9,8 +9,9 @@ use anyhow::{Result, bail};
 use crate::buffer::Allocation;
 use crate::custom::{CudaKernel, Grid, Word};
 use crate::link::{Link, ProcessGroup};
-use crate::ops::Factories;
+use crate::ops::{ArrayOp, ArraySpec, Factories, MapOp, MapSpec};
 use crate::quantize::{Codes, Format, Integers};
+use crate::workspace::Workspace;
 use crate::{DType, Packed, Tensor};
 
 /// A place to keep tensors and run operations, such as the CPU. Clones are handles to the same device.
@@ -40,6 +41,12 @@ pub struct Device(Arc<dyn Backend>);
 pub unsafe trait Backend: Factories + Send + Sync {
     /// As `--device` spells it.
     fn name(&self) -> &str;
+    /// The instruction set or GPU architecture that the kernels are for, such as `avx2` or `sm_90`.
+    fn flavour(&self) -> &str;
+    /// Creates a reduction, matmul or gather for lazy tensors, which check their own shapes.
+    fn array(&self, spec: &ArraySpec, workspace: &mut Workspace) -> Result<Box<dyn ArrayOp>>;
+    /// Creates a fused elementwise kernel for lazy tensors.
+    fn map(&self, spec: &MapSpec, workspace: &mut Workspace) -> Result<Box<dyn MapOp>>;
     /// Whether tensors are in host memory.
     fn is_host(&self) -> bool;
     /// The type of activations beside weights stored as `weights`.

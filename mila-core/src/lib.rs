@@ -33,8 +33,9 @@ pub use cache::{KvCache, Position, SequenceState, StateView};
 pub use device::Device;
 pub use dtype::{DType, Element};
 pub use half::{bf16, f16};
-pub use operation_info::{OperationInfo, OperationKind};
-
+pub use operation_info::OperationInfo;
+#[doc(inline)]
+pub use ops::OperationKind;
 pub use random::Random;
 pub use shape::Shape;
 pub use tensor::{Gradient, Tensor};

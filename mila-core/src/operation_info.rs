@@ -1,55 +1,6 @@
 //! What a built operation says of itself.
 
-use crate::{DType, Device, Mode};
-
-/// A family of operations.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
-#[serde(rename_all = "snake_case")]
-#[non_exhaustive]
-pub enum OperationKind {
-    /// An activation function that is not fused with a product.
-    Activation,
-    /// A low-rank adapter's second product.
-    Adapter,
-    /// Causal attention, without its projections.
-    Attention,
-    /// Cross-entropy on logits that exist whole.
-    CrossEntropyLoss,
-    /// An operation of your own.
-    Custom,
-    /// Dropout.
-    Dropout,
-    /// A look-up in a token table.
-    Embedding,
-    /// The stacked MLPs of a mixture of experts.
-    Experts,
-    /// A model's head, fused with its cross-entropy.
-    HeadLoss,
-    /// LayerNorm.
-    LayerNorm,
-    /// A product with a weight matrix, and what is fused with it.
-    Linear,
-    /// The logarithm of softmax.
-    LogSoftmax,
-    /// A look-up in a token table and in a position table.
-    Lpe,
-    /// The mean squared error.
-    MseLoss,
-    /// The update of all parameters.
-    Optimizer,
-    /// RMSNorm.
-    RmsNorm,
-    /// Rotary positions.
-    Rope,
-    /// The choice of each token's experts.
-    Router,
-    /// The choice of tokens from logits.
-    Sampler,
-    /// The soft cap on logits.
-    SoftCap,
-    /// Softmax.
-    Softmax,
-}
+use crate::{DType, Device, Mode, OperationKind};
 
 /// What a built operation says of itself.
 #[derive(Clone, Debug)]

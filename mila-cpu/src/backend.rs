@@ -2,11 +2,11 @@
 
 use std::sync::Arc;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use mila_core::backend::{Allocation, Backend, HostMemory, Workspace};
-use mila_core::ops::*;
+use mila_core::ops::{ArrayOp, ArraySpec, MapOp, MapSpec};
 use mila_core::quantize::{Codes, Format, Integers};
-use mila_core::{DType, Device, Packed, Shape, Tensor};
+use mila_core::{DType, Device, Packed, Tensor};
 
 use crate::engine::{Engine, Runs};
 use crate::gemm::{self, PackedCodes, PackedMatrices};
@@ -60,18 +60,19 @@ impl CpuOptions {
     }
 }
 
-struct Cpu {
+pub struct Cpu {
     isa: Isa,
-    token: Token,
+    pub token: Token,
     pool: Arc<Pool>,
 }
 
 impl Cpu {
-    fn engine<S: Simd>(&self, simd: S) -> Engine<S> {
+    pub fn engine<S: Simd>(&self, simd: S) -> Engine<S> {
         Engine { simd, pool: self.pool.clone() }
     }
 
-    fn reserve_for_products(&self, workspace: &Workspace) -> Result<()> {
+    /// Gives each thread the scratch that GEMM packs its operands into.
+    pub fn reserve_gemm_scratch(&self, workspace: &Workspace) -> Result<()> {
         self.pool.reserve(match workspace.dtype() {
             _ if !workspace.has_storage() => 0,
             DType::F64 => gemm::scratch_bytes::<f64>(),
@@ -84,64 +85,19 @@ impl Cpu {
 macro_rules! with_engine {
     ($cpu:expr, $dtype:expr, $engine:ident => $body:expr) => {
         match $dtype {
-            DType::F32 => with_simd!($cpu.token, simd => {
+            mila_core::DType::F32 => $crate::simd::with_simd!($cpu.token, simd => {
                 let $engine = $cpu.engine(simd);
                 $body
             }),
-            DType::F64 => {
-                let $engine = $cpu.engine(Portable::<f64>::new());
+            mila_core::DType::F64 => {
+                let $engine = $cpu.engine($crate::simd::Portable::<f64>::new());
                 $body
             }
-            other => bail!("the CPU computes in f32 or f64, not in {other}"),
+            other => anyhow::bail!("the CPU computes in f32 or f64, not in {other}"),
         }
     };
 }
-
-macro_rules! factories {
-    ($($factory:ident($spec:ty) -> $op:ident: $made:ident;)*) => {$(
-        fn $factory(&self, spec: &$spec, input: Shape, workspace: &mut Workspace) -> Made<dyn $op> {
-            self.reserve_for_products(workspace)?;
-            with_engine!(self, workspace.dtype(), engine => Ok(Box::new(ops::$made::new(engine, spec, input, workspace)?)))
-        }
-    )*};
-}
-
-impl Factories for Cpu {
-    fn flavour(&self) -> &str {
-        self.isa.name()
-    }
-
-    factories! {
-        activation(ActivationSpec) -> ActivationOp: Activation;
-        adapter(AdapterSpec) -> AdapterOp: Adapter;
-        attention(AttentionSpec) -> AttentionOp: Attention;
-        dropout(DropoutSpec) -> DropoutOp: Dropout;
-        embedding(EmbeddingSpec) -> EmbeddingOp: Embedding;
-        experts(ExpertsSpec) -> ExpertsOp: Experts;
-        head(HeadSpec) -> HeadOp: Head;
-        linear(LinearSpec) -> LinearOp: Linear;
-        loss(LossSpec) -> LossOp: Loss;
-        norm(NormSpec) -> NormOp: Norm;
-        optimizer(OptimizerSpec) -> OptimizerOp: Optimizer;
-        rope(RopeSpec) -> RopeOp: Rope;
-        router(RouterSpec) -> RouterOp: Router;
-        sampler(SamplerSpec) -> SamplerOp: Sampler;
-        soft_cap(SoftCapSpec) -> SoftCapOp: SoftCap;
-        softmax(SoftmaxSpec) -> SoftmaxOp: Softmax;
-    }
-
-    fn array(&self, spec: &ArraySpec, workspace: &mut Workspace) -> Made<dyn ArrayOp> {
-        let ArraySpec::Matmul(sizes) = *spec else {
-            return Ok(Box::new(ops::Arrays(self.pool.clone(), *spec)));
-        };
-        self.reserve_for_products(workspace)?;
-        with_engine!(self, workspace.dtype(), engine => Ok(Box::new(ops::Products(engine, sizes))))
-    }
-
-    fn map(&self, spec: &MapSpec, _: &mut Workspace) -> Made<dyn MapOp> {
-        Ok(Box::new(ops::Map::new(self.token, &self.pool, spec)?))
-    }
-}
+pub(crate) use with_engine;
 
 fn panel<S: Simd>(_: &Engine<S>) -> usize {
     S::PANEL
@@ -151,6 +107,22 @@ fn panel<S: Simd>(_: &Engine<S>) -> usize {
 unsafe impl Backend for Cpu {
     fn name(&self) -> &str {
         "cpu"
+    }
+
+    fn flavour(&self) -> &str {
+        self.isa.name()
+    }
+
+    fn array(&self, spec: &ArraySpec, workspace: &mut Workspace) -> Result<Box<dyn ArrayOp>> {
+        let ArraySpec::Matmul(sizes) = *spec else {
+            return Ok(Box::new(ops::Arrays(self.pool.clone(), *spec)));
+        };
+        self.reserve_gemm_scratch(workspace)?;
+        with_engine!(self, workspace.dtype(), engine => Ok(Box::new(ops::Products(engine, sizes))))
+    }
+
+    fn map(&self, spec: &MapSpec, _: &mut Workspace) -> Result<Box<dyn MapOp>> {
+        Ok(Box::new(ops::Map::new(self.token, &self.pool, spec)?))
     }
 
     fn is_host(&self) -> bool {

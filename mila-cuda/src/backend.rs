@@ -6,9 +6,9 @@ use std::sync::{Arc, OnceLock};
 use anyhow::{Context, Result, ensure};
 use mila_core::backend::{Allocation, Backend, Link, ProcessGroup, Workspace};
 use mila_core::custom::{CudaKernel, Grid, Word};
-use mila_core::ops::*;
+use mila_core::ops::{ArrayOp, ArraySpec, MapOp, MapSpec};
 use mila_core::quantize::{Codes, Format, Integers};
-use mila_core::{DType, Device, Packed, Shape, Tensor};
+use mila_core::{DType, Device, Packed, Tensor};
 
 use crate::compile::{AMPERE, DTYPES};
 use crate::context::GpuContext;
@@ -81,7 +81,7 @@ impl Cuda {
         Ok((gpu, *self.quantizer.get_or_init(|| quantizer)))
     }
 
-    fn gpu(&self, device: &Device, dtype: DType, runs: bool) -> Result<(Gpu, Elementwise)> {
+    pub fn gpu(&self, device: &Device, dtype: DType, runs: bool) -> Result<(Gpu, Elementwise)> {
         let index = DTYPES.iter().position(|&known| known == dtype);
         let index =
             index.with_context(|| format!("CUDA computes in f32, bf16 or f16; for {dtype} use the CPU"))?;
@@ -109,52 +109,22 @@ impl Cuda {
     }
 }
 
-macro_rules! factories {
-    ($($factory:ident($spec:ty) -> $op:ident: $made:ident;)*) => {$(
-        fn $factory(&self, spec: &$spec, input: Shape, workspace: &mut Workspace) -> Made<dyn $op> {
-            let (gpu, _) = self.gpu(workspace.device(), workspace.dtype(), workspace.has_storage())?;
-            Ok(Box::new(ops::$made::new(gpu, spec, input, workspace)?))
-        }
-    )*};
-}
-
-impl Factories for Cuda {
-    fn flavour(&self) -> &str {
-        &self.flavour
-    }
-
-    factories! {
-        activation(ActivationSpec) -> ActivationOp: Activation;
-        adapter(AdapterSpec) -> AdapterOp: Adapter;
-        attention(AttentionSpec) -> AttentionOp: Attention;
-        dropout(DropoutSpec) -> DropoutOp: Dropout;
-        embedding(EmbeddingSpec) -> EmbeddingOp: Embedding;
-        experts(ExpertsSpec) -> ExpertsOp: Experts;
-        head(HeadSpec) -> HeadOp: Head;
-        linear(LinearSpec) -> LinearOp: Linear;
-        loss(LossSpec) -> LossOp: Loss;
-        norm(NormSpec) -> NormOp: Norm;
-        optimizer(OptimizerSpec) -> OptimizerOp: Optimizer;
-        rope(RopeSpec) -> RopeOp: Rope;
-        router(RouterSpec) -> RouterOp: Router;
-        sampler(SamplerSpec) -> SamplerOp: Sampler;
-        soft_cap(SoftCapSpec) -> SoftCapOp: SoftCap;
-        softmax(SoftmaxSpec) -> SoftmaxOp: Softmax;
-    }
-
-    fn array(&self, spec: &ArraySpec, workspace: &mut Workspace) -> Made<dyn ArrayOp> {
-        Ok(Box::new(ops::Arrays::new(self.plain(workspace.device()), spec, workspace)?))
-    }
-
-    fn map(&self, spec: &MapSpec, workspace: &mut Workspace) -> Made<dyn MapOp> {
-        Ok(Box::new(ops::Map::new(self.plain(workspace.device()), spec, workspace)?))
-    }
-}
-
 // SAFETY: `is_host` is false.
 unsafe impl Backend for Cuda {
     fn name(&self) -> &str {
         &self.context.name
+    }
+
+    fn flavour(&self) -> &str {
+        &self.flavour
+    }
+
+    fn array(&self, spec: &ArraySpec, workspace: &mut Workspace) -> Result<Box<dyn ArrayOp>> {
+        Ok(Box::new(ops::Arrays::new(self.plain(workspace.device()), spec, workspace)?))
+    }
+
+    fn map(&self, spec: &MapSpec, workspace: &mut Workspace) -> Result<Box<dyn MapOp>> {
+        Ok(Box::new(ops::Map::new(self.plain(workspace.device()), spec, workspace)?))
     }
 
     fn is_host(&self) -> bool {

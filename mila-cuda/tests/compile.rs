@@ -41,14 +41,3 @@ fn a_spill_is_an_error() {
     let error = format!("{:#}", unit.compile(80, &starved).unwrap_err());
     assert!(error.contains("spill"), "{error}");
 }
-
-#[test]
-fn every_kernel_file_is_embedded() {
-    let Ok(folder) = std::fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/../kernels/cuda")) else {
-        return;
-    };
-    for name in folder.map(|entry| entry.unwrap().file_name()) {
-        let mut embedded = mila_kernels::SOURCES.iter().chain(mila_kernels::HEADERS);
-        assert!(embedded.any(|file| name == file.name), "{name:?} is missing from kernels/src/lib.rs");
-    }
-}

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use anyhow::Result;
 
-use super::{Factories, Made, OperationKind, Spec, Workspace, map_width};
+use super::{Spec, map_width};
 use crate::{Shape, Tensor};
 
 /// `output[.., columns] += input * weight^T`: `[.., rank]` and `[columns, rank]` add to `[.., outputs]`.
@@ -37,21 +37,11 @@ pub trait AdapterOp: Send {
 }
 
 impl Spec for AdapterSpec {
-    type Op = dyn AdapterOp;
-
-    fn kind(&self) -> OperationKind {
-        OperationKind::Adapter
-    }
-
     fn output(&self, input: Shape) -> Result<Shape> {
         map_width(input, self.rank, self.outputs)
     }
 
     fn flops(&self, input: Shape) -> f64 {
         2.0 * input.elements() as f64 * self.columns.len() as f64
-    }
-
-    fn make(&self, device: &dyn Factories, input: Shape, workspace: &mut Workspace) -> Made<Self::Op> {
-        device.adapter(self, input, workspace)
     }
 }

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 
-use super::{Factories, Made, OperationKind, Spec, Workspace, map_sequences};
+use super::{Spec, map_sequences};
 use crate::cache::CacheView;
 use crate::{Shape, Tensor};
 
@@ -53,12 +53,6 @@ pub trait AttentionOp: Send {
 }
 
 impl Spec for AttentionSpec {
-    type Op = dyn AttentionOp;
-
-    fn kind(&self) -> OperationKind {
-        OperationKind::Attention
-    }
-
     fn output(&self, input: Shape) -> Result<Shape> {
         map_sequences(input, self.qkv_width(), self.query_width())
     }
@@ -68,9 +62,5 @@ impl Spec for AttentionSpec {
         let reach = self.window.unwrap_or(input[1]).min(input[1]) as f64;
         let pairs = reach * (reach + 1.0) / 2.0 + reach * (sequence - reach);
         4.0 * input[0] as f64 * pairs * self.query_width() as f64
-    }
-
-    fn make(&self, device: &dyn Factories, input: Shape, workspace: &mut Workspace) -> Made<Self::Op> {
-        device.attention(self, input, workspace)
     }
 }

@@ -2,26 +2,10 @@
 
 use anyhow::{Context, Result, anyhow, ensure};
 
+use super::Spec;
 use super::timeline::mark;
-use super::{Factories, Made};
 use crate::workspace::Workspace;
 use crate::{Mode, OperationInfo, OperationKind, Shape, Tensor};
-
-/// The settings of an operation, with its shape rule.
-pub trait Spec: Clone {
-    /// The trait that a back end implements for it.
-    type Op: ?Sized;
-    /// The family.
-    fn kind(&self) -> OperationKind;
-    /// The shape rule.
-    fn output(&self, input: Shape) -> Result<Shape>;
-    /// The multiplications and additions in the products of a forward pass, on an input that `output` takes.
-    fn flops(&self, _input: Shape) -> f64 {
-        0.0
-    }
-    /// Calls the family's factory.
-    fn make(&self, device: &dyn Factories, input: Shape, workspace: &mut Workspace) -> Made<Self::Op>;
-}
 
 /// A spec and, once built, the device's operation for it. A clone is not built.
 pub struct Op<S: Spec> {
@@ -51,7 +35,7 @@ impl<S: Spec> Op<S> {
         ensure!(input.elements() > 0, "{kind:?}: can't build for the empty shape {input}");
         let before = workspace.requested_bytes();
         workspace.enter();
-        let op = self.spec.make(device.backend(), input, workspace);
+        let op = self.spec.create(device.backend(), input, workspace);
         workspace.leave();
         let info = OperationInfo {
             name: format!("{device}/{}/{kind:?}", device.backend().flavour()),

@@ -2,7 +2,7 @@
 
 use anyhow::{Result, bail};
 
-use super::{Factories, Made, OperationKind, Spec, Workspace};
+use super::Spec;
 use crate::{Shape, Tensor, Weights};
 
 /// The position of each row of `[batch, sequence, ..]`.
@@ -49,18 +49,8 @@ pub trait EmbeddingOp: Send {
 }
 
 impl Spec for EmbeddingSpec {
-    type Op = dyn EmbeddingOp;
-
-    fn kind(&self) -> OperationKind {
-        if self.context.is_some() { OperationKind::Lpe } else { OperationKind::Embedding }
-    }
-
     fn output(&self, input: Shape) -> Result<Shape> {
         let [batch, sequence] = *input else { bail!("expected ids of shape [batch, sequence], got {input}") };
         Ok([batch, sequence, self.width].into())
-    }
-
-    fn make(&self, device: &dyn Factories, input: Shape, workspace: &mut Workspace) -> Made<Self::Op> {
-        device.embedding(self, input, workspace)
     }
 }

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 
-use super::{AdapterGrads, Factories, Made, Math, OperationKind, Spec, Workspace, map_width};
+use super::{AdapterGrads, Math, Spec, map_width};
 use crate::{Shape, Tensor, Weights};
 
 /// The head's product and cross-entropy in one, over chunks of rows, so that all logits never exist.
@@ -50,22 +50,12 @@ pub trait HeadOp: Send {
 }
 
 impl Spec for HeadSpec {
-    type Op = dyn HeadOp;
-
-    fn kind(&self) -> OperationKind {
-        OperationKind::HeadLoss
-    }
-
     fn output(&self, input: Shape) -> Result<Shape> {
         map_width(input, self.width, 1)
     }
 
     fn flops(&self, input: Shape) -> f64 {
         2.0 * input.elements() as f64 * self.vocab as f64
-    }
-
-    fn make(&self, device: &dyn Factories, input: Shape, workspace: &mut Workspace) -> Made<Self::Op> {
-        device.head(self, input, workspace)
     }
 }
 
@@ -98,17 +88,7 @@ pub trait SoftCapOp: Send {
 }
 
 impl Spec for SoftCapSpec {
-    type Op = dyn SoftCapOp;
-
-    fn kind(&self) -> OperationKind {
-        OperationKind::SoftCap
-    }
-
     fn output(&self, input: Shape) -> Result<Shape> {
         map_width(input, self.width, self.vocab)
-    }
-
-    fn make(&self, device: &dyn Factories, input: Shape, workspace: &mut Workspace) -> Made<Self::Op> {
-        device.soft_cap(self, input, workspace)
     }
 }

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 
-use super::{ActivationSpec, Factories, Made, OperationKind, Spec, Workspace, map_width};
+use super::{ActivationSpec, Spec, map_width};
 use crate::quantize::Integers;
 use crate::{Gradient, Shape, Tensor, Weights};
 
@@ -71,21 +71,11 @@ pub trait LinearOp: Send {
 }
 
 impl Spec for LinearSpec {
-    type Op = dyn LinearOp;
-
-    fn kind(&self) -> OperationKind {
-        OperationKind::Linear
-    }
-
     fn output(&self, input: Shape) -> Result<Shape> {
         map_width(input, self.inputs, self.outputs)
     }
 
     fn flops(&self, input: Shape) -> f64 {
         2.0 * input.elements() as f64 * self.outputs as f64
-    }
-
-    fn make(&self, device: &dyn Factories, input: Shape, workspace: &mut Workspace) -> Made<Self::Op> {
-        device.linear(self, input, workspace)
     }
 }

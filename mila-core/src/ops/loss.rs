@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 
-use super::{Factories, Made, OperationKind, Spec, Workspace, map_width};
+use super::{Spec, map_width};
 use crate::{Gradient, Shape, Tensor};
 
 /// A mean loss of predictions `[.., width]` against targets.
@@ -24,20 +24,7 @@ pub trait LossOp: Send {
 }
 
 impl Spec for LossSpec {
-    type Op = dyn LossOp;
-
-    fn kind(&self) -> OperationKind {
-        match self {
-            Self::SquaredError => OperationKind::MseLoss,
-            Self::CrossEntropy => OperationKind::CrossEntropyLoss,
-        }
-    }
-
     fn output(&self, input: Shape) -> Result<Shape> {
         map_width(input, input.width(), 1).map(|_| [1].into())
-    }
-
-    fn make(&self, device: &dyn Factories, input: Shape, workspace: &mut Workspace) -> Made<Self::Op> {
-        device.loss(self, input, workspace)
     }
 }

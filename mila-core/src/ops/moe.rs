@@ -2,9 +2,7 @@
 
 use anyhow::Result;
 
-use super::{
-    ActivationSpec, Factories, Made, Math, OperationKind, Spec, Workspace, map_sequences, map_width,
-};
+use super::{ActivationSpec, Math, Spec, map_sequences, map_width};
 use crate::{Gradient, Shape, Tensor, Weights};
 
 /// Each token's experts and their weights: `[.., top_k]` each.
@@ -67,18 +65,8 @@ impl RouterSpec {
 }
 
 impl Spec for RouterSpec {
-    type Op = dyn RouterOp;
-
-    fn kind(&self) -> OperationKind {
-        OperationKind::Router
-    }
-
     fn output(&self, input: Shape) -> Result<Shape> {
         map_sequences(input, self.experts, self.top_k)
-    }
-
-    fn make(&self, device: &dyn Factories, input: Shape, workspace: &mut Workspace) -> Made<Self::Op> {
-        device.router(self, input, workspace)
     }
 }
 
@@ -124,21 +112,11 @@ pub trait ExpertsOp: Send {
 }
 
 impl Spec for ExpertsSpec {
-    type Op = dyn ExpertsOp;
-
-    fn kind(&self) -> OperationKind {
-        OperationKind::Experts
-    }
-
     fn output(&self, input: Shape) -> Result<Shape> {
         map_width(input, self.width, self.width)
     }
 
     fn flops(&self, input: Shape) -> f64 {
         2.0 * input.elements() as f64 * (self.top_k * (self.activation.fan() + 1) * self.hidden) as f64
-    }
-
-    fn make(&self, device: &dyn Factories, input: Shape, workspace: &mut Workspace) -> Made<Self::Op> {
-        device.experts(self, input, workspace)
     }
 }

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 
-use super::{Factories, Made, OperationKind, Spec, Workspace, map_width};
+use super::{Spec, map_width};
 use crate::{Gradient, Shape, Tensor};
 
 /// Normalises `groups` runs of `width` columns, from column `offset` of rows that are `stride` wide.
@@ -39,17 +39,7 @@ pub trait NormOp: Send {
 }
 
 impl Spec for NormSpec {
-    type Op = dyn NormOp;
-
-    fn kind(&self) -> OperationKind {
-        if self.centred { OperationKind::LayerNorm } else { OperationKind::RmsNorm }
-    }
-
     fn output(&self, input: Shape) -> Result<Shape> {
         map_width(input, self.stride, self.stride)
-    }
-
-    fn make(&self, device: &dyn Factories, input: Shape, workspace: &mut Workspace) -> Made<Self::Op> {
-        device.norm(self, input, workspace)
     }
 }

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 
-use super::{Factories, Made, OperationKind, Spec, Workspace};
+use super::Spec;
 use crate::{Shape, Tensor};
 
 /// How gradients become updates.
@@ -120,17 +120,7 @@ pub trait OptimizerOp: Send {
 }
 
 impl Spec for OptimizerSpec {
-    type Op = dyn OptimizerOp;
-
-    fn kind(&self) -> OperationKind {
-        OperationKind::Optimizer
-    }
-
     fn output(&self, input: Shape) -> Result<Shape> {
         Ok(input)
-    }
-
-    fn make(&self, device: &dyn Factories, input: Shape, workspace: &mut Workspace) -> Made<Self::Op> {
-        device.optimizer(self, input, workspace)
     }
 }

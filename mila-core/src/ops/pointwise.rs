@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 
-use super::{Factories, Made, OperationKind, Spec, Workspace, map_width};
+use super::{Spec, map_width};
 use crate::{ActivationFunction, Gradient, Random, Shape, Tensor};
 
 /// `f(x)`; or, gated, `[gate | up]` gives `f(gate) * up` at half the width.
@@ -28,19 +28,9 @@ pub trait ActivationOp: Send {
 }
 
 impl Spec for ActivationSpec {
-    type Op = dyn ActivationOp;
-
-    fn kind(&self) -> OperationKind {
-        OperationKind::Activation
-    }
-
     fn output(&self, input: Shape) -> Result<Shape> {
         let width = input.width() / self.fan();
         map_width(input, width * self.fan(), width)
-    }
-
-    fn make(&self, device: &dyn Factories, input: Shape, workspace: &mut Workspace) -> Made<Self::Op> {
-        device.activation(self, input, workspace)
     }
 }
 
@@ -58,17 +48,7 @@ pub trait DropoutOp: Send {
 }
 
 impl Spec for DropoutSpec {
-    type Op = dyn DropoutOp;
-
-    fn kind(&self) -> OperationKind {
-        OperationKind::Dropout
-    }
-
     fn output(&self, input: Shape) -> Result<Shape> {
         Ok(input)
-    }
-
-    fn make(&self, device: &dyn Factories, input: Shape, workspace: &mut Workspace) -> Made<Self::Op> {
-        device.dropout(self, input, workspace)
     }
 }

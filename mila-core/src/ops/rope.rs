@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 
-use super::{Factories, Made, OperationKind, Positions, Spec, Workspace, map_sequences};
+use super::{Positions, Spec, map_sequences};
 use crate::{Shape, Tensor};
 
 /// Turns the pair `(i, i + size / 2)` of each head by `position * frequencies[i]`.
@@ -23,17 +23,7 @@ pub trait RopeOp: Send {
 }
 
 impl Spec for RopeSpec {
-    type Op = dyn RopeOp;
-
-    fn kind(&self) -> OperationKind {
-        OperationKind::Rope
-    }
-
     fn output(&self, input: Shape) -> Result<Shape> {
         map_sequences(input, self.stride, self.stride)
-    }
-
-    fn make(&self, device: &dyn Factories, input: Shape, workspace: &mut Workspace) -> Made<Self::Op> {
-        device.rope(self, input, workspace)
     }
 }

@@ -2,7 +2,7 @@
 
 use anyhow::{Result, ensure};
 
-use super::{Factories, Made, OperationKind, Spec, Workspace, map_width};
+use super::{Spec, map_width};
 use crate::{Shape, Tensor};
 
 /// Chooses one token from each row of `[.., vocab]`.
@@ -70,17 +70,7 @@ pub trait SamplerOp: Send {
 }
 
 impl Spec for SamplerSpec {
-    type Op = dyn SamplerOp;
-
-    fn kind(&self) -> OperationKind {
-        OperationKind::Sampler
-    }
-
     fn output(&self, input: Shape) -> Result<Shape> {
         map_width(input, self.vocab, 1)
-    }
-
-    fn make(&self, device: &dyn Factories, input: Shape, workspace: &mut Workspace) -> Made<Self::Op> {
-        device.sampler(self, input, workspace)
     }
 }

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 
-use super::{Factories, Made, OperationKind, Spec, Workspace, map_width};
+use super::{Spec, map_width};
 use crate::{Gradient, Shape, Tensor};
 
 /// Each row becomes `p = exp(x) / sum(exp(x))`, or its logarithm.
@@ -21,17 +21,7 @@ pub trait SoftmaxOp: Send {
 }
 
 impl Spec for SoftmaxSpec {
-    type Op = dyn SoftmaxOp;
-
-    fn kind(&self) -> OperationKind {
-        if self.log { OperationKind::LogSoftmax } else { OperationKind::Softmax }
-    }
-
     fn output(&self, input: Shape) -> Result<Shape> {
         map_width(input, input.width(), input.width())
-    }
-
-    fn make(&self, device: &dyn Factories, input: Shape, workspace: &mut Workspace) -> Made<Self::Op> {
-        device.softmax(self, input, workspace)
     }
 }

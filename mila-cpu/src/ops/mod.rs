@@ -22,32 +22,58 @@ mod soft_cap;
 mod softmax;
 mod unpack;
 
-pub use activation::Activation;
-pub use adapter::Adapter;
 use anyhow::{Result, bail, ensure};
-pub use attention::Attention;
-pub use dropout::Dropout;
-pub use embedding::Embedding;
-pub use experts::Experts;
-pub use head::Head;
 pub use lazy::{Arrays, Map, Products};
-pub use linear::Linear;
-pub use loss::Loss;
-use mila_core::ops::{Positions, check_step_rows};
-use mila_core::{DType, Element, Tensor};
-pub use norm::Norm;
-pub use optimizer::Optimizer;
+use mila_core::backend::Workspace;
+use mila_core::ops::*;
+use mila_core::{DType, Element, Shape, Tensor};
 pub use quantize::{quantize, round};
-pub use rope::Rope;
-pub use router::Router;
-pub use sampler::Sampler;
-pub use soft_cap::SoftCap;
-pub use softmax::Softmax;
 use unpack::Unpacker;
 
+use crate::backend::{Cpu, with_engine};
 use crate::engine::{Engine, Runs};
 use crate::matrix::Matrix;
 use crate::simd::{Simd, math};
+
+/// For each `Spec => file::Struct`, has the CPU call `Struct::new` with the engine for the workspace's dtype.
+macro_rules! factories {
+    ($($spec:ident => $module:ident::$op:ident,)*) => {$(
+        impl Factory<$spec> for Cpu {
+            fn create(
+                &self,
+                spec: &$spec,
+                input: Shape,
+                workspace: &mut Workspace,
+            ) -> Result<Box<<$spec as Dispatch>::Op>> {
+                self.reserve_gemm_scratch(workspace)?;
+                with_engine!(self, workspace.dtype(), engine => {
+                    Ok(Box::new($module::$op::new(engine, spec, input, workspace)?))
+                })
+            }
+        }
+    )*};
+}
+
+factories! {
+    ActivationSpec => activation::Activation,
+    AdapterSpec => adapter::Adapter,
+    AttentionSpec => attention::Attention,
+    DropoutSpec => dropout::Dropout,
+    EmbeddingSpec => embedding::Embedding,
+    ExpertsSpec => experts::Experts,
+    HeadSpec => head::Head,
+    LinearSpec => linear::Linear,
+    LossSpec => loss::Loss,
+    NormSpec => norm::Norm,
+    OptimizerSpec => optimizer::Optimizer,
+    RopeSpec => rope::Rope,
+    RouterSpec => router::Router,
+    SamplerSpec => sampler::Sampler,
+    SoftCapSpec => soft_cap::SoftCap,
+    SoftmaxSpec => softmax::Softmax,
+}
+
+impl Factories for Cpu {}
 
 /// `target = keep * target + scale * source`
 pub fn blend<S: Simd>(

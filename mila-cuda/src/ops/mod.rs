@@ -22,32 +22,59 @@ mod sampler;
 mod soft_cap;
 mod softmax;
 
-pub use activation::Activation;
-pub use adapter::Adapter;
 use anyhow::{Result, bail, ensure};
 pub use array::Arrays;
-pub use attention::Attention;
 use bytemuck::{Pod, Zeroable};
-pub use elementwise::{Dropout, Elementwise};
-pub use embedding::Embedding;
-pub use experts::Experts;
-pub use head::Head;
-pub use linear::Linear;
+pub use elementwise::Elementwise;
 pub use map::Map;
-use mila_core::ops::{Positions, check_step_rows, check_targets};
-use mila_core::{DType, Tensor};
-pub use norm::{Norm, ResidualAdd};
-pub use optimizer::Optimizer;
+use mila_core::backend::Workspace;
+use mila_core::ops::*;
+use mila_core::{DType, Shape, Tensor};
+pub use norm::ResidualAdd;
 use quantize::AnyWeights;
 pub use quantize::{HeldCodes, Quantizer};
-pub use rope::Rope;
-pub use router::Router;
-pub use sampler::Sampler;
-pub use soft_cap::SoftCap;
-pub use softmax::{Loss, Softmax};
 
+use crate::backend::Cuda;
 use crate::gpu::Gpu;
 use crate::kernel::In;
+
+/// For each `Spec => file::Struct`, has the back end call `Struct::new` with the [`Gpu`] for the workspace's dtype.
+macro_rules! factories {
+    ($($spec:ident => $module:ident::$op:ident,)*) => {$(
+        impl Factory<$spec> for Cuda {
+            fn create(
+                &self,
+                spec: &$spec,
+                input: Shape,
+                workspace: &mut Workspace,
+            ) -> Result<Box<<$spec as Dispatch>::Op>> {
+                let (gpu, _) = self.gpu(workspace.device(), workspace.dtype(), workspace.has_storage())?;
+                Ok(Box::new($module::$op::new(gpu, spec, input, workspace)?))
+            }
+        }
+    )*};
+}
+
+factories! {
+    ActivationSpec => activation::Activation,
+    AdapterSpec => adapter::Adapter,
+    AttentionSpec => attention::Attention,
+    DropoutSpec => elementwise::Dropout,
+    EmbeddingSpec => embedding::Embedding,
+    ExpertsSpec => experts::Experts,
+    HeadSpec => head::Head,
+    LinearSpec => linear::Linear,
+    LossSpec => softmax::Loss,
+    NormSpec => norm::Norm,
+    OptimizerSpec => optimizer::Optimizer,
+    RopeSpec => rope::Rope,
+    RouterSpec => router::Router,
+    SamplerSpec => sampler::Sampler,
+    SoftCapSpec => soft_cap::SoftCap,
+    SoftmaxSpec => softmax::Softmax,
+}
+
+impl Factories for Cuda {}
 
 /// [`Positions`], as kernels take them.
 #[derive(Clone, Copy, Default, Pod, Zeroable)]

@@ -10,6 +10,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use mila_core::DType;
+pub use probes::Fast;
 use rig::Rig;
 use serde::{Deserialize, Serialize};
 
@@ -18,34 +19,39 @@ use crate::context::GpuContext;
 use crate::memory::OutOfMemory;
 use crate::store::Entry;
 
-/// What can be switched off. The twin of a 16-byte kernel is the same source, an element at a time.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Fast {
-    Attention,
-    CrossEntropy,
-    Elementwise,
-    Embedding,
-    Epilogue,
-    Experts,
-    Norm,
-    Optimizer,
-    Rope,
-    Softmax,
-    /// Its twin is cuBLAS.
-    FewRows,
-    /// Its twin is the plain attention.
-    FlashAttention,
-    /// Its twin launches the kernels one by one.
-    Graphs,
-    /// Its twin is the add and then the norm.
-    NormWithResidual,
-    /// Its twin has one warp for all of a query's keys.
-    SplitDecode,
-}
+/// From rows of `Name => probe`, writes the enum [`Fast`] with the probe of each variant.
+macro_rules! fast_kernels {
+    ($($(#[$doc:meta])* $name:ident $(in $dtype:ident)? => $probe:expr,)*) => {
+        /// An optimized kernel or code path that is checked on first use, and switched off if it fails.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        pub enum Fast {
+            $($(#[$doc])* $name,)*
+        }
 
-/// A set of [`Fast`].
+        const _: () = assert!([$(Fast::$name),*].len() <= 64, "`Trusted` needs a bit for each fast kernel");
+
+        impl Fast {
+            /// The fast kernels that exist for `dtype`, in the order in which they are checked.
+            pub(super) fn for_dtype(dtype: DType) -> impl Iterator<Item = Self> {
+                let all = [$((Self::$name, true $(&& dtype == DType::$dtype)?),)*];
+                all.into_iter().filter_map(|(fast, exists)| exists.then_some(fast))
+            }
+
+            /// Runs a workload that reaches this kernel, and records its results in `rig`.
+            pub(super) fn probe(self, rig: &mut Rig) -> Result<()> {
+                let probe: fn(&mut Rig) -> Result<()> = match self {
+                    $(Self::$name => $probe,)*
+                };
+                probe(rig)
+            }
+        }
+    };
+}
+use fast_kernels;
+
+/// The set of [`Fast`] kernels that may be used.
 #[derive(Clone, Copy, Debug)]
-pub struct Trusted(u32);
+pub struct Trusted(u64);
 
 impl Trusted {
     pub const ALL: Self = Self(!0);
@@ -96,14 +102,15 @@ pub fn checks(context: &Arc<GpuContext>, dtype: DType) -> Result<(Vec<KernelChec
     );
     let mut checks: Vec<KernelCheck> =
         entry.read().and_then(|bytes| serde_json::from_slice(&bytes).ok()).unwrap_or_default();
-    for (fast, probe) in probes::for_dtype(dtype) {
+    for fast in Fast::for_dtype(dtype) {
         let kernel = format!("{fast:?}");
         if checks.iter().any(|check| check.kernel == kernel) {
             continue;
         }
-        let run = |fast: Option<Fast>| {
-            let mut rig = Rig::new(Cuda::device(context, Some(Trusted::of(fast))), dtype);
-            probe(&mut rig).map(|()| rig.results)
+        let run = |enabled: Option<Fast>| {
+            let mut rig = Rig::new(Cuda::device(context, Some(Trusted::of(enabled))), dtype);
+            fast.probe(&mut rig)?;
+            anyhow::Ok(rig.results)
         };
         let plain = run(None)
             .with_context(|| format!("the plain kernels beside {kernel} do not run on {}", context.name))?;
@@ -136,5 +143,5 @@ pub fn trusted(context: &Arc<GpuContext>, dtype: DType) -> Result<Trusted> {
     }
     let passed =
         |fast: &Fast| checks.iter().any(|check| check.kernel == format!("{fast:?}") && check.fault.is_none());
-    Ok(Trusted::of(probes::for_dtype(dtype).map(|(fast, _)| fast).filter(passed)))
+    Ok(Trusted::of(Fast::for_dtype(dtype).filter(passed)))
 }

@@ -1,4 +1,6 @@
-//! Small workloads that reach each fast kernel: widths of whole packs, and row counts that end within a block.
+//! The table of fast kernels, each with its probe: a small workload that reaches it.
+//!
+//! Widths are multiples of 16 bytes, so that the vectorized variants run, and row counts end within a thread block.
 
 use anyhow::Result;
 use mila_core::Mode::{Evaluation, Training};
@@ -6,10 +8,33 @@ use mila_core::ops::*;
 use mila_core::quantize::Format;
 use mila_core::{ActivationFunction, CacheLayout, DType, Gradient, KvCache, Mode, Random, Tensor, Weights};
 
-use super::{Fast, Rig};
+use super::{Rig, fast_kernels};
 use crate::compile::FLASH_HEADS;
 
-type Probe = fn(&mut Rig) -> Result<()>;
+// A row is `Name => probe`, or `Name in DTYPE => probe` for a kernel of one dtype. Unless the row says otherwise, the
+// fast kernel moves 16 bytes at a time, and its reference kernel is the same source compiled for one element at a time.
+fast_kernels! {
+    Elementwise => elementwise,
+    Epilogue => |rig| linear(rig, ROWS, Training),
+    /// The GEMV kernel for decoding. Its reference is cuBLAS.
+    FewRows => few_rows,
+    Norm => norm,
+    /// Its reference is the residual add, and then the norm.
+    NormWithResidual => passes,
+    /// CUDA graphs. Their reference launches the kernels one by one.
+    Graphs => passes,
+    Embedding => embedding,
+    Rope => rope,
+    Attention => plain_attention,
+    /// Its reference is the attention without tensor cores.
+    FlashAttention in BF16 => flash_attention,
+    /// Split-KV decoding. Its reference has one warp for all of a query's keys.
+    SplitDecode => decode,
+    Experts => |rig| experts(rig, Training),
+    CrossEntropy => head,
+    Softmax => softmax,
+    Optimizer in F32 => optimizer,
+}
 
 const ROWS: usize = 37;
 const WIDTH: usize = 264;
@@ -17,36 +42,6 @@ const HIDDEN: usize = 24;
 const GATED: ActivationSpec = ActivationSpec { function: ActivationFunction::Silu, gated: true };
 const NORM: NormSpec =
     NormSpec { centred: true, epsilon: 1e-5, width: WIDTH, groups: 1, offset: 0, stride: WIDTH };
-
-pub fn for_dtype(dtype: DType) -> impl Iterator<Item = (Fast, Probe)> {
-    let all: [(Fast, Probe); 15] = [
-        (Fast::Elementwise, elementwise),
-        (Fast::Epilogue, |rig| linear(rig, ROWS, Training)),
-        (Fast::FewRows, |rig| {
-            linear(rig, 3, Evaluation).and_then(|()| experts(rig, Evaluation)).and_then(|()| long_rows(rig))
-        }),
-        (Fast::Norm, norm),
-        (Fast::NormWithResidual, passes),
-        (Fast::Graphs, passes),
-        (Fast::Embedding, embedding),
-        (Fast::Rope, rope),
-        (Fast::Attention, |rig| attention(rig, 16, 41, Some(35)).and_then(|()| decode(rig))),
-        (Fast::FlashAttention, |rig| {
-            attention(rig, FLASH_HEADS[0], 150, None)
-                .and_then(|()| attention(rig, FLASH_HEADS[1], 150, Some(70)))
-        }),
-        (Fast::SplitDecode, decode),
-        (Fast::Experts, |rig| experts(rig, Training)),
-        (Fast::CrossEntropy, head),
-        (Fast::Softmax, softmax),
-        (Fast::Optimizer, optimizer),
-    ];
-    all.into_iter().filter(move |(fast, _)| match fast {
-        Fast::FlashAttention => dtype == DType::BF16,
-        Fast::Optimizer => dtype == DType::F32,
-        _ => true,
-    })
-}
 
 fn elementwise(rig: &mut Rig) -> Result<()> {
     let input = rig.values([ROWS, 31])?;
@@ -90,6 +85,12 @@ fn linear(rig: &mut Rig, rows: usize, mode: Mode) -> Result<()> {
         rig.record(&[&weight_grad, &bias_grad, &before_grad])?;
     }
     Ok(())
+}
+
+fn few_rows(rig: &mut Rig) -> Result<()> {
+    linear(rig, 3, Evaluation)?;
+    experts(rig, Evaluation)?;
+    long_rows(rig)
 }
 
 /// Decoding's own case: weights in the activations' type or quantized, and rows that take a warp several turns.
@@ -200,6 +201,16 @@ fn attention(rig: &mut Rig, head_size: usize, sequence: usize, window: Option<us
     op.get()?.forward(&qkv, starts.as_ref(), &mut output)?;
     op.get()?.backward(&qkv, starts.as_ref(), &output, &rig.values(output.shape())?, &mut qkv_grad)?;
     rig.record(&[&output, &qkv_grad])
+}
+
+fn plain_attention(rig: &mut Rig) -> Result<()> {
+    attention(rig, 16, 41, Some(35))?;
+    decode(rig)
+}
+
+fn flash_attention(rig: &mut Rig) -> Result<()> {
+    attention(rig, FLASH_HEADS[0], 150, None)?;
+    attention(rig, FLASH_HEADS[1], 150, Some(70))
 }
 
 /// A prompt that fills more than a page, and then one token.

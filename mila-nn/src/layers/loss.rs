@@ -1,7 +1,7 @@
 //! Losses for models other than [`Model`](crate::Model), which has its own fused with its head.
 
 use anyhow::{Context, Result, ensure};
-use mila_core::ops::{LossSpec, Op, Spec};
+use mila_core::ops::{Dispatch, LossSpec, Op};
 use mila_core::{DType, Device, Gradient, Shape, Tensor};
 
 use crate::{Module, Planner, Visitor};
