@@ -15,15 +15,12 @@
 //! | write a layer | [`Module`], [`Layer`], [`Component`], [`register`] |
 
 pub use mila_core::{ActivationFunction, Packed, SequenceState, Slot, StateView, Weights};
+// The built-in components and their configs, which mila-nn/src/layers/mod.rs lists by name.
+pub use mila_nn::layers::*;
 pub use mila_nn::{
-    Activation, ActivationConfig, AdamWConfig, Attention, AttentionConfig, Batch, Block, BlockChoice,
-    BlockConfig, BlockOverride, Build, CastTarget, Component, Counts, CrossEntropyLoss, Depth, Dropout,
-    DropoutConfig, Embedding, EmbeddingConfig, Flatten, FlattenConfig, Formats, GradGuard, HeadConfig,
-    Identity, Init, InitSpec, Layer, LayerConfig, LayerNorm, LayerNormConfig, Linear, LinearConfig,
-    LoadOptions, LogSoftmax, LoraConfig, Loss, Lpe, LpeConfig, Metrics, Mlp, MlpConfig, Model, ModelConfig,
-    ModelInit, Module, ModuleDict, ModuleExt, ModuleList, Moe, MoeConfig, MseLoss, MuonConfig, Named,
-    NoSettings, Optimizer, OptimizerConfig, Parameter, ParameterGroup, ParameterSpec, Plan, Planner,
-    QuantizationProfile, Residency, RmsNorm, RmsNormConfig, RopeConfig, RopeScaling, RouterStats, Schedule,
-    ScheduleKind, Sequential, SgdConfig, Sigmoid, Site, Softmax, Source, StateDict, Tanh, Tap, Visitor,
-    register,
+    AdamWConfig, Batch, Block, BlockChoice, BlockConfig, BlockOverride, Build, CastTarget, Component, Counts,
+    Depth, Formats, GradGuard, HeadConfig, Init, InitSpec, Layer, LayerConfig, LoadOptions, LoraConfig,
+    Metrics, Model, ModelConfig, ModelInit, Module, ModuleDict, ModuleExt, ModuleList, MuonConfig, Named,
+    Optimizer, OptimizerConfig, Parameter, ParameterGroup, ParameterSpec, Plan, Planner, QuantizationProfile,
+    Residency, Schedule, ScheduleKind, SgdConfig, Site, Source, StateDict, Tap, Visitor, register,
 };

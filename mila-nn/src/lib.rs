@@ -7,7 +7,6 @@
 mod build;
 mod capture;
 mod layer;
-mod layers;
 mod lora;
 mod model;
 mod named;
@@ -21,6 +20,7 @@ mod tree;
 pub mod gradcheck;
 #[doc(hidden)]
 pub mod json;
+pub mod layers;
 #[doc(hidden)]
 pub mod limits;
 #[doc(hidden)]

@@ -13,7 +13,7 @@ use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::{Map, Value};
 
 use crate::json::{self, Fault};
-use crate::layers::*;
+use crate::layers::built_in_types;
 use crate::{Component, Init, Layer, Listing, Named};
 
 /// What a model offers the components in it.
@@ -41,8 +41,9 @@ pub(crate) fn fill(size: &mut usize, inherited: usize) {
     }
 }
 
+/// How to read the config of one component type, and to make the component.
 #[derive(Clone, Copy)]
-struct Factory {
+pub(crate) struct Factory {
     /// Checks the settings and writes out their defaults, after shrinking them if asked to.
     resolve: fn(&Value, bool) -> Result<Value>,
     declare: fn(&Value, &Site, &Device) -> Result<Box<dyn Layer>>,
@@ -70,7 +71,7 @@ impl Factory {
         }
     }
 
-    fn described<C: Component<Config: JsonSchema> + Layer + 'static>() -> Self {
+    pub(crate) fn with_schema<C: Component<Config: JsonSchema> + Layer + 'static>() -> Self {
         Self { schema: Some(C::Config::json_schema), ..Self::of::<C>() }
     }
 
@@ -87,25 +88,7 @@ fn contained<R>(kind: &str, work: impl FnOnce() -> Result<R>) -> Result<R> {
 }
 
 static TYPES: LazyLock<RwLock<BTreeMap<String, Factory>>> = LazyLock::new(|| {
-    let built_in = [
-        ("activation", Factory::described::<Activation>()),
-        ("attention", Factory::described::<Attention>()),
-        ("dropout", Factory::described::<Dropout>()),
-        ("embedding", Factory::described::<Embedding>()),
-        ("flatten", Factory::described::<Flatten>()),
-        ("identity", Factory::described::<Identity>()),
-        ("layer_norm", Factory::described::<LayerNorm>()),
-        ("linear", Factory::described::<Linear>()),
-        ("log_softmax", Factory::described::<LogSoftmax>()),
-        ("lpe", Factory::described::<Lpe>()),
-        ("mlp", Factory::described::<Mlp>()),
-        ("moe", Factory::described::<Moe>()),
-        ("rms_norm", Factory::described::<RmsNorm>()),
-        ("sigmoid", Factory::described::<Sigmoid>()),
-        ("softmax", Factory::described::<Softmax>()),
-        ("tanh", Factory::described::<Tanh>()),
-    ];
-    RwLock::new(built_in.into_iter().map(|(kind, factory)| (kind.to_owned(), factory)).collect())
+    RwLock::new(built_in_types().into_iter().map(|row| (row.kind.to_owned(), row.factory)).collect())
 });
 
 /// Every type, with the schema of its settings if it is built in.

@@ -27,6 +27,8 @@ use anyhow::Result;
 use mila_core::{Device, Shape};
 use serde::Serialize;
 pub use suite::suite;
+#[doc(hidden)]
+pub use suite::{Sample, built_in_samples};
 
 use crate::{Component, Layer, Model, ModelConfig, Named};
 

@@ -1,62 +1,66 @@
-//! The table of checks for everything built in.
+//! The checks of everything built in. Those of single layers come from the table in `layers/mod.rs`.
 
 use anyhow::Result;
 use mila_core::{DType, Device, Random, Tensor};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::branches::Branches;
 use super::subjects::{check_documents, check_layer, check_loss, check_model};
 use super::{Check, Input};
+use crate::layers::built_in_types;
+use crate::layers::table::Takes;
 use crate::{
-    Block, BlockConfig, Component, CrossEntropyLoss, LayerConfig, LoraConfig, Model, ModelConfig, Module,
-    ModuleExt, MseLoss, Site, json,
+    Block, BlockConfig, Component, CrossEntropyLoss, Layer, LayerConfig, LoraConfig, Model, ModelConfig,
+    Module, ModuleExt, MseLoss, Site, json,
 };
 
-/// What sets each case apart, and its config.
-const LAYERS: &[(&str, &str)] = &[
-    ("", r#"{"type": "lpe"}"#),
-    ("", r#"{"type": "embedding"}"#),
-    ("bias", r#"{"type": "linear", "outputs": 9}"#),
-    ("no bias", r#"{"type": "linear", "outputs": 3, "bias": false}"#),
-    ("", r#"{"type": "layer_norm"}"#),
-    ("no gain or bias", r#"{"type": "layer_norm", "gain": false, "bias": false}"#),
-    ("", r#"{"type": "rms_norm"}"#),
-    ("no gain", r#"{"type": "rms_norm", "gain": false}"#),
-    ("", r#"{"type": "dropout", "rate": 0.3}"#),
-    ("gelu", r#"{"type": "activation", "function": "gelu"}"#),
-    ("gelu_tanh", r#"{"type": "activation", "function": "gelu_tanh"}"#),
-    ("relu", r#"{"type": "activation", "function": "relu"}"#),
-    ("relu_squared", r#"{"type": "activation", "function": "relu_squared"}"#),
-    ("silu", r#"{"type": "activation", "function": "silu"}"#),
-    ("sigmoid", r#"{"type": "activation", "function": "sigmoid"}"#),
-    ("tanh", r#"{"type": "activation", "function": "tanh"}"#),
-    ("gated silu", r#"{"type": "activation", "function": "silu", "gated": true}"#),
-    ("", r#"{"type": "sigmoid"}"#),
-    ("", r#"{"type": "tanh"}"#),
-    ("", r#"{"type": "softmax"}"#),
-    ("", r#"{"type": "log_softmax"}"#),
-    ("", r#"{"type": "identity"}"#),
-    ("", r#"{"type": "flatten"}"#),
-    ("plain", r#"{"type": "mlp", "hidden": 11}"#),
-    ("gated", r#"{"type": "mlp", "hidden": 11, "gated": true, "bias": false}"#),
-    ("multi-head", r#"{"type": "attention", "heads": 2}"#),
-    ("grouped-query", r#"{"type": "attention", "heads": 6, "kv_heads": 2, "head_size": 3}"#),
-    ("rope", r#"{"type": "attention", "heads": 3, "kv_heads": 1, "head_size": 6, "rope": true}"#),
-    ("qk-norm, rope", r#"{"type": "attention", "heads": 2, "head_size": 4, "rope": true, "qk_norm": true}"#),
-    ("window", r#"{"type": "attention", "heads": 2, "window": 3}"#),
-    ("top 2", r#"{"type": "moe", "experts": 5, "hidden": 3, "balance_loss": 0}"#),
-    (
-        "balance loss, z-loss",
-        r#"{"type": "moe", "experts": 5, "hidden": 3, "balance_loss": 0.7, "z_loss": 0.3}"#,
-    ),
-    ("top 1, plain", r#"{"type": "moe", "experts": 3, "top_k": 1, "hidden": 5, "gated": false}"#),
-    (
-        "shared expert",
-        r#"{"type": "moe", "experts": 4, "hidden": 3, "shared_hidden": 5, "normalize": false}"#,
-    ),
-];
+/// The sizes of the model that the layers are checked in. They are unequal, so that a mix-up shows.
+const SITE: Site = Site { width: 10, vocab: 11, context: 9, bias: None, init: None, output_init: None };
 
-/// Layers, and where in them adapters go.
+/// One config of a built-in layer, with an input that suits it.
+#[derive(Clone, Debug)]
+pub struct Sample {
+    /// The layer's type, and what sets this config apart, as in `linear (no bias)`.
+    pub name: String,
+    /// The layer's JSON, with its `"type"`. Sizes that it leaves out are the site's.
+    pub config: Value,
+    /// The width, vocabulary and context that the layer inherits.
+    pub site: Site,
+    /// Values of `[batch, sequence, width]`, or token ids of `[batch, sequence]`.
+    pub input: Input,
+}
+
+impl Sample {
+    /// The layer, with unbound parameters.
+    pub fn declare(&self, device: &Device) -> Result<Box<dyn Layer>> {
+        json::parse::<LayerConfig>(&self.config)?.declare(&self.site, device)
+    }
+}
+
+fn sample_input(takes: Takes) -> Input {
+    match takes {
+        Takes::Values => Input::from([3, 7, SITE.width]),
+        Takes::Ids => Input::Ids([3, 7].into(), SITE.vocab),
+    }
+}
+
+/// The sample configs of the built-in layer types. Every type has at least one.
+pub fn built_in_samples() -> Vec<Sample> {
+    let mut samples = Vec::new();
+    for row in built_in_types() {
+        for (detail, config) in row.samples {
+            samples.push(Sample {
+                name: title(row.kind, detail),
+                config,
+                site: SITE,
+                input: sample_input(row.takes),
+            });
+        }
+    }
+    samples
+}
+
+/// Layer configs, each with the targets of its LoRA adapters.
 const ADAPTED: &[(&str, &[&str])] = &[
     (r#"{"type": "linear", "outputs": 7}"#, &["*"]),
     (r#"{"type": "attention", "heads": 6, "kv_heads": 2, "head_size": 3}"#, &["qkv", "k_proj"]),
@@ -102,48 +106,45 @@ fn title(kind: &str, detail: &str) -> String {
 
 /// Checks every built-in component, and whole models of each style.
 pub fn suite(device: &Device) -> Result<Vec<Check>> {
-    let site = Site { width: 10, vocab: 11, context: 9, ..Site::default() };
-    let ids = Input::Ids([3, 7].into(), site.vocab);
-    let values = Input::from([3, 7, site.width]);
+    let ids = sample_input(Takes::Ids);
+    let values = sample_input(Takes::Values);
     let mut checks = Vec::new();
-    for (detail, config) in LAYERS {
-        let config: LayerConfig = serde_json::from_str(config)?;
-        let input = if matches!(config.kind(), "lpe" | "embedding") { ids } else { values };
-        checks.push(check_layer(
-            &title(config.kind(), detail),
-            &mut *config.declare(&site, device)?,
-            input,
-            device,
-        )?);
+    for sample in built_in_samples() {
+        checks.push(check_layer(&sample.name, &mut *sample.declare(device)?, sample.input, device)?);
     }
     for (config, targets) in ADAPTED {
-        let mut layer = serde_json::from_str::<LayerConfig>(config)?.declare(&site, device)?;
+        let mut layer = serde_json::from_str::<LayerConfig>(config)?.declare(&SITE, device)?;
         layer.add_adapters(&LoraConfig::new(3).with_targets(targets))?;
         let name = format!("lora ({} of {})", targets.join(", "), layer.kind());
         checks.push(check_layer(&name, &mut *layer, values, device)?);
     }
-    let mut branches = Branches::new(site.width, device)?;
+    let mut branches = Branches::new(SITE.width, device)?;
     checks.push(check_layer(branches.kind(), &mut branches, values, device)?);
     let wanted = Tensor::from_fn([3, 7, 5], DType::F64, device, |i| Random::new(6).normal(i as u64))?;
     checks.push(check_loss(&mut MseLoss::new(device), [3, 7, 5].into(), wanted)?);
-    // From -1, which is not scored.
+    // The classes start at -1, which is not scored.
     let classes = Tensor::from_fn([3, 7], DType::I32, device, |i| (i % 6) as f64 - 1.0)?;
     checks.push(check_loss(&mut CrossEntropyLoss::new(device), [3, 7, 5].into(), classes)?);
     // Long enough for several pages and spans of keys, and for blocks of queries that the window cuts off.
     let long: LayerConfig =
         json::parse(&json!({"type": "attention", "heads": 2, "kv_heads": 1, "head_size": 2, "window": 70}))?;
-    let mut long = long.declare(&Site { width: 1, ..site }, device)?;
+    let mut long = long.declare(&Site { width: 1, ..SITE }, device)?;
     checks.push(check_layer("attention (270 tokens)", &mut *long, [1, 270, 1].into(), device)?);
     for (detail, config) in BLOCKS {
         let mut block =
-            Block::declare(BlockConfig { width: site.width, ..serde_json::from_str(config)? }, device)?;
+            Block::declare(BlockConfig { width: SITE.width, ..serde_json::from_str(config)? }, device)?;
         checks.push(check_layer(&title("block", detail), &mut block, values, device)?);
     }
     for (detail, config) in MODELS {
         checks.push(check_model(&title("model", detail), ModelConfig::from_json(config)?.shrunk()?, device)?);
     }
     let config = ModelConfig::default().shrunk()?;
-    checks.push(check_documents("model (attention masked at document borders)", config, &[2, 6, 7], device)?);
+    checks.push(check_documents(
+        "model (attention masked at document boundaries)",
+        config,
+        &[2, 6, 7],
+        device,
+    )?);
     for (detail, config) in [("through its logits", "{}"), ("soft cap, through its logits", CAPPED)] {
         let mut model = Model::declare(ModelConfig::from_json(config)?.shrunk()?, device)?;
         checks.push(check_layer(&title("model", detail), &mut model, ids, device)?);

@@ -2,7 +2,7 @@
 
 mod cast;
 mod containers;
-mod debug;
+pub(crate) mod debug;
 mod ext;
 mod init;
 mod module;
@@ -17,6 +17,7 @@ mod value;
 
 pub use cast::CastTarget;
 pub use containers::{ModuleDict, ModuleList};
+pub(crate) use debug::debug_as_tree;
 pub use ext::{Depth, ModuleExt};
 pub(crate) use init::fresh_seed;
 pub use init::{Init, InitSpec};
