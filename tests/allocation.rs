@@ -53,6 +53,7 @@ fn the_heap_is_left_alone() {
     // Each tokenizing thread has a few jobs in hand, so with many threads small data would not fill them.
     rayon::ThreadPoolBuilder::new().num_threads(1).build_global().unwrap();
     steady_steps_allocate_nothing();
+    log_probs_and_hidden_states_allocate_nothing().unwrap();
     ten_times_the_data_takes_no_more_heap();
     #[cfg(feature = "serve")]
     good_and_bad_requests_leave_nothing_behind();
@@ -63,8 +64,10 @@ fn good_and_bad_requests_leave_nothing_behind() {
     use common::http::{COMPLETIONS, Served};
     use serde_json::json;
 
-    let Served { client, server: _server, .. } =
-        Served::start(|options| (options.max_body, options.engine.context) = (4096, Some(64)));
+    let Served { client, server: _server, .. } = Served::start(|options| {
+        options.max_body = 4096;
+        options.engine.context = Some(64);
+    });
     let good = |stream| json!({"prompt": "the", "max_tokens": 60, "n": 2, "logprobs": 3, "stream": stream});
     let hundred_requests = || {
         for round in 0..20 {
@@ -102,6 +105,46 @@ fn ten_times_the_data_takes_no_more_heap() {
         });
         assert!(2 * large < 3 * small, "{small} bytes, and then {large}");
     }
+}
+
+fn log_probs_and_hidden_states_allocate_nothing() -> mila::Result<()> {
+    use mila::nn::{Batch, Build};
+    use mila::prelude::*;
+    use serde_json::json;
+
+    let moe = json!({"vocab": common::VOCAB, "context": 70, "width": 24, "layers": 2, "dropout": 0.1,
+        "head": {"scale": 0.7}, "block": {"mlp": {"type": "moe", "hidden": 9}}});
+    let mut lora = moe.clone();
+    lora["head"]["soft_cap"] = 3.into();
+    lora["lora"] = json!({"rank": 2, "dropout": 0.1, "targets": ["*"]});
+    for (label, config, recompute, threads) in [("moe", moe, false, 1), ("lora", lora, true, 3)] {
+        let device = common::threads(threads);
+        let mut counts = Vec::with_capacity(16);
+        counts.push(ALLOCATIONS.load(Relaxed));
+        let mut model = common::model(&config, DType::F32, &device);
+        model.build(Build::training([2, 70]).recompute(recompute))?;
+        let ids = common::random_ids("ids", 141, common::VOCAB);
+        let boundaries = Vec::from_iter((0..140).map(|token| token % 33 == 0));
+        let mut batch = Batch::with_capacity(2, 70, &device)?;
+        let mut log_probs = Tensor::zeros([2, 70], DType::F32, &device)?;
+        let mut hidden = Tensor::zeros([2, 70, 24], DType::F32, &device)?;
+        for _ in 0..4 {
+            batch.fill(&ids[..140], &ids[1..], 70)?;
+            batch.separate_examples(&boundaries)?;
+            batch.set_lengths(&[70, 70])?;
+            // Each output serves as its own gradient.
+            model.log_probs(&batch, &mut log_probs)?;
+            model.log_probs_backward(&batch, &log_probs)?;
+            model.hidden_states(&batch, &mut hidden)?;
+            model.hidden_states_backward(&batch, &hidden)?;
+            model.log_probs_and_hidden_states(&batch, &mut log_probs, &mut hidden)?;
+            model.log_probs_and_hidden_states_backward(&batch, &log_probs, &hidden)?;
+            model.take_metrics()?;
+            counts.push(ALLOCATIONS.load(Relaxed));
+        }
+        assert_steady(&counts, 1, 4, label);
+    }
+    Ok(())
 }
 
 fn steady_steps_allocate_nothing() {

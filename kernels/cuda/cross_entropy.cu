@@ -1,20 +1,21 @@
 // Cross-entropy and its gradient in one launch, and the soft cap on logits.
 #include "reduce.cuh"
 
-// A `cap` of 0 is none.
+// A `cap` of 0 means that logits are not capped.
 DEVICE float capped(float logit, float cap) { return cap > 0.0f ? cap * tanhf(logit / cap) : logit; }
 
-// The cap's slope where it gives `value`.
+// The cap's derivative, from its output `value`.
 DEVICE float cap_slope(float value, float cap) {
     return cap > 0.0f ? 1.0f - (value / cap) * (value / cap) : 1.0f;
 }
 
-// A block for each row of `logits`, whose rows are `stride` apart, a multiple of VEC. It writes the row's
-// loss and, `with_grad`, turns the row into the gradient of `scale` times that. A negative target counts for
-// nothing.
+// A block for each row of `logits`, whose rows are `stride` apart, a multiple of VEC. An online softmax gives
+// the row's loss, and its log-probability of the target if `log_probs` is not null. `with_grad`, the row then
+// becomes the gradient of `scale * loss`, or of `weights[row] * log_prob` if `weights` is not null. A row
+// whose target is negative gets zeros throughout, and its weight is not read.
 extern "C" __global__ void __launch_bounds__(1024, 1)
-    cross_entropy(T* logits, const int* targets, float* losses, int with_grad, float scale, float cap,
-                  Index vocab, Index stride) {
+    cross_entropy(T* logits, const int* targets, const float* weights, float* losses, float* log_probs,
+                  int with_grad, float scale, float cap, Index vocab, Index stride) {
     T* row = logits + blockIdx.x * stride;
     const Index target = targets[blockIdx.x], step = Index(blockDim.x) * VEC;
     // Finite, so that a thread that meets no element rescales its empty sum by 1 or 0, not by NaN.
@@ -38,7 +39,9 @@ extern "C" __global__ void __launch_bounds__(1024, 1)
     const float overall = over_block(largest, Largest{});
     const float total = over_block(sum * __expf(largest - overall));
     if (threadIdx.x == 0 && target >= 0) losses[blockIdx.x] += overall + logf(total);
+    if (threadIdx.x == 0 && log_probs) log_probs[blockIdx.x] = target < 0 ? 0.0f : -losses[blockIdx.x];
     if (!with_grad) return;
+    if (weights && target >= 0) scale = -weights[blockIdx.x];
     const float share = scale / total;
     for (Index at = threadIdx.x * VEC; at < vocab; at += step) {
         Pack<> grad{};

@@ -11,6 +11,7 @@ mod engine;
 mod lora;
 mod models;
 mod operations;
+mod outputs;
 mod parity;
 mod ptx;
 mod quantized;

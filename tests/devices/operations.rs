@@ -5,7 +5,8 @@ use mila::prelude::*;
 use mila::{Mode, Random, Result};
 use mila_core::backend::Workspace;
 use mila_core::ops::{
-    Draw, HeadGrads, HeadSpec, Math, Op, Pick, Positions, RopeSpec, SamplerSpec, SoftCapSpec, Spec,
+    Draw, HeadGrads, HeadOutput, HeadScalar, HeadSpec, Math, Op, Pick, Positions, RopeSpec, SamplerSpec,
+    SoftCapSpec, Spec,
 };
 use serde_json::json;
 
@@ -33,10 +34,11 @@ fn head(place: &Place, [rows, width, vocab]: [usize; 3], soft_cap: Option<f64>) 
     let mut op = built(HeadSpec { width, vocab, soft_cap, math: Math::default() }, &input, place)?;
     let weight = Weights::Dense(weight);
     let targets = targets(place, rows, vocab)?;
-    let grads = HeadGrads { scale: 0.5, weight: Some(&mut weight_grad), input: &mut input_grad };
-    op.get()?.loss(&input, &weight, &targets, &mut total, Some(grads), None)?;
+    let grads =
+        HeadGrads { of: HeadScalar::ScaledLoss(0.5), weight: Some(&mut weight_grad), input: &mut input_grad };
+    op.get()?.run(&input, &weight, &targets, HeadOutput::TotalLoss(&mut total), Some(grads), None)?;
     if rows < 1000 {
-        op.get()?.loss(&input, &weight, &targets, &mut total, None, None)?;
+        op.get()?.run(&input, &weight, &targets, HeadOutput::TotalLoss(&mut total), None, None)?;
     }
     Ok(vec![
         result("loss", &total),

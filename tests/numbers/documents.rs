@@ -57,7 +57,7 @@ fn a_mask_fits_its_batch_and_lasts_until_the_next_fill() {
         |batch: &Batch| model.evaluate(batch).and_then(|()| Ok(model.take_metrics()?.loss)).unwrap();
     let mut batch = Batch::new(&ids[..6], &ids[1..], 6, &device).unwrap();
     let plain = loss(&batch);
-    assert_refused(batch.mask_documents(&[true; 5]), "5 borders do not fit");
+    assert_refused(batch.mask_documents(&[true; 5]), "5 document boundaries do not fit");
     batch.mask_documents(&[true; 6]).unwrap();
     assert_ne!(loss(&batch), plain);
     batch.fill(&ids[..6], &ids[1..], 6).unwrap();

@@ -25,6 +25,12 @@ fn every_built_in_component_passes() {
     for name in plain.into_iter().chain(["cross_entropy_loss", "module_list, module_dict"]) {
         assert!(checks.iter().any(|check| check.name == name), "{name} is not checked");
     }
+    for output in ["weighted log-probs", "hidden states", "weighted log-probs and hidden states"] {
+        assert!(
+            checks.iter().any(|check| check.name == format!("model ({output})")),
+            "{output} is not checked"
+        );
+    }
 }
 
 #[test]

@@ -1,4 +1,4 @@
-//! The fused head and cross-entropy, and a step's division into batches.
+//! The fused head and cross-entropy, and a step's division into micro-batches.
 
 use mila::nn::{Batch, Build, Depth, Metrics, Model, Optimizer};
 use mila::prelude::*;
@@ -37,7 +37,9 @@ fn the_fused_loss_is_the_cross_entropy_of_the_logits() {
     let vocab = 521;
     let ids = random_ids("ids", batch * length, vocab);
     let mut targets = random_ids("targets", batch * length, vocab);
-    targets.iter_mut().step_by(7).for_each(|target| *target = Batch::IGNORE);
+    for target in targets.iter_mut().step_by(7) {
+        *target = Batch::IGNORE;
+    }
     let scored = targets.iter().filter(|&&target| target >= 0).count();
     for head in [json!({"tied": true}), json!({"tied": false}), json!({"soft_cap": 1.5, "scale": 2})] {
         let config = json!({"vocab": vocab, "context": length, "width": 20, "layers": 1, "head": head});
@@ -73,6 +75,7 @@ fn the_fused_loss_is_the_cross_entropy_of_the_logits() {
     }
 }
 
+/// A model with dropout, and with MoE in two of its three layers.
 fn mixed() -> Value {
     json!({
         "vocab": VOCAB, "context": 8, "width": 8, "layers": 3, "dropout": 0.2,
@@ -84,11 +87,14 @@ fn mixed() -> Value {
 fn masked(counts: &[usize]) -> (Vec<i32>, Vec<i32>) {
     let ids = random_ids("ids", 8 * counts.len(), VOCAB);
     let mut targets = random_ids("next", 8 * counts.len(), VOCAB);
-    targets.chunks_mut(8).zip(counts).for_each(|(row, &count)| row[count..].fill(Batch::IGNORE));
+    for (row, &count) in targets.chunks_mut(8).zip(counts) {
+        row[count..].fill(Batch::IGNORE);
+    }
     (ids, targets)
 }
 
-fn figures(metrics: &Metrics) -> Vec<f64> {
+/// Every number in `metrics`, in one list.
+fn flattened(metrics: &Metrics) -> Vec<f64> {
     let routers = metrics
         .routers
         .iter()
@@ -106,7 +112,7 @@ fn splitting_a_batch_changes_no_loss_and_no_gradient() {
     for sizes in [&[1, 1, 1, 1, 1][..], &[1, 4], &[2, 1, 2]] {
         let (metrics, grads) = step(&mut model, &ids, &targets, sizes, &device);
         assert_all_close(&grads, &expected, 1e-12, &format!("{sizes:?}"));
-        assert_close(&figures(&metrics), &figures(&joint), 1e-13, &format!("{sizes:?}"));
+        assert_close(&flattened(&metrics), &flattened(&joint), 1e-13, &format!("{sizes:?}"));
     }
 }
 
@@ -120,10 +126,12 @@ fn masked_batches_and_padding_add_nothing() {
     for sizes in [&[1, 1][..], &[2]] {
         let (metrics, grads) = step(&mut model, &ids, &targets, sizes, &device);
         assert_all_close(&grads, &expected, 1e-12, "gradient");
-        assert_close(&figures(&metrics), &figures(&alone), 1e-13, "metrics");
+        assert_close(&flattened(&metrics), &flattened(&alone), 1e-13, "metrics");
     }
     let (metrics, grads) = step(&mut model, &ids[8..], &targets[8..], &[1], &device);
-    assert!(figures(&metrics).iter().chain(grads.iter().flat_map(|grad| &grad.1)).all(|&value| value == 0.0));
+    assert!(
+        flattened(&metrics).iter().chain(grads.iter().flat_map(|grad| &grad.1)).all(|&value| value == 0.0)
+    );
 }
 
 #[test]
@@ -178,13 +186,13 @@ fn zero_outputs_are_the_residual_projections_and_an_untied_head() {
         config["head"] = head;
         let model = Model::new(serde_json::from_value(config.clone()).unwrap(), &cpu()).unwrap();
         let mut zeros = model.named_parameters(Depth::All);
-        zeros.retain(|(_, slot)| {
-            slot.spec().shape.len() > 1
-                && slot.to_tensor().unwrap().to_vec::<f32>().unwrap().iter().all(|&value| value == 0.0)
+        zeros.retain(|(_, parameter)| {
+            parameter.spec().shape.len() > 1
+                && parameter.to_tensor().unwrap().to_vec::<f32>().unwrap().iter().all(|&value| value == 0.0)
         });
         let expected =
             branches.iter().map(|name| format!("blocks.{name}")).chain(zero.then(|| "head.weight".into()));
-        assert_eq!(Vec::from_iter(zeros.into_iter().map(|slot| slot.0)), Vec::from_iter(expected));
+        assert_eq!(Vec::from_iter(zeros.into_iter().map(|parameter| parameter.0)), Vec::from_iter(expected));
     }
 }
 

@@ -15,6 +15,7 @@ mod loss;
 mod moe;
 mod muon;
 mod optimizers;
+mod outputs;
 mod quantization;
 mod recompute;
 mod reference;

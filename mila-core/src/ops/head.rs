@@ -1,11 +1,12 @@
-//! A model's head: fused with its loss, or with a soft cap on logits that are given out.
+//! A language model's head (`lm_head`): fused with cross-entropy, or followed by a soft cap on the logits.
 
 use anyhow::Result;
 
 use super::{AdapterGrads, Math, Spec, map_width};
 use crate::{Shape, Tensor, Weights};
 
-/// The head's product and cross-entropy in one, over chunks of rows, so that all logits never exist.
+/// Fused linear cross-entropy: the head's matmul and the log-softmax run on one chunk of rows at a time, so the
+/// `[rows, vocab]` logits never exist all at once.
 #[derive(Clone, Copy, Debug)]
 pub struct HeadSpec {
     pub width: usize,
@@ -15,35 +16,56 @@ pub struct HeadSpec {
     pub math: Math,
 }
 
-/// The gradients of `scale` times the summed loss, made in the pass that makes the loss.
+/// What a call of the fused head writes, apart from gradients.
+pub enum HeadOutput<'a> {
+    /// An f64 scalar, to which each row's cross-entropy is added.
+    TotalLoss(&'a mut Tensor),
+    /// `[rows]`, overwritten with each row's log-probability of its target. It is f32, or f64 in an f64 build.
+    LogProbs(&'a mut Tensor),
+    /// The call is only for its gradients.
+    Nothing,
+}
+
+/// The scalar that the fused head takes the gradients of.
+#[derive(Clone, Copy)]
+pub enum HeadScalar<'a> {
+    /// This factor times the summed cross-entropy. For a mean it is one over the targets of the whole step.
+    ScaledLoss(f64),
+    /// `sum(weights * log_probs)`, for these weights of `[rows]` in the type of the log-probabilities.
+    WeightedLogProbs(&'a Tensor),
+}
+
+/// The gradients that a call of the fused head makes, while it has each chunk's logits.
 pub struct HeadGrads<'a> {
-    /// One over the targets of the whole step.
-    pub scale: f64,
+    pub of: HeadScalar<'a>,
     /// `[vocab, width]`, added to, unless the weight is frozen.
     pub weight: Option<&'a mut Tensor>,
     /// `[rows, width]`, overwritten.
     pub input: &'a mut Tensor,
 }
 
-/// A low-rank adapter on the head, which adds `input * weight^T` to the logits.
+/// A LoRA adapter on the head, which adds `input * weight^T` to the logits.
 pub struct HeadAdapter<'a> {
     /// `[rows, rank]`
     pub input: &'a Tensor,
     /// `[vocab, rank]`
     pub weight: &'a Tensor,
-    /// Given whenever the head's own are.
+    /// The adapter's gradients, which must be given whenever the head's own are.
     pub grads: Option<AdapterGrads<'a>>,
 }
 
-/// The forward and the backward pass are one call, so that the logits are made once.
+/// The forward and the backward pass are one call, so that next-token training computes the logits only once. A loss
+/// that needs the log-probabilities before it knows their weights calls twice.
 pub trait HeadOp: Send {
-    /// Adds each row's loss to the f64 scalar `total`. A row whose target is negative counts for nothing.
-    fn loss(
+    /// Scores `[rows, width]` of `input` against i32 `targets` of `[rows]`, with a `weight` of `[vocab, width]`.
+    ///
+    /// A row whose target is negative has a loss, a log-probability and a gradient of 0, whatever its weight is.
+    fn run(
         &mut self,
         input: &Tensor,
         weight: &Weights,
         targets: &Tensor,
-        total: &mut Tensor,
+        output: HeadOutput<'_>,
         grads: Option<HeadGrads<'_>>,
         adapter: Option<HeadAdapter<'_>>,
     ) -> Result<()>;
@@ -59,23 +81,24 @@ impl Spec for HeadSpec {
     }
 }
 
-/// The soft cap of a head whose logits are given out: `z` becomes `cap * tanh(z / cap)`. It is built for the
-/// head's input.
+/// Logit soft-capping, for a head whose logits go to the caller: `z` becomes `cap * tanh(z / cap)`. It is built for
+/// the shape of the head's input, `[.., width]`.
 #[derive(Clone, Copy, Debug)]
 pub struct SoftCapSpec {
     pub width: usize,
     pub vocab: usize,
     pub cap: f64,
-    /// As in [`Math`].
+    /// Whether `backward` gets the head's weight in its packed form, and must unpack it.
     pub unpacks: bool,
 }
 
-/// Nothing is saved: room for all logits would dwarf a build that only ever runs the fused loss.
+/// The soft cap saves nothing for `backward`: a buffer for all the logits would dwarf a build that only ever runs the
+/// fused loss.
 pub trait SoftCapOp: Send {
-    /// Caps the logits in place.
+    /// Caps `[rows, vocab]` logits in place.
     fn forward(&mut self, logits: &mut Tensor) -> Result<()>;
 
-    /// The backward pass of cap and head together, which makes the logits again a chunk of rows at a time.
+    /// The backward pass of cap and head together, which recomputes the logits a chunk of rows at a time.
     /// It adds to `weight_grad` and overwrites `input_grad`.
     fn backward(
         &mut self,

@@ -1,4 +1,4 @@
-//! The soft cap on logits, `cap * tanh(z / cap)`: within the fused loss, and on its own.
+//! Logit soft-capping, `cap * tanh(z / cap)`: within the fused loss, and as an operation of its own.
 
 use anyhow::Result;
 use mila_core::backend::Workspace;
@@ -15,6 +15,7 @@ use crate::simd::{Simd, Vector, math};
 /// The rows whose logits `backward` holds at once.
 const CHUNK: usize = 64;
 
+/// Caps raw logits in place.
 #[inline(always)]
 fn apply<S: Simd>(s: S, logits: &mut [S::T], cap: f64) {
     for i in s.steps(logits.len()) {
@@ -22,14 +23,14 @@ fn apply<S: Simd>(s: S, logits: &mut [S::T], cap: f64) {
     }
 }
 
-/// The cap's slope where it gives `capped`.
+/// The cap's derivative, from its output `capped`.
 #[inline(always)]
 fn slope<S: Simd>(s: S, capped: S::V, cap: f64) -> S::V {
     let tanh = capped * s.constant(cap.recip());
     s.constant(1.0) - tanh * tanh
 }
 
-/// Gives the loss of one row of raw logits, and turns it into the gradient of `scale` times that loss.
+/// Gives the loss of one row of raw logits, and turns the row into the gradient of `scale` times that loss.
 #[inline(always)]
 pub fn cross_entropy<S: Simd>(s: S, row: &mut [S::T], target: usize, scale: S::T, cap: f64) -> f64 {
     apply(s, row, cap);

@@ -1,8 +1,8 @@
-//! The head and cross-entropy, fused over chunks of rows.
+//! Fused linear cross-entropy: the head and the log-softmax, over chunks of rows.
 
 use anyhow::Result;
 use mila_core::backend::Workspace;
-use mila_core::ops::{HeadAdapter, HeadGrads, HeadOp, HeadSpec};
+use mila_core::ops::{HeadAdapter, HeadGrads, HeadOp, HeadOutput, HeadScalar, HeadSpec};
 use mila_core::{DType, Shape, Slot, Tensor, Weights};
 
 use super::adapter::Factors;
@@ -14,12 +14,12 @@ use crate::self_check::Fast;
 /// The logits of a chunk: enough rows that adding to the weights' gradient once a chunk costs little.
 const CHUNK_LOGITS: usize = 1 << 28;
 /// cuBLAS has its fastest kernels only for extents that are multiples of 16 bytes, which few vocabularies are.
-/// So rows of logits are padded to this, and the ids past the last multiple of it get products of their own.
+/// So rows of logits are padded to this, and the ids past the last multiple of it get GEMMs of their own.
 const EVEN: usize = 64;
 
 kernels! {
     struct Kernels in "cross_entropy.cu" {
-        cross_entropy(Out, In, Out, i32, f32, f32, usize, usize);
+        cross_entropy(Out, In, In, Out, Out, i32, f32, f32, usize, usize);
         add_losses(In, Out, usize);
     }
 }
@@ -29,10 +29,11 @@ pub struct Head {
     spec: HeadSpec,
     kernels: Kernels,
     elementwise: Elementwise,
+    /// The rows whose logits exist at once.
     chunk: usize,
     /// `[chunk, padded vocab]`: the logits, and then their gradient.
     logits: Slot,
-    /// `[rows]`
+    /// f32 `[rows]`: each row's cross-entropy.
     losses: Slot,
 }
 
@@ -55,12 +56,12 @@ impl Head {
 }
 
 impl HeadOp for Head {
-    fn loss(
+    fn run(
         &mut self,
         input: &Tensor,
         weight: &Weights,
         targets: &Tensor,
-        total: &mut Tensor,
+        output: HeadOutput<'_>,
         grads: Option<HeadGrads<'_>>,
         mut adapter: Option<HeadAdapter<'_>>,
     ) -> Result<()> {
@@ -70,11 +71,25 @@ impl HeadOp for Head {
         let turn = self.gpu.turn()?;
         let input = gpu.matrix(gpu.read(input, rows * width)?, rows, width);
         let targets = class_targets(gpu, targets, rows, vocab)?;
-        let total = gpu.write_as(DType::F64, total, 1)?;
+        let mut total = None;
+        let mut log_probs = None;
+        match output {
+            HeadOutput::TotalLoss(tensor) => total = Some(gpu.write_as(DType::F64, tensor, 1)?),
+            HeadOutput::LogProbs(tensor) => log_probs = Some(gpu.write_as(DType::F32, tensor, rows)?),
+            HeadOutput::Nothing => {}
+        }
         let losses = fresh(&self.losses, rows)?;
         let table = || self.elementwise.operand(gpu, weight, vocab, width);
         let mut weight = table()?;
-        let scale = grads.as_ref().map_or(0.0, |grads| grads.scale as f32);
+        let mut scale = 0.0;
+        let mut row_weights = None;
+        match grads.as_ref().map(|grads| grads.of) {
+            Some(HeadScalar::ScaledLoss(factor)) => scale = factor as f32,
+            Some(HeadScalar::WeightedLogProbs(tensor)) => {
+                row_weights = Some(gpu.read_as(DType::F32, tensor, rows)?)
+            }
+            None => {}
+        }
         let open = |grads: HeadGrads<'_>| -> Result<_> {
             Ok((
                 gpu.matrix(gpu.write(grads.input, rows * width)?, rows, width),
@@ -84,7 +99,7 @@ impl HeadOp for Head {
         let grads = grads.map(open).transpose()?;
         let stride = vocab.next_multiple_of(EVEN);
         let bulk = vocab / EVEN * EVEN;
-        // The few ids go first, so that the large product is the one that adds, and its sum is rounded once.
+        // The remainder of the ids goes first, so that the large GEMM is the one that adds, and its sum is rounded once.
         let parts = || [bulk..vocab, 0..bulk].into_iter().filter(|ids| !ids.is_empty());
 
         for first in (0..rows).step_by(self.chunk) {
@@ -98,14 +113,17 @@ impl HeadOp for Head {
                 Factors::new(gpu, &self.elementwise, [input, weight], [rows, vocab, weight.shape().width()])
             });
             let factors = factors.transpose()?;
-            factors
-                .iter()
-                .try_for_each(|factors| factors.add_to(gpu, chunk.clone(), logits.columns(0..vocab)))?;
+            if let Some(factors) = &factors {
+                factors.add_to(gpu, chunk.clone(), logits.columns(0..vocab))?;
+            }
+            // Targets, weights, losses and log-probabilities all have four bytes for each row.
             let offset = (first * size_of::<f32>()) as u64;
             let arguments = (
                 logits.start(),
                 In(targets.0 + offset),
+                row_weights.map_or(In::default(), |weights| In(weights.0 + offset)),
                 Out(losses.0 + offset),
+                log_probs.map_or(Out::default(), |log_probs| Out(log_probs.0 + offset)),
                 grads.is_some().into(),
                 scale,
                 soft_cap.unwrap_or(0.0) as f32,
@@ -121,7 +139,7 @@ impl HeadOp for Head {
                 if let Some(grads) = &mut adapter.grads {
                     factors.backward(gpu, chunk.clone(), logits.columns(0..vocab), grads)?;
                 }
-                // The adapter's weight may have been converted over it.
+                // The adapter's weight may have been converted into the buffer that held the head's.
                 weight = table()?;
             }
             let Some((input_grad, weight_grad)) = grads else { continue };
@@ -138,6 +156,9 @@ impl HeadOp for Head {
                 }
             }
         }
-        self.kernels.add_losses.launch(&turn, Grid::teams(1, rows, 8), (losses.into(), total, rows))
+        if let Some(total) = total {
+            self.kernels.add_losses.launch(&turn, Grid::teams(1, rows, 8), (losses.into(), total, rows))?;
+        }
+        Ok(())
     }
 }

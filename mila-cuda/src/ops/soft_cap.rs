@@ -1,4 +1,4 @@
-//! The soft cap on logits that are given out.
+//! Logit soft-capping, `cap * tanh(z / cap)`, for logits that go to the caller.
 
 use anyhow::Result;
 use mila_core::backend::Workspace;
@@ -74,7 +74,9 @@ impl SoftCapOp for SoftCap {
                 (logits.start(), incoming.row_block(chunk.clone()).start().into(), cap as f32, count);
             self.kernels.soft_cap.launch(&turn, Grid::threads(count), arguments)?;
             turn.multiply(logits, weight, input_grad.row_block(chunk), false)?;
-            weight_grad.map_or(Ok(()), |grad| turn.multiply(logits.transposed(), input, grad, true))?;
+            if let Some(weight_grad) = weight_grad {
+                turn.multiply(logits.transposed(), input, weight_grad, true)?;
+            }
         }
         Ok(())
     }

@@ -282,8 +282,16 @@ fn head(rig: &mut Rig) -> Result<()> {
         &input,
         Training,
     )?;
-    let grads = HeadGrads { scale: 1.0, weight: Some(&mut weight_grad), input: &mut input_grad };
-    op.get()?.loss(&input, &Weights::Dense(weight), &targets, &mut total, Some(grads), None)?;
+    let grads =
+        HeadGrads { of: HeadScalar::ScaledLoss(1.0), weight: Some(&mut weight_grad), input: &mut input_grad };
+    op.get()?.run(
+        &input,
+        &Weights::Dense(weight),
+        &targets,
+        HeadOutput::TotalLoss(&mut total),
+        Some(grads),
+        None,
+    )?;
     rig.record(&[&total, &input_grad, &weight_grad])
 }
 

@@ -1,4 +1,4 @@
-//! A layer that exists to take gradients through the two containers.
+//! A layer that exists to check gradients through `ModuleList` and `ModuleDict`.
 
 use anyhow::Result;
 use mila_core::{Device, Gradient, Position, Shape, Slot, Tensor};
@@ -10,14 +10,15 @@ use crate::{Component, Layer, Linear, LinearConfig, Module, ModuleDict, ModuleLi
 pub(super) struct Branches {
     list: ModuleList<Linear>,
     dict: ModuleDict,
+    /// One branch's output, of the input's shape.
     part: Slot,
 }
 
 impl Branches {
     pub fn new(width: usize, device: &Device) -> Result<Self> {
         let linear = || Linear::declare(LinearConfig::new(width, width), device);
-        let (list, mut dict): (ModuleList<_>, ModuleDict) =
-            ([linear()?, linear()?].into_iter().collect(), ModuleDict::new());
+        let list: ModuleList<Linear> = [linear()?, linear()?].into_iter().collect();
+        let mut dict: ModuleDict = ModuleDict::new();
         dict.insert("tanh", Box::new(Tanh::new(device)))?;
         dict.insert("own", Box::new(linear()?))?;
         dict.insert("shared", Box::new(list[0].clone()))?;
@@ -42,7 +43,10 @@ impl Module for Branches {
 
     fn plan(&mut self, input: Shape, planner: &mut Planner) -> Result<Shape> {
         self.part = planner.scratch(input);
-        self.layers().try_fold(input, |_, layer| planner.child("branch", layer, input))
+        for layer in self.layers() {
+            planner.child("branch", layer, input)?;
+        }
+        Ok(input)
     }
 }
 
@@ -50,14 +54,19 @@ impl Layer for Branches {
     fn forward(&mut self, input: &Tensor, output: &mut Tensor) -> Result<()> {
         let mut part = self.part.fresh(input.shape())?;
         let output = Gradient::Overwrite(output).accumulator(input.shape())?;
-        self.layers().try_for_each(|layer| {
-            layer.forward(input, &mut part).and_then(|()| output.add_scaled(&part, 1.0))
-        })
+        for layer in self.layers() {
+            layer.forward(input, &mut part)?;
+            output.add_scaled(&part, 1.0)?;
+        }
+        Ok(())
     }
 
     fn backward(&mut self, input: &Tensor, output_grad: &Tensor, input_grad: Gradient<'_>) -> Result<()> {
         let total = input_grad.accumulator(input.shape())?;
-        self.layers().try_for_each(|layer| layer.backward(input, output_grad, Gradient::Add(total)))
+        for layer in self.layers() {
+            layer.backward(input, output_grad, Gradient::Add(total))?;
+        }
+        Ok(())
     }
 
     fn decode_at(&mut self, input: &Tensor, output: &mut Tensor, _: &mut Position<'_>) -> Result<()> {

@@ -1,4 +1,4 @@
-//! The comparison itself.
+//! Comparing a backward pass's gradients with central differences.
 
 use anyhow::Result;
 use mila_core::{DType, Random, Tensor};
@@ -6,11 +6,11 @@ use mila_core::{DType, Random, Tensor};
 use super::{Check, TOLERANCE};
 use crate::Parameter;
 
-/// A scalar function of some slots.
+/// A scalar function of some parameters.
 pub(super) trait Subject {
-    /// Its value now.
+    /// The function's value at the parameters' present values.
     fn value(&mut self) -> Result<f64>;
-    /// Adds its gradient to each slot's. `round` is 0 and then 1.
+    /// Adds the function's gradient to each parameter's. `round` is 0 and then 1.
     fn add_gradients(&mut self, round: usize) -> Result<()>;
 }
 
@@ -18,84 +18,103 @@ pub(super) trait Subject {
 /// smaller one. A wrong gradient is wrong at both.
 const STEPS: [f64; 2] = [1e-5, 1e-7];
 
+/// Normal values of the shape of `like`, with standard deviation `scale`.
 pub(super) fn noise(like: &Parameter, random: Random, scale: f64, mean: f64) -> Result<Tensor> {
     let spec = like.spec();
     Tensor::from_fn(spec.shape, DType::F64, &spec.device, |i| mean + scale * random.normal(i as u64))
 }
 
-/// The gradient that each of the two rounds added to each slot.
-fn analytic(subject: &mut dyn Subject, slots: &[(String, Parameter)]) -> Result<Vec<[Vec<f64>; 2]>> {
-    for (name, slot) in slots {
-        slot.set_grad(Some(noise(slot, Random::new(1).fork_named(name), 1.0, 0.0)?));
+/// The gradient that each of the two rounds added to each parameter.
+fn analytic(subject: &mut dyn Subject, parameters: &[(String, Parameter)]) -> Result<Vec<[Vec<f64>; 2]>> {
+    for (name, parameter) in parameters {
+        parameter.set_grad(Some(noise(parameter, Random::new(1).fork_named(name), 1.0, 0.0)?));
     }
-    let read = || slots.iter().map(|(_, slot)| slot.grad_mut()?.to_vec::<f64>()).collect::<Result<Vec<_>>>();
+    let read = || {
+        parameters
+            .iter()
+            .map(|(_, parameter)| parameter.grad_mut()?.to_vec::<f64>())
+            .collect::<Result<Vec<_>>>()
+    };
     let mut totals = vec![read()?];
     for round in 0..2 {
         subject.add_gradients(round)?;
         totals.push(read()?);
     }
-    let added = |slot: usize, round: usize| {
-        totals[round + 1][slot]
+    let added = |parameter: usize, round: usize| {
+        totals[round + 1][parameter]
             .iter()
-            .zip(&totals[round][slot])
+            .zip(&totals[round][parameter])
             .map(|(after, before)| after - before)
             .collect()
     };
-    Ok((0..slots.len()).map(|slot| [added(slot, 0), added(slot, 1)]).collect())
+    Ok((0..parameters.len()).map(|parameter| [added(parameter, 0), added(parameter, 1)]).collect())
 }
 
+/// The central difference for the element at `index`. `values` are those of `parameter`, and are left as they were.
 fn numeric(
     subject: &mut dyn Subject,
-    slot: &Parameter,
+    parameter: &Parameter,
     values: &mut [f64],
     index: usize,
     step: f64,
 ) -> Result<f64> {
     let centre = values[index];
-    let mut at = |offset: f64| {
+    let mut move_by = |offset: f64| {
         values[index] = centre + offset;
-        slot.update(|tensor| tensor.write(values))
+        parameter.update(|tensor| tensor.write(values))
     };
-    let above = at(step).and_then(|()| subject.value())?;
-    let below = at(-step).and_then(|()| subject.value())?;
-    at(0.0).map(|()| (above - below) / (2.0 * step))
+    move_by(step)?;
+    let above = subject.value()?;
+    move_by(-step)?;
+    let below = subject.value()?;
+    move_by(0.0)?;
+    Ok((above - below) / (2.0 * step))
 }
 
-pub(super) fn compare(name: &str, subject: &mut dyn Subject, slots: &[(String, Parameter)]) -> Result<Check> {
-    let analytic = analytic(subject, slots)?;
+/// Checks every element of every one of `parameters`.
+pub(super) fn compare(
+    name: &str,
+    subject: &mut dyn Subject,
+    parameters: &[(String, Parameter)],
+) -> Result<Check> {
+    let analytic = analytic(subject, parameters)?;
     let claimed =
         analytic.iter().flat_map(|rounds| &rounds[0]).fold(0.0, |largest: f64, grad| largest.max(grad.abs()));
     let mut largest = 0f64;
-    let mut worst = (-1.0, "");
+    let mut worst_error = -1.0;
+    let mut worst_name = "";
     let mut elements = 0;
-    for ((slot_name, slot), [first, second]) in slots.iter().zip(&analytic) {
-        let mut values = slot.to_tensor()?.to_vec::<f64>()?;
+    for ((parameter_name, parameter), [first, second]) in parameters.iter().zip(&analytic) {
+        let mut values = parameter.to_tensor()?.to_vec::<f64>()?;
         for (index, (first, second)) in first.iter().zip(second).enumerate() {
-            let mut best = (f64::INFINITY, 0.0);
+            let mut best_error = f64::INFINITY;
+            let mut best_estimate = 0f64;
             for step in STEPS {
-                let expected = numeric(subject, slot, &mut values, index, step)?;
+                let expected = numeric(subject, parameter, &mut values, index, step)?;
                 let errors = [first, second].map(|grad| (grad - expected).abs());
                 // `max` would drop a NaN.
-                if errors.iter().all(|&error| error < best.0) {
-                    best = (errors[0].max(errors[1]), expected);
+                if errors.iter().all(|&error| error < best_error) {
+                    best_error = errors[0].max(errors[1]);
+                    best_estimate = expected;
                 }
-                if best.0 <= TOLERANCE / 100.0 * claimed {
+                if best_error <= TOLERANCE / 100.0 * claimed {
                     break;
                 }
             }
-            largest = largest.max(best.1.abs());
+            largest = largest.max(best_estimate.abs());
             elements += 1;
-            if best.0 > worst.0 {
-                worst = (best.0, slot_name);
+            if best_error > worst_error {
+                worst_error = best_error;
+                worst_name = parameter_name;
             }
         }
     }
-    let max_error = if largest > 0.0 { worst.0 / largest } else { f64::INFINITY };
+    let max_error = if largest > 0.0 { worst_error / largest } else { f64::INFINITY };
     Ok(Check {
         name: name.into(),
         max_error,
         passed: max_error <= TOLERANCE,
-        worst: worst.1.into(),
+        worst: worst_name.into(),
         elements,
     })
 }

@@ -11,15 +11,15 @@ pub(super) enum Residual {
     /// By [`Layer::run`].
     Fused,
     /// After [`Layer::forward`].
-    Apart,
+    Separate,
 }
 
 /// A container of one layer. Every tensor that the layer gets is a buffer of the workspace, and between the passes
-/// nothing holds them but their slots.
+/// nothing holds them but the workspace.
 pub(super) struct Harness<'a> {
     layer: &'a mut dyn Layer,
     input_dtype: DType,
-    /// It has the output's shape, and is made by `plan`.
+    /// Random values of the output's shape, which `plan` makes.
     residual: Option<Tensor>,
     input: Slot,
     output: Slot,
@@ -53,7 +53,7 @@ impl<'a> Harness<'a> {
         let mut output = self.output.fresh(residual.shape())?;
         match how {
             Residual::Fused => self.layer.run(&input, Some(residual), &mut output, None)?,
-            Residual::Apart => {
+            Residual::Separate => {
                 self.layer.forward(&input, &mut output)?;
                 output.add_scaled(residual, 1.0)?;
             }
@@ -61,7 +61,8 @@ impl<'a> Harness<'a> {
         output.to_vec()
     }
 
-    /// `slope` gives the gradient of an element of the output, from its index and its saved value.
+    /// The layer's backward pass, which delivers the input's gradient to `wanted`. `slope` gives the gradient of an
+    /// element of the output, from its index and its saved value.
     pub fn backward(&mut self, slope: impl Fn(usize, f64) -> f64, wanted: Gradient<'_>) -> Result<()> {
         self.neighbour.fresh([self.neighbour_elements])?;
         let output = self.output.kept()?;

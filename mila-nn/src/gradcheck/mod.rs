@@ -20,11 +20,13 @@
 mod branches;
 mod differences;
 mod harness;
+mod models;
 mod subjects;
 mod suite;
 
 use anyhow::Result;
 use mila_core::{Device, Shape};
+use models::Through;
 use serde::Serialize;
 pub use suite::suite;
 #[doc(hidden)]
@@ -41,13 +43,14 @@ pub const TOLERANCE: f64 = 1e-6;
 pub struct Check {
     /// What was checked.
     pub name: String,
-    /// The largest error, relative to the largest gradient. It is infinite if one is not finite, or all are zero.
+    /// The largest error, relative to the largest gradient. It is infinite if a gradient is not finite, or if all
+    /// are zero.
     pub max_error: f64,
-    /// Whether that is within [`TOLERANCE`].
+    /// Whether `max_error` is within [`TOLERANCE`].
     pub passed: bool,
-    /// The tensor with that error: a parameter's name, or `input`.
+    /// The tensor with the largest error: a parameter's name, or `input`.
     pub worst: String,
-    /// The elements that were checked.
+    /// The number of elements that were checked.
     pub elements: usize,
 }
 
@@ -99,8 +102,10 @@ pub fn model(config: &ModelConfig, device: &Device) -> Result<Vec<Check>> {
             }
         }
     }
-    let check = |(part, input): &(crate::LayerConfig, Input)| {
-        subjects::check_layer(part.kind(), &mut *part.declare(&site, device)?, *input, device)
-    };
-    parts.iter().map(check).chain([subjects::check_model("model", small.clone(), device)]).collect()
+    let mut checks = Vec::new();
+    for (part, input) in parts {
+        checks.push(subjects::check_layer(part.kind(), &mut *part.declare(&site, device)?, input, device)?);
+    }
+    checks.push(models::check_model("model", small, Through::NextTokenLoss, &[], device)?);
+    Ok(checks)
 }

@@ -1,4 +1,4 @@
-//! Layers and models as scalar functions.
+//! Layers and losses as scalar functions.
 
 use anyhow::Result;
 use mila_core::{DType, Device, Gradient, Random, Shape, Tensor};
@@ -7,27 +7,26 @@ use super::differences::{Subject, compare, noise};
 use super::harness::{Harness, Residual};
 use super::{Check, Input};
 use crate::pass::Pass;
-use crate::{
-    Batch, Build, Component, Depth, Init, InitSpec, Layer, Loss, Model, ModelConfig, Module, ModuleExt,
-    Parameter,
-};
+use crate::{Build, Depth, Init, InitSpec, Layer, Loss, Module, ModuleExt, Parameter};
 
-/// Casts to f64 and gives the parameters values at which no gradient is zero or tiny by accident.
-fn randomise(module: &dyn Module, device: &Device) -> Result<Vec<(String, Parameter)>> {
+/// Casts to f64 and gives the parameters values at which no gradient is zero or tiny by accident. It returns
+/// those that are not frozen.
+pub(super) fn randomise(module: &dyn Module, device: &Device) -> Result<Vec<(String, Parameter)>> {
     module.to((device, DType::F64))?;
     module.init_weights(&InitSpec::new(0))?;
     let mut parameters = module.named_parameters(Depth::All);
     for (name, parameter) in &parameters {
         let shape = parameter.spec().shape;
-        let (scale, mean) =
-            if shape.len() > 1 { ((shape.width() as f64).sqrt().recip(), 0.0) } else { (0.4, 0.6) };
+        let is_matrix = shape.len() > 1;
+        let scale = if is_matrix { (shape.width() as f64).sqrt().recip() } else { 0.4 };
+        let mean = if is_matrix { 0.0 } else { 0.6 };
         parameter.bind(noise(parameter, Random::new(2).fork_named(name), scale, mean)?)?;
     }
     parameters.retain(|(_, parameter)| !parameter.is_frozen());
     Ok(parameters)
 }
 
-fn build(input: impl Into<Shape>, device: &Device) -> Build {
+pub(super) fn build(input: impl Into<Shape>, device: &Device) -> Build {
     Build::training(input).on(device).dtype(DType::F64).seed(0).poisoned()
 }
 
@@ -36,21 +35,21 @@ fn build(input: impl Into<Shape>, device: &Device) -> Build {
 struct Projected<'a> {
     harness: Harness<'a>,
     pass: Pass,
-    /// A slot, so that it is checked as the parameters are.
+    /// The input is held as a parameter, so that it is checked as the others are.
     input: Parameter,
     weights: Vec<f64>,
 }
 
 impl Subject for Projected<'_> {
     fn value(&mut self) -> Result<f64> {
-        let output = self.harness.forward(&self.input.dense()?, Residual::Apart)?;
+        let output = self.harness.forward(&self.input.dense()?, Residual::Separate)?;
         let terms = output.iter().zip(&self.weights).map(|(y, weight)| weight * (y + y * y / 2.0));
         Ok(terms.sum::<f64>() + self.pass.take_aux_loss()?)
     }
 
     fn add_gradients(&mut self, round: usize) -> Result<()> {
         self.harness
-            .forward(&self.input.dense()?, if round == 0 { Residual::Fused } else { Residual::Apart })?;
+            .forward(&self.input.dense()?, if round == 0 { Residual::Fused } else { Residual::Separate })?;
         self.pass.take_aux_loss()?;
         let slope = |index: usize, y: f64| self.weights[index] * (1.0 + y);
         add_input_gradient(&self.input, round, |_, grad| self.harness.backward(slope, grad))
@@ -59,12 +58,12 @@ impl Subject for Projected<'_> {
 
 /// Has `backward` add to the input's gradient in round 0, and overwrite NaNs in round 1.
 fn add_input_gradient(
-    slot: &Parameter,
+    parameter: &Parameter,
     round: usize,
     backward: impl FnOnce(&Tensor, Gradient<'_>) -> Result<()>,
 ) -> Result<()> {
-    let input = slot.dense()?;
-    let mut total = slot.grad_mut()?;
+    let input = parameter.dense()?;
+    let mut total = parameter.grad_mut()?;
     if round == 0 {
         return backward(&input, Gradient::Add(&mut total));
     }
@@ -74,7 +73,7 @@ fn add_input_gradient(
 }
 
 pub(super) fn check_layer(name: &str, layer: &mut dyn Layer, input: Input, device: &Device) -> Result<Check> {
-    let mut slots = randomise(layer, device)?;
+    let mut parameters = randomise(layer, device)?;
     let random = Random::new(3);
     let tensor = match input {
         Input::Values(shape) => Tensor::from_fn(shape, DType::F64, device, |i| random.normal(i as u64))?,
@@ -82,18 +81,18 @@ pub(super) fn check_layer(name: &str, layer: &mut dyn Layer, input: Input, devic
             Tensor::from_fn(shape, DType::I32, device, |i| random.below(i as u64, bound as u64) as f64)?
         }
     };
-    let slot = Parameter::of_dtype(tensor.shape(), tensor.dtype(), Init::ZEROS, device);
-    slot.set_grad(Some(Tensor::zeros(tensor.shape(), DType::F64, device)?));
+    let held_input = Parameter::of_dtype(tensor.shape(), tensor.dtype(), Init::ZEROS, device);
+    held_input.set_grad(Some(Tensor::zeros(tensor.shape(), DType::F64, device)?));
     let mut harness = Harness::new(layer, tensor.dtype());
     let plan = harness.build(build(tensor.shape(), device))?;
-    slot.bind(tensor)?;
+    held_input.bind(tensor)?;
     if matches!(input, Input::Values(_)) {
-        slots.push(("input".into(), slot.clone()));
+        parameters.push(("input".into(), held_input.clone()));
     }
     // Every pass must see the same dropout mask.
     plan.pass.context().first_sequence = Some(0);
     let weights = (0..plan.output.elements() as u64).map(|i| random.fork(1).normal(i)).collect();
-    compare(name, &mut Projected { harness, input: slot, weights, pass: plan.pass }, &slots)
+    compare(name, &mut Projected { harness, input: held_input, weights, pass: plan.pass }, &parameters)
 }
 
 /// A loss against fixed targets.
@@ -121,54 +120,4 @@ pub(super) fn check_loss(loss: &mut dyn Loss, shape: Shape, targets: Tensor) -> 
     let name = loss.kind();
     let output = loss.build(build(shape, targets.device()))?.new_output()?;
     compare(name, &mut Compared { loss, input: input.clone(), targets, output }, &[("input".into(), input)])
-}
-
-/// The loss that training minimises.
-struct Scored {
-    model: Model,
-    batch: Batch,
-}
-
-impl Subject for Scored {
-    fn value(&mut self) -> Result<f64> {
-        self.model.seek_dropout(0, 0);
-        self.model.evaluate(&self.batch)?;
-        self.model.take_metrics().map(|metrics| metrics.loss + metrics.aux_loss)
-    }
-
-    fn add_gradients(&mut self, _: usize) -> Result<()> {
-        self.model.seek_dropout(0, 0);
-        self.model.backpropagate(std::slice::from_ref(&self.batch))?;
-        self.model.take_metrics().map(drop)
-    }
-}
-
-pub(super) fn check_model(name: &str, config: ModelConfig, device: &Device) -> Result<Check> {
-    check_documents(name, config, &[], device)
-}
-
-/// A model on two sequences of five tokens, among which documents start at `borders`.
-pub(super) fn check_documents(
-    name: &str,
-    config: ModelConfig,
-    borders: &[usize],
-    device: &Device,
-) -> Result<Check> {
-    const LENGTH: usize = 5;
-    let draw = |seed| -> Vec<i32> {
-        (0..2 * LENGTH as u64).map(|i| Random::new(seed).below(i, config.vocab as u64) as i32).collect()
-    };
-    let ids = draw(4);
-    let mut targets = draw(5);
-    // One target that is not scored, and one token of padding.
-    targets[1] = Batch::IGNORE;
-    targets[2 * LENGTH - 1] = Batch::IGNORE;
-    let mut model = Model::declare(config, device)?;
-    let slots = randomise(&model, device)?;
-    model.build(build([2, LENGTH], device))?;
-    let mut batch = Batch::new(&ids, &targets, LENGTH, device)?;
-    if !borders.is_empty() {
-        batch.mask_documents(&Vec::from_iter((0..ids.len()).map(|token| borders.contains(&token))))?;
-    }
-    compare(name, &mut Scored { model, batch }, &slots)
 }

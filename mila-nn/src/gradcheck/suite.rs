@@ -5,7 +5,8 @@ use mila_core::{DType, Device, Random, Tensor};
 use serde_json::{Value, json};
 
 use super::branches::Branches;
-use super::subjects::{check_documents, check_layer, check_loss, check_model};
+use super::models::{Through, check_model, check_outputs};
+use super::subjects::{check_layer, check_loss};
 use super::{Check, Input};
 use crate::layers::built_in_types;
 use crate::layers::table::Takes;
@@ -136,15 +137,13 @@ pub fn suite(device: &Device) -> Result<Vec<Check>> {
         checks.push(check_layer(&title("block", detail), &mut block, values, device)?);
     }
     for (detail, config) in MODELS {
-        checks.push(check_model(&title("model", detail), ModelConfig::from_json(config)?.shrunk()?, device)?);
+        let config = ModelConfig::from_json(config)?.shrunk()?;
+        checks.push(check_model(&title("model", detail), config, Through::NextTokenLoss, &[], device)?);
     }
     let config = ModelConfig::default().shrunk()?;
-    checks.push(check_documents(
-        "model (attention masked at document boundaries)",
-        config,
-        &[2, 6, 7],
-        device,
-    )?);
+    let name = "model (attention masked at document boundaries)";
+    checks.push(check_model(name, config, Through::NextTokenLoss, &[2, 6, 7], device)?);
+    checks.extend(check_outputs(device)?);
     for (detail, config) in [("through its logits", "{}"), ("soft cap, through its logits", CAPPED)] {
         let mut model = Model::declare(ModelConfig::from_json(config)?.shrunk()?, device)?;
         checks.push(check_layer(&title("model", detail), &mut model, ids, device)?);

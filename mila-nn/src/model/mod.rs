@@ -5,10 +5,11 @@ mod block;
 mod config;
 mod loss;
 mod network;
+mod outputs;
+mod passes;
+mod scoring;
 
-pub use batch::Batch;
-#[doc(hidden)]
-pub use batch::Counts;
+pub use batch::{Batch, Counts};
 pub use block::{Block, BlockConfig};
 pub use config::{BlockChoice, BlockOverride, HeadConfig, ModelConfig, ModelInit};
 pub use loss::Metrics;

@@ -1,12 +1,11 @@
-//! The model's layers, and its passes from ids to logits.
+//! The model's layers: how they are made from a config, listed and planned.
 
 use anyhow::{Context, Result, ensure};
 use mila_core::ops::{EmbeddingSpec, HeadSpec, Math, Op, SoftCapSpec};
-use mila_core::{Device, Gradient, Position, Shape, Slot, Tensor, Weights};
+use mila_core::{Device, Shape, Slot};
 
-use super::loss::Scoring;
+use super::scoring::Scoring;
 use super::{Block, ModelConfig};
-use crate::layers::{through_run, trained_form};
 use crate::{
     Component, Depth, Dropout, Layer, Linear, LinearConfig, Module, ModuleExt, Named, Planner, Sequential,
     Usage, Visitor,
@@ -14,7 +13,8 @@ use crate::{
 
 /// A decoder-only language model: i32 ids of `[batch, sequence]` give logits of `[batch, sequence, vocab]`.
 ///
-/// Train it with [`backpropagate`](Self::backpropagate), which never holds all the logits.
+/// Train it with [`backpropagate`](Self::backpropagate), which never holds all the logits. For a loss of your own, use
+/// [`log_probs`](Self::log_probs) or [`hidden_states`](Self::hidden_states), and their backward passes.
 ///
 /// ```
 /// use mila::nn::{Batch, Model, ModelConfig, Optimizer, OptimizerConfig};
@@ -43,29 +43,33 @@ use crate::{
 #[derive(Clone)]
 pub struct Model {
     config: ModelConfig,
-    embedding: Box<dyn Layer>,
-    /// Whether the backward pass reaches the embedding: if any of it was not frozen at the build, or to capture.
-    embedding_learns: bool,
-    dropout: Option<Named<Dropout>>,
-    blocks: Named<Sequential>,
-    norm: Box<dyn Layer>,
+    pub(super) embedding: Box<dyn Layer>,
+    /// Whether the backward pass reaches the embedding. It does if any of the embedding was trainable at the build,
+    /// or if activations are captured.
+    pub(super) embedding_learns: bool,
+    pub(super) dropout: Option<Named<Dropout>>,
+    pub(super) blocks: Named<Sequential>,
+    pub(super) norm: Box<dyn Layer>,
     pub(super) head: Named<Linear>,
-    soft_cap: Option<Op<SoftCapSpec>>,
-    /// Picks the rows whose logits are wanted, with the hidden states as its table.
-    select: Op<EmbeddingSpec>,
+    pub(super) soft_cap: Option<Op<SoftCapSpec>>,
+    /// Gathers the rows whose logits are wanted: an embedding look-up with the features as its table.
+    pub(super) select: Op<EmbeddingSpec>,
     pub(super) scoring: Scoring,
     pub(super) buffers: Buffers,
 }
 
-/// All are `[batch, sequence, width]`.
+/// The model's own workspace buffers, each `[batch, sequence, width]`.
 #[derive(Clone, Default)]
 pub(super) struct Buffers {
-    /// The blocks' input and output, and the head's input.
-    embedded: Slot,
-    hidden: Slot,
+    /// The first block's input.
+    pub embedded: Slot,
+    /// The last block's output, before the final norm.
+    pub last_block: Slot,
+    /// The head's input: the final norm's output, times `head.scale`.
     pub features: Slot,
-    /// In `forward` the embeddings before dropout, or the selected rows; in `backward`, gradients.
-    spare: Slot,
+    /// In `forward`, the embeddings before dropout, or the selected rows. In `backward`, gradients.
+    pub spare: Slot,
+    /// In `backward`, gradients: it takes turns with `spare`.
     pub grad: Slot,
 }
 
@@ -73,109 +77,6 @@ impl Model {
     /// The config that it was made from.
     pub fn config(&self) -> &ModelConfig {
         &self.config
-    }
-
-    /// Adds into every parameter's gradient, after `forward` on the same ids. Ids have none.
-    pub fn backward(&mut self, ids: &Tensor, logits_grad: &Tensor) -> Result<()> {
-        let features = self.buffers.features.kept()?;
-        let mut grad = self.buffers.grad.fresh(features.shape())?;
-        if let Some(cap) = &mut self.soft_cap {
-            ensure!(
-                !self.head.is_adapted(),
-                "a head with both an adapter and a soft cap has no backward pass from logits; use `backpropagate`"
-            );
-            let op = cap.backward(&features, logits_grad)?;
-            let weight = self.head.weight();
-            let values = trained_form(weight)?;
-            let mut weight_grad = weight.grad_unless_frozen()?;
-            op.backward(&features, &values, logits_grad, weight_grad.as_deref_mut(), &mut grad)?;
-        } else {
-            self.head.backward(&features, logits_grad, Gradient::Overwrite(&mut grad))?;
-        }
-        self.features_backward(ids, grad, &mut |_| Ok(()))
-    }
-
-    /// Like `decode`, but computes logits only for the rows of `ids` that the i32 `rows` lists, as
-    /// `[1, rows, vocab]`. With no rows it only fills the cache.
-    pub fn decode_selected<'a>(
-        &mut self,
-        ids: &Tensor,
-        rows: &Tensor,
-        logits: &mut Tensor,
-        position: impl Into<Position<'a>>,
-    ) -> Result<()> {
-        let mut position = position.into();
-        let outcome = ids.device().backend().as_one_pass(&mut || {
-            let features = self.features(ids, Some(&mut position))?;
-            let count = rows.shape().elements();
-            let mut rows = rows.clone();
-            if count == 0 {
-                return logits.fit([1, 0, self.config.vocab]);
-            }
-            rows.fit([1, count])?;
-            let mut selected = self.buffers.spare.fresh([1, count, self.config.width])?;
-            let op = self.select.forward(&rows, &mut selected)?;
-            op.forward(&rows, &Weights::Dense(features), None, &mut selected)
-                .context("a selected row is not in the input")?;
-            self.logits(&selected, logits)
-        });
-        position.finish(outcome)
-    }
-
-    fn logits(&mut self, features: &Tensor, logits: &mut Tensor) -> Result<()> {
-        self.head.forward(features, logits)?;
-        self.soft_cap.as_mut().map_or(Ok(()), |cap| cap.get()?.forward(logits))
-    }
-
-    /// Everything before the head.
-    pub(super) fn features(
-        &mut self,
-        ids: &Tensor,
-        mut position: Option<&mut Position<'_>>,
-    ) -> Result<Tensor> {
-        let shape = self.select.ready(ids).context("Model")?.1;
-        let mut embedded = self.buffers.embedded.fresh(shape)?;
-        if let Some(dropout) = &mut self.dropout {
-            let mut plain = self.buffers.spare.fresh(shape)?;
-            self.embedding.run(ids, None, &mut plain, position.as_deref_mut())?;
-            dropout.run(&plain, None, &mut embedded, position.as_deref_mut())?;
-        } else {
-            self.embedding.run(ids, None, &mut embedded, position.as_deref_mut())?;
-        }
-        embedded.scale(self.config.embedding_scale)?;
-        let mut hidden = self.buffers.hidden.fresh(shape)?;
-        let mut features = self.buffers.features.fresh(shape)?;
-        ids.device().backend().as_one_pass(&mut || {
-            self.blocks.run(&embedded, None, &mut hidden, position.as_deref_mut())?;
-            self.norm.run(&hidden, None, &mut features, position.as_deref_mut())
-        })?;
-        // The head has no bias, so scaling its input scales the logits, at a fraction of the cost.
-        features.scale(self.config.head.scale)?;
-        Ok(features)
-    }
-
-    pub(super) fn features_backward(
-        &mut self,
-        ids: &Tensor,
-        mut grad: Tensor,
-        left: &mut dyn FnMut(usize) -> Result<()>,
-    ) -> Result<()> {
-        let embedded = self.buffers.embedded.kept()?;
-        let mut other = self.buffers.spare.fresh(grad.shape())?;
-        grad.scale(self.config.head.scale)?;
-        self.norm.backward(&self.buffers.hidden.kept()?, &grad, Gradient::Overwrite(&mut other))?;
-        self.blocks.backward_with([&embedded, &other], Gradient::Overwrite(&mut grad), |blocks, grad| {
-            blocks.backward_each(&embedded, &other, grad, left)
-        })?;
-        if !self.embedding_learns {
-            return Ok(());
-        }
-        grad.scale(self.config.embedding_scale)?;
-        if let Some(dropout) = &mut self.dropout {
-            dropout.backward(&embedded, &grad, Gradient::Overwrite(&mut other))?;
-            std::mem::swap(&mut grad, &mut other);
-        }
-        self.embedding.backward(ids, &grad, Gradient::Overwrite(&mut other))
     }
 }
 
@@ -219,7 +120,9 @@ impl Component for Model {
             config,
         };
         model.quantize(&model.config.quantization).context("`model.quantization`")?;
-        model.config.lora.iter().try_for_each(|lora| model.add_adapters(lora)).context("`model.lora`")?;
+        if let Some(lora) = &model.config.lora {
+            model.add_adapters(lora).context("`model.lora`")?;
+        }
         Ok(model)
     }
 }
@@ -236,7 +139,9 @@ impl Module for Model {
         visitor.child("norm", &*self.norm);
         visitor.child("head", &self.head);
         visitor.operation(&self.scoring.op);
-        self.soft_cap.iter().for_each(|cap| visitor.operation(cap));
+        if let Some(cap) = &self.soft_cap {
+            visitor.operation(cap);
+        }
     }
 
     fn plan(&mut self, ids: Shape, planner: &mut Planner) -> Result<Shape> {
@@ -272,33 +177,11 @@ impl Module for Model {
         }
         self.buffers = Buffers {
             embedded: planner.saved(stream),
-            hidden: planner.saved(stream),
+            last_block: planner.saved(stream),
             features: planner.saved(stream),
             spare: planner.scratch(stream),
             grad: planner.backward_scratch(stream),
         };
         Ok(logits)
-    }
-}
-
-impl Layer for Model {
-    through_run!();
-
-    fn run(
-        &mut self,
-        ids: &Tensor,
-        residual: Option<&Tensor>,
-        logits: &mut Tensor,
-        mut position: Option<&mut Position<'_>>,
-    ) -> Result<()> {
-        ids.device().backend().as_one_pass(&mut || {
-            let features = self.features(ids, position.as_deref_mut())?;
-            self.logits(&features, logits)?;
-            residual.map_or(Ok(()), |residual| logits.add_scaled(residual, 1.0))
-        })
-    }
-
-    fn backward(&mut self, ids: &Tensor, logits_grad: &Tensor, _: Gradient<'_>) -> Result<()> {
-        Model::backward(self, ids, logits_grad)
     }
 }
