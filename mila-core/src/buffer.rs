@@ -30,7 +30,7 @@ pub(crate) struct Buffer {
     offset: usize,
     /// Whether it is a part of a larger buffer.
     pub is_window: bool,
-    /// The [`Hold`]s on it. A workspace's own reference is not one.
+    /// The number of [`Hold`]s on it. The workspace's own reference does not count.
     holders: AtomicUsize,
     /// How many of the first bytes have a value. The rest are what an earlier user of a workspace left.
     written: AtomicUsize,
@@ -77,12 +77,12 @@ impl Buffer {
         self.written.load(Relaxed)
     }
 
-    /// For the only holder, which is about to write this many bytes.
+    /// Records that the first `bytes` have a value. Only the sole holder calls it, just before it writes them.
     pub fn mark_written(&self, bytes: usize) {
         self.written.store(self.written().max(bytes), Relaxed);
     }
 
-    /// For a buffer that has no holder.
+    /// Marks all bytes as unwritten. No tensor may hold the buffer.
     pub fn forget_contents(&self) {
         self.written.store(0, Relaxed);
     }
@@ -152,7 +152,7 @@ impl HostMemory {
         }
         let mut pages = MmapMut::map_anon(bytes)
             .with_context(|| format!("out of memory: can't get {}; {fix}", show_bytes(bytes)))?;
-        // Only a hint: huge pages spare the products most of their TLB misses.
+        // Only a hint: huge pages spare the matmuls most of their TLB misses.
         #[cfg(target_os = "linux")]
         let _ = pages.advise(memmap2::Advice::HugePage);
         Ok(Self { address: pages.as_mut_ptr(), _owner: Host::Mapped { _pages: pages } })
@@ -161,7 +161,7 @@ impl HostMemory {
 
 // SAFETY: the pointer is into memory that the value owns, and the value itself never touches it.
 unsafe impl Send for HostMemory {}
-// SAFETY: as above.
+// SAFETY: a shared reference only gives out the address, and never touches the memory.
 unsafe impl Sync for HostMemory {}
 
 // SAFETY: cache lines and pages are aligned to 64 bytes, and moving their owner does not move them.

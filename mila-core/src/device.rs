@@ -16,12 +16,12 @@ use crate::{DType, Packed, Tensor};
 
 /// A place to keep tensors and run operations, such as the CPU. Clones are handles to the same device.
 ///
-/// Opening one twice gives two devices, which are not equal. Two CPUs can use each other's tensors; two cards can't.
+/// Opening one twice gives two devices, which are not equal. Two CPUs can use each other's tensors; two GPUs can't.
 ///
 /// ```
 /// use mila::{CpuOptions, DType, Tensor};
 ///
-/// let device = mila::default_device()?; // the one in `DEV`, else a CUDA card, else the CPU
+/// let device = mila::default_device()?; // the one in `DEV`, else a CUDA GPU, else the CPU
 /// let cpu = CpuOptions::default().threads(2).open()?;
 /// assert_eq!(cpu.name(), "cpu");
 ///
@@ -33,13 +33,14 @@ use crate::{DType, Packed, Tensor};
 #[derive(Clone)]
 pub struct Device(Arc<dyn Backend>);
 
-/// Memory and whole-tensor basics. [`Tensor`] checks dtypes and sizes before it calls these.
+/// What a device implements: its operations, its memory and whole-tensor basics. [`Tensor`] checks dtypes and sizes
+/// before it calls these methods.
 ///
 /// # Safety
 ///
 /// `is_host` may be true only if the host can dereference what `allocate` returns.
 pub unsafe trait Backend: Factories + Send + Sync {
-    /// As `--device` spells it.
+    /// The device's name, as `--device` spells it.
     fn name(&self) -> &str;
     /// The instruction set or GPU architecture that the kernels are for, such as `avx2` or `sm_90`.
     fn flavour(&self) -> &str;
@@ -65,17 +66,18 @@ pub unsafe trait Backend: Factories + Send + Sync {
     fn blend(&self, target: &mut Tensor, keep: f64, source: Option<(&Tensor, f64)>) -> Result<()>;
     /// The fastest form of `[.., outputs, inputs]` matrices for inference, if it is not the dense one.
     fn pack(&self, matrices: &Tensor) -> Result<Option<Arc<dyn Packed>>>;
-    /// The codes of a tensor's rows, the same to the bit on every device.
+    /// Quantizes a tensor's rows, to the same bits on every device.
     fn quantize(&self, dense: &Tensor, integers: Integers) -> Result<Codes>;
-    /// Codes of `[.., outputs, inputs]` in the form that this back end, which is that of `device`, multiplies by.
+    /// Packs quantized `[.., outputs, inputs]` weights for this back end's matmuls. `device` is this back end's handle.
     fn hold(&self, codes: &Codes, device: &Device) -> Result<Arc<dyn Packed>>;
-    /// Writes what `format` makes of `dense` to a tensor like it, without allocating or waiting.
+    /// Fake quantization, for QAT: writes `dense`, rounded to `format`, to a tensor of the same shape and dtype. It
+    /// neither allocates nor waits.
     fn round(&self, dense: &Tensor, format: Format, rounded: &mut Tensor) -> Result<()>;
-    /// Whether products can round both operands to integers.
+    /// Whether matmuls can round both operands to integers.
     fn has_integer_math(&self) -> bool {
         false
     }
-    /// Measures the f32 operations a second that the device can do at best, if it knows how to.
+    /// Measures the device's peak f32 FLOP/s, if it knows how to.
     fn measure_flops(&self) -> Option<f64> {
         None
     }
@@ -85,13 +87,14 @@ pub unsafe trait Backend: Factories + Send + Sync {
     fn free_memory(&self) -> Option<usize>;
     /// Streams an f32 tensor through the device as fast as memory allows, and gives the bytes that moved.
     fn probe_bandwidth(&self, tensor: &mut Tensor) -> Result<usize> {
-        self.blend(tensor, -1.0, None).map(|()| 2 * tensor.bytes())
+        self.blend(tensor, -1.0, None)?;
+        Ok(2 * tensor.bytes())
     }
-    /// Joins the devices of the other ranks, if this one sums with them by itself rather than through the host.
+    /// Connects to the other ranks' devices, if this one has an all-reduce of its own, such as NCCL.
     fn link(&self, _: ProcessGroup<'_>) -> Result<Option<Box<dyn Link>>> {
         Ok(None)
     }
-    /// Runs `pass`. The device may hold its work back until the end, to fuse it or to replay it as one.
+    /// Runs `pass`. The device may hold its work back until the end, to fuse it or to replay it as a CUDA graph.
     fn as_one_pass(&self, pass: &mut dyn FnMut() -> Result<()>) -> Result<()> {
         pass()
     }
@@ -105,7 +108,7 @@ pub unsafe trait Backend: Factories + Send + Sync {
     ///
     /// The kernel must touch only what its arguments allow it to.
     unsafe fn launch(&self, _: &CudaKernel, _: DType, _: Grid, _: &[Word]) -> Result<()> {
-        bail!("its tensors are on {}, not on a card; ask `Context::on_cuda` first", self.name())
+        bail!("its tensors are on {}, not on a GPU; ask `Context::on_cuda` first", self.name())
     }
 }
 

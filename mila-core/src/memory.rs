@@ -94,7 +94,7 @@ pub fn free_on_host() -> Option<usize> {
     Free::on_host(1, &read_file).map(|free| free.bytes)
 }
 
-/// The bytes that can still be taken, and the words for the limit that sets them.
+/// The bytes that can still be taken, and how an error message names the limit that sets them.
 #[derive(Debug, PartialEq)]
 struct Free {
     bytes: usize,

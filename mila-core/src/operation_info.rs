@@ -16,7 +16,7 @@ pub struct OperationInfo {
     pub dtype: DType,
     /// The tables, saved values and scratch that it reserved. Parameters are not its own.
     pub state_bytes: usize,
-    /// The multiplications and additions in the products of a forward pass on its largest input.
+    /// The FLOPs of the matmuls in a forward pass on its largest input.
     pub flops: f64,
     /// What it was built for.
     pub mode: Mode,

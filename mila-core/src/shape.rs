@@ -21,7 +21,7 @@ pub struct Shape {
     rank: u8,
 }
 
-/// Saturates, so that an absurd shape fails at allocation rather than wrapping round.
+/// The product of `dims`. It saturates, so that an absurd shape fails at allocation rather than wrapping round.
 fn product(dims: &[usize]) -> usize {
     dims.iter().fold(1, |product, &dim| dim.saturating_mul(product))
 }

@@ -1,4 +1,4 @@
-//! No safe use of tensors, slots and caches aliases memory, or reads what was never written.
+//! No safe use of tensors, workspace buffers and caches aliases memory, or reads what was never written.
 //!
 //! These tests start no thread pool, read no file and map no memory, so that a memory checker can run them.
 
@@ -12,22 +12,22 @@ fn cpu() -> Device {
     CpuOptions::default().isa(Isa::Portable).threads(1).open().unwrap()
 }
 
-/// A saved slot, and then two of scratch that overlap each other.
-fn slots(device: &Device) -> [Slot; 3] {
+/// A saved buffer, and then two of scratch that overlap each other.
+fn buffers(device: &Device) -> [Slot; 3] {
     let mut workspace = Workspace::new(device, DType::F32, Mode::Training, true);
     let saved = workspace.saved(DType::F32, [LENGTH]);
     let [first, second] = [(); 2].map(|()| {
         workspace.enter();
-        let slot = workspace.scratch(DType::F32, [LENGTH]);
+        let buffer = workspace.scratch(DType::F32, [LENGTH]);
         workspace.leave();
-        slot
+        buffer
     });
     workspace.finish(false).unwrap();
     [saved, first, second]
 }
 
-fn filled(slot: &Slot, value: f32) -> Result<Tensor> {
-    let mut tensor = slot.fresh([LENGTH])?;
+fn filled(buffer: &Slot, value: f32) -> Result<Tensor> {
+    let mut tensor = buffer.fresh([LENGTH])?;
     tensor.as_mut_slice()?.fill(value);
     Ok(tensor)
 }
@@ -41,12 +41,12 @@ fn assert_refused<T>(result: Result<T>, cause: &str) {
 #[test]
 fn a_clone_is_a_snapshot_after_the_workspace_is_gone() -> Result<()> {
     for keeps_only_a_clone in [false, true] {
-        let slots = slots(&cpu());
-        let mut original = filled(&slots[0], 1.0)?;
+        let buffers = buffers(&cpu());
+        let mut original = filled(&buffers[0], 1.0)?;
         if keeps_only_a_clone {
             original = original.clone();
         }
-        drop(slots);
+        drop(buffers);
         let mut copy = original.clone();
         let seen = original.as_slice::<f32>()?;
         copy.as_mut_slice::<f32>()?.fill(2.0);
@@ -58,8 +58,8 @@ fn a_clone_is_a_snapshot_after_the_workspace_is_gone() -> Result<()> {
 
 #[test]
 fn clones_on_other_threads_write_apart_while_the_workspace_goes() -> Result<()> {
-    let slots = slots(&cpu());
-    let original = filled(&slots[1], 1.0)?;
+    let buffers = buffers(&cpu());
+    let original = filled(&buffers[1], 1.0)?;
     let threads = [2f32, 3.0].map(|value| {
         let mut clone = original.clone();
         std::thread::spawn(move || -> Result<Vec<f32>> {
@@ -68,16 +68,16 @@ fn clones_on_other_threads_write_apart_while_the_workspace_goes() -> Result<()> 
         })
     });
     drop(original);
-    assert_eq!(filled(&slots[2], 4.0)?.to_vec::<f32>()?, [4.0; LENGTH]);
-    drop(slots);
+    assert_eq!(filled(&buffers[2], 4.0)?.to_vec::<f32>()?, [4.0; LENGTH]);
+    drop(buffers);
     let [first, second] = threads.map(|thread| thread.join().unwrap());
     assert_eq!([first?, second?], [[2.0, 1.0, 1.0, 1.0], [3.0, 1.0, 1.0, 1.0]]);
     Ok(())
 }
 
 #[test]
-fn overlapping_slots_are_never_lent_at_once() -> Result<()> {
-    let [saved, first, second] = slots(&cpu());
+fn overlapping_buffers_are_never_lent_at_once() -> Result<()> {
+    let [saved, first, second] = buffers(&cpu());
     let address = {
         let taken = filled(&first, 1.0)?;
         assert_refused(first.fresh([LENGTH]), "still in use");
@@ -92,7 +92,7 @@ fn overlapping_slots_are_never_lent_at_once() -> Result<()> {
 
 #[test]
 fn what_was_never_written_is_never_read() -> Result<()> {
-    let [saved, first, second] = slots(&cpu());
+    let [saved, first, second] = buffers(&cpu());
     assert_refused(saved.kept(), "nothing was saved");
     filled(&first, 7.0)?;
 
@@ -124,7 +124,7 @@ fn what_was_never_written_is_never_read() -> Result<()> {
 #[test]
 fn a_state_that_is_a_part_of_a_workspace_is_cleared_in_its_own_place() -> Result<()> {
     let device = cpu();
-    let [saved, scratch, _] = slots(&device);
+    let [saved, scratch, _] = buffers(&device);
     let mut layout = CacheLayout::new(&device, DType::F32);
     let claim = layout.add_state(LENGTH, DType::F32);
     let mut cache = KvCache::new(&layout)?;
@@ -151,45 +151,49 @@ fn a_state_that_has_lost_rows_is_not_read_past_its_end() -> Result<()> {
     Ok(())
 }
 
-/// A tensor, the value that all its elements must have, and the slot that lent it.
+/// A tensor, the value that all its elements must have, and the buffer that lent it.
 struct Tracked {
     tensor: Tensor,
     value: f32,
-    slot: Option<usize>,
+    lender: Option<usize>,
 }
 
-/// The reference is that every tensor and every slot has a value of its own, as if memory were never shared.
+/// The reference is that every tensor and every buffer has a value of its own, as if memory were never shared.
 #[test]
 fn any_series_of_safe_calls_keeps_each_value_apart() -> Result<()> {
     let device = cpu();
     for seed in 0..500 {
-        let mut slots = Some(slots(&device));
+        let mut buffers = Some(buffers(&device));
         let mut held: Vec<Tracked> = Vec::new();
         let mut kept = [None; 3];
         for step in 0..60 {
             let random = Random::new(seed).fork(step);
-            let slot = random.below(0, 3) as usize;
+            let which = random.below(0, 3) as usize;
             let index = random.below(1, held.len().max(1) as u64) as usize;
             let value = step as f32;
-            let is_lent = held.iter().filter_map(|held| held.slot).any(|lent| (lent == 0) == (slot == 0));
-            match (random.below(2, 7), &slots) {
-                (0, Some(slots)) if !is_lent => {
-                    held.push(Tracked { tensor: filled(&slots[slot], value)?, value, slot: Some(slot) });
-                    if slot > 0 {
-                        kept[3 - slot] = None;
+            let is_lent = held.iter().filter_map(|held| held.lender).any(|lent| (lent == 0) == (which == 0));
+            match (random.below(2, 7), &buffers) {
+                (0, Some(buffers)) if !is_lent => {
+                    held.push(Tracked {
+                        tensor: filled(&buffers[which], value)?,
+                        value,
+                        lender: Some(which),
+                    });
+                    if which > 0 {
+                        kept[3 - which] = None;
                     }
                 }
-                (1, Some(slots)) if !is_lent => match kept[slot] {
+                (1, Some(buffers)) if !is_lent => match kept[which] {
                     Some(value) => {
-                        held.push(Tracked { tensor: slots[slot].kept()?, value, slot: Some(slot) })
+                        held.push(Tracked { tensor: buffers[which].kept()?, value, lender: Some(which) })
                     }
-                    None => assert!(slots[slot].kept().is_err(), "seed {seed}, step {step}"),
+                    None => assert!(buffers[which].kept().is_err(), "seed {seed}, step {step}"),
                 },
                 (2, _) if !held.is_empty() => {
                     held.push(Tracked {
                         tensor: held[index].tensor.clone(),
                         value: held[index].value,
-                        slot: None,
+                        lender: None,
                     });
                 }
                 (3, _) if !held.is_empty() => {
@@ -198,11 +202,11 @@ fn any_series_of_safe_calls_keeps_each_value_apart() -> Result<()> {
                 }
                 (4 | 5, _) if !held.is_empty() => {
                     let dropped = held.swap_remove(index);
-                    if let Some(slot) = dropped.slot {
-                        kept[slot] = Some(dropped.value);
+                    if let Some(which) = dropped.lender {
+                        kept[which] = Some(dropped.value);
                     }
                 }
-                (6, _) if step > 45 => slots = None,
+                (6, _) if step > 45 => buffers = None,
                 _ => {}
             }
             for Tracked { tensor, value, .. } in &held {

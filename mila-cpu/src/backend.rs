@@ -99,11 +99,12 @@ macro_rules! with_engine {
 }
 pub(crate) use with_engine;
 
+/// The columns of a packed panel of weights, NR, on this instruction set.
 fn panel<S: Simd>(_: &Engine<S>) -> usize {
     S::PANEL
 }
 
-// SAFETY: `HostMemory` is the host's.
+// SAFETY: `allocate` returns `HostMemory`, which the host can dereference.
 unsafe impl Backend for Cpu {
     fn name(&self) -> &str {
         "cpu"

@@ -1,4 +1,4 @@
-//! A card as a device.
+//! A GPU as a device.
 
 use std::ffi::c_void;
 use std::sync::{Arc, OnceLock};
@@ -18,7 +18,7 @@ use crate::nccl::NcclLink;
 use crate::ops::{self, Elementwise, HeldCodes, Quantizer};
 use crate::self_check::{self, Fast, Trusted};
 
-/// How to open a CUDA card.
+/// How to open a CUDA GPU.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct CudaOptions {
     index: usize,
@@ -26,7 +26,7 @@ pub struct CudaOptions {
 }
 
 impl CudaOptions {
-    /// Uses this card rather than the first.
+    /// Uses the GPU of this index rather than the first.
     pub fn card(self, index: usize) -> Self {
         Self { index, ..self }
     }
@@ -35,12 +35,12 @@ impl CudaOptions {
     ///
     /// # Safety
     ///
-    /// The stream must belong to the card's primary context, and outlive the device and its tensors.
+    /// The stream must belong to the GPU's primary context, and outlive the device and its tensors.
     pub unsafe fn stream(self, stream: *mut c_void) -> Self {
         Self { stream: Some(stream), ..self }
     }
 
-    /// Loads NVIDIA's libraries and opens the card, or says what is missing.
+    /// Loads NVIDIA's libraries and opens the GPU, or says what is missing.
     pub fn open(self) -> Result<Device> {
         Ok(Cuda::device(&Arc::new(GpuContext::open(self.index, self.stream)?), None))
     }
@@ -51,7 +51,7 @@ pub struct Cuda {
     flavour: String,
     /// Set only for the self-check, which compares one choice of kernels with another.
     forced: Option<Trusted>,
-    /// For each of `DTYPES`, made at its first use.
+    /// For each of `DTYPES`, the self-check's result and the elementwise kernels, made at its first use.
     prepared: [OnceLock<(Trusted, Elementwise)>; 3],
     quantizer: OnceLock<Quantizer>,
 }
@@ -68,7 +68,7 @@ impl Cuda {
         })
     }
 
-    /// For kernels that have no fast twin, and so need no check of the card.
+    /// A handle for kernels that have no fast variant, and so need no self-check.
     fn plain(&self, device: &Device) -> Gpu {
         let context = self.context.clone();
         let device = device.clone();
@@ -77,17 +77,21 @@ impl Cuda {
 
     fn quantizer(&self, device: &Device) -> Result<(Gpu, Quantizer)> {
         let gpu = self.plain(device);
-        let quantizer = self.quantizer.get().copied().map_or_else(|| Quantizer::new(&gpu), Ok)?;
+        let quantizer = match self.quantizer.get() {
+            Some(&quantizer) => quantizer,
+            None => Quantizer::new(&gpu)?,
+        };
         Ok((gpu, *self.quantizer.get_or_init(|| quantizer)))
     }
 
+    /// A handle for operations in `dtype`. Its first use runs the self-check, unless the plan only estimates.
     pub fn gpu(&self, device: &Device, dtype: DType, runs: bool) -> Result<(Gpu, Elementwise)> {
         let index = DTYPES.iter().position(|&known| known == dtype);
         let index =
             index.with_context(|| format!("CUDA computes in f32, bf16 or f16; for {dtype} use the CPU"))?;
         ensure!(
             self.arithmetic(dtype) == dtype,
-            "{dtype} needs a card from sm_80, and this is {}; use f32",
+            "{dtype} needs a GPU from sm_80, and this is {}; use f32",
             self.flavour
         );
         let gpu =
@@ -95,12 +99,15 @@ impl Cuda {
         if !runs {
             return Ok((gpu(Trusted::ALL), Elementwise::new(&gpu(Trusted::ALL))?));
         }
-        // The turn keeps a second thread from checking the card at the same time.
+        // The turn keeps a second thread from checking the GPU at the same time.
         let _turn = self.context.turn()?;
         let (trusted, elementwise) = match self.prepared[index].get() {
             Some(&prepared) => prepared,
             None => {
-                let trusted = self.forced.map_or_else(|| self_check::trusted(&self.context, dtype), Ok)?;
+                let trusted = match self.forced {
+                    Some(forced) => forced,
+                    None => self_check::trusted(&self.context, dtype)?,
+                };
                 let elementwise = Elementwise::new(&gpu(trusted))?;
                 *self.prepared[index].get_or_init(|| (trusted, elementwise))
             }
@@ -169,7 +176,8 @@ unsafe impl Backend for Cuda {
     }
 
     fn quantize(&self, dense: &Tensor, integers: Integers) -> Result<Codes> {
-        self.quantizer(dense.device()).and_then(|(gpu, quantizer)| quantizer.codes(&gpu, dense, integers))
+        let (gpu, quantizer) = self.quantizer(dense.device())?;
+        quantizer.codes(&gpu, dense, integers)
     }
 
     fn hold(&self, codes: &Codes, device: &Device) -> Result<Arc<dyn Packed>> {
@@ -177,8 +185,8 @@ unsafe impl Backend for Cuda {
     }
 
     fn round(&self, dense: &Tensor, format: Format, rounded: &mut Tensor) -> Result<()> {
-        self.quantizer(dense.device())
-            .and_then(|(gpu, quantizer)| quantizer.round(&gpu, dense, format, rounded))
+        let (gpu, quantizer) = self.quantizer(dense.device())?;
+        quantizer.round(&gpu, dense, format, rounded)
     }
 
     fn synchronize(&self) -> Result<()> {
@@ -201,7 +209,8 @@ unsafe impl Backend for Cuda {
 
     fn stream(&self) -> Result<Option<*mut c_void>> {
         let turn = self.context.turn()?;
-        turn.flush().map(|()| Some(turn.stream.cast()))
+        turn.flush()?;
+        Ok(Some(turn.stream.cast()))
     }
 
     unsafe fn launch(&self, kernel: &CudaKernel, dtype: DType, grid: Grid, words: &[Word]) -> Result<()> {

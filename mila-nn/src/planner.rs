@@ -145,7 +145,7 @@ impl Planner {
             let takes_ids = matches!(kind, OperationKind::Embedding | OperationKind::Lpe);
             let taken = TensorSpec::new(input.iter(), if takes_ids { DType::I32 } else { self.dtype() });
             let flops = Dim::of_number(op.spec.flops(input) as i128);
-            Ok(Call::new(&self.path, &format!("{kind:?}"), [&[taken], &[self.spec(output)]], flops))
+            Ok(Call::new(&self.path, &format!("{kind:?}"), &[taken], &[self.spec(output)], flops))
         })?;
         Ok(output)
     }

@@ -124,8 +124,8 @@ impl Layer for Bend {
     }
 
     fn backward(&mut self, x: &Tensor, y_grad: &Tensor, x_grad: Gradient) -> Result<()> {
-        let slope = ((LazyTensor::from(x.clone()) / 2.0)? + 1.0)?;
-        let mut grad = (slope * LazyTensor::from(y_grad.clone()))?;
+        let derivative = ((LazyTensor::from(x.clone()) / 2.0)? + 1.0)?;
+        let mut grad = (derivative * LazyTensor::from(y_grad.clone()))?;
         let (x_grad, add) = x_grad.open(x.shape())?;
         if add {
             grad = (grad + LazyTensor::from(x_grad.clone()))?;

@@ -53,7 +53,7 @@ fn every_activation_and_gradient_is_the_one_that_the_passes_used() -> Result<()>
         assert_close(&own, &logits, 1e-12, "logits");
         assert_all_close(&gradients(&model), &gradients(&plain), 1e-10, "gradients");
         let value = |name: &str| matrix(plan.activation(name));
-        let slope = |name: &str| matrix(plan.gradient(name));
+        let grad_of = |name: &str| matrix(plan.gradient(name));
         for name in plan.captured() {
             let value = plan.activation(name)?;
             let is_ids = name == "embedding.input" || name.ends_with("choices");
@@ -70,24 +70,26 @@ fn every_activation_and_gradient_is_the_one_that_the_passes_used() -> Result<()>
         for (name, linear) in linears {
             let weight = linear.get_parameter("weight")?;
             let input = format!("{name}.input");
-            let mut product = value(&input).dot(&matrix(weight.to_tensor()).t());
-            linear.get_parameter("bias").into_iter().for_each(|bias| product += &matrix(bias.to_tensor()));
-            assert_same(value(name), product, name);
-            assert_same(slope(name).t().dot(&value(&input)), matrix(Ok(weight.grad().unwrap())), name);
-            assert_same(slope(&input), slope(name).dot(&matrix(weight.to_tensor())), &input);
+            let mut expected = value(&input).dot(&matrix(weight.to_tensor()).t());
+            if let Ok(bias) = linear.get_parameter("bias") {
+                expected += &matrix(bias.to_tensor());
+            }
+            assert_same(value(name), expected, name);
+            assert_same(grad_of(name).t().dot(&value(&input)), matrix(Ok(weight.grad().unwrap())), name);
+            assert_same(grad_of(&input), grad_of(name).dot(&matrix(weight.to_tensor())), &input);
         }
 
         for block in ["blocks.0", "blocks.1"] {
             let value = |part| value(&format!("{block}{part}"));
-            let slope = |part| slope(&format!("{block}{part}"));
+            let grad_of = |part| grad_of(&format!("{block}{part}"));
             assert_same(value(""), value(".input") + value(".attention") + value(".mlp"), block);
             assert_same(
-                slope(".input"),
-                slope("") + slope(".mlp_norm.input") + slope(".attention_norm.input"),
+                grad_of(".input"),
+                grad_of("") + grad_of(".mlp_norm.input") + grad_of(".attention_norm.input"),
                 block,
             );
             // A rotation keeps inner products.
-            let inner = |part| (value(part) * slope(part)).sum();
+            let inner = |part| (value(part) * grad_of(part)).sum();
             assert_close(&[inner(".attention.rope")], &[inner(".attention.qk_norm")], 1e-10, block);
             assert!(
                 value(".attention.rope") != value(".attention.qk_norm")
@@ -102,7 +104,7 @@ fn every_activation_and_gradient_is_the_one_that_the_passes_used() -> Result<()>
         // The experts' output is linear in the gates.
         let [gates, experts] = ["gates", "experts"]
             .map(|part| format!("blocks.1.mlp.{part}"))
-            .map(|name| (value(&name) * slope(&name)).sum());
+            .map(|name| (value(&name) * grad_of(&name)).sum());
         assert_close(&[gates], &[experts], 1e-10, "gates");
         assert_same(value("blocks.input"), value("dropout"), "dropout");
         assert_same(value("blocks"), value("norm.input"), "blocks");
@@ -117,9 +119,9 @@ fn a_gradient_is_captured_below_all_that_learns() -> Result<()> {
     frozen.freeze("*")?;
     let plans = [passes(&mut frozen, build.clone())?.0, passes(&mut varied(), build)?.0];
     assert_eq!(Vec::from_iter(plans[0].captured()), ["embedding", "blocks.0.input"]);
-    plans[0]
-        .captured()
-        .for_each(|name| assert_same(matrix(plans[0].gradient(name)), matrix(plans[1].gradient(name)), name));
+    for name in plans[0].captured() {
+        assert_same(matrix(plans[0].gradient(name)), matrix(plans[1].gradient(name)), name);
+    }
     Ok(())
 }
 
@@ -130,9 +132,13 @@ fn an_adapter_offers_what_it_narrows_to() -> Result<()> {
     let (plan, _) = passes(&mut model, Build::training([2, 5]).capture(["*.down*"]))?;
     let name = "blocks.0.mlp.down.down_proj.narrowed";
     let factor = model.get_parameter("blocks.0.mlp.down.down_proj.lora_b")?;
-    let slope = matrix(plan.gradient("blocks.0.mlp.down"));
-    assert_same(slope.t().dot(&matrix(plan.activation(name))), matrix(Ok(factor.grad().unwrap())), name);
-    assert_same(matrix(plan.gradient(name)), slope.dot(&matrix(factor.to_tensor())), name);
+    let output_grad = matrix(plan.gradient("blocks.0.mlp.down"));
+    assert_same(
+        output_grad.t().dot(&matrix(plan.activation(name))),
+        matrix(Ok(factor.grad().unwrap())),
+        name,
+    );
+    assert_same(matrix(plan.gradient(name)), output_grad.dot(&matrix(factor.to_tensor())), name);
     Ok(())
 }
 

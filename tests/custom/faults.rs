@@ -22,11 +22,13 @@ struct Faulty {
 
 impl Faulty {
     fn reach(&self, place: &str) -> Result<()> {
-        match self.place == place {
-            true if self.panics => panic!("a fault"),
-            true => bail!("a fault"),
-            false => Ok(()),
+        if self.place != place {
+            return Ok(());
         }
+        if self.panics {
+            panic!("a fault");
+        }
+        bail!("a fault")
     }
 }
 
@@ -34,7 +36,8 @@ impl Component for Faulty {
     type Config = Self;
 
     fn declare(config: Self, _: &Device) -> Result<Self> {
-        config.reach("declare").map(|()| config)
+        config.reach("declare")?;
+        Ok(config)
     }
 }
 
@@ -49,7 +52,8 @@ impl Module for Faulty {
 
     fn plan(&mut self, input: Shape, planner: &mut Planner) -> Result<Shape> {
         self.scratch = planner.scratch_for(&Positives, [planner.spec(input)])?;
-        self.reach("plan").map(|()| input)
+        self.reach("plan")?;
+        Ok(input)
     }
 }
 

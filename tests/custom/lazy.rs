@@ -13,12 +13,18 @@ fn random_graphs_match_ndarray() -> Result<()> {
         &[DType::F32, DType::F32, DType::I32, DType::BF16, DType::F16, DType::F64],
         &cpu(),
     )?;
-    every_isa().try_for_each(|(_, device)| graphs::check(2000..2200, &[DType::F32], &device))
+    for (_, device) in every_isa() {
+        graphs::check(2000..2200, &[DType::F32], &device)?;
+    }
+    Ok(())
 }
 
 #[test]
 fn extremes_follow_rust() -> Result<()> {
-    every_isa().try_for_each(|(_, device)| graphs::check_extremes(&device))
+    for (_, device) in every_isa() {
+        graphs::check_extremes(&device)?;
+    }
+    Ok(())
 }
 
 #[test]
@@ -45,7 +51,7 @@ fn every_source_reads_back_from_the_default_device() -> Result<()> {
 }
 
 #[test]
-fn types_meet_in_the_widest() -> Result<()> {
+fn types_are_promoted_to_the_widest() -> Result<()> {
     use DType::*;
     let of = |dtype| LazyTensor::from_slice(&[3], [1], &cpu()).unwrap().cast(dtype);
     let table = [
@@ -119,7 +125,9 @@ fn a_wrong_shape_is_refused_at_once() -> Result<()> {
         (LazyTensor::concatenate([&x, &x.cast(DType::I32)], 0), "may differ only"),
         (LazyTensor::concatenate([], 0), "nothing to concatenate"),
     ];
-    table.into_iter().for_each(|(result, cause)| assert_refused(result, cause));
+    for (result, cause) in table {
+        assert_refused(result, cause);
+    }
     assert_refused(x.clone().assign(&turned), "can't broadcast [3, 2] to [2, 3]");
     assert_refused(x.item::<f32>(), "needs one element");
     assert_refused(x.broadcast([1 << 40, 1 << 40, 2, 3])?.exp().realize(), "out of memory");

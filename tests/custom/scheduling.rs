@@ -35,16 +35,18 @@ fn nothing_runs_until_a_value_is_asked_for_and_then_once() -> Result<()> {
     })?;
     assert!(building == [0, 0] && all.iter().all(|tensor| tensor.buffer().is_none()));
     assert!(cost(|| realize_many(&all))?[0] > 0 && all.iter().all(|tensor| tensor.buffer().is_some()));
-    assert_eq!(cost(|| all.iter().try_for_each(|tensor| tensor.to_bytes().map(drop)))?, [0, 0]);
+    assert_eq!(cost(|| all.iter().map(LazyTensor::to_bytes).collect::<Result<Vec<_>>>())?, [0, 0]);
     Ok(())
 }
 
 #[test]
 fn shared_work_runs_once() -> Result<()> {
     let x = ramp(16)?.reshape([4, 4])?;
-    // A product, a map, and two reductions.
-    let pair =
-        || x.matmul(&x).map(|product| product.sqrt()).and_then(|shared| Ok([shared.sum(0)?, shared.max(1)?]));
+    // A matmul, a map, and two reductions.
+    let pair = || {
+        let shared = x.matmul(&x)?.sqrt();
+        anyhow::Ok([shared.sum(0)?, shared.max(1)?])
+    };
     assert_eq!(cost(|| realize_many(&pair()?))?[0], 4);
     // A node that had to be stored is kept while anything can still ask for it.
     let [first, second] = pair()?;
@@ -147,7 +149,9 @@ fn a_size_that_depends_on_data_is_computed_at_once() -> Result<()> {
 fn a_failure_leaves_the_rest_of_the_graph_usable() -> Result<()> {
     let doubled = (ramp(3)? * 2)?;
     let wrong = doubled.gather(0, &doubled.cast(DType::I32))?;
-    (0..2).for_each(|_| assert_refused(wrong.realize(), "index 4 is out of range"));
+    for _ in 0..2 {
+        assert_refused(wrong.realize(), "index 4 is out of range");
+    }
     assert_eq!(doubled.to_vec::<f32>()?, [0.0, 2.0, 4.0]);
     Ok(())
 }

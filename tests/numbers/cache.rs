@@ -1,6 +1,6 @@
 //! Forking, rewinding and resetting the cache, and holding it in 16 bits.
 
-use mila::nn::Model;
+use mila::nn::{Model, Plan};
 use mila::prelude::*;
 use mila::{KvCache, Random};
 use serde_json::json;
@@ -9,23 +9,23 @@ use crate::common::*;
 
 const CONTEXT: usize = 300;
 
-fn built(heads: usize, head_size: usize, dtype: DType, device: &Device) -> (Model, mila::nn::Plan) {
+struct Built {
+    model: Model,
+    plan: Plan,
+}
+
+fn built(heads: usize, head_size: usize, dtype: DType, device: &Device) -> Built {
     let config = json!({
         "vocab": VOCAB, "context": CONTEXT, "width": 10, "layers": 2, "embedding": "embedding",
         "block": {"attention": {"heads": heads, "kv_heads": 1, "head_size": head_size, "rope": true}}
     });
     let mut model = model(&config, dtype, device);
     let plan = model.build(Build::evaluation([CONTEXT, 1]).poisoned()).unwrap();
-    (model, plan)
+    Built { model, plan }
 }
 
 /// Adds `ids` to a sequence, and gives their logits.
-fn feed(
-    (model, plan): &mut (Model, mila::nn::Plan),
-    cache: &mut KvCache,
-    sequence: usize,
-    ids: &[i32],
-) -> Vec<f64> {
+fn feed(Built { model, plan }: &mut Built, cache: &mut KvCache, sequence: usize, ids: &[i32]) -> Vec<f64> {
     let input = Tensor::from_slice(ids, [ids.len(), 1], &plan.device).unwrap();
     let mut logits = plan.new_output().unwrap();
     model.decode(&input, &mut logits, cache.advance(&[(sequence, ids.len())]).unwrap()).unwrap();
@@ -36,7 +36,7 @@ fn feed(
 fn after_any_forks_and_rewinds_a_sequence_is_its_tokens() {
     let mut model = built(2, 6, DType::F32, &threads(2));
     for (seed, dtype) in [(1, DType::F32), (2, DType::F16)] {
-        let mut cache = model.1.new_cache_as(dtype).unwrap();
+        let mut cache = model.plan.new_cache_as(dtype).unwrap();
         let mut held = vec![Vec::<i32>::new(); 4];
         for step in 0..400 {
             let below =
@@ -48,7 +48,7 @@ fn after_any_forks_and_rewinds_a_sequence_is_its_tokens() {
             match below(4, 40) {
                 0 => {
                     cache.reset();
-                    held.iter_mut().for_each(Vec::clear);
+                    held.fill(Vec::new());
                 }
                 1..=9 => {
                     cache.fork(other, this, cut).unwrap();
@@ -63,7 +63,7 @@ fn after_any_forks_and_rewinds_a_sequence_is_its_tokens() {
                     let count = 1 + below(5, [1, 90][below(6, 2)].min(CONTEXT - held[this].len()));
                     let ids = random_ids(&step.to_string(), count, VOCAB);
                     held[this].extend(&ids);
-                    let mut fresh = model.1.new_cache_as(dtype).unwrap();
+                    let mut fresh = model.plan.new_cache_as(dtype).unwrap();
                     let expected = feed(&mut model, &mut fresh, 0, &held[this]);
                     assert!(
                         expected.ends_with(&feed(&mut model, &mut cache, this, &ids)),
@@ -82,14 +82,18 @@ fn after_any_forks_and_rewinds_a_sequence_is_its_tokens() {
 #[test]
 fn a_fork_takes_no_memory_until_it_writes() {
     let mut model = built(2, 6, DType::F32, &cpu());
-    let mut cache = model.1.new_cache().unwrap();
+    let mut cache = model.plan.new_cache().unwrap();
     feed(&mut model, &mut cache, 0, &[1; 250]);
     let bytes = cache.bytes();
     assert_eq!((bytes, cache.token_bytes()), (256 * 96, 2 * 2 * 6 * 4));
-    (1..100).for_each(|sequence| cache.fork(0, sequence, 250).unwrap());
+    for sequence in 1..100 {
+        cache.fork(0, sequence, 250).unwrap();
+    }
     assert_eq!(cache.bytes(), bytes);
     // Each copies only the last page.
-    (1..5).for_each(|sequence| drop(feed(&mut model, &mut cache, sequence, &[2])));
+    for sequence in 1..5 {
+        feed(&mut model, &mut cache, sequence, &[2]);
+    }
     assert_eq!(cache.bytes(), 2 * bytes);
     assert_refused(cache.fork(0, 1, 251), "which holds 250");
 }
@@ -97,15 +101,15 @@ fn a_fork_takes_no_memory_until_it_writes() {
 #[test]
 fn single_tokens_get_the_bits_of_a_prompt_in_each_type_and_16_bits_stay_near() {
     let ids = random_ids("ids", 270, VOCAB);
-    // Each size of group has its own kernel.
+    // Each GQA group size has its own kernel.
     for (heads, head_size) in [(1, 64), (2, 32), (3, 64), (4, 128), (5, 64), (7, 64), (3, 22)] {
         let mut exact = built(heads, head_size, DType::F64, &cpu());
-        let mut cache = exact.1.new_cache().unwrap();
+        let mut cache = exact.plan.new_cache().unwrap();
         let expected = feed(&mut exact, &mut cache, 0, &ids);
         for (isa, device) in every_isa() {
             let mut model = built(heads, head_size, DType::F32, &device);
             for (dtype, tolerance) in [(DType::F32, 2e-5), (DType::F16, 3e-3), (DType::BF16, 2e-2)] {
-                let mut cache = model.1.new_cache_as(dtype).unwrap();
+                let mut cache = model.plan.new_cache_as(dtype).unwrap();
                 let label = format!("{heads} heads, {dtype}, {isa}");
                 let whole = feed(&mut model, &mut cache, 0, &ids);
                 assert_close(&whole, &expected, tolerance, &label);
@@ -125,7 +129,7 @@ fn single_tokens_get_the_bits_of_a_prompt_in_each_type_and_16_bits_stay_near() {
 #[test]
 fn a_step_that_is_refused_leaves_no_unwritten_tokens_in_the_cache() -> mila::Result<()> {
     let device = cpu();
-    let (mut model, plan) = built(2, 4, DType::F32, &device);
+    let Built { mut model, plan } = built(2, 4, DType::F32, &device);
     let mut cache = plan.new_cache()?;
     let mut logits = plan.new_output()?;
     let ids = |count| Tensor::from_slice(&vec![1; count], [count, 1], &device);

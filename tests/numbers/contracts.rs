@@ -31,7 +31,9 @@ fn lpe_decodes_at_absolute_positions_and_adds_into_both_tables() {
     }
     let ids = Tensor::from_slice(&[2, 1, 2, 2], [2, 2], &device).unwrap();
     let grad = tensor(&[1.0, 2.0, 4.0, 8.0], [2, 2, 1], DType::F32, &device);
-    (0..2).for_each(|_| lpe.backward(&ids, &grad).unwrap());
+    for _ in 0..2 {
+        lpe.backward(&ids, &grad).unwrap();
+    }
     let expected = [("wte".into(), vec![0.0, 4.0, 26.0]), ("wpe".into(), vec![10.0, 20.0, 0.0, 0.0])];
     assert_eq!(gradients(&lpe), expected);
 }

@@ -27,7 +27,9 @@ fn cached(model: &mut Model, sequences: &[&[i32]], steps: &[Vec<(usize, usize)>]
         let ids = Tensor::from_slice(&ids, [ids.len(), 1], &plan.device).unwrap();
         model.decode(&ids, &mut logits, cache.advance(step).unwrap()).unwrap();
         let mut values = logits.to_vec::<f64>().unwrap().into_iter();
-        step.iter().for_each(|&(index, tokens)| results[index].extend(values.by_ref().take(tokens * VOCAB)));
+        for &(index, tokens) in step {
+            results[index].extend(values.by_ref().take(tokens * VOCAB));
+        }
     }
     results
 }
@@ -36,7 +38,7 @@ fn chunks(sizes: &[usize]) -> Vec<Vec<(usize, usize)>> {
     sizes.iter().map(|&size| vec![(0, size)]).collect()
 }
 
-/// Every recipe's, and one with a window, QK-norm, a shared expert and a soft cap.
+/// Every recipe's model, and one with a window, QK-norm, a shared expert and a soft cap.
 fn architectures(context: usize) -> Vec<Value> {
     let windowed = json!({
         "vocab": VOCAB, "context": context, "width": 12, "layers": 2, "dropout": 0.5, "head": {"soft_cap": 2},

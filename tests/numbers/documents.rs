@@ -1,4 +1,4 @@
-//! Attention that is masked at the borders of documents.
+//! Attention that is masked at document boundaries.
 
 use mila::nn::{Batch, Build, Depth};
 use mila::prelude::*;
@@ -10,12 +10,12 @@ use crate::common::*;
 /// separated example with learned positions.
 #[test]
 fn packed_documents_give_the_loss_and_gradients_of_separate_ones() {
-    // Two sequences. Borders fall within tiles, pages and spans of keys, and on their edges.
+    // Two sequences. Boundaries fall within blocks, pages and spans of keys, and on their edges.
     const LENGTH: usize = 333;
     let sizes = [1, 63, 1, 270 - 65, 63, 256, 7, 70];
     let ids = random_ids("ids", 2 * LENGTH, VOCAB);
     let targets = random_ids("next", 2 * LENGTH, VOCAB);
-    let borders: Vec<bool> = sizes.iter().flat_map(|&size| (0..size).map(|token| token == 0)).collect();
+    let boundaries: Vec<bool> = sizes.iter().flat_map(|&size| (0..size).map(|token| token == 0)).collect();
     for (window, embedding) in [(None, "embedding"), (Some(70), "embedding"), (None, "lpe")] {
         let attention = json!({"heads": 6, "kv_heads": 2, "head_size": 4, "rope": true, "window": window});
         let config = json!({"vocab": VOCAB, "context": LENGTH, "width": 7, "layers": 2, "embedding": embedding,
@@ -24,9 +24,9 @@ fn packed_documents_give_the_loss_and_gradients_of_separate_ones() {
             let mut model = model(&config, dtype, device);
             model.build(Build::training([2, LENGTH]).recompute(recompute).poisoned()).unwrap();
             model.backpropagate(batches).unwrap();
-            let slots = model.named_parameters(Depth::All).into_iter();
+            let parameters = model.named_parameters(Depth::All).into_iter();
             let grads: Vec<f64> =
-                slots.flat_map(|(_, slot)| slot.grad().unwrap().to_vec().unwrap()).collect();
+                parameters.flat_map(|(_, parameter)| parameter.grad().unwrap().to_vec().unwrap()).collect();
             vec![("loss".into(), vec![model.take_metrics().unwrap().loss]), ("gradients".into(), grads)]
         };
         let host = cpu();
@@ -40,7 +40,7 @@ fn packed_documents_give_the_loss_and_gradients_of_separate_ones() {
         for (name, device, dtype, tolerance) in paths.chain([("f64", cpu(), DType::F64, 1e-11)]) {
             let mut packed = Batch::new(&ids, &targets, LENGTH, &device).unwrap();
             let separate = if embedding == "lpe" { Batch::separate_examples } else { Batch::mask_documents };
-            separate(&mut packed, &borders).unwrap();
+            separate(&mut packed, &boundaries).unwrap();
             assert_all_close(&run(&[packed], dtype, &device, window.is_some()), &expected, tolerance, name);
         }
     }

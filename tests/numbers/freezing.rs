@@ -47,7 +47,9 @@ fn the_rest_learns_as_before() -> Result<()> {
         let mut expected = learn(&mut model(&config, DType::F32, &device), &device)?;
         let mut model = model(&config, DType::F32, &device);
         let all = expected.len();
-        patterns.iter().try_for_each(|pattern| model.freeze(pattern))?;
+        for pattern in patterns {
+            model.freeze(pattern)?;
+        }
         expected.retain(|(name, _)| !model.get_parameter(name).unwrap().is_frozen());
         assert!(expected.len() < all && learn(&mut model, &device)? == expected, "{patterns:?}");
 
@@ -55,9 +57,9 @@ fn the_rest_learns_as_before() -> Result<()> {
         let mut optimizer = Optimizer::new(&OptimizerConfig::default(), &model)?;
         optimizer.step()?;
         assert_eq!(optimizer.state_dict()?.len(), 1 + 2 * expected.len());
-        for (name, slot) in model.named_parameters(Depth::All) {
-            let unchanged = before.get(&name)?.to_vec::<f32>()? == slot.to_tensor()?.to_vec::<f32>()?;
-            assert_eq!([unchanged, slot.grad().is_none()], [slot.is_frozen(); 2], "{name}");
+        for (name, parameter) in model.named_parameters(Depth::All) {
+            let unchanged = before.get(&name)?.to_vec::<f32>()? == parameter.to_tensor()?.to_vec::<f32>()?;
+            assert_eq!([unchanged, parameter.grad().is_none()], [parameter.is_frozen(); 2], "{name}");
         }
     }
     Ok(())
@@ -96,17 +98,19 @@ fn frozen_first_blocks_save_only_their_outputs() -> Result<()> {
     Ok(())
 }
 
-/// `module` in the way that a run holds frozen weights in `format`, and a dense twin with the values that they have.
-fn held_and_twin<M: Module>(make: impl Fn() -> M, format: Format, trained: &str) -> Result<[M; 2]> {
-    let [held, twin] = [make(), make()];
+/// A module whose frozen weights are held in `format`, as in a run, and a dense copy with the same rounded values.
+fn held_and_dense<M: Module>(make: impl Fn() -> M, format: Format, trained: &str) -> Result<[M; 2]> {
+    let [held, dense] = [make(), make()];
     held.quantize(&QuantizationProfile::new(Formats::weights(format)))?;
-    for module in [&held, &twin] {
+    for module in [&held, &dense] {
         module.freeze("*")?;
         module.unfreeze(trained)?;
     }
-    held.named_parameters(Depth::All).iter().try_for_each(|(_, slot)| slot.adopt_float_storage())?;
-    twin.load_state_dict(&held.stored_state_dict()?, &LoadOptions::strict())?;
-    Ok([held, twin])
+    for (_, parameter) in held.named_parameters(Depth::All) {
+        parameter.adopt_float_storage()?;
+    }
+    dense.load_state_dict(&held.stored_state_dict()?, &LoadOptions::strict())?;
+    Ok([held, dense])
 }
 
 /// The CPU rounds activations to 14 bits beside integer weights.
@@ -123,10 +127,10 @@ fn frozen_weights_stay_packed_and_pass_the_same_gradient() -> Result<()> {
             // Every token meets every expert, so rounding can't change the choice.
             config["head"]["soft_cap"] = cap.into();
             config["overrides"][0]["mlp"]["top_k"] = 3.into();
-            let [mut held, mut twin] =
-                held_and_twin(|| model(&config, DType::F32, &device), format, "*_norm")?;
+            let [mut held, mut dense] =
+                held_and_dense(|| model(&config, DType::F32, &device), format, "*_norm")?;
             let got = learn(&mut held, &device)?;
-            let expected = learn(&mut twin, &device)?;
+            let expected = learn(&mut dense, &device)?;
             // A small gradient is a difference of large terms, so each is measured against the largest of all.
             let [got, expected] =
                 [got, expected].map(|all| Vec::from_iter(all.into_iter().flat_map(|own| own.1)));
@@ -139,7 +143,7 @@ fn frozen_weights_stay_packed_and_pass_the_same_gradient() -> Result<()> {
     Ok(())
 }
 
-/// Each weight is over a million values, and is unpacked in two bands.
+/// Each weight is over a million values, and is unpacked in two row blocks.
 #[test]
 fn large_frozen_weights_pass_the_same_gradient() -> Result<()> {
     let device = threads(2);
@@ -152,7 +156,7 @@ fn large_frozen_weights_pass_the_same_gradient() -> Result<()> {
         mlp.load_state_dict(&original, &LoadOptions::strict()).map(|()| mlp).unwrap()
     };
     for (format, tolerance) in [formats()[0], formats()[2]] {
-        let [got, expected] = held_and_twin(make, format, "*.bias")?.map(|mut mlp| {
+        let [got, expected] = held_and_dense(make, format, "*.bias")?.map(|mut mlp| {
             let mut output = mlp.build(Build::training(shape).poisoned()).unwrap().new_output().unwrap();
             let mut input_grad = input.clone();
             mlp.forward(&input, &mut output).unwrap();

@@ -44,7 +44,7 @@ fn outputs(model: &mut Model, device: &Device) -> Result<Values> {
 }
 
 #[test]
-fn merging_adds_the_scaled_product_to_the_named_rows() -> Result<()> {
+fn merging_adds_the_scaled_low_rank_update_to_the_named_rows() -> Result<()> {
     let lora = json!({"rank": 2, "alpha": 5, "targets": ["0.attention.qkv", "0.*.k_proj", "0.*.up_proj"]});
     let model = model(&config(lora), DType::F64, &cpu());
     let merged = model.merged_state_dict()?;
@@ -119,8 +119,8 @@ fn adapters_keep_their_precision() -> Result<()> {
     config["quantization"] = json!({"weight_storage": "int4"});
     let model = declare(&config, &cpu())?;
     model.to(DType::BF16)?;
-    let slot = model.get_parameter("blocks.0.attention.out.o_proj.lora_b")?;
-    assert_eq!((slot.spec().dtype, slot.storage()), (DType::F32, None));
+    let parameter = model.get_parameter("blocks.0.attention.out.o_proj.lora_b")?;
+    assert_eq!((parameter.spec().dtype, parameter.storage()), (DType::F32, None));
     Ok(())
 }
 

@@ -42,7 +42,7 @@ fn the_balance_loss_is_top_k_when_even_and_the_experts_when_collapsed() {
 }
 
 #[test]
-fn the_figures_are_means_over_sequences() {
+fn the_metrics_are_means_over_sequences() {
     let batch = 3;
     let length = 5;
     let logits = noise("logits", batch * length * 4, 2.0);
@@ -53,7 +53,9 @@ fn the_figures_are_means_over_sequences() {
         let mut chosen = Array1::<f64>::zeros(4);
         let mut mass = Array1::zeros(4);
         for row in Rows::from_shape_vec((length, 4), sequence.to_vec()).unwrap().rows() {
-            top(&softmax(row), 2).into_iter().for_each(|expert| chosen[expert] += 1.0 / length as f64);
+            for expert in top(&softmax(row), 2) {
+                chosen[expert] += 1.0 / length as f64;
+            }
             mass += &(softmax(row) / length as f64);
             z += row.exp().sum().ln().powi(2) / (batch * length) as f64;
         }

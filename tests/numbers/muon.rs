@@ -18,7 +18,7 @@ fn orthogonalised(matrix: Array2<f64>, iterations: usize) -> Array2<f64> {
     x
 }
 
-/// It has tall, wide and square matrices, some of several tasks, and stacks of the first two.
+/// A model with tall, wide and square matrices, some large enough for several tasks, and stacks of tall and wide ones.
 fn sparse_model(dtype: DType, device: &Device) -> Model {
     let config = json!({
         "vocab": 11, "context": 5, "width": 34, "layers": 2, "head": {"tied": false},
@@ -39,7 +39,9 @@ fn gradient(name: &str, count: usize, step: usize) -> Vec<f64> {
     let mut grad = noise(&format!("{name} {step}"), count, STEPS[step].0);
     if name.contains("experts") {
         grad[..count / 3].fill(0.0);
-        grad[2 * count / 3..].iter_mut().for_each(|grad| *grad /= 1024.0);
+        for value in &mut grad[2 * count / 3..] {
+            *value /= 1024.0;
+        }
     }
     grad
 }
@@ -72,7 +74,10 @@ fn expected(iterations: usize) -> Values {
     let model = sparse_model(DType::F64, &cpu());
     let config = settings(iterations);
     let shapes = Vec::from_iter(
-        model.named_parameters(Depth::All).into_iter().map(|(name, slot)| (name, slot.spec().shape)),
+        model
+            .named_parameters(Depth::All)
+            .into_iter()
+            .map(|(name, parameter)| (name, parameter.spec().shape)),
     );
     let kept = [0, 1, 2].map(|step| {
         let grads = shapes.iter().flat_map(|(name, shape)| gradient(name, shape.elements(), step));

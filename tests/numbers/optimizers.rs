@@ -44,7 +44,7 @@ pub fn optimizer(config: &Value, module: &dyn Module) -> mila::Result<Optimizer>
     Optimizer::new(&serde_json::from_value::<OptimizerConfig>(config.clone())?, module)
 }
 
-/// Its weight takes more than one task.
+/// A layer whose weight is large enough for its update to be split into several tasks.
 fn linear(dtype: DType, device: &Device) -> Linear {
     let mut linear = Linear::declare(LinearConfig::new(131, 67), device).unwrap();
     randomise(&linear, dtype);

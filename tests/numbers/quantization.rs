@@ -12,8 +12,9 @@ fn integers(bits: u32, rounding: Rounding) -> Format {
     Format::Integer(Integers::new(bits, rounding).unwrap())
 }
 
-/// What `format` makes of a matrix.
-fn stored(values: &[f64], [rows, cols]: [usize; 2], format: Format, device: &Device) -> Vec<f64> {
+/// What `format` makes of a matrix of `cols` columns.
+fn stored(values: &[f64], cols: usize, format: Format, device: &Device) -> Vec<f64> {
+    let rows = values.len() / cols;
     let layer = Linear::declare(LinearConfig::new(cols, rows).with_bias(false), device).unwrap();
     layer.set_weights(&[values]).unwrap();
     layer.quantize(&QuantizationProfile::new(Formats::weights(format))).unwrap();
@@ -40,20 +41,20 @@ fn searched_scales_beat_plain_ones_at_any_width_and_on_every_instruction_set() {
             .chunks(cols)
             .flat_map(|row| row.chunks(if bits <= 4 { 16 } else { 32 }).flat_map(plain))
             .collect();
-        let ours = stored(&values, [40, cols], format, &cpu());
+        let ours = stored(&values, cols, format, &cpu());
         // Eight bits leave a multiplier only eight values, which costs a little.
         let ratio = squared_error(&ours, &values) / squared_error(&plain, &values);
         let most = if bits == 8 { 1.2 } else { 0.9 };
         assert!(ratio < most && ratio > 0.1, "{bits} bits at width {cols}: {ratio}");
-        every_isa()
-            .for_each(|(isa, device)| assert!(stored(&values, [40, cols], format, &device) == ours, "{isa}"));
+        for (isa, device) in every_isa() {
+            assert!(stored(&values, cols, format, &device) == ours, "{isa}");
+        }
     }
 }
 
 #[test]
 fn rows_of_zeros_stay_zero_and_a_non_finite_one_is_not_hidden() {
-    let ours =
-        stored(&[0.0, 0.0, 1.0, f64::NAN, 1e-42, 0.0, f64::INFINITY, 1.0], [4, 2], Format::INT4, &cpu());
+    let ours = stored(&[0.0, 0.0, 1.0, f64::NAN, 1e-42, 0.0, f64::INFINITY, 1.0], 2, Format::INT4, &cpu());
     assert_eq!(
         format!("{:?}", ours.iter().map(|x| x.abs()).collect::<Vec<_>>()),
         "[0.0, 0.0, NaN, NaN, 0.0, 0.0, NaN, NaN]"
@@ -65,7 +66,7 @@ fn stochastic_storage_is_right_on_average() {
     // One large weight fixes the step, so that the small ones are zero to the nearest.
     let values: Vec<f64> = (0..16 * 4000).map(|at| if at % 16 == 0 { 1.0 } else { 0.03 }).collect();
     let mean = |rounding| {
-        let all = stored(&values, [4000, 16], integers(4, rounding), &cpu());
+        let all = stored(&values, 16, integers(4, rounding), &cpu());
         all.chunks(16).flat_map(|group| &group[1..]).sum::<f64>() / 60_000.0
     };
     let by_seed = [1, 2].map(|seed| mean(Rounding::Stochastic(seed)));
@@ -74,7 +75,7 @@ fn stochastic_storage_is_right_on_average() {
 }
 
 /// `a * b^T`, with each row of both rounded to `bits`.
-fn rounded_product(a: &Array2<f64>, b: &Array2<f64>, bits: Option<u32>) -> Array2<f64> {
+fn rounded_matmul(a: &Array2<f64>, b: &Array2<f64>, bits: Option<u32>) -> Array2<f64> {
     let round = |matrix: &Array2<f64>| {
         let mut matrix = matrix.clone();
         for (mut row, bits) in matrix.axis_iter_mut(Axis(0)).zip(bits.into_iter().cycle()) {
@@ -87,7 +88,7 @@ fn rounded_product(a: &Array2<f64>, b: &Array2<f64>, bits: Option<u32>) -> Array
 }
 
 #[test]
-fn linear_rounds_each_product_as_its_slots_say_and_passes_gradients_straight_through() {
+fn linear_rounds_each_matmul_as_its_profile_says_and_passes_gradients_straight_through() {
     let [rows, inputs, outputs] = [23, 37, 19];
     let flat = |matrix: Array2<f64>| matrix.iter().copied().collect::<Vec<_>>();
     let matrix = |values: &[f64], rows, cols| Array2::from_shape_vec((rows, cols), values.to_vec()).unwrap();
@@ -107,8 +108,8 @@ fn linear_rounds_each_product_as_its_slots_say_and_passes_gradients_straight_thr
     {
         let mut formats = Formats::default();
         let label = format!("{forward:?} {backward:?} {storage:?} on {isa}");
-        [formats.forward_math, formats.backward_math] =
-            [forward, backward].map(|bits| bits.map(|bits| integers(bits, Rounding::Nearest)));
+        formats.forward_math = forward.map(|bits| integers(bits, Rounding::Nearest));
+        formats.backward_math = backward.map(|bits| integers(bits, Rounding::Nearest));
         formats.weight_storage = storage;
         formats.bias_storage = storage;
         let mut layer = Linear::declare(LinearConfig::new(inputs, outputs), &device).unwrap();
@@ -126,25 +127,25 @@ fn linear_rounds_each_product_as_its_slots_say_and_passes_gradients_straight_thr
             )
             .unwrap();
 
-        let held = |values: &[f64], shape| match storage {
+        let held = |values: &[f64], cols| match storage {
             Some(Format::Float(_)) => values.iter().map(|&x| mila::bf16::from_f64(x).into()).collect(),
-            Some(format) => stored(values, shape, format, &device),
+            Some(format) => stored(values, cols, format, &device),
             None => values.to_vec(),
         };
         let x = matrix(&x, rows, inputs);
-        let seen = matrix(&held(&w, [outputs, inputs]), outputs, inputs);
+        let seen = matrix(&held(&w, inputs), outputs, inputs);
         let dy = matrix(&dy, rows, outputs);
-        let expected = rounded_product(&x, &seen, forward) + matrix(&held(&b, [1, outputs]), 1, outputs);
+        let expected = rounded_matmul(&x, &seen, forward) + matrix(&held(&b, outputs), 1, outputs);
         assert_close(&output.to_vec().unwrap(), &flat(expected), 1e-5, &label);
         assert_close(
             &input_grad.to_vec().unwrap(),
-            &flat(rounded_product(&dy, &seen.t().to_owned(), backward)),
+            &flat(rounded_matmul(&dy, &seen.t().to_owned(), backward)),
             1e-5,
             &label,
         );
         assert_close(
             &gradients(&layer)[0].1,
-            &flat(rounded_product(&dy.t().to_owned(), &x.t().to_owned(), backward)),
+            &flat(rounded_matmul(&dy.t().to_owned(), &x.t().to_owned(), backward)),
             1e-5,
             &label,
         );
@@ -179,7 +180,7 @@ fn a_model_in_integer_math_nears_f32_as_the_bits_grow() {
             )
         };
         assert_all_close(&rounded("int14"), &exact, 4e-3, &isa.to_string());
-        // No product is left in floats: with few bits, every matrix's gradient is visibly off.
+        // No matmul is left in floats: with few bits, every matrix's gradient is visibly off.
         let coarse = step(&mut model(&mixed(json!({"backward_math": "int5"})), DType::F32, &device), &device);
         assert_eq!(coarse[0], exact[0]);
         for ((name, got), (_, expected)) in
@@ -194,12 +195,12 @@ fn a_model_in_integer_math_nears_f32_as_the_bits_grow() {
 }
 
 #[test]
-fn training_with_storage_is_training_on_the_rounded_weights_and_inference_agrees() {
+fn qat_is_training_on_the_rounded_weights_and_inference_agrees() {
     for (isa, device) in every_isa() {
         let mut aware =
             model(&mixed(json!({"weight_storage": "int4", "bias_storage": "int8"})), DType::F32, &device);
-        let mut twin = model(&mixed(Value::Null), DType::F32, &device);
-        twin.load_state_dict(&aware.stored_state_dict().unwrap(), &LoadOptions::strict()).unwrap();
+        let mut rounded_copy = model(&mixed(Value::Null), DType::F32, &device);
+        rounded_copy.load_state_dict(&aware.stored_state_dict().unwrap(), &LoadOptions::strict()).unwrap();
         let mut served = Model::declare(aware.config().clone(), &device).unwrap();
         served
             .load_state_dict(
@@ -207,22 +208,23 @@ fn training_with_storage_is_training_on_the_rounded_weights_and_inference_agrees
                 &LoadOptions::strict().residency(Residency::Packed),
             )
             .unwrap();
-        assert!(step(&mut aware, &device) == step(&mut twin, &device), "{isa}");
+        assert!(step(&mut aware, &device) == step(&mut rounded_copy, &device), "{isa}");
 
         let ids = Tensor::from_slice(&random_ids("ids", 20, VOCAB), [1, 20], &device).unwrap();
-        let [aware, twin, served_logits] = [&mut aware, &mut twin, &mut served].map(|model| {
-            let mut logits = model.build(Build::evaluation([1, 20])).unwrap().new_output().unwrap();
-            model.forward(&ids, &mut logits).map(|()| logits.to_vec::<f64>().unwrap()).unwrap()
-        });
+        let [aware, rounded_copy, served_logits] =
+            [&mut aware, &mut rounded_copy, &mut served].map(|model| {
+                let mut logits = model.build(Build::evaluation([1, 20])).unwrap().new_output().unwrap();
+                model.forward(&ids, &mut logits).map(|()| logits.to_vec::<f64>().unwrap()).unwrap()
+            });
         // Inference rounds activations to 14 bits.
-        assert!(aware == twin && served_logits != twin);
-        assert_close(&served_logits, &twin, 2e-3, &isa.to_string());
+        assert!(aware == rounded_copy && served_logits != rounded_copy);
+        assert_close(&served_logits, &rounded_copy, 2e-3, &isa.to_string());
         assert!(served.get_parameter("blocks.1.mlp.experts.up").unwrap().is_packed());
     }
 }
 
 #[test]
-fn overrides_and_the_spared_layers_decide_each_slot() {
+fn overrides_and_the_spared_layers_decide_each_format() {
     let profile = json!({"all": "int4", "forward_math": "int12", "overrides": [
         {"match": "blocks.0", "weight_storage": "f16"}, {"match": "*.out", "all": "int6", "bias_storage": "f32"}, {"match": "embedding.wpe", "weight_storage": "int3"}]});
     let model = Model::declare(ModelConfig::from_json(&mixed(profile).to_string()).unwrap(), &cpu()).unwrap();
@@ -240,8 +242,8 @@ fn overrides_and_the_spared_layers_decide_each_slot() {
         ("head.weight", "int12 int8"),
     ];
     for (name, expected) in table {
-        let slot = model.get_parameter(name).unwrap();
-        let shown = [slot.formats().forward_math, slot.storage()]
+        let parameter = model.get_parameter(name).unwrap();
+        let shown = [parameter.formats().forward_math, parameter.storage()]
             .map(|format| format.map_or("-".into(), |format| format.to_string()));
         assert_eq!(shown.join(" "), expected, "{name}");
     }
@@ -251,12 +253,14 @@ fn overrides_and_the_spared_layers_decide_each_slot() {
 }
 
 #[test]
-fn what_cannot_be_served_is_refused_by_layer_and_slot() {
+fn what_cannot_be_served_is_refused_by_layer_and_field() {
     let build = |profile: Value| -> mila::Result<()> {
         let mut model = Model::new(ModelConfig::from_json(&mixed(profile).to_string())?, &cpu())?;
-        model.build([1, 4]).map(drop)
+        model.build([1, 4])?;
+        Ok(())
     };
-    let only = |layer: &str, slot: &str, format: &str| json!({"overrides": [{"match": layer, slot: format}]});
+    let only =
+        |layer: &str, field: &str, format: &str| json!({"overrides": [{"match": layer, field: format}]});
     let table = [
         (
             only("blocks.1.attention.out", "forward_math", "bf16"),
@@ -277,8 +281,10 @@ fn what_cannot_be_served_is_refused_by_layer_and_slot() {
         (json!({"all": {"bits": 4, "rounding": "up"}}), "stochastic"),
         (json!("fp8"), "unknown format `fp8`"),
     ];
-    table.into_iter().for_each(|(profile, cause)| assert_refused(build(profile), cause));
-    // An embedding has no product, so it does not read the math slots.
+    for (profile, cause) in table {
+        assert_refused(build(profile), cause);
+    }
+    // An embedding has no matmul, so it does not read the profile's math fields.
     build(only("embedding", "forward_math", "bf16")).unwrap();
 
     let quantized = Model::new(

@@ -1,4 +1,4 @@
-//! Running each block again in the backward pass changes the memory, and nothing else.
+//! Activation checkpointing, which runs each block again in the backward pass, changes the memory and nothing else.
 
 use mila::nn::{Batch, Block, BlockConfig, Build, Model};
 use mila::prelude::*;
@@ -27,7 +27,9 @@ fn a_model_gives_the_same_bits() {
         let [plain, recomputed] = [false, true].map(|recompute| {
             let mut model = busy(4, &device);
             model.build(Build::training([3, 70]).seed(1).poisoned().recompute(recompute)).unwrap();
-            (0..2).for_each(|_| model.backpropagate(&batches).unwrap());
+            for _ in 0..2 {
+                model.backpropagate(&batches).unwrap();
+            }
             (model.take_metrics().unwrap().clone(), gradients(&model))
         });
         assert_eq!(plain.0, recomputed.0, "{isa}");

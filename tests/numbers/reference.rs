@@ -84,8 +84,8 @@ pub fn top(probabilities: &Array1<f64>, count: usize) -> Vec<usize> {
 
 impl Reference {
     pub fn of(module: &dyn Module) -> Self {
-        let read = |(name, slot): (String, mila::nn::Parameter)| {
-            (format!(".{name}"), slot.to_tensor().unwrap().to_array().unwrap())
+        let read = |(name, parameter): (String, mila::nn::Parameter)| {
+            (format!(".{name}"), parameter.to_tensor().unwrap().to_array().unwrap())
         };
         Self(module.named_parameters(Depth::All).into_iter().map(read).collect())
     }
@@ -104,8 +104,8 @@ impl Reference {
         match config["type"].as_str().unwrap() {
             "embedding" => self.look_up(&format!("{path}.weight"), x),
             "lpe" => {
-                let places = self.matrix(&format!("{path}.wpe")).unwrap();
-                self.look_up(&format!("{path}.wte"), x) + places.slice(s![..x.nrows(), ..])
+                let positions = self.matrix(&format!("{path}.wpe")).unwrap();
+                self.look_up(&format!("{path}.wte"), x) + positions.slice(s![..x.nrows(), ..])
             }
             "linear" => self.linear(path, x),
             "softmax" => x.exp() / x.exp().sum_axis(Axis(1)).insert_axis(Axis(1)),
@@ -180,7 +180,9 @@ impl Reference {
         let mut gates = Rows::zeros(logits.dim());
         for (logits, mut gates) in logits.rows().into_iter().zip(gates.rows_mut()) {
             let probabilities = softmax(logits);
-            top(&probabilities, top_k).into_iter().for_each(|expert| gates[expert] = probabilities[expert]);
+            for expert in top(&probabilities, top_k) {
+                gates[expert] = probabilities[expert];
+            }
             if config["normalize"].as_bool().unwrap_or(top_k > 1) {
                 gates /= gates.sum();
             }

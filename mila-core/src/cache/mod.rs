@@ -1,4 +1,4 @@
-//! The keys and values of the sequences being decoded.
+//! The paged KV cache: the keys and values of the sequences being decoded.
 
 mod position;
 mod states;
@@ -29,7 +29,7 @@ pub struct CacheLayout {
 }
 
 impl CacheLayout {
-    /// With no layers, for keys and values of `dtype`.
+    /// A layout with no layers yet, for keys and values of `dtype`.
     pub fn new(device: &Device, dtype: DType) -> Self {
         Self {
             device: device.clone(),
@@ -51,7 +51,7 @@ impl CacheLayout {
         self.context = self.context.min(context);
     }
 
-    /// The same, with keys and values rounded to `dtype`.
+    /// This layout, with keys and values rounded to `dtype`.
     pub fn stored_as(&self, dtype: DType) -> Result<Self> {
         let narrow = matches!(dtype, DType::BF16 | DType::F16);
         ensure!(
@@ -70,13 +70,14 @@ struct Sequence {
     pages: Vec<i32>,
 }
 
-/// Keys and values for any number of sequences, numbered from 0, in pages that are added as needed.
+/// A paged KV cache: keys and values for any number of sequences, numbered from 0, in pages that are added as needed.
 ///
-/// Sequences may share pages. One that is about to write to a shared page first gets a copy of it.
+/// Sequences may share pages, which is what prefix caching builds on. A shared page is copied on write.
 ///
-/// It also holds any [`SequenceState`]. That sums up a whole sequence, so no part of such a sequence can be kept.
+/// The cache also holds each layer's [`SequenceState`], if any. Such a state sums up a whole sequence, so a sequence
+/// that has one can't be cut short.
 ///
-/// A build's plan gives one, with `new_cache`. It takes memory only as tokens arrive.
+/// Make one with `Plan::new_cache`. It takes memory only as tokens arrive.
 ///
 /// ```
 /// use mila::nn::{Attention, AttentionConfig};
@@ -100,19 +101,20 @@ pub struct KvCache {
     /// One for each layer: `[pages, PAGE * width]`. The order within a page is the back end's.
     pools: Vec<Tensor>,
     states: States,
-    /// For each page, the sequences that hold it.
+    /// The reference count of each page: how many sequences hold it.
     holders: Vec<u32>,
+    /// The pages that no sequence holds.
     free: Vec<i32>,
     /// Each sequence of the current step, with the tokens that it had before.
     step: Vec<(usize, usize)>,
-    /// The rows of the current step: `[rows]` each.
+    /// The position and the sequence id of each row of the current step: `[rows, 1]` each.
     row_positions: Upload,
     row_sequences: Upload,
-    /// `[sequences, pages of the longest]`
+    /// The page table: `[sequences, pages of the longest]`, padded with -1.
     table: Upload,
 }
 
-/// Indices on the device, and the host's copy that they are made in.
+/// Indices on the device, and the host's staging buffer for them.
 struct Upload {
     host: Vec<i32>,
     device: Tensor,
@@ -120,8 +122,11 @@ struct Upload {
 
 impl Upload {
     fn new(device: &Device) -> Result<Self> {
-        const FIRST: usize = 1024;
-        Ok(Self { host: Vec::with_capacity(FIRST), device: Tensor::zeros([FIRST], DType::I32, device)? })
+        const INITIAL_CAPACITY: usize = 1024;
+        Ok(Self {
+            host: Vec::with_capacity(INITIAL_CAPACITY),
+            device: Tensor::zeros([INITIAL_CAPACITY], DType::I32, device)?,
+        })
     }
 
     fn send(&mut self, width: usize) -> Result<()> {
@@ -177,10 +182,12 @@ impl KvCache {
 
     /// Forgets every sequence, and keeps the memory for new ones.
     pub fn reset(&mut self) {
-        (0..self.sequences.len()).for_each(|sequence| self.rewind(sequence, 0));
+        for sequence in 0..self.sequences.len() {
+            self.rewind(sequence, 0);
+        }
     }
 
-    /// How many of the first `tokens` of `sequence` can be had without the rest.
+    /// How much of a prefix of `tokens` can be kept without the rest of `sequence`: all, or none if a layer has a state.
     #[doc(hidden)]
     pub fn separable(&self, sequence: usize, tokens: usize) -> usize {
         if self.states.is_empty() || tokens >= self.tokens(sequence) { tokens } else { 0 }
@@ -197,7 +204,9 @@ impl KvCache {
         sequence.tokens = tokens;
         for page in sequence.pages.drain(tokens.div_ceil(PAGE)..).rev() {
             self.holders[page as usize] -= 1;
-            self.free.extend((self.holders[page as usize] == 0).then_some(page));
+            if self.holders[page as usize] == 0 {
+                self.free.push(page);
+            }
         }
     }
 
@@ -239,7 +248,9 @@ impl KvCache {
         }
         if let Some(shared) = shared {
             let copy = self.free[self.free.len() - 1];
-            self.pools.iter_mut().try_for_each(|pool| pool.copy_row(shared as usize, copy as usize))?;
+            for pool in &mut self.pools {
+                pool.copy_row(shared as usize, copy as usize)?;
+            }
             self.free.pop();
             self.holders[shared as usize] -= 1;
             self.holders[copy as usize] = 1;
@@ -287,8 +298,11 @@ impl KvCache {
         let pages = held + added;
         fits(pages)?;
         // Some pools are larger already if memory ran out halfway before.
-        let mut small = self.pools.iter_mut().filter(|pool| pool.shape().rows() < pages);
-        small.try_for_each(|pool| pool.grow_rows(pages))?;
+        for pool in &mut self.pools {
+            if pool.shape().rows() < pages {
+                pool.grow_rows(pages)?;
+            }
+        }
         self.free.extend((self.holders.len() as i32..pages as i32).rev());
         self.holders.resize(pages, 0);
         Ok(())

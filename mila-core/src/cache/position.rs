@@ -24,18 +24,18 @@ impl From<usize> for Position<'_> {
 
 /// One layer's part of the cache, for one step.
 pub struct CacheView<'a> {
-    /// `[rows, 1]`: a sequence's rows are adjacent, in rising order.
+    /// `[rows, 1]`: each row's position. A sequence's rows are adjacent, in rising order.
     pub positions: &'a Tensor,
-    /// `[rows, 1]`
+    /// `[rows, 1]`: each row's sequence id.
     pub sequences: &'a Tensor,
-    /// `[sequences, pages of the longest]`: indices into `pool`.
+    /// The page table, `[sequences, pages of the longest]`: indices into `pool`.
     pub table: &'a Tensor,
     /// `[pages, PAGE * width]`, in the cache's own type. A page that the step writes to has one sequence.
     pub pool: &'a mut Tensor,
 }
 
 impl Position<'_> {
-    /// Takes the step back out of any cache if its `outcome` is a failure.
+    /// Undoes the cache's last `advance` if `outcome` is an error, and passes `outcome` on.
     #[doc(hidden)]
     pub fn finish(self, outcome: Result<()>) -> Result<()> {
         if let (Some(cache), Err(_)) = (self.cache, &outcome) {
@@ -46,9 +46,10 @@ impl Position<'_> {
 
     #[doc(hidden)]
     pub fn positions(&self) -> Positions<'_> {
-        self.cache
-            .as_ref()
-            .map_or(Positions::From(self.start), |cache| Positions::Rows(&cache.row_positions.device))
+        match &self.cache {
+            Some(cache) => Positions::Rows(&cache.row_positions.device),
+            None => Positions::From(self.start),
+        }
     }
 
     #[doc(hidden)]

@@ -5,10 +5,11 @@ use anyhow::{Context, Result};
 use super::{CacheLayout, Position};
 use crate::{DType, Tensor};
 
-/// A layer's claim on one row for each sequence of a [`KvCache`](super::KvCache), which its planner gives.
+/// A layer's handle to its recurrent state: one row for each sequence of a [`KvCache`](super::KvCache). The planner
+/// gives it.
 #[derive(Clone, Debug, Default)]
 pub struct SequenceState {
-    /// Its place in the layout, and its width. The default has none.
+    /// The state's index in the layout, and its width. `None` until it is planned.
     claim: Option<(usize, usize)>,
 }
 
@@ -68,15 +69,25 @@ impl States {
 
     /// Makes room for `sequence`.
     pub fn open(&mut self, sequence: usize) -> Result<()> {
-        let mut short = self.0.iter_mut().filter(|state| state.shape().rows() <= sequence);
-        short.try_for_each(|state| state.grow_rows((sequence + 1).next_power_of_two()))
+        for state in &mut self.0 {
+            if state.shape().rows() <= sequence {
+                state.grow_rows((sequence + 1).next_power_of_two())?;
+            }
+        }
+        Ok(())
     }
 
     pub fn clear(&mut self, sequence: usize) -> Result<()> {
-        self.0.iter_mut().try_for_each(|state| state.clear_row(sequence))
+        for state in &mut self.0 {
+            state.clear_row(sequence)?;
+        }
+        Ok(())
     }
 
     pub fn copy(&mut self, from: usize, to: usize) -> Result<()> {
-        self.0.iter_mut().try_for_each(|state| state.copy_row(from, to))
+        for state in &mut self.0 {
+            state.copy_row(from, to)?;
+        }
+        Ok(())
     }
 }

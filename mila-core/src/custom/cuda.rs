@@ -6,7 +6,7 @@ use crate::{DType, Device, Tensor};
 
 /// One `extern "C" __global__` function of a `.cu` source.
 ///
-/// It is compiled at its first launch, once for each card and dtype, and kept on disk. The source may
+/// It is compiled at its first launch, once for each GPU and dtype, and kept on disk. The source may
 /// `#include "prelude.cuh"` for `T`, which is the type of the first float tensor that it is launched with.
 ///
 /// ```
@@ -37,7 +37,7 @@ pub struct CudaKernel {
 /// The threads of a warp.
 pub const WARP: usize = 32;
 
-/// The threads of a launch.
+/// The launch configuration: the grid of thread blocks, their size and their shared memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Grid {
@@ -146,7 +146,7 @@ impl CudaKernel {
         self.name
     }
 
-    /// Starts the kernel on its tensors' card, in order with mila's own work. A compiler's error, or arguments
+    /// Starts the kernel on its tensors' GPU, in order with mila's own work. A compiler's error, or arguments
     /// that differ from the parameters in number or size, come back as an error.
     ///
     /// # Safety
@@ -156,7 +156,7 @@ impl CudaKernel {
         let mut launch = || {
             let tensors = || arguments.iter().filter_map(Argument::tensor);
             let device: Device =
-                tensors().next().context("it needs a tensor to take its card from")?.device().clone();
+                tensors().next().context("it needs a tensor to take its GPU from")?.device().clone();
             ensure!(
                 tensors().all(|tensor| *tensor.device() == device),
                 "its tensors are not all on {device}"
@@ -166,7 +166,8 @@ impl CudaKernel {
             for (word, argument) in words.iter_mut().zip(&mut arguments) {
                 *word = match &mut argument.0 {
                     Passed::Read(tensor) => {
-                        tensor.expect_written().map(|()| Word::Eight(tensor.address()))?
+                        tensor.expect_written()?;
+                        Word::Eight(tensor.address())
                     }
                     Passed::Write(tensor) => Word::Eight(tensor.output_address()?),
                     Passed::Value(value) => *value,

@@ -57,7 +57,7 @@ impl Dim {
         self.number()?.try_into().ok()
     }
 
-    /// The same, with `size` in place of the symbol `name`.
+    /// This dimension, with `size` in place of the symbol `name`.
     pub fn with(&self, name: &str, size: usize) -> Self {
         let replace = |unknown: &Unknown| match unknown {
             Unknown::Symbol(own) if own == name => size.into(),
@@ -92,7 +92,7 @@ impl Dim {
                     Some(product.saturating_mul(whole.most()? / *parts as i128))
                 }
             })?;
-            // What is taken away may be nothing.
+            // A negative term is largest when its count is 0.
             Some(sum.saturating_add(if unknowns.is_empty() { term } else { term.max(0) }))
         })
     }

@@ -74,15 +74,21 @@ pub fn dispatch_into<const I: usize, const O: usize>(
     let specs = inputs.map(TensorSpec::from);
     let wanted = shapes(op, &specs)?;
     guard(op, || {
-        let mut sized = outputs.iter_mut().zip(&wanted).filter(|(_, spec)| !spec.has_symbol());
-        sized.try_for_each(|(output, spec)| output.fit(spec.largest()?))
+        for (output, spec) in outputs.iter_mut().zip(&wanted) {
+            if !spec.has_symbol() {
+                output.fit(spec.largest()?)?;
+            }
+        }
+        Ok(())
     })?;
     if traced(op, "", &specs, &wanted)? {
         return Ok(());
     }
     guard(op, || {
         let lend = |shape| {
-            scratch.context("it needs scratch; pass the slot that `Planner::scratch_for` gives")?.fresh(shape)
+            scratch
+                .context("it needs scratch; pass the `Slot` that `Planner::scratch_for` gives")?
+                .fresh(shape)
         };
         compute(op, inputs, outputs, &wanted, scratch_shape(op, &specs)?.map(lend).transpose()?)
     })
@@ -100,7 +106,8 @@ pub(crate) fn execute<const I: usize, const O: usize>(
         let mut outputs =
             try_map(wanted.each_ref(), |spec| Tensor::zeros(spec.largest()?, spec.dtype(), device))?;
         let scratch = scratch_shape(op, &specs)?.map(|shape| Tensor::zeros(shape, real(&specs), device));
-        compute(op, inputs, outputs.each_mut(), &wanted, scratch.transpose()?).map(|()| outputs)
+        compute(op, inputs, outputs.each_mut(), &wanted, scratch.transpose()?)?;
+        Ok(outputs)
     })
 }
 
@@ -117,11 +124,14 @@ fn compute<const I: usize, const O: usize>(
             let here = tensor.device().shares_memory_with(device);
             ensure!(here, "{tensor:?} is not on {device} with the first input; move it with `to`");
         }
-        wanted.iter().zip(outputs).try_for_each(|(spec, output)| spec.admit(output))
+        for (spec, output) in wanted.iter().zip(outputs) {
+            spec.admit(output)?;
+        }
+        Ok(())
     };
     check(&outputs)?;
     mark(OperationKind::Custom, None);
-    // The operation may assign to an output.
+    // The operation may replace an output, so its tie to the workspace is taken off and put back afterwards.
     let loans = outputs.each_mut().map(|output| output.take_loan());
     let context = Context { device, scratch: scratch.as_mut() };
     let lent = outputs.each_mut().map(|t| &mut **t);
@@ -165,13 +175,14 @@ pub fn plan_scratch<const I: usize, const O: usize>(
     Ok(shape.map_or(Slot::default(), |shape| workspace.scratch(real(inputs), shape)))
 }
 
+/// Records the call if this thread is tracing, and says whether it is.
 fn traced<const I: usize, const O: usize>(
     op: &impl Operation<I, O>,
     module: &str,
     inputs: &[TensorSpec; I],
     outputs: &[TensorSpec; O],
 ) -> Result<bool> {
-    record(|| guard(op, || Ok(Call::new(module, op.name(), [inputs, outputs], op.flops(inputs)))))
+    record(|| guard(op, || Ok(Call::new(module, op.name(), inputs, outputs, op.flops(inputs)))))
 }
 
 fn scratch_shape<const I: usize, const O: usize>(
@@ -191,12 +202,13 @@ fn first_device<'a>(inputs: &[&'a Tensor]) -> Result<&'a Device> {
     inputs.first().map(|input| input.device()).context("an operation needs an input to take its device from")
 }
 
-/// `map` that stops at an error. It allocates, unlike `map`.
+/// Maps an array, and stops at the first error. Unlike `array::map`, it allocates.
 fn try_map<A, B, const N: usize>(items: [A; N], work: impl FnMut(A) -> Result<B>) -> Result<[B; N]> {
     let mapped = items.into_iter().map(work).collect::<Result<Vec<_>>>()?;
     Ok(mapped.try_into().unwrap_or_else(|_| unreachable!("there is one result for each item")))
 }
 
+/// Runs `work`, and names `op` in its error or panic.
 fn guard<R, const I: usize, const O: usize>(
     op: &impl Operation<I, O>,
     work: impl FnOnce() -> Result<R>,

@@ -80,7 +80,7 @@ pub trait Operation<const INPUTS: usize, const OUTPUTS: usize> {
         0.into()
     }
 
-    /// The multiplications and additions of one call, for traces.
+    /// The FLOPs of one call, for traces.
     fn flops(&self, inputs: &[TensorSpec; INPUTS]) -> Dim {
         let _ = inputs;
         0.into()
@@ -98,12 +98,12 @@ pub struct Context<'a> {
 }
 
 impl Context<'_> {
-    /// Whether the tensors are on a card, so that they need a [`CudaKernel`](super::CudaKernel) and have no slices.
+    /// Whether the tensors are on a GPU, so that they need a [`CudaKernel`](super::CudaKernel) and have no slices.
     pub fn on_cuda(&self) -> bool {
         !self.device.backend().is_host()
     }
 
-    /// On a card, its `CUstream`, for another library to work on. All that mila was asked to do so far is on it.
+    /// On a GPU, its `CUstream`, for another library to work on. All that mila was asked to do so far is on it.
     pub fn stream(&self) -> Result<Option<*mut c_void>> {
         self.device.backend().stream()
     }

@@ -64,7 +64,7 @@ impl TensorSpec {
         self.dims.iter().any(|dim| dim.most().is_none())
     }
 
-    /// Fails unless `tensor` is one of those that this describes.
+    /// Fails unless `tensor` has this dtype, and dimensions that this spec allows.
     pub(crate) fn admit(&self, tensor: &Tensor) -> Result<()> {
         let allows = |(dim, &size): (&Dim, &usize)| match dim.number() {
             Some(number) => size as i128 == number,

@@ -18,13 +18,19 @@ pub struct Call {
     pub inputs: Vec<TensorSpec>,
     /// What its shape rule gave.
     pub outputs: Vec<TensorSpec>,
-    /// Its multiplications and additions. A built-in operation counts those of its products.
+    /// Its FLOPs. A built-in operation counts only those of its matmuls.
     pub flops: Dim,
 }
 
 impl Call {
     #[doc(hidden)]
-    pub fn new(module: &str, operation: &str, [inputs, outputs]: [&[TensorSpec]; 2], flops: Dim) -> Self {
+    pub fn new(
+        module: &str,
+        operation: &str,
+        inputs: &[TensorSpec],
+        outputs: &[TensorSpec],
+        flops: Dim,
+    ) -> Self {
         let module = module.into();
         let operation = operation.into();
         Self { module, operation, inputs: inputs.into(), outputs: outputs.into(), flops }
@@ -33,7 +39,7 @@ impl Call {
 
 thread_local!(static CALLS: RefCell<Option<Vec<Call>>> = const { RefCell::new(None) });
 
-/// Puts the scope around this one back, even after a panic.
+/// Restores the enclosing trace's calls when it is dropped, even after a panic.
 struct Outer(Option<Vec<Call>>);
 
 impl Drop for Outer {

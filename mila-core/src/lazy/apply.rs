@@ -17,12 +17,14 @@ pub(super) struct Application {
 }
 
 impl Application {
-    /// Gives each output that is still wanted its value, and gives the bytes of all.
+    /// Computes the outputs, stores each in its node if that is still alive, and returns their total bytes.
     pub fn run(&self, inputs: &[Tensor]) -> Result<usize> {
         let tensors = (self.compute)(inputs)?;
         let bytes = tensors.iter().map(Tensor::bytes).sum();
         for (node, tensor) in self.outputs.get().into_iter().flatten().zip(tensors) {
-            node.upgrade().into_iter().for_each(|node| node.settle(tensor.clone()));
+            if let Some(node) = node.upgrade() {
+                node.settle(tensor);
+            }
         }
         Ok(bytes)
     }
@@ -36,7 +38,9 @@ impl LazyTensor {
         inputs: [&Self; I],
     ) -> Result<[Self; O]> {
         let first = inputs.first().context("an operation needs an input to take its device from")?;
-        inputs.iter().try_for_each(|input| first.expect_beside(input))?;
+        for input in inputs {
+            first.expect_beside(input)?;
+        }
         let specs = shapes(&op, &inputs.map(|input| TensorSpec::new(input.shape().iter(), input.dtype())))?;
         let compute = move |tensors: &[Tensor]| execute(&op, std::array::from_fn(|index| &tensors[index]));
         if specs.iter().flat_map(TensorSpec::dims).any(|dim| dim.number().is_none()) {

@@ -11,8 +11,8 @@ use crate::{DType, Element, Shape, with_element};
 
 /// An operand: a [`LazyTensor`], a reference to one, or an `f64`, `f32` or `i32`.
 ///
-/// Operands meet in the widest of their tensors' types, in the order i32, f32, f64. The 16-bit types count as f32,
-/// and so does a number with a point.
+/// Operands are promoted to the widest of their tensors' types, in the order i32, f32, f64. The 16-bit types count
+/// as f32, and so does a floating-point number.
 #[derive(Clone, Debug)]
 pub struct Term(Value);
 
@@ -56,10 +56,12 @@ impl Term {
 
 /// The type that arithmetic on all of these is done in.
 pub(super) fn widest(dtypes: &[DType]) -> DType {
-    match dtypes.iter().any(|dtype| dtype.is_float()) {
-        true if dtypes.contains(&DType::F64) => DType::F64,
-        true => DType::F32,
-        false => DType::I32,
+    if dtypes.contains(&DType::F64) {
+        DType::F64
+    } else if dtypes.iter().any(|dtype| dtype.is_float()) {
+        DType::F32
+    } else {
+        DType::I32
     }
 }
 
@@ -74,26 +76,27 @@ impl LazyTensor {
     pub(super) fn conform(&self, term: Term, shape: Shape, dtype: DType) -> Result<Self> {
         match term.0 {
             Value::Tensor(tensor) => {
-                self.expect_beside(&tensor).and(tensor.broadcast(shape)).map(|t| t.cast(dtype))
+                self.expect_beside(&tensor)?;
+                Ok(tensor.broadcast(shape)?.cast(dtype))
             }
             Value::Number(number, _) => Ok(self.constant(number, shape, dtype)),
         }
     }
 
-    /// Both in a common shape, and a common type that is at least `least`.
-    fn pair(&self, [left, right]: [Term; 2], least: DType) -> Result<[Self; 2]> {
+    /// Both operands, broadcast to a common shape and promoted to a common type that is at least `least`.
+    fn pair(&self, left: Term, right: Term, least: DType) -> Result<[Self; 2]> {
         let shape = broadcast_shapes(&[left.shape(), right.shape()])?;
         let dtype = widest(&[least, left.dtype(), right.dtype()]);
         Ok([self.conform(left, shape, dtype)?, self.conform(right, shape, dtype)?])
     }
 
-    fn binary(&self, function: Binary, terms: [Term; 2]) -> Result<Self> {
-        let [a, b] = self.pair(terms, if function == Binary::Pow { DType::F32 } else { DType::I32 })?;
+    fn binary(&self, function: Binary, left: Term, right: Term) -> Result<Self> {
+        let [a, b] = self.pair(left, right, if function == Binary::Pow { DType::F32 } else { DType::I32 })?;
         Ok(self.derive(Kind::Elementwise(Action::Binary(function)), a.shape(), a.dtype(), &[&a, &b]))
     }
 
-    fn compare(&self, test: Comparison, terms: [Term; 2]) -> Result<Self> {
-        let [a, b] = self.pair(terms, DType::I32)?;
+    fn compare(&self, test: Comparison, left: Term, right: Term) -> Result<Self> {
+        let [a, b] = self.pair(left, right, DType::I32)?;
         Ok(self.derive(Kind::Elementwise(Action::Compare(test)), a.shape(), DType::I32, &[&a, &b]))
     }
 
@@ -108,7 +111,7 @@ impl LazyTensor {
         if dtype == self.dtype() { self.clone() } else { self.copied(dtype) }
     }
 
-    /// A node of its own, whose elements are in order.
+    /// A contiguous copy, as `dtype`.
     pub(super) fn copied(&self, dtype: DType) -> Self {
         self.derive(Kind::Elementwise(Action::Cast), self.shape(), dtype, &[self])
     }
@@ -144,7 +147,7 @@ impl LazyTensor {
         value: impl Into<Term>,
     ) -> Result<()> {
         let whole = Strided::whole(self.shape());
-        let (axis, range) = self.stretch(axis, range)?;
+        let (axis, range) = self.resolve_range(axis, range)?;
         let part = whole.sliced(axis, range);
         let value = self.conform(value.into(), part.shape(), self.dtype())?;
         *self = self.derive(Kind::Paste(vec![whole, part]), self.shape(), self.dtype(), &[self, &value]);
@@ -163,7 +166,7 @@ macro_rules! functions {
         $(#[$doc])*
         pub fn $name(&self, $other: impl Into<Term>) -> Result<Self> {
             let $this = self;
-            self.$make($function, [$a.into(), $b.into()])
+            self.$make($function, $a.into(), $b.into())
         }
     )*};
 }
@@ -223,7 +226,7 @@ macro_rules! operators {
         impl<R: Into<Term>> $operator<R> for $tensor {
             type Output = Result<LazyTensor>;
             fn $method(self, other: R) -> Self::Output {
-                self.binary(Binary::$operator, [LazyTensor::clone(&self).into(), other.into()])
+                self.binary(Binary::$operator, LazyTensor::clone(&self).into(), other.into())
             }
         }
         operators!(@ $operator $method, f64, $tensor);
@@ -233,7 +236,7 @@ macro_rules! operators {
         impl $operator<$tensor> for $number {
             type Output = Result<LazyTensor>;
             fn $method(self, other: $tensor) -> Self::Output {
-                other.binary(Binary::$operator, [self.into(), LazyTensor::clone(&other).into()])
+                other.binary(Binary::$operator, self.into(), LazyTensor::clone(&other).into())
             }
         }
     };

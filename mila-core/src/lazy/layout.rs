@@ -25,7 +25,7 @@ pub(super) fn broadcast_shapes(shapes: &[Shape]) -> Result<Shape> {
 }
 
 impl LazyTensor {
-    /// The node whose memory this one reads, and how. So a view of a view is one view.
+    /// The node whose memory this one reads, and with which strides. Through this, a view of a view becomes one view.
     fn source(&self) -> (Self, Strided) {
         match self.0.recipe() {
             Some(Recipe { kind: Kind::View(view), mut inputs }) => (Self(inputs.remove(0)), view),
@@ -41,7 +41,7 @@ impl LazyTensor {
     }
 
     /// Whether an operation can read it without a copy being made.
-    pub(super) fn is_in_order(&self) -> bool {
+    pub(super) fn is_contiguous(&self) -> bool {
         let (source, view) = self.source();
         view.is_all_of(source.shape().elements())
     }
@@ -100,12 +100,13 @@ impl LazyTensor {
 
     /// The elements whose index along `axis` is in `range`.
     pub fn slice(&self, axis: isize, range: impl RangeBounds<usize>) -> Result<Self> {
-        let (axis, range) = self.stretch(axis, range)?;
+        let (axis, range) = self.resolve_range(axis, range)?;
         let (source, view) = self.source();
         Ok(source.viewed(view.sliced(axis, range)))
     }
 
-    pub(super) fn stretch(
+    /// The index of `axis`, and `range` with both its ends, checked against the shape.
+    pub(super) fn resolve_range(
         &self,
         axis: isize,
         range: impl RangeBounds<usize>,

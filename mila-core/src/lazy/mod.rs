@@ -30,7 +30,7 @@ use crate::{DType, Device, Element, Shape, Tensor};
 /// A clone is another handle to the same value, and dropping the last handle frees it. An axis may be negative,
 /// to count from the end.
 ///
-/// A step that can fail gives a `Result`, the operators `+ - * / %` too. [`Term`] says which type operands meet in.
+/// A step that can fail gives a `Result`, the operators `+ - * / %` too. [`Term`] says how types are promoted.
 ///
 /// ```
 /// use mila::lazy::LazyTensor;
@@ -73,7 +73,8 @@ impl LazyTensor {
             given as f64 / dtype.bytes() as f64
         );
         let mut tensor = Tensor::zeros(shape, dtype, device)?;
-        device.backend().upload(bytes, &mut tensor).map(|()| tensor.into())
+        device.backend().upload(bytes, &mut tensor)?;
+        Ok(tensor.into())
     }
 
     /// A copy of an `ndarray` array of any layout.
@@ -122,7 +123,7 @@ impl LazyTensor {
         self.0.value()
     }
 
-    /// The place of `axis` in the shape.
+    /// The index of `axis` in the shape. A negative one counts from the end.
     fn axis(&self, axis: isize) -> Result<usize> {
         let rank = self.shape().len();
         let place = if axis < 0 { rank.checked_add_signed(axis) } else { Some(axis as usize) };
@@ -155,7 +156,8 @@ impl LazyTensor {
         let tensor = self.realize()?;
         tensor.expect_written()?;
         let mut bytes = vec![0; tensor.bytes()];
-        self.device().backend().download(&tensor, &mut bytes).map(|()| bytes)
+        self.device().backend().download(&tensor, &mut bytes)?;
+        Ok(bytes)
     }
 
     /// The only element, converted to `T`.

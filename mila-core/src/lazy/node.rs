@@ -13,7 +13,7 @@ use crate::{DType, Device, Shape, Tensor};
 /// How a node follows from its inputs.
 #[derive(Clone)]
 pub(super) enum Kind {
-    /// Of inputs that have the node's shape.
+    /// An elementwise function of inputs that have the node's shape.
     Elementwise(Action),
     /// The first input, in the memory of the second if that is not needed any more.
     Assign,
@@ -72,12 +72,12 @@ impl Node {
     }
 
     pub fn settle(self: &Arc<Self>, tensor: Tensor) {
-        // What it held is dropped after the lock.
+        // The former state is dropped only after the lock is released.
         let _former = std::mem::replace(&mut *self.state.lock(), State::Ready(tensor));
         let mut settled = SETTLED.lock();
         if settled.len() == settled.capacity() {
             settled.retain(|node| node.strong_count() > 0);
-            // Room for as many again keeps the sweeps rare.
+            // Doubling the capacity keeps this pruning rare.
             let living = settled.len();
             settled.reserve(living);
         }
@@ -116,7 +116,7 @@ impl Node {
     }
 }
 
-/// Without recursion, as a chain may be far longer than the stack is deep.
+/// Drops the inputs without recursion, as a chain may be far longer than the stack is deep.
 impl Drop for Node {
     fn drop(&mut self) {
         let mut inputs = self.take_inputs();

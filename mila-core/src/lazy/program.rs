@@ -30,16 +30,18 @@ struct Writer<'a> {
 }
 
 impl Pass {
-    /// Does the `fused` entries, which come last first, and writes `result` to `write`.
+    /// A pass that computes the `fused` entries, which are listed in reverse order, and writes `result` to `write`.
     pub fn new(schedule: &Schedule, fused: &[usize], result: usize, write: Strided) -> Self {
         let mut writer = Writer { schedule, steps: Vec::new(), results: HashMap::new(), reads: Vec::new() };
-        fused.iter().rev().for_each(|&entry| writer.fuse(entry));
+        for &entry in fused.iter().rev() {
+            writer.fuse(entry);
+        }
         writer.operand(result);
         let (reads, views) = writer.reads.into_iter().unzip();
         Self { spec: MapSpec { program: with_registers(&writer.steps), reads: views, write }, reads }
     }
 
-    /// Whether it gives back what it reads.
+    /// Whether the program is a single load, and so only copies its input.
     pub fn only_copies(&self) -> bool {
         matches!(self.spec.program[..], [Instruction { action: Action::Load(_), .. }])
     }
@@ -89,7 +91,9 @@ impl Writer<'_> {
 fn with_registers(steps: &[Step]) -> Vec<Instruction> {
     let mut last_use = vec![usize::MAX; steps.len()];
     for (index, step) in steps.iter().enumerate() {
-        step.operands.iter().for_each(|&operand| last_use[operand] = index);
+        for &operand in &step.operands {
+            last_use[operand] = index;
+        }
     }
     let mut program = Vec::<Instruction>::new();
     let mut busy_until = Vec::new();

@@ -40,12 +40,12 @@ fn count(bytes: usize) {
 /// Computes and keeps all of these in one schedule, so that what they have in common runs once.
 pub fn realize_many<'a>(tensors: impl IntoIterator<Item = &'a LazyTensor>) -> Result<()> {
     // Threads may share nodes, and a schedule counts on them staying as they are.
-    static TURN: ReentrantMutex<()> = ReentrantMutex::new(());
+    static REALIZING: ReentrantMutex<()> = ReentrantMutex::new(());
     let mut wanted = Vec::from_iter(tensors.into_iter().map(|tensor| &tensor.0));
     wanted.retain(|node| node.value().is_none());
     while let Some(device) = wanted.first().map(|node| &node.device) {
         let here = Vec::from_iter(wanted.extract_if(.., |node| node.device.shares_memory_with(device)));
-        let _turn = TURN.lock();
+        let _lock = REALIZING.lock();
         Run::plan(Schedule::of(&here), device)?.finish()?;
     }
     Ok(())
@@ -67,8 +67,8 @@ struct Kernel {
     work: Work,
     /// The entries whose memory it needs.
     reads: Vec<usize>,
-    /// Its place in the workspace, unless it is kept.
-    slot: Option<usize>,
+    /// The index of the workspace buffer for its result, unless the result is kept.
+    buffer: Option<usize>,
 }
 
 impl Kernel {
@@ -83,7 +83,8 @@ impl Kernel {
             Kind::Array(spec) => Work::Array(backend.array(spec, workspace)?),
             Kind::Softmax(spec) => {
                 let mut op = Box::new(Op::new(*spec));
-                op.build(node.shape, workspace).map(|_| Work::Softmax(op))?
+                op.build(node.shape, workspace)?;
+                Work::Softmax(op)
             }
             _ => {
                 let whole = (&result, &Strided::whole(node.shape));
@@ -106,7 +107,7 @@ impl Kernel {
                 Work::Maps(passes)
             }
         };
-        Ok(Self { result, work, reads, slot: None })
+        Ok(Self { result, work, reads, buffer: None })
     }
 }
 
@@ -115,9 +116,9 @@ struct Run {
     schedule: Schedule,
     /// The result of the last kernel that reads each entry.
     last_reader: Vec<usize>,
-    slots: Vec<Slot>,
+    buffers: Vec<Slot>,
     /// The results in the workspace that are still to be read.
-    passing: HashMap<usize, Tensor>,
+    intermediates: HashMap<usize, Tensor>,
     kernels: Vec<Kernel>,
 }
 
@@ -132,63 +133,73 @@ impl Run {
             workspace.enter();
             let kernel = Kernel::build(&schedule, index, kind, &mut workspace)?;
             workspace.leave();
-            kernel.reads.iter().for_each(|&read| last_reader[read] = index);
+            for &read in &kernel.reads {
+                last_reader[read] = index;
+            }
             kernels.push(kernel);
         }
 
-        // A slot is free again after the last reader of what it holds, and is as large as the largest of those.
+        // Buffers are reused by liveness: one is free again after the last reader of the result in it, and is as
+        // large as the largest result that it holds.
         let mut sizes = Vec::<(DType, usize)>::new();
         let mut free = Vec::<usize>::new();
         let mut held = HashMap::new();
         for kernel in &mut kernels {
             let Entry { node, kept, .. } = &schedule.0[kernel.result];
             if !kept {
-                let alike = free.iter().enumerate().filter(|(_, slot)| sizes[**slot].0 == node.dtype);
-                let nearest = alike.min_by_key(|(_, slot)| sizes[**slot].1.abs_diff(node.shape.elements()));
-                let slot =
+                let alike = free.iter().enumerate().filter(|(_, buffer)| sizes[**buffer].0 == node.dtype);
+                let nearest =
+                    alike.min_by_key(|(_, buffer)| sizes[**buffer].1.abs_diff(node.shape.elements()));
+                let buffer =
                     nearest.map(|(place, _)| place).map_or(sizes.len(), |place| free.swap_remove(place));
-                sizes.resize(sizes.len().max(slot + 1), (node.dtype, 0));
-                sizes[slot].1 = sizes[slot].1.max(node.shape.elements());
-                kernel.slot = Some(*held.entry(kernel.result).or_insert(slot));
+                sizes.resize(sizes.len().max(buffer + 1), (node.dtype, 0));
+                sizes[buffer].1 = sizes[buffer].1.max(node.shape.elements());
+                kernel.buffer = Some(*held.entry(kernel.result).or_insert(buffer));
             }
             let done = kernel.reads.iter().filter(|&&read| last_reader[read] == kernel.result);
             free.extend(done.filter_map(|read| held.remove(read)));
         }
-        let slots = sizes.into_iter().map(|(dtype, elements)| workspace.scratch(dtype, [elements])).collect();
+        let buffers =
+            sizes.into_iter().map(|(dtype, elements)| workspace.scratch(dtype, [elements])).collect();
         workspace.finish(false)?;
-        Ok(Self { schedule, last_reader, slots, passing: HashMap::new(), kernels })
+        Ok(Self { schedule, last_reader, buffers, intermediates: HashMap::new(), kernels })
     }
 
     fn finish(mut self) -> Result<()> {
         for mut kernel in std::mem::take(&mut self.kernels) {
-            match (self.run(&mut kernel)?, kernel.slot) {
-                (Some(value), Some(_)) => _ = self.passing.insert(kernel.result, value),
+            match (self.run(&mut kernel)?, kernel.buffer) {
+                (Some(value), Some(_)) => _ = self.intermediates.insert(kernel.result, value),
                 (Some(value), None) => self.schedule.0[kernel.result].node.settle(value),
                 (None, _) => {}
             }
             for read in kernel.reads.iter().filter(|&&read| self.last_reader[read] == kernel.result) {
-                self.passing.remove(read);
+                self.intermediates.remove(read);
             }
         }
         Ok(())
     }
 
     fn value(&self, entry: usize) -> Result<Tensor> {
-        self.passing.get(&entry).cloned().map_or_else(|| self.schedule.0[entry].node.computed(), Ok)
+        match self.intermediates.get(&entry) {
+            Some(tensor) => Ok(tensor.clone()),
+            None => self.schedule.0[entry].node.computed(),
+        }
     }
 
     /// The inputs of an operation that is not a map, each in its own shape.
     fn inputs(&self, result: usize) -> Result<Vec<Tensor>> {
         let shaped = |&input: &usize| {
             let mut tensor = self.value(self.schedule.whole(input))?;
-            tensor.fit(self.schedule.0[input].node.shape).map(|()| tensor)
+            tensor.fit(self.schedule.0[input].node.shape)?;
+            Ok(tensor)
         };
         self.schedule.0[result].inputs.iter().map(shaped).collect()
     }
 
-    /// An input that nothing needs afterwards, and whose elements are each read only to be replaced.
+    /// An input that the kernel may overwrite in place: nothing needs it afterwards, and each of its elements is read
+    /// only for the same element of the result.
     fn overwritable(&self, kernel: &Kernel) -> Option<(usize, Tensor)> {
-        let (Work::Maps(passes), None) = (&kernel.work, kernel.slot) else { return None };
+        let (Work::Maps(passes), None) = (&kernel.work, kernel.buffer) else { return None };
         let result = &self.schedule.0[kernel.result].node;
         let elements = result.shape.elements();
         let dtype = result.dtype;
@@ -206,18 +217,21 @@ impl Run {
         })
     }
 
-    /// Gives the result, unless the kernel has given it to its node by itself.
+    /// Runs the kernel and returns its result, or `None` for a user's operation, which stores its own outputs.
     fn run(&self, kernel: &mut Kernel) -> Result<Option<Tensor>> {
         let result = kernel.result;
         let node = &self.schedule.0[kernel.result].node;
         let (overwritten, memory) = self.overwritable(kernel).unzip();
-        let mut output = match (&kernel.work, memory, kernel.slot) {
+        let mut output = match (&kernel.work, memory, kernel.buffer) {
             // Its other outputs come with the first that is asked for.
             (Work::Custom(_), ..) if node.value().is_some() => return Ok(None),
-            (Work::Custom(call), ..) => return call.run(&self.inputs(result)?).map(count).map(|()| None),
+            (Work::Custom(call), ..) => {
+                count(call.run(&self.inputs(result)?)?);
+                return Ok(None);
+            }
             (Work::Share, ..) => self.inputs(result)?.pop().context("a view has an input")?,
             (_, Some(memory), _) => memory,
-            (_, _, Some(slot)) => self.slots[slot].fresh(node.shape)?,
+            (_, _, Some(buffer)) => self.buffers[buffer].fresh(node.shape)?,
             _ => Tensor::zeros(node.shape, node.dtype, &node.device)?,
         };
         output.fit(node.shape)?;
@@ -233,7 +247,10 @@ impl Run {
                     count(pass.spec.write.shape().elements() * node.dtype.bytes());
                 }
             }
-            Work::Array(op) => op.run(&self.inputs(result)?, &mut output).map(|()| count(output.bytes()))?,
+            Work::Array(op) => {
+                op.run(&self.inputs(result)?, &mut output)?;
+                count(output.bytes());
+            }
             Work::Softmax(op) => {
                 let input = &self.inputs(result)?[0];
                 op.forward(input, &mut output)?.forward(input, &mut output)?;

@@ -1,4 +1,4 @@
-//! Steps in which an element depends on a whole axis: reductions, softmax and products.
+//! Steps in which an element depends on a whole axis: reductions, softmax and matmul.
 
 use anyhow::{Context, Result, ensure};
 
@@ -51,8 +51,10 @@ impl LazyTensor {
     /// The mean, in floats.
     pub fn mean(&self, axis: impl Into<Option<isize>>) -> Result<Self> {
         let axis = axis.into();
-        let count =
-            axis.map_or(Ok(self.shape().elements()), |axis| self.axis(axis).map(|at| self.shape()[at]))?;
+        let count = match axis {
+            Some(axis) => self.shape()[self.axis(axis)?],
+            None => self.shape().elements(),
+        };
         self.in_floats().sum(axis)? / count as f64
     }
 
@@ -77,7 +79,7 @@ impl LazyTensor {
     }
 }
 
-/// Softmax and products, in floats.
+/// Softmax and matmul, in floats.
 impl LazyTensor {
     fn in_floats(&self) -> Self {
         self.cast(widest(&[DType::F32, self.dtype()]))
@@ -93,7 +95,7 @@ impl LazyTensor {
         self.normalized(SoftmaxSpec { log: false }, axis)
     }
 
-    /// The logarithm of that.
+    /// The logarithm of [`softmax`](Self::softmax).
     pub fn log_softmax(&self, axis: isize) -> Result<Self> {
         self.normalized(SoftmaxSpec { log: true }, axis)
     }
@@ -102,10 +104,11 @@ impl LazyTensor {
     /// row on the left and a column on the right, and the result lacks that axis.
     pub fn matmul(&self, other: &Self) -> Result<Self> {
         self.expect_beside(other)?;
-        self.product(other).with_context(|| format!("can't multiply {} by {}", self.shape(), other.shape()))
+        self.broadcast_matmul(other)
+            .with_context(|| format!("can't multiply {} by {}", self.shape(), other.shape()))
     }
 
-    fn product(&self, other: &Self) -> Result<Self> {
+    fn broadcast_matmul(&self, other: &Self) -> Result<Self> {
         // The outer axes; the rows or the columns, unless it is a vector; and the depth.
         let left = self.shape();
         let right = other.shape();
@@ -113,11 +116,11 @@ impl LazyTensor {
             [batch @ .., rows, depth] => (batch, Some(*rows), *depth),
             vector => (&[][..], None, *vector.first().context("a scalar is not a matrix; use `*`")?),
         };
-        let (right_batch, cols, reach) = match &*right {
+        let (right_batch, cols, right_depth) = match &*right {
             [batch @ .., depth, cols] => (batch, Some(*cols), *depth),
             vector => (&[][..], None, *vector.first().context("a scalar is not a matrix; use `*`")?),
         };
-        ensure!(depth == reach, "the left has {depth} columns, and the right {reach} rows");
+        ensure!(depth == right_depth, "the left has {depth} columns, and the right {right_depth} rows");
         let batch = broadcast_shapes(&[shape_of(&[left_batch])?, shape_of(&[right_batch])?])?;
         let shape = shape_of(&[&batch, rows.as_slice(), cols.as_slice()])?;
         let dtype = widest(&[DType::F32, self.dtype(), other.dtype()]);
@@ -125,9 +128,9 @@ impl LazyTensor {
             return Ok(self.constant(0.0, shape, dtype));
         }
 
-        // A weight is `[cols, depth]`, and is read as it lies.
+        // A transposed weight, stored as `[cols, depth]`, is read in place rather than copied.
         let flipped = cols.map(|_| other.transpose(-1, -2)).transpose()?;
-        let flipped = flipped.filter(|flipped| flipped.is_in_order() && !other.is_in_order());
+        let flipped = flipped.filter(|flipped| flipped.is_contiguous() && !other.is_contiguous());
         let transposed = flipped.is_some();
         let right = flipped.as_ref().unwrap_or(other).cast(dtype);
         let left = self.cast(dtype);

@@ -22,9 +22,9 @@ pub(super) struct Entry {
     pub kept: bool,
     /// Whether a handle, or a graph that is still pending, can reach it afterwards.
     pub lives_on: bool,
-    /// The elementwise steps that its kernel does, last first.
+    /// The elementwise steps that are fused into its kernel, in reverse order.
     pub fused: Vec<usize>,
-    /// The kernel whose steps are all its users so far.
+    /// The fused kernel that all its users so far belong to, if there is one.
     group: Option<usize>,
     /// Its references from other entries.
     uses: usize,
@@ -36,7 +36,7 @@ pub(super) struct Schedule(pub Vec<Entry>);
 impl Schedule {
     pub fn of(wanted: &[&Arc<Node>]) -> Self {
         let mut entries = Vec::<Entry>::new();
-        let mut places = HashMap::new();
+        let mut places = HashMap::<*const Node, usize>::new();
         // A node comes up twice: to have its inputs listed, and then itself.
         let mut stack = Vec::from_iter(wanted.iter().rev().map(|&node| (node.clone(), false)));
         while let Some((node, inputs_listed)) = stack.pop() {
@@ -51,13 +51,21 @@ impl Schedule {
                 continue;
             }
             let inputs = Vec::from_iter(inputs.iter().map(|input| places[&Arc::as_ptr(input)]));
-            inputs.iter().for_each(|&input: &usize| entries[input].uses += 1);
+            for &input in &inputs {
+                entries[input].uses += 1;
+            }
             places.insert(Arc::as_ptr(&node), entries.len());
-            let stored = false;
-            let kept = false;
-            let lives_on = false;
-            let fused = Vec::new();
-            entries.push(Entry { node, kind, inputs, stored, kept, lives_on, fused, group: None, uses: 0 });
+            entries.push(Entry {
+                node,
+                kind,
+                inputs,
+                stored: false,
+                kept: false,
+                lives_on: false,
+                fused: Vec::new(),
+                group: None,
+                uses: 0,
+            });
         }
         for node in wanted {
             let entry = &mut entries[places[&Arc::as_ptr(node)]];
@@ -65,15 +73,17 @@ impl Schedule {
             entry.kept = true;
         }
         let mut schedule = Self(entries);
-        (0..schedule.0.len()).rev().for_each(|index| schedule.decide(index));
+        for index in (0..schedule.0.len()).rev() {
+            schedule.decide(index);
+        }
         schedule
     }
 
-    /// All users of the entry have been decided.
+    /// Decides whether an entry is fused, stored or kept. All its users must have been decided already.
     fn decide(&mut self, index: usize) {
         let entry = &mut self.0[index];
-        // One reference is the entry's own. The fence orders this look after that at the users, as a
-        // handle to one of those may be traded for a view of this one meanwhile.
+        // One reference is the entry's own. The fence makes this count be read after the users' counts, as
+        // another thread may meanwhile trade its handle to a user for a view of this node.
         fence(Ordering::Acquire);
         entry.lives_on |= Arc::strong_count(&entry.node) > entry.uses + 1;
         let Some(kind) = entry.kind.clone() else { return };
@@ -88,7 +98,9 @@ impl Schedule {
         let joined =
             entry.group.filter(|_| !entry.stored).filter(|&group| self.0[group].fused.len() < MOST_FUSED);
         let group = is_step.then_some(joined.unwrap_or(index));
-        group.into_iter().for_each(|group| self.0[group].fused.push(index));
+        if let Some(group) = group {
+            self.0[group].fused.push(index);
+        }
 
         let entry = &mut self.0[index];
         entry.stored |= group == Some(index);

@@ -1,4 +1,4 @@
-//! The second product of a low-rank adapter, which adds to some columns of its layer's output.
+//! The second matmul of a low-rank adapter (LoRA), which adds to some columns of its layer's output.
 
 use std::ops::Range;
 

@@ -37,10 +37,10 @@ pub struct Matmul {
 pub enum ArraySpec {
     /// f64, f32 or i32 values give `[outer, inner]` of their type, or of i32 indices.
     Reduce(Reduction, Axis),
-    /// Of floats in the workspace's type.
+    /// A batched matmul of floats in the workspace's type.
     Matmul(Matmul),
     /// Values of any type and i32 `[outer, picks, inner]` give `values[o, indices[o, p, i], i]`. An index out
-    /// of range is [`out_of_range`], so on a card this one waits.
+    /// of range is [`out_of_range`], so on a GPU this operation waits for its result.
     Gather(Axis),
     /// The first places at which i32 values are not zero, as many as the output holds, followed by -1.
     Nonzero,

@@ -1,4 +1,4 @@
-//! Causal attention. A row of `qkv` holds every query head, then the keys, then the values.
+//! Causal attention, with GQA. A row of `qkv` holds every query head, then the keys, then the values.
 
 use anyhow::Result;
 
@@ -12,7 +12,7 @@ pub struct AttentionSpec {
     pub heads: usize,
     pub kv_heads: usize,
     pub head_size: usize,
-    /// A token sees this many, itself included.
+    /// The sliding window: how many tokens each one sees, itself included.
     pub window: Option<usize>,
     pub scale: f64,
 }
@@ -34,7 +34,7 @@ impl AttentionSpec {
     }
 }
 
-/// It saves a log-sum-exp for each row and head, never the scores.
+/// As in flash attention, `forward` saves a log-sum-exp for each row and head, never the scores.
 pub trait AttentionOp: Send {
     /// Whole sequences from position 0. `starts` is i32 `[batch, sequence]`: the position at which each token's
     /// document starts, before which it sees nothing.

@@ -16,12 +16,13 @@ pub struct Op<S: Spec> {
 
 struct Built<K: ?Sized> {
     op: Box<K>,
+    /// The largest input that it was built for.
     capacity: Shape,
     info: OperationInfo,
 }
 
 impl<S: Spec> Op<S> {
-    /// Not yet built.
+    /// An operation that is not built yet.
     pub fn new(spec: S) -> Self {
         Self { spec, built: None }
     }

@@ -19,20 +19,20 @@ pub enum Positions<'a> {
 pub struct EmbeddingSpec {
     /// The rows of the position table, if there is one.
     pub context: Option<usize>,
-    /// The columns of both.
+    /// The columns of the token table, and of the position table.
     pub width: usize,
     /// An id whose look-ups add nothing to the token table's gradient.
     pub padding: Option<usize>,
 }
 
-/// `tokens[id] + places[position]`. An id or a position out of range is an error.
+/// `tokens[id] + position_table[position]`. An id or a position out of range is an error.
 pub trait EmbeddingOp: Send {
-    /// `tokens` is `[vocab, width]` and `places` is `[context, width]`.
+    /// `tokens` is `[vocab, width]` and `position_table` is `[context, width]`.
     fn forward(
         &mut self,
         ids: &Tensor,
         tokens: &Weights,
-        places: Option<(&Weights, Positions<'_>)>,
+        position_table: Option<(&Weights, Positions<'_>)>,
         output: &mut Tensor,
     ) -> Result<()>;
 
@@ -44,7 +44,7 @@ pub trait EmbeddingOp: Send {
         positions: Option<&Tensor>,
         output_grad: &Tensor,
         tokens_grad: Option<&mut Tensor>,
-        places_grad: Option<&mut Tensor>,
+        position_table_grad: Option<&mut Tensor>,
     ) -> Result<()>;
 }
 

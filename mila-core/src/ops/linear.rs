@@ -1,4 +1,4 @@
-//! Products with a weight matrix.
+//! Matmuls with a weight matrix.
 
 use anyhow::Result;
 
@@ -9,9 +9,9 @@ use crate::{Gradient, Shape, Tensor, Weights};
 /// How an operation multiplies by its weights.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Math {
-    /// The integers that a forward product rounds both operands to. With none, it is in floats.
+    /// The integers that the forward matmul rounds both operands to. With none, it is in floats.
     pub forward: Option<Integers>,
-    /// The same, for the products of a backward pass.
+    /// The integers that the backward matmuls round both operands to.
     pub backward: Option<Integers>,
     /// Whether a backward pass may get packed weights, as frozen ones can be, and needs room to unpack them.
     pub unpacks: bool,
@@ -28,7 +28,7 @@ pub struct LinearSpec {
     pub math: Math,
 }
 
-/// What is done to the product while it is still in the cache.
+/// What is fused with the matmul: it is done to the result while that is still in the processor's cache.
 pub enum Epilogue<'a> {
     /// Nothing.
     None,
@@ -40,13 +40,13 @@ pub enum Epilogue<'a> {
 
 /// Where a backward pass writes.
 pub struct LinearGrads<'a> {
-    /// `[outputs, inputs]`. A frozen weight has none, and its product is left out.
+    /// `[outputs, inputs]`. A frozen weight has none, and its matmul is left out.
     pub weight: Option<&'a mut Tensor>,
     /// `[outputs]`
     pub bias: Option<&'a mut Tensor>,
-    /// The input's gradient, or with `through` that of the tensor there, which must be overwritten.
+    /// `[rows, inputs]`: the input's gradient. With `through`, it is the pre-activation's, and must be `Overwrite`.
     pub input: Gradient<'a>,
-    /// The activation that made the input, and what it was given: carry the gradient through it too.
+    /// If an activation made the input, its spec and its pre-activation: its backward pass is then fused with this one.
     pub through: Option<(ActivationSpec, &'a Tensor)>,
 }
 

@@ -1,4 +1,4 @@
-//! Losses on predictions that exist whole.
+//! Losses on a whole tensor of predictions. A model's head has a fused loss instead, in `head.rs`.
 
 use anyhow::Result;
 
@@ -19,12 +19,13 @@ pub enum LossSpec {
 pub trait LossOp: Send {
     /// Writes the mean, summed in a fixed order, to the one element of `output`.
     fn forward(&mut self, input: &Tensor, targets: &Tensor, output: &mut Tensor) -> Result<()>;
-    /// Delivers the mean's gradient.
+    /// Writes or adds the mean's gradient to `input_grad`.
     fn backward(&mut self, input: &Tensor, targets: &Tensor, input_grad: Gradient<'_>) -> Result<()>;
 }
 
 impl Spec for LossSpec {
     fn output(&self, input: Shape) -> Result<Shape> {
-        map_width(input, input.width(), 1).map(|_| [1].into())
+        map_width(input, input.width(), 1)?;
+        Ok([1].into())
     }
 }

@@ -27,8 +27,9 @@ pub enum Binary {
     Mul,
     Div,
     Rem,
-    /// This and the next give NaN if either is.
+    /// NaN if either operand is.
     Max,
+    /// NaN if either operand is.
     Min,
     Pow,
 }
@@ -45,7 +46,7 @@ pub enum Comparison {
 /// What one step does.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Action {
-    /// Reads this one of the inputs.
+    /// Reads the input at this index.
     Load(usize),
     Constant(f64),
     /// Rounds as [`Element::from_f64`](crate::Element::from_f64) does.
@@ -68,7 +69,7 @@ pub struct Instruction {
     pub dtype: DType,
     /// The registers of its operands, as many as it has.
     pub from: [u8; 3],
-    /// The register of its result, which is none of those.
+    /// The register of its result, which differs from those of its operands.
     pub to: u8,
 }
 

@@ -7,7 +7,7 @@ use crate::{Gradient, Shape, Tensor, Weights};
 
 /// Each token's experts and their weights: `[.., top_k]` each.
 pub struct Routing<T> {
-    /// i32, best first; of equals, the lower index.
+    /// The experts' i32 indices, best first. A tie goes to the lower index.
     pub choices: T,
     /// The weight of each choice.
     pub gates: T,
@@ -22,7 +22,7 @@ pub struct RouterSpec {
     pub normalize: bool,
 }
 
-/// The router's own losses, each taken for one sequence at a time:
+/// The router's auxiliary losses, each taken for one sequence at a time:
 /// balance is `experts * sum(choices per token * mean probability)`, and z is `mean(logsumexp^2)`.
 #[derive(Clone, Copy)]
 pub struct AuxLoss<'a> {
@@ -91,7 +91,7 @@ pub struct ExpertGrads<'a> {
 
 /// Sorts the tokens by expert, drops none, and sums each token's results by its gates.
 pub trait ExpertsOp: Send {
-    /// `weights` is `[up, down]`.
+    /// `weights` holds the two stacks, `[up, down]`.
     fn forward(
         &mut self,
         input: &Tensor,

@@ -8,7 +8,7 @@ use crate::{Shape, Tensor};
 /// How gradients become updates.
 #[derive(Clone, Copy, Debug)]
 pub enum Rule {
-    /// Two moments, and decay that is apart from the gradient.
+    /// Two moments, and decoupled weight decay.
     AdamW { betas: [f64; 2], epsilon: f64 },
     /// One moment unless `momentum` is zero, and decay that is added to the gradient.
     Sgd { momentum: f64 },
@@ -17,12 +17,12 @@ pub enum Rule {
 /// Muon, for one matrix at a time: Nesterov's momentum, made nearly orthogonal. It has one moment.
 ///
 /// `X` starts at a Frobenius norm of 1, and each iteration is `X = (a + b A + c A^2) X` with `A = X X^T`. A tall
-/// matrix takes the mirror image, so that `A` is the smaller of its two squares.
+/// matrix takes the transposed form, so that `A` is the smaller of its two Gram matrices.
 #[derive(Clone, Debug)]
 pub struct MuonRule {
     /// The share of the moment that is kept.
     pub momentum: f64,
-    /// Of Newton and Schulz's method.
+    /// The number of Newton-Schulz iterations.
     pub iterations: usize,
     /// For each tensor, its matrices, or `None` if it follows the common rule.
     pub tensors: Vec<Option<Matrices>>,
@@ -49,22 +49,22 @@ pub struct Matrices {
 }
 
 impl Matrices {
-    /// Of the whole tensor.
+    /// The elements of the whole tensor.
     pub fn elements(self) -> usize {
         self.count * self.rows * self.cols
     }
 
-    /// The side of each matrix's smaller square.
+    /// The side of each matrix's smaller Gram matrix.
     pub fn side(self) -> usize {
         self.rows.min(self.cols)
     }
 
-    /// The elements of all those squares.
+    /// The elements of the smaller Gram matrices, all together.
     pub fn squares(self) -> usize {
         self.count * self.side() * self.side()
     }
 
-    /// What the rate is multiplied by, so that each output of a tall matrix moves as far as a square one's.
+    /// What the learning rate is multiplied by, so that each output of a tall matrix moves as far as a square one's.
     pub fn rate_factor(self) -> f64 {
         (self.rows as f64 / self.cols as f64).max(1.0).sqrt()
     }
@@ -99,20 +99,20 @@ pub struct Trainable<'a> {
 
 /// All parameters, in the order of [`OptimizerSpec::sizes`].
 pub trait Trainables {
-    /// Lends one.
+    /// Lends the parameter at `index`.
     fn get(&mut self, index: usize) -> Result<Trainable<'_>>;
 }
 
 /// What is common to a step.
 #[derive(Clone, Copy, Debug)]
 pub struct Step {
-    /// From 1.
+    /// The step's number, from 1.
     pub number: u64,
     /// The largest gradient norm, or 0 for no limit.
     pub clip: f64,
 }
 
-/// It borrows one parameter at a time.
+/// The update of all parameters, which it borrows one at a time.
 pub trait OptimizerOp: Send {
     /// Writes the norm of all gradients to the f64 scalar `norm`; then clips, updates and clears in one
     /// pass. If the norm is not finite, nothing else changes.

@@ -8,7 +8,7 @@ use crate::{ActivationFunction, Gradient, Random, Shape, Tensor};
 /// `f(x)`; or, gated, `[gate | up]` gives `f(gate) * up` at half the width.
 #[derive(Clone, Copy, Debug)]
 pub struct ActivationSpec {
-    /// `f`
+    /// The function `f`.
     pub function: ActivationFunction,
     /// Whether the input holds a gate and what it gates.
     pub gated: bool,
@@ -21,7 +21,7 @@ impl ActivationSpec {
     }
 }
 
-/// Nothing is saved: `backward` works the slope out from the input.
+/// Nothing is saved: `backward` computes the derivative from the input.
 pub trait ActivationOp: Send {
     fn forward(&mut self, input: &Tensor, output: &mut Tensor) -> Result<()>;
     fn backward(&mut self, input: &Tensor, output_grad: &Tensor, input_grad: Gradient<'_>) -> Result<()>;

@@ -1,4 +1,4 @@
-//! What every back end refuses, in the same words. A card passes only the indices that the host knows.
+//! What every back end refuses, in the same words. The CUDA back end checks only the indices that the host knows.
 
 use anyhow::{Result, bail, ensure};
 
@@ -12,7 +12,7 @@ pub fn check_ids(ids: impl IntoIterator<Item = i32>, vocab: usize) -> Result<()>
     }
 }
 
-/// Refuses a target beyond `classes`. A negative one is only not scored.
+/// Refuses a target beyond `classes`. A negative one is allowed, and is left out of the loss.
 pub fn check_targets(targets: impl IntoIterator<Item = i32>, classes: usize) -> Result<()> {
     match targets.into_iter().find(|&target| usize::try_from(target).is_ok_and(|id| id >= classes)) {
         Some(target) => bail!("target id {target} is out of range: the vocabulary has {classes} ids, from 0"),

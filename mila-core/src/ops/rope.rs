@@ -1,22 +1,22 @@
-//! Rotary positions, on the queries and keys of `qkv`.
+//! Rotary position embeddings (RoPE), on the queries and keys of `qkv`.
 
 use anyhow::Result;
 
 use super::{Positions, Spec, map_sequences};
 use crate::{Shape, Tensor};
 
-/// Turns the pair `(i, i + size / 2)` of each head by `position * frequencies[i]`.
+/// Rotates the pair `(i, i + size / 2)` of each head by `position * frequencies[i]`.
 #[derive(Clone, Debug)]
 pub struct RopeSpec {
     /// Radians for each position, one for each pair.
     pub frequencies: Vec<f64>,
-    /// The heads at the start of a row that turn: the queries and the keys.
+    /// The heads at the start of a row that are rotated: the queries and the keys.
     pub heads: usize,
     /// The columns of a row.
     pub stride: usize,
 }
 
-/// In place. Angles are taken in f64, whatever the dtype.
+/// It works in place. Angles are taken in f64, whatever the dtype.
 pub trait RopeOp: Send {
     fn forward(&mut self, qkv: &mut Tensor, positions: Positions<'_>) -> Result<()>;
     fn backward(&mut self, qkv_grad: &mut Tensor) -> Result<()>;

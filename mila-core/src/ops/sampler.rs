@@ -18,7 +18,7 @@ impl SamplerSpec {
     /// The most alternatives that a row can ask for.
     pub const ALTERNATIVES: usize = 20;
 
-    /// The words of a set of ids, in which id `i` is bit `i % 32` of word `i / 32`.
+    /// The number of words in a bit set of ids, in which id `i` is bit `i % 32` of word `i / 32`.
     pub fn set_words(&self) -> usize {
         self.real.div_ceil(32)
     }
@@ -38,7 +38,7 @@ impl SamplerSpec {
 /// How one row is sampled, in the order of the fields. Of equal logits, the lower id counts as the likelier.
 #[derive(Clone, Copy, Debug)]
 pub struct Draw {
-    /// Divides the positive logits of the seen ids, and multiplies the negative ones.
+    /// The repetition penalty: divides the positive logits of the seen ids, and multiplies the negative ones.
     pub penalty: f32,
     /// 0 takes the likeliest token.
     pub temperature: f64,
@@ -58,7 +58,7 @@ pub struct Draw {
 pub struct Pick {
     /// Its id.
     pub id: u32,
-    /// Under the raw logits. It is not finite if one of them is NaN or infinitely large.
+    /// Its log-probability under the raw logits. It is not finite if one of them is NaN or infinitely large.
     pub logprob: f32,
 }
 

@@ -16,7 +16,7 @@ pub struct SoftmaxSpec {
 pub trait SoftmaxOp: Send {
     /// An input of minus infinity gives `p = 0`.
     fn forward(&mut self, input: &Tensor, output: &mut Tensor) -> Result<()>;
-    /// Delivers `p * (g - sum(p * g))`, or for the logarithm `g - p * sum(g)`.
+    /// With `g` as `output_grad`, the gradient is `p * (g - sum(p * g))`, or for the logarithm `g - p * sum(g)`.
     fn backward(&mut self, input: &Tensor, output_grad: &Tensor, input_grad: Gradient<'_>) -> Result<()>;
 }
 

@@ -32,7 +32,7 @@ impl Strided {
         self.shape
     }
 
-    /// The place of its first element.
+    /// The index of its first element in the tensor.
     pub fn offset(&self) -> usize {
         self.offset
     }
@@ -101,10 +101,13 @@ impl Strided {
     pub(crate) fn reshaped(self, shape: Shape) -> Option<Self> {
         let mut axes = self.axes().into_iter();
         let mut strides = [0; 6];
-        let [mut left, mut stride] = [1, 1];
+        let mut left = 1;
+        let mut stride = 1;
         for (axis, &size) in shape.iter().enumerate().rev().filter(|(_, size)| **size != 1) {
             if left == 1 {
-                [left, stride] = axes.next()?;
+                let [size, step] = axes.next()?;
+                left = size;
+                stride = step;
             }
             if size == 0 || !left.is_multiple_of(size) {
                 return None;

@@ -11,7 +11,7 @@ use anyhow::Result;
 use super::OperationKind;
 use crate::Device;
 
-/// The seconds of one family: forward, and backward.
+/// The seconds that one kind of operation took: `[forward, backward]`.
 pub type Spent = (OperationKind, [f64; 2]);
 
 struct Timeline {
@@ -54,7 +54,11 @@ pub fn time_operations(device: &Device, work: impl FnOnce() -> Result<()>) -> Re
         backward: false,
     }));
     let outcome = work();
-    let mut timeline = TIMELINE.take();
-    timeline.iter_mut().for_each(Timeline::close);
-    outcome.map(|()| timeline.map_or(Vec::new(), |timeline| timeline.spent))
+    let mut spent = Vec::new();
+    if let Some(mut timeline) = TIMELINE.take() {
+        timeline.close();
+        spent = timeline.spent;
+    }
+    outcome?;
+    Ok(spent)
 }

@@ -1,7 +1,7 @@
 //! Quantized weights, as files hold them.
 //!
 //! A weight is `code * multiplier * scale`: a code of a few bits, a signed byte for its group of columns, and an
-//! f32 for its row. The first two multiply to at most 2^10, so a product can run on 16-bit integers throughout,
+//! f32 for its row. The first two multiply to at most 2^10, so a matmul can run on 16-bit integers throughout,
 //! with no float until a row's sum is done.
 
 use anyhow::{Result, ensure};
@@ -11,9 +11,9 @@ use crate::{DType, Device, Element, Shape, Tensor, with_element};
 /// How rows of `cols` weights are held in `bits` bits each.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Layout {
-    /// Of a code, with its sign.
+    /// The bits of a code, its sign included.
     pub bits: u32,
-    /// The weights of a row.
+    /// The number of weights in a row.
     pub cols: usize,
 }
 
@@ -67,11 +67,11 @@ impl Layout {
 /// A tensor, quantized along its last dimension, in the host's memory.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Codes {
-    /// Of the tensor.
+    /// The shape of the dense tensor.
     pub shape: Shape,
-    /// What it is read back as.
+    /// The dtype that it is dequantized to.
     pub dtype: DType,
-    /// Of its rows.
+    /// How each row is stored.
     pub layout: Layout,
     /// `[rows, row bytes]`
     pub codes: Vec<u8>,
@@ -82,7 +82,7 @@ pub struct Codes {
 }
 
 impl Codes {
-    /// Zeros.
+    /// The codes of a tensor of zeros.
     pub fn new(shape: Shape, dtype: DType, bits: u32) -> Result<Self> {
         ensure!(dtype.is_float() && shape.elements() > 0, "{dtype} {shape} can't be quantized");
         let layout = Layout::new(bits, shape.width())?;
@@ -100,7 +100,7 @@ impl Codes {
         (&self.codes[row * bytes..][..bytes], &self.multipliers[row * groups..][..groups])
     }
 
-    /// Refuses multipliers that the quantizer would never make, and that could overflow a product.
+    /// Refuses multipliers that the quantizer would never make, and that could overflow a matmul's sums.
     pub fn check(&self) -> Result<()> {
         let bits = self.layout.bits;
         let cell = self.layout.cell();
@@ -114,7 +114,7 @@ impl Codes {
         Ok(())
     }
 
-    /// The weights that the codes stand for.
+    /// Dequantizes: the weights that the codes stand for.
     pub fn to_tensor(&self, device: &Device) -> Result<Tensor> {
         let mut tensor = Tensor::zeros(self.shape, self.dtype, device)?;
         let layout = self.layout;

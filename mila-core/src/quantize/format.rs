@@ -41,7 +41,7 @@ pub struct Integers {
 pub enum Rounding {
     /// To the nearest, and of two to the even one.
     Nearest,
-    /// Up or down by lot, so that it is right on average. The lot follows from this seed, the number and its place.
+    /// Stochastic rounding, which is right on average. The random draw follows from this seed, the value and its index.
     Stochastic(u64),
 }
 
@@ -52,17 +52,17 @@ impl Integers {
         Ok(Self { bits, rounding })
     }
 
-    /// The sign included.
+    /// The number of bits, the sign included.
     pub fn bits(self) -> u32 {
         self.bits
     }
 
-    /// How numbers become these.
+    /// How numbers are rounded to these integers.
     pub fn rounding(self) -> Rounding {
         self.rounding
     }
 
-    /// What `dither` takes, if rounding is stochastic.
+    /// The key of the random draws, if rounding is stochastic.
     #[doc(hidden)]
     pub fn key(self) -> Option<u32> {
         let Rounding::Stochastic(seed) = self.rounding else { return None };

@@ -3,7 +3,7 @@
 use super::{Integers, Layout};
 use crate::{DType, Element, bf16};
 
-/// Where a group's largest weight is tried: this far past the last negative code, and past the last positive one.
+/// The candidate scales: each maps a group's largest weight this far past the last negative or positive code.
 /// Clipping it a little, or leaving it short, often puts the others nearer to whole codes.
 const PAST_NEGATIVE: [f32; 9] = [0.0, 0.25, 0.5, 0.75, 1.0, -0.25, -0.5, -0.75, -1.0];
 const PAST_POSITIVE: [f32; 4] = [-0.3, 0.0, 0.3, 0.6];
@@ -61,7 +61,7 @@ fn search<const GROUP: usize>(group: &[f32; GROUP], scale: f32, half: f32, top: 
     let mut errors = [[0f32; LANES]; 8];
     for run in group.chunks_exact(8) {
         for (errors, &x) in errors.iter_mut().zip(run) {
-            // Or the compiler would vectorise the loop around this one, with gathers.
+            // Without `black_box`, the compiler would vectorise the outer loop, with gathers.
             let x = std::hint::black_box(x);
             for lane in 0..LANES {
                 let off = x - nearest(x * inverses[lane], half) * steps[lane];
@@ -92,18 +92,19 @@ pub enum RowCodes<'a, W> {
 #[inline(always)]
 pub fn quantize_row<W: Element>(format: Integers, index: usize, row: &[W], to: RowCodes<'_, W>) {
     let layout = Layout { bits: format.bits(), cols: row.len() };
-    let place = (format.key(), (index * row.len()) as u32);
+    let first_element = (index * row.len()) as u32;
     if layout.group() == 16 {
-        in_groups::<W, 16>(layout, place, row, to)
+        in_groups::<W, 16>(layout, format.key(), first_element, row, to)
     } else {
-        in_groups::<W, 32>(layout, place, row, to)
+        in_groups::<W, 32>(layout, format.key(), first_element, row, to)
     }
 }
 
 #[inline(always)]
 fn in_groups<W: Element, const GROUP: usize>(
     layout: Layout,
-    (key, first): (Option<u32>, u32),
+    key: Option<u32>,
+    first: u32,
     row: &[W],
     mut to: RowCodes<'_, W>,
 ) {

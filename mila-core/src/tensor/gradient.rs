@@ -34,7 +34,10 @@ impl<'a> Gradient<'a> {
     /// The tensor at `shape`, and whether to add to it.
     pub fn open(self, shape: Shape) -> Result<(&'a mut Tensor, bool)> {
         match self {
-            Self::Overwrite(tensor) => tensor.fit(shape).map(|()| (tensor, false)),
+            Self::Overwrite(tensor) => {
+                tensor.fit(shape)?;
+                Ok((tensor, false))
+            }
             Self::Add(tensor) => {
                 tensor.expect_shape("an input gradient", shape)?;
                 tensor.expect_written()?;
@@ -66,7 +69,7 @@ impl<'a> Gradient<'a> {
         tensor
     }
 
-    /// Delivers `factor * source`.
+    /// Writes or adds `factor * source`, as the variant says.
     pub fn put_scaled(self, source: &Tensor, factor: f64) -> Result<()> {
         let (tensor, add) = self.open(source.shape)?;
         tensor.expect_like(source)?;

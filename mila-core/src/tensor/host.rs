@@ -25,7 +25,7 @@ impl Tensor {
         Ok(values)
     }
 
-    /// For a kernel that writes every element: those that were never written are not cleared first.
+    /// Like `as_mut_slice`, for a kernel that writes every element: unwritten ones are not cleared first.
     #[doc(hidden)]
     pub fn as_output_slice<T: Element>(&mut self) -> Result<&mut [T]> {
         self.expect::<T>(self.shape.elements())?;

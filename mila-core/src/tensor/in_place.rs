@@ -24,7 +24,7 @@ impl Tensor {
         source.device().backend().copy(source, self)
     }
 
-    /// A row in place, for a caller that has this tensor to itself.
+    /// A view of one row, which shares this tensor's memory. The caller must be this tensor's only holder.
     fn row(&self, row: usize) -> Result<Self> {
         ensure!(
             row < self.shape.rows(),
@@ -51,7 +51,9 @@ impl Tensor {
     /// Moves a matrix to new memory, with rows of zeros after its own. This one allocates.
     pub(crate) fn grow_rows(&mut self, rows: usize) -> Result<()> {
         let mut grown = Self::zeros([rows, self.shape.width()], self.dtype, self.device())?;
-        self.device().backend().copy(self, &mut grown).map(|()| *self = grown)
+        self.device().backend().copy(self, &mut grown)?;
+        *self = grown;
+        Ok(())
     }
 
     /// `self *= factor`, in a type that the device computes in: on the CPU, f32 or f64.
@@ -63,7 +65,7 @@ impl Tensor {
         self.device().clone().backend().blend(self, factor, None)
     }
 
-    /// `self += factor * source`, for a source of the same shape and such a type.
+    /// `self += factor * source`, for a source of the same shape and dtype. The dtypes are those of `scale`.
     pub fn add_scaled(&mut self, source: &Tensor, factor: f64) -> Result<()> {
         Gradient::Add(self).put_scaled(source, factor)
     }

@@ -43,7 +43,7 @@ pub struct Tensor {
     buffer: Hold,
     /// The least and the greatest of i32 values that the host sent to another device, until they change.
     bounds: Option<[i32; 2]>,
-    /// The workspace slot that gets this tensor's value when it is dropped. A clone has none.
+    /// The workspace buffer that gets this tensor's value when it is dropped. A clone has none.
     loan: Option<Loan>,
 }
 
@@ -84,7 +84,9 @@ impl Tensor {
     ) -> Result<Self> {
         let mut tensor = Self::zeros(shape, dtype, device)?;
         with_element!(dtype, T => tensor.write_with(|values: &mut [T]| {
-            values.iter_mut().enumerate().for_each(|(i, slot)| *slot = T::from_f64(value(i)));
+            for (i, element) in values.iter_mut().enumerate() {
+                *element = T::from_f64(value(i));
+            }
             Ok(())
         }))?;
         Ok(tensor)
@@ -110,7 +112,9 @@ impl Tensor {
                 return result.write(source);
             }
             with_element!(dtype, T => result.write_with(|target: &mut [T]| {
-                target.iter_mut().zip(source).for_each(|(to, from)| *to = T::from_f64(from.into_f64()));
+                for (to, from) in target.iter_mut().zip(source) {
+                    *to = T::from_f64(from.into_f64());
+                }
                 Ok(())
             }))
         }))?;
@@ -170,9 +174,9 @@ impl Tensor {
 
 /// Its memory.
 impl Tensor {
-    /// The first byte, in the device's address space, for another library to read: on a card, a `CUdeviceptr`.
+    /// The first byte, in the device's address space, for another library to read: on a GPU, a `CUdeviceptr`.
     ///
-    /// It holds until the tensor is written to or dropped. On a card, put the work on
+    /// It holds until the tensor is written to or dropped. On a GPU, put the work on
     /// [`Context::stream`](crate::custom::Context::stream).
     pub fn address(&self) -> u64 {
         self.buffer.address() as u64
@@ -190,7 +194,7 @@ impl Tensor {
         self.output_address()
     }
 
-    /// For a kernel that writes every element: those that were never written are not cleared first.
+    /// Like `address_mut`, for a kernel that writes every element: unwritten ones are not cleared first.
     #[doc(hidden)]
     pub fn output_address(&mut self) -> Result<u64> {
         self.bounds = None;
@@ -199,7 +203,7 @@ impl Tensor {
         Ok(self.address())
     }
 
-    /// Lets a device refuse a bad index at once, without reading anything back.
+    /// The least and greatest i32 that the host wrote, so that a GPU can refuse a bad index without reading it back.
     #[doc(hidden)]
     pub fn bounds(&self) -> Option<[i32; 2]> {
         self.bounds
@@ -215,7 +219,7 @@ impl Tensor {
         !self.buffer.is_window && self.buffer.holders() == 1
     }
 
-    /// The same for all tensors that share memory.
+    /// An id that all tensors which share a buffer have in common.
     pub(crate) fn buffer_id(&self) -> usize {
         std::ptr::from_ref::<Buffer>(&self.buffer).addr()
     }
@@ -231,19 +235,19 @@ impl Tensor {
         ensure!(
             self.bytes() <= self.buffer.written(),
             "{self:?} is read before it was written; write all of a layer's output, of its input's gradient and of a \
-             slot's tensor. Fill a slot's tensor with `copy_from`, and wrap a child that assigns to it in `Named`"
+             `Slot`'s tensor. Fill a `Slot`'s tensor with `copy_from`, and wrap a child that assigns to it in `Named`"
         );
         Ok(())
     }
 
-    /// Takes the tie to a workspace slot off, before code that may replace this tensor gets it.
+    /// Unties the tensor from its workspace buffer. Call it before handing the tensor to code that may replace it.
     #[doc(hidden)]
     #[inline]
     pub fn take_loan(&mut self) -> Option<Loan> {
         self.loan.take()
     }
 
-    /// Puts that tie on whichever tensor is here now, so that its slot gets this one's value. An earlier loan ends.
+    /// Ties the tensor to a workspace buffer, which keeps its value when it is dropped. Any earlier loan ends now.
     #[doc(hidden)]
     #[inline]
     pub fn set_loan(&mut self, loan: Option<Loan>) {

@@ -1,7 +1,7 @@
 //! A workspace once it has memory: lending its buffers, and keeping track of what each holds.
 //!
 //! Buffers overlap, and a borrower may clone, keep or replace its tensor. So a buffer is lent only while no tensor
-//! holds any of its bytes. If one does, the slot gets new memory in its place.
+//! holds any of its bytes. If one does, new memory is lent in its place.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -21,12 +21,12 @@ struct State {
     windows: Vec<Window>,
     /// The indices of the windows that may be in use. All others are free.
     active: Vec<usize>,
-    /// How many times any slot was taken to be written.
+    /// How many times any buffer was taken to be written.
     clock: u64,
     poison: bool,
 }
 
-/// The planned memory of one slot.
+/// The planned memory of one workspace buffer: a byte range of the whole.
 pub(super) struct Window {
     buffer: Arc<Buffer>,
     range: Range<usize>,
@@ -39,7 +39,7 @@ pub(super) struct Window {
     contents: Contents,
 }
 
-/// What the last borrower left in a slot.
+/// What the last borrower left in a workspace buffer.
 enum Contents {
     Nothing,
     /// The window's own buffer, at this shape.
@@ -66,45 +66,45 @@ impl Window {
 }
 
 impl State {
-    fn collide(&self, a: usize, b: usize) -> bool {
+    fn overlap(&self, a: usize, b: usize) -> bool {
         let first = &self.windows[a].range;
         let second = &self.windows[b].range;
         a == b || (first.start < second.end && second.start < first.end)
     }
 
     /// The active windows that share a byte with this one, itself included.
-    fn rivals(&self, index: usize) -> impl Iterator<Item = &Window> {
+    fn overlapping(&self, index: usize) -> impl Iterator<Item = &Window> {
         self.active
             .iter()
-            .filter(move |&&other| self.collide(index, other))
+            .filter(move |&&other| self.overlap(index, other))
             .map(|&other| &self.windows[other])
     }
 
-    /// Refuses a window that is lent, or that overlaps one that is. Says whether it has any rival at all.
+    /// Refuses a window that is lent, or that overlaps one that is. Says whether any active window overlaps it.
     fn expect_not_lent(&mut self, index: usize) -> Result<bool> {
         ensure!(index < self.windows.len(), "the workspace has no memory; call `build` first");
         let windows = &self.windows;
         self.active.retain(|&other| windows[other].is_in_use());
-        let mut has_rivals = false;
-        for rival in self.rivals(index) {
+        let mut any_overlap = false;
+        for other in self.overlapping(index) {
             ensure!(
-                !rival.is_lent,
-                "a workspace slot is still in use; drop its tensor before the call that took it returns, and keep a clone if you need one"
+                !other.is_lent,
+                "a workspace buffer is still in use; drop its tensor before the call that took it returns, and keep a clone if you need one"
             );
-            has_rivals = true;
+            any_overlap = true;
         }
-        Ok(has_rivals)
+        Ok(any_overlap)
     }
 
     fn is_held(&self, index: usize) -> bool {
-        self.rivals(index).any(|rival| rival.buffer.holders() > 0)
+        self.overlapping(index).any(|other| other.buffer.holders() > 0)
     }
 
     /// Lets go of what this window and those that overlap it held, as it is about to be written.
-    fn clear_rivals(&mut self, index: usize) {
+    fn clear_overlapping(&mut self, index: usize) {
         for place in 0..self.active.len() {
             let other = self.active[place];
-            if self.collide(index, other) {
+            if self.overlap(index, other) {
                 self.windows[other].contents = Contents::Nothing;
             }
         }
@@ -115,23 +115,23 @@ impl State {
         let window = &self.windows[index];
         let is_later = |other: usize| self.windows[other].taken_at > window.taken_at;
         window.is_scratch
-            && (0..self.windows.len()).any(|other| is_later(other) && self.collide(index, other))
+            && (0..self.windows.len()).any(|other| is_later(other) && self.overlap(index, other))
     }
 }
 
 impl Arena {
-    /// Gives the arena its memory. With `poison`, a slot is full of NaN each time it is taken afresh.
+    /// Gives the arena its memory. With `poison`, a buffer is full of NaN each time it is taken afresh.
     pub fn open(&self, windows: Vec<Window>, poison: bool) {
         let active = Vec::with_capacity(windows.len());
         *self.0.lock() = State { windows, active, clock: 0, poison };
     }
 
-    /// Lends a slot to be written.
+    /// Lends a buffer to be written.
     pub fn fresh(&self, index: usize, dtype: DType, shape: Shape) -> Result<Tensor> {
         let state = &mut *self.0.lock();
         let mut buffer = None;
         if state.expect_not_lent(index)? {
-            state.clear_rivals(index);
+            state.clear_overlapping(index);
             if state.is_held(index) {
                 let planned = &state.windows[index].buffer;
                 buffer = Some(Arc::new(Buffer::new(&planned.device, planned.bytes)?));
@@ -152,19 +152,19 @@ impl Arena {
         Ok(self.lend(state, index, tensor))
     }
 
-    /// Lends a slot as it was left.
+    /// Lends a buffer as it was left.
     pub fn kept(&self, index: usize, dtype: DType) -> Result<Tensor> {
         let state = &mut *self.0.lock();
         state.expect_not_lent(index)?;
         ensure!(
             !state.is_overwritten(index),
-            "the slot is scratch, and another layer has used its memory since; reserve it with `Planner::saved`, and build for training"
+            "the buffer is scratch, and another layer has used its memory since; reserve it with `Planner::saved`, and build for training"
         );
         let tensor = match &state.windows[index].contents {
             Contents::Nothing => anyhow::bail!("nothing was saved yet; call `forward` before `backward`"),
             Contents::Held(tensor) => tensor.clone(),
             &Contents::InPlace(shape) => {
-                ensure!(!state.is_held(index), "a workspace slot is still in use on another thread");
+                ensure!(!state.is_held(index), "a workspace buffer is still in use on another thread");
                 Tensor::over(state.windows[index].buffer.clone(), dtype, shape)?
             }
         };
@@ -183,7 +183,7 @@ impl Arena {
     }
 }
 
-/// Ties a tensor to the slot that lent it. When the tensor is dropped, the slot keeps the value that it had then.
+/// Ties a tensor to the buffer that lent it. When the tensor is dropped, the buffer keeps the value that it had then.
 pub struct Loan {
     /// `None` once the loan has ended.
     arena: Option<Arena>,
@@ -191,19 +191,20 @@ pub struct Loan {
 }
 
 impl Loan {
-    /// Leaves the value of `tensor` in the slot.
+    /// Leaves the value of `tensor` in the buffer.
     pub(crate) fn end(mut self, tensor: &Tensor) {
         let Some(arena) = self.arena.take() else { return };
         let window = &mut arena.0.lock().windows[self.index];
         window.is_lent = false;
-        window.contents = match tensor.is_only_holder_of(&window.buffer) {
-            true => Contents::InPlace(tensor.shape()),
-            false => Contents::Held(tensor.clone()),
+        window.contents = if tensor.is_only_holder_of(&window.buffer) {
+            Contents::InPlace(tensor.shape())
+        } else {
+            Contents::Held(tensor.clone())
         };
     }
 }
 
-/// A panic can drop a loan that is apart from its tensor. The slot then holds nothing.
+/// A panic can drop a loan that is apart from its tensor. The buffer then holds nothing.
 impl Drop for Loan {
     fn drop(&mut self) {
         if let Some(arena) = &self.arena {

@@ -1,6 +1,6 @@
 //! One block of memory for all activations and scratch, laid out at build.
 //!
-//! Saved slots come first, each with a range of its own. Scratch follows as a stack: a scope's slots
+//! Saved buffers come first, each with a range of its own. Scratch follows as a stack: a scope's buffers
 //! lie above those of the scopes around it, so sibling scopes, which never run at once, share memory.
 
 mod arena;
@@ -40,31 +40,28 @@ pub struct Workspace {
     /// The parent of each scope. Scope 0 is the outermost, and parents come before their children.
     parents: Vec<usize>,
     scope: usize,
-    /// The scope whose scratch holds what is saved, if its owner runs `forward` again within `backward`.
+    /// Under activation checkpointing, the scope whose scratch holds what would otherwise be saved.
     recomputing: Option<usize>,
     table_bytes: usize,
 }
 
 struct Request {
     bytes: usize,
-    /// `None` for a saved slot.
+    /// `None` for a saved buffer.
     scope: Option<usize>,
 }
 
 impl Workspace {
     /// An empty plan for activations of `dtype`. Without `storage` it only counts.
     pub fn new(device: &Device, dtype: DType, mode: Mode, storage: bool) -> Self {
-        let requests = Vec::new();
-        let parents = vec![0];
-        let arena = Arena::default();
         Self {
             device: device.clone(),
             dtype,
             mode,
             storage,
-            arena,
-            requests,
-            parents,
+            arena: Arena::default(),
+            requests: Vec::new(),
+            parents: vec![0],
             scope: 0,
             recomputing: None,
             table_bytes: 0,
@@ -81,7 +78,7 @@ impl Workspace {
         self.dtype
     }
 
-    /// Changes that, for the operations that are built next.
+    /// Changes the type of activations for the operations that are built next.
     pub(crate) fn compute_in(&mut self, dtype: DType) {
         self.dtype = dtype;
     }
@@ -101,18 +98,19 @@ impl Workspace {
         Slot { arena: Some(self.arena.clone()), index: self.requests.len() - 1, dtype }
     }
 
-    /// A slot that lasts from `forward` to `backward`. In evaluation it is scratch.
+    /// A buffer that lasts from `forward` to `backward`. In evaluation it is scratch.
     pub fn saved(&mut self, dtype: DType, shape: impl Into<Shape>) -> Slot {
         let scope = if self.mode == Mode::Training { self.recomputing } else { Some(self.scope) };
         self.reserve(dtype, shape.into(), scope)
     }
 
-    /// Until the current scope is left, what is saved lasts only for one call of that scope's owner.
+    /// Starts activation checkpointing: until the current scope is left, a saved buffer is scratch of that scope, whose
+    /// owner fills it again by running `forward` within `backward`.
     pub fn save_for_one_call(&mut self) {
         self.recomputing = self.recomputing.or(Some(self.scope));
     }
 
-    /// A slot that lasts for one call of the current scope's owner.
+    /// A buffer that lasts for one call of the current scope's owner.
     pub fn scratch(&mut self, dtype: DType, shape: impl Into<Shape>) -> Slot {
         self.reserve(dtype, shape.into(), Some(self.scope))
     }
@@ -151,7 +149,7 @@ impl Workspace {
         self.requests.iter().fold(self.table_bytes, |sum, request| sum.saturating_add(request.bytes))
     }
 
-    /// The range of each slot, and the bytes of the whole.
+    /// The range of each buffer, and the bytes of the whole.
     fn layout(&self) -> (Vec<Range<usize>>, usize) {
         let grow = |size: &mut usize, bytes: usize| {
             std::mem::replace(size, size.saturating_add(bytes.div_ceil(ALIGNMENT).saturating_mul(ALIGNMENT)))
@@ -173,8 +171,8 @@ impl Workspace {
         (ranges.collect(), ends.max().unwrap_or(0))
     }
 
-    /// Allocates the memory behind every slot, if the plan has storage, and gives the bytes needed.
-    /// With `poison`, a slot is full of NaN each time it is taken afresh.
+    /// Allocates the memory behind every buffer, if the plan has storage, and gives the bytes needed.
+    /// With `poison`, a buffer is full of NaN each time it is taken afresh.
     pub fn finish(self, poison: bool) -> Result<usize> {
         let (ranges, bytes) = self.layout();
         if self.storage {

@@ -7,10 +7,10 @@ use anyhow::{Context, Result};
 use super::arena::Arena;
 use crate::{DType, Shape, Tensor};
 
-/// A reserved part of the workspace. Taking it lends a tensor, and allocates nothing unless a clone of an earlier one
-/// is still alive. When that tensor is dropped, the slot keeps its value.
+/// A workspace buffer: memory that a layer reserved at `build`. Taking it lends a tensor, and allocates nothing unless
+/// a clone of an earlier one is still alive. When that tensor is dropped, the buffer keeps its value.
 ///
-/// The default slot, and any clone, is unplanned: a cloned layer is built on its own.
+/// The default `Slot`, and any clone, is unplanned: a cloned layer is built on its own.
 pub struct Slot {
     pub(super) arena: Option<Arena>,
     pub(super) index: usize,
@@ -24,12 +24,12 @@ impl Slot {
             .context("not built for this call; `build` first, for training if it is `backward`")
     }
 
-    /// The slot as a tensor of `shape`, to be written. Until then, reading it is an error.
+    /// The buffer as a tensor of `shape`, to be written. Until then, reading it is an error.
     pub fn fresh(&self, shape: impl Into<Shape>) -> Result<Tensor> {
         self.arena()?.fresh(self.index, self.dtype, shape.into())
     }
 
-    /// The slot as it was left. It is an error if nothing was written, or if the slot is scratch that another layer
+    /// The buffer as it was left. It is an error if nothing was written, or if the buffer is scratch that another layer
     /// has used since.
     pub fn kept(&self) -> Result<Tensor> {
         self.arena()?.kept(self.index, self.dtype)

@@ -83,8 +83,10 @@ pub fn blend<S: Simd>(
     source: Option<(&Tensor, f64)>,
 ) -> Result<()> {
     let s = engine.simd;
-    let source =
-        source.map(|(source, scale)| source.as_slice::<S::T>().map(|values| (values, scale))).transpose()?;
+    let source = match source {
+        Some((source, scale)) => Some((source.as_slice::<S::T>()?, scale)),
+        None => None,
+    };
     engine.split(
         &mut Runs::new(target.as_output_slice()?),
         #[inline(always)]
@@ -100,7 +102,7 @@ pub fn blend<S: Simd>(
     Ok(())
 }
 
-/// Room for a bias or a gain that is stored in 16 bits.
+/// A buffer in which a bias or a gain that is stored in 16 bits is converted to the arithmetic's type.
 struct Widened<T>(Vec<T>);
 
 impl<T: Element> Widened<T> {
@@ -160,7 +162,7 @@ impl<'a> RowPositions<'a> {
     }
 }
 
-/// One of the cache's lists with an entry for each row of the input.
+/// Reads the KV cache's positions or sequence ids, which must have an entry for each row of the input.
 fn step_rows(list: &Tensor, rows: usize) -> Result<&[i32]> {
     check_step_rows(list, rows)?;
     Ok(Matrix::sized(list, 1, rows)?.row(0))

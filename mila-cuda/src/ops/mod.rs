@@ -104,13 +104,14 @@ impl RowPositions {
     }
 }
 
-/// One of the cache's lists with an entry for each row of the input.
+/// The address of the KV cache's positions or sequence ids, which must have an entry for each row of the input.
 fn step_rows(gpu: &Gpu, list: &Tensor, rows: usize) -> Result<In> {
     check_step_rows(list, rows)?;
     gpu.read_as(DType::I32, list, rows)
 }
 
-/// One class for each of `rows`. One beyond `classes` that the host has not seen gives a loss of NaN instead.
+/// The address of the i32 targets, `[rows]`. A target beyond `classes` is an error if the host wrote it, and otherwise
+/// gives a loss of NaN.
 fn class_targets(gpu: &Gpu, targets: &Tensor, rows: usize, classes: usize) -> Result<In> {
     check_targets(targets.bounds().map(|[_, greatest]| greatest), classes)?;
     gpu.read_as(DType::I32, targets, rows)

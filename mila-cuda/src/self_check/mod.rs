@@ -1,7 +1,7 @@
-//! Checking each fast kernel against its plain twin, once for each card and type.
+//! Checking each fast kernel against its reference kernel, once for each GPU and type.
 //!
 //! A kernel that has never met this hardware must not silently ruin a run, so one that differs is switched off.
-//! The verdicts are remembered until the card, a library or a kernel's source changes.
+//! The verdicts are remembered until the GPU, a library or a kernel's source changes.
 
 mod probes;
 mod rig;
@@ -73,22 +73,25 @@ pub struct KernelCheck {
     pub kernel: String,
     /// The type of its activations.
     pub dtype: DType,
-    /// How it differs from its plain twin, which then runs in its place.
+    /// How it differs from its reference kernel, which then runs in its place.
     pub fault: Option<String>,
 }
 
-/// The two may round at other points, so they agree to a few units of the type, not exactly.
-fn compare(fast: &[Vec<f32>], plain: &[Vec<f32>], dtype: DType) -> Result<()> {
+/// Compares two runs of a probe. The kernels may round at different points, so they agree only to a few ulps.
+fn compare(fast: &[Vec<f32>], reference: &[Vec<f32>], dtype: DType) -> Result<()> {
     let tolerance = match dtype {
         DType::BF16 => 3e-2,
         DType::F16 => 4e-3,
         _ => 1e-4,
     };
-    for (index, (fast, plain)) in fast.iter().zip(plain).enumerate() {
-        let largest = plain.iter().fold(0f32, |largest, value| largest.max(value.abs()));
-        for (at, (fast, plain)) in fast.iter().zip(plain).enumerate() {
-            let close = (fast - plain).abs() <= tolerance * largest;
-            ensure!(close, "element {at} of result {index} is {fast}, where its twin gives {plain}");
+    for (index, (fast, reference)) in fast.iter().zip(reference).enumerate() {
+        let largest = reference.iter().fold(0f32, |largest, value| largest.max(value.abs()));
+        for (at, (fast, reference)) in fast.iter().zip(reference).enumerate() {
+            let close = (fast - reference).abs() <= tolerance * largest;
+            ensure!(
+                close,
+                "element {at} of result {index} is {fast}, where the reference kernel gives {reference}"
+            );
         }
     }
     Ok(())
@@ -112,16 +115,16 @@ pub fn checks(context: &Arc<GpuContext>, dtype: DType) -> Result<(Vec<KernelChec
             fast.probe(&mut rig)?;
             anyhow::Ok(rig.results)
         };
-        let plain = run(None)
-            .with_context(|| format!("the plain kernels beside {kernel} do not run on {}", context.name))?;
-        let fault = match run(Some(fast)).and_then(|results| compare(&results, &plain, dtype)) {
+        let reference = run(None)
+            .with_context(|| format!("the reference kernels for {kernel} do not run on {}", context.name))?;
+        let fault = match run(Some(fast)).and_then(|results| compare(&results, &reference, dtype)) {
             Err(error) if error.is::<OutOfMemory>() => return Err(error),
             Err(error) => Some(format!("{error:#}")),
-            // Without a capture, the probe has compared plain launches with themselves.
+            // Without a capture, the probe has compared ordinary launches with themselves.
             Ok(()) => context.turn()?.queue.borrow().refusal.clone().filter(|_| fast == Fast::Graphs),
         };
         checks.push(KernelCheck { kernel, dtype, fault });
-        // At once: a kernel that faults takes the context with it, and the next process must know better.
+        // Write after each check: a kernel that faults takes the context with it, and the next process must skip it.
         entry.write(&serde_json::to_vec(&checks)?);
     }
     Ok((checks, entry))
@@ -137,7 +140,7 @@ pub fn trusted(context: &Arc<GpuContext>, dtype: DType) -> Result<Trusted> {
             let device = &context.name;
             let name = &context.properties.name;
             crate::warn(&format!(
-                "{kernel} in {dtype} is wrong on {device} ({name}), so its slower twin runs: {fault}{again}"
+                "{kernel} in {dtype} is wrong on {device} ({name}), so its slower reference kernel runs: {fault}{again}"
             ));
         }
     }

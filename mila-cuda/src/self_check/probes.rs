@@ -93,7 +93,7 @@ fn few_rows(rig: &mut Rig) -> Result<()> {
     long_rows(rig)
 }
 
-/// Decoding's own case: weights in the activations' type or quantized, and rows that take a warp several turns.
+/// Decoding's own case: weights in the activations' type or quantized, and rows that take a warp several iterations.
 fn long_rows(rig: &mut Rig) -> Result<()> {
     const DEPTH: usize = 1320;
     let input = rig.values([2, DEPTH])?;
@@ -106,10 +106,11 @@ fn long_rows(rig: &mut Rig) -> Result<()> {
         let backend = rig.device.backend();
         forms.push(Weights::Packed(backend.hold(&backend.quantize(&dense, integers)?, &rig.device)?));
     }
-    forms.iter().try_for_each(|weights| {
+    for weights in &forms {
         op.get()?.forward(&input, weights, None, Epilogue::None, &mut output)?;
-        rig.record(&[&output])
-    })
+        rig.record(&[&output])?;
+    }
+    Ok(())
 }
 
 fn norm(rig: &mut Rig) -> Result<()> {
@@ -133,7 +134,7 @@ fn norm(rig: &mut Rig) -> Result<()> {
     rig.record(&[&output, &input_grad, &gain_grad, &bias_grad])
 }
 
-/// A product with a residual, and then a norm: as one pass, often enough to be replayed, on changing input.
+/// A matmul with a residual, and then a norm: as one pass, often enough to be replayed, on changing input.
 fn passes(rig: &mut Rig) -> Result<()> {
     let mut input = rig.values([ROWS, HIDDEN])?;
     let residual = rig.values([ROWS, WIDTH])?;
@@ -165,13 +166,13 @@ fn embedding(rig: &mut Rig) -> Result<()> {
     let ids = rig.ids([3, ROWS], 11)?;
     let mut output = rig.values([3, ROWS, WIDTH])?;
     let mut tokens = rig.master([11, WIDTH])?;
-    let mut places = rig.master([ROWS, WIDTH])?;
+    let mut positions = rig.master([ROWS, WIDTH])?;
     let mut op =
         rig.build(EmbeddingSpec { context: Some(ROWS), width: WIDTH, padding: None }, &ids, Training)?;
-    let tables = [&tokens, &places].map(|table| Weights::Dense(table.clone()));
+    let tables = [&tokens, &positions].map(|table| Weights::Dense(table.clone()));
     op.get()?.forward(&ids, &tables[0], Some((&tables[1], Positions::From(0))), &mut output)?;
-    op.get()?.backward(&ids, None, &output, Some(&mut tokens), Some(&mut places))?;
-    rig.record(&[&output, &tokens, &places])
+    op.get()?.backward(&ids, None, &output, Some(&mut tokens), Some(&mut positions))?;
+    rig.record(&[&output, &tokens, &positions])
 }
 
 fn rope(rig: &mut Rig) -> Result<()> {
@@ -182,7 +183,7 @@ fn rope(rig: &mut Rig) -> Result<()> {
     rig.record(&[&qkv])
 }
 
-/// The scale is sharp, so that a later key often outweighs all before it, and running sums must be rescaled.
+/// The scale is sharp, so that a later key often outweighs all before it, and the online softmax must rescale.
 fn heads(head_size: usize, window: Option<usize>) -> AttentionSpec {
     AttentionSpec { heads: 2, kv_heads: 1, head_size, window, scale: 4.0 / (head_size as f64).sqrt() }
 }
@@ -194,8 +195,8 @@ fn attention(rig: &mut Rig, head_size: usize, sequence: usize, window: Option<us
     let mut op = rig.build(spec, &qkv, Training)?;
     let mut qkv_grad = rig.values(qkv.shape())?;
     // With a window there are two documents too.
-    let border = sequence * 2 / 3;
-    let start = |token| if token < border { 0.0 } else { border as f64 };
+    let boundary = sequence * 2 / 3;
+    let start = |token| if token < boundary { 0.0 } else { boundary as f64 };
     let starts =
         window.map(|_| Tensor::from_fn([1, sequence], DType::I32, &rig.device, start)).transpose()?;
     op.get()?.forward(&qkv, starts.as_ref(), &mut output)?;
@@ -340,7 +341,9 @@ fn optimizer(rig: &mut Rig) -> Result<()> {
         let mut op = rig.build(OptimizerSpec { rule, muon: None, sizes: sizes.clone() }, &norm, Training)?;
         op.get()?.step(&mut parameters, Step { number: 1, clip: 0.0 }, &mut norm)?;
         rig.record(&[&norm])?;
-        parameters.0.iter().try_for_each(|tensors| rig.record(&tensors.each_ref()))?;
+        for tensors in &parameters.0 {
+            rig.record(&tensors.each_ref())?;
+        }
     }
     Ok(())
 }

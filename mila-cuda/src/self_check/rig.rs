@@ -11,7 +11,7 @@ pub struct Rig {
     pub device: Device,
     pub dtype: DType,
     pub results: Vec<Vec<f32>>,
-    /// Each tensor has a stream of its own, the same in both runs of a probe.
+    /// How many tensors were made. It seeds the next one, so that both runs of a probe get the same values.
     made: Cell<u64>,
 }
 
@@ -48,10 +48,14 @@ impl Rig {
         let mut op = Op::new(spec);
         let mut workspace = Workspace::new(&self.device, self.dtype, mode, true);
         op.build(input.shape(), &mut workspace)?;
-        workspace.finish(true).map(|_| op)
+        workspace.finish(true)?;
+        Ok(op)
     }
 
     pub fn record(&mut self, tensors: &[&Tensor]) -> Result<()> {
-        tensors.iter().try_for_each(|tensor| tensor.to_vec().map(|values| self.results.push(values)))
+        for tensor in tensors {
+            self.results.push(tensor.to_vec()?);
+        }
+        Ok(())
     }
 }

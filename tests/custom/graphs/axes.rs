@@ -1,13 +1,13 @@
-//! Random steps along an axis, and products.
+//! Random steps along an axis, and matmuls.
 
 use mila::lazy::LazyTensor;
 use mila::{Result, Shape};
 use ndarray::{ArrayD, Axis, Ix2};
 
-use super::{Maker, ROUNDING, Twin};
+use super::{Maker, Mirrored, ROUNDING};
 
 impl Maker<'_> {
-    pub fn along_an_axis(&mut self, a: &Twin) -> Result<Option<Twin>> {
+    pub fn along_an_axis(&mut self, a: &Mirrored) -> Result<Option<Mirrored>> {
         let dims = a.array.shape();
         let lazy = &a.lazy;
         let place = self.below(dims.len());
@@ -26,27 +26,27 @@ impl Maker<'_> {
         let mut resized = dims.to_vec();
         resized[place] = 1 + self.below(4);
         Ok(Some(match self.below(13) {
-            0 => Twin::new(lazy.sum(named)?, a.array.sum_axis(axis), size as f64 * summed),
-            1 => Twin::new(lazy.mean(named)?, a.array.mean_axis(axis).unwrap(), summed),
-            2 => Twin::new(lazy.max(named)?, extreme(1.0), a.error),
-            3 => Twin::new(lazy.min(named)?.unsqueeze(named)?, extreme(-1.0).insert_axis(axis), a.error),
-            4 if a.error == 0.0 => Twin::new(lazy.argmax(named)?, first(1.0), 0.0),
-            5 if a.error == 0.0 => Twin::new(lazy.argmin(named)?, first(-1.0), 0.0),
+            0 => Mirrored::new(lazy.sum(named)?, a.array.sum_axis(axis), size as f64 * summed),
+            1 => Mirrored::new(lazy.mean(named)?, a.array.mean_axis(axis).unwrap(), summed),
+            2 => Mirrored::new(lazy.max(named)?, extreme(1.0), a.error),
+            3 => Mirrored::new(lazy.min(named)?.unsqueeze(named)?, extreme(-1.0).insert_axis(axis), a.error),
+            4 if a.error == 0.0 => Mirrored::new(lazy.argmax(named)?, first(1.0), 0.0),
+            5 if a.error == 0.0 => Mirrored::new(lazy.argmin(named)?, first(-1.0), 0.0),
             6 => {
                 let powers = (&a.array - extreme(1.0).insert_axis(axis)).exp();
                 let shares = &powers / powers.sum_axis(axis).insert_axis(axis);
-                Twin::new(lazy.softmax(named)?, shares, 2.0 * summed + ROUNDING)
+                Mirrored::new(lazy.softmax(named)?, shares, 2.0 * summed + ROUNDING)
             }
-            7 => Twin::new(
+            7 => Mirrored::new(
                 lazy.slice(named, range.clone())?,
                 a.array.slice_axis(axis, range.into()).to_owned(),
                 a.error,
             ),
             8 => {
                 let b = self.leaf(&resized)?;
-                let b = Twin::new(b.lazy.cast(lazy.dtype()), b.array, 0.0);
+                let b = Mirrored::new(b.lazy.cast(lazy.dtype()), b.array, 0.0);
                 let joined = ndarray::concatenate(axis, &[a.array.view(), b.array.view(), a.array.view()])?;
-                Twin::new(LazyTensor::concatenate([lazy, &b.lazy, lazy], named)?, joined, a.error)
+                Mirrored::new(LazyTensor::concatenate([lazy, &b.lazy, lazy], named)?, joined, a.error)
             }
             9 => {
                 let indices = ArrayD::from_shape_simple_fn(resized, || self.below(size) as i32);
@@ -54,7 +54,7 @@ impl Maker<'_> {
                     at[place] = indices[&at] as usize;
                     a.array[at]
                 });
-                Twin::new(
+                Mirrored::new(
                     lazy.gather(named, &LazyTensor::from_array(&indices, self.device)?)?,
                     picked,
                     a.error,
@@ -62,9 +62,11 @@ impl Maker<'_> {
             }
             10 => {
                 let mut order = Vec::from_iter(0..dims.len());
-                (0..dims.len()).for_each(|axis| order.swap(axis, self.below(axis + 1)));
+                for axis in 0..dims.len() {
+                    order.swap(axis, self.below(axis + 1));
+                }
                 let signed = Vec::from_iter(order.iter().map(|&axis| axis as isize));
-                Twin::new(lazy.permute(&signed)?, a.array.clone().permuted_axes(order), a.error)
+                Mirrored::new(lazy.permute(&signed)?, a.array.clone().permuted_axes(order), a.error)
             }
             11 => {
                 let shape = [dims[..place].iter().product(), size, dims[place + 1..].iter().product()];
@@ -73,19 +75,19 @@ impl Maker<'_> {
                     vec![shape[0] * size, shape[2]],
                     vec![size, shape[0] * shape[2]],
                 ]);
-                Twin::new(
+                Mirrored::new(
                     lazy.reshape(Shape::try_from(&shape[..])?)?,
                     a.array.to_shape(shape)?.into_owned(),
                     a.error,
                 )
             }
-            12 if dims.len() > 1 => self.product(a)?,
+            12 if dims.len() > 1 => self.matmul(a)?,
             _ => return Ok(None),
         }))
     }
 
-    /// By one matrix or one for each, which may be stored transposed.
-    fn product(&mut self, a: &Twin) -> Result<Twin> {
+    /// Multiplies `a` by one matrix, or by one for each of its batch. They may be stored transposed.
+    fn matmul(&mut self, a: &Mirrored) -> Result<Mirrored> {
         let (batch, &[rows, depth]) = a.array.shape().split_last_chunk().unwrap();
         let cols = 1 + self.below(5);
         let own = self.pick(&[batch, &[]]);
@@ -104,7 +106,7 @@ impl Maker<'_> {
             a.into_dimensionality::<Ix2>().unwrap().dot(&b).as_standard_layout().into_owned()
         }));
         let error = depth as f64 * b.largest() * (a.error + ROUNDING * a.largest());
-        Ok(Twin::new(
+        Ok(Mirrored::new(
             a.lazy.matmul(&b.lazy)?,
             ArrayD::from_shape_vec([batch, &[rows, cols]].concat(), values)?,
             error,

@@ -67,7 +67,7 @@ pub fn check_extremes(device: &Device) -> Result<()> {
     Ok(())
 }
 
-/// Sizes that span many blocks, tasks and stretches.
+/// Sizes that span many blocks, tasks and chunks.
 pub fn check_long(rows: usize, device: &Device) -> Result<()> {
     let array = ndarray::Array::from_shape_fn((rows, 131), |(row, col)| {
         ((row * 7919 + col * 31) % 1009) as f32 - 500.0

@@ -4,7 +4,7 @@ use mila::Result;
 use mila::lazy::LazyTensor;
 use ndarray::{ArrayD, Zip};
 
-use super::{Maker, ROUNDING, Twin};
+use super::{Maker, Mirrored, ROUNDING};
 
 type Unary = (fn(&LazyTensor) -> LazyTensor, fn(f64) -> f64);
 type Binary = (fn(&LazyTensor, &LazyTensor) -> Result<LazyTensor>, fn(f64, f64) -> f64);
@@ -17,14 +17,14 @@ fn zipped(a: &ArrayD<f64>, b: &ArrayD<f64>, function: impl Fn(f64, f64) -> f64) 
 }
 
 impl Maker<'_> {
-    pub fn elementwise(&mut self, a: &Twin) -> Result<Option<Twin>> {
+    pub fn elementwise(&mut self, a: &Mirrored) -> Result<Option<Mirrored>> {
         let b = self.partner(a.array.shape())?;
         let mask = self.partner(a.array.shape())?;
         let exact = a.error == 0.0;
         let both = a.error + b.error;
-        let unary = |(lazy, plain): Unary, error| Twin::new(lazy(&a.lazy), a.array.mapv(plain), error);
+        let unary = |(lazy, plain): Unary, error| Mirrored::new(lazy(&a.lazy), a.array.mapv(plain), error);
         let binary = |(lazy, plain): Binary, error| {
-            lazy(&a.lazy, &b.lazy).map(|lazy| Twin::new(lazy, zipped(&a.array, &b.array, plain), error))
+            lazy(&a.lazy, &b.lazy).map(|lazy| Mirrored::new(lazy, zipped(&a.array, &b.array, plain), error))
         };
         let signs: [Unary; 2] = [(|x| -x, |x| -x), (LazyTensor::abs, f64::abs)];
         let gentle: [Unary; 4] = [
@@ -65,13 +65,13 @@ impl Maker<'_> {
             )?,
             6 if both == 0.0 => binary(self.pick(&jumps), 0.0)?,
             7 if both == 0.0 => binary((|a, b| a.abs().pow(b), |a, b| a.abs().powf(b)), ROUNDING)?,
-            8 if exact => Twin::new(a.lazy.cast(self.pick(self.dtypes)), a.array.clone(), 0.0),
+            8 if exact => Mirrored::new(a.lazy.cast(self.pick(self.dtypes)), a.array.clone(), 0.0),
             9 if mask.error == 0.0 => {
                 let kept = zipped(&mask.array, &a.array, |mask, a| if mask != 0.0 { a } else { 0.0 });
                 let rest = zipped(&mask.array, &b.array, |mask, b| if mask != 0.0 { 0.0 } else { b });
-                Twin::new(mask.lazy.where_(&a.lazy, &b.lazy)?, kept + rest, both)
+                Mirrored::new(mask.lazy.where_(&a.lazy, &b.lazy)?, kept + rest, both)
             }
-            10 => Twin::new((2 - &a.lazy)?, 2.0 - &a.array, a.error),
+            10 => Mirrored::new((2 - &a.lazy)?, 2.0 - &a.array, a.error),
             _ => return Ok(None),
         }))
     }

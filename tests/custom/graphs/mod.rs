@@ -13,15 +13,16 @@ use ndarray::{ArrayD, Axis, Dimension, Slice, Zip};
 /// Generous for one rounding in f32, or for one of its functions.
 const ROUNDING: f64 = 1e-6;
 
+/// A lazy tensor, and the same values as `ndarray` computed them.
 #[derive(Clone)]
-struct Twin {
+struct Mirrored {
     lazy: LazyTensor,
     array: ArrayD<f64>,
     /// How far the two may be apart. Steps that jump or magnify are taken only where it is 0.
     error: f64,
 }
 
-impl Twin {
+impl Mirrored {
     fn new(lazy: LazyTensor, array: ArrayD<f64>, error: f64) -> Self {
         let round = |x: f64| match lazy.dtype() {
             DType::I32 => x.trunc(),
@@ -30,8 +31,8 @@ impl Twin {
             DType::F16 => f16::from_f32(x as f32).into(),
             _ => x,
         };
-        let twin = Self { array: array.mapv(round), lazy, error };
-        Self { error: if error > 0.0 { error + ROUNDING * twin.largest() } else { 0.0 }, ..twin }
+        let value = Self { array: array.mapv(round), lazy, error };
+        Self { error: if error > 0.0 { error + ROUNDING * value.largest() } else { 0.0 }, ..value }
     }
 
     fn largest(&self) -> f64 {
@@ -52,7 +53,7 @@ struct Maker<'a> {
     draws: u64,
     device: &'a Device,
     dtypes: &'a [DType],
-    pool: Vec<Twin>,
+    pool: Vec<Mirrored>,
 }
 
 impl Maker<'_> {
@@ -66,18 +67,18 @@ impl Maker<'_> {
     }
 
     /// Quarters from -3 to 3, which every float type holds.
-    fn leaf(&mut self, dims: &[usize]) -> Result<Twin> {
+    fn leaf(&mut self, dims: &[usize]) -> Result<Mirrored> {
         let dtype = self.pick(self.dtypes);
         let array = ArrayD::from_shape_simple_fn(dims, || self.below(25) as f64 / 4.0 - 3.0);
         let tensor =
             Tensor::from_fn(Shape::try_from(dims)?, dtype, self.device, |i| array.as_slice().unwrap()[i])?;
-        Ok(Twin::new(tensor.into(), array, 0.0))
+        Ok(Mirrored::new(tensor.into(), array, 0.0))
     }
 
     /// One that broadcasts to `dims`: often from the pool, so that the graph is not a tree.
-    fn partner(&mut self, dims: &[usize]) -> Result<Twin> {
+    fn partner(&mut self, dims: &[usize]) -> Result<Mirrored> {
         let fitting =
-            Vec::from_iter(self.pool.iter().filter(|twin| twin.array.broadcast(dims).is_some()).cloned());
+            Vec::from_iter(self.pool.iter().filter(|value| value.array.broadcast(dims).is_some()).cloned());
         if !fitting.is_empty() && self.below(3) > 0 {
             return Ok(self.pick(&fitting));
         }
@@ -87,7 +88,7 @@ impl Maker<'_> {
         self.leaf(&own)
     }
 
-    fn selection(&mut self, a: &Twin) -> Result<Option<Twin>> {
+    fn selection(&mut self, a: &Mirrored) -> Result<Option<Mirrored>> {
         let mask = self.partner(a.array.shape())?;
         let spread = mask.array.broadcast(a.array.raw_dim()).unwrap();
         let size = self.pick(&[None, Some(1), Some(9)]);
@@ -101,17 +102,17 @@ impl Maker<'_> {
                 let values = ArrayD::from_shape_fn(&[length][..], |at| {
                     chosen.get(at[0]).map_or(7.0, |at| a.array[at])
                 });
-                Twin::new(a.lazy.masked_select(&mask.lazy, size, 7.0)?, values, a.error)
+                Mirrored::new(a.lazy.masked_select(&mask.lazy, size, 7.0)?, values, a.error)
             }
             _ => {
                 let index = |at: &[usize]| chosen.get(at[0]).map_or(-2.0, |chosen| chosen[at[1]] as f64);
                 let indices = ArrayD::from_shape_fn(&[length, rank][..], |at| index(at.slice()));
-                Twin::new(mask.lazy.broadcast(a.lazy.shape())?.nonzero(size, -2)?, indices, 0.0)
+                Mirrored::new(mask.lazy.broadcast(a.lazy.shape())?.nonzero(size, -2)?, indices, 0.0)
             }
         }))
     }
 
-    fn assignment(&mut self, mut a: Twin) -> Result<Twin> {
+    fn assignment(&mut self, mut a: Mirrored) -> Result<Mirrored> {
         let mut dims = a.array.shape().to_vec();
         let whole = self.below(2) == 0;
         let place = self.below(dims.len());
@@ -125,7 +126,7 @@ impl Maker<'_> {
             a.lazy.assign_slice(place as isize, start.., &b.lazy)?
         };
         a.array.slice_axis_mut(Axis(place), Slice::from(start..)).assign(&b.array);
-        Ok(Twin::new(a.lazy, a.array, a.error + b.error))
+        Ok(Mirrored::new(a.lazy, a.array, a.error + b.error))
     }
 
     fn step(&mut self, label: &str) -> Result<()> {
@@ -136,15 +137,19 @@ impl Maker<'_> {
             self.pool[place].clone()
         };
         let made = match self.below(12) {
-            0 => a.check(label).map(|()| Some(a))?,
+            0 => {
+                a.check(label)?;
+                Some(a)
+            }
             1 => self.selection(&a)?,
             2 if a.array.ndim() > 0 => Some(self.assignment(a)?),
             3..7 if a.array.ndim() > 0 => self.along_an_axis(&a)?,
             _ => self.elementwise(&a)?,
         };
         // The extremes have a table of their own.
-        let tame = |twin: &Twin| twin.array.iter().all(|x| x.abs() < 1e3 && (*x == 0.0 || x.abs() > 1e-20));
-        match made.filter(|twin| tame(twin) && twin.error < 1e-2 && twin.array.len() < 2000) {
+        let tame =
+            |value: &Mirrored| value.array.iter().all(|x| x.abs() < 1e3 && (*x == 0.0 || x.abs() > 1e-20));
+        match made.filter(|value| tame(value) && value.error < 1e-2 && value.array.len() < 2000) {
             Some(empty) if empty.array.is_empty() => empty.check(label)?,
             made => self.pool.extend(made),
         }
@@ -162,9 +167,13 @@ pub fn check(seeds: std::ops::Range<u64>, dtypes: &[DType], device: &Device) -> 
             let leaf = maker.leaf(&dims)?;
             maker.pool.push(leaf);
         }
-        (0..40).try_for_each(|_| maker.step(&label))?;
-        realize_many(maker.pool.iter().step_by(2).map(|twin| &twin.lazy))?;
-        std::iter::from_fn(|| maker.pool.pop()).try_for_each(|twin| twin.check(&label))?;
+        for _ in 0..40 {
+            maker.step(&label)?;
+        }
+        realize_many(maker.pool.iter().step_by(2).map(|value| &value.lazy))?;
+        while let Some(value) = maker.pool.pop() {
+            value.check(&label)?;
+        }
     }
     Ok(())
 }
