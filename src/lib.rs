@@ -77,53 +77,38 @@
 #![warn(unnameable_types)]
 #![cfg_attr(not(test), deny(clippy::disallowed_methods))]
 
-pub mod bench;
-#[cfg(feature = "cli")]
-pub mod cli;
-mod config;
+mod app;
 pub mod custom;
 mod data;
 mod device;
-pub mod doctor;
-mod eval;
-mod event;
-mod files;
-mod footprint;
-mod generate;
-mod gguf;
-mod hf;
-#[cfg(feature = "download")]
-mod http;
-mod language_model;
+mod formats;
+mod infer;
+mod io;
 pub mod lazy;
-mod locate;
+mod model;
 pub mod nn;
-mod ranks;
-mod report;
-mod room;
-mod secrets;
-#[cfg(feature = "serve")]
-mod serve;
-mod show;
-mod store;
-mod text;
+mod tokenizer;
 mod train;
-mod tuning;
 
-pub use config::{Config, DeclareOptions, Precision, TrainConfig};
-pub use data::{
-    DataConfig, DataSource, PrepareOptions, Prepared, Span, Tokens, TooLong, Validation, prepare,
-};
+#[cfg(feature = "cli")]
+pub use app::cli;
+pub use app::config::{Config, DeclareOptions};
+pub use app::event::Event;
+pub use app::prepare::{PrepareOptions, Prepared, prepare};
+pub use app::run::{Trained, train};
+#[cfg(feature = "serve")]
+pub use app::serve::{ServeOptions, Server};
+pub use app::{bench, doctor};
+pub use data::{DataConfig, DataSource, Span, Tokens, Validation};
 pub use device::{default_device, open_device};
-pub use eval::{EvalOptions, Evaluation};
-pub use event::Event;
-pub use footprint::Footprint;
-pub use generate::{
+pub use formats::export::Exported;
+pub use formats::trained_on::TooLong;
+pub use formats::{read_safetensors, write_safetensors};
+pub use infer::eval::{EvalOptions, Evaluation};
+pub use infer::{
     Chat, Completion, Engine, EngineOptions, Finish, Generation, Reply, Sampling, SequenceId, Token, Update,
 };
-pub use hf::Exported;
-pub use language_model::{LanguageModel, OpenOptions};
-pub use locate::Download;
+pub use io::progress::Download;
 pub use mila_core::quantize::{Format, Integers, Rounding};
 pub use mila_core::{
     DType, Device, Element, Error, Gradient, KvCache, Mode, OperationInfo, OperationKind, Position, Random,
@@ -132,16 +117,18 @@ pub use mila_core::{
 pub use mila_cpu::{CpuOptions, Isa};
 pub use mila_cuda::CudaOptions;
 pub use mila_nn::gradcheck;
+pub use model::{LanguageModel, OpenOptions};
 /// The version that tensors convert to and from.
 #[doc(no_inline)]
 pub use ndarray;
-pub use ranks::{Collective, Ranks};
-pub use report::{ReportConfig, RunSummary, write_report, write_tensorboard};
-#[cfg(feature = "serve")]
-pub use serve::{ServeOptions, Server};
-pub use store::{read_safetensors, write_safetensors};
-pub use text::{Message, TextStream, Tokenizer, TokenizerConfig};
-pub use train::{StepReport, TrainOptions, Trained, train};
+pub use tokenizer::{Message, TextStream, Tokenizer, TokenizerConfig};
+pub use train::ranks::{Collective, Ranks};
+pub use train::report::{ReportConfig, RunSummary, write_report, write_tensorboard};
+pub use train::{
+    AsModule, Footprint, LanguageTask, MicroBatch, NamedMetrics, NextToken, Objective, ObjectiveConfig,
+    Outcome, Precision, Step, StepReport, TrainConfig, TrainOptions, Trainer, TrainingBuild, ValidationPass,
+    register_objective,
+};
 
 /// The traits whose methods components have, and the types that nearly every use needs.
 pub mod prelude {

@@ -1,6 +1,8 @@
 //! The cold phase.
 
 use std::fmt;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 
 use anyhow::{Context, Result, ensure};
 use mila_core::backend::Workspace;
@@ -19,6 +21,7 @@ pub struct Build {
     device: Option<Device>,
     dtype: Option<DType>,
     seed: Option<u64>,
+    dropout_position: Option<Arc<AtomicU64>>,
     recompute: bool,
     poison: bool,
     capture: Vec<String>,
@@ -33,6 +36,7 @@ impl Build {
             device: None,
             dtype: None,
             seed: None,
+            dropout_position: None,
             recompute: false,
             poison: false,
             capture: Vec::new(),
@@ -52,6 +56,18 @@ impl Build {
     /// Computes in `dtype` rather than in what the device uses beside the module's weights.
     pub fn dtype(self, dtype: DType) -> Self {
         Self { dtype: Some(dtype), ..self }
+    }
+
+    /// The same build for inputs up to another shape.
+    #[doc(hidden)]
+    pub fn with_input(self, input: impl Into<Shape>) -> Self {
+        Self { input: input.into(), ..self }
+    }
+
+    /// Has dropout read the number, within the run, of each batch's first sequence from a trainer's `position`.
+    #[doc(hidden)]
+    pub fn dropout_position(self, position: Arc<AtomicU64>) -> Self {
+        Self { dropout_position: Some(position), ..self }
     }
 
     /// Seeds dropout.
@@ -110,6 +126,7 @@ impl Build {
             captures: Captures::new(self.capture),
             path: String::new(),
         };
+        planner.pass.context().position_in_run = self.dropout_position;
         let output = catch(|| module.plan(self.input, &mut planner));
         let output = output.map_err(|error| match planner.path.as_str() {
             "" => error,

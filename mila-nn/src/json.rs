@@ -68,7 +68,8 @@ impl Fault {
     }
 }
 
-pub(crate) fn unknown(what: &str, given: &str, valid: &[&str]) -> String {
+/// Says that `given` is no valid `what`, and suggests the nearest that is.
+pub fn unknown(what: &str, given: &str, valid: &[&str]) -> String {
     if valid.is_empty() {
         return format!("unknown {what} `{given}`; this section takes none");
     }

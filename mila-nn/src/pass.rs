@@ -1,6 +1,7 @@
 //! What the root of a build tells the few layers that need more than their input.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 
 use anyhow::Result;
 use mila_core::{Random, Tensor};
@@ -11,6 +12,8 @@ pub(crate) struct StepContext {
     pub random: Random,
     /// The number, within the whole run, of the batch's first sequence. If unset, each dropout counts for itself.
     pub first_sequence: Option<u64>,
+    /// The same number as a trainer keeps it, which takes precedence.
+    pub position_in_run: Option<Arc<AtomicU64>>,
     /// i32 `[batch]`: the tokens of each sequence that are not padding.
     pub lengths: Option<Tensor>,
     /// i32 `[batch, sequence]`: where each token's document starts. If unset, each sequence is one.
@@ -35,6 +38,7 @@ impl Pass {
         Self(Arc::new(Mutex::new(StepContext {
             random,
             first_sequence: None,
+            position_in_run: None,
             lengths: None,
             starts: None,
             positions: None,

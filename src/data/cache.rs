@@ -11,7 +11,7 @@ use anyhow::{Context, Result};
 use sha2::{Digest, Sha256};
 
 use super::shards::{MANIFEST, Shards};
-use crate::files::{self, owned};
+use crate::io::files::{self, owned};
 
 const KEY_DIGITS: usize = 32;
 /// What has not been used for this long is deleted when something new is prepared.

@@ -7,9 +7,8 @@ use serde_json::json;
 
 use super::reading::Plan;
 use super::shards::Shards;
-use crate::store::folder::{CHAT_TEMPLATE, SOURCE_CONFIG, TOKENIZER, TextFiles};
-use crate::text::ChatTemplate;
-use crate::{Tokenizer, TokenizerConfig};
+use crate::tokenizer::files::{CHAT_TEMPLATE, SOURCE_CONFIG, TOKENIZER, TextFiles};
+use crate::tokenizer::{ChatTemplate, Tokenizer, TokenizerConfig};
 
 /// Where a run's tokenizer comes from.
 #[derive(Clone, Copy)]

@@ -14,8 +14,9 @@ use serde::de::{Error, MapAccess, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer, Serialize};
 
 use super::record::check_columns;
-use crate::files;
-use crate::secrets::public_url;
+use crate::formats::trained_on::TooLong;
+use crate::io::files;
+use crate::io::secrets::public_url;
 
 /// What to train and validate on.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -37,20 +38,6 @@ pub struct DataConfig {
     pub too_long: TooLong,
     /// The label of text that is not Unicode, such as `windows-1252`.
     pub encoding: Option<String>,
-}
-
-/// What becomes of a record that does not fit a sequence. A record that is all text is cut into pieces instead.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "lowercase")]
-#[non_exhaustive]
-pub enum TooLong {
-    /// Nothing is trained, and the error gives their count and the length that they need.
-    #[default]
-    Refuse,
-    /// It is left out.
-    Skip,
-    /// The end of its answer is cut off. It is left out if its prompt alone is too long.
-    Truncate,
 }
 
 /// A place that holds text, records or token ids.

@@ -16,13 +16,15 @@ use super::settings::Settings;
 use super::shards::{Findings, MANIFEST, SHARD_TOKENS, Shards, Writer};
 use super::survey::Survey;
 use super::{DataConfig, Marked, Tokens, Validation};
-use crate::show::{show_bytes, show_duration};
-use crate::store::folder::TextFiles;
-use crate::{Event, TokenizerConfig, files};
+use crate::io::files;
+use crate::io::progress::Progress;
+use crate::io::show::{show_bytes, show_duration};
+use crate::tokenizer::TokenizerConfig;
+use crate::tokenizer::files::TextFiles;
 
 /// Where the tokens of text go.
 #[derive(Clone, Copy)]
-pub(super) enum Keep<'a> {
+pub(crate) enum Keep<'a> {
     /// In the cache, unless they are few.
     AsNeeded,
     InCache,
@@ -38,8 +40,8 @@ pub(crate) struct Corpus {
     /// It has no tokenizer when the data is all ids and nothing says what they stand for.
     pub(crate) text: TextFiles,
     /// The prepared folder that was made or found for text.
-    pub(super) folder: Option<PathBuf>,
-    pub(super) findings: Findings,
+    pub folder: Option<PathBuf>,
+    pub findings: Findings,
     /// Whether any of it was read from files of records, and not as tokens.
     pub(crate) read_records: bool,
 }
@@ -50,20 +52,20 @@ impl Corpus {
         data: &DataConfig,
         settings: &Settings,
         choice: TokenizerChoice,
-        observe: &mut dyn FnMut(Event<'_>),
+        observe: &mut dyn FnMut(Progress<'_>),
     ) -> Result<Self> {
         Self::load_to(Keep::AsNeeded, data, settings, choice, observe)
     }
 
-    pub(super) fn load_to(
+    pub fn load_to(
         keep: Keep<'_>,
         data: &DataConfig,
         settings: &Settings,
         choice: TokenizerChoice,
-        observe: &mut dyn FnMut(Event<'_>),
+        observe: &mut dyn FnMut(Progress<'_>),
     ) -> Result<Self> {
         ensure!(!data.train.is_empty(), "there is no training data; pass --data PATH, or set data.train");
-        let note = &mut |text: &str| observe(Event::Note(text));
+        let note = &mut |text: &str| observe(Progress::Note(text));
         let Listing { mut inputs, mut held_out, mut prepared } =
             Listing::of(&data.train, Purpose::Training, settings, note)?;
         let (share, validation) = match &data.validation {
@@ -92,11 +94,13 @@ impl Corpus {
     pub(crate) fn read_whole(
         data: &DataConfig,
         text: &TextFiles,
-        observe: &mut dyn FnMut(Event<'_>),
+        observe: &mut dyn FnMut(Progress<'_>),
     ) -> Result<Tokens> {
         let settings = Settings::of(data, 0)?;
         let Listing { mut inputs, held_out, prepared } =
-            Listing::of(&data.train, Purpose::Evaluation, &settings, &mut |text| observe(Event::Note(text)))?;
+            Listing::of(&data.train, Purpose::Evaluation, &settings, &mut |text| {
+                observe(Progress::Note(text))
+            })?;
         inputs.extend(held_out);
         let plan = Plan::new([inputs, Vec::new()], &settings, 0.0);
         let choice = TokenizerChoice::Given(text).settle(&plan, &prepared)?;
@@ -117,7 +121,7 @@ impl Corpus {
         plan: Plan<'_>,
         choice: Choice<'_>,
         keep: Keep<'_>,
-        observe: &mut dyn FnMut(Event<'_>),
+        observe: &mut dyn FnMut(Progress<'_>),
     ) -> Result<Self> {
         if plan.all().all(|input| input.tokens().is_some()) {
             ensure!(matches!(keep, Keep::AsNeeded), "the data is all token ids, which need no preparing");
@@ -133,7 +137,11 @@ impl Corpus {
         }
     }
 
-    fn through_cache(plan: Plan<'_>, choice: Choice<'_>, observe: &mut dyn FnMut(Event<'_>)) -> Result<Self> {
+    fn through_cache(
+        plan: Plan<'_>,
+        choice: Choice<'_>,
+        observe: &mut dyn FnMut(Progress<'_>),
+    ) -> Result<Self> {
         let cache = Cache::new(&mila_core::backend::cache_folder()?, plan.digest(observe)?);
         let asked = choice.identity()?;
         let find = || {
@@ -142,17 +150,17 @@ impl Corpus {
         let mut _lock = None;
         let mut found = find();
         if !matches!(found, Ok(Some(_))) {
-            _lock = Some(cache.lock(&mut |text| observe(Event::Note(text)))?);
+            _lock = Some(cache.lock(&mut |text| observe(Progress::Note(text)))?);
             found = find();
         }
         match found {
             Ok(Some((shards, text))) => {
                 let reused = format!("using the tokens in {}", shards.folder.display());
-                shards.findings.notes.iter().chain([&reused]).for_each(|note| observe(Event::Note(note)));
+                shards.findings.notes.iter().chain([&reused]).for_each(|note| observe(Progress::Note(note)));
                 return Ok(Self::of_shards(shards, text));
             }
             Ok(None) => {}
-            Err(error) => observe(Event::Note(&format!("warning: {error:#}; doing so now"))),
+            Err(error) => observe(Progress::Note(&format!("warning: {error:#}; doing so now"))),
         }
         let ready = Ready::new(plan, choice, observe)?;
         let made = ready.text.identity()?;
@@ -213,7 +221,7 @@ struct Ready<'a> {
 }
 
 impl<'a> Ready<'a> {
-    fn new(mut plan: Plan<'a>, choice: Choice<'_>, observe: &mut dyn FnMut(Event<'_>)) -> Result<Self> {
+    fn new(mut plan: Plan<'a>, choice: Choice<'_>, observe: &mut dyn FnMut(Progress<'_>)) -> Result<Self> {
         let survey =
             Survey::of(&mut plan, matches!(choice, Choice::Learn(TokenizerConfig::Char {})), observe)?;
         let mut text = match choice {
@@ -232,17 +240,17 @@ impl<'a> Ready<'a> {
     /// Gives `sink` the tokens of each split, a part at a time.
     fn encode(
         &self,
-        observe: &mut dyn FnMut(Event<'_>),
+        observe: &mut dyn FnMut(Progress<'_>),
         sink: &mut dyn FnMut(usize, &Marked) -> Result<()>,
     ) -> Result<Findings> {
         let notes = encode(&self.plan, &self.survey, &self.text, observe, sink)?;
-        notes.iter().for_each(|note| observe(Event::Note(note)));
+        notes.iter().for_each(|note| observe(Progress::Note(note)));
         let mut findings = self.survey.findings.clone();
         findings.notes.extend(notes);
         Ok(findings)
     }
 
-    fn in_memory(self, observe: &mut dyn FnMut(Event<'_>)) -> Result<Corpus> {
+    fn in_memory(self, observe: &mut dyn FnMut(Progress<'_>)) -> Result<Corpus> {
         let mut splits: [Marked; 2] = Default::default();
         let findings = self.encode(observe, &mut |split, tokens| {
             splits[split].ids.extend(&tokens.ids);
@@ -257,7 +265,7 @@ impl<'a> Ready<'a> {
     }
 
     /// `folder` is new or empty. A failure, which may be a full disk, leaves it so.
-    fn write(self, folder: &Path, observe: &mut dyn FnMut(Event<'_>)) -> Result<Corpus> {
+    fn write(self, folder: &Path, observe: &mut dyn FnMut(Progress<'_>)) -> Result<Corpus> {
         let Self { plan, text, .. } = &self;
         let started = Instant::now();
         let mut largest = text.tokenizer.as_ref().map(|tokenizer| tokenizer.vocab() as u32 - 1);
@@ -273,7 +281,7 @@ impl<'a> Ready<'a> {
         let shards = Shards::open(folder)?;
         let size = show_bytes(plan.bytes() as usize);
         let time = show_duration(started.elapsed().as_secs_f64());
-        observe(Event::Note(&format!("tokenized {size} in {time}, into {}", folder.display())));
+        observe(Progress::Note(&format!("tokenized {size} in {time}, into {}", folder.display())));
         Ok(Corpus::of_shards(shards, self.text))
     }
 }

@@ -8,7 +8,7 @@ use anyhow::{Result, anyhow};
 use sha2::{Digest, Sha256};
 
 use super::id_file;
-use crate::secrets::public_url;
+use crate::io::secrets::public_url;
 
 /// The file in `cache` that has the given hash, fetched from `url` if it is missing or damaged.
 pub(super) fn fetch(url: &str, sha256: &str, cache: &Path, note: &mut dyn FnMut(&str)) -> Result<PathBuf> {
@@ -39,7 +39,7 @@ fn save(url: &str, expected: &str, cache: &Path, path: &Path, note: &mut dyn FnM
 
     use anyhow::{Context, bail, ensure};
 
-    use crate::http::{self, Client, Extras, Retries, Transient};
+    use crate::io::http::{self, Client, Extras, Retries, Transient};
 
     let url = http::parse(url)?;
     let client = Client::new(http::TIMEOUT);
@@ -55,7 +55,7 @@ fn save(url: &str, expected: &str, cache: &Path, path: &Path, note: &mut dyn FnM
         std::fs::create_dir_all(cache)
             .with_context(|| format!("can't create {}; set MILA_CACHE to another folder", cache.display()))?;
         let mut body = response.into_body().into_reader();
-        crate::files::write_atomically(path, |out| {
+        crate::io::files::write_atomically(path, |out| {
             let mut hash = Sha256::new();
             let mut block = Vec::new();
             let cut = |error| Transient::broken(format!("the download was cut ({error})"));

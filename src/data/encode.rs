@@ -14,9 +14,9 @@ use super::marker::{Marker, Rules, Work};
 use super::reading::{Item, Plan, TRAIN};
 use super::survey::Survey;
 use super::table::Place;
-use crate::Event;
-use crate::store::folder::TextFiles;
-use crate::text::cuts;
+use crate::io::progress::Progress;
+use crate::tokenizer::cuts;
+use crate::tokenizer::files::TextFiles;
 
 /// About the text of one job. With the jobs that may wait for each thread, it bounds the memory.
 const JOB_BYTES: usize = 1 << 16;
@@ -146,7 +146,7 @@ pub(super) fn encode(
     plan: &Plan<'_>,
     survey: &Survey,
     text: &TextFiles,
-    observe: &mut dyn FnMut(Event<'_>),
+    observe: &mut dyn FnMut(Progress<'_>),
     sink: &mut dyn FnMut(usize, &Marked) -> Result<()>,
 ) -> Result<BTreeSet<String>> {
     let tokenizer = text.tokenizer.as_ref().context("text needs a tokenizer")?;

@@ -3,8 +3,8 @@
 use anyhow::Result;
 use serde_json::json;
 
-use crate::store::folder::{CHAT_TEMPLATE, TextFiles};
-use crate::text::ChatTemplate;
+use crate::tokenizer::ChatTemplate;
+use crate::tokenizer::files::{CHAT_TEMPLATE, TextFiles};
 
 const PLAIN_TEMPLATE: &str = r#"{% for message in messages %}
 {{ message.role }}:

@@ -5,9 +5,10 @@ use std::ops::Range;
 use anyhow::{Result, ensure};
 use mila_core::Random;
 
+use super::Tokens;
 use super::holdout::Census;
 use super::tokens::{BLOCK, LAST, PROMPT};
-use super::{Tokens, TooLong};
+use crate::formats::trained_on::TooLong;
 
 /// A record, or a text file among records.
 #[derive(Clone, Copy, Default)]

@@ -13,8 +13,8 @@ use super::roles::is_notice;
 use super::settings::Settings;
 use super::unmeant::has_key_name;
 use super::wildcards::Wildcards;
-use crate::files::owned::is_marked;
-use crate::store::folder::{ADAPTER_WEIGHTS, CHECKPOINTS, CONFIG, METRICS, WEIGHTS};
+use crate::formats::folder::{ADAPTER_WEIGHTS, CHECKPOINTS, CONFIG, METRICS, WEIGHTS};
+use crate::io::files::owned::is_marked;
 
 /// What a folder or a glob stands for.
 #[derive(Default)]

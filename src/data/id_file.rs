@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 
 use super::marks::{self, MarksFile};
 use super::{Tokens, bare_ids};
-use crate::files::PinnedFile;
+use crate::io::files::PinnedFile;
 
 /// How a file holds each id, in little-endian order.
 #[derive(Clone, Copy, Debug, PartialEq)]

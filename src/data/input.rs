@@ -9,7 +9,7 @@ use anyhow::{Context, Result, ensure};
 use super::settings::Settings;
 use super::table::{Clues, Format};
 use super::{Tokens, id_file};
-use crate::files::TemporaryFile;
+use crate::io::files::TemporaryFile;
 
 #[derive(Clone, Debug)]
 pub(super) enum Kind {

@@ -12,7 +12,7 @@ use super::settings::Settings;
 use super::shards::{self, Shards};
 use super::unmeant::Unmeant;
 use super::{DataSource, download, find};
-use crate::files::NotText;
+use crate::io::files::NotText;
 
 /// Notes on the files that turn out not to be text as they are read: the first few, and then their number.
 #[derive(Default)]
@@ -67,7 +67,7 @@ impl Listing {
                 DataSource::Path(path) => (path.clone(), path.clone()),
                 DataSource::Url { url, sha256 } => {
                     let cache = mila_core::backend::cache_folder()?.join("data");
-                    (crate::secrets::public_url(url).into(), download::fetch(url, sha256, &cache, note)?)
+                    (crate::io::secrets::public_url(url).into(), download::fetch(url, sha256, &cache, note)?)
                 }
             };
             if file.exists() && !file.is_dir() {

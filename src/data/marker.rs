@@ -8,8 +8,7 @@ use super::chat::{Chats, Rendered};
 use super::record::Record;
 use super::tokens::{LAST, PROMPT};
 use super::{Marked, Tokens};
-use crate::Tokenizer;
-use crate::text::Encoder;
+use crate::tokenizer::{Encoder, Tokenizer};
 
 pub(super) enum Work {
     /// A piece of a text file, and the end of the piece before it.

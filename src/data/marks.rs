@@ -7,8 +7,8 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 
-use crate::files::PinnedFile;
-use crate::store::version;
+use crate::formats::version;
+use crate::io::files::PinnedFile;
 
 pub(super) const EXTENSION: &str = "marks";
 const MAGIC: &[u8] = b"milamark";

@@ -5,7 +5,7 @@ use serde::Serialize;
 
 use super::tokens::PROMPT;
 use super::{Fit, Tokens};
-use crate::{TextStream, Tokenizer};
+use crate::tokenizer::{TextStream, Tokenizer};
 
 /// A stretch of a record's text, with special tokens spelled out.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
@@ -23,7 +23,7 @@ const LONGEST: usize = 8192;
 const STREAM_OPENING: usize = 256;
 
 /// The first `count` records of `tokens`, or the start of a stream.
-pub(super) fn preview(
+pub(crate) fn preview(
     tokens: &Tokens,
     fit: Fit,
     tokenizer: &Tokenizer,

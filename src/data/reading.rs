@@ -10,7 +10,7 @@ use super::record::{Record, Tally};
 use super::settings::Settings;
 use super::survey::Survey;
 use super::table::Place;
-use crate::Event;
+use crate::io::progress::Progress;
 
 pub(super) const TRAIN: usize = 0;
 pub(super) const VALIDATION: usize = 1;
@@ -67,7 +67,7 @@ pub(super) struct Meter<'a> {
     task: &'a str,
     before: u64,
     total: u64,
-    observe: &'a mut dyn FnMut(Event<'_>),
+    observe: &'a mut dyn FnMut(Progress<'_>),
 }
 
 impl Meter<'_> {
@@ -76,7 +76,7 @@ impl Meter<'_> {
             let task = self.task;
             let done = (self.before + within).min(self.total);
             let total = self.total;
-            (self.observe)(Event::Preparing { task, done, total });
+            (self.observe)(Progress::Preparing { task, done, total });
         }
     }
 }
@@ -169,7 +169,7 @@ impl<'a> Plan<'a> {
     pub fn pass<'p>(
         &'p self,
         task: &str,
-        observe: &mut dyn FnMut(Event<'_>),
+        observe: &mut dyn FnMut(Progress<'_>),
         mut each: impl FnMut(usize, &'p Input, &mut Meter<'_>) -> Result<()>,
     ) -> Result<()> {
         let mut meter = Meter { task, before: 0, total: self.bytes(), observe };
@@ -188,7 +188,7 @@ impl<'a> Plan<'a> {
         &'p self,
         task: &str,
         survey: &Survey,
-        observe: &mut dyn FnMut(Event<'_>),
+        observe: &mut dyn FnMut(Progress<'_>),
         mut visit: impl FnMut(usize, &'p Input, Item<'_>) -> Result<()>,
     ) -> Result<()> {
         let kept = self.kept(survey.stream_size);
@@ -218,7 +218,7 @@ impl<'a> Plan<'a> {
     }
 
     /// A hash of all that the tokens depend on, but for the tokenizer. Names and times play no part.
-    pub fn digest(&self, observe: &mut dyn FnMut(Event<'_>)) -> Result<String> {
+    pub fn digest(&self, observe: &mut dyn FnMut(Progress<'_>)) -> Result<String> {
         let seed = self.draws_records().then_some(self.settings.seed);
         let mut hash = Sha256::new_with_prefix(
             serde_json::json!([self.settings.identity(), self.share, seed]).to_string(),

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 
 use super::DataConfig;
 use super::record::UNREADABLE;
-use crate::files::TextReader;
+use crate::io::files::TextReader;
 
 #[derive(Clone, Debug)]
 pub(crate) struct Settings {

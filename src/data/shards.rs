@@ -11,9 +11,9 @@ use serde::{Deserialize, Serialize};
 use super::id_file::Width;
 use super::tokens::PROMPT;
 use super::{Marked, Tokens, id_file, marks};
-use crate::files;
-use crate::store::folder::TextFiles;
-use crate::store::version;
+use crate::formats::version;
+use crate::io::files;
+use crate::tokenizer::files::TextFiles;
 
 /// It is written last, so a folder that has it is whole.
 pub(super) const MANIFEST: &str = "mila-tokens.json";
@@ -36,7 +36,7 @@ struct Manifest {
 
 /// What reading the data showed.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub(super) struct Findings {
+pub(crate) struct Findings {
     pub has_chats: bool,
     /// What was passed over.
     pub notes: Vec<String>,

@@ -6,7 +6,7 @@ use mila_core::Random;
 ///
 /// A Feistel network permutes a power of four. Applying it until the result is in range restricts
 /// it to `count`, in at most four tries on average.
-pub(super) fn permute(mut index: u64, count: u64, random: Random) -> u64 {
+pub(crate) fn permute(mut index: u64, count: u64, random: Random) -> u64 {
     const ROUNDS: u64 = 6;
     let half_bits = (u64::BITS - count.leading_zeros()).div_ceil(2);
     let mask = (1 << half_bits) - 1;

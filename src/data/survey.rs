@@ -11,8 +11,9 @@ use super::listing::Skipped;
 use super::reading::{Item, Plan, TRAIN};
 use super::record::{ROLES, Record, Tally};
 use super::shards::Findings;
-use crate::files::NotText;
-use crate::{Event, Tokenizer, TokenizerConfig};
+use crate::io::files::NotText;
+use crate::io::progress::Progress;
+use crate::tokenizer::{Tokenizer, TokenizerConfig};
 
 /// The most characters that a BPE learns from. Its memory grows with the distinct words among them.
 const SAMPLE: u64 = 1 << 25;
@@ -64,7 +65,11 @@ impl Alphabet {
 
 impl Survey {
     /// Drops the files of folders that turn out not to be text.
-    pub fn of(plan: &mut Plan<'_>, wants_alphabet: bool, observe: &mut dyn FnMut(Event<'_>)) -> Result<Self> {
+    pub fn of(
+        plan: &mut Plan<'_>,
+        wants_alphabet: bool,
+        observe: &mut dyn FnMut(Progress<'_>),
+    ) -> Result<Self> {
         let alphabet = || Alphabet { each_once: String::new(), seen: vec![false; char::MAX as usize + 1] };
         let mut survey = Self { alphabet: wants_alphabet.then(alphabet), ..Self::default() };
         let mut skipped = Skipped::default();
@@ -125,7 +130,7 @@ impl Survey {
         if !unused_keys.is_empty() {
             notes.push(format!("unused keys: {}", unused_keys.join(", ").replace(char::is_control, " ")));
         }
-        notes.iter().for_each(|note| observe(Event::Note(note)));
+        notes.iter().for_each(|note| observe(Progress::Note(note)));
         ensure!(
             survey.size > 0,
             "found no text in the data; it must be text, records, or token ids in .bin files"
@@ -149,7 +154,7 @@ impl Survey {
         &self,
         config: &TokenizerConfig,
         plan: &Plan<'_>,
-        observe: &mut dyn FnMut(Event<'_>),
+        observe: &mut dyn FnMut(Progress<'_>),
     ) -> Result<Tokenizer> {
         let is_bpe = matches!(config, TokenizerConfig::Bpe { .. });
         let sample = if is_bpe { self.sample(plan, SAMPLE, observe)? } else { Vec::new() };
@@ -164,7 +169,7 @@ impl Survey {
         &self,
         plan: &Plan<'_>,
         most: u64,
-        observe: &mut dyn FnMut(Event<'_>),
+        observe: &mut dyn FnMut(Progress<'_>),
     ) -> Result<Vec<String>> {
         const STRETCHES: u64 = 512;
         let stretch = most.div_ceil(STRETCHES);

@@ -4,62 +4,50 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
 use mila_core::Device;
-use mila_nn::{ModuleExt, Optimizer, StateDict};
+use mila_nn::{Module, ModuleExt, Optimizer, StateDict};
 use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
 
-use super::origin::Origin;
-use crate::files::{self, checksums, owned};
-use crate::store::folder::{self, Best, PROGRESS};
-use crate::{Config, LanguageModel, read_safetensors, write_safetensors};
+use crate::formats::folder::{self, Best, PROGRESS};
+use crate::formats::{read_safetensors, write_safetensors};
+use crate::io::files::{self, checksums, owned};
+use crate::tokenizer::files::TextFiles;
 
-pub(super) const OPTIMIZER: &str = "optimizer.safetensors";
+pub(crate) const OPTIMIZER: &str = "optimizer.safetensors";
 
-/// How far a run is. The data's position, the schedule and dropout all follow from the step.
+/// How far a run is: its `progress.json`. The data's position, the schedule and dropout all follow from the step.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub(super) struct Progress {
+pub(crate) struct RunState {
     pub step: u64,
     pub elapsed_s: f64,
-    /// Of the training tokens.
-    pub data_sha256: String,
-    pub validation_sha256: String,
     pub best: Option<Best>,
-    /// Whether the run began with a mila that has examples. A run keeps the defaults that it began with.
-    #[serde(default)]
-    pub began_with_examples: bool,
-    /// The steps before the first epoch of examples, if the data is examples.
-    #[serde(default)]
-    pub examples_from: Option<u64>,
-    /// The length that examples are packed to, where that is less than the sequence.
-    #[serde(default)]
-    pub packed_to: Option<usize>,
-    /// What the run began from. Released runs did not record it.
-    #[serde(default)]
-    pub origin: Option<Origin>,
     /// The steps of the older checkpoints that this one replaces.
     #[serde(default)]
     pub replaces: Vec<u64>,
+    /// What the code that set the run up needs to resume it, such as hashes of its data.
+    #[serde(flatten)]
+    pub setup: Map<String, Value>,
 }
 
-impl Progress {
-    pub fn began_as_released(&self) -> bool {
-        !self.began_with_examples
-    }
+/// What a checkpoint holds beside the run's state.
+pub(super) struct Contents<'a> {
+    pub config: &'a Value,
+    pub module: &'a dyn Module,
+    /// The tokenizer of a language model, and what goes with it.
+    pub text: Option<&'a TextFiles>,
+    pub optimizer: &'a Optimizer,
 }
 
 /// Fills the empty `folder` with a checkpoint.
-pub(super) fn write(
-    folder: &Path,
-    config: &Config,
-    model: &LanguageModel,
-    optimizer: &Optimizer,
-    progress: &Progress,
-) -> Result<()> {
-    folder::write_config(folder, config)?;
-    model.text.write(folder)?;
-    // The masters, whatever the storage format.
-    write_safetensors(folder.join(folder::WEIGHTS), &model.model.state_dict()?)?;
-    write_safetensors(folder.join(OPTIMIZER), &optimizer.state_dict()?)?;
-    files::write_json(&folder.join(PROGRESS), progress)?;
+pub(super) fn write(folder: &Path, contents: &Contents<'_>, state: &RunState) -> Result<()> {
+    folder::write_config(folder, contents.config)?;
+    if let Some(text) = contents.text {
+        text.write(folder)?;
+    }
+    // The master weights, whatever the storage format.
+    write_safetensors(folder.join(folder::WEIGHTS), &contents.module.state_dict()?)?;
+    write_safetensors(folder.join(OPTIMIZER), &contents.optimizer.state_dict()?)?;
+    files::write_json(&folder.join(PROGRESS), state)?;
     checksums::write(folder, PROGRESS)
 }
 
@@ -89,9 +77,12 @@ pub(super) fn set_damaged_aside(run: &Path, sound: &Path) -> Result<()> {
     Ok(())
 }
 
-/// What a checkpoint holds beside its model: the progress and the optimizer's state.
-pub(super) fn read(checkpoint: &Path, device: &Device) -> Result<(Progress, StateDict)> {
-    Ok((files::read_json(&checkpoint.join(PROGRESS))?, read_safetensors(checkpoint.join(OPTIMIZER), device)?))
+pub(super) fn read_state(checkpoint: &Path) -> Result<RunState> {
+    files::read_json(&checkpoint.join(PROGRESS))
+}
+
+pub(super) fn read_optimizer(checkpoint: &Path, device: &Device) -> Result<StateDict> {
+    read_safetensors(checkpoint.join(OPTIMIZER), device)
 }
 
 /// Which checkpoints a run keeps: the latest few, the best, and never fewer than it found when it was resumed.
@@ -108,9 +99,9 @@ fn own_steps(run: &Path) -> Result<Vec<u64>> {
 }
 
 impl Retention {
-    /// For a run that carries on from `progress`. A kill may have left checkpoints that were replaced already.
-    pub fn of(run: &Path, progress: &Progress) -> Result<Self> {
-        Ok(Self { found: own_steps(run)?.iter().filter(|step| !progress.replaces.contains(step)).count() })
+    /// For a run that carries on from `state`. A kill may have left checkpoints that were replaced already.
+    pub fn of(run: &Path, state: &RunState) -> Result<Self> {
+        Ok(Self { found: own_steps(run)?.iter().filter(|step| !state.replaces.contains(step)).count() })
     }
 
     /// The steps of the checkpoints that a new one replaces, with which the run has `keep` recent ones.
@@ -124,9 +115,9 @@ impl Retention {
     }
 }
 
-/// Deletes the checkpoints that the saved `progress` replaces.
-pub(super) fn prune(run: &Path, progress: &Progress) -> Result<()> {
-    let newer = folder::checkpoint_path(run, progress.step);
+/// Deletes the checkpoints that the saved `state` replaces.
+pub(super) fn prune(run: &Path, state: &RunState) -> Result<()> {
+    let newer = folder::checkpoint_path(run, state.step);
     let remove = |&step: &u64| owned::remove_checkpoint(&folder::checkpoint_path(run, step), &newer);
-    progress.replaces.iter().try_for_each(remove).with_context(|| format!("can't prune {}", run.display()))
+    state.replaces.iter().try_for_each(remove).with_context(|| format!("can't prune {}", run.display()))
 }

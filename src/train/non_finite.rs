@@ -2,7 +2,7 @@
 
 use anyhow::{Error, Result, anyhow};
 use mila_core::{DType, Tensor};
-use mila_nn::{Depth, Model, ModuleExt};
+use mila_nn::{Depth, Module, ModuleExt};
 
 /// The largest magnitude, or infinity if any element is not finite.
 fn largest(tensor: &Tensor) -> Result<f32> {
@@ -13,7 +13,7 @@ fn largest(tensor: &Tensor) -> Result<f32> {
 }
 
 /// Whether a parameter that is being trained is not finite.
-pub(super) fn any_weight(model: &Model) -> Result<bool> {
+pub(super) fn any_weight(model: &dyn Module) -> Result<bool> {
     for (_, parameter) in model.named_parameters(Depth::All) {
         if parameter.grad().is_some() && largest(&parameter.to_tensor()?)?.is_infinite() {
             return Ok(true);
@@ -22,7 +22,7 @@ pub(super) fn any_weight(model: &Model) -> Result<bool> {
     Ok(false)
 }
 
-fn first_bad_tensor(model: &Model) -> Result<String> {
+fn first_bad_tensor(model: &dyn Module) -> Result<String> {
     let parameters = model.named_parameters(Depth::All);
     for (name, parameter) in &parameters {
         if largest(&parameter.to_tensor()?)?.is_infinite() {
@@ -42,7 +42,7 @@ fn first_bad_tensor(model: &Model) -> Result<String> {
 }
 
 /// The error that ends a run whose `what` is not finite.
-pub(super) fn stop(step: u64, what: &str, model: &Model) -> Error {
+pub(super) fn stop(step: u64, what: &str, model: &dyn Module) -> Error {
     let cause = first_bad_tensor(model).unwrap_or_else(|error| format!("{error:#}"));
     anyhow!(
         "step {step} has a non-finite {what}: {cause}. Nothing of this step is saved, and the checkpoints are \

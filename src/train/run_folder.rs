@@ -5,16 +5,16 @@ use std::io::{BufRead, BufReader, ErrorKind, Read, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use mila_nn::{Model, Optimizer};
+use mila_nn::Module;
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::checkpoint::{self, Progress, Retention};
+use super::checkpoint::{self, Contents, Retention, RunState};
+use super::metrics::StepReport;
+use super::options::TrainOptions;
 use super::run_model::{RunModel, set_aside};
-use super::{StepReport, TrainOptions};
-use crate::files::{self, owned};
-use crate::store::folder;
-use crate::{Config, LanguageModel};
+use crate::formats::folder;
+use crate::io::files::{self, owned};
 
 /// The folder of a run, held by this process. Nothing in it has been changed yet.
 pub(super) struct Claim {
@@ -96,7 +96,7 @@ impl Claim {
     }
 
     /// Marks a new or empty folder as that of a run of `config`.
-    pub fn create(options: &TrainOptions, config: &Config) -> Result<Self> {
+    pub fn create(options: &TrainOptions, config: &Value) -> Result<Self> {
         let path = options.out.clone().map_or_else(fresh_folder, Ok)?;
         fs::create_dir_all(&path).with_context(|| format!("can't create the folder {}", path.display()))?;
         expect_empty(&path)?;
@@ -147,13 +147,13 @@ impl Claim {
         Ok(self.log.seek(SeekFrom::Start(kept)).map(drop)?)
     }
 
-    /// Takes the folder back to `progress`. `model` has just been read from the checkpoint `latest`, if there is one.
+    /// Takes the folder back to `state`. `model` has just been read from the checkpoint `latest`, if there is one.
     pub fn begin(
         mut self,
         latest: Option<&Path>,
-        config: &Config,
-        model: &Model,
-        progress: &Progress,
+        config: &Value,
+        model: &dyn Module,
+        state: &RunState,
         note: &mut dyn FnMut(&str),
     ) -> Result<RunFolder> {
         files::remove_abandoned_drafts(&self.path);
@@ -163,13 +163,13 @@ impl Claim {
             checkpoint::set_damaged_aside(&self.path, latest)?;
             run_model.copy_text(latest, note)?;
         }
-        self.rewind_log(progress.step)?;
+        self.rewind_log(state.step)?;
         let config_file = self.path.join(folder::CONFIG);
         if config_file.exists() && !owned::is_marked(&self.path) {
             set_aside(&config_file, note)?;
         }
         folder::write_config(&self.path, config)?;
-        let retention = Retention::of(&self.path, progress)?;
+        let retention = Retention::of(&self.path, state)?;
         Ok(RunFolder { claim: self, model: run_model, retention, line: Vec::with_capacity(1 << 16) })
     }
 }
@@ -199,24 +199,24 @@ impl RunFolder {
     }
 
     /// Writes a checkpoint, which is whole or absent, and only then deletes those that it replaces.
+    /// The run keeps its latest `keep`.
     pub fn save(
         &mut self,
-        config: &Config,
-        model: &LanguageModel,
-        optimizer: &Optimizer,
-        progress: &mut Progress,
+        contents: &Contents<'_>,
+        keep: usize,
+        state: &mut RunState,
         note: &mut dyn FnMut(&str),
     ) -> Result<()> {
         // No checkpoint is ever ahead of the log.
         self.claim.log.sync_data().with_context(|| self.log_failed())?;
         let run = &self.claim.path;
-        let target = folder::checkpoint_path(run, progress.step);
+        let target = folder::checkpoint_path(run, state.step);
         if target.symlink_metadata().is_ok() {
             set_aside(&target, note)?;
         }
-        progress.replaces = self.retention.replaced(run, config.train.keep_checkpoints, progress.best)?;
+        state.replaces = self.retention.replaced(run, keep, state.best)?;
         let written = files::write_new_folder(&target, folder::CONFIG, |draft| {
-            checkpoint::write(draft, config, model, optimizer, progress)?;
+            checkpoint::write(draft, contents, state)?;
             self.model.follow(draft, &target, note)
         });
         written.with_context(|| {
@@ -226,7 +226,7 @@ impl RunFolder {
             )
         })?;
         files::sync_folder(run);
-        checkpoint::prune(run, progress)
+        checkpoint::prune(run, state)
     }
 }
 

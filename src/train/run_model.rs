@@ -5,13 +5,14 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use mila_nn::{Model, ModuleExt};
+use mila_nn::{Module, ModuleExt};
 use serde::de::IgnoredAny;
 use sha2::{Digest, Sha256};
 
-use crate::files::{self, checksums, owned};
-use crate::store::folder::{self, TOKENIZER, TextFiles, WEIGHTS};
-use crate::store::serialize_safetensors;
+use crate::formats::folder::{self, WEIGHTS};
+use crate::formats::serialize_safetensors;
+use crate::io::files::{self, checksums, owned};
+use crate::tokenizer::files::{TOKENIZER, TextFiles};
 
 pub(super) struct RunModel {
     run: PathBuf,
@@ -36,7 +37,7 @@ pub(super) fn set_aside(file: &Path, note: &mut dyn FnMut(&str)) -> Result<()> {
 
 impl RunModel {
     /// For a run that starts, or that has just read `model` from the checkpoint `latest`.
-    pub fn new(run: &Path, latest: Option<&Path>, model: &Model) -> Result<Self> {
+    pub fn new(run: &Path, latest: Option<&Path>, model: &dyn Module) -> Result<Self> {
         let mut hash = Sha256::new();
         if run.join(WEIGHTS).exists() {
             serialize_safetensors(&model.stored_state_dict()?, &mut hash)?;
@@ -89,7 +90,7 @@ impl RunModel {
     }
 
     /// Writes the weights of a run that has stopped, and whose latest checkpoint holds `model`.
-    pub fn write_weights(&self, model: &Model, note: &mut dyn FnMut(&str)) -> Result<()> {
+    pub fn write_weights(&self, model: &dyn Module, note: &mut dyn FnMut(&str)) -> Result<()> {
         let weights = self.run.join(WEIGHTS);
         if checksums::has_sha256(&weights, &self.weights_sha256) {
             return Ok(());

@@ -2,8 +2,10 @@
 
 use anyhow::{Context, Result};
 
-use super::Trained;
-use crate::{Completion, Engine, EngineOptions, LanguageModel, ReportConfig, Sampling, Tokenizer};
+use super::report::ReportConfig;
+use crate::infer::{Completion, Engine, EngineOptions, Sampling};
+use crate::model::LanguageModel;
+use crate::tokenizer::Tokenizer;
 
 /// What a run's data says of how to sample its model.
 #[derive(Clone, Debug)]
@@ -12,6 +14,8 @@ pub(crate) struct Opening {
     pub ids: Vec<u32>,
     /// Whether the model learns records, which end, and not a stream.
     pub on_examples: bool,
+    /// The run's seed.
+    pub seed: u64,
 }
 
 impl Opening {
@@ -26,21 +30,35 @@ impl Opening {
         let blank = ["\n", " "].into_iter().find(is_known).filter(|_| !self.on_examples)?;
         Some(ReportConfig { prompts: vec![blank.into()], ..report.clone() })
     }
-}
 
-impl LanguageModel {
-    /// Each of the report's prompts, or else the opening, with the ids that the model adds among its likeliest.
-    pub(crate) fn sample(
-        &mut self,
+    /// Each prompt and its continuation, for the page.
+    pub fn page_samples(
+        &self,
+        model: &mut LanguageModel,
         report: &ReportConfig,
-        opening: &Opening,
+    ) -> Result<Vec<(String, String)>> {
+        let Some(tokenizer) = model.tokenizer().cloned() else { return Ok(Vec::new()) };
+        let Some(report) = self.for_sharing(report, &tokenizer) else { return Ok(Vec::new()) };
+        let mut samples = Vec::new();
+        for (index, (ids, completion)) in self.continue_with(model, &report, false)?.into_iter().enumerate() {
+            let prompt = report.prompts.get(index).cloned().unwrap_or_else(|| tokenizer.decode(&ids));
+            samples.push((prompt, completion.text));
+        }
+        Ok(samples)
+    }
+
+    /// Each of the report's prompts, or else the opening, with the ids that the model adds among its likeliest.
+    pub fn continue_with(
+        &self,
+        model: &mut LanguageModel,
+        report: &ReportConfig,
         ignore_eos: bool,
     ) -> Result<Vec<(Vec<u32>, Completion)>> {
         let prompts = match &report.prompts[..] {
-            [] => vec![opening.ids.clone()],
+            [] => vec![self.ids.clone()],
             given => given
                 .iter()
-                .map(|prompt| self.encode(prompt))
+                .map(|prompt| model.encode(prompt))
                 .collect::<Result<_>>()
                 .context("`report.prompts`")?,
         };
@@ -48,35 +66,18 @@ impl LanguageModel {
             max_tokens: report.sample_tokens,
             temperature: report.temperature,
             top_k: 40,
-            seed: self.run.as_ref().map_or(0, |run| run.train.seed),
+            seed: self.seed,
             slide: true,
             ignore_eos,
             ..Sampling::default()
         };
         // A stream is continued within the positions that were trained. An answer must keep its prompt in sight.
-        let context = (!opening.on_examples).then(|| self.default_sequence());
+        let context = (!self.on_examples).then(|| model.default_sequence());
         let mut engine = Engine::new(
-            self,
+            model,
             &EngineOptions { batch: prompts.len().min(8), context, ..EngineOptions::default() },
         )?;
         let completions = engine.generate(&prompts, &sampling, |_, _| Ok(()))?.completions;
         Ok(prompts.into_iter().zip(completions).collect())
-    }
-}
-
-impl Trained {
-    /// The run's `report.prompts`, or else a prompt from the training data, each with up to `max_tokens` that the model
-    /// adds to it at `report.temperature`. The model needs a tokenizer.
-    pub fn sample(&mut self, max_tokens: usize) -> Result<String> {
-        let report = self.model.run.as_ref().map(|run| run.report.clone()).unwrap_or_default();
-        self.sample_as(&ReportConfig { sample_tokens: max_tokens, ..report })
-    }
-
-    pub(crate) fn sample_as(&mut self, report: &ReportConfig) -> Result<String> {
-        let tokenizer =
-            self.model.tokenizer().context("the model has no tokenizer, so it writes no text")?.clone();
-        let samples = self.model.sample(report, &self.opening, !self.opening.on_examples)?;
-        let texts = samples.into_iter().map(|(prompt, new)| tokenizer.decode(&[prompt, new.ids].concat()));
-        Ok(Vec::from_iter(texts).join("\n\n"))
     }
 }

@@ -1,303 +1,297 @@
-//! The training loop.
+//! The trainer, as a program with an objective of its own uses it.
 
-use std::path::PathBuf;
-use std::sync::atomic::Ordering::Relaxed;
-use std::time::Instant;
+use std::io::Write;
+use std::ops::ControlFlow;
+use std::path::Path;
 
-use anyhow::Result;
-use mila_nn::{Batch, Counts, ModuleExt, Optimizer};
+use anyhow::{Context, Result, ensure};
+use mila_core::Device;
+use mila_nn::{Depth, InitSpec, LoadOptions, Module, ModuleExt, json};
+use serde::Serialize;
+use serde_json::{Value, json};
+use sha2::{Digest, Sha256};
 
-use super::checkpoint::Progress;
-use super::course::Course;
-use super::run_folder::RunFolder;
-use super::{Event, Opening, StepReport, TrainOptions, Trained, figures, non_finite};
-use crate::data::{Order, Sequences};
-use crate::ranks::{Buckets, Totals};
-use crate::report::Reporter;
-use crate::store::folder::{self, Best};
-use crate::{Config, LanguageModel, TrainConfig};
+use super::config::TrainConfig;
+use super::metrics::StepReport;
+use super::objective::{AsModule, Objective};
+use super::options::TrainOptions;
+use super::registry::ObjectiveConfig;
+use super::report::ReportConfig;
+use super::resume;
+use super::sample::Opening;
+use super::session::{Common, RunSpec, Session, StartingPoint};
+use super::training_loop::{self, Observer, Outcome};
+use crate::formats::{folder, read_safetensors, serialize_safetensors};
+use crate::io::progress::Progress;
 
-/// The most tokens that the last validation covers.
-const FINAL_EVAL_TOKENS: usize = 1 << 20;
-
-/// What a [`Trainer`] is made of. Its own fields say what each is.
-pub(super) struct Parts {
-    pub config: Config,
-    pub share: TrainConfig,
-    pub options: TrainOptions,
-    pub model: LanguageModel,
-    pub optimizer: Optimizer,
-    pub course: Course,
-    pub run: Option<RunFolder>,
-    pub progress: Progress,
-    pub saved: bool,
-    pub on_chats: bool,
-}
-
-pub(super) struct Trainer {
-    config: Config,
-    /// `config.train`, with this rank's batches.
-    share: TrainConfig,
+/// Trains any [`Objective`]. It owns gradient accumulation, clipping, the learning-rate schedule, validation,
+/// checkpoints, resuming, ranks, signals, the log and the page.
+///
+/// [`train`](crate::train) runs the same loop on a language model that a config describes. Use this for any other
+/// module or data. Here a linear layer learns `y = 3x`:
+///
+/// ```
+/// use std::ops::ControlFlow;
+///
+/// use mila::nn::{Linear, LinearConfig, OptimizerConfig};
+/// use mila::{MicroBatch, Objective, Result, TrainConfig, TrainOptions, Trainer, TrainingBuild, prelude::*};
+///
+/// struct Regression {
+///     linear: Linear,
+///     inputs: Vec<f32>,
+///     device: Device,
+/// }
+///
+/// impl Objective for Regression {
+///     type Module = Linear;
+///
+///     fn module(&mut self) -> &mut Linear {
+///         &mut self.linear
+///     }
+///
+///     fn build(&mut self, build: &TrainingBuild) -> Result<()> {
+///         self.linear.build(build.for_input([build.batch(), 1]))?;
+///         Ok(())
+///     }
+///
+///     fn backpropagate(&mut self, micro: &mut MicroBatch) -> Result<()> {
+///         let xs: Vec<f32> = micro.shuffled(self.inputs.len()).map(|index| self.inputs[index]).collect();
+///         let column = |values: &[f32]| Tensor::from_slice(values, [xs.len(), 1], &self.device);
+///         let x = column(&xs)?;
+///         let mut y = column(&xs)?;
+///         self.linear.forward(&x, &mut y)?;
+///
+///         let errors: Vec<f32> = y.to_vec::<f32>()?.iter().zip(&xs).map(|(y, x)| y - 3.0 * x).collect();
+///         let squares: f32 = errors.iter().map(|error| error * error).sum();
+///         micro.log("loss", f64::from(squares) / xs.len() as f64, xs.len())?;
+///
+///         let mut y_grad = column(&errors)?;
+///         y_grad.scale(2.0 / xs.len() as f64 * micro.share())?;
+///         self.linear.backward(&x, &y_grad, Gradient::Overwrite(&mut y))
+///     }
+/// }
+///
+/// let device = mila::default_device()?;
+/// let linear = Linear::new(LinearConfig::new(1, 1), &device)?;
+/// let mut objective = Regression { linear, inputs: vec![-1.0, 0.5, 1.0, 2.0], device };
+///
+/// let mut train = TrainConfig::default();
+/// train.optimizer = OptimizerConfig::adamw(0.1);
+/// let mut options = TrainOptions::default();
+/// # let folder = tempfile::tempdir()?;
+/// options.out = Some(folder.path().join("run"));
+///
+/// let outcome = Trainer::new(&mut objective, &train, &options)
+///     .on_step(|report, _| if report.loss < 1e-3 { ControlFlow::Break(()) } else { ControlFlow::Continue(()) })
+///     .run()?;
+/// assert!(outcome.steps < train.steps && outcome.folder.join("report.html").exists());
+/// # Ok::<(), mila::Error>(())
+/// ```
+#[must_use = "a trainer does nothing until it is run"]
+pub struct Trainer<'a, O: Objective + ?Sized> {
+    objective: &'a mut O,
+    train: TrainConfig,
     options: TrainOptions,
-    /// Among several ranks, from the first step on.
-    buckets: Option<Buckets>,
-    totals: Totals,
-    model: LanguageModel,
-    optimizer: Optimizer,
-    course: Course,
-    on_chats: bool,
-    /// On rank 0.
-    run: Option<RunFolder>,
-    progress: Progress,
-    /// Whether there is a checkpoint of the current step.
-    saved: bool,
-    /// Whether the model is built for training; validation builds it for evaluation.
-    built: bool,
-    batches: Vec<Batch>,
-    sequences: Sequences,
-    report: StepReport,
+    report: ReportConfig,
+    settings: Option<serde_json::Result<Value>>,
+    callbacks: Callbacks<'a, O::Module>,
 }
 
-fn is_due(step: u64, every: u64) -> bool {
-    every > 0 && step.is_multiple_of(every)
+type OnStep<'a, M> = Box<dyn FnMut(&StepReport, &M) -> ControlFlow<()> + 'a>;
+
+struct Callbacks<'a, M> {
+    on_step: Vec<OnStep<'a, M>>,
+    on_note: Box<dyn FnMut(&str) + 'a>,
 }
 
-impl Trainer {
-    pub fn new(parts: Parts) -> Result<Self> {
-        let Parts { config, share, options, model, optimizer, course, run, progress, saved, on_chats } =
-            parts;
-        let train = &share;
-        let device = model.device()?;
-        let batches = (0..train.accumulate)
-            .map(|_| Batch::with_capacity(train.batch, train.sequence, &device))
-            .collect::<Result<_>>()?;
-        let sequences = Sequences::new(train.batch, train.sequence);
-        Ok(Self {
-            config,
-            share,
-            options,
-            buckets: None,
-            totals: Totals::default(),
-            model,
-            optimizer,
-            course,
-            on_chats,
-            run,
-            progress,
-            saved,
-            built: false,
-            batches,
-            sequences,
-            report: StepReport::default(),
-        })
+impl<M> Observer<M> for Callbacks<'_, M> {
+    fn progress(&mut self, progress: Progress<'_>) {
+        if let Progress::Note(text) = progress {
+            (self.on_note)(text);
+        }
     }
 
-    pub fn run(mut self, observe: &mut dyn FnMut(Event<'_>)) -> Result<Trained> {
-        let train = self.config.train.clone();
-        let from = self.progress.step;
-        let to = self.options.stop_after.map_or(train.steps, |stop| stop.clamp(from, train.steps));
-        self.expect_ranks_to_agree(to)?;
-        let trainable = self.model.model.trainable_count();
-        let path = self.run.as_ref().map(RunFolder::path).or(self.options.out.as_deref());
-        let path = path.map(PathBuf::from).unwrap_or_default();
-        let epochs =
-            train.epochs.unwrap_or(train.steps as f64 / self.course.order.steps_per_epoch(train.sequences()));
-        observe(Event::Start { folder: &path, config: &self.config, trainable, epochs, from, to });
-
-        let opening = Opening { ids: self.course.order.opening()?, on_examples: self.is_on_examples() };
-        let mut reporter =
-            self.run.is_some().then(|| Reporter::start(&path, &self.config, from, &opening, observe));
-        let started = Instant::now();
-        let earlier = self.progress.elapsed_s;
-        while self.progress.step < to && self.step(observe)? {
-            let step = self.progress.step;
-            self.report.val_loss = match step {
-                _ if step == train.steps || is_due(step, train.eval_every) => self.validate(observe)?,
-                _ => None,
-            };
-            if self.report.val_loss.is_some_and(|loss| !loss.is_finite()) {
-                return Err(non_finite::stop(step, "validation loss", &self.model.model));
-            }
-            let is_best = self.mark_if_best(observe)?;
-            self.built &=
-                !reporter.as_mut().is_some_and(|reporter| reporter.step(&mut self.model, step, observe));
-            self.progress.elapsed_s = earlier + started.elapsed().as_secs_f64();
-            self.report.elapsed_s = self.progress.elapsed_s;
-            self.run.as_mut().map_or(Ok(()), |run| run.log(&self.report))?;
-            observe(Event::Step(&self.report));
-            if is_best || is_due(step, train.checkpoint_every) {
-                self.save(observe)?;
+    fn step(&mut self, report: &StepReport, module: &M) -> ControlFlow<()> {
+        let mut flow = ControlFlow::Continue(());
+        for callback in &mut self.on_step {
+            if callback(report, module).is_break() {
+                flow = ControlFlow::Break(());
             }
         }
-        self.save(observe)?;
-        if let Some(run) = &self.run {
-            run.model.write_weights(&self.model.model, &mut |text| observe(Event::Note(text)))?;
+        flow
+    }
+}
+
+impl<'a, O: Objective + ?Sized> Trainer<'a, O> {
+    /// A step takes `train.batch * train.accumulate` examples. The keys about tokens, which are `sequence`,
+    /// `mask_documents` and `eval_tokens`, are left to the objective.
+    pub fn new(objective: &'a mut O, train: &TrainConfig, options: &TrainOptions) -> Self {
+        // A closed stderr must not end the run.
+        let on_note = Box::new(|text: &str| drop(writeln!(std::io::stderr(), "{text}")));
+        Self {
+            objective,
+            train: train.clone(),
+            options: options.clone(),
+            report: ReportConfig::default(),
+            settings: None,
+            callbacks: Callbacks { on_step: Vec::new(), on_note },
+        }
+    }
+
+    /// Adds a callback, which sees each step once it is logged, and the module. `Break`, on any rank, has the run save
+    /// and stop there.
+    pub fn on_step(mut self, callback: impl FnMut(&StepReport, &O::Module) -> ControlFlow<()> + 'a) -> Self {
+        self.callbacks.on_step.push(Box::new(callback));
+        self
+    }
+
+    /// Takes the notes for people, such as that a checkpoint is damaged, which otherwise go to stderr.
+    pub fn on_note(mut self, callback: impl FnMut(&str) + 'a) -> Self {
+        self.callbacks.on_note = Box::new(callback);
+        self
+    }
+
+    /// How often the page is written, and whether TensorBoard's events are too.
+    pub fn report(mut self, report: ReportConfig) -> Self {
+        self.report = report;
+        self
+    }
+
+    /// What else decides the run, such as the loss's own settings or a hash of the data. It is saved as
+    /// `train.objective` in `config.json`, and a resume with other settings is refused.
+    pub fn settings(mut self, settings: &impl Serialize) -> Self {
+        self.settings = Some(serde_json::to_value(settings));
+        self
+    }
+
+    /// Trains, and leaves the module with the weights that were saved. Parameters that have no values yet are
+    /// initialized from `train.seed`, and a resumed run loads them all from its checkpoint.
+    pub fn run(mut self) -> Result<Outcome> {
+        let ranks = self.options.ranks.clone();
+        // Rank 0 takes the folder and checks the checkpoint, which the others then read.
+        let session = ranks.leader_first(|| self.begin())?;
+        training_loop::run(self.objective, session, &self.options, &mut self.callbacks)
+    }
+
+    fn begin(&mut self) -> Result<Session> {
+        self.check()?;
+        let device = device_of(self.objective.module().as_module())?;
+        self.train.build(&device)?;
+        let start = StartingPoint::find(&self.options, &mut self.callbacks.on_note)?;
+        let before = start.checkpoint.as_deref().map(saved_train_section).transpose()?;
+        if let Some((train, _)) = &before {
+            self.train.keep_warmup_of(train);
+        }
+        self.settle_steps()?;
+        let config = self.config()?;
+        if let Some((train, settings)) = before {
+            let before = json!({"train": train_section(&train, settings)});
+            resume::expect_same(&before, &config, &["train"], &mut self.callbacks.on_note)?;
         }
 
-        // A stop leaves the log as an unbroken run would write it.
-        let interrupted = self.progress.step < to;
-        let val_loss = match () {
-            _ if interrupted => None,
-            _ if self.report.val_loss.is_some() => self.report.val_loss,
-            _ => self.validate(observe)?,
+        let module = self.objective.module().as_module();
+        self.train.freeze(module)?;
+        match &start.checkpoint {
+            Some(checkpoint) => {
+                let weights = read_safetensors(checkpoint.join(folder::WEIGHTS), &device)?;
+                module.load_state_dict(&weights, &LoadOptions::strict()).context(
+                    "can't resume: the module is not that of the checkpoint; change it back, or start a new run",
+                )?;
+            }
+            None => module.init_weights(&InitSpec::new(self.train.seed))?,
+        }
+        module.prefetch_weights()?;
+        module.clear_gradients()?;
+
+        let mut hash = Sha256::new();
+        if self.options.ranks.count() > 1 {
+            serialize_safetensors(&module.state_dict()?, &mut hash)?;
+        }
+        let common = Common {
+            what: "their first weights",
+            value: format!("{:x}", hash.finalize()),
+            advice: "make the module with `declare`, so that the trainer initializes it, or load the same weights",
         };
-        let best = self.progress.best.map(|best| folder::checkpoint_path(&path, best.step));
-        Ok(Trained {
-            model: self.model,
-            folder: path,
-            best: best.filter(|best| best.exists()),
-            interrupted,
-            steps: self.progress.step,
-            val_loss,
-            elapsed_s: self.progress.elapsed_s,
+        let opening = Opening { ids: Vec::new(), on_examples: false, seed: self.train.seed };
+        let spec = RunSpec {
+            train: self.train.clone(),
+            report: self.report.clone(),
+            config,
+            device,
             opening,
-            on_chats: self.on_chats,
-        })
+            common,
+        };
+        let state = start.state()?.unwrap_or_default();
+        Session::begin(start, spec, state, module, &self.options, &mut self.callbacks.on_note)
     }
 
-    fn is_on_examples(&self) -> bool {
-        matches!(self.course.order, Order::Examples { .. })
-    }
-
-    /// Each rank updates its own copy of the weights, so they stay equal only if all do the same.
-    fn expect_ranks_to_agree(&self, to: u64) -> Result<()> {
-        let Progress { step, data_sha256, validation_sha256, .. } = &self.progress;
-        let device = self.model.device()?;
-        let kind = if device.backend().is_host() { device.backend().flavour() } else { "a card" };
-        let ranks = &self.options.ranks;
-        ranks.expect_same(
-            "their kind of device",
-            kind,
-            "give all the same `--device`, and on CPUs the same MILA_ISA",
-        )?;
-        ranks.expect_same("their checkpoint", step, "put `--out` on a file system that all can read")?;
-        ranks.expect_same(
-            "their data",
-            format!("{data_sha256} {validation_sha256}"),
-            "give all the same files",
-        )?;
-        ranks.expect_same(
-            "their config",
-            serde_json::json!([self.config, to]),
-            "give all the same command and config",
-        )
-    }
-
-    /// One update, unless the run has been interrupted. In the steady state it allocates nothing.
-    fn step(&mut self, observe: &mut dyn FnMut(Event<'_>)) -> Result<bool> {
-        if !std::mem::replace(&mut self.built, true) {
-            let device = self.model.device()?;
-            self.model.model.build(self.share.build(&device)?)?;
-            if self.buckets.is_none() {
-                self.buckets = Buckets::new(&self.model.model, &device, &self.options.ranks)?;
-            }
-        }
-        if let Err(error) = self.fill_batches() {
-            self.save(observe)?;
-            let step = self.progress.step;
-            return Err(error.context(format!("stopped after step {step}, from which `--resume` carries on")));
-        }
-        let on_examples = self.is_on_examples();
-        let train = &self.config.train;
-        let model = &mut self.model.model;
-        let step = self.progress.step + 1;
-        let own = Counts::of(&self.batches);
-        let stop = self.options.interrupt.load(Relaxed);
-        let ranks = &self.options.ranks;
-        let Some(whole) = figures::open_step(own, stop, ranks, &mut self.totals)? else { return Ok(false) };
-        let start_sums =
-            &mut |left| self.buckets.as_mut().map_or(Ok(()), |buckets| buckets.blocks_left(left));
-        let last = self.batches.len() - 1;
-        for (index, batch) in self.batches.iter_mut().enumerate() {
-            batch.set_step_counts(whole);
-            model.backpropagate_micro_batch(batch, &mut |left| {
-                if index == last { start_sums(left) } else { Ok(()) }
-            })?;
-        }
-        self.buckets.as_mut().map_or(Ok(()), Buckets::finish)?;
-
-        let report = &mut self.report;
-        figures::close_step(report, model.take_metrics()?, (own, whole), ranks, &mut self.totals)?;
-        report.tokens = on_examples.then_some(whole.tokens);
-        report.targets = on_examples.then_some(whole.targets);
-        if !report.loss.is_finite() {
-            return Err(non_finite::stop(step, "loss", model));
-        }
-        // The device itself holds the update back if the gradients' norm is not finite.
-        let factor = train.schedule.factor(step, train.steps, train.optimizer.lr());
-        self.optimizer.step_scaled(factor)?;
-        report.step = step;
-        report.lr = factor * train.optimizer.lr();
-        report.grad_norm = self.optimizer.grad_norm()?;
-        if !report.grad_norm.is_finite() {
-            return Err(non_finite::stop(step, "gradient", model));
-        }
-        self.progress.step = step;
-        self.saved = false;
-        Ok(true)
-    }
-
-    /// Loads this rank's sequences of the next step, and puts dropout where they are in the run.
-    fn fill_batches(&mut self) -> Result<()> {
-        let step = self.progress.step;
-        let step_size = self.config.train.sequences();
-        let mut share = self.options.ranks.share(step_size);
-        self.model.model.seek_dropout(self.config.train.seed, step * step_size + share.start);
-        for batch in &mut self.batches {
-            let part = share.start..share.end.min(share.start + self.share.batch as u64);
-            share.start = part.end;
-            self.course.order.fill(&mut self.sequences, batch, step, step_size, part)?;
-        }
+    fn check(&self) -> Result<()> {
+        self.train.check()?;
+        self.train.share_of(&self.options.ranks)?;
+        self.report.check()?;
+        ensure!(
+            self.options.init.is_none(),
+            "a `Trainer` starts from the weights that its objective's module has; load them there, and leave \
+             `init` unset"
+        );
+        ensure!(
+            self.train.objective == ObjectiveConfig::default(),
+            "a `Trainer` trains the objective that it is given, but `train.objective` names `{}`; leave that out, or \
+             call `mila::train`",
+            self.train.objective.kind()
+        );
         Ok(())
     }
 
-    /// Whether this step's validation loss is the lowest yet, in a run that keeps checkpoints on its way.
-    fn mark_if_best(&mut self, observe: &mut dyn FnMut(Event<'_>)) -> Result<bool> {
-        let train = &self.config.train;
-        let step = self.progress.step;
-        let (Some(mut val_loss), Some(split)) = (self.report.val_loss, &self.course.validation) else {
-            return Ok(false);
-        };
-        if train.checkpoint_every == 0 {
-            return Ok(false);
-        }
-        // The last validation covers other tokens than those before it, so it can't be compared with them.
-        if step == train.steps
-            && train.eval_every > 0
-            && !split.is_within(train.eval_tokens.min(FINAL_EVAL_TOKENS))
-        {
-            val_loss =
-                split.evaluate(&mut self.model.model, train.eval_tokens, &self.options.ranks, observe)?.loss;
-            self.built = false;
-        }
-        let is_best = self.progress.best.is_none_or(|best| val_loss < best.val_loss);
-        if is_best {
-            self.progress.best = Some(Best { step, val_loss });
-        }
-        Ok(is_best)
+    fn settle_steps(&mut self) -> Result<()> {
+        self.train.prefer_changed_steps();
+        let examples = self.objective.dataset_size();
+        ensure!(
+            examples.is_some() || self.train.epochs.is_none(),
+            "`train.epochs` needs the objective's `dataset_size`; give it one, or set `train.steps`"
+        );
+        ensure!(examples != Some(0), "the objective's data set is empty");
+        self.train.settle_steps(examples.unwrap_or(0) as f64 / self.train.sequences() as f64);
+        Ok(())
     }
 
-    /// The loss over a spread of `train.eval_tokens`, or at the run's end over far more.
-    fn validate(&mut self, observe: &mut dyn FnMut(Event<'_>)) -> Result<Option<f64>> {
-        let Some(split) = &self.course.validation else { return Ok(None) };
-        self.built = false;
-        let model = &mut self.model.model;
-        let ranks = &self.options.ranks;
-        let result = match self.progress.step == self.config.train.steps {
-            true => split.evaluate_start(model, FINAL_EVAL_TOKENS, ranks, observe)?,
-            false => split.evaluate(model, self.config.train.eval_tokens, ranks, observe)?,
-        };
-        Ok(Some(result.loss))
-    }
-
-    fn save(&mut self, observe: &mut dyn FnMut(Event<'_>)) -> Result<()> {
-        let saved = std::mem::replace(&mut self.saved, true);
-        let Some(run) = self.run.as_mut().filter(|_| !saved) else { return Ok(()) };
-        // A finite gradient can still overflow a weight, and such a checkpoint would push a good one out.
-        if non_finite::any_weight(&self.model.model)? {
-            return Err(non_finite::stop(self.progress.step, "update", &self.model.model));
+    /// What is saved as `config.json`.
+    fn config(&mut self) -> Result<Value> {
+        let settings = self.settings.take().transpose().context("can't save the objective's settings")?;
+        let train = train_section(&self.train, settings);
+        let module = self.objective.module();
+        if let Some(model) = module.as_language_model() {
+            return Ok(json!({"model": model.model().config(), "train": train, "report": self.report}));
         }
-        let note = &mut |text: &str| observe(Event::Note(text));
-        run.save(&self.config, &self.model, &self.optimizer, &mut self.progress, note)
+        self.report.sample_tokens = 0;
+        let module = module.as_module();
+        let module = json!({"type": module.kind(), "parameters": module.parameter_count()});
+        Ok(json!({"module": module, "train": train, "report": self.report}))
     }
+}
+
+fn device_of(module: &dyn Module) -> Result<Device> {
+    let parameters = module.named_parameters(Depth::All);
+    let (_, first) = parameters.first().context("the objective's module has no parameters to train")?;
+    Ok(first.spec().device)
+}
+
+/// The keys of `train` that the trainer reads, with the objective's own `settings`.
+fn train_section(train: &TrainConfig, settings: Option<Value>) -> Value {
+    let mut section = json!(train);
+    if let Some(keys) = section.as_object_mut() {
+        keys.retain(|key, _| {
+            !["objective", "sequence", "mask_documents", "eval_tokens"].contains(&key.as_str())
+        });
+        keys.extend(settings.map(|settings| ("objective".into(), settings)));
+    }
+    section
+}
+
+/// Reads back what [`train_section`] gave a checkpoint.
+fn saved_train_section(checkpoint: &Path) -> Result<(TrainConfig, Option<Value>)> {
+    let mut section = folder::read_raw_config(checkpoint)?["train"].take();
+    let settings = section.as_object_mut().and_then(|keys| keys.shift_remove("objective"));
+    let train = json::parse(&section).with_context(|| format!("in `train` of {}", checkpoint.display()))?;
+    Ok((train, settings))
 }

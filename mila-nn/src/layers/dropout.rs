@@ -1,5 +1,7 @@
 //! Dropout.
 
+use std::sync::atomic::Ordering;
+
 use anyhow::{Context, Result};
 use mila_core::ops::{DropoutSpec, Op};
 use mila_core::{Device, Gradient, Mode, Position, Random, Shape, Tensor};
@@ -116,8 +118,9 @@ impl Layer for Dropout {
         let context = self.pass.context();
         if !context.repeating {
             let sequences = shape.first().copied().unwrap_or(1);
-            let first = context
-                .first_sequence
+            let in_run = context.position_in_run.as_ref().map(|position| position.load(Ordering::Relaxed));
+            let first = in_run
+                .or(context.first_sequence)
                 .unwrap_or(self.sequences_seen)
                 .wrapping_mul((shape.elements() / sequences) as u64);
             self.sequences_seen += sequences as u64;

@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use serde_json::{Map, Value, json};
 
 use crate::data::record::ASSISTANT;
-use crate::text::{ChatTemplate, PLACEHOLDER};
+use crate::tokenizer::{ChatTemplate, PLACEHOLDER};
 
 /// Finds the answers of one chat. An answer runs from where generation would start to the token at which it would stop.
 pub(super) struct Locator<'a> {

@@ -14,8 +14,8 @@ use support::Arguments;
 pub(super) use support::Support;
 
 use super::record::{ASSISTANT, Chat, Turn};
-use crate::store::folder::{CHAT_TEMPLATE, TextFiles};
-use crate::text::{BREAK, ChatTemplate, SHORT_CHAT, TurnEnd};
+use crate::tokenizer::files::{CHAT_TEMPLATE, TextFiles};
+use crate::tokenizer::{BREAK, ChatTemplate, SHORT_CHAT, TurnEnd};
 
 /// A chat as the model reads it.
 pub(super) struct Rendered {

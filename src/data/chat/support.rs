@@ -4,7 +4,7 @@ use anyhow::{Result, ensure};
 use serde_json::{Map, Value, json};
 
 use crate::data::record::{ASSISTANT, Chat, Turn};
-use crate::text::{ChatTemplate, Dumps};
+use crate::tokenizer::{ChatTemplate, Dumps};
 
 /// What a template writes out. By default, only the text of messages.
 #[derive(Clone, Copy, Default)]

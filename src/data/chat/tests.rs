@@ -1,11 +1,11 @@
 use serde_json::{Value, json};
 
 use super::*;
-use crate::data::Settings;
 use crate::data::record::{Record, Tally};
 use crate::data::table::parse_line;
-use crate::store::folder::CHAT_TEMPLATE;
-use crate::{DataConfig, Tokenizer, TokenizerConfig};
+use crate::data::{DataConfig, Settings};
+use crate::tokenizer::files::CHAT_TEMPLATE;
+use crate::tokenizer::{Tokenizer, TokenizerConfig};
 
 fn turns(body: &str, open: &str) -> String {
     format!("{{% for m in messages %}}{body}{{% endfor %}}{{{{ '{open}' if add_generation_prompt }}}}")

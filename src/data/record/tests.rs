@@ -3,9 +3,8 @@ use mila_core::Random;
 use serde_json::{Value, json};
 
 use super::*;
-use crate::DataConfig;
-use crate::data::Settings;
 use crate::data::table::parse_line;
+use crate::data::{DataConfig, Settings};
 
 fn read(line: &str, data: &Value, tally: &mut Tally) -> Result<Option<Record>> {
     let data: DataConfig = serde_json::from_value(data.clone())?;

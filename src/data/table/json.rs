@@ -12,7 +12,7 @@ use serde_json::value::RawValue;
 use super::lines::Lines;
 use super::{Bounded, Place, Row, Rows};
 use crate::data::record::is_part;
-use crate::files::TextReader;
+use crate::io::files::TextReader;
 
 const NOT_AN_OBJECT: &str =
     "it is not a JSON object, such as {\"text\": \"...\"}; to train on the file as it is, name it .txt";

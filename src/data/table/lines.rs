@@ -3,7 +3,7 @@
 use anyhow::{Result, ensure};
 
 use super::LONGEST_RECORD;
-use crate::files::TextReader;
+use crate::io::files::TextReader;
 
 /// Lines end with LF, CRLF or CR. Blank ones are counted and passed over.
 pub(super) struct Lines {

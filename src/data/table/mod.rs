@@ -21,7 +21,7 @@ use serde_json::Value;
 
 use super::settings::Settings;
 
-use crate::files::TextReader;
+use crate::io::files::TextReader;
 
 /// The most text in one record: many times a long book.
 const LONGEST_RECORD: usize = 64 << 20;

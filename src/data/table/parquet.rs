@@ -10,7 +10,7 @@ use parquet::record::reader::RowIter;
 use serde_json::{Value, json};
 
 use super::{Place, Row, Rows};
-use crate::files::parse_guarded;
+use crate::io::files::parse_guarded;
 
 const DAMAGED: &str = "it is no Parquet file that mila can read; copy or export it again";
 

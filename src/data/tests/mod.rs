@@ -12,8 +12,9 @@ use tempfile::TempDir;
 
 use super::TokenizerChoice::{Given, Make};
 use super::*;
-use crate::store::folder::TextFiles;
-use crate::{Event, Tokenizer, TokenizerConfig};
+use crate::io::progress::Progress;
+use crate::tokenizer::files::TextFiles;
+use crate::tokenizer::{Tokenizer, TokenizerConfig};
 
 const CHAR: &TokenizerConfig = &TokenizerConfig::Char {};
 const BYTE: &TokenizerConfig = &TokenizerConfig::Byte {};
@@ -49,8 +50,8 @@ fn load(folder: &TempDir, data: Value, tokenizer: TokenizerChoice) -> Result<(Co
     let mut data: DataConfig = serde_json::from_value(data)?;
     data.resolve_paths(|_| folder.path());
     let mut notes = Vec::new();
-    let observe = &mut |event: Event<'_>| {
-        notes.extend(if let Event::Note(note) = event { Some(note.into()) } else { None })
+    let observe = &mut |event: Progress<'_>| {
+        notes.extend(if let Progress::Note(note) = event { Some(note.into()) } else { None })
     };
     Ok((Corpus::load(&data, &Settings::of(&data, 1)?, tokenizer, observe)?, notes))
 }

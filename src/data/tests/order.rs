@@ -5,7 +5,9 @@ use mila_nn::Batch;
 
 use super::super::tokens::{LAST, PROMPT};
 use super::*;
-use crate::CpuOptions;
+use mila_cpu::CpuOptions;
+
+use crate::formats::trained_on::TooLong;
 
 /// Records of these lengths, whose tokens all count up from a multiple of 1,000, so that each is its own.
 fn records(lengths: &[usize], has_prompts: bool) -> Tokens {

@@ -16,7 +16,7 @@ pub(super) const RECORDS: &str = r#"{"text": "añ"}
 /// A character at a time: prompts in brackets, `$` for the end token, and `|` after each document.
 pub(super) fn shown(tokens: &Tokens, corpus: &Corpus) -> String {
     let mut text = String::new();
-    let mut stream = crate::TextStream::new(corpus.text.tokenizer.as_ref().unwrap(), &[]);
+    let mut stream = crate::tokenizer::TextStream::new(corpus.text.tokenizer.as_ref().unwrap(), &[]);
     tokens
         .for_each_block(u8::MAX, |ids, marks| {
             for (&id, &mark) in ids.iter().zip(marks) {

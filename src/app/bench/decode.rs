@@ -1,0 +1,160 @@
+//! The rates of prefill and of decoding.
+
+use std::time::Instant;
+
+use anyhow::{Result, ensure};
+use mila_core::memory::Need;
+use mila_core::{DType, Device, Random, Tensor};
+use mila_nn::{Depth, ModuleExt, limits};
+use serde::Serialize;
+
+use super::median;
+use crate::infer::{Engine, EngineOptions, Sampling};
+use crate::model::LanguageModel;
+
+/// Far more than any processor's caches hold.
+const SWEEP_BYTES: usize = 512 << 20;
+
+/// What [`decode`] runs: random prompts, continued greedily.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct DecodeWorkload {
+    /// The sequences that run at once.
+    pub batch: usize,
+    /// The tokens of each prompt.
+    pub prompt_tokens: usize,
+    /// The decoding steps that follow.
+    pub new_tokens: usize,
+    /// How often it is timed. The rates are the medians.
+    pub runs: usize,
+    /// The type of keys and values, as in [`EngineOptions::cache`].
+    pub cache: Option<DType>,
+}
+
+impl Default for DecodeWorkload {
+    fn default() -> Self {
+        Self { batch: 1, prompt_tokens: 256, new_tokens: 64, runs: 3, cache: None }
+    }
+}
+
+/// What a [`DecodeWorkload`] came to. Rates count the tokens of all sequences.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct DecodeRates {
+    /// The workload, with the cache's type filled in.
+    #[serde(flatten)]
+    pub workload: DecodeWorkload,
+    /// Prompt tokens a second.
+    pub prefill_tokens_per_s: f64,
+    /// New tokens a second.
+    pub decode_tokens_per_s: f64,
+    /// The weights that one decoding step has to read.
+    pub step_weight_bytes: usize,
+    /// The keys and values that it has to read, on average.
+    pub step_cache_bytes: usize,
+    /// The best rate at which the device read memory, between the runs.
+    pub bandwidth_bytes_per_s: f64,
+    /// The share of that rate at which decoding read those bytes.
+    pub bandwidth_share: f64,
+}
+
+/// Times prefill and decoding, in turn with the device's memory. The workload must fit in the model's context.
+pub fn decode(model: &mut LanguageModel, workload: &DecodeWorkload) -> Result<DecodeRates> {
+    let DecodeWorkload { batch, prompt_tokens, new_tokens, runs, cache } = *workload;
+    limits::sizes(&[
+        ("batch", batch),
+        ("prompt_tokens", prompt_tokens),
+        ("new_tokens", new_tokens),
+        ("runs", runs),
+    ])?;
+    let vocab = model.model.config().vocab as u64;
+    let context = model.model.config().context;
+    ensure!(
+        prompt_tokens + new_tokens <= context,
+        "{prompt_tokens} prompt tokens and {new_tokens} new ones do not fit in the model's context of {context}; ask for fewer"
+    );
+    let device = model.device()?;
+    Need::new(SWEEP_BYTES).expect_on(&device, "measuring the bandwidth", "free some memory")?;
+    let mut memory = Memory::new(&device)?;
+    let mut engine = Engine::new(model, &EngineOptions { batch, cache, ..EngineOptions::default() })?;
+    let fix = "lower `--batch`, `--prompt-tokens` or `--new-tokens`";
+    engine.cache().expect_room(batch, prompt_tokens + new_tokens, fix)?;
+    let mut time = |prompt_tokens: usize, new_tokens: usize| {
+        let prompt = |index| {
+            Vec::from_iter((0..prompt_tokens as u64).map(|at| Random::new(index).below(at, vocab) as u32))
+        };
+        // The first token comes with the prompt.
+        let sampling = Sampling { ignore_eos: true, slide: true, ..Sampling::greedy(new_tokens + 1) };
+        engine.generate(&Vec::from_iter((0..batch as u64).map(prompt)), &sampling, |_, _| Ok(()))
+    };
+    time(prompt_tokens.min(32), new_tokens.min(4))?;
+    let mut prefill = Vec::new();
+    let mut decode = Vec::new();
+    let mut bandwidth = memory.rate()?;
+    for _ in 0..runs {
+        let generation = time(prompt_tokens, new_tokens)?;
+        prefill.push(generation.prefill_s);
+        decode.push(generation.decode_s);
+        bandwidth = bandwidth.max(memory.rate()?);
+    }
+
+    let step_s = median(decode) / new_tokens as f64;
+    let step_weight_bytes = engine.model().step_weight_bytes(batch);
+    let step_cache_bytes = engine.cache().token_bytes() * batch * (2 * prompt_tokens + new_tokens + 1) / 2;
+    Ok(DecodeRates {
+        workload: DecodeWorkload { cache: Some(engine.cache().dtype()), ..*workload },
+        prefill_tokens_per_s: (batch * prompt_tokens) as f64 / median(prefill),
+        decode_tokens_per_s: batch as f64 / step_s,
+        step_weight_bytes,
+        step_cache_bytes,
+        bandwidth_bytes_per_s: bandwidth,
+        bandwidth_share: (step_weight_bytes + step_cache_bytes) as f64 / step_s / bandwidth,
+    })
+}
+
+impl LanguageModel {
+    /// Every weight but the tables that are only looked up in, and the experts that no token is expected to choose.
+    fn step_weight_bytes(&self, batch: usize) -> usize {
+        let config = self.model.config();
+        let blocks = self.model.config().blocks().unwrap_or_default();
+        let chosen = |name: &str, experts: usize| {
+            let layer: usize = name.strip_prefix("blocks.")?.split('.').next()?.parse().ok()?;
+            let top_k = serde_json::to_value(&blocks.get(layer)?.mlp).ok()?.get("top_k")?.as_f64()?;
+            Some(1.0 - (1.0 - top_k / experts as f64).powi(batch as i32))
+        };
+        let read = self.model.named_parameters(Depth::All).into_iter().map(|(name, slot)| {
+            let spec = slot.spec();
+            let share = match *spec.shape {
+                [rows, _] if name.starts_with("embedding.") => {
+                    f64::from(config.head.tied && rows == config.vocab)
+                }
+                [experts, _, _] => chosen(&name, experts).unwrap_or(1.0),
+                _ => 1.0,
+            };
+            (slot.stored_bytes() as f64 * share) as usize
+        });
+        read.sum()
+    }
+}
+
+/// A block of the device's memory to read.
+struct Memory(Tensor);
+
+impl Memory {
+    fn new(device: &Device) -> Result<Self> {
+        let mut block = Tensor::zeros([SWEEP_BYTES / size_of::<f32>()], DType::F32, device)?;
+        // Pages that were never written would all be the same page.
+        block.clear().map(|()| Self(block))
+    }
+
+    /// Bytes a second, at best.
+    fn rate(&mut self) -> Result<f64> {
+        let device = self.0.device().clone();
+        (0..3).try_fold(0f64, |best, _| {
+            device.synchronize()?;
+            let start = Instant::now();
+            let bytes = device.backend().probe_bandwidth(&mut self.0)?;
+            device.synchronize().map(|()| best.max(bytes as f64 / start.elapsed().as_secs_f64()))
+        })
+    }
+}

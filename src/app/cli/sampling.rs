@@ -1,0 +1,77 @@
+//! The options that the commands which decode have in common.
+
+use anyhow::{Context, Result};
+use clap::Args;
+use mila_core::DType;
+
+use crate::infer::{Sampling, new_seed};
+
+/// How tokens are chosen, and when to stop.
+#[derive(Args)]
+#[command(next_help_heading = "Sampling")]
+pub(super) struct SamplingFlags {
+    /// The most new tokens for each prompt or reply [default: 256; in chat, the model's or 1024]
+    #[arg(long, value_name = "N")]
+    max_tokens: Option<usize>,
+    /// 0 always takes the most likely token [default: 1; in chat, the model's or 0.7]
+    #[arg(long, value_name = "T", allow_negative_numbers = true)]
+    temperature: Option<f64>,
+    /// Keep only this many of the most likely tokens [default: 0, which keeps all; in chat, the model's]
+    #[arg(long, value_name = "K")]
+    top_k: Option<usize>,
+    /// Keep the fewest tokens whose probabilities add up to this [default: 1; in chat, the model's or 0.9]
+    #[arg(long, value_name = "P", allow_negative_numbers = true)]
+    top_p: Option<f64>,
+    /// Keep the tokens that are at least this share as likely as the most likely [default: 0; in chat, the model's]
+    #[arg(long, value_name = "P", allow_negative_numbers = true)]
+    min_p: Option<f64>,
+    /// Above 1, makes the tokens that have occurred less likely [default: 1; in chat, the model's]
+    #[arg(long, value_name = "R", allow_negative_numbers = true)]
+    repetition_penalty: Option<f64>,
+    /// Makes sampling repeatable [default: a new one each time]
+    #[arg(long, value_name = "N")]
+    seed: Option<u64>,
+    /// End before this text; repeat it for more
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    stop: Vec<String>,
+    /// End at this id too; repeat it for more
+    #[arg(long, value_name = "ID")]
+    end_token: Vec<u32>,
+    /// At the end of the context, carry on from the latest half of it
+    #[arg(long)]
+    slide: bool,
+}
+
+impl SamplingFlags {
+    /// `defaults`, with what the flags say.
+    pub fn resolve(self, defaults: Sampling) -> Sampling {
+        Sampling {
+            max_tokens: self.max_tokens.unwrap_or(defaults.max_tokens),
+            repetition_penalty: self.repetition_penalty.unwrap_or(defaults.repetition_penalty),
+            temperature: self.temperature.unwrap_or(defaults.temperature),
+            top_k: self.top_k.unwrap_or(defaults.top_k),
+            top_p: self.top_p.unwrap_or(defaults.top_p),
+            min_p: self.min_p.unwrap_or(defaults.min_p),
+            seed: self.seed.unwrap_or_else(new_seed),
+            stop: self.stop,
+            end_tokens: self.end_token,
+            slide: self.slide,
+            ..defaults
+        }
+    }
+}
+
+/// How keys and values are held.
+#[derive(Args)]
+pub(super) struct Cache {
+    /// Hold keys and values as f32, f16 or bf16 [default: f32 beside f32 weights, else 16 bits]
+    #[arg(long, value_name = "TYPE", value_parser = cache_type)]
+    pub cache: Option<DType>,
+}
+
+fn cache_type(name: &str) -> Result<DType> {
+    let mut known = [DType::F32, DType::F16, DType::BF16].into_iter();
+    known
+        .find(|dtype| dtype.to_string().eq_ignore_ascii_case(name))
+        .context("the cache holds f32, f16 or bf16")
+}

@@ -1,0 +1,15 @@
+//! What joins the rest into a product: the config and its recipes, `train`, the benchmarks, the server and the command.
+
+pub mod bench;
+#[cfg(feature = "cli")]
+pub mod cli;
+pub(crate) mod config;
+pub mod doctor;
+pub(crate) mod event;
+mod fitting;
+mod observed;
+pub(crate) mod prepare;
+pub(crate) mod run;
+#[cfg(feature = "serve")]
+pub(crate) mod serve;
+mod tuning;

@@ -1,0 +1,111 @@
+//! Tokenizing outside a run.
+
+use std::path::PathBuf;
+use std::time::Instant;
+
+use anyhow::{Context, Result};
+use serde::Serialize;
+
+use crate::app::config::Config;
+use crate::app::event::{Event, relay};
+use crate::data::{Corpus, Keep, Lengths, Settings, Span, TokenizerChoice, preview};
+use crate::io::progress::Progress;
+use mila_cpu::CpuOptions;
+
+/// What [`prepare`] needs beside a config.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct PrepareOptions {
+    /// A new or empty folder for the tokens. By default they go to the cache, where training finds them.
+    pub out: Option<PathBuf>,
+    /// The model that will be fine-tuned, whose tokenizer and chat template then apply.
+    pub init: Option<PathBuf>,
+    /// How many of the first training records to give as [`Prepared::shown`].
+    pub show: usize,
+}
+
+/// Data that has been tokenized.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Prepared {
+    /// The folder, which can be given as data.
+    #[serde(rename = "out")]
+    pub folder: PathBuf,
+    /// The tokens of the training split.
+    pub tokens: usize,
+    /// Those of the validation split.
+    pub val_tokens: usize,
+    /// The records of the training split that `data.too_long` does not skip, or 0 for a stream.
+    pub records: usize,
+    /// Those of the validation split.
+    pub val_records: usize,
+    /// The tokens of the longest record, up to the last that is learnt.
+    pub longest: usize,
+    /// The keys and columns that hold something and play no part.
+    pub unused_keys: Vec<String>,
+    /// The ids that a model must cover.
+    pub vocab: usize,
+    /// The seconds that it took.
+    pub elapsed_s: f64,
+    /// Some records as the model will see them, or the start of a stream.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub shown: Vec<Vec<Span>>,
+}
+
+/// Tokenizes the data of `config` on all cores, in memory that does not grow with it. [`train`](crate::train)
+/// does the same by itself, so this is for doing it ahead of time, or for keeping the tokens.
+///
+/// ```
+/// use mila::{Config, DataSource, PrepareOptions};
+///
+/// let folder = tempfile::tempdir()?;
+/// let text = folder.path().join("notes.txt");
+/// std::fs::write(&text, "abcd".repeat(25))?;
+/// let mut config = Config::default();
+/// config.data.train = vec![DataSource::Path(text)];
+///
+/// let mut options = PrepareOptions::default();
+/// options.out = Some(folder.path().join("tokens"));
+/// let prepared = mila::prepare(&config, &options, |_| {})?;
+/// assert_eq!((prepared.tokens, prepared.val_tokens, prepared.vocab), (90, 10, 4));
+/// config.data.train = vec![DataSource::Path(prepared.folder)];
+/// # Ok::<(), mila::Error>(())
+/// ```
+pub fn prepare(
+    config: &Config,
+    options: &PrepareOptions,
+    observe: impl FnMut(Event<'_>),
+) -> Result<Prepared> {
+    let mut observe = relay(observe);
+    let given = options.init.as_ref().map(|init| config.text_for_tuning(init, &mut observe)).transpose()?;
+    let choice = given.as_ref().map_or(TokenizerChoice::Make(&config.tokenizer), TokenizerChoice::Given);
+    let keep = options.out.as_deref().map_or(Keep::InCache, Keep::In);
+    let started = Instant::now();
+    let settings = Settings::of(&config.data, config.train.seed)?;
+    let corpus = Corpus::load_to(keep, &config.data, &settings, choice, &mut observe)?;
+
+    // The tokens suit any sequence and any model of this tokenizer, so here a refusal is only foretold.
+    let context = config.context_for(options.init.as_deref(), &CpuOptions::default().threads(1).open()?);
+    let context = context.unwrap_or(super::fitting::Context::of(config, None));
+    let fit = corpus.fit(config, context)?;
+    match corpus.check_fit(fit, context) {
+        Ok(note) => note.iter().for_each(|text| observe(Progress::Note(text))),
+        Err(error) => observe(Progress::Note(&format!("warning: training will be refused: {error}"))),
+    }
+    let train = Lengths::of_kept(&[&corpus.train], fit)?;
+    let validation = Lengths::of_kept(&[&corpus.validation], fit)?;
+    let shown =
+        corpus.text.tokenizer.as_ref().map(|tokenizer| preview(&corpus.train, fit, tokenizer, options.show));
+    Ok(Prepared {
+        tokens: corpus.train.len(),
+        val_tokens: corpus.validation.len(),
+        records: train.records,
+        val_records: validation.records,
+        longest: train.longest().max(validation.longest()),
+        vocab: corpus.vocab()?,
+        elapsed_s: started.elapsed().as_secs_f64(),
+        shown: shown.transpose()?.unwrap_or_default(),
+        unused_keys: corpus.findings.unused_keys,
+        folder: corpus.folder.context("nothing was written")?,
+    })
+}

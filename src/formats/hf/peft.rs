@@ -1,0 +1,153 @@
+//! Writing a model's adapters in the format of Hugging Face's PEFT.
+
+use std::collections::BTreeSet;
+use std::ops::Range;
+use std::path::Path;
+
+use anyhow::{Result, ensure};
+use mila_core::{Device, Tensor};
+use mila_nn::{Component, Depth, LowRank, Model, ModuleExt, StateDict, low_ranks};
+use serde_json::json;
+
+use super::counterpart::TRANSFORMERS;
+use super::family::Family;
+use super::names::{HEAD, Spelling};
+use crate::formats::export::{Exported, Exporter};
+use crate::formats::folder::{ADAPTER_WEIGHTS, CONFIG};
+use crate::formats::write_safetensors;
+use crate::io::files;
+
+/// One of transformers' matrices: which rows of which of our weights it is, and the adapters on any of those.
+struct Layer<'a> {
+    name: String,
+    rows: Range<usize>,
+    adapters: Vec<&'a LowRank>,
+}
+
+impl Layer<'_> {
+    fn rank(&self) -> usize {
+        self.adapters.iter().map(|adapter| adapter.a.shape().rows()).sum()
+    }
+
+    /// The one adapter of `rank` that does what all of this layer's do: theirs side by side, and zeros for the rest.
+    fn factors(&self, rank: usize, device: &Device) -> Result<[Tensor; 2]> {
+        let inputs = self.adapters[0].a.shape().width();
+        let mut a = Vec::new();
+        let mut b = vec![0f32; self.rows.len() * rank];
+        for adapter in &self.adapters {
+            let first = a.len() / inputs;
+            let own = adapter.a.shape().rows();
+            a.extend(adapter.a.to_vec::<f32>()?);
+            for (row, values) in adapter.rows.clone().zip(adapter.b.to_vec::<f32>()?.chunks_exact(own)) {
+                if self.rows.contains(&row) {
+                    b[(row - self.rows.start) * rank + first..][..own].copy_from_slice(values);
+                }
+            }
+        }
+        a.resize(rank * inputs, 0.0);
+        Ok([
+            Tensor::from_slice(&a, [rank, inputs], device)?,
+            Tensor::from_slice(&b, [self.rows.len(), rank], device)?,
+        ])
+    }
+
+    fn leaf(&self) -> &str {
+        self.name.rsplit('.').next().unwrap_or_default()
+    }
+}
+
+/// Every weight of `twin` under the family's name for its module, adapted or not.
+fn layers<'a>(family: Family, twin: &Model, adapters: &'a [LowRank]) -> Result<Vec<Layer<'a>>> {
+    let mut places = vec![("head.weight".to_owned(), HEAD.to_owned(), 0..twin.config().vocab)];
+    for link in Spelling::standard(family).links(twin)?.into_iter().filter(|link| link.ours != "head.weight")
+    {
+        let mut rows = 0..0;
+        for (name, shape) in link.parts {
+            rows = rows.end..rows.end + if link.transposed { shape.width() } else { shape[0] };
+            places.push((link.ours.clone(), name, rows.clone()));
+        }
+    }
+    let layer = |(ours, theirs, rows): (String, String, Range<usize>)| {
+        let overlaps = |adapter: &&LowRank| {
+            adapter.weight == ours && adapter.rows.start < rows.end && rows.start < adapter.rows.end
+        };
+        let adapters = adapters.iter().filter(overlaps).collect();
+        Some(Layer { name: theirs.strip_suffix(".weight")?.into(), rows, adapters })
+    };
+    Ok(places.into_iter().filter_map(layer).collect())
+}
+
+impl Exporter<'_> {
+    /// Writes the adapters alone. `base_changed` says whether the run trained other parameters too.
+    pub fn write_peft(&self, folder: &Path, base_changed: bool) -> Result<Exported> {
+        let adapters = low_ranks(self.model)?;
+        let device = self.device.clone();
+        ensure!(
+            !adapters.is_empty(),
+            "the model has no adapters; train it with `model.lora`, or use `--format hf`"
+        );
+        let lora = self.model.config().lora.clone().unwrap_or_default();
+        ensure!(
+            !lora.base_changed && !base_changed,
+            "`train.unfreeze` let this run, or one that it started from, change more than its adapters; use `--format hf`, which merges them"
+        );
+        ensure!(
+            adapters.iter().all(|adapter| !adapter.weight.ends_with(".router.weight")),
+            "PEFT has no adapter for a router; use `--format hf`, which merges it"
+        );
+        let origin = self.origin()?;
+        let text = self.exported_text()?;
+        let counterpart = self.counterpart(&TRANSFORMERS)?;
+        let family = counterpart.family;
+        let layers = layers(family, &Model::declare(counterpart.twin, &device)?, &adapters)?;
+
+        // One rank for all, as not every reader honours `rank_pattern`.
+        let rank = layers.iter().map(Layer::rank).max().unwrap_or(0);
+        let mut weights = StateDict::new();
+        let mut targets = BTreeSet::new();
+        for layer in layers.iter().filter(|layer| layer.rank() > 0) {
+            for (letter, factor) in ["A", "B"].into_iter().zip(layer.factors(rank, &device)?) {
+                weights.insert(format!("base_model.model.{}.lora_{letter}.weight", layer.name), factor);
+            }
+            let everywhere = layers.iter().all(|other| other.leaf() != layer.leaf() || other.rank() > 0);
+            targets.insert(if everywhere { layer.leaf() } else { &layer.name });
+        }
+        let alpha = adapters[0].scale * rank as f64;
+        let is_whole = (alpha - alpha.round()).abs() <= 1e-12 * alpha;
+        // A folder is named by its absolute path, which may hold an `@` of its own.
+        let on_hub = lora
+            .base
+            .as_deref()
+            .filter(|base| !Path::new(base).is_absolute())
+            .and_then(|base| base.split_once('@'));
+        let (base, revision) =
+            on_hub.map_or((lora.base.as_deref(), None), |(name, revision)| (Some(name), Some(revision)));
+        let config = json!({
+            "peft_type": "LORA", "task_type": "CAUSAL_LM", "base_model_name_or_path": base, "revision": revision,
+            "r": rank, "lora_alpha": if is_whole { json!(alpha.round() as u64) } else { json!(alpha) },
+            "lora_dropout": lora.dropout, "target_modules": targets, "fan_in_fan_out": family == Family::Gpt2,
+            "bias": "none", "inference_mode": true,
+        });
+
+        const ADAPTER_CONFIG: &str = "adapter_config.json";
+        files::write_new_folder(folder, ADAPTER_CONFIG, |draft| {
+            write_safetensors(draft.join(ADAPTER_WEIGHTS), &weights)?;
+            // Tuning may have given the model a template, or a token to stop at.
+            text.write(draft)?;
+            files::write_json(&draft.join(ADAPTER_CONFIG), &config)
+        })?;
+
+        let mut notes = Vec::new();
+        let base_config = base.map(|base| Path::new(base).join(CONFIG)).filter(|config| config.exists());
+        if origin.is_none() || base_config.is_some_and(|config| !super::is_config(&config)) {
+            notes.push(
+                "the base model is mila's own; give PEFT what `mila export --format hf` makes of it".into(),
+            );
+        }
+        let slots = self.model.named_parameters(Depth::All);
+        if slots.iter().any(|(_, slot)| slot.storage().is_some_and(|format| format.integers().is_some())) {
+            notes.push("the adapters were trained over quantized weights, so over the floats their logits differ a little".into());
+        }
+        Ok(Exported::of(family, &weights, notes))
+    }
+}

@@ -1,0 +1,213 @@
+//! From logits to tokens.
+
+use anyhow::{Result, ensure};
+use mila_core::backend::Workspace;
+use mila_core::ops::{Draw, Op, Pick, SamplerSpec};
+use mila_core::{Mode, Tensor};
+
+use super::Sampling;
+
+/// One row's settings, its point in `[0, 1)`, and the ids that it has seen.
+pub(super) type Request<'a> = (&'a Sampling, f64, &'a IdSet);
+
+/// A set of ids, in the form that the operation reads.
+#[derive(Default)]
+pub(super) struct IdSet(Vec<u32>);
+
+impl IdSet {
+    pub fn new(vocab: usize) -> Self {
+        Self(vec![0; vocab.div_ceil(32)])
+    }
+
+    pub fn insert(&mut self, id: u32) {
+        self.0[id as usize / 32] |= 1 << (id % 32);
+    }
+}
+
+/// Chooses tokens on the logits' device, without allocating.
+pub(super) struct Sampler {
+    op: Op<SamplerSpec>,
+    draws: Vec<Draw>,
+    seen: Vec<u32>,
+    picks: Vec<Pick>,
+}
+
+impl Sampler {
+    /// For up to as many rows as `logits` has, of which only the first `real` ids may be chosen.
+    pub fn new(logits: &Tensor, real: usize) -> Result<Self> {
+        let rows = logits.shape().rows();
+        let vocab = logits.shape().width();
+        let mut op = Op::new(SamplerSpec { vocab, real: real.clamp(1, vocab) });
+        let mut workspace = Workspace::new(logits.device(), logits.dtype(), Mode::Evaluation, true);
+        op.build(logits.shape(), &mut workspace)?;
+        workspace.finish(false)?;
+        Ok(Self {
+            draws: Vec::with_capacity(rows),
+            seen: Vec::with_capacity(rows * op.spec.set_words()),
+            picks: Vec::with_capacity(rows * (1 + SamplerSpec::ALTERNATIVES)),
+            op,
+        })
+    }
+
+    /// For each row, its token and then the alternatives that any row asked for.
+    pub fn choose<'a>(
+        &mut self,
+        logits: &Tensor,
+        rows: impl Iterator<Item = Request<'a>> + Clone,
+    ) -> Result<std::slice::Chunks<'_, Pick>> {
+        let spec = self.op.spec;
+        self.draws.clear();
+        self.draws.extend(rows.clone().map(|(sampling, uniform, _)| {
+            let Sampling { temperature, top_k, top_p, min_p, .. } = *sampling;
+            Draw { penalty: sampling.repetition_penalty as f32, temperature, top_k, top_p, min_p, uniform }
+        }));
+        self.seen.clear();
+        if self.draws.iter().any(|draw| draw.penalty != 1.0) {
+            rows.clone().for_each(|(_, _, seen)| self.seen.extend_from_slice(&seen.0[..spec.set_words()]));
+        }
+        let each = 1 + rows.map(|row| row.0.alternatives).max().unwrap_or(0).min(spec.real);
+        self.picks.resize(self.draws.len() * each, Pick::default());
+        if !self.draws.is_empty() {
+            self.op.ready(logits)?.0.choose(logits, &self.draws, &self.seen, &mut self.picks)?;
+        }
+        ensure!(
+            self.picks.chunks(each).all(|picks| picks[0].logprob.is_finite()),
+            "the model's logits are non-finite; its weights are damaged, or overflow their type or the cache's"
+        );
+        Ok(self.picks.chunks(each))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use mila_core::Random;
+
+    use super::*;
+    use mila_cpu::{CpuOptions, Isa};
+
+    /// A row for each of `points`, all with the same logits.
+    fn choose(
+        isa: Isa,
+        (logits, real): (&[f32], usize),
+        sampling: &Sampling,
+        seen: &[u32],
+        points: &[f64],
+    ) -> Result<Vec<Vec<Pick>>> {
+        let device = CpuOptions::default().isa(isa).threads(2).open()?;
+        let mut set = IdSet::new(logits.len());
+        seen.iter().for_each(|&id| set.insert(id));
+        let logits = Tensor::from_slice(&logits.repeat(points.len()), [points.len(), logits.len()], &device)?;
+        let rows = points.iter().map(|&point| (sampling, point, &set));
+        Ok(Sampler::new(&logits, real)?.choose(&logits, rows)?.map(<[Pick]>::to_vec).collect())
+    }
+
+    fn likeliest_first(logits: &[f64]) -> Vec<usize> {
+        let mut order = Vec::from_iter(0..logits.len());
+        order.sort_by(|&a, &b| logits[b].partial_cmp(&logits[a]).unwrap());
+        order
+    }
+
+    /// Each id's probability, by sorting.
+    fn reference(logits: &[f64], sampling: &Sampling, seen: &[u32]) -> Vec<f64> {
+        let penalized = |(id, &logit): (u32, &f64)| match (seen.contains(&id), logit > 0.0) {
+            (false, _) => logit,
+            (true, true) => logit / sampling.repetition_penalty,
+            (true, false) => logit * sampling.repetition_penalty,
+        };
+        let logits = Vec::from_iter((0..).zip(logits).map(penalized));
+        let mut order = likeliest_first(&logits);
+        order.truncate(if sampling.top_k == 0 { usize::MAX } else { sampling.top_k });
+        let weight = |id: usize| ((logits[id] - logits[order[0]]) / sampling.temperature).exp();
+        let all = order.iter().map(|&id| weight(id)).sum::<f64>();
+        let mut before = 0.0;
+        let mut weights = vec![0.0; logits.len()];
+        for &id in &order {
+            if before < sampling.top_p * all && weight(id) >= sampling.min_p {
+                weights[id] = weight(id);
+            }
+            before += weight(id);
+        }
+        weights.iter().map(|weight| weight / weights.iter().sum::<f64>()).collect()
+    }
+
+    #[test]
+    fn any_settings_choose_what_a_full_sort_would() {
+        for case in 0..400 {
+            let random = Random::new(case);
+            let any = |label: &str, values: &[f64]| {
+                values[random.fork_named(label).below(0, values.len() as u64) as usize]
+            };
+            let sampling = Sampling {
+                repetition_penalty: any("penalty", &[1.0, 1.0, 2.0, 0.5]),
+                temperature: any("temperature", &[1e-300, 0.3, 1.0, 1.7]),
+                top_k: any("k", &[0.0, 0.0, 0.0, 1.0, 3.0, 40.0, 5000.0]) as usize,
+                top_p: any("p", &[1.0, 1.0, 1e-9, 0.4321, 0.9123, 0.9987]),
+                min_p: any("min", &[0.0, 0.0, 0.05, 1.0]),
+                alternatives: any("alternatives", &[0.0, 3.0, 20.0]) as usize,
+                ..Sampling::default()
+            };
+            // The coarse grid makes ties. Three more ids are padding, and one of those is the likeliest of all.
+            let real = any("real", &[1.0, 5.0, 129.0, 1301.0]) as usize;
+            let grid = any("grid", &[2.0, 4096.0]);
+            let mut logits = Vec::from_iter(
+                (0..real + 3).map(|id| (random.normal(id as u64) * 2.0 * grid).round() / grid),
+            );
+            logits[real + 2] = 9.0;
+            if real > 3 {
+                logits[3] = f64::NEG_INFINITY;
+            }
+            let seen = Vec::from_iter(
+                (0..=real as u64 / 2).map(|i| random.fork(1).below(i, real as u64 + 3) as u32),
+            );
+            let expected = reference(&logits[..real], &sampling, &seen);
+            let order = likeliest_first(&logits[..real]);
+            let log_sum = logits.iter().map(|logit| logit.exp()).sum::<f64>().ln();
+            let narrow = Vec::from_iter(logits.iter().map(|&logit| logit as f32));
+            let points = Vec::from_iter((0..14).map(|i| random.fork(2).uniform(i)).chain([0.0, 1.0 - 1e-16]));
+            for isa in Isa::available() {
+                for (picks, point) in
+                    choose(isa, (&narrow, real), &sampling, &seen, &points).unwrap().iter().zip(&points)
+                {
+                    let id = picks[0].id as usize;
+                    let label = format!("case {case} on {isa}: {sampling:?}");
+                    let before: f64 = expected[..id].iter().sum();
+                    assert!(expected[id] > 0.0, "{label}");
+                    assert!((before - 1e-5..before + expected[id] + 1e-5).contains(point), "{label}");
+                    let others = Vec::from_iter(picks[1..].iter().map(|pick| pick.id as usize));
+                    assert_eq!(others, order[..sampling.alternatives.min(real)], "{label}");
+                    for Pick { id, logprob } in picks.iter().filter(|pick| pick.id != 3) {
+                        assert!(
+                            (f64::from(*logprob) - logits[*id as usize] + log_sum).abs() < 1e-5,
+                            "{label}"
+                        );
+                    }
+                }
+            }
+        }
+    }
+
+    #[test]
+    fn greedy_takes_the_first_of_the_best_after_the_penalty() {
+        let mut logits = vec![-3.0; 300];
+        logits[7] = 4.0;
+        logits[140] = 3.0;
+        logits[290] = 3.0;
+        logits[299] = 9.0;
+        let sampling = Sampling { repetition_penalty: 2.0, ..Sampling::greedy(1) };
+        for (seen, best) in [(&[][..], 7), (&[7], 140), (&[7, 140], 290), (&[7, 140, 290], 7)] {
+            for isa in Isa::available() {
+                assert_eq!(choose(isa, (&logits, 299), &sampling, seen, &[0.9]).unwrap()[0][0].id, best);
+            }
+        }
+    }
+
+    #[test]
+    fn non_finite_logits_are_an_error() {
+        for bad in [f32::NAN, f32::INFINITY] {
+            for (isa, real) in Isa::available().into_iter().flat_map(|isa| [(isa, 1), (isa, 3)]) {
+                let chosen = choose(isa, (&[0.0, bad, 1.0], real), &Sampling::default(), &[], &[0.0]);
+                assert!(chosen.is_err(), "{bad} on {isa}");
+            }
+        }
+    }
+}

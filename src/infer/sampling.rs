@@ -1,0 +1,162 @@
+//! How tokens are chosen, and when to stop.
+
+use anyhow::{Result, bail, ensure};
+use mila_core::ops::SamplerSpec;
+use mila_nn::limits;
+
+use crate::formats::generation::Preferred;
+use crate::model::LanguageModel;
+use crate::tokenizer::ChatTemplate;
+
+/// How one sequence's tokens are chosen, and when it ends. The filters apply in the order of their fields.
+///
+/// ```
+/// let mut sampling = mila::Sampling::default();
+/// (sampling.temperature, sampling.top_p, sampling.seed) = (0.8, 0.9, 1);
+/// sampling.stop.push("\n\n".into());
+/// ```
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Sampling {
+    /// The most new tokens.
+    pub max_tokens: usize,
+    /// For each id that the prompt or the new tokens hold, divides a positive logit and multiplies a negative one.
+    pub repetition_penalty: f64,
+    /// What logits are divided by. 0 always takes the most likely token.
+    pub temperature: f64,
+    /// Keeps only this many of the most likely tokens, or all if it is 0.
+    pub top_k: usize,
+    /// Keeps the fewest of the most likely whose probabilities add up to this.
+    pub top_p: f64,
+    /// Keeps those that are at least this share as likely as the most likely.
+    pub min_p: f64,
+    /// The same seed and prompt give the same tokens, whatever else is in the batch.
+    pub seed: u64,
+    /// The text ends before the first of these to appear in it.
+    pub stop: Vec<String>,
+    /// Ids that end the sequence, besides the model's own end tokens.
+    pub end_tokens: Vec<u32>,
+    /// Whether to emit the model's own end tokens and carry on.
+    pub ignore_eos: bool,
+    /// Whether to carry on at the end of the context, from the latest half of it.
+    pub slide: bool,
+    /// How many of the most likely tokens to report at each step, up to 20.
+    pub alternatives: usize,
+}
+
+impl Default for Sampling {
+    fn default() -> Self {
+        Self {
+            max_tokens: 256,
+            repetition_penalty: 1.0,
+            temperature: 1.0,
+            top_k: 0,
+            top_p: 1.0,
+            min_p: 0.0,
+            seed: 0,
+            stop: Vec::new(),
+            end_tokens: Vec::new(),
+            ignore_eos: false,
+            slide: false,
+            alternatives: 0,
+        }
+    }
+}
+
+impl Sampling {
+    /// Always the most likely token.
+    pub fn greedy(max_tokens: usize) -> Self {
+        Self { max_tokens, temperature: 0.0, ..Self::default() }
+    }
+
+    /// Ends at these ids too, unless it ignores the model's end tokens.
+    pub(crate) fn end_with_turn(&mut self, reply_ends: &[u32]) {
+        self.end_tokens.extend(reply_ends.iter().filter(|_| !self.ignore_eos));
+    }
+
+    pub(crate) fn check(&self, Bounds { vocab, has_text, .. }: Bounds) -> Result<()> {
+        let Self { top_p, min_p, repetition_penalty: penalty, alternatives, .. } = *self;
+        let most = SamplerSpec::ALTERNATIVES;
+        limits::non_negative(&[("temperature", self.temperature)])?;
+        ensure!(top_p > 0.0 && top_p <= 1.0, "`top_p` must be above 0 and at most 1, got {top_p}");
+        ensure!((0.0..=1.0).contains(&min_p), "`min_p` must be from 0 to 1, got {min_p}");
+        ensure!(
+            (0.01..=100.0).contains(&penalty),
+            "`repetition_penalty` must be from 0.01 to 100, with 1 for none; got {penalty}"
+        );
+        ensure!(alternatives <= most, "`alternatives` must be at most {most}, got {alternatives}");
+        ensure!(self.stop.iter().all(|stop| !stop.is_empty()), "a stop string is empty; leave it out");
+        ensure!(
+            self.stop.is_empty() || has_text,
+            "the model has no tokenizer, so no text to find a stop string in; give an end token instead"
+        );
+        if let Some(id) = self.end_tokens.iter().find(|&&id| id as usize >= vocab) {
+            bail!("the end token {id} is out of range: the model's vocabulary has {vocab} ids, from 0");
+        }
+        Ok(())
+    }
+}
+
+impl LanguageModel {
+    /// `otherwise`, with the settings that the model's `generation_config.json` has. `mila chat` and the server start
+    /// from these.
+    pub fn sampling(&self, otherwise: Sampling) -> Result<Sampling> {
+        let own = Preferred::of(&self.text)?;
+        Ok(Sampling {
+            max_tokens: own.max_new_tokens.unwrap_or(otherwise.max_tokens),
+            temperature: own.temperature.unwrap_or(otherwise.temperature),
+            top_k: own.top_k.unwrap_or(otherwise.top_k),
+            top_p: own.top_p.unwrap_or(otherwise.top_p),
+            min_p: own.min_p.unwrap_or(otherwise.min_p),
+            repetition_penalty: own.repetition_penalty.unwrap_or(otherwise.repetition_penalty),
+            ..otherwise
+        })
+    }
+
+    /// The ids that end a reply in `template`, of those that the model has.
+    pub(crate) fn reply_ends(&self, template: &ChatTemplate) -> Vec<u32> {
+        let ends = self.tokenizer().map(|tokenizer| template.reply_ends(tokenizer)).unwrap_or_default();
+        ends.into_iter().filter(|&id| (id as usize) < self.model.config().vocab).collect()
+    }
+}
+
+/// A number that differs at every call.
+#[cfg(any(feature = "cli", feature = "serve"))]
+pub(crate) fn new_seed() -> u64 {
+    std::hash::BuildHasher::hash_one(&std::hash::RandomState::new(), ())
+}
+
+/// What a prompt and its sampling have to fit.
+#[derive(Clone, Copy)]
+pub(crate) struct Bounds {
+    pub context: usize,
+    vocab: usize,
+    has_text: bool,
+}
+
+impl Bounds {
+    pub fn of(model: &LanguageModel) -> Self {
+        let config = model.model.config();
+        Self { context: config.context, vocab: config.vocab, has_text: model.tokenizer().is_some() }
+    }
+
+    pub fn check(self, prompt: &[u32], sampling: &Sampling) -> Result<()> {
+        let vocab = self.vocab;
+        let context = self.context;
+        let len = prompt.len();
+        sampling.check(self)?;
+        ensure!(len > 0, "a prompt is empty; give at least one token to continue");
+        ensure!(
+            len <= context || sampling.slide,
+            "a prompt has {len} tokens, more than the model's context of {context}; shorten it, or let the context slide"
+        );
+        // Each turn of a chat checks all of it, and a count is vectorized where a search is not.
+        let is_outside = |id: &&u32| **id >= vocab as u32;
+        if prompt.iter().map(|id| u32::from(is_outside(&id))).sum::<u32>() > 0
+            && let Some(id) = prompt.iter().find(is_outside)
+        {
+            bail!("the prompt holds id {id}, but the model's vocabulary has {vocab} ids, from 0");
+        }
+        Ok(())
+    }
+}

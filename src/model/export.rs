@@ -1,0 +1,59 @@
+//! Writing a model in the formats of other programs.
+
+use std::path::Path;
+
+use anyhow::Result;
+use mila_core::quantize::Format;
+
+use super::LanguageModel;
+use crate::formats::export::{Exported, Exporter};
+
+impl LanguageModel {
+    /// Writes a folder, which must be new or empty, that `AutoModelForCausalLM` and `AutoTokenizer` load. An
+    /// architecture that transformers lacks is refused, with the settings that are in the way. Adapters are merged.
+    pub fn export_hf(&self, folder: impl AsRef<Path>) -> Result<Exported> {
+        if self.has_adapters() {
+            return self.merged(None)?.export_hf(folder);
+        }
+        self.expect_room_to_export()?;
+        self.exporter()?.write_hf(folder.as_ref())
+    }
+
+    /// Writes the adapters alone to a folder, which must be new or empty, that `PeftModel.from_pretrained` loads.
+    pub fn export_peft(&self, folder: impl AsRef<Path>) -> Result<Exported> {
+        let unfrozen = self.run.as_ref().and_then(|run| run["train"]["unfreeze"].as_array());
+        self.exporter()?.write_peft(folder.as_ref(), unfrozen.is_some_and(|patterns| !patterns.is_empty()))
+    }
+
+    /// Writes a GGUF file, which must be new, with the tokenizer and the chat template. Adapters are merged. A
+    /// model or a tokenizer that llama.cpp would not follow is refused, with the reason.
+    ///
+    /// `weights` of f32, f16, bf16, int8 or int4 gives F32, F16, BF16, Q8_0 or Q4_0. The default keeps their
+    /// values. They are rounded from the values that it holds, so open it in the checkpoint's own format.
+    ///
+    /// ```
+    /// # let (folder, out) = ("tests/fixtures/hf/llama", tempfile::tempdir()?);
+    /// # let file = out.path().join("model.gguf");
+    /// let model = mila::LanguageModel::open(folder, &mila::default_device()?)?;
+    /// let exported = model.export_gguf(file, Some(mila::Format::INT8))?;
+    /// assert_eq!(exported.model_type, "llama");
+    /// # Ok::<(), mila::Error>(())
+    /// ```
+    pub fn export_gguf(&self, path: impl AsRef<Path>, weights: Option<Format>) -> Result<Exported> {
+        if self.has_adapters() {
+            self.expect_tuning_to_survive(weights)?;
+            return self.merged(None)?.export_gguf(path, weights);
+        }
+        self.expect_room_to_export()?;
+        self.exporter()?.write_gguf(path.as_ref(), weights)
+    }
+
+    fn exporter(&self) -> Result<Exporter<'_>> {
+        Ok(Exporter {
+            model: &self.model,
+            text: &self.text,
+            device: self.device()?,
+            trained_on: self.recorded_training().map(|_| self.trained_on()),
+        })
+    }
+}

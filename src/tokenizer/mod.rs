@@ -1,0 +1,33 @@
+//! Tokenizers and chat templates: text to token ids and back.
+
+mod added_tokens;
+mod bpe;
+mod budget;
+mod codec;
+mod config;
+pub(crate) mod cuts;
+mod direct;
+mod encoder;
+pub(crate) mod files;
+mod jinja;
+mod literal;
+mod make;
+mod metered;
+mod spelling;
+mod stream;
+mod template;
+#[cfg(test)]
+mod tests;
+mod vocab_files;
+
+pub(crate) use added_tokens::token_text;
+pub use codec::Tokenizer;
+pub use config::TokenizerConfig;
+pub(crate) use encoder::Encoder;
+pub(crate) use jinja::Dumps;
+pub(crate) use literal::BREAK;
+pub(crate) use spelling::byte_symbol;
+pub use stream::TextStream;
+pub use template::Message;
+pub(crate) use template::{ChatTemplate, PLACEHOLDER, SHORT_CHAT, TurnEnd};
+pub(crate) use vocab_files::{QWEN2_PATTERN, TokenizerClass};
