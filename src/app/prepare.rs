@@ -105,7 +105,7 @@ pub fn prepare(
         vocab: corpus.vocab()?,
         elapsed_s: started.elapsed().as_secs_f64(),
         shown: shown.transpose()?.unwrap_or_default(),
-        unused_keys: corpus.findings.unused_keys,
+        unused_keys: corpus.summary.unused_keys,
         folder: corpus.folder.context("nothing was written")?,
     })
 }

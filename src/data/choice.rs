@@ -58,7 +58,7 @@ impl<'a> TokenizerChoice<'a> {
             );
         }
         for (shards, theirs) in prepared.iter().zip(&with_tokens) {
-            expect_to_suit(shards, theirs, &text, plan.settings.as_released)?;
+            expect_to_suit(shards, theirs, &text, plan.settings.legacy)?;
             text.follow(shards, theirs)?;
         }
         Ok(Choice::Known(text))
@@ -81,8 +81,8 @@ fn text_of_file(path: &Path) -> Result<TextFiles> {
     }
 }
 
-/// Refuses prepared tokens that `ours` would have made otherwise. A run that began on them `as_released` goes on.
-fn expect_to_suit(shards: &Shards, theirs: &TextFiles, ours: &TextFiles, as_released: bool) -> Result<()> {
+/// Refuses prepared tokens that `ours` would have made otherwise. A run that began on them `legacy` goes on.
+fn expect_to_suit(shards: &Shards, theirs: &TextFiles, ours: &TextFiles, legacy: bool) -> Result<()> {
     let Some(tokenizer) = &ours.tokenizer else { return Ok(()) };
     let other = |what| {
         format!(
@@ -98,7 +98,7 @@ fn expect_to_suit(shards: &Shards, theirs: &TextFiles, ours: &TextFiles, as_rele
             || is_same(&Tokenizer::load(shards.folder.join(TOKENIZER))?),
         other("tokenizer")
     );
-    if shards.findings.has_chats && ChatTemplate::exists(ours) && !as_released {
+    if shards.summary.has_chats && ChatTemplate::exists(ours) && !legacy {
         let [ours, theirs] =
             [ours, theirs].map(|text| ChatTemplate::of(text).map(|template| template.identity()));
         ensure!(ours? == theirs?, other("chat template"));
@@ -140,7 +140,7 @@ impl TextFiles {
         if shards.splits[0].holds_examples() {
             self.add_end_tokens(theirs.end_tokens.iter().copied());
         }
-        if !shards.findings.has_chats {
+        if !shards.summary.has_chats {
             return Ok(());
         }
         if !ChatTemplate::exists(self)

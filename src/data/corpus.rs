@@ -13,7 +13,7 @@ use super::input::Input;
 use super::listing::{Listing, Purpose};
 use super::reading::Plan;
 use super::settings::Settings;
-use super::shards::{Findings, MANIFEST, SHARD_TOKENS, Shards, Writer};
+use super::shards::{DataSummary, MANIFEST, SHARD_TOKENS, Shards, Writer};
 use super::survey::Survey;
 use super::{DataConfig, Marked, Tokens, Validation};
 use crate::io::files;
@@ -41,7 +41,7 @@ pub(crate) struct Corpus {
     pub(crate) text: TextFiles,
     /// The prepared folder that was made or found for text.
     pub folder: Option<PathBuf>,
-    pub findings: Findings,
+    pub summary: DataSummary,
     /// Whether any of it was read from files of records, and not as tokens.
     pub(crate) read_records: bool,
 }
@@ -70,7 +70,7 @@ impl Corpus {
             Listing::of(&data.train, Purpose::Training, settings, note)?;
         let (share, validation) = match &data.validation {
             Validation::Share(share) if check_share(*share)? > 0.0 => {
-                if held_out.is_empty() && !settings.as_released {
+                if held_out.is_empty() && !settings.legacy {
                     held_out = hold_out_of_ids(&mut inputs, *share, settings.seed)?;
                 }
                 (if held_out.is_empty() { *share } else { 0.0 }, held_out)
@@ -86,7 +86,7 @@ impl Corpus {
         let choice = choice.settle(&plan, &prepared)?;
         let read_records = plan.has_records();
         let mut corpus = Self { read_records, ..Self::follow(plan, choice, keep, observe)? };
-        corpus.findings.has_chats |= prepared.iter().any(|shards| shards.findings.has_chats);
+        corpus.summary.has_chats |= prepared.iter().any(|shards| shards.summary.has_chats);
         Ok(corpus)
     }
 
@@ -114,7 +114,7 @@ impl Corpus {
     }
 
     pub(crate) fn has_chats(&self) -> bool {
-        self.findings.has_chats
+        self.summary.has_chats
     }
 
     fn follow(
@@ -156,7 +156,7 @@ impl Corpus {
         match found {
             Ok(Some((shards, text))) => {
                 let reused = format!("using the tokens in {}", shards.folder.display());
-                shards.findings.notes.iter().chain([&reused]).for_each(|note| observe(Progress::Note(note)));
+                shards.summary.notes.iter().chain([&reused]).for_each(|note| observe(Progress::Note(note)));
                 return Ok(Self::of_shards(shards, text));
             }
             Ok(None) => {}
@@ -179,15 +179,15 @@ impl Corpus {
         let [all, validation] = plan.inputs.each_ref().map(join);
         let kept = plan.kept(all.len() as u64) as usize;
         let validation = Tokens::concat(&[all.slice(kept..all.len()), validation]).ending_at(end);
-        Self::new([all.slice(0..kept).ending_at(end), validation], text, Findings::default())
+        Self::new([all.slice(0..kept).ending_at(end), validation], text, DataSummary::default())
     }
 
-    fn new([train, validation]: [Tokens; 2], text: TextFiles, findings: Findings) -> Self {
-        Self { train, validation, text, folder: None, findings, read_records: false }
+    fn new([train, validation]: [Tokens; 2], text: TextFiles, summary: DataSummary) -> Self {
+        Self { train, validation, text, folder: None, summary, read_records: false }
     }
 
-    fn of_shards(Shards { folder, splits, findings }: Shards, text: TextFiles) -> Self {
-        Self { folder: Some(folder), ..Self::new(splits, text, findings) }
+    fn of_shards(Shards { folder, splits, summary }: Shards, text: TextFiles) -> Self {
+        Self { folder: Some(folder), ..Self::new(splits, text, summary) }
     }
 
     /// The ids that a model must cover: the tokenizer's, or without one, those in the data.
@@ -231,7 +231,7 @@ impl<'a> Ready<'a> {
         if plan.has_records() {
             text.end_records(survey.has_line_feeds);
         }
-        if survey.findings.has_chats {
+        if survey.summary.has_chats {
             text.end_turns()?;
         }
         Ok(Self { plan, survey, text })
@@ -242,17 +242,17 @@ impl<'a> Ready<'a> {
         &self,
         observe: &mut dyn FnMut(Progress<'_>),
         sink: &mut dyn FnMut(usize, &Marked) -> Result<()>,
-    ) -> Result<Findings> {
+    ) -> Result<DataSummary> {
         let notes = encode(&self.plan, &self.survey, &self.text, observe, sink)?;
         notes.iter().for_each(|note| observe(Progress::Note(note)));
-        let mut findings = self.survey.findings.clone();
-        findings.notes.extend(notes);
-        Ok(findings)
+        let mut summary = self.survey.summary.clone();
+        summary.notes.extend(notes);
+        Ok(summary)
     }
 
     fn in_memory(self, observe: &mut dyn FnMut(Progress<'_>)) -> Result<Corpus> {
         let mut splits: [Marked; 2] = Default::default();
-        let findings = self.encode(observe, &mut |split, tokens| {
+        let summary = self.encode(observe, &mut |split, tokens| {
             splits[split].ids.extend(&tokens.ids);
             splits[split].marks.extend(&tokens.marks);
             Ok(())
@@ -260,7 +260,7 @@ impl<'a> Ready<'a> {
         Ok(Corpus::new(
             splits.map(|split| Tokens::marked(split, self.plan.holds_examples())),
             self.text,
-            findings,
+            summary,
         ))
     }
 
@@ -274,9 +274,9 @@ impl<'a> Ready<'a> {
         }
         files::write_new_folder(folder, MANIFEST, |draft| {
             let mut writer = Writer::new(draft, largest.unwrap_or(0), SHARD_TOKENS, plan.holds_examples());
-            let findings = self.encode(observe, &mut |split, tokens| writer.write(split, tokens))?;
+            let summary = self.encode(observe, &mut |split, tokens| writer.write(split, tokens))?;
             plan.expect_unchanged()?;
-            writer.finish(text, findings)
+            writer.finish(text, summary)
         })?;
         let shards = Shards::open(folder)?;
         let size = show_bytes(plan.bytes() as usize);

@@ -152,10 +152,10 @@ pub(super) fn encode(
     let tokenizer = text.tokenizer.as_ref().context("text needs a tokenizer")?;
     let rules = Rules {
         tokenizer,
-        opening: tokenizer.opening(),
-        file_end: if plan.settings.as_released { tokenizer.end_token() } else { text.declared_end() },
+        opening: tokenizer.bos_ids(),
+        file_end: if plan.settings.legacy { tokenizer.end_token() } else { text.declared_end() },
         record_end: text.declared_end(),
-        chats: survey.findings.has_chats.then(|| Chats::new(text)).transpose()?,
+        chats: survey.summary.has_chats.then(|| Chats::new(text)).transpose()?,
     };
     let threads = rayon::current_num_threads();
     let (jobs, queue) = channel();

@@ -28,7 +28,7 @@ impl TextFiles {
         if !ChatTemplate::exists(self) {
             let literal = |ids: &[u32]| json!(tokenizer.decode(ids)).to_string();
             let mut template = PLAIN_TEMPLATE.replace("END", &literal(self.declared_end().as_slice()));
-            if let opening @ [_, ..] = &tokenizer.opening()[..] {
+            if let opening @ [_, ..] = &tokenizer.bos_ids()[..] {
                 template.insert_str(0, &format!("{{{{ {} }}}}", literal(opening)));
             }
             self.set_companion(CHAT_TEMPLATE, template);

@@ -32,7 +32,7 @@ enum Rules {
     /// Those in the folder.
     Own,
     /// None, and links are read again, as in mila 0.1.0. A run that began with it must find the same files.
-    AsReleased,
+    Legacy,
 }
 
 /// The files that a folder or glob stands for. Something was found, even if it was left out.
@@ -53,8 +53,8 @@ pub(super) fn files(path: &Path, settings: &Settings) -> Result<Found> {
 
 fn search(root: &Path, patterns: &[&OsStr], settings: &Settings) -> Result<Found> {
     let wildcards = Wildcards::new(patterns)?;
-    if settings.as_released {
-        return walk(root, &wildcards, Rules::AsReleased);
+    if settings.legacy {
+        return walk(root, &wildcards, Rules::Legacy);
     }
     // Data is often kept out of git, by a rule such as `data/`, `data/*` or `*.jsonl`. Naming its folder asks for it.
     if !is_ignored(&root.canonicalize()?) {
@@ -93,7 +93,7 @@ fn is_model(folder: &Path) -> bool {
     is_marked(folder) || (has(CONFIG) && has(WEIGHTS)) || has(ADAPTER_WEIGHTS)
 }
 
-fn is_run_as_released(folder: &Path) -> bool {
+fn is_legacy_run(folder: &Path) -> bool {
     let is_step = |name: &str| name.strip_prefix("step-").is_some_and(|step| step.parse::<u64>().is_ok());
     let mut checkpoints = folder.join(CHECKPOINTS).read_dir().into_iter().flatten().flatten();
     (folder.join(METRICS).is_file() && is_marked(folder))
@@ -133,8 +133,8 @@ impl Filter {
         if !is_folder {
             return true;
         }
-        if self.rules == Rules::AsReleased {
-            return self.wildcards.names_level(entry.depth()) || !is_run_as_released(path);
+        if self.rules == Rules::Legacy {
+            return self.wildcards.names_level(entry.depth()) || !is_legacy_run(path);
         }
         if is_model(path) {
             self.left_out.add(Reason::Run, path);
@@ -191,7 +191,7 @@ fn walk(root: &Path, wildcards: &Wildcards, rules: Rules) -> Result<Found> {
     let mut walker = walker(root, checkout(&root.canonicalize()?).is_some());
     walker.parents(rules == Rules::All).follow_links(true).sort_by_file_name(OsStr::cmp);
     walker.filter_entry(move |entry| shared.lock().unwrap_or_else(PoisonError::into_inner).admits(entry));
-    if rules == Rules::AsReleased {
+    if rules == Rules::Legacy {
         walker.standard_filters(false);
     }
 
@@ -212,7 +212,7 @@ fn walk(root: &Path, wildcards: &Wildcards, rules: Rules) -> Result<Found> {
             _ => {}
         }
     }
-    if rules == Rules::AsReleased {
+    if rules == Rules::Legacy {
         return Ok(Found { files, ..Found::default() });
     }
     let mut filter = filter.lock().unwrap_or_else(PoisonError::into_inner);

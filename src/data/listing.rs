@@ -96,7 +96,7 @@ impl Listing {
     ) -> Result<()> {
         let find::Found { files, mut left_out } = find::files(path, settings)?;
         let mut found = self.open_all(&files, path, settings, &mut left_out)?;
-        if !settings.as_released {
+        if !settings.legacy {
             roles::drop_bystanders(&mut found, settings, &mut left_out);
             found = self.apply_roles(found, path, purpose, &mut left_out, note)?;
         }
@@ -114,7 +114,7 @@ impl Listing {
             let json = json.name.display();
             // Among prose or code, JSON is text. Alone, it is a data set that was not understood.
             ensure!(
-                settings.as_released || !found.iter().all(roles::is_description),
+                settings.legacy || !found.iter().all(roles::is_description),
                 "{json} does not start with a record; give its own path to hear why, or end its name in `.md` to \
                  learn it as raw text"
             );
@@ -149,7 +149,7 @@ impl Listing {
                 if file.ends_with(shards::MANIFEST) {
                     found.push(self.add_prepared(Shards::open(folder)?));
                 }
-            } else if extension(file) == "bin" && !settings.as_released {
+            } else if extension(file) == "bin" && !settings.legacy {
                 binaries.push(file);
             } else {
                 found.extend(open_found(file, &unmeant, settings, left_out)?);
@@ -163,7 +163,7 @@ impl Listing {
                 found.extend(Input::open(file.clone(), file.clone(), true, settings)?);
             }
         }
-        if !settings.as_released {
+        if !settings.legacy {
             found.sort_by(|a, b| a.name.cmp(&b.name));
         }
         Ok(found)
@@ -229,16 +229,16 @@ fn open_found(
     let mut leaves_out = |reason: Option<Reason>| -> Result<bool> {
         // Other files would be other tokens, on which a run can't resume.
         ensure!(
-            !settings.as_released || reason != Some(Reason::Key),
+            !settings.legacy || reason != Some(Reason::Key),
             "the run was learning {}, which is or holds a key; start a new run, which leaves that out",
             file.display()
         );
-        let reason = reason.filter(|_| !settings.as_released);
+        let reason = reason.filter(|_| !settings.legacy);
         Ok(reason.map(|reason| left_out.add(reason, file)).is_some())
     };
     let opened = Input::open(file.into(), file.into(), true, settings);
     let is_read = !matches!(opened, Err(_) | Ok(None));
-    if (is_read || !settings.as_released) && leaves_out(unmeant.by_name(file))? {
+    if (is_read || !settings.legacy) && leaves_out(unmeant.by_name(file))? {
         return Ok(None);
     }
     match opened {

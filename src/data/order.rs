@@ -7,7 +7,7 @@ use mila_core::Random;
 use mila_nn::Batch;
 
 use super::shuffle::permute;
-use super::{Packing, Sequences, Tokens, Windows};
+use super::{HostBatch, Packing, Tokens, Windows};
 
 pub(crate) enum Order {
     Stream {
@@ -35,7 +35,7 @@ impl Order {
     /// Fills `batch` with a `part` of the `step_size` sequences that follow `steps_done` steps.
     pub fn fill(
         &self,
-        sequences: &mut Sequences,
+        sequences: &mut HostBatch,
         batch: &mut Batch,
         steps_done: u64,
         step_size: u64,
@@ -66,12 +66,12 @@ impl Order {
     }
 
     /// A prompt that a model of this data surely knows: that of an example, or else the first few tokens.
-    pub fn opening(&self) -> Result<Vec<u32>> {
+    pub fn sample_prompt(&self) -> Result<Vec<u32>> {
         match self {
-            Self::Stream { tokens, windows, .. } => tokens.opening(0..windows.range(0).len()),
+            Self::Stream { tokens, windows, .. } => tokens.sample_prompt(0..windows.range(0).len()),
             Self::Examples { packing, .. } => {
                 let example = packing.sequence(packing.sequences() / 2, Random::new(0)).last();
-                example.map_or(Ok(Vec::new()), |example| packing.tokens.opening(example))
+                example.map_or(Ok(Vec::new()), |example| packing.tokens.sample_prompt(example))
             }
         }
     }

@@ -149,7 +149,7 @@ impl<'a> Plan<'a> {
 
     /// Whether the records that are held out are drawn at random, and so take no part in the stream.
     pub fn draws_records(&self) -> bool {
-        self.share > 0.0 && !self.settings.as_released && self.has_records()
+        self.share > 0.0 && !self.settings.legacy && self.has_records()
     }
 
     pub fn bytes(&self) -> u64 {

@@ -20,7 +20,7 @@ pub(crate) struct Settings {
     pub(super) seed: u64,
     /// Whether the run began before mila had examples, and so must find the data that it began on. Only JSON Lines
     /// are then records, no key of theirs is refused, files have no roles, and validation comes from the end.
-    pub(super) as_released: bool,
+    pub(super) legacy: bool,
 }
 
 impl Settings {
@@ -32,15 +32,15 @@ impl Settings {
             columns: data.columns.clone(),
             encoding: Encoding::for_label_no_replacement(label.as_bytes()).unwrap_or(UTF_8),
             seed,
-            as_released: false,
+            legacy: false,
         })
     }
 
-    pub fn released(mut self, as_released: bool) -> Self {
-        for part in UNREADABLE.into_iter().filter(|_| as_released) {
+    pub fn with_legacy(mut self, legacy: bool) -> Self {
+        for part in UNREADABLE.into_iter().filter(|_| legacy) {
             self.columns.entry(part.into()).or_default();
         }
-        Self { as_released, ..self }
+        Self { legacy, ..self }
     }
 
     pub(super) fn open_text(&self, file: &Path) -> Result<TextReader> {
@@ -49,6 +49,6 @@ impl Settings {
 
     /// Tells them from any that would give other tokens, the seed aside.
     pub(super) fn identity(&self) -> Value {
-        json!([self.field, self.columns, self.encoding.name(), self.as_released])
+        json!([self.field, self.columns, self.encoding.name(), self.legacy])
     }
 }

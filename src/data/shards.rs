@@ -31,12 +31,12 @@ struct Manifest {
     #[serde(default)]
     crc32: BTreeMap<String, u32>,
     #[serde(flatten)]
-    findings: Findings,
+    summary: DataSummary,
 }
 
 /// What reading the data showed.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub(crate) struct Findings {
+pub(crate) struct DataSummary {
     pub has_chats: bool,
     /// What was passed over.
     pub notes: Vec<String>,
@@ -78,7 +78,7 @@ fn crc32(file: &Path) -> Result<u32> {
 pub(super) struct Shards {
     pub folder: PathBuf,
     pub splits: [Tokens; 2],
-    pub findings: Findings,
+    pub summary: DataSummary,
 }
 
 impl Shards {
@@ -86,13 +86,13 @@ impl Shards {
         let open = || -> Result<Self> {
             let manifest: serde_json::Value = files::read_json(&folder.join(MANIFEST))?;
             version::expect_known(&manifest, version::TOKENS)?;
-            let Manifest { train, validation, crc32, findings, .. } = serde_json::from_value(manifest)?;
+            let Manifest { train, validation, crc32, summary, .. } = serde_json::from_value(manifest)?;
             let counts = [train.len(), validation.len()];
             let split = |split, counts: Vec<usize>| -> Result<Tokens> {
                 let shard = |(number, count)| -> Result<Tokens> {
                     let path = shard_path(folder, split, number);
                     let ids = id_file::read(&path)?;
-                    let is_whole = ids.len() == count && ids.knows_borders();
+                    let is_whole = ids.len() == count && ids.has_document_boundaries();
                     ensure!(
                         is_whole,
                         "{} or its marks are not as they were written; prepare it again",
@@ -111,7 +111,7 @@ impl Shards {
                     );
                 }
             }
-            Ok(Self { folder: folder.into(), splits, findings })
+            Ok(Self { folder: folder.into(), splits, summary })
         };
         open().with_context(|| format!("can't read the prepared tokens in {}", folder.display()))
     }
@@ -213,7 +213,7 @@ impl<'a> Writer<'a> {
         write().with_context(|| self.failed())
     }
 
-    pub fn finish(mut self, text: &TextFiles, findings: Findings) -> Result<()> {
+    pub fn finish(mut self, text: &TextFiles, summary: DataSummary) -> Result<()> {
         for (split, shard) in std::mem::take(&mut self.open).into_iter().enumerate() {
             let count = shard
                 .map(|shard| shard.close(self.width, self.holds_examples))
@@ -224,7 +224,7 @@ impl<'a> Writer<'a> {
         text.write(self.folder)?;
         let [train, validation] = self.counts;
         let crc32 = checksums(self.folder, [train.len(), validation.len()])?;
-        let manifest = Manifest { format_version: version::TOKENS, train, validation, crc32, findings };
+        let manifest = Manifest { format_version: version::TOKENS, train, validation, crc32, summary };
         files::write_json(&self.folder.join(MANIFEST), &manifest)
     }
 }

@@ -10,7 +10,7 @@ use super::input::Kind;
 use super::listing::Skipped;
 use super::reading::{Item, Plan, TRAIN};
 use super::record::{ROLES, Record, Tally};
-use super::shards::Findings;
+use super::shards::DataSummary;
 use crate::io::files::NotText;
 use crate::io::progress::Progress;
 use crate::tokenizer::{Tokenizer, TokenizerConfig};
@@ -27,7 +27,7 @@ pub(super) struct Survey {
     pub census: Census,
     /// Whether any text or answer that a record teaches has more than one line.
     pub has_line_feeds: bool,
-    pub findings: Findings,
+    pub summary: DataSummary,
     alphabet: Option<Alphabet>,
 }
 
@@ -87,7 +87,7 @@ impl Survey {
                 survey.take(&item, is_drawn)
             });
             let name = input.name.display();
-            let notes = &mut survey.findings.notes;
+            let notes = &mut survey.summary.notes;
             match outcome {
                 Err(error)
                     if input.was_found && matches!(input.kind, Kind::Text) && error.is::<NotText>() =>
@@ -124,7 +124,7 @@ impl Survey {
         {
             bail!("`data.columns` names the column `{absent}`, which no record has");
         }
-        let Findings { notes, unused_keys, .. } = &mut survey.findings;
+        let DataSummary { notes, unused_keys, .. } = &mut survey.summary;
         skipped.sum_up(&mut |note| notes.push(note.into()));
         unused_keys.extend(tally.unused);
         if !unused_keys.is_empty() {
@@ -140,7 +140,7 @@ impl Survey {
 
     fn take(&mut self, item: &Item<'_>, is_drawn: bool) -> Result<()> {
         if let Item::Record { record, .. } = item {
-            self.findings.has_chats |= matches!(record, Record::Chat(_));
+            self.summary.has_chats |= matches!(record, Record::Chat(_));
             self.has_line_feeds |= record.learnt_texts().iter().any(|text| text.contains('\n'));
             if is_drawn {
                 self.census.add(record.key());

@@ -185,7 +185,7 @@ impl Tokens {
     }
 
     /// The prompt that `range` starts with, or else its first few tokens.
-    pub(super) fn opening(&self, range: Range<usize>) -> Result<Vec<u32>> {
+    pub(super) fn sample_prompt(&self, range: Range<usize>) -> Result<Vec<u32>> {
         let mut marks = vec![0; range.len()];
         self.copy_marks_to(range.start, &mut marks)?;
         let prompt = marks.iter().take_while(|&&mark| mark & PROMPT != 0).count();
@@ -199,7 +199,7 @@ impl Tokens {
         self.holds_examples
     }
 
-    pub(crate) fn knows_borders(&self) -> bool {
+    pub(crate) fn has_document_boundaries(&self) -> bool {
         let is_bare = |piece: &Piece| {
             matches!(*piece.store, Store::Owned { marks: None, .. } | Store::File { marks: None, .. })
         };

@@ -5,7 +5,7 @@ use mila_core::Random;
 use mila_nn::{Batch, Build, Model, ModelConfig, ModuleExt};
 use serde::Serialize;
 
-use crate::data::{DataConfig, Fit, Packing, Sequences, Tokens};
+use crate::data::{DataConfig, Fit, HostBatch, Packing, Tokens};
 use crate::formats::trained_on::{TooLong, TrainedOn};
 use crate::io::progress::Progress;
 use crate::model::LanguageModel;
@@ -207,7 +207,7 @@ impl EvalSet {
         let device = model.build(Build::evaluation([rows, length]))?.device;
 
         let mut batch = Batch::with_capacity(rows, length, &device)?;
-        let mut sequences = Sequences::new(rows, length);
+        let mut sequences = HostBatch::new(rows, length);
         let total = (taken * usual) as u64;
         for first in (0..taken).step_by(rows).skip(shard.index).step_by(shard.count) {
             let numbers = (first..taken.min(first + rows))

@@ -117,7 +117,7 @@ fn opening_length(prompt: &[u32], model: &LanguageModel) -> usize {
         let settings = model.text.tokenizer_settings().ok()?;
         model.tokenizer()?.single_id(token_text(settings.get("bos_token")?)?)
     };
-    let added = model.tokenizer().map(Tokenizer::opening).unwrap_or_default();
+    let added = model.tokenizer().map(Tokenizer::bos_ids).unwrap_or_default();
     let openings = [added, Vec::from_iter(in_config()), Vec::from_iter(in_settings())];
     openings.iter().filter(|opening| prompt.starts_with(opening)).map(Vec::len).max().unwrap_or(0)
 }

@@ -131,7 +131,7 @@ impl Tokenizer {
     /// spells its beginning gets no second one.
     pub(crate) fn encode_prompt(&self, text: &str) -> Result<Vec<u32>> {
         let mut ids = self.encode_framed(text)?;
-        let opening = self.opening();
+        let opening = self.bos_ids();
         if ids.starts_with(&opening.repeat(2)) {
             ids.drain(..opening.len());
         }
@@ -146,7 +146,7 @@ impl Tokenizer {
     }
 
     /// The tokens that [`encode_prompt`](Self::encode_prompt) puts before a text.
-    pub(crate) fn opening(&self) -> Vec<u32> {
+    pub(crate) fn bos_ids(&self) -> Vec<u32> {
         let ids = self.encode_framed("a").unwrap_or_default();
         let first =
             self.encode("a").ok().and_then(|plain| ids.iter().position(|id| Some(id) == plain.first()));

@@ -96,7 +96,7 @@ impl ChatTemplate {
                 serde_json::from_str(text.companion(SOURCE_CONFIG).unwrap_or_default()).unwrap_or_default();
             let in_config = source["bos_token_id"].as_u64().and_then(|id| id.try_into().ok());
             let opening =
-                tokenizer.opening().first().copied().or(in_config.filter(|&id| tokenizer.is_added(id)));
+                tokenizer.bos_ids().first().copied().or(in_config.filter(|&id| tokenizer.is_added(id)));
             for (key, id) in [("bos_token", opening), ("eos_token", text.declared_end())] {
                 if let Some(id) = id.filter(|_| !settings.contains_key(key)) {
                     tokens.insert(key.into(), tokenizer.decode(&[id]).into());

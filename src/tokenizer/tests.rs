@@ -293,7 +293,7 @@ fn sentence_pieces_keep_their_spaces_after_a_prompt() {
         assert_eq!(tokenizer.encode_prompt("a a").unwrap(), [0, 4, 4]);
         // Neither a completion nor a later piece of a long text gains a space.
         let long = "aaa ".repeat(40_000);
-        let mut ids = tokenizer.opening();
+        let mut ids = tokenizer.bos_ids();
         Encoder::new(&tokenizer).append("a", "a a", &mut ids).unwrap();
         assert_eq!(std::mem::take(&mut ids), [0, 3, 4]);
         Encoder::new(&tokenizer).append("", &long, &mut ids).unwrap();

@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use mila_nn::{Batch, Counts, Metrics, Model, ModuleExt};
 
 use super::step::{MicroBatch, Step, TrainingBuild, ValidationPass};
-use crate::data::{Order, Sequences};
+use crate::data::{HostBatch, Order};
 use crate::infer::eval::{EvalSet, Shard};
 use crate::model::LanguageModel;
 
@@ -31,14 +31,14 @@ pub struct LanguageTask {
     data: TokenData,
     /// This rank's micro-batches of the current step, and the host memory that stages them.
     batches: Vec<Batch>,
-    staging: Sequences,
+    staging: HostBatch,
     /// The number of the step that `batches` hold, or 0.
     loaded_step: u64,
 }
 
 impl LanguageTask {
     pub(crate) fn new(model: LanguageModel, data: TokenData) -> Self {
-        Self { model, data, batches: Vec::new(), staging: Sequences::new(0, 0), loaded_step: 0 }
+        Self { model, data, batches: Vec::new(), staging: HostBatch::new(0, 0), loaded_step: 0 }
     }
 
     /// The model that is trained. In a resumed run it has the checkpoint's weights.
@@ -51,7 +51,7 @@ impl LanguageTask {
         let sequence = self.data.sequence;
         let device = self.model.model.build(build.for_input([build.batch(), sequence]))?.device;
         if self.batches.is_empty() {
-            self.staging = Sequences::new(build.batch(), sequence);
+            self.staging = HostBatch::new(build.batch(), sequence);
             for _ in 0..build.micro_batches() {
                 self.batches.push(Batch::with_capacity(build.batch(), sequence, &device)?);
             }

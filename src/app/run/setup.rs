@@ -127,7 +127,7 @@ pub(super) fn prepare(
     let train = &config.train;
     let epochs = train.epochs.unwrap_or(train.steps as f64 / data.order.steps_per_epoch(train.sequences()));
     let on_examples = matches!(data.order, Order::Examples { .. });
-    let opening = Opening { ids: data.order.opening()?, on_examples, seed: train.seed };
+    let opening = Opening { ids: data.order.sample_prompt()?, on_examples, seed: train.seed };
     let spec = RunSpec {
         train: train.clone(),
         report: config.report.clone(),
@@ -154,7 +154,7 @@ fn load_corpus(
     observe: &mut dyn FnMut(Progress<'_>),
 ) -> Result<Corpus> {
     let as_released = earlier.is_some_and(LanguageRunState::began_as_released);
-    let settings = Settings::of(&config.data, config.train.seed)?.released(as_released);
+    let settings = Settings::of(&config.data, config.train.seed)?.with_legacy(as_released);
     let new_template =
         given.filter(|_| earlier.is_none()).map(|given| given.with_learnable_turn_end(&config.train));
     let new_template = new_template.transpose()?.flatten();
@@ -166,7 +166,7 @@ fn load_corpus(
         Some((_, given)) => corpus.text.companions.clone_from(&given.text.companions),
         None => {}
     }
-    if config.train.mask_documents && !corpus.train.knows_borders() {
+    if config.train.mask_documents && !corpus.train.has_document_boundaries() {
         observe(Progress::Note(
             "warning: `train.mask_documents` finds no document boundaries among bare ids; name a tokenizer that has their end token",
         ));

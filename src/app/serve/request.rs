@@ -97,7 +97,7 @@ impl Reader {
         defaults.check(engine.bounds()).context("in the model's generation_config.json")?;
         Ok(Self {
             model_id: model_id.into(),
-            opening: tokenizer.opening(),
+            opening: tokenizer.bos_ids(),
             tokenizer,
             template,
             reply_ends,

@@ -92,7 +92,7 @@ impl Settings {
         let mut telling =
             USUAL.into_iter().chain(["conversations", "instruction"]).chain(self.field.as_deref());
         telling.any(|part| names.iter().any(|name| is_named(name, part)))
-            || (!self.as_released
+            || (!self.legacy
                 && (self.knows_layout_of(&names) || names.iter().any(|name| is_named(name, "chosen"))))
     }
 
@@ -116,7 +116,7 @@ impl Settings {
             }
         }
         // The usual copy of Alpaca has each record once more, written out as `text`.
-        let repeats_as_text = !self.as_released
+        let repeats_as_text = !self.legacy
             && self.chosen_part().is_none()
             && cells.has_column("instruction")
             && cells.has_column("output");
@@ -128,14 +128,14 @@ impl Settings {
                 .unwrap_or(Some(Layout::Text("text"))),
             known => known,
         };
-        if !self.as_released {
+        if !self.legacy {
             self.refuse_other_tasks(&cells, layout)?;
         }
         let layout = layout.ok_or_else(|| unknown_layout(&cells))?;
         // The label of a text is its class.
         let marks = if matches!(layout, Layout::Text(_)) { &WANTED[1..] } else { &WANTED };
         let mut unwanted = match cells.take_unwanted(marks) {
-            Err(_) if self.as_released => None,
+            Err(_) if self.legacy => None,
             outcome => outcome?,
         };
         let mut reader = ChatReader { cells: &mut cells, tally, unwanted: None };
@@ -172,7 +172,7 @@ impl Settings {
             }
             Layout::Messages(part) => {
                 let messages = reader.cells.take_list(part)?;
-                if reader.cells.is_filled("context") && !self.as_released {
+                if reader.cells.is_filled("context") && !self.legacy {
                     bail!(
                         "a list of messages has no place for its `context`; write it into a message, or leave it out with {}",
                         leave_out("context")
@@ -220,7 +220,7 @@ impl Settings {
 
     fn pair(&self, prompt: Value, completion: Value, cells: &Cells<'_>) -> Result<Record> {
         let of_chats = [&SYSTEM[..], &ADDITIONS, &REASONING, &TOOLS, &["history"]].concat();
-        if let Some(part) = cells.first_filled(&of_chats).filter(|_| !self.as_released) {
+        if let Some(part) = cells.first_filled(&of_chats).filter(|_| !self.legacy) {
             let columns = ["prompt", "completion"].map(|part| cells.column(part).unwrap_or(part));
             bail!(
                 "`prompt` and `completion` are raw text, which has no place for its `{part}`; learn it as a chat with \

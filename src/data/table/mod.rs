@@ -82,7 +82,7 @@ impl Format {
     /// and otherwise by the first record.
     pub fn of(file: &Path, clues: &Clues<'_>, settings: &Settings) -> Result<Option<Self>> {
         let Clues { extension, was_found } = *clues;
-        let reads_tables = !settings.as_released;
+        let reads_tables = !settings.legacy;
         if reads_tables && (matches!(extension, "parquet" | "pq") || starts_with(file, b"PAR1\x15")?) {
             return Ok(Some(Self::Parquet));
         }

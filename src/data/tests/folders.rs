@@ -22,8 +22,8 @@ fn tree(files: &[(&str, &str)]) -> TempDir {
 }
 
 /// The names of what `source` comes to, and the notes, with the folder's own path taken out of both.
-fn listed(folder: &TempDir, source: &str, as_released: bool) -> Result<(String, Vec<String>)> {
-    let settings = Settings::of(&DataConfig::default(), 1)?.released(as_released);
+fn listed(folder: &TempDir, source: &str, legacy: bool) -> Result<(String, Vec<String>)> {
+    let settings = Settings::of(&DataConfig::default(), 1)?.with_legacy(legacy);
     let relative = |text: &str| {
         text.replace('\\', "/").replace(&format!("{}/", folder.path().display()).replace('\\', "/"), "")
     };

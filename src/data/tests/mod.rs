@@ -101,7 +101,7 @@ fn a_file_of_a_folder_that_stops_being_text_leaves_no_trace() {
 fn bare_ids_have_borders_only_where_a_tokenizer_names_their_end() {
     let folder = folder();
     let bare = load(&folder, json!({"train": "ids"}), Make(CHAR)).unwrap().0;
-    assert!(!bare.train.knows_borders());
+    assert!(!bare.train.has_document_boundaries());
     let given = load(&folder, json!({"train": "ten.txt"}), Make(BPE)).unwrap().0.text;
     fs::write(folder.path().join("ids/1.BIN"), [0, 0, 4, 0]).unwrap();
     let corpus = load(&folder, json!({"train": "ids", "validation": 0}), Given(&given)).unwrap().0;

@@ -25,7 +25,7 @@ fn records(lengths: &[usize], has_prompts: bool) -> Tokens {
 /// The scored targets of one step, as `ranks` would take it in batches of `batch`. It checks that each stands after
 /// the token before it, in an example that starts with its record.
 fn targets(order: &Order, length: usize, step: u64, step_size: u64, batch: u64, is_whole: bool) -> Vec<i32> {
-    let mut sequences = Sequences::new(batch as usize, length);
+    let mut sequences = HostBatch::new(batch as usize, length);
     let mut all = Vec::new();
     let mut on_device =
         Batch::with_capacity(batch as usize, length, &CpuOptions::default().threads(1).open().unwrap())

@@ -87,7 +87,7 @@ pub(super) fn describe(model: &Exporter<'_>, metadata: &mut Metadata, notes: &mu
 
 /// The token that goes before a prompt, and whether `end` goes after it.
 fn frame(tokenizer: &Tokenizer, end: Option<u32>) -> Result<(Option<u32>, bool)> {
-    let before = tokenizer.opening();
+    let before = tokenizer.bos_ids();
     let around = tokenizer.encode_prompt("")?;
     let after = around.strip_prefix(&before[..]).unwrap_or(&around);
     ensure!(

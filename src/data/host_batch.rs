@@ -9,7 +9,7 @@ use super::Tokens;
 use super::tokens::{LAST, PROMPT};
 
 /// One batch on the host. Filling it allocates nothing.
-pub(crate) struct Sequences {
+pub(crate) struct HostBatch {
     length: usize,
     ids: Vec<i32>,
     targets: Vec<i32>,
@@ -17,7 +17,7 @@ pub(crate) struct Sequences {
     marks: Vec<u8>,
 }
 
-impl Sequences {
+impl HostBatch {
     /// Room for `count` sequences of `length`.
     pub fn new(count: usize, length: usize) -> Self {
         Self {
@@ -95,7 +95,7 @@ impl Sequences {
 }
 
 #[cfg(test)]
-impl Sequences {
+impl HostBatch {
     /// Each position's id and target, and whether an example starts there. No target is left afterwards.
     pub(super) fn take_filled(&mut self) -> Vec<(i32, i32, bool)> {
         let filled =
