@@ -68,7 +68,8 @@ def median(runs: list[Rates]) -> Rates:
 def row(case: Case, sides: list[Callable[[], Rates]], rounds: int) -> str:
     runs = [[side() for side in sides] for _ in range(rounds)]
     ours, *peers = (median(list(side)) for side in zip(*runs, strict=True))
-    prefill, decode = max(peer.prefill for peer in peers), max(peer.decode for peer in peers)
+    prefill = max(peer.prefill for peer in peers)
+    decode = max(peer.decode for peer in peers)
     return (
         f"| {case.weights} against {case.gguf} | {case.batch} x {case.prompt_tokens} "
         f"| {ours.prefill:,.0f} | {prefill:,.0f} | {ours.prefill / prefill:.2f} "

@@ -56,7 +56,8 @@ def compare(example: Path, elements: int, threads: int, rounds: int) -> None:
     print(f"{elements:,} floats on {threads} threads of {cpu_name()}\n")
     print("| Side | Median, ms | Range, ms | Times mila's |\n|---|--:|--:|--:|")
     for name, times in seconds.items():
-        median, spread = statistics.median(times), f"{1e3 * min(times):.0f} to {1e3 * max(times):.0f}"
+        median = statistics.median(times)
+        spread = f"{1e3 * min(times):.0f} to {1e3 * max(times):.0f}"
         print(
             f"| {name} | {1e3 * median:.0f} | {spread} | {median / statistics.median(seconds['mila']):.1f} |"
         )

@@ -91,10 +91,8 @@ def measure(name: str, sides: dict[str, Side], rounds: int) -> dict[str, list[Ru
     for index in range(rounds):
         for side, train in sides.items():
             result = train()
-            found, expected = (
-                (result.parameters, len(result.step_s)),
-                (workload.parameters, workload.timed_steps),
-            )
+            found = (result.parameters, len(result.step_s))
+            expected = (workload.parameters, workload.timed_steps)
             require(found == expected, f"{name} in {side}: parameters and steps are {found}, not {expected}")
             rate = tokens_per_second(workload, [result])
             print(f"{name}, round {index + 1} of {rounds}, {side}: {rate:,.0f} tokens/s", file=sys.stderr)

@@ -14,11 +14,14 @@ NEW_TOKENS = 32
 
 
 def decode_rate(model: Any) -> float:
-    ids, cache, times = torch.randint(model.config.vocab_size, (1, PROMPT_TOKENS)), None, []
+    ids = torch.randint(model.config.vocab_size, (1, PROMPT_TOKENS))
+    cache = None
+    times = []
     with torch.inference_mode():
         for _ in range(1 + NEW_TOKENS):
             output = model(ids, past_key_values=cache, use_cache=True)
-            ids, cache = output.logits[:, -1:].argmax(-1), output.past_key_values
+            ids = output.logits[:, -1:].argmax(-1)
+            cache = output.past_key_values
             times.append(time.perf_counter())
     return NEW_TOKENS / (times[-1] - times[0])
 

@@ -24,11 +24,13 @@ def check(mila: Mila, model: str) -> str:
         turns = [json.loads(line) for line in log.read_bytes().splitlines()]
     require(len(turns) == 2 * len(QUESTIONS), f"the log has {len(turns)} turns")
     for turn in turns:
-        messages, ours = turn["messages"][:-1], turn["prompt_ids"]
+        messages = turn["messages"][:-1]
+        ours = turn["prompt_ids"]
         theirs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
         require(ours == theirs, f"{tokenizer.decode(ours)!r} is not {tokenizer.decode(theirs)!r}")
-    reused, tokens = sum(turn["reused"] for turn in turns), sum(len(turn["prompt_ids"]) for turn in turns)
-    return f"{len(turns)} prompts are equal; {reused} of their {tokens} tokens came from the cache"
+    reused = sum(turn["reused"] for turn in turns)
+    tokens = sum(len(turn["prompt_ids"]) for turn in turns)
+    return f"{len(turns)} prompts are equal; {reused} of their {tokens} tokens came from the prefix cache"
 
 
 def main() -> None:

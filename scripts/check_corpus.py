@@ -15,11 +15,11 @@ from tempfile import TemporaryDirectory
 
 from common import argument_parser, exit_on_failure, positive, require
 
-MOST_GROWTH = 1.5
+MAX_GROWTH = 1.5
 
 
 def write_corpus(source: Path, target: Path, size: int) -> None:
-    """Whole lines, up to `size` bytes."""
+    """Writes whole lines of `source`, repeating it if need be, up to `size` bytes."""
     require(source.stat().st_size > 0, f"{source} is empty")
     with target.open("wb") as out:
         while True:
@@ -32,7 +32,8 @@ def write_corpus(source: Path, target: Path, size: int) -> None:
 
 def watch(command: list[str], cache: Path) -> tuple[str, int]:
     """What a command printed, and its peak heap in bytes."""
-    variables, peak = os.environ | {"MILA_CACHE": str(cache)}, 0
+    variables = os.environ | {"MILA_CACHE": str(cache)}
+    peak = 0
     with subprocess.Popen(command, stdout=subprocess.PIPE, env=variables, encoding="utf-8") as process:
         while process.poll() is None:
             found = re.search(r"RssAnon:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())
@@ -45,14 +46,16 @@ def watch(command: list[str], cache: Path) -> tuple[str, int]:
 def measure(binary: str, text: Path, megabytes: int, changes: list[str]) -> int:
     """Prints a row, and gives the larger heap."""
     with TemporaryDirectory() as folder:
-        corpus, cache = Path(folder, "corpus" + text.suffix), Path(folder, "cache")
+        corpus = Path(folder, "corpus" + text.suffix)
+        cache = Path(folder, "cache")
         write_corpus(text, corpus, megabytes * 10**6)
         settings = ["train.steps=5", "train.batch=2", "data.validation=0.00001", *changes]
         shared = ["llama-small", "--json", "--data", str(corpus), *(f"--set={change}" for change in settings)]
         printed, preparing = watch([binary, "prepare", *shared], cache)
         _, training = watch([binary, "train", *shared, "--device=cpu", f"--out={folder}/run"], cache)
     result = json.loads(printed)
-    tokens, seconds = result["tokens"] + result["val_tokens"], result["elapsed_s"]
+    tokens = result["tokens"] + result["val_tokens"]
+    seconds = result["elapsed_s"]
     rates = f"{seconds:.1f} | {megabytes / seconds:.1f} | {tokens / seconds / 1e6:.1f}"
     print(
         f"| {megabytes:,} | {tokens:,} | {rates} | {preparing / 1e6:.0f} | {training / 1e6:.0f} |", flush=True
@@ -72,7 +75,7 @@ def main() -> None:
     print("|--:" * 7 + "|", flush=True)
     with exit_on_failure():
         small, large = (measure(args.mila.binary, args.text, args.megabytes * n, args.set) for n in (1, 10))
-        require(large <= MOST_GROWTH * small, f"the heap grew {large / small:.2f} times")
+        require(large <= MAX_GROWTH * small, f"the heap grew {large / small:.2f} times")
 
 
 if __name__ == "__main__":

@@ -22,9 +22,9 @@ from tempfile import TemporaryDirectory
 from common import argument_parser, exit_on_failure, require
 
 # Ten times the input may cost this many times the time or the memory.
-MOST_GROWTH = 15
+MAX_GROWTH = 15
 RUNS = 3
-MOST_REFUSAL_S = 2
+MAX_REFUSAL_S = 2
 MEMORY_CAP = 1 << 30
 TEMPLATE = "{% for m in messages %}{{ m.role }}:{{ m.content }}{{ eos_token }}{% endfor %}assistant:"
 CONFIG = {
@@ -40,7 +40,7 @@ class Cost:
     seconds: float
     peak_bytes: int
     status: int
-    said: str
+    stderr: str
 
 
 class Jobs:
@@ -69,10 +69,10 @@ class Jobs:
         started = time.perf_counter()
         with self.start(*arguments, stdin=stdin, is_capped=is_capped) as process:
             assert process.stderr is not None
-            said = process.stderr.read()
+            stderr = process.stderr.read()
             _, status, usage = os.wait4(process.pid, 0)
             process.returncode = os.waitstatus_to_exitcode(status)
-        return Cost(time.perf_counter() - started, usage.ru_maxrss * 1024, process.returncode, said)
+        return Cost(time.perf_counter() - started, usage.ru_maxrss * 1024, process.returncode, stderr)
 
     def bpe(self, alphabet: str, size: int) -> Cost:
         draw = random.Random(0)
@@ -89,7 +89,7 @@ class Jobs:
         return self.bpe("\N{FULLWIDTH COMMA}" + "".join(chr(0x4E00 + index) for index in range(3000)), size)
 
     def unread_stream(self, tokens: int) -> Cost:
-        """The seconds are the server's on the processor, once it has come to rest."""
+        """Streams to a client that never reads. The seconds are the server's CPU time, once it is idle."""
         request = {"prompt": "a", "n": 32, "logprobs": 20, "max_tokens": tokens, "ignore_eos": True}
         body = json.dumps(request | {"stream": True})
         with self.start("serve", "run", "--port=0") as server:
@@ -123,7 +123,7 @@ def uncached(job: Callable[[int], Cost], size: int) -> Cost:
     with TemporaryDirectory(dir=Path.cwd()) as cache:
         os.environ["MILA_CACHE"] = cache
         cost = job(size)
-    require(cost.status == 0, cost.said)
+    require(cost.status == 0, cost.stderr)
     return cost
 
 
@@ -145,10 +145,10 @@ def check_growth(jobs: Jobs) -> None:
         # The sizes take turns, so that a slow spell of the machine falls on both.
         rounds = [(uncached(job, size), uncached(job, 10 * size)) for _ in range(RUNS)]
         usual, large = map(median, zip(*rounds, strict=True))
-        figures = " | ".join(f"{cost.seconds:.2f} | {cost.peak_bytes / 1e6:.0f}" for cost in (usual, large))
-        print(f"| {name} | {size:,} | {figures} |", flush=True)
+        cells = " | ".join(f"{cost.seconds:.2f} | {cost.peak_bytes / 1e6:.0f}" for cost in (usual, large))
+        print(f"| {name} | {size:,} | {cells} |", flush=True)
         growth = max(large.seconds / usual.seconds, large.peak_bytes / usual.peak_bytes)
-        require(growth <= MOST_GROWTH, f"{name}: the cost grew {growth:.0f} times")
+        require(growth <= MAX_GROWTH, f"{name}: the cost grew {growth:.0f} times")
 
 
 def check_limits(jobs: Jobs) -> None:
@@ -185,8 +185,8 @@ def check_limits(jobs: Jobs) -> None:
         cost = jobs.run(*line.split(), is_capped=True)
         path.write_bytes(before)
         print(f"| {name} | {cost.seconds:.2f} | {cost.peak_bytes / 1e6:.0f} |", flush=True)
-        require(cost.status == 1 and cause in cost.said, f"{name}: status {cost.status}: {cost.said}")
-        require(cost.seconds <= MOST_REFUSAL_S, f"{name}: the refusal took too long")
+        require(cost.status == 1 and cause in cost.stderr, f"{name}: status {cost.status}: {cost.stderr}")
+        require(cost.seconds <= MAX_REFUSAL_S, f"{name}: the refusal took too long")
 
 
 def main() -> None:
@@ -196,7 +196,7 @@ def main() -> None:
         Path("text.txt").write_text("the cat sat on the mat, and the dog dug in the fog.\n" * 20)
         Path("config.json").write_text(json.dumps(CONFIG))
         trained = jobs.run("train", "config.json", "--out=run")
-        require(trained.status == 0, trained.said)
+        require(trained.status == 0, trained.stderr)
         Path("run/chat_template.jinja").write_text(TEMPLATE)
         check_growth(jobs)
         check_limits(jobs)

@@ -28,7 +28,8 @@ def check(mila: Mila, text: str, steps: int, name: str) -> str:
     with TemporaryDirectory() as folder:
         model: str | Path = name
         if not Path(name).is_dir() and (ROOT / "configs" / f"{name}.json").is_file():
-            model, data = Path(folder, "run"), Path(folder, "data.txt")
+            model = Path(folder, "run")
+            data = Path(folder, "data.txt")
             data.write_bytes(text.encode())
             mila("train", name, "--data", data, "--out", model, "--set", f"train.steps={steps}")
         exported = Path(folder, "exported")

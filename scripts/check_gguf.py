@@ -107,7 +107,9 @@ class Checker:
 
     def ids(self, model: str | Path, text: str, folder: Path) -> list[int]:
         """mila's ids for `text`, with no token added."""
-        data, config, out = folder / "varied.txt", folder / "prepare.json", folder / "tokens"
+        data = folder / "varied.txt"
+        config = folder / "prepare.json"
+        out = folder / "tokens"
         data.write_bytes(text.encode())
         config.write_text(json.dumps({"data": {"train": [data.name], "validation": 0}}))
         count = self.mila("prepare", config, "--init", model, "--out", out).json()["tokens"]
@@ -116,8 +118,9 @@ class Checker:
 
     def compare_ids(self, model: str | Path, server: Server, folder: Path, alphabet: set[str] | None) -> str:
         text = "".join(c for c in self.text[:20_000] + VARIED if alphabet is None or c in alphabet)
-        ours, theirs = self.ids(model, text, folder), server("tokenize", content=text)["tokens"]
-        same = agreeing(ours, theirs)
+        ours = self.ids(model, text, folder)
+        theirs = server("tokenize", content=text)["tokens"]
+        same = common_prefix(ours, theirs)
         require(ours == theirs, f"from token {same}, {theirs[same:][:8]} is not {ours[same:][:8]}")
         return f"{len(ours)} ids are equal"
 
@@ -125,7 +128,8 @@ class Checker:
         options = ["--weights", "f32", "--temperature", 0, "--max-tokens", NEW_TOKENS]
         listed = (word for prompt in prompts for word in ("--prompt", prompt))
         lines = self.mila("generate", model, *options, *listed).stdout.split("\n")[:-1]
-        worst, count = 0.0, 0
+        worst = 0.0
+        count = 0
         for prompt, ours in zip(prompts, map(json.loads, lines), strict=True):
             greedy = {"temperature": 0, "n_probs": 2, "return_tokens": True, "cache_prompt": False}
             theirs = server("completion", prompt=prompt, n_predict=NEW_TOKENS, **greedy)
@@ -134,7 +138,7 @@ class Checker:
             end = server("detokenize", tokens=theirs["tokens"][len(ids) :])["content"]
             text = theirs["content"].removesuffix(end)
             if ids != ours["ids"]:
-                same = agreeing(ids, ours["ids"])
+                same = common_prefix(ids, ours["ids"])
                 best = theirs["completion_probabilities"][same]["top_logprobs"]
                 shown = ", ".join(f"{token['id']} at {token['logprob']:.6f}" for token in best)
                 raise CheckError(
@@ -169,7 +173,7 @@ class Checker:
         return f"the prompts and replies of {len(turns)} turns of chat are equal"
 
     def perplexity(self, file: Path, data: Path, window: int) -> float:
-        # It may exit before its last lines are printed, so this takes the running figure, a window early.
+        # It may exit before its last lines are printed, so this takes the running value, a window early.
         options = ["-f", data, "-c", window, "-b", window, "--chunks", self.windows + 1]
         ran = subprocess.run(self.program("llama-perplexity", file, *options), capture_output=True, text=True)
         found = re.search(rf"\[{self.windows}\]([\d.]+),", ran.stdout)
@@ -193,7 +197,8 @@ class Checker:
         return summary
 
     def train(self, recipe: str, folder: Path) -> Path:
-        data, run = folder / "data.txt", folder / "run"
+        data = folder / "data.txt"
+        run = folder / "run"
         data.write_bytes(self.text.encode())
         steps = ["--stop-after", self.steps] if self.steps else []
         self.mila("train", recipe, "--data", data, "--out", run, *steps)
@@ -201,7 +206,8 @@ class Checker:
 
     def check(self, name: str) -> str:
         with TemporaryDirectory() as temporary:
-            folder, is_tiny = Path(temporary), name in TINY
+            folder = Path(temporary)
+            is_tiny = name in TINY
             model: str | Path = name
             if is_tiny:
                 model = tiny_model(name.removeprefix("tiny-"), folder / "model")
@@ -220,14 +226,14 @@ class Checker:
             return "\n      ".join([*results, self.compare_perplexities(model, file, folder, window)])
 
 
-def agreeing(a: list[int], b: list[int]) -> int:
-    """The length of the start that two lists share."""
+def common_prefix(a: list[int], b: list[int]) -> int:
+    """The length of two lists' common prefix."""
     shorter = min(len(a), len(b))
     return next((at for at in range(shorter) if a[at] != b[at]), shorter)
 
 
 def has_template(file: Path) -> bool:
-    """Whether the file has one of its own. Without one, the server reports its default."""
+    """Whether the file has a chat template of its own. Without one, the server reports its default."""
     with file.open("rb") as gguf:
         return b"tokenizer.chat_template" in gguf.read(32 << 20)
 
@@ -248,7 +254,8 @@ def tiny_model(family: str, folder: Path) -> Path:
     config |= {"sliding_window": None, "layer_types": None, "bos_token_id": None, "eos_token_id": None}
     if family == "qwen2":
         # llama.cpp's qwen2 needs a width that the heads fill. As it is, this one would become a llama.
-        width, config["hidden_size"] = config["hidden_size"], config["hidden_size"] - 1
+        width = config["hidden_size"]
+        config["hidden_size"] = config["hidden_size"] - 1
         tensors = load_file(folder / "model.safetensors")
         for name, tensor in tensors.items():
             tensors[name] = tensor[

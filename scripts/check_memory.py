@@ -11,10 +11,10 @@ from common import Mila, argument_parser, exit_on_failure, require, write_random
 from workloads import WORKLOADS
 
 SEQUENCES = [512, 1_024, 2_560, 5_120]
-MOST_ERROR = 0.10
+MAX_ERROR = 0.10
 # How far a peak may be from the line through the first and the last, as a share of the rise between them.
 # Keeping one f32 for each pair of tokens would bend it further.
-MOST_BEND = 0.02
+MAX_BEND = 0.02
 
 
 def measure(mila: Mila, sequence: int, changes: list[str]) -> tuple[int, int]:
@@ -34,12 +34,14 @@ def check(mila: Mila, changes: list[str]) -> None:
     for sequence, (predicted, peak) in results.items():
         print(f"| {sequence:,} | {predicted / 1e6:,.0f} | {peak / 1e6:,.0f} | {predicted / peak - 1:+.1%} |")
 
-    first, last = SEQUENCES[0], SEQUENCES[-1]
-    base, rise = results[first][1], results[last][1] - results[first][1]
+    first = SEQUENCES[0]
+    last = SEQUENCES[-1]
+    base = results[first][1]
+    rise = results[last][1] - results[first][1]
     for sequence, (predicted, peak) in results.items():
-        require(abs(predicted / peak - 1) <= MOST_ERROR, f"the prediction at {sequence} is too far off")
+        require(abs(predicted / peak - 1) <= MAX_ERROR, f"the prediction at {sequence} is too far off")
         on_line = base + rise * (sequence - first) / (last - first)
-        require(abs(peak - on_line) <= MOST_BEND * rise, f"the peak at {sequence} is off the line")
+        require(abs(peak - on_line) <= MAX_BEND * rise, f"the peak at {sequence} is off the line")
 
 
 def main() -> None:

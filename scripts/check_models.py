@@ -26,7 +26,8 @@ def ask_transformers(model: str, text: str) -> dict[str, Any]:
 
     # This reads tokenizer.json as it is. AutoTokenizer rebuilds some, and loses SmolLM2's split at digits.
     reference = Reference(model, transformers.PreTrainedTokenizerFast.from_pretrained(model))
-    loss, greedy = asdict(reference.loss(text)), reference.greedy(PROMPT, NEW_TOKENS)
+    loss = asdict(reference.loss(text))
+    greedy = reference.greedy(PROMPT, NEW_TOKENS)
     return {"transformers": transformers.__version__, "loss": loss, "greedy": greedy}
 
 

@@ -26,14 +26,16 @@ logging.disable_progress_bar()
 
 def compare_logits(mila: Mila, base: str, run: Path) -> str:
     """Compares the log-probabilities of tokens that a high temperature picks from all over the vocabulary."""
-    adapter, prompt = run.with_name("adapter"), ",".join(map(str, PROMPT))
+    adapter = run.with_name("adapter")
+    prompt = ",".join(map(str, PROMPT))
     mila("export", run, "--format", "peft", "--out", adapter)
     sampling = ["--max-tokens", 28, "--temperature", 2, "--seed", 1, "--ignore-eos", "--weights", "f32"]
     ours = mila("generate", run, "--prompt-ids", prompt, *sampling).json()
 
     # The default kernel for experts refuses sizes that are not multiples of 16 bytes.
     model = AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32, experts_implementation="eager")
-    tuned, ids = PeftModel.from_pretrained(model, adapter).eval(), torch.tensor(PROMPT + ours["ids"])
+    tuned = PeftModel.from_pretrained(model, adapter).eval()
+    ids = torch.tensor(PROMPT + ours["ids"])
 
     def gap() -> float:
         with torch.no_grad():
@@ -52,16 +54,19 @@ def compare_logits(mila: Mila, base: str, run: Path) -> str:
 
 def check(mila: Mila, steps: int, name: str) -> str:
     with TemporaryDirectory() as folder:
-        fixture, run = ROOT / "tests/fixtures/hf" / name, Path(folder, "run")
+        fixture = ROOT / "tests/fixtures/hf" / name
+        run = Path(folder, "run")
         settings: dict[str, object] = {"train.steps": steps, "data.validation": 0}
         if fixture.is_dir():
-            base, train = str(fixture), Path(folder, "ids.bin")
+            base = str(fixture)
+            train = Path(folder, "ids.bin")
             train.write_bytes(struct.pack("<400H", *(at * at % 7 for at in range(400))))
             held_out = train
             settings |= {"train.sequence": 16, "train.optimizer.lr": 0.01, "model.quantization": {}}
             settings["model.lora.targets"] = ["0.*_proj", "1.attention.qkv", "1.*.v_proj", "head"]
         else:
-            base, (train, held_out) = name, make_instructions.write(Path(folder))
+            base = name
+            (train, held_out) = make_instructions.write(Path(folder))
         changes = [
             word for key, value in settings.items() for word in ("--set", f"{key}={json.dumps(value)}")
         ]

@@ -1,4 +1,4 @@
-"""Tunes a real model on records with the recipe's defaults, and checks the model that comes of it.
+"""Fine-tunes a real model on records (SFT) with the recipe's defaults, and checks the result.
 
 loss     before any update, the loss is transformers' on each record alone
 epoch    one epoch lowers the held-out loss, and replies stop
@@ -51,7 +51,8 @@ def transformers_loss(model: str, records: list[Record]) -> tuple[float, int]:
 
     tokenizer: Any = AutoTokenizer.from_pretrained(model)
     network = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32).requires_grad_(False)
-    total, count = 0.0, 0
+    total = 0.0
+    count = 0
     for record in records:
         if tokenizer.chat_template:
             chat = [{"role": "user", "content": question(record)}]
@@ -86,11 +87,13 @@ def check_loss(mila: Mila, model: str, data: Path, folder: Path) -> str:
 
 
 def check_epoch(mila: Mila, model: str, data: Path, folder: Path) -> str:
-    tune, run = ["train", "smollm2-lora", "--init", model, "--data", data], folder / "tuned"
+    tune = ["train", "smollm2-lora", "--init", model, "--data", data]
+    run = folder / "tuned"
     before = mila(*tune, "--set", "train.steps=0", "--out", folder / "before").json()["val_loss"]
     started = time.monotonic()
     finished = mila(*tune, "--out", run)
-    seconds, trained = time.monotonic() - started, finished.json()
+    seconds = time.monotonic() - started
+    trained = finished.json()
 
     train = json.loads((run / "config.json").read_text())["train"]
     tokens = sum(json.loads(line)["tokens"] for line in (run / "metrics.jsonl").read_text().splitlines())
@@ -111,7 +114,9 @@ def check_epoch(mila: Mila, model: str, data: Path, folder: Path) -> str:
 
 
 def check_order(mila: Mila, model: str, _: Path, folder: Path) -> str:
-    draw, learnt, unseen = random.Random(0), list[tuple[str, str]](), list[tuple[str, str]]()
+    draw = random.Random(0)
+    learnt = list[tuple[str, str]]()
+    unseen = list[tuple[str, str]]()
     for queue, troubles in QUEUES.items():
         tickets = [
             (f"{opening} {trouble}.\nQueue:", f" {queue}") for opening in OPENINGS for trouble in troubles
@@ -153,7 +158,8 @@ CHECKS = {"epoch": check_epoch, "order": check_order, "loss": check_loss}
 def check(mila: Mila, model: str, data: Path | None, name: str) -> str:
     with TemporaryDirectory() as folder:
         if data is None:
-            draw, data = random.Random(0), Path(folder, "made-up.json")
+            draw = random.Random(0)
+            data = Path(folder, "made-up.json")
             pairs = dict(make_instructions.example(draw) for _ in range(400))
             data.write_text(json.dumps([{"instruction": ask, "output": say} for ask, say in pairs.items()]))
         return CHECKS[name](mila, model, data.resolve(), Path(folder))

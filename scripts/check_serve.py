@@ -30,12 +30,13 @@ class Server:
         command = [mila.binary, "serve", model, "--port", "0", "--weights", weights, "--api-key", KEY]
         self.process = subprocess.Popen(command, stderr=subprocess.PIPE, encoding="utf-8")
         assert self.process.stderr is not None
-        said = ""
-        while not (found := re.search(r"http://(\S+)/v1", said)):
+        stderr = ""
+        while not (found := re.search(r"http://(\S+)/v1", stderr)):
             line = self.process.stderr.readline()
-            require(line != "", f"the server did not start: {said}")
-            said += line
-        self.model, self.address = model, found[1]
+            require(line != "", f"the server did not start: {stderr}")
+            stderr += line
+        self.model = model
+        self.address = found[1]
         self.client = openai.OpenAI(base_url=found[0], api_key=KEY, max_retries=0)
 
     def chat(self, question: str, **more: Any) -> Any:
@@ -55,7 +56,8 @@ class Server:
 
 
 def check_client(server: Server) -> str:
-    client, model = server.client, server.model
+    client = server.client
+    model = server.model
     require([listed.id for listed in client.models.list()] == [model], "the model is not listed")
     require(client.models.retrieve(model).id == model, "the model can't be retrieved")
 
@@ -97,6 +99,8 @@ def check_client(server: Server) -> str:
 
 
 def check_concurrent(server: Server) -> str:
+    """Continuous batching must give each request the answer that it gets alone."""
+
     def ask(question: str) -> Any:
         return server.chat(question, logprobs=True)
 
@@ -139,7 +143,9 @@ def one_request(server: Server, seed: int) -> str:
 
 
 def check_load(server: Server) -> str:
-    before, kinds, memory = server.chat(QUESTIONS[0]).choices, Counter[str](), []
+    before = server.chat(QUESTIONS[0]).choices
+    kinds = Counter[str]()
+    memory = []
     for first in range(0, 700, 100):
         with ThreadPoolExecutor(8) as pool:
             kinds.update(pool.map(lambda seed: one_request(server, seed), range(first, first + 100)))

@@ -100,11 +100,11 @@ class Stages:
 
     def doctor(self) -> str:
         cuda = self.mila("doctor")["cuda"]
-        card = cuda["cards"][0]
-        faults = [check for check in card["checks"] if check["fault"]]
-        require(not card["problem"] and not faults, f"{card['problem'] or faults}")
+        gpu = cuda["cards"][0]
+        faults = [check for check in gpu["checks"] if check["fault"]]
+        require(not gpu["problem"] and not faults, f"{gpu['problem'] or faults}")
         libraries = f"driver {cuda['driver']}, NVRTC {cuda['nvrtc']}, cuBLAS {cuda['cublas']}"
-        return f"{card['name']}; {libraries}; {len(card['checks'])} fast kernels match their twins"
+        return f"{gpu['name']}; {libraries}; {len(gpu['checks'])} fast kernels match their references"
 
     def ptx(self) -> str:
         return self.tests("ptx::")
@@ -123,7 +123,8 @@ class Stages:
 
     def learning(self) -> str:
         """Real recipes on real text: f32 follows the CPU, and bf16 learns as well as f32."""
-        text, summary = ROOT / "text.txt", []
+        text = ROOT / "text.txt"
+        summary = []
         changes: dict[str, object] = {"train.steps": 300, "train.eval_every": 0, "train.checkpoint_every": 0}
         if self.rehearsing:
             changes |= {"train.steps": 12, "train.batch": 2, "train.sequence": 16, "train.schedule.warmup": 1}
@@ -138,7 +139,8 @@ class Stages:
             full, mixed = (
                 self.fit(recipe, text, changes | {"train.precision": p})[1] for p in ("f32", "bf16")
             )
-            first, ends = full[0]["loss"], (full[-1]["val_loss"], mixed[-1]["val_loss"])
+            first = full[0]["loss"]
+            ends = (full[-1]["val_loss"], mixed[-1]["val_loss"])
             summary.append(f"{recipe} from {first:.2f} to {ends[0]:.3f} in f32 and {ends[1]:.3f} in bf16")
             require(ends[0] < 0.95 * first and abs(ends[1] - ends[0]) < 0.03 * ends[0], summary[-1])
         return "; ".join(summary)
@@ -153,7 +155,8 @@ class Stages:
         return self.verdict(ours, peers, "compiled", TRAINING_TARGET)
 
     def decode(self, run: Path, **settings: str) -> float:
-        prompt, tokens = ",".join(map(str, range(self.lengths.prompt))), self.lengths.tokens
+        prompt = ",".join(map(str, range(self.lengths.prompt)))
+        tokens = self.lengths.tokens
         options = ("--prompt-ids", prompt, "--max-tokens", tokens, "--temperature", 0, "--weights", "bf16")
         return (tokens - 1) / float(
             self.mila("generate", run, *options, "--ignore-eos", **settings)["decode_s"]
@@ -188,7 +191,7 @@ class Stages:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("stages", nargs="*", metavar="STAGE", help="default: all")
-    parser.add_argument("--rehearse", action="store_true", help="tiny sizes, for the host stand-in")
+    parser.add_argument("--rehearse", action="store_true", help="tiny sizes, for the emulator")
     args = parser.parse_args()
     if not (ROOT / "bin/devices").exists():
         parser.error("run the copy of this script in the folder that scripts/pack-gpu-check makes")

@@ -29,7 +29,10 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel, logg
 
 from common import ROOT, require
 
-BATCH, SEQUENCE, VOCAB, STEPS = 2, 32, 37, 5
+BATCH = 2
+SEQUENCE = 32
+VOCAB = 37
+STEPS = 5
 # The least gap in router logits between the last expert chosen and the first one left out, at any step.
 ROUTING_MARGIN = 5e-3
 # How far transformers' own f32 results may be from the fixture, so that tests can ask for 1e-4.
@@ -147,11 +150,11 @@ def watch_routing(model: PreTrainedModel) -> list[float]:
 
 def saved_gradients(model: PreTrainedModel) -> dict[str, Tensor]:
     """The gradients in the checkpoint's names and layouts, which for experts are not those in memory."""
-    twin = copy.deepcopy(model)
-    for slot, parameter in zip(twin.parameters(), model.parameters(), strict=True):
-        slot.data = parameter.grad.clone()
+    clone = copy.deepcopy(model)
+    for target, parameter in zip(clone.parameters(), model.parameters(), strict=True):
+        target.data = parameter.grad.clone()
     with TemporaryDirectory() as folder:
-        twin.save_pretrained(folder)
+        clone.save_pretrained(folder)
         saved = load_file(Path(folder, "model.safetensors"))
         return {f"grad.{name}": gradient.clone() for name, gradient in saved.items()}
 
@@ -162,7 +165,8 @@ def compute(folder: Path, ids: Tensor, dtype: torch.dtype) -> tuple[dict[str, Te
     gaps = watch_routing(model)
     groups = [{"params": [p], "weight_decay": 0.1 if p.dim() > 1 else 0.0} for p in model.parameters()]
     optimizer = torch.optim.AdamW(groups, lr=1e-2, betas=(0.9, 0.99), eps=1e-8)
-    results, losses = {}, []
+    results = {}
+    losses = []
     for step in range(STEPS):
         logits = model(ids[:, :-1], use_cache=False).logits
         loss = F.cross_entropy(logits.flatten(0, 1), ids[:, 1:].flatten())

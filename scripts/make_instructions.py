@@ -13,23 +13,26 @@ WORDS = (
 
 def example(draw: random.Random) -> tuple[str, str]:
     """An instruction and its answer."""
-    words, numbers = draw.sample(WORDS.split(), draw.randint(3, 5)), draw.sample(range(1, 100), 3)
-    listed, figures = ", ".join(words), ", ".join(map(str, numbers))
+    words = draw.sample(WORDS.split(), draw.randint(3, 5))
+    numbers = draw.sample(range(1, 100), 3)
+    listed = ", ".join(words)
+    numerals = ", ".join(map(str, numbers))
     tasks = [
         (f"Reverse this list: {listed}", f"Reversed, it is {', '.join(reversed(words))}."),
         (f"Give the last word of: {listed}", f"The last word is {words[-1]}."),
         (f"Count the words in: {listed}", f"There are {len(words)} words."),
         (f"Write in capitals: {words[0]} {words[1]}", f"{words[0].upper()} {words[1].upper()}"),
         (f"Write as a JSON list: {listed}", json.dumps(words)),
-        (f"Pick the largest of {figures}", f"The largest is {max(numbers)}."),
-        (f"Sort these numbers: {figures}", f"In order: {', '.join(map(str, sorted(numbers)))}."),
+        (f"Pick the largest of {numerals}", f"The largest is {max(numbers)}."),
+        (f"Sort these numbers: {numerals}", f"In order: {', '.join(map(str, sorted(numbers)))}."),
     ]
     return draw.choice(tasks)
 
 
 def write(folder: Path, train: int = 2000, held_out: int = 50) -> tuple[Path, Path]:
-    """Gives the two files."""
-    draw, answers = random.Random(0), dict[str, str]()
+    """Writes the training and the held-out file in `folder`, and gives their paths."""
+    draw = random.Random(0)
+    answers = dict[str, str]()
     while len(answers) < train + held_out:
         answers.setdefault(*example(draw))
     records = [

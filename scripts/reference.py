@@ -38,10 +38,12 @@ class Reference:
 
     def greedy(self, prompt: str, count: int) -> list[int]:
         """The likeliest continuation. Unlike `generate`, it ignores the model's generation settings."""
-        pending, cache = self.tokenizer.encode(prompt), None
+        pending = self.tokenizer.encode(prompt)
+        cache = None
         ids: list[int] = []
         for _ in range(count):
             output = self.model(torch.tensor([pending]), past_key_values=cache, use_cache=True)
-            pending, cache = [int(output.logits[0, -1].argmax())], output.past_key_values
+            pending = [int(output.logits[0, -1].argmax())]
+            cache = output.past_key_values
             ids += pending
         return ids

@@ -14,8 +14,8 @@ from tempfile import TemporaryDirectory
 from common import ROOT, Mila, argument_parser, available_cores, exit_on_failure, positive, require, run
 
 SEEDS = [1, 2, 3]
-MOST_LOSS = 1.88
-LEAST_RATIO = 30
+MAX_LOSS = 1.88
+MIN_RATIO = 30
 
 
 @dataclass(frozen=True)
@@ -53,13 +53,14 @@ def compare(mila: Mila, data: Path, threads: int) -> None:
     ours = [train_mila(mila, data, threads, seed) for seed in SEEDS[:2]]
     peer = train_torch(data, threads)
     ours += [train_mila(mila, data, threads, seed) for seed in SEEDS[2:]]
-    loss, seconds = statistics.mean(one.loss for one in ours), statistics.mean(one.seconds for one in ours)
+    loss = statistics.mean(one.loss for one in ours)
+    seconds = statistics.mean(one.seconds for one in ours)
     print(f"threads: {threads}\n\n| Run | Parameters | Validation loss | Seconds |\n|---|--:|--:|--:|")
     for one in [peer, *ours, Run("mila, mean", ours[0].parameters, loss, seconds)]:
         print(one.row())
     print(f"\nmila is done {peer.seconds / seconds:.1f} times sooner")
-    require(loss <= MOST_LOSS, f"the mean loss is above {MOST_LOSS}")
-    require(peer.seconds >= LEAST_RATIO * seconds, f"the ratio is below {LEAST_RATIO}")
+    require(loss <= MAX_LOSS, f"the mean loss is above {MAX_LOSS}")
+    require(peer.seconds >= MIN_RATIO * seconds, f"the ratio is below {MIN_RATIO}")
 
 
 def main() -> None:

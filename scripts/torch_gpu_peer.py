@@ -14,7 +14,7 @@ from workloads import GPU_DECODE, GPU_TRAIN, REHEARSAL_DECODE, REHEARSAL_TRAIN, 
 
 
 def time_training(shape: Workload, data: Path, compiled: bool, device: str) -> dict[str, object]:
-    # PyTorch's products are much faster with an even vocabulary, so it gets one, as it would from any user.
+    # PyTorch's GEMMs are much faster with a padded vocabulary, so it gets one, as it would from any user.
     padded = replace(shape, vocab=-(-shape.vocab // 64) * 64)
     return train(padded, data, compiled, device, mixed=True)
 
@@ -51,9 +51,9 @@ def main() -> None:
     parser.add_argument("--compile", action="store_true", help="use torch.compile")
     parser.add_argument("--rehearse", action="store_true", help="a tiny model, on the CPU")
     args = parser.parse_args()
-    shape, lengths, device = (
-        (REHEARSAL_TRAIN, REHEARSAL_DECODE, "cpu") if args.rehearse else (GPU_TRAIN, GPU_DECODE, "cuda")
-    )
+    shape = REHEARSAL_TRAIN if args.rehearse else GPU_TRAIN
+    lengths = REHEARSAL_DECODE if args.rehearse else GPU_DECODE
+    device = "cpu" if args.rehearse else "cuda"
     if args.data:
         print(json.dumps(time_training(shape, args.data, args.compile, device)))
     else:

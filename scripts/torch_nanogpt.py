@@ -16,10 +16,15 @@ from torch.nn import functional as F
 
 from common import positive
 
-WIDTH, LAYERS, HEADS = 128, 4, 4
-BATCH, SEQUENCE = 12, 64
-STEPS, WARM_UP = 2_000, 100
-PEAK_LR, FINAL_LR = 1e-3, 1e-4
+WIDTH = 128
+LAYERS = 4
+HEADS = 4
+BATCH = 12
+SEQUENCE = 64
+STEPS = 2_000
+WARM_UP = 100
+PEAK_LR = 1e-3
+FINAL_LR = 1e-4
 TRAIN_SHARE = 0.9
 
 
@@ -68,7 +73,8 @@ def rate(step: int) -> float:
 
 
 def train(model: Model, ids: Tensor) -> None:
-    windows, parameters = ids.unfold(0, SEQUENCE + 1, 1), list(model.parameters())
+    windows = ids.unfold(0, SEQUENCE + 1, 1)
+    parameters = list(model.parameters())
     groups = [
         {"params": [p for p in parameters if p.dim() > 1], "weight_decay": 0.1},
         {"params": [p for p in parameters if p.dim() == 1], "weight_decay": 0.0},
@@ -102,7 +108,8 @@ def main() -> None:
 
     text = args.data.read_bytes().decode()
     numbers = {character: number for number, character in enumerate(sorted(set(text)))}
-    ids, cut = torch.tensor([numbers[character] for character in text]), int(TRAIN_SHARE * len(text))
+    ids = torch.tensor([numbers[character] for character in text])
+    cut = int(TRAIN_SHARE * len(text))
     model = Model(len(numbers))
     start = time.perf_counter()
     train(model, ids[:cut])

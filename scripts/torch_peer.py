@@ -37,7 +37,8 @@ class Rope(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         pairs = x.unflatten(-1, (-1, 2))
         if torch.compiler.is_compiling():  # The compiler fuses real arithmetic only.
-            (a, b), (cos, sin) = pairs.unbind(-1), self.turns.unbind(-1)
+            (a, b) = pairs.unbind(-1)
+            (cos, sin) = self.turns.unbind(-1)
             return torch.stack([a * cos - b * sin, a * sin + b * cos], -1).flatten(-2)
         turned = torch.view_as_complex(pairs) * torch.view_as_complex(self.turns)
         return torch.view_as_real(turned).flatten(-2)
@@ -163,7 +164,8 @@ def train(
     ]
     optimizer = torch.optim.AdamW(groups, lr=1e-4, betas=(0.9, 0.99), fused=True)
 
-    losses, elapsed = [], []
+    losses = []
+    elapsed = []
     start = time.perf_counter()
     for _ in range(shape.steps):
         with torch.autocast(device, torch.bfloat16, enabled=mixed):

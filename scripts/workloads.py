@@ -65,7 +65,7 @@ class Decoding:
     tokens: int
 
 
-# What gpu_check.py times, and its stand-ins in a rehearsal.
+# What gpu_check.py times, and the tiny versions that a rehearsal uses.
 GPU_TRAIN = replace(WORKLOADS["gpt2"], batch=32, sequence=1_024, timed_steps=20)
 GPU_DECODE = Decoding(prompt=32, tokens=256)
 REHEARSAL_TRAIN = replace(
