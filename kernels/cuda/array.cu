@@ -8,8 +8,8 @@ struct Axis {
     Index outer, length, inner;
 };
 
-// The winner has the largest rank. A NaN beats any number.
-DEVICE Rank standing(unsigned bits, bool integer, bool lowest, Index index) {
+// The sort key of an element for max, or with `lowest` for min: the largest key wins. A NaN beats any number.
+DEVICE Rank sort_key(unsigned bits, bool integer, bool lowest, Index index) {
     const float x = __uint_as_float(bits);
     const unsigned order = integer ? bits ^ 0x80000000u : unsigned(rank_of(x, 0) >> 32);
     return Rank(!integer && x != x ? ~0u : lowest ? ~order : order) << 32 | ~unsigned(index);
@@ -26,7 +26,7 @@ extern "C" __global__ void __launch_bounds__(1024)
     if (how != SUM) {
         Rank best = 0;
         for (Index at = first; at < axis.length; at += step)
-            best = max(best, standing(column[at * axis.inner], integer, how == MIN || how == ARG_MIN, at));
+            best = max(best, sort_key(column[at * axis.inner], integer, how == MIN || how == ARG_MIN, at));
         const int index = index_of(teams ? over_block(best, Largest{}) : best);
         bits = how >= ARG_MAX ? unsigned(index) : column[index * axis.inner];
     } else if (integer) {
@@ -41,7 +41,7 @@ extern "C" __global__ void __launch_bounds__(1024)
     if (first == 0) results[result] = bits;
 }
 
-// An element is `halves` of 16 bits. `fault` starts at -1, and ends as the first place of a bad index.
+// An element is `halves` of 16 bits. `fault` starts at -1, and ends as the first bad index's position.
 extern "C" __global__ void __launch_bounds__(256)
     gather_axis(const unsigned short* values, const int* indices, unsigned short* results,
                 unsigned long long* fault, Axis axis, Index count, int halves) {
@@ -55,15 +55,15 @@ extern "C" __global__ void __launch_bounds__(256)
     for (int half = 0; half < halves; ++half) results[at * halves + half] = values[from * halves + half];
 }
 
-// One block, which numbers each stretch of the mask in turn. `places` starts as -1.
+// Stream compaction by one block, which scans the mask a chunk at a time. `indices` starts as -1.
 extern "C" __global__ void __launch_bounds__(1024)
-    nonzero_places(const int* mask, int* places, Index length, Index size) {
+    nonzero_indices(const int* mask, int* indices, Index length, Index size) {
     for (Index start = 0, found = 0; start < length && found < size; start += blockDim.x) {
         const Index at = start + threadIdx.x;
         const int chosen = at < length && mask[at] != 0;
         int total;
         const Index number = found + sum_before(chosen, total);
-        if (chosen && number < size) places[number] = int(at);
+        if (chosen && number < size) indices[number] = int(at);
         found += total;
     }
 }

@@ -1,7 +1,7 @@
-// Causal attention for any head size and type: whole sequences, their gradients, and the paged cache.
+// Causal attention with GQA, for any head size and type: forward, backward, and on the paged KV cache.
 //
-// A warp has one query, or in `attention_keys_backward` one key, and meets the other side 32 tokens at a
-// time. Lanes take tokens for the dot products, and then columns for the weighted sums. Blocks are whole
+// A warp has one query, or in `attention_keys_backward` one key, and loops over the other side 32 tokens at
+// a time. Lanes take tokens for the dot products, and then columns for the weighted sums. Blocks are whole
 // warps, with `2 * head_size + 32` floats of dynamic shared memory for each.
 #include "attention.cuh"
 #include "reduce.cuh"
@@ -19,7 +19,7 @@ struct Layout : AttentionShape {
     DEVICE int first_seen(Index row, int position) const {
         return max(0, position + 1 - (starts ? reach(row / sequence, position) : window));
     }
-    // Of log-sum-exps and deltas, which are `[batch, heads, sequence]`.
+    // An index into the log-sum-exps or the deltas, which are `[batch, heads, sequence]`.
     DEVICE Index per_head(Index row, int head) const {
         return (row / sequence * heads + head) * sequence + row % sequence;
     }
@@ -71,8 +71,9 @@ struct Softmax {
     float largest, total;
 };
 
-// The running softmax of one query over share `split` of `splits` of its tiles of 32 keys. `key_at` finds a
-// key; within a tile the others follow it, `stride` apart. The weighted values are left in `sums.columns[0]`.
+// The online softmax of one query. Its keys are in tiles of 32, and this call takes every `splits`th tile
+// from `split` on. `key_at` finds a key; within a tile the others follow it, `stride` apart. The weighted
+// values are left in `sums.columns[0]`.
 template <class Find>
 DEVICE Softmax attend(const Layout& shape, const Sums& sums, const T* query, int seen, int position,
                       int split, int splits, Index stride, Find key_at) {
@@ -112,7 +113,7 @@ extern "C" __global__ void __launch_bounds__(128, 4)
 struct Pair {
     float weight = 0.0f, score_grad = 0.0f;
 
-    DEVICE void meet(const Layout& shape, const T* query, const T* grad, const T* key, float log_sum,
+    DEVICE void fill(const Layout& shape, const T* query, const T* grad, const T* key, float log_sum,
                      float delta) {
         weight = __expf(shape.scale * dot(query, key, shape.head_size) - log_sum);
         score_grad = shape.scale * weight * (dot(grad, key + shape.key_width(), shape.head_size) - delta);
@@ -137,7 +138,7 @@ extern "C" __global__ void __launch_bounds__(128, 4)
         const int count = min(position + 1 - first, WARP);
         Pair pair;
         if (lane_number() < count)
-            pair.meet(shape, qkv + query, output_grad + mixed, keys + lane_number() * stride, log_sum, delta);
+            pair.fill(shape, qkv + query, output_grad + mixed, keys + lane_number() * stride, log_sum, delta);
         sums.add(sums.columns[0], 1.0f, pair.score_grad, keys, stride, count);
     }
     sums.write(sums.columns[0], 1.0f, qkv_grad + query);
@@ -169,7 +170,7 @@ extern "C" __global__ void __launch_bounds__(128, 4)
             const int count = min(viewers - ahead, WARP);
             Pair pair;
             if (lane_number() < count) {
-                pair.meet(shape, queries + lane_number() * stride,
+                pair.fill(shape, queries + lane_number() * stride,
                           grads + lane_number() * shape.query_width(), qkv + key, log_sums[own], deltas[own]);
             }
             sums.add(sums.columns[0], 1.0f, pair.score_grad, queries, stride, count);
@@ -180,6 +181,7 @@ extern "C" __global__ void __launch_bounds__(128, 4)
     sums.write(sums.columns[1], 1.0f, qkv_grad + key + shape.key_width());
 }
 
+// The paged KV cache. `table` is `[sequences, table_width]`, and lists each sequence's pages in `pool`.
 // A page is `[PAGE, 2 * key_width]`: each token's keys, and then its values, as they stand in `qkv`.
 struct Cache {
     Stored pool;
@@ -209,8 +211,8 @@ extern "C" __global__ void __launch_bounds__(256)
     cache.pool.typed([&](auto* pool) { store(writable(pool) + to, pack); });
 }
 
-// A warp for each row, head and split. With several splits, each leaves `[head_size + 2]` in `partials` for
-// `attention_join`. Lengths are read on the device, so the launch is the same at every position.
+// Split-KV decoding, a warp for each row, head and split. With several splits, each leaves `[head_size + 2]`
+// in `partials` for `attention_combine`. Lengths are read on the GPU, so every position has the same launch.
 extern "C" __global__ void __launch_bounds__(128, 4)
     attention_decode(const T* qkv, Cache cache, T* output, float* partials, int splits,
                      AttentionShape given) {
@@ -231,9 +233,9 @@ extern "C" __global__ void __launch_bounds__(128, 4)
     if (lane_number() == 0) partial[0] = softmax.largest, partial[1] = softmax.total;
 }
 
-// A thread for each element of the output. A split with no keys has a weight of zero.
+// Merges the splits, a thread for each element of the output. A split with no keys has a weight of zero.
 extern "C" __global__ void __launch_bounds__(256)
-    attention_join(const float* partials, T* output, int splits, Index queries, Index head_size) {
+    attention_combine(const float* partials, T* output, int splits, Index queries, Index head_size) {
     const Index query = thread_number() / head_size, each = head_size + 2;
     if (query >= queries) return;
     const float* first = partials + query * splits * each;

@@ -2,7 +2,7 @@
 #pragma once
 
 struct AttentionShape {
-    const int* starts; // [batch, sequence]: where each token's document starts, or null for no borders
+    const int* starts; // [batch, sequence]: where each token's document starts, or null for one document
     int batch, sequence, heads, kv_heads, head_size;
     int window; // the keys that a query sees, counting its own; `sequence` or more for no limit
     float scale;

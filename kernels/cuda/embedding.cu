@@ -1,13 +1,13 @@
-// Token and position tables. The host refuses the bad ids that it has seen; any other gives a row of NaN.
+// Token and position embeddings. The host refuses the bad ids that it has seen; any other gives a row of NaN.
 #include "weights.cuh"
 
 struct Tables {
     Index vocab, context, width;
 };
 
-// `tokens[id] + places[position]`, a thread for each pack. `places` may be null.
+// `tokens[id] + position_table[position]`, a thread for each pack. `position_table` may be null.
 extern "C" __global__ void __launch_bounds__(256)
-    embedding_forward(const int* ids, Weights tokens, Weights places, Positions positions, T* output,
+    embedding_forward(const int* ids, Weights tokens, Weights position_table, Positions positions, T* output,
                       Index rows, Tables tables) {
     const Cell cell(tables.width);
     if (cell.row >= rows) return;
@@ -18,7 +18,8 @@ extern "C" __global__ void __launch_bounds__(256)
         return missing;
     };
     Pack<> sum = look_up(tokens, ids[cell.row], tables.vocab);
-    if (places.values.address) add_to(sum, look_up(places, positions.of(cell.row), tables.context));
+    if (position_table.values.address)
+        add_to(sum, look_up(position_table, positions.of(cell.row), tables.context));
     store(output + cell.row * tables.width + cell.column, sum);
 }
 
@@ -52,13 +53,13 @@ extern "C" __global__ void __launch_bounds__(128)
     flush();
 }
 
-// Sums over the batch, a thread for each pack of `[sequence, width]`.
+// The position table's gradient: a sum over the batch, a thread for each pack of `[sequence, width]`.
 extern "C" __global__ void __launch_bounds__(256)
-    places_backward(const T* output_grad, float* table_grad, Index batch, Index sequence, Index width) {
+    positions_backward(const T* output_grad, float* table_grad, Index batch, Index sequence, Index width) {
     const Index at = thread_number() * VEC, each = sequence * width;
     if (at >= each) return;
     Pack<> sum{};
 #pragma unroll 4
-    for (Index member = 0; member < batch; ++member) add_to(sum, load(output_grad + member * each + at));
+    for (Index item = 0; item < batch; ++item) add_to(sum, load(output_grad + item * each + at));
     deliver(table_grad + at, sum, true);
 }

@@ -1,4 +1,4 @@
-// What follows a product: bias, residual and activation, and their gradients.
+// A matmul's epilogue: bias, residual and activation, and their gradients.
 #include "functions.cuh"
 #include "reduce.cuh"
 
@@ -6,7 +6,7 @@
 // `[rows, width]`. Any but `input` may be null, and `summed` may be `input`. A thread for each pack of
 // `width`.
 extern "C" __global__ void __launch_bounds__(256)
-    finish_product(const T* input, Stored bias, const T* residual, T* summed, T* activated,
+    apply_epilogue(const T* input, Stored bias, const T* residual, T* summed, T* activated,
                    Activation activation, Index rows, Index width) {
     const Cell cell(width);
     if (cell.row >= rows) return;
@@ -28,7 +28,8 @@ extern "C" __global__ void __launch_bounds__(256)
     store(activated + cell.row * width + cell.column, result);
 }
 
-// `output_grad` has rows `stride` apart, so it can be the first columns of `input_grad`.
+// The activation's gradient. `output_grad` has rows `stride` apart, so it can be the first columns of
+// `input_grad`.
 extern "C" __global__ void __launch_bounds__(256)
     activation_backward(const T* input, const T* output_grad, Index stride, T* input_grad, int add,
                         Activation activation, Index rows, Index width) {
@@ -50,20 +51,20 @@ extern "C" __global__ void __launch_bounds__(256)
     deliver(input_grad + at, grad, add);
 }
 
-// The first stage of a bias's gradient. See `sum_bands`.
+// The first stage of a bias's gradient. See `partial_column_sums`.
 extern "C" __global__ void __launch_bounds__(256)
     sum_columns(const T* input, float* partials, Index rows, Index width) {
-    sum_bands(partials, rows, width,
-              [&](Index row, Index column) { return load(input + row * width + column); });
+    partial_column_sums(partials, rows, width,
+                        [&](Index row, Index column) { return load(input + row * width + column); });
 }
 
-// The second: adds `[bands, width]` into `[width]`, a thread for each column.
+// The second stage: adds `[splits, width]` into `[width]`, a thread for each column.
 extern "C" __global__ void __launch_bounds__(256)
-    add_bands(const float* partials, float* grad, Index bands, Index width) {
+    add_partials(const float* partials, float* grad, Index splits, Index width) {
     const Index column = thread_number();
     if (column >= width) return;
     float sum = 0.0f;
 #pragma unroll 8
-    for (Index band = 0; band < bands; ++band) sum += partials[band * width + column];
+    for (Index split = 0; split < splits; ++split) sum += partials[split * width + column];
     grad[column] += sum;
 }

@@ -1,7 +1,7 @@
 // Sorting tokens by expert, and moving rows into and out of that order.
 //
-// A pick is one of a token's choices, numbered `token * top_k + rank`. `places` is the sorted row of each
-// pick.
+// A pick is one of a token's choices, numbered `token * top_k + rank`. `sorted_rows` is `[picks]`, and gives
+// each pick's row once the picks are sorted by expert.
 #include "reduce.cuh"
 
 struct Picks {
@@ -10,7 +10,7 @@ struct Picks {
 
 // A stable counting sort, with a block for each expert. `starts` is `[experts + 1]`.
 extern "C" __global__ void __launch_bounds__(1024, 1)
-    sort_picks(const int* choices, int* starts, int* places, Index picks) {
+    sort_picks(const int* choices, int* starts, int* sorted_rows, Index picks) {
     const int expert = blockIdx.x;
     int earlier = 0;
     for (Index pick = threadIdx.x; pick < picks; pick += blockDim.x) earlier += choices[pick] < expert;
@@ -20,7 +20,7 @@ extern "C" __global__ void __launch_bounds__(1024, 1)
         const int own = pick < picks && choices[pick] == expert;
         int found;
         const int before = sum_before(own, found);
-        if (own) places[pick] = next + before;
+        if (own) sorted_rows[pick] = next + before;
         next += found;
     }
     if (threadIdx.x == 0) starts[expert + 1] = next;
@@ -29,39 +29,41 @@ extern "C" __global__ void __launch_bounds__(1024, 1)
 
 // Copies each token's row to its sorted rows, times its gates unless they are null. A thread for each pack.
 extern "C" __global__ void __launch_bounds__(256)
-    spread(const T* tokens, const T* gates, const int* places, T* sorted, Picks shape) {
+    permute_rows(const T* tokens, const T* gates, const int* sorted_rows, T* sorted, Picks shape) {
     const Cell cell(shape.width);
     if (cell.row >= shape.tokens) return;
     const Pack<> values = load(tokens + cell.row * shape.width + cell.column);
     for (Index pick = cell.row * shape.top_k; pick < (cell.row + 1) * shape.top_k; ++pick) {
         Pack<> gated{};
         add_to(gated, values, gates ? widen(gates[pick]) : 1.0f);
-        store(sorted + places[pick] * shape.width + cell.column, gated);
+        store(sorted + sorted_rows[pick] * shape.width + cell.column, gated);
     }
 }
 
-// The reverse: sums each token's rows onto `addend`, which may be null or `tokens`. With no `places`, the
-// rows are in the order of the picks.
+// Sums each token's sorted rows, times their gates, onto `addend`, which may be null or `tokens`. With no
+// `sorted_rows`, the rows are in the order of the picks.
 extern "C" __global__ void __launch_bounds__(256)
-    collect(const T* sorted, const T* gates, const int* places, const T* addend, T* tokens, Picks shape) {
+    unpermute_rows(const T* sorted, const T* gates, const int* sorted_rows, const T* addend, T* tokens,
+                   Picks shape) {
     const Cell cell(shape.width);
     if (cell.row >= shape.tokens) return;
     Pack<> sum{};
     for (Index pick = cell.row * shape.top_k; pick < (cell.row + 1) * shape.top_k; ++pick) {
-        const Index place = places ? places[pick] : pick;
-        add_to(sum, load(sorted + place * shape.width + cell.column), gates ? widen(gates[pick]) : 1.0f);
+        const Index row = sorted_rows ? sorted_rows[pick] : pick;
+        add_to(sum, load(sorted + row * shape.width + cell.column), gates ? widen(gates[pick]) : 1.0f);
     }
     if (addend) add_to(sum, load(addend + cell.row * shape.width + cell.column));
     store(tokens + cell.row * shape.width + cell.column, sum);
 }
 
-// A warp for each pick.
+// A gate's gradient is its expert's result dotted with the output's gradient. A warp for each pick.
 extern "C" __global__ void __launch_bounds__(128, 4)
-    gates_backward(const T* results, const T* output_grad, const int* places, T* gates_grad, Picks shape) {
+    gates_backward(const T* results, const T* output_grad, const int* sorted_rows, T* gates_grad,
+                   Picks shape) {
     const Index pick = warp_number(), token = pick / shape.top_k;
     if (token >= shape.tokens) return;
     float sum = 0.0f;
-    results += places[pick] * shape.width, output_grad += token * shape.width;
+    results += sorted_rows[pick] * shape.width, output_grad += token * shape.width;
 #pragma unroll 2
     for (Index at = lane_number() * VEC; at < shape.width; at += WARP * VEC) {
         const Pack<> result = load(results + at), grad = load(output_grad + at);

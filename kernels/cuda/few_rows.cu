@@ -1,4 +1,4 @@
-// Products with so few rows that reading the weights is all the work, with the epilogue in the same launch.
+// A GEMV for each row, with a fused epilogue: for so few rows that reading the weights is all the work.
 #include "functions.cuh"
 #include "reduce.cuh"
 #include "weights.cuh"
@@ -9,7 +9,7 @@ struct FewRows {
 };
 
 // A warp for each element of `[rows, width]`. With no `choices` there is one matrix. The rest is as in
-// `finish_product`.
+// `apply_epilogue`.
 extern "C" __global__ void __launch_bounds__(256, 3)
     few_rows(const T* input, Weights weight, const int* choices, Stored bias, const T* residual, T* summed,
              T* activated, Activation activation, FewRows shape) {

@@ -1,4 +1,5 @@
-// What the kernels of flash attention share. They need sm_80, a positive scale, and HEAD of 64 or 128.
+// What the kernels of flash attention share (Dao, 2023, "FlashAttention-2", arXiv:2307.08691). They need
+// sm_80, a positive scale, and HEAD of 64 or 128.
 //
 // Each has the same plan. A block of four warps owns some tokens of one head, each warp its own rows, and
 // streams the other side past them through two buffers. Scores never leave the registers.
@@ -36,7 +37,7 @@ DEVICE int lane() { return threadIdx.x % 32; }
 // The shuffle tells the compiler that the lanes agree, so that branches on it are uniform.
 DEVICE int warp() { return __shfl_sync(ALL_LANES, threadIdx.x / 32, 0); }
 
-// Over the four lanes that share a row of an accumulator.
+// These reduce over the four lanes that share a row of an accumulator.
 DEVICE float row_sum(float value) {
     value += __shfl_xor_sync(ALL_LANES, value, 1);
     return value + __shfl_xor_sync(ALL_LANES, value, 2);
@@ -71,14 +72,14 @@ template <int QUERIES, int KEYS> DEVICE bool all_visible(const Row* queries, int
     return lag >= KEYS - 1 && lag + QUERIES <= queries[QUERIES - 1].reach;
 }
 
-// Gives ROWS queries from `first` on their reach. The block may read it once it has awaited their fetch.
+// Stores the window of each of ROWS queries from `first` on. The block may read it after `await_fetches`.
 template <int ROWS> DEVICE void note_reach(Row* queries, const Layout& shape, int item, int first) {
     static_assert(ROWS <= THREADS);
     if (threadIdx.x < ROWS) queries[threadIdx.x].reach = shape.reach(item, first + threadIdx.x);
 }
 
 // A block's share of a grid of batch * heads * tiles. `rank` orders a head's tiles from least work to most.
-// Heavy tiles start first, so that light ones fill the end; but only within a band of heads whose streamed
+// Heavy tiles start first, so that light ones fill the end; but only within a set of heads whose streamed
 // tokens fit the L2 cache together, or each tile would read them from memory again.
 struct Share {
     int item, head, rank, tiles;
@@ -86,10 +87,11 @@ struct Share {
     DEVICE Share(const Layout& shape, int heads, int streams_per_head, int tile_rows) {
         constexpr int CACHED_TOKENS = (16 << 20) / (2 * HEAD * sizeof(Bf16));
         tiles = (shape.sequence + tile_rows - 1) / tile_rows;
-        const unsigned band = max(1, CACHED_TOKENS / shape.sequence / streams_per_head);
+        const unsigned set_size = max(1, CACHED_TOKENS / shape.sequence / streams_per_head);
         const unsigned from_end = gridDim.x - 1 - blockIdx.x;
-        const unsigned first = from_end / (band * tiles) * band, within = from_end - first * tiles;
-        const unsigned width = min(band, shape.batch * heads - first), index = first + within % width;
+        const unsigned first = from_end / (set_size * tiles) * set_size;
+        const unsigned within = from_end - first * tiles;
+        const unsigned width = min(set_size, shape.batch * heads - first), index = first + within % width;
         item = index / heads, head = index % heads, rank = within / width;
     }
 };
@@ -112,7 +114,7 @@ DEVICE void await_fetches() {
     __syncthreads();
 }
 
-// A warp's ROWS tokens, as the left side of products. They are KEPT in registers, or else read at each use.
+// A warp's ROWS tokens, as the left operand of mma. They are KEPT in registers, or else read at each use.
 template <int ROWS, bool KEPT> struct Owned {
     const Bf16* start;
     unsigned kept[KEPT ? ROWS / 16 : 1][HEAD / 16][4];

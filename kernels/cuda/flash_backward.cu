@@ -1,5 +1,5 @@
-// The gradients of flash attention. With P = exp(scale Q K^T - log_sum), delta = dO.O and dS = P (dO V^T -
-// delta):
+// The gradients of flash attention.
+// With P = exp(scale Q K^T - log_sum), delta = dO.O and dS = P (dO V^T - delta):
 //
 //   dQ = scale dS K      dK = scale dS^T Q      dV = P^T dO
 //
@@ -54,12 +54,12 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
     note_reach<BLOCK_ROWS>(shared.queries, shape, share.item, block_first);
 
     // Rows past the end repeat the last one, and are never stored.
-    float log_sum_bits[Sums::LINES], delta[Sums::LINES];
+    float log2_sums[Sums::LINES], delta[Sums::LINES];
     const Index statistics = shape.statistic(share.item, share.head);
     UNROLLED(line, Sums::LINES) {
         const int query = min(first + Sums::row(line), shape.sequence - 1);
         const Index at = in_output + Index(query) * shape.output_stride();
-        log_sum_bits[line] = log_sums[statistics + query] * LOG2_E;
+        log2_sums[line] = log_sums[statistics + query] * LOG2_E;
         delta[line] = partial_dot(output + at, output_grad + at);
     }
     UNROLLED(line, Sums::LINES) {
@@ -70,7 +70,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
     await_fetches();
 
     const Owned<ROWS, true> queries(shared.queries + own), grads(shared.grads + own);
-    const float to_bits = shape.scale * LOG2_E;
+    const float scale_log2 = shape.scale * LOG2_E;
     Sums query_grads;
     stream.each([&](int key, const KeyStream::Buffer& buffer) {
         UNROLLED(slice, STEP / KEY_SLICE) {
@@ -84,7 +84,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
             UNROLLED(line, scores.LINES)
                 UNROLLED(entry, scores.ENTRIES) {
                     const float weight =
-                        fast_exp2(fmaf(scores.at(line, entry), to_bits, -log_sum_bits[line]));
+                        fast_exp2(fmaf(scores.at(line, entry), scale_log2, -log2_sums[line]));
                     score_grads.at(line, entry) = weight * (score_grads.at(line, entry) - delta[line]);
                 }
             query_grads.add_weighted(score_grads, buffer.keys + offset);
@@ -96,7 +96,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
 
 struct QueryBuffer {
     Row queries[STEP], grads[STEP];
-    float statistics[2 * STEP]; // log-sums in bits, then deltas
+    float statistics[2 * STEP]; // log-sum-exps in base 2, then deltas
 };
 
 struct KeysShared {
@@ -150,7 +150,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
     // Keeping the values too, or taking a larger slice, would spill registers.
     const Owned<ROWS, true> keys(shared.keys + own);
     const Owned<ROWS, false> values(shared.values + own);
-    const float to_bits = shape.scale * LOG2_E;
+    const float scale_log2 = shape.scale * LOG2_E;
     Sums key_grads, value_grads;
     for (int stage = 0;; stage ^= 1) {
         const QueryBuffer& buffer = shared.buffers[stage];
@@ -169,7 +169,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
                 const float* statistic = buffer.statistics + offset + weights.column(entry);
                 UNROLLED(line, weights.LINES) {
                     float& weight = weights.at(line, entry);
-                    weight = fast_exp2(fmaf(weight, to_bits, -statistic[0]));
+                    weight = fast_exp2(fmaf(weight, scale_log2, -statistic[0]));
                     score_grads.at(line, entry) = weight * (score_grads.at(line, entry) - statistic[STEP]);
                 }
             }

@@ -1,4 +1,4 @@
-// Causal attention in bf16 on tensor cores: softmax(scale Q K^T) V, with a running softmax.
+// Causal attention in bf16 on tensor cores: softmax(scale Q K^T) V, with an online softmax.
 #include "flash.cuh"
 
 constexpr int ROWS = 32, BLOCK_ROWS = WARPS * ROWS;
@@ -11,30 +11,30 @@ struct Shared {
 };
 static_assert(sizeof(Shared) == (HEAD == 64 ? 55296 : 69632));
 
-// Weights are 2^(score - base), with scores in bits. Any base near a row's largest score serves, so bases
-// move only when a score passes one by HEADROOM. Most steps then need no shuffle and no rescaling.
-struct RunningSoftmax {
+// Weights are 2^(score - base), with scores scaled by log2(e). Any base near a row's largest score serves, so
+// bases move only when a score passes one by HEADROOM. Most steps then need no shuffle and no rescaling.
+struct OnlineSoftmax {
     static constexpr float HEADROOM = 6.0f;
     float bases[Scores::LINES], totals[Scores::LINES]; // a total covers this lane's entries only
 
     // A finite base gives a row that has seen no key yet weights of 0, where -inf would give NaN.
-    DEVICE RunningSoftmax() {
+    DEVICE OnlineSoftmax() {
         UNROLLED(line, Scores::LINES) bases[line] = -3e38f, totals[line] = 0.0f;
     }
 
     // Turns dot products into weights.
-    DEVICE void weigh(Scores& scores, float to_bits, Sums& sums) {
+    DEVICE void weigh(Scores& scores, float scale_log2, Sums& sums) {
         float largest[Scores::LINES];
         bool outgrown = false;
         UNROLLED(line, Scores::LINES) {
             largest[line] = scores.at(line, 0);
             UNROLLED(entry, Scores::ENTRIES - 1)
                 largest[line] = fmaxf(largest[line], scores.at(line, entry + 1));
-            outgrown |= fmaf(largest[line], to_bits, -bases[line]) > HEADROOM;
+            outgrown |= fmaf(largest[line], scale_log2, -bases[line]) > HEADROOM;
         }
         if (__any_sync(ALL_LANES, outgrown)) {
             UNROLLED(line, Scores::LINES) {
-                const float base = fmaxf(bases[line], row_max(largest[line]) * to_bits);
+                const float base = fmaxf(bases[line], row_max(largest[line]) * scale_log2);
                 const float kept = fast_exp2(bases[line] - base);
                 bases[line] = base;
                 totals[line] *= kept;
@@ -44,7 +44,7 @@ struct RunningSoftmax {
         UNROLLED(line, Scores::LINES)
             UNROLLED(entry, Scores::ENTRIES) {
                 float& score = scores.at(line, entry);
-                score = fast_exp2(fmaf(score, to_bits, -bases[line]));
+                score = fast_exp2(fmaf(score, scale_log2, -bases[line]));
                 totals[line] += score;
             }
     }
@@ -67,8 +67,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
     await_fetches();
 
     const Owned<ROWS, HEAD == 64> queries(shared.queries + own);
-    const float to_bits = shape.scale * LOG2_E;
-    RunningSoftmax softmax;
+    const float scale_log2 = shape.scale * LOG2_E;
+    OnlineSoftmax softmax;
     Sums sums;
     stream.each([&](int key, const KeyStream::Buffer& buffer) {
         const int lag = first - key;
@@ -76,7 +76,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
         Scores scores;
         scores.add_dots(queries, buffer.keys);
         if (!all_visible<ROWS, STEP>(shared.queries + own, lag)) scores.mask<false>(shared.queries + own, lag);
-        softmax.weigh(scores, to_bits, sums);
+        softmax.weigh(scores, scale_log2, sums);
         sums.add_weighted(scores, buffer.values);
     });
 

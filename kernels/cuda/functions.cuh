@@ -9,6 +9,7 @@ struct Activation {
     int function, fan;
 };
 
+// A function's value and its derivative at one input.
 struct Point {
     float value, slope;
 };

@@ -12,12 +12,12 @@ enum Comparison { EQUAL, UNEQUAL, BELOW, AT_MOST };
 typedef unsigned Register;
 
 // A view of a tensor. Its axes are `[size, stride]`, innermost first.
-struct Walk {
+struct StridedView {
     void* address;
     Index storage, offset, rank;
     Index axes[6][2];
 
-    DEVICE Index place(Index element) const {
+    DEVICE Index offset_of(Index element) const {
         Index at = offset;
         for (int axis = 0; axis + 1 < rank; ++axis) {
             at += element % axes[axis][0] * axes[axis][1];
@@ -27,14 +27,14 @@ struct Walk {
     }
 
     DEVICE Register read(Index element) const {
-        const Index at = place(element);
+        const Index at = offset_of(element);
         if (storage == BF16) return __float_as_uint(widen(static_cast<const bf16*>(address)[at]));
         if (storage == F16) return __float_as_uint(widen(static_cast<const f16*>(address)[at]));
         return static_cast<const Register*>(address)[at];
     }
 
     DEVICE void write(Index element, Register value) const {
-        const Index at = place(element);
+        const Index at = offset_of(element);
         if (storage == BF16) return put(static_cast<bf16*>(address)[at], __uint_as_float(value));
         if (storage == F16) return put(static_cast<f16*>(address)[at], __uint_as_float(value));
         static_cast<Register*>(address)[at] = value;
@@ -100,20 +100,20 @@ DEVICE bool compare(int test, V a, V b) {
     return test == EQUAL ? a == b : test == UNEQUAL ? a != b : test == BELOW ? a < b : a <= b;
 }
 
-// `walks` holds the output's and then each read's.
+// `views` holds the output's view, and then one for each input.
 extern "C" __global__ void __launch_bounds__(256)
-    map_elements(const Walk* walks, const Instruction* program, int steps, Index count) {
+    map_elements(const StridedView* views, const Instruction* program, int steps, Index count) {
     const Index element = thread_number();
     if (element >= count) return;
     Register registers[256], result = 0;
-    // The places of operands that a step does not have name this one.
+    // A step's unused operands all name register 0, so it must hold a value.
     registers[0] = 0;
     for (int index = 0; index < steps; ++index) {
         const Instruction step = program[index];
         const Register a = registers[step.from[0]], b = registers[step.from[1]];
         const float x = __uint_as_float(a), y = __uint_as_float(b);
         switch (step.action) {
-            case LOAD: result = walks[1 + step.detail].read(element); break;
+            case LOAD: result = views[1 + step.detail].read(element); break;
             case CONSTANT: result = step.detail; break;
             case CAST: result = cast(a, step.on_integers, step.detail); break;
             case UNARY:
@@ -132,5 +132,5 @@ extern "C" __global__ void __launch_bounds__(256)
         }
         registers[step.to] = result;
     }
-    walks[0].write(element, result);
+    views[0].write(element, result);
 }

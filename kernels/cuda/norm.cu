@@ -52,17 +52,17 @@ DEVICE Pack<> gained(Pack<> values, Stored gain, Index column) {
     return values;
 }
 
-// With a `residual`, the input is a bare product, and first becomes `input + product_bias + residual` in
+// With a `residual`, the input is a GEMM's raw output, and first becomes `input + linear_bias + residual` in
 // place. A lane reads back only what it wrote itself.
 extern "C" __global__ void __launch_bounds__(128)
-    norm_forward(T* input, Stored product_bias, const T* residual, Stored gain, Stored bias, T* output,
+    norm_forward(T* input, Stored linear_bias, const T* residual, Stored gain, Stored bias, T* output,
                  NormShape shape) {
     if (warp_number() >= shape.rows * shape.groups) return;
     const Index start = shape.start(warp_number());
     if (residual) {
         ACROSS(column, shape) {
             Pack<> sum = load(input + start + column);
-            if (product_bias.address) add_to(sum, product_bias.at(column));
+            if (linear_bias.address) add_to(sum, linear_bias.at(column));
             add_to(sum, load(residual + start + column));
             store(input + start + column, sum);
         }
@@ -100,12 +100,13 @@ extern "C" __global__ void __launch_bounds__(128)
     }
 }
 
-// The first stage of the gain's and the bias's gradients; either may be null. See `sum_bands`.
+// The first stage of the gain's and the bias's gradients; either may be null. See `partial_column_sums`.
 extern "C" __global__ void __launch_bounds__(256)
     norm_parameters(const T* input, const T* output_grad, const Statistics* kept, float* gain_partials,
                     float* bias_partials, NormShape shape) {
+    const Index groups = shape.rows * shape.groups;
     if (gain_partials) {
-        sum_bands(gain_partials, shape.rows * shape.groups, shape.width, [&](Index group, Index column) {
+        partial_column_sums(gain_partials, groups, shape.width, [&](Index group, Index column) {
             const Index at = shape.start(group) + column;
             Pack<> term = normed(input + at, kept[group]);
             const Pack<> grad = load(output_grad + at);
@@ -114,7 +115,8 @@ extern "C" __global__ void __launch_bounds__(256)
         });
     }
     if (bias_partials) {
-        sum_bands(bias_partials, shape.rows * shape.groups, shape.width,
-                  [&](Index group, Index column) { return load(output_grad + shape.start(group) + column); });
+        partial_column_sums(bias_partials, groups, shape.width, [&](Index group, Index column) {
+            return load(output_grad + shape.start(group) + column);
+        });
     }
 }

@@ -1,44 +1,45 @@
-// The gradient norm, then clipping, the update and clearing, for all parameters at once.
+// Multi-tensor kernels for all parameters at once: the gradient norm, then clipping, the update and clearing.
 // Each block has one chunk of one tensor.
 #include "reduce.cuh"
 
 constexpr Index CHUNK = 16384;
 
-struct Member {
+// One parameter. `first` and `second` are its moments, and `first_chunk` is its first block in the grid.
+struct ParameterEntry {
     float *value, *grad, *first, *second;
     Index count, first_chunk;
     float lr, weight_decay;
 };
 
-// Calls `work(member, lanes, offset)` for this thread's packs of the block's chunk.
+// Calls `work(entry, lanes, offset)` for this thread's packs of the block's chunk.
 template <class Work>
-DEVICE void over_chunk(const Member* members, Index count, Work work) {
+DEVICE void over_chunk(const ParameterEntry* entries, Index count, Work work) {
     Index low = 0;
     for (Index high = count; high - low > 1;) {
         const Index middle = (low + high) / 2;
-        (members[middle].first_chunk <= Index(blockIdx.x) ? low : high) = middle;
+        (entries[middle].first_chunk <= Index(blockIdx.x) ? low : high) = middle;
     }
-    const Member member = members[low];
-    const Index start = (blockIdx.x - member.first_chunk) * CHUNK;
-    for (Index at = start + threadIdx.x * VEC; at < start + CHUNK && at < member.count;
+    const ParameterEntry entry = entries[low];
+    const Index start = (blockIdx.x - entry.first_chunk) * CHUNK;
+    for (Index at = start + threadIdx.x * VEC; at < start + CHUNK && at < entry.count;
          at += blockDim.x * VEC) {
-        pack_or_tail(at, member.count, [&](auto lanes, Index offset) { work(member, lanes, offset); });
+        pack_or_tail(at, entry.count, [&](auto lanes, Index offset) { work(entry, lanes, offset); });
     }
 }
 
 extern "C" __global__ void __launch_bounds__(256)
-    sum_squares(const Member* members, Index count, float* partials) {
+    sum_squares(const ParameterEntry* entries, Index count, float* partials) {
     float sum = 0.0f;
-    over_chunk(members, count, [&](const Member& member, auto lanes, Index at) {
+    over_chunk(entries, count, [&](const ParameterEntry& entry, auto lanes, Index at) {
         constexpr int N = decltype(lanes)::count;
-        const Pack<N> grad = load<N>(member.grad + at);
+        const Pack<N> grad = load<N>(entry.grad + at);
         EACH(i, N) sum = fmaf(grad[i], grad[i], sum);
     });
     sum = over_block(sum);
     if (threadIdx.x == 0) partials[blockIdx.x] = sum;
 }
 
-// By one block.
+// The global gradient norm from the chunks' sums of squares, by one block.
 extern "C" __global__ void __launch_bounds__(256)
     finish_norm(const float* partials, Index count, double* norm) {
     double sum = 0.0;
@@ -54,47 +55,47 @@ DEVICE float clip_factor(double norm, float clip) {
 }
 
 struct AdamW {
-    // `rests` are one less the betas, and `unbias` are 1 / (1 - beta1^t) and 1 / sqrt(1 - beta2^t).
+    // `rests` are 1 - beta, and `unbias` are 1 / (1 - beta1^t) and 1 / sqrt(1 - beta2^t).
     float betas[2], rests[2], unbias[2], epsilon;
 };
 
 extern "C" __global__ void __launch_bounds__(256)
-    adamw(const Member* members, Index count, const double* norm, float clip, AdamW rule) {
+    adamw(const ParameterEntry* entries, Index count, const double* norm, float clip, AdamW rule) {
     const float factor = clip_factor(*norm, clip);
     if (factor == 0.0f) return;
-    over_chunk(members, count, [&](const Member& member, auto lanes, Index at) {
+    over_chunk(entries, count, [&](const ParameterEntry& entry, auto lanes, Index at) {
         // A tensor with one moment is Muon's.
-        if (!member.second) return;
+        if (!entry.second) return;
         constexpr int N = decltype(lanes)::count;
-        const Pack<N> grad = load<N>(member.grad + at);
-        Pack<N> value = load<N>(member.value + at), m = load<N>(member.first + at),
-                v = load<N>(member.second + at);
+        const Pack<N> grad = load<N>(entry.grad + at);
+        Pack<N> value = load<N>(entry.value + at), m = load<N>(entry.first + at),
+                v = load<N>(entry.second + at);
         EACH(i, N) {
             const float g = factor * grad[i];
             m[i] = fmaf(m[i], rule.betas[0], g * rule.rests[0]);
             v[i] = fmaf(v[i], rule.betas[1], g * g * rule.rests[1]);
             const float update = m[i] * rule.unbias[0] / fmaf(sqrtf(v[i]), rule.unbias[1], rule.epsilon);
-            value[i] -= member.lr * fmaf(member.weight_decay, value[i], update);
+            value[i] -= entry.lr * fmaf(entry.weight_decay, value[i], update);
         }
-        store(member.value + at, value), store(member.first + at, m), store(member.second + at, v);
-        store(member.grad + at, Pack<N>{});
+        store(entry.value + at, value), store(entry.first + at, m), store(entry.second + at, v);
+        store(entry.grad + at, Pack<N>{});
     });
 }
 
 // `first` is the velocity, and is null without momentum.
 extern "C" __global__ void __launch_bounds__(256)
-    sgd(const Member* members, Index count, const double* norm, float clip, float momentum) {
+    sgd(const ParameterEntry* entries, Index count, const double* norm, float clip, float momentum) {
     const float factor = clip_factor(*norm, clip);
     if (factor == 0.0f) return;
-    over_chunk(members, count, [&](const Member& member, auto lanes, Index at) {
+    over_chunk(entries, count, [&](const ParameterEntry& entry, auto lanes, Index at) {
         constexpr int N = decltype(lanes)::count;
-        Pack<N> value = load<N>(member.value + at), update{};
-        add_to(update, load<N>(member.grad + at), factor);
-        add_to(update, value, member.weight_decay);
-        if (member.first)
-            add_to(update, load<N>(member.first + at), momentum), store(member.first + at, update);
-        add_to(value, update, -member.lr);
-        store(member.value + at, value), store(member.grad + at, Pack<N>{});
+        Pack<N> value = load<N>(entry.value + at), update{};
+        add_to(update, load<N>(entry.grad + at), factor);
+        add_to(update, value, entry.weight_decay);
+        if (entry.first)
+            add_to(update, load<N>(entry.first + at), momentum), store(entry.first + at, update);
+        add_to(value, update, -entry.lr);
+        store(entry.value + at, value), store(entry.grad + at, Pack<N>{});
     });
 }
 
@@ -137,8 +138,8 @@ extern "C" __global__ void __launch_bounds__(256)
     over_matrix(size, [&](Index at) { x[at] *= scale; });
 }
 
-// For a stack of squares, `inner = b + c * gram` and `whole = a`, to which a product then adds `gram *
-// inner`.
+// The Newton-Schulz polynomial's terms, for a stack of square matrices: `inner = b I + c gram` and
+// `whole = a I`. A GEMM then adds `gram * inner` to `whole`.
 extern "C" __global__ void __launch_bounds__(256)
     muon_terms(const float* gram, float* inner, float* whole, float a, float b, float c, Index side,
                Index count) {

@@ -1,7 +1,8 @@
 // Element types and 16-byte accesses, with no toolkit header.
 //
 // A module is compiled for one ELEMENT type, `T`. With WIDE its threads move 16 bytes at a time, and every
-// width must be a multiple of VEC; without, it is its own plain twin. Arithmetic is always in f32.
+// width must be a multiple of VEC. Without it they move one element, and the module is the reference that
+// the WIDE one is checked against. Arithmetic is always in f32.
 #pragma once
 #include "ptx.cuh"
 
@@ -44,7 +45,7 @@ struct Pack {
 
 #define EACH(lane, count) _Pragma("unroll") for (int lane = 0; lane < (count); ++lane)
 
-// The same in memory. Its alignment is what makes a copy of it one access.
+// N adjacent elements of type S, in memory. The alignment is what makes a copy of it one access.
 template <class S, int N>
 struct alignas(sizeof(S) * N < 16 ? sizeof(S) * N : 16) Run {
     S lanes[N];
@@ -71,7 +72,7 @@ DEVICE void add_to(Pack<N>& sum, const Pack<N>& term, float factor = 1.0f) {
     EACH(i, N) sum[i] = fmaf(factor, term[i], sum[i]);
 }
 
-// Overwrites, or with `add` adds.
+// Stores a pack, or with `add` adds it to what is there.
 template <int N, class S>
 DEVICE void deliver(S* to, Pack<N> pack, bool add) {
     if (add) add_to(pack, load<N>(to));

@@ -1,6 +1,6 @@
-// All the inline PTX, in small wrappers. tests/cuda-host/shim/twins.h has a host twin of each.
+// All the inline PTX, in small wrappers. tests/cuda-host/shim/emulated_ptx.h emulates each one.
 #pragma once
-#ifndef MILA_HOST_TWINS
+#ifndef MILA_EMULATED_PTX
 
 // The launch's dynamic shared memory.
 __device__ __forceinline__ unsigned char* dynamic_shared() {

@@ -1,4 +1,4 @@
-// Shows what each wrapper of ptx.cuh does, lane by lane, so that a card can be compared with the host twins.
+// Shows what each wrapper of ptx.cuh does, lane by lane, so that a GPU can be compared with the emulator.
 #include "ptx.cuh"
 
 // A thread for each of `count` values. Blocks of up to 256. Each fills five words of `out`: its value as

@@ -17,12 +17,13 @@ DEVICE float dither(unsigned key, unsigned index, float value) {
 
 DEVICE float nearest(float value, float half) { return rintf(fminf(fmaxf(value, -half), half - 1.0f)); }
 
-// Where the group's largest weight is tried.
+// The code that this attempt maps the group's largest weight to.
 DEVICE float reach(int attempt, float half) {
     if (attempt < 9) return -(half + 0.25f * (attempt < 5 ? attempt : 4 - attempt));
     return half - 1.0f + (attempt == 9 ? -0.3f : attempt == 10 ? 0.0f : attempt == 11 ? 0.3f : 0.6f);
 }
 
+// Gives the group's multiplier: of 13 candidates, the one with the least squared error.
 template <int GROUP>
 DEVICE float search(const float (&group)[GROUP], float scale, float half, float top) {
     float extreme = 0.0f, best = 0.0f, least = -minus_infinity();
@@ -45,7 +46,7 @@ DEVICE float search(const float (&group)[GROUP], float scale, float half, float 
     return best;
 }
 
-// Where rows go: as `Weights` holds them; or, if `rounded` is not null, as the weights that they stand for.
+// The output is codes, multipliers and scales; or, if `rounded` is not null, the dequantized weights.
 struct Outputs {
     unsigned char* codes;
     signed char* multipliers;

@@ -22,7 +22,7 @@ DEVICE V over_warp(V value, Join join = {}) {
     return value;
 }
 
-// The block is whole warps, and all its threads must call.
+// Reduces over the block, which must be whole warps. All its threads must call this.
 template <class V, class Join = Sum>
 DEVICE V over_block(V value, Join join = {}) {
     __shared__ V parts[WARP];
@@ -35,7 +35,7 @@ DEVICE V over_block(V value, Join join = {}) {
     return value;
 }
 
-// The sum of `value` over the block's earlier threads, and in `total` over all of them.
+// An exclusive scan: the sum of `value` over the block's earlier threads. `total` gets the sum over all.
 template <class V>
 DEVICE V sum_before(V value, V& total) {
     __shared__ V parts[WARP];
@@ -64,7 +64,8 @@ DEVICE float log_sum_exp(const T* row, Index width) {
     return largest + logf(over_warp(sum));
 }
 
-// Orders a row's entries from the best down: by value, and among equals by the lower index. It is never 0.
+// A sort key for a row's entries: a larger value ranks higher, and so does the lower index among equals.
+// A rank is never 0.
 typedef unsigned long long Rank;
 
 DEVICE Rank rank_of(float value, Index index) {
@@ -74,10 +75,11 @@ DEVICE Rank rank_of(float value, Index index) {
 
 DEVICE int index_of(Rank rank) { return int(~unsigned(rank)); }
 
-// Sums `term(row, column)`, a pack, down the rows of each band into `partials[band, column]`.
-// Blocks are 256 threads: 32 packs across and 8 rows down. The grid is (groups of 32 packs, bands).
+// The first stage of a sum down columns. The rows are shared among `gridDim.y` splits, and each split's sum
+// of `term(row, column)`, a pack, goes to `partials[split, column]`.
+// Blocks are 256 threads: 32 packs across and 8 rows down. The grid is (groups of 32 packs, splits).
 template <class Term>
-DEVICE void sum_bands(float* partials, Index rows, Index width, Term term) {
+DEVICE void partial_column_sums(float* partials, Index rows, Index width, Term term) {
     constexpr int DOWN = 8;
     __shared__ float sums[DOWN][VEC][WARP];
     const Index column = (Index(blockIdx.x) * WARP + lane_number()) * VEC;

@@ -1,10 +1,10 @@
-// Rotary positions, in place.
+// Rotary position embeddings (RoPE), in place.
 #include "prelude.cuh"
 
-// A thread for each pack of pairs of the first `heads` heads of a row. `turns` is each pair's whole turns
-// for one position, and `direction` is 1, or -1 for the gradient.
+// A thread for each pack of pairs of the first `heads` heads of a row. `revolutions` is each pair's frequency
+// in revolutions per position, and `direction` is 1, or -1 for the gradient.
 extern "C" __global__ void __launch_bounds__(256)
-    rope(T* qkv, Positions positions, const double* turns, float direction, Index rows, Index heads,
+    rope(T* qkv, Positions positions, const double* revolutions, float direction, Index rows, Index heads,
          Index pairs, Index stride) {
     const Cell cell(heads * pairs);
     if (cell.row >= rows) return;
@@ -13,8 +13,8 @@ extern "C" __global__ void __launch_bounds__(256)
     const double position = double(positions.of(cell.row));
     Pack<> x = load(first), y = load(first + pairs);
     EACH(i, VEC) {
-        // Whole turns go in f64, so the angle is as exact at position 100,000 as at position 1.
-        const double turned = position * turns[pair + i];
+        // Whole revolutions are removed in f64, so the angle is as exact at position 100,000 as at 1.
+        const double turned = position * revolutions[pair + i];
         float sine, cosine;
         sincosf(direction * 6.28318531f * float(turned - double(Index(turned + 0.5))), &sine, &cosine);
         const float along = x[i] * cosine - y[i] * sine;

@@ -1,17 +1,17 @@
-// Choosing each token's experts, the losses that keep the choice healthy, and the gradient of both.
+// The MoE router: top-k routing, the load-balancing loss and the router z-loss, and their gradients.
 #include "reduce.cuh"
 
 struct RouterShape {
     Index batch, sequence, experts, top_k, normalize;
 };
 
-// The weights of one sequence's losses, and its tokens that are not padding; all, if `lengths` is null.
+// The coefficients of the two losses, and each sequence's length without padding. `lengths` may be null.
 struct AuxLoss {
     const int* lengths;
     double balance, z;
 
-    DEVICE Index tokens(Index member, const RouterShape& shape) const {
-        return lengths ? min(max(lengths[member], 0), int(shape.sequence)) : shape.sequence;
+    DEVICE Index tokens(Index item, const RouterShape& shape) const {
+        return lengths ? min(max(lengths[item], 0), int(shape.sequence)) : shape.sequence;
     }
 };
 
@@ -56,11 +56,11 @@ struct Usage {
 extern "C" __global__ void __launch_bounds__(128)
     router_usage(const T* logits, const float* log_sums, const int* choices, AuxLoss aux, Usage* usage,
                  RouterShape shape) {
-    const Index member = warp_number() / shape.experts, expert = warp_number() % shape.experts;
-    if (member >= shape.batch) return;
+    const Index item = warp_number() / shape.experts, expert = warp_number() % shape.experts;
+    if (item >= shape.batch) return;
     Usage own{};
-    for (Index token = lane_number(); token < aux.tokens(member, shape); token += WARP) {
-        const Index row = member * shape.sequence + token;
+    for (Index token = lane_number(); token < aux.tokens(item, shape); token += WARP) {
+        const Index row = item * shape.sequence + token;
         for (Index pick = 0; pick < shape.top_k; ++pick)
             own.choices += choices[row * shape.top_k + pick] == expert;
         own.mass += expf(widen(logits[row * shape.experts + expert]) - log_sums[row]);
@@ -74,8 +74,8 @@ extern "C" __global__ void __launch_bounds__(128)
 // tokens.
 extern "C" __global__ void __launch_bounds__(32)
     router_tally(const Usage* usage, AuxLoss aux, double* totals, RouterShape shape) {
-    for (Index member = 0; member < shape.batch; ++member, usage += shape.experts) {
-        const double tokens = double(aux.tokens(member, shape));
+    for (Index item = 0; item < shape.batch; ++item, usage += shape.experts) {
+        const double tokens = double(aux.tokens(item, shape));
         if (tokens == 0.0) continue;
         double balance = 0.0;
         for (Index expert = lane_number(); expert < shape.experts; expert += WARP) {
@@ -95,17 +95,17 @@ extern "C" __global__ void __launch_bounds__(32)
 extern "C" __global__ void __launch_bounds__(128)
     router_backward(const T* logits, const float* log_sums, const int* choices, const T* gates,
                     const T* gates_grad, const Usage* usage, AuxLoss aux, T* logits_grad, RouterShape shape) {
-    const Index row = warp_number(), member = row / shape.sequence;
-    if (member >= shape.batch) return;
+    const Index row = warp_number(), item = row / shape.sequence;
+    if (item >= shape.batch) return;
     choices += row * shape.top_k, gates += row * shape.top_k, gates_grad += row * shape.top_k;
-    usage += member * shape.experts;
+    usage += item * shape.experts;
     const auto probability = [&](Index expert) {
         return expf(widen(logits[row * shape.experts + expert]) - log_sums[row]);
     };
 
     // The balance loss pulls on a real token's probabilities by `unit` for each choice of that expert.
-    const float tokens = float(aux.tokens(member, shape));
-    const bool real = row % shape.sequence < aux.tokens(member, shape);
+    const float tokens = float(aux.tokens(item, shape));
+    const bool real = row % shape.sequence < aux.tokens(item, shape);
     const float unit = real ? float(aux.balance) * shape.experts / (tokens * tokens) : 0.0f;
     float mean_pull = 0.0f, mean = 0.0f;
     for (Index expert = lane_number(); expert < shape.experts; expert += WARP) {

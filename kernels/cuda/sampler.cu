@@ -16,7 +16,7 @@ struct Pick {
     float logprob;
 };
 
-// The rank down to which `weigh` sums to at least `need`, found a byte at a time.
+// A radix select: the rank down to which `weigh` sums to at least `need`, found a byte at a time.
 template <class Logit, class Weigh>
 DEVICE Rank cut(Logit logit, Index count, Weight need, Weigh weigh) {
     // In halves, since shared memory adds 32 bits at once but 64 only by a loop of retries.
@@ -74,14 +74,14 @@ extern "C" __global__ void __launch_bounds__(1024, 1)
     const auto pick = [&](Index id) { return Pick{int(id), widen(row[id]) - log_sum}; };
 
     Rank above = ~Rank(0);
-    for (int place = 1; place < each; ++place) {
+    for (int alternative = 1; alternative < each; ++alternative) {
         Rank next = 0;
         for (Index id = threadIdx.x; id < real; id += blockDim.x) {
             const Rank rank = rank_of(widen(row[id]), id);
             if (rank < above) next = Largest{}(next, rank);
         }
         above = over_block(next, Largest{});
-        if (threadIdx.x == 0) picks[place] = pick(index_of(above));
+        if (threadIdx.x == 0) picks[alternative] = pick(index_of(above));
     }
     if (draw.temperature == 0.0f || !isfinite(top - log_sum)) {
         if (threadIdx.x == 0) picks[0] = pick(index_of(best));

@@ -1,4 +1,4 @@
-// Softmax, and the losses on predictions that exist whole. A warp for each row, unless said otherwise.
+// Softmax, mean squared error and unfused cross-entropy. A warp for each row, unless said otherwise.
 #include "reduce.cuh"
 
 #define ACROSS(at) for (Index at = lane_number() * VEC; at < width; at += WARP * VEC)
@@ -66,12 +66,12 @@ struct Targets {
 
 // One over the number of terms in the mean, by one block.
 extern "C" __global__ void __launch_bounds__(256)
-    loss_share(Targets targets, float* share, Index rows, Index width) {
+    loss_scale(Targets targets, float* scale, Index rows, Index width) {
     Index terms = 0;
     for (Index row = threadIdx.x; row < rows; row += blockDim.x)
         terms += targets.values ? width : targets.classes[row] >= 0;
     terms = over_block(terms);
-    if (threadIdx.x == 0) *share = 1.0f / float(terms > 0 ? terms : 1);
+    if (threadIdx.x == 0) *scale = 1.0f / float(terms > 0 ? terms : 1);
 }
 
 extern "C" __global__ void __launch_bounds__(128)
@@ -93,17 +93,17 @@ extern "C" __global__ void __launch_bounds__(128)
     if (lane_number() == 0) losses[warp_number()] = loss;
 }
 
-// By one block.
+// The mean of the rows' losses, by one block.
 extern "C" __global__ void __launch_bounds__(256)
-    mean_loss(const float* losses, const float* share, T* output, Index rows) {
+    mean_loss(const float* losses, const float* scale, T* output, Index rows) {
     double sum = 0.0;
     for (Index row = threadIdx.x; row < rows; row += blockDim.x) sum += losses[row];
     sum = over_block(sum);
-    if (threadIdx.x == 0) put(*output, float(sum * *share));
+    if (threadIdx.x == 0) put(*output, float(sum * *scale));
 }
 
 extern "C" __global__ void __launch_bounds__(128)
-    loss_backward(const T* input, Targets targets, const float* share, T* input_grad, int add, Index rows,
+    loss_backward(const T* input, Targets targets, const float* scale, T* input_grad, int add, Index rows,
                   Index width) {
     if (warp_number() >= rows) return;
     const Index start = warp_number() * width;
@@ -111,7 +111,7 @@ extern "C" __global__ void __launch_bounds__(128)
         ACROSS(at) {
             Pack<> grad = load(input + start + at);
             const Pack<> wanted = load(targets.values + start + at);
-            EACH(i, VEC) grad[i] = 2.0f * *share * (grad[i] - wanted[i]);
+            EACH(i, VEC) grad[i] = 2.0f * *scale * (grad[i] - wanted[i]);
             deliver(input_grad + start + at, grad, add);
         }
         return;
@@ -120,7 +120,7 @@ extern "C" __global__ void __launch_bounds__(128)
     const Distribution distribution(input + start, width);
     ACROSS(at) {
         Pack<> grad = distribution.of(input + start + at);
-        EACH(i, VEC) grad[i] = target < 0 ? 0.0f : *share * (grad[i] - (at + i == target ? 1.0f : 0.0f));
+        EACH(i, VEC) grad[i] = target < 0 ? 0.0f : *scale * (grad[i] - (at + i == target ? 1.0f : 0.0f));
         deliver(input_grad + start + at, grad, add);
     }
 }

@@ -1,4 +1,4 @@
-//! Row-major products on cuBLAS.
+//! Row-major GEMMs on cuBLAS.
 
 use std::fmt;
 use std::ops::Range;
@@ -12,14 +12,15 @@ use mila_core::DType;
 use crate::kernel::{In, Out};
 use crate::libraries::call;
 
-/// A block of a row-major matrix on the card.
+/// A block of a row-major matrix on the GPU.
 #[derive(Clone, Copy, PartialEq)]
 pub struct Matrix {
     address: u64,
     dtype: DType,
-    /// As it is stored, whether or not it is `transposed`.
+    /// The stored rows and columns, before any transposition.
     rows: usize,
     cols: usize,
+    /// The leading dimension: the elements from one stored row to the next.
     stride: usize,
     transposed: bool,
 }
@@ -75,7 +76,7 @@ pub struct Gemm {
 }
 
 impl Gemm {
-    /// `None` if it would change nothing.
+    /// Checks the shapes. It gives `None` for an empty GEMM, which would change nothing.
     pub fn new(a: Matrix, b: Matrix, c: Matrix, add: bool) -> Result<Option<Self>> {
         let gemm = Self { a, b, c, add };
         let [rows, depth] = a.shape();
@@ -128,6 +129,6 @@ impl fmt::Display for Gemm {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let [a, b] = [self.a, self.b].map(|matrix| if matrix.transposed { "T" } else { "N" });
         let [rows, depth] = self.a.shape();
-        write!(f, "product {a}{b} {rows} x {depth} x {} in {}", self.b.shape()[1], self.a.dtype)
+        write!(f, "GEMM {a}{b} {rows} x {depth} x {} in {}", self.b.shape()[1], self.a.dtype)
     }
 }

@@ -16,7 +16,7 @@ pub const AMPERE: u32 = 80;
 /// The head sizes of flash attention.
 pub const FLASH_HEADS: [usize; 2] = [64, 128];
 
-/// The types that a card computes in.
+/// The types that a GPU computes in.
 pub fn dtypes_of(architecture: u32) -> &'static [DType] {
     if architecture >= AMPERE { &DTYPES } else { &DTYPES[..1] }
 }
@@ -39,7 +39,7 @@ impl Variant {
     }
 }
 
-/// A file as it is compiled.
+/// A translation unit: a kernel file, with the type and the variant that it is compiled for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Unit {
     pub file: &'static str,
@@ -48,7 +48,7 @@ pub struct Unit {
 }
 
 impl Unit {
-    /// Every unit that a card of this architecture can be given.
+    /// Every unit that a GPU of this architecture can be given.
     pub fn all(architecture: u32) -> Vec<Self> {
         let mut units = Vec::new();
         for &dtype in dtypes_of(architecture) {
@@ -96,7 +96,7 @@ impl Unit {
     }
 }
 
-/// Strings as NVRTC takes them, with what keeps them alive.
+/// Pointers to C strings, as NVRTC takes them, and the strings that must outlive those pointers.
 fn c_strings<'a>(strings: impl Iterator<Item = &'a str>) -> Result<(Vec<*const c_char>, Vec<CString>)> {
     let owned = strings.map(CString::new).collect::<Result<Vec<_>, _>>()?;
     Ok((owned.iter().map(|string| string.as_ptr()).collect(), owned))
@@ -133,7 +133,8 @@ pub(crate) fn compile(name: &str, source: &str, options: &[String]) -> Result<Ve
             }
             call!(nvrtc::nvrtcGetCUBINSize(program, &mut size))?;
             let mut cubin = vec![0u8; size];
-            call!(nvrtc::nvrtcGetCUBIN(program, cubin.as_mut_ptr().cast())).map(|()| cubin)
+            call!(nvrtc::nvrtcGetCUBIN(program, cubin.as_mut_ptr().cast()))?;
+            Ok(cubin)
         };
         let cubin = finish();
         call!(nvrtc::nvrtcDestroyProgram(&mut program)).and(cubin)

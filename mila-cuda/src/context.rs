@@ -1,4 +1,4 @@
-//! An open card: its context, its stream, and all that lives as long as they do.
+//! An open GPU: its CUDA context, its stream, its cuBLAS handle and its loaded kernels.
 
 use std::cell::RefCell;
 use std::collections::HashMap;
@@ -19,7 +19,7 @@ use crate::profile::Profile;
 use crate::queue::Queue;
 use crate::store::Entry;
 
-/// What a card is, known without opening it.
+/// What the driver says of a GPU without opening it, like `cudaDeviceProp`.
 #[derive(Clone, Debug)]
 pub struct DeviceProperties {
     pub device: sys::CUdevice,
@@ -33,8 +33,8 @@ pub struct DeviceProperties {
 
 impl DeviceProperties {
     pub fn of(index: usize) -> Result<Self> {
-        let cards = count_gpus()?;
-        ensure!(index < cards, "the driver sees {cards} cards, numbered from 0");
+        let count = count_gpus()?;
+        ensure!(index < count, "the driver sees {count} GPUs, numbered from 0");
         let mut device = 0;
         let mut name = [0u8; 256];
         let mut uuid = sys::CUuuid { bytes: [0; 16] };
@@ -62,7 +62,9 @@ impl DeviceProperties {
     }
 }
 
-/// All work goes to one stream, in the order in which threads take their [`Turn`].
+/// An open GPU, shared by its tensors and operations.
+///
+/// All work goes to one stream, in the order in which threads take the lock that [`Self::turn`] gives.
 pub struct GpuContext {
     /// `cuda:N`
     pub name: String,
@@ -72,6 +74,7 @@ pub struct GpuContext {
     state: ReentrantMutex<State>,
 }
 
+/// The parts of a [`GpuContext`] that are used only under its lock.
 pub struct State {
     pub stream: sys::CUstream,
     owns_stream: bool,
@@ -85,17 +88,19 @@ pub struct State {
 
 // SAFETY: CUDA's handles belong to no thread, and are used only under the lock.
 unsafe impl Send for GpuContext {}
-// SAFETY: as above.
+// SAFETY: shared references reach the handles only through the lock.
 unsafe impl Sync for GpuContext {}
 
-/// One thread's use of the card, with its context current. A thread may take a turn within its own.
+/// A lock guard: while it lives, this thread alone uses the GPU, and has its CUDA context current.
+///
+/// The lock is reentrant, so a thread that holds a turn may take another.
 pub struct Turn<'a> {
     pub context: &'a GpuContext,
     state: ReentrantMutexGuard<'a, State>,
     _current: Current,
 }
 
-/// Makes a context current, and gives the thread back the one that it had.
+/// Makes a CUDA context current, and when dropped restores the one that the thread had before.
 struct Current(sys::CUcontext);
 
 impl Current {
@@ -107,8 +112,9 @@ impl Current {
             if before == context {
                 return Ok(Self(null_mut()));
             }
-            call!(driver::cuCtxSetCurrent(context)).map(|()| Self(before))
+            call!(driver::cuCtxSetCurrent(context))?;
         }
+        Ok(Self(before))
     }
 }
 
@@ -130,7 +136,7 @@ impl Deref for Turn<'_> {
 }
 
 impl GpuContext {
-    /// Opens a card, to work on `stream` or else on one of its own.
+    /// Opens a GPU, to work on `stream` or else on one of its own.
     pub fn open(index: usize, stream: Option<*mut c_void>) -> Result<Self> {
         let properties = DeviceProperties::of(index)?;
         let libraries = Libraries::find(properties.architecture)?;
@@ -162,7 +168,7 @@ impl GpuContext {
             }
             call!(cublas::cublasCreate_v2(&mut state.blas))?;
             call!(cublas::cublasSetStream_v2(state.blas, state.stream.cast()))?;
-            // Sums stay in f32 even where cuBLAS splits them. f32 products are not rounded to TF32 either.
+            // Sums stay in f32 even where cuBLAS splits them. f32 GEMMs are not rounded to TF32 either.
             call!(cublas::cublasSetMathMode(
                 state.blas,
                 cublasMath_t::CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION
@@ -172,13 +178,14 @@ impl GpuContext {
         Ok(context)
     }
 
+    /// Locks the GPU for this thread.
     pub fn turn(&self) -> Result<Turn<'_>> {
         Ok(Turn { context: self, state: self.state.lock(), _current: Current::new(self.primary)? })
     }
 }
 
 impl Turn<'_> {
-    /// A unit's module: loaded already, or from the disk, or compiled now. It stays until the card is dropped.
+    /// A unit's module: loaded already, or from the disk, or compiled now. It stays until the GPU is dropped.
     pub fn module(&self, unit: Unit) -> Result<sys::CUmodule> {
         if let Some(&module) = self.modules.borrow().get(&unit) {
             return Ok(module);
@@ -199,8 +206,10 @@ impl Turn<'_> {
         let GpuContext { properties, libraries, .. } = self.context;
         let key = format!("{:?} {}{source}", unit.options(properties.architecture), libraries.nvrtc);
         let entry = Entry::new(unit.file, &key);
-        let compile = || compile().inspect(|cubin| entry.write(cubin));
-        let cubin = entry.read().map_or_else(compile, Ok)?;
+        let cubin = match entry.read() {
+            Some(cubin) => cubin,
+            None => compile().inspect(|cubin| entry.write(cubin))?,
+        };
         let mut module = null_mut();
         // SAFETY: the bytes are a whole cubin: NVRTC just made them, or their checksum holds.
         unsafe { call!(driver::cuModuleLoadData(&mut module, cubin.as_ptr().cast()))? };
@@ -215,7 +224,9 @@ impl Drop for GpuContext {
             let _ = turn.wait();
             turn.queue.take();
             turn.free_buffers();
-            turn.profile.iter().for_each(|profile| profile.borrow().print());
+            if let Some(profile) = &turn.profile {
+                profile.borrow().print();
+            }
             // SAFETY: the stream is idle, and no operation or tensor is left to use these.
             unsafe {
                 let custom = turn.custom.take().into_values().map(|function| function.module);

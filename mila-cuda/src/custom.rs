@@ -11,10 +11,10 @@ use crate::compile::{DTYPES, Unit, Variant, compile};
 use crate::context::Turn;
 use crate::kernel::{self, Packed};
 
-const MOST_THREADS: usize = 1024;
-const MOST_SHARED_BYTES: usize = 48 << 10;
+const MAX_THREADS: usize = 1024;
+const MAX_SHARED_BYTES: usize = 48 << 10;
 
-/// The kernels that a card has loaded, by the address and length of their source, their name and their type.
+/// The kernels that a GPU has loaded, by the address and length of their source, their name and their type.
 pub type Loaded = HashMap<([usize; 2], &'static str, DType), Function>;
 
 pub struct Function {
@@ -29,11 +29,11 @@ impl Turn<'_> {
     pub fn launch_custom(&self, kernel: &CudaKernel, dtype: DType, grid: Grid, words: &[Word]) -> Result<()> {
         let Grid { threads, shared_bytes, .. } = grid;
         ensure!(
-            (1..=MOST_THREADS).contains(&threads),
-            "a block has 1 to {MOST_THREADS} threads, got {threads}"
+            (1..=MAX_THREADS).contains(&threads),
+            "a block has 1 to {MAX_THREADS} threads, got {threads}"
         );
         ensure!(
-            shared_bytes <= MOST_SHARED_BYTES,
+            shared_bytes <= MAX_SHARED_BYTES,
             "a block has up to 48 KiB to share, got {shared_bytes} bytes"
         );
         ensure!(words.len() <= Packed::WORDS, "a kernel takes up to {} arguments", Packed::WORDS);
@@ -56,7 +56,7 @@ impl Turn<'_> {
                 Word::Eight(bits) => arguments.push(bits),
             };
         }
-        kernel::submit(self, (*handle, kernel.name()), grid, arguments)
+        kernel::submit(self, *handle, kernel.name(), grid, arguments)
     }
 
     fn load_custom(&self, kernel: &CudaKernel, dtype: DType) -> Result<Function> {

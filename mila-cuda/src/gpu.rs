@@ -1,4 +1,4 @@
-//! What every operation holds: the card, the type of its activations, and checked access to tensors.
+//! What every operation holds: the GPU, the type of its activations, and checked access to tensors.
 
 use std::sync::Arc;
 
@@ -13,11 +13,13 @@ use crate::kernel::{In, Out};
 use crate::queue::Command;
 use crate::self_check::{Fast, Trusted};
 
+/// An operation's handle on a [`GpuContext`], for one activation type.
 #[derive(Clone)]
 pub struct Gpu {
     pub context: Arc<GpuContext>,
     pub device: Device,
     pub dtype: DType,
+    /// The fast kernels that passed the self-check on this GPU.
     pub trusted: Trusted,
     /// False in a plan that only estimates, which compiles nothing.
     pub runs: bool,
@@ -28,11 +30,12 @@ pub struct Gpu {
 #[repr(C)]
 pub struct Stored {
     address: In,
+    /// 0 for f32, 1 for bf16 and 2 for f16.
     kind: usize,
 }
 
 impl Stored {
-    /// Codes, which their reader knows the type of.
+    /// Quantized codes. The kernel learns their width from another argument.
     pub fn bytes(address: In) -> Self {
         Self { address, kind: 0 }
     }
@@ -47,7 +50,7 @@ impl Gpu {
         self.context.turn()
     }
 
-    /// A turn in which to load kernels, if they will run.
+    /// Locks the GPU to load kernels. It gives `None` in a plan that only estimates.
     pub fn loading(&self) -> Result<Option<Turn<'_>>> {
         self.runs.then(|| self.turn()).transpose()
     }
@@ -58,7 +61,7 @@ impl Gpu {
         if aligned && self.trusted.has(family) { Variant::Wide } else { Variant::Plain }
     }
 
-    /// Kernels trust their sizes, so every tensor passes this first.
+    /// Checks a tensor's device, type and size. Kernels check none of these, so every tensor passes this first.
     fn expect(&self, tensor: &Tensor, dtype: DType, elements: usize) -> Result<()> {
         let fits = (tensor.dtype(), tensor.shape().elements()) == (dtype, elements);
         ensure!(
@@ -80,20 +83,24 @@ impl Gpu {
         tensor.output_address().map(Out)
     }
 
-    /// Activations.
+    /// The address of an input in the activations' type, which must have this many elements.
     pub fn read(&self, tensor: &Tensor, elements: usize) -> Result<In> {
         self.read_as(self.dtype, tensor, elements)
     }
 
     pub fn read_optional(&self, tensor: Option<&Tensor>, elements: usize) -> Result<In> {
-        tensor.map_or(Ok(In::default()), |tensor| self.read(tensor, elements))
+        match tensor {
+            Some(tensor) => self.read(tensor, elements),
+            None => Ok(In::default()),
+        }
     }
 
+    /// The address of an output in the activations' type, which must have this many elements.
     pub fn write(&self, tensor: &mut Tensor, elements: usize) -> Result<Out> {
         self.write_as(self.dtype, tensor, elements)
     }
 
-    /// An input's gradient, and 1 if it is to be added to.
+    /// The address of an input's gradient, and a flag for the kernel: 1 to add to it, or 0 to overwrite it.
     pub fn deliver(&self, gradient: Gradient<'_>, shape: Shape) -> Result<(Out, i32)> {
         let (tensor, add) = gradient.open(shape)?;
         Ok((self.write(tensor, shape.elements())?, add.into()))
@@ -104,6 +111,7 @@ impl Gpu {
         Ok(Matrix::new(self.write_as(DType::F32, tensor, rows * cols)?, DType::F32, rows, cols))
     }
 
+    /// A parameter that a kernel reads in its stored type. With no tensor it is absent.
     pub fn stored<'a>(&self, tensor: impl Into<Option<&'a Tensor>>, elements: usize) -> Result<Stored> {
         let Some(tensor) = tensor.into() else { return Ok(Stored::default()) };
         let kind = match tensor.dtype() {
@@ -115,20 +123,20 @@ impl Gpu {
         Ok(Stored { address: self.read_as(tensor.dtype(), tensor, elements)?, kind })
     }
 
-    /// Activations as an operand of a product.
+    /// Activations as an operand of a GEMM.
     pub fn matrix(&self, start: impl Into<In>, rows: usize, cols: usize) -> Matrix {
         Matrix::new(start, self.dtype, rows, cols)
     }
 }
 
-/// An operation's own slot, to be written.
-pub fn fresh(slot: &Slot, elements: usize) -> Result<Out> {
-    slot.fresh([elements])?.output_address().map(Out)
+/// The address of an operation's workspace buffer, to be overwritten.
+pub fn fresh(buffer: &Slot, elements: usize) -> Result<Out> {
+    buffer.fresh([elements])?.output_address().map(Out)
 }
 
-/// An operation's own slot, as `forward` left it.
-pub fn kept(slot: &Slot, elements: usize) -> Result<In> {
-    let tensor = slot.kept()?;
+/// The address of a workspace buffer that `forward` saved for `backward`.
+pub fn kept(buffer: &Slot, elements: usize) -> Result<In> {
+    let tensor = buffer.kept()?;
     ensure!(tensor.shape().elements() == elements, "`backward` must get the input of the last `forward`");
     Ok(In(tensor.address()))
 }
@@ -136,6 +144,9 @@ pub fn kept(slot: &Slot, elements: usize) -> Result<In> {
 impl Turn<'_> {
     /// `c = a * b`, or with `add`, `c += a * b`.
     pub fn multiply(&self, a: Matrix, b: Matrix, c: Matrix, add: bool) -> Result<()> {
-        Gemm::new(a, b, c, add)?.map_or(Ok(()), |gemm| self.submit(Command::Gemm(gemm)))
+        if let Some(gemm) = Gemm::new(a, b, c, add)? {
+            self.submit(Command::Gemm(gemm))?;
+        }
+        Ok(())
     }
 }

@@ -53,7 +53,7 @@ impl Packed {
 /// A tuple of plain values. `usize` is the kernels' `Index`.
 pub trait Arguments {
     fn zeroed() -> Self;
-    /// Tells `each` the offset and the size of each.
+    /// Lays out the arguments, and calls `each` with the offset and the size of each one.
     fn pack(self, each: impl FnMut([usize; 2])) -> Packed;
 }
 
@@ -79,6 +79,7 @@ macro_rules! tuples {
 }
 tuples!(A B C D E F G H I J);
 
+/// One launch as a value, which the queue can hold back and compare with another.
 #[derive(Clone, Copy, PartialEq)]
 pub struct KernelCall {
     /// A `CUfunction`.
@@ -133,8 +134,8 @@ pub struct Kernel<A> {
 }
 
 impl<A: Arguments> Kernel<A> {
-    /// Finds the kernel, and checks that the compiler laid its parameters out as `A` is. With no turn it is a
-    /// placeholder.
+    /// Finds the kernel, and checks that the compiler laid its parameters out as `A` is. With no `turn`, as in
+    /// a plan that only estimates, it gives a placeholder that can't be launched.
     pub fn load(turn: Option<&Turn<'_>>, unit: Unit, name: &'static str) -> Result<Self> {
         let Some(turn) = turn else { return Ok(Self { function: 0, name, arguments: PhantomData }) };
         let function = find(turn.module(unit)?, name)?;
@@ -149,18 +150,19 @@ impl<A: Arguments> Kernel<A> {
         Ok(Self { function, name, arguments: PhantomData })
     }
 
-    /// Lets launches have this much dynamic shared memory, past the 48 KiB that need no asking.
+    /// Lets launches have this much dynamic shared memory, beyond the default limit of 48 KiB.
     pub fn allow_shared(&self, turn: Option<&Turn<'_>>, bytes: usize) -> Result<()> {
         let attribute = sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
-        // SAFETY: with a turn, the function is loaded and its context is current.
-        turn.map_or(Ok(()), |_| unsafe {
-            call!(driver::cuFuncSetAttribute(self.function as _, attribute, bytes as i32))
-        })
+        if turn.is_some() {
+            // SAFETY: with a turn, the function is loaded and its context is current.
+            unsafe { call!(driver::cuFuncSetAttribute(self.function as _, attribute, bytes as i32))? };
+        }
+        Ok(())
     }
 
     pub fn launch(&self, turn: &Turn<'_>, grid: Grid, arguments: A) -> Result<()> {
         ensure!(self.function != 0, "the module was only estimated; call `build` first");
-        submit(turn, (self.function, self.name), grid, arguments.pack(|_| {}))
+        submit(turn, self.function, self.name, grid, arguments.pack(|_| {}))
     }
 }
 
@@ -175,7 +177,8 @@ pub fn find(module: sys::CUmodule, name: &'static str) -> Result<usize> {
 
 /// The offset and the size of a function's parameter, if it has that many.
 pub fn parameter(function: usize, index: usize) -> Option<[usize; 2]> {
-    let [mut offset, mut size] = [0; 2];
+    let mut offset = 0;
+    let mut size = 0;
     // SAFETY: both pointers are to locals. An index past the last parameter is an error.
     let found = unsafe { call!(driver::cuFuncGetParamInfo(function as _, index, &mut offset, &mut size)) };
     found.ok().map(|()| [offset, size])
@@ -184,7 +187,8 @@ pub fn parameter(function: usize, index: usize) -> Option<[usize; 2]> {
 /// Queues a function whose parameters are laid out as `arguments` are.
 pub fn submit(
     turn: &Turn<'_>,
-    (function, name): (usize, &'static str),
+    function: usize,
+    name: &'static str,
     grid: Grid,
     arguments: Packed,
 ) -> Result<()> {

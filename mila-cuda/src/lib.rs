@@ -3,7 +3,7 @@
 //! This crate is a part of [`mila`](https://docs.rs/mila), and is to be used through it. Only what `mila` exports and
 //! documents is a promise: all else here joins mila's own crates, and may change in any release.
 //!
-//! NVIDIA's libraries are loaded at run time, so this builds with no toolkit and runs with no card.
+//! NVIDIA's libraries are loaded at run time, so this builds with no toolkit and runs with no GPU.
 
 mod backend;
 mod blas;
@@ -32,7 +32,7 @@ pub use libraries::{NoGpu, count_gpus};
 pub use report::{CardReport, CudaReport};
 pub use self_check::KernelCheck;
 
-/// Tells the user of something that went wrong without being an error. Nobody may be listening.
+/// Prints a warning on stderr. Unlike `eprintln!`, it does not panic if stderr is closed.
 #[doc(hidden)]
 pub fn warn(text: &str) {
     let _ = writeln!(std::io::stderr(), "warning: {text}");

@@ -15,7 +15,7 @@ const OLDEST_DRIVER: Version = Version(12, 4);
 pub const TOOLKIT_ADVICE: &str =
     "install the CUDA toolkit, 12 or 13, and put its libraries on the search path (LD_LIBRARY_PATH on Linux)";
 
-/// The error of a machine that simply has no card, which is no reason for a warning.
+/// The error of a machine that simply has no GPU, which is no reason for a warning.
 #[derive(Debug)]
 pub struct NoGpu(&'static str);
 
@@ -63,7 +63,7 @@ pub fn driver_version() -> Result<Version> {
     Ok(Version(version / 1000, version % 1000 / 10))
 }
 
-/// Starts the driver, and gives the number of its cards, which is at least one.
+/// Starts the driver, and gives the number of its GPUs, which is at least one.
 pub fn count_gpus() -> Result<usize> {
     let version = driver_version()?;
     let mut count = 0 as c_int;
@@ -79,7 +79,7 @@ pub fn count_gpus() -> Result<usize> {
             }
         }
     }
-    ensure!(count > 0, NoGpu("the CUDA driver sees no card; check CUDA_VISIBLE_DEVICES and `nvidia-smi`"));
+    ensure!(count > 0, NoGpu("the CUDA driver sees no GPU; check CUDA_VISIBLE_DEVICES and `nvidia-smi`"));
     ensure!(
         version >= OLDEST_DRIVER,
         "the driver runs CUDA {version}, and mila needs {OLDEST_DRIVER} or later; update NVIDIA's driver"
@@ -89,7 +89,7 @@ pub fn count_gpus() -> Result<usize> {
 
 pub fn nvrtc_version() -> Result<Version> {
     let mut version = Version(0, 0);
-    // SAFETY: as for the driver.
+    // SAFETY: loading NVIDIA's library runs only its initialisers, and each pointer is to a local.
     unsafe {
         ensure!(
             nvrtc::is_culib_present(),
@@ -102,7 +102,7 @@ pub fn nvrtc_version() -> Result<Version> {
 
 pub fn cublas_version() -> Result<Version> {
     let mut version = Version(0, 0);
-    // SAFETY: as for the driver.
+    // SAFETY: loading NVIDIA's library runs only its initialisers, and each pointer is to a local.
     unsafe {
         ensure!(blas::is_culib_present(), "cuBLAS (libcublas) was not found; {TOOLKIT_ADVICE}");
         call!(cublas::cublasGetProperty(blas::libraryPropertyType::MAJOR_VERSION, &mut version.0))?;
@@ -120,7 +120,7 @@ pub struct Libraries {
 }
 
 impl Libraries {
-    /// Finds them, and checks that they can serve a card of this architecture, such as 90.
+    /// Finds the libraries, and checks that they can serve a GPU of this architecture, such as 90.
     pub fn find(architecture: u32) -> Result<Self> {
         let found = Self { driver: driver_version()?, nvrtc: nvrtc_version()?, cublas: cublas_version()? };
         for (name, version) in [("NVRTC", found.nvrtc), ("cuBLAS", found.cublas)] {
@@ -141,7 +141,7 @@ impl Libraries {
         };
         ensure!(
             known.contains(&(architecture as c_int)),
-            "NVRTC {} can't compile for sm_{architecture}, only for {known:?}; install a toolkit that knows this card",
+            "NVRTC {} can't compile for sm_{architecture}, only for {known:?}; install a toolkit that knows this GPU",
             found.nvrtc
         );
         Ok(found)

@@ -1,4 +1,4 @@
-//! A card's memory, and copies to and from the host.
+//! A GPU's memory, and copies to and from the host.
 
 use std::ptr::null_mut;
 use std::sync::Arc;
@@ -12,10 +12,10 @@ use crate::libraries::call;
 use crate::queue::Command;
 
 const STAGING_BYTES: usize = 8 << 20;
-/// What NVIDIA recommends for Hopper. With its own, cuBLAS never allocates within a step or a graph.
+/// The size of cuBLAS's workspace that NVIDIA recommends for Hopper. Given one, cuBLAS never allocates within a step or a graph.
 const BLAS_BYTES: usize = 32 << 20;
 
-/// An error that says nothing against a kernel.
+/// A failed allocation. It has its own type so that the self-check does not blame it on a kernel.
 #[derive(Debug)]
 pub struct OutOfMemory(String);
 
@@ -27,18 +27,20 @@ impl std::fmt::Display for OutOfMemory {
 
 impl std::error::Error for OutOfMemory {}
 
-/// The memory that a card keeps for itself.
+/// The buffers that the back end itself needs on each GPU.
 #[derive(Default)]
 pub struct Buffers {
-    /// Pinned, so that a copy from it never makes the host wait. It is free again after any wait.
+    /// Pinned host memory for uploads and downloads, so that they are asynchronous. Any wait frees all of it.
     staging: Option<*mut u8>,
+    /// The bytes of `staging` that are in use.
     staged: usize,
+    /// The address of cuBLAS's workspace.
     blas: u64,
-    /// Where weights of another type are converted to for one product, and its bytes.
+    /// The address and size of the buffer where weights are cast or dequantized for one GEMM.
     conversion: (u64, usize),
 }
 
-/// Zeroed memory on a card.
+/// Zeroed memory on a GPU.
 pub struct Memory {
     context: Arc<GpuContext>,
     address: u64,
@@ -48,7 +50,8 @@ impl Memory {
     pub fn new(context: &Arc<GpuContext>, bytes: usize) -> Result<Self> {
         let turn = context.turn()?;
         let memory = Self { context: context.clone(), address: turn.allocate(bytes)? };
-        turn.fill(memory.address, 0, bytes).map(|()| memory)
+        turn.fill(memory.address, 0, bytes)?;
+        Ok(memory)
     }
 }
 
@@ -61,7 +64,9 @@ unsafe impl Allocation for Memory {
 
 impl Drop for Memory {
     fn drop(&mut self) {
-        let _ = self.context.turn().map(|turn| turn.free(self.address));
+        if let Ok(turn) = self.context.turn() {
+            turn.free(self.address);
+        }
     }
 }
 
@@ -83,18 +88,21 @@ impl Turn<'_> {
         let Buffers { staging, blas, conversion, .. } = self.buffers.take();
         self.free(blas);
         self.free(conversion.0);
-        // SAFETY: `free` has waited for the stream, so no copy still reads it.
-        staging.map(|staging| unsafe { sys::cuMemFreeHost(staging.cast()) });
+        if let Some(staging) = staging {
+            // SAFETY: `free` has waited for the stream, so no copy still reads it.
+            unsafe { sys::cuMemFreeHost(staging.cast()) };
+        }
     }
 
     pub fn free_memory(&self) -> Result<usize> {
         let mut free = 0;
         let mut total = 0;
         // SAFETY: both pointers are to locals.
-        unsafe { call!(driver::cuMemGetInfo_v2(&mut free, &mut total)).map(|()| free) }
+        unsafe { call!(driver::cuMemGetInfo_v2(&mut free, &mut total))? };
+        Ok(free)
     }
 
-    /// No bytes give the address 0.
+    /// Allocates device memory. A request for no bytes gives the address 0.
     fn allocate(&self, bytes: usize) -> Result<u64> {
         if bytes == 0 {
             return Ok(0);
@@ -123,7 +131,7 @@ impl Turn<'_> {
         }
     }
 
-    /// At least `bytes`, for use within this turn. It grows on first need, as weights are packed on first use.
+    /// The address of at least `bytes` for converted weights, valid within this turn. The buffer grows on demand.
     pub fn conversion_buffer(&self, bytes: usize) -> Result<u64> {
         if self.buffers.borrow().conversion.1 < bytes {
             let (old, _) = std::mem::take(&mut self.buffers.borrow_mut().conversion);
@@ -136,7 +144,7 @@ impl Turn<'_> {
     /// Waits until all work is done.
     pub fn wait(&self) -> Result<()> {
         self.flush()?;
-        // SAFETY: the stream lives as long as the card.
+        // SAFETY: the stream lives as long as the GPU.
         unsafe { call!(driver::cuStreamSynchronize(self.stream))? };
         self.buffers.borrow_mut().staged = 0;
         Ok(())
@@ -156,7 +164,7 @@ impl Turn<'_> {
             self.wait()?;
         }
         let mut buffers = self.buffers.borrow_mut();
-        let part = buffers.staging.context("the card is not open")?.wrapping_add(buffers.staged);
+        let part = buffers.staging.context("the GPU is not open")?.wrapping_add(buffers.staged);
         buffers.staged += bytes.next_multiple_of(256);
         Ok(part)
     }

@@ -1,6 +1,6 @@
-//! Summing tensors with the cards of other ranks, through NCCL on a second stream.
+//! The all-reduce of gradients between ranks, through NCCL on a second stream.
 //!
-//! Events order that stream with the card's own, so the host never waits. The library is loaded only for this.
+//! Events order that stream with the compute stream, so the host never waits. NCCL is loaded on first use.
 
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::ops::Range;
@@ -20,17 +20,17 @@ use crate::libraries::call;
 const FLOAT: c_int = 7;
 const SUM: c_int = 0;
 
-/// `ncclUniqueId`: where the ranks meet.
+/// `ncclUniqueId`: rank 0 makes it, and every rank joins the communicator with it.
 #[derive(Clone, Copy)]
 #[repr(C)]
-struct Meeting([u8; 128]);
+struct UniqueId([u8; 128]);
 
 type Communicator = *mut c_void;
 
 /// The functions of NCCL 2 that are used. All but the last return 0 for success.
 struct Nccl {
-    get_unique_id: unsafe extern "C" fn(*mut Meeting) -> c_int,
-    comm_init_rank: unsafe extern "C" fn(*mut Communicator, c_int, Meeting, c_int) -> c_int,
+    get_unique_id: unsafe extern "C" fn(*mut UniqueId) -> c_int,
+    comm_init_rank: unsafe extern "C" fn(*mut Communicator, c_int, UniqueId, c_int) -> c_int,
     comm_abort: unsafe extern "C" fn(Communicator) -> c_int,
     group_start: unsafe extern "C" fn() -> c_int,
     group_end: unsafe extern "C" fn() -> c_int,
@@ -58,12 +58,12 @@ impl Nccl {
         }
     }
 
-    /// It stays loaded until the process ends.
+    /// Loads NCCL once. It stays loaded until the process ends.
     fn get() -> Result<&'static Self> {
         static LOADED: LazyLock<Result<Nccl, libloading::Error>> = LazyLock::new(Nccl::load);
         LOADED.as_ref().map_err(|error| {
             anyhow!(
-                "NCCL (libnccl), which sums gradients between cards, can't be loaded ({error}); install NCCL 2, \
+                "NCCL (libnccl), which sums gradients between GPUs, can't be loaded ({error}); install NCCL 2, \
                  and put it on the library search path"
             )
         })
@@ -79,7 +79,7 @@ impl Nccl {
     }
 }
 
-/// One card's part in the sums.
+/// One rank's NCCL communicator.
 pub struct NcclLink {
     context: Arc<GpuContext>,
     nccl: &'static Nccl,
@@ -87,7 +87,7 @@ pub struct NcclLink {
     stream: sys::CUstream,
     /// A wait is for the event's latest record, so one serves every hand-over between the two streams.
     event: sys::CUevent,
-    /// The address and the elements of each part of the next sum.
+    /// The address and the length of each buffer in the next all-reduce.
     parts: Vec<(u64, usize)>,
 }
 
@@ -95,18 +95,16 @@ pub struct NcclLink {
 unsafe impl Send for NcclLink {}
 
 impl NcclLink {
-    /// It returns when every rank has called it.
-    pub fn new(
-        context: &Arc<GpuContext>,
-        ProcessGroup { rank, count, broadcast }: ProcessGroup<'_>,
-    ) -> Result<Self> {
+    /// Joins the communicator. It blocks until every rank has called it.
+    pub fn new(context: &Arc<GpuContext>, group: ProcessGroup<'_>) -> Result<Self> {
+        let ProcessGroup { rank, count, broadcast } = group;
         let nccl = Nccl::get()?;
-        let mut meeting = Meeting([0; 128]);
+        let mut unique_id = UniqueId([0; 128]);
         if rank == 0 {
             // SAFETY: the pointer is to a local.
-            nccl.check("ncclGetUniqueId", unsafe { (nccl.get_unique_id)(&mut meeting) })?;
+            nccl.check("ncclGetUniqueId", unsafe { (nccl.get_unique_id)(&mut unique_id) })?;
         }
-        broadcast(&mut meeting.0)?;
+        broadcast(&mut unique_id.0)?;
 
         // From here on, dropping it frees whatever has been made.
         let mut link = Self {
@@ -119,7 +117,7 @@ impl NcclLink {
         };
         let _turn = context.turn()?;
         let mut communicator = null_mut();
-        // SAFETY: the card's context is current, and each pointer is to a handle that the call fills in.
+        // SAFETY: the GPU's context is current, and each pointer is to a handle that the call fills in.
         unsafe {
             call!(driver::cuStreamCreate(
                 &mut link.stream,
@@ -129,16 +127,16 @@ impl NcclLink {
                 &mut link.event,
                 sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32
             ))?;
-            let status = (nccl.comm_init_rank)(&mut communicator, count as c_int, meeting, rank as c_int);
+            let status = (nccl.comm_init_rank)(&mut communicator, count as c_int, unique_id, rank as c_int);
             nccl.check("ncclCommInitRank", status).with_context(|| {
-                format!("{} can't join the other ranks; each needs a card of its own", context.name)
+                format!("{} can't join the other ranks; each needs a GPU of its own", context.name)
             })?;
         }
         link.communicator = communicator;
         Ok(link)
     }
 
-    /// Has the later work of stream `then` follow all that `first` was given so far.
+    /// Makes later work on the stream `then` wait for all the work queued on `first` so far.
     fn order(&self, turn: &Turn<'_>, first: sys::CUstream, then: sys::CUstream) -> Result<()> {
         turn.flush()?;
         // SAFETY: the event and both streams are of the context that the turn has made current.
@@ -190,7 +188,7 @@ impl Drop for NcclLink {
         let Ok(_turn) = self.context.turn() else { return };
         // SAFETY: nothing uses these handles again.
         unsafe {
-            // To destroy it would wait for the other ranks, which after an error may never come.
+            // `ncclCommDestroy` would wait for the other ranks, which after an error may never come.
             if !self.communicator.is_null() {
                 (self.nccl.comm_abort)(self.communicator);
             }

@@ -1,4 +1,4 @@
-//! The time of each kernel, printed when the card is closed, if `MILA_CUDA_PROFILE` is set.
+//! The time of each kernel, printed when the GPU is closed, if `MILA_CUDA_PROFILE` is set.
 
 use std::collections::HashMap;
 use std::io::Write;
@@ -10,7 +10,7 @@ use cudarc::driver::sys;
 use crate::libraries::{Version, call};
 use crate::queue::Command;
 
-/// The calls and the milliseconds of each kernel, and of each shape of product.
+/// The calls and the milliseconds of each kernel, and of each shape of GEMM.
 #[derive(Default)]
 pub struct Profile(HashMap<String, (usize, f64)>);
 
@@ -38,13 +38,17 @@ impl Profile {
         let mut milliseconds = 0.0;
         // SAFETY: the events are made, used and destroyed here, within the caller's turn.
         unsafe {
-            events.iter_mut().try_for_each(|event| call!(driver::cuEventCreate(event, 0)))?;
+            for event in &mut events {
+                call!(driver::cuEventCreate(event, 0))?;
+            }
             call!(driver::cuEventRecord(events[0], stream))?;
             start()?;
             call!(driver::cuEventRecord(events[1], stream))?;
             call!(driver::cuEventSynchronize(events[1]))?;
             call!(driver::cuEventElapsedTime_v2(&mut milliseconds, events[0], events[1]))?;
-            events.into_iter().try_for_each(|event| call!(driver::cuEventDestroy_v2(event)))?;
+            for event in events {
+                call!(driver::cuEventDestroy_v2(event))?;
+            }
         }
         let name = match command {
             Command::Kernel(call) => call.name.into(),

@@ -28,14 +28,14 @@ pub enum Command {
 
 #[derive(Default)]
 pub struct Queue {
-    /// The thread whose pass is being held back. Any other thread that uses the card first starts what is held.
+    /// The thread whose pass is being held back. Another thread launches the held commands before its own.
     holder: Option<ThreadId>,
     held: Vec<Command>,
-    /// What the last held command does, if a norm could do it instead.
+    /// Set if the last held command is a residual add, which a following norm can fuse into its own kernel.
     residual_add: Option<ResidualAdd>,
-    /// The latest first.
+    /// The passes that may be replayed, the latest first.
     recent: [Pass; REMEMBERED],
-    /// Why graphs are off, if the card has refused one.
+    /// Why graphs are off, if the GPU has refused one.
     pub refusal: Option<String>,
 }
 
@@ -60,7 +60,7 @@ impl Queue {
     }
 }
 
-/// Ends the holding even if the pass fails or panics.
+/// A guard that launches the held commands and stops holding back, even if the pass fails or panics.
 struct Holding<'a>(&'a GpuContext);
 
 impl Drop for Holding<'_> {
@@ -73,18 +73,25 @@ impl Drop for Holding<'_> {
 }
 
 impl GpuContext {
-    /// Holds back the work of `pass`, and then starts it: as a graph, if it may and the work is a repeat.
+    /// Holds back the work of `pass`, and then launches it: as a CUDA graph, if `graphs` and the work is a repeat.
     ///
-    /// No turn is kept meanwhile: the pass locks parameters, and a thread that has one locked may need the card.
+    /// The GPU is not locked meanwhile: the pass locks parameters, and a thread that has one locked may need the GPU.
     pub fn as_one_pass(&self, graphs: bool, pass: &mut dyn FnMut() -> Result<()>) -> Result<()> {
-        let first = {
+        let is_outermost = {
             let turn = self.turn()?;
-            let holder = &mut turn.queue.borrow_mut().holder;
-            holder.is_none().then(|| *holder = Some(thread::current().id()))
+            let mut queue = turn.queue.borrow_mut();
+            let is_free = queue.holder.is_none();
+            if is_free {
+                queue.holder = Some(thread::current().id());
+            }
+            is_free
         };
-        let _holding = first.map(|()| Holding(self));
+        if !is_outermost {
+            return pass();
+        }
+        let _holding = Holding(self);
         pass()?;
-        let Some(turn) = first.map(|()| self.turn()).transpose()? else { return Ok(()) };
+        let turn = self.turn()?;
         // The default streams, whose handles are 0 to 2, can't be captured; a profile times each kernel alone.
         if graphs && turn.stream as usize > 2 && turn.profile.is_none() && turn.replay()? {
             return Ok(());
@@ -96,7 +103,8 @@ impl GpuContext {
 impl Turn<'_> {
     pub fn submit(&self, command: Command) -> Result<()> {
         if !self.queue.borrow().is_mine() {
-            return self.flush().and_then(|()| self.run(&command));
+            self.flush()?;
+            return self.run(&command);
         }
         let mut queue = self.queue.borrow_mut();
         queue.residual_add = None;
@@ -104,7 +112,7 @@ impl Turn<'_> {
         Ok(())
     }
 
-    /// Says that the command just submitted is this add.
+    /// Notes that the command just submitted is this residual add, so that a following norm can fuse it.
     pub fn offer_residual_add(&self, add: ResidualAdd) {
         let mut queue = self.queue.borrow_mut();
         queue.residual_add = queue.is_mine().then_some(add);
@@ -121,7 +129,10 @@ impl Turn<'_> {
     pub fn flush(&self) -> Result<()> {
         let mut queue = self.queue.borrow_mut();
         queue.residual_add = None;
-        queue.held.drain(..).try_for_each(|command| self.run(&command))
+        for command in queue.held.drain(..) {
+            self.run(&command)?;
+        }
+        Ok(())
     }
 
     /// Launches the held commands as a graph if they have been seen before, and otherwise remembers them.
@@ -135,14 +146,18 @@ impl Turn<'_> {
         if known.is_none() {
             recent[0].graph = None;
             recent[0].commands.clear();
-            // All get their room now: one may first be needed much later, when the experts' counts change.
-            recent
-                .iter_mut()
-                .for_each(|pass| pass.commands.reserve(held.capacity().saturating_sub(pass.commands.len())));
+            // Every entry reserves now, so that none allocates in a later step, when the experts' counts change.
+            for pass in recent.iter_mut() {
+                pass.commands.reserve(held.capacity().saturating_sub(pass.commands.len()));
+            }
             recent[0].commands.extend_from_slice(held);
             return Ok(false);
         }
-        let graph = match recent[0].graph.take().map_or_else(|| self.capture(held), Ok) {
+        let captured = match recent[0].graph.take() {
+            Some(graph) => Ok(graph),
+            None => self.capture(held),
+        };
+        let graph = match captured {
             Ok(graph) => recent[0].graph.insert(graph),
             Err(error) => {
                 crate::warn(&format!(
@@ -155,7 +170,8 @@ impl Turn<'_> {
         };
         held.clear();
         // SAFETY: the graph does what the held commands would have.
-        unsafe { call!(driver::cuGraphLaunch(graph.0, self.stream)).map(|()| true) }
+        unsafe { call!(driver::cuGraphLaunch(graph.0, self.stream))? };
+        Ok(true)
     }
 
     fn capture(&self, commands: &[Command]) -> Result<Graph> {

@@ -1,4 +1,4 @@
-//! What is known of NVIDIA's libraries and cards.
+//! What is known of NVIDIA's libraries and GPUs.
 
 use std::sync::Arc;
 
@@ -10,7 +10,7 @@ use crate::context::{DeviceProperties, GpuContext};
 use crate::libraries::{Version, count_gpus, cublas_version, driver_version, nvrtc_version};
 use crate::self_check::{KernelCheck, checks};
 
-/// The libraries and the cards that were found.
+/// The libraries and the GPUs that were found.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct CudaReport {
@@ -20,25 +20,25 @@ pub struct CudaReport {
     pub nvrtc: Option<String>,
     /// The version of cuBLAS.
     pub cublas: Option<String>,
-    /// Why there are no cards.
+    /// Why there are no GPUs.
     pub problem: Option<String>,
-    /// In the driver's order.
+    /// The GPUs, in the driver's order.
     pub cards: Vec<CardReport>,
 }
 
-/// One card.
+/// One GPU.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct CardReport {
-    /// As `--device` spells it.
+    /// Its name for `--device`, such as `cuda:0`.
     pub device: String,
     /// Its product name.
     pub name: String,
-    /// 90 for sm_90.
+    /// Its compute capability: 90 for sm_90.
     pub architecture: u32,
-    /// All its memory.
+    /// Its total memory, used or free.
     pub memory_bytes: usize,
-    /// Each fast kernel in each type.
+    /// The self-check's verdict on each fast kernel in each type.
     pub checks: Vec<KernelCheck>,
     /// Why it can't be used.
     pub problem: Option<String>,
@@ -48,14 +48,14 @@ impl CudaReport {
     #[doc(hidden)]
     pub fn make() -> Self {
         let found = |version: Result<Version>| version.ok().map(|version| version.to_string());
-        let cards =
+        let gpus =
             count_gpus().and_then(|count| (0..count).map(CardReport::make).collect::<Result<Vec<_>>>());
         Self {
             driver: found(driver_version()),
             nvrtc: found(nvrtc_version()),
             cublas: found(cublas_version()),
-            problem: cards.as_ref().err().map(|error| format!("{error:#}")),
-            cards: cards.unwrap_or_default(),
+            problem: gpus.as_ref().err().map(|error| format!("{error:#}")),
+            cards: gpus.unwrap_or_default(),
         }
     }
 }
@@ -65,9 +65,11 @@ impl CardReport {
         let DeviceProperties { name, architecture, memory_bytes, .. } = DeviceProperties::of(index)?;
         let mut all = Vec::new();
         let checked = GpuContext::open(index, None).map(Arc::new).and_then(|context| {
-            dtypes_of(architecture)
-                .iter()
-                .try_for_each(|&dtype| checks(&context, dtype).map(|new| all.extend(new.0)))
+            for &dtype in dtypes_of(architecture) {
+                let (verdicts, _) = checks(&context, dtype)?;
+                all.extend(verdicts);
+            }
+            Ok(())
         });
         let problem = checked.err().map(|error| format!("{error:#}"));
         Ok(Self { device: format!("cuda:{index}"), name, architecture, memory_bytes, checks: all, problem })

@@ -1,4 +1,4 @@
-//! What is kept on disk between runs: compiled kernels, and the verdicts on them.
+//! What is kept on disk between runs: compiled kernels, and the self-check's verdicts on them.
 //!
 //! All of it can be made again, so a folder that can't be written, or a damaged file, only costs time.
 
@@ -18,7 +18,9 @@ impl Entry {
     pub fn new(name: &str, key: &str) -> Self {
         let mut hash = Sha256::new_with_prefix(key);
         hash.update(env!("CARGO_PKG_VERSION"));
-        mila_kernels::SOURCES.iter().chain(mila_kernels::HEADERS).for_each(|file| hash.update(file.text));
+        for file in mila_kernels::SOURCES.iter().chain(mila_kernels::HEADERS) {
+            hash.update(file.text);
+        }
         let hash = format!("{:x}", hash.finalize());
         Self(cache_folder().ok().map(|folder| folder.join("cuda").join(format!("{name}-{}", &hash[..24]))))
     }
@@ -40,7 +42,8 @@ impl Entry {
             let mut draft = tempfile::NamedTempFile::new_in(folder)?;
             draft.write_all(bytes)?;
             draft.write_all(&Sha256::digest(bytes))?;
-            Ok(draft.persist(path).map(drop)?)
+            draft.persist(path)?;
+            Ok(())
         };
         let _ = write();
     }

@@ -1,4 +1,4 @@
-//! Every kernel compiles to a cubin, without spills. It needs NVRTC but no card: see scripts/check-cuda.
+//! Every kernel compiles to a cubin, without spills. It needs NVRTC but no GPU: see scripts/check-cuda.
 
 use mila_cuda::compile::Unit;
 

@@ -14,7 +14,7 @@ objects = $(patsubst %.cpp,$(BUILD)/%.o,$(wildcard $(1)/*.cpp))
 LIBRARIES = $(BUILD)/libcuda.so $(BUILD)/libcublas.so $(BUILD)/libnvrtc.so $(BUILD)/libnccl.so
 SHIM = $(addprefix $(BUILD)/,$(wildcard shim/*.h))
 
-# Kernels that an older stand-in compiled are stale, so their cache goes.
+# Kernels that an older emulator compiled are stale, so their cache goes.
 $(BUILD)/built: $(LIBRARIES) $(SHIM)
 	rm -rf $(BUILD)/cache
 	touch $@

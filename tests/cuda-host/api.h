@@ -1,4 +1,4 @@
-// The types and constants of NVIDIA's three libraries that the stand-in uses.
+// The types and constants of NVIDIA's three libraries that the emulator uses.
 #pragma once
 #include <cstddef>
 

@@ -1,4 +1,4 @@
-// The stand-in's "cubin": this header, then a shared library for the host.
+// The emulator's "cubin": this header, then a shared library for the host.
 #pragma once
 #include <cstdint>
 #include <string_view>

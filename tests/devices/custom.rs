@@ -80,7 +80,7 @@ impl Module for RunningSum {
     }
 }
 
-/// Only decoding works on a card.
+/// Only decoding works on a GPU.
 impl Layer for RunningSum {
     fn forward(&mut self, input: &Tensor, output: &mut Tensor) -> Result<()> {
         output.write(input.as_slice::<f32>()?)
@@ -102,7 +102,8 @@ fn model(device: &Device) -> Result<Model> {
     let config = json!({"vocab": 19, "context": 16, "width": 16, "layers": 2, "init": {"std": 0.3},
                         "overrides": [{"layers": [0], "attention": "running_sum"}]});
     let model = Model::declare(serde_json::from_value(config)?, device)?;
-    model.init_weights(&mila::nn::InitSpec::new(1)).map(|()| model)
+    model.init_weights(&mila::nn::InitSpec::new(1))?;
+    Ok(model)
 }
 
 /// The single steps repeat, so they are replayed as a graph.
@@ -160,7 +161,7 @@ fn launch(source: &'static str, name: &'static str, threads: usize, y: &mut Tens
 
 #[test]
 #[ignore = "needs CUDA"]
-fn a_users_mistakes_on_a_card_are_errors() -> Result<()> {
+fn a_users_mistakes_on_a_gpu_are_errors() -> Result<()> {
     let x = Tensor::zeros([1, 2], DType::F32, &CUDA)?;
     let mut model = model(&CUDA)?;
     let ids = x.to(&CUDA, DType::I32)?;

@@ -1,4 +1,4 @@
-//! Attention that is masked at the borders of documents, on a card.
+//! Attention that is masked at document boundaries, on a GPU.
 
 use mila::nn::*;
 use mila::prelude::*;
@@ -6,9 +6,9 @@ use serde_json::json;
 
 use crate::support::{Place, Results, disagreements, in_each_dtype, result};
 
-/// Two sequences, whose borders fall within the kernels' tiles and on their edges.
+/// Two sequences, whose document boundaries fall within the kernels' tiles and on their edges.
 const LENGTH: usize = 139;
-const BORDERS: [usize; 7] = [1, 20, 32, 131, LENGTH + 64, LENGTH + 65, LENGTH + 138];
+const BOUNDARIES: [usize; 7] = [1, 20, 32, 131, LENGTH + 64, LENGTH + 65, LENGTH + 138];
 
 fn run(place: &Place, head_size: usize, window: Option<usize>, restarts: bool) -> mila::Result<Results> {
     let attention = json!({"heads": 2, "kv_heads": 1, "head_size": head_size, "window": window});
@@ -20,11 +20,12 @@ fn run(place: &Place, head_size: usize, window: Option<usize>, restarts: bool) -
     let ids = place.ids([2 * LENGTH + 1], "ids", 23)?.to_vec::<i32>()?;
     let mut batch = Batch::new(&ids[..2 * LENGTH], &ids[1..], LENGTH, &place.device)?;
     let separate = if restarts { Batch::separate_examples } else { Batch::mask_documents };
-    separate(&mut batch, &Vec::from_iter((0..2 * LENGTH).map(|token| BORDERS.contains(&token))))?;
+    separate(&mut batch, &Vec::from_iter((0..2 * LENGTH).map(|token| BOUNDARIES.contains(&token))))?;
     model.backpropagate(&[batch])?;
     // The gradient of each position's embedding shows a mistake at any one token.
-    let slots = model.named_parameters(Depth::All).into_iter().filter(|(name, _)| !name.contains("norm"));
-    Ok(slots.map(|(name, slot)| result(name, &slot.grad().unwrap())).collect())
+    let parameters =
+        model.named_parameters(Depth::All).into_iter().filter(|(name, _)| !name.contains("norm"));
+    Ok(parameters.map(|(name, parameter)| result(name, &parameter.grad().unwrap())).collect())
 }
 
 in_each_dtype!(gradients, |dtype| {

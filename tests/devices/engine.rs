@@ -1,4 +1,4 @@
-//! The cache's types and its forks, and the engine's batches.
+//! The paged KV cache's types and its forks, and the engine's continuous batching and prefix caching.
 
 use mila::nn::{Attention, InitSpec, Model};
 use mila::prelude::*;

@@ -1,4 +1,4 @@
-//! Adapters, and the frozen weights beneath them, on a card.
+//! LoRA adapters, and the frozen weights beneath them, on a GPU.
 
 use mila::nn::*;
 use mila::prelude::*;
@@ -9,7 +9,7 @@ use crate::support::{CPU, CUDA, Place, Results, differences, in_each_dtype, resu
 
 /// Adapters on slices, on whole layers, on a router and on the head, over weights that are held as `storage`.
 fn model(place: &Place, width: usize, storage: Format) -> Result<Model> {
-    // Every token meets every expert, so rounding can't change the choice.
+    // Every token goes to every expert, so rounding can't change the choice.
     let moe = json!({"type": "moe", "experts": 3, "top_k": 3, "hidden": 8, "balance_loss": 0});
     let config = json!({"vocab": 71, "context": 40, "width": width, "layers": 2, "init": {"std": 0.1},
         "block": {"attention": {"heads": 2, "kv_heads": 1, "head_size": width}, "mlp": {"gated": true, "hidden": width + 8}},
@@ -17,7 +17,9 @@ fn model(place: &Place, width: usize, storage: Format) -> Result<Model> {
         "lora": {"rank": 3, "alpha": 2, "dropout": 0.25, "targets": ["*", "1.attention.qkv"]}});
     let model = Model::declare(serde_json::from_value(config)?, &place.device)?;
     model.init_weights(&InitSpec::new(1).with("*.lora_b", Init::Normal { std: 0.1 }))?;
-    model.named_parameters(Depth::All).iter().try_for_each(|(_, slot)| slot.adopt_float_storage())?;
+    for (_, parameter) in model.named_parameters(Depth::All) {
+        parameter.adopt_float_storage()?;
+    }
     Ok(model)
 }
 
@@ -26,13 +28,18 @@ fn run(place: &Place, width: usize, storage: Format) -> Result<Results> {
     let mut model = model(place, width, storage)?;
     let ids = place.ids([39], "ids", 71)?.to_vec::<i32>()?;
     model.build(place.build(Build::training([2, 19])))?;
-    (0..2).try_for_each(|_| model.backpropagate(&[Batch::new(&ids[..38], &ids[1..], 19, &place.device)?]))?;
+    for _ in 0..2 {
+        model.backpropagate(&[Batch::new(&ids[..38], &ids[1..], 19, &place.device)?])?;
+    }
     let mut results = vec![("loss".into(), vec![model.take_metrics()?.loss as f32])];
     // One factor's gradient can be a small difference of large terms, so each is measured against all of its kind.
     for factor in ["lora_a", "lora_b"] {
-        let slots = model.named_parameters(Depth::All).into_iter().filter(|(name, _)| name.ends_with(factor));
-        results
-            .push((factor.into(), slots.flat_map(|(_, slot)| result("", &slot.grad().unwrap()).1).collect()));
+        let parameters =
+            model.named_parameters(Depth::All).into_iter().filter(|(name, _)| name.ends_with(factor));
+        results.push((
+            factor.into(),
+            parameters.flat_map(|(_, parameter)| result("", &parameter.grad().unwrap()).1).collect(),
+        ));
     }
 
     let plan = model.build(place.build(Build::evaluation([1, 30])))?;
@@ -51,7 +58,7 @@ in_each_dtype!(training_and_decoding, |dtype| {
         let [expected, got] = [(&*CPU, DType::F32), (&*CUDA, dtype)].map(|(device, arithmetic)| {
             run(&Place { device: device.clone(), arithmetic, dtype }, width, format).unwrap()
         });
-        // The CPU rounds activations to 14 bits beside quantized weights, and a card does not.
+        // The CPU rounds activations to 14 bits beside quantized weights, and a GPU does not.
         let faults = differences(&got, &expected, tolerance(dtype) + format.integers().map_or(0.0, |_| 1e-3));
         faults.into_iter().map(|fault| format!("{storage} at width {width}: {fault}")).collect::<Vec<_>>()
     };

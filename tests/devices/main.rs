@@ -1,4 +1,4 @@
-//! CUDA against the CPU. The ignored tests need a card, or the host stand-in: see `scripts/check-cuda`.
+//! CUDA against the CPU. The ignored tests need a GPU, or the emulator: see `scripts/check-cuda`.
 
 #[path = "../common/mod.rs"]
 mod common;

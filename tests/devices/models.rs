@@ -51,10 +51,10 @@ fn train(
     options.stop_after = Some(stop);
     mila::train(&Config::load(config, changes)?, &options, device, |event| {
         if let Event::Step(report) = event {
-            let figures = [Some(report.loss), Some(report.grad_norm), report.balance_loss, report.val_loss];
+            let metrics = [Some(report.loss), Some(report.grad_norm), report.balance_loss, report.val_loss];
             steps.push((
                 format!("step {}", report.step),
-                figures.into_iter().flatten().map(|value| value as f32).collect(),
+                metrics.into_iter().flatten().map(|value| value as f32).collect(),
             ));
         }
     })?;
@@ -87,7 +87,7 @@ fn follows_the_cpu(name: &str) -> Result<()> {
     let got = train(&config, "cuda", &CUDA, &[], 10)?;
     assert_eq!((got.len(), differences(&got, &expected, 1e-4)), (10, vec![]));
 
-    // A run moves to the card and back, and is the same run.
+    // A run moves to the GPU and back, and is the same run.
     let legs = [(&*CPU, 3), (&*CUDA, 7), (&*CPU, 10)]
         .map(|(device, stop)| train(&config, "moved", device, &[], stop));
     assert_eq!(
@@ -167,7 +167,7 @@ fn muon_and_a_soft_cap_follow_the_cpu() -> Result<()> {
 
 #[test]
 #[ignore = "needs CUDA"]
-fn recomputing_changes_no_bit() -> Result<()> {
+fn activation_checkpointing_changes_no_bit() -> Result<()> {
     for (name, model) in architectures() {
         let folder = tempfile::tempdir()?;
         let config = write_config(folder.path(), &model);

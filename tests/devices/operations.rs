@@ -16,7 +16,8 @@ fn built<S: Spec>(spec: S, input: &Tensor, place: &Place) -> Result<Op<S>> {
     let mut op = Op::new(spec);
     let mut workspace = Workspace::new(&place.device, place.arithmetic, Mode::Training, true);
     op.build(input.shape(), &mut workspace)?;
-    workspace.finish(true).map(|_| op)
+    workspace.finish(true)?;
+    Ok(op)
 }
 
 /// Ids below `bound`, with every fourth not scored.
@@ -57,7 +58,9 @@ in_each_dtype!(fused_cross_entropy, |dtype| {
 // The backward pass takes two chunks of rows.
 in_each_dtype!(soft_cap, |dtype| {
     disagreements(dtype, |place| {
-        let [rows, width, vocab] = [521, 9, 13];
+        let rows = 521;
+        let width = 9;
+        let vocab = 13;
         let input = place.values([rows, width], "input")?;
         let weight = place.noise([vocab, width], DType::F32, "weight", 0.5)?;
         let mut logits = place.values([rows, vocab], "logits")?;
@@ -86,11 +89,12 @@ fn large_head_in_two_chunks() {
     assert_eq!(disagreements(DType::BF16, |place| head(place, [3901, 8, 70_001], None)), [""; 0]);
 }
 
-/// 43,008 x 50,264 elements are past 32-bit offsets, in a product and in the kernel that adds its bias.
+/// 43,008 x 50,264 elements are past 32-bit offsets, in a GEMM and in the kernel that adds its bias.
 #[test]
 #[ignore = "needs CUDA, and 9 GB"]
 fn huge_logits_have_their_last_row() -> Result<()> {
-    let [rows, outputs] = [43_008, 50_264];
+    let rows = 43_008;
+    let outputs = 50_264;
     let device = &*CUDA;
     let mut linear = Linear::declare(LinearConfig::new(1, outputs), device)?;
     linear.set_weights(&[&vec![2f32; outputs], &vec![1f32; outputs]])?;
@@ -180,7 +184,7 @@ in_each_dtype!(sampling, |dtype| {
     let draw = |index: usize| {
         let (temperature, top_k, top_p, min_p, penalty) = settings[index % settings.len()];
         let uniform = Random::new(5).uniform(index as u64);
-        // A temperature that f32 can't hold splits ties by id on a card, and by lot on the CPU.
+        // A temperature that f32 can't hold splits ties by id on a GPU, and at random on the CPU.
         let uniform = if temperature < 1e-100 { 0.0 } else { uniform };
         Draw { penalty, temperature, top_k, top_p, min_p, uniform }
     };
@@ -222,14 +226,15 @@ fn optimize(place: &Place, config: serde_json::Value, clip: f64) -> Result<Resul
         optimizer.step_scaled(1.0 / f64::from(step + 1))?;
         // A step with a non-finite gradient changes nothing, and leaves the gradient for the caller to see.
         assert_eq!(optimizer.grad_norm()?.is_finite(), step != 2);
-        match step {
-            2 => {
-                let grads =
-                    layer.named_parameters(Depth::All).into_iter().map(|(_, slot)| slot.grad().unwrap());
-                assert!(grads.flat_map(|grad| grad.to_vec::<f32>().unwrap()).all(f32::is_nan));
-                layer.clear_gradients()?
-            }
-            _ => results.push(("norm".into(), vec![optimizer.grad_norm()? as f32])),
+        if step == 2 {
+            let grads = layer
+                .named_parameters(Depth::All)
+                .into_iter()
+                .map(|(_, parameter)| parameter.grad().unwrap());
+            assert!(grads.flat_map(|grad| grad.to_vec::<f32>().unwrap()).all(f32::is_nan));
+            layer.clear_gradients()?;
+        } else {
+            results.push(("norm".into(), vec![optimizer.grad_norm()? as f32]));
         }
     }
     for dict in [layer.state_dict()?, optimizer.state_dict()?] {

@@ -1,5 +1,5 @@
-//! Each inline-PTX wrapper against the PTX manual. The host twins pass the same tests, so on a card this shows
-//! that wrappers and twins agree.
+//! Each inline-PTX wrapper against the PTX manual. The emulator passes the same tests, so on a GPU this shows
+//! that the two agree.
 
 use std::ffi::{CStr, c_void};
 
@@ -24,7 +24,7 @@ fn probe(kernel: &CStr, buffers: &[&[u32]], count: Option<i32>) -> Vec<u32> {
         tensors.iter().map(Tensor::address).chain(count.map(|count| count as u64)).collect();
     let mut arguments: Vec<*mut c_void> =
         values.iter_mut().map(|value| std::ptr::from_mut(value).cast()).collect();
-    // This also makes the card's context current on this thread.
+    // This also makes the GPU's context current on this thread.
     CUDA.synchronize().unwrap();
     let mut module = std::ptr::null_mut();
     let mut function = std::ptr::null_mut();
@@ -115,7 +115,7 @@ fn mma_multiplies_the_documented_fragments() {
 
 #[test]
 #[ignore = "needs CUDA"]
-fn ldmatrix_deals_out_rows_and_columns() {
+fn ldmatrix_distributes_rows_and_columns() {
     let element = |matrix: usize, row: usize, col: usize| (64 * matrix + 8 * row + col) as u16;
     let rows: Vec<u32> = (0..128).map(|word| pair(2 * word, 2 * word + 1)).collect();
     let registers = |(row, col)| {

@@ -1,4 +1,4 @@
-//! Quantized weights on a card.
+//! Quantized weights on a GPU.
 
 use mila::nn::*;
 use mila::prelude::*;
@@ -47,7 +47,7 @@ fn both_devices_choose_the_same_codes() -> Result<()> {
 }
 
 fn model(place: &Place, width: usize, storage: &str) -> Result<Model> {
-    // Every token meets every expert, so rounding can't change the choice.
+    // Every token goes to every expert, so rounding can't change the choice.
     let moe = json!({"type": "moe", "experts": 3, "top_k": 3, "hidden": width + 8});
     let config = json!({"vocab": 29, "context": 100, "width": width, "layers": 2, "init": {"std": 0.15},
         "block": {"attention": {"heads": 1}}, "overrides": [{"layers": [1], "mlp": moe}],
@@ -70,7 +70,7 @@ fn decode(place: &Place, width: usize, storage: &str) -> Result<Results> {
     [90, 5, 1].into_iter().map(&mut feed).collect()
 }
 
-// The CPU rounds activations to 14 bits beside quantized weights, and a card does not.
+// The CPU rounds activations to 14 bits beside quantized weights, and a GPU does not.
 in_each_dtype!(decoding, |dtype| {
     let compare = |(width, storage)| {
         let [expected, got] = [(&*CPU, DType::F32), (&*CUDA, dtype)].map(|(device, arithmetic)| {
@@ -83,23 +83,26 @@ in_each_dtype!(decoding, |dtype| {
 
 #[test]
 #[ignore = "needs CUDA"]
-fn training_with_storage_follows_the_cpu_and_its_codes_move_back() {
+fn qat_follows_the_cpu_and_its_codes_move_back() {
     let train = |place: &Place| -> Result<Results> {
         let mut model = model(place, 24, "int4")?;
         let ids = [3, 1, 4, 1, 5, 9, 2, 6];
         model.init_weights(&InitSpec::new(1))?;
         model.build([1, 7])?;
         model.backpropagate(&[Batch::new(&ids[..7], &ids[1..], 7, &place.device)?])?;
-        let matrices =
-            model.named_parameters(Depth::All).into_iter().filter(|(_, slot)| slot.spec().shape.len() > 1);
-        let mut results: Results = matrices.map(|(name, slot)| result(name, &slot.grad().unwrap())).collect();
+        let matrices = model
+            .named_parameters(Depth::All)
+            .into_iter()
+            .filter(|(_, parameter)| parameter.spec().shape.len() > 1);
+        let mut results: Results =
+            matrices.map(|(name, parameter)| result(name, &parameter.grad().unwrap())).collect();
 
         let served = Model::declare(model.config().clone(), &place.device)?;
         served.load_state_dict(&model.stored_state_dict()?, &LoadOptions::strict())?;
         served.to(&*CPU)?;
-        let slot = served.get_parameter("blocks.0.mlp.up.weight")?;
-        assert!(slot.is_packed());
-        results.push(result("moved", &slot.to_tensor()?));
+        let parameter = served.get_parameter("blocks.0.mlp.up.weight")?;
+        assert!(parameter.is_packed());
+        results.push(result("moved", &parameter.to_tensor()?));
         Ok(results)
     };
     assert_eq!(disagreements(DType::F32, train), [""; 0]);
@@ -107,7 +110,7 @@ fn training_with_storage_follows_the_cpu_and_its_codes_move_back() {
 
 #[test]
 #[ignore = "needs CUDA"]
-fn integer_math_is_refused_by_layer_and_slot() -> Result<()> {
+fn integer_math_is_refused_by_layer_and_profile_field() -> Result<()> {
     let config = r#"{"vocab": 5, "context": 4, "width": 8, "quantization": {"backward_math": "int12"}}"#;
     let error =
         format!("{:#}", Model::new(ModelConfig::from_json(config)?, &CUDA)?.build([1, 4]).unwrap_err());

@@ -1,4 +1,4 @@
-//! Bad input is refused on a card as it is on the CPU: at once, and by name.
+//! Bad input is refused on a GPU as it is on the CPU: at once, and by name.
 
 use mila::Result;
 use mila::nn::*;

@@ -61,7 +61,7 @@ pub struct Place {
 }
 
 impl Place {
-    /// Uniform within `bound`. For 16 bits they lie on a coarse grid, on which a first product is exact, so that
+    /// Uniform within `bound`. For 16 bits they lie on a coarse grid, on which the first matmul is exact, so that
     /// both devices see the same side of ReLU's kink and choose the same experts.
     pub fn noise(
         &self,
@@ -96,7 +96,7 @@ impl Place {
     }
 }
 
-/// One test for each type that a card computes in.
+/// One test for each type that a GPU computes in.
 macro_rules! in_each_dtype {
     ($name:ident, $check:expr) => {
         mod $name {

@@ -5,21 +5,22 @@ use mila_core::backend::Workspace;
 use mila_core::ops::{ActivationOp, ActivationSpec};
 use mila_core::{Gradient, Shape, Tensor};
 
-use super::epilogue::{Activate, Finish, Finishers};
+use super::epilogue::{Activate, ActivationBackward, EpilogueArguments, EpilogueKernels};
 use crate::gpu::Gpu;
 
 pub struct Activation {
     gpu: Gpu,
-    finishers: Finishers,
+    epilogue_kernels: EpilogueKernels,
     activate: Activate,
+    /// The input's width over the output's: 2 with a gate, and otherwise 1.
     fan: usize,
 }
 
 impl Activation {
     pub fn new(gpu: Gpu, spec: &ActivationSpec, input: Shape, _: &mut Workspace) -> Result<Self> {
-        // It takes any width, not only the one that it is built for.
-        let finishers = Finishers::new(&gpu, &[input.width() / spec.fan(), 1])?;
-        Ok(Self { gpu, finishers, activate: Activate::new(*spec)?, fan: spec.fan() })
+        // The width of 1 loads the plain kernels too, since the input may be narrower than at `build`.
+        let epilogue_kernels = EpilogueKernels::new(&gpu, &[input.width() / spec.fan(), 1])?;
+        Ok(Self { gpu, epilogue_kernels, activate: Activate::new(*spec)?, fan: spec.fan() })
     }
 }
 
@@ -28,11 +29,12 @@ impl ActivationOp for Activation {
         let gpu = &self.gpu;
         let shape = input.shape();
         let activated = gpu.write(output, shape.elements() / self.fan)?;
-        let finish = Finish { activated, activate: self.activate, ..Finish::default() };
-        self.finishers.finish(
+        let epilogue =
+            EpilogueArguments { activated, activate: self.activate, ..EpilogueArguments::default() };
+        self.epilogue_kernels.forward(
             &gpu.turn()?,
             gpu.read(input, shape.elements())?,
-            finish,
+            epilogue,
             shape.rows(),
             shape.width(),
         )
@@ -43,12 +45,15 @@ impl ActivationOp for Activation {
         let shape = input.shape();
         let rows = shape.rows();
         let width = shape.width() / self.fan;
-        self.finishers.backward(
-            &gpu.turn()?,
-            (self.activate, gpu.read(input, shape.elements())?),
-            (gpu.read(output_grad, rows * width)?, width),
-            gpu.deliver(input_grad, shape)?,
-            [rows, width],
-        )
+        let (input_grad, add) = gpu.deliver(input_grad, shape)?;
+        let tensors = ActivationBackward {
+            activate: self.activate,
+            input: gpu.read(input, shape.elements())?,
+            output_grad: gpu.read(output_grad, rows * width)?,
+            stride: width,
+            input_grad,
+            add,
+        };
+        self.epilogue_kernels.backward(&gpu.turn()?, tensors, rows, width)
     }
 }

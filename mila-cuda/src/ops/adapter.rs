@@ -1,4 +1,4 @@
-//! The second product of a low-rank adapter, on cuBLAS.
+//! The second matmul of a LoRA adapter, on cuBLAS.
 
 use std::ops::Range;
 
@@ -43,31 +43,28 @@ impl Factors {
         Ok(Self { input: gpu.matrix(gpu.read(input, rows * rank)?, rows, rank), weight, sizes })
     }
 
-    /// `output += input[band] * weight^T`
-    pub fn add_to(&self, gpu: &Gpu, band: Range<usize>, output: Matrix) -> Result<()> {
-        gpu.turn()?.multiply(self.input.row_block(band), self.weight.transposed(), output, true)
+    /// `output += input[chunk] * weight^T`
+    pub fn add_to(&self, gpu: &Gpu, chunk: Range<usize>, output: Matrix) -> Result<()> {
+        gpu.turn()?.multiply(self.input.row_block(chunk), self.weight.transposed(), output, true)
     }
 
-    /// The two gradients of that.
+    /// The backward pass of `add_to`: overwrites these rows of the input's gradient, and adds to the weight's.
     pub fn backward(
         &self,
         gpu: &Gpu,
-        band: Range<usize>,
+        chunk: Range<usize>,
         output_grad: Matrix,
         grads: &mut AdapterGrads<'_>,
     ) -> Result<()> {
         let turn = gpu.turn()?;
         let [rows, columns, rank] = self.sizes;
         let input_grad = gpu.matrix(gpu.write(grads.input, rows * rank)?, rows, rank);
-        turn.multiply(output_grad, self.weight, input_grad.row_block(band.clone()), false)?;
-        grads.weight.as_mut().map_or(Ok(()), |grad| {
-            turn.multiply(
-                output_grad.transposed(),
-                self.input.row_block(band),
-                gpu.grad(grad, columns, rank)?,
-                true,
-            )
-        })
+        turn.multiply(output_grad, self.weight, input_grad.row_block(chunk.clone()), false)?;
+        if let Some(weight_grad) = &mut grads.weight {
+            let weight_grad = gpu.grad(weight_grad, columns, rank)?;
+            turn.multiply(output_grad.transposed(), self.input.row_block(chunk), weight_grad, true)?;
+        }
+        Ok(())
     }
 }
 
@@ -76,7 +73,7 @@ impl AdapterOp for Adapter {
         let gpu = &self.gpu;
         let AdapterSpec { rank, outputs, columns } = self.spec.clone();
         let rows = input.shape().rows();
-        // The turn keeps other threads from converting their weights over these.
+        // The lock keeps other threads from reusing the conversion buffer while it holds this weight.
         let _turn = gpu.turn()?;
         let output = gpu.matrix(gpu.write(output, rows * outputs)?, rows, outputs);
         let factors = Factors::new(gpu, &self.elementwise, [input, weight], [rows, columns.len(), rank])?;

@@ -1,4 +1,4 @@
-//! Reductions, products, gathering and `nonzero` for lazy tensors.
+//! Reductions, matmuls, gathering and `nonzero` for lazy tensors.
 
 use anyhow::{Result, bail, ensure};
 use mila_core::backend::Workspace;
@@ -13,18 +13,18 @@ kernels! {
     struct Kernels in "array.cu" {
         reduce_axis(In, Out, [usize; 3], i32, i32, i32);
         gather_axis(In, In, Out, Out, [usize; 3], usize, i32);
-        nonzero_places(In, Out, usize, usize);
+        nonzero_indices(In, Out, usize, usize);
     }
 }
 
-/// From this many results, a thread for each keeps the card busy.
+/// From this many results, a thread for each keeps the GPU busy.
 const MANY: usize = 4096;
 
 pub struct Arrays {
     gpu: Gpu,
     kernels: Kernels,
     spec: ArraySpec,
-    /// Eight bytes, for the place of a bad index.
+    /// Eight bytes, where `gather_axis` reports the position of the first bad index.
     fault: Slot,
 }
 
@@ -53,21 +53,19 @@ impl Arrays {
     fn multiply(&self, spec: Matmul, inputs: &[Tensor], output: &mut Tensor) -> Result<()> {
         let gpu = &self.gpu;
         let Matmul { batch, rows, depth, cols, transposed } = spec;
-        let [down, across] = if transposed { [cols, depth] } else { [depth, cols] };
+        let b_rows = if transposed { cols } else { depth };
+        let b_cols = if transposed { depth } else { cols };
         let a = gpu.matrix(gpu.read(&inputs[0], batch * rows * depth)?, batch * rows, depth);
-        let b = gpu.matrix(gpu.read(&inputs[1], batch * depth * cols)?, batch * down, across);
+        let b = gpu.matrix(gpu.read(&inputs[1], batch * depth * cols)?, batch * b_rows, b_cols);
         let c = gpu.matrix(gpu.write(output, batch * rows * cols)?, batch * rows, cols);
         let turn = gpu.turn()?;
-        (0..batch).try_for_each(|index| {
+        for index in 0..batch {
             let own = index * rows..(index + 1) * rows;
-            let b = b.row_block(index * down..(index + 1) * down);
-            turn.multiply(
-                a.row_block(own.clone()),
-                if transposed { b.transposed() } else { b },
-                c.row_block(own),
-                false,
-            )
-        })
+            let b = b.row_block(index * b_rows..(index + 1) * b_rows);
+            let b = if transposed { b.transposed() } else { b };
+            turn.multiply(a.row_block(own.clone()), b, c.row_block(own), false)?;
+        }
+        Ok(())
     }
 
     fn gather(&self, axis: Axis, inputs: &[Tensor], output: &mut Tensor) -> Result<()> {
@@ -77,7 +75,7 @@ impl Arrays {
         let count = output.shape().elements();
         let turn = gpu.turn()?;
         let fault = self.fault.fresh([1])?.output_address()?;
-        let mut place = [0; 8];
+        let mut position = [0; 8];
         let arguments = (
             gpu.read_as(dtype, &inputs[0], outer * length * inner)?,
             gpu.read_as(DType::I32, &inputs[1], count)?,
@@ -87,12 +85,12 @@ impl Arrays {
             count,
             dtype.bytes() as i32 / 2,
         );
-        turn.fill(fault, 0xff, place.len())?;
+        turn.fill(fault, 0xff, position.len())?;
         self.kernels.gather_axis.launch(&turn, Grid::threads(count), arguments)?;
-        turn.download(fault, &mut place)?;
-        match u64::from_le_bytes(place) {
+        turn.download(fault, &mut position)?;
+        match u64::from_le_bytes(position) {
             u64::MAX => Ok(()),
-            place => bail!(out_of_range(inputs[1].to_vec()?[place as usize], length)),
+            position => bail!(out_of_range(inputs[1].to_vec()?[position as usize], length)),
         }
     }
 
@@ -100,11 +98,11 @@ impl Arrays {
         let gpu = &self.gpu;
         let length = mask.shape().elements();
         let size = output.shape().elements();
-        let places = gpu.write_as(DType::I32, output, size)?;
+        let indices = gpu.write_as(DType::I32, output, size)?;
         let turn = gpu.turn()?;
-        turn.fill(places.0, 0xff, output.bytes())?;
-        let arguments = (gpu.read_as(DType::I32, mask, length)?, places, length, size);
-        self.kernels.nonzero_places.launch(&turn, Grid::teams(1, length, 1), arguments)
+        turn.fill(indices.0, 0xff, output.bytes())?;
+        let arguments = (gpu.read_as(DType::I32, mask, length)?, indices, length, size);
+        self.kernels.nonzero_indices.launch(&turn, Grid::teams(1, length, 1), arguments)
     }
 }
 

@@ -1,4 +1,6 @@
-//! Causal attention: flash kernels where they apply, and plain ones for everything else and for the cache.
+//! Causal attention with GQA: flash attention where it applies, and plain kernels otherwise.
+//!
+//! Decoding reads the paged KV cache, and splits each query's keys among several warps, as flash-decoding does.
 
 use anyhow::{Result, ensure};
 use bytemuck::{Pod, Zeroable};
@@ -13,9 +15,9 @@ use crate::kernel::{Grid, In, Out, WARP, kernels};
 use crate::self_check::Fast;
 
 const _: () = assert!(PAGE == 64, "attention.cu has the same constant");
-/// The shared memory that a block gets without asking.
+/// CUDA's default limit on a block's shared memory.
 const SHARED_BYTES: usize = 48 << 10;
-const MOST_SPLITS: usize = 32;
+const MAX_SPLITS: usize = 32;
 
 kernels! {
     struct Kernels in "attention.cu" {
@@ -24,10 +26,11 @@ kernels! {
         attention_keys_backward(In, In, In, In, Out, AttentionShape);
         cache_append(In, Cache, AttentionShape);
         attention_decode(In, Cache, Out, Out, i32, AttentionShape);
-        attention_join(In, Out, i32, usize, usize);
+        attention_combine(In, Out, i32, usize, usize);
     }
 }
 
+/// `AttentionShape` of attention.cuh.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub struct AttentionShape {
@@ -42,6 +45,7 @@ pub struct AttentionShape {
     padding: u32,
 }
 
+/// The paged KV cache of one layer: `Cache` of attention.cu.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 struct Cache {
@@ -68,15 +72,17 @@ pub struct Attention {
     spec: AttentionSpec,
     kernels: Kernels,
     flash: Option<Flash>,
-    /// The warps that keep the card busy. A decoding step with fewer queries splits their keys.
+    /// The warps that keep the GPU busy. A decoding step with fewer queries splits their keys.
     busy: usize,
-    /// `[batch, heads, sequence]` each.
+    /// `[batch, heads, sequence]`: the log-sum-exp of each query's scores.
     log_sums: Slot,
+    /// `[batch, heads, sequence]`: the dot product of each query's output with its gradient.
     deltas: Slot,
-    /// `[queries * splits, head size + 2]`
+    /// `[queries * splits, head size + 2]`: each split's largest score, sum of weights and weighted values.
     partials: Slot,
 }
 
+/// The shared memory that one warp of the plain kernels needs.
 fn warp_bytes(head_size: usize) -> usize {
     (2 * head_size + WARP) * size_of::<f32>()
 }
@@ -101,27 +107,34 @@ impl Attention {
             flash: Flash::if_possible(&gpu, size)?,
             log_sums: workspace.saved(DType::F32, [queries]),
             deltas: workspace.backward_scratch(DType::F32, [queries]),
-            partials: workspace
-                .scratch(DType::F32, [busy.min(queries.saturating_mul(MOST_SPLITS)), size + 2]),
+            partials: workspace.scratch(DType::F32, [busy.min(queries.saturating_mul(MAX_SPLITS)), size + 2]),
             spec: *spec,
             busy,
             gpu,
         })
     }
 
+    /// The sizes as the kernels take them, and the number of tokens.
     fn shape(&self, qkv: &Tensor, starts: Option<&Tensor>) -> Result<(AttentionShape, usize)> {
         let AttentionSpec { heads, kv_heads, head_size, window, scale } = self.spec;
         let shape = qkv.shape();
-        let [batch, sequence, heads, kv_heads, head_size, window] =
-            [shape[0], shape[1], heads, kv_heads, head_size, window.unwrap_or(1 << 30)]
-                .map(|size| size as u32);
         let rows = shape.rows();
-        let scale = scale as f32;
-        let starts = starts.map_or(Ok(In::default()), |starts| self.gpu.read_as(DType::I32, starts, rows))?;
-        Ok((
-            AttentionShape { starts, batch, sequence, heads, kv_heads, head_size, window, scale, padding: 0 },
-            rows,
-        ))
+        let starts = match starts {
+            Some(starts) => self.gpu.read_as(DType::I32, starts, rows)?,
+            None => In::default(),
+        };
+        let shape = AttentionShape {
+            starts,
+            batch: shape[0] as u32,
+            sequence: shape[1] as u32,
+            heads: heads as u32,
+            kv_heads: kv_heads as u32,
+            head_size: head_size as u32,
+            window: window.unwrap_or(1 << 30) as u32,
+            scale: scale as f32,
+            padding: 0,
+        };
+        Ok((shape, rows))
     }
 
     fn grid(&self, warps: usize) -> Grid {
@@ -138,10 +151,11 @@ impl AttentionOp for Attention {
         let (shape, rows) = self.shape(qkv, starts)?;
         let qkv = gpu.read(qkv, rows * spec.qkv_width())?;
         let output = gpu.write(output, rows * spec.query_width())?;
-        let arguments = (qkv, output, fresh(&self.log_sums, rows * spec.heads)?, shape);
+        let log_sums = fresh(&self.log_sums, rows * spec.heads)?;
         match &self.flash {
-            Some(flash) => flash.forward(&gpu.turn()?, arguments),
+            Some(flash) => flash.forward(&gpu.turn()?, qkv, output, log_sums, shape),
             None => {
+                let arguments = (qkv, output, log_sums, shape);
                 self.kernels.attention_forward.launch(&gpu.turn()?, self.grid(rows * spec.heads), arguments)
             }
         }
@@ -201,7 +215,7 @@ impl AttentionOp for Attention {
         )?;
 
         let queries = rows * spec.heads;
-        let splits = (self.busy / queries).min(cache.table_width * PAGE / WARP).clamp(1, MOST_SPLITS);
+        let splits = (self.busy / queries).min(cache.table_width * PAGE / WARP).clamp(1, MAX_SPLITS);
         let partials = if splits > 1 {
             fresh(&self.partials, queries * splits * (spec.head_size + 2))?
         } else {
@@ -211,7 +225,7 @@ impl AttentionOp for Attention {
         kernels.attention_decode.launch(&turn, self.grid(queries * splits), arguments)?;
         if splits > 1 {
             let arguments = (partials.into(), output, splits as i32, queries, spec.head_size);
-            kernels.attention_join.launch(&turn, Grid::threads(queries * spec.head_size), arguments)?;
+            kernels.attention_combine.launch(&turn, Grid::threads(queries * spec.head_size), arguments)?;
         }
         Ok(())
     }

@@ -25,7 +25,8 @@ impl Elementwise {
         Self::load(gpu, gpu.variant(Fast::Elementwise, &[]))
     }
 
-    /// For an operation with this many weights. Mixed precision will convert them, so it gets the room now.
+    /// Loads the kernels for an operation with this many weights, and reserves the buffer that mixed precision
+    /// casts them into.
     pub fn for_weights(gpu: &Gpu, workspace: &Workspace, elements: usize) -> Result<Self> {
         if let Some(turn) =
             gpu.loading()?.filter(|_| workspace.mode() == Mode::Training && gpu.dtype != DType::F32)
@@ -51,7 +52,8 @@ impl Elementwise {
         self.blend.launch(turn, self.grid(count), (target, keep as f32, source, scale as f32, count))
     }
 
-    /// Weights in the activations' type: themselves, or a copy that lasts until the next call.
+    /// Weights as a GEMM operand, in the activations' type. If they need converting, the copy lasts until the
+    /// next call.
     pub fn operand(&self, gpu: &Gpu, weights: &Weights, rows: usize, cols: usize) -> Result<Matrix> {
         if let Weights::Dense(dense) = weights
             && dense.dtype() == gpu.dtype
@@ -62,7 +64,8 @@ impl Elementwise {
         let weights = AnyWeights::new(gpu, weights, rows, cols)?;
         let copy = Out(turn.conversion_buffer(rows * cols * gpu.dtype.bytes())?);
         let grid = Grid::threads(rows * cols.div_ceil(self.lanes));
-        self.convert_weights.launch(&turn, grid, (weights, copy, rows)).map(|()| gpu.matrix(copy, rows, cols))
+        self.convert_weights.launch(&turn, grid, (weights, copy, rows))?;
+        Ok(gpu.matrix(copy, rows, cols))
     }
 }
 

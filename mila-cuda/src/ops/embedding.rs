@@ -1,4 +1,4 @@
-//! Token and position tables.
+//! Token embeddings and learned position embeddings.
 
 use anyhow::Result;
 use mila_core::backend::Workspace;
@@ -14,7 +14,7 @@ kernels! {
     struct Kernels in "embedding.cu" {
         embedding_forward(In, AnyWeights, AnyWeights, RowPositions, Out, usize, [usize; 3]);
         tokens_backward(In, In, Out, usize, usize, i32, [usize; 3]);
-        places_backward(In, Out, usize, usize, usize);
+        positions_backward(In, Out, usize, usize, usize);
     }
 }
 
@@ -38,7 +38,7 @@ impl Embedding {
         self.gpu.read_as(DType::I32, ids, ids.shape().elements())
     }
 
-    /// The positions, and the height of their table.
+    /// The checked positions, and the number of rows in the position table.
     fn positions(&self, positions: Positions<'_>, ids: &Tensor) -> Result<(RowPositions, usize)> {
         let (positions, last) = RowPositions::new(&self.gpu, positions, ids)?;
         let context = self.spec.context.unwrap_or(0);
@@ -57,7 +57,8 @@ impl Embedding {
     ) -> Result<()> {
         let height = table.shape().rows();
         let width = self.spec.width;
-        // Every owner reads all the indices, so there are only as many as it takes to fill the GPU.
+        // Each table row is owned by one warp. Every owner reads all the indices, so there are only as many owners
+        // as it takes to fill the GPU.
         let owners = rows.div_ceil(16).min(height).min(1024).next_power_of_two();
         let table = self.gpu.write_as(DType::F32, table, height * width)?;
         let skipped = skipped.map_or(-1, |index| index as i32);
@@ -74,21 +75,24 @@ impl EmbeddingOp for Embedding {
         &mut self,
         ids: &Tensor,
         tokens: &Weights,
-        places: Option<(&Weights, Positions<'_>)>,
+        position_table: Option<(&Weights, Positions<'_>)>,
         output: &mut Tensor,
     ) -> Result<()> {
         let gpu = &self.gpu;
         let width = self.spec.width;
         let rows = ids.shape().elements();
         let vocab = AnyWeights::height(tokens)?;
-        let (positions, context) =
-            places.map(|places| self.positions(places.1, ids)).transpose()?.unwrap_or_default();
-        let places = places
-            .map_or(Ok(AnyWeights::default()), |places| AnyWeights::new(gpu, places.0, context, width))?;
+        let (position_table, positions, context) = match position_table {
+            Some((table, positions)) => {
+                let (positions, context) = self.positions(positions, ids)?;
+                (AnyWeights::new(gpu, table, context, width)?, positions, context)
+            }
+            None => (AnyWeights::default(), RowPositions::default(), 0),
+        };
         let ids = self.ids(ids, vocab)?;
         let tokens = AnyWeights::new(gpu, tokens, vocab, width)?;
         let output = gpu.write(output, rows * width)?;
-        let arguments = (ids, tokens, places, positions, output, rows, [vocab, context, width]);
+        let arguments = (ids, tokens, position_table, positions, output, rows, [vocab, context, width]);
         self.kernels.embedding_forward.launch(
             &gpu.turn()?,
             Grid::threads(rows * width / self.kernels.lanes),
@@ -102,13 +106,13 @@ impl EmbeddingOp for Embedding {
         positions: Option<&Tensor>,
         output_grad: &Tensor,
         tokens_grad: Option<&mut Tensor>,
-        places_grad: Option<&mut Tensor>,
+        position_table_grad: Option<&mut Tensor>,
     ) -> Result<()> {
         let rows = ids.shape().elements();
         let width = self.spec.width;
         let checked = tokens_grad.as_ref().map(|table| self.ids(ids, table.shape().rows())).transpose()?;
         let grad = self.gpu.read(output_grad, rows * width)?;
-        match (places_grad, positions) {
+        match (position_table_grad, positions) {
             (Some(table), Some(positions)) => {
                 let (positions, _) = self.positions(Positions::Rows(positions), ids)?;
                 self.scatter(grad, positions.rows, rows, None, table)?;
@@ -116,7 +120,7 @@ impl EmbeddingOp for Embedding {
             (Some(table), None) => {
                 let (RowPositions { sequence, .. }, context) = self.positions(Positions::From(0), ids)?;
                 let table = self.gpu.write_as(DType::F32, table, context * width)?;
-                self.kernels.places_backward.launch(
+                self.kernels.positions_backward.launch(
                     &self.gpu.turn()?,
                     Grid::threads(sequence * width / self.kernels.lanes),
                     (grad, table, rows / sequence, sequence, width),
@@ -124,7 +128,9 @@ impl EmbeddingOp for Embedding {
             }
             (None, _) => {}
         }
-        let Some((table, ids)) = tokens_grad.zip(checked) else { return Ok(()) };
-        self.scatter(grad, ids, rows, self.spec.padding, table)
+        if let Some((table, ids)) = tokens_grad.zip(checked) {
+            self.scatter(grad, ids, rows, self.spec.padding, table)?;
+        }
+        Ok(())
     }
 }

@@ -1,4 +1,6 @@
-//! What follows a product, shared by Linear, the experts, the norms and the activations.
+//! A matmul's epilogue (bias, residual and activation) with its gradients, and the matmul for few rows.
+//!
+//! Linear, the experts, the norms and the activations all use these kernels.
 
 use anyhow::{Result, bail};
 use bytemuck::{Pod, Zeroable};
@@ -13,11 +15,11 @@ use crate::kernel::{Grid, In, Out, WARP, kernels};
 use crate::self_check::Fast;
 
 kernels! {
-    pub struct Epilogues in "epilogue.cu" {
-        finish_product(In, Stored, In, Out, Out, Activate, usize, usize);
+    struct Kernels in "epilogue.cu" {
+        apply_epilogue(In, Stored, In, Out, Out, Activate, usize, usize);
         activation_backward(In, In, usize, Out, i32, Activate, usize, usize);
         sum_columns(In, Out, usize, usize);
-        add_bands(In, Out, usize, usize);
+        add_partials(In, Out, usize, usize);
     }
 }
 
@@ -48,69 +50,88 @@ impl Activate {
     }
 }
 
-/// What becomes of a product of `[rows, fan * width]`. The default does nothing.
+/// What to do with a matmul's output of `[rows, fan * width]`. Null addresses are skipped, so the default does
+/// nothing.
 #[derive(Clone, Copy, Zeroable)]
-pub struct Finish {
+pub struct EpilogueArguments {
+    /// `[fan * width]`
     pub bias: Stored,
+    /// `[rows, fan * width]`
     pub residual: In,
-    /// The sum of the three.
+    /// `[rows, fan * width]`: gets the sum of the matmul's output, the bias and the residual.
     pub summed: Out,
-    /// `[rows, width]`
+    /// `[rows, width]`: gets the activation of that sum.
     pub activated: Out,
     pub activate: Activate,
 }
 
-impl Default for Finish {
+impl Default for EpilogueArguments {
     fn default() -> Self {
         Self { activate: Activate { function: 0, fan: 1 }, ..Self::zeroed() }
     }
 }
 
-/// The kernels for any widths, and for those that are multiples of 16 bytes: a Linear learns only when it is
-/// called whether its output is halved by a gate.
+/// The tensors of an activation's backward pass.
 #[derive(Clone, Copy)]
-pub struct Finishers([Epilogues; 2]);
+pub struct ActivationBackward {
+    pub activate: Activate,
+    /// `[rows, fan * width]`: what the activation was given.
+    pub input: In,
+    /// `[rows, width]`, with rows `stride` apart. It may be the first columns of `input_grad`.
+    pub output_grad: In,
+    pub stride: usize,
+    /// `[rows, fan * width]`
+    pub input_grad: Out,
+    /// 1 to add to `input_grad`, or 0 to overwrite it.
+    pub add: i32,
+}
 
-impl Finishers {
-    /// For rows of any of these widths.
+/// The epilogue's kernels in two variants: the widest that some width allows, and one that suits every width.
+/// A Linear needs both, since it learns only when it is called whether a gate halves its output.
+#[derive(Clone, Copy)]
+pub struct EpilogueKernels([Kernels; 2]);
+
+impl EpilogueKernels {
+    /// Loads the kernels for rows of any of these widths.
     pub fn new(gpu: &Gpu, widths: &[usize]) -> Result<Self> {
         let wide = widths
             .iter()
             .map(|&width| gpu.variant(Fast::Epilogue, &[width]))
             .find(|variant| variant.is_wide());
         let all = gpu.variant(Fast::Epilogue, widths);
-        Ok(Self([Epilogues::load(gpu, wide.unwrap_or(all))?, Epilogues::load(gpu, all)?]))
+        Ok(Self([Kernels::load(gpu, wide.unwrap_or(all))?, Kernels::load(gpu, all)?]))
     }
 
-    fn of(&self, width: usize) -> &Epilogues {
+    fn for_width(&self, width: usize) -> &Kernels {
         &self.0[usize::from(!width.is_multiple_of(self.0[0].lanes))]
     }
 
-    pub fn finish(
+    /// Applies an epilogue to `input`, which is `[rows, columns]`.
+    pub fn forward(
         &self,
         turn: &Turn<'_>,
-        gemm: In,
-        finish: Finish,
+        input: In,
+        epilogue: EpilogueArguments,
         rows: usize,
         columns: usize,
     ) -> Result<()> {
-        let Finish { bias, residual, summed, activated, activate } = finish;
+        let EpilogueArguments { bias, residual, summed, activated, activate } = epilogue;
         let width = columns / activate.fan as usize;
-        let kernels = self.of(width);
-        let arguments = (gemm, bias, residual, summed, activated, activate, rows, width);
-        kernels.finish_product.launch(turn, Grid::threads(rows * width / kernels.lanes), arguments)
+        let kernels = self.for_width(width);
+        let arguments = (input, bias, residual, summed, activated, activate, rows, width);
+        kernels.apply_epilogue.launch(turn, Grid::threads(rows * width / kernels.lanes), arguments)
     }
 
-    /// Carries `[rows, width]` of gradient, with rows `stride` apart, back through an activation of `input`.
+    /// The backward pass of an activation whose output is `[rows, width]`.
     pub fn backward(
         &self,
         turn: &Turn<'_>,
-        (activate, input): (Activate, In),
-        (output_grad, stride): (In, usize),
-        (input_grad, add): (Out, i32),
-        [rows, width]: [usize; 2],
+        tensors: ActivationBackward,
+        rows: usize,
+        width: usize,
     ) -> Result<()> {
-        let kernels = self.of(width);
+        let ActivationBackward { activate, input, output_grad, stride, input_grad, add } = tensors;
+        let kernels = self.for_width(width);
         let arguments = (input, output_grad, stride, input_grad, add, activate, rows, width);
         kernels.activation_backward.launch(turn, Grid::threads(rows * width / kernels.lanes), arguments)
     }
@@ -124,7 +145,7 @@ impl Finishers {
         sums: &ColumnSums,
         grad: &mut Tensor,
     ) -> Result<()> {
-        let kernels = self.of(sums.width);
+        let kernels = self.for_width(sums.width);
         let partials = sums.partials(rows)?;
         kernels.sum_columns.launch(
             &gpu.turn()?,
@@ -134,7 +155,7 @@ impl Finishers {
         self.add_partials(gpu, partials, rows, sums, grad)
     }
 
-    /// The second stage of that, for a caller with a first of its own.
+    /// The second stage of `add_columns`: adds the partial sums, `[splits, width]`, to `grad`.
     pub fn add_partials(
         &self,
         gpu: &Gpu,
@@ -144,54 +165,70 @@ impl Finishers {
         grad: &mut Tensor,
     ) -> Result<()> {
         let arguments =
-            (partials.into(), gpu.write_as(DType::F32, grad, sums.width)?, bands(rows), sums.width);
-        self.of(sums.width).add_bands.launch(&gpu.turn()?, Grid::threads(sums.width), arguments)
+            (partials.into(), gpu.write_as(DType::F32, grad, sums.width)?, splits(rows), sums.width);
+        self.for_width(sums.width).add_partials.launch(&gpu.turn()?, Grid::threads(sums.width), arguments)
     }
 }
 
-/// It depends on the rows alone, so the order of the sums does too.
-fn bands(rows: usize) -> usize {
+/// How many partial sums each column has. It depends on `rows` alone, so the order of the sums does too.
+fn splits(rows: usize) -> usize {
     rows.div_ceil(64).min(128)
 }
 
-/// Room to sum columns in two stages, without atomics.
+/// The workspace buffer for summing columns in two stages, without atomics.
 pub struct ColumnSums {
     width: usize,
-    /// `[bands, width]`
+    /// `[splits, width]`
     partials: Slot,
 }
 
 impl ColumnSums {
     pub fn new(rows: usize, width: usize, workspace: &mut Workspace) -> Self {
-        Self { width, partials: workspace.backward_scratch(DType::F32, [bands(rows), width]) }
+        Self { width, partials: workspace.backward_scratch(DType::F32, [splits(rows), width]) }
     }
 
     pub fn partials(&self, rows: usize) -> Result<Out> {
-        fresh(&self.partials, bands(rows) * self.width)
+        fresh(&self.partials, splits(rows) * self.width)
     }
 
-    /// That of `sum_bands` in reduce.cuh.
+    /// The grid that `partial_column_sums` in reduce.cuh expects.
     pub fn grid(&self, rows: usize, lanes: usize) -> Grid {
-        Grid::new([(self.width / lanes).div_ceil(WARP), bands(rows), 1], 256)
+        Grid::new([(self.width / lanes).div_ceil(WARP), splits(rows), 1], 256)
     }
 }
 
+/// A matmul in which each row may have its own weights: output row `r` is row `r / repeat` of `input` times the
+/// transpose of matrix `choices[r]`.
+#[derive(Clone, Copy)]
+pub struct FewRowsMatmul {
+    /// `[rows / repeat, depth]`
+    pub input: In,
+    pub repeat: usize,
+    /// A stack of `[columns, depth]` matrices.
+    pub weights: AnyWeights,
+    /// `[rows]`, or null if there is one matrix.
+    pub choices: In,
+    pub rows: usize,
+    pub depth: usize,
+    pub columns: usize,
+}
+
 impl FewRows {
-    /// For inference, if the kernel is trusted.
+    /// Loads the kernel, but only for inference, and only if it passed the self-check.
     pub fn if_useful(gpu: &Gpu, workspace: &Workspace, depths: &[usize]) -> Result<Option<Self>> {
         let useful = workspace.mode() == mila_core::Mode::Evaluation && gpu.trusted.has(Fast::FewRows);
         useful.then(|| Self::load(gpu, gpu.variant(Fast::FewRows, depths))).transpose()
     }
 
-    /// Row `r` is row `r / repeat` of `input` times matrix `choices[r]`, of `[columns, depth]`.
+    /// Runs the matmul and its epilogue in one launch.
     pub fn multiply(
         &self,
         turn: &Turn<'_>,
-        (input, repeat): (In, usize),
-        (weights, choices): (AnyWeights, In),
-        Finish { bias, residual, summed, activated, activate }: Finish,
-        [rows, depth, columns]: [usize; 3],
+        matmul: FewRowsMatmul,
+        epilogue: EpilogueArguments,
     ) -> Result<()> {
+        let FewRowsMatmul { input, repeat, weights, choices, rows, depth, columns } = matmul;
+        let EpilogueArguments { bias, residual, summed, activated, activate } = epilogue;
         let width = columns / activate.fan as usize;
         let arguments = (
             input,

@@ -1,7 +1,8 @@
-//! Stacked experts: sort the tokens by expert on the card, run a product for each, and sum the results.
+//! The experts of an MoE layer: sort the tokens by expert on the GPU, run a GEMM for each, and sum the results.
 //!
-//! cuBLAS needs the products' sizes on the host, so `forward` waits once, for the experts' counts. With few
-//! tokens each one instead meets its own experts in one kernel, which needs no wait and can be part of a graph.
+//! A pick is one of a token's `top_k` choices. cuBLAS needs the GEMMs' sizes on the host, so `forward` waits once,
+//! for the experts' counts. With few tokens, one kernel instead multiplies each token by its own experts, which
+//! needs no wait and can be part of a CUDA graph.
 
 use std::ops::Range;
 
@@ -10,21 +11,23 @@ use mila_core::backend::Workspace;
 use mila_core::ops::{ExpertGrads, ExpertsOp, ExpertsSpec, Routing};
 use mila_core::{DType, Shape, Slot, Tensor, Weights};
 
-use super::epilogue::{Activate, FewRows, Finish, Finishers};
+use super::epilogue::{
+    Activate, ActivationBackward, EpilogueArguments, EpilogueKernels, FewRows, FewRowsMatmul,
+};
 use super::{AnyWeights, Elementwise};
 use crate::blas::Matrix;
 use crate::gpu::{Gpu, fresh, kept};
 use crate::kernel::{Grid, In, Out, kernels};
 use crate::self_check::Fast;
 
-/// Past this, reading an expert once for each of its tokens costs more than the wait.
+/// With more picks than this, reading an expert once for each of its tokens costs more than the wait.
 const FEW_PICKS: usize = 256;
 
 kernels! {
     struct Kernels in "experts.cu" {
         sort_picks(In, Out, Out, usize);
-        spread(In, In, In, Out, [usize; 3]);
-        collect(In, In, In, In, Out, [usize; 3]);
+        permute_rows(In, In, In, Out, [usize; 3]);
+        unpermute_rows(In, In, In, In, Out, [usize; 3]);
         gates_backward(In, In, In, Out, [usize; 3]);
     }
 }
@@ -34,22 +37,34 @@ pub struct Experts {
     spec: ExpertsSpec,
     kernels: Kernels,
     elementwise: Elementwise,
-    finishers: Finishers,
+    epilogue_kernels: EpilogueKernels,
     few_rows: Option<FewRows>,
     activate: Activate,
-    /// `[experts + 1]`: where each expert's sorted rows start, on the host and on the card.
+    /// `[experts + 1]`: where each expert's sorted rows start, on the host and on the GPU.
     host_starts: Vec<i32>,
     starts: Slot,
     /// `[picks]`: the sorted row of each of the tokens' choices.
-    places: Slot,
-    /// In sorted order: `[picks, width]`, `[picks, fan * hidden]`, `[picks, hidden]` and `[picks, width]`.
+    sorted_rows: Slot,
+    /// `[picks, width]`: the tokens, in sorted order like the buffers below.
     inputs: Slot,
-    before: Slot,
+    /// `[picks, fan * hidden]`: the up projection's output.
+    pre_activation: Slot,
+    /// `[picks, hidden]`: the activation's output.
     activated: Slot,
+    /// `[picks, width]`: the down projection's output.
     results: Slot,
     /// `[picks, width]`: the gradient of `results`, and then that of `inputs`.
     outer_grad: Slot,
-    before_grad: Slot,
+    /// `[picks, fan * hidden]`
+    pre_activation_grad: Slot,
+}
+
+/// The sizes of the up or the down projection, from `[picks, inputs]` to `[picks, outputs]`.
+#[derive(Clone, Copy)]
+struct Projection {
+    picks: usize,
+    inputs: usize,
+    outputs: usize,
 }
 
 impl Experts {
@@ -62,38 +77,38 @@ impl Experts {
         Ok(Self {
             kernels: Kernels::load(&gpu, gpu.variant(Fast::Experts, &[width]))?,
             elementwise: Elementwise::for_weights(&gpu, workspace, experts.saturating_mul(inner * width))?,
-            finishers: Finishers::new(&gpu, &[hidden])?,
+            epilogue_kernels: EpilogueKernels::new(&gpu, &[hidden])?,
             few_rows: FewRows::if_useful(&gpu, workspace, &[width, hidden])?,
             activate: Activate::new(activation)?,
             host_starts: vec![0; experts + 1],
             starts: workspace.scratch(DType::I32, [experts + 1]),
-            places: workspace.saved(DType::I32, [picks]),
+            sorted_rows: workspace.saved(DType::I32, [picks]),
             inputs: workspace.saved(dtype, [picks, width]),
-            before: workspace.saved(dtype, [picks, inner]),
+            pre_activation: workspace.saved(dtype, [picks, inner]),
             activated: workspace.saved(dtype, [picks, hidden]),
             results: workspace.saved(dtype, [picks, width]),
             outer_grad: workspace.backward_scratch(dtype, [picks, width]),
-            before_grad: workspace.backward_scratch(dtype, [picks, inner]),
+            pre_activation_grad: workspace.backward_scratch(dtype, [picks, inner]),
             spec: *spec,
             gpu,
         })
     }
 
-    /// Gives each pick's place, and reads where the experts start.
+    /// Sorts the picks by expert, and gives each one's sorted row. It waits for the GPU, to fill `host_starts`.
     fn sort(&mut self, choices: In, picks: usize) -> Result<In> {
         let turn = self.gpu.turn()?;
         let experts = self.spec.experts;
         let starts = fresh(&self.starts, experts + 1)?;
-        let places = fresh(&self.places, picks)?;
+        let sorted_rows = fresh(&self.sorted_rows, picks)?;
         self.kernels.sort_picks.launch(
             &turn,
             Grid::teams(experts, picks, 4),
-            (choices, starts, places, picks),
+            (choices, starts, sorted_rows, picks),
         )?;
         turn.download(starts.0, bytemuck::cast_slice_mut(&mut self.host_starts))?;
         let whole = self.host_starts.is_sorted() && self.host_starts[experts] as usize == picks;
         ensure!(whole && self.host_starts[0] == 0, "a chosen expert is out of range");
-        Ok(places.into())
+        Ok(sorted_rows.into())
     }
 
     /// Each expert's sorted rows, and its `height` rows of the stacked weights.
@@ -103,37 +118,31 @@ impl Experts {
     }
 
     /// `output = input * weights^T`, for weights of `[experts * outputs, inputs]`.
-    fn project(
-        &self,
-        input: In,
-        weights: &Weights,
-        output: Out,
-        [picks, inputs, outputs]: [usize; 3],
-    ) -> Result<()> {
+    fn project(&self, input: In, weights: &Weights, output: Out, sizes: Projection) -> Result<()> {
+        let Projection { picks, inputs, outputs } = sizes;
         let gpu = &self.gpu;
         let turn = self.gpu.turn()?;
         let input = gpu.matrix(input, picks, inputs);
         let output = gpu.matrix(output, picks, outputs);
         let weights = self.elementwise.operand(gpu, weights, self.spec.experts * outputs, inputs)?;
-        self.groups(outputs).try_for_each(|(rows, own)| {
-            turn.multiply(
-                input.row_block(rows.clone()),
-                weights.row_block(own).transposed(),
-                output.row_block(rows),
-                false,
-            )
-        })
+        for (rows, own) in self.groups(outputs) {
+            let weights = weights.row_block(own).transposed();
+            turn.multiply(input.row_block(rows.clone()), weights, output.row_block(rows), false)?;
+        }
+        Ok(())
     }
 
-    /// The two gradients of `project`.
-    fn project_back(
+    /// The backward pass of `project`: adds to `weights_grad`, and overwrites `input_grad`.
+    fn project_backward(
         &self,
         input: In,
-        (weights, weights_grad): (&Weights, Option<&mut Tensor>),
+        weights: &Weights,
+        weights_grad: Option<&mut Tensor>,
         output_grad: Out,
         input_grad: Matrix,
-        [picks, inputs, outputs]: [usize; 3],
+        sizes: Projection,
     ) -> Result<()> {
+        let Projection { picks, inputs, outputs } = sizes;
         let gpu = &self.gpu;
         let turn = self.gpu.turn()?;
         let height = self.spec.experts * outputs;
@@ -141,7 +150,7 @@ impl Experts {
         let grad = gpu.matrix(output_grad, picks, outputs);
         let weights = self.elementwise.operand(gpu, weights, height, inputs)?;
         let weights_grad = weights_grad.map(|grad| gpu.grad(grad, height, inputs)).transpose()?;
-        self.groups(outputs).try_for_each(|(rows, own)| {
+        for (rows, own) in self.groups(outputs) {
             let grad = grad.row_block(rows.clone());
             if let Some(weights_grad) = weights_grad {
                 turn.multiply(
@@ -151,8 +160,9 @@ impl Experts {
                     true,
                 )?;
             }
-            turn.multiply(grad, weights.row_block(own), input_grad.row_block(rows), false)
-        })
+            turn.multiply(grad, weights.row_block(own), input_grad.row_block(rows), false)?;
+        }
+        Ok(())
     }
 
     /// The shape that the kernels take, and a thread for each pack of the tokens.
@@ -184,34 +194,65 @@ impl ExpertsOp for Experts {
         let choices = gpu.read_as(DType::I32, routing.choices, picks)?;
         let activated = fresh(&self.activated, picks * hidden)?;
         let results = fresh(&self.results, picks * width)?;
-        let activating = Finish { activated, activate: self.activate, ..Finish::default() };
+        let activating =
+            EpilogueArguments { activated, activate: self.activate, ..EpilogueArguments::default() };
 
-        let mut places = In::default();
+        let mut sorted_rows = In::default();
         if let Some(few_rows) = self.few_rows.filter(|_| picks <= FEW_PICKS) {
             let up = AnyWeights::new(&gpu, up, experts * inner, width)?;
             let down = AnyWeights::new(&gpu, down, experts * width, hidden)?;
-            few_rows.multiply(&turn, (input, top_k), (up, choices), activating, [picks, width, inner])?;
-            let finish = Finish { summed: results, ..Finish::default() };
+            let matmul = FewRowsMatmul {
+                input,
+                repeat: top_k,
+                weights: up,
+                choices,
+                rows: picks,
+                depth: width,
+                columns: inner,
+            };
+            few_rows.multiply(&turn, matmul, activating)?;
+            let matmul = FewRowsMatmul {
+                input: activated.into(),
+                repeat: 1,
+                weights: down,
+                choices,
+                rows: picks,
+                depth: hidden,
+                columns: width,
+            };
             few_rows.multiply(
                 &turn,
-                (activated.into(), 1),
-                (down, choices),
-                finish,
-                [picks, hidden, width],
+                matmul,
+                EpilogueArguments { summed: results, ..EpilogueArguments::default() },
             )?;
         } else {
-            places = self.sort(choices, picks)?;
+            sorted_rows = self.sort(choices, picks)?;
             let inputs = fresh(&self.inputs, picks * width)?;
-            let before = fresh(&self.before, picks * inner)?;
-            self.kernels.spread.launch(&turn, grid, (input, In::default(), places, inputs, shape))?;
-            self.project(inputs.into(), up, before, [picks, width, inner])?;
-            self.finishers.finish(&turn, before.into(), activating, picks, inner)?;
-            self.project(activated.into(), down, results, [picks, hidden, width])?;
+            let pre_activation = fresh(&self.pre_activation, picks * inner)?;
+            self.kernels.permute_rows.launch(
+                &turn,
+                grid,
+                (input, In::default(), sorted_rows, inputs, shape),
+            )?;
+            self.project(
+                inputs.into(),
+                up,
+                pre_activation,
+                Projection { picks, inputs: width, outputs: inner },
+            )?;
+            self.epilogue_kernels.forward(&turn, pre_activation.into(), activating, picks, inner)?;
+            self.project(
+                activated.into(),
+                down,
+                results,
+                Projection { picks, inputs: hidden, outputs: width },
+            )?;
         }
         let gates = gpu.read(routing.gates, picks)?;
         let residual = gpu.read_optional(residual, tokens * width)?;
-        let arguments = (results.into(), gates, places, residual, gpu.write(output, tokens * width)?, shape);
-        self.kernels.collect.launch(&turn, grid, arguments)
+        let arguments =
+            (results.into(), gates, sorted_rows, residual, gpu.write(output, tokens * width)?, shape);
+        self.kernels.unpermute_rows.launch(&turn, grid, arguments)
     }
 
     fn backward(
@@ -230,35 +271,45 @@ impl ExpertsOp for Experts {
         let (shape, grid) = self.over_tokens(tokens);
         let (input_grad, add) = gpu.deliver(grads.input, output_grad.shape())?;
         let output_grad = gpu.read(output_grad, tokens * width)?;
-        let places = kept(&self.places, picks)?;
-        let arguments =
-            (kept(&self.results, picks * width)?, output_grad, places, gpu.write(grads.gates, picks)?, shape);
+        let sorted_rows = kept(&self.sorted_rows, picks)?;
+        let arguments = (
+            kept(&self.results, picks * width)?,
+            output_grad,
+            sorted_rows,
+            gpu.write(grads.gates, picks)?,
+            shape,
+        );
         kernels.gates_backward.launch(&turn, Grid::warps(picks), arguments)?;
 
         let outer = fresh(&self.outer_grad, picks * width)?;
-        let inner_grad = fresh(&self.before_grad, picks * inner)?;
-        kernels.spread.launch(&turn, grid, (output_grad, gpu.read(gates, picks)?, places, outer, shape))?;
+        let inner_grad = fresh(&self.pre_activation_grad, picks * inner)?;
+        kernels.permute_rows.launch(
+            &turn,
+            grid,
+            (output_grad, gpu.read(gates, picks)?, sorted_rows, outer, shape),
+        )?;
         let activated = kept(&self.activated, picks * hidden)?;
         let target = gpu.matrix(inner_grad, picks, inner);
-        self.project_back(
-            activated,
-            (down, grads.down),
-            outer,
-            target.columns(0..hidden),
-            [picks, hidden, width],
-        )?;
-        let through = (self.activate, kept(&self.before, picks * inner)?);
-        self.finishers.backward(
-            &turn,
-            through,
-            (inner_grad.into(), inner),
-            (inner_grad, 0),
-            [picks, hidden],
-        )?;
+        let sizes = Projection { picks, inputs: hidden, outputs: width };
+        self.project_backward(activated, down, grads.down, outer, target.columns(0..hidden), sizes)?;
+        let tensors = ActivationBackward {
+            activate: self.activate,
+            input: kept(&self.pre_activation, picks * inner)?,
+            output_grad: inner_grad.into(),
+            stride: inner,
+            input_grad: inner_grad,
+            add: 0,
+        };
+        self.epilogue_kernels.backward(&turn, tensors, picks, hidden)?;
         let inputs = kept(&self.inputs, picks * width)?;
         let target = gpu.matrix(outer, picks, width);
-        self.project_back(inputs, (up, grads.up), inner_grad, target, [picks, width, inner])?;
+        let sizes = Projection { picks, inputs: width, outputs: inner };
+        self.project_backward(inputs, up, grads.up, inner_grad, target, sizes)?;
         let addend = if add == 0 { In::default() } else { input_grad.into() };
-        kernels.collect.launch(&turn, grid, (outer.into(), In::default(), places, addend, input_grad, shape))
+        kernels.unpermute_rows.launch(
+            &turn,
+            grid,
+            (outer.into(), In::default(), sorted_rows, addend, input_grad, shape),
+        )
     }
 }

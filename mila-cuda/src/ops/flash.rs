@@ -1,4 +1,6 @@
-//! Flash attention on tensor cores. Each launch's shape is stated above its kernel.
+//! Flash attention on tensor cores, after Dao, 2023, "FlashAttention-2" (arXiv:2307.08691).
+//!
+//! The grids and the sizes of shared memory here must match the comments above the kernels.
 
 use anyhow::Result;
 use mila_core::DType;
@@ -23,27 +25,46 @@ kernels! {
     }
 }
 
-/// The tokens that a block owns, and its bytes of shared memory.
+/// What one thread block works on.
 #[derive(Clone, Copy)]
-struct Tile(usize, usize);
+struct Tile {
+    tokens: usize,
+    shared_bytes: usize,
+}
 
-/// For each of `FLASH_HEADS`: of the forward pass, the queries' gradient, and the keys' and values'.
-const TILES: [[Tile; 3]; 2] = [
-    [Tile(128, 55_296), Tile(128, 73_728), Tile(128, 74_752)],
-    [Tile(128, 69_632), Tile(64, 69_632), Tile(64, 70_144)],
+/// The tile of each of the three kernels.
+#[derive(Clone, Copy)]
+struct Tiles {
+    forward: Tile,
+    queries_backward: Tile,
+    keys_backward: Tile,
+}
+
+/// One entry for each of `FLASH_HEADS`.
+const TILES: [Tiles; 2] = [
+    Tiles {
+        forward: Tile { tokens: 128, shared_bytes: 55_296 },
+        queries_backward: Tile { tokens: 128, shared_bytes: 73_728 },
+        keys_backward: Tile { tokens: 128, shared_bytes: 74_752 },
+    },
+    Tiles {
+        forward: Tile { tokens: 128, shared_bytes: 69_632 },
+        queries_backward: Tile { tokens: 64, shared_bytes: 69_632 },
+        keys_backward: Tile { tokens: 64, shared_bytes: 70_144 },
+    },
 ];
 
 impl Tile {
     fn grid(self, shape: AttentionShape, heads: u32) -> Grid {
-        let blocks = shape.batch as usize * heads as usize * (shape.sequence as usize).div_ceil(self.0);
-        Grid::blocks(blocks, 128).with_shared_bytes(self.1)
+        let blocks = shape.batch as usize * heads as usize * (shape.sequence as usize).div_ceil(self.tokens);
+        Grid::blocks(blocks, 128).with_shared_bytes(self.shared_bytes)
     }
 }
 
 pub struct Flash {
     forward: Forward,
     gradients: Gradients,
-    tiles: [Tile; 3],
+    tiles: Tiles,
 }
 
 impl Flash {
@@ -57,18 +78,22 @@ impl Flash {
         let turn = gpu.loading()?;
         let forward = Forward::load(gpu, variant)?;
         let gradients = Gradients::load(gpu, variant)?;
-        forward.flash_forward.allow_shared(turn.as_ref(), tiles[0].1)?;
-        gradients.flash_queries_backward.allow_shared(turn.as_ref(), tiles[1].1)?;
-        gradients.flash_keys_backward.allow_shared(turn.as_ref(), tiles[2].1)?;
+        forward.flash_forward.allow_shared(turn.as_ref(), tiles.forward.shared_bytes)?;
+        gradients.flash_queries_backward.allow_shared(turn.as_ref(), tiles.queries_backward.shared_bytes)?;
+        gradients.flash_keys_backward.allow_shared(turn.as_ref(), tiles.keys_backward.shared_bytes)?;
         Ok(Some(Self { forward, gradients, tiles }))
     }
 
     pub fn forward(
         &self,
         turn: &Turn<'_>,
-        arguments @ (.., shape): (In, Out, Out, AttentionShape),
+        qkv: In,
+        output: Out,
+        log_sums: Out,
+        shape: AttentionShape,
     ) -> Result<()> {
-        self.forward.flash_forward.launch(turn, self.tiles[0].grid(shape, shape.heads), arguments)
+        let arguments = (qkv, output, log_sums, shape);
+        self.forward.flash_forward.launch(turn, self.tiles.forward.grid(shape, shape.heads), arguments)
     }
 
     pub fn backward(&self, turn: &Turn<'_>, tensors: Backward, shape: AttentionShape) -> Result<()> {
@@ -76,10 +101,14 @@ impl Flash {
         let arguments = (qkv, output, output_grad, log_sums, deltas, qkv_grad, shape);
         self.gradients.flash_queries_backward.launch(
             turn,
-            self.tiles[1].grid(shape, shape.heads),
+            self.tiles.queries_backward.grid(shape, shape.heads),
             arguments,
         )?;
         let arguments = (qkv, output_grad, log_sums, deltas.into(), qkv_grad, shape);
-        self.gradients.flash_keys_backward.launch(turn, self.tiles[2].grid(shape, shape.kv_heads), arguments)
+        self.gradients.flash_keys_backward.launch(
+            turn,
+            self.tiles.keys_backward.grid(shape, shape.kv_heads),
+            arguments,
+        )
     }
 }

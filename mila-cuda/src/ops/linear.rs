@@ -1,24 +1,27 @@
-//! Linear: three products on cuBLAS, or in decoding one kernel with its epilogue.
+//! Linear: one cuBLAS GEMM forward and two backward, or in decoding one GEMV kernel with a fused epilogue.
 
 use anyhow::{Result, ensure};
 use mila_core::backend::Workspace;
 use mila_core::ops::{Epilogue, LinearGrads, LinearOp, LinearSpec};
 use mila_core::{Shape, Tensor, Weights};
 
-use super::epilogue::{Activate, ColumnSums, FewRows, Finish, Finishers};
+use super::epilogue::{
+    Activate, ActivationBackward, ColumnSums, EpilogueArguments, EpilogueKernels, FewRows, FewRowsMatmul,
+};
 use super::{AnyWeights, Elementwise, ResidualAdd};
 use crate::gpu::Gpu;
 use crate::kernel::{In, Out};
 
-/// Past this, tensor cores beat reading the weights from the cache once for each row: for float weights, and for
-/// quantized ones, which they need converted first.
-const FEW_ROWS: [usize; 2] = [4, 16];
+/// With more rows than this, tensor cores beat reading float weights from the cache once for each row.
+const FEW_ROWS: usize = 4;
+/// The limit is higher for quantized weights, since cuBLAS needs them dequantized first.
+const FEW_ROWS_QUANTIZED: usize = 16;
 
 pub struct Linear {
     gpu: Gpu,
     spec: LinearSpec,
     elementwise: Elementwise,
-    finishers: Finishers,
+    epilogue_kernels: EpilogueKernels,
     few_rows: Option<FewRows>,
     bias_sums: ColumnSums,
 }
@@ -28,7 +31,7 @@ impl Linear {
         let LinearSpec { inputs, outputs, .. } = *spec;
         Ok(Self {
             elementwise: Elementwise::for_weights(&gpu, workspace, inputs * outputs)?,
-            finishers: Finishers::new(&gpu, &[inputs, outputs, outputs / 2])?,
+            epilogue_kernels: EpilogueKernels::new(&gpu, &[inputs, outputs, outputs / 2])?,
             few_rows: FewRows::if_useful(&gpu, workspace, &[inputs])?,
             bias_sums: ColumnSums::new(input.rows(), outputs, workspace),
             spec: *spec,
@@ -52,20 +55,34 @@ impl LinearOp for Linear {
         let input = gpu.read(input, rows * inputs)?;
         let output = gpu.write(output, rows * outputs)?;
         let turn = gpu.turn()?;
-        let mut finish = Finish { bias: gpu.stored(bias, outputs)?, summed: output, ..Finish::default() };
+        let mut fused = EpilogueArguments {
+            bias: gpu.stored(bias, outputs)?,
+            summed: output,
+            ..EpilogueArguments::default()
+        };
         match epilogue {
             Epilogue::None => {}
-            Epilogue::Residual(residual) => finish.residual = gpu.read(residual, rows * outputs)?,
+            Epilogue::Residual(residual) => fused.residual = gpu.read(residual, rows * outputs)?,
             Epilogue::Activate(spec, activated) => {
-                finish.activated = gpu.write(activated, rows * outputs / spec.fan())?;
-                finish.activate = Activate::new(spec)?;
+                fused.activated = gpu.write(activated, rows * outputs / spec.fan())?;
+                fused.activate = Activate::new(spec)?;
             }
         }
-        if let Some(few_rows) =
-            self.few_rows.filter(|_| rows <= FEW_ROWS[usize::from(weight.code_bits().is_some())])
+        let limit = if weight.code_bits().is_some() { FEW_ROWS_QUANTIZED } else { FEW_ROWS };
+        if let Some(few_rows) = self.few_rows
+            && rows <= limit
         {
-            let weight = (AnyWeights::new(gpu, weight, outputs, inputs)?, In::default());
-            return few_rows.multiply(&turn, (input, 1), weight, finish, [rows, inputs, outputs]);
+            let weights = AnyWeights::new(gpu, weight, outputs, inputs)?;
+            let matmul = FewRowsMatmul {
+                input,
+                repeat: 1,
+                weights,
+                choices: In::default(),
+                rows,
+                depth: inputs,
+                columns: outputs,
+            };
+            return few_rows.multiply(&turn, matmul, fused);
         }
 
         let weight = self.elementwise.operand(gpu, weight, outputs, inputs)?;
@@ -75,16 +92,16 @@ impl LinearOp for Linear {
             gpu.matrix(output, rows, outputs),
             false,
         )?;
-        let has_residual = finish.residual != In::default();
-        if !has_residual && !finish.bias.is_present() {
-            finish.summed = Out::default();
+        let has_residual = fused.residual != In::default();
+        if !has_residual && !fused.bias.is_present() {
+            fused.summed = Out::default();
         }
-        if finish.summed != Out::default() || finish.activated != Out::default() {
-            self.finishers.finish(&turn, output.into(), finish, rows, outputs)?;
+        if fused.summed != Out::default() || fused.activated != Out::default() {
+            self.epilogue_kernels.forward(&turn, output.into(), fused, rows, outputs)?;
         }
         if has_residual {
-            let Finish { bias, residual, .. } = finish;
-            turn.offer_residual_add(ResidualAdd { gemm: output, bias, residual, shape: [rows, outputs] });
+            let EpilogueArguments { bias, residual, .. } = fused;
+            turn.offer_residual_add(ResidualAdd { output, bias, residual, shape: [rows, outputs] });
         }
         Ok(())
     }
@@ -113,22 +130,24 @@ impl LinearOp for Linear {
         let grad = gpu.matrix(output_grad, rows, outputs);
         let weight = self.elementwise.operand(gpu, weight, outputs, inputs)?;
         turn.multiply(grad, weight, gpu.matrix(input_grad, rows, stride).columns(0..inputs), add != 0)?;
-        if let Some((spec, before)) = grads.through {
-            let through = (Activate::new(spec)?, gpu.read(before, rows * stride)?);
-            self.finishers.backward(
-                &turn,
-                through,
-                (input_grad.into(), stride),
-                (input_grad, 0),
-                [rows, inputs],
-            )?;
+        if let Some((spec, pre_activation)) = grads.through {
+            let tensors = ActivationBackward {
+                activate: Activate::new(spec)?,
+                input: gpu.read(pre_activation, rows * stride)?,
+                output_grad: input_grad.into(),
+                stride,
+                input_grad,
+                add: 0,
+            };
+            self.epilogue_kernels.backward(&turn, tensors, rows, inputs)?;
         }
         if let Some(weight_grad) = grads.weight {
             let weight_grad = gpu.grad(weight_grad, outputs, inputs)?;
             turn.multiply(grad.transposed(), gpu.matrix(input, rows, inputs), weight_grad, true)?;
         }
-        grads
-            .bias
-            .map_or(Ok(()), |bias| self.finishers.add_columns(gpu, output_grad, rows, &self.bias_sums, bias))
+        if let Some(bias_grad) = grads.bias {
+            self.epilogue_kernels.add_columns(gpu, output_grad, rows, &self.bias_sums, bias_grad)?;
+        }
+        Ok(())
     }
 }

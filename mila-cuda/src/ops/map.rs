@@ -16,10 +16,10 @@ kernels! {
     }
 }
 
-/// The kernel's `Walk`.
+/// The kernel's `StridedView`.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-struct Walk {
+struct StridedView {
     address: u64,
     storage: usize,
     offset: usize,
@@ -30,6 +30,7 @@ struct Walk {
 /// The kernel's `Instruction`.
 type Encoded = [i32; 4];
 
+/// The kernel's `Storage` for a type.
 fn storage(dtype: DType) -> Result<usize> {
     match [DType::F32, DType::BF16, DType::F16, DType::I32].iter().position(|&known| known == dtype) {
         Some(storage) => Ok(storage),
@@ -37,7 +38,7 @@ fn storage(dtype: DType) -> Result<usize> {
     }
 }
 
-impl Walk {
+impl StridedView {
     fn new(address: u64, dtype: DType, view: &Strided) -> Result<Self> {
         let own = view.axes();
         let mut axes = [[0; 2]; 6];
@@ -46,7 +47,8 @@ impl Walk {
     }
 }
 
-fn encode(&Instruction { action, operand, dtype, from: [a, b, c], to }: &Instruction) -> Result<Encoded> {
+fn encode(instruction: &Instruction) -> Result<Encoded> {
+    let Instruction { action, operand, dtype, from: [a, b, c], to } = *instruction;
     let target = storage(dtype)?;
     let on_integers = operand == DType::I32;
     let [action, detail] = match action {
@@ -67,14 +69,14 @@ pub struct Map {
     kernels: Kernels,
     spec: MapSpec,
     program: Vec<Encoded>,
-    /// The program, and then the walks, whose addresses are known only at the call.
+    /// The program, and then the views, whose addresses are known only at the call.
     table: Slot,
 }
 
 impl Map {
     pub fn new(gpu: Gpu, spec: &MapSpec, workspace: &mut Workspace) -> Result<Self> {
         let program = spec.program.iter().map(encode).collect::<Result<Vec<_>>>()?;
-        let bytes = size_of_val(&program[..]) + (1 + spec.reads.len()) * size_of::<Walk>();
+        let bytes = size_of_val(&program[..]) + (1 + spec.reads.len()) * size_of::<StridedView>();
         let table = workspace.scratch(DType::I32, [bytes / size_of::<i32>()]);
         Ok(Self { kernels: Kernels::load(&gpu, Variant::Plain)?, gpu, spec: spec.clone(), program, table })
     }
@@ -86,16 +88,16 @@ impl MapOp for Map {
         let dtype = output.dtype();
         spec.check(inputs, output)?;
         let target = gpu.write_as(dtype, output, output.shape().elements())?.0;
-        let mut walks = vec![Walk::new(target, dtype, &spec.write)?];
+        let mut views = vec![StridedView::new(target, dtype, &spec.write)?];
         for (input, view) in inputs.iter().zip(&spec.reads) {
             let input = input.as_ref().unwrap_or(output);
-            walks.push(Walk::new(
+            views.push(StridedView::new(
                 gpu.read_as(input.dtype(), input, input.shape().elements())?.0,
                 input.dtype(),
                 view,
             )?);
         }
-        let words: Vec<i32> = [cast_slice(program), cast_slice(&walks)].concat();
+        let words: Vec<i32> = [cast_slice(program), cast_slice(&views)].concat();
         let mut table = self.table.fresh([words.len()])?;
         table.write(&words)?;
         let start = table.address();

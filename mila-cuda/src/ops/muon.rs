@@ -1,11 +1,11 @@
-//! Muon's update of one tensor: cuBLAS products in f32, and small kernels between them.
+//! Muon's update of one tensor: Newton-Schulz iterations as f32 GEMMs, with small kernels between them.
 
 use anyhow::{Result, ensure};
 use mila_core::backend::Workspace;
 use mila_core::ops::{Matrices, MuonRule};
 use mila_core::{DType, Slot};
 
-use super::optimizer::{CHUNK, Member};
+use super::optimizer::{CHUNK, ParameterEntry};
 use crate::blas::Matrix;
 use crate::compile::Variant;
 use crate::context::Turn;
@@ -26,9 +26,9 @@ pub struct Muon {
     momentum: f32,
     iterations: usize,
     /// `[count * rows, cols]`: `X` before and after an iteration. The gradient can't serve as one, since the
-    /// products also run when it is not finite and must be left as it is.
+    /// GEMMs also run when it is not finite and must be left as it is.
     sides: [Slot; 2],
-    /// `[count * side, side]`: `A`, `b + c A`, and `a + b A + c A^2`.
+    /// `[count * side, side]`: the Gram matrix `A = X X^T`, then `b + c A`, and `a + b A + c A^2`.
     squares: [Slot; 3],
     /// `[count, chunks]`: sums of squares.
     partials: Slot,
@@ -39,7 +39,7 @@ fn chunks(shape: Matrices) -> usize {
 }
 
 /// One of the matrices in a stack.
-fn nth(stack: Out, [rows, cols]: [usize; 2], index: usize) -> Matrix {
+fn nth(stack: Out, rows: usize, cols: usize, index: usize) -> Matrix {
     Matrix::new(stack, DType::F32, rows, cols).row_block(index * rows..(index + 1) * rows)
 }
 
@@ -58,11 +58,11 @@ impl Muon {
         })
     }
 
-    /// `norm` is that of all gradients, and `clip` its limit.
+    /// Updates one parameter. `norm` is the global gradient norm, and `clip` is its limit.
     pub fn update(
         &self,
         turn: &Turn<'_>,
-        member: &Member,
+        parameter: &ParameterEntry,
         shape: Matrices,
         norm: In,
         clip: f32,
@@ -74,7 +74,8 @@ impl Muon {
         let mut to = fresh(&self.sides[1], len)?;
         let partials = fresh(&self.partials, shape.count * chunks(shape))?;
         let grid = Grid::new([chunks(shape), shape.count, 1], 256);
-        let arguments = (member.grad, member.moments[0], from, partials, norm, clip, self.momentum, size);
+        let arguments =
+            (parameter.grad, parameter.moments[0], from, partials, norm, clip, self.momentum, size);
         kernels.muon_direction.launch(turn, grid, arguments)?;
         kernels.muon_normalize.launch(
             turn,
@@ -85,37 +86,41 @@ impl Muon {
             self.iterate(turn, shape, from, to)?;
             std::mem::swap(&mut from, &mut to);
         }
-        let decay = member.lr * member.weight_decay;
-        let rate = member.lr * shape.rate_factor() as f32;
+        let decay = parameter.lr * parameter.weight_decay;
+        let rate = parameter.lr * shape.rate_factor() as f32;
         kernels.muon_update.launch(
             turn,
             Grid::threads(len),
-            (member.value, from.into(), norm, decay, rate, len),
+            (parameter.value, from.into(), norm, decay, rate, len),
         )
     }
 
+    /// One Newton-Schulz iteration: `to = (a + b A + c A^2) from`.
     fn iterate(&self, turn: &Turn<'_>, shape: Matrices, from: Out, to: Out) -> Result<()> {
         let Matrices { count, rows, cols } = shape;
         let side = shape.side();
         let squares = shape.squares();
-        let [gram, inner, whole] = self.squares.each_ref().map(|slot| fresh(slot, squares));
-        let gram = gram?;
-        let inner = inner?;
-        let whole = whole?;
+        let gram = fresh(&self.squares[0], squares)?;
+        let inner = fresh(&self.squares[1], squares)?;
+        let whole = fresh(&self.squares[2], squares)?;
         for index in 0..count {
-            let x = nth(from, [rows, cols], index);
+            let x = nth(from, rows, cols, index);
             let wide = if rows > cols { x.transposed() } else { x };
-            turn.multiply(wide, wide.transposed(), nth(gram, [side; 2], index), false)?;
+            turn.multiply(wide, wide.transposed(), nth(gram, side, side, index), false)?;
         }
         let [a, b, c] = MuonRule::COEFFICIENTS.map(|coefficient| coefficient as f32);
         let arguments = (gram.into(), inner, whole, a, b, c, side, squares);
         self.kernels.muon_terms.launch(turn, Grid::threads(squares), arguments)?;
         for index in 0..count {
-            let [gram, inner, whole] = [gram, inner, whole].map(|stack| nth(stack, [side; 2], index));
-            let [x, next] = [from, to].map(|stack| nth(stack, [rows, cols], index));
+            let [gram, inner, whole] = [gram, inner, whole].map(|stack| nth(stack, side, side, index));
+            let x = nth(from, rows, cols, index);
+            let next = nth(to, rows, cols, index);
             turn.multiply(gram, inner, whole, true)?;
-            let (left, right) = if rows > cols { (x, whole) } else { (whole, x) };
-            turn.multiply(left, right, next, false)?;
+            if rows > cols {
+                turn.multiply(x, whole, next, false)?;
+            } else {
+                turn.multiply(whole, x, next, false)?;
+            }
         }
         Ok(())
     }

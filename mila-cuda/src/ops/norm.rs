@@ -6,7 +6,7 @@ use mila_core::backend::Workspace;
 use mila_core::ops::{Affine, NormOp, NormSpec};
 use mila_core::{DType, Gradient, Shape, Slot, Tensor};
 
-use super::epilogue::{ColumnSums, Finishers};
+use super::epilogue::{ColumnSums, EpilogueKernels};
 use crate::gpu::{Gpu, Stored, fresh};
 use crate::kernel::{Grid, In, Out, kernels};
 use crate::self_check::Fast;
@@ -31,12 +31,14 @@ struct NormShape {
     centred: i32,
 }
 
-/// `product += bias + residual`, which a Linear has submitted and the card has not started.
+/// `output += bias + residual`, which a Linear has submitted and the GPU has not started.
 #[derive(Clone, Copy, Default)]
 pub struct ResidualAdd {
-    pub gemm: Out,
+    /// The output of the Linear's GEMM.
+    pub output: Out,
     pub bias: Stored,
     pub residual: In,
+    /// The rows and the width of `output`.
     pub shape: [usize; 2],
 }
 
@@ -44,10 +46,10 @@ pub struct Norm {
     gpu: Gpu,
     spec: NormSpec,
     kernels: Kernels,
-    finishers: Finishers,
+    epilogue_kernels: EpilogueKernels,
     /// `[rows * groups, 2]`: each group's mean and scale, from one kernel of `backward` to the next.
     statistics: Slot,
-    /// For the gain and the bias.
+    /// The partial sums of the gain's gradient, and of the bias's.
     sums: [ColumnSums; 2],
 }
 
@@ -56,7 +58,7 @@ impl Norm {
         let groups = input.rows().saturating_mul(spec.groups);
         Ok(Self {
             kernels: Kernels::load(&gpu, gpu.variant(Fast::Norm, &[spec.width, spec.offset, spec.stride]))?,
-            finishers: Finishers::new(&gpu, &[spec.width])?,
+            epilogue_kernels: EpilogueKernels::new(&gpu, &[spec.width])?,
             statistics: workspace.backward_scratch(DType::F32, [groups, 2]),
             sums: [(); 2].map(|()| ColumnSums::new(groups, spec.width, workspace)),
             spec: *spec,
@@ -81,10 +83,10 @@ impl NormOp for Norm {
         let gain = gpu.stored(affine.gain, shape.width)?;
         let bias = gpu.stored(affine.bias, shape.width)?;
         let add = turn.take_residual_add(|add| {
-            // The residual's slot has been given back, so the output may lie over it.
+            // The residual's workspace buffer has been released, so the output may overlap it.
             let apart = add.residual.0.abs_diff(output.0) >= (count * gpu.dtype.bytes()) as u64;
             let same =
-                (add.gemm.0, add.shape, shape.width) == (input.0, [shape.rows, shape.width], shape.stride);
+                (add.output.0, add.shape, shape.width) == (input.0, [shape.rows, shape.width], shape.stride);
             same && apart && gpu.trusted.has(Fast::NormWithResidual)
         });
         let add = add.unwrap_or_default();
@@ -127,7 +129,9 @@ impl NormOp for Norm {
             )?;
         }
         for ((grad, partials), sums) in grads.into_iter().zip(partials).zip(&self.sums) {
-            grad.map_or(Ok(()), |grad| self.finishers.add_partials(gpu, partials, groups, sums, grad))?;
+            if let Some(grad) = grad {
+                self.epilogue_kernels.add_partials(gpu, partials, groups, sums, grad)?;
+            }
         }
         Ok(())
     }

@@ -23,9 +23,10 @@ kernels! {
     }
 }
 
+/// One parameter's row in the table that the multi-tensor kernels read.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-pub struct Member {
+pub struct ParameterEntry {
     pub value: Out,
     pub grad: Out,
     pub moments: [Out; 2],
@@ -40,7 +41,8 @@ pub struct Optimizer {
     spec: OptimizerSpec,
     kernels: Kernels,
     /// Written afresh at each step, as tensors may move and rates do change.
-    members: Vec<Member>,
+    entries: Vec<ParameterEntry>,
+    /// The GPU's copy of `entries`.
     table: Slot,
     /// `[chunks]`: sums of squares.
     partials: Slot,
@@ -52,8 +54,9 @@ impl Optimizer {
         ensure!(gpu.dtype == DType::F32, "CUDA trains f32 weights, not {}; call `to(DType::F32)`", gpu.dtype);
         Ok(Self {
             kernels: Kernels::load(&gpu, gpu.variant(Fast::Optimizer, &[]))?,
-            members: Vec::with_capacity(spec.sizes.len()),
-            table: workspace.scratch(DType::I32, [spec.sizes.len(), size_of::<Member>() / size_of::<i32>()]),
+            entries: Vec::with_capacity(spec.sizes.len()),
+            table: workspace
+                .scratch(DType::I32, [spec.sizes.len(), size_of::<ParameterEntry>() / size_of::<i32>()]),
             partials: workspace
                 .scratch(DType::F32, [spec.sizes.iter().map(|size| size.div_ceil(CHUNK)).sum()]),
             muon: spec.muon.as_ref().map(|rule| Muon::new(&gpu, rule, workspace)).transpose()?,
@@ -65,9 +68,9 @@ impl Optimizer {
 
 impl OptimizerOp for Optimizer {
     fn step(&mut self, tensors: &mut dyn Trainables, step: Step, norm: &mut Tensor) -> Result<()> {
-        let Self { gpu, spec, kernels, members, table, partials, muon } = &mut *self;
+        let Self { gpu, spec, kernels, entries, table, partials, muon } = &mut *self;
         let mut chunks = 0;
-        members.clear();
+        entries.clear();
         for (index, &count) in spec.sizes.iter().enumerate() {
             let Trainable { value, grad, moments: own, lr, weight_decay } = tensors.get(index)?;
             let needed = if spec.matrices(index).is_some() { 1 } else { 2 };
@@ -83,12 +86,20 @@ impl OptimizerOp for Optimizer {
             }
             let lr = lr as f32;
             let weight_decay = weight_decay as f32;
-            members.push(Member { value, grad, moments, count, first_chunk: chunks, lr, weight_decay });
+            entries.push(ParameterEntry {
+                value,
+                grad,
+                moments,
+                count,
+                first_chunk: chunks,
+                lr,
+                weight_decay,
+            });
             chunks += count.div_ceil(CHUNK);
         }
         let turn = gpu.turn()?;
-        let bytes = bytemuck::cast_slice(members);
-        let count = members.len();
+        let bytes = bytemuck::cast_slice(entries);
+        let count = entries.len();
         let table = In::from(fresh(table, bytes.len() / size_of::<i32>())?);
         let partials = fresh(partials, chunks)?;
         let norm = gpu.write_as(DType::F64, norm, 1)?;
@@ -97,15 +108,15 @@ impl OptimizerOp for Optimizer {
         turn.upload(bytes, table.0)?;
         kernels.sum_squares.launch(&turn, grid, (table, count, partials))?;
         kernels.finish_norm.launch(&turn, Grid::blocks(1, 256), (partials.into(), chunks, norm))?;
-        for (index, member) in members.iter().enumerate() {
+        for (index, entry) in entries.iter().enumerate() {
             if let Some((muon, matrices)) = muon.as_ref().zip(spec.matrices(index)) {
-                muon.update(&turn, member, matrices, norm.into(), clip)?;
+                muon.update(&turn, entry, matrices, norm.into(), clip)?;
             }
         }
         match spec.rule {
             Rule::AdamW { betas: [first, second], epsilon } => {
-                let [first_bias, second_bias] =
-                    [first, second].map(|beta| 1.0 - beta.powf(step.number as f64));
+                let first_bias = 1.0 - first.powf(step.number as f64);
+                let second_bias = 1.0 - second.powf(step.number as f64);
                 let rule = [
                     first,
                     second,

@@ -1,4 +1,4 @@
-//! Quantizing on the card, and quantized weights there.
+//! Quantizing on the GPU, and quantized weights there.
 
 use std::sync::Arc;
 
@@ -19,9 +19,10 @@ kernels! {
     }
 }
 
-/// The three lists of [`Codes`], as they are, each in a tensor of words.
+/// Quantized weights on the GPU, in the layout of [`Codes`].
 pub struct HeldCodes {
     context: Arc<GpuContext>,
+    /// The bytes of the codes, of the groups' multipliers and of the rows' scales, each in an i32 tensor.
     lists: [Tensor; 3],
     shape: Shape,
     dtype: DType,
@@ -46,10 +47,9 @@ impl HeldCodes {
         let held = Self::zeros(context, device, codes.shape, codes.dtype, codes.layout.bits)?;
         let lists = [&codes.codes[..], cast_slice(&codes.multipliers), cast_slice(&codes.scales)];
         let turn = context.turn()?;
-        lists
-            .into_iter()
-            .zip(&held.lists)
-            .try_for_each(|(bytes, list)| turn.upload(bytes, list.address()))?;
+        for (bytes, list) in lists.into_iter().zip(&held.lists) {
+            turn.upload(bytes, list.address())?;
+        }
         Ok(held)
     }
 }
@@ -72,15 +72,14 @@ impl Packed for HeldCodes {
         let turn = self.context.turn()?;
         let lists =
             [&mut codes.codes[..], cast_slice_mut(&mut codes.multipliers), cast_slice_mut(&mut codes.scales)];
-        lists
-            .into_iter()
-            .zip(&self.lists)
-            .try_for_each(|(bytes, list)| turn.download(list.address(), bytes))?;
+        for (bytes, list) in lists.into_iter().zip(&self.lists) {
+            turn.download(list.address(), bytes)?;
+        }
         Ok(codes)
     }
 }
 
-/// `Weights` of weights.cuh. The default is absent.
+/// Float or quantized weights, as kernels take them: `Weights` of weights.cuh. The default is absent.
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
 #[repr(C)]
 pub struct AnyWeights {
@@ -92,11 +91,12 @@ pub struct AnyWeights {
 }
 
 impl AnyWeights {
-    /// The rows of `weights`, through all its matrices.
+    /// The number of rows of `weights`, counting all the matrices of a stack.
     pub fn height(weights: &Weights) -> Result<usize> {
-        weights
-            .packed::<HeldCodes>()
-            .map_or_else(|| Ok(weights.dense()?.shape().rows()), |held| Ok(held.shape.rows()))
+        match weights.packed::<HeldCodes>() {
+            Some(held) => Ok(held.shape.rows()),
+            None => Ok(weights.dense()?.shape().rows()),
+        }
     }
 
     pub fn new(gpu: &Gpu, weights: &Weights, rows: usize, columns: usize) -> Result<Self> {
@@ -113,7 +113,7 @@ impl AnyWeights {
 }
 
 impl Quantizer {
-    /// `gpu` is for f32.
+    /// Loads the kernels. `gpu.dtype` must be f32.
     pub fn new(gpu: &Gpu) -> Result<Self> {
         Self::load(gpu, Variant::Plain)
     }
@@ -134,6 +134,7 @@ impl Quantizer {
         held.read_codes()
     }
 
+    /// Fake quantization, as QAT uses: `rounded` gets the values that `dense` would have if stored as `format`.
     pub fn round(&self, gpu: &Gpu, dense: &Tensor, format: Format, rounded: &mut Tensor) -> Result<()> {
         if dense.dtype() != DType::F32 {
             // Only inference has such a tensor, and rounds it once.

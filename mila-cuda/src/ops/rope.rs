@@ -1,4 +1,4 @@
-//! Rotary positions.
+//! Rotary position embeddings (RoPE).
 
 use std::f64::consts::TAU;
 
@@ -22,8 +22,8 @@ pub struct Rope {
     gpu: Gpu,
     spec: RopeSpec,
     kernels: Kernels,
-    /// f64 `[pairs]`: the frequencies, in whole turns.
-    turns: Tensor,
+    /// f64 `[pairs]`: each pair's frequency, in revolutions per position.
+    revolutions: Tensor,
 }
 
 impl Rope {
@@ -31,13 +31,13 @@ impl Rope {
         let pairs = spec.frequencies.len();
         Ok(Self {
             kernels: Kernels::load(&gpu, gpu.variant(Fast::Rope, &[pairs, spec.stride]))?,
-            turns: workspace.table(DType::F64, [pairs], |pair| spec.frequencies[pair] / TAU)?,
+            revolutions: workspace.table(DType::F64, [pairs], |pair| spec.frequencies[pair] / TAU)?,
             spec: spec.clone(),
             gpu,
         })
     }
 
-    /// Turns forwards for a `direction` of 1, and back for -1.
+    /// Rotates queries and keys in place. A `direction` of -1 is the inverse rotation, for the backward pass.
     fn rotate(&self, qkv: &mut Tensor, positions: Positions<'_>, direction: f32) -> Result<()> {
         let gpu = &self.gpu;
         let &RopeSpec { heads, stride, ref frequencies } = &self.spec;
@@ -45,12 +45,12 @@ impl Rope {
         let pairs = frequencies.len();
         let (positions, _) = RowPositions::new(gpu, positions, qkv)?;
         let qkv = gpu.write(qkv, rows * stride)?;
-        let turns = In(self.turns.address());
+        let revolutions = In(self.revolutions.address());
         let grid = Grid::threads(rows * heads * pairs / self.kernels.lanes);
         self.kernels.rope.launch(
             &gpu.turn()?,
             grid,
-            (qkv, positions, turns, direction, rows, heads, pairs, stride),
+            (qkv, positions, revolutions, direction, rows, heads, pairs, stride),
         )
     }
 }

@@ -1,4 +1,4 @@
-//! Choosing each token's experts, and the losses that keep the choice healthy.
+//! The MoE router: top-k routing, with the load-balancing loss and the router z-loss.
 
 use anyhow::Result;
 use bytemuck::{Pod, Zeroable};
@@ -42,14 +42,14 @@ pub struct Router {
     gpu: Gpu,
     spec: RouterSpec,
     kernels: Kernels,
-    /// `[rows]`
+    /// `[rows]`: the log-sum-exp of each token's logits.
     log_sums: Slot,
     /// `[batch, experts, 3]`: choices, summed probability and summed z.
     usage: Slot,
 }
 
-/// What the losses and their gradient both start from.
-struct Survey {
+/// The statistics that the auxiliary losses and their gradient both need.
+struct Statistics {
     logits: In,
     choices: In,
     log_sums: In,
@@ -77,19 +77,17 @@ impl Router {
         )
     }
 
-    fn survey(
-        &self,
-        logits: &Tensor,
-        choices: &Tensor,
-        AuxLoss { lengths, balance, z }: AuxLoss<'_>,
-    ) -> Result<Survey> {
+    fn statistics(&self, logits: &Tensor, choices: &Tensor, aux: AuxLoss<'_>) -> Result<Statistics> {
+        let AuxLoss { lengths, balance, z } = aux;
         let gpu = &self.gpu;
         let (shape, rows) = self.shape(logits);
         let turn = self.gpu.turn()?;
         let logits = gpu.read(logits, rows * shape.experts)?;
         let choices = gpu.read_as(DType::I32, choices, rows * shape.top_k)?;
-        let lengths =
-            lengths.map_or(Ok(In::default()), |lengths| gpu.read_as(DType::I32, lengths, shape.batch))?;
+        let lengths = match lengths {
+            Some(lengths) => gpu.read_as(DType::I32, lengths, shape.batch)?,
+            None => In::default(),
+        };
         let aux = Aux { lengths, balance, z };
         let pairs = shape.batch * shape.experts;
         let log_sums = fresh(&self.log_sums, rows)?;
@@ -100,7 +98,7 @@ impl Router {
             Grid::warps(pairs),
             (logits, log_sums.into(), choices, aux, usage, shape),
         )?;
-        Ok(Survey { logits, choices, log_sums: log_sums.into(), usage: usage.into(), aux })
+        Ok(Statistics { logits, choices, log_sums: log_sums.into(), usage: usage.into(), aux })
     }
 }
 
@@ -123,7 +121,7 @@ impl RouterOp for Router {
         totals: &mut Tensor,
     ) -> Result<()> {
         let (shape, _) = self.shape(logits);
-        let Survey { usage, aux, .. } = self.survey(logits, choices, aux)?;
+        let Statistics { usage, aux, .. } = self.statistics(logits, choices, aux)?;
         let totals = self.gpu.write_as(DType::F64, totals, RouterSpec::TALLY_HEAD + shape.experts)?;
         self.kernels.router_tally.launch(
             &self.gpu.turn()?,
@@ -142,7 +140,8 @@ impl RouterOp for Router {
     ) -> Result<()> {
         let gpu = &self.gpu;
         let (shape, rows) = self.shape(logits);
-        let Survey { logits, choices, log_sums, usage, aux } = self.survey(logits, routing.choices, aux)?;
+        let Statistics { logits, choices, log_sums, usage, aux } =
+            self.statistics(logits, routing.choices, aux)?;
         let gates = gpu.read(routing.gates, rows * shape.top_k)?;
         let gates_grad = gpu.read(gates_grad, rows * shape.top_k)?;
         let logits_grad = gpu.write(logits_grad, rows * shape.experts)?;

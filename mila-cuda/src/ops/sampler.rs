@@ -1,4 +1,4 @@
-//! From logits to tokens on the card, so that eight bytes a row come back and not the vocabulary.
+//! Sampling on the GPU, so that the host downloads only each row's token and log-probability, not its logits.
 
 use anyhow::Result;
 use bytemuck::{Pod, Zeroable};
@@ -35,9 +35,11 @@ pub struct Sampler {
     spec: SamplerSpec,
     kernels: Kernels,
     host_settings: Vec<Settings>,
-    /// One entry for each row.
+    /// `[rows]` of `Settings`.
     settings: Slot,
+    /// `[rows, words]`: a bit for each token id that the repetition penalty applies to.
     seen: Slot,
+    /// `[rows, 1 + alternatives]` of `Pick`.
     picks: Slot,
 }
 

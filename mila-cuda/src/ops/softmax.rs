@@ -1,4 +1,4 @@
-//! Softmax, and the losses on predictions that exist whole.
+//! Softmax, and the unfused losses: mean squared error, and cross-entropy on materialized logits.
 
 use anyhow::Result;
 use mila_core::backend::Workspace;
@@ -15,7 +15,7 @@ kernels! {
     struct Kernels in "softmax.cu" {
         softmax_forward(In, Out, i32, usize, usize);
         softmax_backward(In, In, Out, i32, i32, usize, usize);
-        loss_share([In; 2], Out, usize, usize);
+        loss_scale([In; 2], Out, usize, usize);
         row_losses(In, [In; 2], Out, usize, usize);
         mean_loss(In, In, Out, usize);
         loss_backward(In, [In; 2], In, Out, i32, usize, usize);
@@ -77,45 +77,46 @@ pub struct Loss {
     /// `[rows]`
     losses: Slot,
     /// `[1]`: one over the number of terms in the mean.
-    share: Slot,
+    scale: Slot,
 }
 
 impl Loss {
     pub fn new(gpu: Gpu, spec: &LossSpec, input: Shape, workspace: &mut Workspace) -> Result<Self> {
-        let [losses, share] = [input.rows(), 1].map(|len| workspace.scratch(DType::F32, [len]));
-        Ok(Self { rows: Rows::new(gpu, input)?, spec: *spec, losses, share })
+        let losses = workspace.scratch(DType::F32, [input.rows()]);
+        let scale = workspace.scratch(DType::F32, [1]);
+        Ok(Self { rows: Rows::new(gpu, input)?, spec: *spec, losses, scale })
     }
 
-    /// The targets as the kernels take them, and their share.
+    /// The targets as the kernels take them, and the address of one over the number of terms in the mean.
     fn count(&self, input: &Tensor, targets: &Tensor) -> Result<([In; 2], In)> {
         let gpu = &self.rows.gpu;
         let (kernels, _, rows, width) = self.rows.open(input)?;
-        let share = fresh(&self.share, 1)?;
+        let scale = fresh(&self.scale, 1)?;
         let targets = match self.spec {
             LossSpec::SquaredError => [gpu.read(targets, rows * width)?, In::default()],
             LossSpec::CrossEntropy => [In::default(), class_targets(gpu, targets, rows, width)?],
         };
-        kernels.loss_share.launch(&gpu.turn()?, Grid::blocks(1, 256), (targets, share, rows, width))?;
-        Ok((targets, share.into()))
+        kernels.loss_scale.launch(&gpu.turn()?, Grid::blocks(1, 256), (targets, scale, rows, width))?;
+        Ok((targets, scale.into()))
     }
 }
 
 impl LossOp for Loss {
     fn forward(&mut self, input: &Tensor, targets: &Tensor, output: &mut Tensor) -> Result<()> {
-        let (targets, share) = self.count(input, targets)?;
+        let (targets, scale) = self.count(input, targets)?;
         let (kernels, input, rows, width) = self.rows.open(input)?;
         let turn = self.rows.gpu.turn()?;
         let losses = fresh(&self.losses, rows)?;
         let output = self.rows.gpu.write(output, 1)?;
         kernels.row_losses.launch(&turn, Grid::warps(rows), (input, targets, losses, rows, width))?;
-        kernels.mean_loss.launch(&turn, Grid::blocks(1, 256), (losses.into(), share, output, rows))
+        kernels.mean_loss.launch(&turn, Grid::blocks(1, 256), (losses.into(), scale, output, rows))
     }
 
     fn backward(&mut self, input: &Tensor, targets: &Tensor, input_grad: Gradient<'_>) -> Result<()> {
         let (input_grad, add) = self.rows.gpu.deliver(input_grad, input.shape())?;
-        let (targets, share) = self.count(input, targets)?;
+        let (targets, scale) = self.count(input, targets)?;
         let (kernels, input, rows, width) = self.rows.open(input)?;
-        let arguments = (input, targets, share, input_grad, add, rows, width);
+        let arguments = (input, targets, scale, input_grad, add, rows, width);
         kernels.loss_backward.launch(&self.rows.gpu.turn()?, Grid::warps(rows), arguments)
     }
 }

@@ -28,7 +28,7 @@ cublasStatus check_types(int a, int b, int c, int compute) {
     return CUBLAS_STATUS_SUCCESS;
 }
 
-// op(x) is [rows, columns]. A real card would fault, or silently overrun, where the extent is wrong.
+// op(x) is [rows, columns]. A real GPU would fault, or silently overrun, where the extent is wrong.
 cublasStatus check_operand(char name, const Operand& x, int rows, int columns, int batch, bool used) {
     if (x.transposed) std::swap(rows, columns);
     REQUIRE(x.leading >= std::max(1, rows), CUBLAS_STATUS_INVALID_VALUE,
@@ -141,7 +141,7 @@ cublasStatus cublasGemmStridedBatchedEx(Blas* handle, int op_a, int op_b, int m,
     if (!writes) return CUBLAS_STATUS_SUCCESS;
     REQUIRE(!reads || (c != a && c != b), INVALID, "GEMM: C is also an input");
     REQUIRE(batch == 1 || std::abs(c_stride) >= m, INVALID, "GEMM: the batch's outputs overlap");
-    counter("products")++;
+    counter("matmuls")++;
     const CUresult result = submit(handle->stream, [gemm] { multiply(gemm); });
     return result ? CUBLAS_STATUS_EXECUTION_FAILED : CUBLAS_STATUS_SUCCESS;
 }

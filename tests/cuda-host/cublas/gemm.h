@@ -1,4 +1,4 @@
-// The product behind cuBLAS's calls. Matrices are column-major.
+// The GEMM behind cuBLAS's calls. Matrices are column-major.
 #pragma once
 #include <cstddef>
 

@@ -1,4 +1,4 @@
-// Settings, cards, contexts, counters and error texts.
+// Settings, GPUs, contexts, counters and error texts.
 #include <cstdarg>
 #include <cstdio>
 #include <cstdlib>
@@ -13,8 +13,8 @@ thread_local Context* current_context;
 
 namespace {
 
-constexpr int MAX_CARDS = 16;
-Context contexts[MAX_CARDS];
+constexpr int MAX_GPUS = 16;
+Context contexts[MAX_GPUS];
 bool initialized;
 
 std::string text_setting(const char* name, const char* otherwise) {
@@ -32,14 +32,14 @@ Settings read_settings() {
     const std::string order = text_setting("CUDA_HOST_ORDER", "forward");
     if (order != "forward" && order != "reverse") fail("CUDA_HOST_ORDER must be forward or reverse");
     const size_t arch = number_setting("CUDA_HOST_ARCH", "90"),
-                 cards = number_setting("CUDA_HOST_CARDS", "1");
+                 gpus = number_setting("CUDA_HOST_GPUS", "1");
     const size_t shared_kb = arch == 75 ? 64 : arch == 80 ? 163 : arch == 86 ? 99 : arch == 90 ? 227 : 0;
     if (!shared_kb) fail("CUDA_HOST_ARCH must be 75, 80, 86 or 90");
-    if (cards > MAX_CARDS) fail("CUDA_HOST_CARDS must be at most %d", MAX_CARDS);
+    if (gpus > MAX_GPUS) fail("CUDA_HOST_GPUS must be at most %d", MAX_GPUS);
     return {.reverse = order == "reverse",
             .arch = int(arch),
             .driver = int(number_setting("CUDA_HOST_DRIVER", "13000")),
-            .cards = int(cards),
+            .gpus = int(gpus),
             .memory = number_setting("CUDA_HOST_MEMORY", "4294967296"),
             .shared_limit = shared_kb << 10,
             .broken_kernel = text_setting("CUDA_HOST_BREAK", "")};
@@ -50,10 +50,10 @@ CUresult check_initialized() {
     return CUDA_SUCCESS;
 }
 
-#define ENTER_CARD(card) \
+#define ENTER_GPU(gpu) \
     const std::lock_guard lock(big_lock); \
     TRY(check_initialized()); \
-    if (card < 0 || card >= settings().cards) return CUDA_ERROR_INVALID_DEVICE
+    if (gpu < 0 || gpu >= settings().gpus) return CUDA_ERROR_INVALID_DEVICE
 
 } // namespace
 
@@ -71,7 +71,7 @@ CUresult check_context() {
 
 unsigned long long& counter(const char* what) {
     static const char* const names[] = {"waits",          "allocations", "launches",
-                                        "graph_launches", "products",    "compiles"};
+                                        "graph_launches", "matmuls",     "compiles"};
     thread_local unsigned long long counts[std::size(names)];
     for (size_t i = 0; i < std::size(names); i++)
         if (!strcmp(what, names[i])) return counts[i];
@@ -94,7 +94,7 @@ unsigned long long cuda_host_count(const char* what) { return counter(what); }
 CUresult cuInit(unsigned flags) {
     const std::lock_guard lock(big_lock);
     REQUIRE(flags == 0, CUDA_ERROR_INVALID_VALUE, "cuInit takes no flags");
-    if (settings().cards == 0) return CUDA_ERROR_NO_DEVICE;
+    if (settings().gpus == 0) return CUDA_ERROR_NO_DEVICE;
     if (!initialized) report_faults();
     initialized = true;
     return CUDA_SUCCESS;
@@ -106,42 +106,42 @@ CUresult cuDriverGetVersion(int* version) {
 }
 
 CUresult cuDeviceGetCount(int* count) {
-    ENTER_CARD(0);
-    *count = settings().cards;
+    ENTER_GPU(0);
+    *count = settings().gpus;
     return CUDA_SUCCESS;
 }
 
-CUresult cuDeviceGet(int* device, int card) {
-    ENTER_CARD(card);
-    *device = card;
+CUresult cuDeviceGet(int* device, int gpu) {
+    ENTER_GPU(gpu);
+    *device = gpu;
     return CUDA_SUCCESS;
 }
 
-CUresult cuDeviceGetName(char* name, int length, int card) {
-    ENTER_CARD(card);
-    REQUIRE(length > 0, CUDA_ERROR_INVALID_VALUE, "there is no room for the card's name");
-    snprintf(name, length, "mila host stand-in");
+CUresult cuDeviceGetName(char* name, int length, int gpu) {
+    ENTER_GPU(gpu);
+    REQUIRE(length > 0, CUDA_ERROR_INVALID_VALUE, "there is no room for the GPU's name");
+    snprintf(name, length, "mila CUDA emulator");
     return CUDA_SUCCESS;
 }
 
-CUresult cuDeviceGetUuid_v2(char* uuid, int card) {
-    ENTER_CARD(card);
-    memcpy(uuid, "mila-stand-in-", 14);
+CUresult cuDeviceGetUuid_v2(char* uuid, int gpu) {
+    ENTER_GPU(gpu);
+    memcpy(uuid, "mila-emulator-", 14);
     uuid[14] = char(settings().arch);
-    uuid[15] = char(card);
+    uuid[15] = char(gpu);
     return CUDA_SUCCESS;
 }
 
-CUresult cuDeviceGetUuid(char* uuid, int card) { return cuDeviceGetUuid_v2(uuid, card); }
+CUresult cuDeviceGetUuid(char* uuid, int gpu) { return cuDeviceGetUuid_v2(uuid, gpu); }
 
-CUresult cuDeviceTotalMem_v2(size_t* bytes, int card) {
-    ENTER_CARD(card);
+CUresult cuDeviceTotalMem_v2(size_t* bytes, int gpu) {
+    ENTER_GPU(gpu);
     *bytes = settings().memory;
     return CUDA_SUCCESS;
 }
 
-CUresult cuDeviceGetAttribute(int* value, int attribute, int card) {
-    ENTER_CARD(card);
+CUresult cuDeviceGetAttribute(int* value, int attribute, int gpu) {
+    ENTER_GPU(gpu);
     const int arch = settings().arch, shared = int(settings().shared_limit);
     const std::pair<int, int> attributes[] = {
         {1, 1024},                 // MAX_THREADS_PER_BLOCK
@@ -169,42 +169,42 @@ CUresult cuDeviceGetAttribute(int* value, int attribute, int card) {
         *value = answer;
         return CUDA_SUCCESS;
     }
-    explain("the stand-in lacks device attribute %d", attribute);
+    explain("the emulator lacks device attribute %d", attribute);
     return CUDA_ERROR_INVALID_VALUE;
 }
 
-CUresult cuDevicePrimaryCtxRetain(Context** context, int card) {
-    ENTER_CARD(card);
-    *context = &contexts[card];
-    contexts[card].card = card;
-    contexts[card].references++;
+CUresult cuDevicePrimaryCtxRetain(Context** context, int gpu) {
+    ENTER_GPU(gpu);
+    *context = &contexts[gpu];
+    contexts[gpu].gpu = gpu;
+    contexts[gpu].references++;
     return CUDA_SUCCESS;
 }
 
-CUresult cuDevicePrimaryCtxRelease_v2(int card) {
-    ENTER_CARD(card);
-    REQUIRE(contexts[card].references > 0, CUDA_ERROR_INVALID_CONTEXT, "the context is not retained");
-    if (--contexts[card].references == 0) finish_all_work();
+CUresult cuDevicePrimaryCtxRelease_v2(int gpu) {
+    ENTER_GPU(gpu);
+    REQUIRE(contexts[gpu].references > 0, CUDA_ERROR_INVALID_CONTEXT, "the context is not retained");
+    if (--contexts[gpu].references == 0) finish_all_work();
     return CUDA_SUCCESS;
 }
 
 CUresult cuCtxSetCurrent(Context* context) {
-    ENTER_CARD(0);
-    const bool known = context >= contexts && context < contexts + settings().cards;
+    ENTER_GPU(0);
+    const bool known = context >= contexts && context < contexts + settings().gpus;
     REQUIRE(!context || known, CUDA_ERROR_INVALID_CONTEXT, "%p is no context", (void*)context);
     current_context = context;
     return CUDA_SUCCESS;
 }
 
 CUresult cuCtxGetCurrent(Context** context) {
-    ENTER_CARD(0);
+    ENTER_GPU(0);
     *context = current_context;
     return CUDA_SUCCESS;
 }
 
-CUresult cuCtxGetDevice(int* card) {
+CUresult cuCtxGetDevice(int* gpu) {
     ENTER();
-    *card = current_context->card;
+    *gpu = current_context->gpu;
     return CUDA_SUCCESS;
 }
 

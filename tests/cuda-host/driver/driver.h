@@ -12,7 +12,7 @@ namespace cuda_host {
 
 struct Settings {
     bool reverse;
-    int arch, driver, cards;
+    int arch, driver, gpus;
     size_t memory, shared_limit;
     std::string broken_kernel;
 };
@@ -22,7 +22,7 @@ const Settings& settings();
 constexpr size_t DEFAULT_SHARED_LIMIT = 48 << 10;
 
 struct Context {
-    int card, references;
+    int gpu, references;
     size_t allocated;
 };
 extern thread_local Context* current_context;
@@ -60,7 +60,7 @@ template <class T> void destroy(T* object) {
 }
 template <class T> CUresult check_handle(T* object, const char* kind) {
     REQUIRE(live<T>().contains(object), CUDA_ERROR_INVALID_HANDLE, "%p is no live %s", (void*)object, kind);
-    REQUIRE(object->context == current_context, CUDA_ERROR_INVALID_HANDLE, "the %s is of another card", kind);
+    REQUIRE(object->context == current_context, CUDA_ERROR_INVALID_HANDLE, "the %s is of another GPU", kind);
     return CUDA_SUCCESS;
 }
 

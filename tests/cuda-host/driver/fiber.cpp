@@ -6,7 +6,7 @@
 #include "region.h"
 
 #ifndef __x86_64__
-#error "the stand-in's context switch is written for x86-64"
+#error "the emulator's context switch is written for x86-64"
 #endif
 
 // Saves the registers that a call must keep, and continues on the other stack. swapcontext would also make a

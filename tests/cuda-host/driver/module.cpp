@@ -89,13 +89,13 @@ CUresult cuModuleLoadData(Module** module, const char* cubin) {
     ENTER();
     CubinHeader header;
     REQUIRE(cubin && !strncmp(cubin, reinterpret_cast<const char*>(&CubinHeader::MAGIC), sizeof header.magic),
-            CUDA_ERROR_INVALID_IMAGE, "the image is not from this build of the stand-in");
+            CUDA_ERROR_INVALID_IMAGE, "the image is not from this build of the emulator");
     memcpy(&header, cubin, sizeof header);
     const std::string_view image(cubin + sizeof header, header.bytes);
     REQUIRE(checksum(image) == header.checksum, CUDA_ERROR_INVALID_IMAGE, "the image is damaged");
-    const int arch = int(header.arch), card = settings().arch;
-    REQUIRE(arch / 10 == card / 10 && arch <= card, CUDA_ERROR_NO_BINARY_FOR_GPU,
-            "an image for sm_%d can't run on sm_%d", arch, card);
+    const int arch = int(header.arch), gpu_arch = settings().arch;
+    REQUIRE(arch / 10 == gpu_arch / 10 && arch <= gpu_arch, CUDA_ERROR_NO_BINARY_FOR_GPU,
+            "an image for sm_%d can't run on sm_%d", arch, gpu_arch);
     *module = create(Module{current_context, open_library(image, header.checksum)});
     return CUDA_SUCCESS;
 }
@@ -139,7 +139,7 @@ CUresult cuFuncSetAttribute(Function* function, int attribute, int value) {
     REQUIRE(attribute == CU_FUNC_MAX_DYNAMIC_SHARED_SIZE_BYTES, CUDA_ERROR_INVALID_VALUE,
             "can't set function attribute %d to %d", attribute, value);
     REQUIRE(size_t(value) <= settings().shared_limit, CUDA_ERROR_INVALID_VALUE,
-            "%s asks for %d bytes of shared memory but the card has %zu", function->name.c_str(), value,
+            "%s asks for %d bytes of shared memory but the GPU has %zu", function->name.c_str(), value,
             settings().shared_limit);
     function->shared_opt_in = value;
     return CUDA_SUCCESS;

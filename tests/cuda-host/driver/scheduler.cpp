@@ -29,7 +29,7 @@ int votes, barrier_result;
 bool reverse;
 
 thread_local const Launch* launched;
-const Launch* active; // the same, for fibers, which outlive the host threads that they run on
+const Launch* active; // the running launch again, for fibers, which outlive the host threads that they run on
 Fiber host;
 std::vector<Fiber*>& idle_fibers = *new std::vector<Fiber*>;
 

@@ -40,7 +40,7 @@ unsigned char* dynamic_shared() { return reinterpret_cast<unsigned char*>(dynami
 
 // A variable is aligned as it asks and no better, so that a missing __align__ shows.
 void* new_shared(size_t bytes, size_t alignment) {
-    if (!running) fail("the stand-in takes __shared__ variables only within functions");
+    if (!running) fail("the emulator takes __shared__ variables only within functions");
     Region variable;
     if (!variable.map(bytes + 2 * alignment)) fail("there is no room for shared memory");
     variable.place(bytes, alignment);

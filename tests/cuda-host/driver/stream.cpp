@@ -170,7 +170,7 @@ CUresult cuStreamSynchronize(Stream* stream) {
 CUresult cuStreamWaitEvent(Stream* stream, Event* event, unsigned) {
     ENTER();
     REQUIRE(live<Event>().contains(event), CUDA_ERROR_INVALID_HANDLE, "%p is no live event", (void*)event);
-    REQUIRE(!is_capturing(stream), CUDA_ERROR_NOT_SUPPORTED, "the stand-in captures no events");
+    REQUIRE(!is_capturing(stream), CUDA_ERROR_NOT_SUPPORTED, "the emulator captures no events");
     return submit(stream, [mark = event->mark] { reach(mark); });
 }
 
@@ -191,7 +191,7 @@ CUresult cuEventRecord(Event* event, Stream* stream) {
     ENTER();
     TRY(check_handle(event, "event"));
     TRY(resolve(stream));
-    REQUIRE(!stream->capture, CUDA_ERROR_NOT_SUPPORTED, "the stand-in captures no events");
+    REQUIRE(!stream->capture, CUDA_ERROR_NOT_SUPPORTED, "the emulator captures no events");
     const auto mark = std::make_shared<Mark>(Mark{stream});
     TRY(submit(stream, [mark] { mark->time = std::chrono::steady_clock::now(); }));
     event->mark = mark;
@@ -207,7 +207,7 @@ CUresult cuEventSynchronize(Event* event) {
     return CUDA_SUCCESS;
 }
 
-// The card is always done by the time that it is asked.
+// The GPU is always done by the time that it is asked.
 CUresult cuEventQuery(Event* event) {
     ENTER();
     TRY(check_handle(event, "event"));

@@ -1,4 +1,4 @@
-// NCCL for ranks that are threads of one process: grouped sums of floats, in place.
+// NCCL for ranks that are threads of one process: grouped all-reduces of floats, in place.
 #include <barrier>
 #include <cstring>
 #include <map>
@@ -28,7 +28,7 @@ struct Part {
     size_t count;
 };
 
-// One group's parts, for each rank. The first stream to reach it does it for all.
+// One all-reduce, with each rank's buffers. The first stream to reach it sums for all the ranks.
 struct Sum {
     std::vector<std::vector<Part>> parts;
     bool done = false;
@@ -52,8 +52,8 @@ struct Sum {
     }
 };
 
-struct Party {
-    explicit Party(int count) : all(count), arrivals(count) {}
+struct ProcessGroup {
+    explicit ProcessGroup(int count) : all(count), arrivals(count) {}
     std::barrier<> all;
     // Where each rank's stream was when it asked for the sum.
     std::vector<Event*> arrivals;
@@ -62,7 +62,7 @@ struct Party {
 
 struct Communicator {
     Context* context;
-    std::shared_ptr<Party> party;
+    std::shared_ptr<ProcessGroup> ranks;
     int rank;
     Event* arrival;
 };
@@ -89,7 +89,7 @@ ncclResult ncclGetUniqueId(UniqueId* id) {
 }
 
 ncclResult ncclCommInitRank(Communicator** communicator, int count, UniqueId id, int rank) {
-    static auto& parties = *new std::map<std::string, std::shared_ptr<Party>>;
+    static auto& process_groups = *new std::map<std::string, std::shared_ptr<ProcessGroup>>;
     const std::string key(id.bytes, sizeof id.bytes);
     REQUIRE(key.find_first_not_of('\0') != key.npos, NCCL_INVALID_ARGUMENT, "the id is not rank 0's");
     REQUIRE(rank >= 0 && rank < count, NCCL_INVALID_ARGUMENT, "rank %d is not one of %d", rank, count);
@@ -97,11 +97,12 @@ ncclResult ncclCommInitRank(Communicator** communicator, int count, UniqueId id,
     if (cuEventCreate(&arrival, CU_EVENT_DISABLE_TIMING)) return NCCL_CUDA_ERROR;
     {
         const std::lock_guard lock(big_lock);
-        const auto& party = parties.try_emplace(key, std::make_shared<Party>(count)).first->second;
-        party->arrivals.at(rank) = arrival;
-        *communicator = create(Communicator{current_context, party, rank, arrival});
+        const auto& ranks =
+            process_groups.try_emplace(key, std::make_shared<ProcessGroup>(count)).first->second;
+        ranks->arrivals.at(rank) = arrival;
+        *communicator = create(Communicator{current_context, ranks, rank, arrival});
     }
-    (*communicator)->party->all.arrive_and_wait();
+    (*communicator)->ranks->all.arrive_and_wait();
     return NCCL_SUCCESS;
 }
 
@@ -113,7 +114,7 @@ ncclResult ncclCommAbort(Communicator* communicator) {
 }
 
 ncclResult ncclGroupStart() {
-    REQUIRE(!group.open, NCCL_INVALID_USAGE, "the stand-in nests no groups");
+    REQUIRE(!group.open, NCCL_INVALID_USAGE, "the emulator nests no groups");
     group = {true, nullptr, nullptr, {}};
     return NCCL_SUCCESS;
 }
@@ -123,7 +124,7 @@ ncclResult ncclAllReduce(const float* from, float* to, size_t count, int type, i
     const std::lock_guard lock(big_lock);
     if (check_context() || check_handle(communicator, "communicator")) return NCCL_INVALID_ARGUMENT;
     REQUIRE(group.open && from == to && type == NCCL_FLOAT && operation == NCCL_SUM, NCCL_INVALID_USAGE,
-            "the stand-in only sums floats in place, within a group");
+            "the emulator only sums floats in place, within a group");
     REQUIRE(is_device_memory(to, count * sizeof(float)), NCCL_INVALID_ARGUMENT,
             "%zu floats at %p are not within a device allocation", count, (void*)to);
     group.communicator = communicator, group.stream = stream;
@@ -137,16 +138,16 @@ ncclResult ncclGroupEnd() {
     group.open = false;
     if (group.parts.empty()) return NCCL_SUCCESS;
     const Communicator& own = *group.communicator;
-    Party& party = *own.party;
+    ProcessGroup& ranks = *own.ranks;
     if (own.rank == 0)
-        party.sum = std::make_shared<Sum>(std::vector<std::vector<Part>>(party.arrivals.size()));
-    party.all.arrive_and_wait();
-    const auto sum = party.sum;
+        ranks.sum = std::make_shared<Sum>(std::vector<std::vector<Part>>(ranks.arrivals.size()));
+    ranks.all.arrive_and_wait();
+    const auto sum = ranks.sum;
     sum->parts[own.rank] = group.parts;
     bool failed = cuEventRecord(own.arrival, group.stream);
-    party.all.arrive_and_wait();
-    for (Event* arrival : party.arrivals) failed |= bool(cuStreamWaitEvent(group.stream, arrival, 0));
-    party.all.arrive_and_wait();
+    ranks.all.arrive_and_wait();
+    for (Event* arrival : ranks.arrivals) failed |= bool(cuStreamWaitEvent(group.stream, arrival, 0));
+    ranks.all.arrive_and_wait();
     REQUIRE(sum->is_matched(), NCCL_INVALID_USAGE, "the ranks' sums differ in size");
     const std::lock_guard lock(big_lock);
     return failed || submit(group.stream, [sum] { sum->run(); }) ? NCCL_CUDA_ERROR : NCCL_SUCCESS;

@@ -133,11 +133,11 @@ bool compile(const Program& program, const Options& options, const fs::path& fol
                         options.standard,
                         "-nostdinc",
                         "-I.",
-                        "-DMILA_HOST_TWINS",
+                        "-DMILA_EMULATED_PTX",
                         "-D__CUDACC__",
                         "-D__CUDACC_RTC__",
                         "-D__CUDA_ARCH__=" + std::to_string(options.arch * 10)};
-    for (const char* header : {"language.h", "arithmetic.h", "twins.h"})
+    for (const char* header : {"language.h", "arithmetic.h", "emulated_ptx.h"})
         preprocess.insert(preprocess.end(), {"-include", build / "shim" / header});
     preprocess.insert(preprocess.end(), options.preprocessor.begin(), options.preprocessor.end());
     preprocess.insert(preprocess.end(), {"-x", "c++", program.files[0].first, "-o", "cuda.ii"});
@@ -206,7 +206,7 @@ nvrtcResult nvrtcCreateProgram(Program** program, const char* source, const char
     for (int i = 0; i < header_count; i++) made.files.emplace_back(header_names[i], headers[i]);
     for (const auto& [file, text] : made.files)
         REQUIRE(stays_in_folder(file), NVRTC_ERROR_INVALID_INPUT,
-                "the stand-in needs plain relative file names");
+                "the emulator needs plain relative file names");
     *program = new Program(std::move(made));
     return NVRTC_SUCCESS;
 }
@@ -217,7 +217,7 @@ nvrtcResult nvrtcCompileProgram(Program* program, int option_count, const char* 
     Options options;
     for (int i = 0; i < option_count; i++) {
         if (parse(option_texts[i], options)) continue;
-        program->log = std::string("the stand-in does not know the option ") + option_texts[i];
+        program->log = std::string("the emulator does not know the option ") + option_texts[i];
         return NVRTC_ERROR_INVALID_OPTION;
     }
     counter("compiles")++;

@@ -1,4 +1,4 @@
-// What compiled kernels and the stand-in's driver share. Like all of the shim, it needs no standard header.
+// What compiled kernels and the emulator's driver share. Like all of the shim, it needs no standard header.
 #pragma once
 
 struct uint3 {

@@ -36,7 +36,7 @@ inline bool isfinite(double x) { return __builtin_isfinite(x); }
 inline bool isnan(double x) { return __builtin_isnan(x); }
 inline bool isinf(double x) { return __builtin_isinf(x); }
 
-// The fast forms are built as the card builds them, so their error grows with the argument in the same way.
+// The fast forms are built as the GPU builds them, so their error grows with the argument in the same way.
 inline float __expf(float x) { return exp2f(x * 1.442695041f); }
 inline float __log2f(float x) { return log2f(x); }
 inline float __logf(float x) { return log2f(x) * 0.693147181f; }

@@ -1,4 +1,4 @@
-// The host twins of the wrappers in kernels/cuda/ptx.cuh.
+// Host implementations of the inline-PTX wrappers in kernels/cuda/ptx.cuh.
 #pragma once
 #include "abi.h"
 #include "arithmetic.h"

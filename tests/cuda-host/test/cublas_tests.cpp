@@ -26,7 +26,7 @@ std::vector<char> encode(const std::vector<float>& values, int type) {
 }
 
 // Padded leading dimensions and strides, whose gaps in C must stay as they are.
-void check_product(int input, int output, int op_a, int op_b, float beta) {
+void check_gemm(int input, int output, int op_a, int op_b, float beta) {
     constexpr int M = 19, N = 6, K = 7, BATCH = 2, LDA = 21, LDB = 9, LDC = 20, STRIDE = 401;
     const float alpha = 2;
     const auto a = small_numbers(BATCH * STRIDE, 1), b = small_numbers(BATCH * STRIDE, 2);
@@ -52,12 +52,12 @@ void check_product(int input, int output, int op_a, int op_b, float beta) {
     CHECK(download(out, bytes.size()) == bytes);
 }
 
-void products() {
+void gemms() {
     for (int input : {CUDA_R_32F, CUDA_R_16F, CUDA_R_16BF})
         for (int output : {input, int(CUDA_R_32F)})
             for (int op_a : {CUBLAS_OP_N, CUBLAS_OP_T})
                 for (int op_b : {CUBLAS_OP_N, CUBLAS_OP_T})
-                    for (float beta : {0, 1, -3}) check_product(input, output, op_a, op_b, beta);
+                    for (float beta : {0, 1, -3}) check_gemm(input, output, op_a, op_b, beta);
 }
 
 // A valid call on operands with no room to spare, for a test to spoil.
@@ -111,7 +111,7 @@ void bad_types() {
             {.a_type = CUDA_R_16F, .b_type = CUDA_R_16F, .c_type = CUDA_R_16BF}});
 }
 
-void captured_product() {
+void captured_gemm() {
     Blas* handle = new_handle();
     float *a = upload<float>({3}), *c = upload<float>({1}), scalar = 2;
     Graph* graph;
@@ -129,12 +129,12 @@ void captured_product() {
 } // namespace
 
 const std::vector<Test> CUBLAS_TESTS = {
-    {"products in each type and layout", products},
+    {"GEMMs in each type and layout", gemms},
     {"bad leading dimensions", bad_leading_dimensions},
     {"bad extents", bad_extents},
     {"bad types", bad_types},
     {"no bf16 before sm_80",
      [] { expect(CUBLAS_STATUS_NOT_SUPPORTED, {{.a_type = CUDA_R_16BF, .b_type = CUDA_R_16BF}}); }, nullptr,
      "CUDA_HOST_ARCH=75"},
-    {"a captured product keeps its scalars", captured_product},
+    {"a captured GEMM keeps its scalars", captured_gemm},
 };

@@ -162,7 +162,7 @@ void threads_work_at_once() {
     std::jthread first(work, 100), second(work, 200), third(work, 300);
 }
 
-void cards_keep_their_own_handles() {
+void gpus_keep_their_own_handles() {
     Stream* first = stream();
     Context* second;
     CHECK(cuDevicePrimaryCtxRetain(&second, 2) == CUDA_ERROR_INVALID_DEVICE);
@@ -228,8 +228,8 @@ const std::vector<Test> DRIVER_TESTS = {
     {"captures forbid waiting and allocating", captures_forbid_waiting_and_allocating},
     {"only a global capture binds other threads", only_a_global_capture_binds_other_threads},
     {"threads work at once, each with a context", threads_work_at_once},
-    {"cards keep their own handles", cards_keep_their_own_handles, nullptr, "CUDA_HOST_CARDS=2"},
-    {"no card", [] { CHECK(cuInit(0) == CUDA_ERROR_NO_DEVICE); }, nullptr, "CUDA_HOST_CARDS=0"},
+    {"GPUs keep their own handles", gpus_keep_their_own_handles, nullptr, "CUDA_HOST_GPUS=2"},
+    {"no GPU", [] { CHECK(cuInit(0) == CUDA_ERROR_NO_DEVICE); }, nullptr, "CUDA_HOST_GPUS=0"},
     {"an old driver", old_driver, nullptr, "CUDA_HOST_DRIVER=11080"},
     {"bad images and names", modules},
     {"another architecture", another_architecture, nullptr, "CUDA_HOST_ARCH=75"},

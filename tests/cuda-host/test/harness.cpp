@@ -92,7 +92,7 @@ static bool behaves(const Test& test, const char* order) {
 int main() {
     const rlimit no_core_dumps = {0, 0};
     setrlimit(RLIMIT_CORE, &no_core_dumps);
-    for (const char* name : {"ARCH", "MEMORY", "DRIVER", "CARDS", "BREAK"})
+    for (const char* name : {"ARCH", "MEMORY", "DRIVER", "GPUS", "BREAK"})
         unsetenv((std::string("CUDA_HOST_") + name).c_str());
     test_kernels =
         compile(read_file("test/kernels.cu"), {"--gpu-architecture=sm_90", "--std=c++17", "-DBLOCK=96"});
@@ -109,6 +109,6 @@ int main() {
                 failed++;
         }
     }
-    printf("stand-in: %d passed, %d failed, %d need SANITIZE=1\n", passed, failed, skipped);
+    printf("emulator: %d passed, %d failed, %d need SANITIZE=1\n", passed, failed, skipped);
     return failed != 0;
 }

@@ -1,4 +1,4 @@
-// The stand-in's own tests. Each runs in a process of its own, with its own settings, and may be meant to
+// The emulator's own tests. Each runs in a process of its own, with its own settings, and may be meant to
 // die.
 #pragma once
 #include <cmath>
@@ -80,7 +80,7 @@ struct Compiled {
 Compiled compile(const std::string& source, const std::vector<const char*>& options);
 extern Compiled test_kernels; // kernels.cu, for sm_90
 
-// Gives this thread the first card's context, and a stream. A test's first use of the card calls it.
+// Gives this thread the first GPU's context, and a stream. A test's first use of the GPU calls it.
 Stream* stream();
 Function* kernel(const char* name);
 

@@ -73,14 +73,14 @@ unsigned short* upload_bf16(const std::vector<float>& values) {
     return upload(bits);
 }
 
-void tensor_product(int pending, int rows = 13) {
+void mma_matmul(int pending, int rows = 13) {
     constexpr int K = 48, ROWS = 13;
     const auto a = small_numbers(ROWS * K, 2), b = small_numbers(K * 16, 3);
     std::vector<float> expected(16 * 16);
     for (int i = 0; i < ROWS * 16; i++)
         for (int k = 0; k < K; k++) expected[i] += a[i / 16 * K + k] * b[k * 16 + i % 16];
     float* c = allocate<float>(16 * 16);
-    run("tensor_product", {1, 32, 2048}, upload_bf16(a), upload_bf16(b), c, K, rows, pending);
+    run("mma_matmul", {1, 32, 2048}, upload_bf16(a), upload_bf16(b), c, K, rows, pending);
     CHECK(download(c, 16 * 16) == expected);
 }
 
@@ -121,7 +121,7 @@ const std::vector<Test> KERNEL_TESTS = {
     {"a barrier orders shared memory", [] { shift(32, true), shift(-32, true), shift(1, true); }},
     {"warp functions", warp_functions},
     {"conversions", conversions},
-    {"a product on tensor cores", [] { tensor_product(1); }},
+    {"a matmul on tensor cores", [] { mma_matmul(1); }},
     {"shared memory starts as NaN in each block", shared_memory_starts_as_nan},
     {"accesses at the edges are allowed", accesses_at_the_edges},
 
@@ -151,8 +151,8 @@ const std::vector<Test> KERNEL_TESTS = {
      "only 40 of 64 threads reach kernels.cu"},
     {"a barrier in each branch", [] { run("diverge", {1, 64}, 1); }, "divergent code: threads wait at"},
     {"a warp split between two kinds of wait", [] { run("diverge", {1, 64}, 2); }, "deadlock"},
-    {"wrong cp.async wait count", [] { tensor_product(2); }, "== expected"},
-    {"cp.async past global memory", [] { tensor_product(1, 14); }, "not in global memory"},
+    {"wrong cp.async wait count", [] { mma_matmul(2); }, "== expected"},
+    {"cp.async past global memory", [] { mma_matmul(1, 14); }, "not in global memory"},
     {"misaligned ldmatrix", [] { run("load_from", {1, 32, 32}, nullptr, 8); }, "not 16-byte aligned"},
     {"ldmatrix from global memory", [] { run("load_from", {1, 32}, allocate<float>(8), 0); },
      "not in shared"},

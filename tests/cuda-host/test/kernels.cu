@@ -61,7 +61,7 @@ extern "C" __global__ void convert(const float* x, unsigned* out) {
 // c[16, 16] = a[16, k] * b[k, 16], by one warp, through two buffers. Rows of `a` from `rows` on count as
 // zero.
 template <int PENDING>
-__device__ void product(const unsigned short* a, const unsigned short* b, float* c, int k, int rows) {
+__device__ void matmul(const unsigned short* a, const unsigned short* b, float* c, int k, int rows) {
     auto tiles = reinterpret_cast<unsigned short (*)[2][16][16]>(dynamic_shared());
     const int lane = threadIdx.x, row = lane % 16, column = lane / 16 * 8;
     auto fetch = [&](int step) {
@@ -89,9 +89,9 @@ __device__ void product(const unsigned short* a, const unsigned short* b, float*
             c[(lane / 4 + i / 2 * 8) * 16 + half * 8 + lane % 4 * 2 + i % 2] = acc[half][i];
 }
 
-extern "C" __global__ void tensor_product(const unsigned short* a, const unsigned short* b, float* c, int k,
-                                          int rows, int pending) {
-    pending == 1 ? product<1>(a, b, c, k, rows) : product<2>(a, b, c, k, rows);
+extern "C" __global__ void mma_matmul(const unsigned short* a, const unsigned short* b, float* c, int k,
+                                      int rows, int pending) {
+    pending == 1 ? matmul<1>(a, b, c, k, rows) : matmul<2>(a, b, c, k, rows);
 }
 
 extern "C" __global__ void read_shared(float* out) {

@@ -25,7 +25,7 @@ unsafe impl GlobalAlloc for Counting {
     }
 
     unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
-        // SAFETY: as above.
+        // SAFETY: the pointer came from the system's allocator, with this layout.
         unsafe { System.dealloc(pointer, layout) }
     }
 }
@@ -36,7 +36,7 @@ static ALLOCATOR: Counting = Counting;
 #[derive(Debug, Default, PartialEq)]
 struct Calls {
     waits: u64,
-    /// On the card, on the heap, or by NVRTC.
+    /// GPU allocations, heap allocations and NVRTC compilations.
     allocations: u64,
     launches: u64,
     graphs: u64,
@@ -44,16 +44,16 @@ struct Calls {
 
 /// What this thread asks of the driver during `work`.
 fn calls(work: impl FnOnce() -> Result<()>) -> Result<Calls> {
-    // SAFETY: the stand-in's README gives this signature.
+    // SAFETY: the emulator's README gives this signature.
     let count = unsafe { *sys::culib().get::<extern "C" fn(*const c_char) -> u64>(b"cuda_host_count")? };
-    let names = [c"waits", c"allocations", c"compiles", c"launches", c"products", c"graph_launches"];
+    let names = [c"waits", c"allocations", c"compiles", c"launches", c"matmuls", c"graph_launches"];
     let before = names.map(|name| count(name.as_ptr()));
     let heap = HEAP_ALLOCATIONS.get();
     work()?;
-    let [waits, on_gpu, compiles, kernels, products, graphs] =
+    let [waits, on_gpu, compiles, kernels, matmuls, graphs] =
         std::array::from_fn(|i| count(names[i].as_ptr()) - before[i]);
     let allocations = on_gpu + compiles + HEAP_ALLOCATIONS.get() - heap;
-    Ok(Calls { waits, allocations, launches: kernels + products, graphs })
+    Ok(Calls { waits, allocations, launches: kernels + matmuls, graphs })
 }
 
 fn model(mut config: serde_json::Value, device: &Device) -> Result<Model> {
@@ -62,7 +62,7 @@ fn model(mut config: serde_json::Value, device: &Device) -> Result<Model> {
 }
 
 #[test]
-#[ignore = "needs the stand-in"]
+#[ignore = "needs the emulator"]
 fn a_training_step_waits_only_for_the_experts_counts() -> Result<()> {
     let cases = |(name, config): (_, serde_json::Value)| {
         [(name, config.clone(), OptimizerConfig::adamw(0.01)), (name, config, OptimizerConfig::muon(0.01))]
@@ -79,7 +79,9 @@ fn a_training_step_waits_only_for_the_experts_counts() -> Result<()> {
             model.backpropagate(&batch)?;
             optimizer.step()
         };
-        (0..5).try_for_each(|_| step())?;
+        for _ in 0..5 {
+            step()?;
+        }
         let Calls { waits, allocations, .. } = calls(step)?;
         assert_eq!((waits, allocations), (if name == "moe" { 2 } else { 0 }, 0), "{name}, {rule:?}");
     }
@@ -87,7 +89,7 @@ fn a_training_step_waits_only_for_the_experts_counts() -> Result<()> {
 }
 
 #[test]
-#[ignore = "needs the stand-in"]
+#[ignore = "needs the emulator"]
 fn a_decoding_step_is_one_graph_until_something_moves() -> Result<()> {
     for (name, config) in architectures() {
         let device = open_gpu();
@@ -109,7 +111,7 @@ fn a_decoding_step_is_one_graph_until_something_moves() -> Result<()> {
 }
 
 #[test]
-#[ignore = "needs the stand-in"]
+#[ignore = "needs the emulator"]
 fn an_engines_step_is_one_graph_and_the_sampler() -> Result<()> {
     for (name, config) in architectures() {
         let mut options = EngineOptions::default();
@@ -123,9 +125,16 @@ fn an_engines_step_is_one_graph_and_the_sampler() -> Result<()> {
         let mut engine = Engine::new(LanguageModel::new(model(config, &open_gpu())?, None), &options)?;
         engine.add(&[1; 60], &sampling)?;
         engine.add(&[2], &Sampling::greedy(20))?;
-        let mut step = || calls(|| engine.step().map(|updates| updates.for_each(drop)));
+        let mut step = || {
+            calls(|| {
+                for _update in engine.step()? {}
+                Ok(())
+            })
+        };
         // The prompt takes nine steps. The steady ones then cross into a second page.
-        (0..11).try_for_each(|_| step().map(drop))?;
+        for _ in 0..11 {
+            step()?;
+        }
         for _ in 0..8 {
             assert_eq!(step()?, Calls { graphs: 1, launches: 1, waits: 1, allocations: 0 }, "{name}");
         }
@@ -134,21 +143,21 @@ fn an_engines_step_is_one_graph_and_the_sampler() -> Result<()> {
 }
 
 #[test]
-#[ignore = "needs the stand-in"]
+#[ignore = "needs the emulator"]
 fn a_norm_takes_over_the_residual_add_before_it() -> Result<()> {
     let device = open_gpu();
     let [_, (_, llama), _] = architectures();
     let mut model = model(llama, &device)?;
     let ids = Tensor::from_slice(&[1; 9], [1, 9], &device)?;
     let mut logits = model.build(Build::evaluation([1, 9]))?.new_output()?;
-    // A block is two norms, four products, RoPE, attention and the gate; then come a norm and the head.
+    // A block is two norms, four matmuls, RoPE, attention and the gate; then come a norm and the head.
     assert_eq!(calls(|| model.forward(&ids, &mut logits))?.launches, 1 + 2 * 9 + 2);
     Ok(())
 }
 
-/// The stand-in runs a stream's work only when that stream is waited for.
+/// The emulator runs a stream's work only when that stream is waited for.
 #[test]
-#[ignore = "needs the stand-in"]
+#[ignore = "needs the emulator"]
 fn work_goes_to_the_callers_stream() -> Result<()> {
     let mut stream = std::ptr::null_mut();
     let mut seen = [0f32; 2];

@@ -1,4 +1,4 @@
-//! What only the host stand-in can show: it counts the driver's calls, and plays cards that are old, small or wrong.
+//! What only the emulator can show: it counts the driver's calls, and can be an old, small or faulty GPU.
 
 mod hot_path;
 mod process;

@@ -1,4 +1,4 @@
-//! The command, on cards and installations that are not as they should be.
+//! The command, on GPUs and installations that are not as they should be.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -9,13 +9,13 @@ use tempfile::TempDir;
 
 use crate::models::{architectures, write_config};
 
-struct Said {
+struct Outcome {
     succeeded: bool,
     json: Value,
     errors: String,
 }
 
-fn mila(arguments: &[&str], settings: &[(&str, &str)]) -> Said {
+fn mila(arguments: &[&str], settings: &[(&str, &str)]) -> Outcome {
     let mut command = Command::new(env!("CARGO_BIN_EXE_mila"));
     let output = command
         .args(arguments)
@@ -27,7 +27,7 @@ fn mila(arguments: &[&str], settings: &[(&str, &str)]) -> Said {
     let json = serde_json::from_slice(&output.stdout).unwrap_or_default();
     let errors = String::from_utf8(output.stderr).unwrap();
     assert!(matches!(output.status.code(), Some(0 | 1)), "{errors}");
-    Said { succeeded: output.status.success(), json, errors }
+    Outcome { succeeded: output.status.success(), json, errors }
 }
 
 fn text(path: &Path) -> &str {
@@ -35,7 +35,7 @@ fn text(path: &Path) -> &str {
 }
 
 /// Trains the small GPT-2 for two steps, into `run` within `folder`.
-fn train(folder: &TempDir, run: &str, precision: &str, settings: &[(&str, &str)]) -> Said {
+fn train(folder: &TempDir, run: &str, precision: &str, settings: &[(&str, &str)]) -> Outcome {
     let config = write_config(folder.path(), &architectures()[0].1);
     let out = folder.path().join(run);
     let precision = format!("train.precision={precision}");
@@ -45,8 +45,8 @@ fn train(folder: &TempDir, run: &str, precision: &str, settings: &[(&str, &str)]
     )
 }
 
-fn loss(said: &Said) -> f64 {
-    said.json["val_loss"].as_f64().unwrap_or_else(|| panic!("{}", said.errors))
+fn loss(outcome: &Outcome) -> f64 {
+    outcome.json["val_loss"].as_f64().unwrap_or_else(|| panic!("{}", outcome.errors))
 }
 
 /// A cache with the compiled kernels but no verdicts.
@@ -64,9 +64,9 @@ fn fresh_cache(folder: &TempDir) -> PathBuf {
 }
 
 /// The kernels that `doctor` reports as wrong.
-fn faults(said: &Said) -> Vec<String> {
-    let checks = said.json["cuda"]["cards"][0]["checks"].as_array().unwrap();
-    assert!(checks.len() > 40, "{}", said.json);
+fn faults(outcome: &Outcome) -> Vec<String> {
+    let checks = outcome.json["cuda"]["cards"][0]["checks"].as_array().unwrap();
+    assert!(checks.len() > 40, "{}", outcome.json);
     checks
         .iter()
         .filter(|check| !check["fault"].is_null())
@@ -75,23 +75,23 @@ fn faults(said: &Said) -> Vec<String> {
 }
 
 #[test]
-#[ignore = "needs the stand-in"]
-fn a_sound_card_is_the_default_and_passes_every_check() {
-    let said = mila(&["doctor"], &[]);
+#[ignore = "needs the emulator"]
+fn a_sound_gpu_is_the_default_and_passes_every_check() {
+    let outcome = mila(&["doctor"], &[]);
     assert_eq!(
-        (faults(&said), said.json["device"].as_str(), said.errors.as_str()),
+        (faults(&outcome), outcome.json["device"].as_str(), outcome.errors.as_str()),
         (vec![], Some("cuda:0"), "")
     );
     assert_eq!(mila(&["doctor"], &[("DEV", "cpu")]).json["device"], "cpu");
     assert_eq!(mila(&["doctor", "--device", "cuda"], &[("DEV", "cpu")]).json["device"], "cuda:0");
-    assert!(mila(&["inspect", "bench/char", "--device", "cuda:1"], &[("CUDA_HOST_CARDS", "2")]).succeeded);
+    assert!(mila(&["inspect", "bench/char", "--device", "cuda:1"], &[("CUDA_HOST_GPUS", "2")]).succeeded);
     assert!(mila(&["inspect", "bench/char", "--device", "cuda:1"], &[]).errors.contains("numbered from 0"));
     // Only the CPU has f64.
     assert!(mila(&["gradcheck", "bench/char"], &[]).succeeded);
 }
 
 #[test]
-#[ignore = "needs the stand-in"]
+#[ignore = "needs the emulator"]
 fn a_wrong_kernel_falls_back_with_a_warning_and_is_remembered() {
     let folder = tempfile::tempdir().unwrap();
     let cache = fresh_cache(&folder);
@@ -112,7 +112,7 @@ fn a_wrong_kernel_falls_back_with_a_warning_and_is_remembered() {
 }
 
 #[test]
-#[ignore = "needs the stand-in"]
+#[ignore = "needs the emulator"]
 fn a_damaged_kernel_is_compiled_again_and_the_others_are_not() {
     let folder = tempfile::tempdir().unwrap();
     let cache = fresh_cache(&folder);
@@ -125,8 +125,8 @@ fn a_damaged_kernel_is_compiled_again_and_the_others_are_not() {
     let written =
         || files.iter().map(|file| file.metadata().unwrap().modified().unwrap()).collect::<Vec<_>>();
     let before = written();
-    let said = train(&folder, "run", "f32", &[("MILA_CACHE", text(&cache))]);
-    assert!(said.succeeded && !said.errors.contains("warning"), "{}", said.errors);
+    let outcome = train(&folder, "run", "f32", &[("MILA_CACHE", text(&cache))]);
+    assert!(outcome.succeeded && !outcome.errors.contains("warning"), "{}", outcome.errors);
     let again: Vec<_> =
         files.iter().zip(before).zip(written()).filter(|((_, before), after)| before != after).collect();
     assert!(
@@ -136,16 +136,16 @@ fn a_damaged_kernel_is_compiled_again_and_the_others_are_not() {
 }
 
 #[test]
-#[ignore = "needs the stand-in"]
-fn a_card_before_sm_80_works_in_f32() {
+#[ignore = "needs the emulator"]
+fn a_gpu_before_sm_80_works_in_f32() {
     let folder = tempfile::tempdir().unwrap();
     let old = [("CUDA_HOST_ARCH", "75")];
-    assert!(train(&folder, "refused", "bf16", &old).errors.contains("needs a CUDA card from sm_80"));
-    let on_gpu = train(&folder, "card", "auto", &old);
+    assert!(train(&folder, "refused", "bf16", &old).errors.contains("from sm_80"));
+    let on_gpu = train(&folder, "gpu", "auto", &old);
     let on_cpu = train(&folder, "cpu", "f32", &[("DEV", "cpu")]);
     assert!((loss(&on_gpu) - loss(&on_cpu)).abs() < 1e-4);
 
-    let run = folder.path().join("card");
+    let run = folder.path().join("gpu");
     let generate = [
         "generate",
         text(&run),
@@ -164,14 +164,14 @@ fn a_card_before_sm_80_works_in_f32() {
 }
 
 #[test]
-#[ignore = "needs the stand-in"]
-fn a_card_that_cannot_open_says_why_whether_or_not_it_was_asked_for() {
-    let stand_in = std::env::split_paths(&std::env::var_os("LD_LIBRARY_PATH").unwrap())
+#[ignore = "needs the emulator"]
+fn a_gpu_that_cannot_open_says_why_whether_or_not_it_was_asked_for() {
+    let emulator = std::env::split_paths(&std::env::var_os("LD_LIBRARY_PATH").unwrap())
         .find(|folder| folder.join("libcuda.so").exists());
     let only = |libraries: &[&str]| {
         let folder = tempfile::tempdir().unwrap();
         for name in libraries {
-            fs::copy(stand_in.as_ref().unwrap().join(name), folder.path().join(name)).unwrap();
+            fs::copy(emulator.as_ref().unwrap().join(name), folder.path().join(name)).unwrap();
         }
         folder
     };
@@ -199,21 +199,21 @@ fn a_card_that_cannot_open_says_why_whether_or_not_it_was_asked_for() {
 }
 
 #[test]
-#[ignore = "needs the stand-in"]
+#[ignore = "needs the emulator"]
 fn a_run_that_does_not_fit_says_what_it_needs_and_what_to_reduce() {
     let folder = tempfile::tempdir().unwrap();
     let config = write_config(folder.path(), &architectures()[0].1);
     let out = folder.path().join("run");
-    let said = mila(
+    let outcome = mila(
         &["train", text(&config), "--out", text(&out), "--set", "train.batch=5000"],
         &[("CUDA_HOST_MEMORY", "60000000")],
     );
     assert!(
         ["needs about", "free on cuda:0", "lower `train.batch`"]
             .iter()
-            .all(|part| said.errors.contains(part)),
+            .all(|part| outcome.errors.contains(part)),
         "{}",
-        said.errors
+        outcome.errors
     );
     assert!(!out.exists());
 }

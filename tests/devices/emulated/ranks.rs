@@ -1,4 +1,4 @@
-//! Several ranks that sum through NCCL. They are threads, and each has a device of its own on the one card.
+//! Several ranks that all-reduce through NCCL. They are threads, and each has a device of its own on the one GPU.
 
 use mila::Ranks;
 
@@ -7,8 +7,8 @@ use crate::common::runs::Scratch;
 use crate::support::open_gpu;
 
 #[test]
-#[ignore = "needs the stand-in"]
-fn ranks_on_cards_follow_one_with_equal_weights() {
+#[ignore = "needs the emulator"]
+fn ranks_on_gpus_follow_one_with_equal_weights() {
     let scratch = Scratch::new();
     // No number of ranks divides 5 sequences evenly.
     let config = scratch.config(&["train.batch=5", "train.steps=4", "report.sample_tokens=0"]);
