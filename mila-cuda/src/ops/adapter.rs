@@ -28,19 +28,23 @@ impl Adapter {
 pub struct Factors {
     input: Matrix,
     weight: Matrix,
-    /// Rows, columns and rank.
-    sizes: [usize; 3],
+    rows: usize,
+    columns: usize,
+    rank: usize,
 }
 
 impl Factors {
     pub fn new(
         gpu: &Gpu,
         elementwise: &Elementwise,
-        [input, weight]: [&Tensor; 2],
-        sizes @ [rows, columns, rank]: [usize; 3],
+        input: &Tensor,
+        weight: &Tensor,
+        rows: usize,
+        columns: usize,
+        rank: usize,
     ) -> Result<Self> {
         let weight = elementwise.operand(gpu, &Weights::Dense(weight.clone()), columns, rank)?;
-        Ok(Self { input: gpu.matrix(gpu.read(input, rows * rank)?, rows, rank), weight, sizes })
+        Ok(Self { input: gpu.matrix(gpu.read(input, rows * rank)?, rows, rank), weight, rows, columns, rank })
     }
 
     /// `output += input[chunk] * weight^T`
@@ -57,7 +61,7 @@ impl Factors {
         grads: &mut AdapterGrads<'_>,
     ) -> Result<()> {
         let turn = gpu.turn()?;
-        let [rows, columns, rank] = self.sizes;
+        let Self { rows, columns, rank, .. } = *self;
         let input_grad = gpu.matrix(gpu.write(grads.input, rows * rank)?, rows, rank);
         turn.multiply(output_grad, self.weight, input_grad.row_block(chunk.clone()), false)?;
         if let Some(weight_grad) = &mut grads.weight {
@@ -76,7 +80,7 @@ impl AdapterOp for Adapter {
         // The lock keeps other threads from reusing the conversion buffer while it holds this weight.
         let _turn = gpu.turn()?;
         let output = gpu.matrix(gpu.write(output, rows * outputs)?, rows, outputs);
-        let factors = Factors::new(gpu, &self.elementwise, [input, weight], [rows, columns.len(), rank])?;
+        let factors = Factors::new(gpu, &self.elementwise, input, weight, rows, columns.len(), rank)?;
         factors.add_to(gpu, 0..rows, output.columns(columns))
     }
 
@@ -92,7 +96,7 @@ impl AdapterOp for Adapter {
         let rows = input.shape().rows();
         let _turn = gpu.turn()?;
         let grad = gpu.matrix(gpu.read(output_grad, rows * outputs)?, rows, outputs);
-        let factors = Factors::new(gpu, &self.elementwise, [input, weight], [rows, columns.len(), rank])?;
+        let factors = Factors::new(gpu, &self.elementwise, input, weight, rows, columns.len(), rank)?;
         factors.backward(gpu, 0..rows, grad.columns(columns), &mut grads)
     }
 }

@@ -110,7 +110,7 @@ impl HeadOp for Head {
                 turn.multiply(input, weight.row_block(ids.clone()).transposed(), logits.columns(ids), false)?;
             }
             let factors = adapter.as_ref().map(|&HeadAdapter { input, weight, .. }| {
-                Factors::new(gpu, &self.elementwise, [input, weight], [rows, vocab, weight.shape().width()])
+                Factors::new(gpu, &self.elementwise, input, weight, rows, vocab, weight.shape().width())
             });
             let factors = factors.transpose()?;
             if let Some(factors) = &factors {

@@ -140,7 +140,7 @@ fn a_damaged_kernel_is_compiled_again_and_the_others_are_not() {
 fn a_gpu_before_sm_80_works_in_f32() {
     let folder = tempfile::tempdir().unwrap();
     let old = [("CUDA_HOST_ARCH", "75")];
-    assert!(train(&folder, "refused", "bf16", &old).errors.contains("from sm_80"));
+    assert!(train(&folder, "refused", "bf16", &old).errors.contains("needs a CUDA GPU from sm_80"));
     let on_gpu = train(&folder, "gpu", "auto", &old);
     let on_cpu = train(&folder, "cpu", "f32", &[("DEV", "cpu")]);
     assert!((loss(&on_gpu) - loss(&on_cpu)).abs() < 1e-4);
