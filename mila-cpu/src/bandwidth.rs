@@ -1,4 +1,4 @@
-//! Reading memory with nothing else to do, which is the ceiling of decoding.
+//! The bandwidth probe: reading memory with nothing else to do. Its rate is the limit of decoding speed.
 
 use crate::engine::Engine;
 use crate::simd::{Simd, Vector};
@@ -7,6 +7,7 @@ use crate::simd::{Simd, Vector};
 const STREAMS: usize = 4;
 /// The values of one stream of a task. It is no power of two, so the streams fall in different cache sets.
 const STREAM: usize = 65 << 10 | 256;
+/// The f32 values of a cache line.
 const LINE: usize = 16;
 
 /// Reads nearly all of `values` on every thread, and gives the bytes read.
@@ -22,7 +23,7 @@ pub fn read<S: Simd<T = f32>>(engine: &Engine<S>, values: &[f32]) -> usize {
             for at in (0..STREAM).step_by(LINE) {
                 for (stream, sum) in sums.iter_mut().enumerate() {
                     let line = &own[stream * STREAM + at..][..LINE];
-                    s.prefetch(line.as_ptr().wrapping_byte_add(S::AHEAD.max(1024)));
+                    s.prefetch(line.as_ptr().wrapping_byte_add(S::PREFETCH_BYTES.max(1024)));
                     for i in s.steps(LINE) {
                         *sum = *sum + s.load(line, i);
                     }

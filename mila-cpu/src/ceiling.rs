@@ -1,4 +1,4 @@
-//! How fast this machine can multiply and add.
+//! Measures this machine's peak FLOP/s, with FMAs on registers.
 
 use std::hint::black_box;
 use std::time::Instant;
@@ -22,7 +22,9 @@ pub fn flops<S: Simd>(engine: &Engine<S>) -> f64 {
             |_, _| {
                 let factor = s.constant(black_box(1e-3));
                 let mut sums = [s.zero(); CHAINS];
-                sums.iter_mut().for_each(|sum| *sum = black_box(factor));
+                for sum in &mut sums {
+                    *sum = black_box(factor);
+                }
                 for _ in 0..ROUNDS {
                     for sum in &mut sums {
                         *sum = sum.mul_add(factor, factor);

@@ -18,7 +18,7 @@ pub struct Engine<S> {
     pub pool: Arc<Pool>,
 }
 
-/// Outputs that can be dealt out to tasks.
+/// Outputs that can be split among tasks, each of which gets a part of its own.
 pub trait Split: Sync {
     type Part<'p>
     where
@@ -31,7 +31,7 @@ pub trait Split: Sync {
     unsafe fn part(&self, task: usize) -> Self::Part<'_>;
 }
 
-/// A matrix in bands of this many rows. A part is the band and its rows within the whole.
+/// A matrix in blocks of this many rows. A part is the block's rows within the whole, and the block.
 pub struct RowBlocks<'a, T>(pub MatrixMut<'a, T>, pub usize);
 
 impl<T: Element> Split for RowBlocks<'_, T> {
@@ -47,12 +47,12 @@ impl<T: Element> Split for RowBlocks<'_, T> {
     #[inline(always)]
     unsafe fn part(&self, task: usize) -> Self::Part<'_> {
         let rows = piece(task, self.1, self.0.rows());
-        // SAFETY: the bands of different tasks do not overlap.
+        // SAFETY: the blocks of different tasks do not overlap.
         (rows.clone(), unsafe { self.0.claim(rows, 0..self.0.cols()) })
     }
 }
 
-/// A matrix in strips of this many columns. A part is the strip and its columns within the whole.
+/// A matrix in blocks of this many columns. A part is the block's columns within the whole, and the block.
 pub struct ColumnBlocks<'a, T>(pub MatrixMut<'a, T>, pub usize);
 
 impl<T: Element> Split for ColumnBlocks<'_, T> {
@@ -68,12 +68,12 @@ impl<T: Element> Split for ColumnBlocks<'_, T> {
     #[inline(always)]
     unsafe fn part(&self, task: usize) -> Self::Part<'_> {
         let cols = piece(task, self.1, self.0.cols());
-        // SAFETY: the strips of different tasks do not overlap.
+        // SAFETY: the blocks of different tasks do not overlap.
         (cols.clone(), unsafe { self.0.claim(0..self.0.rows(), cols) })
     }
 }
 
-/// A slice in runs of [`GRAIN`]. A part is the run and its place within the whole.
+/// A slice in chunks of [`GRAIN`] elements. A part is the chunk's range within the whole, and the chunk.
 pub struct Runs<'a, T>(ColumnBlocks<'a, T>);
 
 impl<'a, T: Element> Runs<'a, T> {
@@ -125,7 +125,8 @@ pub fn rows_per_task(width: usize) -> usize {
 }
 
 impl<S: Simd> Engine<S> {
-    /// Runs `task` for each index. Mark the closure `#[inline(always)]`, here and below.
+    /// Runs `task` for each index. Here, in `split` and in `rows`, mark the closure `#[inline(always)]`, or it is
+    /// compiled without the instruction set.
     pub fn tasks(&self, count: usize, task: impl Fn(usize, Scratch<'_>) + Sync) {
         self.pool.run(count, &|index, scratch| {
             self.simd.run(
@@ -152,9 +153,9 @@ impl<S: Simd> Engine<S> {
         self.split(
             &mut RowBlocks(output, grain),
             #[inline(always)]
-            |(rows, mut band)| {
+            |(rows, mut block)| {
                 for (within, row) in rows.enumerate() {
-                    task(row, band.row(within));
+                    task(row, block.row(within));
                 }
             },
         );

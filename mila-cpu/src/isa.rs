@@ -24,12 +24,12 @@ pub enum Isa {
 impl Isa {
     const ALL: [Self; 4] = [Self::Avx512, Self::Avx2, Self::Neon, Self::Portable];
 
-    /// Those that this machine has, fastest first.
+    /// The instruction sets that this machine has, fastest first.
     pub fn available() -> Vec<Self> {
         Self::ALL.into_iter().filter(|&isa| simd::Token::detect(isa).is_some()).collect()
     }
 
-    /// As the `MILA_ISA` variable spells it.
+    /// The name, as the `MILA_ISA` variable spells it.
     pub fn name(self) -> &'static str {
         match self {
             Self::Avx512 => "avx512",

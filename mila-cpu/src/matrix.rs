@@ -6,7 +6,7 @@ use std::ops::Range;
 use anyhow::{Result, ensure};
 use mila_core::{Element, Tensor};
 
-/// Elements at `row * row_stride + col * col_stride`.
+/// A view to read from, with its elements at `row * row_stride + col * col_stride`.
 #[derive(Clone, Copy)]
 pub struct Matrix<'a, T> {
     start: *const T,

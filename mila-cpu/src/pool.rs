@@ -1,4 +1,4 @@
-//! A thread pool whose hand-over costs about a microsecond and allocates nothing.
+//! A work-stealing thread pool, whose dispatch costs about a microsecond and allocates nothing.
 //!
 //! A job is a count of tasks. Each thread starts on its own share, so that successive jobs find their rows
 //! in the same cache, and then steals from the others. The caller works too, and waits only for threads
@@ -22,27 +22,32 @@ const YIELDS: usize = 400;
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C, align(64))]
-struct Line([u8; 64]);
+struct CacheLine([u8; 64]);
 
 /// The memory of the thread that runs a task, with unspecified contents.
-pub struct Scratch<'a>(&'a mut [Line], &'a mut Option<usize>);
+pub struct Scratch<'a> {
+    /// What `take` has not handed out yet.
+    free: &'a mut [CacheLine],
+    /// The key that was last given to `still_holds` in this job.
+    key: &'a mut Option<usize>,
+}
 
 impl<'a> Scratch<'a> {
     /// The bytes to [`reserve`](Pool::reserve) for pieces of `T` with these lengths.
     pub fn bytes<T>(lengths: &[usize]) -> usize {
-        lengths.iter().map(|len| (len * size_of::<T>()).next_multiple_of(size_of::<Line>())).sum()
+        lengths.iter().map(|len| (len * size_of::<T>()).next_multiple_of(size_of::<CacheLine>())).sum()
     }
 
     /// Whether this thread's last task was of the same job and gave the same `key`, so that what it left is there.
     pub fn still_holds(&mut self, key: usize) -> bool {
-        self.1.replace(key) == Some(key)
+        self.key.replace(key) == Some(key)
     }
 
     /// Cuts off an aligned piece.
     pub fn take<T: Pod>(&mut self, len: usize) -> &'a mut [T] {
         let (piece, rest) =
-            std::mem::take(&mut self.0).split_at_mut(Self::bytes::<T>(&[len]) / size_of::<Line>());
-        self.0 = rest;
+            std::mem::take(&mut self.free).split_at_mut(Self::bytes::<T>(&[len]) / size_of::<CacheLine>());
+        self.free = rest;
         &mut bytemuck::cast_slice_mut(piece)[..len]
     }
 }
@@ -52,11 +57,11 @@ type Task<'a> = dyn Fn(usize, Scratch<'_>) + Sync + 'a;
 /// What one thread owns, on cache lines of its own.
 #[derive(Default)]
 #[repr(align(128))]
-struct Seat {
+struct ThreadState {
     /// How many tasks of this thread's share have been claimed.
     claimed: AtomicUsize,
     asleep: AtomicBool,
-    scratch: Mutex<Vec<Line>>,
+    scratch: Mutex<Vec<CacheLine>>,
 }
 
 struct Shared {
@@ -64,11 +69,12 @@ struct Shared {
     epoch: AtomicUsize,
     /// The workers that may be looking at the job.
     joined: AtomicUsize,
+    /// The open job's number of tasks, and its closure.
     job: UnsafeCell<(usize, *const Task<'static>)>,
     panicked: AtomicBool,
     stop: AtomicBool,
     spins: usize,
-    seats: Vec<Seat>,
+    states: Vec<ThreadState>,
 }
 
 // SAFETY: `job` is written only while no job is open and no worker is in one, and its task is `Sync`.
@@ -79,8 +85,8 @@ unsafe impl Send for Shared {}
 pub struct Pool {
     shared: Arc<Shared>,
     workers: Vec<JoinHandle<()>>,
-    /// One job at a time.
-    turn: Mutex<()>,
+    /// Held during a job, so that only one runs at a time.
+    job_lock: Mutex<()>,
 }
 
 /// Fails unless each of `threads` can have `bytes` of scratch, where it has `held` already.
@@ -95,7 +101,7 @@ impl Pool {
     /// The caller is one of the `threads`.
     pub fn new(threads: usize) -> Result<Self> {
         let idle: &Task = &|_, _| {};
-        let crowded = thread::available_parallelism().is_ok_and(|cores| threads > cores.get());
+        let oversubscribed = thread::available_parallelism().is_ok_and(|cores| threads > cores.get());
         let shared = Arc::new(Shared {
             epoch: AtomicUsize::new(0),
             joined: AtomicUsize::new(0),
@@ -103,14 +109,14 @@ impl Pool {
             panicked: AtomicBool::new(false),
             stop: AtomicBool::new(false),
             // A spinning thread would only keep a working one off its core.
-            spins: if crowded { 0 } else { SPINS },
-            seats: (0..threads).map(|_| Seat::default()).collect(),
+            spins: if oversubscribed { 0 } else { SPINS },
+            states: (0..threads).map(|_| ThreadState::default()).collect(),
         });
-        let mut pool = Self { shared, workers: Vec::new(), turn: Mutex::new(()) };
-        for seat in 1..threads {
+        let mut pool = Self { shared, workers: Vec::new(), job_lock: Mutex::new(()) };
+        for index in 1..threads {
             let shared = pool.shared.clone();
             let worker =
-                thread::Builder::new().name(format!("mila-{seat}")).spawn(move || shared.serve(seat));
+                thread::Builder::new().name(format!("mila-{index}")).spawn(move || shared.worker_loop(index));
             pool.workers
                 .push(worker.with_context(|| format!("can't start {threads} threads; ask for fewer"))?);
         }
@@ -118,44 +124,49 @@ impl Pool {
     }
 
     pub fn threads(&self) -> usize {
-        self.shared.seats.len()
+        self.shared.states.len()
     }
 
     /// Gives every thread at least `bytes` of scratch.
     pub fn reserve(&self, bytes: usize) -> Result<()> {
-        let lines = bytes.div_ceil(size_of::<Line>());
-        let seats = &self.shared.seats;
-        // The last seat is the last to grow.
-        let held = seats[seats.len() - 1].scratch.lock().len();
+        let lines = bytes.div_ceil(size_of::<CacheLine>());
+        let states = &self.shared.states;
+        // The last thread's scratch is the last to grow.
+        let held = states[states.len() - 1].scratch.lock().len();
         if lines <= held {
             return Ok(());
         }
-        expect_room_for_scratch(seats.len(), bytes, held * size_of::<Line>())?;
-        for seat in seats {
-            let mut scratch = seat.scratch.lock();
+        expect_room_for_scratch(states.len(), bytes, held * size_of::<CacheLine>())?;
+        for state in states {
+            let mut scratch = state.scratch.lock();
             let missing = lines.saturating_sub(scratch.len());
             scratch.try_reserve_exact(missing).context("out of memory: can't get a thread's scratch")?;
-            scratch.extend(std::iter::repeat_n(Line::zeroed(), missing));
+            scratch.extend(std::iter::repeat_n(CacheLine::zeroed(), missing));
         }
         Ok(())
     }
 
     /// Calls `task` once with each index below `tasks`. A task must not start a job.
     pub fn run(&self, tasks: usize, task: &Task<'_>) {
-        let _turn = self.turn.lock();
+        let _guard = self.job_lock.lock();
         let shared = &*self.shared;
         if tasks <= 1 || self.workers.is_empty() {
-            let mut scratch = shared.seats[0].scratch.lock();
+            let mut scratch = shared.states[0].scratch.lock();
             let mut key = None;
-            return (0..tasks).for_each(|index| task(index, Scratch(&mut scratch, &mut key)));
+            for index in 0..tasks {
+                task(index, Scratch { free: &mut scratch, key: &mut key });
+            }
+            return;
         }
         // SAFETY: no job is open, so nobody reads `job`. The lifetime is erased, but this call returns
         // only after every worker has left the job.
         unsafe { *shared.job.get() = (tasks, std::mem::transmute::<&Task<'_>, &Task<'static>>(task)) };
-        shared.seats.iter().for_each(|seat| seat.claimed.store(0, Relaxed));
+        for state in &shared.states {
+            state.claimed.store(0, Relaxed);
+        }
         shared.epoch.fetch_add(1, SeqCst);
-        for (worker, seat) in self.workers.iter().zip(&shared.seats[1..]).take(tasks - 1) {
-            if seat.asleep.load(SeqCst) {
+        for (worker, state) in self.workers.iter().zip(&shared.states[1..]).take(tasks - 1) {
+            if state.asleep.load(SeqCst) {
                 worker.thread().unpark();
             }
         }
@@ -167,19 +178,20 @@ impl Pool {
 }
 
 impl Shared {
+    /// Runs thread `own`'s share of the tasks, and then steals from the other shares.
     fn work(&self, own: usize, tasks: usize, task: &Task<'_>) {
-        let mut scratch = self.seats[own].scratch.lock();
+        let mut scratch = self.states[own].scratch.lock();
         let mut key = None;
-        let threads = self.seats.len();
+        let threads = self.states.len();
         let outcome = catch_unwind(AssertUnwindSafe(|| {
-            for seat in (own..threads).chain(0..own) {
-                let start = (seat * tasks).div_ceil(threads);
-                let end = ((seat + 1) * tasks).div_ceil(threads);
-                let claimed = &self.seats[seat].claimed;
+            for owner in (own..threads).chain(0..own) {
+                let start = (owner * tasks).div_ceil(threads);
+                let end = ((owner + 1) * tasks).div_ceil(threads);
+                let claimed = &self.states[owner].claimed;
                 while start + claimed.load(Relaxed) < end {
                     let index = start + claimed.fetch_add(1, Relaxed);
                     if index < end {
-                        task(index, Scratch(&mut scratch, &mut key));
+                        task(index, Scratch { free: &mut scratch, key: &mut key });
                     }
                 }
             }
@@ -200,16 +212,17 @@ impl Shared {
         })
     }
 
-    fn serve(&self, own: usize) {
+    /// A worker's main loop.
+    fn worker_loop(&self, own: usize) {
         let mut seen = 0;
         while !self.stop.load(SeqCst) {
-            let news = || self.epoch.load(SeqCst) != seen || self.stop.load(SeqCst);
-            if !self.wait_briefly(news) {
-                self.seats[own].asleep.store(true, SeqCst);
-                if !news() {
+            let changed = || self.epoch.load(SeqCst) != seen || self.stop.load(SeqCst);
+            if !self.wait_briefly(changed) {
+                self.states[own].asleep.store(true, SeqCst);
+                if !changed() {
                     thread::park();
                 }
-                self.seats[own].asleep.store(false, SeqCst);
+                self.states[own].asleep.store(false, SeqCst);
             }
             let before = std::mem::replace(&mut seen, self.epoch.load(SeqCst));
             if seen % 2 == 0 || seen == before {
@@ -218,8 +231,10 @@ impl Shared {
             self.joined.fetch_add(1, SeqCst);
             if self.epoch.load(SeqCst) == seen {
                 // SAFETY: the job was still open after this worker joined, so its caller is waiting.
-                let (tasks, task) = unsafe { ((*self.job.get()).0, &*(*self.job.get()).1) };
-                self.work(own, tasks, task);
+                unsafe {
+                    let (tasks, task) = *self.job.get();
+                    self.work(own, tasks, &*task);
+                }
             }
             self.joined.fetch_sub(1, SeqCst);
         }
@@ -256,16 +271,16 @@ mod tests {
     #[test]
     fn sleeping_workers_wake_and_run_at_once() {
         let pool = Pool::new(3).unwrap();
-        while !pool.shared.seats[1..].iter().all(|seat| seat.asleep.load(SeqCst)) {
+        while !pool.shared.states[1..].iter().all(|state| state.asleep.load(SeqCst)) {
             thread::yield_now();
         }
-        let meeting = std::sync::Barrier::new(3);
-        let met = AtomicUsize::new(0);
+        let barrier = std::sync::Barrier::new(3);
+        let passed = AtomicUsize::new(0);
         pool.run(3, &|_, _| {
-            meeting.wait();
-            met.fetch_add(1, Relaxed);
+            barrier.wait();
+            passed.fetch_add(1, Relaxed);
         });
-        assert_eq!(met.load(Relaxed), 3);
+        assert_eq!(passed.load(Relaxed), 3);
     }
 
     #[test]

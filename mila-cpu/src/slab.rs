@@ -1,7 +1,7 @@
-//! Memory for packed weights, side by side on huge pages.
+//! A bump allocator that keeps packed weights side by side on huge pages.
 //!
 //! Most matrices of a small model are smaller than a huge page, and decoding reads them all at every step. Mapped
-//! one by one, they would cost it a walk of the page tables for every 4 KB.
+//! one by one, they would cost it a TLB miss for every 4 KB.
 
 use std::sync::{Arc, Weak};
 
@@ -10,13 +10,18 @@ use bytemuck::Pod;
 use memmap2::{MmapOptions, MmapRaw};
 use parking_lot::Mutex;
 
-/// Where a part of a slab can't be given back, each piece has its own.
+/// The bytes of a slab. Only on Linux can a part of one be freed, so elsewhere each piece is mapped alone.
 const SLAB: usize = if cfg!(target_os = "linux") { 64 << 20 } else { 0 };
 
-/// The slab that is being filled, and the bytes of it that are taken. No byte is given out twice.
-static CURRENT: Mutex<(Weak<MmapRaw>, usize)> = Mutex::new((Weak::new(), 0));
+/// The slab that is being filled. No byte of it is given out twice.
+struct Current {
+    slab: Weak<MmapRaw>,
+    taken: usize,
+}
 
-/// Zeroed bytes, aligned to a cache line.
+static CURRENT: Mutex<Current> = Mutex::new(Current { slab: Weak::new(), taken: 0 });
+
+/// One allocation from a slab: zeroed bytes, aligned to a cache line.
 pub struct Piece {
     slab: Arc<MmapRaw>,
     start: usize,
@@ -26,11 +31,11 @@ pub struct Piece {
 impl Piece {
     pub fn new(bytes: usize) -> Result<Self> {
         let mut current = CURRENT.lock();
-        let (slab, start) = match current.0.upgrade().filter(|slab| current.1 + bytes <= slab.len()) {
-            Some(slab) => (slab, current.1),
+        let (slab, start) = match current.slab.upgrade().filter(|slab| current.taken + bytes <= slab.len()) {
+            Some(slab) => (slab, current.taken),
             None => (Arc::new(map(bytes.max(SLAB))?), 0),
         };
-        *current = (Arc::downgrade(&slab), (start + bytes).next_multiple_of(64));
+        *current = Current { slab: Arc::downgrade(&slab), taken: (start + bytes).next_multiple_of(64) };
         Ok(Self { slab, start, bytes })
     }
 
@@ -68,7 +73,7 @@ fn map(bytes: usize) -> Result<MmapRaw> {
     Ok(pages.into())
 }
 
-/// Gives back the pages that lie wholly within it. The rest go with the slab's last piece.
+/// Frees the pages that lie wholly within the piece. The rest go with the slab's last piece.
 #[cfg(target_os = "linux")]
 impl Drop for Piece {
     fn drop(&mut self) {
@@ -92,19 +97,19 @@ mod tests {
 
     #[test]
     fn pieces_start_zeroed_and_outlive_their_neighbours() {
-        let filled = |(mark, bytes): (u8, usize)| {
+        let filled = |(tag, bytes): (u8, usize)| {
             let mut piece = Piece::new(bytes).unwrap();
             assert!(piece.as_slice::<u8>().as_ptr().addr().is_multiple_of(64));
             assert_eq!(piece.as_slice::<u8>(), vec![0; bytes]);
-            piece.as_mut_slice().fill(mark);
-            (mark, piece)
+            piece.as_mut_slice().fill(tag);
+            (tag, piece)
         };
         let mut pieces =
             Vec::from_iter((1..).zip([3, 300_001, 70_000, 65 << 20, 129, 500_000, 1]).map(filled));
-        pieces.retain(|(mark, _)| mark % 2 == 1);
+        pieces.retain(|(tag, _)| tag % 2 == 1);
         pieces.push(filled((9, 400_000)));
-        for (mark, piece) in &pieces {
-            assert!(piece.as_slice::<u8>().iter().all(|byte| byte == mark), "piece {mark}");
+        for (tag, piece) in &pieces {
+            assert!(piece.as_slice::<u8>().iter().all(|byte| byte == tag), "piece {tag}");
         }
     }
 }

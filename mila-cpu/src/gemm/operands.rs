@@ -1,49 +1,49 @@
-//! The operands of a product, as its tiles read them.
+//! The operands of a GEMM, as the microkernel reads them.
 
 use mila_core::Element;
 
-use super::TILE_ROWS;
+use super::MR;
 use crate::matrix::{Matrix, MatrixMut};
 use crate::simd::Simd;
 
-/// A left-hand side as the tile reads it.
+/// A block of A, as panels of `MR` rows. It is either packed or read in place.
 #[derive(Clone, Copy)]
-pub struct Tiles<'a, T> {
-    /// The first tile; or, of a matrix that is read in place, all of them.
+pub struct APanels<'a, T> {
+    /// The first panel; or, of a matrix that is read in place, all of them.
     pub(super) first: Matrix<'a, T>,
-    /// From one tile to the next.
+    /// The elements from one panel to the next.
     pub(super) stride: usize,
     pub(super) rows: usize,
 }
 
-impl<'a, T: Element> Tiles<'a, T> {
-    /// Whole tiles of `[depth, TILE_ROWS]`, one after another.
+impl<'a, T: Element> APanels<'a, T> {
+    /// Whole panels of `[depth, MR]`, one after another.
     pub fn packed(values: &'a [T], rows: usize, depth: usize) -> Self {
-        assert!(rows.next_multiple_of(TILE_ROWS) * depth <= values.len());
-        Self { first: Matrix::new(values, depth, TILE_ROWS).transposed(), stride: depth * TILE_ROWS, rows }
+        assert!(rows.next_multiple_of(MR) * depth <= values.len());
+        Self { first: Matrix::new(values, depth, MR).transposed(), stride: depth * MR, rows }
     }
 }
 
-impl<'a, T: Element> From<Matrix<'a, T>> for Tiles<'a, T> {
+impl<'a, T: Element> From<Matrix<'a, T>> for APanels<'a, T> {
     #[inline(always)]
     fn from(matrix: Matrix<'a, T>) -> Self {
-        Self { first: matrix, stride: TILE_ROWS * matrix.raw().1, rows: matrix.rows() }
+        Self { first: matrix, stride: MR * matrix.raw().1, rows: matrix.rows() }
     }
 }
 
-/// A right-hand side as the tile reads it: panels of `S::PANEL` columns, whose rows are contiguous.
+/// A block of B, as panels of NR columns. Each row of a panel is contiguous.
 #[derive(Clone, Copy)]
-pub struct Panels<'a, W> {
+pub struct BPanels<'a, W> {
     /// The first panel.
     pub(super) first: Matrix<'a, W>,
-    /// From one panel to the next.
+    /// The elements from one panel to the next.
     pub(super) stride: usize,
-    /// From the first panel to that of the first column.
+    /// The elements from `first` to the panel that holds this block's first column.
     pub(super) skipped: usize,
     pub(super) cols: usize,
 }
 
-impl<'a, W: Element> Panels<'a, W> {
+impl<'a, W: Element> BPanels<'a, W> {
     /// A row-major matrix, read where it is.
     #[inline(always)]
     pub fn in_place<S: Simd>(matrix: Matrix<'a, W>) -> Self {
@@ -58,7 +58,7 @@ impl<'a, W: Element> Panels<'a, W> {
         Self { first: Matrix::new(values, depth, S::PANEL), stride, skipped: 0, cols }
     }
 
-    /// Some columns, from the start of a panel.
+    /// Narrows the block to `cols`, which must start at a panel.
     #[inline(always)]
     pub fn columns<S: Simd>(self, cols: std::ops::Range<usize>) -> Self {
         assert!(cols.start.is_multiple_of(S::PANEL) && cols.end <= self.cols);
@@ -66,11 +66,11 @@ impl<'a, W: Element> Panels<'a, W> {
     }
 }
 
-/// What a product is added to.
+/// What `A * B` is added to.
 #[derive(Clone, Copy)]
 pub enum Addend<'a, T> {
     Zero,
-    /// What the output holds.
+    /// The output's own values, which is BLAS's `beta = 1`.
     Output,
     /// A row-major matrix of the output's shape: a residual, or a repeated bias.
     Matrix(Matrix<'a, T>),
@@ -81,7 +81,7 @@ impl<T: Element> Addend<'_, T> {
         if add { Self::Output } else { Self::Zero }
     }
 
-    /// Its first element, if it has any, and its row stride, for the output `c`.
+    /// The addend's first element, unless it is `Zero`, and its row stride. `c` is the output.
     #[inline(always)]
     pub fn raw(self, c: &mut MatrixMut<'_, T>) -> (Option<*const T>, usize) {
         match self {

@@ -1,7 +1,7 @@
-//! Copying blocks into the order in which the tile reads them.
+//! Packing: copying blocks of A and B into the order in which the microkernel reads them.
 
-use super::operands::Tiles;
-use super::{ROW_ROOM, TILE_ROWS};
+use super::operands::APanels;
+use super::{MR, PACKED_A_STRIDE};
 use crate::matrix::{Matrix, MatrixMut, pieces};
 use crate::simd::{Simd, math};
 
@@ -44,81 +44,86 @@ pub fn copy<S: Simd>(s: S, from: Matrix<'_, S::T>, mut to: MatrixMut<'_, S::T>) 
     );
 }
 
-/// How many rows ahead a copy asks for memory. Rows lie far apart, so the hardware would not guess.
+/// How many rows ahead a copy prefetches. Rows lie far apart, so the hardware's prefetcher would not find them.
 const ROWS_AHEAD: usize = 8;
 
-/// Asks for a row of a row-major matrix, which may be past its end.
+/// Prefetches the row that is `ROWS_AHEAD` after `row` of a row-major matrix, even if that is past its end.
 #[inline(always)]
-pub fn fetch_ahead<S: Simd>(s: S, matrix: Matrix<'_, S::T>, row: usize) {
+pub fn prefetch_row_ahead<S: Simd>(s: S, matrix: Matrix<'_, S::T>, row: usize) {
     let start = matrix.raw().0.wrapping_add((row + ROWS_AHEAD) * matrix.raw().1);
     for line in (0..matrix.cols() * size_of::<S::T>()).step_by(64) {
-        s.prefetch_far(start.wrapping_byte_add(line));
+        s.prefetch_l2(start.wrapping_byte_add(line));
     }
 }
 
-/// Deals the columns of a row-major matrix into slabs of `[rows, width]`.
+/// Packs the columns of a row-major matrix into panels of `[rows, width]`.
 #[inline(always)]
-fn deal<S: Simd>(s: S, from: Matrix<'_, S::T>, width: usize, buffer: &mut [S::T]) {
+fn split_into_panels<S: Simd>(s: S, from: Matrix<'_, S::T>, width: usize, buffer: &mut [S::T]) {
     let rows = from.rows();
     let whole = from.cols() / width;
     assert!(from.cols().next_multiple_of(width) * rows <= buffer.len());
-    // A few rows at a time, so that each slab gets whole cache lines.
-    for band in pieces(0..rows, 8) {
-        band.clone().for_each(|row| fetch_ahead(s, from, row));
-        for slab in 0..whole {
-            for row in band.clone() {
+    // A few rows at a time, so that each panel gets whole cache lines.
+    for block in pieces(0..rows, 8) {
+        for row in block.clone() {
+            prefetch_row_ahead(s, from, row);
+        }
+        for panel in 0..whole {
+            for row in block.clone() {
                 // SAFETY: these columns are within the row, and their place within the buffer, as checked.
                 unsafe {
-                    let source = from.raw().0.add(row * from.raw().1 + slab * width);
+                    let source = from.raw().0.add(row * from.raw().1 + panel * width);
                     source
-                        .copy_to_nonoverlapping(buffer.as_mut_ptr().add((slab * rows + row) * width), width);
+                        .copy_to_nonoverlapping(buffer.as_mut_ptr().add((panel * rows + row) * width), width);
                 }
             }
         }
-        for row in band.filter(|_| whole * width < from.cols()) {
+        for row in block.filter(|_| whole * width < from.cols()) {
             let rest = &from.row(row)[whole * width..];
             math::put(s, &mut buffer[(whole * rows + row) * width..][..rest.len()], rest, false);
         }
     }
 }
 
-/// Packs `band`, which is `[rows, depth]`, into `buffer`.
+/// Packs a `[rows, depth]` block of A into `buffer`. A row-major block stays row-major, with a stride of
+/// `PACKED_A_STRIDE`. A transposed one becomes panels of `[depth, MR]`. So neither needs a transpose.
 #[inline(never)]
-pub fn tiles<'a, S: Simd>(s: S, band: Matrix<'_, S::T>, buffer: &'a mut [S::T]) -> Tiles<'a, S::T> {
-    let rows = band.rows();
-    let depth = band.cols();
+pub fn a_panels<'a, S: Simd>(s: S, block: Matrix<'_, S::T>, buffer: &'a mut [S::T]) -> APanels<'a, S::T> {
+    let rows = block.rows();
+    let depth = block.cols();
     s.run(
         #[inline(always)]
         || {
-            if !band.is_row_major() {
-                return deal(s, band.transposed(), TILE_ROWS, buffer);
+            if !block.is_row_major() {
+                return split_into_panels(s, block.transposed(), MR, buffer);
             }
             for row in 0..rows {
-                fetch_ahead(s, band, row);
-                math::put(s, &mut buffer[row * ROW_ROOM..][..depth], band.row(row), false);
+                prefetch_row_ahead(s, block, row);
+                math::put(s, &mut buffer[row * PACKED_A_STRIDE..][..depth], block.row(row), false);
             }
         },
     );
-    if band.is_row_major() {
-        Matrix::new(buffer, rows, ROW_ROOM).columns(0..depth).into()
+    if block.is_row_major() {
+        Matrix::new(buffer, rows, PACKED_A_STRIDE).columns(0..depth).into()
     } else {
-        Tiles::packed(buffer, rows, depth)
+        APanels::packed(buffer, rows, depth)
     }
 }
 
-/// Packs `block`, which is `[depth, cols]`, into `buffer`.
+/// Packs a `[depth, cols]` block of B into `buffer`, as panels of `[depth, NR]`.
 #[inline(never)]
-pub fn panels<S: Simd>(s: S, block: Matrix<'_, S::T>, buffer: &mut [S::T]) {
+pub fn b_panels<S: Simd>(s: S, block: Matrix<'_, S::T>, buffer: &mut [S::T]) {
     let depth = block.rows();
     let cols = block.cols();
     if block.is_row_major() {
         s.run(
             #[inline(always)]
-            || deal(s, block, S::PANEL, buffer),
+            || split_into_panels(s, block, S::PANEL, buffer),
         );
     } else {
         for columns in pieces(0..cols, 8) {
-            columns.clone().for_each(|col| fetch_ahead(s, block.transposed(), col));
+            for col in columns.clone() {
+                prefetch_row_ahead(s, block.transposed(), col);
+            }
             let panel = &mut buffer[columns.start / S::PANEL * depth * S::PANEL..];
             let first = columns.start % S::PANEL;
             copy(

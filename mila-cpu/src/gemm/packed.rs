@@ -1,22 +1,25 @@
-//! Weight matrices kept as panels, for inference.
+//! Float weights for inference, prepacked as panels of B.
+
+use std::ops::Range;
 
 use anyhow::{Result, ensure};
 use mila_core::{DType, Device, Element, Packed, Shape, Tensor, with_element};
 
-use super::Panels;
+use super::BPanels;
 use crate::matrix::{MatrixMut, piece};
 use crate::pool::Pool;
 use crate::simd::Simd;
 use crate::slab::Piece;
 
-/// `[.., outputs, inputs]` stored as `[matrices, panels, inputs, panel]`, in its own dtype. One row of a
-/// product then reads the weights once, in order. The last panel is padded with zeros.
+/// `[.., outputs, inputs]` stored as `[matrices, panels, inputs, NR]`, in its own dtype. A GEMV then reads the
+/// weights once, in order. The last panel is padded with zeros.
 pub struct PackedMatrices {
     values: Piece,
     dtype: DType,
     device: Device,
     shape: Shape,
     outputs: usize,
+    /// The NR that the weights were packed for.
     panel: usize,
 }
 
@@ -55,7 +58,7 @@ impl PackedMatrices {
         self.panel
     }
 
-    /// Everything from the given input of the panel that holds `output` of `matrix`.
+    /// The weights from row `input` of the panel that holds `output` of `matrix`, to the end of the stack.
     pub(super) fn tail<W: Element>(&self, matrix: usize, output: usize, input: usize) -> &[W] {
         let panel = matrix * self.outputs.div_ceil(self.panel) + output / self.panel;
         assert!(W::DTYPE == self.dtype);
@@ -66,11 +69,11 @@ impl PackedMatrices {
     pub fn panels<S: Simd, W: Element>(
         &self,
         matrix: usize,
-        inputs: std::ops::Range<usize>,
-        outputs: std::ops::Range<usize>,
-    ) -> Panels<'_, W> {
+        inputs: &Range<usize>,
+        outputs: &Range<usize>,
+    ) -> BPanels<'_, W> {
         let values = self.tail(matrix, outputs.start, inputs.start);
-        Panels::packed::<S>(values, inputs.len(), outputs.len(), self.shape.width() * self.panel)
+        BPanels::packed::<S>(values, inputs.len(), outputs.len(), self.shape.width() * self.panel)
     }
 
     /// One row of the dense form, counted through all matrices.
@@ -85,7 +88,7 @@ impl PackedMatrices {
     }
 }
 
-/// Writes `[rows, inputs]` as `[inputs, panel]`, in blocks that stay in the first cache.
+/// Writes `[rows, inputs]` as `[inputs, NR]`, in blocks that stay in L1.
 fn interleave<W: Element>(rows: &[W], inputs: usize, to: &mut [W]) {
     const BLOCK: usize = 32;
     let panel = to.len() / inputs;
@@ -103,7 +106,7 @@ impl Packed for PackedMatrices {
         let mut dense = Tensor::zeros(self.shape, self.dtype(), &self.device)?;
         with_element!(self.dtype(), W => {
             for (row, to) in dense.as_mut_slice::<W>()?.chunks_exact_mut(self.shape.width()).enumerate() {
-                to.iter_mut().zip(self.row(row)).for_each(|(to, value)| *to = value);
+                for (to, value) in to.iter_mut().zip(self.row(row)) { *to = value; }
             }
         });
         Ok(dense)

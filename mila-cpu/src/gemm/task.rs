@@ -1,4 +1,4 @@
-//! One thread's block of a product: packing its operands, and passing them to the tiles.
+//! One thread's block of a GEMM: the NC, KC and MC loops, which pack the operands and call the macrokernel.
 
 use std::ops::Range;
 
@@ -6,24 +6,25 @@ use half::{bf16, f16};
 use mila_core::{DType, Element};
 
 use super::{
-    Addend, BAND, DEPTH, FEW_ROWS, Finish, Gemm, KEPT, Panels, ROW_ROOM, Right, STRIP, TILE_ROWS, WIDEST,
-    multiply, pack, stretch,
+    Addend, BPanels, EPILOGUE_COLS, EpilogueFn, FEW_ROWS, Gemm, KC, MC, MR, NC, PACKED_A_STRIDE,
+    PACKED_B_LEN, Rhs, kc_for, multiply, pack,
 };
 use crate::matrix::{MatrixMut, pieces};
 use crate::pool::Scratch;
 use crate::simd::Simd;
 
-/// One block of one product.
+/// One block of one GEMM's output.
 pub struct Task<'a, S: Simd> {
     pub s: S,
     pub gemm: Gemm<'a, S::T>,
-    /// The product's first row in the whole output.
-    pub first: usize,
+    /// The row at which this GEMM starts in the output of a grouped GEMM. `rows` count from there.
+    pub first_row: usize,
     pub rows: Range<usize>,
     pub cols: Range<usize>,
-    pub finish: Option<&'a Finish<'a, S::T>>,
-    /// If all the depth of its columns fits in the scratch: whether they are there already.
-    pub packed: Option<bool>,
+    pub epilogue: Option<&'a EpilogueFn<'a, S::T>>,
+    /// `Some` if the scratch has room for the task's columns of B at their whole depth, and `Some(true)` if the
+    /// thread's last task left them there.
+    pub cached_b: Option<bool>,
 }
 
 impl<S: Simd> Task<'_, S> {
@@ -32,76 +33,85 @@ impl<S: Simd> Task<'_, S> {
         let b = self.gemm.b;
         if depth == 0 {
             // An expert without tokens: its gradient stays as it is.
-            return assert!(matches!(self.gemm.addend, Addend::Output) && self.finish.is_none());
+            return assert!(matches!(self.gemm.addend, Addend::Output) && self.epilogue.is_none());
         }
         match (b, self.gemm.math) {
-            (Right::Quantized(b, matrix), _) => return self.run_quantized(b, matrix, c, scratch),
-            (Right::Dense(b), Some(integers)) => return self.run_rounded(b, integers, c, scratch),
+            (Rhs::Quantized(b, matrix), _) => return self.run_quantized(b, matrix, c, scratch),
+            (Rhs::Dense(b), Some(integers)) => return self.run_rounded(b, integers, c, scratch),
             _ => {}
         }
-        let right = scratch.take(KEPT);
-        let left = scratch.take(BAND * ROW_ROOM);
-        // A few rows only wait for the weights, which come fastest if each panel is read from end to end.
-        let streams = matches!(b, Right::Packed(..)) && self.rows.len() <= FEW_ROWS;
-        for cols in pieces(self.cols.clone(), if streams { 2 * S::PANEL } else { WIDEST }) {
-            for span in pieces(0..depth, stretch(depth)) {
-                let at = (span.clone(), cols.clone());
+        let packed_b = scratch.take(PACKED_B_LEN);
+        let packed_a = scratch.take(MC * PACKED_A_STRIDE);
+        // With few rows the GEMM is memory-bound, and the weights come fastest if each panel is read from end to end.
+        let memory_bound = matches!(b, Rhs::Packed(..)) && self.rows.len() <= FEW_ROWS;
+        for cols in pieces(self.cols.clone(), if memory_bound { 2 * S::PANEL } else { NC }) {
+            for k_block in pieces(0..depth, kc_for(depth)) {
                 let c = &mut c;
                 match b {
-                    Right::Dense(b) => {
-                        let room = cols.len().next_multiple_of(S::PANEL);
-                        let place = &mut right[self.packed.map_or(0, |_| span.start * room)..];
-                        if self.packed != Some(true) {
-                            pack::panels(self.s, b.block(span.clone(), cols.clone()), place);
+                    Rhs::Dense(b) => {
+                        let padded_cols = cols.len().next_multiple_of(S::PANEL);
+                        let offset = if self.cached_b.is_some() { k_block.start * padded_cols } else { 0 };
+                        let place = &mut packed_b[offset..];
+                        if self.cached_b != Some(true) {
+                            pack::b_panels(self.s, b.block(k_block.clone(), cols.clone()), place);
                         }
-                        self.pass(
-                            Panels::packed::<S>(place, span.len(), cols.len(), span.len() * S::PANEL),
-                            at,
-                            c,
-                            left,
-                        )
+                        let panels =
+                            BPanels::packed::<S>(place, k_block.len(), cols.len(), k_block.len() * S::PANEL);
+                        self.mc_loop(panels, &k_block, &cols, c, packed_a)
                     }
-                    Right::Packed(b, matrix) => match b.dtype() {
+                    Rhs::Packed(b, matrix) => match b.dtype() {
                         DType::BF16 => {
-                            self.pass(b.panels::<S, bf16>(matrix, span, cols.clone()), at, c, left)
+                            let panels = b.panels::<S, bf16>(matrix, &k_block, &cols);
+                            self.mc_loop(panels, &k_block, &cols, c, packed_a)
                         }
-                        DType::F16 => self.pass(b.panels::<S, f16>(matrix, span, cols.clone()), at, c, left),
-                        _ => self.pass(b.panels::<S, S::T>(matrix, span, cols.clone()), at, c, left),
+                        DType::F16 => {
+                            let panels = b.panels::<S, f16>(matrix, &k_block, &cols);
+                            self.mc_loop(panels, &k_block, &cols, c, packed_a)
+                        }
+                        _ => {
+                            let panels = b.panels::<S, S::T>(matrix, &k_block, &cols);
+                            self.mc_loop(panels, &k_block, &cols, c, packed_a)
+                        }
                     },
-                    Right::Quantized(..) => unreachable!("it has returned above"),
+                    Rhs::Quantized(..) => unreachable!("`run_quantized` has taken these"),
                 }
             }
         }
     }
 
-    /// The task's rows, in equal bands.
-    pub fn bands(&self, tallest: usize) -> impl Iterator<Item = Range<usize>> {
+    /// The task's rows, in about equal blocks of at most `tallest`.
+    pub fn row_blocks(&self, tallest: usize) -> impl Iterator<Item = Range<usize>> {
         let even = self.rows.len().div_ceil(self.rows.len().div_ceil(tallest));
-        pieces(self.rows.clone(), even.next_multiple_of(TILE_ROWS).min(tallest))
+        pieces(self.rows.clone(), even.next_multiple_of(MR).min(tallest))
     }
 
-    /// Has `multiply` add a span of depth to a band of `c`, a strip at a time, and finishes each after the last span.
+    /// Has `multiply` add one KC block to `rows` and `cols` of `c`, `EPILOGUE_COLS` columns at a time. Its range
+    /// counts from `cols.start`. After the last KC block, the epilogue gets each part as soon as it is done.
     pub fn in_column_blocks(
         &self,
         c: &mut MatrixMut<'_, S::T>,
-        [rows, cols, span]: [&Range<usize>; 3],
+        rows: &Range<usize>,
+        cols: &Range<usize>,
+        k_block: &Range<usize>,
         mut multiply: impl FnMut(Range<usize>, MatrixMut<'_, S::T>, Addend<'_, S::T>),
     ) {
-        for strip in pieces(cols.clone(), STRIP) {
-            let addend = if span.start == 0 {
-                self.gemm.addend.block(rows.clone(), strip.clone())
+        for part in pieces(cols.clone(), EPILOGUE_COLS) {
+            let addend = if k_block.start == 0 {
+                self.gemm.addend.block(rows.clone(), part.clone())
             } else {
                 Addend::Output
             };
-            let mut block = self.within(c, rows.clone(), strip.clone());
-            multiply(strip.start - cols.start..strip.end - cols.start, block.reborrow(), addend);
-            if let Some(finish) = self.finish.filter(|_| span.end == self.gemm.a.cols()) {
-                finish(self.first + rows.start..self.first + rows.end, strip, block);
+            let mut block = self.within(c, rows.clone(), part.clone());
+            multiply(part.start - cols.start..part.end - cols.start, block.reborrow(), addend);
+            if let Some(epilogue) = self.epilogue
+                && k_block.end == self.gemm.a.cols()
+            {
+                epilogue(self.first_row + rows.start..self.first_row + rows.end, part, block);
             }
         }
     }
 
-    /// Some of the product's rows and columns, in `c`, which is this task's block.
+    /// The part of `c`, this task's block, that has these rows and columns of the GEMM.
     #[inline(always)]
     pub fn within<'c>(
         &self,
@@ -114,21 +124,22 @@ impl<S: Simd> Task<'_, S> {
         c.block(rows.start - top..rows.end - top, cols.start - left..cols.end - left)
     }
 
-    /// Adds one stretch of depth to these columns of `c`.
-    fn pass<W: Element>(
+    /// The MC loop: adds one KC block, whose B is already packed, to these columns of `c`.
+    fn mc_loop<W: Element>(
         &self,
-        b: Panels<'_, W>,
-        (span, cols): (Range<usize>, Range<usize>),
+        b: BPanels<'_, W>,
+        k_block: &Range<usize>,
+        cols: &Range<usize>,
         c: &mut MatrixMut<'_, S::T>,
-        left: &mut [S::T],
+        packed_a: &mut [S::T],
     ) {
-        for rows in self.bands(BAND) {
-            let band = self.gemm.a.block(rows.clone(), span.clone());
+        for rows in self.row_blocks(MC) {
+            let a = self.gemm.a.block(rows.clone(), k_block.clone());
             // Short rows are as good as packed already.
-            let in_place = band.is_row_major() && (rows.len() <= FEW_ROWS || band.raw().1 <= 2 * DEPTH);
-            let band = if in_place { band.into() } else { pack::tiles(self.s, band, left) };
-            self.in_column_blocks(c, [&rows, &cols, &span], |strip, c, addend| {
-                multiply(self.s, band, b.columns::<S>(strip), c, addend)
+            let in_place = a.is_row_major() && (rows.len() <= FEW_ROWS || a.raw().1 <= 2 * KC);
+            let a = if in_place { a.into() } else { pack::a_panels(self.s, a, packed_a) };
+            self.in_column_blocks(c, &rows, cols, k_block, |part, c, addend| {
+                multiply(self.s, a, b.columns::<S>(part), c, addend)
             });
         }
     }

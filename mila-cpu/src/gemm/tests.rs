@@ -22,7 +22,7 @@ pub fn view(values: &[f32], rows: usize, cols: usize, transposed: bool) -> Matri
     if transposed { Matrix::new(values, cols, rows).transposed() } else { Matrix::new(values, rows, cols) }
 }
 
-/// Every sum of these values is exact, so the naive twin must be matched to the bit.
+/// Every sum of these values is exact, so the naive reference must be matched to the bit.
 fn check_against_naive<S: Simd<T = f32>>(simd: S) {
     let device = CpuOptions::default().threads(1).open().unwrap();
     let engines = [engine(simd, 1), engine(simd, 5)];
@@ -32,11 +32,12 @@ fn check_against_naive<S: Simd<T = f32>>(simd: S) {
         let rows = size(0, 500);
         let cols = size(1, 1200);
         let depth = size(2, 900);
-        let flip_a = random.below(3, 2) == 1;
-        let flip_b = random.below(4, 2) == 1;
+        let transpose_a = random.below(3, 2) == 1;
+        let transpose_b = random.below(4, 2) == 1;
         let add = random.below(5, 3);
-        // A single row has a kernel of its own for packed weights.
-        let (rows, flip_a, flip_b) = if case % 5 == 0 { (1, false, true) } else { (rows, flip_a, flip_b) };
+        // A single row against packed weights takes the GEMV.
+        let (rows, transpose_a, transpose_b) =
+            if case % 5 == 0 { (1, false, true) } else { (rows, transpose_a, transpose_b) };
         let a = values(random.fork(1), rows * depth);
         let b = values(random.fork(2), depth * cols);
         let before = values(random.fork(3), rows * cols);
@@ -46,8 +47,8 @@ fn check_against_naive<S: Simd<T = f32>>(simd: S) {
                 let i = at / cols;
                 let j = at % cols;
                 let term = |k: usize| {
-                    a[if flip_a { k * rows + i } else { i * depth + k }]
-                        * b[if flip_b { j * depth + k } else { k * cols + j }]
+                    a[if transpose_a { k * rows + i } else { i * depth + k }]
+                        * b[if transpose_b { j * depth + k } else { k * cols + j }]
                 };
                 (0..depth).map(term).sum::<f32>() + [0.0, before[at], bias[j]][add as usize] + at as f32 % 3.0
             })
@@ -58,27 +59,28 @@ fn check_against_naive<S: Simd<T = f32>>(simd: S) {
         let dense = Tensor::from_slice(&b, [cols, depth], &device).unwrap().to(&device, dtype).unwrap();
         let packed = PackedMatrices::new(&dense, S::PANEL, &engine.pool).unwrap();
         assert_eq!(packed.unpack().unwrap().as_bytes().unwrap(), dense.as_bytes().unwrap());
-        let rights = [Right::Dense(view(&b, depth, cols, flip_b)), Right::Packed(&packed, 0)];
-        for &b in &rights[..1 + usize::from(flip_b)] {
+        let rights = [Rhs::Dense(view(&b, depth, cols, transpose_b)), Rhs::Packed(&packed, 0)];
+        for &b in &rights[..1 + usize::from(transpose_b)] {
             let addend =
                 [Addend::Zero, Addend::Output, Addend::Matrix(Matrix::repeat(&bias, rows))][add as usize];
             let mut c = before.clone();
-            let finish =
+            let epilogue =
                 |block_rows: Range<usize>, block_cols: Range<usize>, mut block: MatrixMut<'_, f32>| {
                     for (within, i) in block_rows.enumerate() {
-                        let row = block.row(within).iter_mut().zip(block_cols.clone());
-                        row.for_each(|(value, j)| *value += (i * cols + j) as f32 % 3.0);
+                        for (value, j) in block.row(within).iter_mut().zip(block_cols.clone()) {
+                            *value += (i * cols + j) as f32 % 3.0;
+                        }
                     }
                 };
-            let gemm = Gemm { a: view(&a, rows, depth, flip_a), b, addend, math: None };
-            engine.gemm(gemm, MatrixMut::new(&mut c, rows, cols), Some(&finish));
+            let gemm = Gemm { a: view(&a, rows, depth, transpose_a), b, addend, math: None };
+            engine.gemm(gemm, MatrixMut::new(&mut c, rows, cols), Some(&epilogue));
             assert!(c == expected, "case {case}: {rows} x {cols} x {depth}");
         }
     }
 }
 
 #[test]
-fn products_equal_their_naive_twin_on_every_instruction_set() {
+fn gemm_equals_a_naive_reference_on_every_instruction_set() {
     for isa in Isa::available() {
         with_simd!(Token::detect(isa).unwrap(), simd => check_against_naive(simd));
     }

@@ -1,4 +1,4 @@
-//! Activation functions, plain and gated. Linear and the experts use the same rows as epilogues.
+//! Activation functions, plain and gated. Linear and the experts use the same kernels as GEMM epilogues.
 
 use std::ops::Range;
 
@@ -8,7 +8,7 @@ use mila_core::ops::{ActivationOp, ActivationSpec};
 use mila_core::{ActivationFunction, Gradient, Shape, Tensor};
 
 use crate::engine::{Engine, RowBlocks, rows_per_task};
-use crate::gemm::{Gemm, fetch_ahead};
+use crate::gemm::{Gemm, prefetch_row_ahead};
 use crate::matrix::{Matrix, MatrixMut};
 use crate::simd::{Floats, Simd, Vector, across, math};
 
@@ -19,8 +19,8 @@ fn evaluate<S: Floats>(s: S, function: ActivationFunction, x: S::V) -> (S::V, S:
     let one = s.constant(1.0);
     match function {
         ActivationFunction::Gelu => {
-            let (below, density) = math::normal(s, x);
-            (x * below, x.mul_add(density, below))
+            let (cdf, density) = math::normal(s, x);
+            (x * cdf, x.mul_add(density, cdf))
         }
         ActivationFunction::GeluTanh => {
             // (1 + tanh u) / 2 = sigmoid(2u), with 2u = x (a + b x^2).
@@ -63,7 +63,7 @@ macro_rules! specialise {
     };
 }
 
-/// What an activation was given: `x`, and if it is gated, what `f(x)` multiplies.
+/// An activation's input: `x`, and if it is gated, the `up` that `f(x)` multiplies.
 #[derive(Clone, Copy)]
 struct Inputs<'a, T> {
     x: Matrix<'a, T>,
@@ -106,7 +106,7 @@ fn activate<S: Simd>(
     );
 }
 
-/// Turns the output's gradient, in `grad`, into that of `x`, and writes that of `up`.
+/// Replaces the output's gradient, in `grad`, with the gradient of `x`. If gated, it also writes `up_grad`.
 #[inline(never)]
 fn backward<S: Simd>(
     s: S,
@@ -124,8 +124,10 @@ fn backward<S: Simd>(
                 let grad = grad.row(row);
                 let up_grad = up_grad.row(row);
                 // The input was last seen in the forward pass, so it is far from the cache.
-                fetch_ahead(s, inputs.x, row);
-                inputs.up.into_iter().for_each(|up| fetch_ahead(s, up, row));
+                prefetch_row_ahead(s, inputs.x, row);
+                if let Some(up) = inputs.up {
+                    prefetch_row_ahead(s, up, row);
+                }
                 specialise!(function, {
                     across!(s, i in grad.len(), {
                         let (value, slope) = evaluate(s, function, s.load(x, i));
@@ -142,57 +144,58 @@ fn backward<S: Simd>(
     );
 }
 
-/// The groups of [`Engine::products`]: their count, their first rows and their operands.
-pub type Groups<'g, 'a, T> =
-    (usize, &'g (dyn Fn(usize) -> usize + Sync), &'g (dyn Fn(usize) -> Gemm<'a, T> + Sync));
-
 impl<S: Simd> Engine<S> {
     fn activate(&self, spec: ActivationSpec, input: Matrix<'_, S::T>, output: MatrixMut<'_, S::T>) {
         let inputs = Inputs::new(spec, input);
         let width = output.cols();
-        self.split(&mut RowBlocks(output, rows_per_task(width)), |(rows, band)| {
-            activate(self.simd, spec.function, inputs.block(rows, 0..width), band);
+        self.split(&mut RowBlocks(output, rows_per_task(width)), |(rows, block)| {
+            activate(self.simd, spec.function, inputs.block(rows, 0..width), block);
         });
     }
 
-    /// `output = products`, and `activated = f(output)`.
-    pub fn activated_products(
+    /// Writes a [`grouped_gemm`](Self::grouped_gemm) to `output`, and `f(output)` to `activated`.
+    pub fn gemm_then_activation<'a>(
         &self,
-        (groups, start, gemm): Groups<'_, '_, S::T>,
+        groups: usize,
+        start: &(dyn Fn(usize) -> usize + Sync),
+        gemm: &(dyn Fn(usize) -> Gemm<'a, S::T> + Sync),
         spec: ActivationSpec,
         mut output: MatrixMut<'_, S::T>,
         activated: MatrixMut<'_, S::T>,
     ) {
         if spec.gated {
-            // A gate and what it gates fall to different tasks.
-            self.products(groups, start, gemm, output.reborrow(), None);
+            // A gate and its `up` fall to different tasks, so the activation can't be an epilogue.
+            self.grouped_gemm(groups, start, gemm, output.reborrow(), None);
             return self.activate(spec, output.view(), activated);
         }
-        let finish = |rows, cols, block: MatrixMut<'_, S::T>| {
+        let epilogue = |rows, cols, block: MatrixMut<'_, S::T>| {
             // SAFETY: each block is finished once, and blocks do not overlap.
             let target = unsafe { activated.claim(rows, cols) };
             activate(self.simd, spec.function, Inputs::new(spec, block.view()), target);
         };
-        self.products(groups, start, gemm, output, Some(&finish));
+        self.grouped_gemm(groups, start, gemm, output, Some(&epilogue));
     }
 
-    /// The products are the gradient of `f(input)`; `input_grad` becomes that of `input`.
-    pub fn products_through(
+    /// Runs a [`grouped_gemm`](Self::grouped_gemm) that gives the gradient of `f(input)`. Its epilogue is the
+    /// activation's backward pass, so `input_grad` gets the gradient of `input`.
+    pub fn gemm_then_activation_backward<'a>(
         &self,
-        (groups, start, gemm): Groups<'_, '_, S::T>,
+        groups: usize,
+        start: &(dyn Fn(usize) -> usize + Sync),
+        gemm: &(dyn Fn(usize) -> Gemm<'a, S::T> + Sync),
         spec: ActivationSpec,
         input: Matrix<'_, S::T>,
         input_grad: MatrixMut<'_, S::T>,
     ) {
         let inputs = Inputs::new(spec, input);
         let (grad, up_grad) = input_grad.split_columns(inputs.x.cols());
-        let finish = |rows: Range<usize>, cols: Range<usize>, block: MatrixMut<'_, S::T>| {
+        let epilogue = |rows: Range<usize>, cols: Range<usize>, block: MatrixMut<'_, S::T>| {
             // SAFETY: each block is finished once, and blocks do not overlap.
             let up_grad =
                 unsafe { up_grad.claim(rows.clone(), if spec.gated { cols.clone() } else { 0..0 }) };
             backward(self.simd, spec.function, inputs.block(rows, cols), block, up_grad);
         };
-        self.products(groups, start, gemm, grad, Some(&finish));
+        self.grouped_gemm(groups, start, gemm, grad, Some(&epilogue));
     }
 }
 
@@ -214,7 +217,7 @@ impl<S: Simd> ActivationOp for Activation<S> {
     }
 
     fn backward(&mut self, input: &Tensor, output_grad: &Tensor, input_grad: Gradient<'_>) -> Result<()> {
-        const RUN: usize = 256;
+        const CHUNK: usize = 256;
         let s = self.engine.simd;
         let spec = self.spec;
         let (input_grad, add) = input_grad.open(input.shape())?;
@@ -225,8 +228,9 @@ impl<S: Simd> ActivationOp for Activation<S> {
             MatrixMut::of(input_grad)?,
             #[inline(always)]
             |row, target| {
-                let [mut grad, mut up_grad] = [[bytemuck::Zeroable::zeroed(); RUN]; 2];
-                for cols in crate::matrix::pieces(0..width, RUN) {
+                let mut grad = [bytemuck::Zeroable::zeroed(); CHUNK];
+                let mut up_grad = grad;
+                for cols in crate::matrix::pieces(0..width, CHUNK) {
                     let len = cols.len();
                     math::put(s, &mut grad[..len], &incoming.row(row)[cols.clone()], false);
                     let first = MatrixMut::new(&mut grad, 1, len);

@@ -1,4 +1,4 @@
-//! The second product of a low-rank adapter.
+//! The second matmul of a low-rank adapter (LoRA), from the rank to the output's columns.
 
 use anyhow::Result;
 use mila_core::backend::Workspace;
@@ -34,7 +34,8 @@ impl<S: Simd> Engine<S> {
         Ok(())
     }
 
-    /// The two gradients of that, for the rows of the input from `first`.
+    /// The backward pass of `add_adapter`, for the rows of the input from `first`. It overwrites those rows of the
+    /// input's gradient, and adds to the weight's.
     pub fn adapter_gradients(
         &self,
         (input, first): (Matrix<'_, S::T>, usize),

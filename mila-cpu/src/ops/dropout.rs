@@ -1,4 +1,4 @@
-//! Dropout from a counter, with no stored mask.
+//! Dropout with counter-based random draws, so that no mask is stored.
 
 use anyhow::Result;
 use mila_core::backend::Workspace;
@@ -24,7 +24,8 @@ impl<S: Simd> DropoutOp for Dropout<S> {
         let (output, add) = output.open(input.shape())?;
         let input = input.as_slice::<S::T>()?;
         let rate = self.rate;
-        let [dropped, kept] = [0.0, 1.0 / (1.0 - rate)].map(S::T::from_f64);
+        let dropped = S::T::from_f64(0.0);
+        let kept = S::T::from_f64(1.0 / (1.0 - rate));
         self.engine.split(
             &mut Runs::new(output.as_output_slice::<S::T>()?),
             #[inline(always)]

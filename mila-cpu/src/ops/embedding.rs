@@ -29,7 +29,8 @@ impl<S: Simd> Embedding<S> {
 
     fn checked(ids: &Tensor, vocab: usize) -> Result<&[i32]> {
         let ids = ids.as_slice::<i32>()?;
-        check_ids(ids.iter().copied(), vocab).map(|()| ids)
+        check_ids(ids.iter().copied(), vocab)?;
+        Ok(ids)
     }
 
     /// Writes or adds row `pick(r)` of `table` to each row `r` of `output`.
@@ -41,7 +42,7 @@ impl<S: Simd> Embedding<S> {
         output: MatrixMut<'_, S::T>,
         add: bool,
     ) -> Result<()> {
-        fn deliver<T: Element + std::ops::Add<Output = T>>(
+        fn write_or_add<T: Element + std::ops::Add<Output = T>>(
             to: &mut [T],
             from: impl Iterator<Item = impl Element>,
             add: bool,
@@ -54,16 +55,16 @@ impl<S: Simd> Embedding<S> {
         if let Weights::Dense(table) = table {
             with_element!(table.dtype(), W => {
                 let table = Matrix::<W>::sized(table, height, width)?;
-                self.engine.rows(output, |row, to| deliver(to, table.row(pick(row)).iter().copied(), add));
+                self.engine.rows(output, |row, to| write_or_add(to, table.row(pick(row)).iter().copied(), add));
             });
             return Ok(());
         }
         let shape = packed_shape(table)?;
         ensure!(*shape == [height, width], "expected a table of {height} x {width}, got {shape}");
         if let Some(table) = table.packed::<PackedCodes>() {
-            self.engine.rows(output, |row, to| deliver(to, table.row(pick(row)), add));
+            self.engine.rows(output, |row, to| write_or_add(to, table.row(pick(row)), add));
         } else if let Some(table) = table.packed::<PackedMatrices>() {
-            with_element!(table.dtype(), W => self.engine.rows(output, |row, to| deliver(to, table.row::<W>(pick(row)), add)));
+            with_element!(table.dtype(), W => self.engine.rows(output, |row, to| write_or_add(to, table.row::<W>(pick(row)), add)));
         }
         Ok(())
     }
@@ -104,7 +105,7 @@ impl<S: Simd> EmbeddingOp for Embedding<S> {
         &mut self,
         ids: &Tensor,
         tokens: &Weights,
-        places: Option<(&Weights, Positions<'_>)>,
+        position_table: Option<(&Weights, Positions<'_>)>,
         output: &mut Tensor,
     ) -> Result<()> {
         let vocab = match tokens {
@@ -113,12 +114,12 @@ impl<S: Simd> EmbeddingOp for Embedding<S> {
         };
         let checked = Self::checked(ids, vocab)?;
         let mut output = MatrixMut::sized(output, checked.len(), self.spec.width)?;
-        if let Some((table, positions)) = places {
+        if let Some((table, positions)) = position_table {
             let positions = RowPositions::new(positions, ids)?;
             let context = self.context_for(positions, checked.len())?;
             self.gather(table, context, &|row| positions.of(row), output.reborrow(), false)?;
         }
-        self.gather(tokens, vocab, &|row| checked[row] as usize, output, places.is_some())
+        self.gather(tokens, vocab, &|row| checked[row] as usize, output, position_table.is_some())
     }
 
     fn backward(
@@ -127,14 +128,14 @@ impl<S: Simd> EmbeddingOp for Embedding<S> {
         positions: Option<&Tensor>,
         output_grad: &Tensor,
         tokens_grad: Option<&mut Tensor>,
-        places_grad: Option<&mut Tensor>,
+        position_grad: Option<&mut Tensor>,
     ) -> Result<()> {
         let rows = ids.shape().elements();
         let width = self.spec.width;
         let grad = Matrix::sized(output_grad, rows, width)?;
         let checked =
             tokens_grad.as_ref().map(|table| Self::checked(ids, table.shape().rows())).transpose()?;
-        if let Some(table) = places_grad {
+        if let Some(table) = position_grad {
             let positions = RowPositions::new(positions.map_or(Positions::From(0), Positions::Rows), ids)?;
             let context = self.context_for(positions, rows)?;
             self.scatter(grad, &|row| Some(positions.of(row)), MatrixMut::sized(table, context, width)?);

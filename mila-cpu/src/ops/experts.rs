@@ -1,4 +1,5 @@
-//! Stacked experts: sort the tokens by expert, run all experts' products as one job, and sum the results.
+//! MoE experts with stacked weights: permute the tokens by expert, run each layer of all experts as one grouped GEMM,
+//! and sum each token's results.
 //!
 //! A *pick* is one of a token's `top_k` choices, numbered `token * top_k + rank`.
 
@@ -11,7 +12,7 @@ use mila_core::{DType, Element, Shape, Slot, Tensor, Weights};
 use num_traits::One;
 
 use super::Unpacker;
-use crate::engine::Engine;
+use crate::engine::{Engine, RowBlocks};
 use crate::gemm::{Addend, Gemm, Stack};
 use crate::matrix::{Matrix, MatrixMut};
 use crate::simd::{Simd, math};
@@ -21,15 +22,19 @@ pub struct Experts<S> {
     spec: ExpertsSpec,
     /// The three lists of an [`Order`].
     order: Slot,
-    /// In sorted order: `[picks, width]`, `[picks, fan * hidden]`, `[picks, hidden]` and `[picks, width]`.
+    /// `[picks, width]`: the tokens in sorted order, which the buffers below have too.
     inputs: Slot,
-    before: Slot,
+    /// `[picks, fan * hidden]`, where `fan` is 2 for a gated activation and otherwise 1.
+    pre_activation: Slot,
+    /// `[picks, hidden]`
     activated: Slot,
+    /// `[picks, width]`: the experts' outputs, before the gates.
     results: Slot,
     /// `[picks, width]`: the gradient of `results`, and then that of `inputs`.
     outer_grad: Slot,
-    before_grad: Slot,
-    /// For one stack at a time.
+    /// `[picks, fan * hidden]`
+    pre_activation_grad: Slot,
+    /// Unpacks the up or the down weights, one stack at a time.
     unpacker: Unpacker,
 }
 
@@ -38,7 +43,7 @@ struct Order<'a> {
     /// `[experts + 1]`: where each expert's rows start.
     starts: &'a [i32],
     /// `[picks]`: the sorted row of each pick.
-    places: &'a [i32],
+    sorted_rows: &'a [i32],
     /// `[picks]`: the pick in each sorted row.
     picks: &'a [i32],
 }
@@ -48,23 +53,27 @@ impl<'a> Order<'a> {
     fn sort(choices: &[i32], experts: usize, lists: &mut [i32]) -> Result<()> {
         ensure!(choices.iter().all(|&expert| (expert as usize) < experts), "a chosen expert is out of range");
         let (starts, rest) = lists.split_at_mut(experts + 1);
-        let (places, picks) = rest.split_at_mut(choices.len());
+        let (sorted_rows, picks) = rest.split_at_mut(choices.len());
         starts.fill(0);
-        choices.iter().for_each(|&expert| starts[expert as usize] += 1);
-        (1..=experts).for_each(|expert| starts[expert] += starts[expert - 1]);
+        for &expert in choices {
+            starts[expert as usize] += 1;
+        }
+        for expert in 1..=experts {
+            starts[expert] += starts[expert - 1];
+        }
         // Filling each expert's rows from the back turns its end into its start.
         for (pick, &expert) in choices.iter().enumerate().rev() {
             starts[expert as usize] -= 1;
-            places[pick] = starts[expert as usize];
-            picks[places[pick] as usize] = pick as i32;
+            sorted_rows[pick] = starts[expert as usize];
+            picks[sorted_rows[pick] as usize] = pick as i32;
         }
         Ok(())
     }
 
     fn new(lists: &'a Tensor, experts: usize) -> Result<Self> {
         let (starts, rest) = lists.as_slice::<i32>()?.split_at(experts + 1);
-        let (places, picks) = rest.split_at(rest.len() / 2);
-        Ok(Self { starts, places, picks })
+        let (sorted_rows, picks) = rest.split_at(rest.len() / 2);
+        Ok(Self { starts, sorted_rows, picks })
     }
 
     fn start(&self, expert: usize) -> usize {
@@ -93,17 +102,17 @@ impl<S: Simd> Experts<S> {
             spec: *spec,
             order: workspace.saved(DType::I32, [spec.experts + 1 + 2 * picks]),
             inputs: workspace.saved(dtype, outer),
-            before: workspace.saved(dtype, inner),
+            pre_activation: workspace.saved(dtype, inner),
             activated: workspace.saved(dtype, [picks, spec.hidden]),
             results: workspace.saved(dtype, outer),
             outer_grad: workspace.backward_scratch(dtype, outer),
-            before_grad: workspace.backward_scratch(dtype, inner),
-            unpacker: Unpacker::whole([spec.experts * inner[1], spec.width], spec.math.unpacks, workspace),
+            pre_activation_grad: workspace.backward_scratch(dtype, inner),
+            unpacker: Unpacker::whole(spec.experts * inner[1], spec.width, spec.math.unpacks, workspace),
         })
     }
 
     /// Copies each token's row to its sorted rows, times its gates if they are given.
-    fn spread(
+    fn permute(
         &self,
         order: &Order<'_>,
         tokens: Matrix<'_, S::T>,
@@ -115,8 +124,8 @@ impl<S: Simd> Experts<S> {
         self.engine.rows(
             sorted,
             #[inline(always)]
-            |place, row| {
-                let pick = order.picks[place] as usize;
+            |sorted_row, row| {
+                let pick = order.picks[sorted_row] as usize;
                 math::put_scaled(
                     s,
                     row,
@@ -128,8 +137,8 @@ impl<S: Simd> Experts<S> {
         );
     }
 
-    /// The reverse: sums each token's sorted rows, best first, onto `addend`.
-    fn collect(
+    /// The reverse of `permute`: sums each token's sorted rows, best expert first, onto `addend`.
+    fn unpermute(
         &self,
         order: &Order<'_>,
         sorted: Matrix<'_, S::T>,
@@ -146,7 +155,7 @@ impl<S: Simd> Experts<S> {
                 for pick in token * top_k..(token + 1) * top_k {
                     let add = pick > token * top_k || matches!(addend, Addend::Output);
                     let gate = gates.map_or(S::T::one(), |gates| gates[pick]);
-                    math::put_scaled(s, row, sorted.row(order.places[pick] as usize), gate, add);
+                    math::put_scaled(s, row, sorted.row(order.sorted_rows[pick] as usize), gate, add);
                 }
                 if let Addend::Matrix(residual) = addend {
                     math::put(s, row, residual.row(token), true);
@@ -175,7 +184,7 @@ impl<S: Simd> Experts<S> {
             .in_math(self.spec.math.backward)
         };
         let grad = MatrixMut::sized(grad, experts * outputs, input.cols())?;
-        self.engine.products(experts, &|expert| expert * outputs, &gemm, grad, None);
+        self.engine.grouped_gemm(experts, &|expert| expert * outputs, &gemm, grad, None);
         Ok(())
     }
 }
@@ -204,10 +213,10 @@ impl<S: Simd> ExpertsOp for Experts<S> {
         let start = |expert| order.start(expert);
 
         let mut inputs = self.inputs.fresh([picks, width])?;
-        let mut before = self.before.fresh([picks, inner])?;
+        let mut pre_activation = self.pre_activation.fresh([picks, inner])?;
         let mut activated = self.activated.fresh([picks, hidden])?;
         let mut results = self.results.fresh([picks, width])?;
-        self.spread(&order, Matrix::of(input)?, None, MatrixMut::of(&mut inputs)?);
+        self.permute(&order, Matrix::of(input)?, None, MatrixMut::of(&mut inputs)?);
 
         let a = Matrix::of(&inputs)?;
         let gemm = |e| Gemm {
@@ -216,8 +225,14 @@ impl<S: Simd> ExpertsOp for Experts<S> {
             addend: Addend::Zero,
             math: self.spec.math.forward,
         };
-        let targets = (MatrixMut::of(&mut before)?, MatrixMut::of(&mut activated)?);
-        self.engine.activated_products((experts, &start, &gemm), activation, targets.0, targets.1);
+        self.engine.gemm_then_activation(
+            experts,
+            &start,
+            &gemm,
+            activation,
+            MatrixMut::of(&mut pre_activation)?,
+            MatrixMut::of(&mut activated)?,
+        );
 
         let a = Matrix::of(&activated)?;
         let gemm = |e| Gemm {
@@ -226,11 +241,11 @@ impl<S: Simd> ExpertsOp for Experts<S> {
             addend: Addend::Zero,
             math: self.spec.math.forward,
         };
-        self.engine.products(experts, &start, &gemm, MatrixMut::of(&mut results)?, None);
+        self.engine.grouped_gemm(experts, &start, &gemm, MatrixMut::of(&mut results)?, None);
 
         let addend = residual.map_or(Addend::Zero, Addend::Matrix);
         let output = MatrixMut::sized(output, tokens, width)?;
-        self.collect(&order, Matrix::of(&results)?, Some(gates), addend, output);
+        self.unpermute(&order, Matrix::of(&results)?, Some(gates), addend, output);
         Ok(())
     }
 
@@ -253,7 +268,7 @@ impl<S: Simd> ExpertsOp for Experts<S> {
         };
         let order = self.order.kept()?;
         let inputs = self.inputs.kept()?;
-        let before = self.before.kept()?;
+        let pre_activation = self.pre_activation.kept()?;
         let activated = self.activated.kept()?;
         let results = self.results.kept()?;
         let order = Order::new(&order, experts)?;
@@ -261,19 +276,19 @@ impl<S: Simd> ExpertsOp for Experts<S> {
         let start = |expert| order.start(expert);
 
         self.engine.split(
-            &mut crate::engine::RowBlocks(MatrixMut::<S::T>::sized(grads.gates, picks, 1)?, 64),
+            &mut RowBlocks(MatrixMut::<S::T>::sized(grads.gates, picks, 1)?, 64),
             #[inline(always)]
             |(picks, mut grads)| {
                 for (within, pick) in picks.enumerate() {
-                    let result = results.row(order.places[pick] as usize);
+                    let result = results.row(order.sorted_rows[pick] as usize);
                     grads.row(within)[0] = math::dot(s, output_grad.row(pick / top_k), result);
                 }
             },
         );
 
         let mut outer = self.outer_grad.fresh([picks, width])?;
-        let mut inner_grad = self.before_grad.fresh([picks, inner])?;
-        self.spread(
+        let mut inner_grad = self.pre_activation_grad.fresh([picks, inner])?;
+        self.permute(
             &order,
             output_grad,
             Some(Matrix::sized(gates, 1, picks)?.row(0)),
@@ -288,7 +303,14 @@ impl<S: Simd> ExpertsOp for Experts<S> {
                 .in_math(self.spec.math.backward)
         };
         let target = MatrixMut::of(&mut inner_grad)?;
-        self.engine.products_through((experts, &start, &gemm), activation, Matrix::of(&before)?, target);
+        self.engine.gemm_then_activation_backward(
+            experts,
+            &start,
+            &gemm,
+            activation,
+            Matrix::of(&pre_activation)?,
+            target,
+        );
 
         drop(stack);
         let stack = dense(up, inner, width)?;
@@ -299,8 +321,8 @@ impl<S: Simd> ExpertsOp for Experts<S> {
             Gemm::dense(a.row_block(order.rows(e)), up.row_block(e * inner..(e + 1) * inner), false)
                 .in_math(self.spec.math.backward)
         };
-        self.engine.products(experts, &start, &gemm, MatrixMut::of(&mut outer)?, None);
-        self.collect(&order, Matrix::of(&outer)?, None, Addend::output_if(add), MatrixMut::of(input_grad)?);
+        self.engine.grouped_gemm(experts, &start, &gemm, MatrixMut::of(&mut outer)?, None);
+        self.unpermute(&order, Matrix::of(&outer)?, None, Addend::output_if(add), MatrixMut::of(input_grad)?);
         Ok(())
     }
 }

@@ -1,8 +1,8 @@
 //! The gradients of a weight matrix and its bias, which are sums over all rows.
 //!
 //! Elsewhere in a step each thread keeps to its own rows. If the matrix is small, it is cheaper to sum each half of
-//! the rows where it already is, and exchange the two sums, than to have every thread read every row. Whether to do
-//! so depends on the shapes alone, so the bits do not depend on the threads.
+//! the rows on the thread that has them, and add the two sums, than to have every thread read every row. This is
+//! split-K in two parts. Whether to do so depends on the shapes alone, so the bits do not depend on the threads.
 
 use anyhow::Result;
 use mila_core::backend::Workspace;
@@ -14,8 +14,8 @@ use crate::gemm::Gemm;
 use crate::matrix::{Matrix, MatrixMut, piece};
 use crate::simd::{Floats, Simd, across, math};
 
-const MOST_WEIGHTS: usize = 128 << 10;
-const LEAST_ROWS: usize = 256;
+const MAX_SPLIT_WEIGHTS: usize = 128 << 10;
+const MIN_SPLIT_ROWS: usize = 256;
 
 pub struct Gradients {
     /// `[2, outputs, inputs]`, or for the bias `[2, outputs]`.
@@ -23,14 +23,14 @@ pub struct Gradients {
 }
 
 fn in_halves(rows: usize, outputs: usize, inputs: usize) -> bool {
-    rows >= LEAST_ROWS && outputs.saturating_mul(inputs) <= MOST_WEIGHTS
+    rows >= MIN_SPLIT_ROWS && outputs.saturating_mul(inputs) <= MAX_SPLIT_WEIGHTS
 }
 
 impl Gradients {
     pub fn new([rows, outputs, inputs]: [usize; 3], workspace: &mut Workspace) -> Self {
-        let room = in_halves(rows, outputs, inputs)
+        let halves = in_halves(rows, outputs, inputs)
             .then(|| workspace.backward_scratch(workspace.dtype(), [2, outputs, inputs]));
-        Self { halves: room.unwrap_or_default() }
+        Self { halves: halves.unwrap_or_default() }
     }
 
     /// `weight_grad += output_grad^T * input`
@@ -55,15 +55,16 @@ impl Gradients {
                 .in_math(math)
         };
         let mut halves = self.halves.fresh([2 * outputs, inputs])?;
-        engine.products(2, &|half| half * outputs, &gemm, MatrixMut::of(&mut halves)?, None);
+        engine.grouped_gemm(2, &|half| half * outputs, &gemm, MatrixMut::of(&mut halves)?, None);
         add_halves(engine, &halves, weight_grad)
     }
 
-    /// Adds the rows of `output_grad` to `bias_grad`.
+    /// Adds the rows of `output_grad` to `bias_grad`. `inputs` is the layer's, and decides whether to sum in halves.
     pub fn of_bias<S: Simd>(
         &self,
         engine: &Engine<S>,
-        (output_grad, inputs): (Matrix<'_, S::T>, usize),
+        output_grad: Matrix<'_, S::T>,
+        inputs: usize,
         bias_grad: &mut Tensor,
     ) -> Result<()> {
         let rows = output_grad.rows();

@@ -1,4 +1,4 @@
-//! Linear: three products, with their epilogues.
+//! Linear: one GEMM forward and two backward, with fused epilogues.
 
 use anyhow::{Result, ensure};
 use mila_core::backend::Workspace;
@@ -57,7 +57,7 @@ impl<S: Simd> LinearOp for Linear<S> {
         match epilogue {
             Epilogue::None => self.engine.gemm(gemm, output, None),
             Epilogue::Residual(residual) => {
-                // The tile adds the residual, whose loads it hides; the bias is in the cache anyway.
+                // The microkernel adds the residual, and hides its loads. The bias is in the cache anyway.
                 gemm.addend = Addend::Matrix(Matrix::sized(residual, rows, outputs)?);
                 let add_bias = |_, cols: std::ops::Range<usize>, mut block: MatrixMut<'_, S::T>| {
                     let bias = &bias.unwrap_or_default()[cols];
@@ -74,8 +74,10 @@ impl<S: Simd> LinearOp for Linear<S> {
             }
             Epilogue::Activate(spec, activated) => {
                 let activated = MatrixMut::sized(activated, rows, outputs / spec.fan())?;
-                self.engine.activated_products(
-                    (1, &|group| group * rows, &|_| gemm),
+                self.engine.gemm_then_activation(
+                    1,
+                    &|group| group * rows,
+                    &|_| gemm,
                     spec,
                     output,
                     activated,
@@ -100,15 +102,17 @@ impl<S: Simd> LinearOp for Linear<S> {
         let output_grad = Matrix::sized(output_grad, rows, outputs)?;
 
         let (input_grad, add) =
-            grads.input.open(grads.through.map_or(shape, |(_, before)| before.shape()))?;
+            grads.input.open(grads.through.map_or(shape, |(_, pre_activation)| pre_activation.shape()))?;
         ensure!(
             !add || grads.through.is_none(),
             "a gradient that passes through an activation must be overwritten"
         );
-        let through = grads.through.map(|(spec, before)| {
-            Matrix::sized(before, rows, inputs * spec.fan()).map(|before| (spec, before))
-        });
-        let through = through.transpose()?;
+        let through = match grads.through {
+            Some((spec, pre_activation)) => {
+                Some((spec, Matrix::sized(pre_activation, rows, inputs * spec.fan())?))
+            }
+            None => None,
+        };
         let mut input_grad = MatrixMut::of(input_grad)?;
         self.unpacker.backward(
             engine,
@@ -116,10 +120,12 @@ impl<S: Simd> LinearOp for Linear<S> {
             (weight, inputs),
             (math.backward, add),
             |gemm, last| match through.filter(|_| last) {
-                Some((spec, before)) => engine.products_through(
-                    (1, &|group| group * rows, &|_| gemm),
+                Some((spec, pre_activation)) => engine.gemm_then_activation_backward(
+                    1,
+                    &|group| group * rows,
+                    &|_| gemm,
                     spec,
-                    before,
+                    pre_activation,
                     input_grad.reborrow(),
                 ),
                 None => engine.gemm(gemm, input_grad.block(0..rows, 0..inputs), None),
@@ -130,7 +136,7 @@ impl<S: Simd> LinearOp for Linear<S> {
             self.gradients.of_weight(engine, (output_grad, input), math.backward, weight_grad)?;
         }
         if let Some(bias_grad) = grads.bias {
-            self.gradients.of_bias(engine, (output_grad, inputs), bias_grad)?;
+            self.gradients.of_bias(engine, output_grad, inputs, bias_grad)?;
         }
         Ok(())
     }

@@ -1,4 +1,4 @@
-//! Mean squared error and cross-entropy, on predictions that exist whole.
+//! Mean squared error and cross-entropy, on predictions that are all in memory. `head.rs` has the fused loss.
 
 use anyhow::Result;
 use mila_core::backend::Workspace;
@@ -14,7 +14,8 @@ use crate::simd::{Simd, Vector};
 /// One class for each of `rows`, none of them beyond `classes`.
 pub(super) fn class_targets(targets: &Tensor, rows: usize, classes: usize) -> Result<&[i32]> {
     let targets = Matrix::<i32>::sized(targets, 1, rows)?.row(0);
-    check_targets(targets.iter().copied(), classes).map(|()| targets)
+    check_targets(targets.iter().copied(), classes)?;
+    Ok(targets)
 }
 
 enum Targets<'a, T> {

@@ -1,4 +1,5 @@
-//! Muon's update of one tensor. All the matrices of a stack go through each product together.
+//! Muon's update of one tensor: Nesterov momentum, and then Newton-Schulz iterations that orthogonalize it. All the
+//! matrices of a stack go through each matmul as one grouped GEMM.
 
 use anyhow::{Result, bail};
 use mila_core::backend::Workspace;
@@ -18,7 +19,7 @@ pub struct Muon<S> {
     iterations: usize,
     /// `[count * rows, cols]`: `X` goes back and forth between this and the gradient.
     spare: Slot,
-    /// `[count * side, side]`: `A`, `b + c A`, and `a + b A + c A^2`.
+    /// `[count * side, side]` each: the Gram matrix `A`, `b + c A`, and `a + b A + c A^2`.
     squares: [Slot; 3],
 }
 
@@ -75,7 +76,7 @@ impl<S: Simd> Muon<S> {
         let mut from = grad.as_mut_slice()?;
         let mut to = spare.as_output_slice()?;
         for _ in 0..self.iterations {
-            self.iterate(shape, from, to)?;
+            self.newton_schulz(shape, from, to)?;
             std::mem::swap(&mut from, &mut to);
         }
         // Either of the two may be the gradient, so both are cleared.
@@ -95,51 +96,62 @@ impl<S: Simd> Muon<S> {
         Ok(())
     }
 
-    fn iterate(&self, shape: Matrices, from: &[S::T], to: &mut [S::T]) -> Result<()> {
+    /// One Newton-Schulz iteration, `X = (a + b A + c A^2) X` with `A = X X^T`. A tall matrix takes the transposed
+    /// form.
+    fn newton_schulz(&self, shape: Matrices, from: &[S::T], to: &mut [S::T]) -> Result<()> {
         let engine = &self.engine;
         let Matrices { count, rows, cols } = shape;
         let side = shape.side();
         let s = engine.simd;
         let [a, b, c] = MuonRule::COEFFICIENTS.map(S::T::from_f64);
-        let [gram, inner, whole] = self.squares.each_ref().map(|slot| slot.fresh([count * side, side]));
-        let mut gram = gram?;
-        let mut inner = inner?;
-        let mut whole = whole?;
+        let mut gram = self.squares[0].fresh([count * side, side])?;
+        let mut inner = self.squares[1].fresh([count * side, side])?;
+        let mut polynomial = self.squares[2].fresh([count * side, side])?;
         let x = |index| nth(Matrix::new(from, count * rows, cols), rows, index);
         let square_start = |index| index * side;
 
         let wide = |index| if rows > cols { x(index).transposed() } else { x(index) };
         let gemm = |index| Gemm::dense(wide(index), wide(index).transposed(), false);
-        engine.products(count, &square_start, &gemm, MatrixMut::of(&mut gram)?, None);
+        engine.grouped_gemm(count, &square_start, &gemm, MatrixMut::of(&mut gram)?, None);
 
         let gram = Matrix::of(&gram)?;
         engine.split(
             &mut (
                 RowBlocks(MatrixMut::of(&mut inner)?, rows_per_task(side)),
-                RowBlocks(MatrixMut::of(&mut whole)?, rows_per_task(side)),
+                RowBlocks(MatrixMut::of(&mut polynomial)?, rows_per_task(side)),
             ),
             #[inline(always)]
-            |((band, mut inner), (_, mut whole))| {
-                for (within, row) in band.enumerate() {
+            |((block_rows, mut inner), (_, mut polynomial))| {
+                for (within, row) in block_rows.enumerate() {
                     let inner = inner.row(within);
-                    let whole = whole.row(within);
+                    let polynomial = polynomial.row(within);
                     math::put_scaled(s, inner, gram.row(row), c, false);
-                    whole.fill(S::T::zero());
+                    polynomial.fill(S::T::zero());
                     inner[row % side] += b;
-                    whole[row % side] = a;
+                    polynomial[row % side] = a;
                 }
             },
         );
         let inner = Matrix::of(&inner)?;
         let gemm = |index| Gemm::dense(nth(gram, side, index), nth(inner, side, index), true);
-        engine.products(count, &square_start, &gemm, MatrixMut::of(&mut whole)?, None);
+        engine.grouped_gemm(count, &square_start, &gemm, MatrixMut::of(&mut polynomial)?, None);
 
-        let whole = Matrix::of(&whole)?;
-        let gemm = |index| match nth(whole, side, index) {
-            whole if rows > cols => Gemm::dense(x(index), whole, false),
-            whole => Gemm::dense(whole, x(index), false),
+        let polynomial = Matrix::of(&polynomial)?;
+        let gemm = |index| {
+            let polynomial = nth(polynomial, side, index);
+            if rows > cols {
+                Gemm::dense(x(index), polynomial, false)
+            } else {
+                Gemm::dense(polynomial, x(index), false)
+            }
         };
-        engine.products(count, &|index| index * rows, &gemm, MatrixMut::new(to, count * rows, cols), None);
+        engine.grouped_gemm(
+            count,
+            &|index| index * rows,
+            &gemm,
+            MatrixMut::new(to, count * rows, cols),
+            None,
+        );
         Ok(())
     }
 }

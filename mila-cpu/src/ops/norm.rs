@@ -1,4 +1,4 @@
-//! LayerNorm and RMSNorm. Backward takes a row's statistics again, as the row is in the cache by then.
+//! LayerNorm and RMSNorm. Backward recomputes a row's statistics, as the row is in the cache by then.
 
 use anyhow::Result;
 use mila_core::backend::Workspace;
@@ -12,26 +12,27 @@ use crate::matrix::{Matrix, MatrixMut};
 use crate::simd::{Floats, Simd, Vector, across};
 
 /// The rows whose parameter gradients one task sums. It is fixed, so the order of the sums is too.
-const BAND: usize = 32;
+const TASK_ROWS: usize = 32;
 
 pub struct Norm<S: Simd> {
     engine: Engine<S>,
     spec: NormSpec,
     gain: Widened<S::T>,
     bias: Widened<S::T>,
-    /// `[bands, 2 * width]`: each band's share of the gain's and the bias's gradient.
+    /// `[tasks, 2 * width]`: each task's share of the gain's and the bias's gradient.
     partials: Slot,
 }
 
 impl<S: Simd> Norm<S> {
     pub fn new(engine: Engine<S>, spec: &NormSpec, input: Shape, workspace: &mut Workspace) -> Result<Self> {
-        let partials = workspace.backward_scratch(S::T::DTYPE, [input.rows().div_ceil(BAND), 2 * spec.width]);
+        let partials =
+            workspace.backward_scratch(S::T::DTYPE, [input.rows().div_ceil(TASK_ROWS), 2 * spec.width]);
         let room = if workspace.has_storage() { spec.width } else { 0 };
         Ok(Self { engine, spec: *spec, gain: Widened::new(room), bias: Widened::new(room), partials })
     }
 }
 
-/// The mean, or zero for RMSNorm, and the reciprocal of the deviation from it.
+/// The mean, or zero for RMSNorm, and the reciprocal of the root mean square deviation from it.
 #[inline(always)]
 fn statistics<S: Simd>(s: S, spec: &NormSpec, x: &[S::T]) -> (S::T, S::T) {
     let share = S::T::from_f64(1.0 / spec.width as f64);
@@ -54,6 +55,7 @@ fn gained<S: Floats>(s: S, value: S::V, gain: Option<&[S::T]>, at: usize) -> S::
     if let Some(gain) = gain { value * s.load(gain, at) } else { value }
 }
 
+/// The columns of each part of a row that is normalised on its own, such as a head in QK-norm.
 #[inline(always)]
 fn groups(spec: &NormSpec) -> impl Iterator<Item = std::ops::Range<usize>> {
     crate::matrix::pieces(spec.offset..spec.offset + spec.groups * spec.width, spec.width)
@@ -100,15 +102,15 @@ impl<S: Simd> NormOp for Norm<S> {
         let output_grad = Matrix::<S::T>::of(output_grad)?;
         let gain = self.gain.of(gain, width)?;
         let share = S::T::from_f64(1.0 / width as f64);
-        let mut partials = self.partials.fresh([input.rows().div_ceil(BAND), 2 * width])?;
+        let mut partials = self.partials.fresh([input.rows().div_ceil(TASK_ROWS), 2 * width])?;
         self.engine.split(
-            &mut (RowBlocks(MatrixMut::of(input_grad)?, BAND), RowBlocks(MatrixMut::of(&mut partials)?, 1)),
+            &mut (RowBlocks(MatrixMut::of(input_grad)?, TASK_ROWS), RowBlocks(MatrixMut::of(&mut partials)?, 1)),
             #[inline(always)]
-            |((rows, mut band), (_, mut partial))| {
+            |((rows, mut input_grad), (_, mut partial))| {
                 partial.clear();
                 let (gain_grad, bias_grad) = partial.row(0).split_at_mut(width);
                 for (within, row) in rows.enumerate() {
-                    crate::gemm::fetch_ahead(s, input, row);
+                    crate::gemm::prefetch_row_ahead(s, input, row);
                     for cols in groups(spec) {
                         let x = &input.row(row)[cols.clone()];
                         let dy = &output_grad.row(row)[cols.clone()];
@@ -125,7 +127,7 @@ impl<S: Simd> NormOp for Norm<S> {
                         });
                         let sum = if spec.centred { sum * share } else { S::T::zero() };
                         let along = along * share;
-                        let dx = &mut band.row(within)[cols];
+                        let dx = &mut input_grad.row(within)[cols];
                         across!(s, i in width, {
                             let normed = (s.load(x, i) - s.splat(mean)) * s.splat(scale);
                             let g = gained(s, s.load(dy, i), gain, i);

@@ -13,12 +13,12 @@ use crate::simd::{Simd, Vector, math};
 pub struct Optimizer<S> {
     engine: Engine<S>,
     spec: OptimizerSpec,
-    /// The sum of squares of each run of one gradient.
+    /// `[chunks]`: the sum of squares of each chunk of one gradient.
     partials: Slot,
     muon: Option<Muon<S>>,
 }
 
-/// The moment of a row that is never used decays for ever; as a subnormal number it would slow every step.
+/// Flushes tiny moments to zero. That of an unused row decays for ever, and as a subnormal would slow every step.
 #[inline(always)]
 pub fn flushed<S: Simd>(s: S, moment: S::V) -> S::V {
     moment.abs().if_below(s.constant(1e-35), s.zero(), moment)
@@ -61,7 +61,8 @@ impl<S: Simd> Optimizer<S> {
         let len = tensor.value.shape().elements();
         let Trainable { value, grad, moments, lr, weight_decay } = tensor;
         let [first, second] = moments else { bail!("AdamW needs two moments") };
-        let [first_bias, second_bias] = betas.map(|beta| 1.0 - beta.powf(step.number as f64));
+        let first_bias = 1.0 - betas[0].powf(step.number as f64);
+        let second_bias = 1.0 - betas[1].powf(step.number as f64);
         self.engine.split(
             &mut ((runs(value, len)?, runs(grad, len)?), (runs(first, len)?, runs(second, len)?)),
             #[inline(always)]
@@ -94,7 +95,10 @@ impl<S: Simd> Optimizer<S> {
         let s = self.engine.simd;
         let len = tensor.value.shape().elements();
         let Trainable { value, grad, moments, lr, weight_decay } = tensor;
-        let velocity = moments.first_mut().map_or(Ok(Runs::new(&mut [])), |velocity| runs(velocity, len))?;
+        let velocity = match moments.first_mut() {
+            Some(velocity) => runs(velocity, len)?,
+            None => Runs::new(&mut []),
+        };
         self.engine.split(
             &mut ((runs(value, len)?, runs(grad, len)?), velocity),
             #[inline(always)]
@@ -122,13 +126,13 @@ impl<S: Simd> OptimizerOp for Optimizer<S> {
         for index in 0..self.spec.sizes.len() {
             squares += self.sum_of_squares(tensors.get(index)?.grad.as_slice()?)?;
         }
-        let length = squares.sqrt();
-        norm.write(&[length])?;
-        if !length.is_finite() {
+        let grad_norm = squares.sqrt();
+        norm.write(&[grad_norm])?;
+        if !grad_norm.is_finite() {
             return Ok(());
         }
         // The 1e-6 is PyTorch's, so that clipped runs can be compared.
-        let clip = if step.clip > 0.0 { (step.clip / (length + 1e-6)).min(1.0) } else { 1.0 };
+        let clip = if step.clip > 0.0 { (step.clip / (grad_norm + 1e-6)).min(1.0) } else { 1.0 };
         // Backwards, as the gradients that were read last are still in the cache.
         for index in (0..self.spec.sizes.len()).rev() {
             if let Some((muon, matrices)) = self.muon.as_ref().zip(self.spec.matrices(index)) {

@@ -1,4 +1,4 @@
-//! The shared quantizer, on all cores.
+//! Runs `mila_core`'s quantizer on all cores.
 
 use anyhow::{Result, ensure};
 use mila_core::quantize::{Codes, Format, Integers, Layout, RowCodes, quantize_row};
@@ -41,7 +41,7 @@ pub fn quantize<S: Simd>(engine: &Engine<S>, dense: &Tensor, integers: Integers)
     Ok(all)
 }
 
-/// `rounded` becomes what `format` makes of `dense`.
+/// Fake quantization, for QAT: writes `dense`, rounded to `format` but still in its own dtype, to `rounded`.
 pub fn round<S: Simd>(
     engine: &Engine<S>,
     dense: &Tensor,
@@ -52,11 +52,16 @@ pub fn round<S: Simd>(
         (dense.shape(), dense.dtype()) == (rounded.shape(), rounded.dtype()),
         "{dense:?} can't be rounded into {rounded:?}"
     );
-    format.integers().map(|integers| Layout::new(integers.bits(), 0)).transpose()?;
+    if let Some(integers) = format.integers() {
+        // Refuses a width that can't be stored.
+        Layout::new(integers.bits(), 0)?;
+    }
     with_element!(dense.dtype(), W => {
         let dense = Matrix::<W>::of(dense)?;
         let narrow = |to: &mut [W], row: usize, through: fn(f64) -> f64| {
-            to.iter_mut().zip(dense.row(row)).for_each(|(to, from)| *to = W::from_f64(through(from.into_f64())));
+            for (to, from) in to.iter_mut().zip(dense.row(row)) {
+                *to = W::from_f64(through(from.into_f64()));
+            }
         };
         engine.rows(MatrixMut::of(rounded)?, |row, to| match format {
             Format::Integer(integers) => quantize_one(engine.simd, integers, row, dense.row(row), RowCodes::Rounded(to)),

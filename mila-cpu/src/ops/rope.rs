@@ -1,4 +1,4 @@
-//! Rotary positions.
+//! Rotary position embeddings (RoPE), applied in place.
 
 use std::f64::consts::TAU;
 
@@ -41,7 +41,7 @@ fn cos_sin(angle: f64) -> (f64, f64) {
 }
 
 /// Entry `at` of a position's row of the table.
-fn turn(frequencies: &[f64], position: usize, at: usize) -> f64 {
+fn table_entry(frequencies: &[f64], position: usize, at: usize) -> f64 {
     let (cos, sin) = cos_sin(position as f64 * frequencies[at % frequencies.len()]);
     if at < frequencies.len() { cos } else { sin }
 }
@@ -51,15 +51,15 @@ impl<S: Simd> Rope<S> {
         let size = 2 * spec.frequencies.len();
         // Training and batches meet each position many times; one sequence would only pay for the table while loading.
         let kept = if workspace.mode() == Mode::Training || input[0] > 1 { input[1] } else { 0 };
-        let table =
-            workspace.table(S::T::DTYPE, [kept, size], |i| turn(&spec.frequencies, i / size, i % size))?;
+        let table = workspace
+            .table(S::T::DTYPE, [kept, size], |i| table_entry(&spec.frequencies, i / size, i % size))?;
         if workspace.has_storage() {
             engine.pool.reserve(Scratch::bytes::<S::T>(&[size]))?;
         }
         Ok(Self { engine, spec: spec.clone(), table })
     }
 
-    /// Turns forwards for a `direction` of 1, and back for -1.
+    /// Rotates forwards for a `direction` of 1, and back for -1.
     fn rotate(&self, qkv: &mut Tensor, positions: Positions<'_>, direction: f64) -> Result<()> {
         let s = self.engine.simd;
         let spec = &self.spec;

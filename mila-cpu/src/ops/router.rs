@@ -1,4 +1,4 @@
-//! Choosing each token's experts, and the losses that keep the choice healthy.
+//! The MoE router: each token's top-k experts, and the auxiliary load-balancing loss and z-loss.
 
 use anyhow::{Result, ensure};
 use mila_core::backend::Workspace;
@@ -11,14 +11,15 @@ use crate::matrix::{Matrix, MatrixMut};
 use crate::simd::{Simd, math};
 
 /// The tokens of a task.
-const BAND: usize = 128;
+const TASK_ROWS: usize = 128;
 
 pub struct Router<S> {
     engine: Engine<S>,
     spec: RouterSpec,
     /// `[rows, experts]`
     probabilities: Slot,
-    /// `[batch, 2 * experts + 1]`: for each expert its choices and its summed probability, then the summed z.
+    /// `[batch, 2 * experts + 1]`: each expert's count of choices, each one's summed probability, and the summed
+    /// z-loss.
     sums: Slot,
 }
 
@@ -71,10 +72,11 @@ impl<S: Simd> RouterOp for Router<S> {
         let spec = self.spec;
         let mut probabilities = self.probabilities.fresh(logits.shape())?;
         let logits = Matrix::<S::T>::of(logits)?;
-        let choices = RowBlocks(MatrixMut::<i32>::sized(routing.choices, logits.rows(), spec.top_k)?, BAND);
-        let gates = RowBlocks(MatrixMut::<S::T>::sized(routing.gates, logits.rows(), spec.top_k)?, BAND);
+        let choices =
+            RowBlocks(MatrixMut::<i32>::sized(routing.choices, logits.rows(), spec.top_k)?, TASK_ROWS);
+        let gates = RowBlocks(MatrixMut::<S::T>::sized(routing.gates, logits.rows(), spec.top_k)?, TASK_ROWS);
         self.engine.split(
-            &mut (RowBlocks(MatrixMut::of(&mut probabilities)?, BAND), (choices, gates)),
+            &mut (RowBlocks(MatrixMut::of(&mut probabilities)?, TASK_ROWS), (choices, gates)),
             #[inline(always)]
             |((rows, mut probabilities), ((_, mut choices), (_, mut gates)))| {
                 for (within, row) in rows.enumerate() {
@@ -127,8 +129,12 @@ impl<S: Simd> RouterOp for Router<S> {
                 for row in sequences.rows(sequence.start) {
                     math::put(s, p, logits.row(row), false);
                     sums[2 * experts] += math::softmax(s, p, S::T::one()).powi(2);
-                    choices.row(row).iter().for_each(|&expert| sums[expert as usize] += 1.0);
-                    sums[experts..].iter_mut().zip(&*p).for_each(|(sum, p)| *sum += p.into_f64());
+                    for &expert in choices.row(row) {
+                        sums[expert as usize] += 1.0;
+                    }
+                    for (sum, p) in sums[experts..].iter_mut().zip(&*p) {
+                        *sum += p.into_f64();
+                    }
                 }
             },
         );
@@ -141,7 +147,9 @@ impl<S: Simd> RouterOp for Router<S> {
                 let balance = balance * experts as f64 / (tokens * tokens);
                 let z = sums[2 * experts] / tokens;
                 let head = [aux.balance * balance + aux.z * z, 1.0, balance, z];
-                totals.iter_mut().zip(head.iter().chain(counts)).for_each(|(total, part)| *total += part);
+                for (total, part) in totals.iter_mut().zip(head.iter().chain(counts)) {
+                    *total += part;
+                }
             }
         }
         Ok(())
@@ -169,29 +177,32 @@ impl<S: Simd> RouterOp for Router<S> {
         self.engine.split(
             &mut (logits_grad, RowBlocks(MatrixMut::<f64>::of(&mut sums)?, 1)),
             #[inline(always)]
-            |((rows, mut logits_grad), (sequence, mut pulls))| {
+            |((rows, mut logits_grad), (sequence, mut balance_grads))| {
                 // The balance loss's gradient with respect to any real token's probabilities.
                 let real = sequences.rows(sequence.start);
                 let tokens = real.len() as f64;
-                pulls.clear();
-                let pulls = pulls.into_row(0);
+                balance_grads.clear();
+                let balance_grads = balance_grads.into_row(0);
                 let unit = aux.balance * spec.experts as f64 / (tokens * tokens);
-                real.clone()
-                    .flat_map(|row| choices.row(row))
-                    .for_each(|&expert| pulls[expert as usize] += unit);
+                for &expert in real.clone().flat_map(|row| choices.row(row)) {
+                    balance_grads[expert as usize] += unit;
+                }
 
                 for (within, row) in rows.enumerate() {
                     let p = logits_grad.row(within);
                     math::put(s, p, logits.row(row), false);
-                    let log_sum = math::softmax(s, p, S::T::one());
+                    let log_sum_exp = math::softmax(s, p, S::T::one());
                     // A gate is a softmax over the chosen if it is normalised, and over all if not.
                     let mean = math::dot(s, gates.row(row), gates_grad.row(row));
                     let (over_chosen, over_all) =
                         if spec.normalize { (mean, 0.0) } else { (S::T::zero(), mean.into_f64()) };
                     if real.contains(&row) {
-                        let mean_pull: f64 = p.iter().zip(&*pulls).map(|(p, pull)| p.into_f64() * pull).sum();
-                        let common = 2.0 * aux.z * log_sum / tokens - mean_pull - over_all;
-                        p.iter_mut().zip(&*pulls).for_each(|(p, pull)| *p *= S::T::from_f64(pull + common));
+                        let mean_grad: f64 =
+                            p.iter().zip(&*balance_grads).map(|(p, grad)| p.into_f64() * grad).sum();
+                        let common = 2.0 * aux.z * log_sum_exp / tokens - mean_grad - over_all;
+                        for (p, grad) in p.iter_mut().zip(&*balance_grads) {
+                            *p *= S::T::from_f64(grad + common);
+                        }
                     } else {
                         math::scale(s, p, S::T::from_f64(-over_all));
                     }

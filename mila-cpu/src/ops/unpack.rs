@@ -1,4 +1,4 @@
-//! Frozen weights in a backward pass. They may stay packed, and are then unpacked a band of rows at a time.
+//! Frozen weights in a backward pass. They may stay packed, and are then unpacked a block of rows at a time.
 
 use std::ops::Range;
 
@@ -13,29 +13,30 @@ use crate::gemm::{Gemm, PackedCodes, PackedMatrices, Stack};
 use crate::matrix::{Matrix, MatrixMut, pieces};
 use crate::simd::Simd;
 
-/// About the weights of a band.
-const BAND: usize = 1 << 20;
+/// About the number of weights in a block.
+const BLOCK_WEIGHTS: usize = 1 << 20;
 
 pub struct Unpacker {
-    /// The rows of a band.
+    /// The rows of a block.
     height: usize,
-    room: Slot,
+    /// `[height, cols]`: the unpacked block.
+    unpacked: Slot,
 }
 
 impl Unpacker {
-    /// For a matrix of this shape, in bands. It takes no memory unless it is `needed`.
+    /// Unpacks a matrix of this shape in blocks of rows. It takes no memory unless it is `needed`.
     pub fn in_row_blocks([rows, cols]: [usize; 2], needed: bool, workspace: &mut Workspace) -> Self {
-        let bands = rows.saturating_mul(cols).div_ceil(BAND);
-        Self::whole([rows.div_ceil(bands), cols], needed, workspace)
+        let blocks = rows.saturating_mul(cols).div_ceil(BLOCK_WEIGHTS);
+        Self::whole(rows.div_ceil(blocks), cols, needed, workspace)
     }
 
-    /// For up to this many weights at once.
-    pub fn whole([height, cols]: [usize; 2], needed: bool, workspace: &mut Workspace) -> Self {
-        let room = needed.then(|| workspace.backward_scratch(workspace.dtype(), [height, cols]));
-        Self { height, room: room.unwrap_or_default() }
+    /// Unpacks up to `height * cols` weights at once.
+    pub fn whole(height: usize, cols: usize, needed: bool, workspace: &mut Workspace) -> Self {
+        let unpacked = needed.then(|| workspace.backward_scratch(workspace.dtype(), [height, cols]));
+        Self { height, unpacked: unpacked.unwrap_or_default() }
     }
 
-    /// These rows of packed weights, counted through all their matrices; or dense weights as they are.
+    /// Unpacks `rows`, counted through all the matrices of a stack. Dense weights are returned whole, as they are.
     pub fn dense<S: Simd>(
         &self,
         engine: &Engine<S>,
@@ -46,8 +47,8 @@ impl Unpacker {
         if let Weights::Dense(dense) = weights {
             return Ok(dense.clone());
         }
-        let mut band = self.room.fresh([rows.len(), cols])?;
-        let target = MatrixMut::<S::T>::of(&mut band)?;
+        let mut block = self.unpacked.fresh([rows.len(), cols])?;
+        let target = MatrixMut::<S::T>::of(&mut block)?;
         if let Some(codes) = weights.packed::<PackedCodes>() {
             engine.rows(
                 target,
@@ -62,11 +63,11 @@ impl Unpacker {
                 (_, row) => widen(packed.row(row).map(S::T::into_f64), to),
             });
         }
-        Ok(band)
+        Ok(block)
     }
 
-    /// Has `run` do the products that come to `output_grad * weights`, and tells it which is the last. The first
-    /// overwrites its output, unless `add` is set.
+    /// Has `run` do the GEMMs that sum to `output_grad * weights`, one for each block, and tells it which is the
+    /// last. The first overwrites its output, unless `add` is set.
     pub fn backward<S: Simd>(
         &self,
         engine: &Engine<S>,
@@ -79,10 +80,10 @@ impl Unpacker {
         Stack::new::<S>(weights, 1, outputs, inputs)?;
         let height = if matches!(weights, Weights::Dense(_)) { outputs } else { self.height };
         for rows in pieces(0..outputs, height) {
-            let band = self.dense(engine, weights, rows.clone(), inputs)?;
+            let block = self.dense(engine, weights, rows.clone(), inputs)?;
             let grad = output_grad.columns(rows.clone());
-            let band = Matrix::sized(&band, rows.len(), inputs)?;
-            run(Gemm::dense(grad, band, add || rows.start > 0).in_math(math), rows.end == outputs);
+            let block = Matrix::sized(&block, rows.len(), inputs)?;
+            run(Gemm::dense(grad, block, add || rows.start > 0).in_math(math), rows.end == outputs);
         }
         Ok(())
     }

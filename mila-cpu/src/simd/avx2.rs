@@ -127,7 +127,7 @@ impl Floats for Avx2 {
 }
 
 impl Simd for Avx2 {
-    const TILE_VECTORS: usize = 2;
+    const NR_VECTORS: usize = 2;
 
     #[inline(always)]
     fn run<R>(self, kernel: impl FnOnce() -> R) -> R {

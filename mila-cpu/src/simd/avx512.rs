@@ -105,9 +105,9 @@ impl Floats for Avx512 {
 }
 
 impl Simd for Avx512 {
-    const TILE_VECTORS: usize = 4;
+    const NR_VECTORS: usize = 4;
     const STREAMS: usize = 1;
-    const AHEAD: usize = 6144;
+    const PREFETCH_BYTES: usize = 6144;
 
     #[inline(always)]
     fn run<R>(self, kernel: impl FnOnce() -> R) -> R {

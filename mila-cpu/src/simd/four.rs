@@ -1,13 +1,13 @@
-//! Four vectors as one.
+//! Four vectors as one, which unrolls a loop by four.
 //!
 //! A function such as `exp` is one long chain of instructions that each wait for the last, and the processor does
-//! not look far enough ahead to overlap it with the next vector's. Written on these, the chains are interleaved.
+//! not look far enough ahead to overlap it with the next vector's. On a `Four`, four chains are interleaved.
 
 use std::ops::{Add, Div, Mul, Sub};
 
 use super::{Floats, Real, Simd, Vector};
 
-/// It loads and stores only whole vectors.
+/// An instruction set whose vector is four of `S`'s. It loads and stores only whole vectors.
 #[derive(Clone, Copy)]
 pub struct Four<S>(pub S);
 

@@ -26,7 +26,7 @@ fn polynomial<S: Floats, const N: usize>(s: S, x: S::V, coefficients: [f64; N]) 
     sum
 }
 
-/// `e^x` for `x <= 88`. Below -64 it is exactly 0, which keeps slow subnormal numbers out of later products.
+/// `e^x` for `x <= 88`. Below -64 it is exactly 0, which keeps slow subnormal numbers out of later matmuls.
 #[inline(always)]
 pub fn exp<S: Floats>(s: S, x: S::V) -> S::V {
     if is_f64::<S>() {
@@ -44,7 +44,7 @@ pub fn exp<S: Floats>(s: S, x: S::V) -> S::V {
     x.if_below(s.constant(-64.0), s.zero(), exp_r * biased.low_bits_to_exponent())
 }
 
-/// `1 / (1 + e^-x)` and its slope. Only `e^-|x|` is taken, so nothing overflows.
+/// `1 / (1 + e^-x)` and its derivative. Only `e^-|x|` is taken, so nothing overflows.
 #[inline(always)]
 pub fn sigmoid<S: Floats>(s: S, x: S::V) -> (S::V, S::V) {
     let decay = exp(s, s.zero() - x.abs());
@@ -65,15 +65,15 @@ pub fn tanh<S: Floats>(s: S, x: S::V) -> S::V {
     x.abs().if_below(s.constant(0.25), near, x.if_below(s.zero(), s.zero() - far, far))
 }
 
-/// The standard normal distribution, `(1 + erf(x / sqrt 2)) / 2`, and its density.
+/// The standard normal CDF, `(1 + erf(x / sqrt 2)) / 2`, and its density.
 #[inline(always)]
 pub fn normal<S: Floats>(s: S, x: S::V) -> (S::V, S::V) {
-    let bell = exp(s, x * x * s.constant(-0.5));
-    let density = bell * s.constant(std::f64::consts::FRAC_2_SQRT_PI / 8f64.sqrt());
+    let gaussian = exp(s, x * x * s.constant(-0.5));
+    let density = gaussian * s.constant(std::f64::consts::FRAC_2_SQRT_PI / 8f64.sqrt());
     if is_f64::<S>() {
         return (s.each_lane(x, |x| libm::erfc(-x / std::f64::consts::SQRT_2) / 2.0), density);
     }
-    // The tail over the bell is smooth in t, so the far tail keeps its relative accuracy.
+    // The ratio of the tail to `gaussian` is smooth in t, so the far tail keeps its relative accuracy.
     const RATIO: [f64; 8] = [
         0.11961233,
         0.121006522,
@@ -85,7 +85,7 @@ pub fn normal<S: Floats>(s: S, x: S::V) -> (S::V, S::V) {
         0.0370325985,
     ];
     let t = s.constant(1.0) / x.abs().mul_add(s.constant(0.3), s.constant(1.0));
-    let tail = bell * t * polynomial(s, t, RATIO);
+    let tail = gaussian * t * polynomial(s, t, RATIO);
     (x.if_below(s.zero(), tail, s.constant(1.0) - tail), density)
 }
 

@@ -34,6 +34,7 @@ use crate::Isa;
 /// The most lanes that any vector has.
 pub const MAX_LANES: usize = 16;
 
+/// A SIMD register of floats.
 pub trait Vector<T>:
     Copy + Add<Output = Self> + Sub<Output = Self> + Mul<Output = Self> + Div<Output = Self>
 {
@@ -47,7 +48,9 @@ pub trait Vector<T>:
     fn if_below(self, bound: Self, then: Self, otherwise: Self) -> Self;
     /// Moves the low 9 bits of an f32 into its sign and exponent, and clears the rest.
     fn low_bits_to_exponent(self) -> Self;
+    /// The sum of the lanes.
     fn sum(self) -> T;
+    /// The largest lane.
     fn largest(self) -> T;
 }
 
@@ -57,6 +60,7 @@ pub trait Floats: Copy {
     type V: Vector<Self::T>;
     const LANES: usize;
 
+    /// `value` in every lane.
     fn splat(self, value: Self::T) -> Self::V;
 
     /// # Safety
@@ -76,7 +80,7 @@ pub trait Floats: Copy {
         unsafe { self.read(lanes.as_ptr()) }
     }
 
-    /// The first lanes, into fewer than `LANES` places.
+    /// Stores the first lanes into `to`, which is shorter than a vector.
     #[inline(always)]
     fn store_part(self, to: &mut [Self::T], vector: Self::V) {
         to.copy_from_slice(&self.lanes(vector)[..to.len()]);
@@ -130,6 +134,7 @@ pub trait Floats: Copy {
         self.store(row, at, if add { vector + self.load(row, at) } else { vector });
     }
 
+    /// The vector as an array, followed by zeros.
     #[inline(always)]
     fn lanes(self, vector: Self::V) -> [Self::T; MAX_LANES] {
         let mut lanes = [Self::T::zero(); MAX_LANES];
@@ -138,6 +143,7 @@ pub trait Floats: Copy {
         lanes
     }
 
+    /// Applies a scalar function to each lane.
     #[inline(always)]
     fn each_lane(self, vector: Self::V, function: fn(f64) -> f64) -> Self::V {
         let mut lanes = self.lanes(vector);
@@ -150,14 +156,14 @@ pub trait Floats: Copy {
 
 /// An instruction set.
 pub trait Simd: Floats + Words<Self::V> + Send + Sync + 'static {
-    /// The vectors across one tile of a product, so that six rows of them fit in the registers.
-    const TILE_VECTORS: usize;
-    /// The columns of that tile.
-    const PANEL: usize = Self::LANES * Self::TILE_VECTORS;
-    /// The panels that one row's product reads side by side, and the bytes that it fetches ahead in each. Narrow
-    /// panels ask for too little at a time to be read singly, and fetching far ahead in several gets in the way.
+    /// The vectors across the GEMM microkernel, chosen so that `MR` rows of accumulators fit in the registers.
+    const NR_VECTORS: usize;
+    /// NR: the columns of the microkernel, and of a packed panel of B.
+    const PANEL: usize = Self::LANES * Self::NR_VECTORS;
+    /// The panels that a GEMV reads side by side. A narrow panel alone keeps too few reads in flight.
     const STREAMS: usize = 3;
-    const AHEAD: usize = 640;
+    /// How far ahead a GEMV prefetches in each stream. With several streams, prefetching far ahead gets in the way.
+    const PREFETCH_BYTES: usize = 640;
 
     /// Calls `kernel` with this instruction set enabled.
     fn run<R>(self, kernel: impl FnOnce() -> R) -> R;
@@ -192,7 +198,7 @@ pub trait Simd: Floats + Words<Self::V> + Send + Sync + 'static {
         }
     }
 
-    /// Hints that the line at `address`, which need not be valid, is wanted soon.
+    /// Prefetches the cache line at `address`, which need not be valid, into L1.
     #[inline(always)]
     fn prefetch<P>(self, address: *const P) {
         #[cfg(target_arch = "x86_64")]
@@ -203,9 +209,9 @@ pub trait Simd: Floats + Words<Self::V> + Send + Sync + 'static {
         let _ = address;
     }
 
-    /// Likewise, but not so soon that it should take a place in the first cache.
+    /// Prefetches the cache line at `address`, which need not be valid, into L2 only.
     #[inline(always)]
-    fn prefetch_far<P>(self, address: *const P) {
+    fn prefetch_l2<P>(self, address: *const P) {
         #[cfg(target_arch = "x86_64")]
         // SAFETY: as above.
         unsafe {
@@ -214,7 +220,7 @@ pub trait Simd: Floats + Words<Self::V> + Send + Sync + 'static {
         let _ = address;
     }
 
-    /// Up to `LANES` values of any type, one at a time, followed by zeros.
+    /// Converts up to `LANES` values of any type, one at a time. The other lanes are zero.
     #[inline(always)]
     fn widen<W: Element>(self, from: &[W]) -> Self::V {
         let mut lanes = [Self::T::zero(); MAX_LANES];

@@ -88,7 +88,7 @@ impl Floats for Neon {
 }
 
 impl Simd for Neon {
-    const TILE_VECTORS: usize = 4;
+    const NR_VECTORS: usize = 4;
 
     #[inline(always)]
     fn run<R>(self, kernel: impl FnOnce() -> R) -> R {
@@ -125,7 +125,7 @@ impl Words<F32x4> for Neon {
 
     #[inline(always)]
     unsafe fn dot_pairs<const FUSED: bool>(self, sum: Self::W, a: Self::W, b: Self::W) -> Self::W {
-        // Narrowing parts the halves; for operands that a tile reuses, it is done once.
+        // Narrowing separates the halves. For operands that the microkernel reuses, it is done once.
         unsafe {
             let low = vmlal_s16(sum, vmovn_s32(a), vmovn_s32(b));
             vmlal_s16(low, vshrn_n_s32::<16>(a), vshrn_n_s32::<16>(b))

@@ -104,7 +104,7 @@ impl<T: Real> Floats for Portable<T> {
 }
 
 impl<T: Real> Simd for Portable<T> {
-    const TILE_VECTORS: usize = 2;
+    const NR_VECTORS: usize = 2;
 
     #[inline(always)]
     fn run<R>(self, kernel: impl FnOnce() -> R) -> R {

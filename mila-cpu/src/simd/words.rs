@@ -10,7 +10,7 @@ pub trait Words<F>: Copy {
         false
     }
 
-    /// Calls `kernel` with that instruction enabled.
+    /// Calls `kernel` with the fused dot product's instruction enabled.
     ///
     /// # Safety
     /// `has_fused_dot` must be true.
@@ -37,7 +37,7 @@ pub trait Words<F>: Copy {
 
     fn to_floats(self, words: Self::W) -> F;
 
-    /// To the nearest, and of two to the even one.
+    /// Rounds to the nearest integer, with ties to even.
     fn rounded(self, floats: F) -> Self::W;
 
     /// Each lane of `low` paired with that of `high`. Both must fit in 16 bits.
@@ -52,8 +52,8 @@ pub trait Words<F>: Copy {
     /// `from` must be valid for a vector's reads.
     unsafe fn read_multipliers<const CELL: usize>(self, from: *const i8) -> Self::W;
 
-    /// Each half of each word holds codes of `CELL` bits. This gives code number `index`, from the low bits up,
-    /// times the lane's multiplier.
+    /// Unpacks quantized weights. Each half of each word holds codes of `CELL` bits. This gives code number `index`,
+    /// from the low bits up, times the lane's multiplier.
     fn expand<const CELL: usize>(self, codes: Self::W, index: usize, multipliers: Self::W) -> Self::W;
 
     /// Transposes an 8 x 8 block.

@@ -72,7 +72,8 @@ macro_rules! words {
                 unsafe { $pair_neighbours(first, second) }
             }
 
-            /// Shifted so that the high half of its product with a code at the top of 16 bits is their product.
+            /// Each multiplier is shifted left by `CELL`. `expand` moves a code to the top of 16 bits, so the high
+            /// half of their product is then exactly `code * multiplier`.
             #[inline(always)]
             unsafe fn read_multipliers<const CELL: usize>(self, from: *const i8) -> $words {
                 unsafe {
@@ -122,8 +123,8 @@ unsafe fn pair_neighbours_512(first: __m512i, second: __m512i) -> __m512i {
     }
 }
 
-// From their intrinsics, the compiler would widen a loop's multipliers only to narrow them again, and would split a
-// chain of dot products into twice the instructions.
+// These two are inline assembly. With the intrinsics, the compiler would widen a loop's multipliers only to narrow
+// them again, and would split a chain of dot products into twice the instructions.
 
 #[inline]
 #[target_feature(enable = "avx512f,avx512bw")]

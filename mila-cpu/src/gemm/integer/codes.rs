@@ -1,18 +1,21 @@
-//! Quantized weights kept as panels.
+//! Quantized weights for inference, prepacked as panels of B.
 
 use anyhow::{Result, ensure};
 use mila_core::quantize::{Codes, Layout};
 use mila_core::{DType, Device, Element, Packed, Shape, Tensor};
 
-use super::deal::Panels;
-use super::{CODES_SPAN, RESIDENT};
+use super::unpack::CodePanels;
+use super::{QUANTIZED_KC, RESIDENT_A_WORDS};
 use crate::matrix::{MatrixMut, piece};
 use crate::pool::Pool;
 use crate::slab::Piece;
 
-/// Each panel of output rows is their scales and then, for each group of columns, a multiplier for each row and the
-/// group's codes as `[words, panel]`. A word holds consecutive pairs of codes, the even ones in its low half, so that
-/// shifting it deals them out as the tile takes them. The last panel is padded with zeros.
+/// A stack of quantized matrices, in which a weight is `code * multiplier * scale`.
+///
+/// A panel holds NR output rows. It starts with their f32 scales. Then, for each group of columns, come a multiplier
+/// for each row and the group's codes as `[words, NR]`. A word holds consecutive codes, the even ones in its low half
+/// and the odd ones in its high half, so that one shift unpacks a pair for the microkernel. The last panel is padded
+/// with zeros.
 pub struct PackedCodes {
     /// i32 `[matrices * panels, panel + groups * words of a group]`
     words: Piece,
@@ -21,10 +24,11 @@ pub struct PackedCodes {
     dtype: DType,
     layout: Layout,
     outputs: usize,
+    /// The NR that the weights were packed for.
     panel: usize,
 }
 
-/// The words of one row's group.
+/// The words of one row's group, when a code takes up `cell` bits.
 pub const fn group_words(cell: usize) -> usize {
     4 * cell * cell / 32
 }
@@ -36,16 +40,16 @@ pub const fn group_stride(cell: usize, panel: usize) -> usize {
 
 /// The lowest bit of a word's code number `index`.
 #[inline(always)]
-const fn place(cell: usize, index: usize) -> usize {
+const fn bit_offset(cell: usize, index: usize) -> usize {
     index % 2 * 16 + index / 2 * cell
 }
 
-/// Reorders 32 bits of a file's codes.
+/// Reorders 32 bits of consecutive codes, as files have them, into a panel's word.
 #[inline(always)]
-fn dealt<const CELL: usize>(plain: u32) -> i32 {
-    (0..32 / CELL)
-        .fold(0, |word, index| word | (plain >> (CELL * index) & ((1 << CELL) - 1)) << place(CELL, index))
-        as i32
+fn interleaved<const CELL: usize>(plain: u32) -> i32 {
+    (0..32 / CELL).fold(0, |word, index| {
+        word | (plain >> (CELL * index) & ((1 << CELL) - 1)) << bit_offset(CELL, index)
+    }) as i32
 }
 
 impl PackedCodes {
@@ -54,7 +58,7 @@ impl PackedCodes {
         let cell = codes.layout.cell();
         ensure!(shape.len() >= 2, "only matrices can be packed, got {shape}");
         ensure!(
-            layout.cols <= 2 * RESIDENT - CODES_SPAN,
+            layout.cols <= 2 * RESIDENT_A_WORDS - QUANTIZED_KC,
             "rows of {} weights are too long to hold as integers",
             layout.cols
         );
@@ -72,10 +76,9 @@ impl PackedCodes {
             // SAFETY: each task has its own row.
             let to = unsafe { to.claim(index..index + 1, 0..to.cols()) }.into_row(0);
             let (scales, to) = to.split_at_mut(panel);
-            scales
-                .iter_mut()
-                .zip(rows_of(index))
-                .for_each(|(to, row)| *to = bytemuck::cast(codes.scales[row]));
+            for (to, row) in scales.iter_mut().zip(rows_of(index)) {
+                *to = bytemuck::cast(codes.scales[row]);
+            }
             for (lane, (codes, multipliers)) in rows_of(index).map(|row| codes.row(row)).enumerate() {
                 let groups = codes.chunks_exact(4 * group_words(cell)).zip(multipliers);
                 for (to, (codes, &multiplier)) in to.chunks_exact_mut(stride).zip(groups) {
@@ -83,9 +86,9 @@ impl PackedCodes {
                     bytemuck::cast_slice_mut(multipliers)[lane] = multiplier;
                     for (words, &four) in words.chunks_exact_mut(panel).zip(codes.as_chunks().0) {
                         words[lane] = if cell == 4 {
-                            dealt::<4>(u32::from_le_bytes(four))
+                            interleaved::<4>(u32::from_le_bytes(four))
                         } else {
-                            dealt::<8>(u32::from_le_bytes(four))
+                            interleaved::<8>(u32::from_le_bytes(four))
                         };
                     }
                 }
@@ -103,11 +106,11 @@ impl PackedCodes {
     }
 
     /// The panels of `matrix`, from its first on.
-    pub(in crate::gemm) fn panels(&self, matrix: usize) -> Panels<'_> {
+    pub(in crate::gemm) fn panels(&self, matrix: usize) -> CodePanels<'_> {
         let len = self.panel + self.layout.groups() * group_stride(self.layout.cell(), self.panel);
         let index = matrix * self.outputs.div_ceil(self.panel);
         let words = self.words.as_slice();
-        Panels { words: &words[index * len..], len, width: self.panel, cell: self.layout.cell() }
+        CodePanels { words: &words[index * len..], len, width: self.panel, cell: self.layout.cell() }
     }
 
     /// Each code of a row, counted through all matrices, with its multiplier; and the row's scale.
@@ -117,12 +120,12 @@ impl PackedCodes {
         let panel = self.panel;
         let panels = self.panels(row / self.outputs);
         let lane = output % panel;
-        let words = panels.one(output / panel);
+        let words = panels.groups(output / panel);
         let cells = words.chunks_exact(group_stride(cell, panel)).flat_map(move |group| {
             let multiplier = bytemuck::cast_slice::<i32, i8>(group)[lane];
             let codes = move |word: i32| {
                 (0..32 / cell)
-                    .map(move |index| (word << (32 - cell - place(cell, index)) >> (32 - cell)) as i8)
+                    .map(move |index| (word << (32 - cell - bit_offset(cell, index)) >> (32 - cell)) as i8)
             };
             group[panel / 4 + lane..]
                 .iter()
@@ -158,7 +161,7 @@ impl PackedCodes {
         let panel = self.panel;
         let panels = self.panels(row / self.outputs);
         let lane = output % panel;
-        let groups = panels.one(output / panel).chunks_exact(group_stride(CELL, panel));
+        let groups = panels.groups(output / panel).chunks_exact(group_stride(CELL, panel));
         let scale = panels.stored_scales(output / panel)[lane];
         for (to, group) in to.chunks_mut(4 * CELL).zip(groups) {
             let multiplier = i32::from(bytemuck::cast_slice::<i32, i8>(group)[lane]);
@@ -166,7 +169,7 @@ impl PackedCodes {
             for (index, values) in values[..4 * CELL].chunks_exact_mut(32 / CELL).enumerate() {
                 let word = group[panel / 4 + index * panel + lane];
                 for (index, value) in values.iter_mut().enumerate() {
-                    let code = word << (32 - CELL - place(CELL, index)) >> (32 - CELL);
+                    let code = word << (32 - CELL - bit_offset(CELL, index)) >> (32 - CELL);
                     *value = (code * multiplier) as f32 * scale;
                 }
             }
@@ -183,11 +186,11 @@ impl PackedCodes {
             .zip(all.multipliers.chunks_exact_mut(layout.groups()));
         for (row, ((codes, multipliers), own_scale)) in rows.zip(&mut all.scales).enumerate() {
             let (cells, scale) = self.cells(row);
-            cells.enumerate().for_each(|(col, (code, multiplier))| {
+            for (col, (code, multiplier)) in cells.enumerate() {
                 codes[col * layout.cell() / 8] |=
                     (code as u8 & (0xff >> (8 - layout.cell()))) << (col * layout.cell() % 8);
                 multipliers[col / layout.group()] = multiplier;
-            });
+            }
             *own_scale = scale;
         }
         Ok(all)

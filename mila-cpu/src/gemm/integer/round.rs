@@ -1,4 +1,5 @@
-//! Rounding a span of an operand to pairs of 16-bit integers, with a scale for each line.
+//! Packing for the integer GEMM: rounding a KC block of A or B to pairs of 16-bit integers, with a scale for each row
+//! of A or column of B.
 
 use std::ops::Range;
 
@@ -6,37 +7,40 @@ use mila_core::Element;
 use mila_core::quantize::{Integers, dither};
 use num_traits::{Float, Zero};
 
-use super::tile::Left;
-use crate::gemm::pack::fetch_ahead;
-use crate::gemm::{ROW_ROOM, TILE_ROWS};
+use super::microkernel::RoundedA;
+use crate::gemm::pack::prefetch_row_ahead;
+use crate::gemm::{MR, PACKED_A_STRIDE};
 use crate::matrix::{Matrix, pieces};
 use crate::simd::{MAX_LANES, Simd, Vector};
 
-/// `[lines, depth]` of an operand: rows of the left-hand side, or columns of the right.
+/// `[lines, depth]` of an operand. A *line* shares one scale: it is a row of A, or a column of B.
 #[derive(Clone, Copy)]
 pub struct Lines<'a, T> {
     values: Matrix<'a, T>,
-    /// Of the first element within the whole operand, so that a lot does not depend on the block.
+    /// Where the first element is in the whole operand, so that stochastic rounding does not depend on the blocking.
     line: usize,
     depth: usize,
 }
 
 impl<'a, T: Element> Lines<'a, T> {
-    pub fn new(whole: Matrix<'a, T>, lines: Range<usize>, span: Range<usize>) -> Self {
-        Self { line: lines.start, depth: span.start, values: whole.block(lines, span) }
+    pub fn new(whole: Matrix<'a, T>, lines: Range<usize>, k_block: Range<usize>) -> Self {
+        Self { line: lines.start, depth: k_block.start, values: whole.block(lines, k_block) }
     }
 
-    fn some(self, lines: Range<usize>) -> Self {
+    fn narrow(self, lines: Range<usize>) -> Self {
         Self { line: self.line + lines.start, values: self.values.row_block(lines), ..self }
     }
 }
 
-/// Odd, so that lines fall far apart among the indices of the lots.
+/// An element's random draw has the index `line * LINE_STRIDE + depth`. This is large and odd, to keep lines apart.
 const LINE_STRIDE: u32 = 0x0100_0193;
 
+/// Symmetric absmax quantization, to the nearest or stochastic.
 pub struct Rounder<S> {
     s: S,
+    /// The largest integer.
     largest: f64,
+    /// The key of the random draws, if the rounding is stochastic.
     key: Option<u32>,
 }
 
@@ -45,8 +49,8 @@ impl<S: Simd> Rounder<S> {
         Self { s, largest: f64::from((1 << (integers.bits() - 1)) - 1), key: integers.key() }
     }
 
-    /// The scale for these peaks, and its inverse. `poison` is zero, or NaN where a value is not finite: no
-    /// integer can carry that on, so the scale must.
+    /// The scales for these largest magnitudes, and their inverses. `poison` is zero, or NaN where a line has a value
+    /// that is not finite: no integer can carry that on, so the scale must.
     #[inline(always)]
     fn scales(&self, peaks: S::V, poison: S::V) -> (S::V, S::V) {
         let s = self.s;
@@ -54,9 +58,10 @@ impl<S: Simd> Rounder<S> {
         (peaks.mul_add(s.constant(self.largest.recip()), poison), s.constant(self.largest) / peaks)
     }
 
-    /// Lanes are `stride` apart among the indices of the lots, from that of `line` and `depth`.
+    /// Scales and rounds a vector whose first lane is at `line` and `depth`. The indices of its lanes' random draws
+    /// are `stride` apart.
     #[inline(always)]
-    fn round(&self, values: S::V, inverse: S::V, (line, depth): (usize, usize), stride: u32) -> S::W {
+    fn round(&self, values: S::V, inverse: S::V, line: usize, depth: usize, stride: u32) -> S::W {
         let s = self.s;
         let scaled = values * inverse;
         let Some(key) = self.key else { return s.rounded(scaled) };
@@ -71,9 +76,15 @@ impl<S: Simd> Rounder<S> {
         s.rounded(top.if_below(dithered, top, dithered).at_least(s.zero() - top))
     }
 
-    /// For contiguous lines: writes `[lines, stride]`, with zeros up to a multiple of 16 words.
+    /// Rounds lines that are contiguous in memory. Writes `[lines, stride]`, with zeros up to a multiple of 16 words.
     #[inline(never)]
-    pub fn along(&self, lines: Lines<'_, S::T>, words: &mut [i32], stride: usize, scales: &mut [S::T]) {
+    pub fn round_contiguous(
+        &self,
+        lines: Lines<'_, S::T>,
+        words: &mut [i32],
+        stride: usize,
+        scales: &mut [S::T],
+    ) {
         let s = self.s;
         let Lines { values, line: first, depth } = lines;
         let padded = values.cols().next_multiple_of(2 * MAX_LANES);
@@ -82,7 +93,7 @@ impl<S: Simd> Rounder<S> {
             #[inline(always)]
             || {
                 for line in 0..values.rows() {
-                    fetch_ahead(s, values, line);
+                    prefetch_row_ahead(s, values, line);
                     let row = values.row(line);
                     let to = words[line * stride..].as_mut_ptr();
                     let (whole, rest) = row.split_at(row.len() / (2 * S::LANES) * (2 * S::LANES));
@@ -105,8 +116,8 @@ impl<S: Simd> Rounder<S> {
                             None if at == whole.len() => tail,
                             None => [s.zero(); 2],
                         };
-                        let low = self.round(low, inverse, (first + line, depth + at), 1);
-                        let high = self.round(high, inverse, (first + line, depth + at + S::LANES), 1);
+                        let low = self.round(low, inverse, first + line, depth + at, 1);
+                        let high = self.round(high, inverse, first + line, depth + at + S::LANES, 1);
                         // SAFETY: `padded / 2` words are within the line's stride, as checked.
                         unsafe { s.write_words(to.add(at / 2), s.pair_neighbours(low, high)) };
                     }
@@ -115,26 +126,32 @@ impl<S: Simd> Rounder<S> {
         );
     }
 
-    /// For lines that lie side by side: writes slabs of `[pairs, width]`.
+    /// Rounds lines that are interleaved in memory. Writes panels of `[pairs, width]`.
     #[inline(always)]
-    fn across(&self, lines: Lines<'_, S::T>, words: &mut [i32], width: usize, scales: &mut [S::T]) {
+    fn round_interleaved(
+        &self,
+        lines: Lines<'_, S::T>,
+        words: &mut [i32],
+        width: usize,
+        scales: &mut [S::T],
+    ) {
         /// The lines that are done together, so few that they are still in the cache when they are read again.
-        const TOGETHER: usize = 192;
+        const CHUNK: usize = 192;
         let s = self.s;
         let values = lines.values.transposed();
         let depth = values.rows();
         let pairs = values.rows().div_ceil(2);
-        assert!(
-            TOGETHER.is_multiple_of(width) && values.cols().next_multiple_of(width) * pairs <= words.len()
-        );
-        for strip in pieces(0..values.cols(), TOGETHER) {
-            let values = values.columns(strip.clone());
-            let zeros = [S::T::zero(); TOGETHER];
+        assert!(CHUNK.is_multiple_of(width) && values.cols().next_multiple_of(width) * pairs <= words.len());
+        for chunk in pieces(0..values.cols(), CHUNK) {
+            let values = values.columns(chunk.clone());
+            let zeros = [S::T::zero(); CHUNK];
             let mut peaks = zeros;
             let mut poison = zeros;
             for rows in pieces(0..depth, 8) {
-                rows.clone().for_each(|row| fetch_ahead(s, values, row));
-                for at in s.steps(strip.len()) {
+                for row in rows.clone() {
+                    prefetch_row_ahead(s, values, row);
+                }
+                for at in s.steps(chunk.len()) {
                     let mut peak = s.load(&peaks, at);
                     let mut spoiled = s.load(&poison, at);
                     for row in rows.clone() {
@@ -146,68 +163,74 @@ impl<S: Simd> Rounder<S> {
                     s.store(&mut poison, at, spoiled);
                 }
             }
-            for at in s.steps(strip.len()) {
+            for at in s.steps(chunk.len()) {
                 let (scale, inverse) = self.scales(s.load(&peaks, at), s.load(&poison, at));
-                s.store(&mut scales[strip.clone()], at, scale);
+                s.store(&mut scales[chunk.clone()], at, scale);
                 s.store(&mut peaks, at, inverse);
             }
             let inverses = peaks;
-            let mut rounded = [[0; TOGETHER]; 4];
+            let mut rounded = [[0; CHUNK]; 4];
             for four in pieces(0..pairs, 4) {
                 for (pair, to) in four.clone().zip(&mut rounded) {
                     let first = values.row(2 * pair);
                     let second =
-                        if 2 * pair + 1 < depth { values.row(2 * pair + 1) } else { &zeros[..strip.len()] };
-                    fetch_ahead(s, values, 2 * pair);
-                    fetch_ahead(s, values, 2 * pair + 1);
-                    for at in s.steps(strip.len()) {
+                        if 2 * pair + 1 < depth { values.row(2 * pair + 1) } else { &zeros[..chunk.len()] };
+                    prefetch_row_ahead(s, values, 2 * pair);
+                    prefetch_row_ahead(s, values, 2 * pair + 1);
+                    for at in s.steps(chunk.len()) {
                         let inverse = s.load(&inverses, at);
-                        let line = lines.line + strip.start + at;
+                        let line = lines.line + chunk.start + at;
                         let depth = lines.depth + 2 * pair;
-                        let low = self.round(s.load(first, at), inverse, (line, depth), LINE_STRIDE);
-                        let high = self.round(s.load(second, at), inverse, (line, depth + 1), LINE_STRIDE);
-                        // SAFETY: `TOGETHER` is whole vectors.
+                        let low = self.round(s.load(first, at), inverse, line, depth, LINE_STRIDE);
+                        let high = self.round(s.load(second, at), inverse, line, depth + 1, LINE_STRIDE);
+                        // SAFETY: `CHUNK` is whole vectors.
                         unsafe { s.write_words(to.as_mut_ptr().add(at), s.pair_lanes(low, high)) };
                     }
                 }
-                for at in (0..strip.len()).step_by(width) {
-                    let slab =
-                        &mut words[(strip.start + at) * pairs + four.start * width..][..four.len() * width];
-                    slab.chunks_exact_mut(width)
-                        .zip(&rounded)
-                        .for_each(|(to, from)| to.copy_from_slice(&from[at..at + width]));
+                for at in (0..chunk.len()).step_by(width) {
+                    let panel =
+                        &mut words[(chunk.start + at) * pairs + four.start * width..][..four.len() * width];
+                    for (to, from) in panel.chunks_exact_mut(width).zip(&rounded) {
+                        to.copy_from_slice(&from[at..at + width]);
+                    }
                 }
             }
         }
     }
 
-    /// Rows of the left-hand side, in whichever order is the cheaper to make.
+    /// Rounds a block of A, into whichever layout needs no transpose.
     #[inline(never)]
-    pub fn row_block<'w>(
+    pub fn pack_a<'w>(
         &self,
         lines: Lines<'_, S::T>,
         words: &'w mut [i32],
         scales: &'w mut [S::T],
-    ) -> Left<'w, S::T> {
+    ) -> RoundedA<'w, S::T> {
         let pairs = lines.values.cols().div_ceil(2);
         if lines.values.is_row_major() {
-            self.along(lines, words, ROW_ROOM, scales);
-            return Left { words, row: ROW_ROOM, step: 1, tile: TILE_ROWS * ROW_ROOM, scales };
+            self.round_contiguous(lines, words, PACKED_A_STRIDE, scales);
+            return RoundedA {
+                words,
+                row_stride: PACKED_A_STRIDE,
+                pair_stride: 1,
+                panel_stride: MR * PACKED_A_STRIDE,
+                scales,
+            };
         }
         self.s.run(
             #[inline(always)]
-            || self.across(lines, words, TILE_ROWS, scales),
+            || self.round_interleaved(lines, words, MR, scales),
         );
-        Left { words, row: 1, step: TILE_ROWS, tile: TILE_ROWS * pairs, scales }
+        RoundedA { words, row_stride: 1, pair_stride: MR, panel_stride: MR * pairs, scales }
     }
 
-    /// Columns of the right-hand side, as panels. `spare` has room for eight lines.
+    /// Rounds a block of B into panels of `[pairs, NR]`. `spare` has room for eight lines.
     #[inline(never)]
-    pub fn panels(&self, lines: Lines<'_, S::T>, words: &mut [i32], scales: &mut [S::T], spare: &mut [i32]) {
+    pub fn pack_b(&self, lines: Lines<'_, S::T>, words: &mut [i32], scales: &mut [S::T], spare: &mut [i32]) {
         if !lines.values.is_row_major() {
             return self.s.run(
                 #[inline(always)]
-                || self.across(lines, words, S::PANEL, scales),
+                || self.round_interleaved(lines, words, S::PANEL, scales),
             );
         }
         let s = self.s;
@@ -216,7 +239,7 @@ impl<S: Simd> Rounder<S> {
         let stride = pairs.next_multiple_of(MAX_LANES);
         assert!(8 * stride <= spare.len() && count.next_multiple_of(S::PANEL) * pairs <= words.len());
         for eight in pieces(0..count, 8) {
-            self.along(lines.some(eight.clone()), spare, stride, &mut scales[eight.clone()]);
+            self.round_contiguous(lines.narrow(eight.clone()), spare, stride, &mut scales[eight.clone()]);
             let to = &mut words[eight.start / S::PANEL * pairs * S::PANEL + eight.start % S::PANEL..];
             let whole = if eight.len() == 8 { pairs / 8 * 8 } else { 0 };
             s.run(
@@ -237,10 +260,10 @@ impl<S: Simd> Rounder<S> {
             );
             for pair in whole..pairs {
                 // Columns past the last are multiplied too, and thrown away.
-                (0..8).for_each(|line| {
+                for line in 0..8 {
                     to[pair * S::PANEL + line] =
-                        if line < eight.len() { spare[line * stride + pair] } else { 0 }
-                });
+                        if line < eight.len() { spare[line * stride + pair] } else { 0 };
+                }
             }
         }
     }

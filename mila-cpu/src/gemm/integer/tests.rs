@@ -1,10 +1,10 @@
-//! Integer products against their definition, in wide integers.
+//! The integer GEMM against its definition, in wide integers.
 
 use mila_core::quantize::{Codes, Integers, Rounding};
 use mila_core::{DType, Packed, Random};
 
 use super::super::tests::{engine, view};
-use super::super::{Gemm, Right};
+use super::super::{Gemm, Rhs};
 use super::*;
 use crate::engine::Engine;
 use crate::simd::{Token, with_simd};
@@ -20,18 +20,20 @@ fn rounded(line: impl Iterator<Item = f32> + Clone, bits: u32) -> (Vec<i64>, f64
     )
 }
 
-/// The product of `[rows]` by `[cols]` of lines, given each span of each.
+/// The GEMM with KC blocks of `kc`. `left` gives a row of A in one block, and `right` a column of B.
 fn by_definition(
-    [rows, cols, depth]: [usize; 3],
-    span: usize,
+    rows: usize,
+    cols: usize,
+    depth: usize,
+    kc: usize,
     left: impl Fn(usize, std::ops::Range<usize>) -> (Vec<i64>, f64),
     right: impl Fn(usize, std::ops::Range<usize>) -> (Vec<i64>, f64),
 ) -> Vec<f64> {
     let mut sums = vec![0.0; rows * cols];
-    for span in pieces(0..depth, span) {
-        let columns: Vec<_> = (0..cols).map(|col| right(col, span.clone())).collect();
+    for k_block in pieces(0..depth, kc) {
+        let columns: Vec<_> = (0..cols).map(|col| right(col, k_block.clone())).collect();
         for (row, sums) in sums.chunks_exact_mut(cols).enumerate() {
-            let (a, scale) = left(row, span.clone());
+            let (a, scale) = left(row, k_block.clone());
             for (sum, (b, own)) in sums.iter_mut().zip(&columns) {
                 *sum += a.iter().zip(b).map(|(a, b)| a * b).sum::<i64>() as f64 * scale * own;
             }
@@ -78,8 +80,8 @@ fn check_rounded<S: Simd<T = f32>>(engines: &[Engine<S>; 2]) {
         let random = Random::new(case);
         let [rows, cols, depth] = sizes(random, case);
         let bits = [2, 8, 12, 12, 13, 14, 16][case as usize % 7];
-        let flip_a = random.below(3, 2) == 1;
-        let flip_b = random.below(4, 2) == 1;
+        let transpose_a = random.below(3, 2) == 1;
+        let transpose_b = random.below(4, 2) == 1;
         let integers = Integers::new(bits, Rounding::Nearest).unwrap();
         let mut a = noise(random.fork(1), rows * depth);
         let mut b = noise(random.fork(2), depth * cols);
@@ -89,12 +91,18 @@ fn check_rounded<S: Simd<T = f32>>(engines: &[Engine<S>; 2]) {
             b.fill(0.7);
         }
         let expected = by_definition(
-            [rows, cols, depth],
-            span(depth, integers),
-            |i, span| rounded(span.map(|k| a[if flip_a { k * rows + i } else { i * depth + k }]), bits),
-            |j, span| rounded(span.map(|k| b[if flip_b { j * depth + k } else { k * cols + j }]), bits),
+            rows,
+            cols,
+            depth,
+            kc_for(depth, integers),
+            |i, k_block| {
+                rounded(k_block.map(|k| a[if transpose_a { k * rows + i } else { i * depth + k }]), bits)
+            },
+            |j, k_block| {
+                rounded(k_block.map(|k| b[if transpose_b { j * depth + k } else { k * cols + j }]), bits)
+            },
         );
-        let gemm = Gemm::dense(view(&a, rows, depth, flip_a), view(&b, depth, cols, flip_b), true);
+        let gemm = Gemm::dense(view(&a, rows, depth, transpose_a), view(&b, depth, cols, transpose_b), true);
         if bits < 16 || depth < 100 {
             assert_near(
                 &run(engines, gemm.in_math(Some(integers)), cols),
@@ -116,12 +124,12 @@ fn check_quantized<S: Simd<T = f32>>(engines: &[Engine<S>; 2]) {
         let layout = codes.layout;
         let top = i64::from(codes.layout.top());
         let extreme = case % 5 == 2;
-        codes.codes.iter_mut().zip(0..).for_each(|(code, i)| {
-            *code = if extreme { 0x80 | (0x80 >> (bits % 8)) } else { random.bits(i) as u8 }
-        });
-        codes.multipliers.iter_mut().zip(0..).for_each(|(m, i)| {
-            *m = (if extreme { 0 } else { random.below(i, 2 * top as u64 + 1) as i64 } - top) as i8
-        });
+        for (code, i) in codes.codes.iter_mut().zip(0..) {
+            *code = if extreme { 0x80 | (0x80 >> (bits % 8)) } else { random.bits(i) as u8 };
+        }
+        for (m, i) in codes.multipliers.iter_mut().zip(0..) {
+            *m = (if extreme { 0 } else { random.below(i, 2 * top as u64 + 1) as i64 } - top) as i8;
+        }
         codes.scales = noise(random.fork(2), 2 * cols).iter().map(|scale| scale / 1000.0).collect();
         if extreme {
             a.fill(5.0);
@@ -136,19 +144,21 @@ fn check_quantized<S: Simd<T = f32>>(engines: &[Engine<S>; 2]) {
                     .copied())
         );
 
-        let weights = |col, span: std::ops::Range<usize>| {
+        let weights = |col, k_block: std::ops::Range<usize>| {
             let (own, multipliers) = codes.row(cols + col);
             let whole =
-                span.map(|k| i64::from(layout.code(own, k)) * i64::from(multipliers[k / layout.group()]));
+                k_block.map(|k| i64::from(layout.code(own, k)) * i64::from(multipliers[k / layout.group()]));
             (whole.collect(), f64::from(codes.scales[cols + col]))
         };
         let expected = by_definition(
-            [rows, cols, depth],
-            CODES_SPAN,
-            |i, span| rounded(span.map(|k| a[i * depth + k]), ACTIVATION_BITS),
+            rows,
+            cols,
+            depth,
+            QUANTIZED_KC,
+            |i, k_block| rounded(k_block.map(|k| a[i * depth + k]), ACTIVATION_BITS),
             weights,
         );
-        let gemm = |a| Gemm { a, b: Right::Quantized(&packed, 1), addend: Addend::Output, math: None };
+        let gemm = |a| Gemm { a, b: Rhs::Quantized(&packed, 1), addend: Addend::Output, math: None };
         let all = run(engines, gemm(Matrix::new(&a, rows, depth)), cols);
         let whole = Matrix::new(&a, rows, depth);
         assert_near(&all, &expected, &format!("case {case}"));
@@ -159,25 +169,33 @@ fn check_quantized<S: Simd<T = f32>>(engines: &[Engine<S>; 2]) {
         // Groups as experts have them: single rows, none, and several.
         let starts = [0, 1, 1, 2, 5, 6, usize::MAX].map(|start| start.min(rows));
         for engine in engines {
-            let [mut together, mut grouped] = [0, 1].map(|_| vec![0.5; rows * cols]);
+            let mut together = vec![0.5; rows * cols];
+            let mut grouped = together.clone();
             engine.gemm(gemm(whole), MatrixMut::new(&mut together, rows, cols), None);
             let part = |group: usize| gemm(whole.row_block(starts[group]..starts[group + 1]));
-            engine.products(6, &|group| starts[group], &part, MatrixMut::new(&mut grouped, rows, cols), None);
+            engine.grouped_gemm(
+                6,
+                &|group| starts[group],
+                &part,
+                MatrixMut::new(&mut grouped, rows, cols),
+                None,
+            );
             assert!(grouped == together, "case {case}: a row depends on its group");
         }
     }
 }
 
 fn check_stochastic<S: Simd<T = f32>>(engines: &[Engine<S>; 2]) {
-    // With 3 bits and a peak of 3, 0.3 is 0 to the nearest, and 1 three times in ten by lot.
+    // With 3 bits and a peak of 3, 0.3 is 0 to the nearest, and 1 three times in ten stochastically.
     let rows = 210;
     let depth = 500;
-    for flip in [false, true] {
+    for transposed in [false, true] {
         let a: Vec<f32> = (0..rows * depth)
-            .map(|at| if (if flip { at / rows } else { at % depth }) == 0 { 3.0 } else { 0.3 })
+            .map(|at| if (if transposed { at / rows } else { at % depth }) == 0 { 3.0 } else { 0.3 })
             .collect();
         let sums = |rounding| {
-            let gemm = Gemm::dense(view(&a, rows, depth, flip), Matrix::new(&[3.0; 1000], depth, 2), false);
+            let gemm =
+                Gemm::dense(view(&a, rows, depth, transposed), Matrix::new(&[3.0; 1000], depth, 2), false);
             run(engines, gemm.in_math(Some(Integers::new(3, rounding).unwrap())), 2)
         };
         let first = sums(Rounding::Stochastic(1));
@@ -192,13 +210,13 @@ fn check_stochastic<S: Simd<T = f32>>(engines: &[Engine<S>; 2]) {
 }
 
 fn check_non_finite<S: Simd<T = f32>>(engines: &[Engine<S>; 2]) {
-    for (bad, flip, at) in
+    for (bad, transposed, at) in
         [(f32::NAN, false, 0), (f32::NAN, true, 50), (f32::INFINITY, false, 98), (f32::NEG_INFINITY, true, 3)]
     {
         let mut a = vec![1.0; 99];
         let math = Some(Integers::new(12, Rounding::Nearest).unwrap());
         a[at] = bad;
-        let gemm = Gemm::dense(view(&a, 3, 33, flip), Matrix::new(&[1.0; 66], 33, 2), false);
+        let gemm = Gemm::dense(view(&a, 3, 33, transposed), Matrix::new(&[1.0; 66], 33, 2), false);
         assert_eq!(run(engines, gemm.in_math(math), 2).iter().filter(|sum| sum.is_nan()).count(), 2);
     }
 }
@@ -215,8 +233,8 @@ macro_rules! on_every_instruction_set {
 }
 
 on_every_instruction_set! {
-    rounded_products_equal_their_definition_and_never_overflow: check_rounded;
-    products_with_quantized_weights_equal_their_definition: check_quantized;
+    rounded_gemm_equals_its_definition_and_never_overflows: check_rounded;
+    gemm_with_quantized_weights_equals_its_definition: check_quantized;
     stochastic_rounding_is_right_on_average: check_stochastic;
     a_value_that_is_not_finite_spoils_its_row: check_non_finite;
 }

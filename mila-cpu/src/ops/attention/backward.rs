@@ -1,8 +1,9 @@
-//! The backward pass, a page of keys at a time. The weights come back from the saved log-sum-exps:
+//! Flash attention's backward pass. A task takes one KV head of one sequence, and loops over its pages of keys, the
+//! query heads of its GQA group, and blocks of queries. P is recomputed from the saved log-sum-exps:
 //!
 //! ```text
-//! P = exp(scale Q K^T - log_sum)    dS = scale P (dO V^T - delta)    delta = sum(dO O)
-//! dQ = dS K                         dK = dS^T Q                      dV = P^T dO
+//! P = exp(scale Q K^T - log_sum_exp)    dS = scale P (dO V^T - delta)    delta = sum(dO O)
+//! dQ = dS K                             dK = dS^T Q                      dV = P^T dO
 //! ```
 
 use std::ops::Range;
@@ -13,17 +14,18 @@ use mila_core::{Element, Tensor};
 use num_traits::Float;
 
 use super::{Attention, Documents, Heads};
-use crate::gemm::{self, Addend, Panels, TILE_ROWS, multiply};
+use crate::engine::{RowBlocks, rows_per_task};
+use crate::gemm::{self, Addend, BPanels, MR, multiply};
 use crate::matrix::{Matrix, MatrixMut, pieces};
 use crate::pool::Scratch;
 use crate::simd::{Floats, Simd, Vector, across, math};
 
-/// The queries that meet a page at once.
-const BLOCK: usize = 12 * TILE_ROWS;
+/// The queries whose P and dS against one page are held at once.
+const QUERY_BLOCK: usize = 12 * MR;
 
 pub fn scratch_bytes<S: Simd>(heads: &Heads) -> usize {
     let page = PAGE * heads.size;
-    Scratch::bytes::<S::T>(&[page, page, page, page, page, BLOCK * PAGE, BLOCK * PAGE])
+    Scratch::bytes::<S::T>(&[page, page, page, page, page, QUERY_BLOCK * PAGE, QUERY_BLOCK * PAGE])
 }
 
 /// One query head of one sequence: `[sequence, head size]`, and `[sequence, 1]` for the last two.
@@ -31,24 +33,24 @@ struct Head<'a, T> {
     queries: Matrix<'a, T>,
     output_grad: Matrix<'a, T>,
     queries_grad: MatrixMut<'a, T>,
-    log_sums: Matrix<'a, T>,
+    log_sum_exps: Matrix<'a, T>,
     deltas: Matrix<'a, T>,
 }
 
-/// A page of keys and values, with the gradients that it has gathered.
+/// A page of keys and values, with their gradients so far.
 struct KeyPage<'a, S: Simd> {
     s: S,
     heads: &'a Heads,
     documents: Documents<'a>,
     positions: Range<usize>,
-    /// `[PAGE, head size]`
+    /// `[PAGE, head size]` each: K, dK and dV.
     keys: MatrixMut<'a, S::T>,
     keys_grad: MatrixMut<'a, S::T>,
     values_grad: MatrixMut<'a, S::T>,
-    /// `[head size, PAGE]`
+    /// `[head size, PAGE]` each.
     keys_transposed: MatrixMut<'a, S::T>,
     values_transposed: MatrixMut<'a, S::T>,
-    /// `[BLOCK, PAGE]`: P and dS.
+    /// `[QUERY_BLOCK, PAGE]` each: P and dS.
     weights: MatrixMut<'a, S::T>,
     scores_grad: MatrixMut<'a, S::T>,
 }
@@ -66,8 +68,8 @@ impl<'a, S: Simd> KeyPage<'a, S> {
             values_grad: take(PAGE, heads.size),
             keys_transposed: take(heads.size, PAGE),
             values_transposed: take(heads.size, PAGE),
-            weights: take(BLOCK, PAGE),
-            scores_grad: take(BLOCK, PAGE),
+            weights: take(QUERY_BLOCK, PAGE),
+            scores_grad: take(QUERY_BLOCK, PAGE),
         }
     }
 
@@ -93,22 +95,22 @@ impl<'a, S: Simd> KeyPage<'a, S> {
         keys.start.clamp(start, end) - start..keys.end.clamp(start, end) - start
     }
 
-    /// Adds what the queries at `block`, none of which is before the page, contribute.
-    fn meet(&mut self, head: &mut Head<'_, S::T>, block: Range<usize>) {
+    /// Adds to dQ, dK and dV for the queries at `block`, none of which is before the page.
+    fn accumulate(&mut self, head: &mut Head<'_, S::T>, block: Range<usize>) {
         let s = self.s;
         let first = block.start;
-        for tile in pieces(block.clone(), TILE_ROWS) {
-            let rows = tile.start - first..tile.end - first;
-            let seen = self.visible(tile.end - 1).end;
+        for panel in pieces(block.clone(), MR) {
+            let rows = panel.start - first..panel.end - first;
+            let seen = self.visible(panel.end - 1).end;
             let computed = 0..seen.next_multiple_of(S::LANES);
             for (left, right, target) in [
                 (head.queries, &self.keys_transposed, &mut self.weights),
                 (head.output_grad, &self.values_transposed, &mut self.scores_grad),
             ] {
-                let right = Panels::in_place::<S>(right.view().columns(computed.clone()));
+                let right = BPanels::in_place::<S>(right.view().columns(computed.clone()));
                 multiply(
                     s,
-                    left.row_block(tile.clone()),
+                    left.row_block(panel.clone()),
                     right,
                     target.block(rows.clone(), computed.clone()),
                     Addend::Zero,
@@ -117,8 +119,8 @@ impl<'a, S: Simd> KeyPage<'a, S> {
             s.run(
                 #[inline(always)]
                 || {
-                    for position in tile.clone() {
-                        self.weigh(head, position, position - first, computed.end);
+                    for position in panel.clone() {
+                        self.softmax_backward(head, position, position - first, computed.end);
                     }
                 },
             );
@@ -127,13 +129,13 @@ impl<'a, S: Simd> KeyPage<'a, S> {
             multiply(
                 s,
                 left,
-                Panels::in_place::<S>(right),
-                head.queries_grad.row_block(tile),
+                BPanels::in_place::<S>(right),
+                head.queries_grad.row_block(panel),
                 Addend::Output,
             );
         }
-        // Tiles of keys start where tiles of queries do, so on the diagonal they read only what was computed.
-        for keys in pieces(0..self.visible(block.end - 1).end, TILE_ROWS) {
+        // Panels of keys start where panels of queries do, so on the diagonal they read only what was computed.
+        for keys in pieces(0..self.visible(block.end - 1).end, MR) {
             let queries = first.max(self.positions.start + keys.start)..block.end;
             for (left, right, target) in [
                 (&self.weights, head.output_grad, &mut self.values_grad),
@@ -144,7 +146,7 @@ impl<'a, S: Simd> KeyPage<'a, S> {
                 multiply(
                     s,
                     left,
-                    Panels::in_place::<S>(right.row_block(queries.clone())),
+                    BPanels::in_place::<S>(right.row_block(queries.clone())),
                     target.row_block(keys.clone()),
                     Addend::Output,
                 );
@@ -154,7 +156,7 @@ impl<'a, S: Simd> KeyPage<'a, S> {
 
     /// Turns one row's scores into P, and the gradient of P into dS.
     #[inline(always)]
-    fn weigh(&mut self, head: &Head<'_, S::T>, position: usize, row: usize, computed: usize) {
+    fn softmax_backward(&mut self, head: &Head<'_, S::T>, position: usize, row: usize, computed: usize) {
         let s = self.s;
         let visible = self.visible(position);
         let weights = &mut self.weights.row(row)[..computed];
@@ -165,10 +167,10 @@ impl<'a, S: Simd> KeyPage<'a, S> {
             math::keep_only(s, grads, visible, S::T::from_f64(0.0));
         }
         let delta = head.deltas.row(position)[0];
-        let log_sum = head.log_sums.row(position)[0];
+        let log_sum_exp = head.log_sum_exps.row(position)[0];
         across!(s, i in computed, {
             let scale = s.constant(self.heads.spec.scale);
-            let weight = math::exp(s, s.load(weights, i).mul_add(scale, s.splat(-log_sum)));
+            let weight = math::exp(s, s.load(weights, i).mul_add(scale, s.splat(-log_sum_exp)));
             s.store(weights, i, weight);
             s.store(grads, i, (s.load(grads, i) - s.splat(delta)) * weight * scale);
         });
@@ -190,19 +192,16 @@ impl<S: Simd> Attention<S> {
         let sequence = qkv.shape()[1];
         let Heads { spec, group, size } = *heads;
         let rows = batch * sequence;
-        let log_sums = self.log_sums.kept()?;
+        let log_sum_exps = self.log_sum_exps.kept()?;
         let mut deltas = self.deltas.fresh([rows, spec.heads])?;
         let qkv = Matrix::of(qkv)?;
-        let log_sums = Matrix::sized(&log_sums, rows, spec.heads)?;
+        let log_sum_exps = Matrix::sized(&log_sum_exps, rows, spec.heads)?;
         let output = Matrix::sized(output, rows, spec.query_width())?;
         let output_grad = Matrix::of(output_grad)?;
         let qkv_grad = MatrixMut::sized(qkv_grad, rows, spec.qkv_width())?;
 
         self.engine.split(
-            &mut crate::engine::RowBlocks(
-                MatrixMut::of(&mut deltas)?,
-                crate::engine::rows_per_task(spec.query_width()),
-            ),
+            &mut RowBlocks(MatrixMut::of(&mut deltas)?, rows_per_task(spec.query_width())),
             #[inline(always)]
             |(rows, mut deltas)| {
                 for (within, row) in rows.enumerate() {
@@ -221,7 +220,7 @@ impl<S: Simd> Attention<S> {
             let kv_head = task % spec.kv_heads;
             let rows = first..first + sequence;
             let columns = [heads.queries(kv_head), heads.keys(kv_head), heads.values(kv_head)];
-            // SAFETY: a task has this sequence's columns of this key head to itself.
+            // SAFETY: a task has this sequence's columns of this KV head to itself.
             let [mut queries_grad, mut keys_grad, mut values_grad] =
                 columns.map(|cols| unsafe { qkv_grad.claim(rows.clone(), cols) });
             queries_grad.clear();
@@ -241,10 +240,12 @@ impl<S: Simd> Attention<S> {
                         queries: qkv.columns(cols.clone()),
                         output_grad: output_grad.block(rows.clone(), cols),
                         queries_grad: queries_grad.block(0..sequence, member * size..(member + 1) * size),
-                        log_sums: log_sums.block(rows.clone(), index..index + 1),
+                        log_sum_exps: log_sum_exps.block(rows.clone(), index..index + 1),
                         deltas: deltas.block(rows.clone(), index..index + 1),
                     };
-                    pieces(keys.start..last, BLOCK).for_each(|block| page.meet(&mut head, block));
+                    for block in pieces(keys.start..last, QUERY_BLOCK) {
+                        page.accumulate(&mut head, block);
+                    }
                 }
                 gemm::copy(
                     s,

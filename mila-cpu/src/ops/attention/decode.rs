@@ -1,4 +1,8 @@
-//! Attention over the cache, for a ragged batch.
+//! Attention over the paged KV cache, for a ragged batch: prefill, chunked prefill and decoding alike.
+//!
+//! A task appends a chunk's keys and values to the cache, and attends to the cache. If single tokens would leave
+//! threads idle, their keys are split among the threads, and a second job merges the partial results, as in
+//! flash-decoding.
 
 use std::ops::Range;
 
@@ -8,27 +12,30 @@ use half::slice::HalfFloatSliceExt;
 use mila_core::backend::{CacheView, PAGE};
 use mila_core::{DType, Element, Tensor, f16};
 
-use super::queries::{Page, Queries};
+use super::online_softmax::{Page, QueryBlock};
 use super::{Attention, Heads};
 use crate::matrix::{Matrix, MatrixMut, piece, pieces};
 use crate::ops::step_rows;
 use crate::pool::Scratch;
 use crate::simd::Simd;
 
-/// The keys of a span. They are fewer than in training, so that one token's spans can be shared among threads.
-const SPAN: usize = 2 * PAGE;
-/// The most spans, over all rows and key heads, that a step is cut into.
-pub const MOST_PARTS: usize = 1024;
+/// The keys of a block. They are fewer than in training, so that one token's blocks can be shared among threads.
+const KEY_BLOCK: usize = 2 * PAGE;
+/// The most partial results, over all rows, KV heads and key blocks, that a step is split into.
+pub const MAX_PARTIALS: usize = 1024;
 
-/// One layer's step. A task takes one key head of a *piece*: rows of one sequence that fall in one page.
+/// One layer's step. A task takes one KV head of a *chunk*: rows of one sequence that fall in one page.
 struct Step<'a, S: Simd, W> {
     s: S,
     heads: &'a Heads,
     qkv: Matrix<'a, S::T>,
+    /// `[rows]`: each row's position in its sequence.
     positions: &'a [i32],
+    /// `[rows]`: each row's sequence id.
     sequences: &'a [i32],
+    /// The page table: a row for each sequence id, which lists the sequence's pages in the pool.
     table: Matrix<'a, i32>,
-    /// `[pages * key heads, page]`
+    /// `[pages * KV heads, 2 * PAGE * head size]`
     pool: MatrixMut<'a, W>,
 }
 
@@ -52,44 +59,44 @@ impl<S: Simd> Attention<S> {
         let step = Step { s: self.engine.simd, heads, qkv, positions, sequences, table, pool };
         let output = MatrixMut::sized(output, rows, heads.spec.query_width())?;
 
-        let mut starts = self.starts.fresh([rows + 1])?;
-        let starts = step.cut(starts.as_output_slice()?);
+        let mut starts = self.chunk_starts.fresh([rows + 1])?;
+        let starts = step.cut_into_chunks(starts.as_output_slice()?);
         let count = starts.len() - 1;
-        // Later pieces see more keys, so they go first and the short ones fill the gaps.
-        let share = |task: usize| {
+        // Later chunks see more keys, so they go first and the short ones fill the gaps.
+        let chunk_and_head = |task: usize| {
             let index = count - 1 - task % count;
             (starts[index] as usize..starts[index + 1] as usize, task / count)
         };
-        let finish = |queries: Queries<'_, S>, rows, kv_head| {
-            // SAFETY: a task has these rows of this key head's queries to itself.
+        let finish = |queries: QueryBlock<'_, S>, rows, kv_head| {
+            // SAFETY: a task has these rows of this KV head's queries to itself.
             queries.finish(unsafe { output.claim(rows, heads.queries(kv_head)) }, None)
         };
 
-        let longest = (0..rows).map(|row| step.spans(row..row + 1).len()).max().unwrap_or(0);
-        let parts = kv_heads * rows * longest;
+        let longest = (0..rows).map(|row| step.key_blocks(row..row + 1).len()).max().unwrap_or(0);
+        let partials = kv_heads * rows * longest;
         let single_tokens = sequences.windows(2).all(|pair| pair[0] != pair[1]);
-        let few = threads.threads() > 1 && kv_heads * count < 4 * threads.threads();
-        if single_tokens && few && longest > 1 && parts <= self.most_parts {
-            let mut saved = self.parts.fresh([parts, heads.group * (heads.size + 2)])?;
+        let few_tasks = threads.threads() > 1 && kv_heads * count < 4 * threads.threads();
+        if single_tokens && few_tasks && longest > 1 && partials <= self.max_partials {
+            let mut saved = self.partials.fresh([partials, heads.group * (heads.size + 2)])?;
             let saved = MatrixMut::<S::T>::of(&mut saved)?;
-            threads.run(parts, &|part, mut scratch| {
-                let (rows, kv_head) = share(part / longest);
-                let spans = step.spans(rows.clone());
-                let Some(span) = spans.clone().nth(part % longest) else { return };
-                // SAFETY: only a row's last span reads the page that it writes to, and a task has its own part.
+            threads.run(partials, &|partial, mut scratch| {
+                let (rows, kv_head) = chunk_and_head(partial / longest);
+                let key_blocks = step.key_blocks(rows.clone());
+                let Some(key_block) = key_blocks.clone().nth(partial % longest) else { return };
+                // SAFETY: only a row's last key block reads the page that it writes to, and a task has its own partial.
                 let saved = unsafe {
-                    if span + 1 == spans.end {
+                    if key_block + 1 == key_blocks.end {
                         step.append(rows.clone(), kv_head);
                     }
-                    saved.claim(part..part + 1, 0..saved.cols()).into_row(0)
+                    saved.claim(partial..partial + 1, 0..saved.cols()).into_row(0)
                 };
-                step.attend(rows, kv_head, span..span + 1, &mut scratch).save(saved);
+                step.attend(rows, kv_head, key_block..key_block + 1, &mut scratch).save(saved);
             });
             threads.run(kv_heads * count, &|task, mut scratch| {
-                let (rows, kv_head) = share(task);
+                let (rows, kv_head) = chunk_and_head(task);
                 let mut queries = step.attend(rows.clone(), kv_head, 0..0, &mut scratch);
-                for span in 0..step.spans(rows.clone()).len() {
-                    queries.join(saved.view().row(task * longest + span));
+                for key_block in 0..step.key_blocks(rows.clone()).len() {
+                    queries.merge(saved.view().row(task * longest + key_block));
                 }
                 finish(queries, rows, kv_head);
             });
@@ -97,8 +104,8 @@ impl<S: Simd> Attention<S> {
         }
 
         let append = |task| {
-            let (rows, kv_head) = share(task);
-            // SAFETY: pieces have their own tokens. Other tasks read them only after this job has ended.
+            let (rows, kv_head) = chunk_and_head(task);
+            // SAFETY: chunks have their own tokens. Other tasks read them only after this job has ended.
             unsafe { step.append(rows, kv_head) }
         };
         if !single_tokens {
@@ -108,16 +115,20 @@ impl<S: Simd> Attention<S> {
             if single_tokens {
                 append(task);
             }
-            let (rows, kv_head) = share(task);
-            finish(step.attend(rows.clone(), kv_head, step.spans(rows.clone()), &mut scratch), rows, kv_head);
+            let (rows, kv_head) = chunk_and_head(task);
+            finish(
+                step.attend(rows.clone(), kv_head, step.key_blocks(rows.clone()), &mut scratch),
+                rows,
+                kv_head,
+            );
         });
         Ok(())
     }
 }
 
 impl<'a, S: Simd, W: Element> Step<'a, S, W> {
-    /// The row at which each piece starts, and then the end.
-    fn cut<'s>(&self, starts: &'s mut [i32]) -> &'s [i32] {
+    /// The row at which each chunk starts, and then the end.
+    fn cut_into_chunks<'s>(&self, starts: &'s mut [i32]) -> &'s [i32] {
         let mut count = 0;
         for row in 0..self.qkv.rows() {
             let page_starts = (self.positions[row] as usize).is_multiple_of(PAGE);
@@ -131,10 +142,10 @@ impl<'a, S: Simd, W: Element> Step<'a, S, W> {
         &starts[..=count]
     }
 
-    /// The numbers of the spans that a piece sees.
-    fn spans(&self, rows: Range<usize>) -> Range<usize> {
+    /// The indices of the key blocks that a chunk sees.
+    fn key_blocks(&self, rows: Range<usize>) -> Range<usize> {
         let first = self.positions[rows.start] as usize;
-        self.heads.visible(first).start / SPAN..(first + rows.len()).div_ceil(SPAN)
+        self.heads.visible(first).start / KEY_BLOCK..(first + rows.len()).div_ceil(KEY_BLOCK)
     }
 
     /// The row of the pool that has this page of a row's sequence.
@@ -142,7 +153,7 @@ impl<'a, S: Simd, W: Element> Step<'a, S, W> {
         self.table.row(self.sequences[row] as usize)[page] as usize * self.heads.spec.kv_heads + kv_head
     }
 
-    /// Stores a piece's keys and values, as [`Page`] lays them out.
+    /// Stores a chunk's keys and values, as [`Page`] lays them out.
     ///
     /// # Safety
     /// Nothing else may use those tokens of the page meanwhile.
@@ -150,7 +161,7 @@ impl<'a, S: Simd, W: Element> Step<'a, S, W> {
         let size = self.heads.size;
         let first = self.positions[rows.start] as usize;
         let page = self.page(rows.start, first / PAGE, kv_head);
-        // SAFETY: the caller's promise; only this piece's tokens are written below.
+        // SAFETY: the caller's promise; only this chunk's tokens are written below.
         let (keys, _) = unsafe { self.pool.claim(page..page + 1, 0..self.pool.cols()) }.raw();
         let mut rounded = [W::zeroed(); 64];
         for (token, row) in (first % PAGE..PAGE).zip(rows) {
@@ -169,30 +180,35 @@ impl<'a, S: Simd, W: Element> Step<'a, S, W> {
         }
     }
 
-    /// A piece's queries, once they have taken in `spans`.
+    /// A chunk's queries, once they have attended to `key_blocks`.
     fn attend<'s: 'a>(
         &self,
         rows: Range<usize>,
         kv_head: usize,
-        spans: Range<usize>,
+        key_blocks: Range<usize>,
         scratch: &mut Scratch<'s>,
-    ) -> Queries<'a, S> {
+    ) -> QueryBlock<'a, S> {
         let heads = self.heads;
         let first = self.positions[rows.start] as usize;
-        let mut queries =
-            Queries::new(self.s, heads, self.qkv.block(rows.clone(), heads.queries(kv_head)), first, scratch);
+        let mut queries = QueryBlock::new(
+            self.s,
+            heads,
+            self.qkv.block(rows.clone(), heads.queries(kv_head)),
+            first,
+            scratch,
+        );
         let pool = self.pool.view();
         let end = first + rows.len();
-        for span in spans {
+        for key_block in key_blocks {
             let page = |page| Page::new(heads, pool.row(self.page(rows.start, page, kv_head)));
-            let keys = piece(span, SPAN, end);
-            // The next span's addresses are translated meanwhile: a layer's pool is too small for huge pages.
-            for key in (keys.end..end.min(keys.end + SPAN)).step_by(PAGE) {
+            let keys = piece(key_block, KEY_BLOCK, end);
+            // These prefetches warm the TLB for the next block: a layer's pool is too small for huge pages.
+            for key in (keys.end..end.min(keys.end + KEY_BLOCK)).step_by(PAGE) {
                 // Another task may be appending to that page, so it is reached by its address and not by a slice.
                 let next = self.page(rows.start, key / PAGE, kv_head);
                 let start = pool.row_block(next..next + 1).raw().0;
                 for element in (0..pool.cols()).step_by(4096 / size_of::<W>()) {
-                    self.s.prefetch_far(start.wrapping_add(element));
+                    self.s.prefetch_l2(start.wrapping_add(element));
                 }
             }
             let after = self.page(rows.start, keys.end.min(end - 1) / PAGE, kv_head);
@@ -202,10 +218,13 @@ impl<'a, S: Simd, W: Element> Step<'a, S, W> {
     }
 }
 
+/// Converts keys or values to the cache's dtype.
 fn round<T: Element, W: Element>(from: &[T], to: &mut [W]) {
     if (T::DTYPE, W::DTYPE) == (DType::F32, DType::F16) {
         cast_slice_mut::<W, f16>(to).convert_from_f32_slice(cast_slice(from));
     } else {
-        to.iter_mut().zip(from).for_each(|(to, from)| *to = W::from_f64(from.into_f64()));
+        for (to, from) in to.iter_mut().zip(from) {
+            *to = W::from_f64(from.into_f64());
+        }
     }
 }

@@ -1,4 +1,4 @@
-//! Reductions, products, gathering and `nonzero`.
+//! Reductions, matmuls, gathering and `nonzero`.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -16,18 +16,20 @@ use crate::pool::Pool;
 use crate::simd::{Portable, Simd};
 
 /// The results that are reduced side by side, so that reads follow memory.
-const ABREAST: usize = 64;
+const COLUMN_BLOCK: usize = 64;
 
+/// A batched matmul.
 pub struct Products<S>(pub Engine<S>, pub Matmul);
 
 impl<S: Simd> ArrayOp for Products<S> {
     fn run(&mut self, inputs: &[Tensor], output: &mut Tensor) -> Result<()> {
         let Matmul { batch, rows, depth, cols, transposed } = self.1;
-        let [down, across] = if transposed { [cols, depth] } else { [depth, cols] };
+        let b_rows = if transposed { cols } else { depth };
+        let b_cols = if transposed { depth } else { cols };
         let a = Matrix::sized(&inputs[0], batch * rows, depth)?;
-        let b = Matrix::sized(&inputs[1], batch * down, across)?;
+        let b = Matrix::sized(&inputs[1], batch * b_rows, b_cols)?;
         let gemm = |index: usize| {
-            let b = b.row_block(index * down..(index + 1) * down);
+            let b = b.row_block(index * b_rows..(index + 1) * b_rows);
             Gemm::dense(
                 a.row_block(index * rows..(index + 1) * rows),
                 if transposed { b.transposed() } else { b },
@@ -35,17 +37,17 @@ impl<S: Simd> ArrayOp for Products<S> {
             )
         };
         let output = MatrixMut::sized(output, batch * rows, cols)?;
-        self.0.products(batch, &|index| index * rows, &gemm, output, None);
+        self.0.grouped_gemm(batch, &|index| index * rows, &gemm, output, None);
         Ok(())
     }
 }
 
-/// All but products.
+/// Every array operation but the matmul.
 pub struct Arrays(pub Arc<Pool>, pub ArraySpec);
 
 impl Arrays {
-    /// Has `fill` write each stretch of `output`, where an element takes about `cost` reads.
-    fn deal<T: Element>(
+    /// Has `fill` write each chunk of `output` on some thread, where an element takes about `cost` reads.
+    fn distribute<T: Element>(
         &self,
         output: &mut [T],
         cost: usize,
@@ -53,15 +55,15 @@ impl Arrays {
     ) {
         let engine = Engine { simd: Portable::<f32>::new(), pool: self.0.clone() };
         let len = output.len();
-        let mut strips = ColumnBlocks(MatrixMut::new(output, 1, len), (GRAIN / cost).max(1));
-        engine.split(&mut strips, |(range, strip)| fill(range, strip.into_row(0)));
+        let mut chunks = ColumnBlocks(MatrixMut::new(output, 1, len), (GRAIN / cost).max(1));
+        engine.split(&mut chunks, |(range, chunk)| fill(range, chunk.into_row(0)));
     }
 
     fn reduce<T: Number>(&self, how: Reduction, axis: Axis, values: &[T], output: &mut Tensor) -> Result<()> {
         let Axis { length, inner, .. } = axis;
         // Result `at`, and those that follow it in the same row of `inner`, start at this value.
         let from = |at: usize| &values[at / inner * length * inner + at % inner..];
-        let cost = length.div_ceil(inner.min(ABREAST));
+        let cost = length.div_ceil(inner.min(COLUMN_BLOCK));
         let beats = |a: T, b: T| match how {
             Reduction::Max | Reduction::ArgMax => a > b || a.is_nan() && !b.is_nan(),
             _ => a < b || a.is_nan() && !b.is_nan(),
@@ -71,23 +73,29 @@ impl Arrays {
             column.fold((0, from(at)[0]), |best, next| if beats(next.1, best.1) { next } else { best })
         };
         match how {
-            Reduction::Sum => self.deal(output.as_output_slice()?, cost, &|range, mut sums: &mut [T]| {
-                while !sums.is_empty() {
-                    let at = range.end - sums.len();
-                    let run = sums.len().min(ABREAST);
-                    let own;
-                    (own, sums) = sums.split_at_mut(run.min(inner - at % inner));
-                    sum(from(at), axis, own);
-                }
-            }),
+            Reduction::Sum => {
+                self.distribute(output.as_output_slice()?, cost, &|range, mut sums: &mut [T]| {
+                    while !sums.is_empty() {
+                        let at = range.end - sums.len();
+                        let run = sums.len().min(COLUMN_BLOCK);
+                        let (own, rest) = sums.split_at_mut(run.min(inner - at % inner));
+                        sums = rest;
+                        sum(from(at), axis, own);
+                    }
+                })
+            }
             Reduction::Max | Reduction::Min => {
-                self.deal(output.as_output_slice()?, cost, &|range, to: &mut [T]| {
-                    range.zip(to).for_each(|(at, to)| *to = best(at).1);
+                self.distribute(output.as_output_slice()?, cost, &|range, to: &mut [T]| {
+                    for (at, to) in range.zip(to) {
+                        *to = best(at).1;
+                    }
                 })
             }
             Reduction::ArgMax | Reduction::ArgMin => {
-                self.deal(output.as_output_slice()?, cost, &|range, to| {
-                    range.zip(to).for_each(|(at, to)| *to = best(at).0 as i32);
+                self.distribute(output.as_output_slice()?, cost, &|range, to| {
+                    for (at, to) in range.zip(to) {
+                        *to = best(at).0 as i32;
+                    }
                 })
             }
         }
@@ -103,7 +111,7 @@ impl Arrays {
         if let Some(&index) = indices.iter().find(|&&index| index as usize >= length) {
             bail!(out_of_range(index, length));
         }
-        self.deal(cast_slice_mut(output.as_output_bytes()?), 1, &|range, to: &mut [T]| {
+        self.distribute(cast_slice_mut(output.as_output_bytes()?), 1, &|range, to: &mut [T]| {
             for (at, to) in range.zip(to) {
                 *to = values[(at / (count / outer) * length + indices[at] as usize) * inner + at % inner];
             }
@@ -133,14 +141,14 @@ macro_rules! numbers {
 }
 numbers!(f64: f64, f32: f64, i32: i64);
 
-/// Sums up to [`ABREAST`] adjacent columns of `[length, inner]`.
+/// Sums up to [`COLUMN_BLOCK`] adjacent columns of `[length, inner]`.
 fn sum<T: Number>(values: &[T], Axis { length, inner, .. }: Axis, sums: &mut [T]) {
-    let mut totals = [T::Total::default(); ABREAST];
+    let mut totals = [T::Total::default(); COLUMN_BLOCK];
     let mut add = |row: &[T]| totals.iter_mut().zip(row).for_each(|(total, &value)| *total += value.into());
     if inner == 1 {
         // A single column is cut into rows, or each sum would wait for the one before.
-        values[..length].chunks(ABREAST).for_each(add);
-        sums[0] = T::narrow(totals[..length.min(ABREAST)].iter().copied().sum());
+        values[..length].chunks(COLUMN_BLOCK).for_each(add);
+        sums[0] = T::narrow(totals[..length.min(COLUMN_BLOCK)].iter().copied().sum());
     } else {
         (0..length).for_each(|row| add(&values[row * inner..][..sums.len()]));
         sums.iter_mut().zip(totals).for_each(|(sum, total)| *sum = T::narrow(total));
@@ -161,7 +169,7 @@ impl ArrayOp for Arrays {
                 output.as_output_slice()?.fill_with(|| places.next().map_or(-1, |(place, _)| place));
                 Ok(())
             }
-            (ArraySpec::Matmul(_), _) => bail!("a product needs an instruction set"),
+            (ArraySpec::Matmul(_), _) => bail!("a matmul needs an instruction set"),
         }
     }
 }

@@ -1,4 +1,4 @@
-//! Fused elementwise steps. The whole program runs on one block at a time, whose registers stay in the first cache.
+//! Fused elementwise steps. The whole program runs on one block at a time, whose registers stay in L1.
 
 use std::sync::Arc;
 
@@ -13,9 +13,11 @@ use crate::matrix::{piece, pieces};
 use crate::pool::{Pool, Scratch};
 use crate::simd::{Token, with_simd};
 
+/// The elements that the program works on at a time.
 const BLOCK: usize = 512;
 /// The words from one register to the next: not a power of two, or they would crowd into a few cache sets.
 const REGISTER: usize = BLOCK + 24;
+/// The elements of a task.
 const TASK: usize = 64 * BLOCK;
 
 /// Evaluates `$body` with `$T` standing for the type in which a register holds `$dtype`.
@@ -71,8 +73,8 @@ impl Walk {
             let place = |(left, at), &[size, stride]: &[usize; 2]| (left / size, at + left % size * stride);
             let start =
                 self.address.cast::<S>().wrapping_add(self.axes.iter().fold((first, self.offset), place).1);
-            let run;
-            (run, values) = values.split_at_mut(values.len().min(size - first % size));
+            let (run, rest) = values.split_at_mut(values.len().min(size - first % size));
+            values = rest;
             first += run.len();
             // The same loop three times, so that two of them are vectorised.
             match stride {
@@ -145,7 +147,7 @@ impl Map {
         Ok(Self { token, pool: pool.clone(), spec: spec.clone(), words })
     }
 
-    /// Any step but a load.
+    /// Runs one step, unless it is a load.
     fn compute(&self, step: &Instruction, from: Operands<'_>, to: &mut [u64], len: usize) {
         use DType::*;
         match (step.action, step.operand) {
@@ -193,7 +195,7 @@ impl MapOp for Map {
                 for (index, step) in program.iter().enumerate() {
                     let (below, rest) = registers.split_at_mut(usize::from(step.to) * REGISTER);
                     let (to, above) = rest.split_at_mut(REGISTER);
-                    // The places of operands that a step does not have name any register, even its own.
+                    // An operand that a step does not use may name any register, even the step's own.
                     let operand = |register: u8| match register.checked_sub(step.to) {
                         None => &below[usize::from(register) * REGISTER..],
                         Some(past) => &above[usize::from(past.saturating_sub(1)) * REGISTER..],

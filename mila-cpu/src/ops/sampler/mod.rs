@@ -48,10 +48,11 @@ impl<S: Simd> SamplerOp for Sampler<S> {
                 let draw = &draws[index];
                 let picks = cast_slice_mut::<_, [i32; 2]>(picks);
                 let all = Distribution::of(s, raw);
-                let log_sum = all.shift.into_f64() + all.sum.into_f64().ln();
-                let pick =
-                    |id: usize| cast(Pick { id: id as u32, logprob: (raw[id].into_f64() - log_sum) as f32 });
-                if !log_sum.is_finite() {
+                let log_sum_exp = all.shift.into_f64() + all.sum.into_f64().ln();
+                let pick = |id: usize| {
+                    cast(Pick { id: id as u32, logprob: (raw[id].into_f64() - log_sum_exp) as f32 })
+                };
+                if !log_sum_exp.is_finite() {
                     return picks.fill(pick(0));
                 }
                 let mut row = Row::new(s, &raw[..spec.real], &mut scratch);
@@ -116,7 +117,7 @@ impl<'a, S: Simd> Row<'a, S> {
             let first = BLOCK * self.bounds.iter().position(|&bound| bound == top).unwrap_or(0);
             return first + self.values[first..].iter().position(|&logit| logit == top).unwrap_or(0);
         }
-        // Neither 0 nor an infinite logit may meet the other in a product.
+        // The clamp keeps `logit * scale` from being 0 times infinity.
         let scale = draw.temperature.recip().clamp(1e-30, 1e30);
         let all = if (1..self.values.len()).contains(&draw.top_k) {
             self.candidates.gather_best(self.values, self.bounds, draw.top_k);
@@ -164,7 +165,8 @@ impl<'a, S: Simd> Row<'a, S> {
         all
     }
 
-    /// A weight from which on the row sums to more than `need`: the higher, the fewer candidates there are.
+    /// A threshold such that the weights at or above it sum to more than `need`. A higher one leaves fewer
+    /// candidates.
     #[inline(always)]
     fn floor_for(&self, need: f64) -> f32 {
         let s = self.s;
@@ -189,8 +191,8 @@ impl<'a, S: Simd> Row<'a, S> {
     }
 }
 
-/// The weight that `point` falls in when they are laid end to end, and how far into it. A point that rounding has
-/// left beyond the end falls in the last that is not zero.
+/// Inverse-CDF sampling: the index of the weight that `point` falls in when they are laid end to end, and how far
+/// into it. A point that rounding has left beyond the end falls in the last weight that is not zero.
 fn locate(weights: impl Iterator<Item = f64>, mut point: f64) -> (usize, f64) {
     let mut found = (0, 0.0);
     for (index, weight) in weights.enumerate().filter(|&(_, weight)| weight > 0.0) {

@@ -1,4 +1,4 @@
-//! Finding a row's best entries without sorting it.
+//! Top-k and top-p selection, without sorting the row.
 
 use std::cmp::Ordering;
 
@@ -7,7 +7,7 @@ use mila_core::Element;
 
 use crate::pool::Scratch;
 
-/// The ids that share a bound, by which most of a row is skipped.
+/// The ids that share one upper bound. Blocks whose bound is too low are skipped, and most are.
 pub const BLOCK: usize = 128;
 
 /// An id with its logit or its weight.
@@ -35,7 +35,7 @@ pub fn total(candidates: &[Candidate]) -> f64 {
 pub struct Candidates<'a> {
     list: &'a mut [Candidate],
     len: usize,
-    /// Where a copy is shuffled while a cut is looked for.
+    /// Room for a copy of the list, which quickselect reorders.
     spare: &'a mut [Candidate],
 }
 
@@ -65,9 +65,11 @@ impl<'a> Candidates<'a> {
 
     /// Starts with the best `count` entries. `tops` has the largest of each block.
     pub fn gather_best<T: Element>(&mut self, row: &[T], tops: &[T], count: usize) {
-        // That many blocks each have an entry as large as the least of their tops.
+        // The `count`th largest top is a lower bound, as `count` blocks each have an entry at least that large.
         let ranked = &mut self.spare[..tops.len()];
-        ranked.iter_mut().zip(tops).for_each(|(to, &top)| *to = Candidate { value: narrow(top), id: 0 });
+        for (to, &top) in ranked.iter_mut().zip(tops) {
+            *to = Candidate { value: narrow(top), id: 0 };
+        }
         let floor =
             (count <= tops.len()).then(|| ranked.select_nth_unstable_by(count - 1, best_first).1.value);
         self.gather(row, tops, floor.unwrap_or(f32::NEG_INFINITY));
@@ -85,7 +87,12 @@ impl<'a> Candidates<'a> {
             open.select_nth_unstable_by(half, best_first);
             let (better, worse) = open.split_at_mut(half);
             let sum = total(better);
-            (open, need) = if sum >= need { (better, need) } else { (worse, need - sum) };
+            if sum >= need {
+                open = better;
+            } else {
+                open = worse;
+                need -= sum;
+            }
         }
         let last = open[0];
         self.retain(|candidate| best_first(candidate, &last).is_le());

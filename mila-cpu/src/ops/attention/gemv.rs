@@ -1,19 +1,20 @@
-//! The products of one token's attention: a few rows against a block that comes from memory.
+//! The matmuls of one token's attention: the query heads of one GQA group against a page. Like a GEMV, they are
+//! memory-bound.
 
 use mila_core::Element;
 
-use crate::gemm::{TILE_ROWS, read_stored};
+use crate::gemm::{MR, read_stored};
 use crate::matrix::{Matrix, MatrixMut};
 use crate::simd::{Simd, Vector};
 
-const LINE: usize = 64;
+const CACHE_LINE: usize = 64;
 
-/// What the columns must be a multiple of.
+/// What the columns of `b` must be a multiple of.
 pub fn columns<S: Simd>() -> usize {
     4 * S::LANES
 }
 
-/// `c = a * b`, or with `add`, `c += a * b`, to the bits that `gemm::multiply` gives. Meanwhile it fetches as
+/// `c = a * b`, or with `add`, `c += a * b`, to the bits that `gemm::multiply` gives. Meanwhile it prefetches as
 /// much from `next`, which need not be valid, as it reads of `b`.
 #[inline(never)]
 pub fn multiply<S: Simd, W: Element>(
@@ -27,20 +28,20 @@ pub fn multiply<S: Simd, W: Element>(
     s.run(
         #[inline(always)]
         || match a.rows() {
-            // Up to twelve sums, which is what hides the latency of a multiplication.
-            1 => tiles::<S, W, 1, 4>(s, a, b, c, add, next),
-            2 => tiles::<S, W, 2, 4>(s, a, b, c, add, next),
-            3 => tiles::<S, W, 3, 4>(s, a, b, c, add, next),
-            4 => tiles::<S, W, 4, 2>(s, a, b, c, add, next),
-            5 => tiles::<S, W, 5, 2>(s, a, b, c, add, next),
-            _ => tiles::<S, W, TILE_ROWS, 2>(s, a, b, c, add, next),
+            // Up to twelve accumulators, which is what hides the latency of an FMA.
+            1 => microkernel::<S, W, 1, 4>(s, a, b, c, add, next),
+            2 => microkernel::<S, W, 2, 4>(s, a, b, c, add, next),
+            3 => microkernel::<S, W, 3, 4>(s, a, b, c, add, next),
+            4 => microkernel::<S, W, 4, 2>(s, a, b, c, add, next),
+            5 => microkernel::<S, W, 5, 2>(s, a, b, c, add, next),
+            _ => microkernel::<S, W, MR, 2>(s, a, b, c, add, next),
         },
     );
 }
 
 #[inline(always)]
 #[allow(clippy::needless_range_loop)]
-fn tiles<S: Simd, W: Element, const ROWS: usize, const VECTORS: usize>(
+fn microkernel<S: Simd, W: Element, const ROWS: usize, const VECTORS: usize>(
     s: S,
     a: Matrix<'_, S::T>,
     b: Matrix<'_, W>,
@@ -56,7 +57,7 @@ fn tiles<S: Simd, W: Element, const ROWS: usize, const VECTORS: usize>(
     for col in (0..b.cols()).step_by(width) {
         let mut sums = [[s.zero(); VECTORS]; ROWS];
         for step in 0..b.rows() {
-            for ahead in (0..width).step_by(LINE / size_of::<W>()) {
+            for ahead in (0..width).step_by(CACHE_LINE / size_of::<W>()) {
                 s.prefetch(next.wrapping_add(ahead));
             }
             next = next.wrapping_add(width);

@@ -1,8 +1,8 @@
-//! The forward loop: a block of queries meets the keys a span at a time.
+//! The online softmax: a block of queries attends to the keys, one block of keys at a time.
 //!
-//! Each span has a softmax of its own, and those are joined in order. Spans and pages sit at fixed positions and a
-//! masked key adds exactly zero, so a token's result depends neither on the block that it is in, nor on which
-//! thread took which span.
+//! Each key block gets a softmax of its own, and those are merged in order. Key blocks and pages sit at fixed
+//! positions, and a masked key adds exactly zero. So a token's result depends neither on the query block that it is
+//! in, nor on which thread took which key block.
 
 use std::ops::Range;
 
@@ -10,16 +10,16 @@ use mila_core::Element;
 use mila_core::backend::PAGE;
 use num_traits::{Float, Zero};
 
-use super::{Documents, Heads, thin};
-use crate::gemm::{self, Addend, Panels, TILE_ROWS, multiply};
+use super::{Documents, Heads, gemv};
+use crate::gemm::{self, Addend, BPanels, MR, multiply};
 use crate::matrix::{Matrix, MatrixMut, pieces};
 use crate::pool::Scratch;
 use crate::simd::{Simd, math};
 
 /// The most keys whose scores are held at once.
-pub const SPAN: usize = 4 * PAGE;
+pub const KEY_BLOCK: usize = 4 * PAGE;
 
-/// One key head's page, laid out as the right-hand sides of the two products.
+/// One KV head's page, laid out as the B of `Q K^T` and of `P V`.
 #[derive(Clone, Copy)]
 pub struct Page<'a, T> {
     /// `[head size, PAGE]`
@@ -59,27 +59,39 @@ impl<'a, T: Element> Page<'a, T> {
     }
 }
 
-/// Consecutive tokens' queries for one key head. Row `r` is head `r % group` of token `r / group`.
-pub struct Queries<'a, S: Simd> {
+/// One row's softmax over one key block.
+#[derive(Clone, Copy)]
+struct RowSoftmax<T> {
+    /// The largest score.
+    max: T,
+    /// The sum of exponentials, relative to that score.
+    sum: T,
+}
+
+/// Consecutive tokens' queries for one KV head, with their running softmax.
+/// Row `r` is head `r % group` of token `r / group`.
+pub struct QueryBlock<'a, S: Simd> {
     s: S,
     heads: &'a Heads,
     pub(super) documents: Documents<'a>,
     positions: Range<usize>,
-    /// `[rows, head size]` each.
+    /// `[rows, head size]`
     queries: Matrix<'a, S::T>,
+    /// `[rows, head size]`: the output so far, not yet divided by `sums`.
     weighted: MatrixMut<'a, S::T>,
-    /// For each row, the largest score so far and the sum of exponentials relative to it.
-    largest: &'a mut [S::T],
+    /// `[rows]`: the largest score so far.
+    max: &'a mut [S::T],
+    /// `[rows]`: the sum of exponentials so far, relative to that score.
     sums: &'a mut [S::T],
-    /// `[TILE_ROWS, SPAN]`
+    /// `[MR, KEY_BLOCK]`: S, and then P.
     scores: MatrixMut<'a, S::T>,
-    /// `[TILE_ROWS, head size]`: what one span adds to `weighted`.
-    part: &'a mut [S::T],
-    /// Whether any span has been taken in.
+    /// `[MR, head size]`: what one key block adds to `weighted`.
+    partial: &'a mut [S::T],
+    /// Whether the queries have attended to any key block yet.
     begun: bool,
 }
 
-impl<'a, S: Simd> Queries<'a, S> {
+impl<'a, S: Simd> QueryBlock<'a, S> {
     pub fn scratch_bytes(heads: &Heads) -> usize {
         let rows = heads.task_tokens() * heads.group;
         Scratch::bytes::<S::T>(&[
@@ -87,7 +99,7 @@ impl<'a, S: Simd> Queries<'a, S> {
             rows * heads.size,
             rows,
             rows,
-            TILE_ROWS * (SPAN + heads.size),
+            MR * (KEY_BLOCK + heads.size),
         ])
     }
 
@@ -103,11 +115,11 @@ impl<'a, S: Simd> Queries<'a, S> {
         let queries = scratch.take(rows * heads.size);
         let weighted = scratch.take(rows * heads.size);
         gemm::copy(s, tokens, MatrixMut::new(queries, tokens.rows(), tokens.cols()));
-        let largest = scratch.take(rows);
+        let max = scratch.take(rows);
         let sums = scratch.take(rows);
-        let (scores, part) = scratch.take(TILE_ROWS * (SPAN + heads.size)).split_at_mut(TILE_ROWS * SPAN);
+        let (scores, partial) = scratch.take(MR * (KEY_BLOCK + heads.size)).split_at_mut(MR * KEY_BLOCK);
         weighted.fill(S::T::zero());
-        largest.fill(S::T::neg_infinity());
+        max.fill(S::T::neg_infinity());
         sums.fill(S::T::zero());
         Self {
             s,
@@ -116,83 +128,87 @@ impl<'a, S: Simd> Queries<'a, S> {
             positions: first..first + tokens.rows(),
             queries: Matrix::new(queries, rows, heads.size),
             weighted: MatrixMut::new(weighted, rows, heads.size),
-            largest,
+            max,
             sums,
-            scores: MatrixMut::new(scores, TILE_ROWS, SPAN),
-            part,
+            scores: MatrixMut::new(scores, MR, KEY_BLOCK),
+            partial,
             begun: false,
         }
     }
 
-    /// The spans that any of the queries sees.
-    pub fn spans(&self) -> impl Iterator<Item = Range<usize>> + use<S> {
+    /// The key blocks that any of the queries sees.
+    pub fn key_blocks(&self) -> impl Iterator<Item = Range<usize>> + use<S> {
         let first = self.documents.narrow(self.heads.visible(self.positions.start)).start;
-        pieces(first / SPAN * SPAN..self.positions.end, SPAN)
+        pieces(first / KEY_BLOCK * KEY_BLOCK..self.positions.end, KEY_BLOCK)
     }
 
-    /// The keys of `span` that `row` sees, counted from the span's start.
+    /// The keys of `key_block` that `row` sees, counted from the block's start.
     #[inline(always)]
-    fn visible(&self, row: usize, span: &Range<usize>) -> Range<usize> {
+    fn visible(&self, row: usize, key_block: &Range<usize>) -> Range<usize> {
         let keys = self.documents.narrow(self.heads.visible(self.positions.start + row / self.heads.group));
-        keys.start.clamp(span.start, span.end) - span.start..keys.end.clamp(span.start, span.end) - span.start
+        keys.start.clamp(key_block.start, key_block.end) - key_block.start
+            ..keys.end.clamp(key_block.start, key_block.end) - key_block.start
     }
 
-    /// Takes in one span. `page` gives a page by its number within the sequence. `after` is what this thread will
-    /// probably read next, and need not be valid.
+    /// Attends to one key block. `page` gives a page by its index within the sequence. `after` is what this thread
+    /// will probably read next; it is only prefetched, and need not be valid.
     pub fn attend<'p, W: Element>(
         &mut self,
-        span: Range<usize>,
+        key_block: Range<usize>,
         page: &dyn Fn(usize) -> Page<'p, W>,
         after: *const W,
     ) {
         let s = self.s;
         let size = self.heads.size;
-        let alone = self.positions.len() == 1;
+        let one_token = self.positions.len() == 1;
         let begun = std::mem::replace(&mut self.begun, true);
-        let part = std::mem::take(&mut self.part);
-        let mut pages = [None; SPAN / PAGE];
-        let mut page = |key: usize| *pages[key / PAGE].get_or_insert_with(|| page((span.start + key) / PAGE));
-        // One token reads each key once, from memory, so the block that comes next is fetched meanwhile.
+        let partial = std::mem::take(&mut self.partial);
+        let mut pages = [None; KEY_BLOCK / PAGE];
+        let mut page =
+            |key: usize| *pages[key / PAGE].get_or_insert_with(|| page((key_block.start + key) / PAGE));
+        // One token reads each key once, from memory, so its kernel prefetches the page that comes next.
         let gemm = |a: Matrix<'_, S::T>, b: Matrix<'p, W>, c: MatrixMut<'_, S::T>, add, next| {
-            if alone && b.cols().is_multiple_of(thin::columns::<S>()) {
-                thin::multiply(s, a, b, c, add, next)
+            if one_token && b.cols().is_multiple_of(gemv::columns::<S>()) {
+                gemv::multiply(s, a, b, c, add, next)
             } else {
-                multiply(s, a, Panels::in_place::<S>(b), c, Addend::output_if(add))
+                multiply(s, a, BPanels::in_place::<S>(b), c, Addend::output_if(add))
             }
         };
-        for tile in pieces(0..self.queries.rows(), TILE_ROWS) {
-            let seen = self.visible(tile.start, &span).start..self.visible(tile.end - 1, &span).end;
+        for panel in pieces(0..self.queries.rows(), MR) {
+            let seen =
+                self.visible(panel.start, &key_block).start..self.visible(panel.end - 1, &key_block).end;
             if seen.is_empty() {
                 continue;
             }
-            // Whole pages on the left and whole vectors on the right; the excess is masked.
-            let to = seen.end.next_multiple_of(if alone { thin::columns::<S>() } else { S::LANES });
+            // The computed keys start at a page and end at a whole vector. The excess is masked.
+            let to = seen.end.next_multiple_of(if one_token { gemv::columns::<S>() } else { S::LANES });
             let from = seen.start / PAGE * PAGE;
-            let rows = 0..tile.len();
+            let rows = 0..panel.len();
             for keys in pieces(from..to, PAGE) {
                 let next = if keys.end < to { page(keys.end).keys } else { page(from).values }.raw().0;
                 let right = page(keys.start).keys.columns(0..keys.len());
                 gemm(
-                    self.queries.row_block(tile.clone()),
+                    self.queries.row_block(panel.clone()),
                     right,
                     self.scores.block(rows.clone(), keys),
                     false,
                     next,
                 );
             }
-            let mut softmaxes = [(S::T::zero(), S::T::zero()); TILE_ROWS];
+            let mut softmaxes = [RowSoftmax { max: S::T::zero(), sum: S::T::zero() }; MR];
             s.run(
                 #[inline(always)]
                 || {
-                    for (within, row) in tile.clone().enumerate() {
-                        softmaxes[within] = self.weigh(within, self.visible(row, &span), from..to);
+                    for (within, row) in panel.clone().enumerate() {
+                        softmaxes[within] =
+                            self.exponentiate_row(within, self.visible(row, &key_block), from..to);
                     }
                 },
             );
             let mut weighted = if begun {
-                MatrixMut::new(part, tile.len(), size)
+                MatrixMut::new(partial, panel.len(), size)
             } else {
-                self.weighted.row_block(tile.clone())
+                self.weighted.row_block(panel.clone())
             };
             for keys in pieces(from..seen.end, PAGE) {
                 let next = if keys.end < seen.end { page(keys.end).values.raw().0 } else { after };
@@ -203,28 +219,34 @@ impl<'a, S: Simd> Queries<'a, S> {
             s.run(
                 #[inline(always)]
                 || {
-                    for (within, row) in tile.clone().enumerate() {
+                    for (within, row) in panel.clone().enumerate() {
                         if begun {
-                            self.join_row(row, softmaxes[within], &part[within * size..][..size]);
+                            self.merge_row(row, softmaxes[within], &partial[within * size..][..size]);
                         } else {
-                            (self.largest[row], self.sums[row]) = softmaxes[within];
+                            self.max[row] = softmaxes[within].max;
+                            self.sums[row] = softmaxes[within].sum;
                         }
                     }
                 },
             );
         }
-        self.part = part;
+        self.partial = partial;
     }
 
-    /// Turns one row's `computed` scores into weights, and gives the largest score and their sum.
+    /// Masks one row's `computed` scores, and replaces them with their exponentials.
     #[inline(always)]
-    fn weigh(&mut self, within: usize, visible: Range<usize>, computed: Range<usize>) -> (S::T, S::T) {
+    fn exponentiate_row(
+        &mut self,
+        within: usize,
+        visible: Range<usize>,
+        computed: Range<usize>,
+    ) -> RowSoftmax<S::T> {
         let s = self.s;
         let scale = S::T::from_f64(self.heads.spec.scale);
         let scores = &mut self.scores.row(within)[computed.clone()];
         if visible.is_empty() {
             scores.fill(S::T::zero());
-            return (S::T::neg_infinity(), S::T::zero());
+            return RowSoftmax { max: S::T::neg_infinity(), sum: S::T::zero() };
         }
         math::keep_only(
             s,
@@ -232,52 +254,55 @@ impl<'a, S: Simd> Queries<'a, S> {
             visible.start - computed.start..visible.end - computed.start,
             S::T::neg_infinity(),
         );
-        let largest = math::largest(s, scores);
-        (largest, math::exponentiate(s, scores, largest, scale))
+        let max = math::largest(s, scores);
+        RowSoftmax { max, sum: math::exponentiate(s, scores, max, scale) }
     }
 
-    /// Adds a span's softmax to a row's. The one with the lower largest score shrinks.
+    /// The online softmax's update: merges a key block's softmax and its `P V` into a row's. Whichever has the lower
+    /// maximum is rescaled.
     #[inline(always)]
-    fn join_row(&mut self, row: usize, (largest, sum): (S::T, S::T), part: &[S::T]) {
+    fn merge_row(&mut self, row: usize, block: RowSoftmax<S::T>, partial: &[S::T]) {
+        let RowSoftmax { max, sum } = block;
         if sum.is_zero() {
             return;
         }
         let s = self.s;
-        let before = self.largest[row];
+        let before = self.max[row];
         let one = S::T::from_f64(1.0);
-        let shrink = (-(largest - before).abs() * S::T::from_f64(self.heads.spec.scale)).exp();
-        let (keep, gain) = if largest > before { (shrink, one) } else { (one, shrink) };
-        self.largest[row] = before.max(largest);
+        let shrink = (-(max - before).abs() * S::T::from_f64(self.heads.spec.scale)).exp();
+        let (keep, gain) = if max > before { (shrink, one) } else { (one, shrink) };
+        self.max[row] = before.max(max);
         self.sums[row] = self.sums[row] * keep + sum * gain;
         let weighted = self.weighted.row(row);
         for i in s.steps(weighted.len()) {
-            s.store(weighted, i, s.load(weighted, i) * s.splat(keep) + s.load(part, i) * s.splat(gain));
+            s.store(weighted, i, s.load(weighted, i) * s.splat(keep) + s.load(partial, i) * s.splat(gain));
         }
     }
 
-    /// Writes what has been taken in, as `[rows, head size + 2]`, for another thread to [`join`](Self::join).
-    pub fn save(&self, part: &mut [S::T]) {
-        for (row, part) in part.chunks_exact_mut(self.heads.size + 2).enumerate() {
-            part[0] = self.largest[row];
-            part[1] = self.sums[row];
-            part[2..].copy_from_slice(self.weighted.view().row(row));
+    /// Writes each row's maximum, sum and output, as `[rows, head size + 2]`, for another thread to
+    /// [`merge`](Self::merge).
+    pub fn save(&self, partial: &mut [S::T]) {
+        for (row, partial) in partial.chunks_exact_mut(self.heads.size + 2).enumerate() {
+            partial[0] = self.max[row];
+            partial[1] = self.sums[row];
+            partial[2..].copy_from_slice(self.weighted.view().row(row));
         }
     }
 
-    /// Takes in a span that was saved alone, with the same result as attending to it.
-    pub fn join(&mut self, part: &[S::T]) {
+    /// Merges a key block that was saved alone, with the same result as attending to it.
+    pub fn merge(&mut self, partial: &[S::T]) {
         self.s.run(
             #[inline(always)]
             || {
-                for (row, part) in part.chunks_exact(self.heads.size + 2).enumerate() {
-                    self.join_row(row, (part[0], part[1]), &part[2..]);
+                for (row, partial) in partial.chunks_exact(self.heads.size + 2).enumerate() {
+                    self.merge_row(row, RowSoftmax { max: partial[0], sum: partial[1] }, &partial[2..]);
                 }
             },
         );
     }
 
     /// Writes `[tokens, group * head size]`, and each head's log-sum-exp to `[tokens, group]`.
-    pub fn finish(self, mut output: MatrixMut<'_, S::T>, mut log_sums: Option<MatrixMut<'_, S::T>>) {
+    pub fn finish(self, mut output: MatrixMut<'_, S::T>, mut log_sum_exps: Option<MatrixMut<'_, S::T>>) {
         let s = self.s;
         let Heads { group, size, spec } = *self.heads;
         s.run(
@@ -293,9 +318,9 @@ impl<'a, S: Simd> Queries<'a, S> {
                             self.sums[row].recip(),
                             false,
                         );
-                        if let Some(log_sums) = &mut log_sums {
-                            log_sums.row(token)[head] =
-                                self.largest[row] * S::T::from_f64(spec.scale) + self.sums[row].ln();
+                        if let Some(log_sum_exps) = &mut log_sum_exps {
+                            log_sum_exps.row(token)[head] =
+                                self.max[row] * S::T::from_f64(spec.scale) + self.sums[row].ln();
                         }
                     }
                 }
