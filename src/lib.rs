@@ -130,8 +130,9 @@ pub use train::{
     register_objective,
 };
 
-/// The traits whose methods components have, and the types that nearly every use needs.
+/// The traits whose methods components have, the macros that help to implement them, and the types that nearly every
+/// use needs.
 pub mod prelude {
     pub use mila_core::{DType, Device, Gradient, Shape, Tensor};
-    pub use mila_nn::{Build, Component, Layer, Loss, Module, ModuleExt};
+    pub use mila_nn::{Build, Component, Layer, Loss, Module, ModuleExt, component, config};
 }

@@ -13,8 +13,11 @@
 //! | list, save, load, freeze, cast or quantize them | [`ModuleExt`] |
 //! | look at activations | [`Build::capture`] |
 //! | write a layer | [`Module`], [`Layer`], [`Component`], [`register`] |
+//! | have its mechanical parts written | [`#[derive(Module)]`](derive@Module), [`#[config]`](macro@config), [`#[component]`](macro@component) |
 
 pub use mila_core::{ActivationFunction, Packed, SequenceState, Slot, StateView, Weights};
+#[doc(hidden)]
+pub use mila_nn::derive_support;
 // The built-in components and their configs, which mila-nn/src/layers/mod.rs lists by name.
 pub use mila_nn::layers::*;
 pub use mila_nn::{
@@ -22,5 +25,6 @@ pub use mila_nn::{
     Depth, Formats, GradGuard, HeadConfig, Init, InitSpec, Layer, LayerConfig, LoadOptions, LoraConfig,
     Metrics, Model, ModelConfig, ModelInit, Module, ModuleDict, ModuleExt, ModuleList, MuonConfig, Named,
     Optimizer, OptimizerConfig, Parameter, ParameterGroup, ParameterSpec, Plan, Planner, QuantizationProfile,
-    Residency, Schedule, ScheduleKind, SgdConfig, Site, Source, StateDict, Tap, Visitor, register,
+    Residency, Schedule, ScheduleKind, SgdConfig, Site, Source, StateDict, Tap, Visitor, component, config,
+    register,
 };

@@ -1,4 +1,4 @@
-//! The cold phase.
+//! `build`, the cold phase: its options, and the plan that it gives.
 
 use std::fmt;
 use std::sync::Arc;
@@ -75,8 +75,9 @@ impl Build {
         Self { seed: Some(seed), ..self }
     }
 
-    /// Whether each [`Block`](crate::Block) saves nothing, and runs `forward` again within `backward`. That trades
-    /// time for memory and changes no bit, provided that a layer of your own gives the same when it runs again.
+    /// Activation checkpointing: each [`Block`](crate::Block) saves nothing, and runs `forward` again within `backward`.
+    /// That trades time for memory. It changes no bit, provided that a layer of your own gives the same result when it
+    /// runs again.
     pub fn recompute(self, recompute: bool) -> Self {
         Self { recompute, ..self }
     }
@@ -100,14 +101,16 @@ impl Build {
         self
     }
 
-    /// Fills each workspace slot with NaN before it is written, so that a stale read shows. For tests.
+    /// Fills each workspace buffer with NaN before it is written, so that a stale read shows. For tests.
     pub fn poisoned(self) -> Self {
         Self { poison: true, ..self }
     }
 
+    /// Plans `module`. Without `storage` it only estimates, and allocates nothing.
     pub(crate) fn run(self, module: &mut (impl Module + ?Sized), storage: bool) -> Result<Plan> {
         let tree = Listing::of(module);
-        let first = tree.entries.iter().map(|entry| entry.slot.spec()).find(|spec| spec.dtype.is_float());
+        let first =
+            tree.entries.iter().map(|entry| entry.parameter.spec()).find(|spec| spec.dtype.is_float());
         let device =
             self.device.or(first.as_ref().map(|spec| spec.device.clone())).or(tree.default_device.cloned());
         let device =
@@ -116,7 +119,7 @@ impl Build {
             .dtype
             .unwrap_or_else(|| device.backend().arithmetic(first.map_or(DType::F32, |spec| spec.dtype)));
         if storage {
-            prepare_slots(&tree, &device, self.mode)?;
+            prepare_parameters(&tree, &device, self.mode)?;
         }
         let mut planner = Planner {
             workspace: Workspace::new(&device, dtype, self.mode, storage),
@@ -139,13 +142,13 @@ impl Build {
     }
 }
 
-/// Refuses slots that can't serve this build, and makes the gradients that training needs.
-fn prepare_slots(tree: &Listing<'_>, device: &Device, mode: Mode) -> Result<()> {
+/// Refuses parameters and buffers that can't serve this build, and makes the gradients that training needs.
+fn prepare_parameters(tree: &Listing<'_>, device: &Device, mode: Mode) -> Result<()> {
     for entry in &tree.entries {
         let name = &entry.name;
-        let there = entry.slot.spec().device;
+        let there = entry.parameter.spec().device;
         ensure!(
-            entry.slot.is_bound(),
+            entry.parameter.is_bound(),
             "`{name}` is unbound; call `init_weights` or `load_state_dict` before `build`"
         );
         ensure!(
@@ -155,15 +158,15 @@ fn prepare_slots(tree: &Listing<'_>, device: &Device, mode: Mode) -> Result<()> 
     }
     for entry in tree.trainable().filter(|_| mode == Mode::Training) {
         let name = &entry.name;
-        let spec = entry.slot.spec();
+        let spec = entry.parameter.spec();
         let trainable = matches!(spec.dtype, DType::F32 | DType::F64);
         ensure!(
             trainable,
             "`{name}` is {}, which can't be trained; call `to(DType::F32)`, freeze it, or build for evaluation",
             spec.dtype
         );
-        if entry.slot.grad().is_none() {
-            entry.slot.set_grad(Some(Tensor::zeros(spec.shape, spec.dtype, &spec.device)?));
+        if entry.parameter.grad().is_none() {
+            entry.parameter.set_grad(Some(Tensor::zeros(spec.shape, spec.dtype, &spec.device)?));
         }
     }
     Ok(())
@@ -181,14 +184,14 @@ impl<const RANK: usize> From<[usize; RANK]> for Build {
     }
 }
 
-/// What a build came to.
+/// The result of a build: the output's shape, the memory taken, and any captured activations.
 #[non_exhaustive]
 pub struct Plan {
     /// The shape of the largest output.
     pub output: Shape,
     /// The type of inputs, outputs and their gradients.
     pub dtype: DType,
-    /// Where they must be.
+    /// The device that inputs and outputs must be on.
     pub device: Device,
     /// The memory of all activations, scratch and tables.
     pub workspace_bytes: usize,
@@ -198,12 +201,12 @@ pub struct Plan {
 }
 
 impl Plan {
-    /// A tensor with room for any output.
+    /// A tensor that is large enough for any output.
     pub fn new_output(&self) -> Result<Tensor> {
         Tensor::zeros(self.output, self.dtype, &self.device)
     }
 
-    /// An empty cache to decode with. It stays valid when the module is built again.
+    /// An empty KV cache to decode with. It stays valid when the module is built again.
     pub fn new_cache(&self) -> Result<KvCache> {
         KvCache::new(&self.cache)
     }
@@ -223,7 +226,7 @@ impl Plan {
         self.captures.activation(name)
     }
 
-    /// Its gradient, as the latest backward pass computed it.
+    /// A captured activation's gradient, as the latest backward pass computed it.
     pub fn gradient(&self, name: &str) -> Result<Tensor> {
         self.captures.gradient(name)
     }

@@ -23,28 +23,38 @@ struct Copies {
 #[derive(Default)]
 pub struct Tap(Option<Arc<Mutex<Copies>>>);
 
-/// A tensor like `model`: the one that is `held`, if that has the room.
-fn room_for(model: &Tensor, mut held: Option<Tensor>) -> Result<Tensor> {
-    held.take_if(|held| held.fit(model.shape()).is_ok())
-        .map_or_else(|| Tensor::zeros(model.shape(), model.dtype(), model.device()), Ok)
+/// A tensor with the shape of `like`: `held` if that is large enough, or else a new one.
+fn reuse_or_allocate(like: &Tensor, held: Option<Tensor>) -> Result<Tensor> {
+    if let Some(mut held) = held
+        && held.fit(like.shape()).is_ok()
+    {
+        return Ok(held);
+    }
+    Tensor::zeros(like.shape(), like.dtype(), like.device())
 }
 
 fn keep(tensor: &Tensor, held: &mut Option<Tensor>) -> Result<()> {
-    let room = room_for(tensor, held.take())?;
-    held.insert(room).copy_from(tensor)
+    let copy = reuse_or_allocate(tensor, held.take())?;
+    held.insert(copy).copy_from(tensor)
 }
 
 impl Tap {
     /// Copies the activation, in a forward pass.
     #[inline]
     pub fn record(&self, value: &Tensor) -> Result<()> {
-        self.0.as_ref().map_or(Ok(()), |copies| keep(value, &mut copies.lock().value))
+        if let Some(copies) = &self.0 {
+            keep(value, &mut copies.lock().value)?;
+        }
+        Ok(())
     }
 
-    /// Copies its gradient, in a backward pass.
+    /// Copies the activation's gradient, in a backward pass.
     #[inline]
     pub fn record_gradient(&self, gradient: &Tensor) -> Result<()> {
-        self.0.as_ref().map_or(Ok(()), |copies| keep(gradient, &mut copies.lock().gradient))
+        if let Some(copies) = &self.0 {
+            keep(gradient, &mut copies.lock().gradient)?;
+        }
+        Ok(())
     }
 
     pub(crate) fn is_on(&self) -> bool {
@@ -58,9 +68,9 @@ impl Tap {
         write: impl FnOnce(&mut Tensor) -> Result<()>,
     ) -> Result<()> {
         let copies = self.0.as_ref().context("the activation is not captured")?;
-        let mut gradient = room_for(value, copies.lock().gradient.take())?;
+        let mut gradient = reuse_or_allocate(value, copies.lock().gradient.take())?;
         write(&mut gradient)?;
-        // It may have been replaced with the tensor of a slot, and a clone does not keep that slot lent.
+        // `write` may have swapped in a workspace buffer's tensor. Keeping only a clone gives that buffer back.
         copies.lock().gradient = Some(gradient.clone());
         Ok(())
     }
@@ -89,7 +99,7 @@ impl Captures {
         self.patterns.is_empty()
     }
 
-    /// The first to offer a name has it.
+    /// Offers an activation for capture. If two have one name, only the first is captured.
     pub fn offer(&mut self, name: impl FnOnce() -> String) -> Tap {
         if self.is_empty() {
             return Tap::default();

@@ -149,6 +149,7 @@ fn with_integers(value: &Value) -> Value {
     }
 }
 
+/// Reads `value` as a `T`, taking whole floats as integers if need be.
 fn attempt<T: DeserializeOwned>(value: &Value) -> Result<T, Fault> {
     T::deserialize(value).or_else(|_| serde_path_to_error::deserialize(&with_integers(value))).map_err(
         |error| {
@@ -185,6 +186,7 @@ pub fn typed<'de, D: Deserializer<'de>, T: DeserializeOwned>(
     parse(&with_type(Value::deserialize(deserializer)?, default)).map_err(D::Error::custom)
 }
 
+/// `value` as an object with a `"type"`: its own, the bare name that it is, or else `default`.
 pub(crate) fn with_type(value: Value, default: &str) -> Value {
     match value {
         Value::String(name) => serde_json::json!({ "type": name }),
@@ -221,7 +223,7 @@ pub fn merge(base: &mut Value, patch: &Value) {
     }
 }
 
-/// For sizes that a component takes from the model around it.
-pub(crate) fn is_unset(size: &usize) -> bool {
+/// Whether a size is left at 0, for a component to take from the model around it.
+pub fn is_unset(size: &usize) -> bool {
     *size == 0
 }

@@ -12,29 +12,17 @@ use crate::{InitSpec, Module, ModuleExt, Site, fresh_seed};
 ///
 /// A layer may write its output and its input's gradient in place, or assign to them, as in `*y = lazy.realize()?`.
 ///
-/// An output is fitted to its shape, so it only needs the room. A clone shares the original's tensors and
-/// is built on its own: use one to apply a layer twice, or on several threads.
+/// `forward` gives its output the right shape, so the tensor only has to be large enough. A clone shares the
+/// original's tensors and is built on its own: use one to apply a layer twice, or on several threads.
 ///
 /// A layer of your own derives `Clone`. `examples/custom_layer.rs` has one with a parameter, a config and a state.
 ///
 /// ```
-/// use mila::nn::{Planner, Visitor};
 /// use mila::{Position, Result, prelude::*};
 ///
-/// #[derive(Clone)]
+/// #[derive(Clone, Module)]
+/// #[module(chain())] // the output has the input's shape
 /// struct Twice;
-///
-/// impl Module for Twice {
-///     fn kind(&self) -> &'static str {
-///         "twice"
-///     }
-///
-///     fn visit<'a>(&'a self, _: &mut Visitor<'a>) {}
-///
-///     fn plan(&mut self, input: Shape, _: &mut Planner) -> Result<Shape> {
-///         Ok(input)
-///     }
-/// }
 ///
 /// impl Layer for Twice {
 ///     fn forward(&mut self, x: &Tensor, y: &mut Tensor) -> Result<()> {
@@ -57,9 +45,14 @@ use crate::{InitSpec, Module, ModuleExt, Site, fresh_seed};
 /// ```
 pub trait Layer: Module + DynClone {
     /// Runs whole sequences, from position 0. A training build saves what `backward` needs.
+    ///
+    /// # Shapes
+    ///
+    /// Each layer's page gives its own. The input may be as large as the one that the layer was built for.
     fn forward(&mut self, input: &Tensor, output: &mut Tensor) -> Result<()>;
 
-    /// Follows `forward` on the same `input`: adds into the parameters' gradients, and delivers the input's.
+    /// Follows `forward` on the same `input`: adds into the parameters' gradients, and writes or adds the
+    /// input's, as `input_grad` says.
     fn backward(&mut self, input: &Tensor, output_grad: &Tensor, input_grad: Gradient<'_>) -> Result<()>;
 
     /// What [`decode`](Self::decode) calls. A layer that treats each token alone just calls `forward`.
@@ -93,21 +86,65 @@ pub trait Layer: Module + DynClone {
             Some(position) => self.decode_at(input, output, position)?,
             None => self.forward(input, output)?,
         }
-        residual.map_or(Ok(()), |residual| output.add_scaled(residual, 1.0))
+        add_residual(output, residual)
     }
+}
+
+/// Adds `residual` to `output`, if there is one.
+pub(crate) fn add_residual(output: &mut Tensor, residual: Option<&Tensor>) -> Result<()> {
+    if let Some(residual) = residual {
+        output.add_scaled(residual, 1.0)?;
+    }
+    Ok(())
 }
 
 dyn_clone::clone_trait_object!(Layer);
 
 /// A module that is made from a config. [`register`](crate::register) one to use it in JSON.
+///
+/// [`#[component]`](macro@crate::component) writes `inherit` and `shrink` for a
+/// [`#[config]`](macro@crate::config) struct.
+///
+/// ```
+/// use mila::nn::{Init, Parameter, Site};
+/// use mila::prelude::*;
+///
+/// #[config(new(width))]
+/// struct GainConfig {
+///     #[config(inherit)]
+///     width: usize,
+///     #[config(default = 1.0)]
+///     start: f64,
+/// }
+///
+/// #[derive(Module)]
+/// struct Gain {
+///     weight: Parameter,
+/// }
+///
+/// #[component]
+/// impl Component for Gain {
+///     type Config = GainConfig;
+///
+///     fn declare(config: GainConfig, device: &Device) -> mila::Result<Self> {
+///         Ok(Self { weight: Parameter::new([config.width], Init::Constant { value: config.start }, device) })
+///     }
+/// }
+///
+/// let mut site = Site::default();
+/// site.width = 8;
+/// let mut config = GainConfig::default().with_start(0.1);
+/// Gain::inherit(&mut config, &site);
+/// assert_eq!(config, GainConfig::new(8).with_start(0.1));
+/// ```
 pub trait Component: Module + Sized {
     /// Its settings.
     type Config: Serialize + DeserializeOwned;
 
-    /// Checks the config and makes the module with unbound slots, which take no memory.
+    /// Checks the config and makes the module with unbound parameters, which take no memory.
     fn declare(config: Self::Config, device: &Device) -> Result<Self>;
 
-    /// Declares the module and fills its slots. Each call draws other values; for a chosen seed, call
+    /// Declares the module and initialises its parameters. Each call draws other values; for a chosen seed, call
     /// `declare` and then [`init_weights`](ModuleExt::init_weights).
     fn new(config: Self::Config, device: &Device) -> Result<Self> {
         let module = Self::declare(config, device)?;

@@ -17,6 +17,8 @@ mod planner;
 mod registry;
 mod tree;
 
+#[doc(hidden)]
+pub mod derive_support;
 pub mod gradcheck;
 #[doc(hidden)]
 pub mod json;
@@ -25,7 +27,6 @@ pub mod layers;
 pub mod limits;
 #[doc(hidden)]
 pub mod number_or_auto;
-
 #[doc(hidden)]
 pub mod schema;
 
@@ -36,9 +37,16 @@ pub use layers::*;
 pub use lora::LoraConfig;
 #[doc(hidden)]
 pub use lora::{LowRank, low_ranks};
+pub use mila_derive::{Module, component, config};
 pub use model::*;
 pub use named::Named;
 pub use optim::*;
 pub use planner::Planner;
 pub use registry::{LayerConfig, Site, register};
 pub use tree::*;
+
+// Derived code names `::mila::nn::derive_support`, as a user's crate sees it. These two items give that path here too.
+extern crate self as mila;
+mod nn {
+    pub(crate) use crate::derive_support;
+}

@@ -2,29 +2,31 @@
 
 use std::fmt::Display;
 
-use anyhow::{Result, anyhow};
+use anyhow::{Result, ensure};
 
 fn expect<T: Copy + Display>(values: &[(&str, T)], rule: &str, allowed: impl Fn(T) -> bool) -> Result<()> {
-    let refused = values.iter().find(|(_, value)| !allowed(*value));
-    refused.map_or(Ok(()), |(name, value)| Err(anyhow!("`{name}` must be {rule}, got {value}")))
+    for &(name, value) in values {
+        ensure!(allowed(value), "`{name}` must be {rule}, got {value}");
+    }
+    Ok(())
 }
 
-/// From 1 to 2^24, so that the product of two never overflows.
+/// Checks that each is from 1 to 2^24, so that the product of two never overflows.
 pub fn sizes(values: &[(&str, usize)]) -> Result<()> {
     expect(values, "from 1 to 16777216", |size| (1..=1 << 24).contains(&size))
 }
 
-/// Finite, and 0 or more.
+/// Checks that each is finite, and 0 or more.
 pub fn non_negative(values: &[(&str, f64)]) -> Result<()> {
     expect(values, "0 or more", |number| number.is_finite() && number >= 0.0)
 }
 
-/// Finite, and above 0.
+/// Checks that each is finite, and above 0.
 pub fn positive(values: &[(&str, f64)]) -> Result<()> {
     expect(values, "above 0", |number| number.is_finite() && number > 0.0)
 }
 
-/// In `[0, 1)`.
+/// Checks that each is in `[0, 1)`.
 pub fn fractions(values: &[(&str, f64)]) -> Result<()> {
     expect(values, "at least 0 and below 1", |number| (0.0..1.0).contains(&number))
 }

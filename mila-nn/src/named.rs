@@ -7,11 +7,12 @@ use anyhow::Result;
 use mila_core::custom::catch;
 use mila_core::{DType, Device, Gradient, Position, Shape, Tensor};
 
+use crate::layer::add_residual;
 use crate::{Layer, Module, Planner, Tap, Visitor};
 
 /// Wraps a child so that its errors and panics come back under its dotted name, and so that its output and its
 /// input can be captured. If the child assigns to a tensor that came from a [`Slot`](mila_core::Slot), or swaps it,
-/// the slot keeps the new one. It is otherwise the layer itself.
+/// that workspace buffer keeps the new one. It is otherwise the layer itself.
 ///
 /// A model and a [`Sequential`](crate::Sequential) wrap their parts by themselves.
 pub struct Named<L: ?Sized> {
@@ -30,15 +31,13 @@ struct Within {
 
 impl fmt::Display for Within {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self { name, kind } if name.is_empty() => write!(f, "in `{kind}`"),
-            Self { name, kind } => write!(f, "in `{name}` ({kind})"),
-        }
+        let Self { name, kind } = self;
+        if name.is_empty() { write!(f, "in `{kind}`") } else { write!(f, "in `{name}` ({kind})") }
     }
 }
 
 impl<L: Layer> Named<L> {
-    /// It learns its name when its parent plans it.
+    /// Wraps `layer`, which gets its name when its parent plans it.
     pub fn new(layer: L) -> Self {
         Self::of(Box::new(layer))
     }
@@ -55,6 +54,7 @@ impl<L: Layer + ?Sized> Named<L> {
         Self { layer, name: String::new(), input: Tap::default(), output: Tap::default() }
     }
 
+    /// Adds this module's name to `error`, unless a module within it has added its own.
     fn blame(&self, error: anyhow::Error) -> anyhow::Error {
         if error.is::<Within>() {
             return error;
@@ -62,10 +62,11 @@ impl<L: Layer + ?Sized> Named<L> {
         error.context(Within { name: self.name.clone(), kind: self.layer.kind() })
     }
 
-    /// `backward`, done by `work`.
+    /// `backward`, with `work` in place of the layer's own method.
     pub(crate) fn backward_with(
         &mut self,
-        [input, output_grad]: [&Tensor; 2],
+        input: &Tensor,
+        output_grad: &Tensor,
         mut input_grad: Gradient<'_>,
         work: impl FnOnce(&mut L, Gradient<'_>) -> Result<()>,
     ) -> Result<()> {
@@ -148,14 +149,14 @@ impl<L: Layer + ?Sized> Layer for Named<L> {
             }
             self.layer.run(input, None, output, position)?;
             self.output.record(output)?;
-            residual.map_or(Ok(()), |residual| output.add_scaled(residual, 1.0))
+            add_residual(output, residual)
         });
         output.set_loan(loan);
         outcome.map_err(|error| self.blame(error))
     }
 
     fn backward(&mut self, input: &Tensor, output_grad: &Tensor, input_grad: Gradient<'_>) -> Result<()> {
-        self.backward_with([input, output_grad], input_grad, |layer, input_grad| {
+        self.backward_with(input, output_grad, input_grad, |layer, input_grad| {
             layer.backward(input, output_grad, input_grad)
         })
     }

@@ -7,8 +7,9 @@ use anyhow::Result;
 use mila_core::{Random, Tensor};
 use parking_lot::{Mutex, MutexGuard};
 
+/// What the layers of one build know about the current micro-batch.
 pub(crate) struct StepContext {
-    /// Dropout's stream.
+    /// The random stream of dropout.
     pub random: Random,
     /// The number, within the whole run, of the batch's first sequence. If unset, each dropout counts for itself.
     pub first_sequence: Option<u64>,
@@ -22,13 +23,13 @@ pub(crate) struct StepContext {
     pub positions: Option<Tensor>,
     /// The sequences that the routers' losses are averaged over. If unset, those of the batch.
     pub sequences: Option<usize>,
-    /// Whether `forward` is being repeated for `backward`, so that it must draw and count nothing anew.
+    /// Whether `forward` is being repeated for activation checkpointing, so that it must draw and count nothing anew.
     pub repeating: bool,
     /// Each router's totals since they were last taken.
     pub tallies: Vec<Tensor>,
 }
 
-/// Shared by the layers of one build. The default, and any clone, belongs to none.
+/// A handle to the `StepContext` of one build. `share` gives another; the default, and any clone, has its own context.
 pub(crate) struct Pass(Arc<Mutex<StepContext>>);
 
 impl Pass {

@@ -22,7 +22,7 @@ pub(crate) fn covers(pattern: &str, name: &str) -> bool {
 }
 
 /// Whether `pattern` matches `name`, or its last few parts.
-pub(crate) fn ends(pattern: &str, name: &str) -> bool {
+pub(crate) fn matches_suffix(pattern: &str, name: &str) -> bool {
     matches(pattern, name) || name.match_indices('.').any(|(dot, _)| matches(pattern, &name[dot + 1..]))
 }
 

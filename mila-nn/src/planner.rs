@@ -36,27 +36,27 @@ impl Planner {
         self.workspace.dtype()
     }
 
-    /// What is being built for.
+    /// Whether the build is for training or for evaluation.
     pub fn mode(&self) -> Mode {
         self.workspace.mode()
     }
 
-    /// Activations that `forward` writes and `backward` reads.
+    /// Reserves a workspace buffer that `forward` writes and `backward` reads.
     pub fn saved(&mut self, shape: impl Into<Shape>) -> Slot {
         self.workspace.saved(self.dtype(), shape)
     }
 
-    /// Activations that last for one call of this module.
+    /// Reserves a workspace buffer that lasts for one call of this module.
     pub fn scratch(&mut self, shape: impl Into<Shape>) -> Slot {
         self.workspace.scratch(self.dtype(), shape)
     }
 
-    /// Scratch that only `backward` uses, and that an evaluation build leaves out.
+    /// Reserves scratch that only `backward` uses, and that an evaluation build leaves out.
     pub fn backward_scratch(&mut self, shape: impl Into<Shape>) -> Slot {
         self.workspace.backward_scratch(self.dtype(), shape)
     }
 
-    /// A row of `width` elements for each sequence that is decoded, which `Position::state` then gives.
+    /// Reserves a row of `width` elements for each sequence that is decoded, which `Position::state` then gives.
     pub fn sequence_state(&mut self, width: usize, dtype: DType) -> SequenceState {
         self.cache.add_state(width, dtype)
     }
@@ -97,37 +97,39 @@ impl Planner {
         self.workspace.enter();
         let output = catch(|| child.plan(input, self));
         self.workspace.leave();
-        output.inspect(|_| self.path.truncate(own))
+        let output = output?;
+        self.path.truncate(own);
+        Ok(output)
     }
 
-    /// How products with `weight` are done, or why the profile can't be served here.
+    /// How matmuls with `weight` are done, or why the profile can't be served here.
     pub(crate) fn math(&self, weight: &Parameter) -> Result<Math> {
         let Formats { forward_math, backward_math, .. } = weight.formats();
         let device = self.device();
         let dtype = self.dtype();
         let training = self.mode() == Mode::Training;
-        let serve = |slot: &str, format: Option<Format>| match format {
+        let serve = |field: &str, format: Option<Format>| match format {
             Some(Format::Integer(integers)) => {
                 let bits = integers.bits();
                 let stored = weight.spec().dtype;
                 ensure!(
                     device.backend().has_integer_math(),
-                    "`{slot}` is int{bits}, and only the CPU has integer math; use `--device cpu`, or clear the slot, as `--weights` does"
+                    "`{field}` is int{bits}, and only the CPU has integer math; use `--device cpu`, or clear the field, as `--weights` does"
                 );
                 let quantized = weight.storage().and_then(Format::integers).is_some();
                 ensure!(
                     quantized || stored == dtype,
-                    "`{slot}` is int{bits}, which needs weights in {dtype} or in integers, not {stored}"
+                    "`{field}` is int{bits}, which needs weights in {dtype} or in integers, not {stored}"
                 );
                 // Inference must not depend on a row's place in its batch.
-                (if training { Ok(integers) } else { Integers::new(bits, Rounding::Nearest) }).map(Some)
+                Ok(Some(if training { integers } else { Integers::new(bits, Rounding::Nearest)? }))
             }
-            // Inference may be more exact than the slot, as validation is beside mixed precision.
+            // Inference may be more exact than the field, as validation is beside mixed precision.
             Some(Format::Float(wanted))
                 if wanted != dtype && (training || wanted.bytes() >= dtype.bytes()) =>
             {
                 bail!(
-                    "`{slot}` is {wanted}, but this build computes in {dtype} on {device}; change the slot, or `train.precision` on a card"
+                    "`{field}` is {wanted}, but this build computes in {dtype} on {device}; change the field, or `train.precision` on a GPU"
                 )
             }
             _ => Ok(None),

@@ -16,7 +16,7 @@ use crate::json::{self, Fault};
 use crate::layers::built_in_types;
 use crate::{Component, Init, Layer, Listing, Named};
 
-/// What a model offers the components in it.
+/// The model-wide settings, which a component's config can inherit.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct Site {
@@ -28,17 +28,10 @@ pub struct Site {
     pub context: usize,
     /// Whether layers that can have a bias do.
     pub bias: Option<bool>,
-    /// How matrices start.
+    /// How matrices are initialised.
     pub init: Option<Init>,
-    /// How matrices that write to the residual stream start.
+    /// How matrices that write to the residual stream are initialised.
     pub output_init: Option<Init>,
-}
-
-/// Sets a size that the config left at 0.
-pub(crate) fn fill(size: &mut usize, inherited: usize) {
-    if *size == 0 {
-        *size = inherited;
-    }
 }
 
 /// How to read the config of one component type, and to make the component.
@@ -47,6 +40,7 @@ pub(crate) struct Factory {
     /// Checks the settings and writes out their defaults, after shrinking them if asked to.
     resolve: fn(&Value, bool) -> Result<Value>,
     declare: fn(&Value, &Site, &Device) -> Result<Box<dyn Layer>>,
+    /// A user's type has none.
     schema: Option<Describe>,
 }
 
@@ -83,7 +77,7 @@ impl Factory {
 }
 
 /// Runs the code of a type that may be a user's. Its errors stay as they are, and its panic becomes one.
-fn contained<R>(kind: &str, work: impl FnOnce() -> Result<R>) -> Result<R> {
+fn catch_panic<R>(kind: &str, work: impl FnOnce() -> Result<R>) -> Result<R> {
     catch(|| Ok(work())).with_context(|| format!("`{kind}`"))?
 }
 
@@ -141,7 +135,7 @@ impl LayerConfig {
 
     fn resolved(kind: &str, settings: &Value, shrink: bool) -> Result<Self> {
         let resolve = Factory::named(kind)?.resolve;
-        let settings = contained(kind, || resolve(settings, shrink))?;
+        let settings = catch_panic(kind, || resolve(settings, shrink))?;
         Ok(Self {
             kind: kind.into(),
             settings: json::parse(&settings).context("a config must be an object")?,
@@ -160,7 +154,7 @@ impl LayerConfig {
 
     pub(crate) fn declare(&self, site: &Site, device: &Device) -> Result<Box<dyn Layer>> {
         let declare = Factory::named(&self.kind)?.declare;
-        contained(&self.kind, || {
+        catch_panic(&self.kind, || {
             let layer = declare(&self.settings.clone().into(), site, device)?;
             // `visit` can't fail later, so a panic in it has to show now.
             Listing::of(&*layer);

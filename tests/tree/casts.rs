@@ -3,7 +3,7 @@
 use crate::*;
 
 #[test]
-fn every_slot_moves_and_integers_keep_their_type() -> Result<()> {
+fn every_parameter_moves_and_integers_keep_their_type() -> Result<()> {
     let other = CpuOptions::default().threads(1).open()?;
     let table: [(CastTarget, _, _); 3] = [
         ((&other).into(), &other, DType::F32),
@@ -55,7 +55,7 @@ impl Packed for Lossy {
 }
 
 #[test]
-fn a_failure_at_the_last_slot_leaves_the_earlier_ones() -> Result<()> {
+fn a_failure_at_the_last_parameter_leaves_the_earlier_ones() -> Result<()> {
     let custom = Custom::new(1);
     custom.offset.set_packing(|_| Ok(Lossy));
     custom.pack_weights()?;

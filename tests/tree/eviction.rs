@@ -37,7 +37,8 @@ fn evicted_weights_come_back_when_used_or_prefetched() -> Result<()> {
 
 #[test]
 fn weights_that_no_file_holds_stay() -> Result<()> {
-    let (model, copy) = (randomised(model(), 1), model());
+    let copy = model();
+    let model = randomised(model(), 1);
     copy.load_state_dict(&model.state_dict()?, &LoadOptions::strict().residency(Residency::OnDisk))?;
     assert_eq!((model.evict_weights(), copy.evict_weights()), (0, 0));
     assert_eq!(contents(&copy), contents(&model));
@@ -49,12 +50,18 @@ fn weights_that_no_file_holds_stay() -> Result<()> {
 fn an_outdated_weight_never_comes_back() -> Result<()> {
     let changes: [fn(&mut Model) -> Result<()>; 9] = [
         train_a_step,
-        |model| logits(model).map(drop),
+        infer,
         |model| model.get_parameter("head.weight")?.update(|table| table.scale(0.5)),
         |model| model.get_parameter("norm.weight")?.bind(filled([20], 2.0)),
         |model| model.init_weights(&InitSpec::new(3).refill()),
-        |model| model.release_parameter("norm.bias").and_then(|()| model.init_weights(&InitSpec::new(4))),
-        |model| model.to(DType::BF16).and_then(|()| model.to(DType::F32)),
+        |model| {
+            model.release_parameter("norm.bias")?;
+            model.init_weights(&InitSpec::new(4))
+        },
+        |model| {
+            model.to(DType::BF16)?;
+            model.to(DType::F32)
+        },
         |model| model.load_state_dict(&randomised(crate::model(), 5).state_dict()?, &LoadOptions::strict()),
         |model| model.load_state_dict(&on_disk(&randomised(crate::model(), 6))?.0, &LoadOptions::strict()),
     ];

@@ -1,13 +1,13 @@
-//! Filling slots.
+//! Filling parameters.
 
 use crate::*;
 
 fn values(module: &dyn Module, name: &str) -> Vec<f64> {
-    contents(module).into_iter().find(|slot| slot.0 == name).unwrap().2.unwrap()
+    contents(module).into_iter().find(|parameter| parameter.0 == name).unwrap().2.unwrap()
 }
 
 #[test]
-fn unbound_slots_are_filled_as_declared_and_bound_ones_only_on_request() -> Result<()> {
+fn unbound_parameters_are_filled_as_declared_and_bound_ones_only_on_request() -> Result<()> {
     let custom = Custom::declare();
     custom.gain.bind(filled([3], 5.0))?;
     custom.init_weights(&InitSpec::new(1))?;
@@ -63,14 +63,14 @@ fn distributions_have_their_spread() -> Result<()> {
 }
 
 #[test]
-fn a_bad_spec_names_the_slot_and_fills_nothing() {
+fn a_bad_spec_names_the_parameter_and_fills_nothing() {
     for (pattern, init, message) in [
         ("offset", Init::Normal { std: -1.0 }, ["`offset`", "`std`"]),
         ("table", Init::Uniform { bound: f64::NAN }, ["`table`", "`bound`"]),
         ("*set", Init::Constant { value: f64::INFINITY }, ["`offset`", "finite"]),
         ("inner.*", Init::KaimingUniform, ["`inner.bias`", "matrix"]),
         ("steps", Init::Normal { std: 1.0 }, ["`steps`", "constant"]),
-        ("ofset", Init::ZEROS, ["no slot matches `ofset`", "`offset`"]),
+        ("ofset", Init::ZEROS, ["no parameter or buffer matches `ofset`", "`offset`"]),
     ] {
         let custom = Custom::declare();
         assert_refused(custom.init_weights(&InitSpec::new(0).with(pattern, init)), &message);

@@ -142,9 +142,9 @@ fn losses_follow_their_definitions() -> Result<()> {
             for (row, &class) in classes.iter().enumerate().filter(|(_, class)| **class >= 0) {
                 let logs = log_softmax(&values[37 * row..][..37]);
                 mean -= share * logs[class as usize];
-                (0..37).for_each(|i| {
-                    grad[37 * row + i] = share * (logs[i].exp() - f64::from(i as i32 == class))
-                });
+                for i in 0..37 {
+                    grad[37 * row + i] = share * (logs[i].exp() - f64::from(i as i32 == class));
+                }
             }
             let targets = Tensor::from_slice(&classes, [3, 101], &device)?;
             check_loss(&mut CrossEntropyLoss::new(&device), &input, &targets, mean, &grad)?;

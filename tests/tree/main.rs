@@ -1,6 +1,7 @@
 //! The guarantees of the module tree, for built-in and user-written modules alike.
 
 mod casts;
+mod derived;
 mod eviction;
 mod init;
 mod layers;
@@ -101,7 +102,7 @@ impl Module for Custom {
     }
 }
 
-/// A small language model with a tied head, an MLP and experts. Its slots are unbound.
+/// A small language model with a tied head, an MLP and experts. Its parameters are unbound.
 fn model() -> Model {
     let config = r#"{"vocab": 37, "context": 9, "width": 20, "layers": 2,
         "overrides": [{"layers": [1], "mlp": {"type": "moe", "experts": 3, "hidden": 7}}]}"#;
@@ -117,17 +118,24 @@ fn logits(model: &mut Model) -> Result<Vec<f32>> {
     logits.to_vec()
 }
 
+fn infer(model: &mut Model) -> Result<()> {
+    logits(model)?;
+    Ok(())
+}
+
 fn train_a_step(model: &mut Model) -> Result<()> {
     model.build([1, 5])?;
     model.backpropagate(&[Batch::new(&IDS[..5], &IDS[1..], 5, &device())?])?;
     Optimizer::new(&OptimizerConfig::sgd(0.1), model)?.step()
 }
 
-/// Each slot's name, spec and values, if it is bound.
+/// Each parameter's name, spec and values, if it is bound.
 fn contents(module: &dyn Module) -> Vec<(String, ParameterSpec, Option<Vec<f64>>)> {
-    let slots = module.named_parameters(Depth::All).into_iter().chain(module.named_buffers(Depth::All));
-    let values = |slot: &Parameter| slot.is_bound().then(|| slot.to_tensor().unwrap().to_vec().unwrap());
-    slots.map(|(name, slot)| (name, slot.spec(), values(&slot))).collect()
+    let parameters = module.named_parameters(Depth::All).into_iter().chain(module.named_buffers(Depth::All));
+    let values = |parameter: &Parameter| {
+        parameter.is_bound().then(|| parameter.to_tensor().unwrap().to_vec().unwrap())
+    };
+    parameters.map(|(name, parameter)| (name, parameter.spec(), values(&parameter))).collect()
 }
 
 /// A module's state, in a file that lasts as long as the folder.

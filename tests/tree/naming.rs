@@ -35,7 +35,7 @@ fn members_are_listed_under_dotted_names_in_registration_order() -> Result<()> {
 }
 
 #[test]
-fn a_slot_is_found_by_name_and_role() -> Result<()> {
+fn a_parameter_is_found_by_name_and_role() -> Result<()> {
     let custom = Custom::new(0);
     assert!(custom.get_parameter("offset")?.is_same(&custom.offset));
     assert!(custom.get_buffer("table")?.is_same(&custom.table));
@@ -60,7 +60,7 @@ fn a_spec_reads_no_weights() -> Result<()> {
 }
 
 #[test]
-fn a_released_slot_keeps_its_place_when_bound_again() -> Result<()> {
+fn a_released_parameter_keeps_its_place_when_bound_again() -> Result<()> {
     let custom = Custom::new(0);
     let before = contents(&custom);
     let bytes = custom.resident_bytes();

@@ -6,13 +6,19 @@ use std::sync::{Arc, Barrier};
 use crate::*;
 
 fn packed(module: &dyn Module) -> Vec<String> {
-    names(module.named_parameters(Depth::All).into_iter().filter(|(_, slot)| slot.is_packed()).collect())
+    names(
+        module
+            .named_parameters(Depth::All)
+            .into_iter()
+            .filter(|(_, parameter)| parameter.is_packed())
+            .collect(),
+    )
 }
 
 #[test]
 fn weights_pack_at_first_use_or_on_request_and_read_back_exactly() -> Result<()> {
     let ways: [fn(&mut Model) -> Result<()>; 3] = [
-        |model| logits(model).map(drop),
+        infer,
         |model| model.pack_weights(),
         |model| {
             model.load_state_dict(&on_disk(model)?.0, &LoadOptions::strict().residency(Residency::Packed))
@@ -28,8 +34,9 @@ fn weights_pack_at_first_use_or_on_request_and_read_back_exactly() -> Result<()>
         model.build(Build::evaluation([1, 6]))?;
         assert!(packed(&model).is_empty());
         way(&mut model)?;
-        let matrices = before.iter().filter(|slot| slot.1.shape.len() > 1 && slot.0 != "embedding.wpe");
-        let matrices: Vec<_> = matrices.map(|slot| slot.0.clone()).collect();
+        let matrices =
+            before.iter().filter(|parameter| parameter.1.shape.len() > 1 && parameter.0 != "embedding.wpe");
+        let matrices: Vec<_> = matrices.map(|parameter| parameter.0.clone()).collect();
         for (name, source) in model.state_dict()?.iter() {
             assert_eq!(
                 (source.dtype(), source.read()?.to_vec::<f32>()?),
@@ -71,10 +78,10 @@ impl Packed for Reversed {
 }
 
 /// Gives the count of packings.
-fn pack_reversed(slot: &Parameter) -> impl Fn() -> usize + use<> {
+fn pack_reversed(parameter: &Parameter) -> impl Fn() -> usize + use<> {
     let count = Arc::new(AtomicUsize::new(0));
     let counter = count.clone();
-    slot.set_packing(move |dense| {
+    parameter.set_packing(move |dense| {
         counter.fetch_add(1, Ordering::Relaxed);
         // Gives a second thread its chance to start packing too.
         std::thread::yield_now();

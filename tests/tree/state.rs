@@ -106,7 +106,7 @@ fn a_failure_at_the_last_tensor_changes_nothing() -> Result<()> {
 }
 
 #[test]
-fn a_shared_slot_loads_under_any_of_its_names() -> Result<()> {
+fn a_shared_parameter_loads_under_any_of_its_names() -> Result<()> {
     let mut dict = randomised(model(), 1).state_dict()?;
     let table = dict.get("embedding.wte")?;
     dict.insert("head.weight", filled(table.shape(), 1.0));
@@ -125,7 +125,7 @@ fn a_shared_slot_loads_under_any_of_its_names() -> Result<()> {
 }
 
 #[test]
-fn each_slot_keeps_its_own_device_and_dtype() -> Result<()> {
+fn each_parameter_keeps_its_own_device_and_dtype() -> Result<()> {
     let source = Custom::new(1);
     let other = CpuOptions::default().threads(1).open()?;
     for dict in [source.state_dict()?, on_disk(&source)?.0] {
@@ -151,8 +151,8 @@ fn weights_are_set_from_slices() -> Result<()> {
         .then(linear(2, 3))
         .then(Identity::new(&device()))
         .then(linear(3, 1));
-    let (first, second): (&[&[f32]], &[&[f32]]) =
-        (&[&[1., 2., 3., 4., 5., 6.], &[7., 8., 9.]], &[&[1., 10., 100.], &[0.5]]);
+    let first: &[&[f32]] = &[&[1., 2., 3., 4., 5., 6.], &[7., 8., 9.]];
+    let second: &[&[f32]] = &[&[1., 10., 100.], &[0.5]];
     assert_refused(layers.load_weight_list(&[first]), &["2 layers have parameters (1, 3)", "has 1"]);
     assert_refused(layers.load_weight_list(&[first, second, second]), &["has 3"]);
     assert_refused(layers.load_weight_list(&[first, &second[..1]]), &["`3` has 2 parameters"]);

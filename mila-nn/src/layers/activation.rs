@@ -2,37 +2,33 @@
 
 use anyhow::Result;
 use mila_core::ops::{ActivationSpec, Op};
-use mila_core::{ActivationFunction, Device, Gradient, Shape, Tensor};
+use mila_core::{ActivationFunction, Device, Gradient, Tensor};
 use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
 
-use crate::{Component, Layer, Module, Planner, Visitor};
+use crate::{Component, Layer, Module, component, config};
 
 /// The settings of an [`Activation`].
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(default, deny_unknown_fields)]
-#[non_exhaustive]
+#[config(new(function))]
+#[derive(JsonSchema)]
 pub struct ActivationConfig {
-    /// Which function. The default is the exact GELU.
+    /// The function to apply. The default is the exact GELU.
+    #[config(default = ActivationFunction::Gelu)]
     pub function: ActivationFunction,
     /// Whether the input is `[gate | up]` and the output `f(gate) * up`, at half the width.
     pub gated: bool,
 }
 
-impl ActivationConfig {
-    /// `function`, on each element.
-    pub fn new(function: ActivationFunction) -> Self {
-        Self { function, gated: false }
-    }
-}
-
-impl Default for ActivationConfig {
-    fn default() -> Self {
-        Self::new(ActivationFunction::Gelu)
-    }
-}
-
-/// A function of each element.
+/// An activation function `f`, applied to each element, or as a gated linear unit (GLU).
+///
+/// GELU is from Hendrycks and Gimpel, 2016, "Gaussian Error Linear Units" (arXiv:1606.08415), and the gated forms from
+/// Shazeer, 2020, "GLU Variants Improve Transformer" (arXiv:2002.05202).
+///
+/// # Shapes
+///
+/// - input: `[.., width]`
+/// - output: `[.., width]`, or if gated `[.., width / 2]`
+///
+/// # Example
 ///
 /// ```
 /// use mila::nn::{Activation, ActivationConfig, ActivationFunction};
@@ -45,32 +41,19 @@ impl Default for ActivationConfig {
 /// assert_eq!(y.to_vec::<f32>()?, [0.0, 2.0]);
 /// # Ok::<(), mila::Error>(())
 /// ```
-#[derive(Clone)]
+#[derive(Clone, Module)]
+#[module(chain(op))]
 pub struct Activation {
     device: Device,
     op: Op<ActivationSpec>,
 }
 
+#[component]
 impl Component for Activation {
     type Config = ActivationConfig;
 
     fn declare(ActivationConfig { function, gated }: ActivationConfig, device: &Device) -> Result<Self> {
         Ok(Self { device: device.clone(), op: Op::new(ActivationSpec { function, gated }) })
-    }
-}
-
-impl Module for Activation {
-    fn kind(&self) -> &'static str {
-        "activation"
-    }
-
-    fn visit<'a>(&'a self, visitor: &mut Visitor<'a>) {
-        visitor.default_device(&self.device);
-        visitor.operation(&self.op);
-    }
-
-    fn plan(&mut self, input: Shape, planner: &mut Planner) -> Result<Shape> {
-        planner.operation(&mut self.op, input)
     }
 }
 

@@ -4,29 +4,28 @@ use anyhow::{Context, Result, ensure};
 use mila_core::ops::{AttentionSpec, Op, Positions, RopeSpec};
 use mila_core::{Device, Gradient, Position, Shape, Slot, Tensor};
 use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
 
 use super::{Linear, LinearConfig, RmsNorm, RmsNormConfig, RopeConfig};
-use crate::json::{is_unset, switch};
+use crate::json::switch;
 use crate::pass::Pass;
-use crate::registry::fill;
-use crate::{Component, Init, Layer, Module, Named, Planner, Site, Tap, Visitor, limits};
+use crate::{Component, Init, Layer, Module, Named, Planner, Tap, component, config, limits};
 
 /// The settings of an [`Attention`].
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(default, deny_unknown_fields)]
-#[non_exhaustive]
+#[config(new(width, heads))]
+#[derive(JsonSchema)]
 pub struct AttentionConfig {
     /// The input's and the output's width. In a model, 0 is the model's.
-    #[serde(skip_serializing_if = "is_unset")]
+    #[config(inherit)]
     pub width: usize,
-    /// The query heads.
+    /// The number of query heads.
+    #[config(default = 4)]
     pub heads: usize,
-    /// The key and value heads, which must divide `heads`. By default as many.
+    /// The number of key and value heads, which must divide `heads`. By default it is `heads`; fewer gives
+    /// grouped-query attention (GQA).
     pub kv_heads: Option<usize>,
-    /// By default `width / heads`.
+    /// The width of each head. By default `width / heads`.
     pub head_size: Option<usize>,
-    /// Rotary positions. In JSON, `true` takes the defaults.
+    /// Rotary position embeddings (RoPE). In JSON, `true` takes the defaults.
     #[serde(deserialize_with = "switch")]
     #[schemars(schema_with = "crate::schema::switch::<RopeConfig>")]
     pub rope: Option<RopeConfig>,
@@ -34,39 +33,25 @@ pub struct AttentionConfig {
     #[serde(deserialize_with = "switch")]
     #[schemars(schema_with = "crate::schema::switch::<RmsNormConfig>")]
     pub qk_norm: Option<RmsNormConfig>,
-    /// How many tokens each one sees, itself included. By default all.
+    /// The sliding window: how many tokens each token attends to, itself included. By default all.
     pub window: Option<usize>,
     /// What scores are multiplied by. By default `1 / sqrt(head_size)`.
     pub scale: Option<f64>,
     /// Whether `qkv` has a bias. By default the model decides; alone, it does.
+    #[config(inherit)]
     pub bias: Option<bool>,
     /// Whether `out` has a bias. By default as `qkv`.
     pub output_bias: Option<bool>,
-    /// How `qkv` starts.
+    /// How `qkv` is initialised.
+    #[config(inherit)]
     pub init: Option<Init>,
-    /// How `out` starts.
+    /// How `out` is initialised.
+    #[config(inherit)]
     pub output_init: Option<Init>,
 }
 
 impl AttentionConfig {
-    /// Plain multi-head attention.
-    pub fn new(width: usize, heads: usize) -> Self {
-        Self {
-            width,
-            heads,
-            kv_heads: None,
-            head_size: None,
-            rope: None,
-            qk_norm: None,
-            window: None,
-            scale: None,
-            bias: None,
-            output_bias: None,
-            init: None,
-            output_init: None,
-        }
-    }
-
+    /// Checks the settings, and applies their defaults.
     #[doc(hidden)]
     pub fn spec(&self) -> Result<AttentionSpec> {
         let width = self.width;
@@ -95,25 +80,27 @@ impl AttentionConfig {
     }
 }
 
-impl Default for AttentionConfig {
-    fn default() -> Self {
-        Self::new(0, 4)
-    }
-}
-
-/// Multi-head or grouped-query causal attention on `[batch, sequence, width]`.
+/// Causal self-attention: multi-head, or grouped-query (GQA).
 ///
-/// The rows of `qkv` are those of the queries, then the keys, then the values.
+/// The rows of `qkv.weight` are those of the queries, then the keys, then the values. As in flash attention, the matrix
+/// of scores is never held whole. It decodes with a paged [`KvCache`](mila_core::KvCache).
 ///
-/// It decodes with a [`KvCache`](mila_core::KvCache).
+/// See Vaswani et al., 2017, "Attention Is All You Need" (arXiv:1706.03762); for GQA, Ainslie et al., 2023
+/// (arXiv:2305.13245); and for RoPE, Su et al., 2021, "RoFormer" (arXiv:2104.09864).
+///
+/// # Shapes
+///
+/// - input: `[batch, sequence, width]`
+/// - output: `[batch, sequence, width]`
+///
+/// # Example
 ///
 /// ```
 /// use mila::nn::{Attention, AttentionConfig, RopeConfig};
 /// use mila::prelude::*;
 ///
 /// let device = mila::default_device()?;
-/// let mut config = AttentionConfig::new(16, 4); // width, heads
-/// (config.kv_heads, config.rope) = (Some(2), Some(RopeConfig::default()));
+/// let config = AttentionConfig::new(16, 4).with_kv_heads(2).with_rope(RopeConfig::default()); // width, heads
 /// let mut attention = Attention::new(config, &device)?;
 /// assert_eq!(*attention.parameter_spec("qkv.weight")?.shape, [16 + 8 + 8, 16]);
 ///
@@ -122,36 +109,41 @@ impl Default for AttentionConfig {
 /// assert_eq!(*out.shape(), [1, 3, 16]);
 /// # Ok::<(), mila::Error>(())
 /// ```
-#[derive(Clone)]
+#[derive(Clone, Module)]
+#[module(plan = Self::make_plan)]
 pub struct Attention {
     qkv: Named<Linear>,
-    /// For the queries and for the keys.
-    norms: Option<[RmsNorm; 2]>,
+    /// QK-norm has both of these, or neither.
+    q_norm: Option<RmsNorm>,
+    k_norm: Option<RmsNorm>,
     rope: Option<Op<RopeSpec>>,
     op: Op<AttentionSpec>,
     out: Named<Linear>,
+    /// This layer's index in the KV cache.
     cache_layer: usize,
     pass: Pass,
+    #[module(skip)]
     buffers: Buffers,
-    /// All of `qkv` after QK-norm, and after RoPE.
+    /// Captures the queries, keys and values after QK-norm.
     normed: Tap,
-    turned: Tap,
+    /// Captures them after RoPE.
+    rotated: Tap,
 }
-
-const NORMS: [&str; 2] = ["q_norm", "k_norm"];
 
 #[derive(Clone, Default)]
 struct Buffers {
-    /// `[.., qkv width]`: as projected, if QK-norm follows; and as attended to.
+    /// `[batch, sequence, qkv width]`: the projection before QK-norm. It is empty if there is no QK-norm.
     raw: Slot,
+    /// `[batch, sequence, qkv width]`: the queries, keys and values that attention reads.
     qkv: Slot,
-    /// `[.., query width]`
+    /// `[batch, sequence, query width]`: the heads' outputs, before `out`.
     mixed: Slot,
     raw_grad: Slot,
     qkv_grad: Slot,
     mixed_grad: Slot,
 }
 
+#[component]
 impl Component for Attention {
     type Config = AttentionConfig;
 
@@ -163,14 +155,11 @@ impl Component for Attention {
         let linear = |inputs, outputs, bias, init| {
             Linear::declare(LinearConfig { inputs, outputs, bias, init }, device)
         };
-        let norms = config.qk_norm.map(|norm| -> Result<_> {
-            let over = |heads, offset| {
-                let norm =
-                    RmsNorm::declare(RmsNormConfig { width: size, ..norm }, device).context("`qk_norm`");
-                norm.map(|norm| norm.over_heads(heads, offset, stride))
-            };
-            Ok([over(spec.heads, 0)?, over(spec.kv_heads, spec.query_width())?])
-        });
+        let head_norm = |heads, offset| -> Result<_> {
+            let Some(norm) = config.qk_norm.clone() else { return Ok(None) };
+            let norm = RmsNorm::declare(norm.with_width(size), device).context("`qk_norm`")?;
+            Ok(Some(norm.over_heads(heads, offset, stride)))
+        };
         let frequencies = config.rope.map(|rope| rope.frequencies(size)).transpose()?;
         let out = linear(spec.query_width(), width, config.output_bias.or(config.bias), config.output_init)?;
         Ok(Self {
@@ -179,7 +168,8 @@ impl Component for Attention {
                 ("k_proj", spec.key_width()),
                 ("v_proj", spec.key_width()),
             ])),
-            norms: norms.transpose()?,
+            q_norm: head_norm(spec.heads, 0)?,
+            k_norm: head_norm(spec.kv_heads, spec.query_width())?,
             rope: frequencies.map(|frequencies| {
                 Op::new(RopeSpec { frequencies, heads: spec.heads + spec.kv_heads, stride })
             }),
@@ -189,15 +179,8 @@ impl Component for Attention {
             pass: Pass::default(),
             buffers: Buffers::default(),
             normed: Tap::default(),
-            turned: Tap::default(),
+            rotated: Tap::default(),
         })
-    }
-
-    fn inherit(config: &mut AttentionConfig, site: &Site) {
-        fill(&mut config.width, site.width);
-        config.bias = config.bias.or(site.bias);
-        config.init = config.init.or(site.init);
-        config.output_init = config.output_init.or(site.output_init);
     }
 
     fn shrink(config: &mut AttentionConfig) {
@@ -212,33 +195,20 @@ impl Component for Attention {
     }
 }
 
-impl Module for Attention {
-    fn kind(&self) -> &'static str {
-        "attention"
-    }
-
-    fn visit<'a>(&'a self, visitor: &mut Visitor<'a>) {
-        visitor.child("qkv", &self.qkv);
-        NORMS.iter().zip(self.norms.iter().flatten()).for_each(|(name, norm)| visitor.child(name, norm));
-        visitor.child("out", &self.out);
-        self.rope.iter().for_each(|rope| visitor.operation(rope));
-        visitor.operation(&self.op);
-    }
-
-    fn plan(&mut self, input: Shape, planner: &mut Planner) -> Result<Shape> {
+impl Attention {
+    fn make_plan(&mut self, input: Shape, planner: &mut Planner) -> Result<Shape> {
         let qkv = planner.child("qkv", &mut self.qkv, input)?;
-        for (name, norm) in NORMS.iter().zip(self.norms.iter_mut().flatten()) {
-            planner.child(name, norm, qkv)?;
-        }
-        if self.norms.is_some() {
+        if let (Some(q_norm), Some(k_norm)) = (&mut self.q_norm, &mut self.k_norm) {
+            planner.child("q_norm", q_norm, qkv)?;
+            planner.child("k_norm", k_norm, qkv)?;
             self.normed = planner.tap("qk_norm");
         }
         if let Some(rope) = &mut self.rope {
             planner.operation(rope, qkv)?;
-            self.turned = planner.tap("rope");
+            self.rotated = planner.tap("rope");
         }
         let mixed = planner.operation(&mut self.op, qkv)?;
-        let raw = if self.norms.is_some() { qkv } else { [0].into() };
+        let raw = if self.q_norm.is_some() { qkv } else { [0].into() };
         self.cache_layer = planner.cache.add_layer(2 * self.op.spec.key_width());
         self.pass = planner.pass.share();
         self.buffers = Buffers {
@@ -269,20 +239,20 @@ impl Layer for Attention {
             self.op.expect_sequences(input)?;
         }
         let mut qkv = self.buffers.qkv.fresh(shape.with_width(spec.qkv_width()))?;
-        if let Some(norms) = &mut self.norms {
+        if let (Some(q_norm), Some(k_norm)) = (&mut self.q_norm, &mut self.k_norm) {
             let mut raw = self.buffers.raw.fresh(qkv.shape())?;
             self.qkv.forward(input, &mut raw)?;
             qkv.copy_from(&raw)?;
-            norms.iter_mut().try_for_each(|norm| norm.forward(&raw, &mut qkv))?;
+            q_norm.forward(&raw, &mut qkv)?;
+            k_norm.forward(&raw, &mut qkv)?;
             self.normed.record(&qkv)?;
         } else {
             self.qkv.forward(input, &mut qkv)?;
         }
         if let Some(rope) = &mut self.rope {
-            rope.ready(&qkv)?
-                .0
-                .forward(&mut qkv, position.as_ref().map_or(Positions::From(0), |at| at.positions()))?;
-            self.turned.record(&qkv)?;
+            let positions = position.as_ref().map_or(Positions::From(0), |at| at.positions());
+            rope.ready(&qkv)?.0.forward(&mut qkv, positions)?;
+            self.rotated.record(&qkv)?;
         }
         let mut mixed = self.buffers.mixed.fresh(shape.with_width(spec.query_width()))?;
         let op = self.op.forward(&qkv, &mut mixed)?;
@@ -304,18 +274,17 @@ impl Layer for Attention {
         let op = self.op.backward(&qkv, &mixed_grad)?;
         op.backward(&qkv, self.pass.context().starts.as_ref(), &mixed, &mixed_grad, &mut grad)?;
         if let Some(rope) = &mut self.rope {
-            self.turned.record_gradient(&grad)?;
+            self.rotated.record_gradient(&grad)?;
             rope.ready(&grad)?.0.backward(&mut grad)?;
         }
-        if let Some(norms) = &mut self.norms {
+        if let (Some(q_norm), Some(k_norm)) = (&mut self.q_norm, &mut self.k_norm) {
             self.normed.record_gradient(&grad)?;
             // The values' gradient passes as it is; each norm overwrites its own columns.
             let raw = self.buffers.raw.kept()?;
             let mut raw_grad = self.buffers.raw_grad.fresh(qkv.shape())?;
             raw_grad.copy_from(&grad)?;
-            norms
-                .iter_mut()
-                .try_for_each(|norm| norm.backward(&raw, &grad, Gradient::Overwrite(&mut raw_grad)))?;
+            q_norm.backward(&raw, &grad, Gradient::Overwrite(&mut raw_grad))?;
+            k_norm.backward(&raw, &grad, Gradient::Overwrite(&mut raw_grad))?;
             grad = raw_grad;
         }
         self.qkv.backward(input, &grad, input_grad)

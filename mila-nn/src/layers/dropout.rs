@@ -6,33 +6,33 @@ use anyhow::{Context, Result};
 use mila_core::ops::{DropoutSpec, Op};
 use mila_core::{Device, Gradient, Mode, Position, Random, Shape, Tensor};
 use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
 
 use crate::pass::Pass;
-use crate::{Component, Layer, Module, Planner, Visitor, limits};
+use crate::{Component, Layer, Module, Planner, component, config, limits};
 
 const NO_FORWARD: &str = "Dropout: call `forward` before `backward`";
 
 /// The settings of a [`Dropout`].
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(default, deny_unknown_fields)]
-#[non_exhaustive]
+#[config(new(rate))]
+#[derive(JsonSchema)]
 pub struct DropoutConfig {
     /// The chance that an element is zeroed.
     pub rate: f64,
 }
 
-impl DropoutConfig {
-    /// Drops this share of the elements.
-    pub fn new(rate: f64) -> Self {
-        Self { rate }
-    }
-}
-
 /// In training, zeroes elements at random and scales up the rest; otherwise it copies.
 ///
-/// A mask depends on the seed, the layer's name and the sequence's number in the run, so neither splitting a
-/// batch nor resuming changes it.
+/// A mask depends on the seed, the layer's name and the sequence's number in the run, so neither splitting a batch into
+/// micro-batches nor resuming changes it.
+///
+/// See Srivastava et al., 2014, "Dropout: A Simple Way to Prevent Neural Networks from Overfitting".
+///
+/// # Shapes
+///
+/// - input: any; the first dimension counts the sequences
+/// - output: the same
+///
+/// # Example
 ///
 /// ```
 /// use mila::nn::{Dropout, DropoutConfig};
@@ -45,32 +45,44 @@ impl DropoutConfig {
 /// assert!(y.to_vec::<f32>()?.iter().all(|&y| y == 0.0 || y == 2.0));
 /// # Ok::<(), mila::Error>(())
 /// ```
-#[derive(Clone)]
+#[derive(Clone, Module)]
+#[module(plan = Self::make_plan)]
 pub struct Dropout {
     device: Device,
     op: Op<DropoutSpec>,
     pass: Pass,
-    /// This layer's own stream.
+    /// A hash of the layer's name, which gives it a random stream of its own.
     label: u64,
     sequences_seen: u64,
     /// The stream and the first counter of the last forward pass.
+    #[module(skip)]
     last: Option<(Random, u64)>,
 }
 
 impl Dropout {
-    /// `None` at a rate of 0.
+    /// A dropout layer, or `None` at a rate of 0.
     pub(crate) fn if_any(rate: f64, device: &Device) -> Result<Option<Self>> {
-        (rate != 0.0)
-            .then(|| Self::declare(DropoutConfig::new(rate), device).context("`dropout`"))
-            .transpose()
+        if rate == 0.0 {
+            return Ok(None);
+        }
+        Self::declare(DropoutConfig::new(rate), device).context("`dropout`").map(Some)
     }
 
     /// Whether it was built to drop anything.
     pub(crate) fn is_active(&self) -> bool {
         self.op.info().is_some_and(|info| info.mode == Mode::Training)
     }
+
+    fn make_plan(&mut self, input: Shape, planner: &mut Planner) -> Result<Shape> {
+        self.pass = planner.pass.share();
+        self.label = Random::new(0).fork_named(&planner.path).bits(0);
+        self.sequences_seen = 0;
+        self.last = None;
+        planner.operation(&mut self.op, input)
+    }
 }
 
+#[component]
 impl Component for Dropout {
     type Config = DropoutConfig;
 
@@ -85,25 +97,6 @@ impl Component for Dropout {
             sequences_seen: 0,
             last: None,
         })
-    }
-}
-
-impl Module for Dropout {
-    fn kind(&self) -> &'static str {
-        "dropout"
-    }
-
-    fn visit<'a>(&'a self, visitor: &mut Visitor<'a>) {
-        visitor.default_device(&self.device);
-        visitor.operation(&self.op);
-    }
-
-    fn plan(&mut self, input: Shape, planner: &mut Planner) -> Result<Shape> {
-        self.pass = planner.pass.share();
-        self.label = Random::new(0).fork_named(&planner.path).bits(0);
-        self.sequences_seen = 0;
-        self.last = None;
-        planner.operation(&mut self.op, input)
     }
 }
 

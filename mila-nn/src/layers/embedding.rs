@@ -4,41 +4,40 @@ use anyhow::{Result, ensure};
 use mila_core::ops::{EmbeddingSpec, Op, Positions};
 use mila_core::{Device, Gradient, Position, Shape, Tensor};
 use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
 
-use crate::json::is_unset;
 use crate::pass::Pass;
-use crate::registry::fill;
-use crate::{Component, Init, Layer, Module, Parameter, Planner, Site, Usage, Visitor, limits};
+use crate::{Component, Init, Layer, Module, Parameter, Planner, Usage, component, config, limits};
 
 const TABLE_INIT: Init = Init::Normal { std: 0.02 };
 
 /// The settings of an [`Embedding`]. In a model, sizes left at 0 are the model's.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(default, deny_unknown_fields)]
-#[non_exhaustive]
+#[config(new(vocab, width))]
+#[derive(JsonSchema)]
 pub struct EmbeddingConfig {
-    /// The number of ids.
-    #[serde(skip_serializing_if = "is_unset")]
+    /// The number of token ids.
+    #[config(inherit)]
     pub vocab: usize,
     /// The size of each vector.
-    #[serde(skip_serializing_if = "is_unset")]
+    #[config(inherit)]
     pub width: usize,
-    /// How the table starts. Alone, it is normal with a deviation of 0.02.
+    /// How the table is initialised. Outside a model, it is normal with a standard deviation of 0.02.
+    #[config(inherit)]
     pub init: Option<Init>,
     /// An id whose look-ups give its vector no gradient, as PyTorch's `padding_idx`.
     #[serde(skip_serializing_if = "Option::is_none")]
+    // A gradient check drops it, as that id's gradient is wrong on purpose.
+    #[config(shrink = None)]
     pub padding: Option<usize>,
 }
 
-impl EmbeddingConfig {
-    /// A table of `[vocab, width]`.
-    pub fn new(vocab: usize, width: usize) -> Self {
-        Self { vocab, width, ..Self::default() }
-    }
-}
-
-/// `weight[id]`: i32 ids of `[batch, sequence]` give `[batch, sequence, width]`.
+/// A token embedding: `weight[id]`, in a table of `[vocab, width]`.
+///
+/// # Shapes
+///
+/// - input: i32 ids of `[batch, sequence]`
+/// - output: `[batch, sequence, width]`
+///
+/// # Example
 ///
 /// ```
 /// use mila::nn::{Embedding, EmbeddingConfig};
@@ -52,7 +51,8 @@ impl EmbeddingConfig {
 /// assert_eq!(out.to_vec::<f32>()?, [20.0, 21.0, 0.0, 1.0]);
 /// # Ok::<(), mila::Error>(())
 /// ```
-#[derive(Clone)]
+#[derive(Clone, Module)]
+#[module(chain(op))]
 pub struct Embedding {
     weight: Parameter,
     op: Op<EmbeddingSpec>,
@@ -66,6 +66,7 @@ impl Embedding {
     }
 }
 
+#[component]
 impl Component for Embedding {
     type Config = EmbeddingConfig;
 
@@ -75,34 +76,6 @@ impl Component for Embedding {
         ensure!(padding.is_none_or(|id| id < vocab), "`padding` must be one of the {vocab} ids, from 0");
         let weight = Parameter::new([vocab, width], init.unwrap_or(TABLE_INIT), device).used_as(Usage::Table);
         Ok(Self { weight, op: Op::new(EmbeddingSpec { context: None, width, padding }) })
-    }
-
-    fn inherit(config: &mut EmbeddingConfig, site: &Site) {
-        fill(&mut config.vocab, site.vocab);
-        fill(&mut config.width, site.width);
-        config.init = config.init.or(site.init);
-    }
-
-    fn shrink(config: &mut EmbeddingConfig) {
-        // A padding id's gradient is wrong on purpose.
-        config.vocab = 0;
-        config.width = 0;
-        config.padding = None;
-    }
-}
-
-impl Module for Embedding {
-    fn kind(&self) -> &'static str {
-        "embedding"
-    }
-
-    fn visit<'a>(&'a self, visitor: &mut Visitor<'a>) {
-        visitor.parameter("weight", &self.weight);
-        visitor.operation(&self.op);
-    }
-
-    fn plan(&mut self, input: Shape, planner: &mut Planner) -> Result<Shape> {
-        planner.operation(&mut self.op, input)
     }
 }
 
@@ -119,32 +92,34 @@ impl Layer for Embedding {
 }
 
 /// The settings of an [`Lpe`]. In a model, sizes left at 0 are the model's.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(default, deny_unknown_fields)]
-#[non_exhaustive]
+#[config(new(vocab, context, width))]
+#[derive(JsonSchema)]
 pub struct LpeConfig {
-    /// The number of ids.
-    #[serde(skip_serializing_if = "is_unset")]
+    /// The number of token ids.
+    #[config(inherit)]
     pub vocab: usize,
     /// The number of positions.
-    #[serde(skip_serializing_if = "is_unset")]
+    #[config(inherit)]
     pub context: usize,
     /// The size of each vector.
-    #[serde(skip_serializing_if = "is_unset")]
+    #[config(inherit)]
     pub width: usize,
-    /// How both tables start. Alone, they are normal with a deviation of 0.02.
+    /// How both tables are initialised. Outside a model, they are normal with a standard deviation of 0.02.
+    #[config(inherit)]
     pub init: Option<Init>,
 }
 
-impl LpeConfig {
-    /// Tables of `[vocab, width]` and `[context, width]`.
-    pub fn new(vocab: usize, context: usize, width: usize) -> Self {
-        Self { vocab, context, width, init: None }
-    }
-}
-
-/// Token plus learned position embedding, `wte[id] + wpe[position]`: i32 ids of `[batch, sequence]` give
-/// `[batch, sequence, width]`.
+/// Token plus learned position embedding: `wte[id] + wpe[position]`, in tables of `[vocab, width]` and
+/// `[context, width]`.
+///
+/// See Radford et al., 2018, "Improving Language Understanding by Generative Pre-Training".
+///
+/// # Shapes
+///
+/// - input: i32 ids of `[batch, sequence]`
+/// - output: `[batch, sequence, width]`
+///
+/// # Example
 ///
 /// ```
 /// use mila::nn::{Lpe, LpeConfig};
@@ -162,7 +137,8 @@ impl LpeConfig {
 /// assert_eq!(out.to_vec::<f32>()?, [22.0, 13.0]);
 /// # Ok::<(), mila::Error>(())
 /// ```
-#[derive(Clone)]
+#[derive(Clone, Module)]
+#[module(plan = Self::make_plan)]
 pub struct Lpe {
     wte: Parameter,
     wpe: Parameter,
@@ -175,10 +151,10 @@ impl Lpe {
     pub fn backward(&mut self, ids: &Tensor, output_grad: &Tensor) -> Result<()> {
         self.op.expect_sequences(ids)?;
         let op = self.op.backward(ids, output_grad)?;
-        let mut tokens = self.wte.grad_unless_frozen()?;
-        let mut places = self.wpe.grad_unless_frozen()?;
+        let mut wte_grad = self.wte.grad_unless_frozen()?;
+        let mut wpe_grad = self.wpe.grad_unless_frozen()?;
         let positions = self.pass.context().positions.clone();
-        op.backward(ids, positions.as_ref(), output_grad, tokens.as_deref_mut(), places.as_deref_mut())
+        op.backward(ids, positions.as_ref(), output_grad, wte_grad.as_deref_mut(), wpe_grad.as_deref_mut())
     }
 
     fn look_up(&mut self, ids: &Tensor, positions: Positions<'_>, output: &mut Tensor) -> Result<()> {
@@ -189,8 +165,21 @@ impl Lpe {
             output,
         )
     }
+
+    fn make_plan(&mut self, input: Shape, planner: &mut Planner) -> Result<Shape> {
+        let sequence = input.width();
+        let context = self.wpe.spec().shape[0];
+        ensure!(
+            sequence <= context,
+            "Lpe: a sequence of {sequence} is longer than the {context} positions; shorten it or raise `context`"
+        );
+        planner.cache.limit_context(context);
+        self.pass = planner.pass.share();
+        planner.operation(&mut self.op, input)
+    }
 }
 
+#[component]
 impl Component for Lpe {
     type Config = LpeConfig;
 
@@ -204,43 +193,6 @@ impl Component for Lpe {
             op: Op::new(EmbeddingSpec { context: Some(context), width, padding: None }),
             pass: Pass::default(),
         })
-    }
-
-    fn inherit(config: &mut LpeConfig, site: &Site) {
-        fill(&mut config.vocab, site.vocab);
-        fill(&mut config.context, site.context);
-        fill(&mut config.width, site.width);
-        config.init = config.init.or(site.init);
-    }
-
-    fn shrink(config: &mut LpeConfig) {
-        config.vocab = 0;
-        config.context = 0;
-        config.width = 0;
-    }
-}
-
-impl Module for Lpe {
-    fn kind(&self) -> &'static str {
-        "lpe"
-    }
-
-    fn visit<'a>(&'a self, visitor: &mut Visitor<'a>) {
-        visitor.parameter("wte", &self.wte);
-        visitor.parameter("wpe", &self.wpe);
-        visitor.operation(&self.op);
-    }
-
-    fn plan(&mut self, input: Shape, planner: &mut Planner) -> Result<Shape> {
-        let sequence = input.width();
-        let context = self.wpe.spec().shape[0];
-        ensure!(
-            sequence <= context,
-            "Lpe: a sequence of {sequence} is longer than the {context} positions; shorten it or raise `context`"
-        );
-        planner.cache.limit_context(context);
-        self.pass = planner.pass.share();
-        planner.operation(&mut self.op, input)
     }
 }
 

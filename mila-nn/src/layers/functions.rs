@@ -2,11 +2,11 @@
 
 use anyhow::Result;
 use mila_core::ops::{ActivationSpec, Op, SoftmaxSpec};
-use mila_core::{ActivationFunction, Device, Gradient, Shape, Tensor};
+use mila_core::{ActivationFunction, Device, Gradient, Tensor};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{Component, Layer, Module, Planner, Visitor};
+use crate::{Component, Layer, Module};
 
 /// The config of a component that has no settings.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -15,9 +15,10 @@ pub struct NoSettings {}
 
 /// Declares a module that holds one operation and nothing else.
 macro_rules! one_operation {
-    ($(#[$doc:meta])* $name:ident $kind:literal: $spec:ty = $value:expr) => {
+    ($(#[$doc:meta])* $name:ident: $spec:ty = $value:expr) => {
         $(#[$doc])*
-        #[derive(Clone)]
+        #[derive(Clone, Module)]
+        #[module(chain(op))]
         pub struct $name {
             device: Device,
             op: Op<$spec>,
@@ -29,28 +30,22 @@ macro_rules! one_operation {
                 Self { device: device.clone(), op: Op::new($value) }
             }
         }
-
-        impl Module for $name {
-            fn kind(&self) -> &'static str {
-                $kind
-            }
-
-            fn visit<'a>(&'a self, visitor: &mut Visitor<'a>) {
-                visitor.default_device(&self.device);
-                visitor.operation(&self.op);
-            }
-
-            fn plan(&mut self, input: Shape, planner: &mut Planner) -> Result<Shape> {
-                planner.operation(&mut self.op, input)
-            }
-        }
     };
 }
 pub(super) use one_operation;
 
+/// Declares layers that are one operation, from the input to the output.
 macro_rules! functions {
-    ($($(#[$doc:meta])* $name:ident $kind:literal = $spec:ident $settings:tt;)*) => {$(
-        one_operation!($(#[$doc])* $name $kind: $spec = $spec $settings);
+    ($($(#[$doc:meta])* $name:ident = $spec:ident $settings:tt;)*) => {$(
+        one_operation! {
+            $(#[$doc])*
+            ///
+            /// # Shapes
+            ///
+            /// - input: `[.., width]`
+            /// - output: the same
+            $name: $spec = $spec $settings
+        }
 
         impl Component for $name {
             type Config = NoSettings;
@@ -76,11 +71,11 @@ macro_rules! functions {
 
 functions! {
     /// `exp(x) / sum(exp(x))`, over the last dimension.
-    Softmax "softmax" = SoftmaxSpec { log: false };
+    Softmax = SoftmaxSpec { log: false };
     /// `x - ln sum(exp(x))`, over the last dimension.
-    LogSoftmax "log_softmax" = SoftmaxSpec { log: true };
+    LogSoftmax = SoftmaxSpec { log: true };
     /// `1 / (1 + exp(-x))`, of each element.
-    Sigmoid "sigmoid" = ActivationSpec { function: ActivationFunction::Sigmoid, gated: false };
+    Sigmoid = ActivationSpec { function: ActivationFunction::Sigmoid, gated: false };
     /// The hyperbolic tangent of each element.
-    Tanh "tanh" = ActivationSpec { function: ActivationFunction::Tanh, gated: false };
+    Tanh = ActivationSpec { function: ActivationFunction::Tanh, gated: false };
 }

@@ -7,45 +7,39 @@ use mila_core::ops::{ActivationSpec, Epilogue, LinearGrads, LinearSpec, Math, Op
 use mila_core::quantize::Format;
 use mila_core::{Device, Gradient, Mode, Position, Shape, Tensor, Weights};
 use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
 
-use crate::json::is_unset;
-use crate::lora::{Adapter, Place};
-use crate::registry::fill;
+use crate::lora::{Adapter, AdapterTarget};
 use crate::{
-    Component, Formats, GradGuard, Init, Layer, Module, Parameter, Planner, Site, Usage, Visitor, limits,
+    Component, Formats, GradGuard, Init, Layer, Module, Parameter, Planner, Usage, Visitor, component,
+    config, limits,
 };
 
 /// The settings of a [`Linear`]. In a model, sizes left at 0 are the model's width.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(default, deny_unknown_fields)]
-#[non_exhaustive]
+#[config(new(inputs, outputs))]
+#[derive(JsonSchema)]
 pub struct LinearConfig {
     /// The input's width.
-    #[serde(skip_serializing_if = "is_unset")]
+    #[config(inherit = width)]
     pub inputs: usize,
     /// The output's width.
-    #[serde(skip_serializing_if = "is_unset")]
+    #[config(inherit = width)]
     pub outputs: usize,
     /// Whether there is a bias. By default the model decides; alone, there is one.
+    #[config(inherit)]
     pub bias: Option<bool>,
-    /// How the weight starts. Alone, it is Kaiming-uniform. The bias starts at zero.
+    /// How the weight is initialised. Outside a model, it is Kaiming-uniform. The bias starts at zero.
+    #[config(inherit = output_init)]
     pub init: Option<Init>,
 }
 
-impl LinearConfig {
-    /// A weight of `[outputs, inputs]`.
-    pub fn new(inputs: usize, outputs: usize) -> Self {
-        Self { inputs, outputs, ..Self::default() }
-    }
-
-    /// Turns the bias on or off.
-    pub fn with_bias(self, bias: bool) -> Self {
-        Self { bias: Some(bias), ..self }
-    }
-}
-
-/// `input * weight^T + bias`: `[.., inputs]` gives `[.., outputs]`.
+/// A fully connected layer: `input * weight^T + bias`, with a weight of `[outputs, inputs]`.
+///
+/// # Shapes
+///
+/// - input: `[.., inputs]`
+/// - output: `[.., outputs]`
+///
+/// # Example
 ///
 /// ```
 /// use mila::nn::{Linear, LinearConfig};
@@ -72,13 +66,13 @@ pub struct Linear {
     weight: Parameter,
     bias: Option<Parameter>,
     op: Op<LinearSpec>,
-    /// Where adapters can go: all its outputs, and then each named slice of them.
-    places: Vec<Place>,
+    /// Where LoRA adapters can go: on all the outputs, and then on each named slice of them.
+    targets: Vec<AdapterTarget>,
 }
 
 /// A weight in the form that `op` was built for: packed for evaluation, dense for training.
 pub(crate) fn weights_for<S: Spec>(op: &Op<S>, weight: &Parameter) -> Result<Weights> {
-    // Integer math rounds float weights afresh in each product, from their dense form.
+    // Integer math rounds float weights afresh in each matmul, from their dense form.
     let rounds = |formats: Formats| {
         formats.forward_math.and_then(Format::integers).is_some() && weight.storage().is_none()
     };
@@ -88,18 +82,21 @@ pub(crate) fn weights_for<S: Spec>(op: &Op<S>, weight: &Parameter) -> Result<Wei
     }
 }
 
-/// A weight as training uses it.
+/// A weight as training uses it: packed if it is frozen and under 32 bits, else dense and rounded to its storage format.
 pub(crate) fn trained_form(weight: &Parameter) -> Result<Weights> {
     if weight.trains_packed() { weight.packed() } else { weight.rounded().map(Weights::Dense) }
 }
 
 /// The gradient of a parameter that may be absent or frozen.
 pub(crate) fn unfrozen_grad(parameter: &Option<Parameter>) -> Result<Option<GradGuard<'_>>> {
-    parameter.as_ref().map_or(Ok(None), Parameter::grad_unless_frozen)
+    match parameter {
+        Some(parameter) => parameter.grad_unless_frozen(),
+        None => Ok(None),
+    }
 }
 
 impl Linear {
-    /// A layer without a bias on an existing `[outputs, inputs]` slot, which it shares.
+    /// A layer without a bias that shares an existing weight of `[outputs, inputs]`.
     pub fn tied(weight: &Parameter) -> Result<Self> {
         let [outputs, inputs] = *weight.spec().shape else {
             bail!("Linear: the weight must be a matrix, got {weight:?}")
@@ -109,11 +106,11 @@ impl Linear {
             weight: weight.clone().for_matmuls().used_as(usage),
             bias: None,
             op: Op::new(LinearSpec { inputs, outputs, math: Math::default() }),
-            places: vec![Place::new("whole", 0..outputs)],
+            targets: vec![AdapterTarget::new("whole", 0..outputs)],
         })
     }
 
-    /// Says what its weight is to a quantization profile.
+    /// Sets the role of its weight, by which a quantization profile chooses its formats.
     pub(crate) fn used_as(self, usage: Usage) -> Self {
         Self { weight: self.weight.used_as(usage), ..self }
     }
@@ -125,32 +122,33 @@ impl Linear {
     /// Names its outputs, in slices of these widths, so that each can have an adapter of its own.
     pub(crate) fn sliced(mut self, slices: &[(&'static str, usize)]) -> Self {
         // A lone slice is the whole.
-        self.places.truncate(usize::from(slices.len() > 1));
+        self.targets.truncate(usize::from(slices.len() > 1));
         let mut columns: Range<usize> = 0..0;
         for &(name, width) in slices {
             columns = columns.end..columns.end + width;
-            self.places.push(Place::new(name, columns.clone()));
+            self.targets.push(AdapterTarget::new(name, columns.clone()));
         }
         self
     }
 
-    pub(crate) fn places(&self) -> &[Place] {
-        &self.places
+    pub(crate) fn targets(&self) -> &[AdapterTarget] {
+        &self.targets
     }
 
     pub(crate) fn adapters(&self) -> impl Iterator<Item = &Adapter> {
-        self.places.iter().filter_map(|place| place.adapter.get())
+        self.targets.iter().filter_map(|target| target.adapter.get())
     }
 
     pub(crate) fn adapters_mut(&mut self) -> impl Iterator<Item = &mut Adapter> {
-        self.places.iter_mut().filter_map(|place| place.adapter.get_mut())
+        self.targets.iter_mut().filter_map(|target| target.adapter.get_mut())
     }
 
-    /// Adapters add to the product afterwards, so no activation can be fused with it.
+    /// Adapters add to the matmul's result afterwards, so no activation can be fused with it.
     pub(crate) fn is_adapted(&self) -> bool {
         self.adapters().next().is_some()
     }
 
+    /// `forward`, with an activation or a residual fused into the matmul as its `epilogue`.
     pub(crate) fn apply(
         &mut self,
         input: &Tensor,
@@ -161,10 +159,14 @@ impl Linear {
         let weight = weights_for(&self.op, &self.weight)?;
         let bias = self.bias.as_ref().map(Parameter::rounded).transpose()?;
         self.op.forward(input, output)?.forward(input, &weight, bias.as_ref(), epilogue, output)?;
-        self.adapters_mut().try_for_each(|adapter| adapter.forward(input, output))
+        for adapter in self.adapters_mut() {
+            adapter.forward(input, output)?;
+        }
+        Ok(())
     }
 
-    /// With `through`, `input_grad` is that of what the activation that made `input` was given.
+    /// `backward`, optionally fused with that of the activation before this layer. If `through` is `(f, x)`, where
+    /// `input` is `f(x)`, then `input_grad` receives the gradient of `x`.
     pub(crate) fn backward_fused(
         &mut self,
         input: &Tensor,
@@ -183,12 +185,17 @@ impl Linear {
             through,
         };
         op.backward(input, &weight, output_grad, grads)?;
-        drop((weight_grad, bias_grad));
+        drop(weight_grad);
+        drop(bias_grad);
         let input_grad = input_grad.into_tensor();
-        self.adapters_mut().try_for_each(|adapter| adapter.backward(input, output_grad, input_grad))
+        for adapter in self.adapters_mut() {
+            adapter.backward(input, output_grad, input_grad)?;
+        }
+        Ok(())
     }
 }
 
+#[component]
 impl Component for Linear {
     type Config = LinearConfig;
 
@@ -199,20 +206,9 @@ impl Component for Linear {
             bias.unwrap_or(true).then(|| Parameter::new([outputs], Init::ZEROS, device).used_as(Usage::Bias));
         Ok(Self { bias, ..Self::tied(&weight)? })
     }
-
-    fn inherit(config: &mut LinearConfig, site: &Site) {
-        fill(&mut config.inputs, site.width);
-        fill(&mut config.outputs, site.width);
-        config.bias = config.bias.or(site.bias);
-        config.init = config.init.or(site.output_init);
-    }
-
-    fn shrink(config: &mut LinearConfig) {
-        config.inputs = 0;
-        config.outputs = 0;
-    }
 }
 
+// Not derived, as its adapters take their names from its slices.
 impl Module for Linear {
     fn kind(&self) -> &'static str {
         "linear"
@@ -220,9 +216,13 @@ impl Module for Linear {
 
     fn visit<'a>(&'a self, visitor: &mut Visitor<'a>) {
         visitor.parameter("weight", &self.weight);
-        visitor.optional_parameter("bias", &self.bias);
-        for place in &self.places {
-            place.adapter.get().into_iter().for_each(|adapter| visitor.child(place.name, adapter));
+        if let Some(bias) = &self.bias {
+            visitor.parameter("bias", bias);
+        }
+        for target in &self.targets {
+            if let Some(adapter) = target.adapter.get() {
+                visitor.child(target.name, adapter);
+            }
         }
         visitor.operation(&self.op);
         visitor.linear = Some(self);
@@ -231,8 +231,10 @@ impl Module for Linear {
     fn plan(&mut self, input: Shape, planner: &mut Planner) -> Result<Shape> {
         self.op.spec.math = planner.math(&self.weight)?;
         let output = planner.operation(&mut self.op, input)?;
-        for Place { name, adapter, .. } in &mut self.places {
-            adapter.get_mut().map(|adapter| planner.child(name, adapter, input)).transpose()?;
+        for AdapterTarget { name, adapter, .. } in &mut self.targets {
+            if let Some(adapter) = adapter.get_mut() {
+                planner.child(name, adapter, input)?;
+            }
         }
         Ok(output)
     }

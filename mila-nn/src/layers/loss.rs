@@ -4,7 +4,7 @@ use anyhow::{Context, Result, ensure};
 use mila_core::ops::{Dispatch, LossSpec, Op};
 use mila_core::{DType, Device, Gradient, Shape, Tensor};
 
-use crate::{Module, Planner, Visitor};
+use crate::Module;
 
 /// A module that scores predictions against targets. Build it for the largest predictions.
 ///
@@ -21,10 +21,14 @@ use crate::{Module, Planner, Visitor};
 /// # Ok::<(), mila::Error>(())
 /// ```
 pub trait Loss: Module {
-    /// Writes the mean loss to `output`, as `[1]`.
+    /// Writes the mean loss to `output`.
+    ///
+    /// # Shapes
+    ///
+    /// `output` is `[1]`. Each loss gives the shapes of its `input` and its `targets`.
     fn forward(&mut self, input: &Tensor, targets: &Tensor, output: &mut Tensor) -> Result<()>;
 
-    /// Delivers that mean's gradient. It needs no `forward` before it.
+    /// Writes or adds the mean loss's gradient to `input_grad`. It needs no `forward` before it.
     fn backward(&mut self, input: &Tensor, targets: &Tensor, input_grad: Gradient<'_>) -> Result<()>;
 }
 
@@ -35,7 +39,7 @@ fn expect_targets(spec: LossSpec, input: &Tensor, targets: &Tensor) -> Result<()
             (Shape::try_from(input.shape().split_last().context("the input is a scalar")?.1)?, DType::I32)
         }
     };
-    let fitting = (targets.shape(), targets.dtype()) == (shape, dtype);
+    let fitting = targets.shape() == shape && targets.dtype() == dtype;
     ensure!(
         fitting && targets.device().shares_memory_with(input.device()),
         "{:?}: {input:?} needs targets of {dtype} {shape} beside it, got {targets:?}",
@@ -45,8 +49,8 @@ fn expect_targets(spec: LossSpec, input: &Tensor, targets: &Tensor) -> Result<()
 }
 
 macro_rules! losses {
-    ($($(#[$doc:meta])* $name:ident $kind:literal = $spec:expr;)*) => {$(
-        super::functions::one_operation!($(#[$doc])* $name $kind: LossSpec = $spec);
+    ($($(#[$doc:meta])* $name:ident = $spec:expr;)*) => {$(
+        super::functions::one_operation!($(#[$doc])* $name: LossSpec = $spec);
 
         impl Loss for $name {
             fn forward(&mut self, input: &Tensor, targets: &Tensor, output: &mut Tensor) -> Result<()> {
@@ -63,9 +67,20 @@ macro_rules! losses {
 }
 
 losses! {
-    /// The mean of `(input - target)^2` over all elements. The targets have the input's shape and dtype.
-    MseLoss "mse_loss" = LossSpec::SquaredError;
-    /// The mean of `-ln softmax(logits)[target]`, for logits of `[.., classes]` and i32 targets of `[..]`.
-    /// A negative target is not scored, and with none scored the loss is 0.
-    CrossEntropyLoss "cross_entropy_loss" = LossSpec::CrossEntropy;
+    /// The mean of `(input - target)^2` over all elements.
+    ///
+    /// # Shapes
+    ///
+    /// - input: any
+    /// - targets: the input's shape and dtype
+    /// - output: `[1]`
+    MseLoss = LossSpec::SquaredError;
+    /// The mean of `-ln softmax(logits)[target]`. A negative target is not scored, and with none scored the loss is 0.
+    ///
+    /// # Shapes
+    ///
+    /// - input: logits of `[.., classes]`
+    /// - targets: i32 classes of `[..]`
+    /// - output: `[1]`
+    CrossEntropyLoss = LossSpec::CrossEntropy;
 }

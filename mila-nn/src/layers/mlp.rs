@@ -4,41 +4,36 @@ use anyhow::Result;
 use mila_core::ops::{ActivationSpec, Epilogue, Op};
 use mila_core::{ActivationFunction, Device, Gradient, Position, Shape, Slot, Tensor};
 use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
 
 use super::{Linear, LinearConfig};
-use crate::json::is_unset;
-use crate::registry::fill;
-use crate::{Component, Init, Layer, Module, Named, Planner, Site, Visitor, limits};
+use crate::{Component, Init, Layer, Module, Named, Planner, component, config, limits};
 
 /// The settings of an [`Mlp`].
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(default, deny_unknown_fields)]
-#[non_exhaustive]
+#[config(new(width, hidden))]
+#[derive(JsonSchema)]
 pub struct MlpConfig {
     /// The input's and the output's width. In a model, 0 is the model's.
-    #[serde(skip_serializing_if = "is_unset")]
+    #[config(inherit)]
     pub width: usize,
     /// The inner width: by default four times the outer, or if gated 8/3 times, up to a multiple of 32.
+    #[config(shrink = Some(9))]
     pub hidden: Option<usize>,
-    /// By default GELU, or if gated SiLU.
+    /// The activation function: by default GELU, or if gated SiLU.
     pub activation: Option<ActivationFunction>,
     /// Whether the activation gates a second projection, as in SwiGLU.
     pub gated: bool,
     /// Whether the projections have biases. By default the model decides; alone, they do.
+    #[config(inherit)]
     pub bias: Option<bool>,
-    /// How `up` starts.
+    /// How `up` is initialised.
+    #[config(inherit)]
     pub init: Option<Init>,
-    /// How `down` starts.
+    /// How `down` is initialised.
+    #[config(inherit)]
     pub output_init: Option<Init>,
 }
 
 impl MlpConfig {
-    /// A plain one with GELU.
-    pub fn new(width: usize, hidden: usize) -> Self {
-        Self { width, hidden: Some(hidden), ..Self::default() }
-    }
-
     /// The inner width, with the default applied.
     pub fn hidden_width(&self) -> usize {
         let width = self.width.min(1 << 32);
@@ -63,35 +58,49 @@ impl MlpConfig {
     }
 }
 
-/// `down(f(up(x)))`. If gated, `up` holds the gate's rows and then those that it gates.
+/// The feed-forward layer of a transformer: `down(f(up(x)))`, or if gated `down(f(gate(x)) * up(x))`.
+///
+/// If gated, `up.weight` holds the gate's rows and then those that it gates, so that both are one matmul.
+///
+/// See Vaswani et al., 2017, "Attention Is All You Need" (arXiv:1706.03762), and for SwiGLU, Shazeer, 2020, "GLU Variants
+/// Improve Transformer" (arXiv:2002.05202).
+///
+/// # Shapes
+///
+/// - input: `[.., width]`
+/// - output: `[.., width]`
+///
+/// # Example
 ///
 /// ```
 /// use mila::nn::{Mlp, MlpConfig};
 /// use mila::prelude::*;
 ///
 /// let device = mila::default_device()?;
-/// let mut config = MlpConfig::new(8, 24); // width, hidden
-/// config.gated = true; // SwiGLU
+/// let config = MlpConfig::new(8, 24).with_gated(true); // width, hidden; SwiGLU
 /// let mut mlp = Mlp::new(config, &device)?;
 /// assert_eq!(*mlp.parameter_spec("up.weight")?.shape, [2 * 24, 8]);
 /// assert_eq!(*mlp.build([2, 5, 8])?.output, [2, 5, 8]);
 /// # Ok::<(), mila::Error>(())
 /// ```
-#[derive(Clone)]
+#[derive(Clone, Module)]
+#[module(plan = Self::make_plan)]
 pub struct Mlp {
     up: Named<Linear>,
     down: Named<Linear>,
-    /// It is fused into the products, and only built to run apart beside adapters, or for a build that captures.
+    /// It is usually fused into the matmuls. It is built to run alone only beside adapters, or if the build captures.
     activation: Op<ActivationSpec>,
     capturing: bool,
     hidden: usize,
-    /// `[.., fan * hidden]`, and `[.., hidden]` after the activation.
+    /// `[.., hidden]`, or if gated `[.., 2 * hidden]`: the activation's input.
     before: Slot,
+    /// `[.., hidden]`: the activation's output.
     activated: Slot,
     before_grad: Slot,
     activated_grad: Slot,
 }
 
+#[component]
 impl Component for Mlp {
     type Config = MlpConfig;
 
@@ -116,32 +125,10 @@ impl Component for Mlp {
             activated_grad: Slot::default(),
         })
     }
-
-    fn inherit(config: &mut MlpConfig, site: &Site) {
-        fill(&mut config.width, site.width);
-        config.bias = config.bias.or(site.bias);
-        config.init = config.init.or(site.init);
-        config.output_init = config.output_init.or(site.output_init);
-    }
-
-    fn shrink(config: &mut MlpConfig) {
-        config.width = 0;
-        config.hidden = Some(9);
-    }
 }
 
-impl Module for Mlp {
-    fn kind(&self) -> &'static str {
-        "mlp"
-    }
-
-    fn visit<'a>(&'a self, visitor: &mut Visitor<'a>) {
-        visitor.child("up", &self.up);
-        visitor.child("down", &self.down);
-        visitor.operation(&self.activation);
-    }
-
-    fn plan(&mut self, input: Shape, planner: &mut Planner) -> Result<Shape> {
+impl Mlp {
+    fn make_plan(&mut self, input: Shape, planner: &mut Planner) -> Result<Shape> {
         let before = planner.child("up", &mut self.up, input)?;
         let activated = input.with_width(self.hidden);
         self.before = planner.saved(before);

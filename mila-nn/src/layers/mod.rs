@@ -81,7 +81,7 @@ table::built_in! {
     }
 }
 
-/// `forward` and `decode_at` for a layer that overrides `run`, in which they are one body.
+/// Writes `forward` and `decode_at` as calls of `run`, for a layer that overrides `run`.
 macro_rules! through_run {
     () => {
         fn forward(&mut self, input: &Tensor, output: &mut Tensor) -> Result<()> {
@@ -100,7 +100,7 @@ macro_rules! through_run {
 }
 pub(crate) use through_run;
 
-/// `decode_at` for a layer that treats each token alone.
+/// Writes `decode_at` as a call of `forward`, for a layer that treats each token alone.
 macro_rules! positionless {
     () => {
         fn decode_at(

@@ -2,112 +2,104 @@
 
 use anyhow::Result;
 use mila_core::ops::{Affine, NormSpec, Op};
-use mila_core::{Device, Gradient, Shape, Tensor};
+use mila_core::{Device, Gradient, Tensor};
 use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
 
 use super::unfrozen_grad;
-use crate::json::is_unset;
-use crate::registry::fill;
-use crate::{Component, Init, Layer, Module, Parameter, Planner, Site, Visitor, limits};
-
-const EPSILON: f64 = 1e-5;
+use crate::{Component, Init, Layer, Module, Parameter, component, config, limits};
 
 /// The settings of a [`LayerNorm`].
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(default, deny_unknown_fields)]
-#[non_exhaustive]
+#[config(new(width))]
+#[derive(JsonSchema)]
 pub struct LayerNormConfig {
     /// The last dimension. In a model, 0 is the model's width.
-    #[serde(skip_serializing_if = "is_unset")]
+    #[config(inherit)]
     pub width: usize,
     /// Added to the variance.
+    #[config(default = 1e-5)]
     pub epsilon: f64,
     /// Whether there is a learned `weight`.
+    #[config(default = true)]
     pub gain: bool,
     /// Whether there is a learned `bias`. By default the model decides; alone, there is one.
+    #[config(inherit)]
     pub bias: Option<bool>,
 }
 
-impl LayerNormConfig {
-    /// With a gain, and an epsilon of 1e-5.
-    pub fn new(width: usize) -> Self {
-        Self { width, epsilon: EPSILON, gain: true, bias: None }
-    }
-}
-
-impl Default for LayerNormConfig {
-    fn default() -> Self {
-        Self::new(0)
-    }
-}
-
 /// The settings of an [`RmsNorm`].
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(default, deny_unknown_fields)]
-#[non_exhaustive]
+#[config(new(width))]
+#[derive(JsonSchema)]
 pub struct RmsNormConfig {
     /// The last dimension. In a model, 0 is the model's width.
-    #[serde(skip_serializing_if = "is_unset")]
+    #[config(inherit)]
     pub width: usize,
     /// Added to the mean square.
+    #[config(default = 1e-5)]
     pub epsilon: f64,
     /// Whether there is a learned `weight`.
+    #[config(default = true)]
     pub gain: bool,
 }
 
-impl RmsNormConfig {
-    /// With a gain, and an epsilon of 1e-5.
-    pub fn new(width: usize) -> Self {
-        Self { width, epsilon: EPSILON, gain: true }
-    }
+/// Checks a norm's settings, and gives the spec that normalises whole rows without subtracting their mean.
+fn row_spec(width: usize, epsilon: f64) -> Result<NormSpec> {
+    limits::sizes(&[("width", width)])?;
+    limits::positive(&[("epsilon", epsilon)])?;
+    Ok(NormSpec { centred: false, epsilon, width, groups: 1, offset: 0, stride: width })
 }
 
-impl Default for RmsNormConfig {
-    fn default() -> Self {
-        Self::new(0)
-    }
+/// The dense value of a parameter that may be absent.
+fn values(parameter: &Option<Parameter>) -> Result<Option<Tensor>> {
+    parameter.as_ref().map(Parameter::dense).transpose()
 }
 
-/// What the two norms have in common.
-#[derive(Clone)]
-struct Norm {
+/// `(x - mean) / sqrt(variance + epsilon) * weight + bias`, over the last dimension.
+///
+/// See Ba, Kiros and Hinton, 2016, "Layer Normalization" (arXiv:1607.06450).
+///
+/// # Shapes
+///
+/// - input: `[.., width]`
+/// - output: `[.., width]`
+///
+/// # Example
+///
+/// ```
+/// use mila::nn::{LayerNorm, LayerNormConfig};
+/// use mila::prelude::*;
+///
+/// let device = mila::default_device()?;
+/// let mut norm = LayerNorm::new(LayerNormConfig::new(2), &device)?;
+/// let mut out = norm.build([1, 2])?.new_output()?;
+/// norm.forward(&Tensor::from_slice(&[1f32, 5.0], [1, 2], &device)?, &mut out)?;
+/// let y = out.to_vec::<f32>()?;
+/// assert!((y[0] + 1.0).abs() < 1e-4 && (y[1] - 1.0).abs() < 1e-4);
+/// # Ok::<(), mila::Error>(())
+/// ```
+#[derive(Clone, Module)]
+#[module(chain(op))]
+pub struct LayerNorm {
     device: Device,
     weight: Option<Parameter>,
     bias: Option<Parameter>,
     op: Op<NormSpec>,
 }
 
-fn values(parameter: &Option<Parameter>) -> Result<Option<Tensor>> {
-    parameter.as_ref().map(Parameter::dense).transpose()
-}
+#[component]
+impl Component for LayerNorm {
+    type Config = LayerNormConfig;
 
-impl Norm {
-    fn new(
-        centred: bool,
-        width: usize,
-        epsilon: f64,
-        gain: bool,
-        bias: bool,
-        device: &Device,
-    ) -> Result<Self> {
-        limits::sizes(&[("width", width)])?;
-        limits::positive(&[("epsilon", epsilon)])?;
+    fn declare(config: LayerNormConfig, device: &Device) -> Result<Self> {
         Ok(Self {
+            op: Op::new(NormSpec { centred: true, ..row_spec(config.width, config.epsilon)? }),
             device: device.clone(),
-            weight: gain.then(|| Parameter::new([width], Init::ONES, device)),
-            bias: bias.then(|| Parameter::new([width], Init::ZEROS, device)),
-            op: Op::new(NormSpec { centred, epsilon, width, groups: 1, offset: 0, stride: width }),
+            weight: config.gain.then(|| Parameter::new([config.width], Init::ONES, device)),
+            bias: config.bias.unwrap_or(true).then(|| Parameter::new([config.width], Init::ZEROS, device)),
         })
     }
+}
 
-    fn visit<'a>(&'a self, visitor: &mut Visitor<'a>) {
-        visitor.default_device(&self.device);
-        visitor.optional_parameter("weight", &self.weight);
-        visitor.optional_parameter("bias", &self.bias);
-        visitor.operation(&self.op);
-    }
-
+impl Layer for LayerNorm {
     fn forward(&mut self, input: &Tensor, output: &mut Tensor) -> Result<()> {
         let op = self.op.forward(input, output)?;
         let gain = values(&self.weight)?;
@@ -123,44 +115,20 @@ impl Norm {
         let grads = Affine { gain: gain_grad.as_deref_mut(), bias: bias_grad.as_deref_mut() };
         op.backward(input, gain.as_ref(), output_grad, grads, input_grad)
     }
-}
 
-/// `(x - mean) / sqrt(variance + epsilon) * weight + bias`, over the last dimension.
-///
-/// ```
-/// use mila::nn::{LayerNorm, LayerNormConfig};
-/// use mila::prelude::*;
-///
-/// let device = mila::default_device()?;
-/// let mut norm = LayerNorm::new(LayerNormConfig::new(2), &device)?;
-/// let mut out = norm.build([1, 2])?.new_output()?;
-/// norm.forward(&Tensor::from_slice(&[1f32, 5.0], [1, 2], &device)?, &mut out)?;
-/// let y = out.to_vec::<f32>()?;
-/// assert!((y[0] + 1.0).abs() < 1e-4 && (y[1] - 1.0).abs() < 1e-4);
-/// # Ok::<(), mila::Error>(())
-/// ```
-#[derive(Clone)]
-pub struct LayerNorm(Norm);
-
-impl Component for LayerNorm {
-    type Config = LayerNormConfig;
-
-    fn declare(config: LayerNormConfig, device: &Device) -> Result<Self> {
-        Norm::new(true, config.width, config.epsilon, config.gain, config.bias.unwrap_or(true), device)
-            .map(Self)
-    }
-
-    fn inherit(config: &mut LayerNormConfig, site: &Site) {
-        fill(&mut config.width, site.width);
-        config.bias = config.bias.or(site.bias);
-    }
-
-    fn shrink(config: &mut LayerNormConfig) {
-        config.width = 0;
-    }
+    super::positionless!();
 }
 
 /// `x / sqrt(mean(x^2) + epsilon) * weight`, over the last dimension.
+///
+/// See Zhang and Sennrich, 2019, "Root Mean Square Layer Normalization" (arXiv:1910.07467).
+///
+/// # Shapes
+///
+/// - input: `[.., width]`
+/// - output: `[.., width]`
+///
+/// # Example
 ///
 /// ```
 /// use mila::nn::{RmsNorm, RmsNormConfig};
@@ -174,67 +142,48 @@ impl Component for LayerNorm {
 /// assert!((y[0] - 0.2).abs() < 1e-4 && (y[1] - 1.4).abs() < 1e-4);
 /// # Ok::<(), mila::Error>(())
 /// ```
-#[derive(Clone)]
-pub struct RmsNorm(Norm);
+#[derive(Clone, Module)]
+#[module(chain(op))]
+pub struct RmsNorm {
+    device: Device,
+    weight: Option<Parameter>,
+    op: Op<NormSpec>,
+}
 
 impl RmsNorm {
-    /// Normalises `heads` heads from column `offset` of rows that are `stride` wide, and leaves the rest.
+    /// For QK-norm: normalises `heads` heads from column `offset` of rows that are `stride` wide, and leaves the rest.
     pub(crate) fn over_heads(mut self, heads: usize, offset: usize, stride: usize) -> Self {
-        self.0.op.spec = NormSpec { groups: heads, offset, stride, ..self.0.op.spec };
+        self.op.spec = NormSpec { groups: heads, offset, stride, ..self.op.spec };
         self
     }
 }
 
+#[component]
 impl Component for RmsNorm {
     type Config = RmsNormConfig;
 
     fn declare(config: RmsNormConfig, device: &Device) -> Result<Self> {
-        Norm::new(false, config.width, config.epsilon, config.gain, false, device).map(Self)
-    }
-
-    fn inherit(config: &mut RmsNormConfig, site: &Site) {
-        fill(&mut config.width, site.width);
-    }
-
-    fn shrink(config: &mut RmsNormConfig) {
-        config.width = 0;
+        Ok(Self {
+            op: Op::new(row_spec(config.width, config.epsilon)?),
+            device: device.clone(),
+            weight: config.gain.then(|| Parameter::new([config.width], Init::ONES, device)),
+        })
     }
 }
 
-macro_rules! norm_layer {
-    ($norm:ty, $kind:literal) => {
-        impl Module for $norm {
-            fn kind(&self) -> &'static str {
-                $kind
-            }
+impl Layer for RmsNorm {
+    fn forward(&mut self, input: &Tensor, output: &mut Tensor) -> Result<()> {
+        let op = self.op.forward(input, output)?;
+        op.forward(input, Affine { gain: values(&self.weight)?.as_ref(), bias: None }, output)
+    }
 
-            fn visit<'a>(&'a self, visitor: &mut Visitor<'a>) {
-                self.0.visit(visitor);
-            }
+    fn backward(&mut self, input: &Tensor, output_grad: &Tensor, input_grad: Gradient<'_>) -> Result<()> {
+        let op = self.op.backward(input, output_grad)?;
+        let gain = values(&self.weight)?;
+        let mut gain_grad = unfrozen_grad(&self.weight)?;
+        let grads = Affine { gain: gain_grad.as_deref_mut(), bias: None };
+        op.backward(input, gain.as_ref(), output_grad, grads, input_grad)
+    }
 
-            fn plan(&mut self, input: Shape, planner: &mut Planner) -> Result<Shape> {
-                planner.operation(&mut self.0.op, input)
-            }
-        }
-
-        impl Layer for $norm {
-            fn forward(&mut self, input: &Tensor, output: &mut Tensor) -> Result<()> {
-                self.0.forward(input, output)
-            }
-
-            fn backward(
-                &mut self,
-                input: &Tensor,
-                output_grad: &Tensor,
-                input_grad: Gradient<'_>,
-            ) -> Result<()> {
-                self.0.backward(input, output_grad, input_grad)
-            }
-
-            super::positionless!();
-        }
-    };
+    super::positionless!();
 }
-
-norm_layer!(LayerNorm, "layer_norm");
-norm_layer!(RmsNorm, "rms_norm");

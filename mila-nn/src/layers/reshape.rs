@@ -3,12 +3,17 @@
 use anyhow::{Result, ensure};
 use mila_core::{Device, Gradient, Shape, Tensor};
 use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
 
-use crate::{Component, Layer, Module, NoSettings, Planner, Visitor};
+use crate::{Component, Layer, Module, NoSettings, Planner, component, config};
 
-/// Copies its input: a stand-in for a layer that is left out.
-#[derive(Clone)]
+/// Copies its input: a placeholder for a layer that is left out.
+///
+/// # Shapes
+///
+/// - input: any
+/// - output: the same
+#[derive(Clone, Module)]
+#[module(chain())]
 pub struct Identity {
     device: Device,
 }
@@ -28,20 +33,6 @@ impl Component for Identity {
     }
 }
 
-impl Module for Identity {
-    fn kind(&self) -> &'static str {
-        "identity"
-    }
-
-    fn visit<'a>(&'a self, visitor: &mut Visitor<'a>) {
-        visitor.default_device(&self.device);
-    }
-
-    fn plan(&mut self, input: Shape, _: &mut Planner) -> Result<Shape> {
-        Ok(input)
-    }
-}
-
 impl Layer for Identity {
     fn forward(&mut self, input: &Tensor, output: &mut Tensor) -> Result<()> {
         output.copy_from(input)
@@ -56,29 +47,22 @@ impl Layer for Identity {
 }
 
 /// The settings of a [`Flatten`].
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(default, deny_unknown_fields)]
-#[non_exhaustive]
+#[config(new(from))]
+#[derive(JsonSchema)]
 pub struct FlattenConfig {
     /// The first dimension to be joined. The default, 1, keeps the batch.
+    #[config(default = 1)]
     pub from: usize,
 }
 
-impl FlattenConfig {
-    /// Joins the dimensions from this one on.
-    pub fn new(from: usize) -> Self {
-        Self { from }
-    }
-}
-
-impl Default for FlattenConfig {
-    fn default() -> Self {
-        Self::new(1)
-    }
-}
-
 /// Joins the last dimensions into one: `[batch, 28, 28]` gives `[batch, 784]`.
-#[derive(Clone)]
+///
+/// # Shapes
+///
+/// - input: any, with more than `from` dimensions
+/// - output: the first `from` dimensions, and then one that is the product of the rest
+#[derive(Clone, Module)]
+#[module(plan = Self::make_plan)]
 pub struct Flatten {
     device: Device,
     from: usize,
@@ -90,27 +74,18 @@ impl Flatten {
         ensure!(from < input.len(), "Flatten: the input {input} has no dimension {from}; they count from 0");
         Ok(Shape::try_from(&input[..=from])?.with_width(Shape::try_from(&input[from..])?.elements()))
     }
+
+    fn make_plan(&mut self, input: Shape, _: &mut Planner) -> Result<Shape> {
+        self.output(input)
+    }
 }
 
+#[component]
 impl Component for Flatten {
     type Config = FlattenConfig;
 
     fn declare(FlattenConfig { from }: FlattenConfig, device: &Device) -> Result<Self> {
         Ok(Self { device: device.clone(), from })
-    }
-}
-
-impl Module for Flatten {
-    fn kind(&self) -> &'static str {
-        "flatten"
-    }
-
-    fn visit<'a>(&'a self, visitor: &mut Visitor<'a>) {
-        visitor.default_device(&self.device);
-    }
-
-    fn plan(&mut self, input: Shape, _: &mut Planner) -> Result<Shape> {
-        self.output(input)
     }
 }
 

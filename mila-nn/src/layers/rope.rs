@@ -1,4 +1,4 @@
-//! The frequencies of rotary positions.
+//! The frequencies of rotary position embeddings (RoPE).
 
 use std::f64::consts::TAU;
 
@@ -6,31 +6,25 @@ use anyhow::{Result, ensure};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::limits;
+use crate::{config, limits};
 
-/// Rotary positions: element `i` of a head pairs with element `i + size / 2`, as in transformers.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(default, deny_unknown_fields)]
-#[non_exhaustive]
+/// Rotary position embeddings (RoPE). Element `i` of a head pairs with element `i + size / 2`, as in transformers.
+#[config]
+#[derive(JsonSchema)]
 pub struct RopeConfig {
-    /// Pair `i` turns by `theta^(-2i / size)` for each position.
+    /// Pair `i` rotates by `theta^(-2i / size)` radians for each position.
+    #[config(default = 10_000.0)]
     pub theta: f64,
-    /// How those frequencies are stretched for a longer context.
+    /// How those frequencies are scaled for a longer context.
     pub scaling: Option<RopeScaling>,
 }
 
-impl Default for RopeConfig {
-    fn default() -> Self {
-        Self { theta: 10_000.0, scaling: None }
-    }
-}
-
-/// A way to stretch rotary frequencies.
+/// A way to scale rotary frequencies.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(tag = "type", rename_all = "snake_case", deny_unknown_fields)]
 #[non_exhaustive]
 pub enum RopeScaling {
-    /// All are divided alike.
+    /// Position interpolation: every frequency is divided by one factor.
     Linear {
         /// The divisor.
         factor: f64,
@@ -41,14 +35,15 @@ pub enum RopeScaling {
         factor: f64,
         /// A pair is slow if it makes fewer turns than this within the original context.
         low_freq_factor: f64,
-        /// It is fast if it makes more than this.
+        /// A pair is fast if it makes more turns than this.
         high_freq_factor: f64,
-        /// The context before stretching.
+        /// The context before scaling.
         original_context: usize,
     },
 }
 
 impl RopeConfig {
+    /// The angle, in radians for each position, of each of a head's `head_size / 2` pairs.
     #[doc(hidden)]
     pub fn frequencies(&self, head_size: usize) -> Result<Vec<f64>> {
         ensure!(
@@ -77,12 +72,12 @@ impl RopeConfig {
             }) => {
                 limits::positive(&[("rope.scaling.factor", factor), ("rope.scaling.low_freq_factor", low)])?;
                 ensure!(high >= low, "`rope.scaling.high_freq_factor` must not be below `low_freq_factor`");
-                let stretch = |frequency: f64| {
+                let scale = |frequency: f64| {
                     let turns = original_context as f64 * frequency / TAU;
                     let kept = if turns >= high { 1.0 } else { ((turns - low) / (high - low)).max(0.0) };
                     frequency * (kept + (1.0 - kept) / factor)
                 };
-                Ok(plain.map(stretch).collect())
+                Ok(plain.map(scale).collect())
             }
         }
     }

@@ -3,9 +3,17 @@
 use anyhow::{Result, ensure};
 use mila_core::{Gradient, Mode, Position, Shape, Slot, Tensor};
 
+use crate::layer::add_residual;
 use crate::{Layer, Module, Named, Planner, Visitor};
 
 /// Layers that feed each other, named `0`, `1` and so on. With none, it copies its input.
+///
+/// # Shapes
+///
+/// - input: the first layer's
+/// - output: the last layer's
+///
+/// # Example
 ///
 /// ```
 /// use mila::nn::{Linear, LinearConfig, Sequential, Tanh};
@@ -25,15 +33,16 @@ pub struct Sequential {
     layers: Vec<Box<dyn Layer>>,
     /// The largest output of each layer.
     shapes: Vec<Shape>,
-    /// Between the layers: one each in training, and two in turn in evaluation.
+    /// The activations between the layers: a buffer for each in training, and two used in turn in evaluation.
     links: Vec<Slot>,
+    /// Their gradients, in two buffers used in turn.
     grads: [Slot; 2],
-    /// How many of the first layers `backward` leaves out, and with them the input's gradient.
+    /// How many of the first layers `backward` skips, as they are frozen. If any, the input gets no gradient.
     pub(crate) idle: usize,
 }
 
 impl Sequential {
-    /// An empty one.
+    /// A sequence of no layers.
     pub fn new() -> Self {
         Self::default()
     }
@@ -54,13 +63,13 @@ impl Sequential {
         &self.layers
     }
 
-    /// `backward`, telling `left` after each layer how many are still to come.
+    /// `backward`, which after each layer calls `on_layer_done` with the number of layers still to come.
     pub(crate) fn backward_each(
         &mut self,
         input: &Tensor,
         output_grad: &Tensor,
         input_grad: Gradient<'_>,
-        left: &mut dyn FnMut(usize) -> Result<()>,
+        on_layer_done: &mut dyn FnMut(usize) -> Result<()>,
     ) -> Result<()> {
         self.expect_built()?;
         let Some((first, later)) = self.layers.split_first_mut() else {
@@ -75,13 +84,13 @@ impl Sequential {
                 Gradient::Overwrite(&mut grad),
             )?;
             current = Some(grad);
-            left(index + 1)?;
+            on_layer_done(index + 1)?;
         }
         if self.idle > 0 {
             return Ok(());
         }
         first.backward(input, current.as_ref().unwrap_or(output_grad), input_grad)?;
-        left(0)
+        on_layer_done(0)
     }
 
     fn expect_built(&self) -> Result<()> {
@@ -99,14 +108,16 @@ impl Module for Sequential {
     }
 
     fn visit<'a>(&'a self, visitor: &mut Visitor<'a>) {
-        self.layers.iter().enumerate().for_each(|(index, layer)| visitor.child(&index.to_string(), &**layer));
+        for (index, layer) in self.layers.iter().enumerate() {
+            visitor.child(&index.to_string(), &**layer);
+        }
     }
 
     fn plan(&mut self, input: Shape, planner: &mut Planner) -> Result<Shape> {
         let mut shape = input;
         self.shapes.clear();
         for (index, layer) in self.layers.iter_mut().enumerate() {
-            // An idle block need save nothing, just as one that is recomputed.
+            // A block that `backward` skips need save nothing, just as under activation checkpointing.
             let recompute = planner.recompute;
             planner.recompute |= index < self.idle && planner.mode() == Mode::Training;
             shape = planner.child(&index.to_string(), &mut **layer, shape)?;
@@ -137,7 +148,7 @@ impl Layer for Sequential {
         self.expect_built()?;
         let Some((last, earlier)) = self.layers.split_last_mut() else {
             output.copy_from(input)?;
-            return residual.map_or(Ok(()), |residual| output.add_scaled(residual, 1.0));
+            return add_residual(output, residual);
         };
         let mut current = None;
         for (index, layer) in earlier.iter_mut().enumerate() {

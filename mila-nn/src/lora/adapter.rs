@@ -1,4 +1,4 @@
-//! One adapter, within its Linear.
+//! One LoRA adapter, which is a child of its `Linear`.
 
 use std::ops::Range;
 
@@ -7,23 +7,28 @@ use mila_core::ops::{AdapterGrads, AdapterSpec, Epilogue, LinearGrads, LinearSpe
 use mila_core::{DType, Gradient, Shape, Slot, Tensor, Weights};
 
 use super::LoraConfig;
-use crate::{Dropout, Init, Layer, Module, Named, Parameter, ParameterSpec, Planner, Tap, Usage, Visitor};
+use crate::{Dropout, Init, Layer, Module, Named, Parameter, ParameterSpec, Planner, Tap, Usage};
 
 /// Adds `scale * dropout(input) * a^T * b^T` to some columns of an output.
-#[derive(Clone)]
+#[derive(Clone, Module)]
+#[module(kind = "lora", plan = Self::make_plan)]
 pub(crate) struct Adapter {
     /// `[rank, inputs]`
+    #[module(rename = "lora_a")]
     pub a: Parameter,
     /// `[columns, rank]`. It starts at zero, so that the layer starts as it was.
+    #[module(rename = "lora_b")]
     pub b: Parameter,
     pub scale: f64,
     dropout: Option<Named<Dropout>>,
+    /// The matmul with `a`.
     narrow: Op<LinearSpec>,
+    /// The matmul with `b`, which adds to the output.
     widen: Op<AdapterSpec>,
-    /// `[.., inputs]`, with dropout.
+    /// `[.., inputs]`: the input after dropout.
     dropped: Slot,
     dropped_grad: Slot,
-    /// `[.., rank]`
+    /// `[.., rank]`: the result of `narrow`.
     narrowed: Slot,
     narrowed_grad: Slot,
     tap: Tap,
@@ -73,8 +78,13 @@ impl Adapter {
         self.tap.record(narrowed)
     }
 
-    /// The backward pass of that, which adds to `input_grad`.
-    pub fn narrow_back(&mut self, input: &Tensor, mut grad: Tensor, input_grad: &mut Tensor) -> Result<()> {
+    /// The backward pass of `narrow`, which adds to `input_grad`.
+    pub fn narrow_backward(
+        &mut self,
+        input: &Tensor,
+        mut grad: Tensor,
+        input_grad: &mut Tensor,
+    ) -> Result<()> {
         self.tap.record_gradient(&grad)?;
         grad.scale(self.scale)?;
         let a = Weights::Dense(self.a.dense()?);
@@ -90,14 +100,14 @@ impl Adapter {
         dropout.backward(input, &dropped_grad, Gradient::Add(input_grad))
     }
 
-    /// Adds to `output`.
+    /// Adds the adapter's term to its columns of `output`, which is `[.., outputs]`. `input` is `[.., inputs]`.
     pub fn forward(&mut self, input: &Tensor, output: &mut Tensor) -> Result<()> {
         let mut narrowed = self.narrowed.fresh(input.shape().with_width(self.rank()))?;
         self.narrow(input, &mut narrowed)?;
         self.widen.forward(&narrowed, output)?.forward(&narrowed, &self.b.dense()?, output)
     }
 
-    /// Adds to `input_grad`.
+    /// Adds to the gradients of `a` and `b`, and to `input_grad`.
     pub fn backward(&mut self, input: &Tensor, output_grad: &Tensor, input_grad: &mut Tensor) -> Result<()> {
         let narrowed = self.narrowed.kept()?;
         let b = self.b.dense()?;
@@ -106,24 +116,10 @@ impl Adapter {
         let grads = AdapterGrads { weight: b_grad.as_deref_mut(), input: &mut grad };
         self.widen.backward(&narrowed, output_grad)?.backward(&narrowed, &b, output_grad, grads)?;
         drop(b_grad);
-        self.narrow_back(input, grad, input_grad)
-    }
-}
-
-impl Module for Adapter {
-    fn kind(&self) -> &'static str {
-        "lora"
+        self.narrow_backward(input, grad, input_grad)
     }
 
-    fn visit<'a>(&'a self, visitor: &mut Visitor<'a>) {
-        visitor.parameter("lora_a", &self.a);
-        visitor.parameter("lora_b", &self.b);
-        visitor.optional_child("dropout", &self.dropout);
-        visitor.operation(&self.narrow);
-        visitor.operation(&self.widen);
-    }
-
-    fn plan(&mut self, input: Shape, planner: &mut Planner) -> Result<Shape> {
+    fn make_plan(&mut self, input: Shape, planner: &mut Planner) -> Result<Shape> {
         if let Some(dropout) = &mut self.dropout {
             planner.child("dropout", dropout, input)?;
             if dropout.is_active() {

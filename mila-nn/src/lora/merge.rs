@@ -8,14 +8,14 @@ use anyhow::{Context, Result};
 use mila_core::{DType, Shape, Tensor};
 
 use crate::pattern::dotted;
-use crate::{Listing, Module, Source, StateDict, Usage};
+use crate::{Listing, Module, Parameter, Source, StateDict, Usage};
 
 /// What an adapter adds to some rows of a weight: `scale * b * a`.
 #[derive(Clone)]
 pub struct LowRank {
     /// The weight's name.
     pub weight: String,
-    /// Which of its rows.
+    /// The rows of the weight that the adapter adds to.
     pub rows: Range<usize>,
     /// `[rank, inputs]`
     pub a: Tensor,
@@ -34,11 +34,15 @@ fn listed(tree: &Listing<'_>) -> Result<Vec<LowRank>> {
     let mut all = Vec::new();
     for (name, linear) in &tree.linears {
         for adapter in linear.adapters() {
-            let [a, b] = [&adapter.a, &adapter.b]
-                .map(|factor| factor.to_tensor().with_context(|| format!("an adapter of `{name}`")));
-            let weight = dotted(name, "weight");
-            let rows = adapter.columns();
-            all.push(LowRank { weight, rows, a: a?, b: b?, scale: adapter.scale });
+            let read =
+                |factor: &Parameter| factor.to_tensor().with_context(|| format!("an adapter of `{name}`"));
+            all.push(LowRank {
+                weight: dotted(name, "weight"),
+                rows: adapter.columns(),
+                a: read(&adapter.a)?,
+                b: read(&adapter.b)?,
+                scale: adapter.scale,
+            });
         }
     }
     Ok(all)
@@ -69,7 +73,9 @@ impl Source for Merged {
             let b = b.to_vec::<f64>()?;
             for (sums, b) in sums[rows.start * inputs..].chunks_exact_mut(inputs).zip(b.chunks_exact(rank)) {
                 for (a, b) in a.chunks_exact(inputs).zip(b) {
-                    sums.iter_mut().zip(a).for_each(|(sum, a)| *sum += scale * b * a);
+                    for (sum, a) in sums.iter_mut().zip(a) {
+                        *sum += scale * b * a;
+                    }
                 }
             }
         }
@@ -81,13 +87,13 @@ impl Source for Merged {
     }
 }
 
-/// `stored` is the tree's own state dict.
+/// The tree's state dict `stored`, without its adapters and with each of them added into its weight.
 pub(crate) fn merge(tree: &Listing<'_>, stored: StateDict) -> Result<StateDict> {
     let all = listed(tree)?;
     let mut merged = StateDict::new();
     let adapted: HashSet<&str> = all.iter().map(|adapter| &*adapter.weight).collect();
-    for entry in tree.persistent().filter(|entry| entry.slot.usage() != Usage::Adapter) {
-        let weight = stored.source(&entry.name).context("a slot is not in the state dict")?;
+    for entry in tree.persistent().filter(|entry| entry.parameter.usage() != Usage::Adapter) {
+        let weight = stored.source(&entry.name).context("a parameter is not in the state dict")?;
         let names = if entry.names().any(|name| adapted.contains(name)) { usize::MAX } else { 1 };
         for name in entry.names().take(names) {
             let adapters: Vec<_> = all.iter().filter(|adapter| adapter.weight == name).cloned().collect();

@@ -1,4 +1,6 @@
-//! Low-rank adapters (LoRA): their settings, and giving them to a tree.
+//! Low-rank adapters (LoRA): their settings, and adding them to a module tree.
+//!
+//! See Hu et al., 2021, "LoRA: Low-Rank Adaptation of Large Language Models" (arXiv:2106.09685).
 
 mod adapter;
 mod merge;
@@ -14,7 +16,7 @@ pub use merge::{LowRank, low_ranks};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::pattern::{dotted, ends};
+use crate::pattern::{dotted, matches_suffix};
 use crate::{Linear, Listing, limits};
 
 /// The settings of low-rank adapters. Each adds `alpha / rank * dropout(input) * a^T * b^T` to its layer's output.
@@ -24,11 +26,12 @@ use crate::{Linear, Listing, limits};
 pub struct LoraConfig {
     /// The width between an adapter's two factors.
     pub rank: usize,
-    /// Over the rank, what an adapter's output is multiplied by.
+    /// An adapter's output is multiplied by `alpha / rank`.
     pub alpha: f64,
     /// The dropout on an adapter's input.
     pub dropout: f64,
-    /// The linear layers, or named slices of them, that get one: dotted names or their ends, where `*` is any text.
+    /// The linear layers, or named slices of them, that get an adapter: dotted names or their last parts,
+    /// where `*` is any text.
     pub targets: Vec<String>,
     /// The name of the model that is adapted, for PEFT. Training takes it from `--init`.
     pub base: Option<String>,
@@ -38,7 +41,7 @@ pub struct LoraConfig {
 }
 
 impl LoraConfig {
-    /// On every projection of attention and of MLPs, with `alpha` at 16.
+    /// Adapters of this rank on every projection of attention and of MLPs, with `alpha` at 16.
     pub fn new(rank: usize) -> Self {
         Self {
             rank,
@@ -50,12 +53,12 @@ impl LoraConfig {
         }
     }
 
-    /// Adapts these in place of the default.
+    /// Sets `targets`.
     pub fn with_targets(self, targets: &[&str]) -> Self {
         Self { targets: targets.iter().map(|&target| target.into()).collect(), ..self }
     }
 
-    /// For a gradient check, whose blocks have other numbers.
+    /// A small version for a gradient check. It targets every layer, as the check's model numbers its blocks anew.
     pub(crate) fn shrunk(&self) -> Self {
         Self { rank: 2, alpha: 2.0 * self.alpha / self.rank as f64, ..self.clone() }.with_targets(&["*"])
     }
@@ -67,33 +70,35 @@ impl Default for LoraConfig {
     }
 }
 
-/// Some of a Linear's outputs, which can have an adapter. It is set through a listing, which only lends the layer.
+/// A named range of a `Linear`'s outputs, which can have an adapter. The adapter is in a `OnceCell` because
+/// `add_adapters` reaches the layer through a shared reference.
 #[derive(Clone)]
-pub(crate) struct Place {
+pub(crate) struct AdapterTarget {
     pub name: &'static str,
     columns: Range<usize>,
     pub adapter: OnceCell<Adapter>,
 }
 
-impl Place {
+impl AdapterTarget {
     pub fn new(name: &'static str, columns: Range<usize>) -> Self {
         Self { name, columns, adapter: OnceCell::new() }
     }
 }
 
-/// The slices that `target` matches; or with none, the whole layer if it matches that.
-fn places<'a>(target: &str, name: &str, linear: &'a Linear) -> Vec<&'a Place> {
-    let all = linear.places();
-    let matching = |place: &&Place| ends(target, &dotted(name, place.name));
-    let slices: Vec<_> = all[1..].iter().filter(matching).collect();
-    if slices.is_empty() && (ends(target, name) || matching(&&all[0])) { vec![&all[0]] } else { slices }
+/// The slices of `linear` that `pattern` matches. If it matches none but does match the layer, the whole layer.
+fn matching_targets<'a>(pattern: &str, name: &str, linear: &'a Linear) -> Vec<&'a AdapterTarget> {
+    let all = linear.targets();
+    let whole = &all[0];
+    let is_match = |target: &AdapterTarget| matches_suffix(pattern, &dotted(name, target.name));
+    let slices: Vec<_> = all[1..].iter().filter(|slice| is_match(slice)).collect();
+    if slices.is_empty() && (matches_suffix(pattern, name) || is_match(whole)) { vec![whole] } else { slices }
 }
 
 /// The last parts of the names that a target can match.
 fn known_targets(tree: &Listing<'_>) -> String {
     let mut known = Vec::new();
     for (name, linear) in &tree.linears {
-        let slices = linear.places().iter().map(|place| place.name).filter(|&name| name != "whole");
+        let slices = linear.targets().iter().map(|target| target.name).filter(|&name| name != "whole");
         for name in name.rsplit('.').take(1).chain(slices).filter(|name| !name.is_empty()) {
             if !known.contains(&name) {
                 known.push(name);
@@ -107,6 +112,7 @@ fn known_targets(tree: &Listing<'_>) -> String {
     }
 }
 
+/// Gives an adapter to each target, and freezes all else. A failure changes nothing.
 pub(crate) fn add(tree: &Listing<'_>, config: &LoraConfig) -> Result<()> {
     limits::sizes(&[("rank", config.rank)])?;
     limits::positive(&[("alpha", config.alpha)])?;
@@ -118,24 +124,26 @@ pub(crate) fn add(tree: &Listing<'_>, config: &LoraConfig) -> Result<()> {
     // Layers that share a weight share its adapters too.
     let mut made = HashMap::new();
     let mut chosen = Vec::new();
-    for target in &config.targets {
+    for pattern in &config.targets {
         let before = chosen.len();
         for (name, linear) in &tree.linears {
-            for place in places(target, name, linear) {
-                let adapter = Adapter::declare(config, linear.weight(), place.columns.clone())?;
-                chosen
-                    .push((place, made.entry((linear.weight().id(), place.name)).or_insert(adapter).clone()));
+            for target in matching_targets(pattern, name, linear) {
+                let adapter = Adapter::declare(config, linear.weight(), target.columns.clone())?;
+                let shared = made.entry((linear.weight().id(), target.name)).or_insert(adapter);
+                chosen.push((target, shared.clone()));
             }
         }
         ensure!(
             chosen.len() > before,
-            "no linear layer matches the target `{target}`{}",
+            "no linear layer matches the target `{pattern}`{}",
             known_targets(tree)
         );
     }
-    tree.parameters().for_each(|entry| entry.slot.set_frozen(true));
-    for (place, adapter) in chosen {
-        place.adapter.get_or_init(|| adapter);
+    for entry in tree.parameters() {
+        entry.parameter.set_frozen(true);
+    }
+    for (target, adapter) in chosen {
+        target.adapter.get_or_init(|| adapter);
     }
     Ok(())
 }

@@ -3,36 +3,41 @@
 use anyhow::{Context, Result, ensure};
 use mila_core::{Device, Gradient, Position, Shape, Slot, Tensor};
 use schemars::JsonSchema;
-use serde::{Deserialize, Deserializer, Serialize};
+use serde::Deserializer;
 
 use crate::json::{is_unset, typed};
+use crate::layer::add_residual;
 use crate::layers::through_run;
 use crate::pass::Pass;
-use crate::{Component, Dropout, Layer, LayerConfig, Module, Named, Planner, Site, Visitor, limits};
+use crate::{Component, Dropout, Layer, LayerConfig, Module, Named, Planner, Site, Visitor, config, limits};
 
-/// The settings of a [`Block`]. Each of its three parts can be of any registered type.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(default, deny_unknown_fields)]
-#[non_exhaustive]
+/// The settings of a [`Block`]. Each of its three parts can be of any registered type. By default they are
+/// LayerNorm, four heads of attention and a plain MLP.
+#[config(new(width))]
+#[derive(JsonSchema)]
 pub struct BlockConfig {
     /// The residual stream's width. In a model, it is the model's.
     #[serde(skip_serializing_if = "is_unset")]
     pub width: usize,
-    /// What comes before each branch.
+    /// The norm before each branch.
     #[serde(deserialize_with = "norm")]
     #[schemars(schema_with = "crate::schema::norm")]
+    #[config(default = LayerConfig::plain("layer_norm"))]
     pub norm: LayerConfig,
     /// The first branch, if any.
     #[serde(deserialize_with = "attention")]
     #[schemars(schema_with = "crate::schema::attention")]
+    #[config(default = Some(LayerConfig::plain("attention")))]
     pub attention: Option<LayerConfig>,
     /// The second branch, if any.
     #[serde(deserialize_with = "mlp")]
     #[schemars(schema_with = "crate::schema::mlp")]
+    #[config(default = Some(LayerConfig::plain("mlp")))]
     pub mlp: Option<LayerConfig>,
     /// The dropout on each branch's output. By default the model's; alone, none.
     pub dropout: Option<f64>,
     /// What each branch's output is multiplied by.
+    #[config(default = 1.0)]
     pub residual_scale: f64,
 }
 
@@ -49,12 +54,7 @@ fn mlp<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<LayerConfig>
 }
 
 impl BlockConfig {
-    /// LayerNorm, four heads of attention and a plain MLP.
-    pub fn new(width: usize) -> Self {
-        let [norm, attention, mlp] = ["layer_norm", "attention", "mlp"].map(LayerConfig::plain);
-        Self { width, norm, attention: Some(attention), mlp: Some(mlp), dropout: None, residual_scale: 1.0 }
-    }
-
+    /// The same architecture, small enough for a gradient check.
     pub(crate) fn shrunk(&self) -> Result<Self> {
         let shrunk = |branch: &Option<LayerConfig>| branch.as_ref().map(LayerConfig::shrunk).transpose();
         Ok(Self {
@@ -67,43 +67,44 @@ impl BlockConfig {
     }
 }
 
-impl Default for BlockConfig {
-    fn default() -> Self {
-        Self::new(0)
-    }
-}
-
-/// `x + attention(norm(x))`, and then `x + mlp(norm(x))`.
+/// A pre-norm transformer block: `x + attention(norm(x))`, and then `x + mlp(norm(x))`.
+///
+/// See Xiong et al., 2020, "On Layer Normalization in the Transformer Architecture" (arXiv:2002.04745).
+///
+/// # Shapes
+///
+/// - input: `[batch, sequence, width]`
+/// - output: `[batch, sequence, width]`
+///
+/// # Example
 ///
 /// ```
 /// use mila::nn::{Block, BlockConfig, LayerConfig, MoeConfig};
 /// use mila::prelude::*;
 ///
 /// let device = mila::default_device()?;
-/// let mut config = BlockConfig::new(16);
-/// config.mlp = Some(LayerConfig::new("moe", &MoeConfig::new(16, 8, 4, 2))?);
+/// let config = BlockConfig::new(16).with_mlp(LayerConfig::new("moe", &MoeConfig::new(16, 8, 4, 2))?);
 /// let block = Block::new(config, &device)?;
 /// assert_eq!(*block.parameter_spec("mlp.experts.down")?.shape, [4, 16, 8]);
 /// # Ok::<(), mila::Error>(())
 /// ```
 #[derive(Clone)]
 pub struct Block {
-    /// One or two.
+    /// The attention branch, the MLP branch, or both in that order.
     branches: Vec<Branch>,
-    /// The stream between two branches.
+    /// The residual stream between two branches. It and the other buffers have the input's shape.
     middle: Slot,
     /// The stream's gradient, when the input's must be added to.
     stream_grad: Slot,
     normed_grad: Slot,
-    /// The build's pass, if `backward` must first run `forward` again.
+    /// The build's pass, under activation checkpointing: `backward` must then first run `forward` again.
     recompute: Option<Pass>,
 }
 
 /// `x + scale * dropout(layer(norm(x)))`
 #[derive(Clone)]
 struct Branch {
-    /// Of the norm, the layer and the dropout.
-    names: [&'static str; 3],
+    names: BranchNames,
     norm: Box<dyn Layer>,
     layer: Box<dyn Layer>,
     dropout: Option<Named<Dropout>>,
@@ -113,17 +114,30 @@ struct Branch {
     apart: Slot,
 }
 
+/// The names that a branch's parts have in the block.
+#[derive(Clone, Copy)]
+struct BranchNames {
+    norm: &'static str,
+    layer: &'static str,
+    dropout: &'static str,
+}
+
 impl Branch {
+    /// Whether the layer can add the residual itself, as nothing comes between the two.
     fn is_fused(&self) -> bool {
         self.scale == 1.0 && !self.dropout.as_ref().is_some_and(|dropout| dropout.is_active())
     }
 
     fn plan(&mut self, stream: Shape, planner: &mut Planner) -> Result<()> {
-        let parts: [Option<&mut dyn Module>; 3] =
-            [Some(&mut *self.norm), Some(&mut *self.layer), self.dropout.as_mut().map(|d| d as _)];
-        for (name, part) in self.names.into_iter().zip(parts) {
-            let output = part.map_or(Ok(stream), |part| planner.child(name, part, stream))?;
+        let mut plan_part = |name: &str, part: &mut dyn Module| -> Result<()> {
+            let output = planner.child(name, part, stream)?;
             ensure!(output == stream, "`{name}` must keep the shape {stream}, but gives {output}");
+            Ok(())
+        };
+        plan_part(self.names.norm, &mut *self.norm)?;
+        plan_part(self.names.layer, &mut *self.layer)?;
+        if let Some(dropout) = &mut self.dropout {
+            plan_part(self.names.dropout, dropout)?;
         }
         self.normed = planner.saved(stream);
         self.apart = if self.is_fused() { Slot::default() } else { planner.scratch(stream) };
@@ -177,15 +191,19 @@ impl Block {
     pub(super) fn declare_at(config: &BlockConfig, site: &Site, device: &Device) -> Result<Self> {
         limits::positive(&[("residual_scale", config.residual_scale)])?;
         let parts = [
-            (["attention_norm", "attention", "attention_dropout"], &config.attention),
-            (["mlp_norm", "mlp", "mlp_dropout"], &config.mlp),
+            (
+                BranchNames { norm: "attention_norm", layer: "attention", dropout: "attention_dropout" },
+                &config.attention,
+            ),
+            (BranchNames { norm: "mlp_norm", layer: "mlp", dropout: "mlp_dropout" }, &config.mlp),
         ];
         let mut branches = Vec::new();
-        for (names, layer) in parts.into_iter().filter_map(|(names, layer)| Some((names, layer.as_ref()?))) {
+        for (names, layer) in parts {
+            let Some(layer) = layer else { continue };
             branches.push(Branch {
                 names,
                 norm: config.norm.declare(site, device).context("`norm`")?,
-                layer: layer.declare(site, device).with_context(|| format!("`{}`", names[1]))?,
+                layer: layer.declare(site, device).with_context(|| format!("`{}`", names.layer))?,
                 dropout: Dropout::if_any(config.dropout.unwrap_or(0.0), device)?.map(Named::new),
                 scale: config.residual_scale,
                 normed: Slot::default(),
@@ -211,6 +229,7 @@ impl Component for Block {
     }
 }
 
+// Not derived, as the parts of its branches are its own children.
 impl Module for Block {
     fn kind(&self) -> &'static str {
         "block"
@@ -218,9 +237,9 @@ impl Module for Block {
 
     fn visit<'a>(&'a self, visitor: &mut Visitor<'a>) {
         for branch in &self.branches {
-            visitor.child(branch.names[0], &*branch.norm);
-            visitor.child(branch.names[1], &*branch.layer);
-            visitor.optional_child(branch.names[2], &branch.dropout);
+            visitor.child(branch.names.norm, &*branch.norm);
+            visitor.child(branch.names.layer, &*branch.layer);
+            visitor.optional_child(branch.names.dropout, &branch.dropout);
         }
     }
 
@@ -229,7 +248,9 @@ impl Module for Block {
         if planner.recompute {
             planner.workspace.save_for_one_call();
         }
-        self.branches.iter_mut().try_for_each(|branch| branch.plan(input, planner))?;
+        for branch in &mut self.branches {
+            branch.plan(input, planner)?;
+        }
         self.middle = if self.branches.len() > 1 { planner.saved(input) } else { Slot::default() };
         self.stream_grad = planner.backward_scratch(input);
         self.normed_grad = planner.backward_scratch(input);
@@ -254,12 +275,12 @@ impl Layer for Block {
         } else {
             self.branches[0].run(input, output, position)?;
         }
-        residual.map_or(Ok(()), |residual| output.add_scaled(residual, 1.0))
+        add_residual(output, residual)
     }
 
     fn backward(&mut self, input: &Tensor, output_grad: &Tensor, input_grad: Gradient<'_>) -> Result<()> {
         if let Some(pass) = self.recompute.as_ref().map(Pass::share) {
-            // The output is not wanted, and this slot is free until the branches' backward passes.
+            // The output is not wanted, and this buffer is free until the branches' backward passes.
             let mut output = self.normed_grad.fresh(input.shape())?;
             pass.repeat(|| self.forward(input, &mut output))?;
         }
@@ -273,6 +294,9 @@ impl Layer for Block {
             second.backward(&self.middle.kept()?, stream_grad, &mut normed_grad)?;
         }
         self.branches[0].backward(input, stream_grad, &mut normed_grad)?;
-        own.map_or(Ok(()), |own| input_grad.add_scaled(&own, 1.0))
+        if let Some(own) = own {
+            input_grad.add_scaled(&own, 1.0)?;
+        }
+        Ok(())
     }
 }

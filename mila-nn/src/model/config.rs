@@ -1,6 +1,6 @@
 //! The `model` section of a config.
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use schemars::JsonSchema;
 use serde::de::Error;
 use serde::{Deserialize, Deserializer, Serialize};
@@ -29,21 +29,21 @@ pub struct ModelConfig {
     pub bias: bool,
     /// The dropout on the embeddings and, unless a block says otherwise, on each branch's output.
     pub dropout: f64,
-    /// What turns ids into vectors.
+    /// The layer that turns token ids into vectors.
     #[serde(deserialize_with = "embedding")]
     #[schemars(schema_with = "crate::schema::embedding")]
     pub embedding: LayerConfig,
-    /// What those vectors are multiplied by.
+    /// What the embeddings are multiplied by.
     pub embedding_scale: f64,
-    /// Every block, but for the overrides. The final norm is of the same kind as its norm.
+    /// The settings of every block, but for the overrides. The final norm is of the same kind as its norm.
     pub block: BlockConfig,
     /// Changes to some of the blocks, applied in order.
     pub overrides: Vec<BlockOverride>,
-    /// What turns vectors into logits.
+    /// The output layer, which turns hidden states into logits.
     pub head: HeadConfig,
-    /// How matrices start, unless they say otherwise.
+    /// How matrices are initialised, unless they say otherwise.
     pub init: ModelInit,
-    /// In which formats it multiplies, and holds its weights.
+    /// The number formats of its matmuls and its weights.
     #[serde(skip_serializing_if = "QuantizationProfile::is_empty")]
     pub quantization: QuantizationProfile,
     /// Low-rank adapters, which are then all that trains. In JSON, `true` takes the defaults.
@@ -88,7 +88,7 @@ pub struct HeadConfig {
     pub scale: f64,
     /// A bound on the logits: each `z`, once scaled, becomes `soft_cap * tanh(z / soft_cap)`.
     pub soft_cap: Option<f64>,
-    /// How an untied weight starts.
+    /// How an untied weight is initialised.
     pub init: Option<Init>,
 }
 
@@ -98,7 +98,7 @@ impl Default for HeadConfig {
     }
 }
 
-/// How a model's matrices start: normal, around zero.
+/// How a model's matrices are initialised: normal, around zero.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
@@ -121,7 +121,7 @@ impl Default for ModelInit {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct BlockOverride {
-    /// Which blocks.
+    /// The blocks to change.
     pub layers: BlockChoice,
 
     #[serde(flatten)]
@@ -143,13 +143,13 @@ impl BlockOverride {
 #[serde(untagged)]
 #[non_exhaustive]
 pub enum BlockChoice {
-    /// These.
+    /// The blocks with these numbers.
     List(Vec<usize>),
-    /// `from`, `from + every`, and so on.
+    /// The blocks `from`, `from + every`, and so on.
     Every {
-        /// The step.
+        /// The distance between chosen blocks.
         every: usize,
-        /// The first. In JSON the default is `every - 1`, so that "every second" starts with the second.
+        /// The first block. In JSON the default is `every - 1`, so that "every second" starts with the second.
         from: usize,
     },
 }
@@ -202,12 +202,9 @@ impl ModelConfig {
             let key = format!("model.overrides[{index}]");
             match &change.layers {
                 BlockChoice::List(list) => {
-                    let beyond = list.iter().find(|&&layer| layer >= layers);
-                    beyond.map_or(Ok(()), |layer| {
-                        Err(anyhow::anyhow!(
-                            "`{key}.layers`: there is no layer {layer}; the {layers} layers count from 0"
-                        ))
-                    })?;
+                    if let Some(layer) = list.iter().find(|&&layer| layer >= layers) {
+                        bail!("`{key}.layers`: there is no layer {layer}; the {layers} layers count from 0");
+                    }
                 }
                 BlockChoice::Every { every, .. } => {
                     limits::sizes(&[(&format!("{key}.layers.every"), *every)])?
@@ -222,10 +219,10 @@ impl ModelConfig {
                 // It changes nothing, but a misspelt key must still be found.
                 apply(&self.block)?;
             }
-            for (_, block) in
-                blocks.iter_mut().enumerate().filter(|(layer, _)| change.layers.contains(*layer))
-            {
-                *block = apply(block)?;
+            for (layer, block) in blocks.iter_mut().enumerate() {
+                if change.layers.contains(layer) {
+                    *block = apply(block)?;
+                }
             }
         }
         ensure!(
@@ -244,6 +241,7 @@ impl ModelConfig {
         Ok(in_blocks.chain([&self.embedding]).any(|layer| crate::registry::is_custom(layer.kind())))
     }
 
+    /// Checks the model-wide numbers, and gives what the model's components inherit.
     pub(crate) fn site(&self) -> Result<Site> {
         let Self { vocab, context, width, bias, .. } = *self;
         limits::sizes(&[("vocab", vocab), ("context", context), ("width", width)])?;
@@ -257,10 +255,10 @@ impl ModelConfig {
             );
         }
         let depth = if self.init.scale_residual { (2.0 * self.layers.max(1) as f64).sqrt() } else { 1.0 };
-        let [init, output_init] =
-            [self.init.std, self.init.std / depth].map(|std| Some(Init::Normal { std }));
-        let output_init = if self.init.zero_outputs { Some(Init::ZEROS) } else { output_init };
-        Ok(Site { width, vocab, context, bias: Some(bias), init, output_init })
+        let init = Init::Normal { std: self.init.std };
+        let output_init =
+            if self.init.zero_outputs { Init::ZEROS } else { Init::Normal { std: self.init.std / depth } };
+        Ok(Site { width, vocab, context, bias: Some(bias), init: Some(init), output_init: Some(output_init) })
     }
 
     /// The same architecture at a size that a gradient check can cover: one block of each kind, and at least two.
@@ -284,7 +282,7 @@ impl ModelConfig {
             embedding: self.embedding.shrunk()?,
             block: self.block.shrunk()?,
             overrides: kinds.iter().enumerate().map(whole).collect::<Result<_>>()?,
-            // Rounding has no slope for differences to find.
+            // Rounding is flat almost everywhere, so finite differences would not find its straight-through gradient.
             quantization: QuantizationProfile::default(),
             lora: self.lora.as_ref().map(LoraConfig::shrunk),
             ..self.clone()

@@ -124,7 +124,7 @@ impl Model {
         let embedded = self.buffers.embedded.kept()?;
         let mut other = self.buffers.spare.fresh(grad.shape())?;
         self.norm.backward(&self.buffers.last_block.kept()?, &grad, Gradient::Overwrite(&mut other))?;
-        self.blocks.backward_with([&embedded, &other], Gradient::Overwrite(&mut grad), |blocks, grad| {
+        self.blocks.backward_with(&embedded, &other, Gradient::Overwrite(&mut grad), |blocks, grad| {
             blocks.backward_each(&embedded, &other, grad, blocks_left)
         })?;
         if !self.embedding_learns {

@@ -155,7 +155,7 @@ impl Scoring {
         let lora = HeadAdapter { input: &low_rank, weight: &lora_b.dense()?, grads: lora_grads };
         self.op.ready(features)?.0.run(features, &weight, targets, output, grads, Some(lora))?;
         if let Some((low_rank_grad, backward)) = low_rank_grad.zip(backward) {
-            adapter.narrow_back(features, low_rank_grad, backward.features_grad)?;
+            adapter.narrow_backward(features, low_rank_grad, backward.features_grad)?;
         }
         Ok(())
     }

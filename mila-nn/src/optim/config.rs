@@ -12,7 +12,7 @@ use crate::limits;
 #[serde(tag = "type", rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum OptimizerConfig {
-    /// Adam with decoupled weight decay.
+    /// Adam with decoupled weight decay (Loshchilov and Hutter, 2017, arXiv:1711.05101).
     AdamW(AdamWConfig),
     /// Orthogonalised momentum for the hidden matrices, and AdamW for the rest.
     Muon(MuonConfig),
@@ -31,7 +31,7 @@ pub struct AdamWConfig {
     pub betas: [f64; 2],
     /// Added to the denominator.
     pub epsilon: f64,
-    /// For tensors of two or more dimensions; gains and biases have none, unless a group says so.
+    /// The weight decay of tensors of two or more dimensions; gains and biases have none, unless a group says so.
     pub weight_decay: f64,
     /// Other settings for some parameters.
     pub groups: Vec<ParameterGroup>,
@@ -50,11 +50,11 @@ impl Default for AdamWConfig {
 pub struct MuonConfig {
     /// The peak learning rate of the hidden matrices.
     pub lr: f64,
-    /// The share of their moment that is kept.
+    /// The momentum of the hidden matrices: the share of their moment that each step keeps.
     pub momentum: f64,
     /// The Newton-Schulz iterations that make each update nearly orthogonal.
     pub iterations: usize,
-    /// Decoupled, for tensors of two or more dimensions under either rule.
+    /// The decoupled weight decay of tensors of two or more dimensions under either rule.
     pub weight_decay: f64,
     /// The peak learning rate of the other parameters. The schedule scales it as it does `lr`.
     pub adamw_lr: f64,
@@ -93,7 +93,7 @@ pub struct SgdConfig {
     pub lr: f64,
     /// The share of the last update that is kept.
     pub momentum: f64,
-    /// For tensors of two or more dimensions, added to the gradient.
+    /// The weight decay of tensors of two or more dimensions, added to the gradient.
     pub weight_decay: f64,
     /// Other settings for some parameters.
     pub groups: Vec<ParameterGroup>,
@@ -113,9 +113,9 @@ pub struct ParameterGroup {
     /// A dotted name, in which `*` is any text. In JSON the key is `match`.
     #[serde(rename = "match")]
     pub pattern: String,
-    /// Their peak learning rate. The schedule scales it as it does the optimizer's.
+    /// The group's peak learning rate. The schedule scales it as it does the optimizer's.
     pub lr: Option<f64>,
-    /// Their weight decay.
+    /// The group's weight decay.
     pub weight_decay: Option<f64>,
 }
 
@@ -124,6 +124,13 @@ impl ParameterGroup {
     pub fn new(pattern: &str) -> Self {
         Self { pattern: pattern.into(), lr: None, weight_decay: None }
     }
+}
+
+/// The settings that every optimizer has.
+pub(super) struct Common<'a> {
+    pub lr: f64,
+    pub weight_decay: f64,
+    pub groups: &'a [ParameterGroup],
 }
 
 impl Default for OptimizerConfig {
@@ -150,25 +157,25 @@ impl OptimizerConfig {
 
     /// The peak learning rate.
     pub fn lr(&self) -> f64 {
-        self.common().0
+        self.common().lr
     }
 
-    /// The rate, the decay and the groups.
-    pub(super) fn common(&self) -> (f64, f64, &[ParameterGroup]) {
+    pub(super) fn common(&self) -> Common<'_> {
         let (Self::AdamW(AdamWConfig { lr, weight_decay, groups, .. })
         | Self::Muon(MuonConfig { lr, weight_decay, groups, .. })
         | Self::Sgd(SgdConfig { lr, weight_decay, groups, .. })) = self;
-        (*lr, *weight_decay, groups)
+        Common { lr: *lr, weight_decay: *weight_decay, groups }
     }
 
     /// Refuses numbers that are out of range.
     pub fn check(&self) -> Result<()> {
-        self.rule().map(drop)
+        self.rule()?;
+        Ok(())
     }
 
     /// Checks every number, and gives the rule of the parameters that are not Muon's.
     pub(super) fn rule(&self) -> Result<Rule> {
-        let (lr, weight_decay, groups) = self.common();
+        let Common { lr, weight_decay, groups } = self.common();
         limits::non_negative(&[("lr", lr), ("weight_decay", weight_decay)])?;
         for group in groups {
             limits::non_negative(&[
@@ -185,10 +192,12 @@ impl OptimizerConfig {
             Self::AdamW(AdamWConfig { betas, epsilon, .. })
             | Self::Muon(MuonConfig { betas, epsilon, .. }) => {
                 limits::fractions(&betas.map(|beta| ("betas", beta)))?;
-                limits::positive(&[("epsilon", epsilon)]).map(|()| Rule::AdamW { betas, epsilon })
+                limits::positive(&[("epsilon", epsilon)])?;
+                Ok(Rule::AdamW { betas, epsilon })
             }
             Self::Sgd(SgdConfig { momentum, .. }) => {
-                limits::fractions(&[("momentum", momentum)]).map(|()| Rule::Sgd { momentum })
+                limits::fractions(&[("momentum", momentum)])?;
+                Ok(Rule::Sgd { momentum })
             }
         }
     }

@@ -4,15 +4,17 @@ use anyhow::{Result, ensure};
 use mila_core::ops::{Matrices, MuonRule, OptimizerSpec, Rule};
 
 use super::OptimizerConfig;
+use super::config::Common;
 use crate::pattern::{matches, suggestion};
 use crate::{Listing, Module, Parameter};
 
+/// A parameter that the optimizer updates, with its own settings.
 pub(super) struct Member {
     pub name: String,
     pub parameter: Parameter,
     pub lr: f64,
     pub weight_decay: f64,
-    /// How many it has.
+    /// The number of state tensors that it has: 2 under AdamW, 1 under Muon or SGD with momentum, else 0.
     pub moments: usize,
 }
 
@@ -41,7 +43,7 @@ fn tables(root: &dyn Module, tree: &Listing<'_>) -> Vec<String> {
 /// Each parameter that is not frozen, once, and the spec of the operation that updates them. There is at least one.
 pub(super) fn list(config: &OptimizerConfig, module: &dyn Module) -> Result<(Vec<Member>, OptimizerSpec)> {
     let rule = config.rule()?;
-    let (lr, weight_decay, groups) = config.common();
+    let Common { lr, weight_decay, groups } = config.common();
     let tree = Listing::of(module);
     let muon = if let OptimizerConfig::Muon(muon) = config { Some(muon) } else { None };
     let names = || tree.parameters().flat_map(|entry| entry.names());
@@ -62,7 +64,7 @@ pub(super) fn list(config: &OptimizerConfig, module: &dyn Module) -> Result<(Vec
     let mut tensors = Vec::new();
     let mut sizes = Vec::new();
     for entry in tree.trainable() {
-        let shape = entry.slot.spec().shape;
+        let shape = entry.parameter.spec().shape;
         let is_named = |pattern: &String| entry.names().any(|name| matches(pattern, name));
         let matrices = match *shape {
             [ref stack @ .., rows, cols]
@@ -77,7 +79,7 @@ pub(super) fn list(config: &OptimizerConfig, module: &dyn Module) -> Result<(Vec
         let own = || groups.iter().rev().filter(|group| is_named(&group.pattern));
         members.push(Member {
             name: entry.name.clone(),
-            parameter: entry.slot.clone(),
+            parameter: entry.parameter.clone(),
             lr: own().find_map(|group| group.lr).unwrap_or(lr),
             weight_decay: own().find_map(|group| group.weight_decay).unwrap_or(weight_decay),
             moments: match rule {

@@ -25,7 +25,8 @@ use crate::{GradGuard, Lent, Module, StateDict, limits};
 /// let mut optimizer = Optimizer::new(&OptimizerConfig::sgd(0.5), &linear)?;
 ///
 /// let mut y = linear.build([1, 1])?.new_output()?;
-/// let (x, mut x_grad) = (Tensor::from_slice(&[2f32], [1, 1], &device)?, y.clone());
+/// let x = Tensor::from_slice(&[2f32], [1, 1], &device)?;
+/// let mut x_grad = x.clone();
 /// linear.forward(&x, &mut y)?;
 /// linear.backward(&x, &y, Gradient::Overwrite(&mut x_grad))?; // of the loss y^2 / 2
 /// optimizer.step()?;
@@ -36,11 +37,12 @@ use crate::{GradGuard, Lent, Module, StateDict, limits};
 /// ```
 pub struct Optimizer {
     members: Vec<Member>,
-    /// Those of each member.
+    /// The state tensors of each member, in its parameter's shape.
     moments: Vec<Vec<Tensor>>,
     op: Op<OptimizerSpec>,
     clip: f64,
     steps: u64,
+    /// f64 `[1]`: the gradient norm of the last step.
     norm: Tensor,
 }
 
@@ -68,7 +70,7 @@ impl Optimizer {
         Ok(Self { members, moments, op, clip: 0.0, steps: 0, norm })
     }
 
-    /// The bytes of state and scratch that it would take for `module` in f32, whose slots may be unbound.
+    /// The bytes of state and scratch that it would take for `module` in f32, whose parameters may be unbound.
     pub fn estimate(config: &OptimizerConfig, module: &dyn Module) -> Result<usize> {
         let (members, spec) = members::list(config, module)?;
         let each =
@@ -80,7 +82,8 @@ impl Optimizer {
 
     /// Scales the gradients down together whenever their norm is above `clip`. 0 turns that off.
     pub fn with_clip(self, clip: f64) -> Result<Self> {
-        limits::non_negative(&[("clip", clip)]).map(|()| Self { clip, ..self })
+        limits::non_negative(&[("clip", clip)])?;
+        Ok(Self { clip, ..self })
     }
 
     /// One update at the configured rates.
@@ -101,7 +104,8 @@ impl Optimizer {
     /// The norm of all gradients at the last step, before clipping. It waits for the device.
     pub fn grad_norm(&self) -> Result<f64> {
         let mut norm = [0.0];
-        self.norm.read(&mut norm).map(|()| norm[0])
+        self.norm.read(&mut norm)?;
+        Ok(norm[0])
     }
 
     /// A snapshot of `steps` and of the moments, as `NAME.moment1` and `NAME.moment2`.
@@ -109,15 +113,14 @@ impl Optimizer {
         let mut dict = StateDict::new();
         dict.insert("steps", Tensor::from_slice(&[self.steps as f64], [1], self.norm.device())?);
         for (member, moments) in self.members.iter().zip(&self.moments) {
-            moments
-                .iter()
-                .enumerate()
-                .for_each(|(index, moment)| dict.insert(member.moment_name(index), moment.clone()));
+            for (index, moment) in moments.iter().enumerate() {
+                dict.insert(member.moment_name(index), moment.clone());
+            }
         }
         Ok(dict)
     }
 
-    /// Takes up the state that [`state_dict`](Self::state_dict) gave. A failure changes nothing.
+    /// Restores the state that [`state_dict`](Self::state_dict) gave. A failure changes nothing.
     pub fn load_state_dict(&mut self, dict: &StateDict) -> Result<()> {
         let mut loaded = self.moments.clone();
         for (member, moments) in self.members.iter().zip(&mut loaded) {

@@ -19,7 +19,7 @@ pub enum ScheduleKind {
     Cosine,
     /// It falls in a line to the final rate.
     Linear,
-    /// It stays at the peak, and falls in a line over the last part of the run.
+    /// It stays at the peak, and falls in a line over the last part of the run: warmup-stable-decay (WSD).
     FlatThenDecay,
 }
 

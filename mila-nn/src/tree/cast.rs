@@ -43,7 +43,7 @@ impl CastTarget {
         }
         let mut staged = Vec::new();
         for entry in &tree.entries {
-            let mut value = entry.slot.stage();
+            let mut value = entry.parameter.stage();
             // Integer buffers keep their type.
             let dtype = self.dtype.filter(|_| value.spec.dtype.is_float()).unwrap_or(value.spec.dtype);
             let keeps_kind = dtype.is_float() == value.spec.dtype.is_float();
@@ -51,7 +51,7 @@ impl CastTarget {
             // Adapters are small, and their changes smaller than 16 bits can hold.
             let dtype = if value.usage == Usage::Adapter && dtype.bytes() < 4 { DType::F32 } else { dtype };
             if let Some(integers) =
-                value.integers().filter(|_| dtype != value.spec.dtype && entry.slot.is_bound())
+                value.integers().filter(|_| dtype != value.spec.dtype && entry.parameter.is_bound())
             {
                 bail!(
                     "`{}` is quantized to int{}, so it can't become {dtype}; clear the profile first",
@@ -62,17 +62,17 @@ impl CastTarget {
             let spec =
                 ParameterSpec { dtype, device: device.unwrap_or(&value.spec.device).clone(), ..value.spec };
             if spec != value.spec {
-                let grad = entry.slot.grad().map(|grad| grad.to(&spec.device, dtype)).transpose();
+                let grad = entry.parameter.grad().map(|grad| grad.to(&spec.device, dtype)).transpose();
                 let grad = value
                     .convert(spec)
                     .and(grad)
                     .with_context(|| format!("can't convert `{}`", entry.name))?;
-                staged.push((entry.slot, value, grad));
+                staged.push((entry.parameter, value, grad));
             }
         }
-        for (slot, value, grad) in staged {
-            slot.commit(value);
-            slot.set_grad(grad);
+        for (parameter, value, grad) in staged {
+            parameter.commit(value);
+            parameter.set_grad(grad);
         }
         Ok(())
     }

@@ -14,7 +14,7 @@ use crate::pattern::suggestion;
 pub struct ModuleList<M = Box<dyn Layer>>(Vec<M>);
 
 impl<M> ModuleList<M> {
-    /// An empty one.
+    /// An empty list.
     pub fn new() -> Self {
         Self(Vec::new())
     }
@@ -52,7 +52,9 @@ impl<M: Module> Module for ModuleList<M> {
     }
 
     fn visit<'a>(&'a self, visitor: &mut Visitor<'a>) {
-        self.0.iter().enumerate().for_each(|(index, module)| visitor.child(&index.to_string(), module));
+        for (index, module) in self.0.iter().enumerate() {
+            visitor.child(&index.to_string(), module);
+        }
     }
 }
 
@@ -61,7 +63,7 @@ impl<M: Module> Module for ModuleList<M> {
 pub struct ModuleDict<M = Box<dyn Layer>>(IndexMap<String, M>);
 
 impl<M> ModuleDict<M> {
-    /// An empty one.
+    /// An empty dictionary.
     pub fn new() -> Self {
         Self(IndexMap::new())
     }
@@ -120,6 +122,8 @@ impl<M: Module> Module for ModuleDict<M> {
     }
 
     fn visit<'a>(&'a self, visitor: &mut Visitor<'a>) {
-        self.iter().for_each(|(name, module)| visitor.child(name, module));
+        for (name, module) in self.iter() {
+            visitor.child(name, module);
+        }
     }
 }

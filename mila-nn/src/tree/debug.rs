@@ -9,7 +9,7 @@ fn describe(kind: &str, visitor: &Visitor<'_>, f: &mut Formatter<'_>) -> fmt::Re
     let mut fields = f.debug_struct(kind);
     for (name, member) in &visitor.members {
         match member {
-            Member::Slot(slot, _) => fields.field(name, slot),
+            Member::Tensor(parameter, _) => fields.field(name, parameter),
             Member::Child(child) => fields.field(name, child),
         };
     }

@@ -8,7 +8,7 @@ use mila_core::{Element, OperationInfo};
 use super::module::Entry;
 use super::{
     CastTarget, InitSpec, Listing, LoadOptions, Module, Parameter, ParameterSpec, QuantizationProfile, Role,
-    Source, StateDict, room, slices,
+    Source, StateDict, memory, slices,
 };
 use crate::pattern::{covers, suggestion};
 use crate::{Build, LoraConfig, Plan, lora};
@@ -23,50 +23,61 @@ pub enum Depth {
     All,
 }
 
-fn slots(module: &(impl Module + ?Sized), depth: Depth, parameters: bool) -> Vec<(String, Parameter)> {
-    let entries =
-        Listing::down_to(module, if depth == Depth::Own { 0 } else { usize::MAX }).entries.into_iter();
-    entries
-        .filter(|entry| (entry.role == Role::Parameter) == parameters)
-        .map(|entry| (entry.name, entry.slot.clone()))
-        .collect()
+fn is_parameter(entry: &Entry<'_>) -> bool {
+    entry.role == Role::Parameter
 }
 
-fn find(module: &(impl Module + ?Sized), name: &str, parameter: bool) -> Result<Parameter> {
+/// The parameters or buffers for which `wanted` holds, under their first names.
+fn list(
+    module: &(impl Module + ?Sized),
+    depth: Depth,
+    wanted: fn(&Entry<'_>) -> bool,
+) -> Vec<(String, Parameter)> {
+    let tree = Listing::down_to(module, if depth == Depth::Own { 0 } else { usize::MAX });
+    tree.entries.into_iter().filter(wanted).map(|entry| (entry.name, entry.parameter.clone())).collect()
+}
+
+fn find(module: &(impl Module + ?Sized), name: &str, wants_parameter: bool) -> Result<Parameter> {
     let tree = Listing::of(module);
-    let kin = || tree.entries.iter().filter(|entry| (entry.role == Role::Parameter) == parameter);
-    let found = kin().find(|entry| entry.names().any(|known| known == name)).map(|entry| entry.slot.clone());
-    let role = if parameter { "parameter" } else { "buffer" };
-    found.with_context(|| {
-        format!("no {role} is named `{name}`{}", suggestion(name, kin().map(|entry| &*entry.name)))
+    let candidates = || tree.entries.iter().filter(|entry| is_parameter(entry) == wants_parameter);
+    let found = candidates().find(|entry| entry.names().any(|known| known == name));
+    let role = if wants_parameter { "parameter" } else { "buffer" };
+    found.map(|entry| entry.parameter.clone()).with_context(|| {
+        format!("no {role} is named `{name}`{}", suggestion(name, candidates().map(|entry| &*entry.name)))
     })
 }
 
-/// Runs `action` on each slot, naming the one that fails.
-fn each_slot<T>(tree: &Listing<'_>, action: impl Fn(&Parameter) -> Result<T>) -> Result<()> {
-    tree.entries
-        .iter()
-        .try_for_each(|entry| action(entry.slot).map(drop).with_context(|| format!("`{}`", entry.name)))
+/// Runs `action` on each parameter and buffer, naming the one that fails.
+fn for_each_tensor<T>(tree: &Listing<'_>, action: impl Fn(&Parameter) -> Result<T>) -> Result<()> {
+    for entry in &tree.entries {
+        action(entry.parameter).with_context(|| format!("`{}`", entry.name))?;
+    }
+    Ok(())
 }
 
-/// The persistent slots, each as `source` gives it.
+/// The parameters and the persistent buffers, each as `source` gives it.
 fn snapshot(tree: &Listing<'_>, source: impl Fn(&Parameter) -> Result<Arc<dyn Source>>) -> Result<StateDict> {
     let mut dict = StateDict::new();
     for entry in tree.persistent() {
-        dict.insert_source(&entry.name, source(entry.slot).with_context(|| format!("`{}`", entry.name))?);
+        dict.insert_source(
+            &entry.name,
+            source(entry.parameter).with_context(|| format!("`{}`", entry.name))?,
+        );
     }
     Ok(dict)
 }
 
 fn elements<'a>(entries: impl Iterator<Item = &'a Entry<'a>>) -> usize {
-    entries.fold(0, |sum, entry| sum.saturating_add(entry.slot.spec().shape.elements()))
+    entries.fold(0, |sum, entry| sum.saturating_add(entry.parameter.spec().shape.elements()))
 }
 
 fn set_frozen(tree: &Listing<'_>, pattern: &str, frozen: bool) -> Result<()> {
     let chosen = || tree.parameters().filter(|entry| entry.names().any(|name| covers(pattern, name)));
     let names = tree.parameters().flat_map(|entry| entry.names());
     ensure!(chosen().next().is_some(), "no parameter matches `{pattern}`{}", suggestion(pattern, names));
-    chosen().for_each(|entry| entry.slot.set_frozen(frozen));
+    for entry in chosen() {
+        entry.parameter.set_frozen(frozen);
+    }
     Ok(())
 }
 
@@ -95,7 +106,7 @@ fn set_frozen(tree: &Listing<'_>, pattern: &str, frozen: bool) -> Result<()> {
 /// ```
 pub trait ModuleExt: Module {
     /// The cold phase: prepares for inputs up to a shape, for training unless the [`Build`] says otherwise.
-    /// Every slot must be bound. Building again is allowed, and gradients outlast it.
+    /// Every parameter and buffer must be bound. Building again is allowed, and gradients outlast it.
     fn build(&mut self, build: impl Into<Build>) -> Result<Plan> {
         build.into().run(self, true)
     }
@@ -110,14 +121,14 @@ pub trait ModuleExt: Module {
         Listing::of(self).operations.into_iter().map(|(name, info)| (name, info.clone())).collect()
     }
 
-    /// The parameters.
+    /// The parameters, under their dotted names.
     fn named_parameters(&self, depth: Depth) -> Vec<(String, Parameter)> {
-        slots(self, depth, true)
+        list(self, depth, is_parameter)
     }
 
     /// The buffers, persistent or not.
     fn named_buffers(&self, depth: Depth) -> Vec<(String, Parameter)> {
-        slots(self, depth, false)
+        list(self, depth, |entry| !is_parameter(entry))
     }
 
     /// The children. A clone of an earlier one, which shares all its tensors, is that child again.
@@ -142,12 +153,12 @@ pub trait ModuleExt: Module {
         Ok(self.get_parameter(name)?.spec())
     }
 
-    /// The elements of all parameters.
+    /// The number of elements in all parameters.
     fn parameter_count(&self) -> usize {
         elements(Listing::of(self).parameters())
     }
 
-    /// The elements of the parameters that are not frozen.
+    /// The number of elements in the parameters that are not frozen.
     fn trainable_count(&self) -> usize {
         elements(Listing::of(self).trainable())
     }
@@ -189,30 +200,31 @@ pub trait ModuleExt: Module {
 
     /// The memory that parameters and buffers take now.
     fn resident_bytes(&self) -> usize {
-        Listing::of(self).entries.iter().map(|entry| entry.slot.resident_bytes()).sum()
+        Listing::of(self).entries.iter().map(|entry| entry.parameter.resident_bytes()).sum()
     }
 
-    /// Frees a parameter's value and gradient. The slot stays in its place, unbound.
+    /// Frees a parameter's value and gradient. It stays in the tree, unbound.
     fn release_parameter(&self, name: &str) -> Result<()> {
-        self.get_parameter(name).map(|slot| slot.release())
+        self.get_parameter(name)?.release();
+        Ok(())
     }
 
-    /// Frees a buffer's value. The slot stays in its place, unbound.
+    /// Frees a buffer's value. It stays in the tree, unbound.
     fn release_buffer(&self, name: &str) -> Result<()> {
-        self.get_buffer(name).map(|slot| slot.release())
+        self.get_buffer(name)?.release();
+        Ok(())
     }
 
-    /// Fills the unbound slots. A bad spec names the slot and changes nothing.
+    /// Fills the unbound parameters and buffers. A bad spec names the one at fault, and changes nothing.
     fn init_weights(&self, spec: &InitSpec) -> Result<()> {
         spec.apply(&Listing::of(self))
     }
 
     /// Sets every gradient to zero. An optimizer's step does so by itself.
     fn clear_gradients(&self) -> Result<()> {
-        each_slot(
-            &Listing::of(self),
-            |slot| if slot.grad().is_some() { slot.grad_mut()?.clear() } else { Ok(()) },
-        )
+        for_each_tensor(&Listing::of(self), |parameter| {
+            if parameter.grad().is_some() { parameter.grad_mut()?.clear() } else { Ok(()) }
+        })
     }
 
     /// A snapshot of the parameters and the persistent buffers.
@@ -221,9 +233,9 @@ pub trait ModuleExt: Module {
     }
 
     /// Like `state_dict`, with each tensor in the storage format of the quantization profile: what to save for
-    /// inference. Masters that are being trained stay as they are.
+    /// inference. The f32 master weights that are being trained stay as they are.
     fn stored_state_dict(&self) -> Result<StateDict> {
-        snapshot(&Listing::of(self), |slot| slot.stage().stored())
+        snapshot(&Listing::of(self), |parameter| parameter.stage().stored())
     }
 
     /// Gives the tree a quantization profile in place of any that it had. Build again afterwards. Weights are
@@ -244,7 +256,8 @@ pub trait ModuleExt: Module {
         profile.apply(&Listing::of(self))
     }
 
-    /// Binds each slot to its entry, on the slot's own device and in its dtype. A failure changes nothing.
+    /// Binds each parameter and buffer to its entry, on its own device and in its own dtype.
+    /// A failure changes nothing.
     fn load_state_dict(&self, dict: &StateDict, options: &LoadOptions) -> Result<()> {
         options.apply(&Listing::of(self), dict)
     }
@@ -259,8 +272,8 @@ pub trait ModuleExt: Module {
         slices::set_by_layer(self, layers)
     }
 
-    /// Moves every slot to a `&Device`, a `DType` or both. A refusal names the leaf and changes nothing.
-    /// Build again afterwards.
+    /// Moves every parameter and buffer to a `&Device`, a `DType` or both. A refusal names the one at fault, and
+    /// changes nothing. Build again afterwards.
     fn to(&self, target: impl Into<CastTarget>) -> Result<()> {
         target.into().apply(self)
     }
@@ -268,20 +281,20 @@ pub trait ModuleExt: Module {
     /// Packs every weight now, rather than at the first inference.
     fn pack_weights(&self) -> Result<()> {
         let tree = Listing::of(self);
-        room::expect_for_evicted(&tree, true)?;
-        each_slot(&tree, Parameter::packed)
+        memory::ensure_evicted_fit(&tree, true)?;
+        for_each_tensor(&tree, Parameter::packed)
     }
 
     /// Frees the weights that a file still holds unchanged, and gives the bytes freed. They come back when used.
     fn evict_weights(&self) -> usize {
-        Listing::of(self).entries.iter().map(|entry| entry.slot.evict()).sum()
+        Listing::of(self).entries.iter().map(|entry| entry.parameter.evict()).sum()
     }
 
     /// Reads evicted weights back now, rather than at their next use.
     fn prefetch_weights(&self) -> Result<()> {
         let tree = Listing::of(self);
-        room::expect_for_evicted(&tree, false)?;
-        each_slot(&tree, |slot| if slot.is_bound() { slot.restore() } else { Ok(()) })
+        memory::ensure_evicted_fit(&tree, false)?;
+        for_each_tensor(&tree, |parameter| if parameter.is_bound() { parameter.restore() } else { Ok(()) })
     }
 }
 

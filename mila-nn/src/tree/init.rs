@@ -1,4 +1,4 @@
-//! Filling slots with their first values.
+//! Filling parameters with their first values.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -8,18 +8,18 @@ use mila_core::{Random, Tensor};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Listing, ParameterSpec, room};
+use super::{Listing, ParameterSpec, memory};
 use crate::limits;
 use crate::pattern::{matches, suggestion};
 
-/// How a slot is filled.
+/// How a parameter is filled.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(tag = "type", rename_all = "snake_case", deny_unknown_fields)]
 #[non_exhaustive]
 pub enum Init {
     /// Every element the same.
     Constant {
-        /// That element.
+        /// The value of every element.
         value: f64,
     },
     /// Normal, around zero.
@@ -47,7 +47,7 @@ impl Init {
         let dtype = spec.dtype;
         ensure!(
             dtype.is_float() || matches!(self, Self::Constant { .. }),
-            "a slot of {dtype} takes only a constant"
+            "a tensor of {dtype} takes only a constant"
         );
         match self {
             Self::Constant { value } => ensure!(value.is_finite(), "`value` must be finite, got {value}"),
@@ -58,7 +58,8 @@ impl Init {
         Ok(())
     }
 
-    fn make(self, ParameterSpec { shape, dtype, device }: &ParameterSpec, random: Random) -> Result<Tensor> {
+    fn make(self, spec: &ParameterSpec, random: Random) -> Result<Tensor> {
+        let ParameterSpec { shape, dtype, device } = spec;
         let uniform = |bound: f64| {
             Tensor::from_fn(*shape, *dtype, device, |i| (2.0 * random.uniform(i as u64) - 1.0) * bound)
         };
@@ -73,7 +74,7 @@ impl Init {
     }
 }
 
-/// What [`init_weights`](crate::ModuleExt::init_weights) does. A slot's values depend on the seed and on
+/// What [`init_weights`](crate::ModuleExt::init_weights) does. A parameter's values depend on the seed and on
 /// its name alone.
 #[derive(Clone, Debug)]
 pub struct InitSpec {
@@ -89,18 +90,18 @@ pub(crate) fn fresh_seed() -> u64 {
 }
 
 impl InitSpec {
-    /// Fills each unbound slot as its module declared.
+    /// Fills each unbound parameter as its module declared.
     pub fn new(seed: u64) -> Self {
         Self { seed, overrides: Vec::new(), refill: false }
     }
 
-    /// Uses `init` for the slots whose name matches `pattern`, where `*` is any text. The last match wins.
+    /// Uses `init` for the parameters whose name matches `pattern`, where `*` is any text. The last match wins.
     pub fn with(mut self, pattern: &str, init: Init) -> Self {
         self.overrides.push((pattern.into(), init));
         self
     }
 
-    /// Fills bound slots too.
+    /// Fills bound parameters too.
     pub fn refill(self) -> Self {
         Self { refill: true, ..self }
     }
@@ -108,23 +109,26 @@ impl InitSpec {
     pub(super) fn apply(&self, tree: &Listing<'_>) -> Result<()> {
         for (pattern, _) in &self.overrides {
             let used = tree.names().any(|name| matches(pattern, name));
-            ensure!(used, "no slot matches `{pattern}`{}", suggestion(pattern, tree.names()));
+            ensure!(used, "no parameter or buffer matches `{pattern}`{}", suggestion(pattern, tree.names()));
         }
         let mut work = Vec::new();
-        for entry in tree.entries.iter().filter(|entry| self.refill || !entry.slot.is_bound()) {
-            let value = entry.slot.stage();
+        for entry in tree.entries.iter().filter(|entry| self.refill || !entry.parameter.is_bound()) {
+            let value = entry.parameter.stage();
             let chosen =
                 self.overrides.iter().rfind(|(pattern, _)| entry.names().any(|name| matches(pattern, name)));
             let init = chosen.map_or(value.init, |chosen| chosen.1);
             init.check(&value.spec).with_context(|| format!("can't initialise `{}`", entry.name))?;
             work.push((entry, init));
         }
-        room::expect_for(work.iter().map(|(entry, _)| (entry.slot, entry.slot.spec().bytes())), false)?;
+        memory::ensure_fit(
+            work.iter().map(|(entry, _)| (entry.parameter, entry.parameter.spec().bytes())),
+            false,
+        )?;
         for (entry, init) in work {
-            let mut value = entry.slot.stage();
+            let mut value = entry.parameter.stage();
             let made = init.make(&value.spec, Random::new(self.seed).fork_named(&entry.name));
             value.bind(Arc::new(made.with_context(|| format!("can't initialise `{}`", entry.name))?))?;
-            entry.slot.commit(value);
+            entry.parameter.commit(value);
         }
         Ok(())
     }

@@ -13,6 +13,39 @@ use crate::{Linear, Planner};
 /// A node of the module tree. [`ModuleExt`](crate::ModuleExt) has everything that can be done with one.
 ///
 /// Two methods put a type in the tree. To run it, add [`plan`](Self::plan) and [`Layer`](crate::Layer).
+/// [`#[derive(Module)]`](derive@crate::Module) writes the two from a struct's fields, and can write a simple `plan`:
+///
+/// ```
+/// use mila::nn::{Linear, LinearConfig};
+/// use mila::prelude::*;
+///
+/// #[derive(Module)]
+/// #[module(chain(hidden, output))]
+/// struct TwoLayers {
+///     hidden: Linear,
+///     output: Linear,
+/// }
+///
+/// let device = mila::default_device()?;
+/// let hidden = Linear::new(LinearConfig::new(4, 16), &device)?;
+/// let output = Linear::new(LinearConfig::new(16, 3), &device)?;
+/// let mut network = TwoLayers { hidden, output };
+/// assert_eq!(network.kind(), "two_layers");
+/// assert_eq!(*network.parameter_spec("output.weight")?.shape, [3, 16]);
+/// assert_eq!(*network.build([32, 4])?.output, [32, 3]);
+/// # Ok::<(), mila::Error>(())
+/// ```
+///
+/// The layers of a `HashMap` have no order, so this is refused. A `ModuleDict` holds modules by name.
+///
+/// ```compile_fail,E0277
+/// #[derive(mila::nn::Module)]
+/// struct Heads {
+///     heads: std::collections::HashMap<String, mila::nn::Linear>,
+/// }
+/// ```
+///
+/// Where the names are not those of fields, write the two methods by hand:
 ///
 /// ```
 /// use mila::nn::{Depth, Init, InitSpec, Linear, LinearConfig, Parameter, Visitor};
@@ -82,7 +115,7 @@ impl<M: Module + ?Sized> Module for Box<M> {
     }
 }
 
-/// What a slot is to its module.
+/// Whether a tensor of a module is trained.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Role {
     Parameter,
@@ -90,16 +123,17 @@ pub(crate) enum Role {
 }
 
 pub(super) enum Member<'a> {
-    Slot(&'a Parameter, Role),
+    /// A parameter or a buffer.
+    Tensor(&'a Parameter, Role),
     Child(&'a dyn Module),
 }
 
-/// Takes down what one module holds.
+/// Collects what one module lists in [`Module::visit`].
 pub struct Visitor<'a> {
     pub(super) members: Vec<(String, Member<'a>)>,
     operations: Vec<&'a OperationInfo>,
     device: Option<&'a Device>,
-    /// The module itself, if it is one.
+    /// The module itself, if it is a `Linear`, so that LoRA can find it.
     pub(crate) linear: Option<&'a Linear>,
 }
 
@@ -113,12 +147,12 @@ impl<'a> Visitor<'a> {
 
     /// A tensor that training updates.
     pub fn parameter(&mut self, name: &str, parameter: &'a Parameter) {
-        self.members.push((name.into(), Member::Slot(parameter, Role::Parameter)));
+        self.members.push((name.into(), Member::Tensor(parameter, Role::Parameter)));
     }
 
     /// A tensor that has no gradient. Only a `persistent` one is in the state dict.
     pub fn buffer(&mut self, name: &str, buffer: &'a Parameter, persistent: bool) {
-        self.members.push((name.into(), Member::Slot(buffer, Role::Buffer { persistent })));
+        self.members.push((name.into(), Member::Tensor(buffer, Role::Buffer { persistent })));
     }
 
     /// A module within this one.
@@ -131,12 +165,10 @@ impl<'a> Visitor<'a> {
         self.device = Some(device);
     }
 
-    pub(crate) fn optional_parameter(&mut self, name: &str, parameter: &'a Option<Parameter>) {
-        parameter.iter().for_each(|parameter| self.parameter(name, parameter));
-    }
-
     pub(crate) fn optional_child(&mut self, name: &str, child: &'a Option<impl Module>) {
-        child.iter().for_each(|child| self.child(name, child));
+        if let Some(child) = child {
+            self.child(name, child);
+        }
     }
 
     pub(crate) fn operation<S: Spec>(&mut self, op: &'a Op<S>) {
@@ -144,12 +176,12 @@ impl<'a> Visitor<'a> {
     }
 }
 
-/// A slot, once, under its first name.
+/// A parameter or a buffer, listed once under its first name.
 pub(crate) struct Entry<'a> {
     pub name: String,
-    /// The other names of a shared slot.
+    /// The other names of a shared tensor.
     pub aliases: Vec<String>,
-    pub slot: &'a Parameter,
+    pub parameter: &'a Parameter,
     pub role: Role,
 }
 
@@ -173,12 +205,13 @@ pub(crate) struct Listing<'a> {
     pub entries: Vec<Entry<'a>>,
     pub children: Vec<Child<'a>>,
     pub operations: Vec<(String, &'a OperationInfo)>,
-    /// Each under its name, clones too.
+    /// Every `Linear` under its name, clones too.
     pub linears: Vec<(String, &'a Linear)>,
     pub default_device: Option<&'a Device>,
-    /// The entry of each slot.
+    /// The index in `entries` of each `Parameter::id`.
     index: HashMap<usize, usize>,
-    met: HashSet<(&'static str, usize, Vec<usize>)>,
+    /// The kind, the subtree's size and the parameter ids of each child so far, by which a clone is known.
+    seen: HashSet<(&'static str, usize, Vec<usize>)>,
 }
 
 impl<'a> Listing<'a> {
@@ -193,37 +226,39 @@ impl<'a> Listing<'a> {
         Self::down_to(root, usize::MAX)
     }
 
-    /// Gives the ids of the slots that it met.
+    /// Adds what `visitor` holds, under `path`. Gives the ids of all the parameters and buffers in that subtree.
     fn add(&mut self, visitor: Visitor<'a>, path: &str, depth: usize, levels: usize) -> Vec<usize> {
         self.operations.extend(visitor.operations.into_iter().map(|info| (path.to_owned(), info)));
         self.linears.extend(visitor.linear.map(|linear| (path.to_owned(), linear)));
         self.default_device = self.default_device.or(visitor.device);
-        let mut slots = Vec::new();
+        let mut ids = Vec::new();
         for (name, member) in visitor.members {
             let name = dotted(path, &name);
             match member {
-                Member::Slot(slot, role) => {
-                    slots.push(slot.id());
-                    let at = *self.index.entry(slot.id()).or_insert(self.entries.len());
+                Member::Tensor(parameter, role) => {
+                    ids.push(parameter.id());
+                    let at = *self.index.entry(parameter.id()).or_insert(self.entries.len());
                     match self.entries.get_mut(at) {
                         Some(first) => first.aliases.push(name),
-                        None => self.entries.push(Entry { name, aliases: Vec::new(), slot, role }),
+                        None => self.entries.push(Entry { name, aliases: Vec::new(), parameter, role }),
                     }
                 }
                 Member::Child(module) if depth < levels => {
                     let at = self.children.len();
                     self.children.push(Child { name: name.clone(), module, depth, repeated: false });
                     let own = self.add(Visitor::of(module), &name, depth + 1, levels);
-                    slots.extend(&own);
-                    // The size of its subtree tells a clone from a wrapper, which has the same slots too.
-                    if !own.is_empty() && !self.met.insert((module.kind(), self.children.len() - at, own)) {
-                        self.children[at..].iter_mut().for_each(|child| child.repeated = true);
+                    ids.extend(&own);
+                    // The size of its subtree tells a clone from a wrapper, which has the same parameters too.
+                    if !own.is_empty() && !self.seen.insert((module.kind(), self.children.len() - at, own)) {
+                        for child in &mut self.children[at..] {
+                            child.repeated = true;
+                        }
                     }
                 }
                 Member::Child(_) => {}
             }
         }
-        slots
+        ids
     }
 
     pub fn parameters(&self) -> impl Iterator<Item = &Entry<'a>> {
@@ -232,10 +267,10 @@ impl<'a> Listing<'a> {
 
     /// The parameters that are not frozen.
     pub fn trainable(&self) -> impl Iterator<Item = &Entry<'a>> {
-        self.parameters().filter(|entry| !entry.slot.is_frozen())
+        self.parameters().filter(|entry| !entry.parameter.is_frozen())
     }
 
-    /// The slots that a state dict holds.
+    /// The parameters and buffers that a state dict holds.
     pub fn persistent(&self) -> impl Iterator<Item = &Entry<'a>> {
         self.entries.iter().filter(|entry| entry.role != Role::Buffer { persistent: false })
     }

@@ -1,4 +1,4 @@
-//! The handle through which modules hold, share and use a slot.
+//! The handle through which modules hold, share and use a parameter or a buffer.
 
 use std::fmt;
 use std::ops::{Deref, DerefMut};
@@ -17,21 +17,21 @@ struct Shared {
     grad: Mutex<Option<Tensor>>,
 }
 
-/// A slot for a parameter or a buffer. Clones are handles to the same slot: that is how weights are tied.
+/// A handle to a parameter or a buffer. Clones share its value and its gradient: that is how weights are tied.
 ///
-/// A slot starts unbound and takes no memory. Once bound, its value is resident, dense or packed but never
-/// both, or is evicted and comes back from its file on the next use.
+/// It starts unbound, which means that it has no value and takes no memory. Once bound, its value is in memory, dense
+/// or packed but never both, or is evicted and comes back from its file on the next use.
 #[derive(Clone)]
 pub struct Parameter(Arc<Shared>);
 
 /// Declaring and inspecting.
 impl Parameter {
-    /// An unbound f32 slot, which `init_weights` fills with `init`.
+    /// An unbound f32 parameter, which `init_weights` fills with `init`.
     pub fn new(shape: impl Into<Shape>, init: Init, device: &Device) -> Self {
         Self::of_dtype(shape, DType::F32, init, device)
     }
 
-    /// An unbound slot of any dtype.
+    /// An unbound parameter of any dtype.
     pub fn of_dtype(shape: impl Into<Shape>, dtype: DType, init: Init, device: &Device) -> Self {
         let spec = ParameterSpec { shape: shape.into(), dtype, device: device.clone() };
         Self(Arc::new(Shared { value: RwLock::new(Value::new(spec, init)), grad: Mutex::new(None) }))
@@ -42,13 +42,13 @@ impl Parameter {
         self.0.value.write().set_packer(Arc::new(move |dense| Ok(Some(Arc::new(pack(dense)?)))));
     }
 
-    /// Marks the slot as matrices for products, which the device packs.
+    /// Marks the parameter as matrices for matmuls, which the device packs.
     pub(crate) fn for_matmuls(self) -> Self {
         self.0.value.write().set_packer(Arc::new(|dense| dense.device().backend().pack(dense)));
         self
     }
 
-    /// Says what the slot is to a quantization profile.
+    /// Sets the parameter's role, by which a quantization profile chooses its formats.
     pub(crate) fn used_as(self, usage: Usage) -> Self {
         self.0.value.write().usage = usage;
         self
@@ -58,7 +58,7 @@ impl Parameter {
         self.0.value.read().usage
     }
 
-    /// What the tree's quantization profile came to for this slot.
+    /// The formats that the tree's quantization profile gives this parameter.
     pub fn formats(&self) -> Formats {
         self.0.value.read().formats
     }
@@ -68,7 +68,7 @@ impl Parameter {
         self.0.value.read().spec.clone()
     }
 
-    /// Whether the slot has a value, resident or not.
+    /// Whether the parameter has a value, resident or not.
     pub fn is_bound(&self) -> bool {
         let state = self.0.value.read();
         state.resident.is_some() || state.source.is_some()
@@ -83,7 +83,7 @@ impl Parameter {
     pub fn resident_bytes(&self) -> usize {
         let state = self.0.value.read();
         state.resident.as_ref().map_or(0, Weights::bytes)
-            + state.rounded.as_ref().map_or(0, |copy| copy.0.bytes())
+            + state.rounded.as_ref().map_or(0, |copy| copy.tensor.bytes())
     }
 
     /// The memory that the value will take when it comes back from its file: none, unless it is evicted.
@@ -97,14 +97,17 @@ impl Parameter {
         self.0.value.read().storage()
     }
 
-    /// Makes a float storage format the slot's own dtype, for a model that will not be trained.
+    /// Makes a float storage format the parameter's own dtype, for a model that will not be trained.
     #[doc(hidden)]
     pub fn adopt_float_storage(&self) -> Result<()> {
-        let (mut value, Some(Format::Float(dtype))) = (self.stage(), self.storage()) else { return Ok(()) };
-        value.convert(ParameterSpec { dtype, ..self.spec() }).map(|()| self.commit(value))
+        let Some(Format::Float(dtype)) = self.storage() else { return Ok(()) };
+        let mut value = self.stage();
+        value.convert(ParameterSpec { dtype, ..self.spec() })?;
+        self.commit(value);
+        Ok(())
     }
 
-    /// The memory that the value takes in that format, or else in its dtype.
+    /// The memory that the value takes in its storage format, or else in its dtype.
     pub fn stored_bytes(&self) -> usize {
         let spec = self.spec();
         match self.storage() {
@@ -116,7 +119,7 @@ impl Parameter {
         }
     }
 
-    /// Whether both are handles to one slot.
+    /// Whether both are handles to one parameter.
     pub fn is_same(&self, other: &Parameter) -> bool {
         self.id() == other.id()
     }
@@ -128,12 +131,12 @@ impl Parameter {
 
 /// Reading and writing the value.
 impl Parameter {
-    /// Gives the slot a value of its shape, converted to its dtype and device.
+    /// Gives the parameter a value of its shape, converted to its dtype and device.
     pub fn bind(&self, value: Tensor) -> Result<()> {
         self.0.value.write().bind(Arc::new(value))
     }
 
-    /// Makes the slot unbound again, and frees its value and gradient.
+    /// Makes the parameter unbound again, and frees its value and gradient.
     pub fn release(&self) {
         let mut state = self.0.value.write();
         state.source = None;
@@ -165,12 +168,12 @@ impl Parameter {
     }
 
     /// The value in its fastest form, for inference. The first call packs it; or quantizes it, unless it is a
-    /// master that is being trained.
+    /// master weight that is being trained.
     pub fn packed(&self) -> Result<Weights> {
         let state = self.0.value.read();
         let is_master = || self.0.grad.try_lock().is_none_or(|grad| grad.is_some());
         let needs_copy = state.storage().is_some() && (state.integers().is_none() || is_master());
-        if let Value { resident: Some(weights), offered: true, .. } = &*state
+        if let Value { resident: Some(weights), pack_tried: true, .. } = &*state
             && !needs_copy
         {
             return Ok(weights.clone());
@@ -193,10 +196,15 @@ impl Parameter {
     /// Reads an evicted value back.
     pub(crate) fn restore(&self) -> Result<()> {
         // Packed at once, such weights are never all dense together.
-        if self.trains_packed() { self.packed().map(drop) } else { self.0.value.write().restore().map(drop) }
+        if self.trains_packed() {
+            self.packed()?;
+        } else {
+            self.0.value.write().restore()?;
+        }
+        Ok(())
     }
 
-    /// Changes the value in place. It is then no longer backed by a file. `change` must not use this slot.
+    /// Changes the value in place. It is then no longer backed by a file. `change` must not use this parameter.
     pub fn update<R>(&self, change: impl FnOnce(&mut Tensor) -> Result<R>) -> Result<R> {
         let spec = self.spec();
         let mut value = self.lend()?;
@@ -204,17 +212,22 @@ impl Parameter {
         if (value.shape(), value.dtype(), value.device()) != (spec.shape, spec.dtype, &spec.device) {
             drop(value);
             self.release();
-            bail!("an update changed the slot's shape, dtype or device, so the slot is now unbound");
+            bail!(
+                "an update changed the parameter's shape, dtype or device, so the parameter is now unbound"
+            );
         }
         result
     }
 
+    /// Locks the dense value for writing.
     pub(crate) fn lend(&self) -> Result<Lent<'_>> {
         let mut state = self.0.value.write();
         state.unpack()?;
         // Eviction would bring the old value back.
         state.source = None;
-        state.rounded.iter_mut().for_each(|copy| copy.1 = false);
+        if let Some(copy) = &mut state.rounded {
+            copy.is_current = false;
+        }
         RwLockWriteGuard::try_map(state, |state| state.unpack().ok())
             .ok()
             .context("the value can't be unpacked")
@@ -237,6 +250,7 @@ impl Parameter {
         self.0.value.read().snapshot()
     }
 
+    /// A copy of the state, to change and then `commit`, so that a failure in between changes nothing.
     pub(crate) fn stage(&self) -> Value {
         self.0.value.read().clone()
     }
@@ -262,7 +276,7 @@ impl Parameter {
             !self.is_frozen(),
             "it is frozen, so it has no gradient; unfreeze it, or use `grad_unless_frozen`"
         );
-        // Waiting would hang if one operation were given the same slot twice.
+        // Waiting would hang if one operation were given the same parameter twice.
         let grad = self.0.grad.try_lock().context("the gradient is being written elsewhere")?;
         MutexGuard::try_map(grad, Option::as_mut)
             .ok()

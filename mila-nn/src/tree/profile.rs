@@ -1,4 +1,4 @@
-//! The quantization profile: in which formats a tree multiplies, and holds its weights.
+//! The quantization profile: the number formats of a tree's matmuls and weights.
 
 use anyhow::{Context, Result, ensure};
 use mila_core::quantize::{Format, Integers, Layout};
@@ -12,33 +12,34 @@ use super::value::Usage;
 use crate::json;
 use crate::pattern::{covers, suggestion};
 
-/// The four slots of a profile. One that is left out changes nothing.
+/// The four fields of a profile. One that is left out changes nothing.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct Formats {
-    /// What both operands of a forward product are rounded to.
+    /// What both operands of a forward matmul are rounded to.
     #[schemars(schema_with = "crate::schema::format")]
     pub forward_math: Option<Format>,
-    /// The same, for the two products of a backward pass.
+    /// What the operands of a backward pass's two matmuls are rounded to.
     #[schemars(schema_with = "crate::schema::format")]
     pub backward_math: Option<Format>,
-    /// How matrices and tables are held. Training keeps f32 masters, and sees them rounded to this.
+    /// How matrices and tables are held. Training is then quantization-aware (QAT): it keeps f32 master
+    /// weights, and sees them rounded to this.
     #[schemars(schema_with = "crate::schema::format")]
     pub weight_storage: Option<Format>,
-    /// The same, for a Linear's bias.
+    /// How a Linear's bias is held.
     #[schemars(schema_with = "crate::schema::format")]
     pub bias_storage: Option<Format>,
 }
 
 impl Formats {
-    /// The same in all four.
+    /// `format` in all four fields.
     pub fn all(format: Format) -> Self {
         let format = Some(format);
         Self { forward_math: format, backward_math: format, weight_storage: format, bias_storage: format }
     }
 
-    /// Only `weight_storage`.
+    /// `format` in `weight_storage` alone.
     pub fn weights(format: Format) -> Self {
         Self { weight_storage: Some(format), ..Self::default() }
     }
@@ -52,15 +53,16 @@ impl Formats {
         }
     }
 
-    /// What the model-wide slots come to for one tensor: some lose far more by rounding than they would save.
-    fn spared(self, usage: Usage) -> Self {
+    /// What the model-wide fields give one tensor. Tables keep 8 bits or more, and routers stay in floats,
+    /// as rounding them loses far more than it saves.
+    fn for_usage(self, usage: Usage) -> Self {
         let floats = |format: Option<Format>| format.filter(|format| format.integers().is_none());
-        let bytes = |format: Format| match format.integers() {
+        let eight_bits_or_more = |format: Format| match format.integers() {
             Some(few) if few.bits() < 8 => Integers::new(8, few.rounding()).map_or(format, Format::Integer),
             _ => format,
         };
         match usage {
-            Usage::Table => Self { weight_storage: self.weight_storage.map(bytes), ..self },
+            Usage::Table => Self { weight_storage: self.weight_storage.map(eight_bits_or_more), ..self },
             Usage::Router => Self {
                 forward_math: floats(self.forward_math),
                 backward_math: floats(self.backward_math),
@@ -71,7 +73,7 @@ impl Formats {
         }
     }
 
-    /// Reads the slots of an object, in which `all` stands for those that it leaves out.
+    /// Reads the fields of an object, in which `all` stands for those that it leaves out.
     fn parse(mut keys: Map<String, Value>) -> Result<Self, json::Fault> {
         let all = keys
             .shift_remove("all")
@@ -82,24 +84,24 @@ impl Formats {
 
 /// Formats for a whole tree, and others for some of its layers.
 ///
-/// Integers in the model-wide slots pass over routers, and are at least 8 bits in embeddings and the head. An
+/// Integers in the model-wide fields pass over routers, and are at least 8 bits in embeddings and the head. An
 /// override is taken as it is.
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
 pub struct QuantizationProfile {
     #[serde(flatten)]
     formats: Formats,
-    overrides: Vec<Exception>,
+    overrides: Vec<Override>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize)]
-struct Exception {
+struct Override {
     #[serde(rename = "match")]
     pattern: String,
     #[serde(flatten)]
     formats: Formats,
 }
 
-impl<'de> Deserialize<'de> for Exception {
+impl<'de> Deserialize<'de> for Override {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         let mut keys = Map::deserialize(deserializer)?;
         let pattern = keys.shift_remove("match").ok_or_else(|| D::Error::missing_field("match"))?;
@@ -113,7 +115,7 @@ impl<'de> Deserialize<'de> for QuantizationProfile {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         #[derive(Deserialize)]
         struct Listed {
-            overrides: Option<Vec<Exception>>,
+            overrides: Option<Vec<Override>>,
         }
         let parsed = match Value::deserialize(deserializer)? {
             Value::Null => Ok(Self::default()),
@@ -128,15 +130,15 @@ impl<'de> Deserialize<'de> for QuantizationProfile {
 }
 
 impl QuantizationProfile {
-    /// These formats throughout.
+    /// A profile that uses `formats` throughout.
     pub fn new(formats: Formats) -> Self {
         Self { formats, overrides: Vec::new() }
     }
 
     /// Uses `formats` for the layers whose dotted name matches `pattern`, where `*` is any text, and for all
-    /// within them. For each slot, the last match that sets it wins.
+    /// within them. For each field, the last match that sets it wins.
     pub fn with(mut self, pattern: &str, formats: Formats) -> Self {
-        self.overrides.push(Exception { pattern: pattern.into(), formats });
+        self.overrides.push(Override { pattern: pattern.into(), formats });
         self
     }
 
@@ -146,9 +148,11 @@ impl QuantizationProfile {
     }
 
     pub(super) fn apply(&self, tree: &Listing<'_>) -> Result<()> {
-        let concerned =
-            || tree.parameters().filter(|entry| !matches!(entry.slot.usage(), Usage::Other | Usage::Adapter));
-        for Exception { pattern, .. } in &self.overrides {
+        let concerned = || {
+            tree.parameters()
+                .filter(|entry| !matches!(entry.parameter.usage(), Usage::Other | Usage::Adapter))
+        };
+        for Override { pattern, .. } in &self.overrides {
             let names = || concerned().flat_map(|entry| entry.names());
             let layers = names().map(|name| name.rsplit_once('.').map_or(name, |(layer, _)| layer));
             ensure!(
@@ -161,21 +165,22 @@ impl QuantizationProfile {
         for entry in concerned() {
             let own =
                 self.overrides.iter().filter(|own| entry.names().any(|name| covers(&own.pattern, name)));
-            let formats =
-                own.fold(self.formats.spared(entry.slot.usage()), |formats, own| own.formats.or(formats));
-            let mut value = entry.slot.stage();
-            let slot = if value.usage == Usage::Bias { "bias_storage" } else { "weight_storage" };
-            let refusal = || format!("`{}` can't take its `{slot}`", entry.name);
+            let formats = own.fold(self.formats.for_usage(entry.parameter.usage()), |formats, own| {
+                own.formats.or(formats)
+            });
+            let mut value = entry.parameter.stage();
+            let field = if value.usage == Usage::Bias { "bias_storage" } else { "weight_storage" };
+            let refusal = || format!("`{}` can't take its `{field}`", entry.name);
             value.set_formats(formats).with_context(refusal)?;
-            value
-                .storage()
-                .and_then(Format::integers)
-                .map(|integers| Layout::new(integers.bits(), 0))
-                .transpose()
-                .with_context(refusal)?;
-            staged.push((entry.slot, value));
+            if let Some(integers) = value.storage().and_then(Format::integers) {
+                // This fails for a number of bits that has no packed layout.
+                Layout::new(integers.bits(), 0).with_context(refusal)?;
+            }
+            staged.push((entry.parameter, value));
         }
-        staged.into_iter().for_each(|(slot, value)| slot.commit(value));
+        for (parameter, value) in staged {
+            parameter.commit(value);
+        }
         Ok(())
     }
 }

@@ -5,16 +5,22 @@ use mila_core::{Element, Tensor};
 
 use super::{Depth, LoadOptions, Module, ModuleExt, Parameter, StateDict};
 
+/// Sets each of `parameters` from the slice at its index in `values`.
 pub(super) fn set<T: Element>(
     module: &(impl Module + ?Sized),
-    slots: Vec<(String, Parameter)>,
+    parameters: Vec<(String, Parameter)>,
     values: &[&[T]],
 ) -> Result<()> {
-    let names = slots.iter().map(|slot| &*slot.0).collect::<Vec<_>>().join(", ");
-    ensure!(slots.len() == values.len(), "expected {} slices ({names}), got {}", slots.len(), values.len());
+    let names = parameters.iter().map(|parameter| &*parameter.0).collect::<Vec<_>>().join(", ");
+    ensure!(
+        parameters.len() == values.len(),
+        "expected {} slices ({names}), got {}",
+        parameters.len(),
+        values.len()
+    );
     let mut dict = StateDict::new();
-    for ((name, slot), values) in slots.iter().zip(values) {
-        let spec = slot.spec();
+    for ((name, parameter), values) in parameters.iter().zip(values) {
+        let spec = parameter.spec();
         dict.insert(
             name,
             Tensor::from_slice(values, spec.shape, &spec.device).with_context(|| format!("`{name}`"))?,
@@ -23,6 +29,7 @@ pub(super) fn set<T: Element>(
     module.load_state_dict(&dict, &LoadOptions::strict().allow_missing("*"))
 }
 
+/// Sets the parameters from one list of slices for each module that has parameters of its own.
 pub(super) fn set_by_layer<T: Element>(module: &(impl Module + ?Sized), layers: &[&[&[T]]]) -> Result<()> {
     let parameters = module.named_parameters(Depth::All);
     let mut owners: Vec<(&str, Vec<(String, Parameter)>)> = Vec::new();

@@ -48,7 +48,7 @@ impl Source for Tensor {
     }
 }
 
-/// A value as a slot holds it: converted to the slot's spec, or unpacked.
+/// A value as a parameter holds it: converted to the parameter's spec, or unpacked.
 pub(super) struct Held {
     pub spec: ParameterSpec,
     pub from: Origin,

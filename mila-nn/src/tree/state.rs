@@ -9,7 +9,8 @@ use indexmap::IndexMap;
 use mila_core::Tensor;
 
 use super::module::Entry;
-use super::{Listing, Source, room};
+use super::value::Value;
+use super::{Listing, Source, memory};
 use crate::pattern::{matches, suggestion};
 
 /// Tensors by dotted name, in order. An entry may be in memory, packed or on disk: it is made dense only
@@ -18,7 +19,7 @@ use crate::pattern::{matches, suggestion};
 pub struct StateDict(IndexMap<String, Arc<dyn Source>>);
 
 impl StateDict {
-    /// An empty one.
+    /// An empty dict.
     pub fn new() -> Self {
         Self::default()
     }
@@ -107,13 +108,13 @@ impl LoadOptions {
         Self::default()
     }
 
-    /// Leaves slots that match `pattern`, where `*` is any text, as they are if the dict lacks them.
+    /// Leaves parameters that match `pattern`, where `*` is any text, as they are if the dict lacks them.
     pub fn allow_missing(mut self, pattern: &str) -> Self {
         self.missing.push(pattern.into());
         self
     }
 
-    /// Skips entries that match `pattern` and have no slot.
+    /// Skips entries that match `pattern` and have no parameter.
     pub fn allow_unexpected(mut self, pattern: &str) -> Self {
         self.unexpected.push(pattern.into());
         self
@@ -135,7 +136,7 @@ impl LoadOptions {
             if !entry.names().any(|name| dict.source(name).is_some() || allowed(&self.missing, name)) {
                 missing.push(entry.name.clone());
             }
-            let spec = entry.slot.spec();
+            let spec = entry.parameter.spec();
             for (name, source) in entry.names().filter_map(|name| Some((name, dict.source(name)?))) {
                 if source.shape() != spec.shape {
                     misshapen.push(format!("{name} is {}, not {}", source.shape(), spec.shape));
@@ -158,20 +159,35 @@ impl LoadOptions {
         Ok(())
     }
 
-    /// The memory that a slot takes once it has read its file.
+    /// The memory that a parameter takes once it has read its file.
     fn bytes_read(&self, entry: &Entry<'_>, dict: &StateDict) -> usize {
         let source = entry.names().find_map(|name| dict.source(name)).filter(|source| source.is_on_disk());
         match (source, self.residency) {
             (None, _) | (_, Residency::OnDisk) => 0,
-            (Some(source), Residency::Dense) if source.code_bits().is_none() => entry.slot.spec().bytes(),
-            _ => entry.slot.stored_bytes(),
+            (Some(source), Residency::Dense) if source.code_bits().is_none() => {
+                entry.parameter.spec().bytes()
+            }
+            _ => entry.parameter.stored_bytes(),
         }
+    }
+
+    /// Binds `value` to `source`, and leaves it in the form that the options ask for.
+    fn load(&self, value: &mut Value, source: &Arc<dyn Source>, has_grad: bool) -> Result<()> {
+        value.bind(source.clone())?;
+        // Packing would quantize a master weight, and lose its precision.
+        let is_master = has_grad && value.storage().is_some();
+        if self.residency == Residency::Packed && !is_master {
+            value.pack()?;
+        } else if self.residency != Residency::OnDisk {
+            value.restore()?;
+        }
+        Ok(())
     }
 
     pub(super) fn apply(&self, tree: &Listing<'_>, dict: &StateDict) -> Result<()> {
         self.check(tree, dict)?;
-        let needs = tree.persistent().map(|entry| (entry.slot, self.bytes_read(entry, dict)));
-        room::expect_for(needs, self.residency == Residency::Packed)?;
+        let needs = tree.persistent().map(|entry| (entry.parameter, self.bytes_read(entry, dict)));
+        memory::ensure_fit(needs, self.residency == Residency::Packed)?;
         let mut staged = Vec::new();
         for entry in tree.persistent() {
             let mut given = entry.names().filter_map(|name| Some((name, dict.source(name)?)));
@@ -183,20 +199,14 @@ impl LoadOptions {
                     );
                 }
             }
-            let mut value = entry.slot.stage();
-            let loaded = value.bind(source.clone()).and_then(|()| match self.residency {
-                Residency::Dense => value.restore().map(drop),
-                // Quantizing would lose a master's precision.
-                Residency::Packed if value.storage().is_some() && entry.slot.grad().is_some() => {
-                    value.restore().map(drop)
-                }
-                Residency::Packed => value.pack().map(drop),
-                Residency::OnDisk => Ok(()),
-            });
-            loaded.with_context(|| format!("can't load `{name}`"))?;
-            staged.push((entry.slot, value));
+            let mut value = entry.parameter.stage();
+            self.load(&mut value, source, entry.parameter.grad().is_some())
+                .with_context(|| format!("can't load `{name}`"))?;
+            staged.push((entry.parameter, value));
         }
-        staged.into_iter().for_each(|(slot, value)| slot.commit(value));
+        for (parameter, value) in staged {
+            parameter.commit(value);
+        }
         Ok(())
     }
 }

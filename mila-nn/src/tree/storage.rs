@@ -1,7 +1,8 @@
-//! A slot whose profile holds it in another format than its own.
+//! A parameter whose quantization profile stores it in a format other than its own dtype.
 //!
-//! While it has a gradient, its value is the master, and layers see a rounded copy: the gradient of that copy is
-//! added to the master's, straight through. Without one, a matrix of integers replaces its dense value.
+//! While it has a gradient, this is quantization-aware training (QAT): its value is the master weight, layers see a
+//! rounded copy, and that copy's gradient goes to the master, as in a straight-through estimator. Without a gradient, a
+//! matrix of integers replaces the dense value.
 
 use std::sync::Arc;
 
@@ -10,7 +11,7 @@ use mila_core::quantize::{Codes, Format, Integers};
 use mila_core::{DType, Device, Shape, Tensor, Weights};
 
 use super::source::{Held, Origin};
-use super::value::{Usage, Value};
+use super::value::{Rounded, Usage, Value};
 use super::{Formats, ParameterSpec, Source};
 
 /// A value as its storage format holds it.
@@ -64,10 +65,14 @@ impl Value {
         self.formats = formats;
         if self.storage() != before && self.resident.is_some() {
             // A file still has the value as it was before any rounding.
-            if self.source.is_some() { self.resident = None } else { self.unpack().map(drop)? }
+            if self.source.is_some() {
+                self.resident = None;
+            } else {
+                self.unpack()?;
+            }
         }
         self.rounded = None;
-        self.offered = false;
+        self.pack_tried = false;
         Ok(())
     }
 
@@ -99,14 +104,17 @@ impl Value {
 
     /// The dense value, rounded to the storage format. It is rounded again only after a change.
     pub fn rounded(&mut self, format: Format) -> Result<Tensor> {
-        if let Some((rounded, true)) = &self.rounded {
-            return Ok(rounded.clone());
+        if let Some(Rounded { tensor, is_current: true }) = &self.rounded {
+            return Ok(tensor.clone());
         }
         let master = self.unpack()?.clone();
         let ParameterSpec { shape, dtype, device } = self.spec.clone();
-        let mut rounded =
-            self.rounded.take().map_or_else(|| Tensor::zeros(shape, dtype, &device), |old| Ok(old.0))?;
-        device.backend().round(&master, format, &mut rounded)?;
-        Ok(self.rounded.insert((rounded, true)).0.clone())
+        let mut tensor = match self.rounded.take() {
+            Some(stale) => stale.tensor,
+            None => Tensor::zeros(shape, dtype, &device)?,
+        };
+        device.backend().round(&master, format, &mut tensor)?;
+        self.rounded = Some(Rounded { tensor: tensor.clone(), is_current: true });
+        Ok(tensor)
     }
 }

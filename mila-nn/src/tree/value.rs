@@ -1,4 +1,4 @@
-//! The value of a slot: a spec, a source on disk, and one resident form.
+//! The value of a parameter: a spec, a source on disk, and one resident form.
 
 use std::sync::Arc;
 
@@ -8,9 +8,9 @@ use mila_core::{DType, Device, Packed, Shape, Tensor, Weights};
 use super::source::{Held, Origin};
 use super::{Formats, Init, Source};
 
-pub(super) const UNBOUND: &str = "the slot is unbound; call `init_weights` or `load_state_dict` first";
+pub(super) const UNBOUND: &str = "the parameter is unbound; call `init_weights` or `load_state_dict` first";
 
-/// What a slot holds, known without reading it.
+/// What a parameter holds, known without reading it.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct ParameterSpec {
@@ -29,17 +29,18 @@ impl ParameterSpec {
     }
 }
 
-/// What a slot is to a quantization profile.
+/// A parameter's role, by which a quantization profile chooses its formats.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Usage {
-    /// Nothing.
+    /// One that no profile applies to, such as a norm's gain.
     Other,
-    /// Matrices for products.
+    /// The weights of a matmul.
     Weight,
-    /// An embedding, or the head.
+    /// An embedding table, or the head.
     Table,
+    /// The weight of an MoE router.
     Router,
-    /// A Linear's.
+    /// The bias of a `Linear`.
     Bias,
     /// A factor of a low-rank adapter, which stays in floats of 32 bits or more.
     Adapter,
@@ -47,40 +48,46 @@ pub(crate) enum Usage {
 
 type Packer = Arc<dyn Fn(&Tensor) -> Result<Option<Arc<dyn Packed>>> + Send + Sync>;
 
-/// Everything about a slot but its gradient. A change is made on a clone and then committed, so a failure
-/// leaves the slot as it was.
+/// Everything about a parameter but its gradient. A change is made on a clone and then committed, so a failure
+/// leaves the parameter as it was.
 #[derive(Clone)]
 pub(crate) struct Value {
     pub spec: ParameterSpec,
     pub init: Init,
     /// Gives exactly the current value, from disk. Any write drops it.
     pub source: Option<Arc<dyn Source>>,
+    /// The value in memory, unless it is unbound or evicted.
     pub resident: Option<Weights>,
     pub packer: Option<Packer>,
-    /// Whether the resident value has been offered to the packer.
-    pub offered: bool,
+    /// Whether the packer has run on the resident value. It may have left that dense.
+    pub pack_tried: bool,
     pub usage: Usage,
     pub formats: Formats,
     /// Whether training leaves it as it is.
     pub frozen: bool,
-    /// The value as its storage format rounds it, and whether that is up to date.
-    pub rounded: Option<(Tensor, bool)>,
+    pub rounded: Option<Rounded>,
+}
+
+/// A copy of a dense value, as its storage format rounds it.
+#[derive(Clone)]
+pub(crate) struct Rounded {
+    pub tensor: Tensor,
+    /// Whether the value is unchanged since this copy was made.
+    pub is_current: bool,
 }
 
 impl Value {
-    /// Unbound.
+    /// The state of an unbound parameter.
     pub fn new(spec: ParameterSpec, init: Init) -> Self {
-        let usage = Usage::Other;
-        let formats = Formats::default();
         Self {
             spec,
             init,
             source: None,
             resident: None,
             packer: None,
-            offered: false,
-            usage,
-            formats,
+            pack_tried: false,
+            usage: Usage::Other,
+            formats: Formats::default(),
             frozen: false,
             rounded: None,
         }
@@ -97,8 +104,8 @@ impl Value {
         }
     }
 
-    /// The value of `held` in memory: as codes, if it has those that this slot wants.
-    fn take_in(&self, held: &dyn Source) -> Result<Weights> {
+    /// The value of `held` in memory: as codes, if it has those that this parameter wants.
+    fn load(&self, held: &dyn Source) -> Result<Weights> {
         let device = &self.spec.device;
         match self.integers().filter(|integers| Some(integers.bits()) == held.code_bits()) {
             Some(_) => device.backend().hold(&held.read_codes()?, device).map(Weights::Packed),
@@ -112,12 +119,14 @@ impl Value {
         let got = source.shape();
         ensure!(expected == got, "expected a value of shape {expected}, got {got}");
         let held = Held { spec: self.spec.clone(), from: Origin::Source(source) };
-        (self.resident, self.source) = if held.is_on_disk() {
-            (None, Some(Arc::new(held) as _))
+        if held.is_on_disk() {
+            self.resident = None;
+            self.source = Some(Arc::new(held));
         } else {
-            (Some(self.take_in(&held)?), None)
-        };
-        self.offered = false;
+            self.resident = Some(self.load(&held)?);
+            self.source = None;
+        }
+        self.pack_tried = false;
         self.rounded = None;
         Ok(())
     }
@@ -125,35 +134,37 @@ impl Value {
     /// The resident value, restored if it was evicted.
     pub fn restore(&mut self) -> Result<&mut Weights> {
         if let (None, Some(source)) = (&self.resident, &self.source) {
-            self.resident = Some(self.take_in(&**source)?);
-            self.offered = false;
+            self.resident = Some(self.load(&**source)?);
+            self.pack_tried = false;
         }
         self.resident.as_mut().context(UNBOUND)
     }
 
-    /// It applies to the present value too, even one that is packed already.
+    /// Sets how the value is packed. That applies to the present value too, even one that is packed already.
     pub fn set_packer(&mut self, packer: Packer) {
         self.packer = Some(packer);
-        self.offered = false;
+        self.pack_tried = false;
     }
 
+    /// Puts the resident value in its form for inference: quantized, packed, or else left dense.
     pub fn pack(&mut self) -> Result<&mut Weights> {
         if self.integers().is_some() {
             self.quantize()?;
         } else if let Some(packer) = self
             .packer
             .clone()
-            .filter(|_| self.storage().is_none() && !(self.offered && self.resident.is_some()))
+            .filter(|_| self.storage().is_none() && !(self.pack_tried && self.resident.is_some()))
         {
             self.resident = packer(self.unpack()?)?.map(Weights::Packed).or(self.resident.take());
         }
         self.restore()?;
-        self.offered = true;
+        self.pack_tried = true;
         self.restore()
     }
 
+    /// Makes the resident value dense.
     pub fn unpack(&mut self) -> Result<&mut Tensor> {
-        self.offered = false;
+        self.pack_tried = false;
         if self.source.is_some()
             && self.resident.as_ref().is_some_and(|weights| weights.code_bits().is_some())
         {
@@ -173,14 +184,13 @@ impl Value {
         self.spec = spec.clone();
         self.rounded = None;
         if let Some(weights) = self.resident.take() {
-            self.resident =
-                Some(self.take_in(&Held { spec: spec.clone(), from: Origin::Resident(weights) })?);
+            self.resident = Some(self.load(&Held { spec: spec.clone(), from: Origin::Resident(weights) })?);
         }
         self.source = self
             .source
             .take()
             .map(|source| Arc::new(Held { spec: spec.clone(), from: Origin::Source(source) }) as _);
-        self.offered = false;
+        self.pack_tried = false;
         Ok(())
     }
 }

@@ -4,49 +4,47 @@ use anyhow::{Result, ensure};
 use mila_core::ActivationFunction;
 use mila_core::ops::{ExpertsSpec, Math, RouterSpec};
 use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
 
-use crate::json::is_unset;
-use crate::{Init, MlpConfig, limits};
+use crate::{Init, MlpConfig, config, limits};
 
 /// The settings of a [`Moe`](crate::Moe).
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(default, deny_unknown_fields)]
-#[non_exhaustive]
+#[config(new(width, hidden, experts, top_k))]
+#[derive(JsonSchema)]
 pub struct MoeConfig {
     /// The input's and the output's width. In a model, 0 is the model's.
-    #[serde(skip_serializing_if = "is_unset")]
+    #[config(inherit)]
     pub width: usize,
     /// How many experts there are.
+    #[config(default = 8)]
     pub experts: usize,
-    /// How many each token uses.
+    /// How many experts each token uses.
+    #[config(default = 2)]
     pub top_k: usize,
     /// Each expert's inner width. The default is an MLP's.
     pub hidden: Option<usize>,
-    /// By default SiLU, or if not gated GELU.
+    /// The experts' activation function: by default SiLU, or if not gated GELU.
     pub activation: Option<ActivationFunction>,
     /// Whether the experts are gated MLPs.
+    #[config(default = true)]
     pub gated: bool,
     /// Whether a token's gates are rescaled to sum to 1. By default they are, unless `top_k` is 1.
     pub normalize: Option<bool>,
     /// The inner width of an expert that every token uses, if there is one.
     pub shared_hidden: Option<usize>,
-    /// The weight of the balance loss, which is `top_k` when the load is even.
+    /// The weight of the load-balancing loss. That loss is `top_k` when the load is even.
+    #[config(default = 0.01)]
     pub balance_loss: f64,
     /// The weight of the router's z-loss.
     pub z_loss: f64,
-    /// How the router and the experts' first matrices start.
+    /// How the router and the experts' first matrices are initialised.
+    #[config(inherit)]
     pub init: Option<Init>,
-    /// How the experts' second matrices start.
+    /// How the experts' second matrices are initialised.
+    #[config(inherit)]
     pub output_init: Option<Init>,
 }
 
 impl MoeConfig {
-    /// Gated experts with SiLU, and a balance loss of weight 0.01.
-    pub fn new(width: usize, hidden: usize, experts: usize, top_k: usize) -> Self {
-        Self { width, hidden: Some(hidden), experts, top_k, ..Self::default() }
-    }
-
     /// One expert as an MLP.
     #[doc(hidden)]
     pub fn expert(&self) -> MlpConfig {
@@ -77,24 +75,5 @@ impl MoeConfig {
                 math: Math::default(),
             },
         ))
-    }
-}
-
-impl Default for MoeConfig {
-    fn default() -> Self {
-        Self {
-            width: 0,
-            experts: 8,
-            top_k: 2,
-            hidden: None,
-            activation: None,
-            gated: true,
-            normalize: None,
-            shared_hidden: None,
-            balance_loss: 0.01,
-            z_loss: 0.0,
-            init: None,
-            output_init: None,
-        }
     }
 }

@@ -11,14 +11,25 @@ pub use stats::RouterStats;
 
 use super::linear::{trained_form, weights_for};
 use super::{Linear, LinearConfig, Mlp, MlpConfig};
+use crate::layer::add_residual;
 use crate::pass::{Pass, StepContext};
-use crate::registry::fill;
-use crate::{Component, Init, Layer, Module, Named, Parameter, Planner, Site, Tap, Usage, Visitor};
+use crate::{Component, Init, Layer, Module, Named, Parameter, Planner, Tap, Usage, component};
 
-/// Each token of `[batch, sequence, width]` goes to its `top_k` best experts; none is dropped.
+/// A sparse mixture of experts (MoE). Each token goes to its `top_k` best experts, and none is dropped.
 ///
-/// `backward` adds the gradients of the balance loss and the z-loss by itself. Each is taken for one layer and
-/// one sequence at a time and then averaged, so that splitting a batch changes nothing.
+/// `backward` adds the gradients of the load-balancing loss and the z-loss by itself. Each is taken for one layer and one
+/// sequence at a time and then averaged, so that splitting a batch into micro-batches changes nothing.
+///
+/// See Shazeer et al., 2017, "Outrageously Large Neural Networks" (arXiv:1701.06538); for the load-balancing loss,
+/// Fedus et al., 2021, "Switch Transformers" (arXiv:2101.03961); and for the z-loss, Zoph et al., 2022, "ST-MoE"
+/// (arXiv:2202.08906).
+///
+/// # Shapes
+///
+/// - input: `[batch, sequence, width]`
+/// - output: `[batch, sequence, width]`
+///
+/// # Example
 ///
 /// ```
 /// use mila::nn::{Moe, MoeConfig};
@@ -33,18 +44,30 @@ use crate::{Component, Init, Layer, Module, Named, Parameter, Planner, Site, Tap
 /// assert!(load.len() == 4 && (load.iter().sum::<f64>() - 1.0).abs() < 1e-9);
 /// # Ok::<(), mila::Error>(())
 /// ```
-#[derive(Clone)]
+#[derive(Clone, Module)]
+#[module(plan = Self::make_plan)]
 pub struct Moe {
     router: Named<Linear>,
+    /// Picks each token's `top_k` experts, and their gates, from the router's logits.
     choose: Op<RouterSpec>,
     experts: Experts,
     shared: Option<Named<Mlp>>,
-    /// The weights of the balance loss and the z-loss.
-    loss_weights: [f64; 2],
+    #[module(skip)]
+    loss_weights: LossWeights,
     pass: Pass,
+    /// The index of this router's running totals in `StepContext::tallies`.
     tally: usize,
+    #[module(skip)]
     buffers: Buffers,
+    #[module(skip)]
     taps: Taps,
+}
+
+/// What the router's two auxiliary losses are multiplied by.
+#[derive(Clone, Copy)]
+struct LossWeights {
+    balance: f64,
+    z: f64,
 }
 
 #[derive(Clone, Default)]
@@ -54,10 +77,13 @@ struct Taps {
     experts: Tap,
 }
 
-/// `up` is `[experts, fan * hidden, width]`, with the gates' rows first; `down` is `[experts, width, hidden]`.
-#[derive(Clone)]
+/// The stacked weights of all experts.
+#[derive(Clone, Module)]
+#[module(plan = Self::make_plan)]
 struct Experts {
+    /// `[experts, hidden, width]`, or if gated `[experts, 2 * hidden, width]` with the gates' rows first.
     up: Parameter,
+    /// `[experts, width, hidden]`
     down: Parameter,
     op: Op<ExpertsSpec>,
 }
@@ -75,14 +101,15 @@ struct Buffers {
     shared: Slot,
 }
 
+/// The auxiliary losses of one router, weighted so that their sum is a mean over all sequences and all routers.
 fn aux_loss<'a>(
-    [balance, z]: [f64; 2],
+    weights: LossWeights,
     context: &StepContext,
     lengths: Option<&'a Tensor>,
     batch: usize,
 ) -> AuxLoss<'a> {
     let share = 1.0 / (context.sequences.unwrap_or(batch).max(1) * context.tallies.len()) as f64;
-    AuxLoss { lengths, balance: balance * share, z: z * share }
+    AuxLoss { lengths, balance: weights.balance * share, z: weights.z * share }
 }
 
 impl Moe {
@@ -94,8 +121,32 @@ impl Moe {
         )?;
         Ok(stats)
     }
+
+    fn make_plan(&mut self, input: Shape, planner: &mut Planner) -> Result<Shape> {
+        let logits = planner.child("router", &mut self.router, input)?;
+        let chosen = planner.operation(&mut self.choose, logits)?;
+        self.taps.choices = planner.tap("choices");
+        self.taps.gates = planner.tap("gates");
+        let shared = self.shared.as_mut().map(|shared| planner.child("shared", shared, input)).transpose()?;
+        self.buffers = Buffers {
+            logits: planner.saved(logits),
+            logits_grad: planner.backward_scratch(logits),
+            choices: planner.workspace.saved(DType::I32, chosen),
+            gates: planner.saved(chosen),
+            gates_grad: planner.backward_scratch(chosen),
+            shared: shared.map(|shape| planner.scratch(shape)).unwrap_or_default(),
+        };
+        self.pass = planner.pass.share();
+        let tally =
+            Tensor::zeros([RouterSpec::TALLY_HEAD + self.choose.spec.experts], DType::F64, planner.device())?;
+        self.tally = self.pass.context().tallies.len();
+        self.pass.context().tallies.push(tally);
+        self.taps.experts = planner.tap("experts");
+        planner.child("experts", &mut self.experts, input)
+    }
 }
 
+#[component]
 impl Component for Moe {
     type Config = MoeConfig;
 
@@ -120,18 +171,12 @@ impl Component for Moe {
                 op: Op::new(spec),
             },
             shared: shared.transpose().context("`shared_hidden`")?.map(Named::new),
-            loss_weights: [config.balance_loss, config.z_loss],
+            loss_weights: LossWeights { balance: config.balance_loss, z: config.z_loss },
             pass: Pass::default(),
             tally: 0,
             buffers: Buffers::default(),
             taps: Taps::default(),
         })
-    }
-
-    fn inherit(config: &mut MoeConfig, site: &Site) {
-        fill(&mut config.width, site.width);
-        config.init = config.init.or(site.init);
-        config.output_init = config.output_init.or(site.output_init);
     }
 
     fn shrink(config: &mut MoeConfig) {
@@ -143,63 +188,17 @@ impl Component for Moe {
     }
 }
 
-impl Module for Experts {
-    fn kind(&self) -> &'static str {
-        "experts"
-    }
-
-    fn visit<'a>(&'a self, visitor: &mut Visitor<'a>) {
-        visitor.parameter("up", &self.up);
-        visitor.parameter("down", &self.down);
-        visitor.operation(&self.op);
-    }
-
-    fn plan(&mut self, input: Shape, planner: &mut Planner) -> Result<Shape> {
+impl Experts {
+    fn make_plan(&mut self, input: Shape, planner: &mut Planner) -> Result<Shape> {
         let up = planner.math(&self.up)?;
         let down = planner.math(&self.down)?;
         self.op.spec.math = if up.unpacks { up } else { down };
-        let alike = (up.forward, up.backward) == (down.forward, down.backward);
+        let alike = up.forward == down.forward && up.backward == down.backward;
         ensure!(
             alike,
             "`up` and `down` must have the same `forward_math` and `backward_math`; match `experts` as a whole"
         );
         planner.operation(&mut self.op, input)
-    }
-}
-
-impl Module for Moe {
-    fn kind(&self) -> &'static str {
-        "moe"
-    }
-
-    fn visit<'a>(&'a self, visitor: &mut Visitor<'a>) {
-        visitor.child("router", &self.router);
-        visitor.child("experts", &self.experts);
-        visitor.optional_child("shared", &self.shared);
-        visitor.operation(&self.choose);
-    }
-
-    fn plan(&mut self, input: Shape, planner: &mut Planner) -> Result<Shape> {
-        let logits = planner.child("router", &mut self.router, input)?;
-        let chosen = planner.operation(&mut self.choose, logits)?;
-        self.taps.choices = planner.tap("choices");
-        self.taps.gates = planner.tap("gates");
-        let shared = self.shared.as_mut().map(|shared| planner.child("shared", shared, input)).transpose()?;
-        self.buffers = Buffers {
-            logits: planner.saved(logits),
-            logits_grad: planner.backward_scratch(logits),
-            choices: planner.workspace.saved(DType::I32, chosen),
-            gates: planner.saved(chosen),
-            gates_grad: planner.backward_scratch(chosen),
-            shared: shared.map(|shape| planner.scratch(shape)).unwrap_or_default(),
-        };
-        self.pass = planner.pass.share();
-        let tally =
-            Tensor::zeros([RouterSpec::TALLY_HEAD + self.choose.spec.experts], DType::F64, planner.device())?;
-        self.tally = self.pass.context().tallies.len();
-        self.pass.context().tallies.push(tally);
-        self.taps.experts = planner.tap("experts");
-        planner.child("experts", &mut self.experts, input)
     }
 }
 
@@ -250,7 +249,7 @@ impl Layer for Moe {
         }
         op.forward(input, routing, [&up, &down], None, output)?;
         self.taps.experts.record(output)?;
-        addend.map_or(Ok(()), |addend| output.add_scaled(addend, 1.0))
+        add_residual(output, addend)
     }
 
     fn backward(&mut self, input: &Tensor, output_grad: &Tensor, mut input_grad: Gradient<'_>) -> Result<()> {
@@ -286,8 +285,9 @@ impl Layer for Moe {
 
         let input_grad = input_grad.into_tensor();
         self.router.backward(input, &logits_grad, Gradient::Add(input_grad))?;
-        self.shared
-            .as_mut()
-            .map_or(Ok(()), |shared| shared.backward(input, output_grad, Gradient::Add(input_grad)))
+        if let Some(shared) = &mut self.shared {
+            shared.backward(input, output_grad, Gradient::Add(input_grad))?;
+        }
+        Ok(())
     }
 }

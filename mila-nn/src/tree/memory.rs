@@ -8,8 +8,9 @@ use super::{Listing, Parameter};
 
 /// Fails unless each device has room for the bytes that its parameters are about to take. `packs` is whether they
 /// will be packed, for which the host holds one of them dense as well.
-pub(super) fn expect_for<'a>(needs: impl Iterator<Item = (&'a Parameter, usize)>, packs: bool) -> Result<()> {
-    let needs = Vec::from_iter(needs.filter(|need| need.1 > 0).map(|(slot, bytes)| (slot.spec(), bytes)));
+pub(super) fn ensure_fit<'a>(needs: impl Iterator<Item = (&'a Parameter, usize)>, packs: bool) -> Result<()> {
+    let needs =
+        Vec::from_iter(needs.filter(|need| need.1 > 0).map(|(parameter, bytes)| (parameter.spec(), bytes)));
     let mut checked: Vec<&Device> = Vec::new();
     for device in needs.iter().map(|(spec, _)| &spec.device) {
         if checked.iter().any(|other| other.shares_memory_with(device)) {
@@ -28,7 +29,7 @@ pub(super) fn expect_for<'a>(needs: impl Iterator<Item = (&'a Parameter, usize)>
     Ok(())
 }
 
-/// The same, for the weights that are only in their files.
-pub(super) fn expect_for_evicted(tree: &Listing<'_>, packs: bool) -> Result<()> {
-    expect_for(tree.entries.iter().map(|entry| (entry.slot, entry.slot.evicted_bytes())), packs)
+/// `ensure_fit`, for the weights that are only in their files.
+pub(super) fn ensure_evicted_fit(tree: &Listing<'_>, packs: bool) -> Result<()> {
+    ensure_fit(tree.entries.iter().map(|entry| (entry.parameter, entry.parameter.evicted_bytes())), packs)
 }
