@@ -8,7 +8,7 @@ use mila_cpu::CpuOptions;
 use mila_cuda::CudaOptions;
 
 /// Opens `cpu`, `cuda` or `cuda:N`. With no name it opens the one in the `DEV` variable, else the first of CUDA
-/// and the CPU that opens. If a card is there and can't be used, it says why on standard error.
+/// and the CPU that opens. If a GPU is there and can't be used, it says why on standard error.
 ///
 /// ```
 /// let device = mila::open_device(Some("cpu"), mila::CpuOptions::default().threads(2))?;
@@ -19,32 +19,34 @@ pub fn open_device(name: Option<&str>, cpu: CpuOptions) -> Result<Device> {
     open_preferring(name, cpu, || 0)
 }
 
-/// `card` gives the one to use if none is named.
+/// Like [`open_device`], and `default_gpu` gives the index of the GPU to use if the name has none.
 pub(crate) fn open_preferring(
     name: Option<&str>,
     cpu: CpuOptions,
-    card: impl Fn() -> usize,
+    default_gpu: impl Fn() -> usize,
 ) -> Result<Device> {
     match (name, std::env::var("DEV")) {
-        (Some(name), _) => open_named(name, cpu, card),
-        (None, Ok(name)) if !name.is_empty() => open_named(&name, cpu, card).context("the DEV variable"),
-        (None, _) => CudaOptions::default().card(card()).open().or_else(|error| {
+        (Some(name), _) => open_named(name, cpu, default_gpu),
+        (None, Ok(name)) if !name.is_empty() => {
+            open_named(&name, cpu, default_gpu).context("the DEV variable")
+        }
+        (None, _) => CudaOptions::default().card(default_gpu()).open().or_else(|error| {
             if !error.is::<mila_cuda::NoGpu>() {
-                mila_cuda::warn(&format!("using the CPU, as the CUDA card can't be opened: {error:#}"));
+                mila_cuda::warn(&format!("using the CPU, as the GPU can't be opened: {error:#}"));
             }
             cpu.open()
         }),
     }
 }
 
-fn open_named(name: &str, cpu: CpuOptions, card: impl Fn() -> usize) -> Result<Device> {
+fn open_named(name: &str, cpu: CpuOptions, default_gpu: impl Fn() -> usize) -> Result<Device> {
     let lower = name.to_ascii_lowercase();
-    let card = if lower == "cuda" {
-        Some(card())
+    let gpu = if lower == "cuda" {
+        Some(default_gpu())
     } else {
         lower.strip_prefix("cuda:").and_then(|index| index.parse::<usize>().ok())
     };
-    match card {
+    match gpu {
         None if lower == "cpu" => cpu.open(),
         None => bail!("unknown device `{name}`; use cpu, cuda or cuda:N"),
         Some(index) => (CudaOptions::default().card(index).open())

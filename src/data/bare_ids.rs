@@ -1,4 +1,4 @@
-//! Telling bare 16-bit ids, which have no header, from the other things that are saved as `.bin`.
+//! Checks that a `.bin` file with no header really holds 16-bit token ids, as nanoGPT writes them.
 
 use anyhow::{Result, bail, ensure};
 
@@ -8,8 +8,8 @@ const LEAST_EVIDENCE: usize = 256;
 const REMEDY: &str = "save them as uint16, as `ids.astype('<u2').tofile(path)` does, or if any is over 65,535, as \
                       uint32 behind llm.c's header: 256 int32, which are 20240801, 7, the count of ids, and zeros";
 
-/// Refuses a file whose `opening`, of at least 1,024 bytes if it has them, shows another format.
-pub(super) fn expect_no_header(opening: &[u8]) -> Result<()> {
+/// Refuses a file whose first bytes show another format. `head` is its first 1,024 bytes, or all of a shorter file.
+pub(super) fn expect_no_header(head: &[u8]) -> Result<()> {
     let signatures: [(&[u8], &str); 5] = [
         (b"\x93NUMPY", "NumPy's .npy format"),
         (b"PK\x03\x04", "a zip archive, as `torch.save` writes"),
@@ -17,12 +17,12 @@ pub(super) fn expect_no_header(opening: &[u8]) -> Result<()> {
         (b"MMIDIDX", "an index of Megatron's"),
         (b"\x1f\x8b\x08", "gzip"),
     ];
-    if let Some((_, format)) = signatures.iter().find(|(signature, _)| opening.starts_with(signature)) {
+    if let Some((_, format)) = signatures.iter().find(|(signature, _)| head.starts_with(signature)) {
         bail!("it is {format}, not bare ids; if it holds ids, {REMEDY}");
     }
     // The magic numbers of llm.c are dates, and its headers end in zeros.
-    let magic = opening.first_chunk().map_or(0, |word| u32::from_le_bytes(*word));
-    let ends_in_zeros = opening.get(512..1024).is_some_and(|end| end.iter().all(|&byte| byte == 0));
+    let magic = head.first_chunk().map_or(0, |word| u32::from_le_bytes(*word));
+    let ends_in_zeros = head.get(512..1024).is_some_and(|end| end.iter().all(|&byte| byte == 0));
     ensure!(
         !ends_in_zeros || !(20_200_101..20_400_101).contains(&magic),
         "it has a header of llm.c's with the number {magic}, as its models, tokenizers and evaluations do; give a file \

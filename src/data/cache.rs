@@ -1,4 +1,4 @@
-//! Prepared folders in the cache, each named by a hash of all that its tokens depend on.
+//! The cache of tokenized data. Each entry is named by a hash of everything that its tokens depend on.
 //!
 //! `KEY/` is a prepared folder, `KEY.link` names the one that a tokenizer's config led to, and `KEY.lock` is held
 //! while the data with that hash is being prepared.
@@ -17,7 +17,7 @@ const KEY_DIGITS: usize = 32;
 /// What has not been used for this long is deleted when something new is prepared.
 const KEPT_FOR: Duration = Duration::from_secs(30 * 24 * 60 * 60);
 
-/// It rises whenever the same data would give other tokens or other files.
+/// A part of every key. Raise it whenever the same data would give other tokens or other files.
 const REVISION: &str = "3";
 
 fn key(data: &str, tokenizer: &str) -> String {
@@ -30,9 +30,11 @@ fn touch(path: &Path) {
     let _ = File::open(path).and_then(|file| file.set_modified(SystemTime::now()));
 }
 
-/// The entries for one data set. Tokenizers are named by any text that tells them apart.
+/// The cache entries of one data set, one for each tokenizer. A `tokenizer` argument is that tokenizer's identity
+/// string.
 pub(super) struct Cache {
     folder: PathBuf,
+    /// The hash of the data, from `Plan::digest`.
     data: String,
 }
 
@@ -52,17 +54,18 @@ impl Cache {
         )
     }
 
-    /// A damaged entry is an error, and one that was never finished is absent.
+    /// Opens the entry for `tokenizer`. A damaged entry is an error, and an unfinished one counts as absent.
     pub fn find(&self, tokenizer: &str) -> Result<Option<Shards>> {
         let own = self.entry(tokenizer);
         let link = self.entry(tokenizer).with_extension("link");
         let linked = fs::read_to_string(&link).ok().filter(|name| files::is_plain_name(name));
         let entry = linked.map_or(own, |name| self.folder.join(name));
-        [&entry, &link].into_iter().for_each(|path| touch(path));
+        touch(&entry);
+        touch(&link);
         entry.join(MANIFEST).exists().then(|| Shards::open(&entry)).transpose()
     }
 
-    /// Waits until no other process is preparing this data, and keeps them off while the file lives.
+    /// Waits until no other process is preparing this data. The lock is held until the returned file is dropped.
     pub fn lock(&self, note: &mut dyn FnMut(&str)) -> Result<File> {
         let mut lock = || -> Result<File> {
             fs::create_dir_all(&self.folder)?;
@@ -77,7 +80,8 @@ impl Cache {
         lock().with_context(|| self.failed())
     }
 
-    /// A free path for the tokens. It takes the lock.
+    /// Deletes old entries and any entry for `tokenizer`, and returns the path to write. The caller must hold the
+    /// lock.
     pub fn make_room(&self, tokenizer: &str) -> Result<PathBuf> {
         self.prune();
         let entry = self.entry(tokenizer);
@@ -85,7 +89,7 @@ impl Cache {
         Ok(entry)
     }
 
-    /// Has `asked` find what `made` does.
+    /// Makes a look-up of `asked`, such as a BPE's config, find the entry of `made`, the tokenizer trained from it.
     pub fn link(&self, asked: &str, made: &str) -> Result<()> {
         let name = key(&self.data, made);
         files::write_atomically(&self.entry(asked).with_extension("link"), |out| {
@@ -103,7 +107,7 @@ impl Cache {
                 None => path.join(MANIFEST).exists(),
             };
             if is_entry && age.is_some_and(|age| age > KEPT_FOR) {
-                // What is not named by a hash stays.
+                // This fails for a path that is not named by a hash, which is then left alone.
                 let _ = owned::remove_cached(&path);
             }
         }

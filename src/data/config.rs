@@ -40,7 +40,7 @@ pub struct DataConfig {
     pub encoding: Option<String>,
 }
 
-/// A place that holds text, records or token ids.
+/// A source of text, records or token ids.
 #[derive(Clone, Debug, PartialEq, Serialize, JsonSchema)]
 #[serde(untagged)]
 #[non_exhaustive]
@@ -64,7 +64,7 @@ pub enum Validation {
     /// This share of the training data: at least 0, which means none, and under 1. Records are drawn at random, and
     /// a stream gives its end.
     Share(f64),
-    /// Data of its own.
+    /// Separate sources, which are used whole.
     Sources(Vec<DataSource>),
 }
 

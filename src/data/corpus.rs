@@ -6,26 +6,26 @@ use std::time::Instant;
 use anyhow::{Result, ensure};
 
 use super::cache::Cache;
-use super::choice::{Choice, TokenizerChoice};
 use super::config::check_share;
 use super::encode::encode;
 use super::input::Input;
 use super::listing::{Listing, Purpose};
 use super::reading::Plan;
+use super::scan::Scan;
 use super::settings::Settings;
 use super::shards::{DataSummary, MANIFEST, SHARD_TOKENS, Shards, Writer};
-use super::survey::Survey;
-use super::{DataConfig, Marked, Tokens, Validation};
+use super::tokenizer_choice::{ResolvedTokenizer, TokenizerChoice};
+use super::{DataConfig, FlaggedTokens, Tokens, Validation};
 use crate::io::files;
 use crate::io::progress::Progress;
 use crate::io::show::{show_bytes, show_duration};
 use crate::tokenizer::TokenizerConfig;
 use crate::tokenizer::files::TextFiles;
 
-/// Where the tokens of text go.
+/// Where tokenized text is stored.
 #[derive(Clone, Copy)]
 pub(crate) enum Keep<'a> {
-    /// In the cache, unless they are few.
+    /// In memory if the data is small, and otherwise in the cache.
     AsNeeded,
     InCache,
     In(&'a Path),
@@ -37,12 +37,12 @@ pub(crate) struct Corpus {
     pub(crate) train: Tokens,
     /// Empty when nothing is held out.
     pub(crate) validation: Tokens,
-    /// It has no tokenizer when the data is all ids and nothing says what they stand for.
+    /// The tokenizer and its settings. There is no tokenizer if the data is all ids and none was named.
     pub(crate) text: TextFiles,
     /// The prepared folder that was made or found for text.
     pub folder: Option<PathBuf>,
     pub summary: DataSummary,
-    /// Whether any of it was read from files of records, and not as tokens.
+    /// Whether any input was a file of records, as opposed to text or prepared tokens.
     pub(crate) read_records: bool,
 }
 
@@ -57,6 +57,7 @@ impl Corpus {
         Self::load_to(Keep::AsNeeded, data, settings, choice, observe)
     }
 
+    /// Like [`load`](Self::load), and `keep` says where to store the tokens.
     pub fn load_to(
         keep: Keep<'_>,
         data: &DataConfig,
@@ -83,9 +84,9 @@ impl Corpus {
             }
         };
         let plan = Plan::new([inputs, validation], settings, share);
-        let choice = choice.settle(&plan, &prepared)?;
+        let choice = choice.resolve(&plan, &prepared)?;
         let read_records = plan.has_records();
-        let mut corpus = Self { read_records, ..Self::follow(plan, choice, keep, observe)? };
+        let mut corpus = Self { read_records, ..Self::from_plan(plan, choice, keep, observe)? };
         corpus.summary.has_chats |= prepared.iter().any(|shards| shards.summary.has_chats);
         Ok(corpus)
     }
@@ -103,8 +104,8 @@ impl Corpus {
             })?;
         inputs.extend(held_out);
         let plan = Plan::new([inputs, Vec::new()], &settings, 0.0);
-        let choice = TokenizerChoice::Given(text).settle(&plan, &prepared)?;
-        Ok(Self::follow(plan, choice, Keep::AsNeeded, observe)?.train)
+        let choice = TokenizerChoice::Given(text).resolve(&plan, &prepared)?;
+        Ok(Self::from_plan(plan, choice, Keep::AsNeeded, observe)?.train)
     }
 
     /// Whether the training data has files of records. Any fault in it is left for [`load`](Self::load) to report.
@@ -117,9 +118,9 @@ impl Corpus {
         self.summary.has_chats
     }
 
-    fn follow(
+    fn from_plan(
         plan: Plan<'_>,
-        choice: Choice<'_>,
+        choice: ResolvedTokenizer<'_>,
         keep: Keep<'_>,
         observe: &mut dyn FnMut(Progress<'_>),
     ) -> Result<Self> {
@@ -128,18 +129,18 @@ impl Corpus {
             return Ok(Self::of_ids(&plan, choice.into_text()));
         }
         match keep {
-            Keep::AsNeeded if plan.is_small() => Ready::new(plan, choice, observe)?.in_memory(observe),
+            Keep::AsNeeded if plan.is_small() => CheckedData::new(plan, choice, observe)?.in_memory(observe),
             Keep::AsNeeded | Keep::InCache => Self::through_cache(plan, choice, observe),
             Keep::In(folder) => {
                 files::expect_empty(folder, "choose another `--out`")?;
-                Ready::new(plan, choice, observe)?.write(folder, observe)
+                CheckedData::new(plan, choice, observe)?.write(folder, observe)
             }
         }
     }
 
     fn through_cache(
         plan: Plan<'_>,
-        choice: Choice<'_>,
+        choice: ResolvedTokenizer<'_>,
         observe: &mut dyn FnMut(Progress<'_>),
     ) -> Result<Self> {
         let cache = Cache::new(&mila_core::backend::cache_folder()?, plan.digest(observe)?);
@@ -156,13 +157,15 @@ impl Corpus {
         match found {
             Ok(Some((shards, text))) => {
                 let reused = format!("using the tokens in {}", shards.folder.display());
-                shards.summary.notes.iter().chain([&reused]).for_each(|note| observe(Progress::Note(note)));
+                for note in shards.summary.notes.iter().chain([&reused]) {
+                    observe(Progress::Note(note));
+                }
                 return Ok(Self::of_shards(shards, text));
             }
             Ok(None) => {}
             Err(error) => observe(Progress::Note(&format!("warning: {error:#}; doing so now"))),
         }
-        let ready = Ready::new(plan, choice, observe)?;
+        let ready = CheckedData::new(plan, choice, observe)?;
         let made = ready.text.identity()?;
         let corpus = ready.write(&cache.make_room(&made)?, observe)?;
         if asked != made {
@@ -179,15 +182,16 @@ impl Corpus {
         let [all, validation] = plan.inputs.each_ref().map(join);
         let kept = plan.kept(all.len() as u64) as usize;
         let validation = Tokens::concat(&[all.slice(kept..all.len()), validation]).ending_at(end);
-        Self::new([all.slice(0..kept).ending_at(end), validation], text, DataSummary::default())
+        Self::new(all.slice(0..kept).ending_at(end), validation, text, DataSummary::default())
     }
 
-    fn new([train, validation]: [Tokens; 2], text: TextFiles, summary: DataSummary) -> Self {
+    fn new(train: Tokens, validation: Tokens, text: TextFiles, summary: DataSummary) -> Self {
         Self { train, validation, text, folder: None, summary, read_records: false }
     }
 
-    fn of_shards(Shards { folder, splits, summary }: Shards, text: TextFiles) -> Self {
-        Self { folder: Some(folder), ..Self::new(splits, text, summary) }
+    fn of_shards(shards: Shards, text: TextFiles) -> Self {
+        let Shards { folder, splits: [train, validation], summary } = shards;
+        Self { folder: Some(folder), ..Self::new(train, validation, text, summary) }
     }
 
     /// The ids that a model must cover: the tokenizer's, or without one, those in the data.
@@ -199,7 +203,7 @@ impl Corpus {
     }
 }
 
-/// Draws a `share` of the examples among `inputs` that are tokens already.
+/// Takes a random `share` of the examples out of those `inputs` that are already tokenized, and returns them.
 fn hold_out_of_ids(inputs: &mut [Input], share: f64, seed: u64) -> Result<Vec<Input>> {
     let mut held_out = Vec::new();
     for input in inputs {
@@ -214,57 +218,63 @@ fn hold_out_of_ids(inputs: &mut [Input], share: f64, seed: u64) -> Result<Vec<In
 }
 
 /// Data that has been checked and has its tokenizer.
-struct Ready<'a> {
+struct CheckedData<'a> {
     plan: Plan<'a>,
-    survey: Survey,
+    scan: Scan,
     text: TextFiles,
 }
 
-impl<'a> Ready<'a> {
-    fn new(mut plan: Plan<'a>, choice: Choice<'_>, observe: &mut dyn FnMut(Progress<'_>)) -> Result<Self> {
-        let survey =
-            Survey::of(&mut plan, matches!(choice, Choice::Learn(TokenizerConfig::Char {})), observe)?;
+impl<'a> CheckedData<'a> {
+    fn new(
+        mut plan: Plan<'a>,
+        choice: ResolvedTokenizer<'_>,
+        observe: &mut dyn FnMut(Progress<'_>),
+    ) -> Result<Self> {
+        let scan = Scan::of(
+            &mut plan,
+            matches!(choice, ResolvedTokenizer::Learn(TokenizerConfig::Char {})),
+            observe,
+        )?;
         let mut text = match choice {
-            Choice::Learn(config) => TextFiles::of(Some(survey.tokenizer(config, &plan, observe)?)),
-            Choice::Known(text) => text,
+            ResolvedTokenizer::Learn(config) => TextFiles::of(Some(scan.tokenizer(config, &plan, observe)?)),
+            ResolvedTokenizer::Known(text) => text,
         };
         if plan.has_records() {
-            text.end_records(survey.has_line_feeds);
+            text.end_records(scan.has_line_feeds);
         }
-        if survey.summary.has_chats {
+        if scan.summary.has_chats {
             text.end_turns()?;
         }
-        Ok(Self { plan, survey, text })
+        Ok(Self { plan, scan, text })
     }
 
     /// Gives `sink` the tokens of each split, a part at a time.
     fn encode(
         &self,
         observe: &mut dyn FnMut(Progress<'_>),
-        sink: &mut dyn FnMut(usize, &Marked) -> Result<()>,
+        sink: &mut dyn FnMut(usize, &FlaggedTokens) -> Result<()>,
     ) -> Result<DataSummary> {
-        let notes = encode(&self.plan, &self.survey, &self.text, observe, sink)?;
-        notes.iter().for_each(|note| observe(Progress::Note(note)));
-        let mut summary = self.survey.summary.clone();
+        let notes = encode(&self.plan, &self.scan, &self.text, observe, sink)?;
+        for note in &notes {
+            observe(Progress::Note(note));
+        }
+        let mut summary = self.scan.summary.clone();
         summary.notes.extend(notes);
         Ok(summary)
     }
 
     fn in_memory(self, observe: &mut dyn FnMut(Progress<'_>)) -> Result<Corpus> {
-        let mut splits: [Marked; 2] = Default::default();
+        let mut splits: [FlaggedTokens; 2] = Default::default();
         let summary = self.encode(observe, &mut |split, tokens| {
             splits[split].ids.extend(&tokens.ids);
-            splits[split].marks.extend(&tokens.marks);
+            splits[split].flags.extend(&tokens.flags);
             Ok(())
         })?;
-        Ok(Corpus::new(
-            splits.map(|split| Tokens::marked(split, self.plan.holds_examples())),
-            self.text,
-            summary,
-        ))
+        let [train, validation] = splits.map(|split| Tokens::with_flags(split, self.plan.holds_examples()));
+        Ok(Corpus::new(train, validation, self.text, summary))
     }
 
-    /// `folder` is new or empty. A failure, which may be a full disk, leaves it so.
+    /// Tokenizes into `folder`, which must be new or empty. A failure, such as a full disk, leaves it as it was.
     fn write(self, folder: &Path, observe: &mut dyn FnMut(Progress<'_>)) -> Result<Corpus> {
         let Self { plan, text, .. } = &self;
         let started = Instant::now();

@@ -1,4 +1,4 @@
-//! The pass that encodes: this thread reads and writes, in order, and the others tokenize.
+//! The tokenizing pass. The calling thread reads and writes in order, while worker threads tokenize.
 
 use std::collections::{BTreeSet, VecDeque};
 use std::sync::Mutex;
@@ -7,22 +7,22 @@ use std::thread;
 
 use anyhow::{Context, Result};
 
-use super::Marked;
-use super::chat::Chats;
+use super::FlaggedTokens;
+use super::chat::ChatRenderer;
+use super::encode_worker::{EncodeRules, EncodeWorker, Work};
 use super::input::Input;
-use super::marker::{Marker, Rules, Work};
 use super::reading::{Item, Plan, TRAIN};
-use super::survey::Survey;
+use super::scan::Scan;
 use super::table::Place;
 use crate::io::progress::Progress;
 use crate::tokenizer::cuts;
 use crate::tokenizer::files::TextFiles;
 
-/// About the text of one job. With the jobs that may wait for each thread, it bounds the memory.
+/// The approximate bytes of text in one job. With `JOBS_PER_THREAD`, this bounds the memory.
 const JOB_BYTES: usize = 1 << 16;
 const JOBS_PER_THREAD: usize = 4;
 
-/// Work, with where its tokens go and where it comes from.
+/// One item to tokenize, with its split and, for error messages, its origin.
 struct Task<'a> {
     work: Work,
     split: usize,
@@ -31,24 +31,29 @@ struct Task<'a> {
 }
 
 /// The tokens of each split.
-type Tokenized = Result<[Marked; 2]>;
+type Tokenized = Result<[FlaggedTokens; 2]>;
 type Job<'a> = (Vec<Task<'a>>, Sender<Tokenized>);
 
-/// Does jobs until there are no more, and gives its marker's notes.
-fn serve(rules: &Rules<'_>, jobs: &Mutex<Receiver<Job<'_>>>) -> BTreeSet<String> {
-    let mut marker = Marker::new(rules);
+/// Runs jobs until the queue closes, and returns the worker's notes on chat templates.
+fn run_worker(rules: &EncodeRules<'_>, jobs: &Mutex<Receiver<Job<'_>>>) -> BTreeSet<String> {
+    let mut worker = EncodeWorker::new(rules);
     while let Some((tasks, reply)) = jobs.lock().ok().and_then(|jobs| jobs.recv().ok()) {
-        let mut out = <[Marked; 2]>::default();
-        let outcome = tasks.into_iter().try_for_each(|Task { work, split, input, place }| {
-            let place = || place.map_or(String::new(), |place| format!(": {place}"));
-            marker
-                .append(work, &mut out[split])
-                .with_context(|| format!("can't encode {}{}", input.name.display(), place()))
-        });
+        let outcome = run_job(&mut worker, tasks);
         // Nobody listens once an earlier job has failed.
-        let _ = reply.send(outcome.map(|()| out));
+        let _ = reply.send(outcome);
     }
-    marker.notes
+    worker.notes
+}
+
+fn run_job(worker: &mut EncodeWorker<'_>, tasks: Vec<Task<'_>>) -> Tokenized {
+    let mut out = <[FlaggedTokens; 2]>::default();
+    for Task { work, split, input, place } in tasks {
+        let place = || place.map_or(String::new(), |place| format!(": {place}"));
+        worker
+            .append(work, &mut out[split])
+            .with_context(|| format!("can't encode {}{}", input.name.display(), place()))?;
+    }
+    Ok(out)
 }
 
 /// Gathers items into jobs, and hands their results to the sink in order.
@@ -56,15 +61,17 @@ struct Feeder<'a, 's> {
     jobs: Sender<Job<'a>>,
     waiting: VecDeque<Receiver<Tokenized>>,
     most_waiting: usize,
-    sink: &'s mut dyn FnMut(usize, &Marked) -> Result<()>,
-    /// Whether the last text file of a split gets an end too, as an example must.
+    sink: &'s mut dyn FnMut(usize, &FlaggedTokens) -> Result<()>,
+    /// Whether the last text file of a split also gets an end token, as every example must.
     ends_every_file: bool,
     split: usize,
     tasks: Vec<Task<'a>>,
     task_bytes: usize,
-    /// The text file that is being read, what is left of it to cut, and the end of its last piece.
+    /// The text file that is being read.
     file: Option<&'a Input>,
+    /// The text of `file` that is in no task yet.
     uncut: String,
+    /// The end of the previous piece of `file`, as context for the next.
     before: String,
 }
 
@@ -108,8 +115,8 @@ impl<'a> Feeder<'a, '_> {
         self.push_text(input, self.uncut.len())?;
         self.before.clear();
         if text_follows || self.ends_every_file {
-            // It marks the last token before it, so it joins that token's job.
-            self.tasks.push(Task { work: Work::Border, split: self.split, input, place: None });
+            // This may flag the token before it, so it must be in that token's job.
+            self.tasks.push(Task { work: Work::EndOfFile, split: self.split, input, place: None });
         }
         Ok(())
     }
@@ -123,7 +130,7 @@ impl<'a> Feeder<'a, '_> {
         Ok(())
     }
 
-    /// Sends the tasks off, and takes results until no more than `most_waiting` are out.
+    /// Sends the gathered tasks as one job, and collects results until at most `most_waiting` jobs are pending.
     fn dispatch(&mut self, most_waiting: usize) -> Result<()> {
         const LOST: &str = "a tokenizing thread has failed";
         let (reply, result) = channel();
@@ -144,24 +151,24 @@ impl<'a> Feeder<'a, '_> {
 /// notes on how the chats were written out.
 pub(super) fn encode(
     plan: &Plan<'_>,
-    survey: &Survey,
+    scan: &Scan,
     text: &TextFiles,
     observe: &mut dyn FnMut(Progress<'_>),
-    sink: &mut dyn FnMut(usize, &Marked) -> Result<()>,
+    sink: &mut dyn FnMut(usize, &FlaggedTokens) -> Result<()>,
 ) -> Result<BTreeSet<String>> {
     let tokenizer = text.tokenizer.as_ref().context("text needs a tokenizer")?;
-    let rules = Rules {
+    let rules = EncodeRules {
         tokenizer,
-        opening: tokenizer.bos_ids(),
+        bos_ids: tokenizer.bos_ids(),
         file_end: if plan.settings.legacy { tokenizer.end_token() } else { text.declared_end() },
         record_end: text.declared_end(),
-        chats: survey.summary.has_chats.then(|| Chats::new(text)).transpose()?,
+        chats: scan.summary.has_chats.then(|| ChatRenderer::new(text)).transpose()?,
     };
     let threads = rayon::current_num_threads();
     let (jobs, queue) = channel();
     let queue = Mutex::new(queue);
     thread::scope(|scope| {
-        let workers = Vec::from_iter((0..threads).map(|_| scope.spawn(|| serve(&rules, &queue))));
+        let workers = Vec::from_iter((0..threads).map(|_| scope.spawn(|| run_worker(&rules, &queue))));
         let mut feeder = Feeder {
             jobs,
             waiting: VecDeque::new(),
@@ -175,7 +182,7 @@ pub(super) fn encode(
             uncut: String::new(),
             before: String::new(),
         };
-        plan.divide("tokenizing", survey, observe, |split, input, item| feeder.take(split, input, item))?;
+        plan.divide("tokenizing", scan, observe, |split, input, item| feeder.take(split, input, item))?;
         feeder.end_file(false)?;
         feeder.dispatch(0)?;
         // The workers end once nothing can send them a job.

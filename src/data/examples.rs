@@ -1,4 +1,4 @@
-//! The examples in some tokens, and what becomes of those that are longer than a sequence.
+//! Turns documents into training examples, and applies `data.too_long` to those longer than a sequence.
 
 use std::ops::Range;
 
@@ -6,31 +6,32 @@ use anyhow::{Result, ensure};
 use mila_core::Random;
 
 use super::Tokens;
-use super::holdout::Census;
-use super::tokens::{BLOCK, LAST, PROMPT};
+use super::holdout::KeyCounts;
+use super::tokens::{BLOCK, DOCUMENT_END, LOSS_MASKED};
 use crate::formats::trained_on::TooLong;
 
-/// A record, or a text file among records.
+/// The position and the loss mask of one record, or of one text file among records.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Document {
     pub start: usize,
     pub len: usize,
-    /// Its tokens up to the last that the loss covers. Those after it play no part.
+    /// The number of tokens up to the last one that the loss covers. Later tokens are not trained on.
     pub needed: usize,
-    /// Whether it is cut only at a loss: the rest of an answer would be learnt without its prompt.
+    /// Whether any token is masked. Cutting such a record would separate its answer from its prompt.
     pub has_prompt: bool,
-    /// Where the first token that the loss covers is. Nothing predicts the very first, so that does not count.
+    /// The offset of the first token that the loss covers. Offset 0 does not count, as nothing predicts it.
     pub first_target: Option<usize>,
 }
 
-/// What some records need of a sequence.
+/// Length statistics of records, from which the sequence length is chosen.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Lengths {
     pub records: usize,
-    /// The tokens of the longest record that has a prompt, and of the longest text.
+    /// The length of the longest record that has a prompt.
     pub prompted: usize,
+    /// The length of the longest record that has none.
     pub text: usize,
-    /// The tokens of all.
+    /// The sum of all lengths.
     pub total: usize,
 }
 
@@ -39,7 +40,7 @@ impl Lengths {
         Self::of_kept(splits, Fit::new(usize::MAX, TooLong::Refuse))
     }
 
-    /// Of the records that `fit` does not skip.
+    /// The lengths of the records that `fit` does not skip.
     pub fn of_kept(splits: &[&Tokens], fit: Fit) -> Result<Self> {
         let mut lengths = Self::default();
         for tokens in splits.iter().filter(|tokens| tokens.holds_examples()) {
@@ -63,46 +64,51 @@ impl Lengths {
 
 impl Tokens {
     pub(super) fn for_each_document(&self, mut visit: impl FnMut(Document) -> Result<()>) -> Result<()> {
-        // Only the marks are read, which are a small part of the files.
+        // Only the flags are read, which are a small part of the files.
         let mut open = Document::default();
         let mut block = [0; BLOCK];
         for start in (0..self.len()).step_by(BLOCK) {
-            let marks = &mut block[..BLOCK.min(self.len() - start)];
-            self.copy_marks_to(start, marks)?;
-            for mark in marks {
-                if *mark & PROMPT != 0 {
+            let flags = &mut block[..BLOCK.min(self.len() - start)];
+            self.copy_flags_to(start, flags)?;
+            for flag in flags {
+                if *flag & LOSS_MASKED != 0 {
                     open.has_prompt = true;
                 } else {
                     open.needed = open.len + 1;
                     open.first_target = open.first_target.or((open.len > 0).then_some(open.len));
                 }
                 open.len += 1;
-                if *mark & LAST != 0 {
+                if *flag & DOCUMENT_END != 0 {
                     visit(open)?;
                     open = Document { start: open.start + open.len, ..Document::default() };
                 }
             }
         }
-        if open.len > 0 { visit(open) } else { Ok(()) }
+        if open.len > 0 {
+            visit(open)?;
+        }
+        Ok(())
     }
 
-    /// A hash of the ids and the prompts of `range`.
+    /// A hash of the ids and the loss mask in `range`.
     fn key(&self, range: Range<usize>) -> Result<u64> {
         let mut ids = vec![0; range.len()];
-        let mut marks = vec![0; range.len()];
+        let mut flags = vec![0; range.len()];
         self.copy_to(range.start, &mut ids)?;
-        self.copy_marks_to(range.start, &mut marks)?;
-        let token = |(id, mark): (i32, u8)| u64::from(id.cast_unsigned()) << 1 | u64::from(mark & PROMPT);
-        Ok(ids.into_iter().zip(marks).map(token).fold(Random::new(0), Random::fork).key())
+        self.copy_flags_to(range.start, &mut flags)?;
+        let token =
+            |(id, flag): (i32, u8)| u64::from(id.cast_unsigned()) << 1 | u64::from(flag & LOSS_MASKED);
+        Ok(ids.into_iter().zip(flags).map(token).fold(Random::new(0), Random::fork).key())
     }
 
-    /// Divides examples that were tokenized without a validation split.
+    /// Splits examples that were tokenized without a validation split into `[train, validation]`.
     pub(super) fn hold_out(&self, share: f64, seed: u64) -> Result<[Self; 2]> {
-        let mut census = Census::default();
+        let mut key_counts = KeyCounts::default();
         self.for_each_document(|Document { start, len, .. }| {
-            self.key(start..start + len).map(|key| census.add(key))
+            key_counts.add(self.key(start..start + len)?);
+            Ok(())
         })?;
-        let mut draw = census.draw(share, seed);
+        let mut draw = key_counts.draw(share, seed);
         let mut splits = <[Vec<Range<usize>>; 2]>::default();
         self.for_each_document(|Document { start, len, .. }| {
             let ranges = &mut splits[usize::from(draw.holds_out(self.key(start..start + len)?))];
@@ -117,16 +123,16 @@ impl Tokens {
 
     /// Whether the loss covers any token of `range` but its first.
     fn has_target(&self, range: Range<usize>) -> Result<bool> {
-        let mut marks = vec![0; range.len() - 1];
-        self.copy_marks_to(range.start + 1, &mut marks)?;
-        Ok(marks.iter().any(|mark| mark & PROMPT == 0))
+        let mut flags = vec![0; range.len() - 1];
+        self.copy_flags_to(range.start + 1, &mut flags)?;
+        Ok(flags.iter().any(|flag| flag & LOSS_MASKED == 0))
     }
 }
 
-/// What the model sees at once, and alone. A run holds one for each record, so it is small.
+/// A range of tokens that attends only to itself. A run holds one for each record, so the struct is kept small.
 #[derive(Clone, Copy)]
 pub(super) struct Example {
-    /// Its length, above the bits of a hash of its tokens.
+    /// The length in the high bits, and `HASH_BITS` of a hash of the tokens in the low bits.
     sort_key: u64,
     pub start: usize,
 }
@@ -152,7 +158,7 @@ pub(crate) struct Fit {
     /// The length of the pieces that texts are cut into.
     pub window: usize,
     pub too_long: TooLong,
-    /// Whether, in place of a refusal, it is learnt in parts, as it was in a run that began before mila had examples.
+    /// Whether a record that would be refused is cut into parts. Runs that began with mila 0.1.0 need this to resume.
     pub cuts_records: bool,
 }
 
@@ -186,8 +192,8 @@ impl Fit {
         }
     }
 
-    /// Applies the rule to the records of all `splits`. It gives a note on those that are not learnt whole, or else
-    /// refuses them. `remedy` says how to get a sequence of the length that it is given.
+    /// Checks the records of all `splits` against `too_long`. If some are too long, it returns a note or an error.
+    /// `remedy` takes the length needed, and returns the advice for that error.
     pub fn check(self, splits: &[&Tokens], remedy: impl FnOnce(usize) -> String) -> Result<Option<String>> {
         let mut all = 0;
         let mut long = 0;
@@ -249,14 +255,25 @@ impl Fit {
                 Ok(())
             };
             let cuts = |length| (0..positions).step_by(length);
-            match self.too_long {
-                _ if !document.has_prompt => {
-                    cuts(self.window).try_for_each(|cut| add(cut..positions.min(cut + self.window)))
+            if !document.has_prompt {
+                for cut in cuts(self.window) {
+                    add(cut..positions.min(cut + self.window))?;
                 }
-                _ if !self.is_too_long(&document) => add(0..positions),
-                // From the end, so that the last answer has as much of its prompt as fits.
-                TooLong::Refuse => cuts(sequence)
-                    .try_for_each(|cut| add((positions - cut).saturating_sub(sequence)..positions - cut)),
+                return Ok(());
+            }
+            if !self.is_too_long(&document) {
+                return add(0..positions);
+            }
+            match self.too_long {
+                // Only `cuts_records` gets here. Cut from the end, so that the last answer keeps as much of its
+                // prompt as fits.
+                TooLong::Refuse => {
+                    for cut in cuts(sequence) {
+                        let end = positions - cut;
+                        add(end.saturating_sub(sequence)..end)?;
+                    }
+                    Ok(())
+                }
                 TooLong::Truncate => add(0..sequence),
                 TooLong::Skip => Ok(()),
             }

@@ -8,10 +8,10 @@ use std::sync::{Arc, Mutex, PoisonError};
 use anyhow::{Context, Result, ensure};
 use ignore::{DirEntry, WalkBuilder};
 
+use super::exclusions::has_key_name;
 use super::left_out::{LeftOut, Reason};
-use super::roles::is_notice;
 use super::settings::Settings;
-use super::unmeant::has_key_name;
+use super::splits::is_notice;
 use super::wildcards::Wildcards;
 use crate::formats::folder::{ADAPTER_WEIGHTS, CHECKPOINTS, CONFIG, METRICS, WEIGHTS};
 use crate::io::files::owned::is_marked;
@@ -19,7 +19,7 @@ use crate::io::files::owned::is_marked;
 /// What a folder or a glob stands for.
 #[derive(Default)]
 pub(super) struct Found {
-    /// They are sorted.
+    /// Sorted by path.
     pub files: Vec<PathBuf>,
     pub left_out: LeftOut,
 }
@@ -27,15 +27,16 @@ pub(super) struct Found {
 /// Whose `.gitignore` files apply.
 #[derive(Clone, Copy, PartialEq)]
 enum Rules {
-    /// Those in the folder, and those above it up to the top of its checkout.
+    /// The `.gitignore` files in the folder, and above it up to the top of its checkout.
     All,
-    /// Those in the folder.
+    /// Only the `.gitignore` files in the folder.
     Own,
-    /// None, and links are read again, as in mila 0.1.0. A run that began with it must find the same files.
+    /// No `.gitignore` applies, and a linked file is read twice, as in mila 0.1.0. A run that began then must find
+    /// the same files.
     Legacy,
 }
 
-/// The files that a folder or glob stands for. Something was found, even if it was left out.
+/// The files that a folder or glob stands for. It is an error if nothing matches, not even a file that is left out.
 pub(super) fn files(path: &Path, settings: &Settings) -> Result<Found> {
     // What exists is taken literally, so `[` and `*` in the names of real folders are harmless.
     let root = path.ancestors().find(|ancestor| ancestor.exists());
@@ -105,7 +106,7 @@ struct Filter {
     root: PathBuf,
     wildcards: Wildcards,
     rules: Rules,
-    /// Every entry that it was asked about.
+    /// Every entry that the walk has passed to this filter.
     offered: HashSet<PathBuf>,
     /// The folders that links have led to, each with what was left of the glob.
     followed: HashSet<(PathBuf, Vec<usize>)>,
@@ -115,12 +116,12 @@ struct Filter {
 impl Filter {
     /// Whether the glob matches the file at `path`, or may match something in the folder there.
     fn wants(&self, path: &Path, is_folder: bool) -> bool {
-        let places = self.places(path);
-        if is_folder { !places.is_empty() } else { self.wildcards.is_matched(&places) }
+        let next_levels = self.next_levels(path);
+        if is_folder { !next_levels.is_empty() } else { self.wildcards.is_matched(&next_levels) }
     }
 
-    fn places(&self, path: &Path) -> Vec<usize> {
-        self.wildcards.places(path.strip_prefix(&self.root).unwrap_or(path))
+    fn next_levels(&self, path: &Path) -> Vec<usize> {
+        self.wildcards.next_levels(path.strip_prefix(&self.root).unwrap_or(path))
     }
 
     fn admits(&mut self, entry: &DirEntry) -> bool {
@@ -143,7 +144,7 @@ impl Filter {
         // Links that lead to folders with more links would otherwise multiply the walk.
         if entry.path_is_symlink()
             && let Ok(real) = path.canonicalize()
-            && !self.followed.insert((real, self.places(path)))
+            && !self.followed.insert((real, self.next_levels(path)))
         {
             self.left_out.add(Reason::Link, path);
             return false;
@@ -151,7 +152,7 @@ impl Filter {
         true
     }
 
-    /// Notes the entries of `folder` that the walk kept from the filter, which are those that git ignores.
+    /// Records the entries of `folder` that never reached this filter, which are those that git ignores.
     fn note_ignored(&mut self, folder: &Path) -> Result<()> {
         for entry in folder.read_dir()? {
             let path = entry?.path();
@@ -217,14 +218,15 @@ fn walk(root: &Path, wildcards: &Wildcards, rules: Rules) -> Result<Found> {
     }
     let mut filter = filter.lock().unwrap_or_else(PoisonError::into_inner);
     filter.offered.extend(circles);
-    folders.iter().try_for_each(|folder| filter.note_ignored(folder))?;
+    for folder in &folders {
+        filter.note_ignored(folder)?;
+    }
     let mut left_out = std::mem::take(&mut filter.left_out);
     let files = each_once(files, root, &mut left_out)?;
     Ok(Found { files, left_out })
 }
 
-/// `files` without second names for the same file, and without links into what was left out. A file's own name is
-/// kept before that of a link.
+/// Removes duplicates from `files`, and links into what was left out. A file's own name is preferred to a link's.
 fn each_once(files: Vec<PathBuf>, root: &Path, left_out: &mut LeftOut) -> Result<Vec<PathBuf>> {
     let real_root = root.canonicalize()?;
     let literal = |path: &Path| real_root.join(path.strip_prefix(root).unwrap_or(path));

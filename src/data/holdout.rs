@@ -1,4 +1,4 @@
-//! Which examples are held out for validation: a seeded draw by their contents, which their order does not affect.
+//! The validation split of examples: a seeded random draw by their content hashes, so their order does not matter.
 
 use std::collections::HashMap;
 
@@ -13,21 +13,21 @@ pub(super) fn held_out(count: u64, share: f64) -> u64 {
     (count as f64 * share * (1.0 - 4.0 * f64::EPSILON)).ceil() as u64
 }
 
-/// The keys of all examples, from a first pass.
+/// How often each example occurs, counted in a first pass. An example's key is a hash of its contents.
 #[derive(Clone, Default)]
-pub(super) struct Census {
-    /// The copies of each key. It stops at one key more than [`MOST_COUNTED`].
+pub(super) struct KeyCounts {
+    /// The number of copies of each key. Counting stops at one key more than [`MOST_COUNTED`].
     copies: HashMap<u64, u64>,
 }
 
-impl Census {
+impl KeyCounts {
     pub fn add(&mut self, key: u64) {
         if self.copies.len() <= MOST_COUNTED {
             *self.copies.entry(key).or_default() += 1;
         }
     }
 
-    /// The draw for one more pass over the same examples. At least one is left to train on.
+    /// Decides which examples a second pass holds out. At least one is left to train on.
     pub fn draw(&self, share: f64, seed: u64) -> Draw {
         let random = Random::new(seed).fork_named("validation");
         if self.copies.len() > MOST_COUNTED {
@@ -37,7 +37,7 @@ impl Census {
         keys.sort_by_key(|&(&key, _)| (random.bits(key), key));
         let total: u64 = self.copies.values().sum();
         let mut wanted = held_out(total, share).min(total.saturating_sub(1));
-        // Copies go together, or validation would score what was learnt. But an example that is repeated this often is
+        // Duplicates go to the same split, or validation would score training data. But a very frequent example is
         // meant to be learnt, so only its share of copies is held out.
         let is_frequent = |copies: u64| 4 * copies > total || copies as f64 * share >= 1.0;
         let (frequent, rare): (Vec<_>, Vec<_>) =
@@ -60,10 +60,11 @@ impl Census {
     }
 }
 
+/// Says of each example in turn whether it goes to validation.
 pub(super) enum Draw {
     /// How many more copies of each key to hold out.
     Counted(HashMap<u64, u64>),
-    /// Among so many, the count is near enough.
+    /// Each key is held out with probability `share`. With over [`MOST_COUNTED`] keys, the count comes close enough.
     Independent { random: Random, share: f64 },
 }
 
@@ -71,9 +72,13 @@ impl Draw {
     pub fn holds_out(&mut self, key: u64) -> bool {
         match self {
             Self::Independent { random, share } => random.uniform(key) < *share,
-            Self::Counted(held) => {
-                held.get_mut(&key).filter(|left| **left > 0).map(|left| *left -= 1).is_some()
-            }
+            Self::Counted(held) => match held.get_mut(&key) {
+                Some(left) if *left > 0 => {
+                    *left -= 1;
+                    true
+                }
+                _ => false,
+            },
         }
     }
 }
@@ -84,9 +89,11 @@ mod tests {
 
     /// The keys that are held out, sorted.
     fn drawn(keys: &[u64], share: f64, seed: u64) -> Vec<u64> {
-        let mut census = Census::default();
-        keys.iter().for_each(|&key| census.add(key));
-        let mut draw = census.draw(share, seed);
+        let mut key_counts = KeyCounts::default();
+        for &key in keys {
+            key_counts.add(key);
+        }
+        let mut draw = key_counts.draw(share, seed);
         let mut held = Vec::from_iter(keys.iter().copied().filter(|&key| draw.holds_out(key)));
         held.sort();
         held

@@ -1,4 +1,4 @@
-//! From tokens to batches.
+//! Builds batches from tokens: inputs, targets with the loss mask applied, and document boundaries.
 
 use std::ops::Range;
 
@@ -6,15 +6,19 @@ use anyhow::Result;
 use mila_nn::Batch;
 
 use super::Tokens;
-use super::tokens::{LAST, PROMPT};
+use super::tokens::{DOCUMENT_END, LOSS_MASKED};
 
-/// One batch on the host. Filling it allocates nothing.
+/// The staging buffers of one micro-batch on the host. Filling them allocates nothing.
 pub(crate) struct HostBatch {
     length: usize,
+    /// The input ids: `[count, length]`.
     ids: Vec<i32>,
+    /// The next id, or `Batch::IGNORE` for padding and where the loss mask is set: `[count, length]`.
     targets: Vec<i32>,
-    borders: Vec<bool>,
-    marks: Vec<u8>,
+    /// Whether a document starts at the position: `[count, length]`.
+    document_starts: Vec<bool>,
+    /// Scratch for the token flags of one window or example: `[length]`.
+    flags: Vec<u8>,
 }
 
 impl HostBatch {
@@ -24,12 +28,12 @@ impl HostBatch {
             length,
             targets: vec![Batch::IGNORE; count * length],
             ids: vec![0; count * length],
-            borders: vec![false; count * length],
-            marks: vec![0; length],
+            document_starts: vec![false; count * length],
+            flags: vec![0; length],
         }
     }
 
-    /// Puts the tokens of `range` at `at`, and those after them as their targets.
+    /// Copies the ids of `range` to position `at`, and the ids one further on as their targets.
     fn put(&mut self, at: usize, tokens: &Tokens, range: &Range<usize>) -> Result<()> {
         tokens.copy_to(range.start, &mut self.ids[at..at + range.len()])?;
         tokens.copy_to(range.start + 1, &mut self.targets[at..at + range.len()])
@@ -48,19 +52,25 @@ impl HostBatch {
             self.put(used, tokens, &window)?;
             self.targets[used + window.len()..used + self.length].fill(Batch::IGNORE);
             if masks_documents {
-                let marks = &mut self.marks[..window.len()];
-                tokens.copy_marks_to(window.start, marks)?;
-                for (border, before) in self.borders[used + 1..used + self.length].iter_mut().zip(marks) {
-                    *border = *before & LAST != 0;
+                let flags = &mut self.flags[..window.len()];
+                tokens.copy_flags_to(window.start, flags)?;
+                for (starts_document, before) in
+                    self.document_starts[used + 1..used + self.length].iter_mut().zip(flags)
+                {
+                    *starts_document = *before & DOCUMENT_END != 0;
                 }
             }
             used += self.length;
         }
         batch.fill(&self.ids[..used], &self.targets[..used], self.length)?;
-        if masks_documents { batch.mask_documents(&self.borders[..used]) } else { Ok(()) }
+        if masks_documents {
+            batch.mask_documents(&self.document_starts[..used])?;
+        }
+        Ok(())
     }
 
-    /// Fills `batch` with sequences of examples. It is only as wide as the fullest of them needs.
+    /// Fills `batch` with packed sequences, each a list of ranges of `tokens`. The batch is only as wide as its
+    /// fullest sequence.
     pub fn fill_examples<S: Iterator<Item = Range<usize>>>(
         &mut self,
         batch: &mut Batch,
@@ -73,16 +83,16 @@ impl HostBatch {
         let used = sequences.clone().count().max(1) * width;
         self.ids[..used].fill(0);
         self.targets[..used].fill(Batch::IGNORE);
-        self.borders[..used].fill(true);
+        self.document_starts[..used].fill(true);
         for (row, examples) in sequences.enumerate() {
             let mut at = row * width;
             for example in examples {
                 self.put(at, tokens, &example)?;
-                self.borders[at + 1..at + example.len()].fill(false);
-                let marks = &mut self.marks[..example.len()];
-                tokens.copy_marks_to(example.start + 1, marks)?;
-                for (target, mark) in self.targets[at..].iter_mut().zip(marks) {
-                    if *mark & PROMPT != 0 {
+                self.document_starts[at + 1..at + example.len()].fill(false);
+                let flags = &mut self.flags[..example.len()];
+                tokens.copy_flags_to(example.start + 1, flags)?;
+                for (target, flag) in self.targets[at..].iter_mut().zip(flags) {
+                    if *flag & LOSS_MASKED != 0 {
                         *target = Batch::IGNORE;
                     }
                 }
@@ -90,7 +100,7 @@ impl HostBatch {
             }
         }
         batch.fill(&self.ids[..used], &self.targets[..used], width)?;
-        batch.separate_examples(&self.borders[..used])
+        batch.separate_examples(&self.document_starts[..used])
     }
 }
 
@@ -98,8 +108,9 @@ impl HostBatch {
 impl HostBatch {
     /// Each position's id and target, and whether an example starts there. No target is left afterwards.
     pub(super) fn take_filled(&mut self) -> Vec<(i32, i32, bool)> {
-        let filled =
-            (0..self.ids.len()).map(|at| (self.ids[at], self.targets[at], self.borders[at])).collect();
+        let filled = (0..self.ids.len())
+            .map(|at| (self.ids[at], self.targets[at], self.document_starts[at]))
+            .collect();
         self.targets.fill(Batch::IGNORE);
         filled
     }

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 
-use super::marks::{self, MarksFile};
+use super::flags_file::{self, FlagsFile};
 use super::{Tokens, bare_ids};
 use crate::io::files::PinnedFile;
 
@@ -55,10 +55,10 @@ pub(super) struct IdFile {
 impl IdFile {
     fn open(path: &Path) -> Result<Self> {
         let file = PinnedFile::open(path)?;
-        let opening = file.read_up_to(0, HEADER_BYTES)?;
-        let (offset, width) = layout(&opening, file.len())?;
+        let head = file.read_up_to(0, HEADER_BYTES)?;
+        let (offset, width) = layout(&head, file.len())?;
         if offset == 0 {
-            bare_ids::expect_no_header(&opening)?;
+            bare_ids::expect_no_header(&head)?;
             bare_ids::expect_16_bits(&sample(&file)?)?;
         }
         Ok(Self { file, offset, width })
@@ -104,19 +104,19 @@ fn sample(file: &PinnedFile) -> Result<Vec<u8>> {
     Ok(sample)
 }
 
-/// The ids, with their marks if a file of those lies beside them.
+/// Opens the ids at `path`, with their token flags if a `.marks` file lies beside it.
 pub(super) fn read(path: &Path) -> Result<Tokens> {
     let tokens = || -> Result<Tokens> {
         let ids = IdFile::open(path)?;
-        let beside = path.with_extension(marks::EXTENSION);
-        let marks = beside.exists().then(|| MarksFile::open(&beside, ids.len())).transpose()?;
-        Ok(Tokens::in_file(ids, marks))
+        let beside = path.with_extension(flags_file::EXTENSION);
+        let flags = beside.exists().then(|| FlagsFile::open(&beside, ids.len())).transpose()?;
+        Ok(Tokens::in_file(ids, flags))
     };
     tokens().with_context(|| format!("can't read token ids from {}", path.display()))
 }
 
-/// Where the ids start and how wide they are, in a file of `size` that opens with `bytes`. They fill the rest of the
-/// file, and there is at least one.
+/// The offset and the width of the ids, in a file of `size` bytes that starts with `bytes`. It checks that at least
+/// one id follows, and that the ids fill the file.
 fn layout(bytes: &[u8], size: u64) -> Result<(usize, Width)> {
     let word = |index: usize| bytes.as_chunks().0.get(index).copied().map_or(0, i32::from_le_bytes);
     let Some((_, version, width)) = FORMATS.into_iter().find(|&(magic, ..)| magic == word(0)) else {

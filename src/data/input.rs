@@ -7,7 +7,7 @@ use std::time::SystemTime;
 use anyhow::{Context, Result, ensure};
 
 use super::settings::Settings;
-use super::table::{Clues, Format};
+use super::table::{Format, FormatHints};
 use super::{Tokens, id_file};
 use crate::io::files::TemporaryFile;
 
@@ -20,19 +20,19 @@ pub(super) enum Kind {
 
 /// A file that is not empty.
 pub(super) struct Input {
-    /// What the user calls it.
+    /// The path or URL to show in messages.
     pub name: PathBuf,
     pub file: PathBuf,
     pub kind: Kind,
-    /// From when it was listed.
+    /// The size and modification time when the file was listed.
     pub stamp: Stamp,
     /// Whether it was found in a folder or by a glob, where files that are not text are to be expected.
     pub was_found: bool,
-    /// What came through a pipe, which can't be read twice.
+    /// A temporary copy of a pipe's contents, as a pipe can't be read twice.
     _spool: Option<TemporaryFile>,
 }
 
-/// A file's bytes, and when it was last written.
+/// A file's size in bytes, and its modification time.
 type Stamp = (u64, Option<SystemTime>);
 
 pub(super) fn stamp(file: &Path) -> Stamp {
@@ -58,14 +58,14 @@ fn spool(pipe: &Path, settings: &Settings) -> Result<TemporaryFile> {
     Ok(spool)
 }
 
-/// An empty file has no kind.
+/// Detects what a file holds. Returns `None` for an empty file.
 fn kind(name: &Path, file: &Path, was_found: bool, settings: &Settings) -> Result<Option<Kind>> {
     let extension = &extension(name);
     ensure!(
         extension != "bin",
         "token ids are read in any order, so they can't be compressed; unpack the file"
     );
-    Ok(match Format::of(file, &Clues { extension, was_found }, settings)? {
+    Ok(match Format::of(file, &FormatHints { extension, was_found }, settings)? {
         Some(format) => Some(Kind::Records(format)),
         None => settings.open_text(file)?.next_block()?.map(|_| Kind::Text),
     })

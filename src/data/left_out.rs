@@ -38,7 +38,7 @@ impl Reason {
 #[derive(Default)]
 pub(super) struct LeftOut {
     paths: BTreeMap<Reason, BTreeSet<PathBuf>>,
-    /// Why the first file that is not text is not.
+    /// The error of the first file that is not text.
     first_fault: Option<String>,
 }
 
@@ -65,10 +65,10 @@ impl fmt::Display for LeftOut {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let group = |&reason: &Reason| format!("{} ({})", reason.label(), brief_list(self.paths(reason)));
         write!(f, "left out: {}", Vec::from_iter(self.paths.keys().map(group)).join("; "))?;
-        match &self.first_fault {
-            Some(fault) => write!(f, "; {fault}"),
-            None => Ok(()),
+        if let Some(fault) = &self.first_fault {
+            write!(f, "; {fault}")?;
         }
+        Ok(())
     }
 }
 

@@ -1,16 +1,16 @@
-//! From sources to the files that they stand for.
+//! Expands data sources (paths, globs and URLs) into input files.
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
+use super::exclusions::Exclusions;
 use super::input::{Input, Kind, extension};
 use super::left_out::{LeftOut, Reason, brief_list};
-use super::roles::{self, Role};
 use super::settings::Settings;
 use super::shards::{self, Shards};
-use super::unmeant::Unmeant;
+use super::splits::{self, Split};
 use super::{DataSource, download, find};
 use crate::io::files::NotText;
 
@@ -43,7 +43,7 @@ pub(super) enum Purpose {
     Evaluation,
 }
 
-/// What some sources come to, in order.
+/// The inputs of a list of sources, in order.
 #[derive(Default)]
 pub(super) struct Listing {
     pub inputs: Vec<Input>,
@@ -53,7 +53,7 @@ pub(super) struct Listing {
 }
 
 impl Listing {
-    /// Each source gives at least one input.
+    /// Lists `sources`. A source that gives no input is an error.
     pub fn of(
         sources: &[DataSource],
         purpose: Purpose,
@@ -97,8 +97,8 @@ impl Listing {
         let find::Found { files, mut left_out } = find::files(path, settings)?;
         let mut found = self.open_all(&files, path, settings, &mut left_out)?;
         if !settings.legacy {
-            roles::drop_bystanders(&mut found, settings, &mut left_out);
-            found = self.apply_roles(found, path, purpose, &mut left_out, note)?;
+            splits::drop_non_data(&mut found, settings, &mut left_out);
+            found = self.apply_splits(found, path, purpose, &mut left_out, note)?;
         }
         ensure!(
             !found.is_empty() || left_out.is_empty(),
@@ -114,7 +114,7 @@ impl Listing {
             let json = json.name.display();
             // Among prose or code, JSON is text. Alone, it is a data set that was not understood.
             ensure!(
-                settings.legacy || !found.iter().all(roles::is_description),
+                settings.legacy || !found.iter().all(splits::is_description),
                 "{json} does not start with a record; give its own path to hear why, or end its name in `.md` to \
                  learn it as raw text"
             );
@@ -131,7 +131,7 @@ impl Listing {
         Ok(())
     }
 
-    /// Those of the `files` of the folder or glob `source` that are data, in order.
+    /// Opens the data files among `files`, which the folder or glob `source` gave, in order.
     fn open_all(
         &mut self,
         files: &[PathBuf],
@@ -141,7 +141,7 @@ impl Listing {
     ) -> Result<Vec<Input>> {
         let manifests = files.iter().filter(|file| file.ends_with(shards::MANIFEST));
         let prepared = BTreeSet::from_iter(manifests.filter_map(|manifest| manifest.parent()));
-        let unmeant = Unmeant::in_source(source);
+        let exclusions = Exclusions::in_source(source);
         let mut found = Vec::new();
         let mut binaries = Vec::new();
         for file in files {
@@ -152,10 +152,10 @@ impl Listing {
             } else if extension(file) == "bin" && !settings.legacy {
                 binaries.push(file);
             } else {
-                found.extend(open_found(file, &unmeant, settings, left_out)?);
+                found.extend(open_found(file, &exclusions, settings, left_out)?);
             }
         }
-        let are_strays = roles::are_strays(&binaries, &found);
+        let are_strays = splits::are_strays(&binaries, &found);
         for file in binaries {
             if are_strays {
                 left_out.add(Reason::Binary, file);
@@ -169,8 +169,9 @@ impl Listing {
         Ok(found)
     }
 
-    /// Those of the files under `path` that serve `purpose`. In training, the validation files are held out.
-    fn apply_roles(
+    /// Keeps the files whose names put them in the split for `purpose`. In training, validation files go to
+    /// `held_out`.
+    fn apply_splits(
         &mut self,
         found: Vec<Input>,
         path: &Path,
@@ -179,22 +180,22 @@ impl Listing {
         note: &mut dyn FnMut(&str),
     ) -> Result<Vec<Input>> {
         let root = path.ancestors().find(|ancestor| ancestor.is_dir()).unwrap_or(Path::new(""));
-        let Some(roles) = roles::roles(&found, root) else { return Ok(found) };
-        let preferred: &[Role] = match purpose {
-            Purpose::Training => &[Role::Train],
-            Purpose::Validation => &[Role::Validation, Role::Test],
-            Purpose::Evaluation => &[Role::Test, Role::Validation],
+        let Some(splits) = splits::splits(&found, root) else { return Ok(found) };
+        let preferred: &[Split] = match purpose {
+            Purpose::Training => &[Split::Train],
+            Purpose::Validation => &[Split::Validation, Split::Test],
+            Purpose::Evaluation => &[Split::Test, Split::Validation],
         };
-        let wanted = preferred.iter().find(|role| roles.contains(role));
+        let wanted = preferred.iter().find(|split| splits.contains(split));
         let wanted = *wanted.with_context(|| {
             format!("{} has only validation and test files; name the one to train on", path.display())
         })?;
         let mut kept = Vec::new();
         let mut held_out = Vec::new();
-        for (input, role) in found.into_iter().zip(roles) {
-            match role {
-                _ if role == wanted => kept.push(input),
-                Role::Validation if purpose == Purpose::Training => {
+        for (input, split) in found.into_iter().zip(splits) {
+            match split {
+                _ if split == wanted => kept.push(input),
+                Split::Validation if purpose == Purpose::Training => {
                     held_out.push(input.name.clone());
                     self.held_out.push(input);
                 }
@@ -210,7 +211,7 @@ impl Listing {
         Ok(kept)
     }
 
-    /// It gives the training split.
+    /// Adds a prepared folder, holds out its validation split, and returns its training split.
     fn add_prepared(&mut self, shards: Shards) -> Input {
         let [train, validation] = shards.splits.clone().map(|ids| Input::ids(shards.folder.clone(), ids));
         self.held_out.extend((!shards.splits[1].is_empty()).then_some(validation));
@@ -222,27 +223,30 @@ impl Listing {
 /// Opens a file of a folder or a glob, unless it is empty or is to be left out.
 fn open_found(
     file: &Path,
-    unmeant: &Unmeant,
+    exclusions: &Exclusions,
     settings: &Settings,
     left_out: &mut LeftOut,
 ) -> Result<Option<Input>> {
     let mut leaves_out = |reason: Option<Reason>| -> Result<bool> {
-        // Other files would be other tokens, on which a run can't resume.
+        // A legacy run can't leave the key out: it resumes only on the same tokens.
         ensure!(
             !settings.legacy || reason != Some(Reason::Key),
             "the run was learning {}, which is or holds a key; start a new run, which leaves that out",
             file.display()
         );
         let reason = reason.filter(|_| !settings.legacy);
-        Ok(reason.map(|reason| left_out.add(reason, file)).is_some())
+        if let Some(reason) = reason {
+            left_out.add(reason, file);
+        }
+        Ok(reason.is_some())
     };
     let opened = Input::open(file.into(), file.into(), true, settings);
     let is_read = !matches!(opened, Err(_) | Ok(None));
-    if (is_read || !settings.legacy) && leaves_out(unmeant.by_name(file))? {
+    if (is_read || !settings.legacy) && leaves_out(exclusions.by_name(file))? {
         return Ok(None);
     }
     match opened {
-        Ok(Some(Input { kind: Kind::Text, .. })) if leaves_out(unmeant.by_content(file, settings)?)? => {
+        Ok(Some(Input { kind: Kind::Text, .. })) if leaves_out(exclusions.by_content(file, settings)?)? => {
             Ok(None)
         }
         Err(error) if error.is::<NotText>() => {

@@ -1,46 +1,46 @@
 //! Training data: from files and URLs to tokens, and the order in which they are read.
 //!
-//! Plain text and ids are a stream, which is cut into windows. Records are examples, which are held out, shuffled and
-//! packed as units.
+//! Plain text and ids are a stream, which is cut into windows, as for pretraining. Records are examples, as for
+//! supervised fine-tuning (SFT): they are held out, shuffled and packed as units. Beside its id, each token has two
+//! flags: the loss mask and the document boundary.
 
 mod bare_ids;
 mod cache;
 mod chat;
-mod choice;
 mod config;
 mod corpus;
 mod download;
 mod encode;
-mod endings;
+mod encode_worker;
+mod end_tokens;
 mod examples;
+mod exclusions;
 mod find;
+mod flags_file;
 mod holdout;
 mod host_batch;
 mod id_file;
 mod input;
 mod left_out;
 mod listing;
-mod marker;
-mod marks;
 mod order;
 mod packing;
 mod preview;
 mod reading;
 mod record;
-mod roles;
+mod scan;
 mod settings;
 mod shards;
 mod shuffle;
-mod survey;
+mod splits;
 mod table;
 #[cfg(test)]
 mod tests;
+mod tokenizer_choice;
 mod tokens;
-mod unmeant;
 mod wildcards;
 mod windows;
 
-pub(crate) use choice::TokenizerChoice;
 pub use config::{DataConfig, DataSource, Validation};
 pub(crate) use corpus::{Corpus, Keep};
 pub(crate) use examples::{Fit, Lengths};
@@ -51,6 +51,7 @@ pub use preview::Span;
 pub(crate) use preview::preview;
 pub(crate) use settings::Settings;
 pub(crate) use shuffle::permute;
-use tokens::Marked;
+pub(crate) use tokenizer_choice::TokenizerChoice;
+use tokens::FlaggedTokens;
 pub use tokens::Tokens;
 pub(crate) use windows::Windows;

@@ -18,7 +18,7 @@ pub(crate) enum Order {
     Examples {
         packing: Packing,
         seed: u64,
-        /// The steps before the first epoch.
+        /// The number of steps that the run had taken before its first epoch of examples.
         from: u64,
     },
 }
@@ -32,10 +32,11 @@ impl Order {
         }
     }
 
-    /// Fills `batch` with a `part` of the `step_size` sequences that follow `steps_done` steps.
+    /// Fills `batch` with one micro-batch: the sequences `part`, out of the `step_size` of the step after
+    /// `steps_done`.
     pub fn fill(
         &self,
-        sequences: &mut HostBatch,
+        staging: &mut HostBatch,
         batch: &mut Batch,
         steps_done: u64,
         step_size: u64,
@@ -44,7 +45,7 @@ impl Order {
         match self {
             Self::Stream { tokens, windows, masks_documents } => {
                 let windows = part.map(|index| windows.range(steps_done * step_size + index));
-                sequences.fill_windows(batch, tokens, windows, *masks_documents)
+                staging.fill_windows(batch, tokens, windows, *masks_documents)
             }
             Self::Examples { packing, seed, from } => {
                 let count = packing.sequences() as u64;
@@ -56,7 +57,7 @@ impl Order {
                     .map(|step| (u128::from(step) * u128::from(count) / u128::from(steps)) as u64);
                 let own = first + part.start..end.min(first + part.end);
                 let numbers = own.map(|index| permute(index, count, epoch.fork_named("sequences")) as usize);
-                sequences.fill_examples(
+                staging.fill_examples(
                     batch,
                     &packing.tokens,
                     numbers.map(|number| packing.sequence(number, epoch)),
@@ -65,13 +66,16 @@ impl Order {
         }
     }
 
-    /// A prompt that a model of this data surely knows: that of an example, or else the first few tokens.
+    /// A prompt from the training data, for sampling: that of an example, or else the first few tokens.
     pub fn sample_prompt(&self) -> Result<Vec<u32>> {
         match self {
             Self::Stream { tokens, windows, .. } => tokens.sample_prompt(0..windows.range(0).len()),
             Self::Examples { packing, .. } => {
                 let example = packing.sequence(packing.sequences() / 2, Random::new(0)).last();
-                example.map_or(Ok(Vec::new()), |example| packing.tokens.sample_prompt(example))
+                match example {
+                    Some(example) => packing.tokens.sample_prompt(example),
+                    None => Ok(Vec::new()),
+                }
             }
         }
     }

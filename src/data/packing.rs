@@ -1,4 +1,4 @@
-//! Packing examples into sequences.
+//! Sequence packing: several examples share one sequence, so that little of it is padding.
 //!
 //! The lengths that share a sequence are chosen once, so every epoch has the same number of sequences. Each epoch
 //! then draws anew which example of a length goes where. So what a step holds follows from its number alone.
@@ -13,19 +13,22 @@ use super::Tokens;
 use super::examples::{Example, Fit};
 use super::shuffle::permute;
 
+/// The assignment of examples to sequences.
 pub(crate) struct Packing {
     pub tokens: Tokens,
-    /// The positions of the longest sequence, and of all together, padding included.
+    /// The length of the longest sequence.
     pub length: usize,
+    /// The total length of all sequences, padding included.
     pub capacity: usize,
     /// Sorted by length.
     examples: Vec<Example>,
-    /// Indices into `examples`, one sequence after another, and where those of each sequence end.
-    places: Vec<u32>,
+    /// Indices into `examples`, one sequence after another: `[examples]`.
+    members: Vec<u32>,
+    /// Where each sequence ends in `members`: `[sequences]`.
     ends: Vec<u32>,
 }
 
-/// The examples that have no place yet: for each length, a range of indices.
+/// The examples that are not packed yet: for each length, a range of indices.
 struct Pool(BTreeMap<usize, Range<usize>>);
 
 impl Pool {
@@ -59,8 +62,8 @@ impl Pool {
 }
 
 impl Packing {
-    /// Packs the examples that `fit` makes of `tokens` into sequences of `length`. A longer one has its own.
-    /// Unless they may `share`, each has a sequence of its own.
+    /// Packs the examples that `fit` makes of `tokens` into sequences of `length`. A longer example gets a sequence
+    /// of its own, and so does every example if `share` is false.
     ///
     /// A sequence starts with the longest example that is left, takes random ones while there is room for several,
     /// and ends with the best fit. That mixes the lengths, which often go with the labels, and still leaves little room.
@@ -79,7 +82,7 @@ impl Packing {
         let random = Random::new(0).fork_named("packing");
         let mut drawn = (0..count).map(|index| examples[permute(index, count, random) as usize].len());
         let mut positions_left: usize = examples.iter().map(|example| example.len()).sum();
-        let mut places = Vec::with_capacity(examples.len());
+        let mut members = Vec::with_capacity(examples.len());
         let mut ends = Vec::new();
         let mut capacity = 0;
         while !pool.0.is_empty() {
@@ -87,17 +90,17 @@ impl Packing {
             let mut room = length.max(next.unwrap_or(0));
             capacity += room;
             while let Some(index) = next.and_then(|len| pool.take(len)) {
-                places.push(index as u32);
+                members.push(index as u32);
                 room -= examples[index].len();
                 positions_left -= examples[index].len();
-                let mean = positions_left / (examples.len() - places.len()).max(1);
+                let mean = positions_left / (examples.len() - members.len()).max(1);
                 let fits = |len: &usize| *len <= room && pool.0.contains_key(len);
                 let at_random = if room > 3 * mean { drawn.by_ref().take(8).find(fits) } else { None };
                 next = at_random.or_else(|| pool.best_fit(room)).filter(|_| share);
             }
-            ends.push(places.len() as u32);
+            ends.push(members.len() as u32);
         }
-        Ok(Self { tokens: tokens.clone(), length: longest, capacity, examples, places, ends })
+        Ok(Self { tokens: tokens.clone(), length: longest, capacity, examples, members, ends })
     }
 
     pub fn sequences(&self) -> usize {
@@ -109,17 +112,17 @@ impl Packing {
         self.examples.iter().map(|example| example.len()).sum()
     }
 
-    /// The positions of `tokens` that the sequence `number` holds in the epoch that `random` stands for. The token
-    /// after each is its target.
+    /// The ranges of `tokens` in sequence `number`, in the epoch whose generator is `random`. A position's target is
+    /// the token after it.
     pub fn sequence(&self, number: usize, random: Random) -> impl Iterator<Item = Range<usize>> + Clone {
         let from = number.checked_sub(1).map_or(0, |before| self.ends[before]);
-        self.places[from as usize..self.ends[number] as usize].iter().map(move |&place| {
-            let place = place as usize;
-            let len = self.examples[place].len();
+        self.members[from as usize..self.ends[number] as usize].iter().map(move |&member| {
+            let member = member as usize;
+            let len = self.examples[member].len();
             let first = self.examples.partition_point(|example| example.len() < len);
             let alike = self.examples[first..].partition_point(|example| example.len() == len);
             let chosen =
-                first + permute((place - first) as u64, alike as u64, random.fork(len as u64)) as usize;
+                first + permute((member - first) as u64, alike as u64, random.fork(len as u64)) as usize;
             self.examples[chosen].start..self.examples[chosen].start + len
         })
     }

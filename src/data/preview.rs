@@ -3,11 +3,11 @@
 use anyhow::Result;
 use serde::Serialize;
 
-use super::tokens::PROMPT;
+use super::tokens::LOSS_MASKED;
 use super::{Fit, Tokens};
 use crate::tokenizer::{TextStream, Tokenizer};
 
-/// A stretch of a record's text, with special tokens spelled out.
+/// A span of a record's text, with special tokens spelled out.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
 pub struct Span {
@@ -19,8 +19,8 @@ pub struct Span {
 
 /// The most tokens that are shown of one record or stream.
 const LONGEST: usize = 8192;
-/// How much of a stream is shown.
-const STREAM_OPENING: usize = 256;
+/// The tokens that are shown of a stream.
+const STREAM_TOKENS: usize = 256;
 
 /// The first `count` records of `tokens`, or the start of a stream.
 pub(crate) fn preview(
@@ -38,7 +38,7 @@ pub(crate) fn preview(
             Ok(())
         })?;
     } else if count > 0 {
-        ranges.push(0..tokens.len().min(STREAM_OPENING));
+        ranges.push(0..tokens.len().min(STREAM_TOKENS));
     }
     ranges.into_iter().map(|range| spans(&tokens.slice(range), tokenizer)).collect()
 }
@@ -46,10 +46,10 @@ pub(crate) fn preview(
 fn spans(record: &Tokens, tokenizer: &Tokenizer) -> Result<Vec<Span>> {
     let mut spans = Vec::<Span>::new();
     let mut stream = TextStream::new(tokenizer, &[]);
-    record.for_each_block(PROMPT, |ids, marks| {
-        for (&id, &mark) in ids.iter().zip(marks) {
+    record.for_each_block(LOSS_MASKED, |ids, flags| {
+        for (&id, &flag) in ids.iter().zip(flags) {
             // Nothing comes before the first token, so nothing predicts it.
-            let learnt = mark == 0 && !spans.is_empty();
+            let learnt = flag == 0 && !spans.is_empty();
             let text = stream.push(id.cast_unsigned());
             match spans.last_mut() {
                 Some(last) if last.learnt == learnt => last.text += text,

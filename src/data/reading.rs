@@ -6,9 +6,9 @@ use sha2::{Digest, Sha256};
 use super::Tokens;
 use super::holdout::held_out;
 use super::input::{Input, Kind, stamp};
-use super::record::{Record, Tally};
+use super::record::{Record, RecordStats};
+use super::scan::Scan;
 use super::settings::Settings;
-use super::survey::Survey;
 use super::table::Place;
 use crate::io::progress::Progress;
 
@@ -40,7 +40,7 @@ impl Item<'_> {
         }
     }
 
-    /// Its characters or ids.
+    /// The number of its characters or ids.
     pub fn size(&self) -> u64 {
         match self {
             Self::Ids(ids) => ids.len() as u64,
@@ -48,7 +48,7 @@ impl Item<'_> {
         }
     }
 
-    /// Its first `count` characters or ids, and the rest. A record stays whole.
+    /// Splits the item after `count` characters or ids. A record stays whole, and goes to the second part.
     fn split(self, count: usize) -> [Option<Self>; 2] {
         match self {
             Self::Text { text, is_first } => {
@@ -82,11 +82,11 @@ impl Meter<'_> {
 }
 
 impl Input {
-    /// Gives `visit` its items in order, less the records that teach nothing, which `tally` counts.
+    /// Calls `visit` with each item in order. Records with nothing to train on are skipped, and counted in `stats`.
     pub fn read(
         &self,
         settings: &Settings,
-        tally: &mut Tally,
+        stats: &mut RecordStats,
         meter: &mut Meter<'_>,
         visit: &mut dyn FnMut(Item<'_>) -> Result<()>,
     ) -> Result<()> {
@@ -106,7 +106,7 @@ impl Input {
                 let mut rows = format.open(&self.file, settings).with_context(failed)?;
                 for count in 1usize.. {
                     let Some((row, place)) = rows.next_row().with_context(failed)? else { break };
-                    if let Some(record) = settings.record(row, tally).context(place).with_context(failed)? {
+                    if let Some(record) = settings.record(row, stats).context(place).with_context(failed)? {
                         visit(Item::Record { record, place })?;
                     }
                     if count.is_multiple_of(ROWS_PER_REPORT) {
@@ -121,16 +121,19 @@ impl Input {
 
 /// The inputs of both splits, and how to divide them.
 pub(super) struct Plan<'a> {
+    /// Indexed by [`TRAIN`] and [`VALIDATION`].
     pub inputs: [Vec<Input>; 2],
     pub settings: &'a Settings,
-    /// What is held out of the training inputs.
+    /// The fraction of the training inputs that is held out for validation.
     pub share: f64,
 }
 
 impl<'a> Plan<'a> {
-    /// Examples go first, so that no text or ids that lack an end run into one.
+    /// Sorts examples first, so that text or ids without an end token can't run into an example.
     pub fn new(mut inputs: [Vec<Input>; 2], settings: &'a Settings, share: f64) -> Self {
-        inputs.iter_mut().for_each(|inputs| inputs.sort_by_key(|input| !input.holds_examples()));
+        for split in &mut inputs {
+            split.sort_by_key(|input| !input.holds_examples());
+        }
         Self { inputs, settings, share }
     }
 
@@ -142,7 +145,7 @@ impl<'a> Plan<'a> {
         self.all().any(Input::is_records)
     }
 
-    /// Among examples, text files are taken as long `text` records.
+    /// Whether any input holds examples. Text files then count as long `text` records.
     pub fn holds_examples(&self) -> bool {
         self.all().any(Input::holds_examples)
     }
@@ -187,13 +190,13 @@ impl<'a> Plan<'a> {
     pub fn divide<'p>(
         &'p self,
         task: &str,
-        survey: &Survey,
+        scan: &Scan,
         observe: &mut dyn FnMut(Progress<'_>),
         mut visit: impl FnMut(usize, &'p Input, Item<'_>) -> Result<()>,
     ) -> Result<()> {
-        let kept = self.kept(survey.stream_size);
+        let kept = self.kept(scan.stream_size);
         let mut seen = 0;
-        let mut draw = self.draws_records().then(|| survey.census.draw(self.share, self.settings.seed));
+        let mut draw = self.draws_records().then(|| scan.key_counts.draw(self.share, self.settings.seed));
         self.pass(task, observe, |split, input, meter| {
             let mut route = |item: Item<'_>| {
                 if split == VALIDATION || self.share == 0.0 {
@@ -210,14 +213,19 @@ impl<'a> Plan<'a> {
                     _ if seen <= kept => [Some(item), None],
                     _ => item.split((kept - before) as usize),
                 };
-                let mut parts = parts.into_iter().enumerate();
-                parts.try_for_each(|(split, part)| part.map_or(Ok(()), |part| visit(split, input, part)))
+                for (split, part) in parts.into_iter().enumerate() {
+                    if let Some(part) = part {
+                        visit(split, input, part)?;
+                    }
+                }
+                Ok(())
             };
-            input.read(self.settings, &mut Tally::default(), meter, &mut route)
+            input.read(self.settings, &mut RecordStats::default(), meter, &mut route)
         })
     }
 
-    /// A hash of all that the tokens depend on, but for the tokenizer. Names and times play no part.
+    /// The cache key of the data: a hash of all that the tokens depend on, except the tokenizer. File names and times
+    /// are not in it.
     pub fn digest(&self, observe: &mut dyn FnMut(Progress<'_>)) -> Result<String> {
         let seed = self.draws_records().then_some(self.settings.seed);
         let mut hash = Sha256::new_with_prefix(
@@ -227,10 +235,11 @@ impl<'a> Plan<'a> {
             let mut own = Sha256::new();
             match input.tokens() {
                 Some(ids) => ids.hash(&mut own, u8::MAX)?,
-                None => std::fs::File::open(&input.file)
-                    .and_then(|mut file| std::io::copy(&mut file, &mut own))
-                    .map(drop)
-                    .with_context(|| format!("can't read {}", input.name.display()))?,
+                None => {
+                    std::fs::File::open(&input.file)
+                        .and_then(|mut file| std::io::copy(&mut file, &mut own))
+                        .with_context(|| format!("can't read {}", input.name.display()))?;
+                }
             }
             let format = if let Kind::Records(format) = input.kind { 1 + format as u8 } else { 0 };
             hash.update([split as u8, format, input.tokens().is_some().into(), input.was_found.into()]);
@@ -240,16 +249,16 @@ impl<'a> Plan<'a> {
         Ok(format!("{:x}", hash.finalize()))
     }
 
-    /// Tokens of a file that was being written would be kept under the hash of other contents.
+    /// Fails if a file has changed since it was listed. Its tokens would be cached under the hash of other contents.
     pub fn expect_unchanged(&self) -> Result<()> {
-        self.all().try_for_each(|input| {
+        for input in self.all() {
             let is_same = input.tokens().is_some() || input.stamp == stamp(&input.file);
             ensure!(
                 is_same,
                 "{} changed while it was read; try again once it is written",
                 input.name.display()
             );
-            Ok(())
-        })
+        }
+        Ok(())
     }
 }

@@ -1,4 +1,4 @@
-//! What decides how files are read and split.
+//! The settings for reading and splitting data files.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -18,8 +18,8 @@ pub(crate) struct Settings {
     encoding: &'static Encoding,
     /// Decides which records are held out.
     pub(super) seed: u64,
-    /// Whether the run began before mila had examples, and so must find the data that it began on. Only JSON Lines
-    /// are then records, no key of theirs is refused, files have no roles, and validation comes from the end.
+    /// Whether the run began with mila 0.1.0, and so must find the data that it began on. Only JSON Lines are then
+    /// records, none of their keys is refused, file names select no split, and validation comes from the end.
     pub(super) legacy: bool,
 }
 
@@ -37,8 +37,10 @@ impl Settings {
     }
 
     pub fn with_legacy(mut self, legacy: bool) -> Self {
-        for part in UNREADABLE.into_iter().filter(|_| legacy) {
-            self.columns.entry(part.into()).or_default();
+        if legacy {
+            for part in UNREADABLE {
+                self.columns.entry(part.into()).or_default();
+            }
         }
         Self { legacy, ..self }
     }
@@ -47,7 +49,7 @@ impl Settings {
         TextReader::open_in(file, self.encoding)
     }
 
-    /// Tells them from any that would give other tokens, the seed aside.
+    /// A part of the cache key: every setting that the tokens depend on, except the seed.
     pub(super) fn identity(&self) -> Value {
         json!([self.field, self.columns, self.encoding.name(), self.legacy])
     }

@@ -1,4 +1,4 @@
-//! A prepared folder: both splits as shards of ids with their marks, the tokenizer, and a manifest.
+//! A prepared folder: both splits as shards of ids with their flags, the tokenizer, and a manifest.
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -9,36 +9,36 @@ use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
 use super::id_file::Width;
-use super::tokens::PROMPT;
-use super::{Marked, Tokens, id_file, marks};
+use super::tokens::LOSS_MASKED;
+use super::{FlaggedTokens, Tokens, flags_file, id_file};
 use crate::formats::version;
 use crate::io::files;
 use crate::tokenizer::files::TextFiles;
 
-/// It is written last, so a folder that has it is whole.
+/// The manifest's file name. It is written last, so a folder that has it is complete.
 pub(super) const MANIFEST: &str = "mila-tokens.json";
 const SPLITS: [&str; 2] = ["train", "validation"];
-/// As in llm.c's data sets.
+/// The tokens in a full shard, as in llm.c's data sets.
 pub(super) const SHARD_TOKENS: usize = 100_000_000;
 
 #[derive(Serialize, Deserialize)]
 struct Manifest {
     format_version: u32,
-    /// The ids in each shard.
+    /// The number of ids in each shard.
     train: Vec<usize>,
     validation: Vec<usize>,
-    /// Of each `.bin` and `.marks` file, by its name. Released folders have none.
+    /// The checksum of each `.bin` and `.marks` file, by its name. Folders from mila 0.1.0 have none.
     #[serde(default)]
     crc32: BTreeMap<String, u32>,
     #[serde(flatten)]
     summary: DataSummary,
 }
 
-/// What reading the data showed.
+/// What reading the data showed. Its fields are keys of the manifest.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct DataSummary {
     pub has_chats: bool,
-    /// What was passed over.
+    /// Notes for the user, such as on skipped files. They are shown again when the cached tokens are used.
     pub notes: Vec<String>,
     /// The keys of records that played no part.
     #[serde(default)]
@@ -54,7 +54,7 @@ fn checksums(folder: &Path, counts: [usize; 2]) -> Result<BTreeMap<String, u32>>
     let mut checksums = BTreeMap::new();
     for (split, count) in counts.into_iter().enumerate() {
         for ids in (0..count).map(|number| shard_path(Path::new(""), split, number)) {
-            for name in [ids.with_extension(marks::EXTENSION), ids] {
+            for name in [ids.with_extension(flags_file::EXTENSION), ids] {
                 let checksum =
                     crc32(&folder.join(&name)).with_context(|| format!("can't read {}", name.display()))?;
                 checksums.insert(name.display().to_string(), checksum);
@@ -64,7 +64,7 @@ fn checksums(folder: &Path, counts: [usize; 2]) -> Result<BTreeMap<String, u32>>
     Ok(checksums)
 }
 
-/// It finds damage as surely as SHA-256 would, as fast as the file can be read.
+/// A file's CRC-32, which is enough to detect damage and is as fast as reading the file.
 fn crc32(file: &Path) -> Result<u32> {
     let mut reader = BufReader::with_capacity(1 << 18, File::open(file)?);
     let mut hasher = crc32fast::Hasher::new();
@@ -95,7 +95,7 @@ impl Shards {
                     let is_whole = ids.len() == count && ids.has_document_boundaries();
                     ensure!(
                         is_whole,
-                        "{} or its marks are not as they were written; prepare it again",
+                        "{} or its .marks file is not as it was written; prepare it again",
                         path.display()
                     );
                     Ok(ids)
@@ -117,13 +117,13 @@ impl Shards {
     }
 }
 
-/// The shard that is being written. Its headers count nothing until it is closed.
+/// A shard that is being written. The counts in its headers are 0 until it is closed.
 struct Shard {
     ids: BufWriter<File>,
-    marks: BufWriter<File>,
+    flags: BufWriter<File>,
     count: usize,
     prompt_tokens: u32,
-    /// The marks that do not fill a byte yet.
+    /// The flags that do not fill a byte yet.
     partial: u8,
 }
 
@@ -135,22 +135,22 @@ impl Shard {
             Ok(file)
         };
         let ids = start(path, id_file::header(width, 0))?;
-        let marks = start(&path.with_extension(marks::EXTENSION), marks::header(0, false))?;
-        Ok(Self { ids, marks, count: 0, prompt_tokens: 0, partial: 0 })
+        let flags = start(&path.with_extension(flags_file::EXTENSION), flags_file::header(0, false))?;
+        Ok(Self { ids, flags, count: 0, prompt_tokens: 0, partial: 0 })
     }
 
-    fn write(&mut self, ids: &[u32], marks: &[u8], width: Width) -> Result<()> {
+    fn write(&mut self, ids: &[u32], flags: &[u8], width: Width) -> Result<()> {
         let bytes: Vec<u8> = match width {
             Width::U16 => ids.iter().flat_map(|&id| (id as u16).to_le_bytes()).collect(),
             Width::U32 => ids.iter().flat_map(|id| id.to_le_bytes()).collect(),
         };
         self.ids.write_all(&bytes)?;
-        for &mark in marks {
-            self.partial |= mark << (self.count % 4 * 2);
-            self.prompt_tokens += u32::from(mark & PROMPT != 0);
+        for &flag in flags {
+            self.partial |= flag << (self.count % 4 * 2);
+            self.prompt_tokens += u32::from(flag & LOSS_MASKED != 0);
             self.count += 1;
             if self.count.is_multiple_of(4) {
-                self.marks.write_all(&[std::mem::take(&mut self.partial)])?;
+                self.flags.write_all(&[std::mem::take(&mut self.partial)])?;
             }
         }
         Ok(())
@@ -158,11 +158,13 @@ impl Shard {
 
     fn close(mut self, width: Width, holds_examples: bool) -> Result<usize> {
         if !self.count.is_multiple_of(4) {
-            self.marks.write_all(&[self.partial])?;
+            self.flags.write_all(&[self.partial])?;
         }
-        let headers =
-            [marks::header(self.prompt_tokens, holds_examples), id_file::header(width, self.count as i32)];
-        for (mut file, header) in [self.marks, self.ids].into_iter().zip(headers) {
+        let headers = [
+            flags_file::header(self.prompt_tokens, holds_examples),
+            id_file::header(width, self.count as i32),
+        ];
+        for (mut file, header) in [self.flags, self.ids].into_iter().zip(headers) {
             file.rewind()?;
             file.write_all(&header)?;
             file.flush()?;
@@ -172,7 +174,7 @@ impl Shard {
     }
 }
 
-/// Fills an empty folder.
+/// Writes the shards and the manifest of a prepared folder.
 pub(super) struct Writer<'a> {
     folder: &'a Path,
     width: Width,
@@ -183,7 +185,7 @@ pub(super) struct Writer<'a> {
 }
 
 impl<'a> Writer<'a> {
-    /// No id is above `largest`.
+    /// `folder` must be empty. `largest` is the largest id, which decides between 16 and 32 bits.
     pub fn new(folder: &'a Path, largest: u32, shard_tokens: usize, holds_examples: bool) -> Self {
         let width = if largest > u16::MAX.into() { Width::U32 } else { Width::U16 };
         Self { folder, width, shard_tokens, holds_examples, open: [None, None], counts: Default::default() }
@@ -193,19 +195,23 @@ impl<'a> Writer<'a> {
         format!("can't write tokens to {}", self.folder.display())
     }
 
-    pub fn write(&mut self, split: usize, tokens: &Marked) -> Result<()> {
+    pub fn write(&mut self, split: usize, tokens: &FlaggedTokens) -> Result<()> {
         let mut done = 0;
         let width = self.width;
         let mut write = || -> Result<()> {
             while done < tokens.ids.len() {
                 let path = shard_path(self.folder, split, self.counts[split].len());
-                let mut shard = self.open[split].take().map_or_else(|| Shard::create(&path, width), Ok)?;
+                let mut shard = match self.open[split].take() {
+                    Some(shard) => shard,
+                    None => Shard::create(&path, width)?,
+                };
                 let part = done..tokens.ids.len().min(done + self.shard_tokens - shard.count);
                 done = part.end;
-                shard.write(&tokens.ids[part.clone()], &tokens.marks[part], width)?;
-                match shard.count == self.shard_tokens {
-                    true => self.counts[split].push(shard.close(width, self.holds_examples)?),
-                    false => self.open[split] = Some(shard),
+                shard.write(&tokens.ids[part.clone()], &tokens.flags[part], width)?;
+                if shard.count == self.shard_tokens {
+                    self.counts[split].push(shard.close(width, self.holds_examples)?);
+                } else {
+                    self.open[split] = Some(shard);
                 }
             }
             Ok(())

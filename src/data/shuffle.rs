@@ -1,4 +1,4 @@
-//! Shuffling without memory.
+//! A random permutation that is computed for one index at a time, and needs no table.
 
 use mila_core::Random;
 
@@ -14,7 +14,9 @@ pub(crate) fn permute(mut index: u64, count: u64, random: Random) -> u64 {
         let mut left = index >> half_bits;
         let mut right = index & mask;
         for round in 0..ROUNDS {
-            (left, right) = (right, left ^ (random.fork(round).bits(right) & mask));
+            let mixed = left ^ (random.fork(round).bits(right) & mask);
+            left = right;
+            right = mixed;
         }
         index = (left << half_bits) | right;
         if index < count {

@@ -7,35 +7,35 @@ use std::sync::Arc;
 use anyhow::Result;
 use sha2::{Digest, Sha256};
 
+use super::flags_file::FlagsFile;
 use super::id_file::{IdFile, fill};
-use super::marks::MarksFile;
 
-/// The mark of a token that the loss does not cover.
-pub(super) const PROMPT: u8 = 1;
-/// The mark of a token that ends a document.
-pub(super) const LAST: u8 = 2;
+/// The loss mask: the flag of a token that is no target, such as one of a prompt. Shards store this value.
+pub(super) const LOSS_MASKED: u8 = 1;
+/// The document boundary: the flag of a document's last token. Shards store this value.
+pub(super) const DOCUMENT_END: u8 = 2;
 
-/// Ids, and the marks of each.
+/// Token ids with their flags. Both are `[tokens]`.
 #[derive(Default)]
-pub(super) struct Marked {
+pub(super) struct FlaggedTokens {
     pub ids: Vec<u32>,
-    pub marks: Vec<u8>,
+    pub flags: Vec<u8>,
 }
 
-impl Marked {
-    /// Gives `mark` to the ids that have none yet.
-    pub fn mark_new(&mut self, mark: u8) {
-        self.marks.resize(self.ids.len(), mark);
+impl FlaggedTokens {
+    /// Gives `flag` to the ids that were appended since the last flags.
+    pub fn flag_new(&mut self, flag: u8) {
+        self.flags.resize(self.ids.len(), flag);
     }
 
     pub fn end_document(&mut self) {
-        if let Some(last) = self.marks.last_mut() {
-            *last |= LAST;
+        if let Some(last) = self.flags.last_mut() {
+            *last |= DOCUMENT_END;
         }
     }
 }
 
-/// Token ids: a stream, which knows the documents in it, or examples, which know their prompts. Cloning is cheap.
+/// Token ids: a stream with its document boundaries, or SFT examples with their loss masks. Cloning is cheap.
 ///
 /// It comes from [`LanguageModel::read_data`](crate::LanguageModel::read_data), or from a `Vec<u32>`.
 /// Ids from `.bin` files are read as they are needed, which fails once something has written into such a file.
@@ -43,7 +43,7 @@ impl Marked {
 pub struct Tokens {
     pieces: Arc<[Piece]>,
     holds_examples: bool,
-    /// The id that ends a document, where ids have no marks.
+    /// The id that ends a document, where ids have no flags.
     end: Option<u32>,
 }
 
@@ -51,13 +51,13 @@ struct Piece {
     store: Arc<Store>,
     /// The index in `store` of the piece's first id.
     first: usize,
-    /// Its place in the stream.
+    /// The piece's range in the stream.
     span: Range<usize>,
 }
 
 enum Store {
-    Owned { ids: Vec<u32>, marks: Option<Vec<u8>>, holds_examples: bool },
-    File { ids: IdFile, marks: Option<MarksFile> },
+    Owned { ids: Vec<u32>, flags: Option<Vec<u8>>, holds_examples: bool },
+    File { ids: IdFile, flags: Option<FlagsFile> },
 }
 
 /// The ids that a pass over a stream takes at a time.
@@ -72,17 +72,17 @@ impl Store {
         Ok(())
     }
 
-    /// Where ids have no marks, `end` is the one that ends a document.
-    fn copy_marks_to(&self, first: usize, out: &mut [u8], end: Option<u32>) -> Result<()> {
+    /// Where ids have no flags, `end` is the one that ends a document.
+    fn copy_flags_to(&self, first: usize, out: &mut [u8], end: Option<u32>) -> Result<()> {
         match self {
-            Self::Owned { marks: Some(marks), .. } => out.copy_from_slice(&marks[first..first + out.len()]),
-            Self::File { marks: Some(marks), .. } => marks.copy_to(first, out)?,
+            Self::Owned { flags: Some(flags), .. } => out.copy_from_slice(&flags[first..first + out.len()]),
+            Self::File { flags: Some(flags), .. } => flags.copy_to(first, out)?,
             _ => {
                 let mut ids = [0; BLOCK];
                 for (out, first) in out.chunks_mut(BLOCK).zip((first..).step_by(BLOCK)) {
                     self.copy_to(first, &mut ids[..out.len()])?;
-                    for (mark, id) in out.iter_mut().zip(&ids) {
-                        *mark = if Some(id.cast_unsigned()) == end { LAST } else { 0 };
+                    for (flag, id) in out.iter_mut().zip(&ids) {
+                        *flag = if Some(id.cast_unsigned()) == end { DOCUMENT_END } else { 0 };
                     }
                 }
             }
@@ -93,31 +93,32 @@ impl Store {
     fn holds_examples(&self) -> bool {
         match self {
             Self::Owned { holds_examples, .. } => *holds_examples,
-            Self::File { marks, .. } => marks.as_ref().is_some_and(|marks| marks.holds_examples),
+            Self::File { flags, .. } => flags.as_ref().is_some_and(|flags| flags.holds_examples),
         }
     }
 }
 
 impl From<Vec<u32>> for Tokens {
     fn from(ids: Vec<u32>) -> Self {
-        Self::whole(ids.len(), Store::Owned { ids, marks: None, holds_examples: false })
+        Self::whole(ids.len(), Store::Owned { ids, flags: None, holds_examples: false })
     }
 }
 
 impl Tokens {
-    pub(super) fn in_file(ids: IdFile, marks: Option<MarksFile>) -> Self {
-        Self::whole(ids.len(), Store::File { ids, marks })
+    pub(super) fn in_file(ids: IdFile, flags: Option<FlagsFile>) -> Self {
+        Self::whole(ids.len(), Store::File { ids, flags })
     }
 
-    pub(super) fn marked(Marked { ids, marks }: Marked, holds_examples: bool) -> Self {
-        Self::whole(ids.len(), Store::Owned { ids, marks: Some(marks), holds_examples })
+    pub(super) fn with_flags(tokens: FlaggedTokens, holds_examples: bool) -> Self {
+        let FlaggedTokens { ids, flags } = tokens;
+        Self::whole(ids.len(), Store::Owned { ids, flags: Some(flags), holds_examples })
     }
 
     pub(super) fn ending_at(self, end: Option<u32>) -> Self {
         Self { end, ..self }
     }
 
-    /// These parts of it, one after another.
+    /// The concatenation of the ranges `parts`, which shares their storage.
     pub(super) fn select(&self, parts: Vec<Range<usize>>) -> Self {
         Self::from_ranges(parts.into_iter().flat_map(|part| self.ranges(part))).ending_at(self.end)
     }
@@ -141,10 +142,8 @@ impl Tokens {
     }
 
     /// The ranges of the stores that make up a range of the stream.
-    fn ranges(
-        &self,
-        Range { start, end }: Range<usize>,
-    ) -> impl Iterator<Item = (&Arc<Store>, Range<usize>)> {
+    fn ranges(&self, range: Range<usize>) -> impl Iterator<Item = (&Arc<Store>, Range<usize>)> {
+        let Range { start, end } = range;
         assert!(start <= end && end <= self.len(), "tokens {start}..{end} of {}", self.len());
         let skipped = self.pieces.partition_point(|piece| piece.span.end <= start);
         self.pieces[skipped..].iter().take_while(move |piece| piece.span.start < end).map(move |piece| {
@@ -174,11 +173,11 @@ impl Tokens {
         Ok(())
     }
 
-    /// As [`copy_to`](Self::copy_to), for their marks.
-    pub(super) fn copy_marks_to(&self, start: usize, mut out: &mut [u8]) -> Result<()> {
+    /// Fills `out` with the token flags from `start` on, without allocating.
+    pub(super) fn copy_flags_to(&self, start: usize, mut out: &mut [u8]) -> Result<()> {
         for (store, range) in self.ranges(start..start + out.len()) {
             let (part, rest) = out.split_at_mut(range.len());
-            store.copy_marks_to(range.start, part, self.end)?;
+            store.copy_flags_to(range.start, part, self.end)?;
             out = rest;
         }
         Ok(())
@@ -186,22 +185,23 @@ impl Tokens {
 
     /// The prompt that `range` starts with, or else its first few tokens.
     pub(super) fn sample_prompt(&self, range: Range<usize>) -> Result<Vec<u32>> {
-        let mut marks = vec![0; range.len()];
-        self.copy_marks_to(range.start, &mut marks)?;
-        let prompt = marks.iter().take_while(|&&mark| mark & PROMPT != 0).count();
+        let mut flags = vec![0; range.len()];
+        self.copy_flags_to(range.start, &mut flags)?;
+        let prompt = flags.iter().take_while(|&&flag| flag & LOSS_MASKED != 0).count();
         let mut ids = vec![0; if prompt > 0 { prompt } else { (range.len() / 8).clamp(1, 8) }];
         self.copy_to(range.start, &mut ids)?;
         Ok(ids.into_iter().map(i32::cast_unsigned).collect())
     }
 
-    /// Whether its documents are examples. Only those have prompts.
+    /// Whether the documents are examples. Only examples have a loss mask.
     pub(crate) fn holds_examples(&self) -> bool {
         self.holds_examples
     }
 
+    /// Whether it is known where documents end: from token flags, or from an end token.
     pub(crate) fn has_document_boundaries(&self) -> bool {
         let is_bare = |piece: &Piece| {
-            matches!(*piece.store, Store::Owned { marks: None, .. } | Store::File { marks: None, .. })
+            matches!(*piece.store, Store::Owned { flags: None, .. } | Store::File { flags: None, .. })
         };
         self.end.is_some() || !self.pieces.iter().any(is_bare)
     }
@@ -224,33 +224,35 @@ impl Tokens {
     /// This reads the whole stream.
     pub(crate) fn fingerprint(&self) -> Result<String> {
         let mut hash = Sha256::new();
-        self.hash(&mut hash, if self.holds_examples { PROMPT } else { 0 })?;
+        self.hash(&mut hash, if self.holds_examples { LOSS_MASKED } else { 0 })?;
         Ok(format!("{:x}", hash.finalize()))
     }
 
     pub(super) fn hash(&self, hash: &mut Sha256, wanted: u8) -> Result<()> {
         let mut bytes = Vec::new();
-        self.for_each_block(wanted, |ids, marks| {
+        self.for_each_block(wanted, |ids, flags| {
             bytes.clear();
             bytes.extend(
-                ids.iter().zip(marks).map(|(id, &mark)| (id | (i32::from(mark) << 30)).to_le_bytes()),
+                ids.iter().zip(flags).map(|(id, &flag)| (id | (i32::from(flag) << 30)).to_le_bytes()),
             );
             hash.update(bytes.as_flattened());
         })
     }
 
-    /// Gives `visit` the ids, and those of their marks that are `wanted`.
+    /// Calls `visit` with each block of ids and their flags. Only the flag bits in `wanted` are kept.
     pub(super) fn for_each_block(&self, wanted: u8, mut visit: impl FnMut(&[i32], &[u8])) -> Result<()> {
         let mut ids = [0; BLOCK];
-        let mut marks = [0; BLOCK];
+        let mut flags = [0; BLOCK];
         for start in (0..self.len()).step_by(BLOCK) {
             let len = BLOCK.min(self.len() - start);
             self.copy_to(start, &mut ids[..len])?;
             if wanted != 0 {
-                self.copy_marks_to(start, &mut marks[..len])?;
-                marks.iter_mut().for_each(|mark| *mark &= wanted);
+                self.copy_flags_to(start, &mut flags[..len])?;
+                for flag in &mut flags {
+                    *flag &= wanted;
+                }
             }
-            visit(&ids[..len], &marks[..len]);
+            visit(&ids[..len], &flags[..len]);
         }
         Ok(())
     }

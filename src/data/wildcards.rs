@@ -6,7 +6,7 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use glob::{MatchOptions, Pattern};
 
-/// The levels of a glob. What they match stands for all under it too, so a plain folder has no levels.
+/// A glob's path components. A match includes everything under it, so the last level is always `**`.
 #[derive(Clone)]
 pub(super) struct Wildcards(Vec<Level>);
 
@@ -31,35 +31,35 @@ impl Wildcards {
     }
 
     /// The levels at which matching may go on after `relative`. There are none if nothing at or under it matches.
-    pub fn places(&self, relative: &Path) -> Vec<usize> {
+    pub fn next_levels(&self, relative: &Path) -> Vec<usize> {
         let options = MatchOptions { require_literal_leading_dot: true, ..MatchOptions::new() };
-        let mut places = self.with_skips(vec![0]);
+        let mut next_levels = self.with_skips(vec![0]);
         for name in relative.iter().map(OsStr::to_string_lossy) {
-            let after = |place: usize| match self.0.get(place)? {
-                Level::Any => (!name.starts_with('.')).then_some(place),
+            let after = |index: usize| match self.0.get(index)? {
+                Level::Any => (!name.starts_with('.')).then_some(index),
                 Level::Name(pattern) => {
-                    (pattern.as_str() == name || pattern.matches_with(&name, options)).then_some(place + 1)
+                    (pattern.as_str() == name || pattern.matches_with(&name, options)).then_some(index + 1)
                 }
             };
-            places = self.with_skips(places.into_iter().filter_map(after).collect());
+            next_levels = self.with_skips(next_levels.into_iter().filter_map(after).collect());
         }
-        places
+        next_levels
     }
 
     /// Adds the level after each `**`, which may match no name.
-    fn with_skips(&self, mut places: Vec<usize>) -> Vec<usize> {
-        for (place, level) in self.0.iter().enumerate() {
-            if matches!(level, Level::Any) && places.contains(&place) {
-                places.push(place + 1);
+    fn with_skips(&self, mut next_levels: Vec<usize>) -> Vec<usize> {
+        for (index, level) in self.0.iter().enumerate() {
+            if matches!(level, Level::Any) && next_levels.contains(&index) {
+                next_levels.push(index + 1);
             }
         }
-        places.sort_unstable();
-        places.dedup();
-        places
+        next_levels.sort_unstable();
+        next_levels.dedup();
+        next_levels
     }
 
-    pub fn is_matched(&self, places: &[usize]) -> bool {
-        places.contains(&self.0.len())
+    pub fn is_matched(&self, next_levels: &[usize]) -> bool {
+        next_levels.contains(&self.0.len())
     }
 
     /// Whether the glob has a name, and no `**`, for each of the first `depth` levels.

@@ -9,7 +9,7 @@ use super::shuffle::permute;
 
 /// Where each training window of `sequence + 1` tokens starts.
 ///
-/// An epoch lays its windows end to end from a random phase, so that no token is a target twice, and
+/// An epoch lays its windows end to end from a random offset, the phase, so that no token is a target twice. It
 /// visits them in a random order. A window depends only on its number, so resuming needs no state.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Windows {
@@ -68,7 +68,7 @@ mod tests {
     }
 
     #[test]
-    fn each_epoch_tiles_the_data_and_all_starts_come_up() {
+    fn each_epoch_covers_the_data_and_all_starts_come_up() {
         for (tokens, sequence) in [(2, 1), (10, 8), (17, 8), (64, 4), (65, 4), (103, 7), (258, 1)] {
             let windows = Windows::new(tokens, sequence, 1).unwrap();
             let mut seen = BTreeSet::new();

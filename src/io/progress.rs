@@ -19,8 +19,8 @@ pub(crate) enum Progress<'a> {
 pub struct Download<'a> {
     /// The file's name.
     pub file: &'a str,
-    /// The bytes that are there.
+    /// The bytes downloaded so far.
     pub done: u64,
-    /// The bytes of the whole. The last report of a file has `done` equal to this.
+    /// The file's size in bytes. The last report of a file has `done` equal to this.
     pub total: u64,
 }

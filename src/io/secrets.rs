@@ -8,7 +8,7 @@ pub(crate) fn public_url(url: &str) -> String {
     let authority = rest.split(['/', '?', '#']).next().unwrap_or_default();
     let host = authority.rsplit('@').next().unwrap_or_default();
     let port = host.rsplit(']').next().and_then(|end| end.split_once(':')).map(|(_, port)| port);
-    // What is no port is the start of a password in which `/`, `?` or `#` is not escaped.
+    // A port that is no number is really the start of a password in which `/`, `?` or `#` is not escaped.
     let is_cut_short = port.is_some_and(|port| port.parse::<u16>().is_err());
     let user_end = if is_cut_short { rest.rfind('@') } else { authority.rfind('@') };
     let place = &rest[user_end.map_or(0, |at| at + 1)..];
@@ -37,9 +37,15 @@ pub(crate) fn hide_secrets(config: &mut serde_json::Value) {
             if let Some(serde_json::Value::String(url)) = keys.get_mut("url") {
                 *url = public_url(url);
             }
-            keys.values_mut().for_each(hide_secrets);
+            for value in keys.values_mut() {
+                hide_secrets(value);
+            }
         }
-        serde_json::Value::Array(list) => list.iter_mut().for_each(hide_secrets),
+        serde_json::Value::Array(list) => {
+            for item in list {
+                hide_secrets(item);
+            }
+        }
         _ => {}
     }
 }

@@ -2,7 +2,7 @@
 
 pub(crate) use mila_core::memory::show_bytes;
 
-/// `42s`, `3m07s` or `2h05m`
+/// A duration such as `42s`, `3m07s` or `2h05m`.
 pub(crate) fn show_duration(seconds: f64) -> String {
     match seconds.round() as u64 {
         whole @ ..60 => format!("{whole}s"),
@@ -11,7 +11,7 @@ pub(crate) fn show_duration(seconds: f64) -> String {
     }
 }
 
-/// `1,234,567`
+/// A number with thousands separators, such as `1,234,567`.
 pub(crate) fn grouped(number: usize) -> String {
     if number < 1000 {
         number.to_string()

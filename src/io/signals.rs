@@ -1,4 +1,4 @@
-//! Ctrl-C and its kin, as a request to stop in good order.
+//! Turns SIGINT, SIGTERM and SIGUSR1 into a request for a graceful stop.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
@@ -6,7 +6,8 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use anyhow::Result;
 use signal_hook::consts::{SIGINT, SIGTERM};
 
-/// A scheduler's warning, and the signal that `mpirun` hands on without killing the job.
+/// The signals that ask for a stop. SIGUSR1 is a job scheduler's warning, and `mpirun` forwards it without killing
+/// the job.
 #[cfg(unix)]
 const STOPPING: &[i32] = &[SIGINT, SIGTERM, signal_hook::consts::SIGUSR1];
 #[cfg(not(unix))]
@@ -29,7 +30,7 @@ impl Signals {
             signal_hook::flag::register(signal, stop.clone())?;
         }
         if !IS_CAUGHT.swap(true, SeqCst) {
-            answer(announce)?;
+            spawn_watcher(announce)?;
         }
         Ok(())
     }
@@ -39,9 +40,9 @@ impl Signals {
     }
 }
 
-/// Says what the first signal does, and lets a later Ctrl-C end the process.
+/// Starts a thread that prints `announce` at the first signal, and ends the process at a later Ctrl-C.
 #[cfg(unix)]
-fn answer(announce: Option<&'static str>) -> Result<()> {
+fn spawn_watcher(announce: Option<&'static str>) -> Result<()> {
     let mut signals = signal_hook::iterator::Signals::new(STOPPING)?;
     std::thread::Builder::new().name("mila-signals".into()).spawn(move || {
         let mut signals = signals.forever();
@@ -60,7 +61,7 @@ fn answer(announce: Option<&'static str>) -> Result<()> {
 }
 
 #[cfg(not(unix))]
-fn answer(_: Option<&'static str>) -> Result<()> {
+fn spawn_watcher(_: Option<&'static str>) -> Result<()> {
     Ok(())
 }
 
@@ -70,13 +71,20 @@ fn end_by(signal: i32) {
     crate::io::files::abandon_drafts(|| drop(signal_hook::low_level::emulate_default_handler(signal)));
 }
 
-/// Until they are [caught](Signals::catch), Ctrl-C and SIGTERM end the process without leaving drafts.
+/// Makes Ctrl-C and SIGTERM delete unfinished files before they end the process, until [`Signals::catch`] takes them
+/// over.
 #[cfg(feature = "cli")]
 pub(crate) fn leave_no_drafts() -> Result<()> {
     #[cfg(unix)]
     {
         let mut signals = signal_hook::iterator::Signals::new([SIGINT, SIGTERM])?;
-        let watch = move || signals.forever().filter(|_| !IS_CAUGHT.load(SeqCst)).for_each(end_by);
+        let watch = move || {
+            for signal in signals.forever() {
+                if !IS_CAUGHT.load(SeqCst) {
+                    end_by(signal);
+                }
+            }
+        };
         std::thread::Builder::new().name("mila-drafts".into()).spawn(watch)?;
     }
     Ok(())

@@ -27,8 +27,8 @@ fn added_token(setting: &Value, is_special: bool) -> Option<AddedToken> {
 }
 
 impl Tokenizer {
-    /// This with the tokens that `settings`, those of `tokenizer_config.json`, list and that it lacks. One whose id would
-    /// be beyond a model's `vocab` stays text.
+    /// Adds the missing tokens that `settings`, from `tokenizer_config.json`, lists. A token whose id would be beyond
+    /// the model's `vocab` is not added.
     pub(crate) fn with_tokens_of(self, settings: &Map<String, Value>, vocab: usize) -> Result<Self> {
         let numbered = settings.get("added_tokens_decoder").and_then(Value::as_object).into_iter().flatten();
         let mut numbered = Vec::from_iter(numbered);

@@ -1,4 +1,4 @@
-//! Learning a BPE in bounded time and memory.
+//! Trains a byte-level BPE in bounded time and memory.
 
 use std::collections::HashMap;
 

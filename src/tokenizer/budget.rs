@@ -1,4 +1,4 @@
-//! The work and the text that one rendering of a chat template may take. Both grow with what it is given.
+//! Limits on the work and the output of one rendering of a chat template. Both grow with the size of the input.
 
 use std::fmt;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -16,7 +16,7 @@ struct Allowance {
 
 /// A step is one instruction, one value that is visited, or some bytes that are read.
 const STEPS: Allowance = Allowance { fixed: 10_000_000, per_value: 1000, per_byte: 4 };
-/// Of the output, and of anything that is built on the way.
+/// The limit on the bytes of the output, and of any intermediate value.
 const BYTES: Allowance = Allowance { fixed: 1 << 20, per_value: 256, per_byte: 8 };
 const DEEPEST: usize = 150;
 /// What a value counts as, beside its text.
@@ -24,7 +24,7 @@ const VALUE_BYTES: usize = 16;
 const COPIED_PER_STEP: usize = 32;
 const PARSED_PER_STEP: usize = 8;
 
-/// A template that has passed a limit.
+/// The error of a template that has exceeded a limit.
 #[derive(Clone, Copy, Debug)]
 pub(super) enum OverLimit {
     Steps(usize),
@@ -51,17 +51,17 @@ impl std::error::Error for OverLimit {}
 /// How an instruction's work and result follow from its operands.
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Cost {
-    /// It has none, and writes this many bytes.
+    /// The instruction has no operands, and writes this many bytes.
     Bytes(usize),
-    /// It looks at no item of a list or a map.
-    Glance,
-    /// It copies or compares them.
+    /// The instruction reads no item of a list or a map.
+    Shallow,
+    /// The instruction copies or compares its operands.
     Copy,
-    /// It stores the first in the second, a namespace.
+    /// The instruction stores its first operand in the second, a namespace.
     Store,
-    /// It goes through them a character at a time.
+    /// The instruction reads its operands a character at a time.
     Parse,
-    /// These can make far more than they are given.
+    /// This variant and those after it can produce far more than they are given.
     Repeat,
     Replace,
     /// The operand at this index is what the others are put between.
@@ -77,7 +77,7 @@ impl Object for Cost {}
 impl Cost {
     pub fn of_filter(name: &str) -> Self {
         match name {
-            "length" | "count" | "first" | "last" | "default" | "d" => Self::Glance,
+            "length" | "count" | "first" | "last" | "default" | "d" => Self::Shallow,
             "replace" => Self::Replace,
             "join" | "tojson" => Self::Join(0),
             "indent" => Self::Indent,
@@ -90,7 +90,7 @@ impl Cost {
 
     pub fn of_method(name: &str) -> Self {
         match name {
-            "get" | "items" | "keys" | "values" => Self::Glance,
+            "get" | "items" | "keys" | "values" => Self::Shallow,
             "replace" => Self::Replace,
             "join" => Self::Join(1),
             "format" => Self::Format,
@@ -100,7 +100,9 @@ impl Cost {
 
     pub fn of_test(name: &str) -> Self {
         match name {
-            "defined" | "undefined" | "none" | "string" | "mapping" | "sequence" | "iterable" => Self::Glance,
+            "defined" | "undefined" | "none" | "string" | "mapping" | "sequence" | "iterable" => {
+                Self::Shallow
+            }
             _ => Self::Copy,
         }
     }
@@ -113,7 +115,7 @@ impl Cost {
         let number = sizes.iter().skip(1).map(|size| size.largest).max().unwrap_or(0);
         match self {
             Self::Bytes(count) => count,
-            Self::Glance | Self::Copy | Self::Store | Self::Parse => 0,
+            Self::Shallow | Self::Copy | Self::Store | Self::Parse => 0,
             Self::Repeat if operands.iter().all(Value::is_number) => 0,
             Self::Repeat => {
                 let (repeated, times) = if operands[0].is_number() { (1, 0) } else { (0, 1) };
@@ -135,7 +137,7 @@ impl Cost {
                 format.matches(['%', '{']).count().saturating_mul(widest)
             }
             Self::Map => match Self::of_filter(&text(1)) {
-                Self::Glance | Self::Parse => 0,
+                Self::Shallow | Self::Parse => 0,
                 _ => size(0).total().saturating_mul(others(0).saturating_sub(size(1).bytes).max(number)),
             },
         }
@@ -145,7 +147,7 @@ impl Cost {
 #[derive(Clone, Copy, Default)]
 struct Size {
     values: usize,
-    /// Of all strings.
+    /// The total length of all strings.
     bytes: usize,
     /// The largest whole number.
     largest: usize,
@@ -176,7 +178,8 @@ impl Size {
     }
 }
 
-/// A template calls it with the operands of an instruction and their [`Cost`], and gets the operands back.
+/// Tracks the limits of one rendering. The template calls it with an instruction's operands and [`Cost`], and gets
+/// the operands back.
 #[derive(Debug)]
 pub(super) struct Budget {
     most_steps: usize,
@@ -196,7 +199,10 @@ impl Budget {
 
     /// Fails if the template, which has written `bytes`, passed a limit.
     pub fn expect_kept(&self, bytes: usize) -> Result<(), OverLimit> {
-        self.passed.get().map_or(self.expect_room(bytes), |&passed| Err(passed))
+        if let Some(&passed) = self.passed.get() {
+            return Err(passed);
+        }
+        self.expect_room(bytes)
     }
 
     fn expect_room(&self, bytes: usize) -> Result<(), OverLimit> {
@@ -226,8 +232,8 @@ impl Budget {
         let mut sizes = vec![Size::default(); operands.len()];
         for (operand, size) in operands.iter().zip(&mut sizes) {
             match (cost, operand.kind()) {
-                (Cost::Glance, ValueKind::Seq | ValueKind::Map) => {}
-                (Cost::Glance, ValueKind::Iterable) if operand.len().is_some() => {
+                (Cost::Shallow, ValueKind::Seq | ValueKind::Map) => {}
+                (Cost::Shallow, ValueKind::Iterable) if operand.len().is_some() => {
                     size.bytes = VALUE_BYTES * operand.len().unwrap_or(0);
                 }
                 _ => self.measure(operand, DEEPEST, size)?,
@@ -236,7 +242,7 @@ impl Budget {
         let growth = cost.growth(operands, &sizes);
         let bytes = sizes.iter().map(|size| size.bytes).sum::<usize>().saturating_add(growth);
         self.expect_room(bytes)?;
-        let per_step = if matches!(cost, Cost::Bytes(_) | Cost::Glance | Cost::Copy | Cost::Store) {
+        let per_step = if matches!(cost, Cost::Bytes(_) | Cost::Shallow | Cost::Copy | Cost::Store) {
             COPIED_PER_STEP
         } else {
             PARSED_PER_STEP

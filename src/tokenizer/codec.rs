@@ -16,7 +16,8 @@ use crate::io::files;
 
 pub(super) const END_OF_TEXT: &str = "<|endoftext|>";
 
-/// Ends of documents come first: chat models have one of those as well as an end of turn.
+/// The usual names of the EOS token. End-of-document tokens come first, as chat models also have an end-of-turn
+/// token.
 const END_TOKENS: [&str; 6] = [END_OF_TEXT, "<|end_of_text|>", "<eos>", "</s>", "<|im_end|>", "<|eot_id|>"];
 
 /// `tokenizers` holds over a hundred bytes for each byte that it encodes, so it gets a megabyte at a time.
@@ -44,8 +45,11 @@ struct Inner {
 
 /// The fastest way to the ids that `standard` gives for a whole text.
 pub(super) enum Route {
+    /// A look-up table of characters or bytes.
     Direct(Direct),
+    /// `tokenizers`, on pieces that are cut between words and can be encoded in parallel.
     Pieces,
+    /// `tokenizers`, on the whole text, as a cut could change the ids.
     Whole,
 }
 
@@ -74,7 +78,7 @@ impl Tokenizer {
         Ok(Self(Arc::new(Inner { standard, route, bytes: OnceLock::new(), vocab })))
     }
 
-    /// This with those of `tokens` that it does not have among its added ones, as far as `vocab` ids allow.
+    /// Adds those of `tokens` that are not added tokens yet, as long as the ids stay below `vocab`.
     pub(super) fn with_tokens(
         self,
         tokens: impl IntoIterator<Item = AddedToken>,
@@ -102,7 +106,7 @@ impl Tokenizer {
         Self::new(standard)
     }
 
-    /// This with `<|endoftext|>` as one more id, unless it has an end token.
+    /// Adds `<|endoftext|>` as one more id, unless there is an end token already.
     pub(crate) fn with_end_token(self) -> Result<Self> {
         let missing = self.end_token().is_none().then(|| AddedToken::from(END_OF_TEXT, true));
         self.with_tokens(missing, usize::MAX)
@@ -127,13 +131,13 @@ impl Tokenizer {
         }
     }
 
-    /// The ids of `text` with the tokens that the model expects around it, such as a beginning of text. A text that
-    /// spells its beginning gets no second one.
+    /// The ids of `text` with the special tokens that the model expects around it, such as BOS. A text that starts
+    /// with BOS gets no second one.
     pub(crate) fn encode_prompt(&self, text: &str) -> Result<Vec<u32>> {
         let mut ids = self.encode_framed(text)?;
-        let opening = self.bos_ids();
-        if ids.starts_with(&opening.repeat(2)) {
-            ids.drain(..opening.len());
+        let bos = self.bos_ids();
+        if ids.starts_with(&bos.repeat(2)) {
+            ids.drain(..bos.len());
         }
         Ok(ids)
     }
@@ -145,7 +149,7 @@ impl Tokenizer {
         }
     }
 
-    /// The tokens that [`encode_prompt`](Self::encode_prompt) puts before a text.
+    /// The BOS tokens, if any: the ids that [`encode_prompt`](Self::encode_prompt) puts before a text.
     pub(crate) fn bos_ids(&self) -> Vec<u32> {
         let ids = self.encode_framed("a").unwrap_or_default();
         let first =
@@ -217,16 +221,16 @@ impl Tokenizer {
         self.0.standard.id_to_token(id)
     }
 
-    /// What [`spell`](Self::spell) gives, from a table that the first call makes.
+    /// A token's [`token_bytes`](Self::token_bytes), from a table that the first call builds.
     #[cfg_attr(not(feature = "serve"), allow(dead_code))]
     pub(crate) fn bytes(&self, id: u32) -> &[u8] {
         let ids = || self.0.standard.get_vocab(true).into_values();
-        let table = self.0.bytes.get_or_init(|| ids().map(|id| (id, self.spell(id))).collect());
+        let table = self.0.bytes.get_or_init(|| ids().map(|id| (id, self.token_bytes(id))).collect());
         table.get(&id).map_or(&[], Vec::as_slice)
     }
 
     /// The bytes that a token stands for in the middle of a text.
-    pub(super) fn spell(&self, id: u32) -> Vec<u8> {
+    pub(super) fn token_bytes(&self, id: u32) -> Vec<u8> {
         let alone = self.decode(&[id]);
         if alone.contains(char::REPLACEMENT_CHARACTER)
             && let Some(bytes) = self.token_name(id).as_deref().and_then(named_bytes)

@@ -18,8 +18,8 @@ pub(super) fn pieces(mut text: &str, bytes: usize) -> impl Iterator<Item = &str>
     })
 }
 
-/// Where the first piece of `text` ends, if it is too long for one. That is at a cut, unless a stretch of 64 KiB
-/// has none. What follows the longest piece plays no part, so a text can be cut as it is read.
+/// Where the first piece of `text` ends, or `None` if the text fits one piece. The end is at a cut, unless 64 KiB
+/// pass without one. It depends only on the first 128 KiB, so a text can be cut as it is read.
 pub(crate) fn long_piece(text: &str) -> Option<usize> {
     const LONGEST: usize = 1 << 17;
     let ends = (LONGEST / 2..if text.len() > LONGEST + 4 { LONGEST } else { 0 }).rev();

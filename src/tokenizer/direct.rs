@@ -22,8 +22,8 @@ enum Table {
 }
 
 impl Direct {
-    /// The table that gives the ids of `tokenizer`, if one does. It goes by structure, so that a
-    /// saved tokenizer needs no mark of ours.
+    /// The table that gives the same ids as `tokenizer`, if there is one. It is detected from the tokenizer's
+    /// structure, so a saved file needs no key of mila's own.
     pub(super) fn recognise(tokenizer: &tokenizers::Tokenizer, ids: &HashMap<String, u32>) -> Option<Self> {
         let ModelWrapper::BPE(model) = tokenizer.get_model() else { return None };
         let added = tokenizer.get_added_tokens_decoder();
@@ -61,7 +61,10 @@ impl Direct {
 
     pub(super) fn encode(&self, text: &str) -> Result<Vec<u32>> {
         let mut ids = Vec::with_capacity(text.len());
-        let Some(end) = self.end else { return self.table.append(text, &mut ids).map(|()| ids) };
+        let Some(end) = self.end else {
+            self.table.append(text, &mut ids)?;
+            return Ok(ids);
+        };
         for document in text.split(END_OF_TEXT) {
             self.table.append(document, &mut ids)?;
             ids.push(end);

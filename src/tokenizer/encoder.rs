@@ -8,11 +8,12 @@ use anyhow::Result;
 use super::codec::Route;
 use super::{BREAK, Tokenizer, cuts};
 
-/// The words that are remembered, after which all are forgotten. It just fills a table of 2^17 places.
+/// The word cache is cleared at this many entries, which just fill a hash table of 2^17 buckets.
 const MOST_WORDS: usize = 114_000;
 const LONGEST_WORD: usize = 48;
 const LONGEST_LOCATED: usize = 1 << 20;
 
+/// Encodes text on one thread, with a cache of the ids of recent words.
 pub(crate) struct Encoder<'a> {
     tokenizer: &'a Tokenizer,
     /// Where each word's ids are in `ids`. A look-up costs a small part of what `tokenizers` does for a word.
@@ -31,7 +32,11 @@ impl<'a> Encoder<'a> {
             let (piece, rest) = text.split_at(cuts::long_piece(text).unwrap_or(text.len()));
             match self.tokenizer.route() {
                 Route::Direct(table) => out.extend(table.encode(piece)?),
-                Route::Pieces => cuts::pieces(piece, 1).try_for_each(|word| self.append_word(word, out))?,
+                Route::Pieces => {
+                    for word in cuts::pieces(piece, 1) {
+                        self.append_word(word, out)?;
+                    }
+                }
                 Route::Whole => self.append_in_context(cuts::tail(before), piece, out)?,
             }
             before = piece;
@@ -40,8 +45,8 @@ impl<'a> Encoder<'a> {
         Ok(())
     }
 
-    /// Adds the ids of `text`, which a chat template has written, and says of each whether it stands for any of `spans`,
-    /// which are in order.
+    /// Appends the ids of `text`, which a chat template has rendered. Returns, for each id, whether it overlaps one
+    /// of the sorted byte ranges `spans`. SFT makes its loss mask from that.
     pub fn append_located(
         &mut self,
         text: &str,
@@ -91,8 +96,9 @@ impl<'a> Encoder<'a> {
         Ok(())
     }
 
-    /// Such a tokenizer may put a space before every text, so the piece is encoded behind a context, whose ids are
-    /// then dropped. A line feed stands in for a context that would merge with the piece.
+    /// Encodes a piece for [`Route::Whole`]. Such a tokenizer may put a space before every text, so the piece is
+    /// encoded after a context, whose ids are then dropped. A line feed replaces a context that would merge with the
+    /// piece.
     fn append_in_context(&self, before: &str, piece: &str, out: &mut Vec<u32>) -> Result<()> {
         let encode = |text: &str| self.tokenizer.encode_whole(text, false);
         for context in [before, "\n", ""] {

@@ -22,7 +22,7 @@ pub(crate) const COMPANIONS: [&str; 4] = [TOKENIZER_CONFIG, SPECIAL_TOKENS, CHAT
 /// A tokenizer's older files. They are carried along too, if a model came with no `tokenizer.json`.
 pub(crate) const VOCAB_FILES: [&str; 3] = ["vocab.json", "merges.txt", "added_tokens.json"];
 
-/// Everything about a model's text: its tokenizer, and what came with that.
+/// A model's tokenizer, with its chat template, end tokens and generation settings.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct TextFiles {
     pub tokenizer: Option<Tokenizer>,
@@ -30,6 +30,7 @@ pub(crate) struct TextFiles {
     pub end_tokens: Vec<u32>,
     /// The other settings of `generation_config.json`, such as `temperature`.
     pub generation: Map<String, Value>,
+    /// The name and contents of each of the [`COMPANIONS`] and [`VOCAB_FILES`] that the model has.
     pub companions: Vec<(&'static str, String)>,
 }
 
@@ -60,7 +61,8 @@ impl EndTokens {
     }
 }
 
-/// The ids of the model in `folder`, in transformers' config or ours. Without a model there is no limit.
+/// The vocabulary size of the model in `folder`, from transformers' config or mila's. Without a model there is no
+/// limit.
 fn model_vocab(folder: &Path) -> usize {
     let config: Value = files::read_json(&folder.join(CONFIG)).unwrap_or_default();
     let vocab = config["vocab_size"].as_u64().or(config["model"]["vocab"].as_u64());
@@ -81,10 +83,10 @@ impl TextFiles {
         Self::beside(folder, file.exists().then(|| Tokenizer::load(file)).transpose()?)
     }
 
-    /// `tokenizer`, with what `folder` says of it.
+    /// Combines `tokenizer` with the settings files in `folder`.
     pub fn beside(folder: &Path, tokenizer: Option<Tokenizer>) -> Result<Self> {
         let mut text = Self::default();
-        // A folder of our own has them only if its source had nothing else.
+        // One of mila's folders has the older files only if its source had no `tokenizer.json`.
         let keeps_vocab = !folder.join(TOKENIZER).exists() || folder.join(SOURCE_CONFIG).exists();
         let vocab_files = VOCAB_FILES.into_iter().filter(|_| keeps_vocab);
         for name in COMPANIONS.into_iter().chain(vocab_files).filter(|name| folder.join(name).exists()) {
@@ -127,7 +129,7 @@ impl TextFiles {
         self.companions.push((name, contents));
     }
 
-    /// Those of `special_tokens_map.json` and, over them, of `tokenizer_config.json`.
+    /// The settings of `special_tokens_map.json`, overridden by those of `tokenizer_config.json`.
     pub fn tokenizer_settings(&self) -> Result<Map<String, Value>> {
         let mut settings = Map::new();
         for name in [SPECIAL_TOKENS, TOKENIZER_CONFIG] {
@@ -152,7 +154,7 @@ impl TextFiles {
         named.or(known).or_else(|| tokenizer.end_token())
     }
 
-    /// Has generation stop at `ids` too.
+    /// Makes generation stop at `ids` too.
     pub fn add_end_tokens(&mut self, ids: impl IntoIterator<Item = u32>) {
         for id in ids {
             if !self.end_tokens.contains(&id) {
@@ -162,7 +164,9 @@ impl TextFiles {
     }
 
     pub fn write(&self, folder: &Path) -> Result<()> {
-        self.tokenizer.as_ref().map_or(Ok(()), |tokenizer| tokenizer.save(folder.join(TOKENIZER)))?;
+        if let Some(tokenizer) = &self.tokenizer {
+            tokenizer.save(folder.join(TOKENIZER))?;
+        }
         let mut generation = self.generation.clone();
         if !self.end_tokens.is_empty() {
             generation.insert(END_TOKENS.into(), json!(self.end_tokens));
@@ -170,10 +174,10 @@ impl TextFiles {
         if !generation.is_empty() {
             files::write_json(&folder.join(GENERATION), &generation)?;
         }
-        let write = |(name, text): &(&str, String)| {
-            files::write_atomically(&folder.join(name), |out| Ok(out.write_all(text.as_bytes())?))
-        };
-        self.companions.iter().try_for_each(write)
+        for (name, text) in &self.companions {
+            files::write_atomically(&folder.join(name), |out| Ok(out.write_all(text.as_bytes())?))?;
+        }
+        Ok(())
     }
 
     /// The files that `write` may write.

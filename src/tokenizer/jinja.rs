@@ -1,4 +1,4 @@
-//! Jinja with the settings, filters and Python manners that transformers gives chat templates.
+//! Jinja with the settings, filters and Python behaviour that transformers gives chat templates.
 
 use std::fmt::Write;
 
@@ -12,10 +12,10 @@ use super::metered::Metered;
 
 /// The template's name in messages, and its key in `tokenizer_config.json`.
 pub(super) const NAME: &str = "chat_template";
-/// While this variable is true, each `{% generation %}` block is written between the two [`GENERATION_MARKS`].
+/// While this variable is true, each `{% generation %}` block is written between the two [`GENERATION_DELIMITERS`].
 pub(super) const MARK_GENERATION: &str = "mila_mark_generation";
-/// Unicode reserves these for a program's internal use.
-pub(super) const GENERATION_MARKS: [char; 2] = ['\u{FDD0}', '\u{FDD1}'];
+/// The delimiters of a generation block: two noncharacters, which Unicode reserves for a program's internal use.
+pub(super) const GENERATION_DELIMITERS: [char; 2] = ['\u{FDD0}', '\u{FDD1}'];
 
 fn invalid(why: String) -> Error {
     Error::new(ErrorKind::InvalidOperation, why)
@@ -23,7 +23,7 @@ fn invalid(why: String) -> Error {
 
 pub(super) fn environment() -> Environment<'static> {
     let mut environment = Environment::new();
-    // It only counts instructions. The limit is the budget's.
+    // The fuel only counts instructions. `Budget` enforces the limit.
     environment.set_fuel(Some(u64::from(u32::MAX) << 16));
     environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
     environment.add_function("raise_exception", |why: String| Err::<String, _>(invalid(why)));
@@ -35,11 +35,9 @@ pub(super) fn environment() -> Environment<'static> {
     environment.set_formatter(|out, _, value| Ok(out.write_str(&python_str(value))?));
     environment.add_test("iterable", |value: &minijinja::Value| !value.is_none() && value.try_iter().is_ok());
     environment.add_filter("generation", |state: &State, text: String| {
-        let [open, close] = GENERATION_MARKS;
-        match state.lookup(MARK_GENERATION).is_some_and(|mark| mark.is_true()) {
-            true => format!("{open}{text}{close}"),
-            false => text,
-        }
+        let [open, close] = GENERATION_DELIMITERS;
+        let is_delimited = state.lookup(MARK_GENERATION).is_some_and(|value| value.is_true());
+        if is_delimited { format!("{open}{text}{close}") } else { text }
     });
     environment
 }

@@ -1,4 +1,4 @@
-//! Keeping what a message says apart from what its template writes.
+//! Escapes special tokens in chat messages, so that a message can't forge a turn.
 //!
 //! A message may spell a token that opens or closes a turn. Before the template sees it, a [`BREAK`] goes into that
 //! spelling. The tokenizer then finds no added token there, and drops the break before it splits the text into words.
@@ -17,17 +17,18 @@ use tokenizers::{Model, OffsetReferential, OffsetType, PreTokenizer, Token};
 use super::Tokenizer;
 use super::codec::Route;
 
-/// Unicode reserves this, like the other marks of templates, for a program's internal use.
+/// The escape character: a noncharacter, which Unicode reserves for a program's internal use.
 pub(crate) const BREAK: char = '\u{FDD3}';
-const MARKS: std::ops::RangeInclusive<char> = '\u{FDD0}'..=BREAK;
+/// The noncharacters that template rendering uses. In a message, they are replaced by U+FFFD.
+const NONCHARACTERS: std::ops::RangeInclusive<char> = '\u{FDD0}'..=BREAK;
 
 /// The tokens that a message can't spell.
 #[derive(Clone, Default)]
 pub(super) struct Reserved {
     ids: HashSet<u32>,
-    /// The signs that they start with.
+    /// The punctuation characters that those tokens start with, such as `<`.
     signs: HashSet<char>,
-    /// What starts with such a sign and stays whole, unless it is one of `ids`.
+    /// The tags, such as `</think>`, that start with such a character and get no break, unless they are among `ids`.
     tags: HashSet<String>,
 }
 
@@ -39,7 +40,7 @@ fn tag(text: &str) -> Option<&str> {
 }
 
 impl Reserved {
-    /// For messages to the template with this `source`.
+    /// Reserves `ids` in the messages for the template whose text is `source`.
     pub fn new(ids: HashSet<u32>, tokenizer: &Tokenizer, source: &str) -> Self {
         let first = |&id: &u32| tokenizer.token_name(id).filter(|_| tokenizer.is_added(id))?.chars().next();
         let signs = HashSet::from_iter(ids.iter().filter_map(first).filter(char::is_ascii_punctuation));
@@ -82,8 +83,8 @@ impl Tokenizer {
 
     /// Puts a break into each spelling of one of `tokens` in `text`, and after each sign that could start one.
     fn break_tokens(&self, text: &mut String, tokens: &Reserved) -> Result<()> {
-        if text.contains(|character| MARKS.contains(&character)) {
-            *text = text.replace(|character| MARKS.contains(&character), "\u{FFFD}");
+        if text.contains(|character| NONCHARACTERS.contains(&character)) {
+            *text = text.replace(|character| NONCHARACTERS.contains(&character), "\u{FFFD}");
         }
         *text = tokens.break_signs(text);
         // A broken spelling may leave that of a shorter token within it.
@@ -109,11 +110,15 @@ impl Tokenizer {
         bail!("a message spells a special token, which this tokenizer can't take as text; leave it out")
     }
 
-    /// Has every string in `value`, keys included, give the ids of plain text where it spells one of `tokens`.
+    /// Escapes `tokens` in every string of `value`, keys included, so that they are encoded as plain text.
     pub(super) fn make_literal(&self, value: &mut Value, tokens: &Reserved) -> Result<()> {
         match value {
             Value::String(text) => self.break_tokens(text, tokens)?,
-            Value::Array(items) => items.iter_mut().try_for_each(|item| self.make_literal(item, tokens))?,
+            Value::Array(items) => {
+                for item in items {
+                    self.make_literal(item, tokens)?;
+                }
+            }
             Value::Object(entries) => {
                 for (mut key, mut item) in std::mem::take(entries) {
                     self.break_tokens(&mut key, tokens)?;
@@ -141,7 +146,7 @@ impl Tokenizer {
         Ok(self.locate_rendered(text)?.into_iter().map(|(id, _)| id).collect())
     }
 
-    /// Each id of such a text, with the bytes that it stands for. These are the steps of `tokenizers`' own `encode`.
+    /// Each id of a rendered chat, with its byte range. These are the steps of `tokenizers`' own `encode`.
     pub(super) fn locate_rendered(&self, text: &str) -> Result<Vec<(u32, Range<usize>)>> {
         let standard = self.standard();
         let locate = || -> tokenizers::Result<_> {

@@ -1,4 +1,4 @@
-//! Running a template within limits. A template comes with a model, so nobody here has read it.
+//! Runs a chat template within limits. A template comes with a downloaded model, so it is untrusted code.
 //!
 //! minijinja counts instructions, but one instruction can double a string. So each that builds or reads a large value
 //! is made to show its operands to the [`Budget`] first.
@@ -17,7 +17,7 @@ const LONGEST_SOURCE: usize = 1 << 20;
 const MOST_TOKENS_IN_A_TAG: usize = 2000;
 /// The variable that holds the budget. No template can spell it.
 const BUDGET: &str = "$budget";
-/// As transformers sets them.
+/// The whitespace options that transformers sets.
 const WHITESPACE: WhitespaceConfig =
     WhitespaceConfig { keep_trailing_newline: false, lstrip_blocks: true, trim_blocks: true };
 
@@ -34,7 +34,7 @@ pub(super) struct Metered(Compiled);
 
 /// `source`, with a filter that changes nothing before each `*`. The compiler would otherwise work out
 /// `'x' * 100000000` by itself, outside the budget.
-fn without_constant_products(source: &str) -> Result<String> {
+fn without_constant_folding(source: &str) -> Result<String> {
     let mut changed = String::new();
     let mut copied = 0;
     let mut tag_tokens = 0;
@@ -75,12 +75,12 @@ fn cost_of(instruction: &Instruction<'_>, macros: &HashSet<&str>) -> Option<(Cos
         }
         SetAttr(_) => (Cost::Store, Some(2)),
         Mul => (Cost::Repeat, Some(2)),
-        GetItem => (Cost::Glance, Some(2)),
-        Slice => (Cost::Glance, Some(4)),
+        GetItem => (Cost::Shallow, Some(2)),
+        Slice => (Cost::Shallow, Some(4)),
         BuildList(count) => (Cost::Copy, count),
         BuildMap(pairs) => (Cost::Copy, Some(2 * pairs)),
         UnpackLists(count) => (Cost::Copy, Some(count)),
-        CallFunction(name, count) if macros.contains(name) => (Cost::Glance, counted(count)),
+        CallFunction(name, count) if macros.contains(name) => (Cost::Shallow, counted(count)),
         CallFunction(_, count) | CallObject(count) => (Cost::Copy, counted(count)),
         ApplyFilter(name, count, _) => (Cost::of_filter(name), counted(count)),
         PerformTest(name, count, _) => (Cost::of_test(name), counted(count)),
@@ -120,7 +120,7 @@ fn add_charges(program: &mut Instructions<'_>) {
 impl Metered {
     pub fn compile(name: &'static str, source: &str) -> Result<Self> {
         ensure!(source.len() <= LONGEST_SOURCE, "it is longer than the limit of 1 MiB");
-        let compiled = Compiled::try_new(without_constant_products(source)?, |source| -> Result<_, Error> {
+        let compiled = Compiled::try_new(without_constant_folding(source)?, |source| -> Result<_, Error> {
             let mut generator = CodeGenerator::new(name, source);
             generator.compile_stmt(&machinery::parse(source, name, Default::default(), WHITESPACE)?);
             let (mut program, _blocks) = generator.finish();
@@ -149,7 +149,7 @@ impl Metered {
             &mut out,
             AutoEscape::None,
         );
-        let outcome = outcome.map(drop);
+        // An exceeded limit is reported first, as it is the cause of the template's own error.
         budget.expect_kept(text.len())?;
         outcome?;
         Ok(text)

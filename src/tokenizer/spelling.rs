@@ -1,6 +1,6 @@
 //! The bytes that a token stands for, where they are only part of a character and so can't be decoded.
 
-/// GPT-2's printable stand-in for a byte: the byte itself where that is visible in Latin-1, and
+/// GPT-2's printable symbol for a byte (`bytes_to_unicode`): the byte itself where that is visible in Latin-1, and
 /// otherwise the next free code point from 256 on.
 pub(crate) fn byte_symbol(byte: u8) -> char {
     let rank = match byte {

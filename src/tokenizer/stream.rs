@@ -18,7 +18,7 @@ const MOST_UNFINISHED: usize = 3;
 #[derive(Clone, Debug)]
 pub struct TextStream {
     tokenizer: Tokenizer,
-    /// This and the next two are the state of a `DecodeStream`, which would borrow the tokenizer.
+    /// `ids`, `prefix` and `prefix_index` are the state of a `DecodeStream`, which would borrow the tokenizer.
     ids: Vec<u32>,
     /// The part of the text of `ids` that has been given out.
     prefix: String,
@@ -32,7 +32,8 @@ impl TextStream {
     /// A stream of the text that follows a prompt, which may be empty.
     pub fn new(tokenizer: &Tokenizer, prompt_ids: &[u32]) -> Self {
         // Only the prompt's last character bears on what follows.
-        let starts_character = |id: u32| tokenizer.spell(id).first().is_some_and(|byte| byte & 0xC0 != 0x80);
+        let starts_character =
+            |id: u32| tokenizer.token_bytes(id).first().is_some_and(|byte| byte & 0xC0 != 0x80);
         let earliest = prompt_ids.len().saturating_sub(MOST_HELD);
         let start = (earliest..prompt_ids.len()).rfind(|&at| starts_character(prompt_ids[at]));
         let mut stream = Self {
@@ -61,7 +62,10 @@ impl TextStream {
                 .map_err(anyhow::Error::from_boxed)
         });
         match step {
-            Ok(Some(text)) => (self.text, self.held) = (text, 0),
+            Ok(Some(text)) => {
+                self.text = text;
+                self.held = 0;
+            }
             // `tokenizers` waits after any U+FFFD, even one that no later byte can mend.
             Ok(None) if !self.ends_within_character() => self.release(false),
             Ok(None) if self.held < MOST_HELD => self.text.clear(),
@@ -101,7 +105,7 @@ impl TextStream {
 
     fn ends_within_character(&self) -> bool {
         let last = &self.ids[self.ids.len().saturating_sub(MOST_UNFINISHED)..];
-        let bytes = Vec::from_iter(last.iter().flat_map(|&id| self.tokenizer.spell(id)));
+        let bytes = Vec::from_iter(last.iter().flat_map(|&id| self.tokenizer.token_bytes(id)));
         let rest = bytes.utf8_chunks().last().map_or(&[][..], |chunk| chunk.invalid());
         str::from_utf8(rest).is_err_and(|error| error.error_len().is_none())
     }

@@ -8,13 +8,14 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
 use super::budget::OverLimit;
-use super::jinja::{self, GENERATION_MARKS, MARK_GENERATION, NAME};
+use super::jinja::{self, GENERATION_DELIMITERS, MARK_GENERATION, NAME};
 use super::literal::Reserved;
 use super::metered::Metered;
 use super::{Tokenizer, token_text};
 use crate::tokenizer::files::{CHAT_TEMPLATE, SOURCE_CONFIG, TOKENIZER_CONFIG, TextFiles};
 
-/// Stands in for a part of a chat, to show where a template puts that part. No real text starts or ends as it does.
+/// Replaces a part of a chat, to show where a template puts that part. It is a noncharacter, so no real text starts
+/// or ends with it.
 pub(crate) const PLACEHOLDER: &str = "\u{FDD2}";
 
 /// Up to this many messages, a chat is rendered whole for each of its turns. A longer one is rendered in excerpts.
@@ -37,14 +38,17 @@ impl Message {
     }
 }
 
+/// A compiled Jinja chat template: the equivalent of transformers' `apply_chat_template`.
 pub(crate) struct ChatTemplate {
     source: String,
     program: Metered,
     environment: Environment<'static>,
     tokenizer: Option<Tokenizer>,
-    /// The special tokens, and the other added ones that take a chat from the assistant's turn to the user's.
+    /// The tokens that are escaped in assistant messages: the special ones, and the added ones between an assistant's
+    /// turn and the user's.
     reserved_in_answers: Reserved,
-    /// Those, and all other added tokens that the template writes, which may be the likes of `<think>`.
+    /// The tokens that are escaped in other messages: also every added token that the template writes, such as
+    /// `<think>`.
     reserved: Reserved,
     /// `bos_token`, `eos_token` and the like, which a template may name.
     tokens: Map<String, Value>,
@@ -55,21 +59,21 @@ pub(crate) struct ChatTemplate {
 /// What a template writes after the text of an answer.
 #[derive(Default)]
 pub(crate) struct TurnEnd {
-    /// Up to and with `token`, or all of it if there is none.
+    /// The text up to and including `token`, or all of it if there is no token.
     pub text: String,
-    /// The special token among that.
+    /// The special token that ends the turn, such as `<|im_end|>`.
     pub token: Option<u32>,
 }
 
 impl ChatTemplate {
-    /// Whether the model has one, be it sound or not.
+    /// Whether the model has a chat template, even a damaged one.
     pub fn exists(text: &TextFiles) -> bool {
         let has_one =
             |json| serde_json::from_str::<Value>(json).map_or(true, |settings| !settings[NAME].is_null());
         text.companion(CHAT_TEMPLATE).is_some() || text.companion(TOKENIZER_CONFIG).is_some_and(has_one)
     }
 
-    /// For training data, whose tokens must be the same on any day.
+    /// Fixes the template's date at 2025-01-01, so that training data has the same tokens on any day.
     pub fn undated(mut self) -> Self {
         let day = chrono::NaiveDate::from_ymd_opt(2025, 1, 1)
             .unwrap_or_default()
@@ -95,9 +99,8 @@ impl ChatTemplate {
             let source: Value =
                 serde_json::from_str(text.companion(SOURCE_CONFIG).unwrap_or_default()).unwrap_or_default();
             let in_config = source["bos_token_id"].as_u64().and_then(|id| id.try_into().ok());
-            let opening =
-                tokenizer.bos_ids().first().copied().or(in_config.filter(|&id| tokenizer.is_added(id)));
-            for (key, id) in [("bos_token", opening), ("eos_token", text.declared_end())] {
+            let bos = tokenizer.bos_ids().first().copied().or(in_config.filter(|&id| tokenizer.is_added(id)));
+            for (key, id) in [("bos_token", bos), ("eos_token", text.declared_end())] {
                 if let Some(id) = id.filter(|_| !settings.contains_key(key)) {
                     tokens.insert(key.into(), tokenizer.decode(&[id]).into());
                 }
@@ -158,27 +161,32 @@ impl ChatTemplate {
         Ok(())
     }
 
-    /// Tells it from any template that may write a chat otherwise.
+    /// A value that differs between any two templates that may render a chat differently.
     pub fn identity(&self) -> Value {
         let source = &self.source;
         let named = Map::from_iter(self.tokens.clone().into_iter().filter(|(key, _)| source.contains(key)));
         json!([source, named])
     }
 
-    /// Has a message, or a variable such as `tools`, stay text where it spells a token that frames a turn.
+    /// Escapes the tokens that frame a turn in a message, or in a variable such as `tools`, so that they stay text.
     pub fn make_literal(&self, message: &mut Value) -> Result<()> {
         let tokens = if message["role"] == "assistant" { &self.reserved_in_answers } else { &self.reserved };
-        self.tokenizer.as_ref().map_or(Ok(()), |tokenizer| tokenizer.make_literal(message, tokens))
+        if let Some(tokenizer) = &self.tokenizer {
+            tokenizer.make_literal(message, tokens)?;
+        }
+        Ok(())
     }
 
     /// The text of `messages` up to where the reply begins, for [`Tokenizer::encode_rendered`].
     pub fn prompt(&self, messages: &[Message]) -> Result<String> {
         let mut messages = Vec::from_iter(messages.iter().map(|message| json!(message)));
-        messages.iter_mut().try_for_each(|message| self.make_literal(message))?;
+        for message in &mut messages {
+            self.make_literal(message)?;
+        }
         self.render_with(&messages, &Map::new(), true)
     }
 
-    /// The ids of that text.
+    /// The token ids of [`prompt`](Self::prompt).
     pub fn encode(&self, messages: &[Message]) -> Result<Vec<u32>> {
         let tokenizer = self
             .tokenizer
@@ -203,9 +211,11 @@ impl ChatTemplate {
             ("messages".into(), messages.into()),
             ("add_generation_prompt".into(), open_reply.into()),
         ]);
-        self.program.render(&self.environment, all.into()).map_err(|error| match error.is::<OverLimit>() {
-            true => error,
-            false => anyhow!("the model's chat template refuses these messages: {error}"),
+        self.program.render(&self.environment, all.into()).map_err(|error| {
+            if error.is::<OverLimit>() {
+                return error;
+            }
+            anyhow!("the model's chat template refuses these messages: {error}")
         })
     }
 
@@ -221,10 +231,10 @@ impl ChatTemplate {
         }
         let mut variables = variables.clone();
         variables.insert(MARK_GENERATION.into(), true.into());
-        let marked = self.render_with(messages, &variables, false)?;
+        let delimited = self.render_with(messages, &variables, false)?;
         let mut text = String::new();
         let mut spans = Vec::new();
-        for (index, part) in marked.split(GENERATION_MARKS).enumerate() {
+        for (index, part) in delimited.split(GENERATION_DELIMITERS).enumerate() {
             if index % 2 == 1 {
                 spans.push(text.len()..text.len() + part.len());
             }
@@ -237,7 +247,8 @@ impl ChatTemplate {
         Ok(Some(spans))
     }
 
-    /// `stops` count as special, as well as the tokenizer's added tokens.
+    /// Finds what the template writes after an answer. The tokens in `stops` count as special, as do the tokenizer's
+    /// added tokens.
     pub fn turn_end(&self, tokenizer: &Tokenizer, stops: &[u32]) -> TurnEnd {
         let probe = [json!(Message::new("user", "?")), json!(Message::new("assistant", PLACEHOLDER))];
         let whole = self.render_with(&probe, &Map::new(), false).unwrap_or_default();

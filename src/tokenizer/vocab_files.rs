@@ -10,7 +10,7 @@ use super::codec::END_OF_TEXT;
 /// How Qwen's tokenizers cut text into words.
 pub(crate) const QWEN2_PATTERN: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
 
-/// A class of transformers, which has the rules that those files lack.
+/// A tokenizer class of transformers. It supplies the normalizer and pre-tokenizer, which those files lack.
 #[derive(Clone, Copy)]
 pub(crate) enum TokenizerClass {
     Gpt2,
@@ -55,7 +55,8 @@ fn is_alike(got: &Value, wanted: &Value) -> bool {
 }
 
 impl Tokenizer {
-    /// `added` is the text of an `added_tokens.json`, if the tokenizer's settings do not list its tokens.
+    /// Builds a tokenizer from the text of a `vocab.json` and a `merges.txt`. `added` is the text of an
+    /// `added_tokens.json`, if the tokenizer's settings do not list its tokens.
     pub(crate) fn from_vocab_files(
         class: TokenizerClass,
         vocab: &str,

@@ -6,7 +6,7 @@ use mila::{LanguageModel, Tokenizer};
 
 use crate::*;
 
-/// Their ids count from 256.
+/// The special tokens, whose ids count from 256.
 pub const SPECIALS: [&str; 7] =
     ["<|endoftext|>", "<|im_start|>", "<|im_end|>", "<s>", "<|User|>", "<|Assistant|>", "<|stop|>"];
 pub const END_OF_TEXT: u32 = 256;
@@ -20,7 +20,7 @@ pub const CHAT_ML: &str = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m
 
 #[derive(Clone, Copy)]
 pub struct Base {
-    /// Learned positions, and not RoPE.
+    /// Whether the model has learned positions in place of RoPE.
     pub is_gpt2: bool,
     pub context: usize,
     pub end: u32,

@@ -1,4 +1,4 @@
-//! Fine-tuning on a user's own records, through the command.
+//! Supervised fine-tuning (SFT) on a user's own records, through the command.
 #![cfg(all(feature = "cli", feature = "tables"))]
 
 #[path = "../common/mod.rs"]

@@ -1,4 +1,4 @@
-//! Repeating its command resumes a run that began before mila had examples. The samples are never regenerated.
+//! A run that began with mila 0.1.0 resumes when its command is repeated. The samples are never regenerated.
 
 use crate::common::runs::copy_folder;
 use crate::*;
@@ -9,7 +9,7 @@ fn with_sample(name: &str, folder: &str) -> Scratch {
     scratch
 }
 
-/// It was stopped at step 25 of 200, and a quarter of its records are longer than its sequence of 256.
+/// The sample run was stopped at step 25 of 200, and a quarter of its records are longer than its sequence of 256.
 #[test]
 fn the_recipe_goes_on_with_its_own_steps_sequence_and_schedule() {
     let scratch = with_sample("version-1-recipe", "");
@@ -46,7 +46,7 @@ fn the_recipe_goes_on_with_its_own_steps_sequence_and_schedule() {
     assert!(number(&log[199]["val_loss"]) < number(&log[24]["val_loss"]));
 }
 
-/// The figures are those of the release. It read the table as text, and warmed up for 100 of its 8 steps.
+/// The expected losses are those of mila 0.1.0, which read the table as text, and warmed up for 100 of its 8 steps.
 #[test]
 fn a_stream_goes_on_as_it_would_have() {
     let scratch = with_sample("version-1-defaults", "run");
@@ -56,8 +56,8 @@ fn a_stream_goes_on_as_it_would_have() {
     scratch.write("tiny.json", config.to_string());
     succeed(&scratch, "train tiny.json --data table.csv --out run --resume");
     let log = scratch.metrics("run");
-    let figures = [&log[6]["loss"], &log[7]["loss"], &log[7]["val_loss"]].map(number);
-    common::assert_close(&figures, &[2.386823, 2.3818757, 2.3766843], 1e-6, "the losses");
+    let losses = [&log[6]["loss"], &log[7]["loss"], &log[7]["val_loss"]].map(number);
+    common::assert_close(&losses, &[2.386823, 2.3818757, 2.3766843], 1e-6, "the losses");
     assert_eq!(log[7]["lr"], 8e-5);
 }
 

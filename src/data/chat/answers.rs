@@ -1,4 +1,4 @@
-//! Where an answer is in the text of its chat. It is found by rendering the chat with the answer changed.
+//! Finds an assistant turn in a rendered chat, by rendering the chat again with that turn changed and comparing.
 
 use std::ops::Range;
 
@@ -9,24 +9,34 @@ use crate::data::record::ASSISTANT;
 use crate::tokenizer::{ChatTemplate, PLACEHOLDER};
 
 /// Finds the answers of one chat. An answer runs from where generation would start to the token at which it would stop.
-pub(super) struct Locator<'a> {
+pub(super) struct AnswerLocator<'a> {
     pub template: &'a ChatTemplate,
     pub variables: &'a Map<String, Value>,
     /// What the template writes to close an answer.
     pub closing: &'a str,
 }
 
-/// The bytes that two runs of characters start with in common.
+/// The length in bytes of the common prefix of two character sequences.
 fn shared_length(ours: impl Iterator<Item = char>, theirs: impl Iterator<Item = char>) -> usize {
     ours.zip(theirs).take_while(|(ours, theirs)| ours == theirs).map(|(ours, _)| ours.len_utf8()).sum()
 }
 
-impl Locator<'_> {
+/// An answer that has been located already.
+#[derive(Clone, Copy)]
+pub(super) struct PreviousAnswer {
+    /// Its index among the messages.
+    pub index: usize,
+    /// The byte at which it ends in the rendered chat.
+    pub end: usize,
+}
+
+impl AnswerLocator<'_> {
     fn render(&self, messages: &[Value]) -> Result<String> {
         self.template.render_with(messages, self.variables, false)
     }
 
-    /// The part of `whole`, the text of `messages`, that `change` to the message `index` changes.
+    /// The byte range of `whole`, the rendering of `messages`, that differs once `change` is applied to message
+    /// `index`.
     fn changed(
         &self,
         messages: &[Value],
@@ -41,7 +51,7 @@ impl Locator<'_> {
         Ok(start..whole.len() - shared_length(whole[start..].chars().rev(), other[start..].chars().rev()))
     }
 
-    /// Where the message `index` is in `whole`, the text of `messages`.
+    /// The byte range of message `index` in `whole`, the rendering of `messages`.
     pub fn locate(&self, messages: &[Value], index: usize, whole: &str) -> Result<Range<usize>> {
         let has_result = messages.get(index + 1).is_some_and(|next| next["role"] == "tool");
         if !has_result || !messages[index]["tool_calls"].is_array() {
@@ -61,19 +71,20 @@ impl Locator<'_> {
         Ok(answer)
     }
 
-    /// The message's own text is where the chat differs from one that has a placeholder for it.
+    /// Locates a message by replacing it with a placeholder: its text is where the two renderings differ.
     fn locate_by_replacing(&self, messages: &[Value], index: usize, whole: &str) -> Result<Range<usize>> {
         let replace = |message: &mut Value| *message = json!({"role": ASSISTANT, "content": PLACEHOLDER});
         let Range { start, end } = self.changed(messages, index, whole, replace)?;
         let closing = if whole[end..].starts_with(self.closing) { self.closing.len() } else { 0 };
-        // A template may open a reply with what the history never has, and then this is no prefix.
+        // A generation prompt may hold text that past turns lack, such as `<think>`. It is then no prefix of `whole`.
         let prompt = self.template.render_with(&messages[..index], self.variables, true).unwrap_or_default();
         let opens_reply = (1..=start).contains(&prompt.len()) && whole.starts_with(&prompt);
         Ok(if opens_reply { prompt.len() } else { start }..end + closing)
     }
 
-    /// Many templates refuse a result that follows no call, or write it otherwise. So calls are found in the chat that
-    /// ends with them, and then in `whole` as the same text around their last arguments.
+    /// Locates tool calls that a tool result follows. Many templates refuse a result without a call, so the calls
+    /// can't be replaced. They are found in the chat cut off after them, and then matched in `whole` by the text
+    /// around their last arguments.
     fn locate_calls(&self, messages: &[Value], index: usize, whole: &str) -> Option<Range<usize>> {
         let replace_arguments = |message: &mut Value| {
             let Some(call) = message["tool_calls"].as_array_mut().and_then(|calls| calls.last_mut()) else {
@@ -101,23 +112,23 @@ impl Locator<'_> {
         })
     }
 
-    /// As [`locate`](Self::locate), from an excerpt of the chat, so that the cost does not grow with the chat.
-    /// `previous` is the answer before this one, which ends at `known_end`. If the text from there on is not that of the
-    /// excerpt, as with a template that numbers its turns, this gives nothing.
+    /// Like [`locate`](Self::locate), but renders only an excerpt, so that the cost does not grow with the chat.
+    /// Returns `None` if the text after the `previous` answer differs from the excerpt's, as when a template numbers
+    /// its turns.
     pub fn locate_after(
         &self,
-        (previous, known_end): (usize, usize),
+        previous: PreviousAnswer,
         messages: &[Value],
         index: usize,
         whole: &str,
     ) -> Option<Range<usize>> {
         let head = messages.iter().position(|message| message["role"] == ASSISTANT)?;
         // A template may write the last turns in another way, so two more follow.
-        let excerpt = [&messages[..head], &messages[previous..messages.len().min(index + 3)]].concat();
+        let excerpt = [&messages[..head], &messages[previous.index..messages.len().min(index + 3)]].concat();
         let text = self.render(&excerpt).ok()?;
         let from = self.locate(&excerpt, head, &text).ok()?.end;
-        let answer = self.locate(&excerpt, head + index - previous, &text).ok()?;
-        let start = known_end + answer.start.checked_sub(from)?;
-        whole[known_end..].starts_with(&text[from..answer.end]).then_some(start..start + answer.len())
+        let answer = self.locate(&excerpt, head + index - previous.index, &text).ok()?;
+        let start = previous.end + answer.start.checked_sub(from)?;
+        whole[previous.end..].starts_with(&text[from..answer.end]).then_some(start..start + answer.len())
     }
 }

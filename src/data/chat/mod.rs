@@ -1,4 +1,5 @@
-//! Finding the answers in the text that a chat template makes. They are found by position, never by searching.
+//! Renders a chat with its chat template, and finds the assistant turns that make the SFT loss mask. They are found
+//! by position, never by searching for their text.
 
 mod answers;
 mod support;
@@ -8,10 +9,10 @@ mod tests;
 use std::collections::BTreeSet;
 use std::ops::Range;
 
-use answers::Locator;
+use answers::{AnswerLocator, PreviousAnswer};
 use anyhow::{Context, Result, ensure};
 use support::Arguments;
-pub(super) use support::Support;
+pub(super) use support::TemplateSupport;
 
 use super::record::{ASSISTANT, Chat, Turn};
 use crate::tokenizer::files::{CHAT_TEMPLATE, TextFiles};
@@ -20,16 +21,17 @@ use crate::tokenizer::{BREAK, ChatTemplate, SHORT_CHAT, TurnEnd};
 /// A chat as the model reads it.
 pub(super) struct Rendered {
     pub text: String,
-    /// The bytes that the loss covers, in order.
+    /// The byte ranges of `text` that the loss covers, in order.
     pub answers: Vec<Range<usize>>,
     /// Whether the template closes a turn with no token at which generation could stop. The text then ends with its
     /// last answer.
     pub needs_end: bool,
 }
 
-pub(super) struct Chats {
+/// Renders chat records with a model's chat template.
+pub(super) struct ChatRenderer {
     template: ChatTemplate,
-    support: Support,
+    support: TemplateSupport,
     turn_end: TurnEnd,
 }
 
@@ -48,22 +50,23 @@ fn shows_reasoning(turns: &[Turn], text: &str) -> bool {
         .is_some()
 }
 
-impl Chats {
+impl ChatRenderer {
     pub fn new(text: &TextFiles) -> Result<Self> {
         let template = ChatTemplate::of(text)?.undated();
         let tokenizer = text.tokenizer.as_ref().context("chats need a tokenizer")?;
         Ok(Self {
-            support: Support::of(&template),
+            support: TemplateSupport::of(&template),
             turn_end: template.turn_end(tokenizer, &text.end_tokens),
             template,
         })
     }
 
-    /// `notes` gets what a person should know of how the template treats the chat.
+    /// Renders `chat` and locates its answers. Notes for the user on how the template treats it are added to `notes`.
     pub fn render(&self, chat: &Chat, notes: &mut BTreeSet<String>) -> Result<Rendered> {
         let mut arguments = self.support.arguments(chat)?;
-        let mut given = arguments.messages.iter_mut().chain(arguments.variables.values_mut());
-        given.try_for_each(|value| self.template.make_literal(value))?;
+        for value in arguments.messages.iter_mut().chain(arguments.variables.values_mut()) {
+            self.template.make_literal(value)?;
+        }
         let Arguments { messages, is_learnt, variables, inlined } = &arguments;
         let mut text = self.template.render_with(messages, variables, false)?;
         for key in inlined {
@@ -80,13 +83,17 @@ impl Chats {
             notes.insert("the chat template leaves out the reasoning of earlier turns".into());
         }
 
-        let locator = Locator { template: &self.template, variables, closing: &self.turn_end.text };
+        let locator = AnswerLocator { template: &self.template, variables, closing: &self.turn_end.text };
         let mut answers = Vec::<Range<usize>>::new();
         let mut previous = None;
         for index in (0..messages.len()).filter(|&index| is_learnt[index]) {
             let nearby = previous.and_then(|previous| locator.locate_after(previous, messages, index, &text));
-            let answer = nearby.map_or_else(|| locator.locate(messages, index, &text), Ok)?;
-            previous = Some((index, answer.end)).filter(|_| messages.len() > SHORT_CHAT);
+            let answer = match nearby {
+                Some(answer) => answer,
+                None => locator.locate(messages, index, &text)?,
+            };
+            previous =
+                Some(PreviousAnswer { index, end: answer.end }).filter(|_| messages.len() > SHORT_CHAT);
             ensure!(
                 !answer.is_empty() && answers.last().is_none_or(|last| last.end <= answer.start),
                 "message {}: the chat template hides where this {ASSISTANT}'s turn is",
@@ -95,23 +102,23 @@ impl Chats {
             answers.push(answer);
         }
         let needs_end = self.turn_end.token.is_none();
-        if let Some(mut marked) = self.template.generation_spans(messages, variables, &text)? {
-            marked.retain(|span| {
+        if let Some(mut blocks) = self.template.generation_spans(messages, variables, &text)? {
+            blocks.retain(|span| {
                 let next = answers.partition_point(|answer| answer.end <= span.start);
                 answers.get(next).is_some_and(|answer| answer.start < span.end)
             });
             ensure!(
-                !marked.is_empty(),
+                !blocks.is_empty(),
                 "the chat template's `{{% generation %}}` blocks hold none of its answers"
             );
             // A block that stops short of the token that closes its turn would leave the model unable to stop.
             for answer in answers.iter().filter(|_| !needs_end) {
-                let begun = marked.partition_point(|span| span.start < answer.end);
-                if let Some(last) = marked[..begun].last_mut().filter(|last| last.end > answer.start) {
+                let begun = blocks.partition_point(|span| span.start < answer.end);
+                if let Some(last) = blocks[..begun].last_mut().filter(|last| last.end > answer.start) {
                     last.end = last.end.max(answer.end);
                 }
             }
-            answers = marked;
+            answers = blocks;
         }
         if needs_end {
             text.truncate(answers.last().map_or(0, |last| last.end));

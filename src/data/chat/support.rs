@@ -1,4 +1,4 @@
-//! Giving a chat to a template that may have no place for reasoning or for tools.
+//! Adapts a chat to a chat template that may not support reasoning or tools.
 
 use anyhow::{Result, ensure};
 use serde_json::{Map, Value, json};
@@ -6,9 +6,9 @@ use serde_json::{Map, Value, json};
 use crate::data::record::{ASSISTANT, Chat, Turn};
 use crate::tokenizer::{ChatTemplate, Dumps};
 
-/// What a template writes out. By default, only the text of messages.
+/// The parts of a chat that a template renders. The default is only the text of messages.
 #[derive(Clone, Copy, Default)]
-pub(in crate::data) struct Support {
+pub(in crate::data) struct TemplateSupport {
     drops_system: bool,
     reasoning: bool,
     tools: bool,
@@ -18,18 +18,19 @@ pub(in crate::data) struct Support {
     tool_role: bool,
 }
 
-/// A chat as a template takes it.
+/// The arguments with which a template renders one chat.
 pub(in crate::data) struct Arguments {
     pub messages: Vec<Value>,
-    /// Of each message.
+    /// For each message, whether the loss covers it.
     pub is_learnt: Vec<bool>,
     pub variables: Map<String, Value>,
     /// The keys that were written into the messages' text.
     pub inlined: Vec<&'static str>,
 }
 
-impl Support {
-    /// Found by rendering chats that have a telltale word in each place.
+impl TemplateSupport {
+    /// Probes `template`: it renders small chats with a sentinel word in one field, and looks for that word in the
+    /// output.
     pub fn of(template: &ChatTemplate) -> Self {
         const WORD: &str = "telltale";
         let shows = |messages: &[Value], variables: Value| {
@@ -50,7 +51,8 @@ impl Support {
         let by_object = shows(&[ask.clone(), call(WORD, json!({}))], none());
         let text_arguments =
             by_object.is_none() && shows(&[ask.clone(), call(WORD, json!("{}"))], none()).is_some();
-        // A template that fails on a probe has looked at it, and gives its own reasons to real data.
+        // A template that fails on a probe has read the field, so that counts as support. Real data gets the
+        // template's own error.
         let tool_calls = by_object.unwrap_or(true);
         let result = json!({"role": "tool", "content": WORD, "name": "f", "tool_call_id": "call00001"});
         Self {
@@ -64,7 +66,8 @@ impl Support {
         }
     }
 
-    /// What the template would drop is written into the text, in the tags that Hermes and Qwen use.
+    /// The template's arguments for `chat`. What the template would drop is written into the messages, in the tags
+    /// that Hermes and Qwen use.
     pub fn arguments(self, chat: &Chat) -> Result<Arguments> {
         let mut arguments = Arguments {
             messages: Vec::new(),
@@ -75,7 +78,9 @@ impl Support {
         for turn in &chat.turns {
             arguments.messages.push(self.message(turn, &mut arguments.inlined));
         }
-        if let Some(tools) = (!self.tools).then(|| arguments.variables.shift_remove("tools")).flatten() {
+        if !self.tools
+            && let Some(tools) = arguments.variables.shift_remove("tools")
+        {
             let lines = tools.as_array().into_iter().flatten().map(|tool| Dumps::default().text(tool) + "\n");
             let listing = format!("You may call these tools:\n<tools>\n{}</tools>", String::from_iter(lines));
             match chat.turns.first().filter(|first| first.role == "system") {

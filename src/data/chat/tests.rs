@@ -1,7 +1,7 @@
 use serde_json::{Value, json};
 
 use super::*;
-use crate::data::record::{Record, Tally};
+use crate::data::record::{Record, RecordStats};
 use crate::data::table::parse_line;
 use crate::data::{DataConfig, Settings};
 use crate::tokenizer::files::CHAT_TEMPLATE;
@@ -21,10 +21,10 @@ fn shown(template: &str, record: &Value) -> Result<(String, String)> {
     text.add_end_tokens([u32::from(b'$')]);
     text.set_companion(CHAT_TEMPLATE, template.into());
     let read = Settings::of(&DataConfig::default(), 0)?
-        .record(parse_line(&record.to_string())?, &mut Tally::default());
+        .record(parse_line(&record.to_string())?, &mut RecordStats::default());
     let Some(Record::Chat(chat)) = read? else { panic!("{record} is no chat") };
     let mut notes = BTreeSet::new();
-    let Rendered { mut text, answers, needs_end } = Chats::new(&text)?.render(&chat, &mut notes)?;
+    let Rendered { mut text, answers, needs_end } = ChatRenderer::new(&text)?.render(&chat, &mut notes)?;
     for answer in answers.iter().rev() {
         text.insert(answer.end, ']');
         text.insert(answer.start, '[');

@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use crate::data::table::Row;
 
-/// `data.columns`
+/// The config's `data.columns`: for each part, its column, or `None` to ignore that part.
 pub(super) type Columns = BTreeMap<String, Option<String>>;
 
 /// Names are taken in any letter case, and without the spaces around them.
@@ -26,16 +26,16 @@ fn is_empty(value: &Value) -> bool {
     }
 }
 
-/// What to type to have `part` play no part.
+/// The option that makes mila ignore `part`, for error messages.
 pub(super) fn leave_out(part: &str) -> String {
     format!("`--set data.columns.{part}=null`")
 }
 
-/// A cell that has been taken is null, so those that are left were not used.
+/// The cells of one row. Taking a cell leaves null in it, so what remains at the end is unused.
 pub(super) struct Cells<'a> {
     row: Row,
     columns: &'a Columns,
-    /// Whether these are a message's, to which only the nulls of `columns` apply.
+    /// Whether the cells are the keys of a message. Only the nulls of `columns` apply to those.
     is_message: bool,
 }
 
@@ -91,14 +91,14 @@ impl<'a> Cells<'a> {
         parts.iter().copied().find(|part| self.is_filled(part))
     }
 
-    /// Null if there is none.
+    /// Takes the value of `part`, or null if the row has none.
     pub fn take(&mut self, part: &str) -> Result<Value> {
         let places = Vec::from_iter(self.cells_of(part).filter(|cell| !cell.1.is_null()).map(|cell| cell.0));
         ensure!(places.len() < 2, "it has `{}` twice; keep one", self.row[places[0]].0);
         Ok(places.first().map_or(Value::Null, |&place| self.row[place].1.take()))
     }
 
-    /// A label may be a number or a flag, and is then learnt as it is written.
+    /// Takes `part` as text. A number or a boolean, such as a class label, becomes the text that spells it.
     pub fn take_text(&mut self, part: &str) -> Result<String> {
         let value = self.take(part)?;
         self.as_text(part, value)
@@ -115,10 +115,13 @@ impl<'a> Cells<'a> {
 
     /// The text of the first of `parts` that has any.
     pub fn take_first_text(&mut self, parts: &[&'static str]) -> Result<String> {
-        self.first_filled(parts).map_or(Ok(String::new()), |part| self.take_text(part))
+        match self.first_filled(parts) {
+            Some(part) => self.take_text(part),
+            None => Ok(String::new()),
+        }
     }
 
-    /// A list or an object, which a table's cell holds as JSON text. Null if it is empty.
+    /// Takes `part` as a list or an object, parsing it if the cell holds JSON text. An empty cell gives null.
     pub fn take_nested(&mut self, part: &str) -> Result<Value> {
         Ok(match self.take(part)? {
             value if is_empty(&value) => Value::Null,
@@ -138,7 +141,8 @@ impl<'a> Cells<'a> {
         }
     }
 
-    /// The one of `parts` that marks this record or message as one not to learn, if there is one.
+    /// Takes the cells of `parts` that are true, false, 1 or 0. Returns a part whose value excludes this record or
+    /// message from the loss.
     pub fn take_unwanted(&mut self, parts: &[&'static str]) -> Result<Option<&'static str>> {
         let mut unwanted = None;
         for &part in parts {

@@ -1,4 +1,4 @@
-//! Telling a row's layout from its keys, and reading it in that layout.
+//! Detects a row's layout from its keys (text, prompt and completion, OpenAI, ShareGPT, Alpaca), and reads the row.
 
 use anyhow::{Context, Result, bail};
 use serde_json::Value;
@@ -7,7 +7,7 @@ use super::cells::{Cells, is_named, leave_out};
 use super::parts::{ADDITIONS, ANSWERS, CONVERSATIONS, QUESTIONS, REASONING, SYSTEM, TOOLS, USUAL, WANTED};
 use super::refusals::{set_columns, unknown_layout};
 use super::turns::{self, ChatReader};
-use super::{ASSISTANT, Record, Tally, Turn};
+use super::{ASSISTANT, Record, RecordStats, Turn};
 use crate::data::settings::Settings;
 use crate::data::table::Row;
 
@@ -34,7 +34,7 @@ impl Settings {
         learnt.find(|part| self.is_given(part)).or(self.field.as_deref())
     }
 
-    /// The layout of a row that `has` some parts.
+    /// The layout of a row. `has` says whether the row has a given part.
     fn layout(&self, has: impl Fn(&str) -> bool) -> Result<Option<Layout<'_>>> {
         let given_question =
             QUESTIONS.into_iter().filter(|&part| part != "input").find(|part| self.is_given(part));
@@ -80,18 +80,18 @@ impl Settings {
         !matches!(self.layout_of_names(names), Ok(None))
     }
 
-    /// Whether it makes one of prompts and answers, which no line of prose is likely to do.
+    /// Whether a header of these names has a prompt and an answer, which a line of prose is unlikely to have.
     #[cfg(feature = "tables")]
     pub(in crate::data) fn knows_pairs_of(&self, names: &[String]) -> bool {
         matches!(self.layout_of_names(names), Ok(Some(Layout::Exchange { .. })))
     }
 
-    /// Whether a JSON object in a file with no telling name is meant as a record.
+    /// Whether a JSON object looks like a record, for a file whose name does not give its format.
     pub(in crate::data) fn resembles(&self, row: &Row) -> bool {
         let names = Vec::from_iter(row.iter().map(|cell| cell.0.clone()));
-        let mut telling =
+        let mut known_parts =
             USUAL.into_iter().chain(["conversations", "instruction"]).chain(self.field.as_deref());
-        telling.any(|part| names.iter().any(|name| is_named(name, part)))
+        known_parts.any(|part| names.iter().any(|name| is_named(name, part)))
             || (!self.legacy
                 && (self.knows_layout_of(&names) || names.iter().any(|name| is_named(name, "chosen"))))
     }
@@ -107,12 +107,13 @@ impl Settings {
         }
     }
 
-    /// What `row` teaches, if anything. `tally` gets the keys that play no part, and why a row teaches nothing.
-    pub(in crate::data) fn record(&self, row: Row, tally: &mut Tally) -> Result<Option<Record>> {
+    /// The record in `row`, or `None` if it has nothing to train on. `stats` collects the unused keys and the reasons
+    /// for skipping.
+    pub(in crate::data) fn record(&self, row: Row, stats: &mut RecordStats) -> Result<Option<Record>> {
         let mut cells = Cells::of_row(row, &self.columns);
         for column in self.columns.values().flatten() {
-            if !tally.found_columns.contains(column) && cells.names().any(|name| is_named(name, column)) {
-                tally.found_columns.insert(column.clone());
+            if !stats.found_columns.contains(column) && cells.names().any(|name| is_named(name, column)) {
+                stats.found_columns.insert(column.clone());
             }
         }
         // The usual copy of Alpaca has each record once more, written out as `text`.
@@ -133,25 +134,27 @@ impl Settings {
         }
         let layout = layout.ok_or_else(|| unknown_layout(&cells))?;
         // The label of a text is its class.
-        let marks = if matches!(layout, Layout::Text(_)) { &WANTED[1..] } else { &WANTED };
-        let mut unwanted = match cells.take_unwanted(marks) {
+        let weight_keys = if matches!(layout, Layout::Text(_)) { &WANTED[1..] } else { &WANTED };
+        let mut unwanted = match cells.take_unwanted(weight_keys) {
             Err(_) if self.legacy => None,
             outcome => outcome?,
         };
-        let mut reader = ChatReader { cells: &mut cells, tally, unwanted: None };
+        let mut reader = ChatReader { cells: &mut cells, stats, unwanted: None };
         let record = self.read(layout, &mut reader)?;
-        let teaches = !record.learnt_texts().is_empty();
-        unwanted = unwanted.or(reader.unwanted.filter(|_| !teaches));
+        let has_targets = !record.learnt_texts().is_empty();
+        unwanted = unwanted.or(reader.unwanted.filter(|_| !has_targets));
         let reason = match unwanted {
             Some(key) => format!("whose `{key}` marks them as unwanted"),
-            None if !teaches => "with no text or no answer".into(),
+            None if !has_targets => "with no text or no answer".into(),
             None => {
-                tally.without_prompt += usize::from(record.lacks_prompt());
-                cells.unused().for_each(|key| tally.add_unused(key));
+                stats.without_prompt += usize::from(record.lacks_prompt());
+                for key in cells.unused() {
+                    stats.add_unused(key);
+                }
                 return Ok(Some(record));
             }
         };
-        *tally.skipped.entry(reason).or_default() += 1;
+        *stats.skipped.entry(reason).or_default() += 1;
         Ok(None)
     }
 
@@ -202,7 +205,9 @@ impl Settings {
                     }
                     text => vec![Turn::new("user", reader.cells.as_text(question, text)?)],
                 };
-                turns.iter_mut().for_each(|turn| turn.is_learnt = false);
+                for turn in &mut turns {
+                    turn.is_learnt = false;
+                }
                 if let Some(last) = turns.last_mut() {
                     add_context(&mut last.content, question, reader.cells)?;
                 }

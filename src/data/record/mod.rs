@@ -1,4 +1,4 @@
-//! From a row to what it teaches: a text, a prompt with its completion, or a chat.
+//! Turns a table's row into an SFT record: a text, a prompt with its completion, or a chat.
 
 mod cells;
 mod layout;
@@ -53,20 +53,20 @@ impl Turn {
     }
 }
 
-/// What reading records has left out.
+/// Statistics from reading records, for the notes to the user.
 #[derive(Default)]
-pub(super) struct Tally {
+pub(super) struct RecordStats {
     /// The keys that played no part.
     pub unused: BTreeSet<String>,
     /// The columns of `data.columns` that some record had.
     pub found_columns: BTreeSet<String>,
-    /// The records that were skipped, by the reason.
+    /// The number of skipped records, for each reason.
     pub skipped: BTreeMap<String, usize>,
-    /// The records whose answer follows an empty prompt.
+    /// The number of records whose answer follows an empty prompt.
     pub without_prompt: usize,
 }
 
-impl Tally {
+impl RecordStats {
     fn add_unused(&mut self, key: &str) {
         const MOST: usize = 100;
         if self.unused.len() < MOST && !self.unused.contains(key) {
@@ -108,7 +108,8 @@ impl Record {
         }
     }
 
-    /// A hash of what it teaches, whatever file and layout it came in.
+    /// A hash of the contents, whatever file and layout they came in. It decides the validation split, and covers the
+    /// names of the fields and variants, so renaming one changes that split.
     pub fn key(&self) -> u64 {
         let hash = Sha256::digest(serde_json::to_vec(self).unwrap_or_default());
         u64::from_le_bytes(std::array::from_fn(|index| hash[index]))

@@ -12,20 +12,20 @@ pub(super) const CONVERSATIONS: [&str; 2] = ["conversations", "conversation"];
 pub(super) const QUESTIONS: [&str; 7] =
     ["instruction", "question", "prompt", "query", "problem", "input", "user"];
 pub(super) const ANSWERS: [&str; 5] = ["output", "response", "solution", "answer", "assistant"];
-/// These follow the question, each after a blank line.
+/// The parts that are appended to the question, each after a blank line.
 pub(super) const ADDITIONS: [&str; 2] = ["input", "context"];
 pub(super) const SYSTEM: [&str; 2] = ["system", "system_prompt"];
 pub(super) const REASONING: [&str; 3] = ["reasoning_content", "reasoning", "thinking"];
 pub(super) const TOOLS: [&str; 2] = ["tools", "functions"];
 pub(super) const HISTORY: &str = "history";
 pub(super) const TEMPLATE_VARIABLES: &str = "chat_template_kwargs";
-/// False or 0 in one of these marks an answer that must not be learnt.
+/// The parts in which false or 0 excludes an answer from the loss.
 pub(super) const WANTED: [&str; 6] = ["label", "weight", "loss", "loss_weight", "train", "training"];
 /// Beside `text`, these make a labelled table.
 pub(super) const LABELS: [&str; 3] = ["label_text", "label", "labels"];
 pub(super) const CLASSES: [&str; 6] = ["category", "class", "intent", "sentiment", "target", "topic"];
 pub(super) const PREFERENCES: [&str; 2] = ["chosen", "rejected"];
-/// What an answer depends on, and mila can't show to a model.
+/// The parts that an answer depends on, but that mila can't show to a model.
 pub(in crate::data) const UNREADABLE: [&str; 10] = [
     "image",
     "images",

@@ -1,4 +1,4 @@
-//! Rows that are refused, each with the line to type.
+//! The errors for rows that can't be trained on. Each gives the option that fixes it.
 
 use std::fmt;
 
@@ -11,7 +11,7 @@ use super::layout::Layout;
 use super::parts::{ANSWERS, CLASSES, LABELS, PREFERENCES, QUESTIONS, UNREADABLE};
 use crate::data::settings::Settings;
 
-/// A row's keys make no layout. Errors downcast to it.
+/// The error for a row whose keys match no layout. Callers downcast to it.
 #[derive(Debug)]
 pub(in crate::data) struct UnknownLayout(String);
 

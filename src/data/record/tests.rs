@@ -6,14 +6,14 @@ use super::*;
 use crate::data::table::parse_line;
 use crate::data::{DataConfig, Settings};
 
-fn read(line: &str, data: &Value, tally: &mut Tally) -> Result<Option<Record>> {
+fn read(line: &str, data: &Value, stats: &mut RecordStats) -> Result<Option<Record>> {
     let data: DataConfig = serde_json::from_value(data.clone())?;
-    Settings::of(&data, 0)?.record(parse_line(line)?, tally)
+    Settings::of(&data, 0)?.record(parse_line(line)?, stats)
 }
 
 /// What is learnt in brackets, and then any unused keys, or why it was skipped.
 fn described(line: &str, data: &Value) -> String {
-    let mut tally = Tally::default();
+    let mut stats = RecordStats::default();
     let turn = |turn: &Turn| {
         let calls = turn
             .tool_calls
@@ -23,15 +23,15 @@ fn described(line: &str, data: &Value) -> String {
         let text = format!("{thought}{}{}", turn.content, String::from_iter(calls));
         format!("{}:{};", &turn.role[..1], if turn.is_learnt { format!("[{text}]") } else { text })
     };
-    let record = match read(line, data, &mut tally).unwrap_or_else(|error| panic!("{line}: {error:#}")) {
+    let record = match read(line, data, &mut stats).unwrap_or_else(|error| panic!("{line}: {error:#}")) {
         Some(Record::Text(text)) => format!("[{text}]"),
         Some(Record::Pair { prompt, completion }) => format!("{prompt}[{completion}]"),
         Some(Record::Chat(chat)) => {
             String::from_iter(chat.variables.keys().cloned().chain(chat.turns.iter().map(turn)))
         }
-        None => tally.skipped.into_keys().collect(),
+        None => stats.skipped.into_keys().collect(),
     };
-    Vec::from_iter([record].into_iter().chain(tally.unused)).join(" -")
+    Vec::from_iter([record].into_iter().chain(stats.unused)).join(" -")
 }
 
 const CHAT: &str = r#"{"id": 1, "prompt": "p", "messages": [{"role": "User", "content": "q", "weight": 1},
@@ -157,7 +157,7 @@ fn columns_and_the_field_choose_the_parts() {
 
 #[test]
 fn an_unwanted_answer_is_not_learnt() {
-    let marks = [
+    let weight_keys = [
         ("label", json!(false)),
         ("label", json!("FALSE")),
         ("weight", json!(false)),
@@ -166,7 +166,7 @@ fn an_unwanted_answer_is_not_learnt() {
         ("train", json!(false)),
         ("loss_weight", json!(0)),
     ];
-    for (key, value) in marks {
+    for (key, value) in weight_keys {
         let skipped = format!("whose `{key}` marks them as unwanted");
         let bad = json!({"role": "assistant", "content": "bad", key: value});
         let good = json!({"role": "assistant", "content": "good"});
@@ -237,7 +237,7 @@ fn what_is_broken_ambiguous_or_another_task_is_named() {
         ),
     ];
     for (line, cause) in cases {
-        let message = format!("{:#}", read(line, &json!({}), &mut Tally::default()).unwrap_err());
+        let message = format!("{:#}", read(line, &json!({}), &mut RecordStats::default()).unwrap_err());
         assert!(message.contains(cause), "{message}");
     }
     for (columns, cause) in [
@@ -246,8 +246,10 @@ fn what_is_broken_ambiguous_or_another_task_is_named() {
         (json!({"promt": "body"}), "unknown part `promt`"),
         (json!({"text": "a", "completion": "b"}), "both `text` and `completion`"),
     ] {
-        let message =
-            format!("{:#}", read("{}", &json!({"columns": columns}), &mut Tally::default()).unwrap_err());
+        let message = format!(
+            "{:#}",
+            read("{}", &json!({"columns": columns}), &mut RecordStats::default()).unwrap_err()
+        );
         assert!(message.contains(cause), "{message}");
     }
 }
@@ -262,7 +264,9 @@ fn a_mangled_line_is_refused_or_gives_only_strings_that_it_holds() {
             line[to] = line[from];
         }
         let line = String::from_utf8(line).unwrap();
-        let Ok(Some(Record::Chat(chat))) = read(&line, &json!({}), &mut Tally::default()) else { continue };
+        let Ok(Some(Record::Chat(chat))) = read(&line, &json!({}), &mut RecordStats::default()) else {
+            continue;
+        };
         let plain: Value = serde_json::from_str(&line).unwrap();
         let contents =
             plain["messages"].as_array().unwrap().iter().map(|message| message["content"].as_str().unwrap());

@@ -5,7 +5,7 @@ use serde_json::{Map, Value, json};
 
 use super::cells::{Cells, leave_out};
 use super::parts::{HISTORY, REASONING, SYSTEM, TEMPLATE_VARIABLES, TOOLS, UNREADABLE, WANTED};
-use super::{ASSISTANT, Chat, ROLES, Tally, Turn};
+use super::{ASSISTANT, Chat, ROLES, RecordStats, Turn};
 
 /// `value`, or the list of messages that it holds as JSON text.
 pub(super) fn as_messages(value: Value) -> Value {
@@ -40,7 +40,7 @@ fn as_function(value: Value) -> Result<Value> {
 fn tool_call(call: Value) -> Result<Value> {
     let mut call = as_function(call)?;
     let function = call["function"].as_object_mut().context("a call's `function` must be an object")?;
-    // LangChain, Llama and Anthropic have their own names for them.
+    // LangChain, Llama and Anthropic have their own names for the arguments.
     let keys = ["arguments", "args", "parameters", "input"];
     let given = keys.into_iter().find_map(|key| function.shift_remove(key).filter(|value| !value.is_null()));
     if let Some(other) =
@@ -59,8 +59,8 @@ fn tool_call(call: Value) -> Result<Value> {
 
 pub(super) struct ChatReader<'r, 'a> {
     pub cells: &'r mut Cells<'a>,
-    pub tally: &'r mut Tally,
-    /// The key that has marked an answer as one not to learn.
+    pub stats: &'r mut RecordStats,
+    /// The key, such as `weight`, that has excluded an answer from the loss.
     pub unwanted: Option<&'static str>,
 }
 
@@ -114,7 +114,9 @@ impl ChatReader<'_, '_> {
             turn.is_learnt = false;
             self.unwanted = Some(key);
         }
-        cells.unused().for_each(|key| self.tally.add_unused(&format!("messages.{key}")));
+        for key in cells.unused() {
+            self.stats.add_unused(&format!("messages.{key}"));
+        }
         Ok(turn)
     }
 

@@ -14,7 +14,7 @@ pub(super) struct Delimited {
     header: StringRecord,
     /// The columns up to the last that has a name.
     width: usize,
-    /// Whether the header has a space after each separator, as a table that was typed may. That is then no text.
+    /// Whether the header has a space after each separator, as a table typed by hand may. Cells then lose that space.
     is_spaced: bool,
     cells: StringRecord,
 }

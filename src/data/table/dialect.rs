@@ -23,8 +23,8 @@ pub(super) struct Dialect {
 }
 
 /// The first few rows, each up to its last cell that is not empty.
-fn first_rows(opening: &str, separator: u8) -> Vec<Vec<String>> {
-    let mut reader = Dialect { separator, has_quoting: true, rows_above: 0 }.reader(opening.as_bytes());
+fn first_rows(head: &str, separator: u8) -> Vec<Vec<String>> {
+    let mut reader = Dialect { separator, has_quoting: true, rows_above: 0 }.reader(head.as_bytes());
     let rows = reader.records().map_while(Result::ok).take(ROWS_SEARCHED);
     rows.map(|row| row.iter().take(filled_width(&row)).map(|cell| cell.trim().into()).collect()).collect()
 }
@@ -34,18 +34,17 @@ pub(super) fn filled_width(cells: &StringRecord) -> usize {
     cells.len() - cells.iter().rev().take_while(|cell| cell.trim().is_empty()).count()
 }
 
-/// Whether the first line of a text that has no telling name is the header of prompts and answers.
-pub(super) fn starts_with_header(opening: &str, settings: &Settings) -> bool {
-    let line = opening.lines().next().unwrap_or_default();
+/// Whether the first line is a header with a prompt and an answer, for a file whose name does not give its format.
+pub(super) fn starts_with_header(head: &str, settings: &Settings) -> bool {
+    let line = head.lines().next().unwrap_or_default();
     let is_header = |names: &Vec<String>| names.len() > 1 && settings.knows_pairs_of(names);
     // A bar would take a table in Markdown for data.
     SEPARATORS[..3].iter().any(|&separator| first_rows(line, separator).first().is_some_and(is_header))
 }
 
-/// Whether its first rows all have the same several cells between tabs.
-pub(super) fn is_tabulated(opening: &str) -> bool {
-    let mut reader =
-        Dialect { separator: b'\t', has_quoting: true, rows_above: 0 }.reader(opening.as_bytes());
+/// Whether the first rows all have the same number of tab-separated cells, and more than one.
+pub(super) fn is_tabulated(head: &str) -> bool {
+    let mut reader = Dialect { separator: b'\t', has_quoting: true, rows_above: 0 }.reader(head.as_bytes());
     let widths = Vec::from_iter(reader.records().map_while(Result::ok).take(4).map(|row| row.len()));
     widths.len() > 1 && widths.iter().all(|&width| width > 1 && width == widths[0])
 }
@@ -53,7 +52,7 @@ pub(super) fn is_tabulated(opening: &str) -> bool {
 impl Dialect {
     pub fn of(file: &Path, settings: &Settings) -> Result<Self> {
         let mut text = settings.open_text(file)?;
-        let mut dialect = Self::of_opening(text.next_block()?.unwrap_or_default(), settings);
+        let mut dialect = Self::of_head(text.next_block()?.unwrap_or_default(), settings);
         if let Some(line) = dialect.first_stray_quote(file, settings)? {
             // Plain TSV has no quoting, so its quotes are text.
             dialect.has_quoting = false;
@@ -67,29 +66,29 @@ impl Dialect {
         Ok(dialect)
     }
 
-    fn of_opening(opening: &str, settings: &Settings) -> Self {
+    fn of_head(head: &str, settings: &Settings) -> Self {
         // Excel's way of naming the separator.
-        if let Some([separator, b'\r' | b'\n', ..]) = opening.strip_prefix("sep=").map(str::as_bytes) {
-            let below = Self::among(&[*separator], &opening["sep=;".len()..], settings);
+        if let Some([separator, b'\r' | b'\n', ..]) = head.strip_prefix("sep=").map(str::as_bytes) {
+            let below = Self::among(&[*separator], &head["sep=;".len()..], settings);
             return Self { rows_above: below.rows_above + 1, ..below };
         }
-        Self::among(&SEPARATORS, opening, settings)
+        Self::among(&SEPARATORS, head, settings)
     }
 
     /// The header is the first row that names a known layout and has more cells than any above it. Failing that, it is
     /// the first of the width that most rows have, so that a refusal can list its names.
-    fn among(separators: &[u8], opening: &str, settings: &Settings) -> Self {
+    fn among(separators: &[u8], head: &str, settings: &Settings) -> Self {
         let candidate = |separator: u8| {
-            let rows = first_rows(opening, separator);
+            let rows = first_rows(head, separator);
             let filled = |row: &[String]| row.iter().filter(|cell| !cell.is_empty()).count();
             let is_header = |&at: &usize| {
                 rows[..at].iter().all(|above| filled(above) < filled(&rows[at]))
                     && settings.knows_layout_of(&rows[at])
             };
             let mut widths = HashMap::<usize, usize>::new();
-            rows.iter()
-                .filter(|row| row.len() > 1)
-                .for_each(|row| *widths.entry(row.len()).or_default() += 1);
+            for row in rows.iter().filter(|row| row.len() > 1) {
+                *widths.entry(row.len()).or_default() += 1;
+            }
             let (count, usual) =
                 widths.into_iter().map(|(width, count)| (count, width)).max().unwrap_or((0, 1));
             let known = (0..rows.len()).find(is_header);
@@ -101,11 +100,11 @@ impl Dialect {
                 (false, Reverse(0), count, width)
             };
             let is_single =
-                width == 1 && !opening.lines().nth(at).unwrap_or_default().contains(char::from(separator));
+                width == 1 && !head.lines().nth(at).unwrap_or_default().contains(char::from(separator));
             let separator = if is_single { NO_SEPARATOR } else { separator };
             ((rank, !is_single), Self { separator, has_quoting: true, rows_above: at })
         };
-        // Of equals, the last is taken.
+        // `max_by_key` takes the last of equals, so the reversal prefers the earlier separator.
         let best = separators.iter().copied().rev().map(candidate).max_by_key(|candidate| candidate.0);
         best.map_or(Self { separator: b',', has_quoting: true, rows_above: 0 }, |best| best.1)
     }

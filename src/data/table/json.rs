@@ -48,7 +48,7 @@ impl<'de> Visitor<'de> for Entries {
     }
 }
 
-/// The message without its place, which counts from the start of the record.
+/// The error's message without its line and column, which count from the start of the record and not of the file.
 fn cause(error: &serde_json::Error) -> String {
     let message = error.to_string();
     message.rsplit_once(" at line ").map_or(&*message, |(cause, _)| cause).into()
@@ -97,7 +97,7 @@ pub(super) fn wrapper_length(text: &str) -> Option<usize> {
     (is_of_objects && !is_part(key) && !has_more_lines).then_some(text.len() - list.len())
 }
 
-/// Text that counts the lines that have been taken from it.
+/// A reader that counts the lines read from it.
 struct Counted {
     text: BufReader<Bounded>,
     line: usize,
@@ -163,7 +163,10 @@ impl Rows for JsonList {
                     });
                 }
                 (Some(b'['), false) => self.is_in_list = true,
-                (Some(b']'), true) if self.is_wrapped => return self.finish_wrapper().map(|()| None),
+                (Some(b']'), true) if self.is_wrapped => {
+                    self.finish_wrapper()?;
+                    return Ok(None);
+                }
                 (Some(b']'), true) => self.is_in_list = false,
                 (Some(byte), _) if byte == b',' || byte.is_ascii_whitespace() => {}
                 (Some(_), _) => bail!("{place}: {NOT_AN_OBJECT}"),

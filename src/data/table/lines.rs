@@ -36,7 +36,7 @@ impl Lines {
         }
     }
 
-    /// Tells whether a line end followed it.
+    /// Reads the next line into `self.line`, and returns whether a line end followed it.
     fn read_line(&mut self) -> Result<bool> {
         self.line.clear();
         self.number += 1;

@@ -63,9 +63,9 @@ pub(super) enum Format {
     Parquet,
 }
 
-/// How a file's name and origin bear on what it is taken for.
-pub(super) struct Clues<'a> {
-    /// In lower case, and without that of any compression.
+/// What is known of a file's format before it is read.
+pub(super) struct FormatHints<'a> {
+    /// The extension in lower case, without `.gz` or `.zst`.
     pub extension: &'a str,
     /// Whether it was found in a folder or by a glob, and not named by the user.
     pub was_found: bool,
@@ -80,8 +80,8 @@ fn starts_with(file: &Path, magic: &[u8]) -> Result<bool> {
 impl Format {
     /// The format of the records in `file`, or none if it is plain text. It goes by the name where that is plain,
     /// and otherwise by the first record.
-    pub fn of(file: &Path, clues: &Clues<'_>, settings: &Settings) -> Result<Option<Self>> {
-        let Clues { extension, was_found } = *clues;
+    pub fn of(file: &Path, hints: &FormatHints<'_>, settings: &Settings) -> Result<Option<Self>> {
+        let FormatHints { extension, was_found } = *hints;
         let reads_tables = !settings.legacy;
         if reads_tables && (matches!(extension, "parquet" | "pq") || starts_with(file, b"PAR1\x15")?) {
             return Ok(Some(Self::Parquet));
@@ -91,12 +91,12 @@ impl Format {
         }
         let says_lines = matches!(extension, "jsonl" | "ndjson" | "jsonlines");
         let says_records = says_lines || (extension == "json" && !was_found);
-        let opening = match settings.open_text(file)?.next_block() {
+        let head = match settings.open_text(file)?.next_block() {
             Ok(block) => block.unwrap_or_default().trim_start().to_owned(),
             Err(_) if says_records => return Ok(Some(Self::JsonLines)),
             Err(error) => return Err(error),
         };
-        let is_list = opening.starts_with('[') || (!says_lines && json::wrapper_length(&opening).is_some());
+        let is_list = head.starts_with('[') || (!says_lines && json::wrapper_length(&head).is_some());
         let first_row = |format: Self| format.open(file, settings).ok()?.next_row().ok()?;
         if is_list && reads_tables {
             let is_table = |(row, _)| {
@@ -104,7 +104,7 @@ impl Format {
             };
             return Ok((says_records || first_row(Self::Json).is_some_and(is_table)).then_some(Self::Json));
         }
-        if opening.starts_with('{') {
+        if head.starts_with('{') {
             return Ok(match first_row(Self::JsonLines) {
                 Some((row, _)) => {
                     let is_named = !was_found && extension != "txt";
@@ -125,8 +125,8 @@ impl Format {
         #[cfg(feature = "tables")]
         if reads_tables
             && matches!(extension, "txt" | "")
-            && (dialect::starts_with_header(&opening, settings)
-                || (dialect::is_tabulated(&opening) && starts_with(file, b"\xFF\xFE")?))
+            && (dialect::starts_with_header(&head, settings)
+                || (dialect::is_tabulated(&head) && starts_with(file, b"\xFF\xFE")?))
         {
             return Ok(Some(Self::Delimited));
         }
@@ -147,7 +147,7 @@ impl Format {
     }
 }
 
-/// A text that refuses to give more than [`LONGEST_RECORD`] between two records.
+/// A reader that fails if one record takes more than [`LONGEST_RECORD`] bytes.
 struct Bounded {
     text: TextReader,
     since_record: usize,

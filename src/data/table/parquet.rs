@@ -53,7 +53,7 @@ fn value(field: &Field) -> Value {
             let name = |key: &Field| if let Field::Str(text) = key { text.clone() } else { key.to_string() };
             map.entries().iter().map(|(key, field)| (name(key), value(field))).collect()
         }
-        // Its text keeps the zeros at its end.
+        // A decimal becomes a string, which keeps its trailing zeros.
         Field::Decimal(_) => json!(field.to_string()),
         number_or_time => {
             let text = number_or_time.to_string();

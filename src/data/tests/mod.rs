@@ -98,7 +98,7 @@ fn a_file_of_a_folder_that_stops_being_text_leaves_no_trace() {
 }
 
 #[test]
-fn bare_ids_have_borders_only_where_a_tokenizer_names_their_end() {
+fn bare_ids_have_document_boundaries_only_where_a_tokenizer_names_their_end() {
     let folder = folder();
     let bare = load(&folder, json!({"train": "ids"}), Make(CHAR)).unwrap().0;
     assert!(!bare.train.has_document_boundaries());

@@ -3,7 +3,7 @@
 use mila_core::Random;
 use mila_nn::Batch;
 
-use super::super::tokens::{LAST, PROMPT};
+use super::super::tokens::{DOCUMENT_END, LOSS_MASKED};
 use super::*;
 use mila_cpu::CpuOptions;
 
@@ -11,15 +11,15 @@ use crate::formats::trained_on::TooLong;
 
 /// Records of these lengths, whose tokens all count up from a multiple of 1,000, so that each is its own.
 fn records(lengths: &[usize], has_prompts: bool) -> Tokens {
-    let mut marked = Marked::default();
+    let mut flagged = FlaggedTokens::default();
     for (record, &len) in lengths.iter().enumerate() {
-        marked.ids.extend((0..len).map(|token| (1000 * (record + 1) + token) as u32));
-        marked
-            .marks
-            .extend((0..len).map(|token| if has_prompts && token <= (len - 2) / 2 { PROMPT } else { 0 }));
-        *marked.marks.last_mut().unwrap() |= LAST;
+        flagged.ids.extend((0..len).map(|token| (1000 * (record + 1) + token) as u32));
+        flagged.flags.extend(
+            (0..len).map(|token| if has_prompts && token <= (len - 2) / 2 { LOSS_MASKED } else { 0 }),
+        );
+        *flagged.flags.last_mut().unwrap() |= DOCUMENT_END;
     }
-    Tokens::marked(marked, true)
+    Tokens::with_flags(flagged, true)
 }
 
 /// The scored targets of one step, as `ranks` would take it in batches of `batch`. It checks that each stands after
@@ -35,8 +35,8 @@ fn targets(order: &Order, length: usize, step: u64, step_size: u64, batch: u64, 
             .fill(&mut sequences, &mut on_device, step, step_size, first..step_size.min(first + batch))
             .unwrap();
         let mut example_start = 0;
-        for (id, target, is_border) in sequences.take_filled() {
-            example_start = if is_border { id } else { example_start };
+        for (id, target, is_start) in sequences.take_filled() {
+            example_start = if is_start { id } else { example_start };
             if target >= 0 {
                 assert!(
                     target == id + 1
@@ -63,11 +63,11 @@ fn each_example_is_learnt_exactly_once_an_epoch() {
         let tokens = records(&lengths, has_prompts);
         let mut expected = Vec::new();
         tokens
-            .for_each_block(PROMPT, |ids, marks| {
+            .for_each_block(LOSS_MASKED, |ids, flags| {
                 expected.extend(
                     ids.iter()
-                        .zip(marks)
-                        .filter(|(id, mark)| **mark == 0 && *id % 1000 > 0)
+                        .zip(flags)
+                        .filter(|(id, flag)| **flag == 0 && *id % 1000 > 0)
                         .map(|(id, _)| *id),
                 );
             })

@@ -45,8 +45,8 @@ fn a_tokenizer_learns_from_a_bounded_sample_of_all_the_training_text() {
     let settings = Settings::of(&DataConfig::default(), 1).unwrap();
     let listing = listing::Listing::of(&sources, listing::Purpose::Training, &settings, &mut |_| {}).unwrap();
     let mut plan = reading::Plan::new([listing.inputs, Vec::new()], &settings, 1.0 / 3.0);
-    let survey = survey::Survey::of(&mut plan, false, &mut |_| {}).unwrap();
-    let sample = |most| survey.sample(&plan, most, &mut |_| {}).unwrap();
+    let scan = scan::Scan::of(&mut plan, false, &mut |_| {}).unwrap();
+    let sample = |most| scan.sample(&plan, most, &mut |_| {}).unwrap();
     assert!(sample(204_800) == [text.trim_end_matches('c')]);
     assert!(sample(5120).concat() == ["a", "é"].map(|letter| letter.repeat(2560)).concat());
 }
@@ -116,17 +116,17 @@ fn shards_of_any_size_hold_the_same_and_damage_is_refused() {
     for random in (0..12).map(Random::new) {
         let folder = tempfile::tempdir().unwrap();
         let len = 1 + random.below(0, 20);
-        let marks = Vec::from_iter((0..len).map(|i| random.below(i, 4) as u8));
+        let flags = Vec::from_iter((0..len).map(|i| random.below(i, 4) as u8));
         let mut writer = Writer::new(folder.path(), 99, 5 + random.below(1, 5) as usize, false);
         for part in Vec::from_iter(0..len as u32).chunks(1 + random.below(2, 9) as usize) {
-            let marks = part.iter().map(|&id| marks[id as usize]).collect();
-            writer.write(0, &Marked { ids: part.into(), marks }).unwrap();
+            let flags = part.iter().map(|&id| flags[id as usize]).collect();
+            writer.write(0, &FlaggedTokens { ids: part.into(), flags }).unwrap();
         }
         writer.finish(&TextFiles::default(), Default::default()).unwrap();
         let [tokens, none] = Shards::open(folder.path()).unwrap().splits;
-        let mut read = vec![9; marks.len()];
-        tokens.copy_marks_to(0, &mut read).unwrap();
-        assert_eq!((tokens.to_vec(), read, none.len()), (Vec::from_iter(0..len as i32), marks, 0));
+        let mut read = vec![9; flags.len()];
+        tokens.copy_flags_to(0, &mut read).unwrap();
+        assert_eq!((tokens.to_vec(), read, none.len()), (Vec::from_iter(0..len as i32), flags, 0));
         drop(tokens);
         for name in [MANIFEST, "train-00000.bin", "train-00000.marks"] {
             let path = folder.path().join(name);

@@ -1,4 +1,4 @@
-//! JSON Lines, and what is made of prompts and borders.
+//! JSON Lines records, with their loss masks and document boundaries.
 
 use std::io::Write;
 
@@ -18,11 +18,11 @@ pub(super) fn shown(tokens: &Tokens, corpus: &Corpus) -> String {
     let mut text = String::new();
     let mut stream = crate::tokenizer::TextStream::new(corpus.text.tokenizer.as_ref().unwrap(), &[]);
     tokens
-        .for_each_block(u8::MAX, |ids, marks| {
-            for (&id, &mark) in ids.iter().zip(marks) {
+        .for_each_block(u8::MAX, |ids, flags| {
+            for (&id, &flag) in ids.iter().zip(flags) {
                 let token = stream.push(id.cast_unsigned());
-                text += &if mark & tokens::PROMPT != 0 { format!("[{token}]") } else { token.into() };
-                text += if mark & tokens::LAST != 0 { "|" } else { "" };
+                text += &if flag & tokens::LOSS_MASKED != 0 { format!("[{token}]") } else { token.into() };
+                text += if flag & tokens::DOCUMENT_END != 0 { "|" } else { "" };
             }
         })
         .unwrap();

@@ -179,7 +179,7 @@ fn a_damaged_parquet_file_is_read_or_refused() {
 }
 
 #[test]
-fn the_files_of_a_folder_play_their_roles() {
+fn the_files_of_a_folder_are_split_by_name() {
     // The files, and those that are trained on, validated on and evaluated on. Each holds its own first letter.
     let cases: [(&[&str], [&str; 3]); 8] = [
         (
@@ -218,7 +218,7 @@ fn the_files_of_a_folder_play_their_roles() {
         let whole = Corpus::read_whole(&data, &corpus.text, &mut |_| {}).unwrap();
         let letters = [&corpus.train, &corpus.validation, &whole]
             .map(|tokens| shown(tokens, &corpus).replace(['$', '|'], ""));
-        // Of two records that have no roles, either may be drawn.
+        // Of two records that name no split, either may be drawn.
         let is_drawn = names[0] == "a-test1.jsonl" && letters == ["b", "a", "ab"];
         assert!(letters == expected || is_drawn, "{names:?}: {letters:?}");
     }

@@ -39,7 +39,10 @@ pub(crate) fn write(folder: &Path, last: &str) -> Result<()> {
     names.sort_by_key(|name| (name == last, name.clone()));
     let hashes = hashes(folder, names.iter())?;
     super::write_atomically(&folder.join(SUMS), |out| {
-        Ok(names.iter().zip(hashes).try_for_each(|(name, hash)| writeln!(out, "{hash}  {name}"))?)
+        for (name, hash) in names.iter().zip(hashes) {
+            writeln!(out, "{hash}  {name}")?;
+        }
+        Ok(())
     })
 }
 
@@ -59,7 +62,7 @@ fn read(folder: &Path) -> Result<Vec<Listed>> {
     listed.filter(|listed| listed.len() <= MOST_FILES).with_context(|| format!("{SUMS} is not whole"))
 }
 
-/// Fails, naming the file, unless all are as [`write`] saw them.
+/// Checks every listed file against its checksum, and that the list ends with `last`. An error names the file.
 pub(crate) fn verify(folder: &Path, last: &str) -> Result<()> {
     let listed = read(folder)?;
     ensure!(listed.last().is_some_and(|file| file.name == last), "{SUMS} is not whole");

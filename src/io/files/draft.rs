@@ -1,4 +1,5 @@
-//! Files and folders that are written under a hidden name and then renamed, so that each is whole or absent.
+//! Atomic writes. A file or folder is written under a hidden name, as a draft, and then renamed, so it is whole or
+//! absent.
 
 use std::fs::{self, File, TryLockError};
 use std::io::{self, BufWriter, Write};
@@ -16,10 +17,11 @@ fn unfinished() -> MutexGuard<'static, Vec<PathBuf>> {
     UNFINISHED.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// It is deleted when it is dropped, unless it has been renamed.
+/// A file or folder that is being written. Dropping it deletes it, unless it has been renamed.
 struct Draft {
     path: PathBuf,
-    /// Locked, which tells other processes that the draft is in use. Not every system can open a folder.
+    /// A locked handle, which tells other processes that the draft is in use. `None` on systems that can't open a
+    /// folder.
     handle: Option<File>,
 }
 
@@ -137,7 +139,7 @@ fn remove_abandoned(folder: &Path, prefix: &str) {
         }
         let lock = File::open(entry.path()).map(|draft| draft.try_lock());
         if !matches!(lock, Ok(Err(TryLockError::WouldBlock))) {
-            // One that stays only takes room.
+            // A draft that can't be deleted only wastes space.
             let _ = owned::remove_draft(&entry.path());
         }
     }
@@ -153,7 +155,7 @@ pub(crate) fn remove_abandoned_drafts(folder: &Path) {
 pub(crate) fn abandon_drafts(end: impl FnOnce()) {
     let unfinished = unfinished();
     for draft in unfinished.iter() {
-        // Another thread may still be making files in a folder. Under a new name, it no longer finds that.
+        // Another thread may still be creating files in a draft folder. Renaming the folder first stops that.
         let moved = owned::set_aside(draft, "abandoned");
         let _ = owned::remove_draft(moved.as_ref().unwrap_or(draft));
     }
@@ -284,7 +286,7 @@ mod tests {
     }
 
     #[test]
-    fn only_drafts_that_nobody_writes_are_swept() {
+    fn only_drafts_that_nobody_writes_are_deleted() {
         let root = tempfile::tempdir().unwrap();
         let target = root.path().join("out");
         let live = Draft::of_file(root.path(), &target, |_| Ok(())).unwrap();

@@ -83,7 +83,10 @@ pub(crate) fn remove_checkpoint(old: &Path, newer: &Path) -> Result<()> {
 
 /// Deletes `file` if its bytes have the SHA-256 of an original that is kept elsewhere.
 pub(crate) fn remove_copy(file: &Path, original_sha256: &str) -> Result<()> {
-    if checksums::has_sha256(file, original_sha256) { remove(file) } else { Ok(()) }
+    if checksums::has_sha256(file, original_sha256) {
+        remove(file)?;
+    }
+    Ok(())
 }
 
 /// Deletes an entry of a cache.
@@ -97,7 +100,10 @@ pub(crate) fn remove_cached(entry: &Path) -> Result<()> {
 /// Deletes `path` if it is a link to nothing.
 #[cfg(feature = "hub")]
 pub(crate) fn remove_dangling_link(path: &Path) -> Result<()> {
-    if path.is_symlink() && !path.exists() { remove(path) } else { Ok(()) }
+    if path.is_symlink() && !path.exists() {
+        remove(path)?;
+    }
+    Ok(())
 }
 
 /// Renames `path` to `PATH.suffix`, or to `PATH.suffix-2` and so on if that is taken. It gives the new path.

@@ -28,7 +28,7 @@ impl PinnedFile {
         Ok(Self { path: path.into(), file, len: found.len(), modified: found.modified().ok() })
     }
 
-    /// Its bytes when it was opened.
+    /// The file's size in bytes when it was opened.
     pub fn len(&self) -> u64 {
         self.len
     }

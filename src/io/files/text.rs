@@ -42,7 +42,7 @@ pub(crate) struct TextReader {
     source: Box<dyn Read>,
     /// The name of the compression, if there is any.
     compression: Option<&'static str>,
-    /// Until the end.
+    /// `None` once the whole file has been read.
     decoder: Option<Decoder>,
     bytes: Vec<u8>,
     block: String,
@@ -66,7 +66,7 @@ impl TextReader {
         Self::open_in(path, UTF_8)
     }
 
-    /// `encoding` is that of a file without a byte-order mark.
+    /// Opens a text file. `encoding` applies unless the file has a byte-order mark.
     pub fn open_in(path: &Path, encoding: &'static Encoding) -> Result<Self> {
         let file = Arc::new(File::open(path)?);
         let mut magic = Vec::new();
@@ -75,10 +75,12 @@ impl TextReader {
             bail!(NotText(why.into()));
         }
         let whole = Cursor::new(magic.clone()).chain(file.clone());
-        let (source, compression): (Box<dyn Read>, _) = match magic {
-            _ if magic.starts_with(GZIP) => (Box::new(MultiGzDecoder::new(whole)), Some("gzip")),
-            _ if magic.starts_with(ZSTANDARD) => (zstandard(whole)?, Some("Zstandard")),
-            _ => (Box::new(whole), None),
+        let (source, compression): (Box<dyn Read>, _) = if magic.starts_with(GZIP) {
+            (Box::new(MultiGzDecoder::new(whole)), Some("gzip"))
+        } else if magic.starts_with(ZSTANDARD) {
+            (zstandard(whole)?, Some("Zstandard"))
+        } else {
+            (Box::new(whole), None)
         };
         let decoder = Some(encoding.new_decoder());
         Ok(Self {
@@ -93,7 +95,7 @@ impl TextReader {
         })
     }
 
-    /// The bytes of the file that have been read.
+    /// How many bytes of the file have been read.
     pub fn position(&self) -> u64 {
         (&*self.file).stream_position().unwrap_or(0)
     }
@@ -108,7 +110,7 @@ impl TextReader {
         }
         let is_last = read? < BLOCK_BYTES;
         self.block.clear();
-        // A byte makes at most three, and a character may be left over from the block before.
+        // One input byte decodes to at most three, and a character may be left over from the previous block.
         self.block.reserve(3 * self.bytes.len() + 16);
         let (result, _) = decoder.decode_to_string_without_replacement(&self.bytes, &mut self.block, is_last);
 
@@ -126,7 +128,9 @@ impl TextReader {
                 decoder.encoding().name()
             )));
         }
-        self.decoder.take_if(|_| is_last);
+        if is_last {
+            self.decoder = None;
+        }
         Ok(Some(self.block.as_str()).filter(|block| !block.is_empty()))
     }
 }
@@ -150,7 +154,7 @@ pub(crate) fn read_text(path: &Path) -> Result<String> {
     read_text_within(path, LARGEST_TEXT)
 }
 
-/// `limit` is in bytes of text, and a whole number of MiB.
+/// The whole text of a file, or an error if it is over `limit` bytes. `limit` is a whole number of MiB.
 pub(crate) fn read_text_within(path: &Path, limit: usize) -> Result<String> {
     let text = || -> Result<String> {
         let mut reader = TextReader::open(path)?;
@@ -189,9 +193,9 @@ mod tests {
     }
 
     fn forms(text: &str) -> [Vec<u8>; 4] {
-        let marked = format!("\u{FEFF}{text}");
-        let utf16 = |order: fn(u16) -> [u8; 2]| marked.encode_utf16().flat_map(order).collect();
-        [utf16(u16::to_le_bytes), utf16(u16::to_be_bytes), marked.into_bytes(), text.into()]
+        let with_bom = format!("\u{FEFF}{text}");
+        let utf16 = |order: fn(u16) -> [u8; 2]| with_bom.encode_utf16().flat_map(order).collect();
+        [utf16(u16::to_le_bytes), utf16(u16::to_be_bytes), with_bom.into_bytes(), text.into()]
     }
 
     #[test]

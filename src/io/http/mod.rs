@@ -17,7 +17,7 @@ use crate::io::secrets::{public_url, with_public_urls};
 
 pub(crate) type Response = ureq::http::Response<Body>;
 
-/// The usual wait for data.
+/// The default timeout for each read or write.
 pub(crate) const TIMEOUT: Duration = Duration::from_secs(30);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 pub(crate) const MOST_REDIRECTS: usize = 20;
@@ -45,13 +45,13 @@ pub(crate) fn redirect(url: &Uri, response: &Response) -> Result<Option<Uri>> {
 pub(crate) struct Extras<'a> {
     /// A bearer token. A user and a password in the URL take its place.
     pub token: Option<&'a str>,
-    /// The first byte that is wanted.
+    /// The offset at which to resume a download, sent as a `Range` header.
     pub from: u64,
     /// A limit on the whole exchange.
     pub timeout: Option<Duration>,
 }
 
-/// It trusts the system's certificates, and takes its proxies from the environment.
+/// An HTTP client that trusts the system's certificates, and takes its proxies from the environment.
 pub(crate) struct Client(Agent);
 
 impl Client {
@@ -70,7 +70,7 @@ impl Client {
         Self(config.build().new_agent())
     }
 
-    /// One request, which follows no redirect. A failure that may pass is a [`Transient`].
+    /// Sends one request, and follows no redirect. An error that is worth a retry is a [`Transient`].
     pub fn send(&self, method: Method, url: &Uri, extras: Extras<'_>) -> Result<Response> {
         let mut request =
             ureq::http::Request::builder().method(method).uri(url).header("accept-encoding", "identity");
@@ -88,7 +88,7 @@ impl Client {
         let response = self.0.run(request).map_err(|error| {
             let route = variable.map_or(String::new(), |name| format!(" through the proxy in {name}"));
             let message = format!("can't reach {host}{route} ({})", with_public_urls(&error.to_string()));
-            if may_pass(&error) { Transient::broken(message).into() } else { anyhow!(message) }
+            if is_transient(&error) { Transient::broken(message).into() } else { anyhow!(message) }
         })?;
         match Transient::busy(host, &response) {
             Some(busy) => Err(busy.into()),
@@ -96,7 +96,7 @@ impl Client {
         }
     }
 
-    /// A `GET` that follows redirects. `extras` gives those of each hop.
+    /// A `GET` that follows redirects. `extras` is called with the URL of each hop.
     pub fn get<'a>(&self, url: &Uri, extras: impl Fn(&Uri) -> Extras<'a>) -> Result<Response> {
         let mut url = url.clone();
         for _ in 0..=MOST_REDIRECTS {
@@ -108,7 +108,7 @@ impl Client {
     }
 }
 
-fn may_pass(error: &Error) -> bool {
+fn is_transient(error: &Error) -> bool {
     match error {
         // These are a certificate that is not trusted, and a proxy that refuses its password.
         Error::Io(error) => !matches!(error.kind(), ErrorKind::InvalidData | ErrorKind::PermissionDenied),

@@ -13,7 +13,7 @@ const BROKEN_WAITS: [f64; 5] = [0.0, 0.25, 0.5, 1.0, 2.0];
 /// The hub counts requests over five minutes. A server that asks for much more is not waited for.
 const LONGEST_WAIT_S: u64 = 600;
 
-/// A failure that may pass.
+/// A failure that is worth a retry.
 #[derive(Debug)]
 pub(crate) struct Transient {
     message: String,
@@ -28,7 +28,7 @@ impl Transient {
         Self { message, is_busy: false, asked_s: None }
     }
 
-    /// The failure that `response` is, if its status says to come back.
+    /// The error for `response`, if its status asks the client to try again later.
     pub(super) fn busy(host: &str, response: &Response) -> Option<Self> {
         let status = response.status();
         if !matches!(status.as_u16(), 408 | 429 | 500 | 502..=504) {
@@ -62,7 +62,7 @@ impl fmt::Display for Transient {
 
 impl std::error::Error for Transient {}
 
-/// The failures that are tried again, up to five times in a row.
+/// Which kinds of failure are retried, up to five times in a row.
 #[derive(Clone, Copy)]
 pub(crate) struct Retries {
     pub when_busy: bool,
@@ -72,8 +72,8 @@ pub(crate) struct Retries {
 impl Retries {
     pub const ALL: Self = Self { when_busy: true, when_broken: true };
 
-    /// Calls `attempt` until it succeeds or fails for good, and tells `note` of each wait. An attempt sets its
-    /// argument if it came further than those before it, which starts the count anew.
+    /// Calls `attempt` until it succeeds or fails for good, and reports each wait to `note`. An attempt that made
+    /// progress sets its argument to true, which resets the count of failures.
     pub fn run<T>(
         self,
         note: &mut dyn FnMut(&str),
@@ -98,11 +98,12 @@ impl Retries {
 
     fn wait_s(self, error: &Error, failures: usize) -> Option<f64> {
         let transient = error.downcast_ref::<Transient>()?;
-        let usual = match transient.is_busy {
-            true if self.when_busy => BUSY_WAITS.get(failures)?,
-            false if self.when_broken => BROKEN_WAITS.get(failures)?,
-            _ => return None,
-        };
+        let is_retried = if transient.is_busy { self.when_busy } else { self.when_broken };
+        if !is_retried {
+            return None;
+        }
+        let waits = if transient.is_busy { &BUSY_WAITS } else { &BROKEN_WAITS };
+        let usual = waits.get(failures)?;
         match transient.asked_s {
             Some(asked) => (asked <= LONGEST_WAIT_S).then_some(asked as f64),
             None => Some(*usual),

@@ -1,4 +1,4 @@
-//! How records end, so that a model that is trained on them learns to stop.
+//! The end tokens of records and chat turns, from which a fine-tuned model learns to stop.
 
 use anyhow::Result;
 use serde_json::json;
@@ -6,6 +6,7 @@ use serde_json::json;
 use crate::tokenizer::ChatTemplate;
 use crate::tokenizer::files::{CHAT_TEMPLATE, TextFiles};
 
+/// The chat template for a model that has none. `END` is replaced by its end token.
 const PLAIN_TEMPLATE: &str = r#"{% for message in messages %}
 {{ message.role }}:
 {{ message.content }}{{ END if message.role == "assistant" else "" }}
@@ -15,21 +16,21 @@ assistant:
 {% endif %}"#;
 
 impl TextFiles {
-    /// Has generation stop at the token that ends a record. A tokenizer that has none gives up a character that no
-    /// answer holds: the line feed if it is free, and otherwise NUL.
+    /// Makes generation stop at the token that ends a record. A tokenizer with no end token uses a character that no
+    /// answer holds: the line feed if possible, and otherwise NUL.
     pub(super) fn end_records(&mut self, has_line_feeds: bool) {
         let spare = if has_line_feeds { "\0" } else { "\n" };
         self.add_end_tokens(self.declared_end().or_else(|| self.tokenizer.as_ref()?.single_id(spare)));
     }
 
-    /// Gives a model that has no chat template a plain one, and has generation stop where a turn ends.
+    /// Makes generation stop where a turn ends. A model with no chat template first gets [`PLAIN_TEMPLATE`].
     pub(super) fn end_turns(&mut self) -> Result<()> {
         let Some(tokenizer) = self.tokenizer.clone() else { return Ok(()) };
         if !ChatTemplate::exists(self) {
             let literal = |ids: &[u32]| json!(tokenizer.decode(ids)).to_string();
             let mut template = PLAIN_TEMPLATE.replace("END", &literal(self.declared_end().as_slice()));
-            if let opening @ [_, ..] = &tokenizer.bos_ids()[..] {
-                template.insert_str(0, &format!("{{{{ {} }}}}", literal(opening)));
+            if let bos_ids @ [_, ..] = &tokenizer.bos_ids()[..] {
+                template.insert_str(0, &format!("{{{{ {} }}}}", literal(bos_ids)));
             }
             self.set_companion(CHAT_TEMPLATE, template);
         }

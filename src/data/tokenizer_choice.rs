@@ -1,4 +1,4 @@
-//! Which tokenizer a run's data gets.
+//! Chooses the tokenizer for a run's data.
 
 use std::path::Path;
 
@@ -13,21 +13,22 @@ use crate::tokenizer::{ChatTemplate, Tokenizer, TokenizerConfig};
 /// Where a run's tokenizer comes from.
 #[derive(Clone, Copy)]
 pub(crate) enum TokenizerChoice<'a> {
-    /// A new model makes its own.
+    /// A new model trains or loads the tokenizer of its config.
     Make(&'a TokenizerConfig),
     /// A model that is fine-tuned or resumed keeps the one it has, or the lack of one.
     Given(&'a TextFiles),
 }
 
-/// That choice, once the kinds of the inputs are known.
-pub(super) enum Choice<'a> {
+/// A [`TokenizerChoice`] after the inputs have been listed: a tokenizer still to train, or one that is known.
+pub(super) enum ResolvedTokenizer<'a> {
     Learn(&'a TokenizerConfig),
     Known(TextFiles),
 }
 
 impl<'a> TokenizerChoice<'a> {
-    /// A prepared folder brings its tokenizer, in place of one that would be learnt.
-    pub(super) fn settle(self, plan: &Plan<'_>, prepared: &[Shards]) -> Result<Choice<'a>> {
+    /// Decides on the tokenizer for the inputs of `plan`. That of a `prepared` folder replaces one that would be
+    /// trained.
+    pub(super) fn resolve(self, plan: &Plan<'_>, prepared: &[Shards]) -> Result<ResolvedTokenizer<'a>> {
         let first = |is_text: bool| plan.all().find(|input| input.tokens().is_none() == is_text);
         let with_tokens =
             prepared.iter().map(|shards| TextFiles::read(&shards.folder)).collect::<Result<Vec<_>>>()?;
@@ -42,7 +43,7 @@ impl<'a> TokenizerChoice<'a> {
             }
             (_, Some(text), ..) => text.clone(),
             (_, _, None, _) => TextFiles::default(),
-            (Self::Make(config), _, _, None) => return Ok(Choice::Learn(config)),
+            (Self::Make(config), _, _, None) => return Ok(ResolvedTokenizer::Learn(config)),
             (_, _, Some(text), Some(ids)) => bail!(
                 "{} is text and {} holds token ids, which a new tokenizer would not match; use one kind of \
                  file, or name the tokenizer of the ids with {{\"type\": \"file\", \"path\": ...}}",
@@ -58,10 +59,10 @@ impl<'a> TokenizerChoice<'a> {
             );
         }
         for (shards, theirs) in prepared.iter().zip(&with_tokens) {
-            expect_to_suit(shards, theirs, &text, plan.settings.legacy)?;
-            text.follow(shards, theirs)?;
+            expect_same_tokenization(shards, theirs, &text, plan.settings.legacy)?;
+            text.adopt_end_tokens(shards, theirs)?;
         }
-        Ok(Choice::Known(text))
+        Ok(ResolvedTokenizer::Known(text))
     }
 }
 
@@ -70,7 +71,7 @@ fn text_of_file(path: &Path) -> Result<TextFiles> {
     let tokenizer = Some(Tokenizer::load(path)?);
     match path.parent().filter(|_| path.ends_with(TOKENIZER)).or(path.is_dir().then_some(path)) {
         Some(folder) => {
-            // What they say of their own model says nothing of a new one.
+            // The folder's generation settings and source config describe its own model, so a new model drops them.
             let mut text = TextFiles::beside(folder, tokenizer)?;
             text.generation.clear();
             text.add_end_tokens(text.declared_end());
@@ -81,8 +82,14 @@ fn text_of_file(path: &Path) -> Result<TextFiles> {
     }
 }
 
-/// Refuses prepared tokens that `ours` would have made otherwise. A run that began on them `legacy` goes on.
-fn expect_to_suit(shards: &Shards, theirs: &TextFiles, ours: &TextFiles, legacy: bool) -> Result<()> {
+/// Refuses shards whose tokenizer or chat template, in `theirs`, differs from `ours`. A `legacy` run may have another
+/// template.
+fn expect_same_tokenization(
+    shards: &Shards,
+    theirs: &TextFiles,
+    ours: &TextFiles,
+    legacy: bool,
+) -> Result<()> {
     let Some(tokenizer) = &ours.tokenizer else { return Ok(()) };
     let other = |what| {
         format!(
@@ -90,7 +97,8 @@ fn expect_to_suit(shards: &Shards, theirs: &TextFiles, ours: &TextFiles, legacy:
             shards.folder.display()
         )
     };
-    // Reading a folder adds the tokens of its settings, of which a model may have had no room for some.
+    // Reading a folder adds the tokens of its `tokenizer_config.json`, which may not all have fitted the model's
+    // vocabulary. So the bare `tokenizer.json` counts as a match too.
     let digest = tokenizer.digest()?;
     let is_same = |theirs: &Tokenizer| theirs.digest().is_ok_and(|theirs| theirs == digest);
     ensure!(
@@ -106,8 +114,8 @@ fn expect_to_suit(shards: &Shards, theirs: &TextFiles, ours: &TextFiles, legacy:
     Ok(())
 }
 
-impl Choice<'_> {
-    /// Tells it from any choice that would give other tokens.
+impl ResolvedTokenizer<'_> {
+    /// A part of the cache key. It differs between any two choices that give different tokens.
     pub fn identity(&self) -> Result<String> {
         match self {
             Self::Learn(config) => Ok(json!(config).to_string()),
@@ -115,7 +123,7 @@ impl Choice<'_> {
         }
     }
 
-    /// What goes with the tokens that this choice once gave.
+    /// The tokenizer and settings for `shards`, which were cached under this choice.
     pub fn text_of(&self, shards: &Shards) -> Result<TextFiles> {
         let Self::Known(text) = self else {
             let text = TextFiles::read(&shards.folder)?;
@@ -125,7 +133,7 @@ impl Choice<'_> {
             return Ok(text);
         };
         let mut text = text.clone();
-        text.follow(shards, &TextFiles::beside(&shards.folder, None)?)?;
+        text.adopt_end_tokens(shards, &TextFiles::beside(&shards.folder, None)?)?;
         Ok(text)
     }
 
@@ -135,8 +143,9 @@ impl Choice<'_> {
 }
 
 impl TextFiles {
-    /// Has a model stop where the examples in `shards`, which were prepared with `theirs`, end.
-    fn follow(&mut self, shards: &Shards, theirs: &Self) -> Result<()> {
+    /// Takes over the end tokens, and any missing chat template, from `theirs`, with which `shards` were prepared.
+    /// Generation then stops where their examples end.
+    fn adopt_end_tokens(&mut self, shards: &Shards, theirs: &Self) -> Result<()> {
         if shards.splits[0].holds_examples() {
             self.add_end_tokens(theirs.end_tokens.iter().copied());
         }
@@ -151,7 +160,7 @@ impl TextFiles {
         self.end_turns()
     }
 
-    /// The same after it has been saved and read again, so that a resumed run finds its tokens.
+    /// A part of the cache key. Saving and loading do not change it, so a resumed run finds its tokens.
     pub(super) fn identity(&self) -> Result<String> {
         let mut companions: Vec<_> = self.companions.iter().filter(|file| file.0 != SOURCE_CONFIG).collect();
         companions.sort();

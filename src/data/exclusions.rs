@@ -1,4 +1,4 @@
-//! Files that read as text, but that nobody means by naming their folder: keys, and documents in markup.
+//! Text files that are left out of a folder or glob: secret keys, and HTML, RTF or PDF documents.
 
 use std::path::Path;
 
@@ -29,25 +29,26 @@ const KEY_NAME_STARTS: [&str; 6] = [".env.", "client_secret", "id_dsa", "id_ecds
 /// What people add to the name of a file for a copy, or for another setting.
 const VARIANTS: &str = "backup bak copy dev development local old orig prod production save staging test";
 /// What comes before a private key in the formats of PEM and OpenSSH, OpenPGP, PuTTY and age.
-const KEY_MARKS: [&str; 4] =
+const KEY_HEADERS: [&str; 4] =
     ["PRIVATE KEY-----", "PRIVATE KEY BLOCK-----", "PuTTY-User-Key-File-", "AGE-SECRET-KEY-"];
-/// The bytes from such a mark within which the key itself starts.
+/// The key itself starts within this many bytes of its header.
 const KEY_REACH: usize = 400;
 
 const MARKUP_EXTENSIONS: [&str; 7] = ["htm", "html", "mht", "mhtml", "pdf", "rtf", "xhtml"];
 const MARKUP_STARTS: [&str; 4] = ["%pdf-", "{\\rtf", "<!doctype html", "<html"];
 
-/// Tells such files among those of one folder or glob.
-pub(super) struct Unmeant {
+/// Detects the files to leave out of one folder or glob.
+pub(super) struct Exclusions {
     wants_markup: bool,
 }
 
-impl Unmeant {
+impl Exclusions {
     /// A glob such as `*.html` asks for markup. Only a key file's own path asks for that file.
     pub fn in_source(source: &Path) -> Self {
         Self { wants_markup: !source.exists() && MARKUP_EXTENSIONS.contains(&&*extension(source)) }
     }
 
+    /// The reason to leave `file` out that its name gives, if any.
     pub fn by_name(&self, file: &Path) -> Option<Reason> {
         if has_key_name(file) || file.canonicalize().is_ok_and(|real| has_key_name(&real)) {
             return Some(Reason::Key);
@@ -55,7 +56,7 @@ impl Unmeant {
         (!self.wants_markup && MARKUP_EXTENSIONS.contains(&&*extension(file))).then_some(Reason::Markup)
     }
 
-    /// For a file of text.
+    /// The reason to leave the text file `file` out that its contents give, if any.
     pub fn by_content(&self, file: &Path, settings: &Settings) -> Result<Option<Reason>> {
         let mut reader = settings.open_text(file)?;
         let mut text = reader.next_block()?.unwrap_or_default().to_owned();
@@ -90,11 +91,11 @@ pub(super) fn has_key_name(file: &Path) -> bool {
         || (name == "env" && name != whole)
 }
 
-/// A mark counts if a line of Base64 soon follows it, so that a text may speak of keys.
+/// Whether `text` holds a key's header with a line of Base64 soon after it. Prose that only quotes a header passes.
 fn holds_private_key(text: &str) -> bool {
     const SHORTEST_LINE: usize = 40;
     let is_base64 = |byte: &u8| byte.is_ascii_alphanumeric() || b"+/".contains(byte);
-    KEY_MARKS.iter().flat_map(|&mark| text.match_indices(mark)).any(|(at, _)| {
+    KEY_HEADERS.iter().flat_map(|&header| text.match_indices(header)).any(|(at, _)| {
         let after = &text.as_bytes()[at..text.len().min(at + KEY_REACH)];
         after.split(|byte| !is_base64(byte)).any(|run| run.len() >= SHORTEST_LINE)
     })

@@ -1,7 +1,7 @@
-//! A `.marks` file, which says of each id in the `.bin` file beside it what part it plays.
+//! A `.marks` file: the token flags (loss mask and document boundary) of the ids in the `.bin` file beside it.
 //!
-//! `milamark`, then the version and the number of prompt tokens as little-endian u32, then two bits for each id, from
-//! the low end of each byte. The top bit of that number is set if the documents are examples.
+//! The header is `milamark`, then the version and the number of prompt tokens as little-endian u32. The top bit of
+//! that number is set if the documents are examples. Two bits for each id follow, from the low end of each byte.
 
 use std::path::Path;
 
@@ -21,12 +21,12 @@ pub(super) fn header(prompt_tokens: u32, holds_examples: bool) -> Vec<u8> {
     [MAGIC, &version::TOKENS.to_le_bytes(), &count.to_le_bytes()].concat()
 }
 
-pub(super) struct MarksFile {
+pub(super) struct FlagsFile {
     file: PinnedFile,
     pub holds_examples: bool,
 }
 
-impl MarksFile {
+impl FlagsFile {
     pub fn open(path: &Path, ids: usize) -> Result<Self> {
         let open = || -> Result<Self> {
             let file = PinnedFile::open(path)?;
@@ -44,7 +44,7 @@ impl MarksFile {
         open().with_context(|| format!("can't read {}", path.display()))
     }
 
-    /// Fills `out` with the marks from `first` on, without allocating.
+    /// Fills `out` with the flags from `first` on, without allocating.
     pub fn copy_to(&self, mut first: usize, out: &mut [u8]) -> Result<()> {
         const BLOCK: usize = 1024;
         let mut block = [0; BLOCK + 1];
@@ -53,8 +53,8 @@ impl MarksFile {
             let bytes = &mut block[..(skipped + out.len()).div_ceil(4)];
             self.file.read_at((HEADER_BYTES + first / 4) as u64, bytes)?;
             first += out.len();
-            for (mark, index) in out.iter_mut().zip(skipped..) {
-                *mark = (bytes[index / 4] >> (index % 4 * 2)) & 3;
+            for (flag, index) in out.iter_mut().zip(skipped..) {
+                *flag = (bytes[index / 4] >> (index % 4 * 2)) & 3;
             }
         }
         Ok(())

@@ -1,15 +1,15 @@
-//! The passes before encoding: one that finds every fault and measures the data, and one to learn a tokenizer.
+//! The passes before tokenizing: one checks and measures the data, and one samples text to train a tokenizer on.
 
 use std::collections::HashSet;
 
 use anyhow::{Result, bail, ensure};
 
-use super::chat::Support;
-use super::holdout::Census;
+use super::chat::TemplateSupport;
+use super::holdout::KeyCounts;
 use super::input::Kind;
 use super::listing::Skipped;
 use super::reading::{Item, Plan, TRAIN};
-use super::record::{ROLES, Record, Tally};
+use super::record::{ROLES, Record, RecordStats};
 use super::shards::DataSummary;
 use crate::io::files::NotText;
 use crate::io::progress::Progress;
@@ -18,14 +18,15 @@ use crate::tokenizer::{Tokenizer, TokenizerConfig};
 /// The most characters that a BPE learns from. Its memory grows with the distinct words among them.
 const SAMPLE: u64 = 1 << 25;
 
+/// What the checking pass finds.
 #[derive(Default)]
-pub(super) struct Survey {
-    /// The characters and ids of the training inputs.
+pub(super) struct Scan {
+    /// The number of characters and ids in the training inputs.
     size: u64,
-    /// Those of them whose end is held out. The others are in the records of `census`.
+    /// The part of `size` that is a stream, whose end is held out. The rest is in the records of `key_counts`.
     pub stream_size: u64,
-    pub census: Census,
-    /// Whether any text or answer that a record teaches has more than one line.
+    pub key_counts: KeyCounts,
+    /// Whether any text that the loss covers in a record has more than one line.
     pub has_line_feeds: bool,
     pub summary: DataSummary,
     alphabet: Option<Alphabet>,
@@ -46,12 +47,17 @@ impl Alphabet {
         }
     }
 
-    /// Adds what the plain template makes of a chat too.
+    /// Adds the characters of `item`. For a chat, they include those that the plain chat template writes.
     fn add_item(&mut self, item: &Item<'_>) -> Result<()> {
-        item.texts().into_iter().for_each(|text| self.add(text));
+        for text in item.texts() {
+            self.add(text);
+        }
         if let Item::Record { record: Record::Chat(chat), .. } = item {
-            ROLES.into_iter().chain([":\n"]).for_each(|text| self.add(text));
-            for message in Support::default().arguments(chat)?.messages {
+            for role in ROLES {
+                self.add(role);
+            }
+            self.add(":\n");
+            for message in TemplateSupport::default().arguments(chat)?.messages {
                 self.add(message["content"].as_str().unwrap_or_default());
             }
         }
@@ -59,47 +65,51 @@ impl Alphabet {
     }
 
     fn truncate(&mut self, len: usize) {
-        self.each_once.drain(len..).for_each(|character| self.seen[character as usize] = false);
+        for character in self.each_once.drain(len..) {
+            self.seen[character as usize] = false;
+        }
     }
 }
 
-impl Survey {
-    /// Drops the files of folders that turn out not to be text.
+impl Scan {
+    /// Reads and checks all of `plan`. A folder's files that turn out not to be text are removed from it.
     pub fn of(
         plan: &mut Plan<'_>,
         wants_alphabet: bool,
         observe: &mut dyn FnMut(Progress<'_>),
     ) -> Result<Self> {
         let alphabet = || Alphabet { each_once: String::new(), seen: vec![false; char::MAX as usize + 1] };
-        let mut survey = Self { alphabet: wants_alphabet.then(alphabet), ..Self::default() };
+        let mut scan = Self { alphabet: wants_alphabet.then(alphabet), ..Self::default() };
         let mut skipped = Skipped::default();
         let mut dropped = HashSet::new();
-        let mut tally = Tally::default();
+        let mut stats = RecordStats::default();
         let draws_records = plan.draws_records();
         plan.pass("checking", observe, |split, input, meter| {
-            let known = survey.alphabet.as_ref().map_or(0, |alphabet| alphabet.each_once.len());
+            let known = scan.alphabet.as_ref().map_or(0, |alphabet| alphabet.each_once.len());
             let is_drawn = draws_records && split == TRAIN && input.is_records();
             let mut size = 0;
             let mut items = 0;
-            let outcome = input.read(plan.settings, &mut tally, meter, &mut |item| {
+            let outcome = input.read(plan.settings, &mut stats, meter, &mut |item| {
                 size += item.size();
                 items += 1;
-                survey.take(&item, is_drawn)
+                scan.take(&item, is_drawn)
             });
             let name = input.name.display();
-            let notes = &mut survey.summary.notes;
+            let notes = &mut scan.summary.notes;
             match outcome {
                 Err(error)
                     if input.was_found && matches!(input.kind, Kind::Text) && error.is::<NotText>() =>
                 {
                     skipped.add(&error, &mut |note| notes.push(note.into()));
-                    survey.alphabet.iter_mut().for_each(|alphabet| alphabet.truncate(known));
+                    if let Some(alphabet) = &mut scan.alphabet {
+                        alphabet.truncate(known);
+                    }
                     dropped.insert(input.file.clone());
                     return Ok(());
                 }
                 outcome => outcome?,
             }
-            let idle = std::mem::take(&mut tally.skipped).into_iter();
+            let idle = std::mem::take(&mut stats.skipped).into_iter();
             let idle = Vec::from_iter(idle.map(|(reason, count)| format!("{count} records {reason}")))
                 .join(", and ");
             match (items, idle.is_empty()) {
@@ -108,34 +118,38 @@ impl Survey {
                 (_, false) => notes.push(format!("skipped {idle} in {name}")),
                 (_, true) => {}
             }
-            if let count @ 1.. = std::mem::take(&mut tally.without_prompt) {
+            if let count @ 1.. = std::mem::take(&mut stats.without_prompt) {
                 notes.push(format!("warning: {count} records in {name} have an answer and an empty prompt"));
             }
             if split == TRAIN {
-                survey.size += size;
-                survey.stream_size += if is_drawn { 0 } else { size };
+                scan.size += size;
+                scan.stream_size += if is_drawn { 0 } else { size };
             }
             Ok(())
         })?;
-        plan.inputs.iter_mut().for_each(|inputs| inputs.retain(|input| !dropped.contains(&input.file)));
+        for inputs in &mut plan.inputs {
+            inputs.retain(|input| !dropped.contains(&input.file));
+        }
         let mut columns = plan.settings.columns.values().flatten();
         if let Some(absent) =
-            columns.find(|&column| plan.has_records() && !tally.found_columns.contains(column))
+            columns.find(|&column| plan.has_records() && !stats.found_columns.contains(column))
         {
             bail!("`data.columns` names the column `{absent}`, which no record has");
         }
-        let DataSummary { notes, unused_keys, .. } = &mut survey.summary;
+        let DataSummary { notes, unused_keys, .. } = &mut scan.summary;
         skipped.sum_up(&mut |note| notes.push(note.into()));
-        unused_keys.extend(tally.unused);
+        unused_keys.extend(stats.unused);
         if !unused_keys.is_empty() {
             notes.push(format!("unused keys: {}", unused_keys.join(", ").replace(char::is_control, " ")));
         }
-        notes.iter().for_each(|note| observe(Progress::Note(note)));
+        for note in notes.iter() {
+            observe(Progress::Note(note));
+        }
         ensure!(
-            survey.size > 0,
+            scan.size > 0,
             "found no text in the data; it must be text, records, or token ids in .bin files"
         );
-        Ok(survey)
+        Ok(scan)
     }
 
     fn take(&mut self, item: &Item<'_>, is_drawn: bool) -> Result<()> {
@@ -143,10 +157,13 @@ impl Survey {
             self.summary.has_chats |= matches!(record, Record::Chat(_));
             self.has_line_feeds |= record.learnt_texts().iter().any(|text| text.contains('\n'));
             if is_drawn {
-                self.census.add(record.key());
+                self.key_counts.add(record.key());
             }
         }
-        self.alphabet.iter_mut().try_for_each(|alphabet| alphabet.add_item(item))
+        if let Some(alphabet) = &mut self.alphabet {
+            alphabet.add_item(item)?;
+        }
+        Ok(())
     }
 
     /// The tokenizer that `config` learns from the data.
@@ -171,9 +188,9 @@ impl Survey {
         most: u64,
         observe: &mut dyn FnMut(Progress<'_>),
     ) -> Result<Vec<String>> {
-        const STRETCHES: u64 = 512;
-        let stretch = most.div_ceil(STRETCHES);
-        let period = plan.kept(self.size).div_ceil(STRETCHES).max(stretch);
+        const SPANS: u64 = 512;
+        let span = most.div_ceil(SPANS);
+        let period = plan.kept(self.size).div_ceil(SPANS).max(span);
         let mut sample = Vec::<String>::new();
         let mut seen = 0;
         let mut is_open = false;
@@ -181,7 +198,7 @@ impl Survey {
             for text in item.texts().into_iter().filter(|_| split == TRAIN) {
                 is_open &= matches!(item, Item::Text { is_first: false, .. });
                 let size = text.chars().count() as u64;
-                if seen % period >= stretch && seen % period + size <= period {
+                if seen % period >= span && seen % period + size <= period {
                     seen += size;
                     is_open = false;
                     continue;
@@ -189,11 +206,11 @@ impl Survey {
                 let mut phase = seen % period;
                 for character in text.chars() {
                     match sample.last_mut() {
-                        _ if phase >= stretch => {}
+                        _ if phase >= span => {}
                         Some(last) if is_open => last.push(character),
                         _ => sample.push(character.into()),
                     }
-                    is_open = phase < stretch;
+                    is_open = phase < span;
                     phase = if phase + 1 == period { 0 } else { phase + 1 };
                 }
                 seen += size;
