@@ -1,8 +1,10 @@
 //! Log-probabilities and hidden states, and their backward passes, on a GPU.
 
-use mila::Result;
 use mila::nn::*;
 use mila::prelude::*;
+use mila::{Mode, Result};
+use mila_core::backend::Workspace;
+use mila_core::ops::{HeadGrads, HeadOutput, HeadScalar, HeadSpec, Math, Op};
 use serde_json::{Value, json};
 
 use crate::common::assert_refused;
@@ -99,4 +101,32 @@ fn tensors_of_another_device_are_refused() -> Result<()> {
     model.log_probs(&batch, &mut on_gpu)?;
     assert_refused(model.log_probs_backward(&batch, &on_cpu), "`weights` must be f32 on the model's device");
     Ok(())
+}
+
+/// The logits are too many for one chunk, so the second chunk must find its own weights and log-probabilities.
+#[test]
+#[ignore = "needs CUDA"]
+fn large_batches_take_two_chunks() {
+    let faults = disagreements(DType::BF16, |place| {
+        let rows = 3901;
+        let spec = HeadSpec { width: 8, vocab: 70_001, soft_cap: None, math: Math::default() };
+        let input = place.values([rows, spec.width], "input")?;
+        let table = Weights::Dense(place.noise([spec.vocab, spec.width], DType::F32, "table", 0.5)?);
+        // Few rows are scored, to keep the emulator's time down.
+        let target = |row: usize| if row.is_multiple_of(39) { (17 * row) as f64 } else { -1.0 };
+        let targets = Tensor::from_fn([rows], DType::I32, &place.device, target)?;
+        let weights = place.noise([rows], DType::F32, "weights", 1.0)?;
+        let mut log_probs = Tensor::from_fn([rows], DType::F32, &place.device, |_| f64::NAN)?;
+        let mut input_grad = place.poison(input.shape())?;
+
+        let mut op = Op::new(spec);
+        let mut workspace = Workspace::new(&place.device, place.arithmetic, Mode::Training, true);
+        op.build(input.shape(), &mut workspace)?;
+        workspace.finish(false)?;
+        let grads =
+            HeadGrads { of: HeadScalar::WeightedLogProbs(&weights), weight: None, input: &mut input_grad };
+        op.get()?.run(&input, &table, &targets, HeadOutput::LogProbs(&mut log_probs), Some(grads), None)?;
+        Ok(vec![result("log_probs", &log_probs), result("input gradient", &input_grad)])
+    });
+    assert_eq!(faults, [""; 0]);
 }
