@@ -1,6 +1,6 @@
 //! Tensors that are computed when their value is asked for, to probe a model without writing a kernel.
 //!
-//! These functions make them on the [`default_device`]. [`LazyTensor`]'s own take any device, and a
+//! The functions here make tensors on the [`default_device`]. [`LazyTensor`]'s constructors take any device, and a
 //! [`Tensor`](crate::Tensor) converts with `into`.
 //!
 //! ```
@@ -15,7 +15,7 @@ pub use mila_core::lazy::{Counters, LazyTensor, Term, counters, live_buffers, re
 use mila_core::{DType, Element, Shape};
 use ndarray::{ArrayBase, Data, Dimension};
 
-use crate::default_device;
+use crate::device::default_device;
 
 /// A copy of `values`, which are in row-major order.
 pub fn from_slice<T: Element>(values: &[T], shape: impl Into<Shape>) -> Result<LazyTensor> {

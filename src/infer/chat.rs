@@ -1,4 +1,4 @@
-//! A conversation, whose cache is kept from turn to turn.
+//! A conversation, whose KV cache is kept from turn to turn.
 
 use std::borrow::BorrowMut;
 use std::fmt;
@@ -13,7 +13,7 @@ use crate::infer::EngineOptions;
 use crate::model::LanguageModel;
 use crate::tokenizer::{ChatTemplate, Message};
 
-/// A conversation in the model's own chat template. Only what is new in a turn is computed.
+/// A conversation in the model's own chat template. With prefix caching, a turn prefills only its new tokens.
 ///
 /// ```no_run
 /// use std::ops::ControlFlow;
@@ -33,7 +33,7 @@ pub struct Chat<M = LanguageModel> {
     reply_ends: Vec<u32>,
     messages: Vec<Message>,
     transcript: Transcript,
-    /// The last turn, which stays in the engine so that the next can share its cache.
+    /// The last turn's sequence, which stays in the engine so that the next turn can reuse it as a cached prefix.
     last: Option<SequenceId>,
 }
 
@@ -43,25 +43,25 @@ impl<M> fmt::Debug for Chat<M> {
     }
 }
 
-/// What one turn came to.
+/// The model's reply in one turn.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct Reply {
     /// What the model said.
     pub text: String,
-    /// Why it ended.
+    /// Why the reply ended.
     pub finish: Finish,
-    /// The ids of the conversation up to it.
+    /// The token ids of the conversation before the reply.
     pub prompt_ids: Vec<u32>,
-    /// How many of those were in the cache already.
+    /// How many of `prompt_ids` were in the KV cache already.
     pub reused: usize,
-    /// The oldest messages that were dropped to make room in the context.
+    /// How many of the oldest messages were dropped to make room in the context.
     pub forgotten: usize,
 }
 
 impl LanguageModel {
-    /// The ids of `messages` in the model's chat template, up to where its reply begins. A special token that a
-    /// message spells is text.
+    /// The token ids of `messages` in the model's chat template, with the generation prompt. A special token that is
+    /// spelled out in a message is encoded as plain text.
     pub fn encode_chat(&self, messages: &[Message]) -> Result<Vec<u32>> {
         ChatTemplate::of(&self.text)?.encode(messages)
     }
@@ -94,8 +94,9 @@ impl<M: BorrowMut<LanguageModel>> Chat<M> {
         &mut self.messages
     }
 
-    /// Adds the user's `text` and the model's reply. After each step, `on_text` gets what has become certain, which
-    /// may be nothing, and can cut the reply short. After an error the conversation is as it was.
+    /// Adds the user's `text` and the model's reply. After an error the conversation is as it was.
+    ///
+    /// After each step, `on_text` gets the text that became final, which may be empty. It can cut the reply short.
     pub fn say(
         &mut self,
         text: &str,
@@ -130,7 +131,9 @@ impl<M: BorrowMut<LanguageModel>> Chat<M> {
                 text += update.text;
                 finish = update.finish;
             }
-            finish = finish.or(on_text(&text[known..]).break_value().map(|()| Finish::Cancelled));
+            if on_text(&text[known..]).is_break() {
+                break;
+            }
         }
         let forgotten = self.messages.drain(forgotten).len();
         self.messages.push(Message::new("assistant", &text));
@@ -139,7 +142,7 @@ impl<M: BorrowMut<LanguageModel>> Chat<M> {
         Ok(Reply { text, finish, prompt_ids, reused, forgotten })
     }
 
-    /// Each turn draws other random numbers, and ends at the template's end token too.
+    /// The sampling parameters of the next turn: it has a seed of its own, and also ends at the template's end token.
     fn for_turn(&self, sampling: &Sampling) -> Sampling {
         let mut sampling = sampling.clone();
         sampling.seed = sampling.seed.wrapping_add(self.messages.len() as u64);
@@ -147,11 +150,11 @@ impl<M: BorrowMut<LanguageModel>> Chat<M> {
         sampling
     }
 
-    /// The prompt, and the oldest turns that it leaves out so that the reply has room. No system message before them
-    /// is among those.
+    /// Returns the prompt, and the range of old messages that it drops so that the reply has room. Messages before
+    /// the first user message, such as the system prompt, always stay.
     ///
-    /// Once a turn is left out, all that follows is computed again. So enough go to free a quarter of the room, and
-    /// the next turns can reuse the cache.
+    /// Dropping a turn invalidates the cached prefix after it. So enough turns go to free a quarter of the room, and
+    /// the next few can reuse the KV cache again.
     fn fit(&mut self, max_tokens: usize) -> Result<(Vec<u32>, Range<usize>)> {
         let Self { template, messages, transcript, .. } = self;
         let context = self.engine.bounds().context;

@@ -1,4 +1,4 @@
-//! A running batch, which sequences join and leave.
+//! The scheduler: continuous batching, chunked prefill and prefix caching.
 
 use std::borrow::BorrowMut;
 use std::fmt;
@@ -8,16 +8,17 @@ use mila_core::memory::total;
 use mila_core::{DType, KvCache};
 use mila_nn::{Build, Depth, ModuleExt, limits};
 
-use super::feed::Feed;
+use super::ragged_batch::RaggedBatch;
 use super::sampler::Sampler;
 use super::sequence::Sequence;
 use super::{Bounds, Completion, Sampling, SequenceId, Update};
 use crate::model::LanguageModel;
 
-/// About what the sampler and the feed set aside for each sequence of the batch, beside its logits.
+/// Roughly the bytes that the sampler and the ragged batch reserve for each sequence of the batch, beside its logits.
 const SEQUENCE_BYTES: usize = 256;
 
-/// How many ids the two start with in common. Each turn of a chat compares all of it, so this goes in blocks.
+/// The length of the longest common prefix. Each turn of a chat compares the whole conversation, so for speed this
+/// compares blocks first.
 fn common_prefix(ours: &[u32], theirs: &[u32]) -> usize {
     const BLOCK: usize = 256;
     let blocks = ours.chunks_exact(BLOCK).zip(theirs.chunks_exact(BLOCK));
@@ -29,13 +30,14 @@ fn common_prefix(ours: &[u32], theirs: &[u32]) -> usize {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct EngineOptions {
-    /// The most sequences that run at once. Later ones wait their turn.
+    /// The most sequences that run at once, like vLLM's `max_num_seqs`. Later ones wait their turn.
     pub batch: usize,
-    /// The most tokens in one step, or `batch` if that is more. A longer prompt takes several steps.
+    /// The token budget of one step, like vLLM's `max_num_batched_tokens`. It is raised to `batch` if that is more.
+    /// A longer prompt is prefilled in chunks, over several steps.
     pub chunk: usize,
-    /// The type of keys and values. By default it is that of the weights if they are f32, and otherwise 16 bits.
+    /// The dtype of the KV cache. By default it is f32 if the weights are f32, and otherwise 16 bits.
     pub cache: Option<DType>,
-    /// A shorter context than the model's.
+    /// The most tokens in a sequence, if that is to be less than the model's context.
     pub context: Option<usize>,
 }
 
@@ -45,10 +47,17 @@ impl Default for EngineOptions {
     }
 }
 
-/// Continues any number of sequences together, a token at a time. It owns its model, or borrows it.
+/// An inference engine, which generates tokens for any number of sequences together. It owns its model, or borrows it.
+///
+/// - **Continuous batching.** Sequences are [added](Self::add) and [removed](Self::remove) between any two steps.
+/// - **Chunked prefill.** A [step](Self::step) decodes one token for each running sequence, and spends the rest of
+///   [its token budget](EngineOptions::chunk) on prompts, in the same forward pass.
+/// - **A paged KV cache.** Keys and values lie in pages of 64 tokens, which are added as sequences grow.
+/// - **Prefix caching.** A new prompt shares the cached pages of a sequence that starts with the same tokens and is
+///   still in the engine. Nothing is kept of a sequence once it is removed.
 ///
 /// A sequence's tokens do not depend on what it is batched with: bit for bit on the CPU, and up to rounding on
-/// CUDA. A step allocates only for text, unless a sequence has joined or has outgrown the room it was given.
+/// CUDA. A step allocates only for text, unless a sequence was just added or has outgrown its reserved pages.
 ///
 /// ```
 /// use mila::{Engine, EngineOptions, LanguageModel, Sampling};
@@ -69,16 +78,17 @@ impl Default for EngineOptions {
 pub struct Engine<M = LanguageModel> {
     model: M,
     cache: KvCache,
-    feed: Feed,
+    inputs: RaggedBatch,
     sampler: Sampler,
     batch: usize,
     bounds: Bounds,
-    /// In the order in which they joined.
+    /// Waiting, running and finished sequences, oldest first, and so sorted by id.
     sequences: Vec<Sequence>,
-    joined: u64,
-    /// The sequences of the cache that were used and are free again.
-    free_slots: Vec<usize>,
-    /// Those that the current step gives a token, and then those that it reports on.
+    next_id: u64,
+    /// The KV cache's sequence ids that removed sequences have left free.
+    free_cache_ids: Vec<usize>,
+    /// Indices into `sequences`: first those that the current step samples a token for, and then those that it
+    /// reports on. It is a field so that a step does not allocate it.
     stepped: Vec<usize>,
 }
 
@@ -92,7 +102,7 @@ impl<M> fmt::Debug for Engine<M> {
 impl<M: BorrowMut<LanguageModel>> Engine<M> {
     /// Builds the model for decoding, and packs its weights if they are not packed yet.
     pub fn new(mut model: M, options: &EngineOptions) -> Result<Self> {
-        let real = model.borrow().real_vocab();
+        let real_vocab = model.borrow().real_vocab();
         let mut bounds = Bounds::of(model.borrow());
         let &EngineOptions { batch, chunk, .. } = options;
         let most = bounds.context;
@@ -114,25 +124,22 @@ impl<M: BorrowMut<LanguageModel>> Engine<M> {
         let network = &mut model.borrow_mut().model;
         let plan = network.build(build)?;
         network.pack_weights()?;
-        // Weights that gave up bits for speed are matched by a cache that does.
-        let bytes: usize =
-            network.named_parameters(Depth::All).iter().map(|slot| slot.1.spec().bytes()).sum();
-        let narrow = plan.dtype == DType::F32 && bytes < 3 * network.parameter_count();
-        let feed = Feed::new(&plan, batch)?;
+        // Weights of 16 bits or fewer get a 16-bit KV cache, even if activations are f32.
+        let parameters = network.named_parameters(Depth::All);
+        let weight_bytes: usize = parameters.iter().map(|(_, parameter)| parameter.spec().bytes()).sum();
+        let has_narrow_weights = plan.dtype == DType::F32 && weight_bytes < 3 * network.parameter_count();
+        let default_dtype = if has_narrow_weights { DType::F16 } else { plan.dtype };
+        let inputs = RaggedBatch::new(&plan, batch)?;
         Ok(Self {
-            cache: plan.new_cache_as(options.cache.unwrap_or(if narrow {
-                DType::F16
-            } else {
-                plan.dtype
-            }))?,
-            sampler: Sampler::new(&feed.logits, real)?,
-            feed,
+            cache: plan.new_cache_as(options.cache.unwrap_or(default_dtype))?,
+            sampler: Sampler::new(&inputs.logits, real_vocab)?,
+            inputs,
             model,
             batch,
             bounds,
             sequences: Vec::new(),
-            joined: 0,
-            free_slots: Vec::new(),
+            next_id: 0,
+            free_cache_ids: Vec::new(),
             stepped: Vec::new(),
         })
     }
@@ -142,15 +149,19 @@ impl<M: BorrowMut<LanguageModel>> Engine<M> {
         self.model.borrow()
     }
 
-    /// The keys and values, for their type and their size.
+    /// The paged KV cache, for its dtype and its size.
     pub fn cache(&self) -> &KvCache {
         &self.cache
     }
 
-    /// Lets a sequence join, from the next step that has room for it.
+    /// Adds a sequence, which runs from the next step that has room for it.
     ///
-    /// It shares the longest start that it has in common with a sequence in the engine, as far as that has been
-    /// computed. So to keep a conversation's or a system prompt's cache, remove the old sequence after this call.
+    /// Prefix caching happens here, and only here. Of all sequences in the engine, finished ones included, it finds
+    /// the one whose cached tokens have the longest prefix in common with `prompt`, and shares those keys and values.
+    /// The match is by token, not by page. The prompt's last token is always computed, for its logits. If a layer has
+    /// a recurrent state, another sequence's cached tokens are shared either all or not at all.
+    ///
+    /// So to keep a conversation or a system prompt cached, remove the old sequence after this call.
     pub fn add(&mut self, prompt: &[u32], sampling: &Sampling) -> Result<SequenceId> {
         self.bounds.check(prompt, sampling)?;
         let longest = prompt.len().saturating_add(sampling.max_tokens).min(self.bounds.context);
@@ -159,92 +170,99 @@ impl<M: BorrowMut<LanguageModel>> Engine<M> {
             longest,
             "lower `--max-tokens`, shorten the prompt, or use `--cache f16`",
         )?;
-        let id = SequenceId(self.joined);
-        let slot = *self.free_slots.last().unwrap_or(&self.sequences.len());
-        let mut sequence = Sequence::new((id, slot), prompt, sampling, self.model(), self.bounds.context);
+        let id = SequenceId(self.next_id);
+        let cache_id = *self.free_cache_ids.last().unwrap_or(&self.sequences.len());
+        let mut sequence = Sequence::new(id, cache_id, prompt, sampling, self.model(), self.bounds.context);
         if sequence.finish.is_none() {
-            self.prepare(&mut sequence).inspect_err(|_| self.cache.rewind(slot, 0))?;
+            self.allocate_cache(&mut sequence).inspect_err(|_| self.cache.rewind(cache_id, 0))?;
         }
-        self.free_slots.pop();
-        self.joined += 1;
+        self.free_cache_ids.pop();
+        self.next_id += 1;
         self.sequences.push(sequence);
         self.stepped.clear();
         self.stepped.reserve(self.sequences.len());
         Ok(id)
     }
 
-    /// Gives a new sequence what others have computed of it and, unless it has to wait, room to run.
-    fn prepare(&mut self, sequence: &mut Sequence) -> Result<()> {
-        // The last token is always fed, for its logits.
-        let wanted = &sequence.window()[..sequence.window().len() - 1];
-        let common = |other: &Sequence| {
-            let computed = &other.window()[..self.cache.tokens(other.slot)];
-            (self.cache.separable(other.slot, common_prefix(computed, wanted)), other.slot)
+    /// Forks the longest cached prefix for a new sequence and, unless it has to wait, reserves its pages.
+    fn allocate_cache(&mut self, sequence: &mut Sequence) -> Result<()> {
+        // The last token always goes through the model, for its logits.
+        let reusable = &sequence.window()[..sequence.window().len() - 1];
+        let cached_prefix = |other: &Sequence| {
+            let cached = &other.window()[..self.cache.tokens(other.cache_id)];
+            (self.cache.separable(other.cache_id, common_prefix(cached, reusable)), other.cache_id)
         };
-        if let Some((tokens, source)) = self.sequences.iter().map(common).max() {
-            self.cache.fork(source, sequence.slot, tokens)?;
+        if let Some((tokens, source)) = self.sequences.iter().map(cached_prefix).max() {
+            self.cache.fork(source, sequence.cache_id, tokens)?;
             sequence.reused = tokens;
         }
-        let running = self.sequences.iter().filter(|other| other.finish.is_none() && !other.paused).count();
-        self.cache.reserve(sequence.slot, if running < self.batch { sequence.reservation() } else { 0 })
+        let running = self.sequences.iter().filter(|other| other.is_runnable()).count();
+        self.cache.reserve(sequence.cache_id, if running < self.batch { sequence.reservation() } else { 0 })
     }
 
-    /// Takes a sequence out, whether or not it has ended, and frees its cache. Until then, one that has ended
-    /// keeps that. It gives nothing for a sequence that was removed before.
+    /// Removes a sequence, finished or not, and frees the pages that no other shares. Until this call a finished
+    /// sequence keeps its pages, for prefix caching. Returns `None` if the sequence was already removed.
     pub fn remove(&mut self, id: SequenceId) -> Option<Completion> {
         let sequence =
             self.sequences.remove(self.sequences.binary_search_by_key(&id, |other| other.id).ok()?);
-        self.cache.rewind(sequence.slot, 0);
-        self.free_slots.push(sequence.slot);
+        self.cache.rewind(sequence.cache_id, 0);
+        self.free_cache_ids.push(sequence.cache_id);
         Some(sequence.complete())
     }
 
-    /// Whether every sequence has ended, and a step has said so.
+    /// Whether every sequence has finished, and a step has reported that.
     pub fn is_idle(&self) -> bool {
         self.sequences.iter().all(|sequence| sequence.finish.is_some() && !sequence.pending)
     }
 
-    /// Gives each running sequence a token, and uses the rest of the chunk for prompts, in the order of their
-    /// arrival. A prompt that is not through yet has no update. After an error, no sequence has moved on.
+    /// Runs one forward pass. It decodes a token for each running sequence, and spends the rest of the token budget
+    /// on prefill, oldest prompt first.
+    ///
+    /// A sequence gets no update until its whole prompt is prefilled. After an error, no sequence has advanced.
     pub fn step(&mut self) -> Result<impl Iterator<Item = Update<'_>>> {
-        self.step_of(|_| true)
+        self.step_where(|_| true)
     }
 
-    pub(super) fn step_of(
+    /// Like [`step`](Self::step), for only those running sequences that are `wanted`.
+    pub(super) fn step_where(
         &mut self,
         wanted: fn(&Sequence) -> bool,
     ) -> Result<impl Iterator<Item = Update<'_>>> {
-        let Self { model, cache, feed, sampler, sequences, stepped, .. } = self;
-        feed.clear();
+        let Self { model, cache, inputs, sampler, sequences, stepped, .. } = self;
+        inputs.clear();
         stepped.clear();
-        // Single tokens go first, so that no prompt holds them up.
-        for single in [true, false] {
-            let running = sequences
-                .iter()
-                .enumerate()
-                .filter(|(_, sequence)| sequence.finish.is_none() && !sequence.paused);
-            for (index, sequence) in running.take(self.batch).filter(|(_, sequence)| wanted(sequence)) {
-                let waiting = &sequence.window()[cache.tokens(sequence.slot)..];
-                if single == (waiting.len() == 1) && feed.take(sequence.slot, waiting) {
+        // Decodes are scheduled before prefills, so that a long prompt holds up no running sequence.
+        for decodes in [true, false] {
+            let runnable = sequences.iter().enumerate().filter(|(_, sequence)| sequence.is_runnable());
+            for (index, sequence) in runnable.take(self.batch).filter(|(_, sequence)| wanted(sequence)) {
+                let uncached = &sequence.window()[cache.tokens(sequence.cache_id)..];
+                let is_decode = uncached.len() == 1;
+                if is_decode == decodes && inputs.add(sequence.cache_id, uncached) {
                     stepped.push(index);
                 }
             }
         }
-        let requests = stepped.iter().map(|&index| sequences[index].request());
+        let rows = stepped.iter().map(|&index| sequences[index].sampler_row());
         let picks =
-            feed.run(&mut model.borrow_mut().model, cache, |logits| sampler.choose(logits, requests))?;
+            inputs.run(&mut model.borrow_mut().model, cache, |logits| sampler.choose(logits, rows))?;
         for (&index, picks) in stepped.iter().zip(picks) {
             let sequence = &mut sequences[index];
             sequence.accept(picks);
             if sequence.finish.is_some() {
-                // This frees the pages that were set aside for it.
-                cache.rewind(sequence.slot, cache.tokens(sequence.slot));
+                // This frees the pages that were reserved and never filled.
+                cache.rewind(sequence.cache_id, cache.tokens(sequence.cache_id));
             } else if sequence.slide() {
-                cache.rewind(sequence.slot, 0);
+                // The tokens that remain have new positions, so they are prefilled again.
+                cache.rewind(sequence.cache_id, 0);
             }
         }
         stepped.clear();
-        stepped.extend((0..sequences.len()).filter(|&index| std::mem::take(&mut sequences[index].pending)));
+        for (index, sequence) in sequences.iter_mut().enumerate() {
+            if sequence.pending {
+                sequence.pending = false;
+                stepped.push(index);
+            }
+        }
         Ok(stepped.iter().map(|&index| sequences[index].update()))
     }
 
@@ -260,11 +278,11 @@ impl<M: BorrowMut<LanguageModel>> Engine<M> {
         }
     }
 
-    /// Frees a sequence's keys and values. They are computed again when it next runs.
+    /// Preempts a sequence by recomputation: its pages are freed, and it is prefilled again when it next runs.
     #[cfg(feature = "serve")]
     pub(crate) fn evict(&mut self, id: SequenceId) {
         if let Ok(index) = self.sequences.binary_search_by_key(&id, |sequence| sequence.id) {
-            self.cache.rewind(self.sequences[index].slot, 0);
+            self.cache.rewind(self.sequences[index].cache_id, 0);
         }
     }
 
@@ -272,14 +290,14 @@ impl<M: BorrowMut<LanguageModel>> Engine<M> {
         self.bounds
     }
 
-    /// The tokens that a sequence took from another's cache.
+    /// How many of a sequence's prompt tokens were prefix cache hits.
     pub(crate) fn reused(&self, id: SequenceId) -> usize {
         self.sequences.iter().find(|sequence| sequence.id == id).map_or(0, |sequence| sequence.reused)
     }
 
-    /// Whether a prompt still waits for its first token.
+    /// Whether any sequence of the batch is still in prefill.
     pub(super) fn is_prefilling(&self) -> bool {
         let mut running = self.sequences.iter().filter(|sequence| sequence.finish.is_none()).take(self.batch);
-        running.any(|sequence| !sequence.has_begun())
+        running.any(Sequence::is_in_prefill)
     }
 }

@@ -1,6 +1,6 @@
 //! The loss of a model on a stream of tokens, or on examples.
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, bail, ensure};
 use mila_core::Random;
 use mila_nn::{Batch, Build, Model, ModelConfig, ModuleExt};
 use serde::Serialize;
@@ -10,7 +10,7 @@ use crate::formats::trained_on::{TooLong, TrainedOn};
 use crate::io::progress::Progress;
 use crate::model::LanguageModel;
 
-/// About the tokens of one batch: enough for the products to run at full speed.
+/// Roughly the tokens of one batch: enough for the matmuls to run at full speed.
 const BATCH_TOKENS: usize = 1024;
 
 /// How well a model predicts some tokens.
@@ -21,7 +21,7 @@ pub struct Evaluation {
     pub loss: f64,
     /// The exponential of the loss.
     pub perplexity: f64,
-    /// The tokens that were predicted.
+    /// How many tokens were predicted.
     pub tokens: usize,
 }
 
@@ -29,15 +29,15 @@ pub struct Evaluation {
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct EvalOptions {
-    /// The window of a stream, and the most that a record may take.
+    /// The length of a stream's windows, and the most tokens that a record may have.
     pub sequence: Option<usize>,
-    /// What becomes of a longer record. By default, what did in training.
+    /// What to do with a longer record. The default is what the model's training run did.
     pub too_long: Option<TooLong>,
 }
 
 impl LanguageModel {
-    /// How its run read records: a start for [`read_data_with`](Self::read_data_with). It has no sources, and no
-    /// `encoding`, as that is each file's own.
+    /// How the model's training run read its records, as a starting point for
+    /// [`read_data_with`](Self::read_data_with). It has no sources, and no `encoding`, which depends on the file.
     pub fn data_config(&self) -> DataConfig {
         let TrainedOn { field, columns, too_long, .. } = self.trained_on();
         DataConfig { field, columns, too_long, ..DataConfig::default() }
@@ -66,7 +66,7 @@ impl LanguageModel {
         self.evaluate_observed(tokens, &EvalOptions { sequence, too_long: None }, &mut |_| {})
     }
 
-    /// Like [`evaluate`](Self::evaluate), and it tells `observe` how far it is.
+    /// Like [`evaluate`](Self::evaluate), and reports its progress to `observe`.
     pub(crate) fn evaluate_observed(
         &mut self,
         tokens: &Tokens,
@@ -85,18 +85,22 @@ impl LanguageModel {
         if options.sequence.is_none() && fit.too_long == TooLong::Refuse {
             fit.sequence = context;
         }
-        let remedy = |needed: usize| match needed <= context + 1 {
-            true => {
+        let remedy = |needed: usize| {
+            if needed <= context + 1 {
                 format!("raise `--sequence`, which stands for `train.sequence`, to {}", needed.min(context))
+            } else {
+                format!("no `train.sequence` passes the model's context of {context}, so shorten them")
             }
-            false => format!("no `train.sequence` passes the model's context of {context}, so shorten them"),
         };
-        fit.check(&[tokens], remedy)?.inspect(|text| observe(Progress::Note(text)));
-        let set = EvalSet::new(tokens, fit, trained_on.mask_documents, self.model.config())?;
-        let set = set.with_context(|| match tokens.holds_examples() {
-            true => "no record is left to score".into(),
-            false => format!("evaluation needs at least 2 tokens, got {}", tokens.len()),
-        })?;
+        if let Some(note) = fit.check(&[tokens], remedy)? {
+            observe(Progress::Note(&note));
+        }
+        let Some(set) = EvalSet::new(tokens, fit, trained_on.mask_documents, self.model.config())? else {
+            if tokens.holds_examples() {
+                bail!("no record is left to score");
+            }
+            bail!("evaluation needs at least 2 tokens, got {}", tokens.len());
+        };
         let length = set.length();
         let activations = self.model.estimate(Build::evaluation([1, length]))?.workspace_bytes;
         let what = format!("evaluating sequences of {length} tokens");
@@ -105,7 +109,7 @@ impl LanguageModel {
     }
 }
 
-/// Refuses ids that the model has no row for.
+/// Refuses token ids that are outside the model's vocabulary.
 pub(crate) fn expect_within(tokens: &Tokens, vocab: usize) -> Result<()> {
     let largest = tokens.largest()?.unwrap_or(0);
     ensure!(
@@ -115,7 +119,7 @@ pub(crate) fn expect_within(tokens: &Tokens, vocab: usize) -> Result<()> {
     Ok(())
 }
 
-/// The batches that one of `count` processes takes: every `count`th, from `index`.
+/// The batches that one of `count` ranks takes: every `count`th, from `index`.
 #[derive(Clone, Copy)]
 pub(crate) struct Shard {
     pub index: usize,
@@ -126,13 +130,13 @@ impl Shard {
     const WHOLE: Self = Self { index: 0, count: 1 };
 }
 
-/// The positions before a batch, and those of all batches, padding included.
+/// Progress in token positions, padding included: `done` lie before the current batch, and `total` in all batches.
 pub(crate) struct Covered {
     pub done: u64,
     pub total: u64,
 }
 
-/// Tokens with at least one to predict, divided into sequences.
+/// Tokens to evaluate on, divided into sequences. There is at least one token to predict.
 pub(crate) enum EvalSet {
     Stream { tokens: Tokens, sequence: usize, masks_documents: bool },
     Examples(Packing),
@@ -179,7 +183,7 @@ impl EvalSet {
         }
     }
 
-    /// Whether a `limit` of tokens takes all of it.
+    /// Whether a `limit` of tokens covers the whole set.
     pub fn is_within(&self, limit: usize) -> bool {
         let (all, taken) = self.sequences(limit);
         taken == all
@@ -192,7 +196,7 @@ impl EvalSet {
     }
 
     /// Builds `model` for evaluation, and calls `score` on each batch of the `shard`. If there are more than `limit`
-    /// tokens, it takes evenly spread sequences. It gives the positions that all shards cover.
+    /// tokens, it takes evenly spread sequences. Returns how many positions all shards cover together.
     pub fn for_each_batch(
         &self,
         model: &mut Model,

@@ -1,9 +1,22 @@
-//! Continuing prompts: the engine, and the short ways to use it.
+//! Inference: an engine with continuous batching, chunked prefill and prefix caching, over a paged KV cache.
+//!
+//! | File | Job |
+//! |---|---|
+//! | `engine.rs` | [`Engine`]: adds and removes sequences, finds cached prefixes, and schedules each step |
+//! | `sequence.rs` | one sequence's tokens and text, and the rules by which it finishes |
+//! | `ragged_batch.rs` | one step's input tokens, and the forward pass over them |
+//! | `sampling.rs`, `sampler.rs` | the sampling parameters, and choosing tokens from logits on the device |
+//! | `stop.rs` | stop strings in streamed text |
+//! | `chat.rs`, `transcript.rs` | [`Chat`], and applying its template incrementally |
+//! | `eval.rs` | loss and perplexity, with no KV cache |
+//! | this file | `complete`, `stream` and `generate`, which each run an engine for one call |
+//!
+//! The cache itself is [`mila_core::KvCache`].
 
 mod chat;
 mod engine;
 pub(crate) mod eval;
-mod feed;
+mod ragged_batch;
 mod sampler;
 mod sampling;
 mod sequence;
@@ -21,20 +34,21 @@ pub(crate) use sampling::Bounds;
 pub use sampling::Sampling;
 #[cfg(any(feature = "cli", feature = "serve"))]
 pub(crate) use sampling::new_seed;
+use sequence::Sequence;
 pub use sequence::{Completion, Finish, SequenceId, Token, Update};
 
 use crate::model::LanguageModel;
 use crate::tokenizer::Tokenizer;
 
-/// What a batch of prompts came to.
+/// The completions of a batch of prompts, and the time that they took.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Generation {
-    /// One for each prompt, in order.
+    /// One completion for each prompt, in order.
     pub completions: Vec<Completion>,
-    /// The seconds spent on the prompts, up to the first token of each, without loading and packing.
+    /// The seconds spent in prefill, up to each prompt's first new token. Loading and packing are not counted.
     pub prefill_s: f64,
-    /// The seconds spent on the later tokens.
+    /// The seconds spent decoding the later tokens.
     pub decode_s: f64,
 }
 
@@ -44,7 +58,7 @@ impl LanguageModel {
         self.stream(prompt, sampling)?.collect()
     }
 
-    /// The text that follows `prompt`, in pieces as it is made.
+    /// The text that follows `prompt`, in pieces as it is generated.
     ///
     /// ```
     /// use mila::{LanguageModel, Sampling};
@@ -65,16 +79,23 @@ impl LanguageModel {
         let mut engine = Engine::new(self, &EngineOptions { batch: 1, ..EngineOptions::default() })?;
         let id = engine.add(&prompt, sampling)?;
         let step = move || {
-            let text = (!engine.is_idle()).then(|| {
-                engine.step().map(|updates| updates.map(|update| update.text).collect::<String>())
-            })?;
-            Some(text.inspect_err(|_| drop(engine.remove(id))))
+            if engine.is_idle() {
+                return None;
+            }
+            let text = engine.step().map(|updates| updates.map(|update| update.text).collect::<String>());
+            if text.is_err() {
+                // This leaves the engine idle, so the error is the last item.
+                engine.remove(id);
+            }
+            Some(text)
         };
         Ok(std::iter::from_fn(step).filter(|text| !text.as_ref().is_ok_and(String::is_empty)))
     }
 
-    /// Continues all `prompts` in one running batch, of up to 64 at a time. After each token, `on_text` gets the prompt's index and the text
-    /// that became certain, which may be none; an error from it ends the call.
+    /// Continues all `prompts` with continuous batching, up to 64 at a time.
+    ///
+    /// After each token, `on_text` gets the prompt's index and the text that became final, which may be empty. An
+    /// error from `on_text` ends the call.
     pub fn generate(
         &mut self,
         prompts: &[Vec<u32>],
@@ -84,22 +105,24 @@ impl LanguageModel {
         Engine::new(self, &EngineOptions::for_prompts(prompts.len()))?.generate(prompts, sampling, on_text)
     }
 
-    /// The ids that may be chosen: a model's vocabulary can be padded beyond its tokenizer's.
+    /// How many token ids may be sampled: a model's vocabulary can be padded beyond its tokenizer's.
     fn real_vocab(&self) -> usize {
         self.tokenizer().map_or(usize::MAX, Tokenizer::vocab).min(self.model.config().vocab)
     }
 }
 
 impl EngineOptions {
-    /// For a number of prompts that are all known. A larger batch would only hold more of their caches at once.
+    /// Options for `count` prompts that are all known in advance. A batch above 64 would only hold more KV cache.
     pub(crate) fn for_prompts(count: usize) -> Self {
         Self { batch: count.clamp(1, 64), ..Self::default() }
     }
 }
 
 impl<M: BorrowMut<LanguageModel>> Engine<M> {
-    /// Runs `prompts` to their ends, on an idle engine. Each joins when the batch has room, and is read before any is
-    /// continued, so that the two phases are timed apart.
+    /// Runs `prompts` to their ends, on an idle engine. Each is added when the batch has room.
+    ///
+    /// Unlike [`step`](Self::step), it does not mix the phases: decoding waits while any prompt is in prefill, so
+    /// that the two can be timed apart.
     pub(crate) fn generate(
         &mut self,
         prompts: &[Vec<u32>],
@@ -107,35 +130,46 @@ impl<M: BorrowMut<LanguageModel>> Engine<M> {
         mut on_text: impl FnMut(usize, &str) -> Result<()>,
     ) -> Result<Generation> {
         ensure!(!prompts.is_empty(), "there is no prompt to continue");
-        prompts.iter().try_for_each(|prompt| self.bounds().check(prompt, sampling))?;
+        for prompt in prompts {
+            self.bounds().check(prompt, sampling)?;
+        }
         let mut completions = vec![None; prompts.len()];
         let mut waiting = prompts.iter().enumerate();
         let mut running = HashMap::new();
         let mut ended = Vec::with_capacity(self.batch());
-        let mut seconds = [0.0; 2];
+        let mut prefill_s = 0.0;
+        let mut decode_s = 0.0;
         loop {
-            // Those that have ended leave only now, so that a new prompt can share their caches.
+            // Finished sequences are removed after new ones are added, so that those can reuse their prefixes.
             let room = self.batch() + ended.len() - running.len();
             for (index, prompt) in waiting.by_ref().take(room) {
                 running.insert(self.add(prompt, sampling)?, index);
             }
             for id in ended.drain(..) {
-                running.remove(&id).into_iter().for_each(|index| completions[index] = self.remove(id));
+                if let Some(index) = running.remove(&id) {
+                    completions[index] = self.remove(id);
+                }
             }
             if running.is_empty() {
                 break;
             }
             let start = Instant::now();
             let is_prefill = self.is_prefilling();
-            for update in
-                self.step_of(if is_prefill { |sequence| !sequence.has_begun() } else { |_| true })?
-            {
+            let is_scheduled: fn(&Sequence) -> bool =
+                if is_prefill { Sequence::is_in_prefill } else { |_| true };
+            for update in self.step_where(is_scheduled)? {
                 on_text(running[&update.sequence], update.text)?;
-                ended.extend(update.finish.map(|_| update.sequence));
+                if update.finish.is_some() {
+                    ended.push(update.sequence);
+                }
             }
-            seconds[usize::from(!is_prefill)] += start.elapsed().as_secs_f64();
+            let seconds = start.elapsed().as_secs_f64();
+            if is_prefill {
+                prefill_s += seconds;
+            } else {
+                decode_s += seconds;
+            }
         }
-        let [prefill_s, decode_s] = seconds;
         Ok(Generation { completions: completions.into_iter().flatten().collect(), prefill_s, decode_s })
     }
 }

@@ -1,4 +1,4 @@
-//! From logits to tokens.
+//! Sampling tokens from logits, on the device that holds them.
 
 use anyhow::{Result, ensure};
 use mila_core::backend::Workspace;
@@ -7,10 +7,16 @@ use mila_core::{Mode, Tensor};
 
 use super::Sampling;
 
-/// One row's settings, its point in `[0, 1)`, and the ids that it has seen.
-pub(super) type Request<'a> = (&'a Sampling, f64, &'a IdSet);
+/// What the sampler needs for one row of logits.
+pub(super) struct SamplerRow<'a> {
+    pub sampling: &'a Sampling,
+    /// The random draw that picks the token, in `[0, 1)`.
+    pub uniform: f64,
+    /// The token ids that the repetition penalty applies to.
+    pub seen: &'a IdSet,
+}
 
-/// A set of ids, in the form that the operation reads.
+/// A bitset of token ids, in the form that the sampling operation reads.
 #[derive(Default)]
 pub(super) struct IdSet(Vec<u32>);
 
@@ -27,13 +33,16 @@ impl IdSet {
 /// Chooses tokens on the logits' device, without allocating.
 pub(super) struct Sampler {
     op: Op<SamplerSpec>,
+    /// `[rows]`
     draws: Vec<Draw>,
+    /// `[rows, words of an IdSet]`, or empty if no row has a repetition penalty.
     seen: Vec<u32>,
+    /// `[rows, 1 + alternatives]`
     picks: Vec<Pick>,
 }
 
 impl Sampler {
-    /// For up to as many rows as `logits` has, of which only the first `real` ids may be chosen.
+    /// A sampler for up to as many rows as `logits` has. Token ids from `real` on are padding, and are never chosen.
     pub fn new(logits: &Tensor, real: usize) -> Result<Self> {
         let rows = logits.shape().rows();
         let vocab = logits.shape().width();
@@ -49,32 +58,35 @@ impl Sampler {
         })
     }
 
-    /// For each row, its token and then the alternatives that any row asked for.
+    /// Returns for each row its sampled token, and then as many top alternatives as any row asked for.
     pub fn choose<'a>(
         &mut self,
         logits: &Tensor,
-        rows: impl Iterator<Item = Request<'a>> + Clone,
+        rows: impl Iterator<Item = SamplerRow<'a>> + Clone,
     ) -> Result<std::slice::Chunks<'_, Pick>> {
         let spec = self.op.spec;
         self.draws.clear();
-        self.draws.extend(rows.clone().map(|(sampling, uniform, _)| {
+        for SamplerRow { sampling, uniform, .. } in rows.clone() {
             let Sampling { temperature, top_k, top_p, min_p, .. } = *sampling;
-            Draw { penalty: sampling.repetition_penalty as f32, temperature, top_k, top_p, min_p, uniform }
-        }));
+            let penalty = sampling.repetition_penalty as f32;
+            self.draws.push(Draw { penalty, temperature, top_k, top_p, min_p, uniform });
+        }
         self.seen.clear();
         if self.draws.iter().any(|draw| draw.penalty != 1.0) {
-            rows.clone().for_each(|(_, _, seen)| self.seen.extend_from_slice(&seen.0[..spec.set_words()]));
+            for row in rows.clone() {
+                self.seen.extend_from_slice(&row.seen.0[..spec.set_words()]);
+            }
         }
-        let each = 1 + rows.map(|row| row.0.alternatives).max().unwrap_or(0).min(spec.real);
-        self.picks.resize(self.draws.len() * each, Pick::default());
+        let picks_per_row = 1 + rows.map(|row| row.sampling.alternatives).max().unwrap_or(0).min(spec.real);
+        self.picks.resize(self.draws.len() * picks_per_row, Pick::default());
         if !self.draws.is_empty() {
             self.op.ready(logits)?.0.choose(logits, &self.draws, &self.seen, &mut self.picks)?;
         }
         ensure!(
-            self.picks.chunks(each).all(|picks| picks[0].logprob.is_finite()),
+            self.picks.chunks(picks_per_row).all(|picks| picks[0].logprob.is_finite()),
             "the model's logits are non-finite; its weights are damaged, or overflow their type or the cache's"
         );
-        Ok(self.picks.chunks(each))
+        Ok(self.picks.chunks(picks_per_row))
     }
 }
 
@@ -85,19 +97,22 @@ mod tests {
     use super::*;
     use mila_cpu::{CpuOptions, Isa};
 
-    /// A row for each of `points`, all with the same logits.
+    /// Samples one row for each uniform draw in `points`. All rows have the same logits.
     fn choose(
         isa: Isa,
-        (logits, real): (&[f32], usize),
+        logits: &[f32],
+        real: usize,
         sampling: &Sampling,
         seen: &[u32],
         points: &[f64],
     ) -> Result<Vec<Vec<Pick>>> {
         let device = CpuOptions::default().isa(isa).threads(2).open()?;
         let mut set = IdSet::new(logits.len());
-        seen.iter().for_each(|&id| set.insert(id));
+        for &id in seen {
+            set.insert(id);
+        }
         let logits = Tensor::from_slice(&logits.repeat(points.len()), [points.len(), logits.len()], &device)?;
-        let rows = points.iter().map(|&point| (sampling, point, &set));
+        let rows = points.iter().map(|&uniform| SamplerRow { sampling, uniform, seen: &set });
         Ok(Sampler::new(&logits, real)?.choose(&logits, rows)?.map(<[Pick]>::to_vec).collect())
     }
 
@@ -166,7 +181,7 @@ mod tests {
             let points = Vec::from_iter((0..14).map(|i| random.fork(2).uniform(i)).chain([0.0, 1.0 - 1e-16]));
             for isa in Isa::available() {
                 for (picks, point) in
-                    choose(isa, (&narrow, real), &sampling, &seen, &points).unwrap().iter().zip(&points)
+                    choose(isa, &narrow, real, &sampling, &seen, &points).unwrap().iter().zip(&points)
                 {
                     let id = picks[0].id as usize;
                     let label = format!("case {case} on {isa}: {sampling:?}");
@@ -196,7 +211,7 @@ mod tests {
         let sampling = Sampling { repetition_penalty: 2.0, ..Sampling::greedy(1) };
         for (seen, best) in [(&[][..], 7), (&[7], 140), (&[7, 140], 290), (&[7, 140, 290], 7)] {
             for isa in Isa::available() {
-                assert_eq!(choose(isa, (&logits, 299), &sampling, seen, &[0.9]).unwrap()[0][0].id, best);
+                assert_eq!(choose(isa, &logits, 299, &sampling, seen, &[0.9]).unwrap()[0][0].id, best);
             }
         }
     }
@@ -205,7 +220,7 @@ mod tests {
     fn non_finite_logits_are_an_error() {
         for bad in [f32::NAN, f32::INFINITY] {
             for (isa, real) in Isa::available().into_iter().flat_map(|isa| [(isa, 1), (isa, 3)]) {
-                let chosen = choose(isa, (&[0.0, bad, 1.0], real), &Sampling::default(), &[], &[0.0]);
+                let chosen = choose(isa, &[0.0, bad, 1.0], real, &Sampling::default(), &[], &[0.0]);
                 assert!(chosen.is_err(), "{bad} on {isa}");
             }
         }

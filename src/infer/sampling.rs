@@ -8,11 +8,13 @@ use crate::formats::generation::Preferred;
 use crate::model::LanguageModel;
 use crate::tokenizer::ChatTemplate;
 
-/// How one sequence's tokens are chosen, and when it ends. The filters apply in the order of their fields.
+/// The sampling parameters of one sequence, and when it ends. The filters apply in the order of their fields.
 ///
 /// ```
 /// let mut sampling = mila::Sampling::default();
-/// (sampling.temperature, sampling.top_p, sampling.seed) = (0.8, 0.9, 1);
+/// sampling.temperature = 0.8;
+/// sampling.top_p = 0.9;
+/// sampling.seed = 1;
 /// sampling.stop.push("\n\n".into());
 /// ```
 #[derive(Clone, Debug, PartialEq)]
@@ -22,23 +24,23 @@ pub struct Sampling {
     pub max_tokens: usize,
     /// For each id that the prompt or the new tokens hold, divides a positive logit and multiplies a negative one.
     pub repetition_penalty: f64,
-    /// What logits are divided by. 0 always takes the most likely token.
+    /// What logits are divided by. 0 is greedy decoding, which always takes the most likely token.
     pub temperature: f64,
     /// Keeps only this many of the most likely tokens, or all if it is 0.
     pub top_k: usize,
-    /// Keeps the fewest of the most likely whose probabilities add up to this.
+    /// Nucleus sampling: keeps the smallest set of most likely tokens whose probabilities add up to this.
     pub top_p: f64,
-    /// Keeps those that are at least this share as likely as the most likely.
+    /// Keeps the tokens whose probability is at least this fraction of the most likely token's.
     pub min_p: f64,
     /// The same seed and prompt give the same tokens, whatever else is in the batch.
     pub seed: u64,
-    /// The text ends before the first of these to appear in it.
+    /// Stop strings. The text ends before the first one to appear in it.
     pub stop: Vec<String>,
     /// Ids that end the sequence, besides the model's own end tokens.
     pub end_tokens: Vec<u32>,
     /// Whether to emit the model's own end tokens and carry on.
     pub ignore_eos: bool,
-    /// Whether to carry on at the end of the context, from the latest half of it.
+    /// Whether to shift a full context and carry on: any BOS token and the latest half stay, and are prefilled again.
     pub slide: bool,
     /// How many of the most likely tokens to report at each step, up to 20.
     pub alternatives: usize,
@@ -64,17 +66,20 @@ impl Default for Sampling {
 }
 
 impl Sampling {
-    /// Always the most likely token.
+    /// Greedy decoding: always the most likely token.
     pub fn greedy(max_tokens: usize) -> Self {
         Self { max_tokens, temperature: 0.0, ..Self::default() }
     }
 
-    /// Ends at these ids too, unless it ignores the model's end tokens.
+    /// Adds the ids that end a chat reply to the end tokens, unless `ignore_eos` is set.
     pub(crate) fn end_with_turn(&mut self, reply_ends: &[u32]) {
-        self.end_tokens.extend(reply_ends.iter().filter(|_| !self.ignore_eos));
+        if !self.ignore_eos {
+            self.end_tokens.extend(reply_ends);
+        }
     }
 
-    pub(crate) fn check(&self, Bounds { vocab, has_text, .. }: Bounds) -> Result<()> {
+    pub(crate) fn check(&self, bounds: Bounds) -> Result<()> {
+        let Bounds { vocab, has_tokenizer, .. } = bounds;
         let Self { top_p, min_p, repetition_penalty: penalty, alternatives, .. } = *self;
         let most = SamplerSpec::ALTERNATIVES;
         limits::non_negative(&[("temperature", self.temperature)])?;
@@ -87,7 +92,7 @@ impl Sampling {
         ensure!(alternatives <= most, "`alternatives` must be at most {most}, got {alternatives}");
         ensure!(self.stop.iter().all(|stop| !stop.is_empty()), "a stop string is empty; leave it out");
         ensure!(
-            self.stop.is_empty() || has_text,
+            self.stop.is_empty() || has_tokenizer,
             "the model has no tokenizer, so no text to find a stop string in; give an end token instead"
         );
         if let Some(id) = self.end_tokens.iter().find(|&&id| id as usize >= vocab) {
@@ -98,8 +103,8 @@ impl Sampling {
 }
 
 impl LanguageModel {
-    /// `otherwise`, with the settings that the model's `generation_config.json` has. `mila chat` and the server start
-    /// from these.
+    /// The sampling parameters in the model's `generation_config.json`, with the rest taken from `otherwise`.
+    /// `mila chat` and the server use them as their defaults.
     pub fn sampling(&self, otherwise: Sampling) -> Result<Sampling> {
         let own = Preferred::of(&self.text)?;
         Ok(Sampling {
@@ -113,31 +118,31 @@ impl LanguageModel {
         })
     }
 
-    /// The ids that end a reply in `template`, of those that the model has.
+    /// The token ids that end a reply in `template`, less any outside the model's vocabulary.
     pub(crate) fn reply_ends(&self, template: &ChatTemplate) -> Vec<u32> {
         let ends = self.tokenizer().map(|tokenizer| template.reply_ends(tokenizer)).unwrap_or_default();
         ends.into_iter().filter(|&id| (id as usize) < self.model.config().vocab).collect()
     }
 }
 
-/// A number that differs at every call.
+/// A random seed, which differs at every call.
 #[cfg(any(feature = "cli", feature = "serve"))]
 pub(crate) fn new_seed() -> u64 {
     std::hash::BuildHasher::hash_one(&std::hash::RandomState::new(), ())
 }
 
-/// What a prompt and its sampling have to fit.
+/// The model's limits, against which a prompt and its sampling parameters are checked.
 #[derive(Clone, Copy)]
 pub(crate) struct Bounds {
     pub context: usize,
     vocab: usize,
-    has_text: bool,
+    has_tokenizer: bool,
 }
 
 impl Bounds {
     pub fn of(model: &LanguageModel) -> Self {
         let config = model.model.config();
-        Self { context: config.context, vocab: config.vocab, has_text: model.tokenizer().is_some() }
+        Self { context: config.context, vocab: config.vocab, has_tokenizer: model.tokenizer().is_some() }
     }
 
     pub fn check(self, prompt: &[u32], sampling: &Sampling) -> Result<()> {
@@ -150,7 +155,7 @@ impl Bounds {
             len <= context || sampling.slide,
             "a prompt has {len} tokens, more than the model's context of {context}; shorten it, or let the context slide"
         );
-        // Each turn of a chat checks all of it, and a count is vectorized where a search is not.
+        // Each turn of a chat checks the whole prompt. Counting vectorizes and searching does not, so count first.
         let is_outside = |id: &&u32| **id >= vocab as u32;
         if prompt.iter().map(|id| u32::from(is_outside(&id))).sum::<u32>() > 0
             && let Some(id) = prompt.iter().find(is_outside)

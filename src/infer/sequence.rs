@@ -5,16 +5,16 @@ use mila_core::ops::Pick;
 use serde::Serialize;
 
 use super::Sampling;
-use super::sampler::{IdSet, Request};
-use super::stop::Text;
+use super::sampler::{IdSet, SamplerRow};
+use super::stop::StreamedText;
 use crate::model::LanguageModel;
 use crate::tokenizer::files::SOURCE_CONFIG;
 use crate::tokenizer::{TextStream, Tokenizer, token_text};
 
-/// The new tokens that memory is set aside for at the start; a longer reply grows it between steps.
+/// How many new tokens a sequence reserves memory for when it is added. A longer reply allocates as it grows.
 const RESERVED_TOKENS: usize = 512;
 
-/// Names a sequence within its [`Engine`](super::Engine). Later ones are greater, and none is used twice.
+/// The id of a sequence in its [`Engine`](super::Engine). Later ids are greater, and none is used twice.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct SequenceId(pub(super) u64);
 
@@ -25,9 +25,9 @@ pub struct SequenceId(pub(super) u64);
 pub enum Finish {
     /// It has `max_tokens` tokens.
     Length,
-    /// The model chose an end token, which is not part of it.
+    /// The model sampled an end token, which is left out of the completion.
     Eos,
-    /// Its text came to a stop string. That is not part of the text, but its tokens are among the ids.
+    /// Its text reached a stop string. The stop string is left out of the text, but its tokens are among the ids.
     Stop,
     /// Together with its prompt, it fills the context.
     Context,
@@ -35,11 +35,11 @@ pub enum Finish {
     Cancelled,
 }
 
-/// An id, with its log-probability under the raw logits.
+/// A token id, with its log-probability under the raw logits.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 #[non_exhaustive]
 pub struct Token {
-    /// Its place in the vocabulary.
+    /// The token's index in the vocabulary.
     pub id: u32,
     /// The natural logarithm of its probability, before any penalty, temperature or filter.
     pub logprob: f32,
@@ -49,15 +49,15 @@ pub struct Token {
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct Update<'a> {
-    /// Whose it is.
+    /// The sequence that the update belongs to.
     pub sequence: SequenceId,
     /// The new token. There is none if the sequence ended without one, as it does at an end token.
     pub token: Option<Token>,
-    /// The likeliest tokens in its place, best first, as many as were asked for.
+    /// The most likely tokens at this position, best first, as many as [`Sampling::alternatives`] asks for.
     pub alternatives: &'a [Token],
-    /// The text that is now certain. Part of a character or of a stop string is held back, so it may be empty.
+    /// The text that became final in this step. Part of a character or of a stop string is held back, so it may be empty.
     pub text: &'a str,
-    /// Set in a sequence's last update.
+    /// Why the sequence ended, in its last update.
     pub finish: Option<Finish>,
 }
 
@@ -65,52 +65,57 @@ pub struct Update<'a> {
 #[derive(Clone, Debug, PartialEq, Serialize)]
 #[non_exhaustive]
 pub struct Completion {
-    /// Their text; empty if the model has no tokenizer.
+    /// The generated text; empty if the model has no tokenizer.
     pub text: String,
-    /// Their ids.
+    /// The generated token ids.
     pub ids: Vec<u32>,
-    /// The log-probability of each, under the raw logits.
+    /// The log-probability of each token, under the raw logits.
     pub logprobs: Vec<f32>,
-    /// For each, the likeliest tokens in its place. It is empty unless they were asked for.
+    /// The most likely tokens at each position. It is empty unless [`Sampling::alternatives`] asks for them.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub alternatives: Vec<Vec<Token>>,
-    /// Why it ended.
+    /// Why the sequence ended.
     pub finish: Finish,
-    /// The prompt's tokens that were taken from another sequence's cache, and not computed again.
+    /// How many prompt tokens were prefix cache hits: shared with another sequence, and not computed again.
     #[serde(skip)]
     pub reused: usize,
 }
 
 pub(super) struct Sequence {
     pub id: SequenceId,
-    /// Its number in the cache.
-    pub slot: usize,
+    /// Its sequence id in the KV cache. Unlike `id`, this is a small index that a later sequence uses again.
+    pub cache_id: usize,
+    /// How many prompt tokens were prefix cache hits.
     pub reused: usize,
     pub finish: Option<Finish>,
     /// Whether it has anything to report that no step has reported yet.
     pub pending: bool,
-    /// Whether steps pass it over, and give its place in the batch to the next.
+    /// Whether the scheduler skips it, and gives its place in the batch to the next.
     pub paused: bool,
     sampling: Sampling,
     context: usize,
     /// The prompt and then the new tokens, less those that the context has slid past.
     window: Vec<u32>,
-    /// How many tokens at its start mark the beginning of a text. They stay when it slides.
-    opening: usize,
+    /// How many beginning-of-sequence (BOS) tokens `window` starts with. They stay when it slides.
+    bos_tokens: usize,
     /// The new tokens.
     ids: Vec<u32>,
+    /// The token ids that the repetition penalty applies to.
     seen: IdSet,
+    /// `[new tokens]`
     logprobs: Vec<f32>,
     /// `[new tokens, alternatives]`
     alternatives: Vec<Token>,
+    /// The token of the latest step, unless that was an end token.
     latest: Option<Token>,
-    stream: Option<TextStream>,
-    text: Text,
+    /// The incremental detokenizer, if the model has a tokenizer.
+    detokenizer: Option<TextStream>,
+    text: StreamedText,
 }
 
-/// The length of the beginning of text (BOS) that `prompt` starts with: what the tokenizer puts before a prompt, or the
-/// token that the model declares, which a chat template may spell.
-fn opening_length(prompt: &[u32], model: &LanguageModel) -> usize {
+/// How many BOS tokens `prompt` starts with. They are those that the tokenizer puts before a prompt, or the one that
+/// the model declares, which a chat template may write itself.
+fn count_bos_tokens(prompt: &[u32], model: &LanguageModel) -> usize {
     let in_config =
         || model.text.companion_json(SOURCE_CONFIG).ok()?["bos_token_id"].as_u64()?.try_into().ok();
     let in_settings = || {
@@ -118,13 +123,14 @@ fn opening_length(prompt: &[u32], model: &LanguageModel) -> usize {
         model.tokenizer()?.single_id(token_text(settings.get("bos_token")?)?)
     };
     let added = model.tokenizer().map(Tokenizer::bos_ids).unwrap_or_default();
-    let openings = [added, Vec::from_iter(in_config()), Vec::from_iter(in_settings())];
-    openings.iter().filter(|opening| prompt.starts_with(opening)).map(Vec::len).max().unwrap_or(0)
+    let candidates = [added, Vec::from_iter(in_config()), Vec::from_iter(in_settings())];
+    candidates.iter().filter(|bos| prompt.starts_with(bos)).map(Vec::len).max().unwrap_or(0)
 }
 
 impl Sequence {
     pub fn new(
-        (id, slot): (SequenceId, usize),
+        id: SequenceId,
+        cache_id: usize,
         prompt: &[u32],
         sampling: &Sampling,
         model: &LanguageModel,
@@ -132,31 +138,35 @@ impl Sequence {
     ) -> Self {
         let room = sampling.max_tokens.min(RESERVED_TOKENS);
         let mut sampling = sampling.clone();
-        sampling.end_tokens.extend(model.text.end_tokens.iter().filter(|_| !sampling.ignore_eos));
+        if !sampling.ignore_eos {
+            sampling.end_tokens.extend(&model.text.end_tokens);
+        }
         sampling.alternatives = sampling.alternatives.min(model.real_vocab());
         let may_slide = sampling.slide && prompt.len().saturating_add(sampling.max_tokens) > context;
         let mut this = Self {
             id,
-            slot,
+            cache_id,
             reused: 0,
             finish: None,
             pending: false,
             paused: false,
             context,
             window: Vec::with_capacity(prompt.len() + room),
-            opening: if may_slide { opening_length(prompt, model) } else { 0 },
+            bos_tokens: if may_slide { count_bos_tokens(prompt, model) } else { 0 },
             ids: Vec::with_capacity(room),
             seen: IdSet::new(model.model.config().vocab),
             logprobs: Vec::with_capacity(room),
             alternatives: Vec::with_capacity(room * sampling.alternatives),
             latest: None,
-            stream: model.tokenizer().map(|tokenizer| TextStream::new(tokenizer, prompt)),
-            text: Text::with_capacity(16 * room),
+            detokenizer: model.tokenizer().map(|tokenizer| TextStream::new(tokenizer, prompt)),
+            text: StreamedText::with_capacity(16 * room),
             sampling,
         };
         this.window.extend(prompt);
         if this.sampling.repetition_penalty != 1.0 {
-            prompt.iter().for_each(|&id| this.seen.insert(id));
+            for &token in prompt {
+                this.seen.insert(token);
+            }
         }
         this.slide();
         this.finish = this.limit();
@@ -164,45 +174,58 @@ impl Sequence {
         this
     }
 
-    /// The tokens from position 0. The cache has the first of them, and the rest are fed next.
+    /// The tokens from position 0. The KV cache holds a prefix of them, and the rest go through the model next.
     pub fn window(&self) -> &[u32] {
         &self.window
     }
 
-    pub fn has_begun(&self) -> bool {
-        !self.logprobs.is_empty()
+    /// Whether it has yet to get its first new token.
+    pub fn is_in_prefill(&self) -> bool {
+        self.logprobs.is_empty()
     }
 
-    /// The tokens to make room for in the cache.
+    pub fn is_runnable(&self) -> bool {
+        self.finish.is_none() && !self.paused
+    }
+
+    /// How many tokens to reserve KV cache pages for.
     pub fn reservation(&self) -> usize {
         self.window.capacity().min(self.context)
     }
 
-    /// Drops the older tokens if they no longer fit, and says whether it did.
+    /// Shifts the context if the window has outgrown it, by dropping the older tokens. Returns whether it did.
     pub fn slide(&mut self) -> bool {
         let overflows = self.window.len() > self.context;
         if overflows {
-            let opening = self.opening.min(self.context - 1);
-            let latest = self.context.div_ceil(2).min(self.context - opening);
-            self.window.drain(opening..self.window.len() - latest);
+            let bos_tokens = self.bos_tokens.min(self.context - 1);
+            let latest = self.context.div_ceil(2).min(self.context - bos_tokens);
+            self.window.drain(bos_tokens..self.window.len() - latest);
         }
         overflows
     }
 
-    pub fn request(&self) -> Request<'_> {
-        (&self.sampling, Random::new(self.sampling.seed).uniform(self.logprobs.len() as u64), &self.seen)
+    /// The random draw depends only on the seed and the number of new tokens, and so not on the rest of the batch.
+    pub fn sampler_row(&self) -> SamplerRow<'_> {
+        let uniform = Random::new(self.sampling.seed).uniform(self.logprobs.len() as u64);
+        SamplerRow { sampling: &self.sampling, uniform, seen: &self.seen }
     }
 
+    /// The length limit that the sequence has reached, if any.
     fn limit(&self) -> Option<Finish> {
-        let full = (self.window.len() >= self.context && !self.sampling.slide).then_some(Finish::Context);
-        (self.logprobs.len() >= self.sampling.max_tokens).then_some(Finish::Length).or(full)
+        if self.logprobs.len() >= self.sampling.max_tokens {
+            Some(Finish::Length)
+        } else if self.window.len() >= self.context && !self.sampling.slide {
+            Some(Finish::Context)
+        } else {
+            None
+        }
     }
 
-    /// Takes the chosen token, which `picks` has first, with its alternatives.
+    /// Appends the sampled token, `picks[0]`. The rest of `picks` are its alternatives.
     pub fn accept(&mut self, picks: &[Pick]) {
         let token = |pick: &Pick| Token { id: pick.id, logprob: pick.logprob };
         self.pending = true;
-        self.text.mark();
+        self.text.begin_step();
         self.latest = Some(token(&picks[0])).filter(|token| !self.sampling.end_tokens.contains(&token.id));
         let Some(Token { id, logprob }) = self.latest else { return self.end(Finish::Eos) };
         self.window.push(id);
@@ -210,7 +233,11 @@ impl Sequence {
         self.seen.insert(id);
         self.logprobs.push(logprob);
         self.alternatives.extend(picks[1..=self.sampling.alternatives].iter().map(token));
-        if self.stream.as_mut().is_some_and(|stream| self.text.push(stream.push(id), &self.sampling.stop)) {
+        if self
+            .detokenizer
+            .as_mut()
+            .is_some_and(|detokenizer| self.text.push(detokenizer.push(id), &self.sampling.stop))
+        {
             self.finish = Some(Finish::Stop);
         } else if let Some(finish) = self.limit() {
             self.end(finish);
@@ -218,7 +245,7 @@ impl Sequence {
     }
 
     fn end(&mut self, finish: Finish) {
-        let rest = self.stream.as_mut().map_or("", TextStream::finish);
+        let rest = self.detokenizer.as_mut().map_or("", TextStream::finish);
         self.finish = Some(if self.text.push(rest, &self.sampling.stop) { Finish::Stop } else { finish });
         self.text.end();
     }
@@ -229,7 +256,7 @@ impl Sequence {
             sequence: self.id,
             token: self.latest,
             alternatives: &self.alternatives[self.alternatives.len() - alternatives..],
-            text: self.text.news(),
+            text: self.text.delta(),
             finish: self.finish,
         }
     }

@@ -1,15 +1,17 @@
-//! Text that grows, and ends before a stop string.
+//! Stop strings in streamed text.
 
-/// It holds back an ending that may yet become a stop string, so nothing that was shown has to be taken back.
+/// A sequence's text so far. It holds back a suffix that may yet become a stop string, so that nothing which was
+/// streamed has to be taken back.
 #[derive(Default)]
-pub(super) struct Text {
+pub(super) struct StreamedText {
     all: String,
+    /// How many bytes of `all` have been released.
     shown: usize,
-    /// What was shown at the last `mark`.
-    latest: usize,
+    /// The value of `shown` when the current step began.
+    shown_before_step: usize,
 }
 
-impl Text {
+impl StreamedText {
     pub fn with_capacity(bytes: usize) -> Self {
         Self { all: String::with_capacity(bytes), ..Self::default() }
     }
@@ -17,16 +19,19 @@ impl Text {
     /// Adds `piece`, and says whether that completed a stop string. If so, the text now ends before it.
     pub fn push(&mut self, piece: &str, stops: &[String]) -> bool {
         self.all.push_str(piece);
-        let open = &self.all[self.shown..];
-        // The first to be complete wins, wherever the tokens' borders fall.
-        let found = stops.iter().filter_map(|stop| open.find(stop).map(|at| (at + stop.len(), at))).min();
-        let may_become_one = |&at: &usize| stops.iter().any(|stop| stop.starts_with(&open[at..]));
-        let held = || open.char_indices().map(|(at, _)| at).find(may_become_one).unwrap_or(open.len());
-        self.shown += found.map_or_else(held, |(_, at)| at);
-        if found.is_some() {
+        let unreleased = &self.all[self.shown..];
+        // The stop string that is complete first wins, wherever the token boundaries fall.
+        let found =
+            stops.iter().filter_map(|stop| unreleased.find(stop).map(|at| (at + stop.len(), at))).min();
+        if let Some((_, start)) = found {
+            self.shown += start;
             self.all.truncate(self.shown);
+            return true;
         }
-        found.is_some()
+        let may_start_a_stop = |&at: &usize| stops.iter().any(|stop| stop.starts_with(&unreleased[at..]));
+        self.shown +=
+            unreleased.char_indices().map(|(at, _)| at).find(may_start_a_stop).unwrap_or(unreleased.len());
+        false
     }
 
     /// Releases what is held back, as no more will come.
@@ -34,13 +39,13 @@ impl Text {
         self.shown = self.all.len();
     }
 
-    /// What has been released since `mark`.
-    pub fn news(&self) -> &str {
-        &self.all[self.latest..self.shown]
+    /// The text that has been released since `begin_step`.
+    pub fn delta(&self) -> &str {
+        &self.all[self.shown_before_step..self.shown]
     }
 
-    pub fn mark(&mut self) {
-        self.latest = self.shown;
+    pub fn begin_step(&mut self) {
+        self.shown_before_step = self.shown;
     }
 
     pub fn into_string(self) -> String {
@@ -69,20 +74,20 @@ mod tests {
                 |end| stops.iter().filter_map(|stop| whole.get(..end)?.strip_suffix(stop)).min();
             let expected = (0..=whole.len()).find_map(before_stop);
 
-            let mut text = Text::default();
+            let mut text = StreamedText::default();
             let mut shown = String::new();
             let mut given = String::new();
             let stopped = pieces.iter().any(|piece| {
-                text.mark();
+                text.begin_step();
                 let stopped = text.push(piece, &stops);
-                shown += text.news();
+                shown += text.delta();
                 given += piece;
                 assert!(stopped || stops.iter().any(|stop| stop.starts_with(&given[shown.len()..])));
                 stopped
             });
-            text.mark();
+            text.begin_step();
             text.end();
-            assert_eq!((stopped, &*(shown + text.news())), (expected.is_some(), expected.unwrap_or(&whole)));
+            assert_eq!((stopped, &*(shown + text.delta())), (expected.is_some(), expected.unwrap_or(&whole)));
         }
     }
 }

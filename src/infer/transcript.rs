@@ -1,14 +1,14 @@
-//! The ids of a conversation that grows, at a cost for each turn that does not grow with it.
+//! Applying a chat template incrementally, so that a turn's rendering does not grow with the conversation.
 //!
 //! A template takes a whole conversation, but what a new turn adds hardly ever depends on the old ones. So a long
 //! conversation is cut down to its first and last messages, that excerpt is rendered with and without the new turn,
-//! and the difference is applied to the ids of the whole. Wherever a check of that fails, the whole is rendered.
+//! and the difference is applied to the ids of the whole. If a check of this shortcut fails, the whole is rendered.
 
 use anyhow::Result;
 
 use crate::tokenizer::{ChatTemplate, Message, SHORT_CHAT};
 
-/// The messages of an excerpt that come from the end of the conversation.
+/// How many messages of an excerpt come from the end of the conversation.
 const RECENT: usize = 4;
 /// The messages that a turn adds to a prompt: the reply to it, and the user's next message.
 const TURN: usize = 2;
@@ -16,17 +16,21 @@ const TURN: usize = 2;
 /// The last prompt of a conversation.
 #[derive(Default)]
 pub(super) struct Transcript {
+    /// How many messages `ids` was made from.
     messages: usize,
     ids: Vec<u32>,
-    /// A number of messages, and whether excerpts have been seen to work for conversations that long.
-    probed: (usize, bool),
+    /// The length of the conversation, in messages, on which [`excerpts_work`] was last tried.
+    probed_messages: usize,
+    /// The result of that try.
+    can_extend: bool,
 }
 
+/// The length of the longest common prefix.
 fn shared<'a>(ours: impl Iterator<Item = &'a u32>, theirs: impl Iterator<Item = &'a u32>) -> usize {
     ours.zip(theirs).take_while(|(ours, theirs)| ours == theirs).count()
 }
 
-/// Turns `ids`, the prompt for all `messages` but the last turn, into that for all. It says whether it could.
+/// Turns `ids`, the prompt for all `messages` but the last turn, into the prompt for all. Returns whether it could.
 fn extend(ids: &mut Vec<u32>, template: &ChatTemplate, messages: &[Message]) -> bool {
     let start = messages.len() - TURN - RECENT;
     let Some(first) = messages[..start].iter().position(|message| message.role == messages[start - 1].role)
@@ -70,14 +74,15 @@ impl Transcript {
         self.messages = 0;
     }
 
-    /// The prompt for `messages`. Unless it has been reset, they start with those of the last call.
+    /// The prompt for `messages`. Unless there was a `reset`, they must start with those of the last call.
     pub fn prompt(&mut self, template: &ChatTemplate, messages: &[Message]) -> Result<&[u32]> {
         let count = messages.len();
         let is_next_turn = count > SHORT_CHAT && count == std::mem::take(&mut self.messages) + TURN;
-        if is_next_turn && count > self.probed.0 {
-            self.probed = (2 * count, excerpts_work(template, 2 * count));
+        if is_next_turn && count > self.probed_messages {
+            self.probed_messages = 2 * count;
+            self.can_extend = excerpts_work(template, self.probed_messages);
         }
-        if !(is_next_turn && self.probed.1 && extend(&mut self.ids, template, messages)) {
+        if !(is_next_turn && self.can_extend && extend(&mut self.ids, template, messages)) {
             self.ids = template.encode(messages)?;
         }
         self.messages = count;
@@ -133,7 +138,7 @@ mod tests {
                         assert_eq!(prompt, template.encode(&messages).unwrap(), "{source} at {index}");
                     }
                 }
-                assert_eq!(transcript.probed.1, is_local, "{source}");
+                assert_eq!(transcript.can_extend, is_local, "{source}");
             }
         }
     }

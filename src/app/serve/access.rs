@@ -1,7 +1,7 @@
-//! Who is answered: whoever has the key, or without one, whoever addresses this server by a name of its own.
+//! Access control: the API key or, without one, checks of `Host` and `Origin`.
 //!
-//! Any web page can make a browser post to loopback, and by pointing its own name there, read the answer too. The
-//! browser then gives that name as `Host`, and the page as `Origin`.
+//! Any web page can make a browser post to loopback and, by DNS rebinding, read the answer too. The browser then
+//! sends the page's own name as `Host`, and the page as `Origin`.
 
 use std::net::IpAddr;
 
@@ -10,9 +10,9 @@ use hyper::{Request, StatusCode, Uri, Version, header};
 use sha2::{Digest, Sha256};
 
 use super::ServeOptions;
-use super::fault::Fault;
+use super::error::ApiError;
 
-pub(super) fn check_key<B>(request: &Request<B>, key: &str) -> Result<(), Fault> {
+pub(super) fn check_key<B>(request: &Request<B>, key: &str) -> Result<(), ApiError> {
     let header = request.headers().get(header::AUTHORIZATION).and_then(|value| value.to_str().ok());
     let given =
         header.and_then(|value| value.split_once(' ')).filter(|pair| pair.0.eq_ignore_ascii_case("bearer"));
@@ -22,12 +22,12 @@ pub(super) fn check_key<B>(request: &Request<B>, key: &str) -> Result<(), Fault>
         Some(_) => "the API key is wrong",
         None => "this server needs an API key; send it as `Authorization: Bearer KEY`",
     };
-    Err(Fault::new(StatusCode::UNAUTHORIZED, "invalid_api_key", message))
+    Err(ApiError::new(StatusCode::UNAUTHORIZED, "invalid_api_key", message))
 }
 
-/// Ports are not compared, as tunnels and containers change them.
-pub(super) fn check_host<B>(request: &Request<B>, options: &ServeOptions) -> Result<(), Fault> {
-    let refuse = |message: String| Err(Fault::new(StatusCode::FORBIDDEN, "foreign_host", message));
+/// Refuses a `Host` that is not this server's. Ports are not compared, as tunnels and containers change them.
+pub(super) fn check_host<B>(request: &Request<B>, options: &ServeOptions) -> Result<(), ApiError> {
+    let refuse = |message: String| Err(ApiError::new(StatusCode::FORBIDDEN, "foreign_host", message));
     let mut named = Vec::from_iter(request.uri().authority().map(|target| target.as_str().as_bytes()));
     named.extend(request.headers().get_all(header::HOST).iter().map(|value| value.as_bytes()));
     // HTTP/1.0 needs no `Host`, and no browser leaves it out.
@@ -39,7 +39,7 @@ pub(super) fn check_host<B>(request: &Request<B>, options: &ServeOptions) -> Res
         let Some(host) = authority.as_ref().map(Authority::host) else {
             return refuse("the request's `Host` is not a name; send the server's address".into());
         };
-        // Nobody can point an address elsewhere, and behind NAT a server does not know all of its own.
+        // An IP address can't be rebound, and behind NAT a server does not know all of its own.
         let is_reachable = address(host).is_some() && !options.address.ip().is_loopback();
         if !is_reachable && !is_own(host, options) {
             return refuse(format!(
@@ -51,16 +51,19 @@ pub(super) fn check_host<B>(request: &Request<B>, options: &ServeOptions) -> Res
     Ok(())
 }
 
-pub(super) fn check_origin<B>(request: &Request<B>, options: &ServeOptions) -> Result<(), Fault> {
+pub(super) fn check_origin<B>(request: &Request<B>, options: &ServeOptions) -> Result<(), ApiError> {
     let Some(origin) = request.headers().get(header::ORIGIN) else { return Ok(()) };
     let is_local = Uri::try_from(origin.as_bytes()).is_ok_and(|page| match page.scheme_str() {
         Some("http" | "https") => page.host().is_some_and(|host| is_own(host, options)),
         // Desktop programs have schemes of their own, but a page can hide behind `null`.
         scheme => scheme.is_some(),
     });
+    if is_local {
+        return Ok(());
+    }
     let message =
         "a web page of another machine can use this server only with a key; start it with `--api-key`";
-    is_local.then_some(()).ok_or_else(|| Fault::new(StatusCode::FORBIDDEN, "foreign_origin", message))
+    Err(ApiError::new(StatusCode::FORBIDDEN, "foreign_origin", message))
 }
 
 /// Whether `name` is a host alone, with no scheme, port or wildcard.

@@ -5,15 +5,16 @@ use std::sync::Arc;
 use hyper::StatusCode;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
-use super::fault::Fault;
+use super::error::ApiError;
 
 /// All answers together may hold as much as this many of the largest.
 const LARGEST_ANSWERS: usize = 4;
 
 #[derive(Clone)]
 pub(super) struct Budget {
-    /// For one answer.
+    /// The most log-probabilities in one answer.
     most: usize,
+    /// One permit for each log-probability that all answers together may still hold.
     free: Arc<Semaphore>,
 }
 
@@ -23,7 +24,7 @@ impl Budget {
     }
 
     /// Refuses one answer of `count` log-probabilities, if that is too many.
-    pub fn check(&self, count: usize) -> Result<(), Fault> {
+    pub fn check(&self, count: usize) -> Result<(), ApiError> {
         if count <= self.most {
             return Ok(());
         }
@@ -32,16 +33,16 @@ impl Budget {
              raise `--max-logprobs`",
             self.most
         );
-        Err(Fault::bad_request("answer_too_large", message).at("logprobs"))
+        Err(ApiError::bad_request("answer_too_large", message).at("logprobs"))
     }
 
     /// Adds `count` to an answer's share.
-    pub fn take(&self, count: usize, share: &mut Share) -> Result<(), Fault> {
+    pub fn take(&self, count: usize, share: &mut Share) -> Result<(), ApiError> {
         self.check(share.0.as_ref().map_or(0, OwnedSemaphorePermit::num_permits) + count)?;
         let more = self.free.clone().try_acquire_many_owned(count as u32).map_err(|_| {
             let message =
                 "the server holds too many answers with log-probabilities; set `stream`, or try again soon";
-            Fault::new(StatusCode::TOO_MANY_REQUESTS, "queue_full", message)
+            ApiError::new(StatusCode::TOO_MANY_REQUESTS, "queue_full", message)
         })?;
         match &mut share.0 {
             Some(held) => held.merge(more),
@@ -78,7 +79,7 @@ mod tests {
         let budget = Budget::new(10);
         let answer = || {
             let mut share = Share::default();
-            budget.take(10, &mut share).map_err(|fault| fault.status.as_u16())?;
+            budget.take(10, &mut share).map_err(|error| error.status.as_u16())?;
             Ok(Bytes::from_owner(Held { json: "{}".into(), _share: share }).slice(1..))
         };
         let mut unread = Vec::from_iter((0..4).map(|_| answer().unwrap()));

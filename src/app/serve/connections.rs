@@ -22,7 +22,7 @@ use super::routes::{Routes, WORKERS};
 /// Connections beyond one for each sequence. Further ones wait to be accepted.
 const SPARE_CONNECTIONS: usize = 512;
 
-/// The bytes that the system holds for a client. Left alone it takes megabytes, for which the model would have to run.
+/// The size of a socket's send buffer. The default is megabytes, which the model would fill for a client that never reads.
 const SEND_BUFFER: usize = 128 << 10;
 
 pub(super) struct Connections {
@@ -33,7 +33,7 @@ pub(super) struct Connections {
 
 impl Connections {
     pub fn new(listener: std::net::TcpListener, routes: Routes) -> Result<Self> {
-        // Tokenizing takes a hundred times a prompt's bytes, which the allocator then keeps for that thread.
+        // Workers are few: tokenizing takes a hundred times a prompt's bytes, which the allocator keeps for each thread.
         let runtime =
             runtime::Builder::new_current_thread().enable_all().max_blocking_threads(WORKERS).build()?;
         listener.set_nonblocking(true)?;
@@ -44,7 +44,7 @@ impl Connections {
         Ok(Self { listener, routes: Arc::new(routes), runtime })
     }
 
-    /// Serves until `stop`'s sender is dropped or the batch has ended, and then ends the batch.
+    /// Serves until `stop`'s sender is dropped or the scheduler has stopped, and then stops the scheduler.
     pub fn serve(self, stop: oneshot::Receiver<()>) {
         let Self { listener, routes, runtime } = self;
         runtime.block_on(async {
@@ -59,7 +59,7 @@ impl Connections {
             let is_cut = timeout(routes.options.grace, open.closed()).await.is_err();
             routes.queue.quit();
             if is_cut {
-                // The requests that were cut get a moment to say so.
+                // The requests that outlasted the grace period get a moment to send their errors.
                 routes.queue.closed().await;
                 let _ = timeout(Duration::from_secs(1), open.closed()).await;
             }
@@ -71,41 +71,41 @@ async fn accept(listener: TcpListener, routes: &Arc<Routes>, open: &watch::Sende
     let room = Arc::new(Semaphore::new(routes.queue.capacity + SPARE_CONNECTIONS));
     while let Ok(permit) = room.clone().acquire_owned().await {
         let Ok((stream, _)) = listener.accept().await else {
-            // Running out of file handles passes, but not at once.
+            // The likely cause is a lack of file descriptors, which takes a while to pass.
             sleep(Duration::from_millis(50)).await;
             continue;
         };
         // Idle connections must not take all the room.
         let keep_alive = room.available_permits() > SPARE_CONNECTIONS / 2;
-        let conversation = converse(stream, routes.clone(), keep_alive, open.subscribe());
+        let connection = serve_connection(stream, routes.clone(), keep_alive, open.subscribe());
         tokio::spawn(async move {
-            conversation.await;
+            connection.await;
             drop(permit);
         });
     }
 }
 
-async fn converse(
+async fn serve_connection(
     mut stream: TcpStream,
     routes: Arc<Routes>,
     keep_alive: bool,
     mut stopping: watch::Receiver<()>,
 ) {
-    // A token is sent as it comes.
+    // Without Nagle's algorithm, each token is sent at once.
     let _ = stream.set_nodelay(true);
     let _ = SockRef::from(&stream).set_send_buffer_size(SEND_BUFFER);
-    let patience = routes.options.timeout;
+    let client_timeout = routes.options.timeout;
     let service = service_fn(move |request| {
         let response = routes.clone().respond(request);
         async { Ok::<_, Infallible>(response.await) }
     });
     let mut http = http1::Builder::new();
-    http.timer(TokioTimer::new()).header_read_timeout(patience).keep_alive(keep_alive);
+    http.timer(TokioTimer::new()).header_read_timeout(client_timeout).keep_alive(keep_alive);
     {
         let mut socket = TimeoutWriter::new(&mut stream);
-        socket.set_timeout(Some(patience));
+        socket.set_timeout(Some(client_timeout));
         let socket = pin!(socket);
-        // An error of the connection is the client's leaving or stalling, or its not speaking HTTP.
+        // A connection's error is ignored: it means that the client left, stalled or does not speak HTTP.
         let mut connection = pin!(http.serve_connection(TokioIo::new(socket), service));
         tokio::select! {
             _ = &mut connection => {}

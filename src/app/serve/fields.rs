@@ -4,30 +4,30 @@ use mila_nn::json;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value, json};
 
-use super::fault::Fault;
+use super::error::ApiError;
 
 /// The keys of one object that have not been read yet. A key whose value is `null` counts as absent.
 pub(super) struct Fields {
-    /// As in `messages[0].`, or empty for the body itself.
+    /// The object's path, such as `messages[0].`, or empty for the body itself.
     prefix: String,
     unread: Map<String, Value>,
     known: Vec<&'static str>,
 }
 
 impl Fields {
-    pub fn of_body(body: &[u8]) -> Result<Self, Fault> {
-        let fault = |why: String| Fault::bad_request("invalid_json", format!("the body is {why}"));
-        let text = str::from_utf8(body).map_err(|error| fault(format!("not UTF-8: {error}")))?;
+    pub fn of_body(body: &[u8]) -> Result<Self, ApiError> {
+        let invalid = |why: String| ApiError::bad_request("invalid_json", format!("the body is {why}"));
+        let text = str::from_utf8(body).map_err(|error| invalid(format!("not UTF-8: {error}")))?;
         match json::from_text(text.trim_start_matches('\u{feff}')) {
             Ok(Value::Object(unread)) => Ok(Self { prefix: String::new(), unread, known: Vec::new() }),
-            Ok(_) => Err(fault("not a JSON object".into())),
-            Err(error) => Err(fault(error.to_string())),
+            Ok(_) => Err(invalid("not a JSON object".into())),
+            Err(error) => Err(invalid(error.to_string())),
         }
     }
 
-    pub fn of(value: Value, path: &str) -> Result<Self, Fault> {
+    pub fn of(value: Value, path: &str) -> Result<Self, ApiError> {
         let Value::Object(unread) = value else {
-            return Err(Fault::invalid(path, format!("`{path}` must be an object")));
+            return Err(ApiError::invalid(path, format!("`{path}` must be an object")));
         };
         Ok(Self { prefix: format!("{path}."), unread, known: Vec::new() })
     }
@@ -36,23 +36,23 @@ impl Fields {
         format!("{}{key}", self.prefix)
     }
 
-    pub fn optional<T: DeserializeOwned>(&mut self, key: &'static str) -> Result<Option<T>, Fault> {
+    pub fn optional<T: DeserializeOwned>(&mut self, key: &'static str) -> Result<Option<T>, ApiError> {
         self.known.push(key);
         let value = self.unread.shift_remove(key).filter(|value| !value.is_null());
         let path = self.path(key);
         let read = value.map(|value| json::parse(&value)).transpose();
-        read.map_err(|fault| Fault::invalid(&path, format!("`{path}`: {fault}")))
+        read.map_err(|error| ApiError::invalid(&path, format!("`{path}`: {error}")))
     }
 
-    pub fn required<T: DeserializeOwned>(&mut self, key: &'static str) -> Result<T, Fault> {
+    pub fn required<T: DeserializeOwned>(&mut self, key: &'static str) -> Result<T, ApiError> {
         self.optional(key)?.ok_or_else(|| {
             let path = self.path(key);
-            Fault::bad_request("missing_required_parameter", format!("`{path}` is required")).at(&path)
+            ApiError::bad_request("missing_required_parameter", format!("`{path}` is required")).at(&path)
         })
     }
 
     /// Refuses any key that was not read, unless its value asks for nothing.
-    pub fn finish(self) -> Result<(), Fault> {
+    pub fn finish(self) -> Result<(), ApiError> {
         let Some(key) = self.unread.iter().find(|(key, value)| !is_off(key, value)).map(|entry| entry.0)
         else {
             return Ok(());
@@ -60,11 +60,11 @@ impl Fields {
         let path = self.path(key);
         let known = self.known.join(", ");
         let message = format!("`{path}` is not supported; leave it out (supported: {known})");
-        Err(Fault::bad_request("unsupported_parameter", message).at(&path))
+        Err(ApiError::bad_request("unsupported_parameter", message).at(&path))
     }
 }
 
-/// Clients send OpenAI's defaults for features that they don't use.
+/// Whether `value` leaves an unsupported feature off. Clients send OpenAI's defaults for features that they don't use.
 fn is_off(key: &str, value: &Value) -> bool {
     value.is_null()
         || match key {

@@ -1,4 +1,4 @@
-//! Log-probabilities in the two forms that OpenAI has. They borrow their text, as there are 21 for a token.
+//! Log-probabilities in OpenAI's two formats. Entries borrow their text, as each token has up to 21 of them.
 
 use std::borrow::Cow;
 
@@ -7,7 +7,7 @@ use serde::{Serialize, Serializer};
 use crate::infer::Token;
 use crate::tokenizer::Tokenizer;
 
-/// A token, with the likeliest in its place.
+/// A sampled token, with the most likely alternatives at its position.
 pub(super) type Scored = (Token, Vec<Token>);
 
 #[derive(Serialize)]
@@ -66,13 +66,11 @@ impl<'a> Entry<'a> {
     fn new(token: &Token, tokenizer: &'a Tokenizer) -> Self {
         let bytes = tokenizer.bytes(token.id);
         // OpenAI spells part of a character as in `bytes:\xe2\x80`, and gives an impossible token -9999.
-        let escaped =
-            |_| bytes.iter().fold("bytes:".into(), |name, byte| format!("{name}\\x{byte:02x}").into());
-        Self {
-            token: str::from_utf8(bytes).map_or_else(escaped, Cow::from),
-            logprob: token.logprob.max(-9999.0),
-            bytes,
-        }
+        let name = match str::from_utf8(bytes) {
+            Ok(text) => Cow::from(text),
+            Err(_) => bytes.iter().fold("bytes:".into(), |name, byte| format!("{name}\\x{byte:02x}").into()),
+        };
+        Self { token: name, logprob: token.logprob.max(-9999.0), bytes }
     }
 }
 
@@ -83,7 +81,7 @@ pub(super) struct Chosen<'a> {
     top_logprobs: Vec<Entry<'a>>,
 }
 
-/// An object, likeliest first. Of two tokens with one spelling it has the likelier.
+/// A JSON object from token text to log-probability, likeliest first. Of two tokens with one text it has the likelier.
 pub(super) struct ByName<'a>(Vec<Entry<'a>>);
 
 impl Serialize for ByName<'_> {

@@ -1,17 +1,30 @@
-//! OpenAI's HTTP API over the batching engine. One thread speaks HTTP, and another steps the engine.
+//! An OpenAI-compatible HTTP server over the continuous batching [`Engine`].
+//!
+//! One thread speaks HTTP, another steps the engine, and two workers tokenize prompts. In the order of a request:
+//!
+//! | File | Job |
+//! |---|---|
+//! | `connections.rs` | accepts connections, times them out, and shuts down gracefully |
+//! | `routes.rs`, `access.rs` | routing and the body's limits; the API key, `Host` and `Origin` checks |
+//! | `request.rs`, `fields.rs` | parse the JSON body into token ids and sampling parameters |
+//! | `scheduler.rs` | the bounded queue, and the loop that admits, preempts and steps sequences |
+//! | `deltas.rs` | the channel that takes each step's output back to its request, with backpressure |
+//! | `answer.rs`, `logprobs.rs`, `sse.rs` | the response's JSON, whole or as server-sent events |
+//! | `budget.rs` | limits the log-probabilities that non-streamed responses hold in memory |
+//! | `error.rs` | errors in OpenAI's format |
 
 mod access;
 mod answer;
-mod batch;
 mod budget;
 mod connections;
-mod events;
-mod fault;
+mod deltas;
+mod error;
 mod fields;
 mod logprobs;
-mod pieces;
 mod request;
 mod routes;
+mod scheduler;
+mod sse;
 
 use std::fmt;
 use std::net::{Ipv4Addr, SocketAddr, TcpListener};
@@ -19,13 +32,13 @@ use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, ensure};
 use tokio::sync::oneshot;
 
 use crate::infer::{Engine, EngineOptions};
 use crate::model::LanguageModel;
 
-/// Where a [`Server`] listens, and what it takes.
+/// Where a [`Server`] listens, and its limits.
 #[derive(Clone)]
 #[non_exhaustive]
 pub struct ServeOptions {
@@ -33,11 +46,11 @@ pub struct ServeOptions {
     pub address: SocketAddr,
     /// The model's id in requests and answers. The default is `mila`.
     pub model_id: String,
-    /// If set, every route but `/health` needs it, as `Authorization: Bearer KEY`.
+    /// An API key. If it is set, every route but `/health` needs it, as `Authorization: Bearer KEY`.
     pub api_key: Option<String>,
-    /// The names that a server without a key answers to, beside `localhost` and its addresses.
+    /// The host names that a server without a key answers to, beside `localhost` and its addresses.
     pub allowed_hosts: Vec<String>,
-    /// How many sequences run at once, and their cache.
+    /// The engine's batch size, token budget, context and KV cache dtype.
     pub engine: EngineOptions,
     /// The most sequences that wait for a place in the batch. A request beyond them gets 429.
     pub queue: usize,
@@ -49,12 +62,12 @@ pub struct ServeOptions {
     pub timeout: Duration,
     /// How long requests get to finish once the server is told to stop.
     pub grace: Duration,
-    /// Gets a line for each sequence that ends and each request that fails.
+    /// A callback that gets a line for each sequence that ends and each request that fails.
     #[allow(clippy::type_complexity, reason = "an alias would be one more public name")]
     pub log: Option<Arc<dyn Fn(&str) + Send + Sync>>,
 }
 
-/// It leaves the key out.
+/// The API key is left out.
 impl fmt::Debug for ServeOptions {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut options = f.debug_struct("ServeOptions");
@@ -83,7 +96,7 @@ impl Default for ServeOptions {
 impl ServeOptions {
     fn log(&self, line: fmt::Arguments<'_>) {
         if let Some(log) = &self.log {
-            // A line may quote a request.
+            // A line may quote a request, and so hold control characters.
             log(&line.to_string().replace(char::is_control, " "));
         }
     }
@@ -138,7 +151,7 @@ impl ServeOptions {
 #[must_use = "a server stops when it is dropped"]
 pub struct Server {
     address: SocketAddr,
-    /// Dropping it tells the threads to end.
+    /// Dropping this sender tells the threads to end.
     running: Option<oneshot::Sender<()>>,
     threads: Vec<JoinHandle<()>>,
 }
@@ -150,27 +163,27 @@ impl Server {
         let engine = Engine::new(model, &options.engine)?;
         // Any request may fill the context.
         engine.cache().expect_room(1, engine.bounds().context, "lower `--context`, or use `--cache f16`")?;
-        let reader = request::Reader::new(&engine, &options.model_id)?;
+        let parser = request::RequestParser::new(&engine, &options.model_id)?;
         let listener = TcpListener::bind(options.address)
             .with_context(|| format!("can't listen on {}; choose another port or host", options.address))?;
-        let (queue, batch) = batch::open(engine, options);
+        let (queue, scheduler) = scheduler::open(engine, options);
         let (running, stop) = oneshot::channel();
         let mut server =
             Self { address: listener.local_addr()?, running: Some(running), threads: Vec::new() };
-        let routes = routes::Routes::new(reader, queue, options);
+        let routes = routes::Routes::new(parser, queue, options);
         let connections = connections::Connections::new(listener, routes)?;
         let named = |name: &str| thread::Builder::new().name(name.into());
         server.threads.push(named("mila-http").spawn(move || connections.serve(stop))?);
-        server.threads.push(named("mila-batch").spawn(move || batch.run())?);
+        server.threads.push(named("mila-scheduler").spawn(move || scheduler.run())?);
         Ok(server)
     }
 
-    /// Where it listens, with the port that it got if it asked for 0.
+    /// The address that the server listens on. If port 0 was asked for, this has the port that it got.
     pub fn address(&self) -> SocketAddr {
         self.address
     }
 
-    /// Whether it still answers. It ends by itself only if a component panics.
+    /// Whether the server still answers. It ends by itself only if a component panics.
     pub fn is_running(&self) -> bool {
         !self.threads.iter().any(JoinHandle::is_finished)
     }
@@ -184,7 +197,8 @@ impl Server {
     fn join(&mut self) -> Result<()> {
         self.running = None;
         let ended = Vec::from_iter(self.threads.drain(..).map(JoinHandle::join));
-        ended.into_iter().try_for_each(|end| end.map_err(|_| anyhow!("a thread of the server panicked")))
+        ensure!(ended.iter().all(Result::is_ok), "a thread of the server panicked");
+        Ok(())
     }
 }
 

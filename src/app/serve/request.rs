@@ -1,4 +1,4 @@
-//! From a request's body to prompts and sampling that the engine will take.
+//! Parsing a request's body into token ids and sampling parameters that the engine will accept.
 
 use anyhow::{Context, Result, ensure};
 use hyper::StatusCode;
@@ -6,7 +6,7 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use super::fault::Fault;
+use super::error::ApiError;
 use super::fields::Fields;
 use crate::infer::{Bounds, Engine, Sampling, new_seed};
 use crate::tokenizer::{ChatTemplate, Message, Tokenizer};
@@ -22,12 +22,12 @@ pub(super) enum Api {
 }
 
 /// A request that has passed every check.
-pub(super) struct Order {
+pub(super) struct GenerationRequest {
     pub api: Api,
     pub prompts: Vec<Vec<u32>>,
-    /// The characters of each prompt as the client gave it, from which `text_offset` counts on.
+    /// The length in characters of each prompt as the client gave it, which is where `text_offset` starts.
     pub prompt_characters: Vec<usize>,
-    /// The choices for each prompt.
+    /// How many choices to generate for each prompt.
     pub n: usize,
     pub sampling: Sampling,
     pub logprobs: bool,
@@ -71,21 +71,21 @@ enum Content {
     Parts(Vec<Value>),
 }
 
-/// What it takes to check and tokenize a request, apart from the engine, which is busy.
-pub(super) struct Reader {
+/// Checks and tokenizes requests. It has copies of what it needs, as the engine is busy on another thread.
+pub(super) struct RequestParser {
     pub model_id: String,
     pub tokenizer: Tokenizer,
-    /// The tokens that the tokenizer puts before a text.
-    opening: Vec<u32>,
-    /// Without one, only chat is refused.
+    /// The BOS tokens that the tokenizer puts before a text.
+    bos: Vec<u32>,
+    /// The chat template, or why there is none. Without a template, only chat requests are refused.
     template: Result<ChatTemplate>,
     reply_ends: Vec<u32>,
-    /// What a request leaves open. Its `max_tokens` is that of a chat.
+    /// The values of the parameters that a request leaves out. `max_tokens` here applies only to chat.
     defaults: Sampling,
     bounds: Bounds,
 }
 
-impl Reader {
+impl RequestParser {
     pub fn new(engine: &Engine, model_id: &str) -> Result<Self> {
         let tokenizer = (engine.model().tokenizer().cloned())
             .context("the model has no tokenizer, so no text to serve; put a tokenizer.json in its folder")?;
@@ -97,7 +97,7 @@ impl Reader {
         defaults.check(engine.bounds()).context("in the model's generation_config.json")?;
         Ok(Self {
             model_id: model_id.into(),
-            opening: tokenizer.bos_ids(),
+            bos: tokenizer.bos_ids(),
             tokenizer,
             template,
             reply_ends,
@@ -106,24 +106,29 @@ impl Reader {
         })
     }
 
-    pub fn check_model(&self, asked: &str) -> Result<(), Fault> {
-        let message = || format!("the model `{asked}` does not exist; this server has `{}`", self.model_id);
-        let unknown = || Fault::new(StatusCode::NOT_FOUND, "model_not_found", message()).at("model");
-        (asked == self.model_id).then_some(()).ok_or_else(unknown)
+    pub fn check_model(&self, asked: &str) -> Result<(), ApiError> {
+        if asked == self.model_id {
+            return Ok(());
+        }
+        let message = format!("the model `{asked}` does not exist; this server has `{}`", self.model_id);
+        Err(ApiError::new(StatusCode::NOT_FOUND, "model_not_found", message).at("model"))
     }
 
     /// `most` is how many sequences the server can hold.
-    pub fn read(&self, api: Api, body: &[u8], most: usize) -> Result<Order, Fault> {
+    pub fn parse(&self, api: Api, body: &[u8], most: usize) -> Result<GenerationRequest, ApiError> {
         let mut fields = Fields::of_body(body)?;
-        fields.optional::<String>("model")?.map_or(Ok(()), |asked| self.check_model(&asked))?;
+        if let Some(asked) = fields.optional::<String>("model")? {
+            self.check_model(&asked)?;
+        }
         let mut sampling = self.sampling(&mut fields)?;
-        let (key, (prompts, logprobs)) = match api {
-            Api::Completions => ("prompt", self.completion(&mut fields, &mut sampling)?),
-            Api::Chat => ("messages", self.chat(&mut fields, &mut sampling)?),
+        let key = if api == Api::Chat { "messages" } else { "prompt" };
+        let (prompts, logprobs) = match api {
+            Api::Completions => self.completion(&mut fields, &mut sampling)?,
+            Api::Chat => self.chat(&mut fields, &mut sampling)?,
         };
         let n: usize = fields.optional("n")?.unwrap_or(1);
         let (stream, include_usage) = streaming(&mut fields)?;
-        // These label a request, and ask for nothing.
+        // These keys only label a request, so they are accepted and ignored.
         for key in ["user", "safety_identifier", "prompt_cache_key"] {
             fields.optional::<String>(key)?;
         }
@@ -131,102 +136,120 @@ impl Reader {
 
         if !(1..=most).contains(&n.saturating_mul(prompts.len())) {
             let message = format!("`n` times the number of prompts must be from 1 to {most}");
-            return Err(Fault::invalid(if n == 1 { key } else { "n" }, message));
+            return Err(ApiError::invalid(if n == 1 { key } else { "n" }, message));
         }
         let prompt_characters = prompts.iter().map(|prompt| self.characters(prompt)).collect();
         let prompts = prompts.into_iter().map(|prompt| self.ids(prompt, api, &sampling, key));
         let prompts = prompts.collect::<Result<_, _>>()?;
-        Ok(Order { api, prompts, prompt_characters, n, sampling, logprobs, stream, include_usage })
+        Ok(GenerationRequest {
+            api,
+            prompts,
+            prompt_characters,
+            n,
+            sampling,
+            logprobs,
+            stream,
+            include_usage,
+        })
     }
 
-    /// A beginning-of-text token is no part of a prompt's text, unless that spells it.
+    /// A prompt's length in characters. A BOS token counts only if the prompt's text spells it out.
     fn characters(&self, prompt: &Prompt) -> usize {
         match prompt {
             Prompt::Text(text) => text.chars().count(),
             Prompt::Ids(ids) => {
-                let own = ids.strip_prefix(&self.opening[..]).unwrap_or(ids);
+                let own = ids.strip_prefix(&self.bos[..]).unwrap_or(ids);
                 self.tokenizer.decode(own).chars().count()
             }
         }
     }
 
-    /// The log-probabilities that an order is sure to come to. With anything that may end it early, that is none.
-    pub fn certain_logprobs(&self, order: &Order) -> usize {
-        let Order { prompts, n, sampling, logprobs, .. } = order;
+    /// How many log-probabilities the answer is certain to hold. It is 0 if anything may end a sequence early.
+    pub fn certain_logprobs(&self, request: &GenerationRequest) -> usize {
+        let GenerationRequest { prompts, n, sampling, logprobs, .. } = request;
         if !(*logprobs && sampling.ignore_eos && sampling.stop.is_empty() && sampling.end_tokens.is_empty()) {
             return 0;
         }
         let tokens = prompts.iter().map(|prompt| sampling.max_tokens.min(self.bounds.context - prompt.len()));
-        let for_each = 1 + sampling.alternatives.min(self.tokenizer.vocab());
-        tokens.sum::<usize>().saturating_mul(n * for_each)
+        let per_token = 1 + sampling.alternatives.min(self.tokenizer.vocab());
+        tokens.sum::<usize>().saturating_mul(n * per_token)
     }
 
-    /// Reads one parameter into `sampling` and checks that, so that a fault names it. It says if it was there.
+    /// Reads one parameter into `sampling` and checks it at once, so that an error can name its key. Returns whether
+    /// the request has the key.
     fn set<T: DeserializeOwned>(
         &self,
-        (fields, sampling): (&mut Fields, &mut Sampling),
+        fields: &mut Fields,
+        sampling: &mut Sampling,
         key: &'static str,
         assign: impl FnOnce(&mut Sampling, T),
-    ) -> Result<bool, Fault> {
-        let given = fields.optional(key)?.map(|value| assign(sampling, value)).is_some();
-        // The library's name for the number of log-probabilities.
+    ) -> Result<bool, ApiError> {
+        let Some(value) = fields.optional(key)? else { return Ok(false) };
+        assign(sampling, value);
+        // The library calls `logprobs` and `top_logprobs` by the name `alternatives`.
         let invalid =
-            |error: anyhow::Error| Fault::invalid(key, error.to_string().replace("alternatives", key));
-        sampling.check(self.bounds).map(|()| given).map_err(invalid)
+            |error: anyhow::Error| ApiError::invalid(key, error.to_string().replace("alternatives", key));
+        sampling.check(self.bounds).map_err(invalid)?;
+        Ok(true)
     }
 
-    fn sampling(&self, fields: &mut Fields) -> Result<Sampling, Fault> {
+    fn sampling(&self, fields: &mut Fields) -> Result<Sampling, ApiError> {
         let mut sampling = Sampling { seed: new_seed(), ..self.defaults.clone() };
-        self.set((fields, &mut sampling), "temperature", |to, value| to.temperature = value)?;
+        self.set(fields, &mut sampling, "temperature", |to, value| to.temperature = value)?;
         // To OpenAI, 0 keeps the likeliest token alone.
-        self.set((fields, &mut sampling), "top_p", |to, value: f64| {
+        self.set(fields, &mut sampling, "top_p", |to, value: f64| {
             to.top_p = if value == 0.0 { f64::MIN_POSITIVE } else { value };
         })?;
-        self.set((fields, &mut sampling), "top_k", |to, value| to.top_k = value)?;
-        self.set((fields, &mut sampling), "min_p", |to, value| to.min_p = value)?;
-        self.set((fields, &mut sampling), "repetition_penalty", |to, value| to.repetition_penalty = value)?;
-        self.set((fields, &mut sampling), "ignore_eos", |to, value| to.ignore_eos = value)?;
-        self.set((fields, &mut sampling), "seed", |to, value| match value {
+        self.set(fields, &mut sampling, "top_k", |to, value| to.top_k = value)?;
+        self.set(fields, &mut sampling, "min_p", |to, value| to.min_p = value)?;
+        self.set(fields, &mut sampling, "repetition_penalty", |to, value| to.repetition_penalty = value)?;
+        self.set(fields, &mut sampling, "ignore_eos", |to, value| to.ignore_eos = value)?;
+        self.set(fields, &mut sampling, "seed", |to, value| match value {
             Seed::Positive(seed) => to.seed = seed,
             Seed::Negative(seed) => to.seed = seed.cast_unsigned(),
         })?;
-        self.set((fields, &mut sampling), "stop", |to, value| match value {
+        self.set(fields, &mut sampling, "stop", |to, value| match value {
             Stops::One(stop) => to.stop = vec![stop],
             Stops::Many(stops) => to.stop = stops,
         })?;
         if sampling.stop.len() > MOST_STOPS || sampling.stop.iter().any(|stop| stop.len() > MOST_STOP_BYTES) {
             let message = format!("`stop` takes at most {MOST_STOPS} strings of {MOST_STOP_BYTES} bytes");
-            return Err(Fault::invalid("stop", message));
+            return Err(ApiError::invalid("stop", message));
         }
         Ok(sampling)
     }
 
     /// The prompts, and whether log-probabilities are wanted.
-    fn completion(&self, fields: &mut Fields, sampling: &mut Sampling) -> Result<(Vec<Prompt>, bool), Fault> {
+    fn completion(
+        &self,
+        fields: &mut Fields,
+        sampling: &mut Sampling,
+    ) -> Result<(Vec<Prompt>, bool), ApiError> {
         const OPENAI_DEFAULT: usize = 16;
         let prompts = match fields.required("prompt")? {
             Prompts::One(prompt) => vec![prompt],
             Prompts::Many(prompts) => prompts,
         };
         sampling.max_tokens = fields.optional("max_tokens")?.unwrap_or(OPENAI_DEFAULT);
-        Ok((prompts, self.set((fields, sampling), "logprobs", |to, value| to.alternatives = value)?))
+        let logprobs = self.set(fields, sampling, "logprobs", |to, value| to.alternatives = value)?;
+        Ok((prompts, logprobs))
     }
 
     /// The conversation in the model's template, and whether log-probabilities are wanted.
-    fn chat(&self, fields: &mut Fields, sampling: &mut Sampling) -> Result<(Vec<Prompt>, bool), Fault> {
+    fn chat(&self, fields: &mut Fields, sampling: &mut Sampling) -> Result<(Vec<Prompt>, bool), ApiError> {
         let template = self.template.as_ref().map_err(|why| {
-            Fault::bad_request("no_chat_template", format!("{why:#}; /v1/completions needs none"))
+            ApiError::bad_request("no_chat_template", format!("{why:#}; /v1/completions needs none"))
         })?;
         let messages = (fields.required::<Vec<Value>>("messages")?.into_iter().enumerate())
             .map(|(index, value)| message(Fields::of(value, &format!("messages[{index}]"))?))
             .collect::<Result<Vec<_>, _>>()?;
         if messages.is_empty() {
-            return Err(Fault::invalid("messages", "`messages` is empty; give at least one"));
+            return Err(ApiError::invalid("messages", "`messages` is empty; give at least one"));
         }
         sampling.max_tokens =
             match (fields.optional("max_completion_tokens")?, fields.optional("max_tokens")?) {
                 (Some(new), Some(old)) if new != old => {
-                    return Err(Fault::invalid(
+                    return Err(ApiError::invalid(
                         "max_tokens",
                         "`max_tokens` differs from `max_completion_tokens`; give one",
                     ));
@@ -234,20 +257,20 @@ impl Reader {
                 (new, old) => new.or(old).unwrap_or(self.defaults.max_tokens),
             };
         let logprobs = fields.optional("logprobs")?.unwrap_or(false);
-        self.set((fields, sampling), "top_logprobs", |to, value| to.alternatives = value)?;
+        self.set(fields, sampling, "top_logprobs", |to, value| to.alternatives = value)?;
         if sampling.alternatives > 0 && !logprobs {
-            return Err(Fault::invalid("top_logprobs", "`top_logprobs` needs `logprobs` to be true"));
+            return Err(ApiError::invalid("top_logprobs", "`top_logprobs` needs `logprobs` to be true"));
         }
         sampling.end_with_turn(&self.reply_ends);
-        let text = template.prompt(&messages).map_err(|error| Fault::invalid("messages", error))?;
+        let text = template.prompt(&messages).map_err(|error| ApiError::invalid("messages", error))?;
         Ok((vec![Prompt::Text(text)], logprobs))
     }
 
-    fn ids(&self, prompt: Prompt, api: Api, sampling: &Sampling, key: &str) -> Result<Vec<u32>, Fault> {
-        let invalid = |error| Fault::invalid(key, error);
+    fn ids(&self, prompt: Prompt, api: Api, sampling: &Sampling, key: &str) -> Result<Vec<u32>, ApiError> {
+        let invalid = |error| ApiError::invalid(key, error);
         let ids = match prompt {
             Prompt::Ids(ids) => ids,
-            // A template writes its own opening token.
+            // A template writes its own BOS token.
             Prompt::Text(text) if api == Api::Chat => {
                 self.tokenizer.encode_rendered(&text).map_err(invalid)?
             }
@@ -259,37 +282,39 @@ impl Reader {
             let message = format!(
                 "the prompt has {len} tokens, which leaves no room in the context of {context}; shorten it"
             );
-            return Err(Fault::bad_request("context_length_exceeded", message).at(key));
+            return Err(ApiError::bad_request("context_length_exceeded", message).at(key));
         }
-        self.bounds.check(&ids, sampling).map(|()| ids).map_err(invalid)
+        self.bounds.check(&ids, sampling).map_err(invalid)?;
+        Ok(ids)
     }
 }
 
 /// Whether to stream, and whether the stream ends with its usage.
-fn streaming(fields: &mut Fields) -> Result<(bool, bool), Fault> {
+fn streaming(fields: &mut Fields) -> Result<(bool, bool), ApiError> {
     let stream = fields.optional("stream")?.unwrap_or(false);
     let Some(options) = fields.optional("stream_options")? else { return Ok((stream, false)) };
     if !stream {
-        return Err(Fault::invalid("stream_options", "`stream_options` needs `stream` to be true"));
+        return Err(ApiError::invalid("stream_options", "`stream_options` needs `stream` to be true"));
     }
     let mut options = Fields::of(options, "stream_options")?;
     let include_usage = options.optional("include_usage")?.unwrap_or(false);
-    options.finish().map(|()| (stream, include_usage))
+    options.finish()?;
+    Ok((stream, include_usage))
 }
 
-fn message(mut fields: Fields) -> Result<Message, Fault> {
+fn message(mut fields: Fields) -> Result<Message, ApiError> {
     let role = match fields.required::<String>("role")?.as_str() {
         "system" | "developer" => "system",
         "user" => "user",
         "assistant" => "assistant",
         other => {
             let message = format!("the role `{other}` is not supported; use system, user or assistant");
-            return Err(Fault::invalid(&fields.path("role"), message));
+            return Err(ApiError::invalid(&fields.path("role"), message));
         }
     };
     let path = fields.path("content");
     let content = fields.required("content");
-    // A call of a tool has no content, and is the better reason to give.
+    // A tool call has no content. Its unsupported key makes the more useful error, so that is checked first.
     fields.finish()?;
     let content = match content? {
         Content::Text(text) => text,
@@ -300,12 +325,13 @@ fn message(mut fields: Fields) -> Result<Message, Fault> {
     Ok(Message::new(role, content))
 }
 
-fn text_part(mut fields: Fields) -> Result<String, Fault> {
+fn text_part(mut fields: Fields) -> Result<String, ApiError> {
     let kind: String = fields.required("type")?;
     if kind != "text" {
         let message = format!("a part of type `{kind}` is not supported; the model reads only text");
-        return Err(Fault::invalid(&fields.path("type"), message));
+        return Err(ApiError::invalid(&fields.path("type"), message));
     }
     let text = fields.required("text")?;
-    fields.finish().map(|()| text)
+    fields.finish()?;
+    Ok(text)
 }

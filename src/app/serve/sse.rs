@@ -7,19 +7,19 @@ use std::task::{Context, Poll, ready};
 use hyper::body::{Body, Bytes, Frame};
 
 use super::answer::Answer;
-use super::pieces::Pieces;
+use super::deltas::DeltaReceiver;
 
-/// A response's body. It is dropped when the client leaves, and with it the request's sequences.
-pub(super) struct Events {
+/// The body of a streamed response. It is dropped when the client leaves, which aborts the request's sequences.
+pub(super) struct EventStream {
     answer: Answer,
-    /// Gone once the stream has ended.
-    pieces: Option<Pieces>,
+    /// `None` once the stream has ended.
+    deltas: Option<DeltaReceiver>,
     unsent: String,
 }
 
-impl Events {
-    pub fn new(answer: Answer, pieces: Pieces) -> Self {
-        Self { unsent: events(&answer.opening()), answer, pieces: Some(pieces) }
+impl EventStream {
+    pub fn new(answer: Answer, deltas: DeltaReceiver) -> Self {
+        Self { unsent: events(&answer.first_chunks()), answer, deltas: Some(deltas) }
     }
 }
 
@@ -27,7 +27,7 @@ fn events(chunks: &[String]) -> String {
     chunks.iter().map(|chunk| format!("data: {chunk}\n\n")).collect()
 }
 
-impl Body for Events {
+impl Body for EventStream {
     type Data = Bytes;
     type Error = Infallible;
 
@@ -36,17 +36,17 @@ impl Body for Events {
         context: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, Infallible>>> {
         while self.unsent.is_empty() {
-            let Some(pieces) = &mut self.pieces else { return Poll::Ready(None) };
-            let piece = ready!(pieces.poll_next(context));
-            let failed = piece.is_err();
-            self.unsent = match piece {
-                Ok(piece) => events(&self.answer.chunks(piece)),
+            let Some(deltas) = &mut self.deltas else { return Poll::Ready(None) };
+            let delta = ready!(deltas.poll_next(context));
+            let failed = delta.is_err();
+            self.unsent = match delta {
+                Ok(delta) => events(&self.answer.chunks(delta)),
                 // The status has been sent, so the error is an event.
-                Err(fault) => events(&[fault.body().to_string()]),
+                Err(error) => events(&[error.body().to_string()]),
             };
             if failed || self.answer.is_complete() {
                 self.unsent += "data: [DONE]\n\n";
-                self.pieces = None;
+                self.deltas = None;
             }
         }
         Poll::Ready(Some(Ok(Frame::data(std::mem::take(&mut self.unsent).into()))))

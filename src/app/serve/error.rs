@@ -7,14 +7,14 @@ use serde_json::{Value, json};
 
 /// Why a request gets no answer.
 #[derive(Clone, Debug)]
-pub(super) struct Fault {
+pub(super) struct ApiError {
     pub status: StatusCode,
     pub message: String,
     code: &'static str,
     param: Option<String>,
 }
 
-impl Fault {
+impl ApiError {
     pub fn new(status: StatusCode, code: &'static str, message: impl Display) -> Self {
         // A message may quote the request, which may be long.
         const MOST_CHARACTERS: usize = 1000;
@@ -39,6 +39,7 @@ impl Fault {
         Self::new(StatusCode::SERVICE_UNAVAILABLE, "shutting_down", "the server is shutting down")
     }
 
+    /// Names the parameter that caused the error.
     pub fn at(self, param: &str) -> Self {
         Self { param: Some(param.into()), ..self }
     }

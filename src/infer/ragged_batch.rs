@@ -1,25 +1,29 @@
-//! One pass of the model over a ragged batch.
+//! One forward pass over a ragged batch: prefill chunks and single decode tokens, end to end with no padding.
 
 use anyhow::Result;
 use mila_core::{DType, KvCache, Tensor};
 use mila_nn::{Model, Plan};
 
-/// The tokens of one step, on the host and on the device.
-pub(super) struct Feed {
-    /// Each sequence of the cache that is in the step, with its number of tokens.
+/// The input tokens of one step, on the host and on the device. It is the counterpart of llama.cpp's `llama_batch`.
+pub(super) struct RaggedBatch {
+    /// For each sequence in the step, its id in the KV cache and its number of tokens.
     additions: Vec<(usize, usize)>,
+    /// `[tokens]`: the token ids, one sequence after another.
     host_ids: Vec<i32>,
-    /// The last row of each sequence that is fed in full.
+    /// `[sampled]`: the rows that need logits. A sequence has one, its last, if all its uncached tokens are in the step.
     host_rows: Vec<i32>,
+    /// `[tokens, 1]`: `host_ids` on the device.
     ids: Tensor,
+    /// `[sampled, 1]`: `host_rows` on the device.
     rows: Tensor,
-    /// One row for each of those.
+    /// `[sampled, vocab]`
     pub logits: Tensor,
+    /// The token budget of a step.
     capacity: usize,
 }
 
-impl Feed {
-    /// For a model that was built for `[tokens, 1]`.
+impl RaggedBatch {
+    /// Buffers for up to `sequences` sequences, and a model that was built for `[token budget, 1]`.
     pub fn new(plan: &Plan, sequences: usize) -> Result<Self> {
         let capacity = plan.output.rows();
         let vocab = plan.output.width();
@@ -40,13 +44,19 @@ impl Feed {
         self.host_rows.clear();
     }
 
-    /// Takes as many of a sequence's waiting tokens as there is room for, and says whether that was all of them.
-    pub fn take(&mut self, sequence: usize, waiting: &[u32]) -> bool {
-        let taken = waiting.len().min(self.capacity - self.host_ids.len());
-        self.additions.extend((taken > 0).then_some((sequence, taken)));
-        self.host_ids.extend(waiting[..taken].iter().map(|&id| id as i32));
-        self.host_rows.extend((taken == waiting.len()).then(|| self.host_ids.len() as i32 - 1));
-        taken == waiting.len()
+    /// Adds as many of a sequence's `uncached` tokens as the budget has room for. Returns whether that was all of
+    /// them, in which case the sequence gets a row of logits.
+    pub fn add(&mut self, cache_id: usize, uncached: &[u32]) -> bool {
+        let taken = uncached.len().min(self.capacity - self.host_ids.len());
+        if taken > 0 {
+            self.additions.push((cache_id, taken));
+        }
+        self.host_ids.extend(uncached[..taken].iter().map(|&id| id as i32));
+        let is_complete = taken == uncached.len();
+        if is_complete {
+            self.host_rows.push(self.host_ids.len() as i32 - 1);
+        }
+        is_complete
     }
 
     /// Runs the model, and gives the logits to `choose`. If either fails, the cache is as it was before.
