@@ -3,7 +3,7 @@
 //! ```
 //! let found = mila::doctor::diagnose();
 //! assert!(found.instruction_sets.iter().any(|name| name == "portable"));
-//! println!("{} cores and {} cards", found.cores, found.cuda.cards.len());
+//! println!("{} cores and {} GPUs", found.cores, found.cuda.cards.len());
 //! ```
 
 use mila_cpu::Isa;
@@ -20,11 +20,11 @@ pub struct Diagnosis {
     pub cores: usize,
     /// The CPU's instruction sets that mila has kernels for, fastest first.
     pub instruction_sets: Vec<String>,
-    /// NVIDIA's libraries and cards.
+    /// NVIDIA's libraries and GPUs.
     pub cuda: CudaReport,
 }
 
-/// Looks for every device. A card whose fast kernels have not been checked yet is checked now.
+/// Looks for every device. A GPU whose fast kernels have not been checked yet is checked now.
 pub fn diagnose() -> Diagnosis {
     Diagnosis {
         version: env!("CARGO_PKG_VERSION"),

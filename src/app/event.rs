@@ -16,22 +16,22 @@ pub enum Event<'a> {
     Note(&'a str),
     /// A part of the model to fine-tune has arrived from the hub.
     Download(Download<'a>),
-    /// A pass over much data has come this far.
+    /// The progress of a pass over a large data set.
     #[non_exhaustive]
     Preparing {
         /// What the pass does, such as `tokenizing`.
         task: &'a str,
-        /// The bytes of the files that it has read.
+        /// The bytes that the pass has read.
         done: u64,
-        /// Those of all. The last report of a pass has `done` equal to this.
+        /// The bytes of all files. The last report of a pass has `done` equal to this.
         total: u64,
     },
-    /// A validation or an evaluation has come this far.
+    /// The progress of a validation or an evaluation.
     #[non_exhaustive]
     Evaluating {
-        /// The positions that it has covered, padding included.
+        /// The token positions that have been scored, padding included.
         done: u64,
-        /// All of them. Its last report has `done` equal to this.
+        /// The positions to score in all. The last report has `done` equal to this.
         total: u64,
     },
     /// Everything is loaded, and the first step follows.
@@ -41,11 +41,11 @@ pub enum Event<'a> {
         folder: &'a Path,
         /// The resolved config.
         config: &'a Config,
-        /// The elements of the parameters that are not frozen.
+        /// The number of trainable parameters, counted in elements.
         trainable: usize,
-        /// The passes over the training data that all its steps come to.
+        /// How many passes over the training data the whole run makes.
         epochs: f64,
-        /// The steps that were done before.
+        /// The steps that were done before this call, if it resumes a run.
         from: u64,
         /// The step at which this call stops.
         to: u64,
@@ -54,7 +54,7 @@ pub enum Event<'a> {
     Step(&'a StepReport),
 }
 
-/// `observe`, as the code under `app` calls it.
+/// Adapts an observer of [`Event`]s to the [`Progress`] that the modules under `app` report.
 pub(crate) fn relay(mut observe: impl FnMut(Event<'_>)) -> impl FnMut(Progress<'_>) {
     move |progress| {
         observe(match progress {

@@ -1,4 +1,4 @@
-//! The sequence that a config comes to on some data, and whether the records fit it.
+//! Resolving a run's sequence length from its config and its data, and checking that the records fit it.
 
 use anyhow::{Result, ensure};
 
@@ -9,12 +9,12 @@ use crate::data::{Corpus, Fit, Lengths};
 #[derive(Clone, Copy)]
 pub(crate) struct Context {
     tokens: usize,
-    /// Whether the model exists already, so that no key changes it.
+    /// Whether the model exists already, so that no config key can change its context.
     is_fixed: bool,
 }
 
 impl Context {
-    /// `tuned` is that of the model that is fine-tuned. A new model whose config gives none follows its sequence.
+    /// `tuned` is the context of the model that is fine-tuned. A new model with no `model.context` has no limit.
     pub fn of(config: &Config, tuned: Option<usize>) -> Self {
         let declared = (config.model.context > 0).then_some(config.model.context);
         Self { tokens: tuned.or(declared).unwrap_or(usize::MAX), is_fixed: tuned.is_some() }
@@ -22,23 +22,20 @@ impl Context {
 }
 
 impl Corpus {
-    /// Of the records that the model can learn under `data.too_long`.
+    /// The lengths of the records that `data.too_long` keeps.
     pub(crate) fn lengths(&self, config: &Config, context: Context) -> Result<Lengths> {
         Lengths::of_kept(&[&self.train, &self.validation], Fit::new(context.tokens, config.data.too_long))
     }
 
-    /// It has a number for a sequence of `"auto"`.
+    /// How records are fitted to the run's sequence, with a `train.sequence` of `"auto"` resolved to a number.
     pub(crate) fn fit(&self, config: &Config, context: Context) -> Result<Fit> {
         let sequence = config.train.sequence_for(self.lengths(config, context)?, context.tokens);
         Ok(Fit::new(sequence, config.data.too_long))
     }
 
     /// Refuses a sequence or records that are too long, or gives a note on the records that are not learnt whole.
-    pub(crate) fn check_fit(
-        &self,
-        fit: Fit,
-        Context { tokens: context, is_fixed }: Context,
-    ) -> Result<Option<String>> {
+    pub(crate) fn check_fit(&self, fit: Fit, context: Context) -> Result<Option<String>> {
+        let Context { tokens: context, is_fixed } = context;
         ensure!(
             fit.sequence <= context || !is_fixed,
             "`train.sequence` is {}, but the model that is fine-tuned has a context of {context}; set `train.sequence` \

@@ -1,4 +1,4 @@
-//! What joins the rest into a product: the config and its recipes, `train`, the benchmarks, the server and the command.
+//! The top of the stack: the config and its recipes, `train`, the benchmarks, the server and the command.
 
 pub mod bench;
 #[cfg(feature = "cli")]

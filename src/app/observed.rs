@@ -12,7 +12,7 @@ use crate::infer::eval::{EvalOptions, Evaluation};
 use crate::model::LanguageModel;
 
 impl LanguageModel {
-    /// Like [`locate`](Self::locate), with notes too: of each retry, and of a hub that can't be asked.
+    /// Like [`locate`](Self::locate), and also reports each retry, and a hub that can't be reached.
     pub fn locate_with(source: impl AsRef<Path>, observe: impl FnMut(Event<'_>)) -> Result<PathBuf> {
         locate(source.as_ref(), Wanted::Everything, &mut relay(observe))
     }
@@ -37,7 +37,7 @@ impl LanguageModel {
         Corpus::read_whole(data, &self.text, &mut relay(observe))
     }
 
-    /// Like [`evaluate`](Self::evaluate), and it tells `observe` how far it is.
+    /// Like [`evaluate`](Self::evaluate), and reports its progress to `observe`.
     pub fn evaluate_with(
         &mut self,
         tokens: &Tokens,

@@ -33,19 +33,19 @@ pub struct Prepared {
     pub folder: PathBuf,
     /// The tokens of the training split.
     pub tokens: usize,
-    /// Those of the validation split.
+    /// The tokens of the validation split.
     pub val_tokens: usize,
     /// The records of the training split that `data.too_long` does not skip, or 0 for a stream.
     pub records: usize,
-    /// Those of the validation split.
+    /// The records of the validation split, counted in the same way.
     pub val_records: usize,
-    /// The tokens of the longest record, up to the last that is learnt.
+    /// The tokens of the longest record, up to its last token with a loss.
     pub longest: usize,
-    /// The keys and columns that hold something and play no part.
+    /// The keys and columns that hold data but are not used.
     pub unused_keys: Vec<String>,
-    /// The ids that a model must cover.
+    /// The smallest vocabulary size that a model needs for these tokens.
     pub vocab: usize,
-    /// The seconds that it took.
+    /// The seconds that preparing took.
     pub elapsed_s: f64,
     /// Some records as the model will see them, or the start of a stream.
     #[serde(skip_serializing_if = "Vec::is_empty")]
@@ -84,12 +84,13 @@ pub fn prepare(
     let settings = Settings::of(&config.data, config.train.seed)?;
     let corpus = Corpus::load_to(keep, &config.data, &settings, choice, &mut observe)?;
 
-    // The tokens suit any sequence and any model of this tokenizer, so here a refusal is only foretold.
+    // The tokens suit any sequence and any model of this tokenizer, so a record that is too long is only a warning.
     let context = config.context_for(options.init.as_deref(), &CpuOptions::default().threads(1).open()?);
     let context = context.unwrap_or(super::fitting::Context::of(config, None));
     let fit = corpus.fit(config, context)?;
     match corpus.check_fit(fit, context) {
-        Ok(note) => note.iter().for_each(|text| observe(Progress::Note(text))),
+        Ok(None) => {}
+        Ok(Some(note)) => observe(Progress::Note(&note)),
         Err(error) => observe(Progress::Note(&format!("warning: training will be refused: {error}"))),
     }
     let train = Lengths::of_kept(&[&corpus.train], fit)?;

@@ -1,4 +1,4 @@
-//! Fine-tuning: what a config makes of another model.
+//! Fine-tuning: applying a run's config to a pretrained model.
 
 use std::path::Path;
 
@@ -18,8 +18,8 @@ use crate::train::TrainConfig;
 use mila_cpu::CpuOptions;
 
 impl Config {
-    /// The model that fine-tuning `init`, whose own config is `model`, trains: with this config's dropout,
-    /// quantization profile and adapters, if it has any.
+    /// The architecture to fine-tune: `model`, which is that of `init`, with any dropout, quantization profile and
+    /// LoRA adapters that this config sets.
     pub(crate) fn tuned(&self, mut model: ModelConfig, init: &Path) -> Result<ModelConfig> {
         if self.model.dropout != 0.0 || self.model.block.dropout.is_some() {
             model.dropout = self.model.dropout;
@@ -51,7 +51,7 @@ impl Config {
         Ok(model)
     }
 
-    /// Opens `source` to be trained, with its weights left on disk. It is `init`, or a checkpoint of this run.
+    /// Opens `source` to be trained, with its weights left on disk. `source` is `init`, or a checkpoint of this run.
     pub(crate) fn open_for_training(
         &self,
         source: &Path,
@@ -89,8 +89,10 @@ impl TextFiles {
     }
 }
 
-/// Whether the row of `token` in `head` points where another does, or nowhere. The rows of tokens that were never a
-/// target do, as training has pushed them all alike, and so no hidden state can single one out.
+/// Whether the row of `token` in `head`, which is `[vocab, width]`, is about zero or nearly parallel to another row.
+///
+/// That is so for tokens that were never a target: training has pushed all their rows the same way, so no hidden
+/// state can single one out.
 fn is_untrained(head: &[f32], width: usize, token: usize) -> bool {
     const LARGEST_COSINE: f32 = 0.95;
     let dot = |a: &[f32], b: &[f32]| a.iter().zip(b).map(|(a, b)| a * b).sum::<f32>();
@@ -101,9 +103,9 @@ fn is_untrained(head: &[f32], width: usize, token: usize) -> bool {
 }
 
 impl LanguageModel {
-    /// A base model may have a template whose turns close with a token that it was never taught. With its head frozen
-    /// it can't learn that either, and would never stop. This then gives its text files with the model's own end token
-    /// in that one's place, and a note.
+    /// A base model's chat template may close turns with a token that the model was never trained on. With a frozen
+    /// head, SFT can't teach it that token either, and it would never stop. In that case this returns text files whose
+    /// template uses the model's own end token instead, and a note for the user.
     pub(crate) fn with_learnable_turn_end(&self, train: &TrainConfig) -> Result<Option<(TextFiles, String)>> {
         let (Some(token), Some(&end), Some(tokenizer)) =
             (self.text.undeclared_turn_end(), self.text.end_tokens.first(), self.tokenizer())
@@ -121,10 +123,8 @@ impl LanguageModel {
         let weight =
             head.named_parameters(Depth::Own).first().context("the head has no weight")?.1.to_tensor()?;
         let width = weight.shape().width();
-        if !weight
-            .to(weight.device(), DType::F32)?
-            .read_with(|rows| Ok(is_untrained(rows, width, token as usize)))?
-        {
+        let weight = weight.to(weight.device(), DType::F32)?;
+        if !weight.read_with(|rows| Ok(is_untrained(rows, width, token as usize)))? {
             return Ok(None);
         }
         let mut text = self.text.clone();

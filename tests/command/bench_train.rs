@@ -13,8 +13,8 @@ fn it_reports_rates_that_follow_from_its_steps_and_the_model() {
     let per_step = |key: &str| (speed[key].as_f64().unwrap() * steps[1]).round();
     // For each token: four matrices and on average 4.5 keys in each of two layers, and the head.
     let vocab = crate::common::runs::TEXT.chars().collect::<std::collections::HashSet<_>>().len();
-    let products = 12 * (36 + 12 + 2 * 14);
-    let forward = 2.0 * (2.0 * (f64::from(products) + 2.0 * 4.5 * 12.0) + 12.0 * vocab as f64);
+    let matmul_weights = 12 * (36 + 12 + 2 * 14);
+    let forward = 2.0 * (2.0 * (f64::from(matmul_weights) + 2.0 * 4.5 * 12.0) + 12.0 * vocab as f64);
     assert_eq!(
         (steps.len(), per_step("tokens_per_s"), per_step("flops_per_s")),
         (3, 32.0, 3.0 * 32.0 * forward)

@@ -11,7 +11,7 @@ use crate::common::cpu;
 use crate::common::runs::{Scratch, TEMPLATE, json_lines};
 use crate::{command, outcome};
 
-/// With the model `run`, which reads bytes and has never seen a reason to stop.
+/// A scratch folder with the model `run`, which has a byte tokenizer and never emits an end token.
 fn trained(context: usize) -> Scratch {
     let scratch = Scratch::new();
     let changes = ["tokenizer=byte", "train.steps=40", &format!("model.context={context}")];
@@ -90,7 +90,7 @@ fn a_turn_reuses_the_cache_and_says_what_a_fresh_one_would() {
         let whole = fresh.complete(&text_of(&reply.prompt_ids), &sampling).unwrap();
         assert_eq!((&reply.text, &reply.text[..]), (&pieces.concat(), &whole[..steps.min(30)]));
         assert_eq!((reply.reused, reply.finish == Finish::Cancelled), (computed, steps == 3));
-        // A reply's last token is never fed.
+        // A reply's last token never goes through the model, so it is not in the KV cache.
         computed = reply.prompt_ids.len() + reply.text.len() - 1;
     }
     assert_eq!(chat.messages().len(), 6);

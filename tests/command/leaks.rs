@@ -11,7 +11,9 @@ use crate::*;
 fn holders(scratch: &Scratch, folder: &str, secret: &str) -> Vec<String> {
     fn visit(path: &Path, secret: &str, found: &mut Vec<String>) {
         if path.is_dir() {
-            path.read_dir().unwrap().for_each(|entry| visit(&entry.unwrap().path(), secret, found));
+            for entry in path.read_dir().unwrap() {
+                visit(&entry.unwrap().path(), secret, found);
+            }
         } else if String::from_utf8_lossy(&fs::read(path).unwrap()).contains(secret) {
             found.push(path.extension().unwrap().to_string_lossy().into());
         }

@@ -9,7 +9,7 @@ use crate::common::assert_close;
 use crate::common::runs::{Scratch, TEXT, id_file};
 use crate::{command, object, objects, succeed};
 
-/// With the model `run`, of context 8, and its validation loss on `TEXT`.
+/// A scratch folder with the model `run`, of context 8, and its validation loss on `TEXT`.
 fn trained() -> (Scratch, Value) {
     let scratch = Scratch::new();
     let val_loss = scratch.train("run", &["data.validation=0.5"]).unwrap().val_loss;
@@ -89,14 +89,14 @@ fn bench_decode_counts_the_bytes_that_a_step_reads() {
     let sized = |wanted: fn(&[usize]) -> bool| -> f64 {
         parameters
             .iter()
-            .map(|slot| slot.1.spec())
+            .map(|(_, parameter)| parameter.spec())
             .filter(|spec| wanted(&spec.shape))
             .map(|spec| spec.bytes() as f64)
             .sum()
     };
     let rates = object(&scratch, "bench decode run --batch 2 --runs 1");
     let number = |key: &str| rates[key].as_f64().unwrap();
-    // The positions' table is only looked up in, and both tokens miss an expert 9 times in 16.
+    // The position embedding is only indexed, and both tokens miss an expert 9 times in 16.
     let weights = sized(|_| true) - 8.0 * 12.0 * 4.0 - sized(|shape| shape.len() == 3) * 9.0 / 16.0;
     // Two layers of 24 f32s, for two sequences of 5 to 8 tokens.
     let cache = 2.0 * 24.0 * 4.0 * 2.0 * 6.5;

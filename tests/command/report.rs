@@ -129,8 +129,8 @@ fn runs_are_compared() {
     scratch.resume("fast", &[], Some(6)).unwrap();
     // A line that is being written.
     scratch.write("fast/metrics.jsonl", text(&scratch, "fast/metrics.jsonl") + "{\"step\": 7, \"lo");
-    let ([slow, fast], log) =
-        (objects(&scratch, "report slow fast").try_into().unwrap(), scratch.metrics("slow"));
+    let [slow, fast] = objects(&scratch, "report slow fast").try_into().unwrap();
+    let log = scratch.metrics("slow");
     assert_eq!([&slow["loss"], &slow["val_loss"]], [&log[9]["loss"], &log[9]["val_loss"]]);
     assert_eq!(
         slow["best_val_loss"].as_f64(),

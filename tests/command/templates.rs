@@ -82,9 +82,10 @@ fn no_chain_of_values_outgrows_the_stack() {
         let ids = LanguageModel::open(scratch.path("run"), &cpu())
             .unwrap()
             .encode_chat(&[Message::new("user", "")]);
-        assert!(
-            ids.as_ref().map_or_else(|error| error.to_string().contains("chat template"), |ids| *ids == [97])
-        );
+        match ids {
+            Ok(ids) => assert_eq!(ids, [97]),
+            Err(error) => assert!(error.to_string().contains("chat template"), "{error}"),
+        }
     }
 }
 

@@ -11,7 +11,7 @@ pub struct File {
 }
 
 pub struct Stored {
-    /// The innermost first.
+    /// The dimensions, innermost first.
     pub sizes: Vec<usize>,
     pub kind: &'static str,
     pub bytes: Vec<u8>,

@@ -16,7 +16,7 @@ pub const CHAT: &str = "/v1/chat/completions";
 /// A test that waits this long has failed.
 const FOREVER: Duration = Duration::from_secs(120);
 
-/// With the model `run`, which reads bytes, has a chat template and has never seen a reason to stop.
+/// A scratch folder with the model `run`, which has a byte tokenizer and a chat template, and never emits an end token.
 pub fn trained() -> Scratch {
     let scratch = Scratch::new();
     let rope = ["model.embedding=embedding", "model.block.attention.rope=true", "model.context=1000000"];
@@ -106,7 +106,7 @@ impl Client {
 #[derive(Debug)]
 pub struct Response {
     pub status: u16,
-    /// In lower case.
+    /// The status line and the headers, in lower case.
     pub headers: String,
     pub body: String,
 }

@@ -14,7 +14,7 @@ use mila::prelude::*;
 use mila::{Completion, Config, CpuOptions, Isa, LanguageModel, Random, Result, Sampling};
 use serde_json::{Value, json};
 
-/// The ids of a [`small`] model.
+/// The vocabulary size of a [`small`] model.
 pub const VOCAB: usize = 37;
 
 /// Named tensors, flat.
@@ -73,9 +73,10 @@ pub fn model(config: &Value, dtype: DType, device: &Device) -> Model {
     model
 }
 
-/// Those of the parameters that are not frozen.
+/// The gradients of the parameters that are not frozen.
 pub fn gradients(module: &dyn Module) -> Values {
-    let parameters = module.named_parameters(Depth::All).into_iter().filter(|(_, slot)| !slot.is_frozen());
+    let parameters =
+        module.named_parameters(Depth::All).into_iter().filter(|(_, parameter)| !parameter.is_frozen());
     parameters.map(|(name, parameter)| (name, parameter.grad().unwrap().to_vec().unwrap())).collect()
 }
 
@@ -105,12 +106,12 @@ pub fn small(recipe: &Config, context: usize) -> Value {
     model
 }
 
-/// What follows a prompt that has the engine to itself.
+/// The completion of a prompt that has the engine to itself.
 pub fn alone(model: &mut LanguageModel, prompt: &[u32], sampling: &Sampling) -> Completion {
     model.generate(&[prompt.to_vec()], sampling, |_, _| Ok(())).unwrap().completions.remove(0)
 }
 
-/// The error is relative to the largest expected value. A NaN fails.
+/// Compares within `tolerance`, relative to the largest expected value. A NaN fails.
 #[track_caller]
 pub fn assert_close(got: &[f64], expected: &[f64], tolerance: f64, label: &str) {
     assert_eq!(got.len(), expected.len(), "{label}");

@@ -10,15 +10,15 @@ use mila::{Collective, Ranks, Result, Trained};
 use super::assert_close;
 use super::runs::Scratch;
 
-/// A line to and from every rank. When a rank's end is dropped, the others' next call fails.
-struct Wires {
+/// A [`Collective`] made of a channel to and from every rank. When a rank's end is dropped, the others' next call fails.
+struct Channels {
     rank: usize,
     to: Vec<Sender<Vec<u8>>>,
     from: Mutex<Vec<Receiver<Vec<u8>>>>,
     on_sum: Arc<dyn Fn(usize) + Send + Sync>,
 }
 
-impl Collective for Wires {
+impl Collective for Channels {
     fn rank(&self) -> usize {
         self.rank
     }
@@ -30,17 +30,19 @@ impl Collective for Wires {
     fn sum(&self, own: &[f32], total: &mut [f32]) -> Result<()> {
         let mut all = own.repeat(self.count());
         self.gather(bytemuck::cast_slice(own), bytemuck::cast_slice_mut(&mut all))?;
-        total
-            .iter_mut()
-            .enumerate()
-            .for_each(|(at, total)| *total = all[at..].iter().step_by(own.len()).sum());
+        for (at, total) in total.iter_mut().enumerate() {
+            *total = all[at..].iter().step_by(own.len()).sum();
+        }
         (self.on_sum)(own.len());
         Ok(())
     }
 
     fn gather(&self, own: &[u8], all: &mut [u8]) -> Result<()> {
         let from = self.from.try_lock().expect("calls must come one at a time");
-        self.to.iter().for_each(|to| drop(to.send(own.to_vec())));
+        for to in &self.to {
+            // A lost rank is reported below, when nothing comes from it.
+            let _ = to.send(own.to_vec());
+        }
         for (rank, (from, part)) in from.iter().zip(all.chunks_exact_mut(own.len())).enumerate() {
             part.copy_from_slice(&from.recv().with_context(|| format!("rank {rank} is lost"))?);
         }
@@ -48,7 +50,7 @@ impl Collective for Wires {
     }
 }
 
-/// Runs `work` as `count` ranks, and gives each one's result. `on_sum` is told the elements of each finished sum.
+/// Runs `work` as `count` ranks, and gives each one's result. `on_sum` gets the length of each finished all-reduce.
 pub fn watched<T: Send>(
     count: usize,
     on_sum: impl Fn(usize) + Send + Sync + 'static,
@@ -64,7 +66,7 @@ pub fn watched<T: Send>(
     let work = &work;
     std::thread::scope(|scope| {
         let start = |(rank, (to, from))| {
-            let ranks = Ranks::new(Wires { rank, to, from: Mutex::new(from), on_sum: on_sum.clone() });
+            let ranks = Ranks::new(Channels { rank, to, from: Mutex::new(from), on_sum: on_sum.clone() });
             scope.spawn(move || work(ranks))
         };
         let threads: Vec<_> = to.into_iter().zip(from).enumerate().map(start).collect();
@@ -78,10 +80,10 @@ pub fn as_ranks<T: Send>(count: usize, work: impl Fn(Ranks) -> T + Sync) -> Vec<
 
 pub fn weights(trained: &Trained) -> Vec<Vec<f32>> {
     let parameters = trained.model.model().named_parameters(Depth::All);
-    parameters.iter().map(|(_, slot)| slot.to_tensor().unwrap().to_vec().unwrap()).collect()
+    parameters.iter().map(|(_, parameter)| parameter.to_tensor().unwrap().to_vec().unwrap()).collect()
 }
 
-/// Every figure that `run` logged, the clock aside, is within 1e-4 of that of `alone`.
+/// Every metric that `run` logged, the clock aside, is within 1e-4 of that of `alone`.
 #[track_caller]
 pub fn assert_follows(scratch: &Scratch, run: &str, alone: &str) {
     let lines = scratch.metrics(run);

@@ -102,7 +102,9 @@ impl Scratch {
     pub fn assert_same_run(&self, run: &str, other: &str) {
         let untimed = |run| {
             let mut lines = self.metrics(run);
-            lines.iter_mut().for_each(|line| line["elapsed_s"] = Value::Null);
+            for line in &mut lines {
+                line["elapsed_s"] = Value::Null;
+            }
             lines
         };
         assert_eq!(untimed(run), untimed(other), "{run}");

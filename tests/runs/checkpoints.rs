@@ -44,7 +44,10 @@ fn any_damage_falls_back_to_the_checkpoint_before() {
             let out = format!("{name}-{index}");
             copy_folder(&scratch.path("stopped"), &scratch.path(&out));
             let file = scratch.path(&format!("{out}/{latest}/{name}"));
-            damage.as_ref().map_or_else(|| fs::remove_file(&file), |bytes| fs::write(&file, bytes)).unwrap();
+            match damage {
+                Some(bytes) => fs::write(&file, bytes).unwrap(),
+                None => fs::remove_file(&file).unwrap(),
+            }
 
             let (from, notes) = resume(&scratch, &out, &OFTEN).unwrap();
             let warning = notes.lines().find(|note| note.starts_with("warning")).unwrap();
@@ -105,7 +108,10 @@ fn a_damaged_or_deleted_log_costs_only_its_own_lines() {
         let out = index.to_string();
         let file = scratch.path(&format!("{index}/metrics.jsonl"));
         scratch.resume(&out, &OFTEN, Some(6)).unwrap();
-        log.map_or_else(|| fs::remove_file(&file), |log| fs::write(&file, log)).unwrap();
+        match log {
+            Some(log) => fs::write(&file, log).unwrap(),
+            None => fs::remove_file(&file).unwrap(),
+        }
         assert_eq!(resume(&scratch, &out, &OFTEN).unwrap().0, 6);
         let step = |line: &str| serde_json::from_str::<serde_json::Value>(line).ok()?["step"].as_u64();
         let steps: Vec<u64> = fs::read_to_string(file).unwrap().lines().filter_map(step).collect();

@@ -8,7 +8,7 @@ use mila::prelude::*;
 use mila::{Position, Result};
 use serde::{Deserialize, Serialize};
 
-/// It gives what the gradient is multiplied by.
+/// Returns the factor that the gradient is multiplied by.
 type Hook = Box<dyn FnMut() -> Result<f64>>;
 
 thread_local!(static HOOK: RefCell<Option<Hook>> = const { RefCell::new(None) });

@@ -34,7 +34,7 @@ fn any_number_of_ranks_follows_one_process_with_equal_weights() {
     let table: [(usize, &[&str]); 7] = [
         (2, &[]),
         (7, &["model.head.tied=false"]),
-        // Rank 0 has batches of 3 and 2, and rank 1 one of 4.
+        // Rank 0 has micro-batches of 3 and 2, and rank 1 one of 4.
         (2, &["train.batch=3", "train.accumulate=3", "train.recompute=true"]),
         (3, &["train.batch=1", "train.accumulate=8", "train.optimizer=sgd", "train.clip=0.5"]),
         (2, &["train.optimizer=muon", "train.optimizer.lr=0.003"]),
@@ -79,16 +79,20 @@ fn a_run_resumes_exactly_with_the_same_ranks_and_closely_with_others() {
 fn every_rank_falls_back_from_a_damaged_checkpoint() {
     let scratch = Scratch::new();
     for (out, stop) in [("whole", 10), ("run", 3), ("run", 6)] {
-        as_ranks(2, |ranks| train(&scratch, out, &[], ranks, Some(stop)).map(drop).unwrap());
+        as_ranks(2, |ranks| {
+            train(&scratch, out, &[], ranks, Some(stop)).unwrap();
+        });
     }
     scratch.write("run/checkpoints/step-00000006/model.safetensors", "");
-    as_ranks(2, |ranks| train(&scratch, "run", &[], ranks, None).map(drop).unwrap());
+    as_ranks(2, |ranks| {
+        train(&scratch, "run", &[], ranks, None).unwrap();
+    });
     scratch.assert_same_run("run", "whole");
 }
 
-/// The first block's backward pass waits for the later blocks' sums, which must therefore be under way.
+/// The first block's backward pass waits for the later blocks' all-reduces, which must therefore be under way.
 #[test]
-fn sums_overlap_the_last_backward_pass_and_cover_each_gradient_once() {
+fn all_reduces_overlap_the_last_backward_pass_and_cover_each_gradient_once() {
     let scratch = Scratch::new();
     let summed = Arc::new((Mutex::new(0), Condvar::new()));
     let changes = [FIRST_BLOCK_PROBES, "model.layers=4", "train.accumulate=4", "train.steps=1"];
@@ -122,21 +126,26 @@ fn a_rank_that_fails_in_a_step_ends_the_others_and_loses_no_checkpoint() {
     let changes = [FIRST_BLOCK_PROBES, "train.batch=3", "train.checkpoint_every=2"];
     for failing in [0, 2] {
         let scratch = Scratch::new();
-        let attempt = |out: &str, failing: Option<usize>| {
+        let attempt = |out: &str, failing: Option<usize>| -> Vec<Result<()>> {
             as_ranks(3, |ranks| {
                 let fails = failing == Some(ranks.rank());
                 let mut steps = 1..;
                 probe::in_backward(
                     move || if fails && steps.next() == Some(6) { bail!("a fault") } else { Ok(1.0) },
                 );
-                train(&scratch, out, &changes, ranks, None).map(drop)
+                train(&scratch, out, &changes, ranks, None)?;
+                Ok(())
             })
         };
         for (rank, outcome) in attempt("run", Some(failing)).into_iter().enumerate() {
             assert_refused(outcome, if rank == failing { "a fault" } else { "is lost" });
         }
         assert_eq!(scratch.list("run/checkpoints"), ["step-00000002", "step-00000004"]);
-        ["run", "whole"].into_iter().flat_map(|out| attempt(out, None)).for_each(Result::unwrap);
+        for out in ["run", "whole"] {
+            for outcome in attempt(out, None) {
+                outcome.unwrap();
+            }
+        }
         scratch.assert_same_run("run", "whole");
     }
 }

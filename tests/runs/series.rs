@@ -29,7 +29,7 @@ const FOREIGN_NAMES: [&str; 9] = [
     "checkpoints/STEP/notes.txt",
 ];
 
-/// The last three are refused.
+/// Options for one `mila train`. A resume refuses the last three.
 const CHANGES: [&str; 10] = [
     "",
     "--set train.keep_checkpoints=1",
@@ -65,7 +65,7 @@ fn best_step(checkpoints: &BTreeMap<u64, Files>) -> Option<u64> {
     serde_json::from_slice::<Value>(progress).unwrap()["best"]["step"].as_u64()
 }
 
-/// What the series have come to, so that the test is known to reach each case.
+/// How often each case came up, to show that the test reaches all of them.
 #[derive(Debug, Default)]
 struct Tally {
     refusals: usize,

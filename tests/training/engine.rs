@@ -1,4 +1,4 @@
-//! Sequences that join and leave a running batch.
+//! The engine: continuous batching, chunked prefill, prefix caching and context shifts.
 
 use std::collections::BTreeMap;
 
@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 use crate::common::*;
 
-/// Grouped heads that are wide enough for every kernel, then a window and experts.
+/// One layer of GQA with heads that are wide enough for every kernel, then one with a sliding window and MoE.
 fn language_model(context: usize, dtype: DType, device: &Device) -> LanguageModel {
     let config = json!({
         "vocab": VOCAB, "context": context, "width": 20, "layers": 2, "embedding": "embedding",
@@ -32,13 +32,13 @@ fn options(batch: usize, chunk: usize) -> EngineOptions {
     options
 }
 
-fn run_out(engine: &mut Engine<&mut LanguageModel>) {
+fn run_until_idle(engine: &mut Engine<&mut LanguageModel>) {
     while !engine.is_idle() {
         engine.step().unwrap().for_each(drop);
     }
 }
 
-/// Prompts of many lengths, some of which start alike, each with its own settings.
+/// Prompts of many lengths, some of which share a prefix, each with its own settings.
 fn requests() -> Vec<(Vec<u32>, Sampling)> {
     let prompts = [("a", 2), ("b", 250), ("c", 5), ("b", 130), ("d", 63), ("b", 250), ("e", 1), ("d", 70)];
     let request = |(index, (label, length))| {
@@ -87,7 +87,9 @@ fn whatever_joins_and_leaves_a_sequence_gets_the_bits_that_it_gets_alone() {
                     );
                     streamed.extend(update.token.map(|token| token.id));
                     let cancelled = random.fork(1).below(step, 20) == 0;
-                    leaving.extend((update.finish.is_some() || cancelled).then_some(update.sequence));
+                    if update.finish.is_some() || cancelled {
+                        leaving.push(update.sequence);
+                    }
                 }
                 for id in leaving {
                     let got = engine.remove(id).unwrap();
@@ -115,7 +117,7 @@ fn whatever_joins_and_leaves_a_sequence_gets_the_bits_that_it_gets_alone() {
 }
 
 #[test]
-fn a_long_prompt_holds_up_no_running_sequence_and_a_full_batch_makes_others_wait() {
+fn chunked_prefill_holds_up_no_running_sequence_and_a_full_batch_makes_others_wait() {
     let mut model = language_model(300, DType::F32, &cpu());
     let mut engine = Engine::new(&mut model, &options(2, 11)).unwrap();
     let ids = [("a", 1, 6), ("b", 25, 2), ("c", 3, 1), ("d", 3, 0)]
@@ -130,12 +132,12 @@ fn a_long_prompt_holds_up_no_running_sequence_and_a_full_batch_makes_others_wait
 }
 
 #[test]
-fn a_prompt_reuses_what_another_sequence_has_computed_and_memory_stays_flat() {
+fn a_prompt_reuses_the_longest_cached_prefix_and_memory_stays_flat() {
     let mut model = language_model(300, DType::F32, &cpu());
     let greedy = Sampling::greedy(3);
     let first = prompt("a", 140);
     let reply = alone(&mut model, &first, &greedy).ids;
-    // The last token of a reply is never fed, and the last of a prompt always is.
+    // The last token of a reply is never in the KV cache, and the last of a prompt is always computed.
     let table = [
         ([&first[..], &reply, &[1, 2]].concat(), 142),
         (first.clone(), 139),
@@ -146,11 +148,11 @@ fn a_prompt_reuses_what_another_sequence_has_computed_and_memory_stays_flat() {
     let solo = table.each_ref().map(|(prompt, _)| alone(&mut model, prompt, &greedy));
     let mut engine = Engine::new(&mut model, &EngineOptions::default()).unwrap();
     engine.add(&first, &greedy).unwrap();
-    run_out(&mut engine);
+    run_until_idle(&mut engine);
     let sizes = [(); 4].map(|()| {
         for ((prompt, reused), solo) in table.iter().zip(&solo) {
             let id = engine.add(prompt, &greedy).unwrap();
-            run_out(&mut engine);
+            run_until_idle(&mut engine);
             let got = engine.remove(id).unwrap();
             assert_eq!((got.reused, &got.ids, &got.logprobs), (*reused, &solo.ids, &solo.logprobs));
         }
@@ -254,15 +256,14 @@ fn bad_settings_are_refused_and_a_failed_step_can_be_repeated() {
     }
 
     let solo = alone(&mut model, &[1, 2], &Sampling::greedy(3));
-    let gain = model.model().get_parameter("norm.weight");
-    let gain = gain.unwrap();
+    let gain = model.model().get_parameter("norm.weight").unwrap();
     let mut engine = Engine::new(&mut model, &EngineOptions::default()).unwrap();
     let id = engine.add(&[1, 2], &Sampling::greedy(3)).unwrap();
     engine.step().unwrap().for_each(drop);
     gain.bind(tensor(&[f64::NAN; 20], [20], DType::F32, &cpu())).unwrap();
     assert_refused(engine.step(), "non-finite");
     gain.bind(tensor(&noise("norm.weight", 20, 1.0), [20], DType::F32, &cpu())).unwrap();
-    run_out(&mut engine);
+    run_until_idle(&mut engine);
     assert_eq!(engine.remove(id), Some(solo));
 }
 

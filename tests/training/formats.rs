@@ -41,7 +41,7 @@ enum Resumed {
     Records(f64),
 }
 
-/// The figures are those of the version that wrote the samples.
+/// The losses are those of the version that wrote the samples.
 fn samples() -> [Sample; 3] {
     let chat = |[ask, say]: [&str; 2]| {
         format!(
@@ -144,9 +144,9 @@ fn tokens_of_a_later_version_are_refused() {
     raise_version(&scratch, "run/mila-tokens.json");
     assert_refused(train("run"), LATER);
 
-    let mut marks = scratch.read("run/train-00000.marks");
-    marks["milamark".len()] = 2;
-    scratch.write("alone.marks", marks);
+    let mut flags = scratch.read("run/train-00000.marks");
+    flags["milamark".len()] = 2;
+    scratch.write("alone.marks", flags);
     scratch.write("alone.bin", scratch.read("run/train-00000.bin"));
     assert_refused(train("alone.bin"), LATER);
 }

@@ -77,7 +77,7 @@ fn transformer(context: usize) -> LanguageModel {
 
 #[test]
 fn a_seed_gives_the_same_tokens_alone_and_in_a_batch() {
-    // The long prompt is fed in two chunks.
+    // The long prompt is prefilled in two chunks.
     let prompts = [2, 5, 530, 1]
         .map(|length| Vec::from_iter(random_ids("ids", length, VOCAB).into_iter().map(|id| id as u32)));
     let mut model = transformer(600);
@@ -88,7 +88,7 @@ fn a_seed_gives_the_same_tokens_alone_and_in_a_batch() {
         assert!(together.logprobs.iter().zip(&solo.logprobs).all(|(a, b)| (a - b).abs() < 1e-5));
         assert_ne!(alone(&mut model, prompt, &sampling(12, 4)).ids, solo.ids);
 
-        // Evaluation knows no cache: the summed loss grows by what the new tokens cost.
+        // Evaluation uses no KV cache: the summed loss grows by what the new tokens cost.
         let mut summed =
             |ids: Vec<u32>| model.evaluate(&ids.into(), None).map_or(0.0, |all| all.loss * all.tokens as f64);
         let cost = summed([&prompt[..], &solo.ids].concat()) - summed(prompt.clone());

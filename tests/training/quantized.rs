@@ -1,4 +1,4 @@
-//! Quantized models on disk: training for them, saving, loading and damage.
+//! Quantized models on disk: quantization-aware training (QAT), saving, loading and damage.
 
 use mila::nn::{Depth, Residency};
 use mila::prelude::*;
@@ -74,12 +74,16 @@ fn a_model_that_is_quantized_while_loading_saves_reloads_and_is_evicted_exactly(
         let mut model = open(scratch.path("run"), Some(format), Residency::Packed);
         let name = format.to_string();
         let expected = logprobs(&mut model);
-        let slots = model.model().named_parameters(Depth::All);
+        let parameters = model.model().named_parameters(Depth::All);
         assert!(
             expected != exact && (expected[0] - exact[0]).abs() < apart,
             "{format}: {expected:?} against {exact:?}"
         );
-        assert!(slots.iter().all(|(_, slot)| slot.is_packed() == (slot.spec().shape.len() > 1)));
+        assert!(
+            parameters
+                .iter()
+                .all(|(_, parameter)| parameter.is_packed() == (parameter.spec().shape.len() > 1))
+        );
 
         model.save(scratch.path(&name)).unwrap();
         for mut again in

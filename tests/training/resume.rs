@@ -41,7 +41,7 @@ fn stopping_anywhere_changes_no_bit() {
 }
 
 #[test]
-fn recomputing_may_change_at_any_stop() {
+fn activation_checkpointing_may_change_at_any_stop() {
     let scratch = Scratch::new();
     scratch.train("whole", &BUSY).unwrap();
     for (recompute, stop) in [(true, 3), (false, 6), (true, 10)] {
@@ -65,13 +65,13 @@ fn a_run_resumes_from_its_own_config() {
 }
 
 /// What a kill leaves: lines of the log, whole checkpoints, and the files of a half-made or half-deleted one.
-struct Wreck {
+struct KilledRun {
     lines: usize,
     checkpoints: &'static [u64],
     incomplete: usize,
 }
 
-impl Wreck {
+impl KilledRun {
     /// Lays it out in `out`, from the run `whole`, with a torn line and a torn draft wherever one can be.
     fn lay_out(&self, scratch: &Scratch, out: &str) {
         let copy = |from: &str, to: &str| {
@@ -111,33 +111,36 @@ fn after_a_kill_at_any_write_the_last_whole_checkpoint_is_used() {
     };
     mila::train(&scratch.config(&BUSY), &scratch.options("whole"), &device, keep).unwrap();
     copy_folder(&scratch.path("all"), &scratch.path("whole"));
-    let mut wrecks = vec![
-        Wreck { lines: 0, checkpoints: &[], incomplete: 0 },
-        Wreck { lines: 1, checkpoints: &[], incomplete: 0 },
-        Wreck { lines: 2, checkpoints: &[], incomplete: 3 },
-        Wreck { lines: 5, checkpoints: &[2, 4], incomplete: 0 },
+    let mut killed_runs = vec![
+        KilledRun { lines: 0, checkpoints: &[], incomplete: 0 },
+        KilledRun { lines: 1, checkpoints: &[], incomplete: 0 },
+        KilledRun { lines: 2, checkpoints: &[], incomplete: 3 },
+        KilledRun { lines: 5, checkpoints: &[2, 4], incomplete: 0 },
         // Before and while the oldest is pruned, and before the final weights are written.
-        Wreck { lines: 8, checkpoints: &[2, 4, 6, 8], incomplete: 0 },
-        Wreck { lines: 8, checkpoints: &[4, 6, 8], incomplete: 2 },
-        Wreck { lines: 10, checkpoints: &[6, 8, 10], incomplete: 0 },
+        KilledRun { lines: 8, checkpoints: &[2, 4, 6, 8], incomplete: 0 },
+        KilledRun { lines: 8, checkpoints: &[4, 6, 8], incomplete: 2 },
+        KilledRun { lines: 10, checkpoints: &[6, 8, 10], incomplete: 0 },
     ];
-    wrecks.extend((1..=5).map(|incomplete| Wreck { lines: 6, checkpoints: &[2, 4], incomplete }));
+    killed_runs.extend((1..=5).map(|incomplete| KilledRun { lines: 6, checkpoints: &[2, 4], incomplete }));
     let table = |folder: String| {
         let model = LanguageModel::open(scratch.path(&folder), &device)?;
         model.model().get_parameter("embedding.wte")?.to_tensor()?.to_vec::<f32>()
     };
-    for (index, wreck) in wrecks.iter().enumerate() {
-        let out = format!("wreck-{index}");
-        let last = wreck.checkpoints.last();
-        wreck.lay_out(&scratch, &out);
+    for (index, killed) in killed_runs.iter().enumerate() {
+        let out = format!("killed-{index}");
+        let last = killed.checkpoints.last();
+        killed.lay_out(&scratch, &out);
         let expected = last.map(|step| table(format!("whole/checkpoints/step-{step:08}")).unwrap());
         assert_eq!(table(out.clone()).ok(), expected, "{out}");
 
         let mut options = scratch.options(&out);
         let mut start = None;
         options.resume = true;
-        let observe =
-            |event: Event<'_>| start = if let Event::Start { from, .. } = event { Some(from) } else { start };
+        let observe = |event: Event<'_>| {
+            if let Event::Start { from, .. } = event {
+                start = Some(from);
+            }
+        };
         mila::train(&scratch.config(&BUSY), &options, &device, observe).unwrap();
         assert_eq!(start, Some(*last.unwrap_or(&0)), "{out}");
         scratch.assert_same_run(&out, "whole");
@@ -205,13 +208,15 @@ fn the_run_of_another_program_is_not_taken_over() {
         &[("metrics.jsonl", ""), ("config.json", r#"{"format_version": 1}"#)],
         &[("checkpoints/step-100/model.safetensors", "theirs")],
         &[("checkpoints/step-00000100/model.safetensors", "theirs")],
-        // A copy of a run's config marks nothing beside it.
+        // A copy of a run's config does not make the files beside it mila's.
         &[("config.json", &config), ("tokenizer.json", "{}")],
         &[("config.json", &config), ("metrics.jsonl", r#"{"acc":0.93}"#)],
     ];
     for (index, files) in table.into_iter().enumerate() {
         let out = index.to_string();
-        files.iter().for_each(|(name, contents)| scratch.write(&format!("{out}/{name}"), contents));
+        for (name, contents) in files {
+            scratch.write(&format!("{out}/{name}"), contents);
+        }
         let before = scratch.snapshot(&out);
         assert_refused(scratch.resume(&out, &[], None), "choose another `--out`");
         assert_eq!(scratch.snapshot(&out), before, "{files:?}");

@@ -97,7 +97,10 @@ fn a_step_of_sgd_is_as_long_as_the_rate_times_the_clipped_norm() {
             [r#"train.optimizer={"type": "sgd", "lr": 2}"#, "train.schedule.warmup=4", "train.steps=1"];
         let trained = scratch.train(out, &[&plain, changes].concat()).unwrap();
         let parameters = trained.model.model().named_parameters(Depth::All);
-        parameters.iter().flat_map(|(_, slot)| slot.to_tensor().unwrap().to_vec::<f64>().unwrap()).collect()
+        parameters
+            .iter()
+            .flat_map(|(_, parameter)| parameter.to_tensor().unwrap().to_vec::<f64>().unwrap())
+            .collect()
     };
     let start = weights("start", &["train.steps=0"]);
     let length = |end: Vec<f64>| start.iter().zip(end).map(|(a, b)| (a - b).powi(2)).sum::<f64>().sqrt();
@@ -111,7 +114,7 @@ const SPARSE: [&str; 2] =
     ["model.dropout=0.1", r#"model.overrides=[{"layers": [1], "mlp": {"type": "moe", "hidden": 9}}]"#];
 
 #[test]
-fn accumulating_gives_the_run_of_the_joint_batch() {
+fn accumulating_micro_batches_gives_the_run_of_the_joint_batch() {
     let scratch = Scratch::new();
     for (out, batch, accumulate) in
         [("joint", "train.batch=6", "train.accumulate=1"), ("split", "train.batch=2", "train.accumulate=3")]
@@ -264,9 +267,9 @@ fn a_diverging_run_stops_and_keeps_its_checkpoints() {
         [r#"train.optimizer={"type": "sgd", "lr": 1e30}"#, "train.clip=0", "train.checkpoint_every=1"];
     assert_refused(scratch.train("run", &changes), "lower `train.optimizer.lr`");
     let latest = LanguageModel::open(scratch.path("run"), &cpu()).unwrap();
-    for (name, slot) in latest.model().named_parameters(Depth::All) {
+    for (name, parameter) in latest.model().named_parameters(Depth::All) {
         assert!(
-            slot.to_tensor().unwrap().to_vec::<f32>().unwrap().iter().all(|value| value.is_finite()),
+            parameter.to_tensor().unwrap().to_vec::<f32>().unwrap().iter().all(|value| value.is_finite()),
             "{name}"
         );
     }

@@ -122,8 +122,9 @@ fn the_estimate_counts_what_a_run_holds() -> Result<()> {
         let run = index.to_string();
         let train = scratch.config(changes).train;
         let trained = tune(&scratch, &run, changes, None)?;
-        let slots = trained.model.model().named_parameters(Depth::All);
-        let gradients: usize = slots.iter().filter_map(|(_, slot)| Some(slot.grad()?.bytes())).sum();
+        let parameters = trained.model.model().named_parameters(Depth::All);
+        let gradients: usize =
+            parameters.iter().filter_map(|(_, parameter)| Some(parameter.grad()?.bytes())).sum();
         let opened = LanguageModel::inspect(scratch.path(&run), None, &cpu())?;
         let Footprint { trainable, train_bytes, workspace_bytes, optimizer_bytes, .. } =
             Footprint::of(opened.model(), &train)?;
@@ -137,12 +138,12 @@ fn the_estimate_counts_what_a_run_holds() -> Result<()> {
         assert!((4 * moments..4 * moments + 4096).contains(&optimizer_bytes), "{changes:?}");
 
         // As they are stored, without the padding of a packed panel.
-        let value = |slot: &mila::nn::Parameter| match slot.storage() {
-            _ if slot.is_frozen() => slot.stored_bytes(),
-            Some(_) => slot.resident_bytes(),
-            None => slot.spec().bytes(),
+        let value = |parameter: &mila::nn::Parameter| match parameter.storage() {
+            _ if parameter.is_frozen() => parameter.stored_bytes(),
+            Some(_) => parameter.resident_bytes(),
+            None => parameter.spec().bytes(),
         };
-        let values: usize = slots.iter().map(|(_, slot)| value(slot)).sum();
+        let values: usize = parameters.iter().map(|(_, parameter)| value(parameter)).sum();
         assert_eq!(train_bytes - workspace_bytes - optimizer_bytes, values + gradients, "{changes:?}");
     }
     Ok(())

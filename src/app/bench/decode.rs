@@ -12,8 +12,8 @@ use super::median;
 use crate::infer::{Engine, EngineOptions, Sampling};
 use crate::model::LanguageModel;
 
-/// Far more than any processor's caches hold.
-const SWEEP_BYTES: usize = 512 << 20;
+/// The size of the bandwidth probe's buffer: far more than any processor's caches hold.
+const PROBE_BYTES: usize = 512 << 20;
 
 /// What [`decode`] runs: random prompts, continued greedily.
 #[derive(Clone, Debug, Serialize)]
@@ -27,7 +27,7 @@ pub struct DecodeWorkload {
     pub new_tokens: usize,
     /// How often it is timed. The rates are the medians.
     pub runs: usize,
-    /// The type of keys and values, as in [`EngineOptions::cache`].
+    /// The dtype of the KV cache, as in [`EngineOptions::cache`].
     pub cache: Option<DType>,
 }
 
@@ -37,7 +37,7 @@ impl Default for DecodeWorkload {
     }
 }
 
-/// What a [`DecodeWorkload`] came to. Rates count the tokens of all sequences.
+/// The measured speed of a [`DecodeWorkload`]. Rates count the tokens of all sequences.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct DecodeRates {
@@ -48,17 +48,17 @@ pub struct DecodeRates {
     pub prefill_tokens_per_s: f64,
     /// New tokens a second.
     pub decode_tokens_per_s: f64,
-    /// The weights that one decoding step has to read.
+    /// The bytes of weights that one decoding step has to read.
     pub step_weight_bytes: usize,
-    /// The keys and values that it has to read, on average.
+    /// The bytes of KV cache that one decoding step has to read, on average.
     pub step_cache_bytes: usize,
-    /// The best rate at which the device read memory, between the runs.
+    /// The device's memory bandwidth: the best result of a probe before and after each run.
     pub bandwidth_bytes_per_s: f64,
-    /// The share of that rate at which decoding read those bytes.
+    /// The model bandwidth utilization (MBU): a step's bytes over its time, as a share of that bandwidth.
     pub bandwidth_share: f64,
 }
 
-/// Times prefill and decoding, in turn with the device's memory. The workload must fit in the model's context.
+/// Times prefill and decoding, in turn with a memory bandwidth probe. The workload must fit in the model's context.
 pub fn decode(model: &mut LanguageModel, workload: &DecodeWorkload) -> Result<DecodeRates> {
     let DecodeWorkload { batch, prompt_tokens, new_tokens, runs, cache } = *workload;
     limits::sizes(&[
@@ -74,8 +74,8 @@ pub fn decode(model: &mut LanguageModel, workload: &DecodeWorkload) -> Result<De
         "{prompt_tokens} prompt tokens and {new_tokens} new ones do not fit in the model's context of {context}; ask for fewer"
     );
     let device = model.device()?;
-    Need::new(SWEEP_BYTES).expect_on(&device, "measuring the bandwidth", "free some memory")?;
-    let mut memory = Memory::new(&device)?;
+    Need::new(PROBE_BYTES).expect_on(&device, "measuring the bandwidth", "free some memory")?;
+    let mut probe = BandwidthProbe::new(&device)?;
     let mut engine = Engine::new(model, &EngineOptions { batch, cache, ..EngineOptions::default() })?;
     let fix = "lower `--batch`, `--prompt-tokens` or `--new-tokens`";
     engine.cache().expect_room(batch, prompt_tokens + new_tokens, fix)?;
@@ -83,19 +83,19 @@ pub fn decode(model: &mut LanguageModel, workload: &DecodeWorkload) -> Result<De
         let prompt = |index| {
             Vec::from_iter((0..prompt_tokens as u64).map(|at| Random::new(index).below(at, vocab) as u32))
         };
-        // The first token comes with the prompt.
+        // Prefill yields the first new token, so `new_tokens` decoding steps take one more.
         let sampling = Sampling { ignore_eos: true, slide: true, ..Sampling::greedy(new_tokens + 1) };
         engine.generate(&Vec::from_iter((0..batch as u64).map(prompt)), &sampling, |_, _| Ok(()))
     };
     time(prompt_tokens.min(32), new_tokens.min(4))?;
     let mut prefill = Vec::new();
     let mut decode = Vec::new();
-    let mut bandwidth = memory.rate()?;
+    let mut bandwidth = probe.rate()?;
     for _ in 0..runs {
         let generation = time(prompt_tokens, new_tokens)?;
         prefill.push(generation.prefill_s);
         decode.push(generation.decode_s);
-        bandwidth = bandwidth.max(memory.rate()?);
+        bandwidth = bandwidth.max(probe.rate()?);
     }
 
     let step_s = median(decode) / new_tokens as f64;
@@ -113,7 +113,8 @@ pub fn decode(model: &mut LanguageModel, workload: &DecodeWorkload) -> Result<De
 }
 
 impl LanguageModel {
-    /// Every weight but the tables that are only looked up in, and the experts that no token is expected to choose.
+    /// The bytes of weights that a decoding step reads. It leaves out embedding tables that are only indexed, and the
+    /// share of experts that no token is expected to be routed to.
     fn step_weight_bytes(&self, batch: usize) -> usize {
         let config = self.model.config();
         let blocks = self.model.config().blocks().unwrap_or_default();
@@ -122,8 +123,8 @@ impl LanguageModel {
             let top_k = serde_json::to_value(&blocks.get(layer)?.mlp).ok()?.get("top_k")?.as_f64()?;
             Some(1.0 - (1.0 - top_k / experts as f64).powi(batch as i32))
         };
-        let read = self.model.named_parameters(Depth::All).into_iter().map(|(name, slot)| {
-            let spec = slot.spec();
+        let read = self.model.named_parameters(Depth::All).into_iter().map(|(name, parameter)| {
+            let spec = parameter.spec();
             let share = match *spec.shape {
                 [rows, _] if name.starts_with("embedding.") => {
                     f64::from(config.head.tied && rows == config.vocab)
@@ -131,30 +132,34 @@ impl LanguageModel {
                 [experts, _, _] => chosen(&name, experts).unwrap_or(1.0),
                 _ => 1.0,
             };
-            (slot.stored_bytes() as f64 * share) as usize
+            (parameter.stored_bytes() as f64 * share) as usize
         });
         read.sum()
     }
 }
 
-/// A block of the device's memory to read.
-struct Memory(Tensor);
+/// A buffer on the device, which is read to measure memory bandwidth.
+struct BandwidthProbe(Tensor);
 
-impl Memory {
+impl BandwidthProbe {
     fn new(device: &Device) -> Result<Self> {
-        let mut block = Tensor::zeros([SWEEP_BYTES / size_of::<f32>()], DType::F32, device)?;
-        // Pages that were never written would all be the same page.
-        block.clear().map(|()| Self(block))
+        let mut block = Tensor::zeros([PROBE_BYTES / size_of::<f32>()], DType::F32, device)?;
+        // Pages that were never written would all map to the one zero page.
+        block.clear()?;
+        Ok(Self(block))
     }
 
-    /// Bytes a second, at best.
+    /// The best of three reads, in bytes a second.
     fn rate(&mut self) -> Result<f64> {
         let device = self.0.device().clone();
-        (0..3).try_fold(0f64, |best, _| {
+        let mut best = 0f64;
+        for _ in 0..3 {
             device.synchronize()?;
             let start = Instant::now();
             let bytes = device.backend().probe_bandwidth(&mut self.0)?;
-            device.synchronize().map(|()| best.max(bytes as f64 / start.elapsed().as_secs_f64()))
-        })
+            device.synchronize()?;
+            best = best.max(bytes as f64 / start.elapsed().as_secs_f64());
+        }
+        Ok(best)
     }
 }

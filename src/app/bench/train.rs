@@ -15,7 +15,7 @@ use crate::train::Footprint;
 
 /// Steps that fill the caches and touch the memory, and are not timed.
 const WARM_UP: usize = 3;
-/// With no count of steps, about how long they are timed for.
+/// Roughly how long to time for, if no number of steps is given.
 const SECONDS: f64 = 5.0;
 
 /// What [`train`] runs, beside what the config says.
@@ -38,11 +38,11 @@ pub struct TrainRates {
     pub step_s: Vec<f64>,
     /// The tokens a second, at the median step.
     pub tokens_per_s: f64,
-    /// The multiplications and additions a second in the model's products, taking backward as twice forward.
+    /// The FLOP/s of the model's matmuls, taking backward as twice forward.
     pub flops_per_s: f64,
-    /// What the CPU's f32 units can do, measured now. Integer math can pass it.
+    /// The CPU's peak f32 FLOP/s, measured in the same call. Integer math can exceed it.
     pub ceiling_flops_per_s: Option<f64>,
-    /// The share of that ceiling which `flops_per_s` reaches.
+    /// The model FLOPs utilization (MFU): `flops_per_s` as a share of that peak.
     pub ceiling_share: Option<f64>,
     /// The most resident memory that this process has had, on Linux.
     pub peak_bytes: Option<usize>,
@@ -54,13 +54,13 @@ pub struct TrainRates {
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct OperationTime {
-    /// The family. An activation or a residual that is fused into a product counts as that product.
+    /// The family. An activation or a residual that is fused into a matmul counts as that matmul.
     pub kind: OperationKind,
-    /// Its seconds in the forward pass. All those of the head and of the optimizer are here.
+    /// Its seconds in the forward pass. All the time of the fused head and of the optimizer is counted here.
     pub forward_s: f64,
     /// Its seconds in the backward pass.
     pub backward_s: f64,
-    /// Its own multiplications and additions a second.
+    /// Its own FLOP/s.
     pub flops_per_s: f64,
 }
 
@@ -70,8 +70,9 @@ fn peak_bytes() -> Option<usize> {
     Some(1024 * kilobytes.parse::<usize>().ok()?)
 }
 
-/// The work of a step in the operation of the module `name`, in forward passes. Backward is two, of which a frozen
-/// weight saves one; below the first part that learns there is none.
+/// The FLOPs that a step spends in an operation of the module `name`, as a multiple of its forward pass.
+///
+/// Backward costs two forward passes, or one if the weight is frozen. It does not run below the first trainable block.
 fn passes(model: &Model, name: &str, kind: OperationKind) -> f64 {
     let children = model.named_children(Depth::All);
     let learns = |module: &dyn Module| module.trainable_count() > 0;
@@ -106,7 +107,7 @@ pub fn train(
     model.init_weights(&InitSpec::new(train.seed))?;
     model.build(train.build(device)?)?;
     let mut optimizer = Optimizer::new(&train.optimizer, &model)?.with_clip(train.clip)?;
-    // The head's own product runs only where logits are asked for.
+    // The head's own matmul runs only where logits are asked for.
     let built: Vec<_> = model.operations().into_iter().filter(|(name, _)| name != "head").collect();
     let built: Vec<_> =
         built.iter().map(|(name, info)| (info.kind, info.flops * passes(&model, name, info.kind))).collect();
@@ -125,9 +126,9 @@ pub fn train(
         let start = Instant::now();
         let random = Random::new(train.seed);
         for batch in &mut batches {
-            ids.iter_mut()
-                .zip(&mut drawn)
-                .for_each(|(id, index)| *id = random.below(index, vocab as u64) as i32);
+            for (id, index) in ids.iter_mut().zip(&mut drawn) {
+                *id = random.below(index, vocab as u64) as i32;
+            }
             batch.fill(&ids[..tokens], &ids[1..], train.sequence)?;
         }
         model.backpropagate(&batches)?;
@@ -136,12 +137,20 @@ pub fn train(
         Ok(start.elapsed().as_secs_f64())
     };
 
-    let last = (0..WARM_UP).try_fold(0.0, |_, _| step())?;
+    let mut last = 0.0;
+    for _ in 0..WARM_UP {
+        last = step()?;
+    }
     let steps = steps.unwrap_or(((SECONDS / last) as usize).clamp(3, 1000));
     let step_s = (0..steps).map(|_| step()).collect::<Result<Vec<_>>>()?;
-    // Apart from those, as a card must be waited for after each operation.
+    // Profiling takes steps of its own, as it synchronizes the GPU after each operation.
     let profiled = steps.div_ceil(4);
-    let spent = time_operations(device, || (0..profiled).try_for_each(|_| step().map(drop)))?;
+    let spent = time_operations(device, || {
+        for _ in 0..profiled {
+            step()?;
+        }
+        Ok(())
+    })?;
     let each = |(kind, seconds): (OperationKind, [f64; 2])| {
         let [forward_s, backward_s] = seconds.map(|seconds| seconds / profiled as f64);
         OperationTime {

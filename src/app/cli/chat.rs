@@ -73,10 +73,10 @@ impl Chat {
                     let mut printed = Ok(());
                     let reply = chat.say(text, &sampling, |piece| {
                         printed = print(piece);
-                        match printed.is_ok() && !interrupted.swap(false, SeqCst) {
-                            true => ControlFlow::Continue(()),
-                            false => ControlFlow::Break(()),
+                        if printed.is_err() || interrupted.swap(false, SeqCst) {
+                            return ControlFlow::Break(());
                         }
+                        ControlFlow::Continue(())
                     });
                     printed?;
                     match reply {

@@ -13,21 +13,23 @@ use mila_cpu::CpuOptions;
 struct Report {
     #[serde(flatten)]
     diagnosis: Diagnosis,
-    /// What another command with the same options would use.
+    /// The device that another command with the same options would use.
     device: Option<String>,
 }
 
-fn describe(card: &CardReport, lines: &mut Vec<(String, String)>) {
-    let about = format!("{}, sm_{}, {}", card.name, card.architecture, show_bytes(card.memory_bytes));
-    lines.push((card.device.clone(), about));
-    for checks in card.checks.chunk_by(|a, b| a.dtype == b.dtype) {
+fn describe(gpu: &CardReport, lines: &mut Vec<(String, String)>) {
+    let about = format!("{}, sm_{}, {}", gpu.name, gpu.architecture, show_bytes(gpu.memory_bytes));
+    lines.push((gpu.device.clone(), about));
+    for checks in gpu.checks.chunk_by(|a, b| a.dtype == b.dtype) {
         let passed = checks.iter().filter(|check| check.fault.is_none()).count();
-        let verdict = format!("{passed} of {} fast kernels match their plain twins", checks.len());
+        let verdict = format!("{passed} of {} fast kernels match their reference kernels", checks.len());
         lines.push((format!("  {}", checks[0].dtype), verdict));
         let faults = checks.iter().filter_map(|check| Some((&check.kernel, check.fault.as_ref()?)));
         lines.extend(faults.map(|(kernel, fault)| (String::new(), format!("{kernel} is off: {fault}"))));
     }
-    lines.extend(card.problem.clone().map(|problem| ("  problem".into(), problem)));
+    if let Some(problem) = &gpu.problem {
+        lines.push(("  problem".into(), problem.clone()));
+    }
 }
 
 pub(super) fn run(device: Option<&str>, cpu: CpuOptions, output: Output) -> Result<()> {
@@ -47,10 +49,18 @@ pub(super) fn run(device: Option<&str>, cpu: CpuOptions, output: Output) -> Resu
             ]
             .map(|(label, text)| (label.to_owned(), text)),
         );
-        lines.extend(cuda.problem.clone().map(|problem| ("cuda".into(), problem)));
-        cuda.cards.iter().for_each(|card| describe(card, &mut lines));
-        lines.extend(report.device.clone().map(|device| ("will use".into(), device)));
+        if let Some(problem) = &cuda.problem {
+            lines.push(("cuda".into(), problem.clone()));
+        }
+        for gpu in &cuda.cards {
+            describe(gpu, &mut lines);
+        }
+        if let Some(device) = &report.device {
+            lines.push(("will use".into(), device.clone()));
+        }
         lines.iter().map(|(label, text)| format!("{label:13}{text}")).collect::<Vec<_>>().join("\n")
     })?;
-    device.map(drop)
+    // A device that can't open is an error, once the report is printed.
+    device?;
+    Ok(())
 }

@@ -47,7 +47,7 @@ impl Eval {
         }
         let mut model = self.weights.open(&self.model, Residency::Packed, device)?;
         let mut data = model.data_config();
-        // Either one says anew what is learnt.
+        // A new field or new columns replace both of the run's, as either one decides which text has a loss.
         if self.field.is_some()
             || self
                 .set

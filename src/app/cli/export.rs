@@ -59,7 +59,7 @@ impl Export {
         // Left on disk, the weights pass through memory a tensor at a time.
         let own = Weights { weights: None }.open(&self.model, Residency::OnDisk, device)?;
         let whole = || match self.weights.weights {
-            // Adapters belong to the weights as they were in training, so any rounding comes after the sum.
+            // Adapters belong to the weights as they were in training, so they are merged before any rounding.
             weights if own.has_adapters() => own.merged(weights),
             None => Ok(own.clone()),
             Some(_) => self.weights.open(&self.model, Residency::OnDisk, device),
@@ -76,13 +76,15 @@ impl Export {
             Format::Mila => {
                 let whole = whole()?;
                 whole.save(&self.out)?;
-                let slots = whole.model.named_parameters(Depth::All);
-                let weight_bytes = slots.iter().map(|(_, slot)| slot.stored_bytes()).sum();
+                let parameters = whole.model.named_parameters(Depth::All);
+                let weight_bytes = parameters.iter().map(|(_, parameter)| parameter.stored_bytes()).sum();
                 Exported { model_type: "mila", weight_bytes, notes: Vec::new() }
             }
         };
         let what = if matches!(format, Format::Peft) { "adapter" } else { "model" };
-        notes.iter().chain(&better_checkpoint(&self.model)).for_each(|text| note(text));
+        for text in notes.iter().chain(&better_checkpoint(&self.model)) {
+            note(text);
+        }
         let out = self.out.display().to_string();
         output.result(&json!({ "out": out, "model_type": model_type, "weight_bytes": weight_bytes }), || {
             format!("Wrote a {model_type} {what} with {} of weights to {out}", show_bytes(weight_bytes))

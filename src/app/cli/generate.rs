@@ -49,7 +49,7 @@ enum Prompt {
     Ids(String),
 }
 
-/// Both kinds, in the order in which they were typed.
+/// The prompts of both flags, in the order in which they were typed.
 struct Prompts(Vec<Prompt>);
 
 impl FromArgMatches for Prompts {
@@ -64,7 +64,8 @@ impl FromArgMatches for Prompts {
     }
 
     fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {
-        Self::from_arg_matches(matches).map(|prompts| *self = prompts)
+        *self = Self::from_arg_matches(matches)?;
+        Ok(())
     }
 }
 

@@ -8,7 +8,7 @@ use super::output::{note, silence};
 
 const LONGEST_SILENCE: Duration = Duration::from_secs(4);
 
-/// It stops when it is dropped.
+/// A thread that prints the current activity after each long silence. It stops when this is dropped.
 pub(super) struct Heartbeat(Option<(Sender<Option<String>>, JoinHandle<()>)>);
 
 impl Heartbeat {
@@ -22,21 +22,18 @@ impl Heartbeat {
                     Err(RecvTimeoutError::Timeout) => {}
                     Err(RecvTimeoutError::Disconnected) => return,
                 }
-                if let Some(activity) = activity.as_ref().filter(|_| silence() >= LONGEST_SILENCE) {
+                if let Some(activity) = &activity
+                    && silence() >= LONGEST_SILENCE
+                {
                     note(activity);
                 }
             }
         };
-        Self(
-            thread::Builder::new()
-                .name("mila-heartbeat".into())
-                .spawn(beat)
-                .ok()
-                .map(|thread| (sender, thread)),
-        )
+        let thread = thread::Builder::new().name("mila-heartbeat".into()).spawn(beat);
+        Self(thread.ok().map(|thread| (sender, thread)))
     }
 
-    /// `None` while a progress bar speaks for the command.
+    /// Changes what is printed. `None` prints nothing, as while a progress bar is showing.
     pub fn set(&self, activity: Option<String>) {
         if let Some((sender, _)) = &self.0 {
             let _ = sender.send(activity);

@@ -19,7 +19,8 @@ pub(super) fn weights(name: &str) -> Result<Format> {
     })
 }
 
-/// `--data` takes one path, so that it may come before the config or the model. A shell makes several of a glob.
+/// Adds a tip for an unquoted glob after `--data`, which the shell expands to several paths. The flag takes only one,
+/// so that it may come before the config or the model.
 pub(super) fn explain(mut error: clap::Error) -> clap::Error {
     let is_bare = matches!(error.get(ContextKind::InvalidArg), Some(ContextValue::String(word)) if !word.starts_with('-'));
     if error.kind() == ErrorKind::UnknownArgument

@@ -58,13 +58,18 @@ impl Inspect {
             let mut lines = Vec::new();
             draw(&model, "model", 0, &mut lines);
             let width = lines.iter().map(|line| line.0.chars().count()).max().unwrap_or(0);
-            let tree: String = lines.iter().map(|(text, count)| format!("{text:width$}  {:>14}\n", grouped(*count))).collect();
-            let trained = match footprint.trainable {
-                all if all == footprint.parameters => String::new(),
-                some => format!(", of which {} train", grouped(some)),
+            let tree: String = lines
+                .iter()
+                .map(|(text, count)| format!("{text:width$}  {:>14}\n", grouped(*count)))
+                .collect();
+            let trained = if footprint.trainable == footprint.parameters {
+                String::new()
+            } else {
+                format!(", of which {} train", grouped(footprint.trainable))
             };
             format!(
-                "{tree}\nparameters  {}{trained}\nweights     {}\ntraining    {} at {} x {} tokens, {} of it for activations",
+                "{tree}\nparameters  {}{trained}\nweights     {}\n\
+                 training    {} at {} x {} tokens, {} of it for activations",
                 grouped(footprint.parameters),
                 show_bytes(footprint.weight_bytes),
                 show_bytes(footprint.train_bytes.saturating_add(footprint.batch_bytes)),
@@ -113,7 +118,7 @@ fn draw(module: &dyn Module, name: &str, depth: usize, lines: &mut Vec<(String, 
     let shapes: Vec<_> = module
         .named_parameters(Depth::Own)
         .iter()
-        .map(|(name, slot)| format!("{name} {}", slot.spec().shape))
+        .map(|(name, parameter)| format!("{name} {}", parameter.spec().shape))
         .collect();
     lines.push((
         format!("{}{name}: {}  {}", "  ".repeat(depth), module.kind(), shapes.join(", ")),

@@ -14,7 +14,8 @@ use crate::io::show::show_bytes;
 pub(super) struct Meter(Option<(Option<ProgressBar>, Instant)>);
 
 impl Meter {
-    pub fn download(&mut self, Download { file, done, total }: Download<'_>) {
+    pub fn download(&mut self, download: Download<'_>) {
+        let Download { file, done, total } = download;
         if self.0.is_none() {
             note(&format!("fetching {file} ({})", show_bytes(total as usize)));
         }

@@ -46,7 +46,7 @@ use mila_cpu::CpuOptions;
 struct Cli {
     #[command(subcommand)]
     command: Command,
-    /// cpu, cuda or cuda:N [default: the DEV variable, else cuda if a card opens, else cpu]
+    /// cpu, cuda or cuda:N [default: the DEV variable, else cuda if a GPU opens, else cpu]
     #[arg(long, global = true, help_heading = "Common options")]
     device: Option<String>,
     /// CPU threads, up to 1024; results do not depend on it [default: one for each core]
@@ -67,7 +67,7 @@ enum Command {
     Generate(generate::Generate),
     /// Talk with a model that has a chat template
     Chat(chat::Chat),
-    /// Offer a model over HTTP, with OpenAI's API
+    /// Serve a model over HTTP, with an OpenAI-compatible API
     #[cfg(feature = "serve")]
     Serve(serve::Serve),
     /// Measure a model's loss on some data
@@ -83,7 +83,7 @@ enum Command {
     Bench(bench::Bench),
     /// Check gradients against central differences in f64
     Gradcheck(gradcheck::Gradcheck),
-    /// Show the devices and libraries found, and check each card's fast kernels
+    /// Show the devices and libraries found, and check each GPU's fast kernels
     Doctor,
     /// Print the JSON Schema of configs, for editors
     Schema,
@@ -146,7 +146,7 @@ fn run(cli: Cli) -> Result<()> {
     let cpu = cli.threads.map_or(CpuOptions::default(), |threads| CpuOptions::default().threads(threads));
     let device = || open_device(cli.device.as_deref(), cpu);
     let output = Output { json: cli.json };
-    // For work that gains nothing from a card, or that needs f64: the CPU, unless another device is named.
+    // For work that gains nothing from a GPU, or that needs f64: the CPU, unless another device is named.
     let host = || open_device(cli.device.as_deref().or(Some("cpu")), cpu);
     crate::device::start_tokenizer_threads(cli.threads)?;
     if cli.command.writes_files() {
@@ -184,7 +184,7 @@ pub fn main_or(default: &[&str]) -> ExitCode {
     }
     let cli = match Cli::try_parse_from(arguments) {
         Ok(cli) => cli,
-        // It quotes the arguments, so it goes out as any other note.
+        // The error quotes the arguments, so it goes through `note`, which escapes control characters.
         Err(error) if error.use_stderr() => {
             note(hints::explain(error).render().to_string().trim_end());
             return ExitCode::from(2);
@@ -195,12 +195,12 @@ pub fn main_or(default: &[&str]) -> ExitCode {
         Ok(()) => ExitCode::SUCCESS,
         // The reader, such as `head`, has all that it wants.
         Err(error) if error.is::<output::Closed>() => ExitCode::SUCCESS,
-        Err(error) => error.downcast::<train::Interrupted>().map_or_else(
-            |error| {
+        Err(error) => match error.downcast::<train::Interrupted>() {
+            Ok(interrupted) => interrupted.status.into(),
+            Err(error) => {
                 note(&format!("error: {error:#}"));
                 ExitCode::FAILURE
-            },
-            |interrupted| interrupted.status.into(),
-        ),
+            }
+        },
     }
 }

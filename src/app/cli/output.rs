@@ -103,7 +103,7 @@ pub(super) fn note(text: &str) {
     }
 }
 
-/// How long it has been since the last note, or since this was first asked.
+/// The time since the last note or, if there has been none, since the first call.
 pub(super) fn silence() -> Duration {
     LAST_NOTE.lock().map(|last| last.elapsed()).unwrap_or_default()
 }

@@ -13,7 +13,7 @@ use crate::data::Span;
 
 #[derive(Args)]
 pub(super) struct Prepare {
-    /// A JSON file or a recipe, whose data and tokenizer count
+    /// A JSON file or a recipe, which gives the data and the tokenizer
     config: PathBuf,
     #[command(flatten)]
     changes: Changes,
@@ -47,7 +47,8 @@ impl Prepare {
     }
 }
 
-/// Prints a record with what is learnt in brackets. It is for reading, so even a pipe gets it made visible.
+/// Prints a record, with brackets around the tokens that have a loss. It is meant for reading, so control characters
+/// are spelled out even in a pipe.
 fn print_record(spans: &[Span]) -> Result<()> {
     for span in spans {
         // The model sees a carriage return even at a line's end.

@@ -50,13 +50,17 @@ impl Report {
             self.out.unwrap_or_else(|| if let [run] = &self.runs[..] { run.join(PAGE) } else { PAGE.into() });
         let summaries = write_report(&self.runs, &out)?;
         if self.tensorboard {
-            self.runs.iter().try_for_each(write_tensorboard)?;
+            for run in &self.runs {
+                write_tensorboard(run)?;
+            }
         }
         note(&format!("wrote {}", out.display()));
-        if output.json {
-            summaries.iter().try_for_each(|summary| output.result(summary, String::new))
-        } else {
-            print(&table(&summaries))
+        if !output.json {
+            return print(&table(&summaries));
         }
+        for summary in &summaries {
+            output.result(summary, String::new)?;
+        }
+        Ok(())
     }
 }

@@ -43,7 +43,7 @@ pub(super) struct SamplingFlags {
 }
 
 impl SamplingFlags {
-    /// `defaults`, with what the flags say.
+    /// Overrides `defaults` with the flags that were given.
     pub fn resolve(self, defaults: Sampling) -> Sampling {
         Sampling {
             max_tokens: self.max_tokens.unwrap_or(defaults.max_tokens),
@@ -61,10 +61,10 @@ impl SamplingFlags {
     }
 }
 
-/// How keys and values are held.
+/// The dtype of the KV cache.
 #[derive(Args)]
 pub(super) struct Cache {
-    /// Hold keys and values as f32, f16 or bf16 [default: f32 beside f32 weights, else 16 bits]
+    /// Hold the KV cache as f32, f16 or bf16 [default: f32 beside f32 weights, else 16 bits]
     #[arg(long, value_name = "TYPE", value_parser = cache_type)]
     pub cache: Option<DType>,
 }

@@ -37,7 +37,7 @@ pub(super) struct Serve {
     /// The most sequences that run at once
     #[arg(long, value_name = "N", default_value_t = EngineOptions::default().batch)]
     batch: usize,
-    /// The most that wait their turn; a request beyond them gets 429
+    /// The most sequences that wait their turn; a request beyond them gets 429
     #[arg(long, value_name = "N", default_value_t = ServeOptions::default().queue)]
     queue: usize,
     /// The most tokens in a sequence [default: the model's context]

@@ -26,7 +26,8 @@ struct Line {
 }
 
 impl Line {
-    fn of(Call { module, operation, inputs, outputs, flops, .. }: Call) -> Result<Self> {
+    fn of(call: Call) -> Result<Self> {
+        let Call { module, operation, inputs, outputs, flops, .. } = call;
         // A dimension that depends on data shows as its bound.
         let shapes = |specs: Vec<TensorSpec>| {
             specs.iter().map(|spec| Ok(spec.largest()?.to_vec())).collect::<Result<Vec<_>>>()
@@ -45,7 +46,7 @@ impl Line {
 }
 
 impl Trace {
-    /// From the shape rules alone: the model's slots may be unbound.
+    /// Traces from the shape rules alone, so the model's parameters may be unbound.
     pub fn of(model: &Model, train: &TrainConfig, device: &Device) -> Result<Self> {
         let (_, calls) = trace(|| model.clone().estimate(train.build(device)?))?;
         let trace = calls.into_iter().map(Line::of).collect::<Result<Vec<_>>>()?;

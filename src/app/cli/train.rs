@@ -63,7 +63,7 @@ impl Train {
             outcome.map_err(|error| if rank > 0 { error.context(format!("rank {rank}")) } else { error })?;
         ranks.leave();
         if rank > 0 {
-            // Rank 0 gives the status: `mpirun` would end it at the first that is not 0.
+            // Only rank 0 reports the status. If another rank exited with a failure, `mpirun` would kill rank 0.
             return Ok(());
         }
 
@@ -102,9 +102,10 @@ impl Train {
         }
         if let Some(tokenizer) = trained.model.tokenizer().filter(|_| !output.json) {
             // What does not go to a terminal is likely a log.
-            let report = match stdout().is_terminal() {
-                true => Some(report),
-                false => trained.opening.for_sharing(&report, tokenizer),
+            let report = if stdout().is_terminal() {
+                Some(report)
+            } else {
+                trained.opening.for_sharing(&report, tokenizer)
             };
             let report = report.filter(|report| report.sample_tokens > 0);
             // The run has already said why a prompt can't be sampled, and its model is saved.
@@ -112,10 +113,11 @@ impl Train {
                 print(&format!("\nA sample:\n\n{sample}\n\n"))?;
             }
             let out = if better.is_some() { format!("{out}/best") } else { out };
-            note(&match trained.on_chats {
-                true => format!("For more: mila chat {out}"),
-                false => format!("For more: mila generate {out} --prompt TEXT"),
-            });
+            if trained.on_chats {
+                note(&format!("For more: mila chat {out}"));
+            } else {
+                note(&format!("For more: mila generate {out} --prompt TEXT"));
+            }
         }
         Ok(())
     }

@@ -26,7 +26,7 @@ pub struct DeclareOptions {
 }
 
 impl Config {
-    /// The model that [`train`](crate::train) would start from, with unbound slots: enough for its tree and its
+    /// The model that [`train`](crate::train) would start from, with unbound parameters: enough for its tree and its
     /// [`Footprint`](crate::Footprint). It allocates no weights and fetches no data.
     ///
     /// The vocabulary is `model.vocab` if that is set, and otherwise the tokenizer's: the size asked of a BPE, or the
@@ -50,9 +50,12 @@ impl Config {
     /// The model with its context, and with `vocab` unless the config gives one.
     pub(crate) fn sized_model(&self, vocab: usize) -> ModelConfig {
         let mut model = self.model.clone();
-        model.vocab = if model.vocab == 0 { vocab } else { model.vocab };
-        model.context =
-            if model.context == 0 { self.train.without_data(usize::MAX).sequence } else { model.context };
+        if model.vocab == 0 {
+            model.vocab = vocab;
+        }
+        if model.context == 0 {
+            model.context = self.train.without_data(usize::MAX).sequence;
+        }
         model
     }
 
@@ -74,7 +77,7 @@ impl Config {
         Corpus::load(&self.data, &Settings::of(&self.data, self.train.seed)?, choice, observe)
     }
 
-    /// Settles a `train.sequence` of `"auto"` as training would, if the data is records that need no fetching.
+    /// Resolves a `train.sequence` of `"auto"` as training would, if the data is records that need no fetching.
     #[cfg(feature = "cli")]
     pub(crate) fn measure_sequence(
         &mut self,
@@ -111,7 +114,7 @@ impl Config {
             }
             TokenizerConfig::Char {} => {
                 observe(Progress::Note(&format!(
-                    "assuming {GUESS} characters; pass `--data`, or set `model.vocab`, for exact figures"
+                    "assuming {GUESS} characters; pass `--data`, or set `model.vocab`, for exact sizes"
                 )));
                 GUESS
             }

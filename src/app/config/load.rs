@@ -53,7 +53,7 @@ impl<'a> Change<'a> {
         Ok(())
     }
 
-    /// Whether it sets `key`, something around it or something within it.
+    /// Whether this change sets `key`, one of its parents or one of its children.
     fn touches(&self, key: &str) -> bool {
         self.key.split('.').zip(key.split('.')).all(|(ours, theirs)| ours == theirs)
     }
@@ -119,7 +119,7 @@ impl Config {
         Ok(config)
     }
 
-    /// This with `KEY=VALUE` changes. Its paths are left as they are.
+    /// A copy of this config with `KEY=VALUE` changes. Its paths are left as they are.
     #[cfg(feature = "cli")]
     pub(crate) fn changed(&self, changes: &[String]) -> Result<Self> {
         let changes = changes.iter().map(|text| Change::parse(text)).collect::<Result<Vec<_>>>()?;
@@ -131,7 +131,7 @@ impl Config {
         Self::parse(text, &[])
     }
 
-    /// If `key` numbers an entry of a list that `value` leaves to its default, writes that list into it.
+    /// If `key` indexes a list that `value` leaves to its default, writes the default list into `value`.
     fn spell_out_list(value: &mut Value, key: &str) -> Result<()> {
         let list = Vec::from_iter(key.split('.').take_while(|part| part.parse::<usize>().is_err())).join(".");
         let pointer = format!("/{}", list.replace('.', "/"));
@@ -188,6 +188,7 @@ impl Config {
             "it has both `train.steps` and `train.epochs`; keep one"
         );
         *steps_as_read = epochs.map(|_| *steps);
-        config.check().map(|()| config)
+        config.check()?;
+        Ok(config)
     }
 }

@@ -27,7 +27,7 @@ fn name(key: &str) -> &str {
 /// The key of the same name that is nearest to `unknown`, among the defaults and then those that were `given`.
 fn elsewhere(unknown: &str, given: &Value) -> Option<String> {
     let defaults = keys(&json!(Config::from_json(WITH_EVERY_SECTION).ok()?));
-    // It is in its place, in a section of another type.
+    // The key is in the right section, but that section has a type which lacks it.
     if defaults.iter().any(|key| key == unknown) {
         return None;
     }

@@ -71,7 +71,7 @@ impl Config {
         model.run.as_ref().map(parse).transpose().context("in the config of the model's run")
     }
 
-    /// A program may have changed any field since it was read.
+    /// Validates every section. A program may have changed any field since the config was read.
     pub(crate) fn check(&self) -> Result<()> {
         self.train.check()?;
         self.data.check()?;

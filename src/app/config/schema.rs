@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use super::Config;
 use crate::tokenizer::TokenizerConfig;
 
-/// By which a file tells editors where its schema is.
+/// The key by which a file tells editors where its schema is.
 pub(super) const KEY: &str = "$schema";
 
 pub(super) fn tokenizer(generator: &mut SchemaGenerator) -> Schema {

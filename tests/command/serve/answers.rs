@@ -25,7 +25,7 @@ pub fn with(mut base: Value, more: &Value) -> Value {
     base
 }
 
-/// With each f32 in its shortest digits, as the server writes it.
+/// `value` as JSON, with each f32 in its shortest digits, as the server writes it.
 pub fn written(value: impl serde::Serialize) -> Value {
     serde_json::from_str(&serde_json::to_string(&value).unwrap()).unwrap()
 }
@@ -167,7 +167,10 @@ fn a_chat_ends_at_its_templates_end_token_unless_told_not_to() {
 fn log_probabilities_are_the_librarys_whole_or_streamed() {
     let served = Served::start(|_| {});
     // At this temperature, half of the bytes are parts of characters.
-    let sampling = seeded(24, |to| (to.temperature, to.alternatives) = (50.0, 3));
+    let sampling = seeded(24, |to| {
+        to.temperature = 50.0;
+        to.alternatives = 3;
+    });
     let expected = after(&mut served.model(), "u:é;a:".as_bytes(), &sampling);
     assert!(expected.ids.iter().any(|&id| id > 127) && expected.ids.iter().any(|&id| id < 128));
     let name =

@@ -17,11 +17,14 @@ use crate::common::runs::TEXT;
 #[test]
 fn thirty_two_at_once_each_get_their_solo_answer() {
     for batch in [32, 5] {
-        let served = Served::start(|options| (options.engine.batch, options.engine.chunk) = (batch, 40));
-        // Some share a start, and some take several steps to read.
+        let served = Served::start(|options| {
+            options.engine.batch = batch;
+            options.engine.chunk = 40;
+        });
+        // Some prompts share a prefix, and some are prefilled in several chunks.
         let prompts = Vec::from_iter((0..32).map(|index| &TEXT[index % 7..10 + 2 * index]));
         let request = |prompt| json!({"prompt": prompt, "temperature": 0, "max_tokens": 80, "logprobs": 0});
-        // While the batch is full of these, all the others arrive.
+        // This request fills the batch until all the others have arrived.
         let blocker =
             served.client.begin(COMPLETIONS, &json!({"prompt": vec!["a"; batch], "max_tokens": 999_000}));
         served.client.await_sequences(batch);
@@ -45,12 +48,14 @@ fn thirty_two_at_once_each_get_their_solo_answer() {
 #[test]
 fn a_full_queue_refuses_until_a_client_leaves() {
     for stream in [false, true] {
-        let Served { client, server: _server, .. } =
-            Served::start(|options| (options.engine.batch, options.queue) = (1, 1));
+        let Served { client, server: _server, .. } = Served::start(|options| {
+            options.engine.batch = 1;
+            options.queue = 1;
+        });
         let short = json!({"prompt": "a"});
         let running = client.begin(COMPLETIONS, &endless(stream));
         client.await_sequences(1);
-        // It needs two places, and keeps neither.
+        // This request needs room for two sequences, and must keep none when it is refused.
         client.post(COMPLETIONS, &json!({"prompt": "a", "n": 2})).error(429);
         let waiting = client.begin(COMPLETIONS, &endless(stream));
         client.await_sequences(2);
@@ -67,8 +72,10 @@ fn a_full_queue_refuses_until_a_client_leaves() {
 
 #[test]
 fn stopping_takes_no_new_client_and_waits_for_those_that_it_has() {
-    let Served { client, server, .. } =
-        Served::start(|options| (options.engine.batch, options.grace) = (1, Duration::MAX));
+    let Served { client, server, .. } = Served::start(|options| {
+        options.engine.batch = 1;
+        options.grace = Duration::MAX;
+    });
     let _idle = TcpStream::connect(client.0).unwrap();
     let running = client.begin(COMPLETIONS, &endless(false));
     client.await_sequences(1);
@@ -96,7 +103,7 @@ fn a_stream_that_outlasts_the_grace_ends_with_an_error() {
 }
 
 #[test]
-fn the_choices_of_a_prompt_compute_it_once() {
+fn the_choices_of_a_prompt_prefill_it_once() {
     let (lines, logged) = mpsc::channel();
     let served = Served::start(|options| {
         options.log = Some(Arc::new(move |line| lines.send(line.to_owned()).unwrap()))
@@ -137,8 +144,10 @@ fn an_unread_stream_stops_its_own_generation_and_no_other() {
 
 #[test]
 fn streams_that_waited_for_their_readers_are_what_they_would_have_been() {
-    let served =
-        Served::start(|options| (options.engine.batch, options.timeout) = (2, Duration::from_secs(3600)));
+    let served = Served::start(|options| {
+        options.engine.batch = 2;
+        options.timeout = Duration::from_secs(3600);
+    });
     let choices = |stream: TcpStream| {
         let mut choices =
             Vec::from_iter(Response::read(stream).events().iter().map(|chunk| chunk["choices"][0].clone()));
@@ -147,7 +156,7 @@ fn streams_that_waited_for_their_readers_are_what_they_would_have_been() {
     };
     let request = long_stream(2, 1500);
     let expected = choices(served.client.begin(COMPLETIONS, &request));
-    // The first keeps its cache while it waits, and the second loses it.
+    // The first stream keeps its KV cache while it is paused, and the second is evicted.
     let unread = [2, 4].map(|sequences| {
         let stream = served.client.begin(COMPLETIONS, &request);
         served.client.await_sequences(sequences);

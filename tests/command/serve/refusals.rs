@@ -13,7 +13,10 @@ fn chat(message: Value) -> Value {
 
 #[test]
 fn a_bad_or_unsupported_parameter_is_named() {
-    let served = Served::start(|options| (options.engine.context, options.queue) = (Some(32), 0));
+    let served = Served::start(|options| {
+        options.engine.context = Some(32);
+        options.queue = 0;
+    });
     let invalid = "invalid_value";
     let unsupported = "unsupported_parameter";
     let both = [
@@ -236,9 +239,11 @@ fn a_failed_step_fails_its_requests_and_not_the_server() {
     let scratch = trained();
     let device = crate::common::cpu();
     let model = mila::LanguageModel::open(scratch.path("run"), &device).unwrap();
-    for (_, slot) in model.model().named_parameters(Depth::All) {
-        let spec = slot.spec();
-        slot.bind(mila::Tensor::from_fn(spec.shape, spec.dtype, &device, |_| f64::NAN).unwrap()).unwrap();
+    for (_, parameter) in model.model().named_parameters(Depth::All) {
+        let spec = parameter.spec();
+        parameter
+            .bind(mila::Tensor::from_fn(spec.shape, spec.dtype, &device, |_| f64::NAN).unwrap())
+            .unwrap();
     }
     std::fs::remove_dir_all(scratch.path("run")).unwrap();
     model.save(scratch.path("run")).unwrap();
