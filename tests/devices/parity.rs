@@ -1,8 +1,9 @@
-//! One table of layers, run forward, backward and decoding on both devices.
+//! Every built-in layer, run forward, backward and decoding on both devices.
 
+use mila::Result;
+use mila::gradcheck::{Input, built_in_samples};
 use mila::nn::*;
 use mila::prelude::*;
-use mila::{Result, gradcheck::Input};
 use serde_json::{Value, json};
 
 use crate::support::{Place, Results, disagreements, in_each_dtype, result};
@@ -33,8 +34,28 @@ fn plain<L: Layer + 'static>(make: fn(&Device) -> L, input: [usize; 3]) -> Case 
     Case { name, declare: Box::new(move |device| Ok(Box::new(make(device)))), input: input.into() }
 }
 
+/// Each built-in layer's sample configs, so that a new layer needs no row here. A width of 10 reaches the kernels that
+/// take an element at a time. One of 280 reaches the 16-byte ones, and is more than a warp loads at once.
+fn samples() -> Vec<Case> {
+    let mut cases = Vec::new();
+    for times in [1, 28] {
+        for mut sample in built_in_samples() {
+            sample.site.width *= times;
+            if let Input::Values(shape) = &mut sample.input {
+                *shape = shape.with_width(sample.site.width);
+            }
+            cases.push(Case {
+                name: format!("{} at width {}", sample.name, sample.site.width),
+                input: sample.input,
+                declare: Box::new(move |device| sample.declare(device)),
+            });
+        }
+    }
+    cases
+}
+
 /// Odd widths reach the plain kernels, and multiples of 8 the 16-byte ones; 264 is more than a warp's worth.
-fn table() -> Vec<Case> {
+fn edge_cases() -> Vec<Case> {
     let mut cases = Vec::new();
     for width in [13, 264] {
         let ids = Input::Ids([3, 23].into(), 11);
@@ -141,7 +162,9 @@ fn train(case: &Case, place: &Place) -> Result<Results> {
     results.extend(input.dtype().is_float().then(|| result("input gradient", &input_grad)));
     let parameters = layer.named_parameters(Depth::All);
     results.extend(
-        parameters.iter().map(|(name, slot)| result(format!("gradient of {name}"), &slot.grad().unwrap())),
+        parameters
+            .iter()
+            .map(|(name, parameter)| result(format!("gradient of {name}"), &parameter.grad().unwrap())),
     );
     Ok(results)
 }
@@ -172,13 +195,13 @@ fn infer(case: &Case, place: &Place) -> Result<Results> {
     Ok(results)
 }
 
-fn over_table(dtype: DType, scenario: fn(&Case, &Place) -> Result<Results>) -> Vec<String> {
+fn over_all_cases(dtype: DType, scenario: fn(&Case, &Place) -> Result<Results>) -> Vec<String> {
     let faults = |case: Case| {
         let faults = disagreements(dtype, |place| scenario(&case, place));
         faults.into_iter().map(move |fault| format!("{}: {fault}", case.name))
     };
-    table().into_iter().flat_map(faults).collect()
+    samples().into_iter().chain(edge_cases()).flat_map(faults).collect()
 }
 
-in_each_dtype!(forward_and_backward, |dtype| over_table(dtype, train));
-in_each_dtype!(inference_and_decoding, |dtype| over_table(dtype, infer));
+in_each_dtype!(forward_and_backward, |dtype| over_all_cases(dtype, train));
+in_each_dtype!(inference_and_decoding, |dtype| over_all_cases(dtype, infer));

@@ -1,6 +1,7 @@
-//! One table of components, run against the reference, on each instruction set and at each thread count.
+//! Every built-in layer, run against the reference, on each instruction set and at each thread count.
 
 use mila::Mode::{Evaluation, Training};
+use mila::gradcheck::built_in_samples;
 use mila::nn::{Activation, ActivationConfig, ActivationFunction, Build, Dropout, DropoutConfig};
 use mila::prelude::*;
 use serde_json::{Value, json};
@@ -8,9 +9,22 @@ use serde_json::{Value, json};
 use crate::common::*;
 use crate::subject::Subject;
 
-/// The larger sizes cross the kernels' edges: tiles of 6 x 64, a depth of 384, bands of 32 to 192 rows,
-/// pages of 64 keys and spans of 256.
+/// Each built-in layer's sample configs, so that a new layer needs no row here, and then the edge cases.
 fn subjects() -> Vec<Subject> {
+    let mut subjects = Vec::new();
+    for sample in built_in_samples() {
+        // A width of 10 is less than one AVX-512 vector, and 130 is several with a remainder.
+        subjects.extend([1, 13].map(|times| Subject::from_sample(&sample, times)));
+    }
+    for ([batch, sequence, width], config) in edge_cases() {
+        subjects.push(Subject::new(config, batch, sequence, width));
+    }
+    subjects
+}
+
+/// Configs with their input's `[batch, sequence, width]`. The larger sizes cross the kernels' edges: a microkernel of
+/// 6 x 64, a KC block of 384, MC blocks of 32 to 192 rows, pages of 64 keys and spans of 256.
+fn edge_cases() -> Vec<([usize; 3], Value)> {
     let llama3 = json!({
         "type": "llama3", "factor": 8, "low_freq_factor": 1, "high_freq_factor": 4, "original_context": 64
     });
@@ -27,6 +41,7 @@ fn subjects() -> Vec<Subject> {
         ([3, 47, 131], json!({"type": "layer_norm", "width": 131})),
         ([3, 7, 17], json!({"type": "rms_norm", "width": 17, "epsilon": 0.3, "gain": false})),
         ([3, 47, 131], json!({"type": "rms_norm", "width": 131})),
+        ([3, 43, 131], json!({"type": "dropout", "rate": 0.3})),
         ([3, 7, 3], json!({"type": "softmax"})),
         ([3, 47, 131], json!({"type": "softmax"})),
         ([3, 47, 131], json!({"type": "log_softmax"})),
@@ -88,21 +103,12 @@ fn subjects() -> Vec<Subject> {
         table.push(([2, 11, 0], config));
     }
     table
-        .into_iter()
-        .map(|([batch, sequence, width], config)| Subject { config, batch, sequence, width })
-        .collect()
-}
-
-/// A mask has no reference, but it is the same everywhere.
-fn subjects_and_dropout() -> impl Iterator<Item = Subject> {
-    let config = json!({"type": "dropout", "rate": 0.3});
-    subjects().into_iter().chain([Subject { config, batch: 3, sequence: 43, width: 131 }])
 }
 
 #[test]
 fn f64_forward_matches_the_reference() {
     let device = cpu();
-    for subject in subjects() {
+    for subject in subjects().into_iter().filter(|subject| !subject.is_random()) {
         let expected = subject.expected(&device);
         for mode in [Training, Evaluation] {
             assert_close(&subject.run(mode, DType::F64, &device)[0].1, &expected, 1e-12, &subject.label());
@@ -112,8 +118,9 @@ fn f64_forward_matches_the_reference() {
 
 #[test]
 fn f32_matches_f64_on_every_instruction_set() {
-    let (exact, devices): (_, Vec<_>) = (cpu(), every_isa().collect());
-    for subject in subjects_and_dropout() {
+    let exact = cpu();
+    let devices = Vec::from_iter(every_isa());
+    for subject in subjects() {
         for mode in [Training, Evaluation] {
             let expected = subject.run(mode, DType::F64, &exact);
             for (isa, device) in &devices {
@@ -127,10 +134,12 @@ fn f32_matches_f64_on_every_instruction_set() {
 #[test]
 fn the_thread_count_changes_no_bit() {
     let devices = [1, 2, 3, 7].map(threads);
-    for subject in subjects_and_dropout() {
+    for subject in subjects() {
         for mode in [Training, Evaluation] {
             let [first, others @ ..] = devices.each_ref().map(|device| subject.run(mode, DType::F32, device));
-            others.iter().for_each(|other| assert_all_close(other, &first, 0.0, &subject.label()));
+            for other in &others {
+                assert_all_close(other, &first, 0.0, &subject.label());
+            }
         }
     }
 }

@@ -92,7 +92,10 @@ fn a_bias_is_on_off_or_the_models_choice() {
     let device = cpu();
     for own in [None, Some(true), Some(false)] {
         let config = json!({"type": "linear", "inputs": 4, "outputs": 4, "bias": own});
-        assert_eq!(declare(&config, &device).unwrap().get_parameter("bias").is_ok(), own.unwrap_or(true));
+        assert_eq!(
+            declare(&config, &Site::default(), &device).unwrap().get_parameter("bias").is_ok(),
+            own.unwrap_or(true)
+        );
         for bias in [true, false] {
             let whole = json!({"vocab": 3, "context": 3, "width": 4, "layers": 1, "bias": bias, "block": {"mlp": config}});
             let model = model(&whole, DType::F32, &device);
@@ -178,7 +181,7 @@ fn any_shape_gives_its_rule_or_an_error() {
         (0..random.below(9, 5)).map(|i| [0, 1, 1, 2, 2, 2, 3, 3][random.below(i, 8) as usize]).collect()
     };
     for (config, rule) in table {
-        let mut layer = declare(&config, &device).unwrap();
+        let mut layer = declare(&config, &Site::default(), &device).unwrap();
         let mut ran = 0;
         randomise(&*layer, DType::F32);
         let rule = |dims: &[usize]| rule(dims).filter(|_| !dims.contains(&0));

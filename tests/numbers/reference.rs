@@ -108,6 +108,8 @@ impl Reference {
                 self.look_up(&format!("{path}.wte"), x) + positions.slice(s![..x.nrows(), ..])
             }
             "linear" => self.linear(path, x),
+            "identity" | "flatten" => x.clone(),
+            "sigmoid" | "tanh" => activate(&config["type"], false, x),
             "softmax" => x.exp() / x.exp().sum_axis(Axis(1)).insert_axis(Axis(1)),
             "log_softmax" => x - x.exp().sum_axis(Axis(1)).ln().insert_axis(Axis(1)),
             "layer_norm" => {
@@ -119,7 +121,7 @@ impl Reference {
             "attention" => self.attention(path, config, x),
             "moe" => self.moe(path, config, x),
             "model" => self.model(config, x),
-            kind => panic!("no reference for {kind}"),
+            kind => panic!("`{kind}` has no reference; add its formula to `Reference::layer`"),
         }
     }
 

@@ -1,5 +1,6 @@
 //! A component of any type with a fixed input, to run on any device.
 
+use mila::gradcheck::{Input, Sample};
 use mila::nn::*;
 use mila::prelude::*;
 use mila::{Mode, Result};
@@ -9,49 +10,67 @@ use crate::common::{Values, gradients, noise, random_ids, randomise, tensor};
 use crate::reference::{Reference, Rows};
 
 pub struct Subject {
-    /// With `"type"`, and with every size given.
-    pub config: Value,
-    pub batch: usize,
-    pub sequence: usize,
-    /// The input's. A component with a `vocab` is fed ids instead.
-    pub width: usize,
+    /// The JSON config, with its `"type"`. Sizes that it leaves out are the site's.
+    config: Value,
+    site: Site,
+    batch: usize,
+    sequence: usize,
+    /// The input's width, unless the input is token ids.
+    width: usize,
+    /// The number of token ids, if the input is ids.
+    vocab: Option<usize>,
 }
 
-pub fn declare(config: &Value, device: &Device) -> Result<Box<dyn Layer>> {
-    fn of<C: Component + Layer + 'static>(config: Value, device: &Device) -> Result<Box<dyn Layer>> {
-        Ok(Box::new(C::declare(serde_json::from_value(config)?, device)?))
+/// A whole `"model"`, or a layer of any registered type.
+pub fn declare(config: &Value, site: &Site, device: &Device) -> Result<Box<dyn Layer>> {
+    if config["type"] != "model" {
+        // Declaring reads only the config and the site.
+        let sample =
+            Sample { name: String::new(), config: config.clone(), site: site.clone(), input: [0].into() };
+        return sample.declare(device);
     }
     let mut config = config.clone();
-    let declare = match config.as_object_mut().unwrap().remove("type").unwrap().as_str().unwrap() {
-        "activation" => of::<Activation>,
-        "attention" => of::<Attention>,
-        "dropout" => of::<Dropout>,
-        "embedding" => of::<Embedding>,
-        "layer_norm" => of::<LayerNorm>,
-        "linear" => of::<Linear>,
-        "log_softmax" => of::<LogSoftmax>,
-        "lpe" => of::<Lpe>,
-        "mlp" => of::<Mlp>,
-        "model" => of::<Model>,
-        "moe" => of::<Moe>,
-        "rms_norm" => of::<RmsNorm>,
-        "softmax" => of::<Softmax>,
-        kind => panic!("unknown type {kind}"),
-    };
-    declare(config, device)
+    config.as_object_mut().unwrap().remove("type");
+    Ok(Box::new(Model::declare(serde_json::from_value(config)?, device)?))
 }
 
 impl Subject {
-    pub fn label(&self) -> String {
-        format!("{} on {} x {}", self.config, self.batch, self.sequence)
+    /// For a config that gives every size. One with a `vocab` is fed ids, and `width` is not used.
+    pub fn new(config: Value, batch: usize, sequence: usize, width: usize) -> Self {
+        let vocab = config["vocab"].as_u64().map(|vocab| vocab as usize);
+        Self { config, site: Site::default(), batch, sequence, width, vocab }
     }
 
-    fn vocab(&self) -> Option<usize> {
-        self.config["vocab"].as_u64().map(|vocab| vocab as usize)
+    /// A built-in layer's sample config, at `times` its width.
+    pub fn from_sample(sample: &Sample, times: usize) -> Self {
+        let mut site = sample.site.clone();
+        site.width *= times;
+        let (shape, vocab) = match sample.input {
+            Input::Values(shape) => (shape, None),
+            Input::Ids(shape, vocab) => (shape, Some(vocab)),
+            other => panic!("no test input for {other:?}"),
+        };
+        Self {
+            config: sample.config.clone(),
+            batch: shape[0],
+            sequence: shape[1],
+            width: site.width,
+            site,
+            vocab,
+        }
+    }
+
+    /// Whether it draws random numbers in training, and so has no reference formula.
+    pub fn is_random(&self) -> bool {
+        self.config["type"] == "dropout"
+    }
+
+    pub fn label(&self) -> String {
+        format!("{} on {}", self.config, self.shape(self.batch))
     }
 
     fn shape(&self, batch: usize) -> Shape {
-        if self.vocab().is_some() {
+        if self.vocab.is_some() {
             [batch, self.sequence].into()
         } else {
             [batch, self.sequence, self.width].into()
@@ -60,14 +79,14 @@ impl Subject {
 
     fn input(&self) -> Vec<f64> {
         let count = self.shape(self.batch).elements();
-        match self.vocab() {
+        match self.vocab {
             Some(vocab) => random_ids("input", count, vocab).into_iter().map(f64::from).collect(),
             None => noise("input", count, 1.5),
         }
     }
 
     fn layer(&self, dtype: DType, device: &Device) -> Box<dyn Layer> {
-        let layer = declare(&self.config, device).unwrap();
+        let layer = declare(&self.config, &self.site, device).unwrap();
         randomise(&*layer, dtype);
         layer
     }
@@ -92,7 +111,7 @@ impl Subject {
         let plan = layer.build(build.dtype(dtype).seed(1).poisoned()).unwrap();
         let filled = |label, shape: Shape| tensor(&noise(label, shape.elements(), 1.0), shape, dtype, device);
 
-        let input_type = if self.vocab().is_some() { DType::I32 } else { dtype };
+        let input_type = if self.vocab.is_some() { DType::I32 } else { dtype };
         let input = tensor(&self.input(), self.shape(self.batch), input_type, device);
         let mut output = Tensor::from_fn(plan.output, dtype, device, |_| f64::NAN).unwrap();
         layer.forward(&input, &mut output).unwrap();
@@ -110,7 +129,7 @@ impl Subject {
         layer.backward(&input, &output_grad, Gradient::Add(&mut added)).unwrap();
         layer.forward(&input, &mut output).unwrap();
         layer.backward(&input, &output_grad, Gradient::Overwrite(&mut replaced)).unwrap();
-        if self.vocab().is_none() {
+        if self.vocab.is_none() {
             values.push(("added input gradient".into(), added.to_vec().unwrap()));
             values.push(("replaced input gradient".into(), replaced.to_vec().unwrap()));
         }
