@@ -119,7 +119,7 @@ unsafe impl Backend for Cpu {
             return Ok(Box::new(ops::Arrays(self.pool.clone(), *spec)));
         };
         self.reserve_gemm_scratch(workspace)?;
-        with_engine!(self, workspace.dtype(), engine => Ok(Box::new(ops::Products(engine, sizes))))
+        with_engine!(self, workspace.dtype(), engine => Ok(Box::new(ops::Matmuls(engine, sizes))))
     }
 
     fn map(&self, spec: &MapSpec, _: &mut Workspace) -> Result<Box<dyn MapOp>> {

@@ -23,7 +23,7 @@ mod softmax;
 mod unpack;
 
 use anyhow::{Result, bail, ensure};
-pub use lazy::{Arrays, Map, Products};
+pub use lazy::{Arrays, Map, Matmuls};
 use mila_core::backend::Workspace;
 use mila_core::ops::*;
 use mila_core::{DType, Element, Shape, Tensor};

@@ -19,9 +19,9 @@ use crate::simd::{Portable, Simd};
 const COLUMN_BLOCK: usize = 64;
 
 /// A batched matmul.
-pub struct Products<S>(pub Engine<S>, pub Matmul);
+pub struct Matmuls<S>(pub Engine<S>, pub Matmul);
 
-impl<S: Simd> ArrayOp for Products<S> {
+impl<S: Simd> ArrayOp for Matmuls<S> {
     fn run(&mut self, inputs: &[Tensor], output: &mut Tensor) -> Result<()> {
         let Matmul { batch, rows, depth, cols, transposed } = self.1;
         let b_rows = if transposed { cols } else { depth };

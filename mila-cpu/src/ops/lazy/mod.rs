@@ -4,5 +4,5 @@ mod array;
 mod functions;
 mod map;
 
-pub use array::{Arrays, Products};
+pub use array::{Arrays, Matmuls};
 pub use map::Map;
