@@ -1,4 +1,4 @@
-//! What every export starts from, and what it comes to.
+//! The input and the result of every export.
 
 use mila_core::Device;
 use mila_nn::Model;
@@ -16,7 +16,7 @@ pub(crate) struct Exporter<'a> {
     pub trained_on: Option<TrainedOn>,
 }
 
-/// What an export came to.
+/// A summary of a finished export.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct Exported {
@@ -24,6 +24,6 @@ pub struct Exported {
     pub model_type: &'static str,
     /// The bytes of its weights.
     pub weight_bytes: usize,
-    /// What its users should know.
+    /// Caveats for those who use the export, such as a setting that it could not keep.
     pub notes: Vec<String>,
 }

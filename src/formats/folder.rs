@@ -8,7 +8,8 @@ use mila_nn::{ModelConfig, Module, ModuleExt, StateDict, json};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::{read_safetensors, version, write_safetensors};
+use super::tensor_file::{read_safetensors, write_safetensors};
+use super::version;
 pub(crate) use crate::io::files::owned::CONFIG;
 use crate::io::files::{self, checksums, owned};
 use crate::io::secrets::hide_secrets;
@@ -19,7 +20,7 @@ pub(crate) const CHECKPOINTS: &str = "checkpoints";
 pub(crate) const PROGRESS: &str = "progress.json";
 pub(crate) const METRICS: &str = "metrics.jsonl";
 
-/// How much of a hub model must be at hand.
+/// Which files of a hub model to fetch.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Wanted {
     Config,
@@ -95,7 +96,7 @@ pub(crate) fn checkpoint_path(run: &Path, step: u64) -> PathBuf {
 }
 
 /// The steps of a run's checkpoints, oldest first. A folder counts only under the name that mila gives it, and with
-/// either the mark or the checksums, so that damage to one of them does not hide it.
+/// either mila's `format_version` or the checksums, so that damage to one of them does not hide it.
 pub(crate) fn checkpoint_steps(run: &Path) -> Result<Vec<u64>> {
     let folder = run.join(CHECKPOINTS);
     if !folder.is_dir() {
@@ -114,7 +115,7 @@ pub(crate) fn checkpoint_steps(run: &Path) -> Result<Vec<u64>> {
     Ok(steps)
 }
 
-/// The folders of those checkpoints.
+/// The folders of a run's checkpoints, oldest first.
 pub(crate) fn checkpoints(run: &Path) -> Result<Vec<PathBuf>> {
     Ok(checkpoint_steps(run)?.into_iter().map(|step| checkpoint_path(run, step)).collect())
 }
@@ -126,7 +127,7 @@ pub(crate) struct Best {
     pub val_loss: f64,
 }
 
-/// The best of a run's checkpoints, as the latest that can be read names it.
+/// The best of a run's checkpoints, according to the latest `progress.json` that can be read.
 pub(crate) fn best(run: &Path) -> Option<Best> {
     let read = |checkpoint: &PathBuf| files::read_json::<Value>(&checkpoint.join(PROGRESS)).ok();
     let best = Best::deserialize(&checkpoints(run).ok()?.iter().rev().find_map(read)?["best"]).ok()?;

@@ -6,7 +6,7 @@ use serde::Deserialize;
 
 use crate::tokenizer::files::{GENERATION, TextFiles};
 
-/// The settings of sampling in a model's `generation_config.json`.
+/// The sampling settings that a model prefers, from its `generation_config.json`.
 #[derive(Deserialize)]
 pub(crate) struct Preferred {
     do_sample: Option<bool>,

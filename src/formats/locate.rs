@@ -1,4 +1,4 @@
-//! From what a user calls a model to a folder.
+//! Resolving a `MODEL` argument, which is a path or a hub name, to a folder.
 
 use std::path::{Path, PathBuf};
 
@@ -11,7 +11,7 @@ use crate::io::files;
 use crate::io::progress::Progress;
 use crate::io::secrets::public_url;
 
-/// `owner/name`, perhaps with `@revision`. `runs/typo` is not one if there is a folder `runs`.
+/// `source`, if it is a hub name: `owner/name`, perhaps with `@revision`. `runs/typo` is not one if there is a folder `runs`.
 fn hub_name(source: &Path) -> Option<&str> {
     let name = source.to_str()?;
     let (repository, revision) = name.split_once('@').unwrap_or((name, "main"));

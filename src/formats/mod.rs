@@ -1,7 +1,7 @@
 //! Models on disk: safetensors, mila's own folders, Hugging Face folders and the hub, PEFT adapters and GGUF.
 
-mod code_lists;
 pub(crate) mod export;
+mod families;
 pub(crate) mod folder;
 pub(crate) mod generation;
 pub(crate) mod gguf;
@@ -9,6 +9,8 @@ pub(crate) mod hf;
 #[cfg(feature = "hub")]
 mod hub;
 pub(crate) mod locate;
+mod quantized_tensor;
+mod stored_tensor;
 mod tensor_file;
 pub(crate) mod trained_on;
 pub(crate) mod version;

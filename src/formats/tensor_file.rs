@@ -6,82 +6,18 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use mila_core::{DType, Device, Shape, Tensor, with_element};
-use mila_nn::{Source, StateDict};
-use safetensors::Dtype;
+use mila_core::{Device, Shape, with_element};
+use mila_nn::StateDict;
 use safetensors::tensor::{Metadata, TensorInfo};
 
-use super::code_lists;
+use super::quantized_tensor;
+use super::stored_tensor::{DTYPES, Opened, Stored};
 use crate::io::files::{self, PinnedFile};
-
-const DTYPES: [(DType, Dtype); 5] = [
-    (DType::F64, Dtype::F64),
-    (DType::F32, Dtype::F32),
-    (DType::BF16, Dtype::BF16),
-    (DType::F16, Dtype::F16),
-    (DType::I32, Dtype::I32),
-];
 
 /// The limit that the `safetensors` library sets.
 const LONGEST_HEADER: u64 = 100_000_000;
 
-struct Opened {
-    file: PinnedFile,
-    device: Device,
-}
-
-/// One tensor of a file.
-pub(super) struct Stored {
-    file: Arc<Opened>,
-    offset: usize,
-    shape: Shape,
-    stored: Dtype,
-}
-
-impl Stored {
-    pub fn device(&self) -> &Device {
-        &self.file.device
-    }
-
-    pub fn is(&self, dtype: Dtype, shape: &[usize]) -> bool {
-        self.stored == dtype && *self.shape == *shape
-    }
-
-    /// `target` has the tensor's size.
-    pub fn read_into(&self, target: &mut [u8]) -> Result<()> {
-        self.file.file.read_at(self.offset as u64, target)
-    }
-
-    fn known_dtype(&self) -> Option<DType> {
-        DTYPES.iter().find(|pair| pair.1 == self.stored).map(|pair| pair.0)
-    }
-}
-
-impl Source for Stored {
-    fn shape(&self) -> Shape {
-        self.shape
-    }
-
-    /// A type that mila lacks is an error only if the tensor is read: files hold masks that nobody needs.
-    fn dtype(&self) -> DType {
-        self.known_dtype().unwrap_or(DType::F32)
-    }
-
-    fn read(&self) -> Result<Tensor> {
-        let dtype = self.known_dtype().with_context(|| {
-            format!("it is stored as {}; mila reads F64, F32, BF16, F16 and I32", self.stored)
-        })?;
-        let mut tensor = Tensor::zeros(self.shape, dtype, &self.file.device)?;
-        with_element!(dtype, T => tensor.write_with(|values: &mut [T]| self.read_into(bytemuck::cast_slice_mut(values))))?;
-        Ok(tensor)
-    }
-
-    fn is_on_disk(&self) -> bool {
-        true
-    }
-}
-
-/// The length of a file's header, and what that says.
+/// The length of a file's header, and its contents.
 fn read_header(file: &PinnedFile) -> Result<(usize, Metadata)> {
     const AGAIN: &str = "fetch or copy it again";
     let cut = || {
@@ -128,7 +64,7 @@ pub fn read_safetensors(path: impl AsRef<Path>, device: &Device) -> Result<State
             tensors.insert(name, Stored { file: file.clone(), offset, shape, stored: info.dtype });
         }
         for name in metadata.offset_keys() {
-            if let Some(codes) = code_lists::join(&name, &notes, &mut tensors)
+            if let Some(codes) = quantized_tensor::join(&name, &notes, &mut tensors)
                 .with_context(|| format!("`{name}` is quantized"))?
             {
                 dict.insert_source(name, codes);
@@ -146,18 +82,18 @@ pub fn write_safetensors(path: impl AsRef<Path>, dict: &StateDict) -> Result<()>
     files::write_atomically(path.as_ref(), |out| serialize_safetensors(dict, out))
 }
 
-/// Gives `out` the bytes of that file.
+/// Writes the bytes of a safetensors file to `out`.
 pub(crate) fn serialize_safetensors(dict: &StateDict, out: &mut dyn Write) -> Result<()> {
     // Wider types go first, which keeps every float tensor aligned.
     let mut entries: Vec<_> = dict.iter().collect();
     entries
         .sort_by_key(|(_, source)| (source.code_bits().is_some(), std::cmp::Reverse(source.dtype().bytes())));
-    let mut lists = Vec::new();
+    let mut listed = Vec::new();
     let mut notes = HashMap::from([("format".into(), "pt".into())]);
     for &(name, source) in &entries {
         if let Some(bits) = source.code_bits() {
-            let (own, (key, description)) = code_lists::describe(name, &**source, bits)?;
-            lists.extend(own);
+            let (own, (key, description)) = quantized_tensor::describe(name, &**source, bits)?;
+            listed.extend(own);
             notes.insert(key, description);
         } else {
             let dtype = DTYPES
@@ -165,17 +101,17 @@ pub(crate) fn serialize_safetensors(dict: &StateDict, out: &mut dyn Write) -> Re
                 .find(|pair| pair.0 == source.dtype())
                 .context("safetensors lacks that dtype")?
                 .1;
-            lists.push((name.into(), dtype, source.shape().to_vec()));
+            listed.push((name.into(), dtype, source.shape().to_vec()));
         }
     }
-    let mut end = 0;
-    let place = |(name, dtype, shape): code_lists::List| {
-        let start = end;
-        end += shape.iter().product::<usize>() * dtype.bitsize() / 8;
-        (name, TensorInfo { dtype, shape, data_offsets: (start, end) })
-    };
-    let mut header =
-        serde_json::to_value(Metadata::new(Some(notes), lists.into_iter().map(place).collect())?)?;
+    let mut infos = Vec::new();
+    let mut start = 0;
+    for (name, dtype, shape) in listed {
+        let end = start + shape.iter().product::<usize>() * dtype.bitsize() / 8;
+        infos.push((name, TensorInfo { dtype, shape, data_offsets: (start, end) }));
+        start = end;
+    }
+    let mut header = serde_json::to_value(Metadata::new(Some(notes), infos)?)?;
     // A hash map's order would make each file's bytes differ.
     header["__metadata__"].sort_all_objects();
     let mut header = serde_json::to_vec(&header)?;
@@ -185,7 +121,9 @@ pub(crate) fn serialize_safetensors(dict: &StateDict, out: &mut dyn Write) -> Re
     for (name, source) in entries {
         if source.code_bits().is_some() {
             let codes = source.read_codes().with_context(|| format!("can't read `{name}`"))?;
-            code_lists::contents(&codes).into_iter().try_for_each(|bytes| out.write_all(bytes))?;
+            for bytes in quantized_tensor::contents(&codes) {
+                out.write_all(bytes)?;
+            }
             continue;
         }
         let tensor = dict.get(name)?;

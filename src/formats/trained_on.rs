@@ -31,7 +31,7 @@ pub(crate) struct TrainedOn {
     pub columns: BTreeMap<String, Option<String>>,
 }
 
-/// Each field of [`TrainedOn`], after the section of a run's config that has it.
+/// Where a run's config has each field of [`TrainedOn`]: the section, and the key.
 const KEYS: [(&str, &str); 5] = [
     ("train", "sequence"),
     ("train", "mask_documents"),
@@ -41,16 +41,16 @@ const KEYS: [(&str, &str); 5] = [
 ];
 
 impl TrainedOn {
-    /// Its key in transformers' `config.json`.
+    /// The key that holds these settings in transformers' `config.json`.
     pub const KEY: &str = "mila_training";
 
-    /// Reads it from the config of a run.
+    /// Reads the settings from the config of a run.
     pub fn of_run(config: &Value) -> Option<Self> {
         let value = |(section, key): (&str, &str)| Some((key.into(), config[section].get(key)?.clone()));
         serde_json::from_value(Value::Object(KEYS.into_iter().filter_map(value).collect())).ok()
     }
 
-    /// Writes it into the config of a run.
+    /// Writes the settings into the config of a run.
     pub fn write_to(&self, config: &mut Value) {
         let mut own = serde_json::json!(self);
         for (section, key) in KEYS {

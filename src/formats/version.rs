@@ -5,9 +5,9 @@ use serde_json::Value;
 
 use crate::io::files::owned::MARK;
 
-/// Of a model folder, and so of every file in a run and its checkpoints.
+/// The version of a model folder, and so of every file in a run and its checkpoints.
 pub(crate) const FOLDER: u32 = 1;
-/// Of a prepared folder, and of the marks beside its ids.
+/// The version of a folder of prepared tokens, and of its `.marks` files.
 pub(crate) const TOKENS: u32 = 1;
 
 /// Refuses a version after `latest`.
@@ -19,7 +19,10 @@ pub(crate) fn expect_up_to(found: f64, latest: u32) -> Result<()> {
     Ok(())
 }
 
-/// The same for a JSON file. It comes before any other check, as a later format may have other keys.
+/// Refuses a JSON file whose `format_version` is after `latest`. Call it before any other check, as a later format may have other keys.
 pub(crate) fn expect_known(file: &Value, latest: u32) -> Result<()> {
-    file[MARK].as_f64().map_or(Ok(()), |found| expect_up_to(found, latest))
+    if let Some(found) = file[MARK].as_f64() {
+        expect_up_to(found, latest)?;
+    }
+    Ok(())
 }

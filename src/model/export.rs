@@ -29,7 +29,7 @@ impl LanguageModel {
     /// model or a tokenizer that llama.cpp would not follow is refused, with the reason.
     ///
     /// `weights` of f32, f16, bf16, int8 or int4 gives F32, F16, BF16, Q8_0 or Q4_0. The default keeps their
-    /// values. They are rounded from the values that it holds, so open it in the checkpoint's own format.
+    /// values. They are rounded from the values that the model holds, so open it in the checkpoint's own format.
     ///
     /// ```
     /// # let (folder, out) = ("tests/fixtures/hf/llama", tempfile::tempdir()?);

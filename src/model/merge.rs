@@ -20,10 +20,10 @@ impl LanguageModel {
         let bits_of =
             |format: Option<Format>| format.and_then(Format::integers).map(|integers| integers.bits());
         let Some(bits) = bits_of(weights).filter(|_| self.has_adapters()) else { return Ok(()) };
-        // Beside int4 matrices, the token table is int8.
-        let slots = self.model.named_parameters(Depth::All);
+        // Beside int4 matrices, the token embedding is int8.
+        let parameters = self.model.named_parameters(Depth::All);
         ensure!(
-            slots.iter().filter_map(|(_, slot)| bits_of(slot.storage())).min() != Some(bits),
+            parameters.iter().filter_map(|(_, parameter)| bits_of(parameter.storage())).min() != Some(bits),
             "the adapters were trained over int{bits} weights, so rounding their sum to int{bits} again would undo the \
              tuning; use `--weights {}`, or use the run itself, which keeps the adapters beside those weights",
             if bits < 8 { "int8" } else { "bf16" }
@@ -49,7 +49,7 @@ impl LanguageModel {
         model.load_state_dict(&dict, &LoadOptions::strict().residency(Residency::OnDisk))?;
         let mut merged = Self { model, ..self.clone() };
         if let Some(train) = merged.run.as_mut().and_then(|run| run.get_mut("train")?.as_object_mut()) {
-            // They may name adapters.
+            // These patterns may name adapters, which are gone now.
             train.insert("freeze".into(), json!([]));
             train.insert("unfreeze".into(), json!([]));
         }

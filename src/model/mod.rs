@@ -44,7 +44,7 @@ pub struct LanguageModel {
     pub(crate) text: TextFiles,
     /// The config of the run that made it, if mila did. It is only JSON here, which `save` carries along.
     pub(crate) run: Option<Value>,
-    /// How training it here differs from training it where it came from.
+    /// How training it in mila differs from training it in the program that it came from.
     pub(crate) training_notes: Vec<String>,
 }
 
@@ -102,7 +102,7 @@ impl LanguageModel {
             .encode_prompt(prompt)
     }
 
-    /// The training sequence where it is known, else the context up to 1,024.
+    /// The training sequence length where it is known, else the context up to 1,024.
     pub(crate) fn default_sequence(&self) -> usize {
         self.trained_on().sequence
     }
@@ -118,19 +118,16 @@ impl LanguageModel {
     /// How its data was cut, with defaults for what is not recorded.
     pub(crate) fn trained_on(&self) -> TrainedOn {
         let mut known = self.recorded_training().unwrap_or_default();
-        known.sequence =
-            if known.sequence == 0 { 1024 } else { known.sequence }.min(self.model.config().context);
+        if known.sequence == 0 {
+            known.sequence = 1024;
+        }
+        known.sequence = known.sequence.min(self.model.config().context);
         known
     }
 
     pub(crate) fn device(&self) -> Result<Device> {
-        Ok(self
-            .model
-            .named_parameters(Depth::All)
-            .first()
-            .context("the model has no parameters")?
-            .1
-            .spec()
-            .device)
+        let parameters = self.model.named_parameters(Depth::All);
+        let (_, first) = parameters.first().context("the model has no parameters")?;
+        Ok(first.spec().device)
     }
 }

@@ -21,9 +21,9 @@ use crate::tokenizer::files::TextFiles;
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct OpenOptions {
-    /// The format that they are held in, in place of any quantization profile. By default, the checkpoint's own.
+    /// The format that the weights are held in, in place of any quantization profile. By default, the checkpoint's own.
     pub weights: Option<Format>,
-    /// The form that they are left in. By default they are packed for inference.
+    /// Where and in what layout the weights are kept after loading. By default they are packed for inference.
     pub residency: Residency,
 }
 
@@ -48,7 +48,9 @@ pub(crate) fn declare_held(
     }
     let model = Model::declare(config, device)?;
     model.to(dtype)?;
-    model.named_parameters(Depth::All).iter().try_for_each(|(_, slot)| slot.adopt_float_storage())?;
+    for (_, parameter) in model.named_parameters(Depth::All) {
+        parameter.adopt_float_storage()?;
+    }
     Ok(model)
 }
 
@@ -57,7 +59,9 @@ pub(crate) fn read_text_files(folder: &Path) -> Result<TextFiles> {
     if hf::is_config(&folder.join(folder::CONFIG)) {
         return hf::read_text(folder);
     }
-    folder::read_raw_config(folder).and_then(|_| TextFiles::read(folder))
+    // This refuses a folder of a later format.
+    folder::read_raw_config(folder)?;
+    TextFiles::read(folder)
 }
 
 impl LanguageModel {
@@ -74,7 +78,7 @@ impl LanguageModel {
         })
     }
 
-    /// `declare` gets the model's config, and the dtype of its files.
+    /// Opens a model that `declare` makes from the stored config and the dtype of the stored weights.
     pub(crate) fn load(
         source: impl AsRef<Path>,
         residency: Residency,
@@ -85,7 +89,7 @@ impl LanguageModel {
         let open = || -> Result<Self> {
             let is_hf = hf::is_config(&folder.join(folder::CONFIG));
             let Contents { model, weights, run, notes } =
-                if is_hf { hf::read } else { folder::read }(&folder, device)?;
+                if is_hf { hf::read(&folder, device)? } else { folder::read(&folder, device)? };
             let stored = weights.iter().map(|entry| entry.1.dtype()).filter(|dtype| dtype.is_float());
             let mut options = LoadOptions::strict().residency(residency);
             if model.lora.is_none() {
@@ -105,12 +109,13 @@ impl LanguageModel {
     }
 
     /// Opens a model to see its tree and its sizes, and neither reads nor fetches weights. Of a Hugging Face model
-    /// it needs only `config.json`, which may be given alone; the slots are then unbound.
+    /// it needs only `config.json`, which may be given alone; the parameters are then unbound.
     pub fn inspect(source: impl AsRef<Path>, weights: Option<Format>, device: &Device) -> Result<Self> {
         let source = source.as_ref();
-        let config = match source.is_file() {
-            true => source.into(),
-            false => locate(source, Wanted::Config, &mut |_| {})?.join(folder::CONFIG),
+        let config = if source.is_file() {
+            source.into()
+        } else {
+            locate(source, Wanted::Config, &mut |_| {})?.join(folder::CONFIG)
         };
         if hf::has_weights(source) || !hf::is_config(&config) {
             return Self::open_with(source, &OpenOptions { weights, residency: Residency::OnDisk }, device);

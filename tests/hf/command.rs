@@ -49,7 +49,7 @@ pub fn mila(folder: &Path, line: &str, variables: &[(&str, &str)]) -> Ran {
 
 #[test]
 fn inspect_counts_what_transformers_stored() {
-    for family in FAMILIES {
+    for family in families() {
         let checkpoint =
             Checkpoint::of(family).with(json!({ "dtype": "bfloat16", "torch_dtype": "float32" }));
         let count: usize = checkpoint.weights.iter().map(|(_, source)| source.shape().elements()).sum();
@@ -68,7 +68,7 @@ fn inspect_counts_what_transformers_stored() {
 
 #[test]
 fn every_family_is_fine_tuned_and_exported() -> Result<()> {
-    for family in FAMILIES {
+    for family in families() {
         let folder = Checkpoint::of(family).write();
         let run = |line: &str| mila(folder.path(), line, &[]).json();
         // One sequence, so that the first loss is known.

@@ -7,9 +7,7 @@ use crate::*;
 
 #[test]
 fn a_fixture_comes_back_as_transformers_wrote_it() -> Result<()> {
-    for (family, dtype) in
-        FAMILIES.into_iter().flat_map(|family| [(family, DType::F32), (family, DType::BF16)])
-    {
+    for (family, dtype) in families().flat_map(|family| [(family, DType::F32), (family, DType::BF16)]) {
         let source = Checkpoint::of(family)
             .map(|name, tensor| Some((name.into(), tensor.to(&device(), dtype).unwrap())));
         let out = tempfile::tempdir()?;

@@ -13,7 +13,7 @@ fn renamed(family: &'static str, pairs: &[(&str, &str)]) -> Checkpoint {
 
 #[test]
 fn shards_give_the_same_logits() -> Result<()> {
-    for family in FAMILIES {
+    for family in families() {
         let folder = Checkpoint::of(family).write_sharded();
         assert_eq!(logits(folder.path(), family)?, logits(&fixture(family), family)?, "{family}");
     }
@@ -22,9 +22,7 @@ fn shards_give_the_same_logits() -> Result<()> {
 
 #[test]
 fn sixteen_bits_stay_sixteen_and_compute_as_their_values_do_in_f32() -> Result<()> {
-    for (family, dtype) in
-        FAMILIES.into_iter().flat_map(|family| [(family, DType::BF16), (family, DType::F16)])
-    {
+    for (family, dtype) in families().flat_map(|family| [(family, DType::BF16), (family, DType::F16)]) {
         let cast = |checkpoint: Checkpoint, dtype| {
             checkpoint.map(|name, tensor| Some((name.into(), tensor.to(&device(), dtype).unwrap())))
         };
@@ -34,7 +32,11 @@ fn sixteen_bits_stay_sixteen_and_compute_as_their_values_do_in_f32() -> Result<(
         let mut model = narrow.open()?;
         let want = cast(narrow, DType::F32).logits()?;
         assert!(
-            model.model().named_parameters(Depth::All).iter().all(|(_, slot)| slot.spec().dtype == dtype)
+            model
+                .model()
+                .named_parameters(Depth::All)
+                .iter()
+                .all(|(_, parameter)| parameter.spec().dtype == dtype)
         );
         assert_close(&logits_of(&mut model, family)?, &want, family);
 
@@ -97,7 +99,7 @@ fn other_spellings_of_names_load() -> Result<()> {
 }
 
 #[test]
-fn tables_that_old_versions_saved_are_skipped() -> Result<()> {
+fn buffers_that_old_versions_saved_are_skipped() -> Result<()> {
     for (family, name) in [
         ("gpt2", "transformer.h.0.attn.bias"),
         ("gpt2", "transformer.h.1.attn.masked_bias"),
@@ -121,14 +123,14 @@ fn a_tied_head_may_be_absent_stored_twice_or_stored_alone() -> Result<()> {
             assert!(checkpoint.open()?.model().config().head.tied);
         }
     }
-    // A head that differs from the table wins over the config, as in transformers.
+    // A head that differs from the token embedding wins over the config, as in transformers.
     Checkpoint::of("llama").with(json!({ "tie_word_embeddings": true })).assert_unchanged();
     Ok(())
 }
 
 #[test]
 fn every_missing_tensor_is_named() {
-    for family in FAMILIES {
+    for family in families() {
         for name in Checkpoint::of(family).weights.names() {
             let mut checkpoint = Checkpoint::of(family);
             checkpoint.weights.remove(name);

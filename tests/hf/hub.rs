@@ -98,7 +98,8 @@ fn offline_only_the_cache_is_used() -> Result<()> {
     assert_eq!(scene.requests(""), 0);
     // As Python leaves it where there are no links, having loaded the model alone.
     let snapshot = scene.cached(&format!("snapshots/{COMMIT}"));
-    [&snapshot, &scene.cached("refs")].into_iter().try_for_each(fs::create_dir_all)?;
+    fs::create_dir_all(&snapshot)?;
+    fs::create_dir_all(scene.cached("refs"))?;
     fs::write(scene.cached("refs/main"), COMMIT)?;
     for file in ["config.json", "model.safetensors"] {
         fs::copy(scene.hub.files.path().join(file), snapshot.join(file))?;

@@ -28,7 +28,6 @@ use mila::{LanguageModel, Result, read_safetensors, write_safetensors};
 use serde_json::Value;
 use tempfile::TempDir;
 
-const FAMILIES: [&str; 7] = ["gpt2", "llama", "mistral", "qwen2", "qwen3", "mixtral", "granitemoe"];
 const TOLERANCE: f32 = 1e-4;
 
 /// The CPU, unless `DEV` names another. The `parity` tests hold on any device.
@@ -42,6 +41,16 @@ fn device() -> Device {
 
 fn fixture(family: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/hf").join(family)
+}
+
+/// Every `model_type` that mila reads, as it lists them when it refuses another. So no family can go untested.
+fn families() -> impl Iterator<Item = &'static str> {
+    static LIST: LazyLock<String> = LazyLock::new(|| {
+        let unknown = Checkpoint::of("llama").with(serde_json::json!({ "model_type": "unknown" }));
+        let message = format!("{:#}", unknown.open().unwrap_err());
+        message.split_once("mila reads ").expect(&message).1.into()
+    });
+    LIST.split(", ")
 }
 
 fn expected(family: &str) -> StateDict {
@@ -131,7 +140,7 @@ impl Checkpoint {
         folder
     }
 
-    /// Deals the tensors out to three shards, so that the parts of one parameter lie in different files.
+    /// Distributes the tensors over three shards, so that the parts of one parameter lie in different files.
     fn write_sharded(&self) -> TempDir {
         let folder = self.write();
         let mut index = Value::Null;

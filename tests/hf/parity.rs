@@ -14,8 +14,22 @@ fn for_training(family: &str) -> Result<(Model, [Batch; 1])> {
 }
 
 #[test]
+fn every_family_has_a_fixture_and_every_fixture_a_family() -> Result<()> {
+    for family in families() {
+        assert!(
+            fixture(family).is_dir(),
+            "`{family}` has no fixture; add it to scripts/make_fixtures.py, and run that"
+        );
+        assert_eq!(Checkpoint::of(family).config["model_type"], family);
+    }
+    let folders = fs::read_dir(fixture(""))?.flatten().filter(|entry| entry.path().is_dir());
+    assert_eq!(folders.count(), families().count());
+    Ok(())
+}
+
+#[test]
 fn logits_match_however_the_weights_are_held() -> Result<()> {
-    for family in FAMILIES {
+    for family in families() {
         for residency in [Residency::Dense, Residency::Packed, Residency::OnDisk] {
             let mut options = OpenOptions::default();
             options.residency = residency;
@@ -33,7 +47,7 @@ fn logits_match_however_the_weights_are_held() -> Result<()> {
 
 #[test]
 fn the_loss_and_every_gradient_match() -> Result<()> {
-    for family in FAMILIES {
+    for family in families() {
         let (mut model, batch) = for_training(family)?;
         let want = expected(family);
         model.backpropagate(&batch)?;
@@ -57,7 +71,7 @@ fn the_loss_and_every_gradient_match() -> Result<()> {
 
 #[test]
 fn five_steps_of_adamw_match() -> Result<()> {
-    for family in FAMILIES {
+    for family in families() {
         let (mut model, batch) = for_training(family)?;
         let mut optimizer = Optimizer::new(&OptimizerConfig::adamw(1e-2), &model)?;
         let mut losses = Vec::new();
@@ -77,7 +91,7 @@ fn generation_picks_transformers_likeliest_token() -> Result<()> {
     greedy.temperature = 0.0;
     greedy.max_tokens = 1;
     greedy.ignore_eos = true;
-    for family in FAMILIES {
+    for family in families() {
         let ids: Vec<u32> = ids_and_targets(family)[0].iter().map(|&id| id as u32).collect();
         let prompts: Vec<_> = (1..=32).map(|length| ids[..length].to_vec()).collect();
         let generation =

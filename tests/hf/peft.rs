@@ -51,7 +51,7 @@ fn applied(family: &'static str, folder: &Path) -> Checkpoint {
 #[test]
 fn every_family_gets_our_logits_from_the_adapter_and_from_the_merge() -> Result<()> {
     let cases: [&[&str]; 3] = [&["*_proj"], &["q_proj", "1.attention.out"], &["qkv", "0.*.v_proj"]];
-    for (family, targets) in FAMILIES.into_iter().flat_map(|family| cases.map(|targets| (family, targets))) {
+    for (family, targets) in families().flat_map(|family| cases.map(|targets| (family, targets))) {
         let mut model = adapted(family, targets)?;
         let [peft, whole] = [(); 2].map(|()| tempfile::tempdir().unwrap());
         let ours = logits_of(&mut model, family)?;

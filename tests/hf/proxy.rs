@@ -34,7 +34,8 @@ impl Proxy {
 
 fn read(client: &mut TcpStream, count: u8) -> io::Result<Vec<u8>> {
     let mut bytes = vec![0; count.into()];
-    client.read_exact(&mut bytes).map(|()| bytes)
+    client.read_exact(&mut bytes)?;
+    Ok(bytes)
 }
 
 fn relay(mut client: TcpStream, server: Option<SocketAddr>) -> io::Result<()> {

@@ -213,7 +213,7 @@ fn any_config_is_refused_by_name_or_exports_to_the_same_model() -> Result<()> {
     ];
     let pool = pool.as_array().unwrap();
     let mut opened = 0;
-    for family in FAMILIES {
+    for family in families() {
         let folder = Checkpoint::of(family).write();
         for random in (0..150).map(|case| Random::new(case).fork_named(family)) {
             let mut checkpoint = Checkpoint::of(family);

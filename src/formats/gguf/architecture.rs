@@ -1,23 +1,23 @@
-//! What llama.cpp computes for each family, and the settings that tell it so.
+//! A model as one of llama.cpp's architectures, and the metadata that describes it.
 
 use anyhow::{Context, Result, ensure};
 use mila_core::{Device, Tensor};
 use mila_nn::{AttentionConfig, RopeConfig, RopeScaling, StateDict};
-use serde_json::{Value, json};
+use serde_json::Value;
 
 use super::container::Metadata;
-use crate::formats::hf::{Counterpart, Family, Reader};
+use crate::formats::families::shared::gguf::Gguf;
+use crate::formats::hf::target::{Runtime, Target};
 
-/// The sizes of llama.cpp's fixed tables.
+/// llama.cpp's limit, the size of a fixed table.
 const MOST_LAYERS: usize = 512;
-const MOST_EXPERTS: u64 = 512;
 
 /// Our name for the tensor by which llama.cpp divides RoPE's frequencies.
 pub(super) const ROPE_DIVISORS: &str = "rope_divisors";
 
-pub(super) const LLAMA_CPP: Reader = Reader {
+pub(super) const LLAMA_CPP: Runtime = Runtime {
     name: "llama.cpp",
-    reads,
+    restrict: |family, config| family.gguf.as_ref().is_some_and(|gguf| (gguf.restrict)(config)),
     advice: &[
         (
             "`model.block.attention.window`",
@@ -32,67 +32,9 @@ pub(super) const LLAMA_CPP: Reader = Reader {
     ],
 };
 
-/// An architecture in llama.cpp is fixed code, which has no key for these settings.
-fn reads(family: Family, config: &mut Value) -> bool {
-    let fixed = match family {
-        Family::Gpt2 => json!({
-            "activation_function": "gelu_new", "scale_attn_weights": true, "scale_attn_by_inverse_layer_idx": false,
-        }),
-        _ => json!({
-            "hidden_act": "silu", "sliding_window": null, "use_sliding_window": false, "layer_types": null,
-        }),
-    };
-    for (key, value) in fixed.as_object().into_iter().flatten() {
-        config[key] = value.clone();
-    }
-    if matches!(family, Family::Qwen2 | Family::Qwen3) {
-        config["attention_bias"] = false.into();
-        if config["rope_scaling"]["rope_type"] == "llama3" {
-            config["rope_scaling"] = Value::Null;
-        }
-    }
-    if config["num_local_experts"].as_u64() > Some(MOST_EXPERTS) {
-        config["num_local_experts"] = MOST_EXPERTS.into();
-    }
-    let size = |key: &str| config[key].as_u64().unwrap_or(0);
-    family != Family::Qwen2 || size("num_attention_heads") * size("head_dim") == size("hidden_size")
-}
-
-/// GGUF's keys, each with transformers' names for it. Those that a family's config lacks are left out.
-type Keys = &'static [(&'static str, &'static [&'static str])];
-
-const COUNTS: Keys = &[
-    ("vocab_size", &["vocab_size"]),
-    ("context_length", &["max_position_embeddings", "n_positions"]),
-    ("embedding_length", &["hidden_size", "n_embd"]),
-    ("block_count", &["num_hidden_layers", "n_layer"]),
-    ("feed_forward_length", &["intermediate_size", "n_inner"]),
-    ("attention.head_count", &["num_attention_heads", "n_head"]),
-    ("attention.head_count_kv", &["num_key_value_heads"]),
-    ("attention.key_length", &["head_dim"]),
-    ("attention.value_length", &["head_dim"]),
-    ("rope.dimension_count", &["head_dim"]),
-    ("expert_count", &["num_local_experts"]),
-    ("expert_used_count", &["num_experts_per_tok"]),
-];
-
-const REALS: Keys = &[
-    ("attention.layer_norm_epsilon", &["layer_norm_epsilon"]),
-    ("attention.layer_norm_rms_epsilon", &["rms_norm_eps"]),
-    ("rope.freq_base", &["rope_theta"]),
-    ("embedding_scale", &["embedding_multiplier"]),
-    ("attention.scale", &["attention_multiplier"]),
-    ("residual_scale", &["residual_multiplier"]),
-    ("logit_scale", &["logits_scaling"]),
-];
-
 /// One of llama.cpp's architectures, with the attention that all its layers have.
 pub(super) struct Architecture {
-    pub name: &'static str,
-    /// Whether queries, keys and values stay one matrix, and the MLP has no gate.
-    pub is_gpt2: bool,
-    /// Whether its RoPE pairs neighbours, where ours pairs the two halves of a head.
-    pub pairs_neighbours: bool,
+    pub gguf: &'static Gguf,
     pub heads: usize,
     pub kv_heads: usize,
     pub head_size: usize,
@@ -100,25 +42,20 @@ pub(super) struct Architecture {
 }
 
 impl Architecture {
-    pub fn of(Counterpart { family, twin, .. }: &Counterpart) -> Result<Self> {
+    pub fn of(target: &Target) -> Result<Self> {
+        let Target { family, model, .. } = target;
         ensure!(
-            twin.layers <= MOST_LAYERS,
+            model.layers <= MOST_LAYERS,
             "llama.cpp has no model of more than {MOST_LAYERS} blocks, and `model.layers` is {}",
-            twin.layers
+            model.layers
         );
-        let (name, pairs_neighbours) = match family {
-            Family::Llama | Family::Mistral | Family::Mixtral => ("llama", true),
-            Family::GraniteMoe => (family.model_type(), true),
-            Family::Gpt2 | Family::Qwen2 | Family::Qwen3 => (family.model_type(), false),
-        };
+        let gguf = family.gguf.as_ref().with_context(|| format!("llama.cpp has no {}", family.model_type))?;
         let mut attention: AttentionConfig =
-            twin.block.attention.as_ref().context("the model has no attention")?.settings()?;
-        attention.width = twin.width;
+            model.block.attention.as_ref().context("the model has no attention")?.settings()?;
+        attention.width = model.width;
         let spec = attention.spec()?;
         Ok(Self {
-            name,
-            is_gpt2: *family == Family::Gpt2,
-            pairs_neighbours,
+            gguf,
             heads: spec.heads,
             kv_heads: spec.kv_heads,
             head_size: spec.head_size,
@@ -126,14 +63,22 @@ impl Architecture {
         })
     }
 
-    pub fn describe(&self, counterpart: &Counterpart, metadata: &mut Metadata) {
-        let key = |key: &str| format!("{}.{key}", self.name);
-        let find = |names: &[&str]| names.iter().find_map(|name| counterpart.config[name].as_f64());
-        for (own, names) in COUNTS {
-            find(names).inspect(|&count| metadata.put(&key(own), count as u32));
+    pub fn name(&self) -> &'static str {
+        self.gguf.architecture
+    }
+
+    /// Writes the hyperparameters, which it takes from the target's `config.json`.
+    pub fn describe(&self, config: &Value, metadata: &mut Metadata) {
+        let key = |key: &str| format!("{}.{key}", self.name());
+        for (name, source) in self.gguf.integers.iter().copied().flatten() {
+            if let Some(value) = config[source].as_f64() {
+                metadata.put(&key(name), value as u32);
+            }
         }
-        for (own, names) in REALS {
-            find(names).inspect(|&real| metadata.put(&key(own), real as f32));
+        for (name, source) in self.gguf.floats.iter().copied().flatten() {
+            if let Some(value) = config[source].as_f64() {
+                metadata.put(&key(name), value as f32);
+            }
         }
         if let Some(RopeConfig { scaling: Some(RopeScaling::Linear { factor }), .. }) = self.rope {
             metadata.put(&key("rope.scaling.type"), "linear");
@@ -141,7 +86,7 @@ impl Architecture {
         }
     }
 
-    /// Any scaling that is not linear takes a tensor.
+    /// Adds the tensor that expresses any RoPE scaling that is not linear.
     pub fn add_rope_divisors(&self, weights: &mut StateDict, device: &Device) -> Result<()> {
         let uneven = |rope: &&RopeConfig| !matches!(rope.scaling, None | Some(RopeScaling::Linear { .. }));
         let Some(rope) = self.rope.as_ref().filter(uneven) else { return Ok(()) };

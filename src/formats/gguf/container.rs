@@ -50,7 +50,9 @@ impl<T: Field> Field for Vec<T> {
     fn append(&self, out: &mut Vec<u8>) {
         T::TYPE.append(out);
         (self.len() as u64).append(out);
-        self.iter().for_each(|item| item.append(out));
+        for item in self {
+            item.append(out);
+        }
     }
 }
 
@@ -83,7 +85,7 @@ impl Entry {
     }
 }
 
-/// Writes all that comes before the data. That must follow in the order of `entries`, each with its [`pad`].
+/// Writes all that comes before the data. The data must follow in the order of `entries`, each with its [`pad`].
 pub(super) fn write_header(out: &mut dyn Write, metadata: &Metadata, entries: &[&Entry]) -> io::Result<()> {
     let mut header = b"GGUF".to_vec();
     let mut offset = 0;
@@ -95,7 +97,9 @@ pub(super) fn write_header(out: &mut dyn Write, metadata: &Metadata, entries: &[
         entry.name.as_str().append(&mut header);
         (entry.shape.len() as u32).append(&mut header);
         // The innermost size comes first.
-        entry.shape.iter().rev().for_each(|&size| (size as u64).append(&mut header));
+        for &size in entry.shape.iter().rev() {
+            (size as u64).append(&mut header);
+        }
         entry.encoding.tensor_type().append(&mut header);
         (offset as u64).append(&mut header);
         offset += entry.bytes().next_multiple_of(ALIGNMENT);
@@ -104,7 +108,7 @@ pub(super) fn write_header(out: &mut dyn Write, metadata: &Metadata, entries: &[
     pad(out, header.len())
 }
 
-/// Fills the gap after something of `bytes` bytes.
+/// Writes the zeros that align the file again after `bytes` bytes.
 pub(super) fn pad(out: &mut dyn Write, bytes: usize) -> io::Result<()> {
     out.write_all(&[0; ALIGNMENT][..bytes.next_multiple_of(ALIGNMENT) - bytes])
 }

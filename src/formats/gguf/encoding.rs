@@ -8,7 +8,7 @@ use mila_nn::Source;
 /// The values in a block. No block spans two rows.
 pub(super) const BLOCK: usize = 32;
 
-/// The names are GGUF's.
+/// The `ggml_type`s that mila writes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Encoding {
     F32,
@@ -30,7 +30,7 @@ impl Encoding {
         })
     }
 
-    /// The one that holds the values of `source` as they are. Our integers are not GGUF's, so they take floats.
+    /// The encoding that holds the values of `source` as they are. Our integers are not GGUF's, so they take floats.
     pub fn like(source: &dyn Source) -> Self {
         match source.code_bits() {
             Some(_) => Self::F32,
@@ -42,7 +42,7 @@ impl Encoding {
         matches!(self, Self::Q8_0 | Self::Q4_0)
     }
 
-    /// Its number in the list of tensors.
+    /// Its `ggml_type` number, which the list of tensors stores.
     pub fn tensor_type(self) -> u32 {
         match self {
             Self::F32 => 0,
@@ -88,13 +88,21 @@ impl Encoding {
             ensure!(value.is_finite(), "it holds {value}; export an earlier checkpoint");
             bail!("it holds {value}, which is too large for {self:?}; use `--weights f32`");
         }
-        let blocks = row.as_chunks::<BLOCK>().0.iter();
+        let blocks = row.as_chunks::<BLOCK>().0;
         match self {
             Self::F32 => out.extend(row.iter().flat_map(|value| value.to_le_bytes())),
             Self::F16 => out.extend(row.iter().flat_map(|&value| f16::from_f32(value).to_le_bytes())),
             Self::BF16 => out.extend(row.iter().flat_map(|&value| bf16::from_f32(value).to_le_bytes())),
-            Self::Q8_0 => blocks.for_each(|block| q8_0(block, out)),
-            Self::Q4_0 => blocks.for_each(|block| q4_0(block, out)),
+            Self::Q8_0 => {
+                for block in blocks {
+                    q8_0(block, out);
+                }
+            }
+            Self::Q4_0 => {
+                for block in blocks {
+                    q4_0(block, out);
+                }
+            }
         }
         Ok(())
     }
@@ -105,7 +113,7 @@ fn extreme(block: &[f32; BLOCK]) -> f32 {
     block.iter().fold(0.0, |most, &value| if value.abs() > most.abs() { value } else { most })
 }
 
-/// Writes a block's scale, and returns what turns its values into steps.
+/// Writes a block's scale, and returns the inverse, by which its values are quantized.
 fn append_scale(scale: f32, out: &mut Vec<u8>) -> f32 {
     out.extend(f16::from_f32(scale).to_le_bytes());
     if scale.is_normal() { scale.recip() } else { 0.0 }
@@ -117,7 +125,7 @@ fn q8_0(block: &[f32; BLOCK], out: &mut Vec<u8>) {
     out.extend(block.map(|value| (value * inverse).round() as i8 as u8));
 }
 
-/// A value is the scale times a nibble less 8. The scale's sign puts the extreme at -8, so all 16 steps serve. The
+/// A value is the scale times (nibble - 8). The scale's sign puts the extreme at -8, so all 16 steps serve. The
 /// first half of a block is in the low nibbles.
 fn q4_0(block: &[f32; BLOCK], out: &mut Vec<u8>) {
     let inverse = append_scale(extreme(block) / -8.0, out);

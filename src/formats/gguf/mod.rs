@@ -17,8 +17,7 @@ use mila_nn::{Component, Depth, Model, ModuleExt};
 use self::architecture::{Architecture, LLAMA_CPP};
 use self::container::Metadata;
 use self::encoding::Encoding;
-use crate::formats::export::Exported;
-use crate::formats::export::Exporter;
+use crate::formats::export::{Exported, Exporter};
 use crate::formats::generation::Preferred;
 use crate::io::files;
 
@@ -31,39 +30,47 @@ impl Exporter<'_> {
         let wanted = weights.map(Encoding::of).transpose()?;
         let mut notes = Vec::new();
         expect_new_file(path)?;
-        let counterpart = self.counterpart(&LLAMA_CPP)?;
+        let target = self.target(&LLAMA_CPP)?;
         let device = self.device.clone();
-        let architecture = Architecture::of(&counterpart)?;
-        let mut ours = self.twin_weights(&Model::declare(counterpart.twin.clone(), &device)?)?;
+        let architecture = Architecture::of(&target)?;
+        let mut ours = self.target_weights(&Model::declare(target.model.clone(), &device)?)?;
         architecture.add_rope_divisors(&mut ours, &device)?;
-        let parameters = tensors::plan(&ours, &architecture, wanted, &mut notes)?;
-        let entries: Vec<_> = parameters.iter().flat_map(|parameter| parameter.entries()).collect();
+        let planned = tensors::plan(&ours, &architecture, wanted, &mut notes)?;
+        let entries: Vec<_> = planned.iter().flat_map(|parameter| parameter.entries()).collect();
 
         let mut metadata = Metadata::default();
-        metadata.put("general.architecture", architecture.name);
-        metadata.put("general.file_type", wanted.unwrap_or(tensors::commonest(&parameters)).file_type());
+        metadata.put("general.architecture", architecture.name());
+        metadata.put("general.file_type", wanted.unwrap_or(tensors::commonest(&planned)).file_type());
         metadata.put("general.quantization_version", QUANTIZATION_VERSION);
-        architecture.describe(&counterpart, &mut metadata);
+        architecture.describe(&target.config, &mut metadata);
         vocabulary::describe(self, &mut metadata, &mut notes).context("GGUF can't express the tokenizer")?;
         describe_sampling(self, &mut metadata)?;
-        let slots = self.model.named_parameters(Depth::All);
-        if slots.iter().any(|(_, slot)| slot.formats().forward_math.and_then(Format::integers).is_some()) {
+        let parameters = self.model.named_parameters(Depth::All);
+        if parameters
+            .iter()
+            .any(|(_, parameter)| parameter.formats().forward_math.and_then(Format::integers).is_some())
+        {
             notes.push("llama.cpp does not round as the quantization profile's `forward_math` does".into());
         }
 
         files::write_new_file(path, |out| {
             container::write_header(out, &metadata, &entries)?;
-            parameters.iter().try_for_each(|parameter| parameter.write(out))
+            for parameter in &planned {
+                parameter.write(out)?;
+            }
+            Ok(())
         })?;
         let weight_bytes = entries.iter().map(|entry| entry.bytes()).sum();
-        Ok(Exported { model_type: architecture.name, weight_bytes, notes })
+        Ok(Exported { model_type: architecture.name(), weight_bytes, notes })
     }
 }
 
 /// The model's own sampling settings, which llama.cpp takes as its defaults.
 fn describe_sampling(model: &Exporter<'_>, metadata: &mut Metadata) -> Result<()> {
     let own = Preferred::of(model.text)?;
-    own.top_k.inspect(|&count| metadata.put("general.sampling.top_k", count.min(i32::MAX as usize) as u32));
+    if let Some(count) = own.top_k {
+        metadata.put("general.sampling.top_k", count.min(i32::MAX as usize) as u32);
+    }
     let numbers = [
         ("temp", own.temperature),
         ("top_p", own.top_p),
@@ -71,7 +78,9 @@ fn describe_sampling(model: &Exporter<'_>, metadata: &mut Metadata) -> Result<()
         ("penalty_repeat", own.repetition_penalty),
     ];
     for (key, value) in numbers {
-        value.inspect(|&value| metadata.put(&format!("general.sampling.{key}"), value as f32));
+        if let Some(value) = value {
+            metadata.put(&format!("general.sampling.{key}"), value as f32);
+        }
     }
     Ok(())
 }

@@ -1,4 +1,4 @@
-//! Our parameters as GGUF's tensors. Each of those is some of the rows of one parameter.
+//! Our parameters as GGUF's tensors. Each tensor is some of the rows of one parameter.
 
 use std::io::Write;
 use std::ops::Range;
@@ -10,67 +10,22 @@ use mila_nn::{Source, StateDict};
 use super::architecture::{Architecture, ROPE_DIVISORS};
 use super::container::{self, Entry};
 use super::encoding::{BLOCK, Encoding};
+use crate::formats::families::shared::gguf::{Precision, RopePairs, Split, TensorTable};
 
-/// How a parameter's rows are dealt out to its tensors.
-#[derive(Clone, Copy, PartialEq)]
-enum Cut {
-    Whole,
-    /// Queries, keys and values.
-    Heads,
-    /// The gate and what it gates, within each expert if there are several.
-    Halves,
-}
-
-/// How coarsely a matrix may be stored. Vectors are always F32.
-#[derive(Clone, Copy)]
-enum Care {
-    Any,
-    /// As in mila's own int4, the token table and the head keep 8 bits.
-    EightBits,
-    /// llama.cpp adds positions as they are stored, and a rounded router picks other experts.
-    Exact,
-}
-
-/// Our name within a block or the model, less `.weight` or `.bias`, and GGUF's names.
-type Row = (&'static str, &'static [&'static str], Cut, Care);
-
-const NAMES: &[Row] = &[
-    ("embedding", &["token_embd"], Cut::Whole, Care::EightBits),
-    ("norm", &["output_norm"], Cut::Whole, Care::Exact),
-    ("head", &["output"], Cut::Whole, Care::EightBits),
-    ("attention_norm", &["attn_norm"], Cut::Whole, Care::Exact),
-    ("attention.qkv", &["attn_q", "attn_k", "attn_v"], Cut::Heads, Care::Any),
-    ("attention.q_norm", &["attn_q_norm"], Cut::Whole, Care::Exact),
-    ("attention.k_norm", &["attn_k_norm"], Cut::Whole, Care::Exact),
-    ("attention.out", &["attn_output"], Cut::Whole, Care::Any),
-    ("mlp_norm", &["ffn_norm"], Cut::Whole, Care::Exact),
-    ("mlp.up", &["ffn_gate", "ffn_up"], Cut::Halves, Care::Any),
-    ("mlp.down", &["ffn_down"], Cut::Whole, Care::Any),
-    ("mlp.router", &["ffn_gate_inp"], Cut::Whole, Care::Exact),
-    ("mlp.experts.up", &["ffn_gate_exps", "ffn_up_exps"], Cut::Halves, Care::Any),
-    ("mlp.experts.down", &["ffn_down_exps"], Cut::Whole, Care::Any),
-    (ROPE_DIVISORS, &["rope_freqs"], Cut::Whole, Care::Exact),
-];
-
-/// Where GPT-2 differs.
-const GPT2_NAMES: &[Row] = &[
-    ("embedding.wte", &["token_embd"], Cut::Whole, Care::EightBits),
-    ("embedding.wpe", &["position_embd"], Cut::Whole, Care::Exact),
-    ("attention.qkv", &["attn_qkv"], Cut::Whole, Care::Any),
-    ("mlp.up", &["ffn_up"], Cut::Whole, Care::Any),
-];
+/// The tensors that are no parameters of ours.
+const COMPUTED: TensorTable = &[(ROPE_DIVISORS, &["rope_freqs"], Split::Whole, Precision::Exact)];
 
 /// One of our parameters, unread.
 pub(super) struct Parameter<'a> {
     name: &'a str,
     source: &'a dyn Source,
-    /// The values in a row. A vector counts as a column, so that a bias is cut as its matrix is.
+    /// The values in a row. A vector counts as a column, so that a bias is split as its matrix is.
     width: usize,
     /// The tensors that it becomes, and the rows of each.
     parts: Vec<(Entry, Vec<usize>)>,
 }
 
-/// `wanted` is for the matrices. Without it, each keeps its values.
+/// Chooses each parameter's tensors and their encoding. `wanted` is that of the matrices; without it, none is rounded.
 pub(super) fn plan<'a>(
     weights: &'a StateDict,
     architecture: &Architecture,
@@ -81,14 +36,14 @@ pub(super) fn plan<'a>(
     let mut uneven = Vec::new();
     let mut rounded_twice = false;
     for (name, source) in weights.iter() {
-        let (names, cut, care) =
+        let (names, split, precision) =
             look_up(name, architecture).with_context(|| format!("GGUF has no place for `{name}`"))?;
         let shape = source.shape();
         let source = &**source;
-        let mut encoding = match (care, wanted.unwrap_or(Encoding::like(source))) {
+        let mut encoding = match (precision, wanted.unwrap_or(Encoding::like(source))) {
             _ if shape.len() == 1 => Encoding::F32,
-            (Care::Exact, _) => Encoding::F32,
-            (Care::EightBits, Encoding::Q4_0) => Encoding::Q8_0,
+            (Precision::Exact, _) => Encoding::F32,
+            (Precision::EightBits, Encoding::Q4_0) => Encoding::Q8_0,
             (_, encoding) => encoding,
         };
         if encoding.has_blocks() && !shape.width().is_multiple_of(BLOCK) {
@@ -96,7 +51,7 @@ pub(super) fn plan<'a>(
             uneven.extend(names.iter().map(|name| (name.clone(), shape.width())));
         }
         rounded_twice |= encoding.has_blocks() && source.code_bits().is_some();
-        let parts = names.into_iter().zip(deal(shape, cut, architecture)?);
+        let parts = names.into_iter().zip(split_rows(shape, split, architecture)?);
         let parts = parts.map(|(name, (shape, rows))| (Entry { name, shape, encoding }, rows)).collect();
         let width = if shape.len() == 1 { 1 } else { shape.width() };
         parameters.push(Parameter { name, source, width, parts });
@@ -118,7 +73,7 @@ pub(super) fn plan<'a>(
     Ok(parameters)
 }
 
-/// The encoding of the most values.
+/// The encoding that holds the most values.
 pub(super) fn commonest(parameters: &[Parameter]) -> Encoding {
     let entries = || parameters.iter().flat_map(Parameter::entries);
     let values = |encoding: &Encoding| -> usize {
@@ -127,7 +82,8 @@ pub(super) fn commonest(parameters: &[Parameter]) -> Encoding {
     entries().map(|entry| entry.encoding).max_by_key(values).unwrap_or(Encoding::F32)
 }
 
-fn look_up(ours: &str, architecture: &Architecture) -> Option<(Vec<String>, Cut, Care)> {
+/// GGUF's names for the parts of the parameter `ours`, and how they are made.
+fn look_up(ours: &str, architecture: &Architecture) -> Option<(Vec<String>, Split, Precision)> {
     let (block, within) = match ours.strip_prefix("blocks.").and_then(|rest| rest.split_once('.')) {
         Some((layer, within)) => (format!("blk.{layer}."), within),
         None => (String::new(), ours),
@@ -136,25 +92,27 @@ fn look_up(ours: &str, architecture: &Architecture) -> Option<(Vec<String>, Cut,
         Some(module) => (module, "bias"),
         None => (within.strip_suffix(".weight").unwrap_or(within), "weight"),
     };
-    let own = if architecture.is_gpt2 { GPT2_NAMES } else { &[] };
-    let &(_, names, cut, care) = own.iter().chain(NAMES).find(|row| row.0 == module)?;
-    Some((names.iter().map(|name| format!("{block}{name}.{leaf}")).collect(), cut, care))
+    let mut rows = architecture.gguf.tensors.iter().copied().flatten().chain(COMPUTED);
+    let &(_, names, split, precision) = rows.find(|row| row.0 == module)?;
+    Some((names.iter().map(|name| format!("{block}{name}.{leaf}")).collect(), split, precision))
 }
 
 /// The shape and the rows of each part of a parameter.
-fn deal(shape: Shape, cut: Cut, architecture: &Architecture) -> Result<Vec<(Shape, Vec<usize>)>> {
+fn split_rows(shape: Shape, split: Split, architecture: &Architecture) -> Result<Vec<(Shape, Vec<usize>)>> {
     let (experts, axis) = if shape.len() == 3 { (shape[0], 1) } else { (1, 0) };
     let height = shape[axis];
     let size = architecture.head_size;
-    // Row 2i of a head is our row i, and row 2i + 1 is its partner in the second half.
-    let paired = |rows: Range<usize>| match architecture.pairs_neighbours {
-        true => rows.map(|row| row / size * size + row % size / 2 + row % 2 * (size / 2)).collect(),
-        false => rows.collect(),
+    // To pair neighbours, row 2i of a head is our row i, and row 2i + 1 is its partner in the second half.
+    let paired = |rows: Range<usize>| match architecture.gguf.rope_pairs {
+        RopePairs::Neighbours => {
+            rows.map(|row| row / size * size + row % size / 2 + row % 2 * (size / 2)).collect()
+        }
+        RopePairs::Halves => rows.collect(),
     };
-    let parts: Vec<Vec<usize>> = match cut {
-        Cut::Whole => vec![(0..height).collect()],
-        Cut::Halves => vec![(0..height / 2).collect(), (height / 2..height).collect()],
-        Cut::Heads => {
+    let parts: Vec<Vec<usize>> = match split {
+        Split::Whole => vec![(0..height).collect()],
+        Split::GateUp => vec![(0..height / 2).collect(), (height / 2..height).collect()],
+        Split::Qkv => {
             let keys = architecture.heads * size;
             let values = keys + architecture.kv_heads * size;
             vec![paired(0..keys), paired(keys..values), (values..height).collect()]
@@ -174,7 +132,7 @@ impl Parameter<'_> {
         self.parts.iter().map(|part| &part.0)
     }
 
-    /// Reads it once, and writes the data of each of its tensors.
+    /// Reads the parameter once, and writes the data of each of its tensors.
     pub fn write(&self, out: &mut dyn Write) -> Result<()> {
         let tensor = self.source.read().with_context(|| format!("can't read `{}`", self.name))?;
         tensor.expect_shape(self.name, self.source.shape())?;

@@ -1,4 +1,4 @@
-//! Which of llama.cpp's tokenizers gives the ids of a `tokenizer.json`. It reads no such file: its rules for
+//! Which of llama.cpp's tokenizers gives the ids of a `tokenizer.json`. llama.cpp reads no such file: its rules for
 //! cutting text are built in, and chosen by name.
 
 use std::collections::HashMap;
@@ -12,7 +12,7 @@ use crate::tokenizer::{QWEN2_PATTERN, Tokenizer, byte_symbol};
 const LLAMA3_PATTERN: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
 
 pub(super) enum Scheme {
-    /// Merges of bytes, within the words that the rule of this name cuts.
+    /// Merges of bytes, within the words that the pre-tokenizer named `pre` cuts.
     ByteLevel { pre: &'static str },
     /// Merges of characters by the score of the result, with `▁` for a space and bytes for unknown characters.
     SentencePiece { space_prefix: bool, scores: HashMap<u32, f32> },
@@ -66,7 +66,7 @@ fn steps(stage: &Value) -> Vec<&Value> {
 }
 
 /// Whether `stage` has just the steps `wanted`, with the settings that those give.
-fn is(stage: &Value, wanted: &[&Value]) -> bool {
+fn has_steps(stage: &Value, wanted: &[&Value]) -> bool {
     let has = |(step, wanted): (&&Value, &&Value)| {
         wanted.as_object().into_iter().flatten().all(|(key, value)| step[key] == *value)
     };
@@ -111,11 +111,11 @@ impl Rules {
 
     fn byte_level(&self, notes: &mut Vec<String>) -> Result<Scheme> {
         let Self { normalizer, pre_tokenizer, model, .. } = self;
-        if is(normalizer, &[&json!({ "type": "NFC" })]) {
+        if has_steps(normalizer, &[&json!({ "type": "NFC" })]) {
             notes.push("llama.cpp does not normalize text, so give it prompts in Unicode's NFC".into());
         } else {
             ensure!(
-                is(normalizer, &[]),
+                has_steps(normalizer, &[]),
                 "llama.cpp does not normalize text, and its normalizer is {normalizer}"
             );
         }
@@ -132,7 +132,7 @@ impl Rules {
             ("dbrx", &[&split(LLAMA3_PATTERN), &bytes(false)], false),
         ];
         let Some(&(pre, ..)) =
-            known.iter().find(|row| is(pre_tokenizer, row.1) && row.2 == model.ignore_merges)
+            known.iter().find(|row| has_steps(pre_tokenizer, row.1) && row.2 == model.ignore_merges)
         else {
             bail!(
                 "it cuts text into words by none of llama.cpp's rules {}: its pre-tokenizer is {pre_tokenizer}, \
@@ -141,7 +141,7 @@ impl Rules {
                 model.ignore_merges
             );
         };
-        // Both drop a byte that has no token, unless ours has a stand-in.
+        // llama.cpp drops a byte that has no token. So does our tokenizer, unless it has a fallback.
         let absent = (0..=u8::MAX).find(|&byte| !model.vocab.contains_key(&byte_symbol(byte).to_string()));
         if let Some(byte) = absent.filter(|_| model.unk_token.is_some() || model.byte_fallback) {
             bail!("it has no token for the byte {byte}, which llama.cpp would drop");
@@ -154,11 +154,11 @@ impl Rules {
         let prepend = json!({ "type": "Prepend", "prepend": "▁" });
         let replace = json!({ "type": "Replace", "pattern": { "String": " " }, "content": "▁" });
         let metaspace = json!({ "type": "Metaspace", "replacement": "▁", "split": false });
-        let space_prefix = if is(normalizer, &[&prepend, &replace]) && is(pre_tokenizer, &[]) {
+        let space_prefix = if has_steps(normalizer, &[&prepend, &replace]) && has_steps(pre_tokenizer, &[]) {
             true
-        } else if is(normalizer, &[&replace]) && is(pre_tokenizer, &[]) {
+        } else if has_steps(normalizer, &[&replace]) && has_steps(pre_tokenizer, &[]) {
             false
-        } else if is(normalizer, &[]) && is(pre_tokenizer, &[&metaspace]) {
+        } else if has_steps(normalizer, &[]) && has_steps(pre_tokenizer, &[&metaspace]) {
             ensure!(
                 steps(pre_tokenizer)[0]["prepend_scheme"] == "never",
                 "llama.cpp puts a space before all text and after each special token, where its `Metaspace` may not, \
@@ -177,18 +177,23 @@ impl Rules {
         if let Some(name) = (0..=u8::MAX).map(byte_token).find(|name| !model.vocab.contains_key(name)) {
             bail!("it falls back to bytes, but has no token `{name}`");
         }
-        if let Some(token) = self.added_tokens.iter().find(|token| token.normalized && !is(normalizer, &[])) {
+        if let Some(token) =
+            self.added_tokens.iter().find(|token| token.normalized && !has_steps(normalizer, &[]))
+        {
             bail!("its token `{}` sets `normalized`, which GGUF has no place for", token.content);
         }
         Ok(Scheme::SentencePiece { space_prefix, scores: self.scores()? })
     }
 
-    /// llama.cpp joins any two neighbours that spell a token, the best score first. Within any text, the only two
-    /// that can come to spell a token are the last two of its own text. So the rank of their merge is the score,
-    /// and the ids are the same, unless they have none.
+    /// A score for each token, such that llama.cpp's SentencePiece gives the ids of our merges.
+    ///
+    /// llama.cpp joins any two neighbours that spell a token, the best score first. In any text, the only pair that can
+    /// come to spell a token is the pair that is left last when the token's own text is merged. So the token's score
+    /// is minus the rank of that merge. If that pair has no merge, the ids would differ, and it is an error.
     fn scores(&self) -> Result<HashMap<u32, f32>> {
         let pairs = self.model.merges.iter().map(|(left, right)| (left.as_str(), right.as_str()));
-        let (ranks, mut scores): (HashMap<_, u32>, _) = (pairs.zip(0..).collect(), HashMap::new());
+        let ranks: HashMap<_, u32> = pairs.zip(0..).collect();
+        let mut scores = HashMap::new();
         for (name, &id) in &self.model.vocab {
             let mut bounds: Vec<_> =
                 name.char_indices().map(|(start, _)| start).chain([name.len()]).collect();
@@ -213,13 +218,13 @@ impl Rules {
 
     fn characters(&self, notes: &mut Vec<String>) -> Result<Scheme> {
         let Bpe { vocab, unk_token, .. } = &self.model;
-        let is_plain = is(&self.normalizer, &[])
-            && is(&self.pre_tokenizer, &[])
+        let is_plain = has_steps(&self.normalizer, &[])
+            && has_steps(&self.pre_tokenizer, &[])
             && self.added_tokens.iter().all(|token| token.special)
             && unk_token.as_ref().is_none_or(|name| !vocab.contains_key(name))
             && vocab.keys().all(|name| name.chars().count() == 1);
         ensure!(is_plain, "llama.cpp's BPE works on bytes or falls back to them, and this one does neither");
-        // Its matcher never returns from an unknown character that begins with the same byte as a known one.
+        // llama.cpp's matcher loops forever on an unknown character that begins with the same byte as a known one.
         if let Some(name) = vocab.keys().filter(|name| !name.is_ascii()).min() {
             bail!(
                 "it has one token for each character, which llama.cpp follows safely only within ASCII, and \

@@ -15,6 +15,7 @@ use crate::tokenizer::{ChatTemplate, Tokenizer, byte_symbol};
 /// The keys for tokens that end a reply.
 const ENDS: [&str; 3] = ["eos", "eot", "eom"];
 
+/// llama.cpp's token types.
 #[derive(Clone, Copy)]
 enum Kind {
     Normal = 1,
@@ -56,7 +57,7 @@ pub(super) fn describe(model: &Exporter<'_>, metadata: &mut Metadata, notes: &mu
             metadata.put("tokenizer.ggml.add_space_prefix", *space_prefix);
             metadata.put("tokenizer.ggml.scores", Vec::from_iter((0..tokens.names.len()).map(score)));
         }
-        // RWKV's takes the longest token that fits. It alone can do without an end token.
+        // The RWKV tokenizer takes the longest token that fits. Only it can do without an end token.
         Scheme::Characters => metadata.put("tokenizer.ggml.model", "rwkv"),
     }
     metadata.put("tokenizer.ggml.tokens", Vec::from_iter(tokens.names.iter().map(String::as_str)));
@@ -71,17 +72,21 @@ pub(super) fn describe(model: &Exporter<'_>, metadata: &mut Metadata, notes: &mu
         tokens.named(&named, &format!("{role}_token")).or(id.map(|id| id as u32))
     };
     let roles = [
-        // Without one, llama.cpp would take an ordinary token for the beginning.
+        // Without a BOS token, llama.cpp would take an ordinary token for it.
         ("bos", opening.or(declared("bos")).or(ends.first().copied())),
         ("padding", declared("pad")),
         ("unknown", rules.model.unk_token.as_ref().and_then(|name| tokens.id(name))),
     ];
     for (role, id) in roles.into_iter().chain(ENDS.into_iter().zip(ends.into_iter().map(Some))) {
-        id.inspect(|&id| metadata.put(&format!("tokenizer.ggml.{role}_token_id"), id));
+        if let Some(id) = id {
+            metadata.put(&format!("tokenizer.ggml.{role}_token_id"), id);
+        }
     }
     metadata.put("tokenizer.ggml.add_bos_token", opening.is_some());
     metadata.put("tokenizer.ggml.add_eos_token", closes);
-    template.inspect(|template| metadata.put("tokenizer.chat_template", template.as_str()));
+    if let Some(template) = template {
+        metadata.put("tokenizer.chat_template", template.as_str());
+    }
     Ok(())
 }
 
@@ -100,11 +105,11 @@ fn frame(tokenizer: &Tokenizer, end: Option<u32>) -> Result<(Option<u32>, bool)>
 
 /// The ordinary tokens that llama.cpp would match whole by their names, as it does Qwen's `</s>`. No text gives them
 /// here, so they can be written as unused ones.
-fn never_given(tokenizer: &Tokenizer, rules: &Rules) -> Result<Vec<u32>> {
+fn unreachable_tokens(tokenizer: &Tokenizer, rules: &Rules) -> Result<Vec<u32>> {
     let mut ids = Vec::new();
     for name in reserved::names() {
         let Some(&id) = rules.model.vocab.get(name).filter(|&&id| !tokenizer.is_added(id)) else { continue };
-        // Behind a line feed, no space is put before it.
+        // After a line feed, the tokenizer puts no space before the name.
         let text = format!("\n{}", name.replace('▁', " "));
         ensure!(
             !tokenizer.encode(&text)?.contains(&id),
@@ -132,11 +137,11 @@ impl Tokens {
             special.extend(unknown.map(|id| (id, Kind::Unknown)));
             special.extend((0..=u8::MAX).filter_map(|byte| Some((id(&byte_token(byte))?, Kind::Byte))));
         }
-        let unused = never_given(tokenizer, rules)?;
+        let unused = unreachable_tokens(tokenizer, rules)?;
         let token = |id: u32| match (tokenizer.token_name(id).filter(|_| !unused.contains(&id)), scheme) {
             (Some(name), Scheme::Characters) if !special.contains_key(&id) => (escaped(&name), Kind::Normal),
             (Some(name), _) => (name, special.get(&id).copied().unwrap_or(Kind::Normal)),
-            // That matcher heeds no kinds, so these start with a byte that UTF-8 never has.
+            // The RWKV tokenizer ignores token types, so unused tokens start with a byte that UTF-8 never has.
             (None, Scheme::Characters) => (format!("\\xff[PAD{id}]"), Kind::Unused),
             (None, _) => (format!("[PAD{id}]"), Kind::Unused),
         };

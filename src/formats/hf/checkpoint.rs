@@ -9,11 +9,11 @@ use mila_cpu::CpuOptions;
 use mila_nn::{Component, Model, ModelConfig, Source, StateDict};
 use serde::Deserialize;
 
-use super::family::Family;
-use super::names::{HEAD, Link, Spelling};
+use super::names::{Mapping, Naming};
 use super::pieces;
+use crate::formats::families::shared::family::Family;
 use crate::formats::folder::WEIGHTS;
-use crate::formats::read_safetensors;
+use crate::formats::tensor_file::read_safetensors;
 use crate::io::files;
 
 pub(crate) const INDEX: &str = "model.safetensors.index.json";
@@ -41,7 +41,7 @@ pub(crate) fn shards(index: &Path) -> Result<BTreeSet<String>> {
 
 /// All tensors, unread and under their own names.
 pub(super) fn read(folder: &Path, device: &Device) -> Result<StateDict> {
-    // Parts are joined on the host, so that a card gets each weight once.
+    // Parts are joined on the host, so that a GPU gets each weight once.
     let host =
         if device.backend().is_host() { device.clone() } else { CpuOptions::default().threads(1).open()? };
     if folder.join(WEIGHTS).exists() {
@@ -76,6 +76,7 @@ pub(super) fn read(folder: &Path, device: &Device) -> Result<StateDict> {
     Ok(all)
 }
 
+/// The first few `names`, for an error message.
 fn listed(names: &[String]) -> String {
     const SHOWN: usize = 12;
     let more =
@@ -92,26 +93,28 @@ fn are_equal(a: &dyn Source, b: &dyn Source) -> Result<bool> {
     with_element!(dtype, T => Ok(a.shape() == b.shape() && a.as_slice::<T>()? == b.as_slice::<T>()?))
 }
 
-/// Leaves a tied head out of `theirs`, as transformers would: alone it serves as the token table too, and
-/// beside a table that differs it is not tied after all.
-fn settle_head(theirs: &mut StateDict, table: String, config: &mut ModelConfig) -> Result<()> {
-    let Some(head) = theirs.source(HEAD).filter(|_| config.head.tied).cloned() else { return Ok(()) };
-    match theirs.source(&table) {
-        Some(table) => config.head.tied = are_equal(&**table, &*head)?,
-        None => theirs.insert_source(table, head),
+/// Leaves a tied head out of `theirs`, as transformers would. Stored alone, it serves as the token embedding too.
+/// Beside an embedding that differs from it, it is not tied after all.
+fn resolve_tied_head(theirs: &mut StateDict, naming: Naming, config: &mut ModelConfig) -> Result<()> {
+    let Some(head) = theirs.source(naming.head()).filter(|_| config.head.tied).cloned() else {
+        return Ok(());
+    };
+    match theirs.source(&naming.token_embedding()) {
+        Some(embedding) => config.head.tied = are_equal(&**embedding, &*head)?,
+        None => theirs.insert_source(naming.token_embedding(), head),
     }
     if config.head.tied {
-        theirs.remove(HEAD);
+        theirs.remove(naming.head());
     }
     Ok(())
 }
 
 /// Fails with everything that is missing, unexpected or misshapen, under the file's own names.
-fn expect_to_fit(theirs: &StateDict, links: &[Link]) -> Result<()> {
+fn expect_to_fit(theirs: &StateDict, naming: Naming, mappings: &[Mapping]) -> Result<()> {
     let mut missing = Vec::new();
     let mut misshapen = Vec::new();
     let mut known = HashSet::new();
-    for (name, shape) in links.iter().flat_map(|link| &link.parts) {
+    for (name, shape) in mappings.iter().flat_map(|mapping| &mapping.parts) {
         known.insert(name.as_str());
         match theirs.source(name).map(|source| (source.shape(), source.dtype())) {
             None => missing.push(name.clone()),
@@ -122,7 +125,7 @@ fn expect_to_fit(theirs: &StateDict, links: &[Link]) -> Result<()> {
             Some(_) => {}
         }
     }
-    let unexpected = theirs.names().filter(|name| !known.contains(name) && !Spelling::is_derived(name));
+    let unexpected = theirs.names().filter(|name| !known.contains(name) && !naming.is_ignored(name));
     let lists = [
         ("missing", missing),
         ("unexpected", unexpected.map(String::from).collect()),
@@ -137,24 +140,24 @@ fn expect_to_fit(theirs: &StateDict, links: &[Link]) -> Result<()> {
 /// Renames and rearranges without reading. It unties `config`'s head if the checkpoint does.
 pub(super) fn translate(
     mut theirs: StateDict,
-    family: Family,
+    family: &'static Family,
     config: &mut ModelConfig,
     device: &Device,
 ) -> Result<StateDict> {
-    let spelling = Spelling::of(family, theirs.names());
-    settle_head(&mut theirs, spelling.token_table(), config)?;
-    let links = spelling.links(&Model::declare(config.clone(), device)?)?;
-    expect_to_fit(&theirs, &links)?;
+    let naming = Naming::of(family, theirs.names());
+    resolve_tied_head(&mut theirs, naming, config)?;
+    let mappings = naming.mappings(&Model::declare(config.clone(), device)?)?;
+    expect_to_fit(&theirs, naming, &mappings)?;
     let mut ours = StateDict::new();
-    for link in links {
+    for mapping in mappings {
         let mut parts: Vec<_> =
-            link.parts.iter().filter_map(|part| theirs.source(&part.0).cloned()).collect();
-        let whole = if link.transposed {
+            mapping.parts.iter().filter_map(|part| theirs.source(&part.0).cloned()).collect();
+        let whole = if mapping.transposed {
             pieces::transposed(parts.remove(0))
         } else {
-            pieces::joined(link.shape, parts)
+            pieces::joined(mapping.shape, parts)
         };
-        ours.insert_source(link.ours, whole);
+        ours.insert_source(mapping.ours, whole);
     }
     Ok(ours)
 }

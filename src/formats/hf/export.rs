@@ -7,34 +7,29 @@ use mila_nn::{Component, Depth, Model, ModuleExt, StateDict};
 use serde_json::{Value, json};
 
 use super::config::DTYPES;
-use super::counterpart::{self, Counterpart, Reader, TRANSFORMERS, TRANSFORMERS_BUT_QWEN2};
-use super::family::Family;
-use super::names::Spelling;
+use super::names::Naming;
 use super::pieces::{self, LastRead};
+use super::target::{self, Runtime, TRANSFORMERS, TRANSFORMERS_WITH_ANY_TOKENIZER, Target};
 use crate::formats::export::{Exported, Exporter};
+use crate::formats::families;
+use crate::formats::families::shared::family::Family;
 use crate::formats::folder::{CONFIG, WEIGHTS};
+use crate::formats::tensor_file::write_safetensors;
 use crate::formats::trained_on::TrainedOn;
-use crate::formats::write_safetensors;
 use crate::io::files;
-use crate::tokenizer::TokenizerClass;
 use crate::tokenizer::files::SOURCE_CONFIG;
 
-/// Settings that our config has no place for, which an imported model gets back.
-const CARRIED: [&str; 8] = [
-    "bos_token_id",
-    "pad_token_id",
-    "initializer_range",
-    "attn_pdrop",
-    "attention_dropout",
-    "output_router_logits",
-    "router_aux_loss_coef",
-    "router_jitter_noise",
-];
+/// The keys that an export copies from the imported `config.json`, as our config has no place for them. A model may
+/// leave as another family than it came as, so every family's keys count.
+fn carried_keys() -> impl Iterator<Item = &'static str> {
+    let of_families = families::ALL.iter().flat_map(|family| family.carried).copied();
+    ["bos_token_id", "pad_token_id", "initializer_range"].into_iter().chain(of_families)
+}
 
 impl Exported {
-    pub(super) fn of(family: Family, weights: &StateDict, notes: Vec<String>) -> Self {
+    pub(super) fn of(family: &Family, weights: &StateDict, notes: Vec<String>) -> Self {
         let bytes = weights.iter().map(|(_, source)| source.shape().elements() * source.dtype().bytes());
-        Self { model_type: family.model_type(), weight_bytes: bytes.sum(), notes }
+        Self { model_type: family.model_type, weight_bytes: bytes.sum(), notes }
     }
 }
 
@@ -42,8 +37,8 @@ impl Exporter<'_> {
     /// Writes a folder that transformers loads. The model has no adapters.
     pub fn write_hf(&self, folder: &Path) -> Result<Exported> {
         let source = self.text.companion_json(SOURCE_CONFIG)?;
-        let Counterpart { family, mut config, twin } = self.counterpart_with_our_ids()?;
-        let weights = self.their_weights(family, &Model::declare(twin, &self.device)?)?;
+        let Target { family, mut config, model } = self.target_with_our_token_ids()?;
+        let weights = self.their_weights(family, &Model::declare(model, &self.device)?)?;
 
         let dtype = pieces::common_dtype(weights.iter().map(|entry| entry.1.dtype()));
         let dtype = DTYPES.iter().find(|pair| pair.1 == dtype).map(|pair| pair.0);
@@ -56,7 +51,7 @@ impl Exporter<'_> {
             [one] => json!(one),
             several => json!(several),
         };
-        for key in CARRIED.into_iter().filter(|key| !source[key].is_null()) {
+        for key in carried_keys().filter(|key| !source[key].is_null()) {
             config[key] = source[key].clone();
         }
         if let Some(trained_on) = &self.trained_on {
@@ -81,46 +76,39 @@ impl Exporter<'_> {
         Ok(Exported::of(family, &weights, notes))
     }
 
-    /// `AutoTokenizer` in version 5 rebuilds the tokenizer of any `qwen2` by Qwen's rules, whatever its files say.
-    fn counterpart_with_our_ids(&self) -> Result<Counterpart> {
-        let nearest = self.counterpart(&TRANSFORMERS)?;
-        let Some(tokenizer) = self.text.tokenizer.as_ref().filter(|_| nearest.family == Family::Qwen2) else {
-            return Ok(nearest);
-        };
-        if tokenizer.is_of_class(TokenizerClass::Qwen2)? {
-            return Ok(nearest);
+    /// The nearest family, unless transformers would give it a tokenizer with other ids than ours.
+    fn target_with_our_token_ids(&self) -> Result<Target> {
+        let nearest = self.target(&TRANSFORMERS)?;
+        if let Some(imposed) = &nearest.family.imposed_tokenizer
+            && let Some(tokenizer) = &self.text.tokenizer
+            && !tokenizer.is_of_class(imposed.class)?
+        {
+            return self.target(&TRANSFORMERS_WITH_ANY_TOKENIZER).map_err(|_| anyhow!(imposed.refusal));
         }
-        self.counterpart(&TRANSFORMERS_BUT_QWEN2).map_err(|_| {
-            anyhow!(
-                "transformers computes this model only as `qwen2`, to which it gives Qwen's tokenizer rules, and so \
-                 other ids than the model's; train it with `model.block.attention.qk_norm`, which makes it `qwen3`, \
-                 with one window in all layers and no biases, or with Qwen's tokenizer; or use `--format mila`"
-            )
-        })
+        Ok(nearest)
     }
 
-    /// The family in which `reader` computes what this model does, or else the settings that are in the way.
-    pub(crate) fn counterpart(&self, reader: &Reader) -> Result<Counterpart> {
-        counterpart::find(self.model.config(), self.origin()?, reader)
+    /// The family in which `runtime` computes what this model does, or else the settings that are in the way.
+    pub(crate) fn target(&self, runtime: &Runtime) -> Result<Target> {
+        target::find(self.model.config(), self.origin()?, runtime)
     }
 
     /// The family that the model began as, if it came from transformers.
-    pub(super) fn origin(&self) -> Result<Option<Family>> {
-        Ok(self.text.companion_json(SOURCE_CONFIG)?["model_type"]
-            .as_str()
-            .and_then(|name| Family::named(name).ok()))
+    pub(super) fn origin(&self) -> Result<Option<&'static Family>> {
+        let source = self.text.companion_json(SOURCE_CONFIG)?;
+        Ok(source["model_type"].as_str().and_then(|name| families::named(name).ok()))
     }
 
-    /// Our tensors, unread, as the parameters of a counterpart's `twin`.
-    pub(crate) fn twin_weights(&self, twin: &Model) -> Result<StateDict> {
+    /// Our tensors, unread, as the parameters of `target`, which is declared from a [`Target`]'s config.
+    pub(crate) fn target_weights(&self, target: &Model) -> Result<StateDict> {
         let mut ours = self.model.stored_state_dict()?;
         let mut all = StateDict::new();
         let dtype = pieces::common_dtype(ours.iter().map(|entry| entry.1.dtype()));
         let device = self.device.clone();
-        for (name, slot) in twin.named_parameters(Depth::All) {
+        for (name, parameter) in target.named_parameters(Depth::All) {
             // Only a bias or a norm's gain can be absent.
             let neutral = if name.ends_with(".bias") { 0.0 } else { 1.0 };
-            let shape = slot.spec().shape;
+            let shape = parameter.spec().shape;
             let source = ours.remove(&name).unwrap_or_else(|| pieces::filled(neutral, shape, dtype, &device));
             let got = source.shape();
             ensure!(got == shape, "`{name}` is {got}, but in an export the model's sizes make it {shape}");
@@ -132,15 +120,16 @@ impl Exporter<'_> {
     }
 
     /// Our tensors, unread, under the family's names and in its layouts.
-    fn their_weights(&self, family: Family, twin: &Model) -> Result<StateDict> {
-        let mut ours = self.twin_weights(twin)?;
+    fn their_weights(&self, family: &'static Family, target: &Model) -> Result<StateDict> {
+        let mut ours = self.target_weights(target)?;
         let mut theirs = StateDict::new();
         let last = LastRead::default();
-        for link in Spelling::standard(family).links(twin)? {
-            let whole = ours.remove(&link.ours).with_context(|| format!("`{}` is missing", link.ours))?;
-            let whole = if link.transposed { pieces::transposed(whole) } else { whole };
+        for mapping in Naming::standard(family).mappings(target)? {
+            let whole =
+                ours.remove(&mapping.ours).with_context(|| format!("`{}` is missing", mapping.ours))?;
+            let whole = if mapping.transposed { pieces::transposed(whole) } else { whole };
             let mut offset = 0;
-            for (name, shape) in link.parts {
+            for (name, shape) in mapping.parts {
                 theirs.insert_source(name, pieces::cut(&whole, offset, shape, &last));
                 offset += shape.elements();
             }

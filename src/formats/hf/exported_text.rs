@@ -43,7 +43,8 @@ impl Exporter<'_> {
 
     fn default_settings(&self, tokenizer: &Tokenizer) -> Result<[(&'static str, Value); 4]> {
         let (template, named) = ChatTemplate::parts(self.text)?;
-        // transformers matches a named token whole, even within a word. So only a template has an ordinary one named.
+        // transformers matches a named token whole, even within a word. So an ordinary token is named only if a chat
+        // template needs it.
         let name = |id: Option<u32>| {
             let id = id.filter(|&id| tokenizer.is_added(id) || template.is_some());
             json!(id.and_then(|id| tokenizer.token_name(id)))
@@ -61,7 +62,7 @@ impl Exporter<'_> {
 }
 
 /// Drops the tokens that `settings` list and that the model had no room for, which are text here. transformers would
-/// give them ids beyond the model's. It says whether there were any.
+/// give them ids beyond the model's. Returns whether there were any.
 fn drop_absent_tokens(settings: &mut Value, tokenizer: &Tokenizer) -> bool {
     let is_kept = |token: &Value| token_text(token).is_none_or(|text| tokenizer.single_id(text).is_some());
     let Some(settings) = settings.as_object_mut() else { return false };

@@ -1,47 +1,28 @@
-//! Hugging Face checkpoints, in and out. A family is a mapping onto our config and names, not another model.
+//! Hugging Face checkpoints, in and out. What differs from one model family to the next is in `families/`.
 
 pub(super) mod checkpoint;
-mod config;
-mod counterpart;
+pub(super) mod config;
 mod export;
 mod exported_text;
-mod family;
 mod names;
-mod outline;
 mod peft;
 mod pieces;
-mod settings;
+pub(super) mod target;
 
 use std::path::Path;
 
 use anyhow::{Context, Result};
-pub(crate) use config::Imported;
-#[cfg(feature = "hub")]
-pub(super) use config::import as import_config;
-pub(crate) use counterpart::{Counterpart, Reader};
-pub(crate) use family::Family;
+use config::Imported;
+pub(crate) use config::{is_config, read_config};
 use mila_core::Device;
-use mila_nn::json;
 pub(crate) use pieces::common_dtype;
 use serde_json::Value;
 
+use crate::formats::families;
 use crate::formats::folder::{CONFIG, Contents};
 use crate::io::files;
 use crate::tokenizer::files::{SOURCE_CONFIG, TextFiles, VOCAB_FILES};
 use crate::tokenizer::{Tokenizer, TokenizerClass};
-
-/// Whether a JSON file is transformers' config rather than ours. One that can't be read is neither.
-pub(crate) fn is_config(path: &Path) -> bool {
-    let marks = ["model_type", "architectures", "transformers_version"];
-    files::read_json::<Value>(path).is_ok_and(|config| marks.iter().any(|mark| config.get(mark).is_some()))
-}
-
-pub(crate) fn read_config(path: &Path) -> Result<Imported> {
-    let text = files::read_text(path)?;
-    json::from_text(&text)
-        .and_then(|value| config::import(&value))
-        .with_context(|| path.display().to_string())
-}
 
 pub(crate) fn has_weights(folder: &Path) -> bool {
     checkpoint::FILES.iter().any(|name| folder.join(name).exists())
@@ -74,8 +55,10 @@ fn tokenizer_of_vocab_files(text: &TextFiles, config: &str) -> Result<Option<Tok
     };
     let settings = Value::from(text.tokenizer_settings()?);
     let config: Value = serde_json::from_str(config).unwrap_or_default();
-    let names = [&settings["tokenizer_class"], &config["tokenizer_class"], &config["model_type"]];
-    let class = names.into_iter().find_map(Value::as_str).and_then(TokenizerClass::named);
+    let class = match settings["tokenizer_class"].as_str().or(config["tokenizer_class"].as_str()) {
+        Some(name) => TokenizerClass::named(name),
+        None => config["model_type"].as_str().and_then(|name| families::named(name).ok()?.tokenizer_class),
+    };
     let adds_tokens = settings["add_bos_token"] == true || settings["add_eos_token"] == true;
     let Some(class) = class.filter(|_| !adds_tokens) else { return Ok(None) };
     let added = added.filter(|_| settings["added_tokens_decoder"].is_null());

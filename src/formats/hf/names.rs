@@ -1,4 +1,4 @@
-//! Which of transformers' tensors make up each of our parameters. Loading and export both follow this map.
+//! Which of transformers' tensors make up each of our parameters. Loading and export both follow this mapping.
 
 use std::collections::HashMap;
 
@@ -6,12 +6,10 @@ use anyhow::{Context, Result};
 use mila_core::Shape;
 use mila_nn::{Depth, Model, ModuleExt};
 
-use super::family::Family;
+use crate::formats::families::shared::family::Family;
 
-pub(super) const HEAD: &str = "lm_head.weight";
-
-/// One parameter: the elements of `parts`, one after another.
-pub(super) struct Link {
+/// One of our parameters: the elements of `parts`, one after another.
+pub(super) struct Mapping {
     pub ours: String,
     pub shape: Shape,
     /// Their names and their shapes in the file.
@@ -20,98 +18,78 @@ pub(super) struct Link {
     pub transposed: bool,
 }
 
-/// How a checkpoint spells its names.
+/// The variant of its family's names that one checkpoint uses.
 #[derive(Clone, Copy)]
-pub(super) struct Spelling {
-    family: Family,
-    /// What comes before all names but the head's. A model that was saved without its head has none.
+pub(super) struct Naming {
+    family: &'static Family,
+    /// The family's prefix, or none for a model that was saved without its head.
     prefix: &'static str,
-    /// Whether experts have the names that version 5 gives them in memory.
+    /// Whether experts have the names that transformers 5 gives them in memory.
     fused: bool,
 }
 
-/// Our name within a block or the model, less `.weight` or `.bias`, and theirs.
-type Table = &'static [(&'static str, &'static [&'static str])];
-
-const GPT2: Table = &[
-    ("norm", &["ln_f"]),
-    ("attention_norm", &["ln_1"]),
-    ("attention.qkv", &["attn.c_attn"]),
-    ("attention.out", &["attn.c_proj"]),
-    ("mlp_norm", &["ln_2"]),
-    ("mlp.up", &["mlp.c_fc"]),
-    ("mlp.down", &["mlp.c_proj"]),
-];
-
-const LLAMA: Table = &[
-    ("norm", &["norm"]),
-    ("attention_norm", &["input_layernorm"]),
-    ("attention.qkv", &["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"]),
-    ("attention.q_norm", &["self_attn.q_norm"]),
-    ("attention.k_norm", &["self_attn.k_norm"]),
-    ("attention.out", &["self_attn.o_proj"]),
-    ("mlp_norm", &["post_attention_layernorm"]),
-    ("mlp.up", &["mlp.gate_proj", "mlp.up_proj"]),
-    ("mlp.down", &["mlp.down_proj"]),
-];
-
-impl Spelling {
-    /// The one that every version of transformers reads.
-    pub fn standard(family: Family) -> Self {
-        Self { family, prefix: if family == Family::Gpt2 { "transformer." } else { "model." }, fused: false }
+impl Naming {
+    /// The variant that every version of transformers reads.
+    pub fn standard(family: &'static Family) -> Self {
+        Self { family, prefix: family.tensors.prefix, fused: false }
     }
 
-    pub fn of<'a>(family: Family, names: impl Iterator<Item = &'a str>) -> Self {
-        let standard = Self::standard(family);
+    /// The variant of a checkpoint that has these `names`.
+    pub fn of<'a>(family: &'static Family, names: impl Iterator<Item = &'a str>) -> Self {
+        let prefix = family.tensors.prefix;
         let names = names.collect::<Vec<_>>();
-        let prefixed = names.iter().any(|name| name.starts_with(standard.prefix));
+        let prefixed = names.iter().any(|name| name.starts_with(prefix));
         let fused = names.iter().any(|name| name.ends_with(".experts.gate_up_proj"));
-        Self { family, prefix: if prefixed { standard.prefix } else { "" }, fused }
+        Self { family, prefix: if prefixed { prefix } else { "" }, fused }
     }
 
-    /// Tables that transformers once saved and now computes.
-    pub fn is_derived(name: &str) -> bool {
-        [".attn.bias", ".attn.masked_bias", "rotary_emb.inv_freq"].iter().any(|end| name.ends_with(end))
+    /// Whether `name` is a buffer that holds no weights.
+    pub fn is_ignored(self, name: &str) -> bool {
+        self.family.tensors.ignored.iter().any(|end| name.ends_with(end))
     }
 
-    pub fn token_table(self) -> String {
-        format!("{}{}.weight", self.prefix, if self.family == Family::Gpt2 { "wte" } else { "embed_tokens" })
+    pub fn token_embedding(self) -> String {
+        format!("{}{}", self.prefix, self.family.tensors.embeddings[0].1)
     }
 
-    /// A link for each parameter of `model`, which is of this family. It reads no weights.
-    pub fn links(self, model: &Model) -> Result<Vec<Link>> {
-        let slots = model.named_parameters(Depth::All);
+    pub fn head(self) -> &'static str {
+        self.family.tensors.head
+    }
+
+    /// A mapping for each parameter of `model`, which is of this family. It reads no weights.
+    pub fn mappings(self, model: &Model) -> Result<Vec<Mapping>> {
+        let parameters = model.named_parameters(Depth::All);
         let shapes: HashMap<&str, Shape> =
-            slots.iter().map(|(name, slot)| (&**name, slot.spec().shape)).collect();
-        let link = |name: &String| {
-            self.link(name, &shapes)
-                .with_context(|| format!("{} has nothing like `{name}`", self.family.model_type()))
+            parameters.iter().map(|(name, parameter)| (&**name, parameter.spec().shape)).collect();
+        let mapping = |name: &String| {
+            self.mapping(name, &shapes)
+                .with_context(|| format!("{} has nothing like `{name}`", self.family.model_type))
         };
-        slots.iter().map(|slot| link(&slot.0)).collect()
+        parameters.iter().map(|(name, _)| mapping(name)).collect()
     }
 
-    fn link(self, ours: &str, shapes: &HashMap<&str, Shape>) -> Option<Link> {
-        let Self { family, prefix, .. } = self;
+    fn mapping(self, ours: &str, shapes: &HashMap<&str, Shape>) -> Option<Mapping> {
+        let names = &self.family.tensors;
+        let prefix = self.prefix;
         let shape = *shapes.get(ours)?;
-        let link = |parts, transposed| Some(Link { ours: ours.into(), shape, parts, transposed });
-        match ours {
-            "embedding.weight" | "embedding.wte" => return link(vec![(self.token_table(), shape)], false),
-            "embedding.wpe" => return link(vec![(format!("{prefix}wpe.weight"), shape)], false),
-            "head.weight" => return link(vec![(HEAD.into(), shape)], false),
-            _ => {}
+        let mapping = |parts, transposed| Some(Mapping { ours: ours.into(), shape, parts, transposed });
+        if ours == "head.weight" {
+            return mapping(vec![(names.head.into(), shape)], false);
         }
-        let (table, blocks) = if family == Family::Gpt2 { (GPT2, "h") } else { (LLAMA, "layers") };
+        if let Some((_, theirs)) = names.embeddings.iter().find(|row| row.0 == ours) {
+            return mapping(vec![(format!("{prefix}{theirs}"), shape)], false);
+        }
+
         let (layer, within) =
             ours.strip_prefix("blocks.").and_then(|rest| rest.split_once('.')).unwrap_or(("", ours));
-        let owner = if layer.is_empty() { prefix.into() } else { format!("{prefix}{blocks}.{layer}.") };
-        if let Some(parts) = self.experts(within, shape) {
-            return link(
-                parts.into_iter().map(|(name, shape)| (format!("{owner}{name}"), shape)).collect(),
-                false,
-            );
+        let owner =
+            if layer.is_empty() { prefix.into() } else { format!("{prefix}{}.{layer}.", names.blocks) };
+        if let Some(parts) = self.expert_parts(&owner, within, shape) {
+            return mapping(parts, false);
         }
+
         let (module, leaf) = within.rsplit_once('.')?;
-        let theirs = table.iter().find(|row| row.0 == module)?.1;
+        let theirs = names.modules.iter().copied().flatten().find(|row| row.0 == module)?.1;
         let heights = match theirs.len() {
             3 => {
                 let queries = shapes.get(&*format!("blocks.{layer}.attention.out.weight"))?.width();
@@ -119,7 +97,7 @@ impl Spelling {
             }
             parts => vec![shape[0] / parts; parts],
         };
-        let transposed = family == Family::Gpt2 && shape.len() == 2;
+        let transposed = names.conv1d && shape.len() == 2;
         let stored = |height: usize| match *shape {
             [_, inputs] if transposed => Shape::from([inputs, height]),
             [_, inputs] => [height, inputs].into(),
@@ -129,35 +107,31 @@ impl Spelling {
             .iter()
             .zip(heights)
             .map(|(name, height)| (format!("{owner}{name}.{leaf}"), stored(height)));
-        link(parts.collect(), transposed)
+        mapping(parts.collect(), transposed)
     }
 
-    /// The parts of a router or of a stack of experts, named within their block.
-    fn experts(self, ours: &str, shape: Shape) -> Option<Vec<(String, Shape)>> {
-        let role = ["mlp.router.weight", "mlp.experts.up", "mlp.experts.down"]
-            .iter()
-            .position(|&name| name == ours)?;
-        let (owner, names) = match (self.family == Family::Mixtral, self.fused) {
-            (true, true) => ("mlp", ["gate.weight", "experts.gate_up_proj", "experts.down_proj"]),
-            (false, true) => {
-                ("block_sparse_moe", ["router.weight", "experts.gate_up_proj", "experts.down_proj"])
-            }
-            (false, false) => {
-                ("block_sparse_moe", ["router.layer.weight", "input_linear.weight", "output_linear.weight"])
-            }
-            (true, false) => {
-                let [experts, rows, inputs] = *shape else {
-                    return Some(vec![("block_sparse_moe.gate.weight".into(), shape)]);
-                };
-                // `w1` is the gate, and `w3` what it gates.
-                let matrices: &[&str] = if role == 1 { &["w1", "w3"] } else { &["w2"] };
-                let shape = Shape::from([rows / matrices.len(), inputs]);
-                let name = |expert, matrix| format!("block_sparse_moe.experts.{expert}.{matrix}.weight");
-                let parts = (0..experts)
-                    .flat_map(|expert| matrices.iter().map(move |matrix| (name(expert, matrix), shape)));
-                return Some(parts.collect());
-            }
+    /// The parts of `ours`, if it is a router or a stack of experts. `owner` is the prefix of its block.
+    fn expert_parts(self, owner: &str, ours: &str, shape: Shape) -> Option<Vec<(String, Shape)>> {
+        const PLACEHOLDER: &str = "{expert}";
+        let layouts = self.family.tensors.experts.as_ref()?;
+        let layout = if self.fused { &layouts.fused } else { &layouts.saved };
+        let names = match ours {
+            "mlp.router.weight" => std::slice::from_ref(&layout.router),
+            "mlp.experts.up" => layout.up,
+            "mlp.experts.down" => layout.down,
+            _ => return None,
         };
-        Some(vec![(format!("{owner}.{}", names[role]), shape)])
+        if !names[0].contains(PLACEHOLDER) {
+            return Some(vec![(format!("{owner}{}", names[0]), shape)]);
+        }
+        let [experts, rows, inputs] = *shape else { return None };
+        let mut parts = Vec::new();
+        for expert in 0..experts {
+            for name in names {
+                let name = name.replace(PLACEHOLDER, &expert.to_string());
+                parts.push((format!("{owner}{name}"), Shape::from([rows / names.len(), inputs])));
+            }
+        }
+        Some(parts)
     }
 }

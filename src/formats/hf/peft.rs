@@ -9,18 +9,21 @@ use mila_core::{Device, Tensor};
 use mila_nn::{Component, Depth, LowRank, Model, ModuleExt, StateDict, low_ranks};
 use serde_json::json;
 
-use super::counterpart::TRANSFORMERS;
-use super::family::Family;
-use super::names::{HEAD, Spelling};
+use super::config::is_config;
+use super::names::Naming;
+use super::target::TRANSFORMERS;
 use crate::formats::export::{Exported, Exporter};
+use crate::formats::families::shared::family::Family;
 use crate::formats::folder::{ADAPTER_WEIGHTS, CONFIG};
-use crate::formats::write_safetensors;
+use crate::formats::tensor_file::write_safetensors;
 use crate::io::files;
 
-/// One of transformers' matrices: which rows of which of our weights it is, and the adapters on any of those.
+/// One of transformers' linear layers. It may be only a part of one of ours, as `q_proj` is of `qkv`.
 struct Layer<'a> {
     name: String,
+    /// Its rows within our weight.
     rows: Range<usize>,
+    /// Our adapters on any of those rows.
     adapters: Vec<&'a LowRank>,
 }
 
@@ -29,7 +32,8 @@ impl Layer<'_> {
         self.adapters.iter().map(|adapter| adapter.a.shape().rows()).sum()
     }
 
-    /// The one adapter of `rank` that does what all of this layer's do: theirs side by side, and zeros for the rest.
+    /// The factors A `[rank, inputs]` and B `[rows, rank]` of one adapter that equals the sum of this layer's adapters:
+    /// their factors side by side, padded with zeros to `rank`.
     fn factors(&self, rank: usize, device: &Device) -> Result<[Tensor; 2]> {
         let inputs = self.adapters[0].a.shape().width();
         let mut a = Vec::new();
@@ -56,25 +60,27 @@ impl Layer<'_> {
     }
 }
 
-/// Every weight of `twin` under the family's name for its module, adapted or not.
-fn layers<'a>(family: Family, twin: &Model, adapters: &'a [LowRank]) -> Result<Vec<Layer<'a>>> {
-    let mut places = vec![("head.weight".to_owned(), HEAD.to_owned(), 0..twin.config().vocab)];
-    for link in Spelling::standard(family).links(twin)?.into_iter().filter(|link| link.ours != "head.weight")
-    {
-        let mut rows = 0..0;
-        for (name, shape) in link.parts {
-            rows = rows.end..rows.end + if link.transposed { shape.width() } else { shape[0] };
-            places.push((link.ours.clone(), name, rows.clone()));
-        }
-    }
-    let layer = |(ours, theirs, rows): (String, String, Range<usize>)| {
+/// Every weight of `target` under the family's name for its module, adapted or not.
+fn layers<'a>(family: &'static Family, target: &Model, adapters: &'a [LowRank]) -> Result<Vec<Layer<'a>>> {
+    let layer = |ours: &str, theirs: &str, rows: Range<usize>| {
         let overlaps = |adapter: &&LowRank| {
             adapter.weight == ours && adapter.rows.start < rows.end && rows.start < adapter.rows.end
         };
         let adapters = adapters.iter().filter(overlaps).collect();
         Some(Layer { name: theirs.strip_suffix(".weight")?.into(), rows, adapters })
     };
-    Ok(places.into_iter().filter_map(layer).collect())
+    let naming = Naming::standard(family);
+    // A tied head has no mapping, but may have an adapter.
+    let mut layers = Vec::from_iter(layer("head.weight", naming.head(), 0..target.config().vocab));
+    for mapping in naming.mappings(target)?.into_iter().filter(|mapping| mapping.ours != "head.weight") {
+        let mut start = 0;
+        for (theirs, shape) in &mapping.parts {
+            let end = start + if mapping.transposed { shape.width() } else { shape[0] };
+            layers.extend(layer(&mapping.ours, theirs, start..end));
+            start = end;
+        }
+    }
+    Ok(layers)
 }
 
 impl Exporter<'_> {
@@ -97,9 +103,9 @@ impl Exporter<'_> {
         );
         let origin = self.origin()?;
         let text = self.exported_text()?;
-        let counterpart = self.counterpart(&TRANSFORMERS)?;
-        let family = counterpart.family;
-        let layers = layers(family, &Model::declare(counterpart.twin, &device)?, &adapters)?;
+        let target = self.target(&TRANSFORMERS)?;
+        let family = target.family;
+        let layers = layers(family, &Model::declare(target.model, &device)?, &adapters)?;
 
         // One rank for all, as not every reader honours `rank_pattern`.
         let rank = layers.iter().map(Layer::rank).max().unwrap_or(0);
@@ -125,7 +131,7 @@ impl Exporter<'_> {
         let config = json!({
             "peft_type": "LORA", "task_type": "CAUSAL_LM", "base_model_name_or_path": base, "revision": revision,
             "r": rank, "lora_alpha": if is_whole { json!(alpha.round() as u64) } else { json!(alpha) },
-            "lora_dropout": lora.dropout, "target_modules": targets, "fan_in_fan_out": family == Family::Gpt2,
+            "lora_dropout": lora.dropout, "target_modules": targets, "fan_in_fan_out": family.tensors.conv1d,
             "bias": "none", "inference_mode": true,
         });
 
@@ -139,13 +145,16 @@ impl Exporter<'_> {
 
         let mut notes = Vec::new();
         let base_config = base.map(|base| Path::new(base).join(CONFIG)).filter(|config| config.exists());
-        if origin.is_none() || base_config.is_some_and(|config| !super::is_config(&config)) {
+        if origin.is_none() || base_config.is_some_and(|config| !is_config(&config)) {
             notes.push(
                 "the base model is mila's own; give PEFT what `mila export --format hf` makes of it".into(),
             );
         }
-        let slots = self.model.named_parameters(Depth::All);
-        if slots.iter().any(|(_, slot)| slot.storage().is_some_and(|format| format.integers().is_some())) {
+        let parameters = self.model.named_parameters(Depth::All);
+        if parameters
+            .iter()
+            .any(|(_, parameter)| parameter.storage().is_some_and(|format| format.integers().is_some()))
+        {
             notes.push("the adapters were trained over quantized weights, so over the floats their logits differ a little".into());
         }
         Ok(Exported::of(family, &weights, notes))

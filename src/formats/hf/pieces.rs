@@ -6,6 +6,7 @@ use anyhow::Result;
 use mila_core::{DType, Device, Shape, Tensor, with_element};
 use mila_nn::Source;
 
+/// How a [`Piece`] is made from other tensors.
 enum Recipe {
     Joined(Vec<Arc<dyn Source>>),
     Transposed(Arc<dyn Source>),
@@ -24,18 +25,22 @@ impl LastRead {
     fn read(&self, source: &Arc<dyn Source>) -> Result<Tensor> {
         let mut last = self.0.lock().unwrap_or_else(PoisonError::into_inner);
         let kept = last.take().filter(|last| Arc::ptr_eq(&last.0, source));
-        let read = kept.map_or_else(|| source.read().map(|tensor| (source.clone(), tensor)), Ok)?;
+        let read = match kept {
+            Some(read) => read,
+            None => (source.clone(), source.read()?),
+        };
         Ok(last.insert(read).1.clone())
     }
 }
 
+/// A tensor that is computed when it is read.
 struct Piece {
     shape: Shape,
     dtype: DType,
     recipe: Recipe,
 }
 
-/// The one type that holds the values of all these exactly.
+/// The dtype that holds the values of all `dtypes` exactly.
 pub(crate) fn common_dtype(dtypes: impl Iterator<Item = DType>) -> DType {
     let wider = |a, b| {
         if a == b {
@@ -63,6 +68,7 @@ pub(super) fn transposed(matrix: Arc<dyn Source>) -> Arc<dyn Source> {
     Arc::new(Piece { shape, dtype: matrix.dtype(), recipe: Recipe::Transposed(matrix) })
 }
 
+/// The elements of `whole` from `offset` on, as a tensor of `shape`.
 pub(super) fn cut(whole: &Arc<dyn Source>, offset: usize, shape: Shape, last: &LastRead) -> Arc<dyn Source> {
     if whole.shape() == shape {
         return whole.clone();
@@ -74,15 +80,15 @@ pub(super) fn filled(value: f64, shape: Shape, dtype: DType, device: &Device) ->
     Arc::new(Piece { shape, dtype, recipe: Recipe::Filled(value, device.clone()) })
 }
 
-/// In tiles, so that both sides stay in the cache.
+/// A cache-blocked transpose, so that both sides stay in L1.
 fn transpose<T: Copy>(from: &[T], to: &mut [T], to_width: usize) {
-    const TILE: usize = 32;
+    const BLOCK: usize = 32;
     let from_width = from.len() / to_width;
-    for (band, to) in to.chunks_mut(TILE * to_width).enumerate() {
-        for (tile, from) in from.chunks(TILE * from_width).enumerate() {
+    for (row_block, to) in to.chunks_mut(BLOCK * to_width).enumerate() {
+        for (column_block, from) in from.chunks(BLOCK * from_width).enumerate() {
             for (row, to) in to.chunks_exact_mut(to_width).enumerate() {
-                for (to, from) in to[tile * TILE..].iter_mut().zip(from.chunks_exact(from_width)) {
-                    *to = from[band * TILE + row];
+                for (to, from) in to[column_block * BLOCK..].iter_mut().zip(from.chunks_exact(from_width)) {
+                    *to = from[row_block * BLOCK + row];
                 }
             }
         }
@@ -96,7 +102,8 @@ impl Piece {
         let mut whole = Tensor::zeros(self.shape, self.dtype, &device)?;
         with_element!(self.dtype, T => whole.write_with(|mut rest: &mut [T]| {
             for part in parts {
-                let part = first.take().map_or_else(|| part.read(), Ok)?.to(&device, self.dtype)?;
+                let part = if let Some(first) = first.take() { first } else { part.read()? };
+                let part = part.to(&device, self.dtype)?;
                 let (own, after) = rest.split_at_mut(part.shape().elements());
                 part.read(own)?;
                 rest = after;
@@ -122,12 +129,12 @@ impl Source for Piece {
             Recipe::Joined(parts) => self.join(parts),
             Recipe::Transposed(matrix) => {
                 let matrix = matrix.read()?;
-                let mut turned = Tensor::zeros(shape, dtype, matrix.device())?;
-                with_element!(dtype, T => matrix.read_with(|from: &[T]| turned.write_with(|to| {
+                let mut transposed = Tensor::zeros(shape, dtype, matrix.device())?;
+                with_element!(dtype, T => matrix.read_with(|from: &[T]| transposed.write_with(|to| {
                     transpose(from, to, shape.width());
                     Ok(())
                 })))?;
-                Ok(turned)
+                Ok(transposed)
             }
             Recipe::Cut(whole, offset, last) => {
                 let whole = last.read(whole)?;

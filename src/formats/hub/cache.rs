@@ -12,18 +12,17 @@ use std::fs::{self, File, OpenOptions};
 use std::io::{self, Read, Seek, Write};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use sha2::{Digest, Sha256};
 
 use super::client::{Client, Remote, is_hash};
 use super::variables;
 use crate::io::files::{self, owned};
 use crate::io::http::{Retries, Transient};
-use crate::io::progress::Download;
-use crate::io::progress::Progress;
+use crate::io::progress::{Download, Progress};
 
 /// Makes the folder that is to hold `path`.
-fn prepared(path: PathBuf) -> Result<PathBuf> {
+fn with_parent(path: PathBuf) -> Result<PathBuf> {
     let folder = path.parent().unwrap_or(&path);
     fs::create_dir_all(folder)
         .with_context(|| format!("can't create {}; set HF_HUB_CACHE to another folder", folder.display()))?;
@@ -46,7 +45,7 @@ impl Repository {
         &self.folder
     }
 
-    /// What `revision` stood for when it was fetched.
+    /// The commit that `revision` named when it was last fetched.
     pub fn commit(&self, revision: &str) -> Option<String> {
         let named =
             || Some(fs::read_to_string(self.folder.join("refs").join(revision)).ok()?.trim().to_owned());
@@ -58,7 +57,7 @@ impl Repository {
         if self.commit(revision).as_deref() == Some(commit) {
             return Ok(());
         }
-        let path = prepared(self.folder.join("refs").join(revision))?;
+        let path = with_parent(self.folder.join("refs").join(revision))?;
         files::write_atomically(&path, |out| Ok(out.write_all(commit.as_bytes())?))
     }
 
@@ -70,14 +69,14 @@ impl Repository {
         self.folder.join(".no_exist").join(commit).join(file)
     }
 
-    /// Whether the cache has `file`, or the hub's word that there is none.
+    /// Whether the cache has `file`, or a record that the hub has no such file.
     pub fn knows(&self, commit: &str, file: &str) -> bool {
         self.snapshot(commit).join(file).exists() || self.marker(commit, file).exists()
     }
 
-    /// The mark only saves a request, so a read-only cache does without it.
+    /// Records that the hub has no such file. That only saves a request, so a read-only cache does without it.
     pub fn mark_lacking(&self, commit: &str, file: &str) {
-        if let Ok(marker) = prepared(self.marker(commit, file)) {
+        if let Ok(marker) = with_parent(self.marker(commit, file)) {
             let _ = File::create_new(marker);
         }
     }
@@ -91,9 +90,9 @@ impl Repository {
         client: &Client,
         observe: &mut dyn FnMut(Progress<'_>),
     ) -> Result<()> {
-        let blob = prepared(self.folder.join("blobs").join(&remote.etag))?;
-        let link = prepared(self.snapshot(commit).join(file))?;
-        let lock = File::create(prepared(self.locks.join(format!("{}.lock", remote.etag)))?)?;
+        let blob = with_parent(self.folder.join("blobs").join(&remote.etag))?;
+        let link = with_parent(self.snapshot(commit).join(file))?;
+        let lock = File::create(with_parent(self.locks.join(format!("{}.lock", remote.etag)))?)?;
         // Some network file systems have no locks; there the checks below still refuse a spoilt file.
         let _ = lock.lock();
         if !blob.metadata().is_ok_and(|blob| blob.len() == remote.size) {
@@ -107,10 +106,12 @@ impl Repository {
                     observe.borrow_mut()(Progress::Download(Download { file, done, total: remote.size }));
                 })
             });
-            downloaded.map_err(|error| match error.is::<Transient>() {
-                true => anyhow!("can't download {file}: {error:#}; run the command again to carry on"),
-                false => error.context(format!("can't download {file}")),
-            })?;
+            if let Err(error) = &downloaded
+                && error.is::<Transient>()
+            {
+                bail!("can't download {file}: {error:#}; run the command again to carry on");
+            }
+            downloaded.with_context(|| format!("can't download {file}"))?;
         }
         if !link.exists() {
             // It may be a link to a blob that was deleted.
@@ -125,7 +126,7 @@ impl Repository {
     }
 }
 
-/// Carries on from what an earlier try left, and gives `blob` its name only when it is whole.
+/// Resumes from what an earlier try left, and gives `blob` its name only when it is whole.
 fn download(blob: &Path, remote: &Remote, client: &Client, report: &mut dyn FnMut(u64)) -> Result<()> {
     let partial = blob.with_extension("incomplete");
     let mut out = OpenOptions::new().read(true).write(true).create(true).truncate(false).open(&partial)?;
@@ -156,7 +157,7 @@ fn download(blob: &Path, remote: &Remote, client: &Client, report: &mut dyn FnMu
             remote.size
         )));
     }
-    // The tag of a large file is its SHA-256.
+    // The ETag of a large file is its SHA-256.
     if remote.etag.len() == 64 && format!("{:x}", hash.finalize()) != remote.etag {
         owned::remove_cached(&partial)?;
         bail!("what arrived does not have the SHA-256 that the hub states; run the command again");

@@ -15,7 +15,7 @@ pub(super) fn is_hash(text: &str) -> bool {
     [40, 64].contains(&text.len()) && text.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'))
 }
 
-/// Whether `text` can be a file's tag: such a hash or, from a mirror, an MD5 in either case.
+/// Whether `text` can be a file's ETag: such a hash or, from a mirror, an MD5 in either case.
 fn is_tag(text: &str) -> bool {
     is_hash(text) || (text.len() == 32 && text.bytes().all(|byte| byte.is_ascii_hexdigit()))
 }
@@ -71,12 +71,12 @@ impl Client {
         if !matches!(status.as_u16(), 401 | 403) {
             return anyhow::anyhow!("the hub answers {status} for `{name}`");
         }
-        let fix = match variables::withholds_token() {
-            true => "unset HF_HUB_DISABLE_IMPLICIT_TOKEN",
-            false if self.token.is_some() => {
-                "check that the token in HF_TOKEN, or the stored one, may read it"
-            }
-            false => "set HF_TOKEN",
+        let fix = if variables::withholds_token() {
+            "unset HF_HUB_DISABLE_IMPLICIT_TOKEN"
+        } else if self.token.is_some() {
+            "check that the token in HF_TOKEN, or the stored one, may read it"
+        } else {
+            "set HF_TOKEN"
         };
         anyhow::anyhow!(
             "the hub refuses `{name}` ({status}); check the name, and if the model is gated or private, accept \
@@ -109,7 +109,7 @@ impl Client {
                 is_tag(text).then(|| text.to_owned())
             };
             let number = |name| header(&response, name)?.parse::<u64>().ok();
-            // A redirect to a file server tells of the file in `X-Linked` headers. Its plain ones tell of itself.
+            // A redirect to a file server describes the file in `X-Linked` headers, and itself in the plain ones.
             commit = commit.or(tag("x-repo-commit").filter(|text| is_hash(text)));
             etag = etag.or(tag("x-linked-etag")).or(tag("etag").filter(|_| next.is_none()));
             size = size.or(number("x-linked-size")).or(number("content-length").filter(|_| next.is_none()));

@@ -13,6 +13,7 @@ use client::{Client, Entry, Remote, is_hash};
 use mila_nn::json;
 
 use super::hf::checkpoint::{self, CONVERT, INDEX};
+use super::hf::config::{import, is_config};
 use crate::formats::folder::{CONFIG, WEIGHTS, Wanted};
 use crate::io::files;
 use crate::io::http::Retries;
@@ -35,12 +36,12 @@ fn has_weights(snapshot: &Path) -> bool {
         || checkpoint::shards(&snapshot.join(INDEX)).is_ok_and(|all| all.iter().all(|shard| has(shard)))
 }
 
-/// Refuses a model that mila can't run, which is not worth gigabytes.
+/// Refuses a model that mila can't run, before its weights are downloaded.
 fn expect_supported(name: &str, snapshot: &Path) -> Result<()> {
     let path = snapshot.join(CONFIG);
-    if super::hf::is_config(&path) {
+    if is_config(&path) {
         let config = json::from_text(&files::read_text(&path)?)?;
-        super::hf::import_config(&config).with_context(|| format!("can't open the model {name}"))?;
+        import(&config).with_context(|| format!("can't open the model {name}"))?;
     }
     Ok(())
 }
@@ -49,7 +50,7 @@ fn expect_supported(name: &str, snapshot: &Path) -> Result<()> {
 pub(super) fn fetch(source: &str, wanted: Wanted, observe: &mut dyn FnMut(Progress<'_>)) -> Result<PathBuf> {
     let (name, revision) = source.split_once('@').unwrap_or((source, "main"));
     let repository = Repository::new(name)?;
-    let commit = fetch_commit(&repository, source, (name, revision), wanted, observe)?;
+    let commit = fetch_commit(&repository, source, name, revision, wanted, observe)?;
     let snapshot = repository.snapshot(&commit);
     let unknown =
         Vec::from_iter(optional_files(snapshot.clone()).filter(|file| !repository.knows(&commit, file)));
@@ -62,10 +63,12 @@ pub(super) fn fetch(source: &str, wanted: Wanted, observe: &mut dyn FnMut(Progre
     Ok(snapshot)
 }
 
+/// Brings the cache up to date, and returns the commit to use. `source` is `name` and `revision` as the user wrote them.
 fn fetch_commit(
     repository: &Repository,
     source: &str,
-    (name, revision): (&str, &str),
+    name: &str,
+    revision: &str,
     wanted: Wanted,
     observe: &mut dyn FnMut(Progress<'_>),
 ) -> Result<String> {
@@ -164,16 +167,12 @@ impl Fill<'_> {
             return Ok(());
         }
         if !self.file(INDEX)? {
-            let is_sure = self.repository.knows(self.commit, WEIGHTS);
-            bail!(
-                "{}; if its weights are in pytorch_model.bin, {CONVERT}",
-                match is_sure {
-                    true => format!("`{name}` has no {WEIGHTS}"),
-                    false => format!(
-                        "the hub answers 404 for the {WEIGHTS} of `{name}` with no reason, so try again"
-                    ),
-                }
-            );
+            let cause = if self.repository.knows(self.commit, WEIGHTS) {
+                format!("`{name}` has no {WEIGHTS}")
+            } else {
+                format!("the hub answers 404 for the {WEIGHTS} of `{name}` with no reason, so try again")
+            };
+            bail!("{cause}; if its weights are in pytorch_model.bin, {CONVERT}");
         }
         for shard in checkpoint::shards(&snapshot.join(INDEX))? {
             ensure!(self.file(&shard)?, "`{name}` lacks {shard}, which its {INDEX} lists");

@@ -66,6 +66,10 @@ fn every_family_computes_our_logits() -> Result<()> {
         (Checkpoint::of("granitemoe"), "granitemoe"),
         (Checkpoint::of("granitemoe").with(llama3_rope()), "granitemoe"),
     ];
+    for family in families().filter(|&family| table.iter().all(|row| row.0.family != family)) {
+        // Only a family that llama.cpp lacks may go without a row.
+        assert_refused(export(&Checkpoint::of(family).open()?, None), &["llama.cpp has no architecture"]);
+    }
     for (checkpoint, architecture) in table {
         assert_computes_the_same(checkpoint.open()?, architecture, &checkpoint.config.to_string())?;
     }

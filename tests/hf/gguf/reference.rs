@@ -14,7 +14,9 @@ fn dot(a: &[f32], b: &[f32]) -> f32 {
 
 fn add(to: &mut [f32], scale: f32, values: &[f32]) {
     assert_eq!(to.len(), values.len());
-    to.iter_mut().zip(values).for_each(|(to, value)| *to += scale * value);
+    for (to, value) in to.iter_mut().zip(values) {
+        *to += scale * value;
+    }
 }
 
 fn softmax(scores: Vector) -> Vector {
@@ -67,13 +69,15 @@ impl Network<'_> {
         Some(values)
     }
 
-    /// Of a stack of experts, that of `expert`.
+    /// The linear layer `name`. In a stack of experts, `expert` chooses the matrix.
     fn linear(&self, name: &str, expert: usize, x: &[f32]) -> Vector {
         let weight = format!("{name}.weight");
         let sizes = &self.file.tensors[&weight].sizes;
         let rows = self.tensor(&weight).unwrap().chunks(sizes[0]).skip(expert * sizes[1]).take(sizes[1]);
         let mut out: Vector = rows.map(|row| dot(row, x)).collect();
-        self.tensor(&format!("{name}.bias")).inspect(|bias| add(&mut out, 1.0, bias));
+        if let Some(bias) = self.tensor(&format!("{name}.bias")) {
+            add(&mut out, 1.0, bias);
+        }
         out
     }
 
@@ -91,12 +95,12 @@ impl Network<'_> {
         out
     }
 
-    fn turned(&self, name: &str, x: &[f32], position: usize) -> Vector {
+    fn rotated(&self, name: &str, x: &[f32], position: usize) -> Vector {
         let heads = self.linear(name, 0, x);
         let size = self.count("rope.dimension_count");
         let is_qwen = self.architecture.starts_with("qwen");
         let divisors = if is_qwen { None } else { self.tensor("rope_freqs.weight") };
-        let turn = |head: &[f32]| {
+        let rotate = |head: &[f32]| {
             let mut head = if self.architecture == "qwen3" {
                 self.norm(&format!("{name}_norm"), head)
             } else {
@@ -108,11 +112,14 @@ impl Network<'_> {
                     / divisors.map_or(1.0, |divisors| divisors[pair]);
                 let (sin, cos) = (position as f32 * frequency).sin_cos();
                 let (a, b) = if is_qwen { (pair, pair + size / 2) } else { (2 * pair, 2 * pair + 1) };
-                (head[a], head[b]) = (head[a] * cos - head[b] * sin, head[a] * sin + head[b] * cos);
+                let first = head[a];
+                let second = head[b];
+                head[a] = first * cos - second * sin;
+                head[b] = first * sin + second * cos;
             }
             head
         };
-        heads.chunks(size).flat_map(turn).collect()
+        heads.chunks(size).flat_map(rotate).collect()
     }
 
     fn attention(&self, block: &str, x: &[f32], cache: &mut Vec<[Vector; 2]>) -> Vector {
@@ -121,7 +128,7 @@ impl Network<'_> {
             let all = self.linear(&format!("{block}.attn_qkv"), 0, x);
             (x.len() / heads, 1, [0, 1, 2].map(|part| all[part * x.len()..][..x.len()].to_vec()))
         } else {
-            let [q, k] = ["q", "k"].map(|part| self.turned(&format!("{block}.attn_{part}"), x, cache.len()));
+            let [q, k] = ["q", "k"].map(|part| self.rotated(&format!("{block}.attn_{part}"), x, cache.len()));
             let v = self.linear(&format!("{block}.attn_v"), 0, x);
             (self.count("attention.key_length"), heads / self.count("attention.head_count_kv"), [q, k, v])
         };

@@ -175,7 +175,7 @@ fn tokens_keep_their_roles_and_the_template_comes_along() -> Result<()> {
         "chat_template": [{ "name": "tools", "template": "other" }, { "name": "default", "template": "{{ messages }}" }],
     });
     let table = [
-        // The byte 0xFF stands in for an end token.
+        // The byte 0xFF serves as the end token.
         (
             json!({}),
             json!({}),

@@ -83,7 +83,7 @@ fn blocks_are_those_of_the_gguf_package() -> Result<()> {
 fn each_format_goes_to_the_tensors_that_can_take_it() -> Result<()> {
     let model = wide()?;
     let exact = export(&model, None)?.0;
-    // The file's type, and that of the blocks' matrices, of the token table and the head, and of uneven rows.
+    // The file's type, and that of the blocks' matrices, of the token embedding and the head, and of uneven rows.
     let table = [
         (DType::F32.into(), 0, ["F32", "F32", "F32"]),
         (DType::F16.into(), 1, ["F16", "F16", "F16"]),

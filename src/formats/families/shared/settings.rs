@@ -3,36 +3,46 @@
 use anyhow::{Context, Result, anyhow, ensure};
 use serde_json::{Map, Value};
 
-use super::family::Family;
-
 /// The largest size of anything in a model.
-pub(super) const LARGEST: usize = 1 << 24;
+pub(crate) const LARGEST: usize = 1 << 24;
 
-pub(super) struct Settings {
-    /// The keys around this object, each with its dot.
+// These limits are far above any real model's, and low enough that a damaged config can't exhaust the memory.
+pub(crate) const MOST_LAYERS: usize = 1024;
+pub(crate) const MOST_EXPERTS: usize = 1024;
+pub(crate) const MOST_HEADS: usize = 4096;
+pub(crate) const WIDEST_HEAD: usize = 4096;
+pub(crate) const WIDEST_MLP: usize = LARGEST / 2;
+
+pub(crate) struct Settings {
+    /// The path to this object within `config.json`, such as `rope_scaling.`; empty at the top.
     path: String,
     values: Map<String, Value>,
 }
 
 impl Settings {
-    /// A whole config, under first names and with its family's defaults.
-    pub fn of(config: &Value) -> Result<(Family, Self)> {
+    /// A whole `config.json`, as it is written.
+    pub fn new(config: &Value) -> Result<Self> {
         let values = config.as_object().context("expected a JSON object")?.clone();
-        let mut settings = Self { path: String::new(), values };
-        let family = Family::named(settings.text("model_type")?)?;
-        for &(alias, key) in family.aliases() {
-            if let Some(value) = settings.values.shift_remove(alias) {
-                let first = settings.values.entry(key).or_insert(value.clone());
-                ensure!(
-                    *first == value,
-                    "`{key}` is {first} but `{alias}`, its other name, is {value}; drop one"
-                );
-            }
+        Ok(Self { path: String::new(), values })
+    }
+
+    /// Moves the value of `alias`, if there is one, to `key`.
+    pub fn resolve_alias(&mut self, alias: &str, key: &str) -> Result<()> {
+        if let Some(value) = self.values.shift_remove(alias) {
+            let first = self.values.entry(key).or_insert(value.clone());
+            ensure!(
+                *first == value,
+                "`{key}` is {first} but `{alias}`, its other name, is {value}; drop one"
+            );
         }
-        for (key, value) in family.defaults().as_object().into_iter().flatten() {
-            settings.values.entry(key).or_insert(value.clone());
+        Ok(())
+    }
+
+    /// Adds the keys of `defaults` that are absent. One that is null stays null.
+    pub fn fill_in(&mut self, defaults: &Value) {
+        for (key, value) in defaults.as_object().into_iter().flatten() {
+            self.values.entry(key).or_insert(value.clone());
         }
-        Ok((family, settings))
     }
 
     /// `None` for a key that is absent or null.
@@ -54,6 +64,7 @@ impl Settings {
         anyhow!("`{}{key}` is {value}; {reason}", self.path)
     }
 
+    /// Refuses `key` for `reason`, unless `holds`.
     pub fn require(&self, key: &str, holds: bool, reason: &str) -> Result<()> {
         if holds { Ok(()) } else { Err(self.refuse(key, reason)) }
     }
@@ -66,9 +77,12 @@ impl Settings {
         self.read(key, "a name in quotes", Value::as_str)
     }
 
-    /// False if it is absent or null.
+    /// False if the key is absent or null.
     pub fn flag(&self, key: &str) -> Result<bool> {
-        self.get(key).map_or(Ok(false), |_| self.read(key, "true or false", Value::as_bool))
+        if self.get(key).is_none() {
+            return Ok(false);
+        }
+        self.read(key, "true or false", Value::as_bool)
     }
 
     pub fn whole(&self, key: &str, least: i64, most: usize) -> Result<i64> {
@@ -90,10 +104,13 @@ impl Settings {
         })
     }
 
-    /// 0 if it is absent or null.
+    /// A probability or a small coefficient, from 0 to below 1. It is 0 if the key is absent or null.
     pub fn rate(&self, key: &str) -> Result<f64> {
+        if self.get(key).is_none() {
+            return Ok(0.0);
+        }
         let within = |value: &Value| value.as_f64().filter(|number| (0.0..1.0).contains(number));
-        self.get(key).map_or(Ok(0.0), |_| self.read(key, "a number from 0 to below 1", within))
+        self.read(key, "a number from 0 to below 1", within)
     }
 
     /// An object within this one, unless it is absent, null or empty.

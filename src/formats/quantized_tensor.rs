@@ -14,7 +14,7 @@ use mila_nn::Source;
 use safetensors::Dtype;
 use serde::{Deserialize, Serialize};
 
-use super::tensor_file::Stored;
+use super::stored_tensor::Stored;
 
 const SUFFIXES: [&str; 3] = ["", ".multipliers", ".scales"];
 const PREFIX: &str = "mila.quantized.";
@@ -27,10 +27,10 @@ struct Description {
     dtype: DType,
 }
 
-/// One of the three tensors, as the header lists it.
-pub(super) type List = (String, Dtype, Vec<usize>);
+/// The name, dtype and shape of one of the three tensors, as the header lists them.
+pub(super) type HeaderEntry = (String, Dtype, Vec<usize>);
 
-fn lists(name: &str, shape: Shape, layout: Layout) -> [List; 3] {
+fn header_entries(name: &str, shape: Shape, layout: Layout) -> [HeaderEntry; 3] {
     let rows = shape.rows();
     let [codes, multipliers, scales] = SUFFIXES.map(|suffix| format!("{name}{suffix}"));
     [
@@ -41,11 +41,18 @@ fn lists(name: &str, shape: Shape, layout: Layout) -> [List; 3] {
 }
 
 /// The tensors that stand for `source`, in the order of [`contents`], and their entry in the metadata.
-pub(super) fn describe(name: &str, source: &dyn Source, bits: u32) -> Result<([List; 3], (String, String))> {
+pub(super) fn describe(
+    name: &str,
+    source: &dyn Source,
+    bits: u32,
+) -> Result<([HeaderEntry; 3], (String, String))> {
     let shape = source.shape();
     let dtype = source.dtype();
     let description = serde_json::to_string(&Description { bits, shape: shape.to_vec(), dtype })?;
-    Ok((lists(name, shape, Layout::new(bits, shape.width())?), (format!("{PREFIX}{name}"), description)))
+    Ok((
+        header_entries(name, shape, Layout::new(bits, shape.width())?),
+        (format!("{PREFIX}{name}"), description),
+    ))
 }
 
 pub(super) fn contents(codes: &Codes) -> [&[u8]; 3] {
@@ -53,7 +60,8 @@ pub(super) fn contents(codes: &Codes) -> [&[u8]; 3] {
 }
 
 struct StoredCodes {
-    lists: Vec<Stored>,
+    /// The codes, the multipliers and the scales.
+    parts: Vec<Stored>,
     shape: Shape,
     dtype: DType,
     bits: u32,
@@ -69,7 +77,7 @@ impl Source for StoredCodes {
     }
 
     fn read(&self) -> Result<Tensor> {
-        self.read_codes()?.to_tensor(self.lists[0].device())
+        self.read_codes()?.to_tensor(self.parts[0].device())
     }
 
     fn is_on_disk(&self) -> bool {
@@ -84,12 +92,15 @@ impl Source for StoredCodes {
         let mut codes = Codes::new(self.shape, self.dtype, self.bits)?;
         let targets =
             [&mut codes.codes[..], cast_slice_mut(&mut codes.multipliers), cast_slice_mut(&mut codes.scales)];
-        self.lists.iter().zip(targets).try_for_each(|(list, target)| list.read_into(target))?;
-        codes.check().context("the file is damaged").map(|()| codes)
+        for (part, target) in self.parts.iter().zip(targets) {
+            part.read_into(target)?;
+        }
+        codes.check().context("the file is damaged")?;
+        Ok(codes)
     }
 }
 
-/// If the metadata says that `name` is quantized, takes its three lists out of `tensors`, as one source.
+/// If the metadata says that `name` is quantized, takes its three tensors out of `tensors`, as one source.
 pub(super) fn join(
     name: &str,
     metadata: &HashMap<String, String>,
@@ -103,11 +114,10 @@ pub(super) fn join(
         dtype.is_float() && (1..usize::MAX / 8).contains(&shape.elements()),
         "{dtype} {shape} can't be quantized"
     );
-    let take = |(name, dtype, shape): List| {
-        let list = tensors.remove(&name).filter(|list| list.is(dtype, &shape));
-        list.with_context(|| format!("it needs `{name}` of {dtype} {shape:?}"))
-    };
-    let lists =
-        lists(name, shape, Layout::new(bits, shape.width())?).into_iter().map(take).collect::<Result<_>>()?;
-    Ok(Some(Arc::new(StoredCodes { lists, shape, dtype, bits })))
+    let mut parts = Vec::new();
+    for (name, dtype, shape) in header_entries(name, shape, Layout::new(bits, shape.width())?) {
+        let part = tensors.remove(&name).filter(|part| part.is(dtype, &shape));
+        parts.push(part.with_context(|| format!("it needs `{name}` of {dtype} {shape:?}"))?);
+    }
+    Ok(Some(Arc::new(StoredCodes { parts, shape, dtype, bits })))
 }

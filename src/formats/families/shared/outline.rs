@@ -6,19 +6,21 @@ use mila_nn::{
 };
 use serde_json::{Value, json};
 
-/// Objects from a key of the `model` section to its value: the model's own, and then one for each block.
-pub(super) struct Outline(Vec<Value>);
+/// One JSON object for the model's own settings, and then one for each block. Their keys are dotted paths in the `model`
+/// section, such as `block.attention.heads`.
+pub(crate) struct Outline(Vec<Value>);
 
-/// Puts `settings` and the layer's type under `prefix`.
+/// Puts the layer's type and its settings under `prefix`.
 fn add(to: &mut Value, prefix: &str, layer: Option<&LayerConfig>, config: &ModelConfig) -> Result<()> {
     to[format!("{prefix}.type")] = layer.map(LayerConfig::kind).into();
-    let settings = layer.map_or(Ok(Value::Null), |layer| settings(layer, config))?;
-    for (key, value) in settings.as_object().into_iter().flatten() {
+    let Some(layer) = layer else { return Ok(()) };
+    for (key, value) in settings(layer, config)?.as_object().into_iter().flatten() {
         to[format!("{prefix}.{key}")] = value.clone();
     }
     Ok(())
 }
 
+/// The settings of a layer that change its output. One that is missing here would be lost by an export, in silence.
 fn settings(layer: &LayerConfig, model: &ModelConfig) -> Result<Value> {
     let bias = |own: Option<bool>| own.unwrap_or(model.bias);
     Ok(match layer.kind() {
@@ -60,13 +62,19 @@ fn settings(layer: &LayerConfig, model: &ModelConfig) -> Result<Value> {
     })
 }
 
-/// How one outline stands to another.
+/// How one outline differs from another.
 #[derive(Default)]
-pub(super) struct Comparison {
-    /// Each key that differs, once, and a sentence about it.
-    pub differences: Vec<(String, String)>,
-    /// The biases and gains that only the other has, which zeros and ones can stand for.
+pub(crate) struct Comparison {
+    /// Each key that differs, once.
+    pub differences: Vec<Difference>,
+    /// How many biases and gains only the other outline has. An export fills them with zeros and ones.
     pub fills: usize,
+}
+
+pub(crate) struct Difference {
+    pub key: String,
+    /// A clause for an error message, with both values.
+    pub message: String,
 }
 
 impl Outline {
@@ -87,16 +95,21 @@ impl Outline {
         Ok(Self(parts))
     }
 
-    /// A block's key, in each block.
+    /// The value of `key` in each block.
     pub fn each(&self, key: &str) -> impl Iterator<Item = &Value> {
         self.0[1..].iter().map(move |block| &block[key])
     }
 
-    /// A block's key, in the first block that has it.
+    /// The value of `key` in the first block that has one.
     pub fn first(&self, key: &str) -> Option<&Value> {
         self.each(key).find(|value| !value.is_null())
     }
 
+    pub fn first_or(&self, key: &str, otherwise: impl Into<Value>) -> Value {
+        self.first(key).cloned().unwrap_or_else(|| otherwise.into())
+    }
+
+    /// Whether `key` is true in any block.
     pub fn any(&self, key: &str) -> bool {
         self.each(key).any(|value| value == true)
     }
@@ -105,17 +118,16 @@ impl Outline {
         let mut found = Comparison::default();
         for (index, (part, theirs)) in self.0.iter().zip(&other.0).enumerate() {
             for (key, ours) in part.as_object().into_iter().flatten() {
-                // A key that they lack belongs to a type that differs, which is reported.
+                // A key that the other lacks belongs to a layer of another type, and the type is reported.
                 let Some(theirs) = theirs.get(key) else { continue };
                 let near =
                     ours.as_f64().zip(theirs.as_f64()).is_some_and(|(a, b)| (a - b).abs() <= 1e-12 * a.abs());
                 if (key.ends_with("bias") || key.ends_with("gain")) && ours == false && theirs == true {
                     found.fills += 1;
-                } else if ours != theirs && !near && found.differences.iter().all(|known| known.0 != *key) {
+                } else if ours != theirs && !near && found.differences.iter().all(|known| known.key != *key) {
                     let place = if index > 1 { format!(" in layer {}", index - 1) } else { String::new() };
-                    found
-                        .differences
-                        .push((key.clone(), format!("`model.{key}` is {ours}{place}, not {theirs}")));
+                    let message = format!("`model.{key}` is {ours}{place}, not {theirs}");
+                    found.differences.push(Difference { key: key.clone(), message });
                 }
             }
         }

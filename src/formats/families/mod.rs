@@ -1,0 +1,35 @@
+//! The model families that mila imports and exports, one file each, named by transformers' `model_type`.
+//!
+//! A family is not another model. It is a [`Family`]: a mapping between transformers' config and tensor names and ours,
+//! and what llama.cpp makes of it. `hf/` and `gguf/` follow those mappings, and name no family themselves.
+
+pub(super) mod shared;
+
+mod gpt2;
+mod granitemoe;
+mod llama;
+mod mistral;
+mod mixtral;
+mod qwen2;
+mod qwen3;
+
+use anyhow::{Context, Result};
+use shared::family::Family;
+
+/// Of several families that fit a model equally well, an export takes the first. So add a new one at the end.
+pub(super) const ALL: &[&Family] = &[
+    &gpt2::FAMILY,
+    &llama::FAMILY,
+    &mistral::FAMILY,
+    &qwen2::FAMILY,
+    &qwen3::FAMILY,
+    &mixtral::FAMILY,
+    &granitemoe::FAMILY,
+];
+
+pub(super) fn named(model_type: &str) -> Result<&'static Family> {
+    ALL.iter().copied().find(|family| family.model_type == model_type).with_context(|| {
+        let known: Vec<_> = ALL.iter().map(|family| family.model_type).collect();
+        format!("`model_type` is `{model_type}`; mila reads {}", known.join(", "))
+    })
+}

@@ -1,0 +1,62 @@
+//! Qwen2 and Qwen2.5: a Llama with biases on queries, keys and values, and a sliding window in chosen layers.
+
+use anyhow::Result;
+use mila_nn::ModelConfig;
+use serde_json::{Value, json};
+
+use super::shared::family::{Family, ImposedTokenizer};
+use super::shared::gguf::{Gguf, RopePairs};
+use super::shared::outline::Outline;
+use super::shared::settings::Settings;
+use super::shared::{llama_like, window};
+use crate::tokenizer::TokenizerClass;
+
+pub(super) const FAMILY: Family = Family {
+    model_type: "qwen2",
+    class: "Qwen2ForCausalLM",
+    defaults,
+    import,
+    export,
+    tokenizer_class: Some(TokenizerClass::Qwen2),
+    imposed_tokenizer: Some(ImposedTokenizer {
+        class: TokenizerClass::Qwen2,
+        refusal: "transformers computes this model only as `qwen2`, to which it gives Qwen's tokenizer rules, and so \
+                  other ids than the model's; train it with `model.block.attention.qk_norm`, which makes it `qwen3`, \
+                  with one window in all layers and no biases, or with Qwen's tokenizer; or use `--format mila`",
+    }),
+    gguf: Some(Gguf {
+        architecture: "qwen2",
+        restrict: restrict_to_llama_cpp,
+        rope_pairs: RopePairs::Halves,
+        ..llama_like::GGUF
+    }),
+    ..llama_like::FAMILY
+};
+
+fn defaults() -> Value {
+    llama_like::defaults_with(json!({
+        "vocab_size": 151936, "intermediate_size": 22016, "num_key_value_heads": 32, "head_dim": null,
+        "max_position_embeddings": 32768, "sliding_window": 4096, "max_window_layers": 28,
+    }))
+}
+
+fn import(settings: &Settings) -> Result<Value> {
+    let mut model = llama_like::import(settings)?;
+    model["block"]["attention"]["bias"] = true.into();
+    window::import_by_layer(settings, &mut model)?;
+    Ok(model)
+}
+
+fn export(model: &ModelConfig, outline: &Outline) -> Result<Value> {
+    let mut config = llama_like::export(model, outline)?;
+    window::export_by_layer(outline, &mut config);
+    Ok(config)
+}
+
+/// llama.cpp takes the heads to fill the width, whatever `head_dim` says.
+fn restrict_to_llama_cpp(config: &mut Value) -> bool {
+    llama_like::restrict_to_llama_cpp(config);
+    llama_like::restrict_to_linear_rope_scaling(config);
+    let size = |key: &str| config[key].as_u64().unwrap_or(0);
+    size("num_attention_heads") * size("head_dim") == size("hidden_size")
+}
