@@ -118,6 +118,9 @@ impl Retention {
 /// Deletes the checkpoints that the saved `state` replaces.
 pub(super) fn prune(run: &Path, state: &RunState) -> Result<()> {
     let newer = folder::checkpoint_path(run, state.step);
-    let remove = |&step: &u64| owned::remove_checkpoint(&folder::checkpoint_path(run, step), &newer);
-    state.replaces.iter().try_for_each(remove).with_context(|| format!("can't prune {}", run.display()))
+    for &step in &state.replaces {
+        owned::remove_checkpoint(&folder::checkpoint_path(run, step), &newer)
+            .with_context(|| format!("can't prune {}", run.display()))?;
+    }
+    Ok(())
 }

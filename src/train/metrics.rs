@@ -115,6 +115,12 @@ pub(super) struct MetricTable {
     experts: Vec<usize>,
 }
 
+fn too_many(name: &str) -> String {
+    format!(
+        "`{name}` is one more than the {MOST_METRICS} metrics that a run can have, `loss` included; log fewer names"
+    )
+}
+
 fn check_name(name: &str) -> Result<()> {
     let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"_./-".contains(&byte);
     ensure!(
@@ -145,9 +151,7 @@ impl MetricTable {
     pub fn log(&mut self, name: &str, mean: f64, count: usize) -> Result<()> {
         check_name(name)?;
         let row = self.own.rows.iter_mut().find(|row| row.name() == name || row.name().is_empty());
-        let row = row.with_context(|| {
-            format!("`{name}` is one metric more than the {MOST_METRICS} that a step can have; log fewer")
-        })?;
+        let row = row.with_context(|| too_many(name))?;
         row.name[..name.len()].copy_from_slice(name.as_bytes());
         // The mean of nothing may be 0 / 0.
         if count > 0 {
@@ -198,7 +202,7 @@ impl MetricTable {
             if first.name() == "loss" {
                 loss = (count > 0.0 || self.prefix.is_empty()).then_some(mean);
             } else if count > 0.0 {
-                named.0.push((intern(&mut self.names, self.prefix, first.name()), mean));
+                named.0.push((intern(&mut self.names, self.prefix, first.name())?, mean));
             }
         }
         Ok(loss)
@@ -231,11 +235,12 @@ impl MetricTable {
 }
 
 /// `prefix` and then `name`, allocated only the first time.
-fn intern(names: &mut Vec<Arc<str>>, prefix: &str, name: &str) -> Arc<str> {
+fn intern(names: &mut Vec<Arc<str>>, prefix: &str, name: &str) -> Result<Arc<str>> {
     if let Some(known) = names.iter().find(|known| known[prefix.len()..] == *name) {
-        return known.clone();
+        return Ok(known.clone());
     }
+    ensure!(names.len() + 1 < MOST_METRICS, too_many(name));
     let new: Arc<str> = format!("{prefix}{name}").into();
     names.push(new.clone());
-    new
+    Ok(new)
 }

@@ -58,9 +58,10 @@ fn has_own_log(run: &Path) -> bool {
 }
 
 fn expect_empty(path: &Path) -> Result<()> {
-    let advice = match folder::is_run(path) {
-        true => "add `--resume` to carry that run on, or choose another `--out`",
-        false => "choose another `--out`",
+    let advice = if folder::is_run(path) {
+        "add `--resume` to carry that run on, or choose another `--out`"
+    } else {
+        "choose another `--out`"
     };
     files::expect_empty(path, advice)
 }
@@ -144,7 +145,8 @@ impl Claim {
             }
         }
         self.log.set_len(kept)?;
-        Ok(self.log.seek(SeekFrom::Start(kept)).map(drop)?)
+        self.log.seek(SeekFrom::Start(kept))?;
+        Ok(())
     }
 
     /// Takes the folder back to `state`. `model` has just been read from the checkpoint `latest`, if there is one.
@@ -241,6 +243,7 @@ mod tests {
         let _inherited = run.log.try_clone()?;
         assert!(Claim::lock(folder.path().into()).is_err());
         drop(run);
-        Claim::lock(folder.path().into()).map(drop)
+        Claim::lock(folder.path().into())?;
+        Ok(())
     }
 }

@@ -146,7 +146,7 @@ impl MicroBatch<'_> {
     /// Logs the `mean` of a metric over `count` things, such as examples or tokens. The log, the page and the
     /// callbacks get its mean over all micro-batches and ranks.
     ///
-    /// A step has up to 32 metrics. A name has up to 48 letters, digits and `_./-`, and is not that of another field
+    /// A run has up to 32 metrics. A name has up to 48 letters, digits and `_./-`, and is not that of another field
     /// of [`StepReport`](crate::StepReport), and does not start with `val_`.
     pub fn log(&mut self, name: &str, mean: f64, count: usize) -> Result<()> {
         self.metrics.log(name, mean, count)

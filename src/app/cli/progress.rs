@@ -75,7 +75,9 @@ impl Progress {
                     .ok()
                     .filter(|_| stderr().is_terminal());
                 let bar = style.map(|style| ProgressBar::new(to).with_style(style).with_position(from));
-                bar.iter().for_each(|bar| bar.enable_steady_tick(Duration::from_millis(500)));
+                if let Some(bar) = &bar {
+                    bar.enable_steady_tick(Duration::from_millis(500));
+                }
                 let now = Instant::now();
                 self.running =
                     Some(Running { bar, from, to, step_tokens, tokens: 0, started: now, shown: now });
@@ -118,7 +120,10 @@ impl Running {
         let rate = grouped((self.tokens as f64 / self.started.elapsed().as_secs_f64()) as usize);
         let left = duration(step_s * (self.to - report.step) as f64);
         let validation = report.val_loss.map_or(String::new(), |loss| format!("  val_loss {loss:.4}"));
-        let losses = format!("step {}/{}  loss {:.4}{validation}", report.step, self.to, report.loss);
+        let mut losses = format!("step {}/{}  loss {:.4}{validation}", report.step, self.to, report.loss);
+        for (name, value) in report.metrics.iter() {
+            losses += &format!("  {name} {value:.4}");
+        }
         let line = format!("{losses}  {rate} tokens/s  {left} left");
         let Some(bar) = &self.bar else { return note(&line) };
         if report.val_loss.is_some() {
@@ -131,6 +136,8 @@ impl Running {
 
 impl Drop for Running {
     fn drop(&mut self) {
-        self.bar.iter().for_each(ProgressBar::finish_and_clear);
+        if let Some(bar) = &self.bar {
+            bar.finish_and_clear();
+        }
     }
 }

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
 use mila_core::Device;
-use mila_nn::ModelConfig;
+use mila_nn::{ModelConfig, QuantizationProfile};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
@@ -90,6 +90,9 @@ impl Origin {
 /// `model` without what a config may change when it fine-tunes.
 pub(super) fn architecture(model: &ModelConfig) -> ModelConfig {
     let mut model = model.clone();
-    (model.lora, model.quantization, model.dropout, model.block.dropout) = Default::default();
+    model.lora = None;
+    model.quantization = QuantizationProfile::default();
+    model.dropout = 0.0;
+    model.block.dropout = None;
     model
 }

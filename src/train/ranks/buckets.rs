@@ -37,9 +37,9 @@ pub(crate) struct Buckets {
 }
 
 enum Engine {
-    /// The device sums by itself.
+    /// The device does the all-reduce itself, as CUDA does with NCCL.
     Link(Box<dyn Link>),
-    /// It takes the numbers of buckets, and answers each.
+    /// A thread that takes the index of each bucket to sum, and answers when it has.
     Thread { todo: SyncSender<usize>, done: Receiver<Result<()>> },
 }
 
@@ -141,7 +141,12 @@ impl Buckets {
         let started = std::mem::take(&mut self.started);
         match &mut self.engine {
             Engine::Link(link) => link.finish(),
-            Engine::Thread { done, .. } => (0..started).try_for_each(|_| done.recv().context(GONE)?),
+            Engine::Thread { done, .. } => {
+                for _ in 0..started {
+                    done.recv().context(GONE)??;
+                }
+                Ok(())
+            }
         }
     }
 

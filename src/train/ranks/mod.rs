@@ -1,4 +1,4 @@
-//! Several processes that train one model together.
+//! Data-parallel training: several processes, each with a copy of the model and a part of each step.
 
 mod buckets;
 mod launcher;
@@ -24,9 +24,9 @@ pub trait Collective: Send + Sync {
     fn rank(&self) -> usize;
     /// How many ranks the job has.
     fn count(&self) -> usize;
-    /// Writes the sum of every rank's `own` to `total`, with the same bits on each.
+    /// All-reduce: writes the sum of every rank's `own` to `total`, with the same bits on each.
     fn sum(&self, own: &[f32], total: &mut [f32]) -> Result<()>;
-    /// Writes every rank's `own` to `all`, in the order of the ranks.
+    /// All-gather: writes every rank's `own` to `all`, in the order of the ranks.
     fn gather(&self, own: &[u8], all: &mut [u8]) -> Result<()>;
     /// Ends this rank's part, after a job that went well.
     fn leave(&self) {}
@@ -51,10 +51,10 @@ pub struct Ranks {
 /// What a rank shares with the others on its machine.
 #[derive(Clone, Copy, Default)]
 struct Machine {
-    /// Those with a lower number.
+    /// The ranks there with a lower number.
     before: usize,
     others: usize,
-    /// Those that may run on the same cores.
+    /// The other ranks that may run on the same cores.
     others_on_cores: usize,
 }
 
@@ -63,9 +63,9 @@ impl Machine {
         (cores / (self.others_on_cores + 1)).max(1)
     }
 
-    /// A scheduler may show each rank only its own card.
-    fn card(self, cards: usize) -> usize {
-        self.before % cards.max(1)
+    /// A scheduler may show each rank only its own GPU.
+    fn gpu(self, gpus: usize) -> usize {
+        self.before % gpus.max(1)
     }
 }
 
@@ -100,18 +100,20 @@ impl Ranks {
         self.collective.as_ref().map_or(1, |collective| collective.count())
     }
 
-    /// Like [`open_device`](crate::open_device), but the ranks on one machine take a card each unless one is named,
+    /// Like [`open_device`](crate::open_device), but the ranks on one machine take a GPU each unless one is named,
     /// and divide the cores that they share unless `threads` is given.
     pub fn open_device(&self, name: Option<&str>, threads: Option<usize>) -> Result<Device> {
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         let cpu = CpuOptions::default().threads(threads.unwrap_or(self.machine.threads(cores)));
-        crate::device::open_preferring(name, cpu, || self.machine.card(mila_cuda::count_gpus().unwrap_or(1)))
+        crate::device::open_preferring(name, cpu, || self.machine.gpu(mila_cuda::count_gpus().unwrap_or(1)))
     }
 
     /// Waits for the other ranks, and ends this one's part. After an error, just end the process: the others may
     /// never come, and the launcher then ends them.
     pub fn leave(self) {
-        self.collective.iter().for_each(|collective| collective.leave());
+        if let Some(collective) = &self.collective {
+            collective.leave();
+        }
     }
 
     pub(crate) fn leads(&self) -> bool {
@@ -125,8 +127,8 @@ impl Ranks {
 
     /// This rank's part of `0..count`. The parts differ by one at most.
     pub(crate) fn share(&self, count: u64) -> Range<u64> {
-        let border = |rank: usize| (rank as u64 * count).div_ceil(self.count() as u64);
-        border(self.rank())..border(self.rank() + 1)
+        let start = |rank: usize| (rank as u64 * count).div_ceil(self.count() as u64);
+        start(self.rank())..start(self.rank() + 1)
     }
 
     /// Every rank's `own`, one after another.
@@ -148,9 +150,18 @@ impl Ranks {
     /// Runs `work` on rank 0, and only then on the rest.
     pub(crate) fn leader_first<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
         if !self.leads() {
-            return self.gather(&[0]).and_then(|_| work());
+            self.barrier()?;
+            return work();
         }
-        work().and_then(|done| self.gather(&[0]).map(|_| done))
+        let done = work()?;
+        self.barrier()?;
+        Ok(done)
+    }
+
+    /// Waits until every rank has called it.
+    fn barrier(&self) -> Result<()> {
+        self.gather(&[0])?;
+        Ok(())
     }
 
     /// Fails on every rank unless all have the same `value`.
@@ -170,7 +181,7 @@ impl fmt::Debug for Ranks {
     }
 }
 
-/// Sums a few figures over the ranks, in their order. It keeps its memory from one sum to the next.
+/// Sums a few numbers over the ranks, in their order. It keeps its memory from one sum to the next.
 #[derive(Default)]
 pub(crate) struct Totals {
     own: Vec<f64>,
@@ -178,16 +189,18 @@ pub(crate) struct Totals {
 }
 
 impl Totals {
-    pub fn sum(&mut self, ranks: &Ranks, figures: impl IntoIterator<Item = f64>) -> Result<&[f64]> {
+    pub fn sum(&mut self, ranks: &Ranks, values: impl IntoIterator<Item = f64>) -> Result<&[f64]> {
         let Self { own, all } = self;
         own.clear();
-        own.extend(figures);
+        own.extend(values);
         ensure!(!own.is_empty(), "there is nothing to sum");
         if let Some(collective) = &ranks.collective {
             let len = own.len();
             all.resize(len * collective.count(), 0.0);
             collective.gather(bytemuck::cast_slice(own), bytemuck::cast_slice_mut(all))?;
-            own.iter_mut().enumerate().for_each(|(at, total)| *total = all[at..].iter().step_by(len).sum());
+            for (index, total) in own.iter_mut().enumerate() {
+                *total = all[index..].iter().step_by(len).sum();
+            }
         }
         Ok(own)
     }
@@ -198,8 +211,8 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_ranks_of_a_machine_take_a_card_each_and_divide_its_cores() {
-        for (before, others_on_cores, (cores, cards), expected) in [
+    fn the_ranks_of_a_machine_take_a_gpu_each_and_divide_its_cores() {
+        for (before, others_on_cores, (cores, gpus), expected) in [
             (0, 0, (8, 4), (8, 0)),
             (3, 3, (8, 4), (2, 3)),
             (2, 2, (8, 1), (2, 0)),
@@ -207,7 +220,7 @@ mod tests {
             (1, 0, (4, 0), (4, 0)),
         ] {
             let machine = Machine { before, others: 7, others_on_cores };
-            assert_eq!((machine.threads(cores), machine.card(cards)), expected);
+            assert_eq!((machine.threads(cores), machine.gpu(gpus)), expected);
         }
     }
 }

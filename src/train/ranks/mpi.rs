@@ -1,4 +1,4 @@
-//! Ranks that MPI connects, and the watch that they keep on each other.
+//! Ranks that MPI connects, and the heartbeat by which they notice that one is lost.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io::Write;
@@ -19,7 +19,7 @@ use super::{Collective, Machine, Ranks};
 
 const TIMEOUT: &str = "MILA_RANK_TIMEOUT";
 const DEFAULT_TIMEOUT_S: u32 = 60;
-/// The pause between roll calls, and that between looks at one that is under way.
+/// The pause between heartbeats, and the pause between polls of one that is under way.
 const ROLL_CALL: Duration = Duration::from_millis(500);
 const LOOK: Duration = Duration::from_millis(20);
 
@@ -89,10 +89,10 @@ fn survey(world: &SimpleCommunicator) -> Machine {
     }
 }
 
-/// Calls the roll until every rank is leaving, and ends the job if one stays silent.
+/// Exchanges heartbeats until every rank is leaving, and ends the job if one stays silent.
 ///
 /// A rank answers however long its own work takes, so tokenizing or saving needs no allowance. And the end comes
-/// wherever the other threads are stuck, in MPI or on a card.
+/// wherever the other threads are stuck, in MPI or on a GPU.
 fn keep_watch(ranks: &SimpleCommunicator, left: &Receiver<()>, timeout_s: u32) {
     let mut leaving = 0u8;
     let mut all_leaving = 0u8;
@@ -110,7 +110,7 @@ fn keep_watch(ranks: &SimpleCommunicator, left: &Receiver<()>, timeout_s: u32) {
         mpi::request::scope(|scope| {
             let mut roll =
                 ranks.immediate_all_reduce_into(scope, &leaving, &mut all_leaving, SystemOperation::min());
-            // Looks are counted rather than the clock read, so a job that is suspended as a whole carries on.
+            // Polls are counted rather than the clock read, so a job that is suspended as a whole carries on.
             for _ in 0..u128::from(timeout_s) * 1000 / LOOK.as_millis() {
                 let Err(pending) = roll.test() else { return };
                 roll = pending;

@@ -31,7 +31,7 @@ impl Axis {
         Self { low, high: self.high + margin, ..self }
     }
 
-    /// From 0 to 1.
+    /// Where `value` lies along the axis, from 0 to 1.
     pub fn share(&self, value: f64) -> f64 {
         let value = if self.log { value.max(f64::MIN_POSITIVE).log10() } else { value };
         ((value - self.low) / (self.high - self.low)).clamp(0.0, 1.0)
@@ -117,7 +117,9 @@ mod tests {
             (1.2345e-4, "1.234e-4"),
             (1e300, "1e300"),
         ];
-        cases.into_iter().for_each(|(value, text)| assert_eq!(number(value), text));
+        for (value, text) in cases {
+            assert_eq!(number(value), text);
+        }
     }
 
     #[test]

@@ -8,9 +8,10 @@ use std::time::{SystemTime, UNIX_EPOCH};
 use anyhow::{Context, Result};
 use crc::{CRC_32_ISCSI, Crc};
 
-use super::run::{Figure, News};
+use super::run::{Entry, Metric};
 use crate::formats::folder::METRICS;
 use crate::io::files;
+use crate::train::metrics::VALIDATION_PREFIX;
 
 const FOLDER: &str = "tensorboard";
 const NAME: [&str; 2] = ["events.out.tfevents.", ".mila"];
@@ -56,16 +57,20 @@ impl Message {
 }
 
 /// A `Summary.Value` with a `simple_value`.
-fn scalar(&(figure, value): &(Figure, f64)) -> Message {
-    let tag = match figure {
-        Figure::Loss => "loss/train",
-        Figure::Validation => "loss/validation",
-        Figure::Rate => "optimizer/lr",
-        Figure::GradNorm => "optimizer/grad_norm",
-        Figure::Speed => "speed/tokens_per_s",
-        Figure::Balance => "experts/balance_loss",
-        Figure::RouterZ => "experts/z_loss",
-        Figure::Busiest => "experts/busiest_load",
+fn scalar(metric: &Metric, value: f64) -> Message {
+    let tag = match metric {
+        Metric::Loss => "loss/train",
+        Metric::ValLoss => "loss/validation",
+        Metric::LearningRate => "optimizer/lr",
+        Metric::GradNorm => "optimizer/grad_norm",
+        Metric::Speed => "speed/tokens_per_s",
+        Metric::Balance => "experts/balance_loss",
+        Metric::RouterZ => "experts/z_loss",
+        Metric::Busiest => "experts/busiest_load",
+        Metric::Named(key) => &match key.strip_prefix(VALIDATION_PREFIX) {
+            Some(name) => format!("{name}/validation"),
+            None => format!("{key}/train"),
+        },
     };
     Message::default().bytes(1, tag).float(2, value as f32)
 }
@@ -186,10 +191,12 @@ impl Events {
         Ok(())
     }
 
-    pub fn add(&mut self, news: News<'_>) -> Result<()> {
-        let (step, elapsed_s, values): (_, _, Vec<_>) = match news {
-            News::Step(step, elapsed_s, figures) => (step, elapsed_s, figures.iter().map(scalar).collect()),
-            News::Samples(samples, elapsed_s) => {
+    pub fn add(&mut self, entry: Entry<'_>) -> Result<()> {
+        let (step, elapsed_s, values): (_, _, Vec<_>) = match entry {
+            Entry::Step(step, elapsed_s, metrics) => {
+                (step, elapsed_s, metrics.iter().map(|(metric, value)| scalar(metric, *value)).collect())
+            }
+            Entry::Samples(samples, elapsed_s) => {
                 let texts = samples.iter().enumerate().map(|(index, sample)| {
                     text(&format!("samples/{index}"), &format!("{}{}", sample.prompt, sample.text))
                 });

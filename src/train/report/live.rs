@@ -134,8 +134,13 @@ impl Reporter {
                 self.config.tensorboard.then(|| Events::open(&self.folder)).transpose()?.flatten(),
             ),
         };
-        run.catch_up(|news| events.as_mut().map_or(Ok(()), |events| events.add(news)))?;
-        events.as_mut().map_or(Ok(()), Events::flush)?;
+        match &mut events {
+            Some(events) => {
+                run.catch_up(|entry| events.add(entry))?;
+                events.flush()?;
+            }
+            None => run.catch_up(|_| Ok(()))?,
+        }
         let (run, _) = self.state.insert((run, events));
         let reload_s = (training && self.config.every_s > 0).then_some(self.config.every_s.max(30));
         page::write(std::slice::from_ref(run), reload_s, &self.folder.join(PAGE))

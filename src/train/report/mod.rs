@@ -20,7 +20,7 @@ pub use run::RunSummary;
 /// The page that a run keeps of itself.
 pub(crate) const PAGE: &str = "report.html";
 
-/// Writes one self-contained page that shows `runs` side by side, and gives their figures. They may still be
+/// Writes one self-contained page that shows `runs` side by side, and gives their metrics. They may still be
 /// training. `out` is replaced only if it is such a page already.
 ///
 /// ```
@@ -45,6 +45,6 @@ pub fn write_report(runs: &[impl AsRef<Path>], out: impl AsRef<Path>) -> Result<
 pub fn write_tensorboard(run: impl AsRef<Path>) -> Result<()> {
     let mut run = Run::open(run.as_ref())?;
     let Some(mut events) = events::Events::open(&run.folder)? else { return Ok(()) };
-    run.catch_up(|news| events.add(news))?;
+    run.catch_up(|entry| events.add(entry))?;
     events.flush()
 }

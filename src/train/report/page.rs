@@ -1,5 +1,6 @@
 //! Filling in the page's template, which escapes all that it is given.
 
+use std::collections::HashSet;
 use std::path::Path;
 
 use anyhow::{Result, ensure};
@@ -8,39 +9,54 @@ use serde_json::{Map, Value, json};
 
 use super::axis::number;
 use super::chart::{Chart, Scale};
-use super::run::{Figure, Run};
+use super::run::{Metric, Run};
 use crate::io::files;
 use crate::io::show::show_duration;
+use crate::train::metrics::VALIDATION_PREFIX;
 
 /// What every page starts with.
 const OPENING: &str = "<!doctype html><!-- mila report -->";
 
 fn charts(runs: &[Run]) -> Vec<Chart> {
-    let losses = Scale::LogPast(3.0);
+    let loss_scale = Scale::LogPast(3.0);
     let plain = Scale::LogPast(20.0);
-    let loss: &[_] = match runs {
-        [_] => &[("Loss", &[Figure::Loss, Figure::Validation][..], losses)],
-        _ => &[
-            ("Training loss", &[Figure::Loss][..], losses),
-            ("Validation loss", &[Figure::Validation], losses),
-        ],
-    };
-    let others = [
-        ("Learning rate", &[Figure::Rate][..], Scale::FromZero),
-        ("Gradient norm", &[Figure::GradNorm], plain),
-        ("Tokens a second", &[Figure::Speed], Scale::FromZero),
-        ("Busiest expert's load, over an even one", &[Figure::Busiest], plain),
-        ("Routers' balance loss", &[Figure::Balance], plain),
-    ];
-    let all = loss.iter().chain(&others);
-    all.filter_map(|&(title, figures, scale)| Chart::new(title, figures, scale, runs)).collect()
+    let mut charts = Vec::new();
+    let mut draw =
+        |title: &str, metrics: &[Metric], scale| charts.extend(Chart::new(title, metrics, scale, runs));
+    // A chart's lines are either training and validation, or the runs.
+    if runs.len() == 1 {
+        draw("Loss", &[Metric::Loss, Metric::ValLoss], loss_scale);
+    } else {
+        draw("Training loss", &[Metric::Loss], loss_scale);
+        draw("Validation loss", &[Metric::ValLoss], loss_scale);
+    }
+    let mut drawn = HashSet::new();
+    for name in runs.iter().flat_map(|run| &run.names).filter(|name| drawn.insert(*name)) {
+        let val_name = format!("{VALIDATION_PREFIX}{name}");
+        let training = Metric::Named(name.clone());
+        let validation = Metric::Named(val_name.clone());
+        if runs.len() == 1 && runs[0].series(&training).is_some() {
+            draw(name, &[training, validation], plain);
+        } else {
+            draw(name, &[training], plain);
+            draw(&val_name, &[validation], plain);
+        }
+    }
+    draw("Learning rate", &[Metric::LearningRate], Scale::FromZero);
+    draw("Gradient norm", &[Metric::GradNorm], plain);
+    draw("Tokens a second", &[Metric::Speed], Scale::FromZero);
+    draw("Busiest expert's load, over an even one", &[Metric::Busiest], plain);
+    draw("Routers' balance loss", &[Metric::Balance], plain);
+    charts
 }
 
 /// Each value within `value` under its dotted key.
 fn flatten(key: &str, value: &Value, flat: &mut Map<String, Value>) {
     match value.as_object() {
         Some(object) => {
-            object.iter().for_each(|(part, value)| flatten(&format!("{key}.{part}"), value, flat))
+            for (part, value) in object {
+                flatten(&format!("{key}.{part}"), value, flat);
+            }
         }
         None => drop(flat.insert(key.trim_start_matches('.').into(), value.to_string().into())),
     }
@@ -49,7 +65,9 @@ fn flatten(key: &str, value: &Value, flat: &mut Map<String, Value>) {
 /// The keys in which the runs' configs differ, with each run's value.
 fn differences(runs: &[Run]) -> Vec<Value> {
     let mut flat = vec![Map::new(); runs.len()];
-    runs.iter().zip(&mut flat).for_each(|(run, flat)| flatten("", &run.config, flat));
+    for (run, flat) in runs.iter().zip(&mut flat) {
+        flatten("", &run.config, flat);
+    }
     let keys: Map<_, _> = flat.iter().flatten().map(|(key, _)| (key.clone(), Value::Null)).collect();
     let differing = keys.keys().filter(|&key| flat.iter().any(|own| own.get(key) != flat[0].get(key)));
     differing.map(|key| json!([key, flat.iter().map(|own| own.get(key)).collect::<Vec<_>>()])).collect()
@@ -57,7 +75,7 @@ fn differences(runs: &[Run]) -> Vec<Value> {
 
 fn describe(run: &Run) -> Result<Value> {
     let summary = run.summary();
-    let figures = [summary.loss, summary.val_loss, summary.best_val_loss, summary.tokens_per_s];
+    let metrics = [summary.loss, summary.val_loss, summary.best_val_loss, summary.tokens_per_s];
     let layer = |shares: &Vec<f64>| -> Value {
         let cell = |share: &f64| {
             // How far it is from an even share: none at all and twice that are the extremes.
@@ -74,7 +92,7 @@ fn describe(run: &Run) -> Result<Value> {
     Ok(json!({
         "lacks_prompts": lacks_prompts,
         "name": summary.run, "steps": summary.steps, "planned": summary.planned_steps,
-        "figures": figures.map(|figure| figure.map(number)), "time": show_duration(summary.elapsed_s),
+        "metrics": metrics.map(|metric| metric.map(number)), "time": show_duration(summary.elapsed_s),
         "description": run.config["description"], "config": serde_json::to_string_pretty(&run.config)?,
         "experts": run.expert_load.iter().map(layer).collect::<Vec<_>>(),
         "samples": run.samples.chunk_by(|a, b| a.step == b.step).rev().collect::<Vec<_>>(),

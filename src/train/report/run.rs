@@ -1,5 +1,6 @@
 //! Reading a run folder, a few more lines at a time.
 
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{BufRead, BufReader, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
@@ -7,17 +8,18 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
+use serde_json::{Map, Value};
 
 use super::series::Series;
 use crate::formats::folder::{METRICS, read_raw_config};
 use crate::io::secrets::hide_secrets;
+use crate::train::metrics::{MOST_METRICS, RESERVED, VALIDATION_PREFIX};
 
 pub(super) const SAMPLES: &str = "samples.jsonl";
 
 /// What can be drawn over the steps.
-#[derive(Clone, Copy)]
-pub(super) enum Figure {
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Metric {
     Loss,
     Validation,
     Rate,
@@ -27,9 +29,18 @@ pub(super) enum Figure {
     RouterZ,
     /// The largest share of any expert, over the even share.
     Busiest,
+    /// An objective's own, under its key in the log.
+    Named(String),
 }
 
-const FIGURES: usize = Figure::Busiest as usize + 1;
+impl Metric {
+    pub fn is_validation(&self) -> bool {
+        match self {
+            Self::Named(name) => name.starts_with(VALIDATION_PREFIX),
+            other => *other == Self::ValLoss,
+        }
+    }
+}
 
 /// A line of the log.
 #[derive(Default, Deserialize)]
@@ -45,6 +56,8 @@ struct Line {
     z_loss: Option<f64>,
     #[serde(default)]
     expert_load: Vec<Vec<f64>>,
+    #[serde(flatten)]
+    others: Map<String, Value>,
 }
 
 /// A line of `samples.jsonl`.
@@ -55,9 +68,9 @@ pub(super) struct Sample {
     pub text: String,
 }
 
-/// What has been read, with the run's seconds so far.
-pub(super) enum News<'a> {
-    Step(u64, f64, &'a [(Figure, f64)]),
+/// A step's metrics or its samples, with the run's seconds so far.
+pub(super) enum Entry<'a> {
+    Step(u64, f64, &'a [(Metric, f64)]),
     Samples(&'a [Sample], f64),
 }
 
@@ -119,7 +132,9 @@ pub(super) struct Run {
     pub folder: PathBuf,
     /// As it is written, less the secrets of its URLs. It may name components that this program lacks.
     pub config: Value,
-    series: [Series; FIGURES],
+    series: BTreeMap<Metric, Series>,
+    /// The objective's own metrics, without `val_`, in the order in which the log first has them.
+    pub names: Vec<String>,
     last: Line,
     val_loss: Option<f64>,
     /// For each MoE layer, each expert's share of the choices, averaged over about the last twenty steps.
@@ -149,12 +164,12 @@ impl Run {
         sample.prompt.trim().is_empty() || is_given || report["quote_data"] == true
     }
 
-    pub fn series(&self, figure: Figure) -> &Series {
-        &self.series[figure as usize]
+    pub fn series(&self, metric: &Metric) -> Option<&Series> {
+        self.series.get(metric)
     }
 
     /// Reads what has been written since the last call, and tells `observe` of it.
-    pub fn catch_up(&mut self, mut observe: impl FnMut(News<'_>) -> Result<()>) -> Result<()> {
+    pub fn catch_up(&mut self, mut observe: impl FnMut(Entry<'_>) -> Result<()>) -> Result<()> {
         let mut tails = std::mem::take(&mut self.tails);
         let [log, samples] = [METRICS, SAMPLES].map(|name| self.folder.join(name));
         let mut new = Vec::new();
@@ -170,12 +185,17 @@ impl Run {
             tails[0].read(&log, |line: Line| {
                 let step = line.step;
                 let seconds = line.elapsed_s;
-                let figures = self.take_in(line);
-                observe(News::Step(step, seconds, &figures))?;
-                std::iter::from_fn(|| waiting.next_if(|samples| samples[0].step <= step))
-                    .try_for_each(|samples| observe(News::Samples(samples, seconds)))
+                let metrics = self.take_in(line);
+                observe(Entry::Step(step, seconds, &metrics))?;
+                while let Some(samples) = waiting.next_if(|samples| samples[0].step <= step) {
+                    observe(Entry::Samples(samples, seconds))?;
+                }
+                Ok(())
             })?;
-            waiting.try_for_each(|samples| observe(News::Samples(samples, self.last.elapsed_s)))
+            for samples in waiting {
+                observe(Entry::Samples(samples, self.last.elapsed_s))?;
+            }
+            Ok(())
         };
         let outcome = read();
         self.tails = tails;
@@ -184,30 +204,35 @@ impl Run {
         outcome
     }
 
-    fn take_in(&mut self, line: Line) -> Vec<(Figure, f64)> {
+    fn take_in(&mut self, line: Line) -> Vec<(Metric, f64)> {
         let size = |key: &str| self.config["train"][key].as_f64().unwrap_or(f64::NAN);
         let tokens = line.tokens.unwrap_or(size("batch") * size("sequence") * size("accumulate"))
             * line.step.saturating_sub(self.last.step) as f64;
         let seconds = line.elapsed_s - self.last.elapsed_s;
         let loads =
             line.expert_load.iter().flat_map(|layer| layer.iter().map(|share| share * layer.len() as f64));
-        let figures = [
-            (Figure::Loss, line.loss),
-            (Figure::Validation, line.val_loss),
-            (Figure::Rate, line.lr),
-            (Figure::GradNorm, line.grad_norm),
-            (Figure::Speed, (line.val_loss.is_none() && seconds > 0.0).then_some(tokens / seconds)),
-            (Figure::Balance, line.balance_loss),
-            (Figure::RouterZ, line.z_loss),
-            (Figure::Busiest, loads.reduce(f64::max)),
+        let metrics = [
+            (Metric::Loss, line.loss),
+            (Metric::ValLoss, line.val_loss),
+            (Metric::LearningRate, line.lr),
+            (Metric::GradNorm, line.grad_norm),
+            (Metric::Speed, (line.val_loss.is_none() && seconds > 0.0).then_some(tokens / seconds)),
+            (Metric::Balance, line.balance_loss),
+            (Metric::RouterZ, line.z_loss),
+            (Metric::Busiest, loads.reduce(f64::max)),
         ];
         let known =
-            |(figure, value): (Figure, Option<f64>)| Some((figure, value.filter(|value| value.is_finite())?));
-        let figures: Vec<_> = figures.into_iter().filter_map(known).collect();
-        for &(figure, value) in &figures {
+            |(metric, value): (Metric, Option<f64>)| Some((metric, value.filter(|value| value.is_finite())?));
+        let mut metrics: Vec<_> = metrics.into_iter().filter_map(known).collect();
+        for (key, value) in &line.others {
+            if let Some(value) = value.as_f64().filter(|_| self.admit(key)) {
+                metrics.push((Metric::Named(key.clone()), value));
+            }
+        }
+        for (metric, value) in &metrics {
             // A speed counts by its time, so that a mean is all the tokens over all the seconds.
-            let weight = if matches!(figure, Figure::Speed) { seconds } else { 1.0 };
-            self.series[figure as usize].add(line.step, value, weight);
+            let weight = if matches!(metric, Metric::Speed) { seconds } else { 1.0 };
+            self.series.entry(metric.clone()).or_default().add(line.step, *value, weight);
         }
 
         if !self.expert_load.iter().map(Vec::len).eq(line.expert_load.iter().map(Vec::len)) {
@@ -218,7 +243,20 @@ impl Run {
         }
         self.val_loss = line.val_loss.or(self.val_loss);
         self.last = line;
-        figures
+        metrics
+    }
+
+    /// Whether the log's `key` is drawn as a metric of the objective's. Training and validation have only so many.
+    fn admit(&mut self, key: &str) -> bool {
+        let name = key.strip_prefix(VALIDATION_PREFIX).unwrap_or(key);
+        if self.names.iter().any(|known| known == name) {
+            return true;
+        }
+        let is_new = !RESERVED.contains(&key) && self.names.len() < 2 * MOST_METRICS;
+        if is_new {
+            self.names.push(name.into());
+        }
+        is_new
     }
 
     pub fn summary(&self) -> RunSummary {
@@ -229,12 +267,9 @@ impl Run {
             loss: self.last.loss,
             val_loss: self.val_loss,
             best_val_loss: self
-                .series(Figure::Validation)
-                .stretches
-                .iter()
-                .map(|stretch| stretch.low)
-                .reduce(f64::min),
-            tokens_per_s: self.series(Figure::Speed).mean(),
+                .series(&Metric::ValLoss)
+                .and_then(|series| series.bins.iter().map(|bin| bin.low).reduce(f64::min)),
+            tokens_per_s: self.series(&Metric::Speed).and_then(Series::mean),
             elapsed_s: self.last.elapsed_s,
         }
     }
