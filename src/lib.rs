@@ -54,6 +54,7 @@
 //! | To | Use |
 //! |---|---|
 //! | train, fine-tune and resume | [`Config`], [`train`], [`prepare`], [`Ranks`] |
+//! | train with a loss or a module of your own | [`Objective`], [`register_objective`], [`Trainer`] |
 //! | open, run, evaluate and export a model | [`LanguageModel`], [`Engine`], [`Chat`], [`Tokenizer`] |
 //! | size, compare and time runs | [`Footprint`], [`write_report`], [`mod@bench`], [`doctor`] |
 //! | build a network, or a layer of your own | [`nn`], [`prelude`], [`custom`], [`gradcheck`] |

@@ -9,7 +9,7 @@ use serde::Serialize;
 
 use crate::train::TrainConfig;
 
-/// The size of a model, and of training it: the numbers of `mila inspect`.
+/// The size of a model, and of training it: what `mila inspect` prints.
 ///
 /// ```
 /// use mila::{Config, DeclareOptions, Footprint};

@@ -10,12 +10,14 @@ const CLASSES: usize = 4;
 pub const EXAMPLES: usize = 90;
 const HELD_OUT: usize = 41;
 
+type Extra = dyn FnMut(&mut MicroBatch) -> Result<()>;
+
 pub struct Classifier {
     pub network: Sequential,
     loss: CrossEntropyLoss,
     device: Device,
     /// Runs after each micro-batch, for a test to add metrics or faults.
-    pub extra: Box<dyn FnMut(&mut MicroBatch) -> Result<()>>,
+    pub extra: Box<Extra>,
 }
 
 /// 20 steps of 9 examples.

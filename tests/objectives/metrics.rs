@@ -41,7 +41,8 @@ fn a_metric_is_the_mean_by_counts_whichever_ranks_log_it() {
 #[test]
 fn names_that_would_garble_the_log_or_the_page_are_refused() {
     let scratch = Scratch::new();
-    let cases: [(fn(u64) -> String, &str); 7] = [
+    type Namer = fn(u64) -> String;
+    let cases: [(Namer, &str); 7] = [
         (|_| "lr".into(), "the trainer logs `lr` itself"),
         (|_| "val_loss".into(), "puts `val_` before those of a validation"),
         (|_| "<script>".into(), "can't name a metric"),

@@ -33,15 +33,14 @@ fn logged(scratch: &Scratch) -> usize {
     log.iter().filter(|&&byte| byte == b'\n').count()
 }
 
-/// Starts the child, and waits until its log has grown by `steps`.
+/// Starts the child, and waits until its log has grown by `steps`, or it has ended.
 fn start(scratch: &Scratch, steps: usize) -> Child {
     let wanted = logged(scratch) + steps;
     let mut command = Command::new(std::env::current_exe().unwrap());
     command.args(["processes::child", "--exact", "--ignored"]).env("MILA_TEST_CHILD", "1");
     let mut child =
         command.current_dir(scratch.path("")).stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap();
-    while logged(scratch) < wanted {
-        assert!(child.try_wait().unwrap().is_none(), "the child ended by itself");
+    while logged(scratch) < wanted && child.try_wait().unwrap().is_none() {
         sleep(Duration::from_micros(200));
     }
     child
@@ -53,7 +52,7 @@ fn kills_change_no_bit_and_a_signal_saves() -> mila::Result<()> {
     for attempt in 0..8 {
         let mut child = start(&scratch, 1 + Random::new(8).below(attempt, 4) as usize);
         child.kill()?;
-        child.wait()?;
+        assert_eq!(child.wait()?.code(), None, "the child ended by itself");
     }
     let mut child = start(&scratch, 3);
     assert!(Command::new("sh").args(["-c", &format!("kill -TERM {}", child.id())]).status()?.success());

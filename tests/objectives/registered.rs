@@ -4,7 +4,7 @@ use mila::nn::NoSettings;
 use mila::{Config, LanguageModel, NextToken, Sampling};
 use serde_json::json;
 
-use crate::common::command::Mila as _;
+use crate::common::command::{fail, object, succeed};
 use crate::common::ranks::{as_ranks, assert_follows, weights};
 use crate::common::runs::Scratch;
 use crate::common::{assert_close, cpu};
@@ -83,19 +83,16 @@ fn its_run_resumes_shows_its_metric_and_opens_without_it() -> mila::Result<()> {
     assert_eq!(Config::of_run(&opened)?.unwrap().train.objective, scratch.config(&changes).train.objective);
     // The command has no such objective, and needs none to use the model.
     let text = whole.model.complete("the", &Sampling::greedy(5))?;
-    assert_eq!(
-        scratch.mila("generate whole --prompt the --temperature 0 --max-tokens 5 --json").json()["text"],
-        text
-    );
+    assert_eq!(object(&scratch, "generate whole --prompt the --temperature 0 --max-tokens 5")["text"], text);
     for line in [
         "inspect whole",
         "eval whole --data text.txt",
         "report whole",
         "train tiny.json --init whole --out next",
     ] {
-        scratch.mila(line).succeed();
+        succeed(&scratch, line);
     }
-    assert!(scratch.mila("train tiny.json --out whole --resume").fail().contains("register_objective"));
+    assert!(fail(&scratch, "train tiny.json --out whole --resume").contains("register_objective"));
     Ok(())
 }
 

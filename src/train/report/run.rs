@@ -21,8 +21,8 @@ pub(super) const SAMPLES: &str = "samples.jsonl";
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Metric {
     Loss,
-    Validation,
-    Rate,
+    ValLoss,
+    LearningRate,
     GradNorm,
     Speed,
     Balance,
