@@ -29,6 +29,8 @@ struct Source {
     module: ModulePath,
     /// Each path that starts with `crate` or `super`, from the crate's root.
     paths: Vec<ModulePath>,
+    /// What each of its `use` items names, read as a path into its own children.
+    uses: Vec<ModulePath>,
     types: BTreeSet<String>,
     functions: BTreeSet<String>,
     /// The type and the name of each method in an `impl` block that has no trait.
@@ -103,6 +105,9 @@ impl Source {
                 "crate" | "super" if next == ":" && !continues_a_path => {
                     follow(module.clone(), &tokens[index..], &mut self.paths);
                 }
+                "use" if !["crate", "super", ""].contains(&next.as_str()) => {
+                    follow(module.clone(), &tokens[index + 1..], &mut self.uses)
+                }
                 "struct" | "enum" => drop(self.types.insert(next)),
                 "fn" => drop(self.functions.insert(next)),
                 "impl" => self.note_methods(&tokens[index + 1..]),
@@ -153,7 +158,7 @@ fn faults(sources: &[Source]) -> Vec<String> {
         }
         faults.extend(calls_from_below(source, sources));
     }
-    faults.extend(folder_cycles(sources));
+    faults.extend(sibling_cycles(sources));
     faults
 }
 
@@ -161,7 +166,10 @@ fn faults(sources: &[Source]) -> Vec<String> {
 fn calls_from_below(source: &Source, sources: &[Source]) -> Vec<String> {
     let below: Vec<_> = sources.iter().filter(|other| other.floor() < source.floor()).collect();
     let mut faults = Vec::new();
-    for (owner, method) in &source.methods {
+    let is_own_type = |name: &String| {
+        sources.iter().any(|other| other.floor() == source.floor() && other.types.contains(name))
+    };
+    for (owner, method) in source.methods.iter().filter(|(owner, _)| !is_own_type(owner)) {
         let Some(home) = below.iter().find(|other| other.types.contains(owner)) else { continue };
         let may_mean_another = below.iter().any(|other| other.functions.contains(method));
         let callers =
@@ -173,28 +181,47 @@ fn calls_from_below(source: &Source, sources: &[Source]) -> Vec<String> {
     faults
 }
 
+/// The path into a child module that `path` stands for, if it names what a parent re-exports.
+fn through_reexport<'a>(path: &'a ModulePath, sources: &'a [Source]) -> &'a ModulePath {
+    for parent in sources.iter().filter(|parent| path.starts_with(&parent.module)) {
+        let depth = parent.module.len();
+        let is_from_child =
+            |used: &&ModulePath| sources.iter().any(|child| used.get(..=depth) == Some(&child.module[..]));
+        if let Some(used) =
+            parent.uses.iter().filter(|used| used.last() == path.get(depth)).find(is_from_child)
+        {
+            return used;
+        }
+    }
+    path
+}
+
 /// Within a floor, neighbouring modules must not import each other in a circle either.
-fn folder_cycles(sources: &[Source]) -> Vec<String> {
+fn sibling_cycles(sources: &[Source]) -> Vec<String> {
     let mut imports: BTreeMap<&[String], BTreeSet<&[String]>> = BTreeMap::new();
     for source in sources {
         for path in &source.paths {
+            let path = through_reexport(path, sources);
             let shared = source.module.iter().zip(path).take_while(|(ours, theirs)| ours == theirs).count();
             if shared > 0 && shared < source.module.len() && shared < path.len() {
                 imports.entry(&source.module[..=shared]).or_default().insert(&path[..=shared]);
             }
         }
     }
-    let mut faults = Vec::new();
-    for (&start, direct) in &imports {
+    let reaches = |from: &[String], goal: &[String]| {
         let mut reached = BTreeSet::new();
-        let mut next = Vec::from_iter(direct.iter().copied());
+        let mut next = vec![from];
         while let Some(module) = next.pop() {
             if reached.insert(module) {
                 next.extend(imports.get(module).into_iter().flatten());
             }
         }
-        if reached.contains(start) {
-            faults.push(format!("{} is in an import cycle", start.join("::")));
+        reached.contains(goal)
+    };
+    let mut faults = Vec::new();
+    for (importer, imported) in &imports {
+        for imported in imported.iter().filter(|imported| reaches(imported, importer)) {
+            faults.push(format!("{} imports {}, in a cycle", importer.join("::"), imported.join("::")));
         }
     }
     faults
@@ -225,6 +252,7 @@ fn every_way_of_reaching_up_is_found() {
     let others = [
         ("model/mod.rs", "pub struct Net;"),
         ("app/extras.rs", "impl Net { pub fn describe(&self) {} }"),
+        ("data/mod.rs", "pub use b::B;"),
         ("data/b.rs", "use super::c::C;"),
         ("data/c.rs", "use crate::data::a::A;"),
     ];
@@ -239,7 +267,8 @@ fn every_way_of_reaching_up_is_found() {
         ("data/a.rs", "use crate::Tokenizer;", Some("takes `Tokenizer` through lib.rs")),
         ("data/mod.rs", "use super::*;", Some("takes `*` through lib.rs")),
         ("data/a.rs", "fn f(net: Net) { net.describe(); }", Some("calls `Net::describe` from above")),
-        ("data/a.rs", "use super::b::B;", Some("is in an import cycle")),
+        ("data/a.rs", "use super::b::B;", Some("data::a imports data::b, in a cycle")),
+        ("data/a.rs", "use super::B;", Some("data::a imports data::b, in a cycle")),
         ("extra.rs", "", Some("is on no floor")),
     ];
     for (file, text, expected) in cases {
