@@ -93,7 +93,8 @@ mod train;
 
 #[cfg(feature = "cli")]
 pub use app::cli;
-pub use app::config::{Config, DeclareOptions};
+pub use app::config::Config;
+pub use app::declare::DeclareOptions;
 pub use app::event::Event;
 pub use app::prepare::{PrepareOptions, Prepared, prepare};
 pub use app::run::{Trained, train};

@@ -4,6 +4,7 @@ pub mod bench;
 #[cfg(feature = "cli")]
 pub mod cli;
 pub(crate) mod config;
+pub(crate) mod declare;
 pub mod doctor;
 pub(crate) mod event;
 mod fitting;

@@ -13,7 +13,7 @@ use serde::de::value::{MapAccessDeserializer, SeqAccessDeserializer};
 use serde::de::{Error, MapAccess, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer, Serialize};
 
-use super::record::check_columns;
+use super::parts::check_columns;
 use crate::formats::trained_on::TooLong;
 use crate::io::files;
 use crate::io::secrets::public_url;

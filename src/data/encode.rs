@@ -182,7 +182,9 @@ pub(super) fn encode(
             uncut: String::new(),
             before: String::new(),
         };
-        plan.divide("tokenizing", scan, observe, |split, input, item| feeder.take(split, input, item))?;
+        plan.divide("tokenizing", scan.stream_size, &scan.key_counts, observe, |split, input, item| {
+            feeder.take(split, input, item)
+        })?;
         feeder.end_file(false)?;
         feeder.dispatch(0)?;
         // The workers end once nothing can send them a job.

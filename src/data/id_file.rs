@@ -4,8 +4,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 
-use super::flags_file::{self, FlagsFile};
-use super::{Tokens, bare_ids};
+use super::bare_ids;
 use crate::io::files::PinnedFile;
 
 /// How a file holds each id, in little-endian order.
@@ -53,7 +52,7 @@ pub(super) struct IdFile {
 }
 
 impl IdFile {
-    fn open(path: &Path) -> Result<Self> {
+    pub fn open(path: &Path) -> Result<Self> {
         let file = PinnedFile::open(path)?;
         let head = file.read_up_to(0, HEADER_BYTES)?;
         let (offset, width) = layout(&head, file.len())?;
@@ -104,17 +103,6 @@ fn sample(file: &PinnedFile) -> Result<Vec<u8>> {
     Ok(sample)
 }
 
-/// Opens the ids at `path`, with their token flags if a `.marks` file lies beside it.
-pub(super) fn read(path: &Path) -> Result<Tokens> {
-    let tokens = || -> Result<Tokens> {
-        let ids = IdFile::open(path)?;
-        let beside = path.with_extension(flags_file::EXTENSION);
-        let flags = beside.exists().then(|| FlagsFile::open(&beside, ids.len())).transpose()?;
-        Ok(Tokens::in_file(ids, flags))
-    };
-    tokens().with_context(|| format!("can't read token ids from {}", path.display()))
-}
-
 /// The offset and the width of the ids, in a file of `size` bytes that starts with `bytes`. It checks that at least
 /// one id follows, and that the ids fill the file.
 fn layout(bytes: &[u8], size: u64) -> Result<(usize, Width)> {
@@ -154,7 +142,10 @@ mod tests {
     fn ids_of(bytes: &[u8]) -> Result<Vec<i32>> {
         let file = tempfile::NamedTempFile::new()?;
         std::fs::write(&file, bytes)?;
-        Ok(read(file.path())?.to_vec())
+        let ids = IdFile::open(file.path())?;
+        let mut all = vec![0; ids.len()];
+        ids.copy_to(0, &mut all)?;
+        Ok(all)
     }
 
     #[test]

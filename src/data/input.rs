@@ -74,7 +74,7 @@ fn kind(name: &Path, file: &Path, was_found: bool, settings: &Settings) -> Resul
 impl Input {
     pub fn open(name: PathBuf, file: PathBuf, was_found: bool, settings: &Settings) -> Result<Option<Self>> {
         if id_file::has_extension(&name) {
-            return Ok(Some(Self::ids(name, id_file::read(&file)?)));
+            return Ok(Some(Self::ids(name, Tokens::open(&file)?)));
         }
         let open = || -> Result<_> {
             let spool = (!file.is_file()).then(|| spool(&file, settings)).transpose()?;

@@ -25,6 +25,7 @@ mod left_out;
 mod listing;
 mod order;
 mod packing;
+mod parts;
 mod preview;
 mod reading;
 mod record;

@@ -4,10 +4,9 @@ use anyhow::{Context, Result, ensure};
 use sha2::{Digest, Sha256};
 
 use super::Tokens;
-use super::holdout::held_out;
+use super::holdout::{KeyCounts, held_out};
 use super::input::{Input, Kind, stamp};
 use super::record::{Record, RecordStats};
-use super::scan::Scan;
 use super::settings::Settings;
 use super::table::Place;
 use crate::io::progress::Progress;
@@ -168,7 +167,8 @@ impl<'a> Plan<'a> {
         size - held_out(size, self.share)
     }
 
-    /// Calls `each` with every input and its split, as one pass named `task`.
+    /// Calls `each` with every input and its split, as one pass named `task`. The checking pass has measured
+    /// `stream_size` and `key_counts`.
     pub fn pass<'p>(
         &'p self,
         task: &str,
@@ -186,17 +186,19 @@ impl<'a> Plan<'a> {
         Ok(())
     }
 
-    /// Gives `visit` each item with its split, as one pass named `task`.
+    /// Gives `visit` each item with its split, as one pass named `task`. The checking pass has measured
+    /// `stream_size` and `key_counts`.
     pub fn divide<'p>(
         &'p self,
         task: &str,
-        scan: &Scan,
+        stream_size: u64,
+        key_counts: &KeyCounts,
         observe: &mut dyn FnMut(Progress<'_>),
         mut visit: impl FnMut(usize, &'p Input, Item<'_>) -> Result<()>,
     ) -> Result<()> {
-        let kept = self.kept(scan.stream_size);
+        let kept = self.kept(stream_size);
         let mut seen = 0;
-        let mut draw = self.draws_records().then(|| scan.key_counts.draw(self.share, self.settings.seed));
+        let mut draw = self.draws_records().then(|| key_counts.draw(self.share, self.settings.seed));
         self.pass(task, observe, |split, input, meter| {
             let mut route = |item: Item<'_>| {
                 if split == VALIDATION || self.share == 0.0 {

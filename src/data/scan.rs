@@ -194,7 +194,7 @@ impl Scan {
         let mut sample = Vec::<String>::new();
         let mut seen = 0;
         let mut is_open = false;
-        plan.divide("sampling", self, observe, |split, _, item| {
+        plan.divide("sampling", self.stream_size, &self.key_counts, observe, |split, _, item| {
             for text in item.texts().into_iter().filter(|_| split == TRAIN) {
                 is_open &= matches!(item, Item::Text { is_first: false, .. });
                 let size = text.chars().count() as u64;

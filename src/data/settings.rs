@@ -8,7 +8,7 @@ use encoding_rs::{Encoding, UTF_8};
 use serde_json::{Value, json};
 
 use super::DataConfig;
-use super::record::UNREADABLE;
+use super::parts::UNREADABLE;
 use crate::io::files::TextReader;
 
 #[derive(Clone, Debug)]

@@ -91,7 +91,7 @@ impl Shards {
             let split = |split, counts: Vec<usize>| -> Result<Tokens> {
                 let shard = |(number, count)| -> Result<Tokens> {
                     let path = shard_path(folder, split, number);
-                    let ids = id_file::read(&path)?;
+                    let ids = Tokens::open(&path)?;
                     let is_whole = ids.len() == count && ids.has_document_boundaries();
                     ensure!(
                         is_whole,

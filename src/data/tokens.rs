@@ -2,12 +2,13 @@
 
 use std::fmt;
 use std::ops::Range;
+use std::path::Path;
 use std::sync::Arc;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use sha2::{Digest, Sha256};
 
-use super::flags_file::FlagsFile;
+use super::flags_file::{self, FlagsFile};
 use super::id_file::{IdFile, fill};
 
 /// The loss mask: the flag of a token that is no target, such as one of a prompt. Shards store this value.
@@ -105,6 +106,17 @@ impl From<Vec<u32>> for Tokens {
 }
 
 impl Tokens {
+    /// Opens the ids at `path`, with their token flags if a `.marks` file lies beside it.
+    pub(super) fn open(path: &Path) -> Result<Self> {
+        let tokens = || -> Result<Self> {
+            let ids = IdFile::open(path)?;
+            let beside = path.with_extension(flags_file::EXTENSION);
+            let flags = beside.exists().then(|| FlagsFile::open(&beside, ids.len())).transpose()?;
+            Ok(Self::in_file(ids, flags))
+        };
+        tokens().with_context(|| format!("can't read token ids from {}", path.display()))
+    }
+
     pub(super) fn in_file(ids: IdFile, flags: Option<FlagsFile>) -> Self {
         Self::whole(ids.len(), Store::File { ids, flags })
     }

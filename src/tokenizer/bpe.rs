@@ -9,9 +9,8 @@ use tokenizers::models::bpe::{BPE, BpeTrainer};
 use tokenizers::pre_tokenizers::byte_level::ByteLevel;
 use tokenizers::{AddedToken, OffsetReferential, OffsetType, PreTokenizedString, PreTokenizer};
 
-use super::codec::END_OF_TEXT;
+use super::END_OF_TEXT;
 use super::cuts;
-use super::make::byte_level;
 use super::spelling::byte_symbol;
 
 /// The trainer holds some 100 bytes for each byte of the distinct words. Without spaces, most words are distinct.
@@ -90,4 +89,11 @@ fn chunks(mut text: &str, characters: usize) -> impl Iterator<Item = &str> {
         text = rest;
         (!chunk.is_empty()).then_some(chunk)
     })
+}
+
+pub(super) fn byte_level(model: BPE) -> tokenizers::Tokenizer {
+    let step = ByteLevel::default().add_prefix_space(false);
+    let mut tokenizer = tokenizers::Tokenizer::new(model);
+    tokenizer.with_pre_tokenizer(Some(step)).with_decoder(Some(step));
+    tokenizer
 }

@@ -9,12 +9,10 @@ use anyhow::{Context, Result};
 use sha2::{Digest, Sha256};
 use tokenizers::AddedToken;
 
-use super::cuts;
 use super::direct::Direct;
 use super::spelling::named_bytes;
+use super::{END_OF_TEXT, cuts};
 use crate::io::files;
-
-pub(super) const END_OF_TEXT: &str = "<|endoftext|>";
 
 /// The usual names of the EOS token. End-of-document tokens come first, as chat models also have an end-of-turn
 /// token.

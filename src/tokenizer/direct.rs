@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use anyhow::{Context, Result};
 use tokenizers::{AddedToken, ModelWrapper, PreTokenizerWrapper};
 
-use super::codec::END_OF_TEXT;
+use super::END_OF_TEXT;
 use super::spelling::byte_symbol;
 
 pub(super) struct Direct {

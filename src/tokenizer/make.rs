@@ -3,8 +3,8 @@
 use anyhow::Result;
 use tokenizers::decoders::fuse::Fuse;
 use tokenizers::models::bpe::{BPE, BpeBuilder, Vocab};
-use tokenizers::pre_tokenizers::byte_level::ByteLevel;
 
+use super::bpe::byte_level;
 use super::spelling::byte_symbol;
 use super::{Tokenizer, TokenizerConfig, bpe};
 
@@ -44,11 +44,4 @@ fn bytes() -> Result<tokenizers::Tokenizer> {
 fn unmerged(alphabet: impl Iterator<Item = char>) -> BpeBuilder {
     let vocab: Vocab = alphabet.map(String::from).zip(0..).collect();
     BPE::builder().vocab_and_merges(vocab, Vec::new())
-}
-
-pub(super) fn byte_level(model: BPE) -> tokenizers::Tokenizer {
-    let step = ByteLevel::default().add_prefix_space(false);
-    let mut tokenizer = tokenizers::Tokenizer::new(model);
-    tokenizer.with_pre_tokenizer(Some(step)).with_decoder(Some(step));
-    tokenizer
 }

@@ -31,3 +31,6 @@ pub use stream::TextStream;
 pub use template::Message;
 pub(crate) use template::{ChatTemplate, PLACEHOLDER, SHORT_CHAT, TurnEnd};
 pub(crate) use vocab_files::{QWEN2_PATTERN, TokenizerClass};
+
+/// The end token of the tokenizers that mila makes, as GPT-2 spells it.
+const END_OF_TEXT: &str = "<|endoftext|>";

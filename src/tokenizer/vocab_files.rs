@@ -4,8 +4,8 @@ use anyhow::{Context, Result};
 use serde_json::{Map, Value, json};
 use tokenizers::AddedToken;
 
+use super::END_OF_TEXT;
 use super::Tokenizer;
-use super::codec::END_OF_TEXT;
 
 /// How Qwen's tokenizers cut text into words.
 pub(crate) const QWEN2_PATTERN: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";

@@ -48,7 +48,8 @@ pub(super) fn write(folder: &Path, contents: &Contents<'_>, state: &RunState) ->
     write_safetensors(folder.join(folder::WEIGHTS), &contents.module.state_dict()?)?;
     write_safetensors(folder.join(OPTIMIZER), &contents.optimizer.state_dict()?)?;
     files::write_json(&folder.join(PROGRESS), state)?;
-    checksums::write(folder, PROGRESS)
+    let sums = checksums::list(folder, PROGRESS)?;
+    files::write_atomically(&folder.join(checksums::SUMS), |out| Ok(out.write_all(sums.as_bytes())?))
 }
 
 /// The latest checkpoint that passes its checksums. It warns of later ones, and fails if all are damaged.

@@ -48,13 +48,13 @@ fn the_examples_gradient_is_that_of_its_loss() -> mila::Result<()> {
     let scratch = Scratch::new();
     // Every window of this text is the same, so both steps see the same batch.
     scratch.write("text.txt", "a".repeat(200));
-    let sgd = r#"train.optimizer={"type": "sgd", "lr": 0.0005, "momentum": 0, "weight_decay": 0}"#;
+    let sgd = r#"train.optimizer={"type": "sgd", "lr": 0.00005, "momentum": 0, "weight_decay": 0}"#;
     let flat = r#"train.schedule={"type": "constant", "warmup": 0}"#;
     register_focal();
     scratch.train("run", &[FOCAL[0], sgd, flat, "model.vocab=3", "train.clip=0", "train.steps=2"])?;
     let log = scratch.metrics("run");
     let value = |step: usize, key: &str| log[step][key].as_f64().unwrap();
-    let predicted = 0.0005 * value(0, "grad_norm") * value(1, "grad_norm");
+    let predicted = 0.00005 * value(0, "grad_norm") * value(1, "grad_norm");
     let fall = value(0, "loss") - value(1, "loss");
     assert!((fall / predicted - 1.0).abs() < 0.01, "the loss fell by {fall}, not {predicted}");
     Ok(())

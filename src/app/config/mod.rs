@@ -1,13 +1,11 @@
 //! The config of a run.
 
-mod declare;
 mod load;
 mod misplaced;
 mod recipes;
 mod schema;
 
 use anyhow::{Context, Result};
-pub use declare::DeclareOptions;
 use mila_nn::{ModelConfig, json};
 #[cfg(feature = "cli")]
 pub(crate) use recipes::is_recipe;

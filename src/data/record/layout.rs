@@ -4,10 +4,12 @@ use anyhow::{Context, Result, bail};
 use serde_json::Value;
 
 use super::cells::{Cells, is_named, leave_out};
-use super::parts::{ADDITIONS, ANSWERS, CONVERSATIONS, QUESTIONS, REASONING, SYSTEM, TOOLS, USUAL, WANTED};
 use super::refusals::{set_columns, unknown_layout};
 use super::turns::{self, ChatReader};
 use super::{ASSISTANT, Record, RecordStats, Turn};
+use crate::data::parts::{
+    ADDITIONS, ANSWERS, CONVERSATIONS, QUESTIONS, REASONING, SYSTEM, TOOLS, USUAL, WANTED,
+};
 use crate::data::settings::Settings;
 use crate::data::table::Row;
 
@@ -130,7 +132,7 @@ impl Settings {
             known => known,
         };
         if !self.legacy {
-            self.refuse_other_tasks(&cells, layout)?;
+            self.refuse_other_tasks(&cells, matches!(layout, Some(Layout::Text(_))))?;
         }
         let layout = layout.ok_or_else(|| unknown_layout(&cells))?;
         // The label of a text is its class.

@@ -2,7 +2,6 @@
 
 mod cells;
 mod layout;
-mod parts;
 mod refusals;
 #[cfg(test)]
 mod tests;
@@ -10,7 +9,6 @@ mod turns;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-pub(super) use parts::{UNREADABLE, check_columns, is_part};
 pub(super) use refusals::UnknownLayout;
 use serde::Serialize;
 use serde_json::{Map, Value};

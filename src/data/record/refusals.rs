@@ -7,8 +7,7 @@ use serde_json::json;
 
 use super::ASSISTANT;
 use super::cells::{Cells, is_named, leave_out};
-use super::layout::Layout;
-use super::parts::{ANSWERS, CLASSES, LABELS, PREFERENCES, QUESTIONS, UNREADABLE};
+use crate::data::parts::{ANSWERS, CLASSES, LABELS, PREFERENCES, QUESTIONS, UNREADABLE};
 use crate::data::settings::Settings;
 
 /// The error for a row whose keys match no layout. Callers downcast to it.
@@ -70,8 +69,9 @@ pub(super) fn unknown_layout(cells: &Cells<'_>) -> anyhow::Error {
 }
 
 impl Settings {
-    /// Refuses a row of which next-token training would learn something other than what was meant.
-    pub(super) fn refuse_other_tasks(&self, cells: &Cells<'_>, layout: Option<Layout<'_>>) -> Result<()> {
+    /// Refuses a row of which next-token training would learn something other than what was meant. `is_text`
+    /// says whether its layout is a plain text.
+    pub(super) fn refuse_other_tasks(&self, cells: &Cells<'_>, is_text: bool) -> Result<()> {
         if cells.is_whole_table() {
             bail!(
                 "it is a whole table in one object; save a list of records, as pandas does with `orient=\"records\"`"
@@ -102,7 +102,7 @@ impl Settings {
         let has_little_else = cells.unused().filter(|name| !is_named(name, "id")).count() == 2;
         let label = cells.first_filled(&LABELS).or(cells.first_filled(&ANSWERS));
         let label = label.or(cells.first_filled(&CLASSES).filter(|_| has_little_else));
-        if let Some(label) = label.filter(|_| matches!(layout, Some(Layout::Text(_)))) {
+        if let Some(label) = label.filter(|_| is_text) {
             bail!(
                 "it has `text` and `{label}`, so it looks like a labelled table; to learn the labels, add {}, or to \
                  learn the texts alone, `--set data.field=text`",

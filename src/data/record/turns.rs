@@ -4,8 +4,8 @@ use anyhow::{Context, Result, bail, ensure};
 use serde_json::{Map, Value, json};
 
 use super::cells::{Cells, leave_out};
-use super::parts::{HISTORY, REASONING, SYSTEM, TEMPLATE_VARIABLES, TOOLS, UNREADABLE, WANTED};
 use super::{ASSISTANT, Chat, ROLES, RecordStats, Turn};
+use crate::data::parts::{HISTORY, REASONING, SYSTEM, TEMPLATE_VARIABLES, TOOLS, UNREADABLE, WANTED};
 
 /// `value`, or the list of messages that it holds as JSON text.
 pub(super) fn as_messages(value: Value) -> Value {

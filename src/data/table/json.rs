@@ -11,7 +11,7 @@ use serde_json::value::RawValue;
 
 use super::lines::Lines;
 use super::{Bounded, Place, Row, Rows};
-use crate::data::record::is_part;
+use crate::data::parts::is_part;
 use crate::io::files::TextReader;
 
 const NOT_AN_OBJECT: &str =

@@ -33,17 +33,12 @@ fn hashes<'a>(folder: &Path, names: impl Iterator<Item = &'a String>) -> Result<
     })
 }
 
-/// Lists every file in `folder`. `last` ends the list, so that a list that was cut short shows.
-pub(crate) fn write(folder: &Path, last: &str) -> Result<()> {
+/// The text of [`SUMS`] for every file in `folder`. `last` ends the list, so that a list that was cut short shows.
+pub(crate) fn list(folder: &Path, last: &str) -> Result<String> {
     let mut names = super::names_in(folder)?;
     names.sort_by_key(|name| (name == last, name.clone()));
     let hashes = hashes(folder, names.iter())?;
-    super::write_atomically(&folder.join(SUMS), |out| {
-        for (name, hash) in names.iter().zip(hashes) {
-            writeln!(out, "{hash}  {name}")?;
-        }
-        Ok(())
-    })
+    Ok(names.iter().zip(hashes).map(|(name, hash)| format!("{hash}  {name}\n")).collect())
 }
 
 struct Listed {

@@ -8,7 +8,8 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use anyhow::{Context, Result, ensure};
 
-use super::owned::{self, DRAFT_PREFIX};
+use super::names::{DRAFT_PREFIX, names_in};
+use super::owned;
 
 /// The drafts that this process is writing.
 static UNFINISHED: Mutex<Vec<PathBuf>> = Mutex::new(Vec::new());
@@ -160,13 +161,6 @@ pub(crate) fn abandon_drafts(end: impl FnOnce()) {
         let _ = owned::remove_draft(moved.as_ref().unwrap_or(draft));
     }
     end();
-}
-
-/// The names in `folder`, drafts aside.
-pub(crate) fn names_in(folder: &Path) -> io::Result<Vec<String>> {
-    let paths = folder.read_dir()?.map(|entry| Ok(entry?.path())).collect::<io::Result<Vec<_>>>()?;
-    let finished = paths.iter().filter(|path| !owned::is_draft(path));
-    Ok(finished.filter_map(|path| Some(path.file_name()?.to_string_lossy().into_owned())).collect())
 }
 
 /// Refuses, with `advice`, a `folder` that holds anything. It need not exist.

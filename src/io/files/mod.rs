@@ -2,6 +2,7 @@
 
 pub(crate) mod checksums;
 mod draft;
+mod names;
 pub(crate) mod owned;
 mod panics;
 mod pinned;
@@ -13,9 +14,10 @@ use anyhow::{Context, Result};
 #[cfg(unix)]
 pub(crate) use draft::abandon_drafts;
 pub(crate) use draft::{
-    TemporaryFile, expect_absent, expect_empty, names_in, remove_abandoned_drafts, sync_folder,
-    write_atomically, write_new_file, write_new_folder,
+    TemporaryFile, expect_absent, expect_empty, remove_abandoned_drafts, sync_folder, write_atomically,
+    write_new_file, write_new_folder,
 };
+pub(crate) use names::names_in;
 pub(crate) use panics::parse_guarded;
 pub(crate) use pinned::PinnedFile;
 use serde::Serialize;

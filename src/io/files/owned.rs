@@ -19,13 +19,12 @@ use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
 use super::checksums;
+use super::names::{DRAFT_PREFIX, is_draft};
 
 /// The file of a model folder that holds its settings, and the [`MARK`].
 pub(crate) const CONFIG: &str = "config.json";
 /// The key of `config.json` that marks a folder as mila's.
 pub(crate) const MARK: &str = "format_version";
-/// How the name of each draft starts.
-pub(super) const DRAFT_PREFIX: &str = ".mila-draft-";
 
 fn name(path: &Path) -> &str {
     path.file_name().and_then(|name| name.to_str()).unwrap_or_default()
@@ -52,10 +51,6 @@ pub(crate) fn is_marked(folder: &Path) -> bool {
     // A run of anything but a language model has `module` in place of `model`.
     let has_model = config["model"].is_object() || config["module"].is_object();
     config[MARK].is_number() && has_model && config["train"].is_object()
-}
-
-pub(super) fn is_draft(path: &Path) -> bool {
-    name(path).starts_with(DRAFT_PREFIX)
 }
 
 pub(super) fn remove_draft(path: &Path) -> Result<()> {
@@ -126,7 +121,7 @@ mod tests {
         let folder = run.join(format!("step-{step:08}"));
         fs::create_dir(&folder).unwrap();
         fs::write(folder.join("config.json"), r#"{"format_version": 1, "model": {}, "train": {}}"#).unwrap();
-        checksums::write(&folder, "config.json").unwrap();
+        fs::write(folder.join(checksums::SUMS), checksums::list(&folder, "config.json").unwrap()).unwrap();
         folder
     }
 

@@ -26,7 +26,7 @@ pub(super) const LABELS: [&str; 3] = ["label_text", "label", "labels"];
 pub(super) const CLASSES: [&str; 6] = ["category", "class", "intent", "sentiment", "target", "topic"];
 pub(super) const PREFERENCES: [&str; 2] = ["chosen", "rejected"];
 /// The parts that an answer depends on, but that mila can't show to a model.
-pub(in crate::data) const UNREADABLE: [&str; 10] = [
+pub(super) const UNREADABLE: [&str; 10] = [
     "image",
     "images",
     "audio",
@@ -59,12 +59,12 @@ fn all() -> impl Iterator<Item = &'static str> {
     lists.into_iter().flatten().copied()
 }
 
-pub(in crate::data) fn is_part(name: &str) -> bool {
+pub(super) fn is_part(name: &str) -> bool {
     all().any(|part| part.eq_ignore_ascii_case(name))
 }
 
 /// Refuses a `data.columns` that names no part, or that is ambiguous.
-pub(in crate::data) fn check_columns(columns: &BTreeMap<String, Option<String>>) -> Result<()> {
+pub(super) fn check_columns(columns: &BTreeMap<String, Option<String>>) -> Result<()> {
     for (part, column) in columns {
         match column {
             _ if all().any(|known| known == part) => {}
