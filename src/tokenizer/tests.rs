@@ -138,7 +138,7 @@ fn bpe_is_what_tokenizers_learns_from_ordinary_text() {
         .show_progress(false)
         .build()
         .into();
-    let mut theirs = make::byte_level(Default::default());
+    let mut theirs = bpe::byte_level(Default::default());
     theirs.train(&mut trainer, text.split("<|endoftext|>")).unwrap();
     assert_eq!(saved(&make(&BPE, &text)), serde_json::to_value(theirs).unwrap());
 }
