@@ -17,7 +17,7 @@ fn small_model(device: &Device) -> Result<LanguageModel> {
 
 /// The model's last norm and its head, on any `[tokens, width]`.
 fn unembed(model: &Model, stream: &LazyTensor) -> Result<LazyTensor> {
-    let weight = |name| model.get_parameter(name).and_then(|slot| slot.to_tensor()).map(LazyTensor::from);
+    let weight = |name| model.get_parameter(name).and_then(|weight| weight.to_tensor()).map(LazyTensor::from);
     let norm = &model.config().block.norm;
     let head = &model.config().head;
     let mut x = stream.clone();

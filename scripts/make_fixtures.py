@@ -66,7 +66,7 @@ FAMILIES: dict[str, dict[str, Any]] = {
         "head_dim": 8,
         "attention_bias": True,
         "mlp_bias": True,
-        # The bands meet at wavelengths of 8 and 32: 6.3 is kept, 19.9 blended, and 63 and 199 stretched.
+        # The ranges meet at wavelengths of 8 and 32: 6.3 is kept, 19.9 blended, and 63 and 199 stretched.
         "rope_parameters": {
             "rope_type": "llama3",
             "rope_theta": 100.0,

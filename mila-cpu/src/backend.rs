@@ -101,7 +101,7 @@ pub(crate) use with_engine;
 
 /// The columns of a packed panel of weights, NR, on this instruction set.
 fn panel<S: Simd>(_: &Engine<S>) -> usize {
-    S::PANEL
+    S::NR
 }
 
 // SAFETY: `allocate` returns `HostMemory`, which the host can dereference.

@@ -141,7 +141,10 @@ fn a_rank_that_fails_in_a_step_ends_the_others_and_loses_no_checkpoint() {
         for (rank, outcome) in attempt("run", Some(failing)).into_iter().enumerate() {
             assert_refused(outcome, if rank == failing { "a fault" } else { "is lost" });
         }
-        assert_eq!(scratch.list("run/checkpoints"), Vec::from_iter(saved.iter().map(|step| format!("step-{step:08}"))));
+        assert_eq!(
+            scratch.list("run/checkpoints"),
+            Vec::from_iter(saved.iter().map(|step| format!("step-{step:08}")))
+        );
         for out in ["run", "whole"] {
             for outcome in attempt(out, None) {
                 outcome.unwrap();

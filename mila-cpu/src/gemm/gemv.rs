@@ -31,7 +31,7 @@ pub type Totals<V> = [[V; MAX_NR_VECTORS]; MAX_STREAMS];
 
 /// The steps of a GEMV with `cols` outputs.
 pub fn steps<S: Simd>(cols: usize) -> usize {
-    cols.div_ceil(S::PANEL).div_ceil(S::STREAMS)
+    cols.div_ceil(S::NR).div_ceil(S::STREAMS)
 }
 
 /// One task's steps of a GEMV.
@@ -68,8 +68,8 @@ impl<S: Simd> Gemv<'_, S> {
         }
         let Some(epilogue) = epilogue else { return };
         for first in (0..S::STREAMS).map(|stream| stream * steps::<S>(cols)) {
-            let left = cols.min((first + self.steps.start) * S::PANEL);
-            let right = cols.min((first + self.steps.end) * S::PANEL);
+            let left = cols.min((first + self.steps.start) * S::NR);
+            let right = cols.min((first + self.steps.end) * S::NR);
             if left < right {
                 // SAFETY: the caller's promise.
                 epilogue(self.row..self.row + 1, left..right, unsafe { self.outputs(left..right) });
@@ -100,10 +100,10 @@ impl<S: Simd> Gemv<'_, S> {
             // A stream that has run out reads the first stream's panel again, and its result is dropped.
             let mut panels = [step; MAX_STREAMS];
             let mut totals = [[s.zero(); MAX_NR_VECTORS]; MAX_STREAMS];
-            let live = || (step..cols.div_ceil(S::PANEL)).step_by(apart).take(S::STREAMS).enumerate();
+            let live = || (step..cols.div_ceil(S::NR)).step_by(apart).take(S::STREAMS).enumerate();
             for (stream, panel) in live() {
                 panels[stream] = panel;
-                let own = piece(panel, S::PANEL, cols);
+                let own = piece(panel, S::NR, cols);
                 let addend = match &self.gemm.addend {
                     Addend::Zero => continue,
                     // SAFETY: the caller's promise.
@@ -117,7 +117,7 @@ impl<S: Simd> Gemv<'_, S> {
             add(panels, &mut totals);
             for (stream, panel) in live() {
                 // SAFETY: the caller's promise.
-                let to = unsafe { self.outputs(piece(panel, S::PANEL, cols)) }.into_row(0);
+                let to = unsafe { self.outputs(piece(panel, S::NR, cols)) }.into_row(0);
                 for at in s.steps(to.len()) {
                     s.store(to, at, totals[stream][at / S::LANES]);
                 }
@@ -135,7 +135,7 @@ impl<S: Simd> Gemv<'_, S> {
         let s = self.s;
         let left = self.gemm.a.row(0);
         let weights = b.tail::<W>(matrix, 0, 0);
-        let len = left.len() * S::PANEL;
+        let len = left.len() * S::NR;
         let kc = kc_for(left.len());
         s.run(
             // SAFETY: the caller's promise; and each panel is a slice with a row for each value of `left`.
@@ -150,10 +150,10 @@ impl<S: Simd> Gemv<'_, S> {
                             for at in k_block {
                                 let factor = s.splat(*left.get_unchecked(at));
                                 for stream in 0..S::STREAMS {
-                                    prefetch_stream(s, panels[stream].add(at * S::PANEL), S::PANEL);
+                                    prefetch_stream(s, panels[stream].add(at * S::NR), S::NR);
                                     for v in 0..S::NR_VECTORS {
                                         let right =
-                                            read_stored(s, panels[stream].add(at * S::PANEL + v * S::LANES));
+                                            read_stored(s, panels[stream].add(at * S::NR + v * S::LANES));
                                         sums[stream][v] = factor.mul_add(right, sums[stream][v]);
                                     }
                                 }

@@ -39,8 +39,7 @@ fn macrokernel<S: Simd, W: Element>(
     let (b_start, b_k_stride, _) = b.first.raw();
     let (c, c_row_stride) = c.raw();
     // If B is packed, the microtiles of one panel share the prefetching of the next.
-    let panel_lines =
-        if b.stride > S::PANEL && rows > MR { depth * S::PANEL * size_of::<W>() / 64 } else { 0 };
+    let panel_lines = if b.stride > S::NR && rows > MR { depth * S::NR * size_of::<W>() / 64 } else { 0 };
     let prefetch_lines = if panel_lines > 0 { panel_lines.div_ceil(rows.div_ceil(MR)).min(32) } else { 0 };
     s.run(
         #[inline(always)]
@@ -48,7 +47,7 @@ fn macrokernel<S: Simd, W: Element>(
             let mut col = 0;
             while col < cols {
                 let vectors = ((cols - col) / S::LANES).min(S::NR_VECTORS);
-                let panel = b_start.wrapping_add(b.skipped + col / S::PANEL * b.stride + col % S::PANEL);
+                let panel = b_start.wrapping_add(b.skipped + col / S::NR * b.stride + col % S::NR);
                 let mut microtile = Microtile {
                     depth,
                     a: a_start,
@@ -63,8 +62,8 @@ fn macrokernel<S: Simd, W: Element>(
                     partial_cols: cols - col,
                 };
                 let down = Steps { a: a.stride, b: 0, c: MR * c_row_stride, addend: MR * addend_row_stride };
-                let addend_step = if addend.is_some() { S::PANEL } else { 0 };
-                let across = Steps { a: 0, b: b.stride, c: S::PANEL, addend: addend_step };
+                let addend_step = if addend.is_some() { S::NR } else { 0 };
+                let across = Steps { a: 0, b: b.stride, c: S::NR, addend: addend_step };
                 let whole = if vectors == S::NR_VECTORS { rows / MR } else { 0 };
                 let series = Series {
                     count: whole,
@@ -75,8 +74,8 @@ fn macrokernel<S: Simd, W: Element>(
                 // SAFETY: the shapes were checked above, and each microtile is cut to what is left of them.
                 unsafe {
                     if whole > 0 && rows == MR {
-                        microtile.run_series(s, Series { count: cols / S::PANEL, steps: across, ..series });
-                        col = cols / S::PANEL * S::PANEL;
+                        microtile.run_series(s, Series { count: cols / S::NR, steps: across, ..series });
+                        col = cols / S::NR * S::NR;
                         continue;
                     }
                     if whole > 0 {

@@ -89,7 +89,7 @@ impl<T: Element, W: Element> Microtile<T, W> {
     pub unsafe fn run_series<S: Simd<T = T>>(self, s: S, series: Series<W>) {
         // SAFETY: the caller's promise.
         unsafe {
-            match (self.a_row_stride, self.a_k_stride, self.b_k_stride == S::PANEL) {
+            match (self.a_row_stride, self.a_k_stride, self.b_k_stride == S::NR) {
                 (PACKED_A_STRIDE, 1, true) => self.with_strides::<S, PACKED_A_STRIDE, 1, true>(s, series),
                 (1, MR, true) => self.with_strides::<S, 1, MR, true>(s, series),
                 (_, 1, true) => self.with_strides::<S, ANY, 1, true>(s, series),
@@ -124,7 +124,7 @@ impl<T: Element, W: Element> Microtile<T, W> {
                 let mut microtile = Self {
                     a_row_stride,
                     a_k_stride,
-                    b_k_stride: if PACKED { S::PANEL } else { self.b_k_stride },
+                    b_k_stride: if PACKED { S::NR } else { self.b_k_stride },
                     ..self
                 };
                 for index in 0..series.count {

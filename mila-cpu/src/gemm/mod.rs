@@ -1,7 +1,7 @@
 //! GEMM on all cores: `C = addend + A * B`, with A of `[rows, depth]` and B of `[depth, cols]`.
 //!
 //! The design is that of GotoBLAS and BLIS, whose M, N and K are `rows`, `cols` and `depth` here. The microkernel is
-//! [`MR`] rows by NR columns, and NR is [`Simd::PANEL`].
+//! [`MR`] rows by [`Simd::NR`] columns.
 //!
 //! C is cut into a grid of blocks. Each block is a task, which runs this loop nest on one thread:
 //!
@@ -113,12 +113,12 @@ impl<'a, T: Element> Stack<'a, T> {
             });
         }
         let (first, shape, usable) = if let Some(codes) = weights.packed::<PackedCodes>() {
-            (Rhs::Quantized(codes, 0), codes.shape(), codes.panel_width() == S::PANEL)
+            (Rhs::Quantized(codes, 0), codes.shape(), codes.panel_width() == S::NR)
         } else {
             let packed =
                 weights.packed::<PackedMatrices>().context("the weights were packed by another back end")?;
             let readable = packed.dtype() == T::DTYPE || packed.dtype().bytes() == 2;
-            (Rhs::Packed(packed, 0), packed.shape(), readable && packed.panel() == S::PANEL)
+            (Rhs::Packed(packed, 0), packed.shape(), readable && packed.panel() == S::NR)
         };
         let fits = shape.rows() == matrices * outputs && shape[shape.len() - 2..] == [outputs, inputs];
         ensure!(fits, "expected weights of {matrices} x {outputs} x {inputs}, got {shape}");
@@ -170,7 +170,7 @@ fn kc_for(depth: usize) -> usize {
 /// How many blocks down and across to cut an output into, so that `threads` are busy.
 fn grid<S: Simd>(rows: usize, cols: usize, depth: usize, threads: usize) -> (usize, usize) {
     let threads = threads.min(rows.max(MR) * cols * depth / MIN_TASK_WORK).max(1);
-    let panels = cols.div_ceil(S::PANEL).max(1);
+    let panels = cols.div_ceil(S::NR).max(1);
     let down = (rows / MIN_TASK_ROWS).clamp(1, threads);
     let mut across = cols.div_ceil(NC).max(threads.div_ceil(down)).min(panels);
     // With few tasks, an odd one out would leave the other threads idle.
@@ -212,9 +212,9 @@ impl<S: Simd> Engine<S> {
         let threaded = threads > 1;
         let threads = (if even || threads == 1 { threads } else { 2 * threads }).div_ceil(busy);
         let (down, across) = grid::<S>(c.rows() / busy, c.cols(), depth, threads);
-        let panels = c.cols().div_ceil(S::PANEL);
+        let panels = c.cols().div_ceil(S::NR);
         // Where a thread can reuse its packed B, short tasks cost no more packing, and a slow thread holds nobody up.
-        let task_cols = panels.div_ceil(across) * S::PANEL;
+        let task_cols = panels.div_ceil(across) * S::NR;
         let first = gemm(0);
         let reuses_b = even
             && first.math.is_none()
@@ -247,7 +247,7 @@ impl<S: Simd> Engine<S> {
             let grid_col = block / down;
             let row_panels = height.div_ceil(MR);
             let row_edge = |index: usize| (index * row_panels / down * MR).min(height);
-            let col_edge = |index: usize| (index * panels / across * S::PANEL).min(c.cols());
+            let col_edge = |index: usize| (index * panels / across * S::NR).min(c.cols());
             let rows = row_edge(grid_row)..row_edge(grid_row + 1);
             let cols = col_edge(grid_col)..col_edge(grid_col + 1);
             if !rows.is_empty() && !cols.is_empty() {

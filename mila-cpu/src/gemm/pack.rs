@@ -117,19 +117,19 @@ pub fn b_panels<S: Simd>(s: S, block: Matrix<'_, S::T>, buffer: &mut [S::T]) {
     if block.is_row_major() {
         s.run(
             #[inline(always)]
-            || split_into_panels(s, block, S::PANEL, buffer),
+            || split_into_panels(s, block, S::NR, buffer),
         );
     } else {
         for columns in pieces(0..cols, 8) {
             for col in columns.clone() {
                 prefetch_row_ahead(s, block.transposed(), col);
             }
-            let panel = &mut buffer[columns.start / S::PANEL * depth * S::PANEL..];
-            let first = columns.start % S::PANEL;
+            let panel = &mut buffer[columns.start / S::NR * depth * S::NR..];
+            let first = columns.start % S::NR;
             copy(
                 s,
                 block.columns(columns.clone()),
-                MatrixMut::new(panel, depth, S::PANEL).block(0..depth, first..first + columns.len()),
+                MatrixMut::new(panel, depth, S::NR).block(0..depth, first..first + columns.len()),
             );
         }
     }

@@ -44,19 +44,19 @@ impl<S: Simd> Task<'_, S> {
         let packed_a = scratch.take(MC * PACKED_A_STRIDE);
         // With few rows the GEMM is memory-bound, and the weights come fastest if each panel is read from end to end.
         let memory_bound = matches!(b, Rhs::Packed(..)) && self.rows.len() <= FEW_ROWS;
-        for cols in pieces(self.cols.clone(), if memory_bound { 2 * S::PANEL } else { NC }) {
+        for cols in pieces(self.cols.clone(), if memory_bound { 2 * S::NR } else { NC }) {
             for k_block in pieces(0..depth, kc_for(depth)) {
                 let c = &mut c;
                 match b {
                     Rhs::Dense(b) => {
-                        let padded_cols = cols.len().next_multiple_of(S::PANEL);
+                        let padded_cols = cols.len().next_multiple_of(S::NR);
                         let offset = if self.cached_b.is_some() { k_block.start * padded_cols } else { 0 };
                         let place = &mut packed_b[offset..];
                         if self.cached_b != Some(true) {
                             pack::b_panels(self.s, b.block(k_block.clone(), cols.clone()), place);
                         }
                         let panels =
-                            BPanels::packed::<S>(place, k_block.len(), cols.len(), k_block.len() * S::PANEL);
+                            BPanels::packed::<S>(place, k_block.len(), cols.len(), k_block.len() * S::NR);
                         self.mc_loop(panels, &k_block, &cols, c, packed_a)
                     }
                     Rhs::Packed(b, matrix) => match b.dtype() {

@@ -57,7 +57,7 @@ fn check_against_naive<S: Simd<T = f32>>(simd: S) {
         let engine = &engines[case as usize % 3 % 2];
         let dtype = [DType::F32, DType::BF16, DType::F16][random.below(6, 3) as usize];
         let dense = Tensor::from_slice(&b, [cols, depth], &device).unwrap().to(&device, dtype).unwrap();
-        let packed = PackedMatrices::new(&dense, S::PANEL, &engine.pool).unwrap();
+        let packed = PackedMatrices::new(&dense, S::NR, &engine.pool).unwrap();
         assert_eq!(packed.unpack().unwrap().as_bytes().unwrap(), dense.as_bytes().unwrap());
         let rights = [Rhs::Dense(view(&b, depth, cols, transpose_b)), Rhs::Packed(&packed, 0)];
         for &b in &rights[..1 + usize::from(transpose_b)] {

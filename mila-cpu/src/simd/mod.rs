@@ -158,8 +158,8 @@ pub trait Floats: Copy {
 pub trait Simd: Floats + Words<Self::V> + Send + Sync + 'static {
     /// The vectors across the GEMM microkernel, chosen so that `MR` rows of accumulators fit in the registers.
     const NR_VECTORS: usize;
-    /// NR: the columns of the microkernel, and of a packed panel of B.
-    const PANEL: usize = Self::LANES * Self::NR_VECTORS;
+    /// The columns of the microkernel, and of a packed panel of B.
+    const NR: usize = Self::LANES * Self::NR_VECTORS;
     /// The panels that a GEMV reads side by side. A narrow panel alone keeps too few reads in flight.
     const STREAMS: usize = 3;
     /// How far ahead a GEMV prefetches in each stream. With several streams, prefetching far ahead gets in the way.

@@ -55,7 +55,7 @@ pub fn multiply<S: Simd>(
             + (b.pairs - 1) * a.pair_stride
             < a.words.len()
     );
-    assert!(c.cols().next_multiple_of(S::PANEL) * b.pairs <= b.words.len());
+    assert!(c.cols().next_multiple_of(S::NR) * b.pairs <= b.words.len());
     // SAFETY: the operands cover the output, as checked.
     unsafe { with_best_dot!(s, macrokernel(s, a, b, c, addend)) }
 }
@@ -74,8 +74,8 @@ unsafe fn macrokernel<S: Simd, const FUSED: bool>(
     let (from, addend_stride) = addend.raw(&mut c);
     // The microtiles of one panel share the prefetching.
     let prefetch_lines = b.prefetch_words.div_ceil(16 * rows.div_ceil(MR)).min(32);
-    for col in (0..cols).step_by(S::PANEL) {
-        let width = (cols - col).min(S::PANEL);
+    for col in (0..cols).step_by(S::NR) {
+        let width = (cols - col).min(S::NR);
         let panel = b.words[col * b.pairs..].as_ptr();
         let mut target = Target::new(
             s,
@@ -161,7 +161,7 @@ unsafe fn microkernel<S: Simd, const ROWS: usize, const FUSED: bool>(
             }
         }
         left = left.wrapping_add(pair_stride);
-        right = right.wrapping_add(S::PANEL);
+        right = right.wrapping_add(S::NR);
     }
     sums
 }
@@ -198,7 +198,7 @@ impl<S: Simd> Target<S> {
     #[inline(always)]
     fn prefetch(&mut self) -> &mut Self {
         for row in 0..MR {
-            for col in (0..S::PANEL).step_by(64 / size_of::<S::T>()) {
+            for col in (0..S::NR).step_by(64 / size_of::<S::T>()) {
                 self.s.prefetch(self.c.wrapping_add(row * self.c_stride + col));
             }
         }
@@ -222,7 +222,7 @@ impl<S: Simd> Target<S> {
         }
         // SAFETY: the caller's promise.
         unsafe {
-            match (self.width == S::PANEL, self.addend) {
+            match (self.width == S::NR, self.addend) {
                 (false, _) => self.store_narrow(&{ values }),
                 (true, from) => {
                     for row in 0..ROWS {

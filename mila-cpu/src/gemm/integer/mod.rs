@@ -115,7 +115,7 @@ impl<S: Simd> Task<'_, S> {
                         rounder.pack_a(Lines::new(a, rows.clone(), k_block.clone()), packed_a, row_scales);
                     self.in_column_blocks(&mut c, &rows, &cols, &k_block, |part, c, addend| {
                         let words = &packed_b[part.start * pairs..];
-                        let panel = pairs * S::PANEL;
+                        let panel = pairs * S::NR;
                         let prefetch = words.as_ptr().wrapping_add(panel);
                         let b = RoundedB {
                             words,
@@ -141,7 +141,7 @@ impl<S: Simd> Task<'_, S> {
         mut scratch: Scratch<'_>,
     ) {
         let packed_a = scratch.take::<i32>(RESIDENT_A_WORDS);
-        let packed_b = scratch.take::<i32>(QUANTIZED_KC / 2 * S::PANEL);
+        let packed_b = scratch.take::<i32>(QUANTIZED_KC / 2 * S::NR);
         let s = self.s;
         let a = self.gemm.a;
         let row_scales = scratch.take::<S::T>(RESIDENT_A_WORDS / QUANTIZED_KC_WORDS);
@@ -160,9 +160,9 @@ impl<S: Simd> Task<'_, S> {
                 rounder.round_contiguous(Lines::new(a, rows.clone(), k_block), words, stride, scales);
             }
             for part in pieces(self.cols.clone(), EPILOGUE_COLS) {
-                for cols in pieces(part.clone(), S::PANEL) {
-                    let panel = cols.start / S::PANEL;
-                    let scales = panels.scales::<S>(cols.start / S::PANEL);
+                for cols in pieces(part.clone(), S::NR) {
+                    let panel = cols.start / S::NR;
+                    let scales = panels.scales::<S>(cols.start / S::NR);
                     for (index, k_block) in k_blocks() {
                         let words = &packed_a[index * height * stride..];
                         let own = &row_scales[index * height..];

@@ -230,17 +230,17 @@ impl<S: Simd> Rounder<S> {
         if !lines.values.is_row_major() {
             return self.s.run(
                 #[inline(always)]
-                || self.round_interleaved(lines, words, S::PANEL, scales),
+                || self.round_interleaved(lines, words, S::NR, scales),
             );
         }
         let s = self.s;
         let count = lines.values.rows();
         let pairs = lines.values.cols().div_ceil(2);
         let stride = pairs.next_multiple_of(MAX_LANES);
-        assert!(8 * stride <= spare.len() && count.next_multiple_of(S::PANEL) * pairs <= words.len());
+        assert!(8 * stride <= spare.len() && count.next_multiple_of(S::NR) * pairs <= words.len());
         for eight in pieces(0..count, 8) {
             self.round_contiguous(lines.narrow(eight.clone()), spare, stride, &mut scales[eight.clone()]);
-            let to = &mut words[eight.start / S::PANEL * pairs * S::PANEL + eight.start % S::PANEL..];
+            let to = &mut words[eight.start / S::NR * pairs * S::NR + eight.start % S::NR..];
             let whole = if eight.len() == 8 { pairs / 8 * 8 } else { 0 };
             s.run(
                 #[inline(always)]
@@ -251,8 +251,8 @@ impl<S: Simd> Rounder<S> {
                             s.transpose_words(
                                 spare.as_ptr().add(pair),
                                 stride,
-                                to.as_mut_ptr().add(pair * S::PANEL),
-                                S::PANEL,
+                                to.as_mut_ptr().add(pair * S::NR),
+                                S::NR,
                             )
                         };
                     }
@@ -261,7 +261,7 @@ impl<S: Simd> Rounder<S> {
             for pair in whole..pairs {
                 // Columns past the last are multiplied too, and thrown away.
                 for line in 0..8 {
-                    to[pair * S::PANEL + line] =
+                    to[pair * S::NR + line] =
                         if line < eight.len() { spare[line * stride + pair] } else { 0 };
                 }
             }

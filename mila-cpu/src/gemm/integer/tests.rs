@@ -134,7 +134,7 @@ fn check_quantized<S: Simd<T = f32>>(engines: &[Engine<S>; 2]) {
         if extreme {
             a.fill(5.0);
         }
-        let packed = PackedCodes::new(&codes, S::PANEL, &device, &engines[1].pool).unwrap();
+        let packed = PackedCodes::new(&codes, S::NR, &device, &engines[1].pool).unwrap();
         assert!(packed.read_codes().unwrap() == codes);
         assert!(
             packed

@@ -38,7 +38,7 @@ impl<'a> CodePanels<'a> {
     #[inline(always)]
     pub fn scales<S: Simd>(self, panel: usize) -> [S::T; MAX_NR_VECTORS * MAX_LANES] {
         let mut widened = [bytemuck::Zeroable::zeroed(); MAX_NR_VECTORS * MAX_LANES];
-        for (to, &scale) in widened.iter_mut().zip(&self.stored_scales(panel)[..S::PANEL]) {
+        for (to, &scale) in widened.iter_mut().zip(&self.stored_scales(panel)[..S::NR]) {
             *to = S::T::from_f64(scale.into());
         }
         widened
@@ -60,7 +60,7 @@ impl<'a> CodePanels<'a> {
         };
         // The codes that follow come from memory while the microkernel works on these.
         let prefetch = words.as_ptr_range().end;
-        let prefetch_words = QUANTIZED_KC / (4 * self.cell) * group_stride(self.cell, S::PANEL);
+        let prefetch_words = QUANTIZED_KC / (4 * self.cell) * group_stride(self.cell, S::NR);
         RoundedB { words: unpacked, pairs, scales, prefetch, prefetch_words }
     }
 
@@ -95,19 +95,19 @@ unsafe fn unpack_group<S: Simd, const CELL: usize, const PREFETCH: bool>(
     // SAFETY: a group is a panel's multipliers and then its words.
     unsafe {
         let mut multipliers = [s.splat_word(0); MAX_NR_VECTORS];
-        let codes = group.add(S::PANEL / 4);
+        let codes = group.add(S::NR / 4);
         for v in 0..S::NR_VECTORS {
             multipliers[v] = s.read_multipliers::<CELL>(group.cast::<i8>().add(v * S::LANES));
         }
         if PREFETCH {
-            prefetch_stream(s, group, S::PANEL / 4);
+            prefetch_stream(s, group, S::NR / 4);
         }
         for word in 0..group_words(CELL) {
             if PREFETCH {
-                prefetch_stream(s, codes.add(word * S::PANEL), S::PANEL);
+                prefetch_stream(s, codes.add(word * S::NR), S::NR);
             }
             for v in 0..S::NR_VECTORS {
-                let codes = s.read_words(codes.add(word * S::PANEL + v * S::LANES));
+                let codes = s.read_words(codes.add(word * S::NR + v * S::LANES));
                 for pair in 0..16 / CELL {
                     each(word * 16 / CELL + pair, v, s.expand::<CELL>(codes, pair, multipliers[v]));
                 }
@@ -125,15 +125,14 @@ fn unpack_block<'a, S: Simd, const CELL: usize>(
     unpacked: &mut [i32],
 ) -> (&'a [i32], usize) {
     let groups = k_block.start / (4 * CELL)..k_block.end.div_ceil(4 * CELL);
-    let stride = group_stride(CELL, S::PANEL);
+    let stride = group_stride(CELL, S::NR);
     let words = &panel[groups.start * stride..groups.end * stride];
     let pairs = groups.len() * 2 * CELL;
-    let unpacked = &mut unpacked[..pairs * S::PANEL];
+    let unpacked = &mut unpacked[..pairs * S::NR];
     s.run(
         #[inline(always)]
         || {
-            for (group, to) in words.chunks_exact(stride).zip(unpacked.chunks_exact_mut(2 * CELL * S::PANEL))
-            {
+            for (group, to) in words.chunks_exact(stride).zip(unpacked.chunks_exact_mut(2 * CELL * S::NR)) {
                 // SAFETY: a whole group, and the room for its pairs.
                 unsafe {
                     unpack_group::<S, CELL, false>(
@@ -141,7 +140,7 @@ fn unpack_block<'a, S: Simd, const CELL: usize>(
                         group.as_ptr(),
                         #[inline(always)]
                         |pair, v, weights| {
-                            s.write_words(to.as_mut_ptr().add(pair * S::PANEL + v * S::LANES), weights)
+                            s.write_words(to.as_mut_ptr().add(pair * S::NR + v * S::LANES), weights)
                         },
                     )
                 }
@@ -161,8 +160,8 @@ unsafe fn gemv_kernel<S: Simd, const CELL: usize, const FUSED: bool>(
 ) {
     let s = task.s;
     let RoundedRow { words: left, scales: row_scales } = rounded;
-    let stride = group_stride(CELL, S::PANEL);
-    let groups = (panels.len - S::PANEL) / stride;
+    let stride = group_stride(CELL, S::NR);
+    let groups = (panels.len - S::NR) / stride;
     assert!(groups * 2 * CELL <= left.len());
     // SAFETY: the caller's promise; and the panels and the row have every group, as checked.
     unsafe {
@@ -173,7 +172,7 @@ unsafe fn gemv_kernel<S: Simd, const CELL: usize, const FUSED: bool>(
                 let mut scales = [[s.zero(); MAX_NR_VECTORS]; MAX_STREAMS];
                 for stream in 0..S::STREAMS {
                     words[stream] = panels.groups(indices[stream]).as_ptr();
-                    prefetch_stream(s, words[stream].sub(S::PANEL), S::PANEL);
+                    prefetch_stream(s, words[stream].sub(S::NR), S::NR);
                     let own = panels.scales::<S>(indices[stream]);
                     for v in 0..S::NR_VECTORS {
                         scales[stream][v] = s.load(&own, v * S::LANES);
