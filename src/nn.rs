@@ -11,6 +11,7 @@
 //! | make another network | [`Sequential`], [`Linear`], [`Activation`], [`Dropout`], [`Loss`] |
 //! | update parameters | [`Optimizer`], [`Schedule`] |
 //! | list, save, load, freeze, cast or quantize them | [`ModuleExt`] |
+//! | write a loss | [`Model::log_probs`], [`Model::hidden_states`], [`Objective`](crate::Objective) |
 //! | look at activations | [`Build::capture`] |
 //! | write a layer | [`Module`], [`Layer`], [`Component`], [`register`] |
 //! | have its mechanical parts written | [`#[derive(Module)]`](derive@Module), [`#[config]`](macro@config), [`#[component]`](macro@component) |

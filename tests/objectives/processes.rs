@@ -34,27 +34,27 @@ fn logged(scratch: &Scratch) -> usize {
 }
 
 /// Starts the child, and waits until its log has grown by `steps`, or it has ended.
-fn start(scratch: &Scratch, steps: usize) -> Child {
+fn start(scratch: &Scratch, steps: usize) -> std::io::Result<Child> {
     let wanted = logged(scratch) + steps;
     let mut command = Command::new(std::env::current_exe().unwrap());
     command.args(["processes::child", "--exact", "--ignored"]).env("MILA_TEST_CHILD", "1");
     let mut child =
-        command.current_dir(scratch.path("")).stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap();
-    while logged(scratch) < wanted && child.try_wait().unwrap().is_none() {
+        command.current_dir(scratch.path("")).stdout(Stdio::null()).stderr(Stdio::null()).spawn()?;
+    while logged(scratch) < wanted && child.try_wait()?.is_none() {
         sleep(Duration::from_micros(200));
     }
-    child
+    Ok(child)
 }
 
 #[test]
 fn kills_change_no_bit_and_a_signal_saves() -> mila::Result<()> {
     let scratch = Scratch::new();
     for attempt in 0..8 {
-        let mut child = start(&scratch, 1 + Random::new(8).below(attempt, 4) as usize);
+        let mut child = start(&scratch, 1 + Random::new(8).below(attempt, 4) as usize)?;
         child.kill()?;
         assert_eq!(child.wait()?.code(), None, "the child ended by itself");
     }
-    let mut child = start(&scratch, 3);
+    let mut child = start(&scratch, 3)?;
     assert!(Command::new("sh").args(["-c", &format!("kill -TERM {}", child.id())]).status()?.success());
     assert!(child.wait()?.success());
 

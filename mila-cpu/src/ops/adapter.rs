@@ -38,7 +38,8 @@ impl<S: Simd> Engine<S> {
     /// input's gradient, and adds to the weight's.
     pub fn adapter_gradients(
         &self,
-        (input, first): (Matrix<'_, S::T>, usize),
+        input: Matrix<'_, S::T>,
+        first: usize,
         weight: &Tensor,
         output_grad: Matrix<'_, S::T>,
         grads: &mut AdapterGrads<'_>,
@@ -77,6 +78,6 @@ impl<S: Simd> AdapterOp for Adapter<S> {
         let rows = input.shape().rows();
         let input = Matrix::sized(input, rows, rank)?;
         let grad = Matrix::sized(output_grad, rows, outputs)?;
-        self.engine.adapter_gradients((input, 0), weight, grad.columns(columns), &mut grads)
+        self.engine.adapter_gradients(input, 0, weight, grad.columns(columns), &mut grads)
     }
 }

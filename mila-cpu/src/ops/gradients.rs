@@ -27,7 +27,7 @@ fn in_halves(rows: usize, outputs: usize, inputs: usize) -> bool {
 }
 
 impl Gradients {
-    pub fn new([rows, outputs, inputs]: [usize; 3], workspace: &mut Workspace) -> Self {
+    pub fn new(rows: usize, outputs: usize, inputs: usize, workspace: &mut Workspace) -> Self {
         let halves = in_halves(rows, outputs, inputs)
             .then(|| workspace.backward_scratch(workspace.dtype(), [2, outputs, inputs]));
         Self { halves: halves.unwrap_or_default() }
@@ -37,7 +37,8 @@ impl Gradients {
     pub fn of_weight<S: Simd>(
         &self,
         engine: &Engine<S>,
-        (output_grad, input): (Matrix<'_, S::T>, Matrix<'_, S::T>),
+        output_grad: Matrix<'_, S::T>,
+        input: Matrix<'_, S::T>,
         math: Option<Integers>,
         weight_grad: &mut Tensor,
     ) -> Result<()> {

@@ -42,8 +42,8 @@ impl<S: Simd> Head<S> {
         let tallest = ((32 << 20) / spec.vocab).clamp(64, 512).max((256 << 10) / spec.vocab);
         let chunk = input.rows().div_ceil(input.rows().div_ceil(tallest));
         let logits = workspace.scratch(S::T::DTYPE, [chunk, Self::stride(spec)]);
-        let gradients = Gradients::new([chunk, spec.vocab, spec.width], workspace);
-        let unpacker = Unpacker::in_row_blocks([spec.vocab, spec.width], spec.math.unpacks, workspace);
+        let gradients = Gradients::new(chunk, spec.vocab, spec.width, workspace);
+        let unpacker = Unpacker::in_row_blocks(spec.vocab, spec.width, spec.math.unpacks, workspace);
         Ok(Self {
             engine,
             spec: *spec,
@@ -160,14 +160,14 @@ impl<S: Simd> HeadOp for Head<S> {
             let engine = &self.engine;
             let grad = logits.view();
             let mut input_grad = MatrixMut::sized(grads.input, rows, width)?;
-            self.unpacker.backward(engine, grad, (weight, width), (backward, false), |gemm, _| {
+            self.unpacker.backward(engine, grad, weight, width, backward, false, |gemm, _| {
                 engine.gemm(gemm, input_grad.row_block(chunk.clone()), None);
             })?;
             if let Some(weight_grad) = &mut grads.weight {
-                self.gradients.of_weight(engine, (grad, a), backward, weight_grad)?;
+                self.gradients.of_weight(engine, grad, a, backward, weight_grad)?;
             }
             if let Some(HeadAdapter { input, weight, grads: Some(grads) }) = &mut adapter {
-                engine.adapter_gradients((Matrix::of(input)?, chunk.start), weight, grad, grads)?;
+                engine.adapter_gradients(Matrix::of(input)?, chunk.start, weight, grad, grads)?;
             }
         }
         Ok(())

@@ -28,8 +28,8 @@ impl<S: Simd> Linear<S> {
         workspace: &mut Workspace,
     ) -> Result<Self> {
         let bias = Widened::new(if workspace.has_storage() { spec.outputs } else { 0 });
-        let gradients = Gradients::new([input.rows(), spec.outputs, spec.inputs], workspace);
-        let unpacker = Unpacker::in_row_blocks([spec.outputs, spec.inputs], spec.math.unpacks, workspace);
+        let gradients = Gradients::new(input.rows(), spec.outputs, spec.inputs, workspace);
+        let unpacker = Unpacker::in_row_blocks(spec.outputs, spec.inputs, spec.math.unpacks, workspace);
         Ok(Self { engine, spec: *spec, bias, gradients, unpacker })
     }
 }
@@ -114,12 +114,8 @@ impl<S: Simd> LinearOp for Linear<S> {
             None => None,
         };
         let mut input_grad = MatrixMut::of(input_grad)?;
-        self.unpacker.backward(
-            engine,
-            output_grad,
-            (weight, inputs),
-            (math.backward, add),
-            |gemm, last| match through.filter(|_| last) {
+        self.unpacker.backward(engine, output_grad, weight, inputs, math.backward, add, |gemm, last| {
+            match through.filter(|_| last) {
                 Some((spec, pre_activation)) => engine.gemm_then_activation_backward(
                     1,
                     &|group| group * rows,
@@ -129,11 +125,11 @@ impl<S: Simd> LinearOp for Linear<S> {
                     input_grad.reborrow(),
                 ),
                 None => engine.gemm(gemm, input_grad.block(0..rows, 0..inputs), None),
-            },
-        )?;
+            }
+        })?;
 
         if let Some(weight_grad) = grads.weight {
-            self.gradients.of_weight(engine, (output_grad, input), math.backward, weight_grad)?;
+            self.gradients.of_weight(engine, output_grad, input, math.backward, weight_grad)?;
         }
         if let Some(bias_grad) = grads.bias {
             self.gradients.of_bias(engine, output_grad, inputs, bias_grad)?;

@@ -64,7 +64,7 @@ impl<S: Simd> SoftCap<S> {
         workspace: &mut Workspace,
     ) -> Result<Self> {
         let logits = workspace.backward_scratch(S::T::DTYPE, [CHUNK.min(input.rows()), spec.vocab]);
-        let unpacker = Unpacker::in_row_blocks([spec.vocab, spec.width], spec.unpacks, workspace);
+        let unpacker = Unpacker::in_row_blocks(spec.vocab, spec.width, spec.unpacks, workspace);
         Ok(Self { engine, spec: *spec, logits, unpacker })
     }
 }
@@ -111,7 +111,7 @@ impl<S: Simd> SoftCapOp for SoftCap<S> {
                     }
                 },
             );
-            self.unpacker.backward(engine, logits.view(), (weight, width), (None, false), |gemm, _| {
+            self.unpacker.backward(engine, logits.view(), weight, width, None, false, |gemm, _| {
                 engine.gemm(gemm, input_grad.row_block(chunk.clone()), None);
             })?;
             if let Some(weight_grad) = &mut weight_grad {

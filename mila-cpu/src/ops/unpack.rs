@@ -25,7 +25,7 @@ pub struct Unpacker {
 
 impl Unpacker {
     /// Unpacks a matrix of this shape in blocks of rows. It takes no memory unless it is `needed`.
-    pub fn in_row_blocks([rows, cols]: [usize; 2], needed: bool, workspace: &mut Workspace) -> Self {
+    pub fn in_row_blocks(rows: usize, cols: usize, needed: bool, workspace: &mut Workspace) -> Self {
         let blocks = rows.saturating_mul(cols).div_ceil(BLOCK_WEIGHTS);
         Self::whole(rows.div_ceil(blocks), cols, needed, workspace)
     }
@@ -68,12 +68,15 @@ impl Unpacker {
 
     /// Has `run` do the GEMMs that sum to `output_grad * weights`, one for each block, and tells it which is the
     /// last. The first overwrites its output, unless `add` is set.
+    #[allow(clippy::too_many_arguments, reason = "they are the operands of one GEMM")]
     pub fn backward<S: Simd>(
         &self,
         engine: &Engine<S>,
         output_grad: Matrix<'_, S::T>,
-        (weights, inputs): (&Weights, usize),
-        (math, add): (Option<Integers>, bool),
+        weights: &Weights,
+        inputs: usize,
+        math: Option<Integers>,
+        add: bool,
         mut run: impl FnMut(Gemm<'_, S::T>, bool),
     ) -> Result<()> {
         let outputs = output_grad.cols();
