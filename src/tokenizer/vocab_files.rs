@@ -18,11 +18,11 @@ pub(crate) enum TokenizerClass {
 }
 
 impl TokenizerClass {
-    /// The class of a `tokenizer_class`, or that of a `model_type`.
+    /// The class that a `tokenizer_class` names.
     pub fn named(name: &str) -> Option<Self> {
         match name.trim_end_matches("Fast") {
-            "GPT2Tokenizer" | "gpt2" => Some(Self::Gpt2),
-            "Qwen2Tokenizer" | "qwen2" | "qwen3" => Some(Self::Qwen2),
+            "GPT2Tokenizer" => Some(Self::Gpt2),
+            "Qwen2Tokenizer" => Some(Self::Qwen2),
             _ => None,
         }
     }

@@ -5,27 +5,27 @@
 
 pub(super) mod shared;
 
-mod gpt2;
-mod granitemoe;
-mod llama;
-mod mistral;
-mod mixtral;
-mod qwen2;
-mod qwen3;
-
 use anyhow::{Context, Result};
 use shared::family::Family;
 
-/// Of several families that fit a model equally well, an export takes the first. So add a new one at the end.
-pub(super) const ALL: &[&Family] = &[
-    &gpt2::FAMILY,
-    &llama::FAMILY,
-    &mistral::FAMILY,
-    &qwen2::FAMILY,
-    &qwen3::FAMILY,
-    &mixtral::FAMILY,
-    &granitemoe::FAMILY,
-];
+/// Declares each family's module, and lists its `FAMILY` in `ALL`.
+macro_rules! families {
+    ($($name:ident,)*) => {
+        $(mod $name;)*
+        pub(super) const ALL: &[&Family] = &[$(&$name::FAMILY),*];
+    };
+}
+
+// Of several families that fit a model equally well, an export takes the first. So add a new one at the end.
+families! {
+    gpt2,
+    llama,
+    mistral,
+    qwen2,
+    qwen3,
+    mixtral,
+    granitemoe,
+}
 
 pub(super) fn named(model_type: &str) -> Result<&'static Family> {
     ALL.iter().copied().find(|family| family.model_type == model_type).with_context(|| {
