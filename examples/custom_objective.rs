@@ -6,7 +6,6 @@
 use mila::{DType, LanguageModel, LanguageTask, MicroBatch, Objective, Result, Tensor};
 
 #[derive(serde::Serialize, serde::Deserialize)]
-#[serde(deny_unknown_fields)]
 pub(crate) struct Settings {
     gamma: f32,
 }

@@ -200,10 +200,11 @@ def write_fixture(family: str, folder: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--out", type=Path, default=ROOT / "tests/fixtures/hf")
+    parser.add_argument("--family", choices=list(FAMILIES), help="write only this one")
     args = parser.parse_args()
     torch.set_num_threads(1)
     logging.disable_progress_bar()
-    for family in FAMILIES:
+    for family in [args.family] if args.family else FAMILIES:
         write_fixture(family, args.out / family)
 
 

@@ -1,4 +1,4 @@
-//! What the macros say to misuse. tests/tree/derived.rs runs the code that they write.
+//! What the macros say to misuse. tests/tree/derived/ runs the code that they write.
 
 use proc_macro2::TokenStream;
 

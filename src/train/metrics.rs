@@ -113,6 +113,7 @@ pub(super) struct MetricTable {
     routers: Vec<f64>,
     /// The experts of each router.
     experts: Vec<usize>,
+    router_totals: Totals,
 }
 
 fn too_many(name: &str) -> String {
@@ -145,6 +146,7 @@ impl MetricTable {
             names: Vec::new(),
             routers: Vec::new(),
             experts: Vec::new(),
+            router_totals: Totals::default(),
         }
     }
 
@@ -209,19 +211,14 @@ impl MetricTable {
     }
 
     /// Follows [`take`](Self::take), and writes the routers' losses and the experts' load over all ranks.
-    pub fn take_routers(
-        &mut self,
-        ranks: &Ranks,
-        totals: &mut Totals,
-        report: &mut StepReport,
-    ) -> Result<()> {
+    pub fn take_routers(&mut self, ranks: &Ranks, report: &mut StepReport) -> Result<()> {
         report.balance_loss = None;
         report.z_loss = None;
         report.expert_load.resize_with(self.experts.len(), Vec::new);
         if self.experts.is_empty() {
             return Ok(());
         }
-        let sums = totals.sum(ranks, self.routers.drain(..))?;
+        let sums = self.router_totals.sum(ranks, self.routers.drain(..))?;
         let layers = self.experts.len() as f64;
         report.balance_loss = Some(sums[0] / layers);
         report.z_loss = Some(sums[1] / layers);

@@ -5,7 +5,7 @@
 //! | `objective.rs`, `step.rs` | the trait, and what the trainer hands to its methods |
 //! | `next_token.rs` | the built-in objective; a new one is a file beside it and a line in `registry.rs` |
 //! | `language_task.rs` | a language model with its token batches, from which such an objective is made |
-//! | `trainer.rs`, `session.rs`, `training_loop.rs` | the trainer: its settings, its start and its loop |
+//! | `trainer.rs`, `session.rs`, `training_loop/` | the trainer: its settings, its start and its loop |
 
 pub(crate) mod checkpoint;
 mod config;

@@ -4,7 +4,7 @@ use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::sync::{Arc, LazyLock};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use mila_core::custom::catch;
 use mila_nn::{NoSettings, json};
 use parking_lot::RwLock;
@@ -45,7 +45,7 @@ impl Factory {
         O: Objective<Module = LanguageModel> + 'static,
     {
         Self {
-            resolve: |settings| Ok(serde_json::to_value(json::parse::<S>(settings)?)?),
+            resolve: resolve::<S>,
             make: Arc::new(move |settings, task| Ok(Box::new(make(json::parse(settings)?, task)?))),
             schema: None,
         }
@@ -69,10 +69,23 @@ impl Factory {
     }
 }
 
+/// Checks `settings` against `S`, and writes out their defaults. A key that `S` would pass over is refused.
+fn resolve<S: Serialize + DeserializeOwned>(settings: &Value) -> Result<Value> {
+    let resolved = serde_json::to_value(json::parse::<S>(settings)?)?;
+    let mut ignored = None;
+    let _: S = serde_ignored::deserialize(settings, |key| ignored = Some(key.to_string()))?;
+    if let Some(key) = ignored {
+        let valid: Vec<_> =
+            resolved.as_object().into_iter().flat_map(Map::keys).map(String::as_str).collect();
+        bail!("`{key}`: {}", json::unknown("key", &key, &valid));
+    }
+    Ok(resolved)
+}
+
 /// Lets every config in this process give `name` as its `train.objective`. A name can be taken once.
 ///
-/// `make` gets the settings that stand beside `"type"` in the config, and the model and the data that the rest of the
-/// config describes. `examples/custom_objective.rs` is a whole program.
+/// `make` gets a struct of the settings that stand beside `"type"` in the config, and the model and the data that the
+/// rest of the config describes. `examples/custom_objective.rs` is a whole program.
 ///
 /// ```
 /// use mila::nn::NoSettings;

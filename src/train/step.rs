@@ -10,7 +10,8 @@ use mila_core::{Random, Shape};
 use mila_nn::{Build, Counts, RouterStats};
 
 use super::metrics::MetricTable;
-use super::ranks::{Buckets, Ranks, Totals};
+use super::ranks::status::StatusExchange;
+use super::ranks::{Buckets, Ranks};
 use crate::data::permute;
 use crate::io::progress::Progress;
 
@@ -64,7 +65,7 @@ impl Division {
 pub struct Step<'a> {
     pub(super) division: &'a Division,
     pub(super) ranks: &'a Ranks,
-    pub(super) totals: &'a mut Totals,
+    pub(super) exchange: &'a mut StatusExchange,
     pub(super) logged_counts: &'a mut Option<Counts>,
 }
 
@@ -84,10 +85,9 @@ impl Step<'_> {
         self.division.micro_batches()
     }
 
-    /// The sum of every rank's `values`, such as the counts that a mean is over. All ranks must make the same calls.
+    /// The sum of every rank's `values`, up to 16, such as the counts that a mean is over. All ranks must make the same calls.
     pub fn sum_over_ranks<const N: usize>(&mut self, values: [f64; N]) -> Result<[f64; N]> {
-        let sums = self.totals.sum(self.ranks, values)?;
-        Ok(std::array::from_fn(|index| sums[index]))
+        self.exchange.sum(self.ranks, values)
     }
 
     /// Logs the `tokens` and `targets` of the whole step, from which the page gives the tokens a second.

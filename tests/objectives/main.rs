@@ -12,6 +12,7 @@ mod next_token;
 use {mila as language_task, mila as model, mila as objective, mila as step};
 
 mod classifier;
+mod failures;
 mod metrics;
 #[cfg(unix)]
 mod processes;

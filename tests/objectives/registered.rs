@@ -121,7 +121,10 @@ fn mistakes_are_named_before_any_folder_is_made() {
     .unwrap();
     for (objective, expected) in [
         ("focel", "`train.objective`: unknown objective `focel`; did you mean `focal`?"),
-        (r#"{"type": "focal", "gama": 1}"#, "`train.objective.gama`: unknown key `gama`"),
+        (
+            r#"{"type": "focal", "gamma": 1, "gama": 1}"#,
+            "`train.objective.gama`: unknown key `gama`; did you mean `gamma`?",
+        ),
         ("focal", "missing field `gamma`"),
         (r#"{"gamma": 1}"#, "unknown key `gamma`; this section takes none"),
         (r#"{"type": 3}"#, "`train.objective.type`: expected a name"),

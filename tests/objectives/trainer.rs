@@ -137,27 +137,6 @@ fn a_callback_on_any_rank_stops_all_with_the_run_saved() -> Result<()> {
 }
 
 #[test]
-fn an_objectives_error_or_panic_loses_no_step() -> Result<()> {
-    let scratch = Scratch::new();
-    run(&config(), &scratch.options("whole"))?;
-    for (out, expected) in [("error", "a file is gone"), ("panic", "it panicked: a bug")] {
-        let mut failing = Classifier::new();
-        failing.extra = Box::new(move |micro| {
-            assert!(micro.step() < 8 || out == "error", "a bug");
-            anyhow::ensure!(micro.step() < 8, "a file is gone");
-            Ok(())
-        });
-        let outcome = Trainer::new(&mut failing, &config(), &scratch.options(out)).run();
-        assert_fails(outcome, &format!("stopped after step 7, from which `--resume` carries on: {expected}"));
-        // The same module goes on, with the gradients of the step that failed still in it.
-        failing.extra = Box::new(|_| Ok(()));
-        Trainer::new(&mut failing, &config(), &resuming(&scratch, out, None)).run()?;
-        scratch.assert_same_run(out, "whole");
-    }
-    Ok(())
-}
-
-#[test]
 fn a_resume_that_would_be_another_run_is_refused() -> Result<()> {
     let scratch = Scratch::new();
     let options = resuming(&scratch, "run", Some(2));

@@ -122,10 +122,9 @@ fn all_reduces_overlap_the_last_backward_pass_and_cover_each_gradient_once() {
 }
 
 #[test]
-fn a_rank_that_fails_in_a_step_ends_the_others_and_loses_no_checkpoint() {
+fn a_rank_that_fails_in_a_step_ends_the_others_and_loses_no_step() {
     let changes = [FIRST_BLOCK_PROBES, "train.batch=3", "train.checkpoint_every=2"];
-    // Rank 0 saves the steps before its own failure.
-    for (failing, saved) in [(0, &[2, 4, 5][..]), (2, &[2, 4])] {
+    for failing in [0, 2] {
         let scratch = Scratch::new();
         let attempt = |out: &str, failing: Option<usize>| -> Vec<Result<()>> {
             as_ranks(3, |ranks| {
@@ -139,11 +138,11 @@ fn a_rank_that_fails_in_a_step_ends_the_others_and_loses_no_checkpoint() {
             })
         };
         for (rank, outcome) in attempt("run", Some(failing)).into_iter().enumerate() {
-            assert_refused(outcome, if rank == failing { "a fault" } else { "is lost" });
+            assert_refused(outcome, if rank == failing { "a fault" } else { "failed on another rank" });
         }
         assert_eq!(
             scratch.list("run/checkpoints"),
-            Vec::from_iter(saved.iter().map(|step| format!("step-{step:08}")))
+            Vec::from_iter([2, 4, 5].iter().map(|step| format!("step-{step:08}")))
         );
         for out in ["run", "whole"] {
             for outcome in attempt(out, None) {

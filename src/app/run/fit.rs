@@ -24,7 +24,7 @@ pub(super) fn fit_sequence(
     note: &mut dyn FnMut(&str),
 ) -> Result<Fit> {
     let context = Context::of(config, context);
-    let fit = Fit { cuts_records: state.began_as_released(), ..corpus.fit(config, context)? };
+    let fit = Fit { cuts_records: state.is_legacy(), ..corpus.fit(config, context)? };
     corpus.check_fit(fit, context)?.inspect(|text| note(text));
     // One long record must not make every step so large that an epoch has only a few.
     if config.train.sequence == TrainConfig::AUTO_SEQUENCE {

@@ -27,7 +27,7 @@ pub(super) fn keep_settled(
     }
     now.keep_warmup_of(before);
     // The recipes of mila 0.1.0 counted steps, and gave a final rate.
-    if earlier.began_as_released() {
+    if earlier.is_legacy() {
         now.schedule.final_lr = now.schedule.final_lr.or(before.schedule.final_lr);
         if now.epochs.take().is_some() {
             now.steps = before.steps;
@@ -53,7 +53,7 @@ pub(super) fn expect_same_run(
     }
     // Paths may move, so the data and a tokenizer's file are compared by their tokens.
     let mut paths = vec!["model", "train", "tokenizer.type", "tokenizer.vocab"];
-    if !earlier.began_as_released() {
+    if !earlier.is_legacy() {
         paths.push("data.too_long");
     }
     expect_same(&serde_json::to_value(before)?, &serde_json::to_value(now)?, &paths, note)
@@ -73,7 +73,7 @@ pub(super) fn carry_on(
         validation_sha256: fresh.validation_sha256,
         ..earlier.clone()
     };
-    if earlier.began_as_released() && earlier.examples_from.is_none() && corpus.train.holds_examples() {
+    if earlier.is_legacy() && earlier.examples_from.is_none() && corpus.train.holds_examples() {
         note(
             "the run began with its records in one stream; it goes on with each as an example, in a new order",
         );

@@ -52,7 +52,7 @@ pub(super) fn prepare(
         observe(Progress::Note(text));
     }
 
-    // When the other ranks come to ask, some of their neighbours have taken their memory already.
+    // Rank 0 checks the memory of every rank on its machine. The others come later, and check only their own.
     let copies = if ranks.leads() { ranks.on_this_machine() } else { 1 };
     // Reading the data can take long. A fault in the config is reported after it, when the config is complete.
     if let Ok(least) =
@@ -153,8 +153,8 @@ fn load_corpus(
     earlier: Option<&LanguageRunState>,
     observe: &mut dyn FnMut(Progress<'_>),
 ) -> Result<Corpus> {
-    let as_released = earlier.is_some_and(LanguageRunState::began_as_released);
-    let settings = Settings::of(&config.data, config.train.seed)?.with_legacy(as_released);
+    let is_legacy = earlier.is_some_and(LanguageRunState::is_legacy);
+    let settings = Settings::of(&config.data, config.train.seed)?.with_legacy(is_legacy);
     let new_template =
         given.filter(|_| earlier.is_none()).map(|given| given.with_learnable_turn_end(&config.train));
     let new_template = new_template.transpose()?.flatten();
@@ -171,7 +171,7 @@ fn load_corpus(
             "warning: `train.mask_documents` finds no document boundaries among bare ids; name a tokenizer that has their end token",
         ));
     }
-    let can_stop = !corpus.text.end_tokens.is_empty() || !corpus.read_records || as_released;
+    let can_stop = !corpus.text.end_tokens.is_empty() || !corpus.read_records || is_legacy;
     ensure!(
         can_stop || Lengths::of(&[&corpus.train])?.prompted == 0,
         "the model's tokenizer has no end token, and answers hold the line feed that would stand in for one, so the \

@@ -15,7 +15,7 @@ pub(super) struct LanguageRunState {
     /// The hashes of the training and the validation tokens.
     pub data_sha256: String,
     pub validation_sha256: String,
-    /// Whether the run began with a mila that has examples. A run keeps the defaults that it began with.
+    /// Set in every new run. Runs of mila 0.1.0 lack it.
     #[serde(default)]
     pub began_with_examples: bool,
     /// The steps before the first epoch of examples, if the data is examples.
@@ -42,7 +42,9 @@ impl LanguageRunState {
         Ok(RunState { setup, ..self.trainer })
     }
 
-    pub fn began_as_released(&self) -> bool {
+    /// Whether the run began with mila 0.1.0, which read records as one stream and had other defaults. Such a run
+    /// keeps those when it resumes.
+    pub fn is_legacy(&self) -> bool {
         !self.began_with_examples
     }
 }

@@ -4,6 +4,7 @@ mod buckets;
 mod launcher;
 #[cfg(feature = "mpi")]
 mod mpi;
+pub(crate) mod status;
 
 use std::fmt;
 use std::ops::Range;
@@ -159,7 +160,7 @@ impl Ranks {
     }
 
     /// Waits until every rank has called it.
-    fn barrier(&self) -> Result<()> {
+    pub(crate) fn barrier(&self) -> Result<()> {
         self.gather(&[0])?;
         Ok(())
     }
