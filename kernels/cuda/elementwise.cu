@@ -32,14 +32,19 @@ DEVICE unsigned long long random_bits(unsigned long long key, unsigned long long
     return bits ^ bits >> 31;
 }
 
-// Element `i` is dropped if the top 53 bits of draw `first + i` are below `threshold`.
+// Element `i` is dropped if the top 53 bits of its draw are below `threshold`. Draws count up from
+// `first`, and skip `gap` after each sequence of `sequence_len` elements.
 extern "C" __global__ void __launch_bounds__(256)
     dropout(const T* input, T* output, int add, unsigned long long key, unsigned long long first,
-            unsigned long long threshold, float kept, Index count) {
+            Index sequence_len, unsigned long long gap, unsigned long long threshold, float kept,
+            Index count) {
     pack_or_tail(thread_number() * VEC, count, [&](auto lanes, Index at) {
         constexpr int N = decltype(lanes)::count;
         Pack<N> values = load<N>(input + at);
-        EACH(i, N) values[i] *= random_bits(key, first + at + i) >> 11 < threshold ? 0.0f : kept;
+        EACH(i, N) {
+            const unsigned long long skipped = gap ? (at + i) / sequence_len * gap : 0;
+            values[i] *= random_bits(key, first + at + i + skipped) >> 11 < threshold ? 0.0f : kept;
+        }
         deliver(output + at, values, add);
     });
 }

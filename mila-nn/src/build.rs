@@ -28,6 +28,10 @@ pub struct Build {
 }
 
 impl Build {
+    /// The [position](Self::dropout_position) of a trainer that is not in a step. Dropout then drops nothing.
+    #[doc(hidden)]
+    pub const NOT_IN_A_STEP: u64 = u64::MAX;
+
     /// For `forward` and `backward` on inputs up to this shape.
     pub fn training(input: impl Into<Shape>) -> Self {
         Self {

@@ -41,6 +41,10 @@ pub struct StepReport {
     /// For each MoE layer, each expert's share of the choices.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub expert_load: Vec<Vec<f32>>,
+    /// The step of the best checkpoint so far, which a resume restores, for early stopping. It is not in the log, and
+    /// needs a `train.checkpoint_every` above 0.
+    #[serde(skip)]
+    pub best_step: Option<u64>,
     /// What else the objective logged. In the log, each is a key beside `loss`.
     #[serde(flatten)]
     pub metrics: NamedMetrics,

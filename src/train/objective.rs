@@ -36,7 +36,7 @@ pub trait Objective {
     fn backpropagate(&mut self, micro: &mut MicroBatch<'_>) -> Result<()>;
 
     /// Scores this rank's part of the held-out data, and [logs](ValidationPass::log) its `loss`, which picks the best
-    /// checkpoint. It may build the module for evaluation.
+    /// checkpoint. Dropout is off meanwhile. It may build the module again, with `Build::evaluation`, for larger batches.
     fn validate(&mut self, pass: &mut ValidationPass<'_>) -> Result<()> {
         let _ = pass;
         Ok(())

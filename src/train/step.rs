@@ -3,6 +3,7 @@
 //! The examples of a run are numbered from 0 in the order in which it takes them: step N has the `size` positions
 //! from `(N - 1) * size`. The ranks divide those, and each divides its own into micro-batches.
 
+use std::cell::Cell;
 use std::ops::Range;
 
 use anyhow::{Result, ensure};
@@ -16,12 +17,13 @@ use crate::data::permute;
 use crate::io::progress::Progress;
 
 /// What an objective builds its module for.
-#[derive(Clone, Debug)]
+#[derive(Debug)]
 pub struct TrainingBuild {
     pub(super) batch: usize,
     pub(super) micro_batches: usize,
     /// Has all but the input's shape.
     pub(super) settings: Build,
+    pub(super) was_used: Cell<bool>,
 }
 
 impl TrainingBuild {
@@ -38,6 +40,7 @@ impl TrainingBuild {
     /// A build for inputs up to `shape`, with the run's precision and activation checkpointing. Its dropout follows
     /// the run's seed and each example's position, so neither a resume nor the number of ranks changes a mask.
     pub fn for_input(&self, shape: impl Into<Shape>) -> Build {
+        self.was_used.set(true);
         self.settings.clone().with_input(shape)
     }
 }

@@ -189,6 +189,16 @@ impl<'a, O: Objective + ?Sized> Trainer<'a, O> {
             resume::expect_same(&before, &config, &["train"], &mut self.callbacks.on_note)?;
         }
 
+        let mut state = start.state()?.unwrap_or_default();
+        let examples = json!(self.objective.dataset_size());
+        if let Some(before) = state.setup.insert("dataset_size".into(), examples.clone()) {
+            ensure!(
+                before == examples,
+                "can't resume: the objective's `dataset_size` was {before} and is now {examples}; restore the data, or \
+                 start a new run"
+            );
+        }
+
         let module = self.objective.module().as_module();
         self.train.freeze(module)?;
         match &start.checkpoint {
@@ -221,7 +231,6 @@ impl<'a, O: Objective + ?Sized> Trainer<'a, O> {
             opening,
             common,
         };
-        let state = start.state()?.unwrap_or_default();
         Session::begin(start, spec, state, module, &self.options, &mut self.callbacks.on_note)
     }
 

@@ -6,6 +6,7 @@ mod common;
 mod choice;
 mod custom;
 mod documents;
+mod dropout;
 mod emulated;
 mod engine;
 mod lora;

@@ -18,6 +18,8 @@ pub struct Classifier {
     device: Device,
     /// Runs after each micro-batch, for a test to add metrics or faults.
     pub extra: Box<Extra>,
+    pub builds_for_evaluation: bool,
+    pub examples: usize,
 }
 
 /// 20 steps of 9 examples.
@@ -45,7 +47,14 @@ impl Classifier {
             .then(Tanh::new(&device))
             .then(Dropout::declare(DropoutConfig::new(0.2), &device).unwrap())
             .then(linear(width, CLASSES));
-        Self { network, loss: CrossEntropyLoss::new(&device), device, extra: Box::new(|_| Ok(())) }
+        Self {
+            network,
+            loss: CrossEntropyLoss::new(&device),
+            device,
+            extra: Box::new(|_| Ok(())),
+            builds_for_evaluation: true,
+            examples: EXAMPLES,
+        }
     }
 
     /// The points with these numbers, their labels and their logits, and then the mean loss and the accuracy.
@@ -82,7 +91,7 @@ impl Objective for Classifier {
     }
 
     fn backpropagate(&mut self, micro: &mut MicroBatch) -> Result<()> {
-        let numbers: Vec<_> = micro.shuffled(EXAMPLES).collect();
+        let numbers: Vec<_> = micro.shuffled(self.examples).collect();
         let ([inputs, targets, logits], [loss, accuracy]) = self.forward(&numbers)?;
         let mut logits_grad = logits.clone();
         self.loss.backward(&logits, &targets, Gradient::Overwrite(&mut logits_grad))?;
@@ -95,14 +104,16 @@ impl Objective for Classifier {
 
     fn validate(&mut self, pass: &mut ValidationPass) -> Result<()> {
         let numbers: Vec<_> = pass.examples(HELD_OUT).map(|index| EXAMPLES + index).collect();
-        let plan = self.network.build(Build::evaluation([HELD_OUT, 2]))?;
-        self.loss.build(plan.output)?;
+        if self.builds_for_evaluation {
+            let plan = self.network.build(Build::evaluation([HELD_OUT, 2]))?;
+            self.loss.build(plan.output)?;
+        }
         let (_, [loss, accuracy]) = self.forward(&numbers)?;
         pass.log("loss", loss, numbers.len())?;
         pass.log("accuracy", accuracy, numbers.len())
     }
 
     fn dataset_size(&self) -> Option<u64> {
-        Some(EXAMPLES as u64)
+        Some(self.examples as u64)
     }
 }

@@ -1,6 +1,6 @@
 //! An objective's own metrics.
 
-use mila::nn::Sequential;
+use mila::nn::{Build, ModuleExt, Sequential};
 use mila::{MicroBatch, Objective, Result, Trainer, TrainingBuild};
 
 use crate::assert_fails;
@@ -66,32 +66,52 @@ fn names_that_would_garble_the_log_or_the_page_are_refused() {
     }
 }
 
-/// It has only the methods that have no default, and logs nothing.
-struct Silent(Classifier);
+/// It has only the methods that have no default, and runs no backward pass.
+struct Idle {
+    network: Sequential,
+    uses_the_build: bool,
+    logs: bool,
+}
 
-impl Objective for Silent {
+impl Objective for Idle {
     type Module = Sequential;
 
     fn module(&mut self) -> &mut Sequential {
-        self.0.module()
+        &mut self.network
     }
 
     fn build(&mut self, build: &TrainingBuild) -> Result<()> {
-        self.0.build(build)
+        self.network.build(if self.uses_the_build {
+            build.for_input([9, 2])
+        } else {
+            Build::training([9, 2])
+        })?;
+        Ok(())
     }
 
-    fn backpropagate(&mut self, _: &mut MicroBatch) -> Result<()> {
-        Ok(())
+    fn backpropagate(&mut self, micro: &mut MicroBatch) -> Result<()> {
+        if self.logs { micro.log("loss", 1.0, 1) } else { Ok(()) }
     }
 }
 
 #[test]
-fn what_an_objective_lacks_is_named() {
+fn what_an_objective_lacks_is_named() -> Result<()> {
     let scratch = Scratch::new();
     let mut train = config();
-    let mut silent = Silent(Classifier::new());
-    assert_fails(Trainer::new(&mut silent, &train, &scratch.options("a")).run(), "logged no loss");
+    let mut idle = Idle { network: Classifier::new().network, uses_the_build: false, logs: false };
+    assert_fails(Trainer::new(&mut idle, &train, &scratch.options("a")).run(), "`build.for_input(shape)`");
+    idle.uses_the_build = true;
+    assert_fails(Trainer::new(&mut idle, &train, &scratch.options("b")).run(), "logged no loss");
+
+    idle.logs = true;
+    let mut notes = Vec::new();
+    Trainer::new(&mut idle, &train, &scratch.options("c"))
+        .on_note(|note| notes.push(note.to_owned()))
+        .run()?;
+    assert_eq!(notes, ["warning: every gradient of step 1 is 0; does the objective run a backward pass?"]);
+
     train.epochs = Some(1.0);
-    assert_fails(Trainer::new(&mut silent, &train, &scratch.options("b")).run(), "`dataset_size`");
-    assert!(!scratch.path("b").exists());
+    assert_fails(Trainer::new(&mut idle, &train, &scratch.options("d")).run(), "`dataset_size`");
+    assert!(!scratch.path("d").exists());
+    Ok(())
 }

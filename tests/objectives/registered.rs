@@ -111,6 +111,19 @@ fn ranks_follow_one_process() -> mila::Result<()> {
     Ok(())
 }
 
+/// A batch of records is only as wide as its fullest sequence, so the width depends on how the step is divided.
+#[test]
+fn dropout_on_records_does_not_depend_on_the_micro_batches() -> mila::Result<()> {
+    let scratch = Scratch::new();
+    write_records(&scratch);
+    let records = format!("data.train={}", json!([scratch.path("pairs.jsonl")]));
+    let common = [&records, "train.sequence=20", "model.dropout=0.3", "train.optimizer.lr=0.003"];
+    scratch.train("whole", &[&common[..], &["train.batch=6"]].concat())?;
+    scratch.train("parts", &[&common[..], &["train.batch=1", "train.accumulate=6"]].concat())?;
+    assert_follows(&scratch, "parts", "whole");
+    Ok(())
+}
+
 #[test]
 fn mistakes_are_named_before_any_folder_is_made() {
     let scratch = Scratch::new();

@@ -137,6 +137,40 @@ fn a_callback_on_any_rank_stops_all_with_the_run_saved() -> Result<()> {
 }
 
 #[test]
+fn early_stopping_by_the_best_step_survives_a_resume() -> Result<()> {
+    let scratch = Scratch::new();
+    let mut train = config();
+    train.steps = 1000;
+    let steps = |out: &str, stop_after| -> Result<u64> {
+        let outcome = Trainer::new(&mut Classifier::new(), &train, &resuming(&scratch, out, stop_after))
+            .on_step(|report, _| match report.best_step {
+                Some(best) if report.step >= best + 12 => ControlFlow::Break(()),
+                _ => ControlFlow::Continue(()),
+            })
+            .run()?;
+        Ok(outcome.steps)
+    };
+    let end = steps("whole", None)?;
+    assert!(end < 1000);
+    steps("parts", Some(end - 2))?;
+    assert_eq!(steps("parts", None)?, end);
+    Ok(())
+}
+
+#[test]
+fn dropout_is_off_in_validation_whatever_the_module_is_built_for() -> Result<()> {
+    let scratch = Scratch::new();
+    let mut train = config();
+    train.batch = 50;
+    run(&train, &scratch.options("rebuilt"))?;
+    let mut classifier = Classifier::new();
+    classifier.builds_for_evaluation = false;
+    Trainer::new(&mut classifier, &train, &scratch.options("as it is")).run()?;
+    assert_follows(&scratch, "as it is", "rebuilt");
+    Ok(())
+}
+
+#[test]
 fn a_resume_that_would_be_another_run_is_refused() -> Result<()> {
     let scratch = Scratch::new();
     let options = resuming(&scratch, "run", Some(2));
@@ -158,6 +192,9 @@ fn a_resume_that_would_be_another_run_is_refused() -> Result<()> {
         attempt(Classifier::of_width(5), &config(), 0.1),
         "the module is not that of the checkpoint",
     );
+    let mut fewer = Classifier::new();
+    fewer.examples = 80;
+    assert_fails(attempt(fewer, &config(), 0.1), "`dataset_size` was 90 and is now 80");
     assert_fails(scratch.resume("run", &[], None), "a `Trainer` of its own wrote the checkpoint");
     assert_fails(run(&config(), &scratch.options("run")), "--resume");
     assert!(scratch.snapshot("run") == before);

@@ -41,10 +41,30 @@ pub struct DropoutSpec {
     pub rate: f64,
 }
 
+/// Which random draw decides each element of a dropout mask.
+#[derive(Clone, Copy, Debug)]
+pub struct MaskDraws {
+    pub random: Random,
+    /// The counter of the first element.
+    pub first: u64,
+    /// The elements of each sequence, at least 1.
+    pub sequence_len: usize,
+    /// The counters that are skipped after each sequence, so that a mask does not depend on its batch's width.
+    pub gap: u64,
+}
+
+impl MaskDraws {
+    /// The counter of element `index`.
+    pub fn counter(&self, index: usize) -> u64 {
+        let skipped = self.gap.wrapping_mul((index / self.sequence_len) as u64);
+        self.first.wrapping_add(index as u64).wrapping_add(skipped)
+    }
+}
+
 /// The mask is a function of the counter alone, so the same call is the forward and the backward pass.
 pub trait DropoutOp: Send {
-    /// Element `i` is zeroed if `random.uniform(first + i) < rate`.
-    fn apply(&mut self, input: &Tensor, random: Random, first: u64, output: Gradient<'_>) -> Result<()>;
+    /// Element `i` is zeroed if `draws.random.uniform(draws.counter(i)) < rate`.
+    fn apply(&mut self, input: &Tensor, draws: MaskDraws, output: Gradient<'_>) -> Result<()>;
 }
 
 impl Spec for DropoutSpec {

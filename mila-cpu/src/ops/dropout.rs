@@ -2,8 +2,8 @@
 
 use anyhow::Result;
 use mila_core::backend::Workspace;
-use mila_core::ops::{DropoutOp, DropoutSpec};
-use mila_core::{Element, Gradient, Random, Shape, Tensor};
+use mila_core::ops::{DropoutOp, DropoutSpec, MaskDraws};
+use mila_core::{Element, Gradient, Shape, Tensor};
 
 use crate::engine::{Engine, Runs};
 use crate::simd::Simd;
@@ -20,7 +20,7 @@ impl<S: Simd> Dropout<S> {
 }
 
 impl<S: Simd> DropoutOp for Dropout<S> {
-    fn apply(&mut self, input: &Tensor, random: Random, first: u64, output: Gradient<'_>) -> Result<()> {
+    fn apply(&mut self, input: &Tensor, draws: MaskDraws, output: Gradient<'_>) -> Result<()> {
         let (output, add) = output.open(input.shape())?;
         let input = input.as_slice::<S::T>()?;
         let rate = self.rate;
@@ -30,10 +30,18 @@ impl<S: Simd> DropoutOp for Dropout<S> {
             &mut Runs::new(output.as_output_slice::<S::T>()?),
             #[inline(always)]
             |(range, run)| {
-                for ((to, &from), at) in run.iter_mut().zip(&input[range.clone()]).zip(range) {
-                    let factor =
-                        if random.uniform(first.wrapping_add(at as u64)) < rate { dropped } else { kept };
-                    *to = if add { *to + from * factor } else { from * factor };
+                // Counters are consecutive within a sequence.
+                let mut start = range.start;
+                while start < range.end {
+                    let end = range.end.min((start + 1).next_multiple_of(draws.sequence_len));
+                    let first = draws.counter(start);
+                    let outputs = &mut run[start - range.start..end - range.start];
+                    for ((to, &from), at) in outputs.iter_mut().zip(&input[start..end]).zip(0..) {
+                        let factor =
+                            if draws.random.uniform(first.wrapping_add(at)) < rate { dropped } else { kept };
+                        *to = if add { *to + from * factor } else { from * factor };
+                    }
+                    start = end;
                 }
             },
         );

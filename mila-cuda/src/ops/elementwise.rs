@@ -2,8 +2,8 @@
 
 use anyhow::Result;
 use mila_core::backend::Workspace;
-use mila_core::ops::{DropoutOp, DropoutSpec};
-use mila_core::{DType, Gradient, Mode, Random, Shape, Tensor, Weights};
+use mila_core::ops::{DropoutOp, DropoutSpec, MaskDraws};
+use mila_core::{DType, Gradient, Mode, Shape, Tensor, Weights};
 
 use super::AnyWeights;
 use crate::blas::Matrix;
@@ -16,7 +16,7 @@ kernels! {
     pub struct Elementwise in "elementwise.cu" {
         blend(Out, f32, Stored, f32, usize);
         convert_weights(AnyWeights, Out, usize);
-        dropout(In, Out, i32, u64, u64, u64, f32, usize);
+        dropout(In, Out, i32, u64, u64, usize, u64, u64, f32, usize);
     }
 }
 
@@ -82,7 +82,7 @@ impl Dropout {
 }
 
 impl DropoutOp for Dropout {
-    fn apply(&mut self, input: &Tensor, random: Random, first: u64, output: Gradient<'_>) -> Result<()> {
+    fn apply(&mut self, input: &Tensor, draws: MaskDraws, output: Gradient<'_>) -> Result<()> {
         let Self { gpu, kernels, rate } = &*self;
         let count = input.shape().elements();
         let (output, add) = gpu.deliver(output, input.shape())?;
@@ -90,7 +90,8 @@ impl DropoutOp for Dropout {
         // A uniform number is 53 bits over 2^53, so this drops exactly the elements that the CPU does.
         let threshold = (rate * (1u64 << 53) as f64).ceil() as u64;
         let kept = (1.0 / (1.0 - rate)) as f32;
-        let arguments = (input, output, add, random.key(), first, threshold, kept, count);
+        let MaskDraws { random, first, sequence_len, gap } = draws;
+        let arguments = (input, output, add, random.key(), first, sequence_len, gap, threshold, kept, count);
         kernels.dropout.launch(&gpu.turn()?, kernels.grid(count), arguments)
     }
 }

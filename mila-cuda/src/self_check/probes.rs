@@ -48,7 +48,8 @@ fn elementwise(rig: &mut Rig) -> Result<()> {
     let mut output = rig.values([ROWS, 31])?;
     output.add_scaled(&input, 0.5)?;
     let mut dropout = rig.build(DropoutSpec { rate: 0.3 }, &input, Training)?;
-    dropout.get()?.apply(&input, Random::new(1), 5, Gradient::Add(&mut output))?;
+    let draws = MaskDraws { random: Random::new(1), first: 5, sequence_len: 7, gap: 3 };
+    dropout.get()?.apply(&input, draws, Gradient::Add(&mut output))?;
     rig.record(&[&output])
 }
 

@@ -3,12 +3,12 @@
 use std::sync::atomic::Ordering;
 
 use anyhow::{Context, Result};
-use mila_core::ops::{DropoutSpec, Op};
+use mila_core::ops::{DropoutSpec, MaskDraws, Op};
 use mila_core::{Device, Gradient, Mode, Position, Random, Shape, Tensor};
 use schemars::JsonSchema;
 
 use crate::pass::Pass;
-use crate::{Component, Layer, Module, Planner, component, config, limits};
+use crate::{Build, Component, Layer, Module, Planner, component, config, limits};
 
 const NO_FORWARD: &str = "Dropout: call `forward` before `backward`";
 
@@ -54,9 +54,16 @@ pub struct Dropout {
     /// A hash of the layer's name, which gives it a random stream of its own.
     label: u64,
     sequences_seen: u64,
-    /// The stream and the first counter of the last forward pass.
+    /// The elements of a sequence in the largest input.
+    built_sequence_len: usize,
+    /// The draws of the last forward pass.
     #[module(skip)]
-    last: Option<(Random, u64)>,
+    last: Option<MaskDraws>,
+}
+
+/// The elements of one sequence, or example, of an input.
+fn sequence_len(input: Shape) -> usize {
+    input.iter().skip(1).product::<usize>().max(1)
 }
 
 impl Dropout {
@@ -77,6 +84,7 @@ impl Dropout {
         self.pass = planner.pass.share();
         self.label = Random::new(0).fork_named(&planner.path).bits(0);
         self.sequences_seen = 0;
+        self.built_sequence_len = sequence_len(input);
         self.last = None;
         planner.operation(&mut self.op, input)
     }
@@ -95,6 +103,7 @@ impl Component for Dropout {
             pass: Pass::default(),
             label: 0,
             sequences_seen: 0,
+            built_sequence_len: 0,
             last: None,
         })
     }
@@ -104,29 +113,32 @@ impl Layer for Dropout {
     fn forward(&mut self, input: &Tensor, output: &mut Tensor) -> Result<()> {
         let active = self.is_active();
         let op = self.op.forward(input, output)?;
-        if !active {
+        let context = self.pass.context();
+        let in_run = context.position_in_run.as_ref().map(|position| position.load(Ordering::Relaxed));
+        if !active || in_run == Some(Build::NOT_IN_A_STEP) {
+            self.last = None;
             return output.copy_from(input);
         }
-        let shape = input.shape();
-        let context = self.pass.context();
         if !context.repeating {
-            let sequences = shape.first().copied().unwrap_or(1);
-            let in_run = context.position_in_run.as_ref().map(|position| position.load(Ordering::Relaxed));
-            let first = in_run
-                .or(context.first_sequence)
-                .unwrap_or(self.sequences_seen)
-                .wrapping_mul((shape.elements() / sequences) as u64);
-            self.sequences_seen += sequences as u64;
-            self.last = Some((context.random.fork(self.label), first));
+            let shape = input.shape();
+            let len = sequence_len(shape);
+            // A trainer's batches of records are only as wide as they need, which depends on how a step is divided.
+            let stride = if in_run.is_some() { self.built_sequence_len.max(len) } else { len };
+            let sequence = in_run.or(context.first_sequence).unwrap_or(self.sequences_seen);
+            self.sequences_seen += shape.first().copied().unwrap_or(1) as u64;
+            self.last = Some(MaskDraws {
+                random: context.random.fork(self.label),
+                first: sequence.wrapping_mul(stride as u64),
+                sequence_len: len,
+                gap: (stride - len) as u64,
+            });
         }
-        let (random, first) = self.last.context(NO_FORWARD)?;
-        op.apply(input, random, first, Gradient::Overwrite(output))
+        op.apply(input, self.last.context(NO_FORWARD)?, Gradient::Overwrite(output))
     }
 
     fn backward(&mut self, input: &Tensor, output_grad: &Tensor, input_grad: Gradient<'_>) -> Result<()> {
         let op = self.op.backward(input, output_grad)?;
-        let (random, first) = self.last.context(NO_FORWARD)?;
-        op.apply(output_grad, random, first, input_grad)
+        op.apply(output_grad, self.last.context(NO_FORWARD)?, input_grad)
     }
 
     fn decode_at(&mut self, input: &Tensor, output: &mut Tensor, _: &mut Position<'_>) -> Result<()> {

@@ -232,7 +232,9 @@ impl Batch {
         (self.contents == Contents::Examples).then_some(&self.positions)
     }
 
-    pub(super) fn starts(&self) -> Option<&Tensor> {
+    /// i32 `[sequences, length]`: the position at which each token's document or packed example starts. It is `None`
+    /// if each sequence is one text.
+    pub fn document_starts(&self) -> Option<&Tensor> {
         (self.contents != Contents::OneText).then_some(&self.starts)
     }
 

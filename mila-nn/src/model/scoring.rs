@@ -106,7 +106,7 @@ impl Scoring {
         context.first_sequence = Some(first_sequence);
         context.lengths = sequences.map(|_| batch.lengths.clone());
         context.sequences = sequences;
-        context.starts = batch.starts().cloned();
+        context.starts = batch.document_starts().cloned();
         context.positions = batch.positions().cloned();
         BatchContext(self.pass.share())
     }

@@ -12,7 +12,7 @@ use std::time::Instant;
 
 use anyhow::{Error, Result, ensure};
 use mila_core::custom::catch;
-use mila_nn::Counts;
+use mila_nn::{Build, Counts};
 
 use super::metrics::{MetricTable, StepReport, VALIDATION_PREFIX};
 use super::objective::{AsModule, Objective};
@@ -88,14 +88,19 @@ pub(crate) fn run<O: Objective + ?Sized>(
     observer: &mut dyn Observer<O::Module>,
 ) -> Result<Outcome> {
     let share = session.spec.train.share_of(&options.ranks)?;
-    let position = Arc::new(AtomicU64::new(0));
+    let position = Arc::new(AtomicU64::new(Build::NOT_IN_A_STEP));
     let settings = share.build(&session.spec.device)?.seed(share.seed).dropout_position(position.clone());
     let training_loop = TrainingLoop {
         objective,
         session,
         options,
         observer,
-        build: TrainingBuild { batch: share.batch, micro_batches: share.accumulate, settings },
+        build: TrainingBuild {
+            batch: share.batch,
+            micro_batches: share.accumulate,
+            settings,
+            was_used: false.into(),
+        },
         is_built: false,
         position,
         buckets: None,
@@ -168,6 +173,7 @@ impl<O: Objective + ?Sized> TrainingLoop<'_, O> {
         let train = self.session.spec.train.clone();
         let started = Instant::now();
         let earlier_s = self.session.state.elapsed_s;
+        let first_step = self.session.state.step + 1;
         let mut stopped_by_callback = false;
         while self.session.state.step < to {
             let division = self.divide_next_step();
@@ -199,6 +205,13 @@ impl<O: Objective + ?Sized> TrainingLoop<'_, O> {
                 folder.log(&self.report)?;
             }
             let is_best = is_best?;
+            self.report.best_step = self.session.state.best.map(|best| best.step);
+            if self.report.grad_norm == 0.0 && step == first_step {
+                let warning = format!(
+                    "warning: every gradient of step {step} is 0; does the objective run a backward pass?"
+                );
+                self.observer.progress(Progress::Note(&warning));
+            }
 
             stopped_by_callback = self.call_back().is_break();
             if is_best || is_due(step, train.checkpoint_every) {

@@ -2,8 +2,9 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use mila_core::custom::catch;
+use mila_nn::Build;
 
 use super::TrainingLoop;
 use crate::train::non_finite;
@@ -31,6 +32,11 @@ impl<O: Objective + ?Sized> TrainingLoop<'_, O> {
     pub(super) fn load(&mut self, division: &Division) -> Result<()> {
         if !self.is_built {
             self.objective.build(&self.build)?;
+            ensure!(
+                self.build.was_used.take(),
+                "the objective's `build` must build its module with `build.for_input(shape)`, which carries the run's \
+                 precision, activation checkpointing and dropout"
+            );
             self.is_built = true;
         }
         self.logged_counts = None;
@@ -90,6 +96,7 @@ impl<O: Objective + ?Sized> TrainingLoop<'_, O> {
             }
             Ok(())
         });
+        self.position.store(Build::NOT_IN_A_STEP, Relaxed);
         // A rank that has failed joins the all-reduce too, as the others are waiting in it.
         if let Some(buckets) = &mut self.buckets
             && let Err(error) = buckets.finish()

@@ -1,6 +1,6 @@
 //! Validating, picking the best checkpoint, and taking samples.
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use mila_core::custom::catch;
 
 use super::TrainingLoop;
@@ -58,7 +58,7 @@ impl<O: Objective + ?Sized> TrainingLoop<'_, O> {
             metrics: &mut self.validation_metrics,
             observe: &mut |progress| self.observer.progress(progress),
         };
-        let outcome = catch(|| self.objective.validate(&mut pass));
+        let outcome = catch(|| self.objective.validate(&mut pass)).context("in validation");
         let own = Status { covers_other_data: !pass.is_comparable, ..Status::default() };
         let is_comparable = !self.agree(outcome, own)?.covers_other_data;
         let mut metrics = NamedMetrics::default();
