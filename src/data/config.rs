@@ -85,19 +85,6 @@ impl DataConfig {
         check_columns(&self.columns)
     }
 
-    /// Takes the secrets out of each URL. Its SHA-256 still finds the file in the cache.
-    pub(crate) fn hide_secrets(&mut self) {
-        let validation = match &mut self.validation {
-            Validation::Sources(sources) => &mut sources[..],
-            Validation::Share(_) => &mut [],
-        };
-        for source in self.train.iter_mut().chain(validation) {
-            if let DataSource::Url { url, .. } = source {
-                *url = public_url(url);
-            }
-        }
-    }
-
     /// Makes each path absolute, from the folder that `base` gives for its dotted key. Glob characters in
     /// that folder need no escape, because the part of a path that exists is never read as a pattern.
     pub(crate) fn resolve_paths<'a>(&mut self, base: impl Fn(&str) -> &'a Path) {

@@ -3,6 +3,8 @@
 use anyhow::{Result, bail};
 use serde_json::Value;
 
+use crate::io::secrets::hide_secrets;
+
 /// The keys of `train` that a resume may change, as the steps so far stay valid under the new values.
 const FREE: [&str; 8] = [
     "steps",
@@ -34,9 +36,12 @@ pub(crate) fn expect_same(
     paths: &[&str],
     note: &mut dyn FnMut(&str),
 ) -> Result<()> {
+    // The checkpoint has its URLs without their secrets.
+    let mut now = now.clone();
+    hide_secrets(&mut now);
     let mut changes = Vec::new();
     for path in paths {
-        let [old, new] = [before, now].map(|root| path.split('.').fold(root, |value, key| &value[key]));
+        let [old, new] = [before, &now].map(|root| path.split('.').fold(root, |value, key| &value[key]));
         compare(path, old, new, &mut changes);
     }
     // Epochs are compared themselves, and the steps follow from them.

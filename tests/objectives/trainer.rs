@@ -202,6 +202,21 @@ fn a_resume_that_would_be_another_run_is_refused() -> Result<()> {
 }
 
 #[test]
+fn a_url_among_the_settings_is_saved_without_its_secret_and_still_resumes() -> Result<()> {
+    let scratch = Scratch::new();
+    let settings = serde_json::json!({"url": "https://example.com/points?token=hunter2"});
+    for stop in [2, 4] {
+        let options = resuming(&scratch, "run", Some(stop));
+        assert_eq!(
+            Trainer::new(&mut Classifier::new(), &config(), &options).settings(&settings).run()?.steps,
+            stop
+        );
+    }
+    assert!(!String::from_utf8(scratch.read("run/config.json"))?.contains("hunter2"));
+    Ok(())
+}
+
+#[test]
 fn ranks_that_start_from_different_weights_are_refused() {
     let scratch = Scratch::new();
     as_ranks(2, |ranks| {

@@ -10,6 +10,7 @@ use super::state::LanguageRunState;
 use crate::app::config::Config;
 use crate::data::{Corpus, DataConfig};
 use crate::formats::folder::{self, Best};
+use crate::io::secrets::hide_secrets;
 use crate::model::{LanguageModel, OpenOptions};
 use crate::train::TrainConfig;
 use crate::train::language_task::TokenData;
@@ -85,13 +86,12 @@ pub(super) fn carry_on(
     if earlier.data_sha256 == hashes.data_sha256 {
         return Ok(hashes);
     }
-    let [before, now] = [before, now].map(|data| {
-        let mut data = data.clone();
-        data.hide_secrets();
-        serde_json::to_value(data)
-    });
+    let mut before = serde_json::to_value(before)?;
+    let mut now = serde_json::to_value(now)?;
+    hide_secrets(&mut before);
+    hide_secrets(&mut now);
     let mut changes = Vec::new();
-    compare("data", &before?, &now?, &mut changes);
+    compare("data", &before, &now, &mut changes);
     let cause = changes.first().map_or("a file was changed, added or removed", |(_, change)| change);
     bail!(
         "the training data has changed since the checkpoint: {cause}; restore it, or start a new run with `--init`"
