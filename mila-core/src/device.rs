@@ -77,6 +77,11 @@ pub unsafe trait Backend: Factories + Send + Sync {
     fn has_integer_math(&self) -> bool {
         false
     }
+    /// The integers that training's matmuls are fastest in while they train as well as in f32, if there are any. This
+    /// follows from the kind of processor, and never from a timing.
+    fn fastest_training_math(&self) -> Option<Integers> {
+        None
+    }
     /// Measures the device's peak f32 FLOP/s, if it knows how to.
     fn measure_flops(&self) -> Option<f64> {
         None

@@ -5,13 +5,14 @@ use std::sync::Arc;
 use anyhow::{Context, Result, ensure};
 use mila_core::backend::{Allocation, Backend, HostMemory, Workspace};
 use mila_core::ops::{ArrayOp, ArraySpec, MapOp, MapSpec};
-use mila_core::quantize::{Codes, Format, Integers};
+use mila_core::quantize::{Codes, Format, Integers, Rounding};
 use mila_core::{DType, Device, Packed, Tensor};
 
 use crate::engine::{Engine, Runs};
 use crate::gemm::{self, PackedCodes, PackedMatrices};
 use crate::pool::{Pool, expect_room_for_scratch};
-use crate::simd::{Portable, Simd, Token, with_simd};
+use crate::processor::PROCESSOR;
+use crate::simd::{Portable, Simd, Token, Words, with_simd};
 use crate::{Isa, bandwidth, ceiling, ops};
 
 /// How to open the CPU.
@@ -55,7 +56,7 @@ impl CpuOptions {
         let threads =
             self.threads.unwrap_or_else(|| std::thread::available_parallelism().map_or(1, usize::from));
         Self::check_threads(threads)?;
-        expect_room_for_scratch(threads, gemm::scratch_bytes::<f32>(), 0)?;
+        expect_room_for_scratch(threads, gemm::SCRATCH_BYTES, 0)?;
         Ok(Device::from_backend(Cpu { isa, token, pool: Arc::new(Pool::new(threads)?) }))
     }
 }
@@ -73,11 +74,7 @@ impl Cpu {
 
     /// Gives each thread the scratch that GEMM packs its operands into.
     pub fn reserve_gemm_scratch(&self, workspace: &Workspace) -> Result<()> {
-        self.pool.reserve(match workspace.dtype() {
-            _ if !workspace.has_storage() => 0,
-            DType::F64 => gemm::scratch_bytes::<f64>(),
-            _ => gemm::scratch_bytes::<f32>(),
-        })
+        self.pool.reserve(if workspace.has_storage() { gemm::SCRATCH_BYTES } else { 0 })
     }
 }
 
@@ -189,6 +186,17 @@ unsafe impl Backend for Cpu {
 
     fn has_integer_math(&self) -> bool {
         true
+    }
+
+    /// Integers gain where a core does more of their multiplications in a cycle than of f32's. With AVX-512 that takes
+    /// VNNI, as sums otherwise compete with products for the same two ports. NEON multiplies as many of each.
+    fn fastest_training_math(&self) -> Option<Integers> {
+        let gains = match self.isa {
+            Isa::Avx512 => with_simd!(self.token, simd => simd.has_fused_dot()),
+            Isa::Avx2 => PROCESSOR.has_two_integer_multipliers,
+            Isa::Neon | Isa::Portable => false,
+        };
+        Integers::new(12, Rounding::Nearest).ok().filter(|_| gains)
     }
 
     fn measure_flops(&self) -> Option<f64> {

@@ -1,7 +1,7 @@
 //! The bandwidth probe: reading memory with nothing else to do. Its rate is the limit of decoding speed.
 
 use crate::engine::Engine;
-use crate::simd::{Simd, Vector};
+use crate::simd::{Simd, Vector, prefetch};
 
 /// A core keeps more reads in flight on several streams than on one.
 const STREAMS: usize = 4;
@@ -23,7 +23,7 @@ pub fn read<S: Simd<T = f32>>(engine: &Engine<S>, values: &[f32]) -> usize {
             for at in (0..STREAM).step_by(LINE) {
                 for (stream, sum) in sums.iter_mut().enumerate() {
                     let line = &own[stream * STREAM + at..][..LINE];
-                    s.prefetch(line.as_ptr().wrapping_byte_add(S::PREFETCH_BYTES.max(1024)));
+                    prefetch(line.as_ptr().wrapping_byte_add(S::PREFETCH_BYTES.max(1024)));
                     for i in s.steps(LINE) {
                         *sum = *sum + s.load(line, i);
                     }

@@ -15,6 +15,7 @@ mod isa;
 mod matrix;
 mod ops;
 mod pool;
+mod processor;
 mod simd;
 mod slab;
 

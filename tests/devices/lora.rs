@@ -11,9 +11,11 @@ use crate::support::{CPU, CUDA, Place, Results, differences, in_each_dtype, resu
 fn model(place: &Place, width: usize, storage: Format) -> Result<Model> {
     // Every token goes to every expert, so rounding can't change the choice.
     let moe = json!({"type": "moe", "experts": 3, "top_k": 3, "hidden": 8, "balance_loss": 0});
+    // The reference keeps 14 bits of each activation, where 4-bit weights would take 8 in decoding.
+    let math = (place.device.backend().is_host() && storage.integers().is_some()).then_some("int14");
     let config = json!({"vocab": 71, "context": 40, "width": width, "layers": 2, "init": {"std": 0.1},
         "block": {"attention": {"heads": 2, "kv_heads": 1, "head_size": width}, "mlp": {"gated": true, "hidden": width + 8}},
-        "overrides": [{"layers": [1], "mlp": moe}], "quantization": {"weight_storage": storage},
+        "overrides": [{"layers": [1], "mlp": moe}], "quantization": {"weight_storage": storage, "forward_math": math},
         "lora": {"rank": 3, "alpha": 2, "dropout": 0.25, "targets": ["*", "1.attention.qkv"]}});
     let model = Model::declare(serde_json::from_value(config)?, &place.device)?;
     model.init_weights(&InitSpec::new(1).with("*.lora_b", Init::Normal { std: 0.1 }))?;

@@ -58,6 +58,11 @@ fn model(place: &Place, width: usize, storage: &str) -> Result<Model> {
 /// A long prompt goes through cuBLAS, and a short one through the kernel for few rows.
 fn decode(place: &Place, width: usize, storage: &str) -> Result<Results> {
     let mut model = model(place, width, storage)?;
+    if place.device.backend().is_host() {
+        // The reference keeps 14 bits of each activation, where 4-bit weights would take 8.
+        let profile = json!({"weight_storage": storage, "bias_storage": storage, "forward_math": "int14"});
+        model.quantize(&serde_json::from_value(profile)?)?;
+    }
     model.to(place.dtype)?;
     model.init_weights(&InitSpec::new(1))?;
     let plan = model.build(place.build(Build::evaluation([1, 90])))?;

@@ -201,7 +201,10 @@ fn qat_is_training_on_the_rounded_weights_and_inference_agrees() {
             model(&mixed(json!({"weight_storage": "int4", "bias_storage": "int8"})), DType::F32, &device);
         let mut rounded_copy = model(&mixed(Value::Null), DType::F32, &device);
         rounded_copy.load_state_dict(&aware.stored_state_dict().unwrap(), &LoadOptions::strict()).unwrap();
-        let mut served = Model::declare(aware.config().clone(), &device).unwrap();
+        // Left to themselves, 4-bit weights take activations of 8 bits, which the GEMM's own tests cover.
+        let profile = json!({"weight_storage": "int4", "bias_storage": "int8", "forward_math": "int14"});
+        let mut served =
+            Model::declare(ModelConfig::from_json(&mixed(profile).to_string()).unwrap(), &device).unwrap();
         served
             .load_state_dict(
                 &aware.state_dict().unwrap(),
@@ -216,7 +219,6 @@ fn qat_is_training_on_the_rounded_weights_and_inference_agrees() {
                 let mut logits = model.build(Build::evaluation([1, 20])).unwrap().new_output().unwrap();
                 model.forward(&ids, &mut logits).map(|()| logits.to_vec::<f64>().unwrap()).unwrap()
             });
-        // Inference rounds activations to 14 bits.
         assert!(aware == rounded_copy && served_logits != rounded_copy);
         assert_close(&served_logits, &rounded_copy, 2e-3, &isa.to_string());
         assert!(served.get_parameter("blocks.1.mlp.experts.up").unwrap().is_packed());

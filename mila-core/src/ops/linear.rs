@@ -13,7 +13,7 @@ pub struct Math {
     pub forward: Option<Integers>,
     /// The integers that the backward matmuls round both operands to.
     pub backward: Option<Integers>,
-    /// Whether a backward pass may get packed weights, as frozen ones can be, and needs room to unpack them.
+    /// Whether a backward pass may get packed weights, as frozen ones can be. A GPU needs room to unpack them.
     pub unpacks: bool,
 }
 

@@ -1,34 +1,34 @@
-//! The macrokernel: the two loops around the microkernel, over one block of A and one of B.
-
-use mila_core::Element;
+//! The macrokernel: covers a block of C with microtiles, the largest that fit first.
 
 use super::MR;
-use super::microkernel::{Microtile, Series, Steps};
+use super::microkernel::Microtiles;
 use super::operands::{APanels, Addend, BPanels};
+use super::prefetch::Upcoming;
 use crate::matrix::MatrixMut;
 use crate::simd::Simd;
 
 /// `c = addend + a * b` on this thread. Each element is summed from zero in order of depth, whatever the microtile
 /// that it falls in, and the addend comes last.
 #[inline(always)]
-pub fn multiply<'a, S: Simd, W: Element>(
+pub fn multiply<'a, S: Simd>(
     s: S,
     a: impl Into<APanels<'a, S::T>>,
-    b: BPanels<'_, W>,
+    b: BPanels<'_, S::T>,
     c: MatrixMut<'_, S::T>,
     addend: Addend<'_, S::T>,
 ) {
-    macrokernel(s, a.into(), b, c, addend);
+    multiply_prefetching(s, a.into(), b, c, addend, &mut Upcoming::nothing(b.first.raw().0));
 }
 
-/// Loops over the panels of B, and within each over the panels of A. Microtiles at the edges get narrower kernels.
+/// Like [`multiply`], and meanwhile prefetches what is `upcoming`.
 #[inline(never)]
-fn macrokernel<S: Simd, W: Element>(
+pub fn multiply_prefetching<S: Simd>(
     s: S,
     a: APanels<'_, S::T>,
-    b: BPanels<'_, W>,
+    b: BPanels<'_, S::T>,
     mut c: MatrixMut<'_, S::T>,
     addend: Addend<'_, S::T>,
+    upcoming: &mut Upcoming,
 ) {
     let rows = c.rows();
     let cols = c.cols();
@@ -38,64 +38,43 @@ fn macrokernel<S: Simd, W: Element>(
     let (a_start, a_row_stride, a_k_stride) = a.first.raw();
     let (b_start, b_k_stride, _) = b.first.raw();
     let (c, c_row_stride) = c.raw();
-    // If B is packed, the microtiles of one panel share the prefetching of the next.
-    let panel_lines = if b.stride > S::NR && rows > MR { depth * S::NR * size_of::<W>() / 64 } else { 0 };
-    let prefetch_lines = if panel_lines > 0 { panel_lines.div_ceil(rows.div_ceil(MR)).min(32) } else { 0 };
-    s.run(
-        #[inline(always)]
-        || {
-            let mut col = 0;
-            while col < cols {
-                let vectors = ((cols - col) / S::LANES).min(S::NR_VECTORS);
-                let panel = b_start.wrapping_add(b.skipped + col / S::NR * b.stride + col % S::NR);
-                let mut microtile = Microtile {
-                    depth,
-                    a: a_start,
-                    a_row_stride,
-                    a_k_stride,
-                    b: panel,
-                    b_k_stride,
-                    c: c.wrapping_add(col),
-                    c_row_stride,
-                    addend: addend.map_or(std::ptr::null(), |start| start.wrapping_add(col)),
-                    addend_row_stride,
-                    partial_cols: cols - col,
-                };
-                let down = Steps { a: a.stride, b: 0, c: MR * c_row_stride, addend: MR * addend_row_stride };
-                let addend_step = if addend.is_some() { S::NR } else { 0 };
-                let across = Steps { a: 0, b: b.stride, c: S::NR, addend: addend_step };
-                let whole = if vectors == S::NR_VECTORS { rows / MR } else { 0 };
-                let series = Series {
-                    count: whole,
-                    steps: down,
-                    next_panel: panel.wrapping_add(b.stride),
-                    prefetch_lines,
-                };
-                // SAFETY: the shapes were checked above, and each microtile is cut to what is left of them.
-                unsafe {
-                    if whole > 0 && rows == MR {
-                        microtile.run_series(s, Series { count: cols / S::NR, steps: across, ..series });
-                        col = cols / S::NR * S::NR;
-                        continue;
-                    }
-                    if whole > 0 {
-                        microtile.run_series(s, series);
-                        microtile.advance(down.times(whole));
-                    }
-                    for row in (whole * MR..rows).step_by(MR) {
-                        match rows - row {
-                            1 => microtile.run_edge::<S, 1>(s, vectors),
-                            2 => microtile.run_edge::<S, 2>(s, vectors),
-                            3 => microtile.run_edge::<S, 3>(s, vectors),
-                            4 => microtile.run_edge::<S, 4>(s, vectors),
-                            5 => microtile.run_edge::<S, 5>(s, vectors),
-                            _ => microtile.run_edge::<S, MR>(s, vectors),
-                        }
-                        microtile.advance(down);
-                    }
+    let mut row = 0;
+    while row < rows {
+        let height = [MR, 4, 2].into_iter().find(|&height| height <= rows - row).unwrap_or(1);
+        let down = if height == MR { rows / MR } else { 1 };
+        let mut col = 0;
+        while col < cols {
+            let width = [S::NR, 2 * S::LANES, S::LANES].into_iter().find(|&width| width <= cols - col);
+            let width = width.unwrap_or(cols - col);
+            let across = if width == S::NR { cols / S::NR } else { 1 };
+            let microtiles = Microtiles {
+                down,
+                across,
+                width,
+                depth,
+                a: a_start.wrapping_add(row / MR * a.stride + row % MR * a_row_stride),
+                a_row_stride,
+                a_k_stride,
+                a_panel_stride: a.stride,
+                b: b_start.wrapping_add(col / S::NR * b.stride + col % S::NR),
+                b_k_stride,
+                b_panel_stride: b.stride,
+                c: c.wrapping_add(row * c_row_stride + col),
+                c_row_stride,
+                addend: addend.map(|start| start.wrapping_add(row * addend_row_stride + col)),
+                addend_row_stride,
+            };
+            // SAFETY: the shapes were checked above, and the microtiles are cut to what is left of them.
+            unsafe {
+                match height {
+                    MR => microtiles.run::<S, MR>(s, upcoming),
+                    4 => microtiles.run::<S, 4>(s, upcoming),
+                    2 => microtiles.run::<S, 2>(s, upcoming),
+                    _ => microtiles.run::<S, 1>(s, upcoming),
                 }
-                col += vectors.max(1) * S::LANES;
             }
-        },
-    );
+            col += across * width;
+        }
+        row += down * height;
+    }
 }

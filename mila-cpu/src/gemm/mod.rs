@@ -3,30 +3,35 @@
 //! The design is that of GotoBLAS and BLIS, whose M, N and K are `rows`, `cols` and `depth` here. The microkernel is
 //! [`MR`] rows by [`Simd::NR`] columns.
 //!
-//! C is cut into a grid of blocks. Each block is a task, which runs this loop nest on one thread:
+//! C is cut into a grid of blocks (`grid.rs`). Each block is a task, which runs this loop nest on one thread:
 //!
 //! ```text
-//! for each NC columns                                                task.rs
-//!   for each KC of depth: pack B into panels of [KC, NR]             task.rs, pack.rs
-//!     for each MC rows: pack A, which then stays in L2               task.rs, pack.rs
-//!       for each EPILOGUE_COLS columns                               task.rs
-//!         for each panel of B, which stays in L1                     macrokernel.rs
-//!           for each MR rows: sum [MR, NR] of C in registers         microkernel.rs
-//!         after the last KC block, run the epilogue on that part of C
+//! for each KC of depth                                               task.rs
+//!   for each block of the larger operand: pack it, to stay in L2     task.rs, pack.rs
+//!     for each block of the other: pack it, unless it is kept        task.rs, pack.rs
+//!       for each panel of B, which stays in L1                       macrokernel.rs
+//!         for each MR rows: sum [MR, NR] of C in registers           microkernel.rs
+//!       after the last KC block, run the epilogue on that part of C
 //! ```
 //!
-//! Unlike in BLIS, each thread packs its own B. Weights for inference are packed once, ahead of time (`packed.rs`),
-//! and a single row against them takes the GEMV in `gemv.rs`. `integer/` has the same design on 16-bit integers.
+//! Unlike in BLIS, each thread packs for itself. Blocks are multiplied in floats (`float.rs`), on 16-bit integer lanes
+//! (`integer/`) or on 8-bit ones (`quantized/`). Weights that do not change are held as panels (`packed.rs`), and a
+//! few rows against them take `few_rows.rs`.
 //!
 //! Tasks share nothing, and the KC blocks depend on the depth alone, so any grid gives the same bits.
 
-mod gemv;
+mod few_rows;
+mod float;
+mod grid;
 mod integer;
 mod macrokernel;
 mod microkernel;
 mod operands;
+mod output;
 mod pack;
 mod packed;
+mod prefetch;
+mod quantized;
 mod task;
 #[cfg(test)]
 mod tests;
@@ -34,62 +39,44 @@ mod tests;
 use std::ops::Range;
 
 use anyhow::{Context, Result, ensure};
-
-use gemv::Gemv;
-pub use integer::PackedCodes;
+use few_rows::{FEW_ROWS, FewRows};
+use float::InFloats;
+use grid::Grid;
+use integer::InPairs;
 pub use macrokernel::multiply;
-pub use microkernel::read_stored;
-use mila_core::quantize::Integers;
+use mila_core::ops::Math;
+use mila_core::quantize::{Integers, Rounding};
 use mila_core::{Element, Weights};
 pub use operands::{Addend, BPanels};
-pub use pack::{copy, prefetch_row_ahead};
+pub use pack::{copy, prefetch_row_ahead, row_stride};
 pub use packed::PackedMatrices;
-use task::Task;
+use prefetch::Region;
+use quantized::InBytes;
+pub use quantized::PackedCodes;
+pub use task::SCRATCH_BYTES;
+use task::{Block, Blocking, Method, Side, Task};
 
 use crate::engine::Engine;
 use crate::matrix::{Matrix, MatrixMut};
-use crate::pool::Scratch;
 use crate::simd::Simd;
 
 /// The rows of the microkernel.
 pub const MR: usize = 6;
 /// The largest [`Simd::NR_VECTORS`] of any instruction set, which sizes the arrays of accumulators.
 const MAX_NR_VECTORS: usize = 4;
-/// The most depth that the microkernel sums in registers before it adds to C.
-const KC: usize = 256;
-/// The most columns of B that are packed at once.
-const NC: usize = 1024;
-/// The most rows of A that are packed at once.
-const MC: usize = 24 * MR;
-/// The columns of an MC block that are computed before the epilogue gets them.
-const EPILOGUE_COLS: usize = 128;
-/// The row stride of a packed row-major A. It is not a power of two, or the rows would crowd into a few cache sets.
-const PACKED_A_STRIDE: usize = KC + 16;
-/// The elements of packed B that a thread has room for. If a task's columns fit there at their whole depth, the
-/// thread's next task on the same columns reuses them.
-const PACKED_B_LEN: usize = 2 * KC * NC;
-/// The rows to aim for in a task that reuses packed B.
-const SHORT_TASK_ROWS: usize = 8 * MR;
-/// Up to this many rows of A stay in L1 without being packed.
-const FEW_ROWS: usize = 2 * MR;
-/// Below this many rows, a task would spend too much of its time packing.
-const MIN_TASK_ROWS: usize = 192;
-/// About the multiplications that make a task worth handing over.
-const MIN_TASK_WORK: usize = 64 << 10;
 
-/// The scratch that each thread needs.
-pub fn scratch_bytes<T>() -> usize {
-    Scratch::bytes::<T>(&[PACKED_B_LEN, MC * PACKED_A_STRIDE]).max(integer::scratch_bytes::<T>())
-}
-
-/// The right-hand side B, of `[depth, cols]`.
+/// The right-hand side B, of `[depth, cols]`. Prepacked weights come with the index of a matrix in their stack.
 #[derive(Clone, Copy)]
 pub enum Rhs<'a, T> {
     Dense(Matrix<'a, T>),
-    /// The transpose of the matrix with this index, in a stack of prepacked float weights.
+    /// The transpose of float weights, as in a forward pass.
     Packed(&'a PackedMatrices, usize),
-    /// The transpose of the matrix with this index, in a stack of quantized weights.
+    /// The transpose of quantized weights.
     Quantized(&'a PackedCodes, usize),
+    /// Float weights as `[outputs, inputs]`, as in a backward pass.
+    PackedRows(&'a PackedMatrices, usize),
+    /// Quantized weights as `[outputs, inputs]`.
+    QuantizedRows(&'a PackedCodes, usize),
 }
 
 /// Weights of `[matrices, outputs, inputs]`, whose shape and packing have been checked for use as B.
@@ -126,15 +113,32 @@ impl<'a, T: Element> Stack<'a, T> {
         Ok(Self { first, outputs })
     }
 
-    /// One matrix of the stack as a B of `[inputs, outputs]`.
-    pub fn transposed(self, matrix: usize) -> Rhs<'a, T> {
-        match self.first {
-            Rhs::Dense(all) => {
-                Rhs::Dense(all.row_block(matrix * self.outputs..(matrix + 1) * self.outputs).transposed())
+    /// `input * weights^T`, with the matrix of this `index`.
+    pub fn forward(self, index: usize, input: Matrix<'a, T>, math: Math) -> Gemm<'a, T> {
+        let (b, math) = match self.first {
+            Rhs::Dense(all) => (Rhs::Dense(self.dense(all, index).transposed()), math.forward),
+            Rhs::Packed(packed, _) | Rhs::PackedRows(packed, _) => (Rhs::Packed(packed, index), math.forward),
+            Rhs::Quantized(codes, _) | Rhs::QuantizedRows(codes, _) => {
+                // Activations of 8 bits are only shown to serve for inference, so training takes the widest.
+                let in_training = Integers::new(16, Rounding::Nearest).ok().filter(|_| math.unpacks);
+                (Rhs::Quantized(codes, index), math.forward.or(in_training))
             }
-            Rhs::Packed(packed, _) => Rhs::Packed(packed, matrix),
-            Rhs::Quantized(codes, _) => Rhs::Quantized(codes, matrix),
-        }
+        };
+        Gemm { a: input, b, addend: Addend::Zero, math }
+    }
+
+    /// `output_grad * weights`, with the matrix of this `index`.
+    pub fn backward(self, index: usize, output_grad: Matrix<'a, T>, math: Math) -> Gemm<'a, T> {
+        let b = match self.first {
+            Rhs::Dense(all) => Rhs::Dense(self.dense(all, index)),
+            Rhs::Packed(packed, _) | Rhs::PackedRows(packed, _) => Rhs::PackedRows(packed, index),
+            Rhs::Quantized(codes, _) | Rhs::QuantizedRows(codes, _) => Rhs::QuantizedRows(codes, index),
+        };
+        Gemm { a: output_grad, b, addend: Addend::Zero, math: math.backward }
+    }
+
+    fn dense(self, all: Matrix<'a, T>, index: usize) -> Matrix<'a, T> {
+        all.row_block(index * self.outputs..(index + 1) * self.outputs)
     }
 }
 
@@ -144,7 +148,7 @@ pub struct Gemm<'a, T> {
     pub a: Matrix<'a, T>,
     pub b: Rhs<'a, T>,
     pub addend: Addend<'a, T>,
-    /// The integers that `a`, and `b` if it is dense, are rounded to. `None` leaves them as they are.
+    /// The integers that the operands are rounded to. `None` leaves them as they are.
     pub math: Option<Integers>,
 }
 
@@ -157,29 +161,53 @@ impl<'a, T: Element> Gemm<'a, T> {
     pub fn in_math(self, math: Option<Integers>) -> Self {
         Self { math, ..self }
     }
+
+    /// The memory of a block of an operand.
+    fn source(&self, Block { side, lines, depth }: &Block) -> Region {
+        match self.b {
+            _ if *side == Side::A => Region::of(self.a.block(lines.clone(), depth.clone())),
+            Rhs::Dense(b) => Region::of(b.block(depth.clone(), lines.clone())),
+            Rhs::Packed(b, matrix) => b.region(matrix, lines, depth),
+            Rhs::PackedRows(b, matrix) => b.region(matrix, depth, lines),
+            Rhs::Quantized(b, matrix) => b.panels(matrix).region(lines, depth),
+            Rhs::QuantizedRows(b, matrix) => b.panels(matrix).region(depth, lines),
+        }
+    }
+
+    /// Whether a few rows can be multiplied with the weights as they are held.
+    fn streams_weights(&self) -> bool {
+        self.a.is_row_major()
+            && matches!((self.b, self.math), (Rhs::Packed(..), None) | (Rhs::Quantized(..), _))
+    }
+
+    /// Calls `task` with the method for this GEMM, whose output has `cols` columns.
+    fn with_method<S: Simd<T = T>, R>(
+        self,
+        s: S,
+        cols: usize,
+        outer: Side,
+        task: impl FnOnce(&dyn Method<T>) -> R,
+    ) -> R {
+        if const { quantized::has_bytes::<S>() }
+            && let Some(panels) = quantized::for_bytes(&self)
+        {
+            return task(&InBytes::new(s, self, panels));
+        }
+        if self.math.is_some() || matches!(self.b, Rhs::Quantized(..)) {
+            task(&InPairs::new(s, self))
+        } else {
+            task(&InFloats::new(s, self, cols, outer))
+        }
+    }
 }
 
 /// A fused epilogue. It gets each finished block of C once, with its rows and columns, while that is in the cache.
 pub type EpilogueFn<'a, T> = dyn Fn(Range<usize>, Range<usize>, MatrixMut<'_, T>) + Sync + 'a;
 
-/// The depth of each KC block. The blocks are about equal, so that no short one is left over.
-fn kc_for(depth: usize) -> usize {
-    depth.div_ceil(depth.div_ceil(KC).max(1)).next_multiple_of(16).max(16)
-}
-
-/// How many blocks down and across to cut an output into, so that `threads` are busy.
-fn grid<S: Simd>(rows: usize, cols: usize, depth: usize, threads: usize) -> (usize, usize) {
-    let threads = threads.min(rows.max(MR) * cols * depth / MIN_TASK_WORK).max(1);
-    let panels = cols.div_ceil(S::NR).max(1);
-    let down = (rows / MIN_TASK_ROWS).clamp(1, threads);
-    let mut across = cols.div_ceil(NC).max(threads.div_ceil(down)).min(panels);
-    // With few tasks, an odd one out would leave the other threads idle.
-    if down * across < 8 * threads {
-        across = (across..=panels.min(2 * across))
-            .find(|across| (down * across).is_multiple_of(threads))
-            .unwrap_or(across);
-    }
-    (down.max(threads.div_ceil(across).min(rows.div_ceil(MR))), across)
+/// The depth of each KC block: a multiple of `unit`, and at most `most`. The blocks are about equal, so that no short
+/// one is left over.
+fn even_blocks(depth: usize, most: usize, unit: usize) -> usize {
+    depth.div_ceil(depth.div_ceil(most / unit * unit).max(1)).next_multiple_of(unit).max(unit)
 }
 
 impl<S: Simd> Engine<S> {
@@ -204,61 +232,70 @@ impl<S: Simd> Engine<S> {
         epilogue: Option<&EpilogueFn<'_, S::T>>,
     ) {
         assert!((0..groups).all(|group| start(group) <= start(group + 1)));
+        let s = self.simd;
+        let cols = c.cols();
         let busy = (0..groups).filter(|&group| start(group) < start(group + 1)).count().max(1);
-        let depth = (0..groups).map(|group| gemm(group).a.cols()).max().unwrap_or(0);
-        let threads = self.pool.threads();
+        let rows = c.rows() / busy;
+        let deepest = (0..groups).map(gemm).max_by_key(|gemm| gemm.a.cols());
+        let Some(deepest) = deepest.filter(|_| c.rows() > 0) else { return };
+        let depth = deepest.a.cols();
         // Where groups differ in size, there must be spare tasks to steal.
-        let even = (0..groups).all(|group| (start(group + 1) - start(group)) * groups == c.rows());
-        let threaded = threads > 1;
-        let threads = (if even || threads == 1 { threads } else { 2 * threads }).div_ceil(busy);
-        let (down, across) = grid::<S>(c.rows() / busy, c.cols(), depth, threads);
-        let panels = c.cols().div_ceil(S::NR);
-        // Where a thread can reuse its packed B, short tasks cost no more packing, and a slow thread holds nobody up.
-        let task_cols = panels.div_ceil(across) * S::NR;
-        let first = gemm(0);
-        let reuses_b = even
-            && first.math.is_none()
-            && matches!(first.b, Rhs::Dense(_))
-            && task_cols * depth <= PACKED_B_LEN;
-        let short_tasks = reuses_b && (down > 1 || threaded && groups > 1);
-        let down = if short_tasks {
-            (c.rows() / groups).div_ceil(down * SHORT_TASK_ROWS).min(8) * down
-        } else {
-            down
-        };
-        // A GEMV does not pack B, so it too can be cut finely.
-        let prepacked = !matches!(first.b, Rhs::Dense(_));
-        let steps = gemv::steps::<S>(c.cols());
-        let all_gemv = prepacked && c.rows() == busy && across > 1;
-        let across = if all_gemv { steps.min(32 * threads) } else { across };
-        self.pool.run(groups * down * across, &|task, mut scratch| {
-            let group = task / (down * across);
-            let block = task % (down * across);
-            let first = start(group);
-            let height = start(group + 1) - start(group);
-            if prepacked && height == 1 {
-                let from = block * steps / (down * across);
-                let to = (block + 1) * steps / (down * across);
-                let gemv = Gemv { s: self.simd, gemm: gemm(group), c: &c, row: first, steps: from..to };
+        let is_even = (0..groups).all(|group| (start(group + 1) - start(group)) * groups == c.rows());
+        let is_threaded = self.pool.threads() > 1;
+        let threads = (self.pool.threads() * if is_threaded && !is_even { 2 } else { 1 }).div_ceil(busy);
+
+        let mut grid = Grid::for_threads(rows, cols, depth, S::NR, threads);
+        let steps = few_rows::steps::<S>(cols);
+        let are_all_few =
+            deepest.streams_weights() && (0..groups).all(|group| start(group + 1) - start(group) <= FEW_ROWS);
+        if !are_all_few && is_threaded && is_even && groups * grid.tasks() > 1 {
+            let blocking = deepest
+                .with_method(s, cols, grid.outer, |method| Blocking::new(method, grid.outer, depth, S::NR));
+            grid = grid.refined(rows, cols, &blocking);
+        }
+        // Few rows pack no weights, so they can always be cut finely.
+        let tasks = if are_all_few && grid.tasks() > 1 { steps.min(8 * threads) } else { grid.tasks() };
+
+        self.pool.run(groups * tasks, &|task, mut scratch| {
+            let group = task / tasks;
+            let index = task % tasks;
+            let first_row = start(group);
+            let height = start(group + 1) - first_row;
+            let gemm = gemm(group);
+            let depth = gemm.a.cols();
+            if height == 0 || depth == 0 {
+                // An expert without tokens: its gradient stays as it is.
+                return assert!(height == 0 || matches!(gemm.addend, Addend::Output) && epilogue.is_none());
+            }
+            if gemm.streams_weights() && height <= FEW_ROWS {
+                let steps = index * steps / tasks..(index + 1) * steps / tasks;
+                let has_same_rows = scratch.still_holds(group * tasks);
                 // SAFETY: groups have rows of their own, as checked, and tasks have steps of their own.
-                return unsafe { gemv.run(epilogue, scratch) };
+                let task = unsafe { FewRows::new(s, gemm, &c, first_row, steps) };
+                return task.run(epilogue, scratch, has_same_rows);
             }
-            let grid_row = block % down;
-            let grid_col = block / down;
-            let row_panels = height.div_ceil(MR);
-            let row_edge = |index: usize| (index * row_panels / down * MR).min(height);
-            let col_edge = |index: usize| (index * panels / across * S::NR).min(c.cols());
-            let rows = row_edge(grid_row)..row_edge(grid_row + 1);
-            let cols = col_edge(grid_col)..col_edge(grid_col + 1);
-            if !rows.is_empty() && !cols.is_empty() {
-                // SAFETY: groups have rows of their own, as checked, and the grid's blocks do not overlap.
-                let c = unsafe { c.claim(first + rows.start..first + rows.end, cols.clone()) };
-                // The key is set even without `reuses_b`: it tells a later GEMV that the scratch was overwritten.
-                let still_packed = scratch.still_holds(usize::MAX - group * across - grid_col);
-                let cached_b = reuses_b.then_some(still_packed);
-                Task { s: self.simd, gemm: gemm(group), first_row: first, rows, cols, epilogue, cached_b }
-                    .run(c, scratch);
+            let (own_rows, own_cols) = grid.block(index, height, cols);
+            if own_rows.is_empty() || own_cols.is_empty() {
+                return;
             }
+            // SAFETY: groups have rows of their own, as checked, and the grid's blocks do not overlap.
+            let c =
+                unsafe { c.claim(first_row + own_rows.start..first_row + own_rows.end, own_cols.clone()) };
+            gemm.with_method(s, cols, grid.outer, |method| {
+                let task = Task {
+                    method,
+                    blocking: Blocking::new(method, grid.outer, depth, S::NR),
+                    addend: gemm.addend,
+                    epilogue,
+                    first_row,
+                    rows: own_rows,
+                    cols: own_cols,
+                    depth,
+                    outer_end: if grid.outer == Side::A { height } else { cols },
+                    has_same_inner: scratch.still_holds(group * tasks + grid.first_with_same_inner(index)),
+                };
+                task.run(c, scratch);
+            });
         });
     }
 }

@@ -38,8 +38,6 @@ pub struct BPanels<'a, W> {
     pub(super) first: Matrix<'a, W>,
     /// The elements from one panel to the next.
     pub(super) stride: usize,
-    /// The elements from `first` to the panel that holds this block's first column.
-    pub(super) skipped: usize,
     pub(super) cols: usize,
 }
 
@@ -48,21 +46,14 @@ impl<'a, W: Element> BPanels<'a, W> {
     #[inline(always)]
     pub fn in_place<S: Simd>(matrix: Matrix<'a, W>) -> Self {
         assert!(matrix.is_row_major());
-        Self { first: matrix, stride: S::NR, skipped: 0, cols: matrix.cols() }
+        Self { first: matrix, stride: S::NR, cols: matrix.cols() }
     }
 
-    /// Panels of `depth` rows that start `stride` apart in `values`.
+    /// Whole panels of `[depth, NR]`, one after another.
     #[inline(always)]
-    pub fn packed<S: Simd>(values: &'a [W], depth: usize, cols: usize, stride: usize) -> Self {
-        assert!(cols.saturating_sub(1) / S::NR * stride + depth * S::NR <= values.len());
-        Self { first: Matrix::new(values, depth, S::NR), stride, skipped: 0, cols }
-    }
-
-    /// Narrows the block to `cols`, which must start at a panel.
-    #[inline(always)]
-    pub fn columns<S: Simd>(self, cols: std::ops::Range<usize>) -> Self {
-        assert!(cols.start.is_multiple_of(S::NR) && cols.end <= self.cols);
-        Self { skipped: self.skipped + cols.start / S::NR * self.stride, cols: cols.len(), ..self }
+    pub fn packed<S: Simd>(values: &'a [W], depth: usize, cols: usize) -> Self {
+        assert!(cols.next_multiple_of(S::NR) * depth <= values.len());
+        Self { first: Matrix::new(values, depth, S::NR), stride: depth * S::NR, cols }
     }
 }
 

@@ -1,14 +1,15 @@
-//! Float weights for inference, prepacked as panels of B.
+//! Float weights that do not change, prepacked as panels of B.
 
 use std::ops::Range;
 
 use anyhow::{Result, ensure};
+use half::{bf16, f16};
 use mila_core::{DType, Device, Element, Packed, Shape, Tensor, with_element};
 
-use super::BPanels;
+use super::prefetch::Region;
 use crate::matrix::{MatrixMut, piece};
 use crate::pool::Pool;
-use crate::simd::Simd;
+use crate::simd::{Simd, math};
 use crate::slab::Piece;
 
 /// `[.., outputs, inputs]` stored as `[matrices, panels, inputs, NR]`, in its own dtype. A GEMV then reads the
@@ -65,15 +66,29 @@ impl PackedMatrices {
         &self.values.as_slice()[(panel * self.shape.width() + input) * self.panel..]
     }
 
-    /// A block of one matrix's transpose. `outputs` starts at a panel.
-    pub fn panels<S: Simd, W: Element>(
+    /// The memory of a block of one matrix.
+    pub(super) fn region(&self, matrix: usize, outputs: &Range<usize>, inputs: &Range<usize>) -> Region {
+        let row = self.panel * self.dtype.bytes();
+        let first = matrix * self.outputs.div_ceil(self.panel) + outputs.start / self.panel;
+        let start = &self.values.as_slice::<u8>()[(first * self.shape.width() + inputs.start) * row];
+        Region::new(start, outputs.len().div_ceil(self.panel), inputs.len() * row, self.shape.width() * row)
+    }
+
+    /// Writes `[inputs, NR]` of the panel that holds `output`, in the arithmetic's type.
+    pub(super) fn widen<S: Simd>(
         &self,
+        s: S,
         matrix: usize,
+        output: usize,
         inputs: &Range<usize>,
-        outputs: &Range<usize>,
-    ) -> BPanels<'_, W> {
-        let values = self.tail(matrix, outputs.start, inputs.start);
-        BPanels::packed::<S>(values, inputs.len(), outputs.len(), self.shape.width() * self.panel)
+        to: &mut [S::T],
+    ) {
+        let to = &mut to[..inputs.len() * S::NR];
+        match self.dtype {
+            DType::BF16 => math::widen::<S, bf16>(s, self.tail(matrix, output, inputs.start), to),
+            DType::F16 => math::widen::<S, f16>(s, self.tail(matrix, output, inputs.start), to),
+            _ => to.copy_from_slice(&self.tail(matrix, output, inputs.start)[..to.len()]),
+        }
     }
 
     /// One row of the dense form, counted through all matrices.

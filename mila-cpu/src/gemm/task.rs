@@ -1,146 +1,223 @@
-//! One thread's block of a GEMM: the NC, KC and MC loops, which pack the operands and call the macrokernel.
+//! One thread's block of a GEMM: the loops that pack the operands and multiply them, in any arithmetic.
+//!
+//! The operand with more lines is the *outer* one. Its blocks are packed one at a time, and each stays in L2 while
+//! all blocks of the *inner* operand stream past. Those are packed on first use and kept, so each element of either
+//! operand is packed once.
 
 use std::ops::Range;
 
-use half::{bf16, f16};
-use mila_core::{DType, Element};
+use mila_core::Element;
 
-use super::{
-    Addend, BPanels, EPILOGUE_COLS, EpilogueFn, FEW_ROWS, Gemm, KC, MC, MR, NC, PACKED_A_STRIDE,
-    PACKED_B_LEN, Rhs, kc_for, multiply, pack,
-};
+use super::prefetch::{CACHE_LINE, Region, Upcoming};
+use super::{Addend, EpilogueFn, MR};
 use crate::matrix::{MatrixMut, pieces};
 use crate::pool::Scratch;
-use crate::simd::Simd;
+use crate::processor::PROCESSOR;
+
+/// The most rows of a block of A, and the most columns of a block of B.
+pub const MAX_BLOCK_ROWS: usize = 24 * MR;
+pub const MAX_BLOCK_COLS: usize = 256;
+/// The lines of a block of the inner operand.
+const INNER_ROWS: usize = 8 * MR;
+const INNER_COLS: usize = 128;
+/// Blocks of A are cut at multiples of this, and blocks of B at multiples of [`column_unit`].
+pub const ROW_UNIT: usize = 2 * MR;
+
+/// A thread's room for the inner operand, for one block of the outer, and for packing.
+pub const INNER_BYTES: usize = 4 << 20;
+const OUTER_BYTES: usize = 512 << 10;
+const SPARE_BYTES: usize = 320 << 10;
+pub const SCRATCH_BYTES: usize = INNER_BYTES + OUTER_BYTES + SPARE_BYTES;
+
+/// Two panels of B, and whole groups of quantized weights.
+pub fn column_unit(nr: usize) -> usize {
+    (2 * nr).max(32)
+}
+
+/// One of the two operands. Its *lines* are the rows of A, or the columns of B.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Side {
+    A,
+    B,
+}
+
+/// Some lines of an operand, within one KC block.
+#[derive(Clone)]
+pub struct Block {
+    pub side: Side,
+    pub lines: Range<usize>,
+    pub depth: Range<usize>,
+}
+
+/// A block of each operand, as [`Method::pack`] left it, and where their product goes.
+pub struct Product<'a, T> {
+    pub rows: Range<usize>,
+    pub depth: Range<usize>,
+    pub a: &'a [u8],
+    pub b: &'a [u8],
+    pub c: MatrixMut<'a, T>,
+    pub addend: Addend<'a, T>,
+}
+
+/// A way to multiply the blocks of one GEMM: in floats, or on integer lanes.
+pub trait Method<T> {
+    /// The depth of a KC block.
+    fn kc(&self) -> usize;
+    /// The most bytes that a packed line takes.
+    fn line_bytes(&self, side: Side) -> usize;
+    /// The memory that packing `block` reads.
+    fn source(&self, block: &Block) -> Region;
+    /// Packs `block` into `to`, which has room for whole panels.
+    fn pack(&self, block: &Block, to: &mut [u8], spare: &mut [u8]);
+    /// `c = addend + a * b`
+    fn multiply(&self, product: Product<'_, T>, upcoming: &mut Upcoming);
+}
+
+/// How a GEMM is cut into blocks.
+#[derive(Clone, Copy)]
+pub struct Blocking {
+    pub outer: Side,
+    inner: Side,
+    /// The lines of a block of each operand.
+    pub outer_lines: usize,
+    inner_lines: usize,
+    /// The bytes of a packed block of the inner operand.
+    slot_bytes: usize,
+    k_blocks: usize,
+    nr: usize,
+}
+
+impl Blocking {
+    pub fn new<T>(method: &dyn Method<T>, outer: Side, depth: usize, nr: usize) -> Self {
+        let (inner, inner_lines, unit, most) = match outer {
+            Side::A => (Side::B, INNER_COLS, ROW_UNIT, MAX_BLOCK_ROWS),
+            Side::B => (Side::A, INNER_ROWS, column_unit(nr), MAX_BLOCK_COLS),
+        };
+        // The rest of L2 is for the next block's source, the inner operand and C.
+        let room = (PROCESSOR.l2_bytes * 5 / 16).min(OUTER_BYTES);
+        Self {
+            outer,
+            inner,
+            outer_lines: (room / method.line_bytes(outer) / unit * unit).clamp(unit, most),
+            inner_lines,
+            slot_bytes: (inner_lines * method.line_bytes(inner)).next_multiple_of(CACHE_LINE),
+            k_blocks: depth.div_ceil(method.kc()),
+            nr,
+        }
+    }
+
+    /// Whether a thread can keep this many lines of the inner operand at their whole depth.
+    pub fn keeps(&self, lines: usize) -> bool {
+        lines.div_ceil(self.inner_lines) * self.k_blocks * self.slot_bytes <= INNER_BYTES
+    }
+}
 
 /// One block of one GEMM's output.
-pub struct Task<'a, S: Simd> {
-    pub s: S,
-    pub gemm: Gemm<'a, S::T>,
+pub struct Task<'a, T> {
+    pub method: &'a dyn Method<T>,
+    pub blocking: Blocking,
+    pub addend: Addend<'a, T>,
+    pub epilogue: Option<&'a EpilogueFn<'a, T>>,
     /// The row at which this GEMM starts in the output of a grouped GEMM. `rows` count from there.
     pub first_row: usize,
     pub rows: Range<usize>,
     pub cols: Range<usize>,
-    pub epilogue: Option<&'a EpilogueFn<'a, S::T>>,
-    /// `Some` if the scratch has room for the task's columns of B at their whole depth, and `Some(true)` if the
-    /// thread's last task left them there.
-    pub cached_b: Option<bool>,
+    pub depth: usize,
+    /// The lines of the whole outer operand. Those after the task's own are probably this thread's next.
+    pub outer_end: usize,
+    /// Whether the thread's last task had the same lines of the inner operand.
+    pub has_same_inner: bool,
 }
 
-impl<S: Simd> Task<'_, S> {
-    pub fn run(&self, mut c: MatrixMut<'_, S::T>, mut scratch: Scratch<'_>) {
-        let depth = self.gemm.a.cols();
-        let b = self.gemm.b;
-        if depth == 0 {
-            // An expert without tokens: its gradient stays as it is.
-            return assert!(matches!(self.gemm.addend, Addend::Output) && self.epilogue.is_none());
-        }
-        match (b, self.gemm.math) {
-            (Rhs::Quantized(b, matrix), _) => return self.run_quantized(b, matrix, c, scratch),
-            (Rhs::Dense(b), Some(integers)) => return self.run_rounded(b, integers, c, scratch),
-            _ => {}
-        }
-        let packed_b = scratch.take(PACKED_B_LEN);
-        let packed_a = scratch.take(MC * PACKED_A_STRIDE);
-        // With few rows the GEMM is memory-bound, and the weights come fastest if each panel is read from end to end.
-        let memory_bound = matches!(b, Rhs::Packed(..)) && self.rows.len() <= FEW_ROWS;
-        for cols in pieces(self.cols.clone(), if memory_bound { 2 * S::NR } else { NC }) {
-            for k_block in pieces(0..depth, kc_for(depth)) {
-                let c = &mut c;
-                match b {
-                    Rhs::Dense(b) => {
-                        let padded_cols = cols.len().next_multiple_of(S::NR);
-                        let offset = if self.cached_b.is_some() { k_block.start * padded_cols } else { 0 };
-                        let place = &mut packed_b[offset..];
-                        if self.cached_b != Some(true) {
-                            pack::b_panels(self.s, b.block(k_block.clone(), cols.clone()), place);
+impl<T: Element> Task<'_, T> {
+    pub fn run(&self, mut c: MatrixMut<'_, T>, mut scratch: Scratch<'_>) {
+        let Self { method, blocking, .. } = *self;
+        let slots = scratch.take::<u8>(INNER_BYTES);
+        let packed_outer = scratch.take::<u8>(OUTER_BYTES);
+        let spare = scratch.take::<u8>(SPARE_BYTES);
+        let is_kept = blocking.keeps(self.lines(blocking.inner).len());
+        let is_packed = is_kept && self.has_same_inner;
+        // An inner block of B is read once, in order. One of A is read again for each panel of B.
+        let lead = if blocking.inner == Side::B {
+            2 * blocking.nr * method.line_bytes(Side::B)
+        } else {
+            blocking.slot_bytes
+        };
+
+        for span in
+            pieces(self.lines(blocking.inner), INNER_BYTES / blocking.slot_bytes * blocking.inner_lines)
+        {
+            for (k_index, depth) in pieces(0..self.depth, method.kc()).enumerate() {
+                let first_slot =
+                    if is_kept { k_index * span.len().div_ceil(blocking.inner_lines) } else { 0 };
+                for (outer_index, lines) in
+                    pieces(self.lines(blocking.outer), blocking.outer_lines).enumerate()
+                {
+                    let outer = Block { side: blocking.outer, lines, depth: depth.clone() };
+                    method.pack(&outer, packed_outer, spare);
+                    let microtiles = outer.lines.len() * span.len() / (MR * blocking.nr);
+                    let mut upcoming = Upcoming::nothing(slots.as_ptr());
+                    upcoming.source = self.source_after(&outer).over(microtiles);
+
+                    for (index, lines) in pieces(span.clone(), blocking.inner_lines).enumerate() {
+                        let inner = Block { side: blocking.inner, lines, depth: depth.clone() };
+                        let slot =
+                            &mut slots[(first_slot + index) * blocking.slot_bytes..][..blocking.slot_bytes];
+                        if outer_index == 0 && !is_packed {
+                            method.pack(&inner, slot, spare);
                         }
-                        let panels =
-                            BPanels::packed::<S>(place, k_block.len(), cols.len(), k_block.len() * S::NR);
-                        self.mc_loop(panels, &k_block, &cols, c, packed_a)
+                        upcoming.packed = slot.as_ptr().wrapping_add(lead);
+                        upcoming.packed_bytes = inner.lines.len() * method.line_bytes(inner.side);
+                        let operands = [(&outer, &*packed_outer), (&inner, &*slot)];
+                        self.multiply(operands, &mut c, &mut upcoming);
                     }
-                    Rhs::Packed(b, matrix) => match b.dtype() {
-                        DType::BF16 => {
-                            let panels = b.panels::<S, bf16>(matrix, &k_block, &cols);
-                            self.mc_loop(panels, &k_block, &cols, c, packed_a)
-                        }
-                        DType::F16 => {
-                            let panels = b.panels::<S, f16>(matrix, &k_block, &cols);
-                            self.mc_loop(panels, &k_block, &cols, c, packed_a)
-                        }
-                        _ => {
-                            let panels = b.panels::<S, S::T>(matrix, &k_block, &cols);
-                            self.mc_loop(panels, &k_block, &cols, c, packed_a)
-                        }
-                    },
-                    Rhs::Quantized(..) => unreachable!("`run_quantized` has taken these"),
                 }
             }
         }
     }
 
-    /// The task's rows, in about equal blocks of at most `tallest`.
-    pub fn row_blocks(&self, tallest: usize) -> impl Iterator<Item = Range<usize>> {
-        let even = self.rows.len().div_ceil(self.rows.len().div_ceil(tallest));
-        pieces(self.rows.clone(), even.next_multiple_of(MR).min(tallest))
+    fn lines(&self, side: Side) -> Range<usize> {
+        if side == Side::A { self.rows.clone() } else { self.cols.clone() }
     }
 
-    /// Has `multiply` add one KC block to `rows` and `cols` of `c`, `EPILOGUE_COLS` columns at a time. Its range
-    /// counts from `cols.start`. After the last KC block, the epilogue gets each part as soon as it is done.
-    pub fn in_column_blocks(
-        &self,
-        c: &mut MatrixMut<'_, S::T>,
-        rows: &Range<usize>,
-        cols: &Range<usize>,
-        k_block: &Range<usize>,
-        mut multiply: impl FnMut(Range<usize>, MatrixMut<'_, S::T>, Addend<'_, S::T>),
-    ) {
-        for part in pieces(cols.clone(), EPILOGUE_COLS) {
-            let addend = if k_block.start == 0 {
-                self.gemm.addend.block(rows.clone(), part.clone())
-            } else {
-                Addend::Output
-            };
-            let mut block = self.within(c, rows.clone(), part.clone());
-            multiply(part.start - cols.start..part.end - cols.start, block.reborrow(), addend);
-            if let Some(epilogue) = self.epilogue
-                && k_block.end == self.gemm.a.cols()
-            {
-                epilogue(self.first_row + rows.start..self.first_row + rows.end, part, block);
-            }
+    /// The source of the outer block that this thread will probably pack after `block`.
+    fn source_after(&self, block: &Block) -> Region {
+        let own = self.lines(block.side);
+        let (line, k) = match (block.lines.end < own.end, block.depth.end < self.depth) {
+            (true, _) => (block.lines.end, block.depth.start),
+            (false, true) => (own.start, block.depth.end),
+            (false, false) => (own.end, 0),
+        };
+        if line == self.outer_end {
+            return Region::EMPTY;
         }
+        let lines = line..self.outer_end.min(line + self.blocking.outer_lines);
+        self.method.source(&Block { side: block.side, lines, depth: k..self.depth.min(k + self.method.kc()) })
     }
 
-    /// The part of `c`, this task's block, that has these rows and columns of the GEMM.
-    #[inline(always)]
-    pub fn within<'c>(
+    /// Adds the product of two packed blocks to `c`, the task's block of the output. After the last KC block, the
+    /// epilogue gets that part while it is in the cache.
+    fn multiply(
         &self,
-        c: &'c mut MatrixMut<'_, S::T>,
-        rows: Range<usize>,
-        cols: Range<usize>,
-    ) -> MatrixMut<'c, S::T> {
+        mut operands: [(&Block, &[u8]); 2],
+        c: &mut MatrixMut<'_, T>,
+        upcoming: &mut Upcoming,
+    ) {
+        if operands[0].0.side == Side::B {
+            operands.reverse();
+        }
+        let [(Block { lines: rows, depth, .. }, a), (Block { lines: cols, .. }, b)] = operands;
+        let addend =
+            if depth.start == 0 { self.addend.block(rows.clone(), cols.clone()) } else { Addend::Output };
         let top = self.rows.start;
         let left = self.cols.start;
-        c.block(rows.start - top..rows.end - top, cols.start - left..cols.end - left)
-    }
-
-    /// The MC loop: adds one KC block, whose B is already packed, to these columns of `c`.
-    fn mc_loop<W: Element>(
-        &self,
-        b: BPanels<'_, W>,
-        k_block: &Range<usize>,
-        cols: &Range<usize>,
-        c: &mut MatrixMut<'_, S::T>,
-        packed_a: &mut [S::T],
-    ) {
-        for rows in self.row_blocks(MC) {
-            let a = self.gemm.a.block(rows.clone(), k_block.clone());
-            // Short rows are as good as packed already.
-            let in_place = a.is_row_major() && (rows.len() <= FEW_ROWS || a.raw().1 <= 2 * KC);
-            let a = if in_place { a.into() } else { pack::a_panels(self.s, a, packed_a) };
-            self.in_column_blocks(c, &rows, cols, k_block, |part, c, addend| {
-                multiply(self.s, a, b.columns::<S>(part), c, addend)
-            });
+        let mut c = c.block(rows.start - top..rows.end - top, cols.start - left..cols.end - left);
+        let product = Product { rows: rows.clone(), depth: depth.clone(), a, b, c: c.reborrow(), addend };
+        self.method.multiply(product, upcoming);
+        if let Some(epilogue) = self.epilogue
+            && depth.end == self.depth
+        {
+            epilogue(self.first_row + rows.start..self.first_row + rows.end, cols.clone(), c);
         }
     }
 }

@@ -3,15 +3,28 @@ use std::sync::Arc;
 use mila_core::{DType, Packed, Random, Tensor};
 
 use super::*;
+use crate::CpuOptions;
 use crate::pool::Pool;
-use crate::simd::{Token, with_simd};
-use crate::{CpuOptions, Isa};
 
 pub fn engine<S: Simd>(simd: S, threads: usize) -> Engine<S> {
     let pool = Arc::new(Pool::new(threads).unwrap());
-    pool.reserve(scratch_bytes::<S::T>()).unwrap();
+    pool.reserve(SCRATCH_BYTES).unwrap();
     Engine { simd, pool }
 }
+
+/// Makes each check a test, which runs it on one thread and on five, with and without the fused dot product.
+macro_rules! on_every_instruction_set {
+    ($($test:ident: $check:ident;)*) => {$(
+        #[test]
+        fn $test() {
+            use $crate::gemm::tests::engine;
+            for token in $crate::simd::Token::all_variants() {
+                $crate::simd::with_simd!(token, simd => $check(&[engine(simd, 1), engine(simd, 5)]));
+            }
+        }
+    )*};
+}
+pub(super) use on_every_instruction_set;
 
 /// Multiples of 1/64 below 1: exact in every storage type.
 fn values(random: Random, len: usize) -> Vec<f32> {
@@ -23,9 +36,8 @@ pub fn view(values: &[f32], rows: usize, cols: usize, transposed: bool) -> Matri
 }
 
 /// Every sum of these values is exact, so the naive reference must be matched to the bit.
-fn check_against_naive<S: Simd<T = f32>>(simd: S) {
+fn check_against_naive<S: Simd<T = f32>>(engines: &[Engine<S>; 2]) {
     let device = CpuOptions::default().threads(1).open().unwrap();
-    let engines = [engine(simd, 1), engine(simd, 5)];
     for case in 0..120 {
         let random = Random::new(case);
         let size = |axis, large| 1 + random.below(axis, if case % 4 == axis { large } else { 70 }) as usize;
@@ -35,9 +47,12 @@ fn check_against_naive<S: Simd<T = f32>>(simd: S) {
         let transpose_a = random.below(3, 2) == 1;
         let transpose_b = random.below(4, 2) == 1;
         let add = random.below(5, 3);
-        // A single row against packed weights takes the GEMV.
-        let (rows, transpose_a, transpose_b) =
-            if case % 5 == 0 { (1, false, true) } else { (rows, transpose_a, transpose_b) };
+        // A few rows against packed weights take kernels of their own.
+        let (rows, transpose_a, transpose_b) = if case % 5 == 0 {
+            (1 + case as usize / 5 % 13, false, true)
+        } else {
+            (rows, transpose_a, transpose_b)
+        };
         let a = values(random.fork(1), rows * depth);
         let b = values(random.fork(2), depth * cols);
         let before = values(random.fork(3), rows * cols);
@@ -56,11 +71,21 @@ fn check_against_naive<S: Simd<T = f32>>(simd: S) {
 
         let engine = &engines[case as usize % 3 % 2];
         let dtype = [DType::F32, DType::BF16, DType::F16][random.below(6, 3) as usize];
-        let dense = Tensor::from_slice(&b, [cols, depth], &device).unwrap().to(&device, dtype).unwrap();
+        let shape = if transpose_b { [cols, depth] } else { [depth, cols] };
+        let dense = Tensor::from_slice(&b, shape, &device).unwrap().to(&device, dtype).unwrap();
         let packed = PackedMatrices::new(&dense, S::NR, &engine.pool).unwrap();
         assert_eq!(packed.unpack().unwrap().as_bytes().unwrap(), dense.as_bytes().unwrap());
-        let rights = [Rhs::Dense(view(&b, depth, cols, transpose_b)), Rhs::Packed(&packed, 0)];
-        for &b in &rights[..1 + usize::from(transpose_b)] {
+        let packed = if transpose_b { Rhs::Packed(&packed, 0) } else { Rhs::PackedRows(&packed, 0) };
+        let rights = [Rhs::Dense(view(&b, depth, cols, transpose_b)), packed];
+        let [of_dense, of_packed] = rights.map(|b| {
+            let math = Integers::new(12, Rounding::Stochastic(case)).ok();
+            let gemm = Gemm { a: view(&a, rows, depth, transpose_a), b, addend: Addend::Zero, math };
+            let mut c = before.clone();
+            engine.gemm(gemm, MatrixMut::new(&mut c, rows, cols), None);
+            c
+        });
+        assert!(of_dense == of_packed, "case {case}: packed weights round differently");
+        for b in rights {
             let addend =
                 [Addend::Zero, Addend::Output, Addend::Matrix(Matrix::repeat(&bias, rows))][add as usize];
             let mut c = before.clone();
@@ -79,9 +104,28 @@ fn check_against_naive<S: Simd<T = f32>>(simd: S) {
     }
 }
 
-#[test]
-fn gemm_equals_a_naive_reference_on_every_instruction_set() {
-    for isa in Isa::available() {
-        with_simd!(Token::detect(isa).unwrap(), simd => check_against_naive(simd));
+/// These are too long for a thread to keep either packed operand, or too deep.
+fn check_large<S: Simd<T = f32>>(engines: &[Engine<S>; 2]) {
+    for (rows, cols, depth) in [(4100, 4110, 241), (60, 130, 17_000), (130, 60, 17_000)] {
+        if rows * cols > 1 << 20 && !(S::IS_TUNED && cfg!(target_arch = "x86_64")) {
+            continue;
+        }
+        let a = values(Random::new(1), rows * depth);
+        let b = values(Random::new(2), cols * depth);
+        for engine in engines {
+            let mut c = vec![f32::NAN; rows * cols];
+            let gemm = Gemm::dense(view(&a, rows, depth, false), view(&b, depth, cols, true), false);
+            engine.gemm(gemm, MatrixMut::new(&mut c, rows, cols), None);
+            for at in (0..rows * cols).step_by(rows * cols / 500 + 1).chain([rows * cols - 1]) {
+                let row = &a[at / cols * depth..][..depth];
+                let expected: f32 = row.iter().zip(&b[at % cols * depth..]).map(|(a, b)| a * b).sum();
+                assert_eq!(c[at], expected, "{rows} x {cols} x {depth}, at {at}");
+            }
+        }
     }
+}
+
+on_every_instruction_set! {
+    gemm_equals_a_naive_reference: check_against_naive;
+    gemm_larger_than_the_scratch_equals_a_naive_reference: check_large;
 }

@@ -124,9 +124,9 @@ fn backward<S: Simd>(
                 let grad = grad.row(row);
                 let up_grad = up_grad.row(row);
                 // The input was last seen in the forward pass, so it is far from the cache.
-                prefetch_row_ahead(s, inputs.x, row);
+                prefetch_row_ahead(inputs.x, row);
                 if let Some(up) = inputs.up {
-                    prefetch_row_ahead(s, up, row);
+                    prefetch_row_ahead(up, row);
                 }
                 specialise!(function, {
                     across!(s, i in grad.len(), {

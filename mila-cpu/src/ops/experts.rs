@@ -11,7 +11,6 @@ use mila_core::ops::{ExpertGrads, ExpertsOp, ExpertsSpec, Routing};
 use mila_core::{DType, Element, Shape, Slot, Tensor, Weights};
 use num_traits::One;
 
-use super::Unpacker;
 use crate::engine::{Engine, RowBlocks};
 use crate::gemm::{Addend, Gemm, Stack};
 use crate::matrix::{Matrix, MatrixMut};
@@ -34,8 +33,6 @@ pub struct Experts<S> {
     outer_grad: Slot,
     /// `[picks, fan * hidden]`
     pre_activation_grad: Slot,
-    /// Unpacks the up or the down weights, one stack at a time.
-    unpacker: Unpacker,
 }
 
 /// The picks sorted by expert, and within an expert by token.
@@ -107,7 +104,6 @@ impl<S: Simd> Experts<S> {
             results: workspace.saved(dtype, outer),
             outer_grad: workspace.backward_scratch(dtype, outer),
             pre_activation_grad: workspace.backward_scratch(dtype, inner),
-            unpacker: Unpacker::whole(spec.experts * inner[1], spec.width, spec.math.unpacks, workspace),
         })
     }
 
@@ -219,12 +215,7 @@ impl<S: Simd> ExpertsOp for Experts<S> {
         self.permute(&order, Matrix::of(input)?, None, MatrixMut::of(&mut inputs)?);
 
         let a = Matrix::of(&inputs)?;
-        let gemm = |e| Gemm {
-            a: a.row_block(order.rows(e)),
-            b: up.transposed(e),
-            addend: Addend::Zero,
-            math: self.spec.math.forward,
-        };
+        let gemm = |e| up.forward(e, a.row_block(order.rows(e)), self.spec.math);
         self.engine.gemm_then_activation(
             experts,
             &start,
@@ -235,12 +226,7 @@ impl<S: Simd> ExpertsOp for Experts<S> {
         );
 
         let a = Matrix::of(&activated)?;
-        let gemm = |e| Gemm {
-            a: a.row_block(order.rows(e)),
-            b: down.transposed(e),
-            addend: Addend::Zero,
-            math: self.spec.math.forward,
-        };
+        let gemm = |e| down.forward(e, a.row_block(order.rows(e)), self.spec.math);
         self.engine.grouped_gemm(experts, &start, &gemm, MatrixMut::of(&mut results)?, None);
 
         let addend = residual.map_or(Addend::Zero, Addend::Matrix);
@@ -262,10 +248,8 @@ impl<S: Simd> ExpertsOp for Experts<S> {
         let output_grad = Matrix::of(output_grad)?;
         let inner = activation.fan() * hidden;
         let picks = output_grad.rows() * top_k;
-        let dense = |stack: &Weights, rows, cols| {
-            Stack::new::<S>(stack, experts, rows, cols)?;
-            self.unpacker.dense(&self.engine, stack, 0..experts * rows, cols)
-        };
+        let up = Stack::new::<S>(up, experts, inner, width)?;
+        let down = Stack::new::<S>(down, experts, width, hidden)?;
         let order = self.order.kept()?;
         let inputs = self.inputs.kept()?;
         let pre_activation = self.pre_activation.kept()?;
@@ -296,12 +280,7 @@ impl<S: Simd> ExpertsOp for Experts<S> {
         );
         let a = Matrix::of(&outer)?;
         self.weight_grad(&order, Matrix::of(&activated)?, a, grads.down)?;
-        let stack = dense(down, width, hidden)?;
-        let down = Matrix::of(&stack)?;
-        let gemm = |e| {
-            Gemm::dense(a.row_block(order.rows(e)), down.row_block(e * width..(e + 1) * width), false)
-                .in_math(self.spec.math.backward)
-        };
+        let gemm = |e| down.backward(e, a.row_block(order.rows(e)), self.spec.math);
         let target = MatrixMut::of(&mut inner_grad)?;
         self.engine.gemm_then_activation_backward(
             experts,
@@ -312,15 +291,9 @@ impl<S: Simd> ExpertsOp for Experts<S> {
             target,
         );
 
-        drop(stack);
-        let stack = dense(up, inner, width)?;
         let a = Matrix::of(&inner_grad)?;
-        let up = Matrix::of(&stack)?;
         self.weight_grad(&order, Matrix::of(&inputs)?, a, grads.up)?;
-        let gemm = |e| {
-            Gemm::dense(a.row_block(order.rows(e)), up.row_block(e * inner..(e + 1) * inner), false)
-                .in_math(self.spec.math.backward)
-        };
+        let gemm = |e| up.backward(e, a.row_block(order.rows(e)), self.spec.math);
         self.engine.grouped_gemm(experts, &start, &gemm, MatrixMut::of(&mut outer)?, None);
         self.unpermute(&order, Matrix::of(&outer)?, None, Addend::output_if(add), MatrixMut::of(input_grad)?);
         Ok(())

@@ -15,6 +15,8 @@ use crate::matrix::{Matrix, MatrixMut, piece};
 use crate::simd::{Floats, Simd, across, math};
 
 const MAX_SPLIT_WEIGHTS: usize = 128 << 10;
+/// With more rows than the matrix has either way, reading them costs more than adding the sums does.
+const MAX_SPLIT_WEIGHTS_OF_TALL: usize = 1 << 20;
 const MIN_SPLIT_ROWS: usize = 256;
 
 pub struct Gradients {
@@ -23,7 +25,8 @@ pub struct Gradients {
 }
 
 fn in_halves(rows: usize, outputs: usize, inputs: usize) -> bool {
-    rows >= MIN_SPLIT_ROWS && outputs.saturating_mul(inputs) <= MAX_SPLIT_WEIGHTS
+    let most = if rows >= outputs.max(inputs) { MAX_SPLIT_WEIGHTS_OF_TALL } else { MAX_SPLIT_WEIGHTS };
+    rows >= MIN_SPLIT_ROWS && outputs.saturating_mul(inputs) <= most
 }
 
 impl Gradients {

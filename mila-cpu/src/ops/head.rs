@@ -2,16 +2,15 @@
 
 use anyhow::Result;
 use mila_core::backend::Workspace;
-use mila_core::ops::{HeadAdapter, HeadGrads, HeadOp, HeadOutput, HeadScalar, HeadSpec, Math};
+use mila_core::ops::{HeadAdapter, HeadGrads, HeadOp, HeadOutput, HeadScalar, HeadSpec};
 use mila_core::{DType, Element, Shape, Slot, Tensor, Weights};
 use num_traits::{One, Zero};
 
-use super::Unpacker;
 use super::gradients::Gradients;
 use super::loss::class_targets;
 use crate::engine::{Engine, RowBlocks, rows_per_task};
-use crate::gemm::{Addend, Gemm, Stack};
-use crate::matrix::{Matrix, MatrixMut, pieces};
+use crate::gemm::Stack;
+use crate::matrix::{Matrix, MatrixMut};
 use crate::simd::{Simd, math};
 
 pub struct Head<S> {
@@ -23,8 +22,12 @@ pub struct Head<S> {
     logits: Slot,
     /// f64 `[chunk]`: each row's cross-entropy.
     losses: Slot,
+    /// i32 `[rows]`: the rows that have a target. Only they go through the matmuls.
+    scored: Slot,
+    /// `[chunk, width]`: a chunk's rows of the input, and their gradient, where they are not consecutive.
+    gathered: Slot,
+    gathered_grad: Slot,
     gradients: Gradients,
-    unpacker: Unpacker,
 }
 
 /// The factor on each row's cross-entropy in the scalar that is differentiated.
@@ -43,7 +46,6 @@ impl<S: Simd> Head<S> {
         let chunk = input.rows().div_ceil(input.rows().div_ceil(tallest));
         let logits = workspace.scratch(S::T::DTYPE, [chunk, Self::stride(spec)]);
         let gradients = Gradients::new(chunk, spec.vocab, spec.width, workspace);
-        let unpacker = Unpacker::in_row_blocks(spec.vocab, spec.width, spec.math.unpacks, workspace);
         Ok(Self {
             engine,
             spec: *spec,
@@ -51,7 +53,9 @@ impl<S: Simd> Head<S> {
             logits,
             gradients,
             losses: workspace.scratch(DType::F64, [chunk]),
-            unpacker,
+            scored: workspace.scratch(DType::I32, [input.rows()]),
+            gathered: workspace.scratch(S::T::DTYPE, [chunk, spec.width]),
+            gathered_grad: workspace.backward_scratch(S::T::DTYPE, [chunk, spec.width]),
         })
     }
 
@@ -61,11 +65,11 @@ impl<S: Simd> Head<S> {
     }
 
     /// Writes each row's loss, and turns its logits into the gradient of its scale times that loss. `logits` and
-    /// `losses` hold the rows from `first_row` on, and `targets` and `scales` cover all rows.
+    /// `losses` hold the rows of `chunk`, and `targets` and `scales` cover all rows.
     fn cross_entropy(
         &self,
         logits: MatrixMut<'_, S::T>,
-        first_row: usize,
+        chunk: &[i32],
         targets: &[i32],
         scales: RowScales<'_, S::T>,
         losses: MatrixMut<'_, f64>,
@@ -76,14 +80,13 @@ impl<S: Simd> Head<S> {
             &mut (RowBlocks(logits, grain), RowBlocks(losses, grain)),
             #[inline(always)]
             |((rows, mut logits), (_, mut losses))| {
-                let rows = first_row + rows.start..first_row + rows.end;
-                for (within, &target) in targets[rows.clone()].iter().enumerate() {
+                for (within, &index) in chunk[rows].iter().enumerate() {
                     let row = logits.row(within);
                     let loss = &mut losses.row(within)[0];
-                    if let Ok(target) = usize::try_from(target) {
+                    if let Ok(target) = usize::try_from(targets[index as usize]) {
                         let scale = match scales {
                             RowScales::Uniform(scale) => scale,
-                            RowScales::NegatedWeights(weights) => -weights[rows.start + within],
+                            RowScales::NegatedWeights(weights) => -weights[index as usize],
                         };
                         if let Some(cap) = self.spec.soft_cap {
                             *loss = super::soft_cap::cross_entropy(s, row, target, scale, cap);
@@ -112,11 +115,12 @@ impl<S: Simd> HeadOp for Head<S> {
         mut grads: Option<HeadGrads<'_>>,
         mut adapter: Option<HeadAdapter<'_>>,
     ) -> Result<()> {
-        let HeadSpec { width, vocab, math: Math { forward, backward, .. }, .. } = self.spec;
+        let HeadSpec { width, vocab, math, .. } = self.spec;
         let rows = input.shape().rows();
         let input = Matrix::sized(input, rows, width)?;
         let targets = class_targets(targets, rows, vocab)?;
-        let transposed = Stack::new::<S>(weight, 1, vocab, width)?.transposed(0);
+        let weight = Stack::new::<S>(weight, 1, vocab, width)?;
+        let engine = &self.engine;
         let scales = match grads.as_ref().map(|grads| grads.of) {
             None => RowScales::Uniform(S::T::one()),
             Some(HeadScalar::ScaledLoss(scale)) => RowScales::Uniform(S::T::from_f64(scale)),
@@ -124,52 +128,91 @@ impl<S: Simd> HeadOp for Head<S> {
                 RowScales::NegatedWeights(Matrix::sized(weights, 1, rows)?.row(0))
             }
         };
-        for chunk in pieces(0..rows, self.chunk) {
+
+        let mut scored = self.scored.fresh([rows])?;
+        let scored = scored.as_output_slice::<i32>()?;
+        // An adapter's own matmuls take consecutive rows.
+        let is_scored = |&row: &usize| targets[row] >= 0 || adapter.is_some();
+        let count = (0..rows).filter(is_scored).zip(&mut *scored).map(|(row, to)| *to = row as i32).count();
+        if count < rows {
+            if let HeadOutput::LogProbs(log_probs) = &mut output {
+                MatrixMut::<S::T>::sized(log_probs, 1, rows)?.clear();
+            }
+            if let Some(grads) = &mut grads {
+                MatrixMut::<S::T>::sized(grads.input, rows, width)?.clear();
+            }
+        }
+
+        for chunk in scored[..count].chunks(count.div_ceil(count.div_ceil(self.chunk).max(1)).max(1)) {
+            let span = chunk[0] as usize..chunk[chunk.len() - 1] as usize + 1;
+            let is_consecutive = span.len() == chunk.len();
+            let mut gathered = self.gathered.fresh([chunk.len(), width])?;
+            let a = if is_consecutive {
+                input.row_block(span.clone())
+            } else {
+                engine.rows(MatrixMut::of(&mut gathered)?, |row, to| {
+                    to.copy_from_slice(input.row(chunk[row] as usize))
+                });
+                Matrix::of(&gathered)?
+            };
             let mut logits = self.logits.fresh([chunk.len(), Self::stride(&self.spec)])?;
             let mut losses = self.losses.fresh([chunk.len(), 1])?;
             let (mut logits, _) = MatrixMut::of(&mut logits)?.split_columns(vocab);
-            let a = input.row_block(chunk.clone());
-            self.engine.gemm(
-                Gemm { a, b: transposed, addend: Addend::Zero, math: forward },
-                logits.reborrow(),
-                None,
-            );
+            engine.gemm(weight.forward(0, a, math), logits.reborrow(), None);
             if let Some(HeadAdapter { input, weight, .. }) = adapter {
                 let input = Matrix::sized(input, rows, weight.shape().width())?;
-                self.engine.add_adapter(input.row_block(chunk.clone()), weight, logits.reborrow())?;
+                engine.add_adapter(input.row_block(span.clone()), weight, logits.reborrow())?;
             }
-            self.cross_entropy(logits.reborrow(), chunk.start, targets, scales, MatrixMut::of(&mut losses)?);
-            let losses = losses.as_slice::<f64>()?;
-            match &mut output {
-                HeadOutput::TotalLoss(total) => {
-                    let total = &mut MatrixMut::<f64>::sized(total, 1, 1)?.into_row(0)[0];
-                    for loss in losses {
-                        *total += loss;
-                    }
-                }
-                HeadOutput::LogProbs(log_probs) => {
-                    let log_probs = MatrixMut::<S::T>::sized(log_probs, 1, rows)?.into_row(0);
-                    for (log_prob, loss) in log_probs[chunk.clone()].iter_mut().zip(losses) {
-                        // Subtracting gives an unscored row 0, where negating would give it -0.
-                        *log_prob = S::T::from_f64(0.0 - loss);
-                    }
-                }
-                HeadOutput::Nothing => {}
-            }
+            self.cross_entropy(logits.reborrow(), chunk, targets, scales, MatrixMut::of(&mut losses)?);
+            write_losses::<S::T>(&mut output, rows, chunk, losses.as_slice()?)?;
+
             let Some(grads) = &mut grads else { continue };
-            let engine = &self.engine;
             let grad = logits.view();
             let mut input_grad = MatrixMut::sized(grads.input, rows, width)?;
-            self.unpacker.backward(engine, grad, weight, width, backward, false, |gemm, _| {
-                engine.gemm(gemm, input_grad.row_block(chunk.clone()), None);
-            })?;
+            let gemm = weight.backward(0, grad, math);
+            if is_consecutive {
+                engine.gemm(gemm, input_grad.row_block(span.clone()), None);
+            } else {
+                let mut gathered_grad = self.gathered_grad.fresh([chunk.len(), width])?;
+                let mut gathered_grad = MatrixMut::of(&mut gathered_grad)?;
+                engine.gemm(gemm, gathered_grad.reborrow(), None);
+                for (within, &row) in chunk.iter().enumerate() {
+                    input_grad.row(row as usize).copy_from_slice(gathered_grad.row(within));
+                }
+            }
             if let Some(weight_grad) = &mut grads.weight {
-                self.gradients.of_weight(engine, grad, a, backward, weight_grad)?;
+                self.gradients.of_weight(engine, grad, a, math.backward, weight_grad)?;
             }
             if let Some(HeadAdapter { input, weight, grads: Some(grads) }) = &mut adapter {
-                engine.adapter_gradients(Matrix::of(input)?, chunk.start, weight, grad, grads)?;
+                engine.adapter_gradients(Matrix::of(input)?, span.start, weight, grad, grads)?;
             }
         }
         Ok(())
     }
+}
+
+/// Writes the `losses` of the rows of `chunk`, out of `rows`.
+fn write_losses<T: Element>(
+    output: &mut HeadOutput<'_>,
+    rows: usize,
+    chunk: &[i32],
+    losses: &[f64],
+) -> Result<()> {
+    match output {
+        HeadOutput::TotalLoss(total) => {
+            let total = &mut MatrixMut::<f64>::sized(total, 1, 1)?.into_row(0)[0];
+            for loss in losses {
+                *total += loss;
+            }
+        }
+        HeadOutput::LogProbs(log_probs) => {
+            let log_probs = MatrixMut::<T>::sized(log_probs, 1, rows)?.into_row(0);
+            for (&row, loss) in chunk.iter().zip(losses) {
+                // Subtracting gives an unscored row 0, where negating would give it -0.
+                log_probs[row as usize] = T::from_f64(0.0 - loss);
+            }
+        }
+        HeadOutput::Nothing => {}
+    }
+    Ok(())
 }

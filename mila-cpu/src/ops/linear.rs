@@ -5,10 +5,10 @@ use mila_core::backend::Workspace;
 use mila_core::ops::{Epilogue, LinearGrads, LinearOp, LinearSpec};
 use mila_core::{Shape, Tensor, Weights};
 
+use super::Widened;
 use super::gradients::Gradients;
-use super::{Unpacker, Widened};
 use crate::engine::Engine;
-use crate::gemm::{Addend, Gemm, Stack};
+use crate::gemm::{Addend, Stack};
 use crate::matrix::{Matrix, MatrixMut};
 use crate::simd::{Simd, math::put};
 
@@ -17,7 +17,6 @@ pub struct Linear<S: Simd> {
     spec: LinearSpec,
     bias: Widened<S::T>,
     gradients: Gradients,
-    unpacker: Unpacker,
 }
 
 impl<S: Simd> Linear<S> {
@@ -29,8 +28,7 @@ impl<S: Simd> Linear<S> {
     ) -> Result<Self> {
         let bias = Widened::new(if workspace.has_storage() { spec.outputs } else { 0 });
         let gradients = Gradients::new(input.rows(), spec.outputs, spec.inputs, workspace);
-        let unpacker = Unpacker::in_row_blocks(spec.outputs, spec.inputs, spec.math.unpacks, workspace);
-        Ok(Self { engine, spec: *spec, bias, gradients, unpacker })
+        Ok(Self { engine, spec: *spec, bias, gradients })
     }
 }
 
@@ -47,12 +45,12 @@ impl<S: Simd> LinearOp for Linear<S> {
         let LinearSpec { inputs, outputs, math } = self.spec;
         let rows = input.shape().rows();
         let bias = self.bias.of(bias, outputs)?;
-        let mut gemm = Gemm {
-            a: Matrix::sized(input, rows, inputs)?,
-            b: Stack::new::<S>(weight, 1, outputs, inputs)?.transposed(0),
-            addend: bias.map_or(Addend::Zero, |bias| Addend::Matrix(Matrix::repeat(bias, rows))),
-            math: math.forward,
-        };
+        let mut gemm = Stack::new::<S>(weight, 1, outputs, inputs)?.forward(
+            0,
+            Matrix::sized(input, rows, inputs)?,
+            math,
+        );
+        gemm.addend = bias.map_or(Addend::Zero, |bias| Addend::Matrix(Matrix::repeat(bias, rows)));
         let output = MatrixMut::sized(output, rows, outputs)?;
         match epilogue {
             Epilogue::None => self.engine.gemm(gemm, output, None),
@@ -107,26 +105,22 @@ impl<S: Simd> LinearOp for Linear<S> {
             !add || grads.through.is_none(),
             "a gradient that passes through an activation must be overwritten"
         );
-        let through = match grads.through {
-            Some((spec, pre_activation)) => {
-                Some((spec, Matrix::sized(pre_activation, rows, inputs * spec.fan())?))
-            }
-            None => None,
-        };
-        let mut input_grad = MatrixMut::of(input_grad)?;
-        self.unpacker.backward(engine, output_grad, weight, inputs, math.backward, add, |gemm, last| {
-            match through.filter(|_| last) {
-                Some((spec, pre_activation)) => engine.gemm_then_activation_backward(
-                    1,
-                    &|group| group * rows,
-                    &|_| gemm,
-                    spec,
-                    pre_activation,
-                    input_grad.reborrow(),
-                ),
-                None => engine.gemm(gemm, input_grad.block(0..rows, 0..inputs), None),
-            }
-        })?;
+        let mut gemm = Stack::new::<S>(weight, 1, outputs, inputs)?.backward(0, output_grad, math);
+        gemm.addend = Addend::output_if(add);
+        let input_grad = MatrixMut::of(input_grad)?;
+        if let Some((spec, pre_activation)) = grads.through {
+            let pre_activation = Matrix::sized(pre_activation, rows, inputs * spec.fan())?;
+            engine.gemm_then_activation_backward(
+                1,
+                &|group| group * rows,
+                &|_| gemm,
+                spec,
+                pre_activation,
+                input_grad,
+            );
+        } else {
+            engine.gemm(gemm, input_grad, None);
+        }
 
         if let Some(weight_grad) = grads.weight {
             self.gradients.of_weight(engine, output_grad, input, math.backward, weight_grad)?;

@@ -20,7 +20,6 @@ mod router;
 mod sampler;
 mod soft_cap;
 mod softmax;
-mod unpack;
 
 use anyhow::{Result, bail, ensure};
 pub use lazy::{Arrays, Map, Matmuls};
@@ -28,7 +27,6 @@ use mila_core::backend::Workspace;
 use mila_core::ops::*;
 use mila_core::{DType, Element, Shape, Tensor};
 pub use quantize::{quantize, round};
-use unpack::Unpacker;
 
 use crate::backend::{Cpu, with_engine};
 use crate::engine::{Engine, Runs};

@@ -110,7 +110,7 @@ impl<S: Simd> NormOp for Norm<S> {
                 partial.clear();
                 let (gain_grad, bias_grad) = partial.row(0).split_at_mut(width);
                 for (within, row) in rows.enumerate() {
-                    crate::gemm::prefetch_row_ahead(s, input, row);
+                    crate::gemm::prefetch_row_ahead(input, row);
                     for cols in groups(spec) {
                         let x = &input.row(row)[cols.clone()];
                         let dy = &output_grad.row(row)[cols.clone()];

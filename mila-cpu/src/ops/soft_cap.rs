@@ -2,13 +2,12 @@
 
 use anyhow::Result;
 use mila_core::backend::Workspace;
-use mila_core::ops::{SoftCapOp, SoftCapSpec};
+use mila_core::ops::{Math, SoftCapOp, SoftCapSpec};
 use mila_core::{Element, Shape, Slot, Tensor, Weights};
 use num_traits::Float;
 
-use super::Unpacker;
 use crate::engine::{Engine, Runs};
-use crate::gemm::{Addend, Gemm, Stack};
+use crate::gemm::{Gemm, Stack};
 use crate::matrix::{Matrix, MatrixMut, pieces};
 use crate::simd::{Simd, Vector, math};
 
@@ -53,7 +52,6 @@ pub struct SoftCap<S> {
     spec: SoftCapSpec,
     /// `[CHUNK, vocab]`: the raw logits, and then their gradient.
     logits: Slot,
-    unpacker: Unpacker,
 }
 
 impl<S: Simd> SoftCap<S> {
@@ -64,8 +62,7 @@ impl<S: Simd> SoftCap<S> {
         workspace: &mut Workspace,
     ) -> Result<Self> {
         let logits = workspace.backward_scratch(S::T::DTYPE, [CHUNK.min(input.rows()), spec.vocab]);
-        let unpacker = Unpacker::in_row_blocks(spec.vocab, spec.width, spec.unpacks, workspace);
-        Ok(Self { engine, spec: *spec, logits, unpacker })
+        Ok(Self { engine, spec: *spec, logits })
     }
 }
 
@@ -88,10 +85,11 @@ impl<S: Simd> SoftCapOp for SoftCap<S> {
         input_grad: &mut Tensor,
     ) -> Result<()> {
         let engine = &self.engine;
-        let SoftCapSpec { width, vocab, cap, .. } = self.spec;
+        let SoftCapSpec { width, vocab, cap, unpacks } = self.spec;
         let s = engine.simd;
         let rows = input.shape().rows();
-        let b = Stack::new::<S>(weight, 1, vocab, width)?.transposed(0);
+        let weight = Stack::new::<S>(weight, 1, vocab, width)?;
+        let math = Math { unpacks, ..Math::default() };
         let input = Matrix::sized(input, rows, width)?;
         let incoming = Matrix::sized(logits_grad, rows, vocab)?;
         let mut input_grad = MatrixMut::sized(input_grad, rows, width)?;
@@ -99,7 +97,7 @@ impl<S: Simd> SoftCapOp for SoftCap<S> {
             let mut logits = self.logits.fresh([chunk.len(), vocab])?;
             let mut logits = MatrixMut::of(&mut logits)?;
             let input = input.row_block(chunk.clone());
-            engine.gemm(Gemm { a: input, b, addend: Addend::Zero, math: None }, logits.reborrow(), None);
+            engine.gemm(weight.forward(0, input, math), logits.reborrow(), None);
             engine.rows(
                 logits.reborrow(),
                 #[inline(always)]
@@ -111,9 +109,8 @@ impl<S: Simd> SoftCapOp for SoftCap<S> {
                     }
                 },
             );
-            self.unpacker.backward(engine, logits.view(), weight, width, None, false, |gemm, _| {
-                engine.gemm(gemm, input_grad.row_block(chunk.clone()), None);
-            })?;
+            let gemm = weight.backward(0, logits.view(), math);
+            engine.gemm(gemm, input_grad.row_block(chunk.clone()), None);
             if let Some(weight_grad) = &mut weight_grad {
                 let gemm = Gemm::dense(logits.view().transposed(), input, true);
                 engine.gemm(gemm, MatrixMut::sized(weight_grad, vocab, width)?, None);

@@ -178,6 +178,38 @@ pub fn put<S: Simd>(s: S, to: &mut [S::T], from: &[S::T], add: bool) {
     });
 }
 
+/// Reads a vector of values that are stored as `W`, and converts it to the arithmetic's type.
+///
+/// # Safety
+/// `from` must be valid for `S::LANES` reads.
+#[inline(always)]
+pub unsafe fn read_stored<S: Simd, W: Element>(s: S, from: *const W) -> S::V {
+    // SAFETY: the caller's promise; the dtype identifies the type.
+    unsafe {
+        match W::DTYPE {
+            DType::BF16 => s.read_bf16(from.cast()),
+            DType::F16 => s.read_f16(from.cast()),
+            same if same == S::T::DTYPE => s.read(from.cast()),
+            _ => s.widen(std::slice::from_raw_parts(from, S::LANES)),
+        }
+    }
+}
+
+/// Fills `to`, which is whole vectors, with the first values of `from`.
+#[inline(never)]
+pub fn widen<S: Simd, W: Element>(s: S, from: &[W], to: &mut [S::T]) {
+    assert!(to.len() <= from.len() && to.len().is_multiple_of(S::LANES));
+    s.run(
+        #[inline(always)]
+        || {
+            for (to, from) in to.chunks_exact_mut(S::LANES).zip(from.chunks_exact(S::LANES)) {
+                // SAFETY: the chunk is a vector long.
+                s.store(to, 0, unsafe { read_stored(s, from.as_ptr()) });
+            }
+        },
+    );
+}
+
 /// Adds the rows of `matrix`, in order, to `total`.
 #[inline(always)]
 pub fn add_rows<S: Simd>(s: S, matrix: Matrix<'_, S::T>, total: &mut [S::T]) {

@@ -13,6 +13,7 @@ pub mod math;
 #[cfg(target_arch = "aarch64")]
 mod neon;
 mod portable;
+mod prefetch;
 mod words;
 #[cfg(target_arch = "x86_64")]
 mod words_x86;
@@ -27,7 +28,9 @@ use mila_core::Element;
 pub use mila_core::custom::Real;
 use num_traits::Zero;
 pub use portable::Portable;
+pub use prefetch::{prefetch, prefetch_l2, prefetch_to_write};
 pub use words::Words;
+pub(crate) use words::with_best_dot;
 
 use crate::Isa;
 
@@ -160,10 +163,15 @@ pub trait Simd: Floats + Words<Self::V> + Send + Sync + 'static {
     const NR_VECTORS: usize;
     /// The columns of the microkernel, and of a packed panel of B.
     const NR: usize = Self::LANES * Self::NR_VECTORS;
-    /// The panels that a GEMV reads side by side. A narrow panel alone keeps too few reads in flight.
+    /// The panels that decoding reads side by side. A narrow panel alone keeps too few reads in flight.
     const STREAMS: usize = 3;
-    /// How far ahead a GEMV prefetches in each stream. With several streams, prefetching far ahead gets in the way.
-    const PREFETCH_BYTES: usize = 640;
+    /// How far ahead decoding prefetches in each stream. With several streams, prefetching far ahead gets in the way.
+    const PREFETCH_BYTES: usize = 1024;
+
+    /// Whether its processors add more vectors of integers in a cycle than they multiply.
+    const HAS_SPARE_ADDERS: bool = false;
+    /// Whether kernels are worth compiling in copies that only make them faster.
+    const IS_TUNED: bool = true;
 
     /// Calls `kernel` with this instruction set enabled.
     fn run<R>(self, kernel: impl FnOnce() -> R) -> R;
@@ -196,28 +204,6 @@ pub trait Simd: Floats + Words<Self::V> + Send + Sync + 'static {
                 unsafe { *to.add(col * to_stride + row) = *from.add(row * from_stride + col) };
             }
         }
-    }
-
-    /// Prefetches the cache line at `address`, which need not be valid, into L1.
-    #[inline(always)]
-    fn prefetch<P>(self, address: *const P) {
-        #[cfg(target_arch = "x86_64")]
-        // SAFETY: a prefetch never faults, and every x86-64 has it.
-        unsafe {
-            std::arch::x86_64::_mm_prefetch(address.cast(), std::arch::x86_64::_MM_HINT_T0);
-        }
-        let _ = address;
-    }
-
-    /// Prefetches the cache line at `address`, which need not be valid, into L2 only.
-    #[inline(always)]
-    fn prefetch_l2<P>(self, address: *const P) {
-        #[cfg(target_arch = "x86_64")]
-        // SAFETY: as above.
-        unsafe {
-            std::arch::x86_64::_mm_prefetch(address.cast(), std::arch::x86_64::_MM_HINT_T1);
-        }
-        let _ = address;
     }
 
     /// Converts up to `LANES` values of any type, one at a time. The other lanes are zero.
@@ -255,6 +241,22 @@ impl Token {
             Isa::Portable => Some(Self::Portable(Portable::new())),
             _ => None,
         }
+    }
+
+    /// Every instruction set of this machine, and again without the fused dot product where it has one.
+    #[cfg(test)]
+    pub fn all_variants() -> Vec<Self> {
+        let without_fused_dot = |token: Self| match token {
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx512(mut simd) => std::mem::take(&mut simd.vnni).then_some(Self::Avx512(simd)),
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx2(mut simd) => std::mem::take(&mut simd.vnni).then_some(Self::Avx2(simd)),
+            #[cfg(target_arch = "aarch64")]
+            Self::Neon(mut simd) => std::mem::take(&mut simd.has_dot).then_some(Self::Neon(simd)),
+            Self::Portable(_) => None,
+        };
+        let tokens = Isa::available().into_iter().filter_map(Self::detect);
+        tokens.flat_map(|token| [Some(token), without_fused_dot(token)]).flatten().collect()
     }
 }
 

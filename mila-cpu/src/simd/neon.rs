@@ -5,20 +5,25 @@
 #![allow(clippy::undocumented_unsafe_blocks)]
 
 use std::arch::aarch64::*;
+use std::arch::{asm, is_aarch64_feature_detected};
 
 use half::bf16;
 
 use super::{Floats, Simd, Vector, Words, operators};
 
 #[derive(Clone, Copy)]
-pub struct Neon(());
+pub struct Neon {
+    /// Whether the processor has `sdot`.
+    pub(super) has_dot: bool,
+}
 
 #[derive(Clone, Copy)]
 pub struct F32x4(float32x4_t);
 
 impl Neon {
     pub fn detect() -> Option<Self> {
-        std::arch::is_aarch64_feature_detected!("neon").then_some(Self(()))
+        is_aarch64_feature_detected!("neon")
+            .then(|| Self { has_dot: is_aarch64_feature_detected!("dotprod") })
     }
 }
 
@@ -105,8 +110,32 @@ impl Simd for Neon {
     }
 }
 
+/// `sdot`, whose intrinsic is not stable.
+#[inline]
+#[target_feature(enable = "neon,dotprod")]
+unsafe fn signed_dot(mut sum: int32x4_t, a: int32x4_t, b: int32x4_t) -> int32x4_t {
+    unsafe {
+        asm!("sdot {:v}.4s, {:v}.16b, {:v}.16b", inout(vreg) sum, in(vreg) a, in(vreg) b, options(pure, nomem, nostack))
+    };
+    sum
+}
+
 impl Words<F32x4> for Neon {
     type W = int32x4_t;
+
+    #[inline(always)]
+    fn has_fused_dot(self) -> bool {
+        self.has_dot
+    }
+
+    #[inline(always)]
+    unsafe fn run_fused<R>(self, kernel: impl FnOnce() -> R) -> R {
+        #[target_feature(enable = "neon,dotprod")]
+        fn enabled<R>(kernel: impl FnOnce() -> R) -> R {
+            kernel()
+        }
+        unsafe { enabled(kernel) }
+    }
 
     #[inline(always)]
     fn splat_word(self, word: i32) -> Self::W {
@@ -130,6 +159,67 @@ impl Words<F32x4> for Neon {
             let low = vmlal_s16(sum, vmovn_s32(a), vmovn_s32(b));
             vmlal_s16(low, vshrn_n_s32::<16>(a), vshrn_n_s32::<16>(b))
         }
+    }
+
+    #[inline(always)]
+    unsafe fn dot_quads<const FUSED: bool>(self, dot: Self::W, codes: Self::W, bytes: Self::W) -> Self::W {
+        unsafe {
+            if FUSED {
+                return signed_dot(dot, codes, bytes);
+            }
+            let codes = vreinterpretq_s8_s32(codes);
+            let bytes = vreinterpretq_s8_s32(bytes);
+            let pairs =
+                vpaddq_s16(vmull_s8(vget_low_s8(codes), vget_low_s8(bytes)), vmull_high_s8(codes, bytes));
+            vreinterpretq_s32_s16(vaddq_s16(vreinterpretq_s16_s32(dot), pairs))
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn read_quad_weights<const FUSED: bool>(self, from: *const i8) -> Self::W {
+        unsafe { vshrq_n_s32::<16>(self.read_multipliers::<4>(from)) }
+    }
+
+    #[inline(always)]
+    fn weigh_quads<const FUSED: bool>(self, dot: Self::W, multipliers: Self::W) -> Self::W {
+        unsafe { vmulq_s32(if FUSED { dot } else { vpaddlq_s16(vreinterpretq_s16_s32(dot)) }, multipliers) }
+    }
+
+    #[inline(always)]
+    fn nibbles(self, words: Self::W, high: bool) -> Self::W {
+        unsafe {
+            let bytes = vreinterpretq_u8_s32(words);
+            vreinterpretq_s32_u8(if high {
+                vshrq_n_u8::<4>(bytes)
+            } else {
+                vandq_u8(bytes, vdupq_n_u8(0x0f))
+            })
+        }
+    }
+
+    #[inline(always)]
+    fn quad_lanes(self, [a, b, c, d]: [Self::W; 4]) -> Self::W {
+        unsafe { vsliq_n_s32::<24>(vsliq_n_s32::<16>(vsliq_n_s32::<8>(a, b), c), d) }
+    }
+
+    #[inline(always)]
+    fn add_words(self, a: Self::W, b: Self::W) -> Self::W {
+        unsafe { vaddq_s32(a, b) }
+    }
+
+    #[inline(always)]
+    fn add_pairs(self, a: Self::W, b: Self::W) -> Self::W {
+        unsafe { vreinterpretq_s32_s16(vaddq_s16(vreinterpretq_s16_s32(a), vreinterpretq_s16_s32(b))) }
+    }
+
+    #[inline(always)]
+    fn xor(self, a: Self::W, b: Self::W) -> Self::W {
+        unsafe { veorq_s32(a, b) }
+    }
+
+    #[inline(always)]
+    fn to_bits(self, floats: F32x4) -> Self::W {
+        unsafe { vreinterpretq_s32_f32(floats.0) }
     }
 
     #[inline(always)]

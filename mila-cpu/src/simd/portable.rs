@@ -105,6 +105,8 @@ impl<T: Real> Floats for Portable<T> {
 
 impl<T: Real> Simd for Portable<T> {
     const NR_VECTORS: usize = 2;
+    const STREAMS: usize = 1;
+    const IS_TUNED: bool = false;
 
     #[inline(always)]
     fn run<R>(self, kernel: impl FnOnce() -> R) -> R {
@@ -122,6 +124,7 @@ fn paired(low: i32, high: i32) -> i32 {
 
 impl<T: Real> Words<Lanes<T>> for Portable<T> {
     type W = Lanes<i32>;
+    const MAY_FUSE: bool = false;
 
     #[inline(always)]
     fn splat_word(self, word: i32) -> Self::W {
@@ -142,8 +145,61 @@ impl<T: Real> Words<Lanes<T>> for Portable<T> {
 
     #[inline(always)]
     unsafe fn dot_pairs<const FUSED: bool>(self, sum: Self::W, a: Self::W, b: Self::W) -> Self::W {
-        // In a debug build an overflow panics here, which is how tests would see one.
-        each(|i| sum.0[i] + halves(a.0[i])[0] * halves(b.0[i])[0] + halves(a.0[i])[1] * halves(b.0[i])[1])
+        each(|i| {
+            let [a, b] = [halves(a.0[i]), halves(b.0[i])];
+            sum.0[i].wrapping_add(a[0] * b[0]).wrapping_add(a[1] * b[1])
+        })
+    }
+
+    #[inline(always)]
+    unsafe fn dot_quads<const FUSED: bool>(self, dot: Self::W, codes: Self::W, bytes: Self::W) -> Self::W {
+        each(|i| {
+            let product =
+                |byte: usize| (codes.0[i] >> (8 * byte) & 0xff) * (bytes.0[i] << (24 - 8 * byte) >> 24);
+            let [low, high] = halves(dot.0[i]);
+            paired(low + product(0) + product(1), high + product(2) + product(3))
+        })
+    }
+
+    #[inline(always)]
+    unsafe fn read_quad_weights<const FUSED: bool>(self, from: *const i8) -> Self::W {
+        // SAFETY: the caller's promise.
+        unsafe { self.read_multipliers::<4>(from) }
+    }
+
+    #[inline(always)]
+    fn weigh_quads<const FUSED: bool>(self, dot: Self::W, multipliers: Self::W) -> Self::W {
+        each(|i| (halves(dot.0[i])[0] + halves(dot.0[i])[1]) * multipliers.0[i])
+    }
+
+    #[inline(always)]
+    fn nibbles(self, words: Self::W, high: bool) -> Self::W {
+        each(|i| words.0[i] >> (4 * u32::from(high)) & 0x0f0f_0f0f)
+    }
+
+    #[inline(always)]
+    fn quad_lanes(self, [a, b, c, d]: [Self::W; 4]) -> Self::W {
+        each(|i| i32::from_le_bytes([a.0[i] as u8, b.0[i] as u8, c.0[i] as u8, d.0[i] as u8]))
+    }
+
+    #[inline(always)]
+    fn add_words(self, a: Self::W, b: Self::W) -> Self::W {
+        each(|i| a.0[i].wrapping_add(b.0[i]))
+    }
+
+    #[inline(always)]
+    fn add_pairs(self, a: Self::W, b: Self::W) -> Self::W {
+        each(|i| paired(a.0[i].wrapping_add(b.0[i]), (a.0[i] >> 16) + (b.0[i] >> 16)))
+    }
+
+    #[inline(always)]
+    fn xor(self, a: Self::W, b: Self::W) -> Self::W {
+        each(|i| a.0[i] ^ b.0[i])
+    }
+
+    #[inline(always)]
+    fn to_bits(self, floats: Lanes<T>) -> Self::W {
+        each(|i| (floats.0[i].into_f64() as f32).to_bits() as i32)
     }
 
     #[inline(always)]

@@ -1,10 +1,13 @@
-//! Integer vectors. A word is 32 bits: one sum, or a pair of 16-bit factors with the first in its low half.
+//! Integer vectors. A word is 32 bits: one sum, a pair of 16-bit factors, or a quad of 8-bit ones, lowest first.
 
 /// The integer half of an instruction set, whose float vector is `F` and has as many lanes.
 pub trait Words<F>: Copy {
     type W: Copy;
 
-    /// Whether there is one instruction for [`dot_pairs`](Self::dot_pairs), as with VNNI.
+    /// Whether any processor of this instruction set has a fused dot product.
+    const MAY_FUSE: bool = true;
+
+    /// Whether a dot product and its sum are one instruction, as with VNNI or Arm's `sdot`.
     #[inline(always)]
     fn has_fused_dot(self) -> bool {
         false
@@ -35,7 +38,40 @@ pub trait Words<F>: Copy {
     /// `FUSED` may be true only within `run_fused`.
     unsafe fn dot_pairs<const FUSED: bool>(self, sum: Self::W, a: Self::W, b: Self::W) -> Self::W;
 
+    /// Adds the products of each word's four `codes`, from 0 to 15, and four signed bytes to `dot`. If `FUSED`, that is
+    /// an i32. Otherwise it is two i16, for the low and for the high half.
+    ///
+    /// # Safety
+    /// As `dot_pairs`.
+    unsafe fn dot_quads<const FUSED: bool>(self, dot: Self::W, codes: Self::W, bytes: Self::W) -> Self::W;
+
+    /// A vector's worth of multipliers, in the form that `weigh_quads` takes.
+    ///
+    /// # Safety
+    /// `from` must be valid for a vector's reads.
+    unsafe fn read_quad_weights<const FUSED: bool>(self, from: *const i8) -> Self::W;
+
+    /// A result of `dot_quads`, whose whole must fit in 16 bits, times its multiplier, as an i32.
+    fn weigh_quads<const FUSED: bool>(self, dot: Self::W, multipliers: Self::W) -> Self::W;
+
+    /// The low or the `high` four bits of each byte.
+    fn nibbles(self, words: Self::W, high: bool) -> Self::W;
+
+    /// The lanes of four vectors as the bytes of one. All must fit in 8 bits.
+    fn quad_lanes(self, bytes: [Self::W; 4]) -> Self::W;
+
+    /// It wraps around.
+    fn add_words(self, a: Self::W, b: Self::W) -> Self::W;
+
+    /// Adds the halves of each word apart.
+    fn add_pairs(self, a: Self::W, b: Self::W) -> Self::W;
+
+    fn xor(self, a: Self::W, b: Self::W) -> Self::W;
+
     fn to_floats(self, words: Self::W) -> F;
+
+    /// The bits of each lane as an f32.
+    fn to_bits(self, floats: F) -> Self::W;
 
     /// Rounds to the nearest integer, with ties to even.
     fn rounded(self, floats: F) -> Self::W;
@@ -68,3 +104,16 @@ pub trait Words<F>: Copy {
         }
     }
 }
+
+/// Calls `$kernel`, whose last constant says whether to take the fused dot product, with that if the machine has it.
+macro_rules! with_best_dot {
+    ($s:expr, $kernel:ident $(::<$($generic:tt),*>)? ($($argument:expr),*)) => {
+        'call: {
+            if const { S::MAY_FUSE } && $s.has_fused_dot() {
+                    break 'call $s.run_fused(#[inline(always)] || $kernel::<S, $($($generic,)*)? true>($($argument),*));
+            }
+            $s.run(#[inline(always)] || $kernel::<S, $($($generic,)*)? false>($($argument),*))
+        }
+    };
+}
+pub(crate) use with_best_dot;

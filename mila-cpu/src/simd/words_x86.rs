@@ -14,7 +14,8 @@ use super::{Floats, Simd, Words};
 macro_rules! words {
     ($token:ident, $floats:ident, $words:ty, $vnni:literal,
      [$splat:ident $add:ident $and:ident $or:ident $shift32:ident $shift16:ident $high:ident],
-     [$madd:ident $fused:ident $to_floats:ident $round:ident $widen:ident], $pair_neighbours:expr) => {
+     [$madd:ident $fused:ident $to_floats:ident $round:ident $widen:ident],
+     [$madd8:ident $fused8:ident $add16:ident $xor:ident $down32:ident $bits:ident $in_order:ident], $pair_neighbours:expr) => {
         impl Words<$floats> for $token {
             type W = $words;
 
@@ -49,7 +50,70 @@ macro_rules! words {
 
             #[inline(always)]
             unsafe fn dot_pairs<const FUSED: bool>(self, sum: $words, a: $words, b: $words) -> $words {
-                unsafe { if FUSED { $fused(sum, a, b) } else { $add(sum, $madd(a, b)) } }
+                unsafe { $in_order(if FUSED { $fused(sum, a, b) } else { $add(sum, $madd(a, b)) }) }
+            }
+
+            #[inline(always)]
+            unsafe fn dot_quads<const FUSED: bool>(
+                self,
+                dot: $words,
+                codes: $words,
+                bytes: $words,
+            ) -> $words {
+                unsafe {
+                    $in_order(if FUSED {
+                        $fused8(dot, codes, bytes)
+                    } else {
+                        $add16(dot, $madd8(codes, bytes))
+                    })
+                }
+            }
+
+            /// A fused dot product is all in its low half, so its high half is weighed with zero.
+            #[inline(always)]
+            unsafe fn read_quad_weights<const FUSED: bool>(self, from: *const i8) -> $words {
+                unsafe {
+                    let lanes = $widen(read_bytes(from, Self::LANES));
+                    self.pair_lanes(lanes, if FUSED { $splat(0) } else { lanes })
+                }
+            }
+
+            #[inline(always)]
+            fn weigh_quads<const FUSED: bool>(self, dot: $words, multipliers: $words) -> $words {
+                unsafe { $madd(dot, multipliers) }
+            }
+
+            #[inline(always)]
+            fn nibbles(self, words: $words, high: bool) -> $words {
+                unsafe { $and(if high { $down32::<4>(words) } else { words }, $splat(0x0f0f_0f0f)) }
+            }
+
+            #[inline(always)]
+            fn quad_lanes(self, [a, b, c, d]: [$words; 4]) -> $words {
+                unsafe {
+                    let even = $and(self.pair_lanes(a, c), $splat(0x00ff_00ff));
+                    $or(even, $shift16(self.pair_lanes(b, d), _mm_cvtsi32_si128(8)))
+                }
+            }
+
+            #[inline(always)]
+            fn add_words(self, a: $words, b: $words) -> $words {
+                unsafe { $add(a, b) }
+            }
+
+            #[inline(always)]
+            fn add_pairs(self, a: $words, b: $words) -> $words {
+                unsafe { $add16(a, b) }
+            }
+
+            #[inline(always)]
+            fn xor(self, a: $words, b: $words) -> $words {
+                unsafe { $xor(a, b) }
+            }
+
+            #[inline(always)]
+            fn to_bits(self, floats: $floats) -> $words {
+                unsafe { $bits(floats.0) }
             }
 
             #[inline(always)]
@@ -77,11 +141,7 @@ macro_rules! words {
             #[inline(always)]
             unsafe fn read_multipliers<const CELL: usize>(self, from: *const i8) -> $words {
                 unsafe {
-                    let lanes = $widen(if Self::LANES == 8 {
-                        _mm_loadl_epi64(from.cast())
-                    } else {
-                        _mm_loadu_si128(from.cast())
-                    });
+                    let lanes = $widen(read_bytes(from, Self::LANES));
                     $shift16(self.pair_lanes(lanes, lanes), _mm_cvtsi32_si128(CELL as i32))
                 }
             }
@@ -109,6 +169,12 @@ macro_rules! words {
     };
 }
 
+/// Reads 8 or 16 bytes.
+#[inline(always)]
+unsafe fn read_bytes(from: *const i8, count: usize) -> __m128i {
+    unsafe { if count == 8 { _mm_loadl_epi64(from.cast()) } else { _mm_loadu_si128(from.cast()) } }
+}
+
 // Packing works within 128 bits, so it leaves the two vectors' quarters interleaved.
 
 #[inline(always)]
@@ -121,6 +187,23 @@ unsafe fn pair_neighbours_512(first: __m512i, second: __m512i) -> __m512i {
     unsafe {
         _mm512_permutexvar_epi64(_mm512_setr_epi64(0, 2, 4, 6, 1, 3, 5, 7), _mm512_packs_epi32(first, second))
     }
+}
+
+// These give a sum back as it is. The compiler can't see through them, or it would regroup a kernel's integer sums
+// into trees, whose branches do not fit in the registers.
+
+#[inline]
+#[target_feature(enable = "avx2")]
+unsafe fn in_order_256(mut sum: __m256i) -> __m256i {
+    unsafe { asm!("/* {} */", inout(ymm_reg) sum, options(nomem, nostack, preserves_flags)) };
+    sum
+}
+
+#[inline]
+#[target_feature(enable = "avx512f")]
+unsafe fn in_order_512(mut sum: __m512i) -> __m512i {
+    unsafe { asm!("/* {} */", inout(zmm_reg) sum, options(nomem, nostack, preserves_flags)) };
+    sum
 }
 
 // These two are inline assembly. With the intrinsics, the compiler would widen a loop's multipliers only to narrow
@@ -149,6 +232,7 @@ words!(
     Avx2, F32x8, __m256i, "avxvnni,avx2,fma,f16c",
     [_mm256_set1_epi32 _mm256_add_epi32 _mm256_and_si256 _mm256_or_si256 _mm256_slli_epi32 _mm256_sll_epi16 _mm256_mulhi_epi16],
     [_mm256_madd_epi16 _mm256_dpwssd_avx_epi32 _mm256_cvtepi32_ps _mm256_cvtps_epi32 _mm256_cvtepi8_epi32],
+    [_mm256_maddubs_epi16 _mm256_dpbusd_avx_epi32 _mm256_add_epi16 _mm256_xor_si256 _mm256_srli_epi32 _mm256_castps_si256 in_order_256],
     pair_neighbours_256
 );
 
@@ -156,5 +240,6 @@ words!(
     Avx512, F32x16, __m512i, "avx512vnni,avx512f,avx512bw,avx2,fma,f16c",
     [_mm512_set1_epi32 _mm512_add_epi32 _mm512_and_si512 _mm512_or_si512 _mm512_slli_epi32 _mm512_sll_epi16 high_512],
     [_mm512_madd_epi16 dot_512 _mm512_cvtepi32_ps _mm512_cvtps_epi32 _mm512_cvtepi8_epi32],
+    [_mm512_maddubs_epi16 _mm512_dpbusd_epi32 _mm512_add_epi16 _mm512_xor_si512 _mm512_srli_epi32 _mm512_castps_si512 in_order_512],
     pair_neighbours_512
 );

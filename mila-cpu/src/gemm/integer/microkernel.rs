@@ -1,272 +1,194 @@
-//! The macrokernel and the microkernel of the integer GEMM.
+//! The macrokernel and the microkernels of the integer GEMM.
 
-use super::QUANTIZED_KC_WORDS;
-use crate::gemm::{Addend, MAX_NR_VECTORS, MR, PACKED_A_STRIDE};
+use std::hint::black_box;
+
+use super::winograd;
+use crate::gemm::output::Output;
+use crate::gemm::prefetch::{Stream, Upcoming};
+use crate::gemm::{Addend, MAX_NR_VECTORS, MR};
 use crate::matrix::MatrixMut;
-use crate::simd::Simd;
+use crate::simd::{Simd, with_best_dot};
 
-/// A rounded block of A, as panels of `MR` rows. The strides are in words.
+/// A rounded block, with room for whole microtiles. The words of A are `[rows, line_words]`. Those of B are panels of
+/// `[pairs, NR]`, which start `NR * line_words` apart.
 #[derive(Clone, Copy)]
-pub struct RoundedA<'a, T> {
+pub struct Rounded<'a, T> {
     pub words: &'a [i32],
-    pub row_stride: usize,
-    pub pair_stride: usize,
-    pub panel_stride: usize,
-    /// `[rows]`
+    pub line_words: usize,
+    /// `[lines]`
     pub scales: &'a [T],
+    /// `[lines]`, for Winograd's inner product.
+    pub corrections: &'a [i32],
 }
 
-/// A rounded block of B, as whole panels of `[pairs, NR]`.
 #[derive(Clone, Copy)]
-pub struct RoundedB<'a, T> {
-    pub words: &'a [i32],
+pub struct Operands<'a, T> {
+    pub a: Rounded<'a, T>,
+    pub b: Rounded<'a, T>,
     pub pairs: usize,
-    /// `[cols]`
-    pub scales: &'a [T],
-    /// What to prefetch during the first panel. It moves on with the panels, and need not be valid.
-    pub prefetch: *const i32,
-    pub prefetch_words: usize,
+    /// Whether the blocks have corrections.
+    pub is_winograd: bool,
 }
-
-/// Calls `$kernel` with VNNI's dot product if the machine has it.
-macro_rules! with_best_dot {
-    ($s:expr, $kernel:ident $(::<$($generic:tt),*>)? ($($argument:expr),*)) => {
-        if $s.has_fused_dot() {
-            $s.run_fused(#[inline(always)] || $kernel::<S, $($($generic,)*)? true>($($argument),*))
-        } else {
-            $s.run(#[inline(always)] || $kernel::<S, $($($generic,)*)? false>($($argument),*))
-        }
-    };
-}
-pub(super) use with_best_dot;
 
 /// `c = addend + row scale * column scale * sum`, on this thread.
 #[inline(never)]
 pub fn multiply<S: Simd>(
     s: S,
-    a: RoundedA<'_, S::T>,
-    b: RoundedB<'_, S::T>,
+    operands: Operands<'_, S::T>,
     c: MatrixMut<'_, S::T>,
     addend: Addend<'_, S::T>,
+    upcoming: &mut Upcoming,
 ) {
-    assert!(
-        (c.rows() - 1) / MR * a.panel_stride
-            + (c.rows() - 1) % MR * a.row_stride
-            + (b.pairs - 1) * a.pair_stride
-            < a.words.len()
-    );
-    assert!(c.cols().next_multiple_of(S::NR) * b.pairs <= b.words.len());
+    let Operands { a, b, pairs, is_winograd } = operands;
+    let height = if is_winograd { winograd::ROWS } else { MR };
+    for (block, lines) in [(a, c.rows().next_multiple_of(height)), (b, c.cols().next_multiple_of(S::NR))] {
+        assert!(pairs <= block.line_words && lines * block.line_words <= block.words.len());
+        assert!(lines <= block.scales.len() && lines <= block.corrections.len());
+    }
     // SAFETY: the operands cover the output, as checked.
-    unsafe { with_best_dot!(s, macrokernel(s, a, b, c, addend)) }
+    unsafe {
+        if const { S::HAS_SPARE_ADDERS } && is_winograd {
+            return s.run(
+                #[inline(always)]
+                || macrokernel::<S, { winograd::ROWS }, false>(s, operands, c, addend, upcoming),
+            );
+        }
+        with_best_dot!(s, macrokernel::<MR>(s, operands, c, addend, upcoming))
+    }
 }
 
+/// Goes down each panel of B, which stays in L1 meanwhile. `ROWS` says which microkernel to take.
+///
+/// # Safety
+/// The operands must cover whole microtiles of `c`, and `FUSED` is as for `dot_pairs`.
 #[inline(always)]
-unsafe fn macrokernel<S: Simd, const FUSED: bool>(
+#[allow(clippy::needless_range_loop)]
+unsafe fn macrokernel<S: Simd, const ROWS: usize, const FUSED: bool>(
     s: S,
-    a: RoundedA<'_, S::T>,
-    b: RoundedB<'_, S::T>,
-    mut c: MatrixMut<'_, S::T>,
+    operands: Operands<'_, S::T>,
+    c: MatrixMut<'_, S::T>,
     addend: Addend<'_, S::T>,
+    upcoming: &mut Upcoming,
 ) {
+    let Operands { a, b, pairs, .. } = operands;
     let rows = c.rows();
     let cols = c.cols();
-    let (to, c_stride) = c.raw();
-    let (from, addend_stride) = addend.raw(&mut c);
-    // The microtiles of one panel share the prefetching.
-    let prefetch_lines = b.prefetch_words.div_ceil(16 * rows.div_ceil(MR)).min(32);
+    let steps = if ROWS == MR { pairs } else { pairs / 2 };
+    let mut stream = upcoming.stream(steps * rows.div_ceil(ROWS) * cols.div_ceil(S::NR));
+    let output = Output::new(s, c, addend);
     for col in (0..cols).step_by(S::NR) {
-        let width = (cols - col).min(S::NR);
-        let panel = b.words[col * b.pairs..].as_ptr();
-        let mut target = Target::new(
-            s,
-            &b.scales[col..col + width],
-            to.wrapping_add(col),
-            c_stride,
-            from.map(|from| from.wrapping_add(col)),
-            addend_stride,
-        );
-        for (index, row) in (0..rows).step_by(MR).enumerate() {
-            for line in index * prefetch_lines..(index + 1) * prefetch_lines {
-                s.prefetch_l2(b.prefetch.wrapping_add(col * b.pairs + 16 * line));
-            }
-            let left = a.words.as_ptr().wrapping_add(index * a.panel_stride);
-            let scales = &a.scales[row..rows];
-            let operands = Operands { a: left, b: panel, pairs: b.pairs };
-            // SAFETY: the caller's promise. Constant strides leave the hot loop little but its multiplications.
+        for first in (0..rows).step_by(ROWS) {
+            upcoming.source.advance();
+            output.prefetch::<ROWS>(first, col);
+            // SAFETY: the caller's promise.
             unsafe {
-                let RoundedA { row_stride, pair_stride, .. } = a;
-                match (rows - row, row_stride, pair_stride) {
-                    (1, ..) => {
-                        target.store(microkernel::<S, 1, FUSED>(s, operands, row_stride, pair_stride), scales)
+                let left = std::array::from_fn(|row| a.words.as_ptr().add((first + row) * a.line_words));
+                let right = b.words.as_ptr().add(col * b.line_words);
+                let sums: [_; ROWS] = if ROWS == MR {
+                    plain_sums::<S, ROWS, FUSED>(s, left, right, pairs, &mut stream)
+                } else {
+                    let corrections = [a.corrections.as_ptr().add(first), b.corrections.as_ptr().add(col)];
+                    winograd_sums(s, left, right, corrections, pairs / 2, &mut stream)
+                };
+                let mut values = [[s.zero(); MAX_NR_VECTORS]; ROWS];
+                for row in 0..ROWS {
+                    let row_scale = s.splat(*a.scales.get_unchecked(first + row));
+                    for v in 0..S::NR_VECTORS {
+                        let column_scales = s.read(b.scales.as_ptr().add(col + v * S::LANES));
+                        values[row][v] = s.to_floats(sums[row][v]) * column_scales * row_scale;
                     }
-                    (2, ..) => {
-                        target.store(microkernel::<S, 2, FUSED>(s, operands, row_stride, pair_stride), scales)
-                    }
-                    (3, ..) => {
-                        target.store(microkernel::<S, 3, FUSED>(s, operands, row_stride, pair_stride), scales)
-                    }
-                    (4, ..) => {
-                        target.store(microkernel::<S, 4, FUSED>(s, operands, row_stride, pair_stride), scales)
-                    }
-                    (5, ..) => {
-                        target.store(microkernel::<S, 5, FUSED>(s, operands, row_stride, pair_stride), scales)
-                    }
-                    (_, PACKED_A_STRIDE, 1) => target
-                        .prefetch()
-                        .store(microkernel::<S, MR, FUSED>(s, operands, PACKED_A_STRIDE, 1), scales),
-                    (_, QUANTIZED_KC_WORDS, 1) => target
-                        .prefetch()
-                        .store(microkernel::<S, MR, FUSED>(s, operands, QUANTIZED_KC_WORDS, 1), scales),
-                    (_, 1, MR) => {
-                        target.prefetch().store(microkernel::<S, MR, FUSED>(s, operands, 1, MR), scales)
-                    }
-                    _ => unreachable!("rows are rounded in one of those layouts"),
                 }
+                output.write(first, col, values);
             }
         }
     }
 }
 
-/// A panel of A and one of B, and their depth in pairs.
-#[derive(Clone, Copy)]
-struct Operands {
-    a: *const i32,
-    b: *const i32,
-    pairs: usize,
-}
-
-/// The i32 sums of one microtile of `[ROWS, NR]`. The strides are those of A.
+/// A row of a panel.
+///
+/// # Safety
+/// `from` must be valid for NR words.
 #[inline(always)]
 #[allow(clippy::needless_range_loop)]
-unsafe fn microkernel<S: Simd, const ROWS: usize, const FUSED: bool>(
+unsafe fn read_row<S: Simd>(s: S, from: *const i32) -> [S::W; MAX_NR_VECTORS] {
+    let mut row = [s.splat_word(0); MAX_NR_VECTORS];
+    for v in 0..S::NR_VECTORS {
+        // SAFETY: the caller's promise.
+        row[v] = unsafe { s.read_words(from.add(v * S::LANES)) };
+    }
+    row
+}
+
+/// The i32 sums of one microtile.
+///
+/// # Safety
+/// The rows and the panel must have these `pairs`, and `FUSED` is as for `dot_pairs`.
+#[inline(always)]
+#[allow(clippy::needless_range_loop)]
+unsafe fn plain_sums<S: Simd, const ROWS: usize, const FUSED: bool>(
     s: S,
-    operands: Operands,
-    row_stride: usize,
-    pair_stride: usize,
+    rows: [*const i32; ROWS],
+    panel: *const i32,
+    pairs: usize,
+    stream: &mut Stream,
 ) -> [[S::W; MAX_NR_VECTORS]; ROWS] {
-    let Operands { a: mut left, b: mut right, pairs } = operands;
+    // Hidden from the compiler, the rows keep a register each, and are not worked out again at every step.
+    let rows = black_box(rows);
     let mut sums = [[s.splat_word(0); MAX_NR_VECTORS]; ROWS];
-    for _ in 0..pairs {
-        // SAFETY: the caller's promise covers every pair of these rows and of this panel.
+    // Unrolled, this loop would need more registers than AVX2 has.
+    for pair in 0..pairs {
+        stream.advance();
+        // SAFETY: the caller's promise.
         unsafe {
-            let mut columns = [s.splat_word(0); MAX_NR_VECTORS];
-            for v in 0..S::NR_VECTORS {
-                columns[v] = s.read_words(right.add(v * S::LANES));
-            }
+            let columns = read_row(s, panel.add(pair * S::NR));
             for row in 0..ROWS {
-                let pair = s.splat_word(*left.add(row * row_stride));
+                let factors = s.splat_word(*rows[row].add(pair));
                 for v in 0..S::NR_VECTORS {
-                    sums[row][v] = s.dot_pairs::<FUSED>(sums[row][v], pair, columns[v]);
+                    sums[row][v] = s.dot_pairs::<FUSED>(sums[row][v], factors, columns[v]);
                 }
             }
         }
-        left = left.wrapping_add(pair_stride);
-        right = right.wrapping_add(S::NR);
     }
     sums
 }
 
-/// Where the next microtile of a panel goes in C.
-struct Target<S: Simd> {
+/// The same sums by Winograd's inner product. They wrap around on the way, and end as they should.
+///
+/// # Safety
+/// The rows and the panel must have twice `half` pairs, and `corrections` must be theirs.
+#[inline(always)]
+#[allow(clippy::needless_range_loop)]
+unsafe fn winograd_sums<S: Simd, const ROWS: usize>(
     s: S,
-    width: usize,
-    column_scales: [S::V; MAX_NR_VECTORS],
-    c: *mut S::T,
-    c_stride: usize,
-    addend: Option<*const S::T>,
-    addend_stride: usize,
-}
-
-impl<S: Simd> Target<S> {
-    #[inline(always)]
-    fn new(
-        s: S,
-        scales: &[S::T],
-        c: *mut S::T,
-        c_stride: usize,
-        addend: Option<*const S::T>,
-        addend_stride: usize,
-    ) -> Self {
-        let mut column_scales = [s.zero(); MAX_NR_VECTORS];
-        for (v, vector) in column_scales.iter_mut().enumerate().take(S::NR_VECTORS) {
-            *vector = s.load(scales, (v * S::LANES).min(scales.len()));
-        }
-        Self { s, width: scales.len(), column_scales, c, c_stride, addend, addend_stride }
-    }
-
-    /// Prefetches the output's cache lines, which then arrive while the sums are being made.
-    #[inline(always)]
-    fn prefetch(&mut self) -> &mut Self {
-        for row in 0..MR {
-            for col in (0..S::NR).step_by(64 / size_of::<S::T>()) {
-                self.s.prefetch(self.c.wrapping_add(row * self.c_stride + col));
-            }
-        }
-        self
-    }
-
-    /// Scales a microtile's sums, adds the addend, stores the result, and moves down by `ROWS` rows.
-    ///
-    /// # Safety
-    /// The output and the addend must have `ROWS` more rows of this width.
-    #[inline(always)]
-    #[allow(clippy::needless_range_loop)]
-    unsafe fn store<const ROWS: usize>(&mut self, sums: [[S::W; MAX_NR_VECTORS]; ROWS], row_scales: &[S::T]) {
-        let s = self.s;
-        let row_scales = &row_scales[..ROWS];
-        let mut values = [[self.s.zero(); MAX_NR_VECTORS]; ROWS];
+    rows: [*const i32; ROWS],
+    panel: *const i32,
+    corrections: [*const i32; 2],
+    half: usize,
+    stream: &mut Stream,
+) -> [[S::W; MAX_NR_VECTORS]; ROWS] {
+    let mut sums = [[s.splat_word(0); MAX_NR_VECTORS]; ROWS];
+    // SAFETY: the caller's promise, and this dot product is not the fused one.
+    unsafe {
+        let of_columns = read_row(s, corrections[1]);
         for row in 0..ROWS {
             for v in 0..S::NR_VECTORS {
-                values[row][v] = s.to_floats(sums[row][v]) * self.column_scales[v] * s.splat(row_scales[row]);
+                sums[row][v] = s.add_words(s.splat_word(*corrections[0].add(row)), of_columns[v]);
             }
         }
-        // SAFETY: the caller's promise.
-        unsafe {
-            match (self.width == S::NR, self.addend) {
-                (false, _) => self.store_narrow(&{ values }),
-                (true, from) => {
-                    for row in 0..ROWS {
-                        for v in 0..S::NR_VECTORS {
-                            let addend = if let Some(from) = from {
-                                s.read(from.add(row * self.addend_stride + v * S::LANES))
-                            } else {
-                                s.zero()
-                            };
-                            s.write(self.c.add(row * self.c_stride + v * S::LANES), values[row][v] + addend);
-                        }
-                    }
-                }
-            }
-        }
-        self.c = self.c.wrapping_add(ROWS * self.c_stride);
-        self.addend = self.addend.map(|from| from.wrapping_add(ROWS * self.addend_stride));
-    }
-
-    /// Stores a microtile of fewer than NR columns.
-    ///
-    /// # Safety
-    /// As `store`.
-    #[inline(always)]
-    unsafe fn store_narrow(&self, values: &[[S::V; MAX_NR_VECTORS]]) {
-        let s = self.s;
-        for (row, values) in values.iter().enumerate() {
-            for (col, &value) in s.steps(self.width).zip(values) {
-                // SAFETY: the caller's promise. The addend is read before the output, which it may be, is borrowed.
-                unsafe {
-                    let addend = match self.addend {
-                        Some(from) => s.load(
-                            std::slice::from_raw_parts(from.add(row * self.addend_stride), self.width),
-                            col,
-                        ),
-                        None => s.zero(),
-                    };
-                    s.store(
-                        std::slice::from_raw_parts_mut(self.c.add(row * self.c_stride), self.width),
-                        col,
-                        value + addend,
-                    );
+        let [first_halves, second_halves] = black_box([rows, rows.map(|row| row.add(half))]);
+        for pair in 0..half {
+            stream.advance();
+            let b0 = read_row(s, panel.add(pair * S::NR));
+            let b1 = read_row(s, panel.add((half + pair) * S::NR));
+            for row in 0..ROWS {
+                let a0 = s.splat_word(*first_halves[row].add(pair));
+                let a1 = s.splat_word(*second_halves[row].add(pair));
+                for v in 0..S::NR_VECTORS {
+                    sums[row][v] =
+                        s.dot_pairs::<false>(sums[row][v], s.add_pairs(a0, b1[v]), s.add_pairs(a1, b0[v]));
                 }
             }
         }
     }
+    sums
 }

@@ -1,193 +1,227 @@
 //! GEMM on 16-bit integer lanes, which do twice the multiplications of f32 in an instruction.
 //!
-//! The loop nest is that of the float GEMM, but packing also quantizes. The KC blocks are short enough that an i32
-//! sum can't overflow. Within one, each row of A and each column of B is rounded to integers with a scale of its own,
-//! and two neighbours in depth share a 32-bit *word*. The blocks depend on the depth alone and integer sums are
-//! exact, so here too any grid gives the same bits.
+//! Packing also quantizes. The KC blocks are short enough that an i32 sum can't overflow. Within one, each row of A
+//! and each column of B is rounded to integers with a scale of its own, and two neighbours in depth share a 32-bit
+//! *word*. The blocks depend on the depth alone and integer sums are exact, so here too any grid gives the same bits.
 //!
-//! Quantized weights are integers already, and are unpacked to the same words a panel at a time.
+//! Quantized weights are integers already, and are only unpacked to the same words.
 
-mod codes;
 mod microkernel;
 mod round;
 #[cfg(test)]
-mod tests;
-mod unpack;
+pub(super) mod tests;
+mod winograd;
 
-pub use codes::PackedCodes;
-use microkernel::{RoundedA, RoundedB};
-use mila_core::quantize::{Integers, Layout, Rounding};
-use round::{Lines, Rounder};
+use bytemuck::{cast_slice, cast_slice_mut};
+use microkernel::{Operands, Rounded};
+use mila_core::quantize::Integers;
+pub use round::{Origin, Rounder};
 
-use super::{Addend, EPILOGUE_COLS, Gemm, KC, MC, MR, NC, PACKED_A_STRIDE, Task};
-use crate::matrix::{Matrix, MatrixMut, pieces};
-use crate::pool::Scratch;
-use crate::simd::Simd;
+use super::prefetch::{Region, Upcoming};
+use super::task::{Block, Method, Product, ROW_UNIT, Side};
+use super::{Gemm, Rhs, even_blocks, pack, quantized};
+use crate::matrix::{Matrix, pieces};
+use crate::simd::{MAX_LANES, Simd};
 
-/// The KC for dense operands. A block has as many bytes as the float GEMM's.
-const INTEGER_KC: usize = 2 * KC;
-/// The KC for quantized weights.
-const QUANTIZED_KC: usize = 256;
-/// The words that one row of A takes in such a block.
-const QUANTIZED_KC_WORDS: usize = QUANTIZED_KC / 2;
-/// The most bits that A can have beside quantized weights, without a block's sum overflowing.
-const ACTIVATION_BITS: u32 = 14;
-const _: () = assert!((QUANTIZED_KC as i64 * Layout::LARGEST as i64) << (ACTIVATION_BITS - 1) <= 1 << 31);
-/// The words of A that stay in L2 while quantized weights stream past.
-const RESIDENT_A_WORDS: usize = 40 << 10;
+/// The most depth of a KC block, which has as many bytes as the float GEMM's.
+const KC: usize = 512;
+/// The lines that are packed as floats at once, before they are rounded.
+const STAGED_LINES: usize = 64;
+const HAS_ROOM: &str = "a task gives a block the bytes of its lines";
 
-pub fn scratch_bytes<T>() -> usize {
-    Scratch::bytes::<i32>(&[KC * NC, MC * PACKED_A_STRIDE])
-        + Scratch::bytes::<T>(&[NC, MC, RESIDENT_A_WORDS / QUANTIZED_KC_WORDS])
+/// The largest magnitude of these integers.
+pub fn largest(integers: Integers) -> usize {
+    (1 << (integers.bits() - 1)) - 1
 }
 
-/// The depth of each KC block. The blocks are about equal, and each one's sums fit in an i32.
+/// The depth of each KC block, for dense operands. Each block's sums fit in an i32.
 fn kc_for(depth: usize, integers: Integers) -> usize {
-    let largest = (1 << (integers.bits() - 1)) - 1;
-    let most = (i32::MAX as usize / (largest * largest)).min(INTEGER_KC);
-    let unit = if most >= 32 { 32 } else { 2 };
-    depth.div_ceil(depth.div_ceil(most / unit * unit)).next_multiple_of(unit)
+    let most = (i32::MAX as usize / largest(integers).pow(2)).min(KC);
+    even_blocks(depth, most, if most >= 32 { 32 } else { 2 })
 }
 
-fn activation_rounder<S: Simd>(s: S, gemm: &Gemm<'_, S::T>) -> Rounder<S> {
-    let bits = gemm.math.map_or(ACTIVATION_BITS, |math| math.bits().min(ACTIVATION_BITS));
-    Rounder::new(s, Integers::new(bits, Rounding::Nearest).expect("a valid width, or less"))
-}
-
-/// The one row of a GEMV, rounded.
-#[derive(Clone, Copy)]
-pub struct RoundedRow<'a, T> {
-    /// `[KC blocks, QUANTIZED_KC_WORDS]`
-    words: &'a [i32],
-    /// `[KC blocks]`
-    scales: &'a [T],
-}
-
-/// Rounds the row of a GEMV into `scratch`, unless the thread's last task left it there.
-pub(super) fn round_row<'s, S: Simd>(
+pub struct InPairs<'a, S: Simd> {
     s: S,
-    gemm: &Gemm<'_, S::T>,
-    mut scratch: Scratch<'s>,
-    already_rounded: bool,
-) -> RoundedRow<'s, S::T> {
-    let depth = gemm.a.cols();
-    let k_blocks = gemm.a.cols().div_ceil(QUANTIZED_KC);
-    let words = scratch.take::<i32>(k_blocks * QUANTIZED_KC_WORDS);
-    let scales = scratch.take::<S::T>(k_blocks);
-    if !already_rounded {
-        let rounder = activation_rounder(s, gemm);
-        for (index, k_block) in pieces(0..depth, QUANTIZED_KC).enumerate() {
-            let lines = Lines::new(gemm.a, 0..1, k_block);
-            rounder.round_contiguous(
-                lines,
-                &mut words[index * QUANTIZED_KC_WORDS..],
-                QUANTIZED_KC_WORDS,
-                &mut scales[index..],
+    gemm: Gemm<'a, S::T>,
+    rounder: Rounder<S>,
+    kc: usize,
+    /// The words of a whole KC block's line, up to whole vectors.
+    words: usize,
+}
+
+impl<'a, S: Simd> InPairs<'a, S> {
+    pub fn new(s: S, gemm: Gemm<'a, S::T>) -> Self {
+        let depth = gemm.a.cols();
+        let (rounder, kc) = match (gemm.b, gemm.math) {
+            (Rhs::Quantized(..), _) | (_, None) => {
+                (quantized::activation_rounder(s, &gemm), quantized::kc_for(depth))
+            }
+            (_, Some(integers)) => {
+                (Rounder::new(s, largest(integers), integers.key()), kc_for(depth, integers))
+            }
+        };
+        let words = kc.div_ceil(2).next_multiple_of(MAX_LANES);
+        Self { s, gemm, rounder, kc, words }
+    }
+
+    fn line_words(&self, side: Side) -> usize {
+        if side == Side::A { pack::row_stride(self.words) } else { self.words }
+    }
+
+    /// The bytes of a packed block's words, scales and corrections, which all have room for whole microtiles.
+    fn part_bytes(&self, side: Side, lines: usize) -> [usize; 3] {
+        let padded = lines.next_multiple_of(if side == Side::A { ROW_UNIT } else { S::NR });
+        [4 * self.line_words(side), size_of::<S::T>(), 4].map(|bytes| padded * bytes)
+    }
+
+    fn rounded<'b>(&self, side: Side, lines: usize, mut packed: &'b [u8]) -> Rounded<'b, S::T> {
+        let [words, scales, corrections] =
+            self.part_bytes(side, lines).map(|bytes| packed.split_off(..bytes).expect(HAS_ROOM));
+        Rounded {
+            words: cast_slice(words),
+            line_words: self.line_words(side),
+            scales: cast_slice(scales),
+            corrections: cast_slice(corrections),
+        }
+    }
+
+    fn is_winograd(&self, pairs: usize) -> bool {
+        winograd::suits(self.s, pairs, self.rounder.largest)
+    }
+
+    /// Rounds a block whose lines are contiguous in `values`, which is `[lines, depth]`.
+    fn pack_contiguous(
+        &self,
+        block: &Block,
+        values: Matrix<'_, S::T>,
+        words: &mut [i32],
+        scales: &mut [S::T],
+        spare: &mut [u8],
+    ) {
+        let origin = |line: usize| Origin { line: block.lines.start + line, depth: block.depth.start };
+        let stride = self.line_words(block.side);
+        if block.side == Side::A {
+            return self.rounder.round_lines(values, origin(0), words, stride, scales);
+        }
+        let spare = cast_slice_mut(spare);
+        let spare_stride = pack::row_stride(self.words);
+        for (lines, panel) in pieces(0..values.rows(), S::NR).zip(words.chunks_mut(S::NR * stride)) {
+            let own = values.row_block(lines.clone());
+            self.rounder.round_lines(own, origin(lines.start), spare, spare_stride, &mut scales[lines]);
+            pack::transpose_words(
+                self.s,
+                Matrix::new(spare, S::NR, spare_stride).columns(0..self.words),
+                panel,
+                S::NR,
             );
         }
     }
-    RoundedRow { words, scales }
-}
 
-impl<S: Simd> Task<'_, S> {
-    /// The float GEMM's loop nest, for dense operands that are rounded as they are packed.
-    pub(super) fn run_rounded(
+    /// Rounds a block by way of panels of floats. `operand` is `[depth, lines]`.
+    fn pack_staged(
         &self,
-        b: Matrix<'_, S::T>,
-        integers: Integers,
-        mut c: MatrixMut<'_, S::T>,
-        mut scratch: Scratch<'_>,
+        block: &Block,
+        operand: Rhs<'_, S::T>,
+        words: &mut [i32],
+        scales: &mut [S::T],
+        spare: &mut [u8],
     ) {
-        let packed_b = scratch.take::<i32>(KC * NC);
-        let packed_a = scratch.take::<i32>(MC * PACKED_A_STRIDE);
-        let column_scales = scratch.take::<S::T>(NC);
-        let row_scales = scratch.take::<S::T>(MC);
-        let s = self.s;
-        let a = self.gemm.a;
-        let rounder = Rounder::new(self.s, integers);
-        for cols in pieces(self.cols.clone(), NC) {
-            for k_block in pieces(0..a.cols(), kc_for(a.cols(), integers)) {
-                let pairs = k_block.len().div_ceil(2);
-                let lines = Lines::new(b.transposed(), cols.clone(), k_block.clone());
-                rounder.pack_b(lines, packed_b, column_scales, packed_a);
-                for rows in self.row_blocks(MC) {
-                    let a_block =
-                        rounder.pack_a(Lines::new(a, rows.clone(), k_block.clone()), packed_a, row_scales);
-                    self.in_column_blocks(&mut c, &rows, &cols, &k_block, |part, c, addend| {
-                        let words = &packed_b[part.start * pairs..];
-                        let panel = pairs * S::NR;
-                        let prefetch = words.as_ptr().wrapping_add(panel);
-                        let b = RoundedB {
-                            words,
-                            pairs,
-                            scales: &column_scales[part],
-                            prefetch,
-                            prefetch_words: panel,
-                        };
-                        microkernel::multiply(s, a_block, b, c, addend);
-                    });
+        let depth = block.depth.len();
+        let stride = self.line_words(block.side);
+        let (staged, spare) = spare.split_at_mut(STAGED_LINES * self.kc * size_of::<S::T>());
+        let staged = cast_slice_mut(staged);
+        for lines in pieces(block.lines.clone(), STAGED_LINES) {
+            pack::b_panels(self.s, operand, &lines, &block.depth, staged, spare);
+            for (lines, panel) in pieces(lines, S::NR).zip(staged.chunks(depth * S::NR)) {
+                let origin = Origin { line: lines.start, depth: block.depth.start };
+                let own = lines.start - block.lines.start..lines.end - block.lines.start;
+                let to = &mut words[own.start * stride..];
+                if block.side == Side::B {
+                    self.rounder.round_panel(panel, origin, to, &mut scales[own]);
+                } else {
+                    let spare = cast_slice_mut(spare);
+                    self.rounder.round_panel(panel, origin, spare, &mut scales[own.clone()]);
+                    pack::transpose_words(
+                        self.s,
+                        Matrix::new(spare, self.words, S::NR).columns(0..own.len()),
+                        to,
+                        stride,
+                    );
                 }
             }
         }
     }
+}
 
-    /// The loop nest for quantized weights. A block of A's rows is rounded at its whole depth and stays in L2. The KC
-    /// loop is inside the loop over panels, so that each panel of weights is read once, in order.
-    pub(super) fn run_quantized(
-        &self,
-        b: &PackedCodes,
-        matrix: usize,
-        mut c: MatrixMut<'_, S::T>,
-        mut scratch: Scratch<'_>,
-    ) {
-        let packed_a = scratch.take::<i32>(RESIDENT_A_WORDS);
-        let packed_b = scratch.take::<i32>(QUANTIZED_KC / 2 * S::NR);
-        let s = self.s;
-        let a = self.gemm.a;
-        let row_scales = scratch.take::<S::T>(RESIDENT_A_WORDS / QUANTIZED_KC_WORDS);
-        let rounder = activation_rounder(s, &self.gemm);
-        let panels = b.panels(matrix);
-        // A short last KC block takes the room of a full one, so that the blocks are evenly spaced.
-        let depth = a.cols();
-        let stride = QUANTIZED_KC_WORDS;
-        for rows in self.row_blocks((RESIDENT_A_WORDS / (depth.div_ceil(QUANTIZED_KC) * stride)).min(2 * MC))
-        {
-            let height = rows.len();
-            let k_blocks = || pieces(0..depth, QUANTIZED_KC).enumerate();
-            for (index, k_block) in k_blocks() {
-                let words = &mut packed_a[index * height * stride..];
-                let scales = &mut row_scales[index * height..];
-                rounder.round_contiguous(Lines::new(a, rows.clone(), k_block), words, stride, scales);
+impl<S: Simd> Method<S::T> for InPairs<'_, S> {
+    fn kc(&self) -> usize {
+        self.kc
+    }
+
+    fn line_bytes(&self, side: Side) -> usize {
+        4 * self.line_words(side) + size_of::<S::T>() + 4
+    }
+
+    fn source(&self, block: &Block) -> Region {
+        self.gemm.source(block)
+    }
+
+    fn pack(&self, block: &Block, mut to: &mut [u8], spare: &mut [u8]) {
+        let Block { side, lines, depth } = block.clone();
+        let [words, scales, corrections] =
+            self.part_bytes(side, lines.len()).map(|bytes| to.split_off_mut(..bytes).expect(HAS_ROOM));
+        let words = cast_slice_mut(words);
+        scales.fill(0);
+        let scales = &mut cast_slice_mut(scales)[..lines.len()];
+        let line_words = self.line_words(side);
+        match if side == Side::A { Rhs::Dense(self.gemm.a.transposed()) } else { self.gemm.b } {
+            Rhs::Dense(values) if values.transposed().is_row_major() => {
+                self.pack_contiguous(
+                    block,
+                    values.transposed().block(lines.clone(), depth.clone()),
+                    words,
+                    scales,
+                    spare,
+                );
             }
-            for part in pieces(self.cols.clone(), EPILOGUE_COLS) {
-                for cols in pieces(part.clone(), S::NR) {
-                    let panel = cols.start / S::NR;
-                    let scales = panels.scales::<S>(cols.start / S::NR);
-                    for (index, k_block) in k_blocks() {
-                        let words = &packed_a[index * height * stride..];
-                        let own = &row_scales[index * height..];
-                        let a_block = RoundedA {
-                            words,
-                            row_stride: stride,
-                            pair_stride: 1,
-                            panel_stride: MR * stride,
-                            scales: own,
-                        };
-                        let addend = if index == 0 {
-                            self.gemm.addend.block(rows.clone(), cols.clone())
-                        } else {
-                            Addend::Output
-                        };
-                        let c = self.within(&mut c, rows.clone(), cols.clone());
-                        let b = panels.unpack(s, panel, k_block, packed_b, &scales);
-                        microkernel::multiply(s, a_block, b, c, addend);
-                    }
+            Rhs::Quantized(codes, matrix) => {
+                let panels = codes.panels(matrix);
+                panels.write_scales(&lines, scales);
+                for (panel, to) in (lines.start / S::NR..).zip(words.chunks_mut(S::NR * line_words)) {
+                    panels.unpack_pairs(self.s, panel, &depth, to);
                 }
-                if let Some(epilogue) = self.epilogue {
-                    let block = self.within(&mut c, rows.clone(), part.clone());
-                    epilogue(self.first_row + rows.start..self.first_row + rows.end, part, block);
+            }
+            operand => self.pack_staged(block, operand, words, scales, spare),
+        }
+        let pairs = depth.len().div_ceil(2);
+        if const { S::HAS_SPARE_ADDERS } {
+            match side {
+                _ if !self.is_winograd(pairs) => {}
+                Side::A => {
+                    winograd::correct_rows(self.s, words, line_words, pairs, cast_slice_mut(corrections))
                 }
+                Side::B => winograd::correct_columns(
+                    self.s,
+                    words,
+                    S::NR * line_words,
+                    pairs,
+                    cast_slice_mut(corrections),
+                ),
             }
         }
+    }
+
+    fn multiply(&self, product: Product<'_, S::T>, upcoming: &mut Upcoming) {
+        let Product { depth, a, b, c, addend, .. } = product;
+        let a = self.rounded(Side::A, c.rows(), a);
+        let b = self.rounded(Side::B, c.cols(), b);
+        let pairs = depth.len().div_ceil(2);
+        microkernel::multiply(
+            self.s,
+            Operands { a, b, pairs, is_winograd: self.is_winograd(pairs) },
+            c,
+            addend,
+            upcoming,
+        );
     }
 }

@@ -1,18 +1,16 @@
 //! The integer GEMM against its definition, in wide integers.
 
-use mila_core::quantize::{Codes, Integers, Rounding};
-use mila_core::{DType, Packed, Random};
+use mila_core::Random;
+use mila_core::quantize::Rounding;
 
-use super::super::tests::{engine, view};
-use super::super::{Gemm, Rhs};
+use super::super::tests::{on_every_instruction_set, view};
 use super::*;
 use crate::engine::Engine;
-use crate::simd::{Token, with_simd};
-use crate::{CpuOptions, Isa};
+use crate::matrix::MatrixMut;
 
 /// A line's integers and their scale.
-fn rounded(line: impl Iterator<Item = f32> + Clone, bits: u32) -> (Vec<i64>, f64) {
-    let largest = ((1 << (bits - 1)) - 1) as f32;
+pub fn rounded(line: impl Iterator<Item = f32> + Clone, largest: usize) -> (Vec<i64>, f64) {
+    let largest = largest as f32;
     let peak = line.clone().fold(1e-30, |peak, x| x.abs().max(peak));
     (
         line.map(|x| (x * (largest / peak)).round_ties_even() as i64).collect(),
@@ -21,7 +19,7 @@ fn rounded(line: impl Iterator<Item = f32> + Clone, bits: u32) -> (Vec<i64>, f64
 }
 
 /// The GEMM with KC blocks of `kc`. `left` gives a row of A in one block, and `right` a column of B.
-fn by_definition(
+pub fn by_definition(
     rows: usize,
     cols: usize,
     depth: usize,
@@ -43,7 +41,7 @@ fn by_definition(
 }
 
 /// Runs on both engines, which must agree to the bit, and adds to an output of ones.
-fn run<S: Simd<T = f32>>(engines: &[Engine<S>; 2], gemm: Gemm<'_, f32>, cols: usize) -> Vec<f32> {
+pub fn run<S: Simd<T = f32>>(engines: &[Engine<S>; 2], gemm: Gemm<'_, f32>, cols: usize) -> Vec<f32> {
     let [first, second] = engines.each_ref().map(|engine| {
         let mut c = vec![1.0; gemm.a.rows() * cols];
         engine.gemm(gemm, MatrixMut::new(&mut c, gemm.a.rows(), cols), None);
@@ -56,7 +54,7 @@ fn run<S: Simd<T = f32>>(engines: &[Engine<S>; 2], gemm: Gemm<'_, f32>, cols: us
     first
 }
 
-fn assert_near(got: &[f32], expected: &[f64], case: &str) {
+pub fn assert_near(got: &[f32], expected: &[f64], case: &str) {
     let largest = expected.iter().fold(1f64, |largest, x| x.abs().max(largest));
     for (at, (&got, expected)) in got.iter().zip(expected).enumerate() {
         assert!(
@@ -66,12 +64,12 @@ fn assert_near(got: &[f32], expected: &[f64], case: &str) {
     }
 }
 
-fn sizes(random: Random, case: u64) -> [usize; 3] {
+pub fn sizes(random: Random, case: u64) -> [usize; 3] {
     [(0, 400), (1, 1200), (2, 1300)]
         .map(|(axis, large)| 1 + random.below(axis, if case % 4 == axis { large } else { 40 }) as usize)
 }
 
-fn noise(random: Random, len: usize) -> Vec<f32> {
+pub fn noise(random: Random, len: usize) -> Vec<f32> {
     (0..len as u64).map(|i| random.normal(i) as f32).collect()
 }
 
@@ -79,6 +77,8 @@ fn check_rounded<S: Simd<T = f32>>(engines: &[Engine<S>; 2]) {
     for case in 0..60 {
         let random = Random::new(case);
         let [rows, cols, depth] = sizes(random, case);
+        // Whole vectors of depth take Winograd's inner product, where there is one.
+        let depth = if case % 3 == 0 { depth.next_multiple_of(32) } else { depth };
         let bits = [2, 8, 12, 12, 13, 14, 16][case as usize % 7];
         let transpose_a = random.below(3, 2) == 1;
         let transpose_b = random.below(4, 2) == 1;
@@ -96,10 +96,16 @@ fn check_rounded<S: Simd<T = f32>>(engines: &[Engine<S>; 2]) {
             depth,
             kc_for(depth, integers),
             |i, k_block| {
-                rounded(k_block.map(|k| a[if transpose_a { k * rows + i } else { i * depth + k }]), bits)
+                rounded(
+                    k_block.map(|k| a[if transpose_a { k * rows + i } else { i * depth + k }]),
+                    (1 << (bits - 1)) - 1,
+                )
             },
             |j, k_block| {
-                rounded(k_block.map(|k| b[if transpose_b { j * depth + k } else { k * cols + j }]), bits)
+                rounded(
+                    k_block.map(|k| b[if transpose_b { j * depth + k } else { k * cols + j }]),
+                    (1 << (bits - 1)) - 1,
+                )
             },
         );
         let gemm = Gemm::dense(view(&a, rows, depth, transpose_a), view(&b, depth, cols, transpose_b), true);
@@ -109,78 +115,6 @@ fn check_rounded<S: Simd<T = f32>>(engines: &[Engine<S>; 2]) {
                 &expected,
                 &format!("case {case}"),
             );
-        }
-    }
-}
-
-fn check_quantized<S: Simd<T = f32>>(engines: &[Engine<S>; 2]) {
-    let device = CpuOptions::default().threads(1).open().unwrap();
-    for case in 0..40 {
-        let random = Random::new(case);
-        let [rows, cols, depth] = sizes(random, case);
-        let bits = if case % 3 == 0 { 8 } else { 4 };
-        let mut codes = Codes::new([2, cols, depth].into(), DType::F32, bits).unwrap();
-        let mut a = noise(random.fork(1), rows * depth);
-        let layout = codes.layout;
-        let top = i64::from(codes.layout.top());
-        let extreme = case % 5 == 2;
-        for (code, i) in codes.codes.iter_mut().zip(0..) {
-            *code = if extreme { 0x80 | (0x80 >> (bits % 8)) } else { random.bits(i) as u8 };
-        }
-        for (m, i) in codes.multipliers.iter_mut().zip(0..) {
-            *m = (if extreme { 0 } else { random.below(i, 2 * top as u64 + 1) as i64 } - top) as i8;
-        }
-        codes.scales = noise(random.fork(2), 2 * cols).iter().map(|scale| scale / 1000.0).collect();
-        if extreme {
-            a.fill(5.0);
-        }
-        let packed = PackedCodes::new(&codes, S::NR, &device, &engines[1].pool).unwrap();
-        assert!(packed.read_codes().unwrap() == codes);
-        assert!(
-            packed
-                .row(cols)
-                .eq(codes.to_tensor(&device).unwrap().to_vec::<f32>().unwrap()[cols * depth..][..depth]
-                    .iter()
-                    .copied())
-        );
-
-        let weights = |col, k_block: std::ops::Range<usize>| {
-            let (own, multipliers) = codes.row(cols + col);
-            let whole =
-                k_block.map(|k| i64::from(layout.code(own, k)) * i64::from(multipliers[k / layout.group()]));
-            (whole.collect(), f64::from(codes.scales[cols + col]))
-        };
-        let expected = by_definition(
-            rows,
-            cols,
-            depth,
-            QUANTIZED_KC,
-            |i, k_block| rounded(k_block.map(|k| a[i * depth + k]), ACTIVATION_BITS),
-            weights,
-        );
-        let gemm = |a| Gemm { a, b: Rhs::Quantized(&packed, 1), addend: Addend::Output, math: None };
-        let all = run(engines, gemm(Matrix::new(&a, rows, depth)), cols);
-        let whole = Matrix::new(&a, rows, depth);
-        assert_near(&all, &expected, &format!("case {case}"));
-        assert!(
-            run(engines, gemm(whole.row_block(rows - 1..rows)), cols) == all[(rows - 1) * cols..],
-            "a row depends on its batch"
-        );
-        // Groups as experts have them: single rows, none, and several.
-        let starts = [0, 1, 1, 2, 5, 6, usize::MAX].map(|start| start.min(rows));
-        for engine in engines {
-            let mut together = vec![0.5; rows * cols];
-            let mut grouped = together.clone();
-            engine.gemm(gemm(whole), MatrixMut::new(&mut together, rows, cols), None);
-            let part = |group: usize| gemm(whole.row_block(starts[group]..starts[group + 1]));
-            engine.grouped_gemm(
-                6,
-                &|group| starts[group],
-                &part,
-                MatrixMut::new(&mut grouped, rows, cols),
-                None,
-            );
-            assert!(grouped == together, "case {case}: a row depends on its group");
         }
     }
 }
@@ -221,20 +155,8 @@ fn check_non_finite<S: Simd<T = f32>>(engines: &[Engine<S>; 2]) {
     }
 }
 
-macro_rules! on_every_instruction_set {
-    ($($test:ident: $check:ident;)*) => {$(
-        #[test]
-        fn $test() {
-            for isa in Isa::available() {
-                with_simd!(Token::detect(isa).unwrap(), simd => $check(&[engine(simd, 1), engine(simd, 5)]));
-            }
-        }
-    )*};
-}
-
 on_every_instruction_set! {
     rounded_gemm_equals_its_definition_and_never_overflows: check_rounded;
-    gemm_with_quantized_weights_equals_its_definition: check_quantized;
     stochastic_rounding_is_right_on_average: check_stochastic;
     a_value_that_is_not_finite_spoils_its_row: check_non_finite;
 }

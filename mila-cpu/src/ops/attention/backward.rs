@@ -21,11 +21,15 @@ use crate::pool::Scratch;
 use crate::simd::{Floats, Simd, Vector, across, math};
 
 /// The queries whose P and dS against one page are held at once.
-const QUERY_BLOCK: usize = 12 * MR;
+const QUERY_BLOCK: usize = 16 * MR;
+/// The queries of a page's first block, which holds its diagonal.
+const DIAGONAL_BLOCK: usize = PAGE.next_multiple_of(MR);
 
 pub fn scratch_bytes<S: Simd>(heads: &Heads) -> usize {
     let page = PAGE * heads.size;
-    Scratch::bytes::<S::T>(&[page, page, page, page, page, QUERY_BLOCK * PAGE, QUERY_BLOCK * PAGE])
+    let scores = QUERY_BLOCK * gemm::row_stride(PAGE);
+    let queries = QUERY_BLOCK * gemm::row_stride(heads.size);
+    Scratch::bytes::<S::T>(&[page, page, page, page, page, scores, scores, queries, queries])
 }
 
 /// One query head of one sequence: `[sequence, head size]`, and `[sequence, 1]` for the last two.
@@ -53,6 +57,9 @@ struct KeyPage<'a, S: Simd> {
     /// `[QUERY_BLOCK, PAGE]` each: P and dS.
     weights: MatrixMut<'a, S::T>,
     scores_grad: MatrixMut<'a, S::T>,
+    /// `[QUERY_BLOCK, head size]` each: Q and dO. Where they come from, their rows would crowd into a few cache sets.
+    queries: MatrixMut<'a, S::T>,
+    output_grad: MatrixMut<'a, S::T>,
 }
 
 impl<'a, S: Simd> KeyPage<'a, S> {
@@ -68,8 +75,10 @@ impl<'a, S: Simd> KeyPage<'a, S> {
             values_grad: take(PAGE, heads.size),
             keys_transposed: take(heads.size, PAGE),
             values_transposed: take(heads.size, PAGE),
-            weights: take(QUERY_BLOCK, PAGE),
-            scores_grad: take(QUERY_BLOCK, PAGE),
+            weights: take(QUERY_BLOCK, gemm::row_stride(PAGE)),
+            scores_grad: take(QUERY_BLOCK, gemm::row_stride(PAGE)),
+            queries: take(QUERY_BLOCK, gemm::row_stride(heads.size)).split_columns(heads.size).0,
+            output_grad: take(QUERY_BLOCK, gemm::row_stride(heads.size)).split_columns(heads.size).0,
         }
     }
 
@@ -99,57 +108,46 @@ impl<'a, S: Simd> KeyPage<'a, S> {
     fn accumulate(&mut self, head: &mut Head<'_, S::T>, block: Range<usize>) {
         let s = self.s;
         let first = block.start;
-        for panel in pieces(block.clone(), MR) {
-            let rows = panel.start - first..panel.end - first;
-            let seen = self.visible(panel.end - 1).end;
+        let height = block.len();
+        gemm::copy(s, head.queries.row_block(block.clone()), self.queries.row_block(0..height));
+        gemm::copy(s, head.output_grad.row_block(block.clone()), self.output_grad.row_block(0..height));
+        // On the diagonal, each few queries see fewer keys than the next. Below it, they all go at once.
+        let is_diagonal = first < self.positions.end;
+        for rows in pieces(0..height, if is_diagonal { MR } else { height }) {
+            let positions = first + rows.start..first + rows.end;
+            let seen = self.visible(positions.end - 1).end;
             let computed = 0..seen.next_multiple_of(S::LANES);
             for (left, right, target) in [
-                (head.queries, &self.keys_transposed, &mut self.weights),
-                (head.output_grad, &self.values_transposed, &mut self.scores_grad),
+                (&self.queries, &self.keys_transposed, &mut self.weights),
+                (&self.output_grad, &self.values_transposed, &mut self.scores_grad),
             ] {
                 let right = BPanels::in_place::<S>(right.view().columns(computed.clone()));
-                multiply(
-                    s,
-                    left.row_block(panel.clone()),
-                    right,
-                    target.block(rows.clone(), computed.clone()),
-                    Addend::Zero,
-                );
+                let target = target.block(rows.clone(), computed.clone());
+                multiply(s, left.view().row_block(rows.clone()), right, target, Addend::Zero);
             }
             s.run(
                 #[inline(always)]
                 || {
-                    for position in panel.clone() {
+                    for position in positions.clone() {
                         self.softmax_backward(head, position, position - first, computed.end);
                     }
                 },
             );
             let left = self.scores_grad.view().block(rows, 0..seen);
-            let right = self.keys.view().row_block(0..seen);
-            multiply(
-                s,
-                left,
-                BPanels::in_place::<S>(right),
-                head.queries_grad.row_block(panel),
-                Addend::Output,
-            );
+            let right = BPanels::in_place::<S>(self.keys.view().row_block(0..seen));
+            multiply(s, left, right, head.queries_grad.row_block(positions), Addend::Output);
         }
-        // Panels of keys start where panels of queries do, so on the diagonal they read only what was computed.
-        for keys in pieces(0..self.visible(block.end - 1).end, MR) {
-            let queries = first.max(self.positions.start + keys.start)..block.end;
-            for (left, right, target) in [
-                (&self.weights, head.output_grad, &mut self.values_grad),
-                (&self.scores_grad, head.queries, &mut self.keys_grad),
-            ] {
-                let left =
-                    left.view().block(queries.start - first..queries.end - first, keys.clone()).transposed();
-                multiply(
-                    s,
-                    left,
-                    BPanels::in_place::<S>(right.row_block(queries.clone())),
-                    target.row_block(keys.clone()),
-                    Addend::Output,
-                );
+        let seen = self.visible(block.end - 1).end;
+        for (left, right, target) in [
+            (&self.weights, &self.output_grad, &mut self.values_grad),
+            (&self.scores_grad, &self.queries, &mut self.keys_grad),
+        ] {
+            // Panels of keys start where panels of queries do, so on the diagonal they read only what was computed.
+            for keys in pieces(0..seen, if is_diagonal { MR } else { seen }) {
+                let queries = if is_diagonal { keys.start } else { 0 }..height;
+                let left = left.view().block(queries.clone(), keys.clone()).transposed();
+                let right = BPanels::in_place::<S>(right.view().row_block(queries));
+                multiply(s, left, right, target.row_block(keys), Addend::Output);
             }
         }
     }
@@ -243,7 +241,9 @@ impl<S: Simd> Attention<S> {
                         log_sum_exps: log_sum_exps.block(rows.clone(), index..index + 1),
                         deltas: deltas.block(rows.clone(), index..index + 1),
                     };
-                    for block in pieces(keys.start..last, QUERY_BLOCK) {
+                    let diagonal = keys.start..last.min(keys.start + DIAGONAL_BLOCK);
+                    for block in [diagonal.clone()].into_iter().chain(pieces(diagonal.end..last, QUERY_BLOCK))
+                    {
                         page.accumulate(&mut head, block);
                     }
                 }

@@ -1,6 +1,6 @@
 //! Attention over the paged KV cache, for a ragged batch: prefill, chunked prefill and decoding alike.
 //!
-//! A task appends a chunk's keys and values to the cache, and attends to the cache. If single tokens would leave
+//! A task appends a chunk's keys and values to the cache, and attends to the cache. If a few tokens would leave
 //! threads idle, their keys are split among the threads, and a second job merges the partial results, as in
 //! flash-decoding.
 
@@ -12,12 +12,14 @@ use half::slice::HalfFloatSliceExt;
 use mila_core::backend::{CacheView, PAGE};
 use mila_core::{DType, Element, Tensor, f16};
 
-use super::online_softmax::{Page, QueryBlock};
+use super::online_softmax::QueryBlock;
+use super::pages::{Copied, Page};
+use super::streamed::{self, Streamed};
 use super::{Attention, Heads};
 use crate::matrix::{Matrix, MatrixMut, piece, pieces};
 use crate::ops::step_rows;
 use crate::pool::Scratch;
-use crate::simd::Simd;
+use crate::simd::{Simd, math, prefetch_l2};
 
 /// The keys of a block. They are fewer than in training, so that one token's blocks can be shared among threads.
 const KEY_BLOCK: usize = 2 * PAGE;
@@ -72,37 +74,7 @@ impl<S: Simd> Attention<S> {
             queries.finish(unsafe { output.claim(rows, heads.queries(kv_head)) }, None)
         };
 
-        let longest = (0..rows).map(|row| step.key_blocks(row..row + 1).len()).max().unwrap_or(0);
-        let partials = kv_heads * rows * longest;
         let single_tokens = sequences.windows(2).all(|pair| pair[0] != pair[1]);
-        let few_tasks = threads.threads() > 1 && kv_heads * count < 4 * threads.threads();
-        if single_tokens && few_tasks && longest > 1 && partials <= self.max_partials {
-            let mut saved = self.partials.fresh([partials, heads.group * (heads.size + 2)])?;
-            let saved = MatrixMut::<S::T>::of(&mut saved)?;
-            threads.run(partials, &|partial, mut scratch| {
-                let (rows, kv_head) = chunk_and_head(partial / longest);
-                let key_blocks = step.key_blocks(rows.clone());
-                let Some(key_block) = key_blocks.clone().nth(partial % longest) else { return };
-                // SAFETY: only a row's last key block reads the page that it writes to, and a task has its own partial.
-                let saved = unsafe {
-                    if key_block + 1 == key_blocks.end {
-                        step.append(rows.clone(), kv_head);
-                    }
-                    saved.claim(partial..partial + 1, 0..saved.cols()).into_row(0)
-                };
-                step.attend(rows, kv_head, key_block..key_block + 1, &mut scratch).save(saved);
-            });
-            threads.run(kv_heads * count, &|task, mut scratch| {
-                let (rows, kv_head) = chunk_and_head(task);
-                let mut queries = step.attend(rows.clone(), kv_head, 0..0, &mut scratch);
-                for key_block in 0..step.key_blocks(rows.clone()).len() {
-                    queries.merge(saved.view().row(task * longest + key_block));
-                }
-                finish(queries, rows, kv_head);
-            });
-            return Ok(());
-        }
-
         let append = |task| {
             let (rows, kv_head) = chunk_and_head(task);
             // SAFETY: chunks have their own tokens. Other tasks read them only after this job has ended.
@@ -111,6 +83,40 @@ impl<S: Simd> Attention<S> {
         if !single_tokens {
             threads.run(kv_heads * count, &|task, _| append(task));
         }
+
+        let chunks = || (0..count).map(|index| chunk_and_head(index).0);
+        let longest = chunks().map(|rows| step.key_blocks(rows).len()).max().unwrap_or(0);
+        let tallest = chunks().map(|rows| rows.len()).max().unwrap_or(0);
+        let partials = kv_heads * count * longest;
+        let few_tasks = threads.threads() > 1 && kv_heads * count < 4 * threads.threads();
+        if few_tasks && longest > 1 && partials * tallest <= self.max_partials {
+            let token_len = heads.group * (heads.size + 2);
+            let mut saved = self.partials.fresh([partials, tallest * token_len])?;
+            let saved = MatrixMut::<S::T>::of(&mut saved)?;
+            threads.run(partials, &|partial, mut scratch| {
+                let (rows, kv_head) = chunk_and_head(partial / longest);
+                let key_blocks = step.key_blocks(rows.clone());
+                let Some(key_block) = key_blocks.clone().nth(partial % longest) else { return };
+                // SAFETY: only a row's last key block reads the page that it writes to, and a task has its own partial.
+                let saved = unsafe {
+                    if single_tokens && key_block + 1 == key_blocks.end {
+                        step.append(rows.clone(), kv_head);
+                    }
+                    saved.claim(partial..partial + 1, 0..rows.len() * token_len).into_row(0)
+                };
+                step.attend(rows, kv_head, key_block..key_block + 1, &mut scratch).save(saved);
+            });
+            threads.run(kv_heads * count, &|task, mut scratch| {
+                let (rows, kv_head) = chunk_and_head(task);
+                let mut queries = step.attend(rows.clone(), kv_head, 0..0, &mut scratch);
+                for key_block in 0..step.key_blocks(rows.clone()).len() {
+                    queries.merge(&saved.view().row(task * longest + key_block)[..rows.len() * token_len]);
+                }
+                finish(queries, rows, kv_head);
+            });
+            return Ok(());
+        }
+
         threads.run(kv_heads * count, &|task, mut scratch| {
             if single_tokens {
                 append(task);
@@ -199,8 +205,9 @@ impl<'a, S: Simd, W: Element> Step<'a, S, W> {
         );
         let pool = self.pool.view();
         let end = first + rows.len();
+        let copies = scratch.take(KEY_BLOCK / PAGE * heads.page_len());
+        let stored = |key: usize| pool.row(self.page(rows.start, key / PAGE, kv_head));
         for key_block in key_blocks {
-            let page = |page| Page::new(heads, pool.row(self.page(rows.start, page, kv_head)));
             let keys = piece(key_block, KEY_BLOCK, end);
             // These prefetches warm the TLB for the next block: a layer's pool is too small for huge pages.
             for key in (keys.end..end.min(keys.end + KEY_BLOCK)).step_by(PAGE) {
@@ -208,11 +215,23 @@ impl<'a, S: Simd, W: Element> Step<'a, S, W> {
                 let next = self.page(rows.start, key / PAGE, kv_head);
                 let start = pool.row_block(next..next + 1).raw().0;
                 for element in (0..pool.cols()).step_by(4096 / size_of::<W>()) {
-                    self.s.prefetch_l2(start.wrapping_add(element));
+                    prefetch_l2(start.wrapping_add(element));
                 }
             }
-            let after = self.page(rows.start, keys.end.min(end - 1) / PAGE, kv_head);
-            queries.attend(keys, &page, pool.row_block(after..after + 1).raw().0);
+            if const { S::IS_TUNED } && streamed::suits::<S>(rows.len() * heads.group, heads.size) {
+                let page =
+                    |index: usize| Page::new(heads, stored((keys.start + index * PAGE).min(keys.end - 1)));
+                let pages: [_; KEY_BLOCK / PAGE] = std::array::from_fn(page);
+                let after = self.page(rows.start, keys.end.min(end - 1) / PAGE, kv_head);
+                let after = pool.row_block(after..after + 1).raw().0;
+                let pages = &pages[..keys.len().div_ceil(PAGE)];
+                queries.attend(keys, &Streamed { s: self.s, pages, after });
+                continue;
+            }
+            for (key, copy) in keys.clone().step_by(PAGE).zip(copies.chunks_exact_mut(heads.page_len())) {
+                math::widen(self.s, stored(key), copy);
+            }
+            queries.attend(keys, &Copied { s: self.s, heads, pages: copies });
         }
         queries
     }

@@ -4,7 +4,7 @@
 //! ```text
 //! for each sequence, KV head and block of queries: a task            mod.rs, decode.rs
 //!   for each block of keys that those queries see                    online_softmax.rs
-//!     for each MR query rows
+//!     for each few query rows
 //!       S = Q K^T, a page of keys at a time
 //!       P = exp(scale (S - the row's maximum)), masked
 //!       merge P V into the row's running maximum, sum and output     (the online softmax)
@@ -14,13 +14,14 @@
 //! With GQA, the query heads that share a KV head are rows of the same block, so they read its keys and values once.
 //!
 //! Keys and values are read in pages of `PAGE` tokens. Training copies them from `qkv` into such pages in its
-//! scratch, and `decode.rs` reads them from the paged KV cache, so both run the same loop. One token's matmuls take
-//! the kernel in `gemv.rs`. `backward.rs` recomputes P from the saved log-sum-exps.
+//! scratch (`pages.rs`), and `decode.rs` copies them from the paged KV cache, so both run the same loop. A few rows
+//! read the cache in place (`streamed.rs`). `backward.rs` recomputes P from the saved log-sum-exps.
 
 mod backward;
 mod decode;
-mod gemv;
 mod online_softmax;
+mod pages;
+mod streamed;
 
 use std::ops::Range;
 
@@ -28,7 +29,8 @@ use anyhow::Result;
 use mila_core::backend::{CacheView, PAGE, Workspace};
 use mila_core::ops::{AttentionOp, AttentionSpec};
 use mila_core::{DType, Element, Mode, Shape, Slot, Tensor, bf16, f16};
-use online_softmax::{KEY_BLOCK, Page, QueryBlock};
+use online_softmax::{KEY_BLOCK, QueryBlock};
+use pages::{Copied, Page};
 
 use crate::engine::Engine;
 use crate::matrix::{Matrix, MatrixMut, piece, pieces};
@@ -192,10 +194,9 @@ impl<S: Simd> AttentionOp for Attention<S> {
                 for (keys, page) in
                     pieces(key_block.clone(), PAGE).zip(pages.chunks_exact_mut(heads.page_len()))
                 {
-                    Page::write(s, heads, page, 0, qkv.row_block(keys), kv_head);
+                    Page::write(s, heads, page, qkv.row_block(keys), kv_head);
                 }
-                let page = |page| Page::new(heads, &pages[page % (KEY_BLOCK / PAGE) * heads.page_len()..]);
-                queries.attend(key_block, &page, pages.as_ptr());
+                queries.attend(key_block, &Copied { s, heads, pages });
             }
             let own_heads = kv_head * heads.group..(kv_head + 1) * heads.group;
             // SAFETY: a task has these tokens of this KV head's queries to itself.

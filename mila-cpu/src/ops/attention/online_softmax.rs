@@ -10,8 +10,9 @@ use mila_core::Element;
 use mila_core::backend::PAGE;
 use num_traits::{Float, Zero};
 
-use super::{Documents, Heads, gemv};
-use crate::gemm::{self, Addend, BPanels, MR, multiply};
+use super::pages::KeyBlock;
+use super::{Documents, Heads};
+use crate::gemm::{self, MR};
 use crate::matrix::{Matrix, MatrixMut, pieces};
 use crate::pool::Scratch;
 use crate::simd::{Simd, math};
@@ -19,45 +20,9 @@ use crate::simd::{Simd, math};
 /// The most keys whose scores are held at once.
 pub const KEY_BLOCK: usize = 4 * PAGE;
 
-/// One KV head's page, laid out as the B of `Q K^T` and of `P V`.
-#[derive(Clone, Copy)]
-pub struct Page<'a, T> {
-    /// `[head size, PAGE]`
-    keys: Matrix<'a, T>,
-    /// `[PAGE, head size]`
-    values: Matrix<'a, T>,
-}
-
-impl<'a, T: Element> Page<'a, T> {
-    pub fn new(heads: &Heads, page: &'a [T]) -> Self {
-        let (keys, values) = page.split_at(PAGE * heads.size);
-        Self { keys: Matrix::new(keys, heads.size, PAGE), values: Matrix::new(values, PAGE, heads.size) }
-    }
-
-    /// Stores the keys and values of some rows of `qkv`, from token `at` of the page.
-    pub fn write<S: Simd<T = T>>(
-        s: S,
-        heads: &Heads,
-        page: &mut [T],
-        at: usize,
-        qkv: Matrix<'_, T>,
-        kv_head: usize,
-    ) {
-        let (keys, values) = page.split_at_mut(PAGE * heads.size);
-        let tokens = at..at + qkv.rows();
-        let mut keys = MatrixMut::new(keys, heads.size, PAGE);
-        gemm::copy(
-            s,
-            qkv.columns(heads.keys(kv_head)).transposed(),
-            keys.block(0..heads.size, tokens.clone()),
-        );
-        gemm::copy(
-            s,
-            qkv.columns(heads.values(kv_head)),
-            MatrixMut::new(values, PAGE, heads.size).row_block(tokens),
-        );
-    }
-}
+/// The query rows whose scores are held at once. They take turns at a page while it is in L1.
+const SCORE_ROWS: usize = 4 * MR;
+const SCORE_STRIDE: usize = gemm::row_stride(KEY_BLOCK);
 
 /// One row's softmax over one key block.
 #[derive(Clone, Copy)]
@@ -83,9 +48,9 @@ pub struct QueryBlock<'a, S: Simd> {
     max: &'a mut [S::T],
     /// `[rows]`: the sum of exponentials so far, relative to that score.
     sums: &'a mut [S::T],
-    /// `[MR, KEY_BLOCK]`: S, and then P.
+    /// `[SCORE_ROWS, SCORE_STRIDE]`: S, and then P.
     scores: MatrixMut<'a, S::T>,
-    /// `[MR, head size]`: what one key block adds to `weighted`.
+    /// `[SCORE_ROWS, head size]`: what one key block adds to `weighted`.
     partial: &'a mut [S::T],
     /// Whether the queries have attended to any key block yet.
     begun: bool,
@@ -99,7 +64,7 @@ impl<'a, S: Simd> QueryBlock<'a, S> {
             rows * heads.size,
             rows,
             rows,
-            MR * (KEY_BLOCK + heads.size),
+            SCORE_ROWS * (SCORE_STRIDE + heads.size),
         ])
     }
 
@@ -117,7 +82,8 @@ impl<'a, S: Simd> QueryBlock<'a, S> {
         gemm::copy(s, tokens, MatrixMut::new(queries, tokens.rows(), tokens.cols()));
         let max = scratch.take(rows);
         let sums = scratch.take(rows);
-        let (scores, partial) = scratch.take(MR * (KEY_BLOCK + heads.size)).split_at_mut(MR * KEY_BLOCK);
+        let (scores, partial) =
+            scratch.take(SCORE_ROWS * (SCORE_STRIDE + heads.size)).split_at_mut(SCORE_ROWS * SCORE_STRIDE);
         weighted.fill(S::T::zero());
         max.fill(S::T::neg_infinity());
         sums.fill(S::T::zero());
@@ -130,7 +96,7 @@ impl<'a, S: Simd> QueryBlock<'a, S> {
             weighted: MatrixMut::new(weighted, rows, heads.size),
             max,
             sums,
-            scores: MatrixMut::new(scores, MR, KEY_BLOCK),
+            scores: MatrixMut::new(scores, SCORE_ROWS, SCORE_STRIDE),
             partial,
             begun: false,
         }
@@ -142,84 +108,85 @@ impl<'a, S: Simd> QueryBlock<'a, S> {
         pieces(first / KEY_BLOCK * KEY_BLOCK..self.positions.end, KEY_BLOCK)
     }
 
-    /// The keys of `key_block` that `row` sees, counted from the block's start.
-    #[inline(always)]
-    fn visible(&self, row: usize, key_block: &Range<usize>) -> Range<usize> {
-        let keys = self.documents.narrow(self.heads.visible(self.positions.start + row / self.heads.group));
-        keys.start.clamp(key_block.start, key_block.end) - key_block.start
-            ..keys.end.clamp(key_block.start, key_block.end) - key_block.start
+    /// For each of `rows`, the keys of `key_block` that it sees, counted from the block's start.
+    fn visible(&self, rows: Range<usize>, key_block: &Range<usize>) -> [Range<usize>; SCORE_ROWS] {
+        let group = self.heads.group;
+        let within = |key: usize| key.clamp(key_block.start, key_block.end) - key_block.start;
+        let mut visible = [const { 0..0 }; SCORE_ROWS];
+        for token in rows.start / group..rows.end.div_ceil(group) {
+            let keys = self.documents.narrow(self.heads.visible(self.positions.start + token));
+            for row in rows.start.max(token * group)..rows.end.min((token + 1) * group) {
+                visible[row - rows.start] = within(keys.start)..within(keys.end);
+            }
+        }
+        visible
     }
 
-    /// Attends to one key block. `page` gives a page by its index within the sequence. `after` is what this thread
-    /// will probably read next; it is only prefetched, and need not be valid.
-    pub fn attend<'p, W: Element>(
-        &mut self,
-        key_block: Range<usize>,
-        page: &dyn Fn(usize) -> Page<'p, W>,
-        after: *const W,
-    ) {
+    /// Attends to the keys at `key_block`, which `matmuls` has.
+    pub fn attend(&mut self, key_block: Range<usize>, matmuls: &dyn KeyBlock<S::T>) {
         let s = self.s;
         let size = self.heads.size;
-        let one_token = self.positions.len() == 1;
+        let unit = matmuls.unit();
         let begun = std::mem::replace(&mut self.begun, true);
         let partial = std::mem::take(&mut self.partial);
-        let mut pages = [None; KEY_BLOCK / PAGE];
-        let mut page =
-            |key: usize| *pages[key / PAGE].get_or_insert_with(|| page((key_block.start + key) / PAGE));
-        // One token reads each key once, from memory, so its kernel prefetches the page that comes next.
-        let gemm = |a: Matrix<'_, S::T>, b: Matrix<'p, W>, c: MatrixMut<'_, S::T>, add, next| {
-            if one_token && b.cols().is_multiple_of(gemv::columns::<S>()) {
-                gemv::multiply(s, a, b, c, add, next)
-            } else {
-                multiply(s, a, BPanels::in_place::<S>(b), c, Addend::output_if(add))
+        for rows in pieces(0..self.queries.rows(), SCORE_ROWS) {
+            let visible = self.visible(rows.clone(), &key_block);
+            let height = rows.len();
+            // The keys that some rows take part in: from a page to the last that any of them sees.
+            let seen = |own: &Range<usize>| {
+                let seen = visible[own.start].start..visible[own.end - 1].end;
+                if seen.is_empty() { 0..0 } else { seen.start / PAGE * PAGE..seen.end }
+            };
+            // The scored keys end at a whole vector. The excess is masked.
+            let scored = |own: &Range<usize>| seen(own).start..(seen(own).end + unit - 1) & !(unit - 1);
+            let in_page = |keys: Range<usize>, page: usize| {
+                Some(page..keys.end.min(page + PAGE)).filter(|_| keys.contains(&page))
+            };
+            // Away from the diagonal, all rows take part in the whole page.
+            let start_together =
+                seen(&(0..1)).start == seen(&(height - 1..height)).start && !visible[height - 1].is_empty();
+            let alike_rows = |page: usize| {
+                pieces(
+                    0..height,
+                    if start_together && seen(&(0..1)).end >= page + PAGE { height } else { MR },
+                )
+            };
+
+            for page in seen(&(0..height)).step_by(PAGE) {
+                for own in alike_rows(page) {
+                    let Some(keys) = in_page(scored(&own), page) else { continue };
+                    let queries = self.queries.row_block(rows.start + own.start..rows.start + own.end);
+                    matmuls.score(queries, keys.clone(), self.scores.block(own, keys));
+                }
             }
-        };
-        for panel in pieces(0..self.queries.rows(), MR) {
-            let seen =
-                self.visible(panel.start, &key_block).start..self.visible(panel.end - 1, &key_block).end;
-            if seen.is_empty() {
-                continue;
-            }
-            // The computed keys start at a page and end at a whole vector. The excess is masked.
-            let to = seen.end.next_multiple_of(if one_token { gemv::columns::<S>() } else { S::LANES });
-            let from = seen.start / PAGE * PAGE;
-            let rows = 0..panel.len();
-            for keys in pieces(from..to, PAGE) {
-                let next = if keys.end < to { page(keys.end).keys } else { page(from).values }.raw().0;
-                let right = page(keys.start).keys.columns(0..keys.len());
-                gemm(
-                    self.queries.row_block(panel.clone()),
-                    right,
-                    self.scores.block(rows.clone(), keys),
-                    false,
-                    next,
-                );
-            }
-            let mut softmaxes = [RowSoftmax { max: S::T::zero(), sum: S::T::zero() }; MR];
+            let mut softmaxes = [RowSoftmax { max: S::T::neg_infinity(), sum: S::T::zero() }; SCORE_ROWS];
             s.run(
                 #[inline(always)]
                 || {
-                    for (within, row) in panel.clone().enumerate() {
-                        softmaxes[within] =
-                            self.exponentiate_row(within, self.visible(row, &key_block), from..to);
+                    for own in pieces(0..height, MR) {
+                        let scored = scored(&own);
+                        for row in own {
+                            softmaxes[row] = self.exponentiate_row(row, visible[row].clone(), scored.clone());
+                        }
                     }
                 },
             );
             let mut weighted = if begun {
-                MatrixMut::new(partial, panel.len(), size)
+                MatrixMut::new(partial, height, size)
             } else {
-                self.weighted.row_block(panel.clone())
+                self.weighted.row_block(rows.clone())
             };
-            for keys in pieces(from..seen.end, PAGE) {
-                let next = if keys.end < seen.end { page(keys.end).values.raw().0 } else { after };
-                let right = page(keys.start).values.row_block(0..keys.len());
-                let add = keys.start > from;
-                gemm(self.scores.view().block(rows.clone(), keys), right, weighted.reborrow(), add, next);
+            for page in seen(&(0..height)).step_by(PAGE) {
+                for own in alike_rows(page) {
+                    let Some(keys) = in_page(seen(&own), page) else { continue };
+                    let weights = self.scores.view().block(own.clone(), keys.clone());
+                    matmuls.weigh(weights, keys, weighted.row_block(own.clone()), page > seen(&own).start);
+                }
             }
             s.run(
                 #[inline(always)]
                 || {
-                    for (within, row) in panel.clone().enumerate() {
+                    for (within, row) in rows.clone().enumerate() {
                         if begun {
                             self.merge_row(row, softmaxes[within], &partial[within * size..][..size]);
                         } else {

@@ -1,20 +1,27 @@
-//! Quantized weights for inference, prepacked as panels of B.
+//! Quantized weights, prepacked as panels of B.
+
+use std::ops::Range;
 
 use anyhow::{Result, ensure};
 use mila_core::quantize::{Codes, Layout};
 use mila_core::{DType, Device, Element, Packed, Shape, Tensor};
 
-use super::unpack::CodePanels;
-use super::{QUANTIZED_KC, RESIDENT_A_WORDS};
+use crate::gemm::MAX_NR_VECTORS;
+use crate::gemm::prefetch::Region;
 use crate::matrix::{MatrixMut, piece};
 use crate::pool::Pool;
+use crate::simd::{Simd, math};
 use crate::slab::Piece;
+
+/// The most weights in a row. A few rows of activations of this length fit in a thread's scratch.
+const LONGEST_ROW: usize = 128 << 10;
 
 /// A stack of quantized matrices, in which a weight is `code * multiplier * scale`.
 ///
 /// A panel holds NR output rows. It starts with their f32 scales. Then, for each group of columns, come a multiplier
 /// for each row and the group's codes as `[words, NR]`. A word holds consecutive codes, the even ones in its low half
-/// and the odd ones in its high half, so that one shift unpacks a pair for the microkernel. The last panel is padded
+/// and the odd ones in its high half, so that one shift unpacks a pair for the microkernel. Codes of four
+/// bits are held unsigned, as `code + 8`. The last panel is padded
 /// with zeros.
 pub struct PackedCodes {
     /// i32 `[matrices * panels, panel + groups * words of a group]`
@@ -38,6 +45,11 @@ pub const fn group_stride(cell: usize, panel: usize) -> usize {
     panel / 4 + group_words(cell) * panel
 }
 
+/// The bits in which a panel's word differs from its codes' two's complement.
+pub const fn flipped_bits(cell: usize) -> i32 {
+    if cell == 4 { 0x8888_8888_u32 as i32 } else { 0 }
+}
+
 /// The lowest bit of a word's code number `index`.
 #[inline(always)]
 const fn bit_offset(cell: usize, index: usize) -> usize {
@@ -50,6 +62,7 @@ fn interleaved<const CELL: usize>(plain: u32) -> i32 {
     (0..32 / CELL).fold(0, |word, index| {
         word | (plain >> (CELL * index) & ((1 << CELL) - 1)) << bit_offset(CELL, index)
     }) as i32
+        ^ flipped_bits(CELL)
 }
 
 impl PackedCodes {
@@ -58,7 +71,7 @@ impl PackedCodes {
         let cell = codes.layout.cell();
         ensure!(shape.len() >= 2, "only matrices can be packed, got {shape}");
         ensure!(
-            layout.cols <= 2 * RESIDENT_A_WORDS - QUANTIZED_KC,
+            layout.cols <= LONGEST_ROW,
             "rows of {} weights are too long to hold as integers",
             layout.cols
         );
@@ -124,6 +137,7 @@ impl PackedCodes {
         let cells = words.chunks_exact(group_stride(cell, panel)).flat_map(move |group| {
             let multiplier = bytemuck::cast_slice::<i32, i8>(group)[lane];
             let codes = move |word: i32| {
+                let word = word ^ flipped_bits(cell);
                 (0..32 / cell)
                     .map(move |index| (word << (32 - cell - bit_offset(cell, index)) >> (32 - cell)) as i8)
             };
@@ -145,38 +159,6 @@ impl PackedCodes {
             .take(self.layout.cols)
     }
 
-    /// Writes what [`row`](Self::row) gives, a word at a time.
-    #[inline(always)]
-    pub fn write_row<T: Element>(&self, row: usize, to: &mut [T]) {
-        if self.layout.cell() == 4 {
-            self.write_cells::<T, 4>(row, to)
-        } else {
-            self.write_cells::<T, 8>(row, to)
-        }
-    }
-
-    #[inline(always)]
-    fn write_cells<T: Element, const CELL: usize>(&self, row: usize, to: &mut [T]) {
-        let output = row % self.outputs;
-        let panel = self.panel;
-        let panels = self.panels(row / self.outputs);
-        let lane = output % panel;
-        let groups = panels.groups(output / panel).chunks_exact(group_stride(CELL, panel));
-        let scale = panels.stored_scales(output / panel)[lane];
-        for (to, group) in to.chunks_mut(4 * CELL).zip(groups) {
-            let multiplier = i32::from(bytemuck::cast_slice::<i32, i8>(group)[lane]);
-            let mut values = [0f32; 32];
-            for (index, values) in values[..4 * CELL].chunks_exact_mut(32 / CELL).enumerate() {
-                let word = group[panel / 4 + index * panel + lane];
-                for (index, value) in values.iter_mut().enumerate() {
-                    let code = word << (32 - CELL - bit_offset(CELL, index)) >> (32 - CELL);
-                    *value = (code * multiplier) as f32 * scale;
-                }
-            }
-            to.iter_mut().zip(&values).for_each(|(to, &value)| *to = T::from_f64(value.into()));
-        }
-    }
-
     fn to_codes(&self) -> Result<Codes> {
         let mut all = Codes::new(self.shape, self.dtype, self.layout.bits)?;
         let layout = self.layout;
@@ -194,6 +176,64 @@ impl PackedCodes {
             *own_scale = scale;
         }
         Ok(all)
+    }
+}
+
+/// The panels of one matrix of [`PackedCodes`], each of `len` words and `width` rows.
+#[derive(Clone, Copy)]
+pub struct CodePanels<'a> {
+    words: &'a [i32],
+    len: usize,
+    width: usize,
+    /// The bits that a code takes up: 4 or 8.
+    pub cell: usize,
+}
+
+impl<'a> CodePanels<'a> {
+    /// A panel's groups of multipliers and codes, which follow its scales.
+    #[inline(always)]
+    fn groups(self, panel: usize) -> &'a [i32] {
+        &self.words[panel * self.len..][self.width..self.len]
+    }
+
+    /// Those of a panel's groups that cover `inputs`.
+    #[inline(always)]
+    pub fn groups_of(self, panel: usize, inputs: &Range<usize>) -> &'a [i32] {
+        let stride = group_stride(self.cell, self.width);
+        // A group is 16 or 32 codes, and a shift is quicker than a division.
+        let shift = if self.cell == 4 { 4 } else { 5 };
+        &self.groups(panel)[(inputs.start >> shift) * stride..(((inputs.end - 1) >> shift) + 1) * stride]
+    }
+
+    #[inline(always)]
+    fn stored_scales(self, panel: usize) -> &'a [f32] {
+        bytemuck::cast_slice(&self.words[panel * self.len..][..self.width])
+    }
+
+    /// A panel's scales.
+    #[inline(always)]
+    pub fn scales<S: Simd>(self, s: S, panel: usize) -> [S::V; MAX_NR_VECTORS] {
+        let mut scales = [s.zero(); MAX_NR_VECTORS];
+        for (to, from) in scales.iter_mut().zip(self.stored_scales(panel)[..S::NR].chunks_exact(S::LANES)) {
+            // SAFETY: the chunk is a vector long.
+            *to = unsafe { math::read_stored(s, from.as_ptr()) };
+        }
+        scales
+    }
+
+    /// Writes the scales of `outputs`, which start at a panel.
+    pub fn write_scales<T: Element>(self, outputs: &Range<usize>, to: &mut [T]) {
+        for (panel, to) in (outputs.start / self.width..).zip(to.chunks_mut(self.width)) {
+            to.iter_mut()
+                .zip(self.stored_scales(panel))
+                .for_each(|(to, &scale)| *to = T::from_f64(scale.into()));
+        }
+    }
+
+    /// The memory of a block of the matrix.
+    pub fn region(self, outputs: &Range<usize>, inputs: &Range<usize>) -> Region {
+        let first = self.groups_of(outputs.start / self.width, inputs);
+        Region::new(first.as_ptr(), outputs.len().div_ceil(self.width), first.len(), self.len)
     }
 }
 
