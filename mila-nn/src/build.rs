@@ -7,6 +7,7 @@ use std::sync::atomic::AtomicU64;
 use anyhow::{Context, Result, ensure};
 use mila_core::backend::Workspace;
 use mila_core::custom::catch;
+use mila_core::quantize::Integers;
 use mila_core::{CacheLayout, DType, Device, KvCache, Mode, Shape, Tensor};
 
 use crate::capture::Captures;
@@ -20,6 +21,7 @@ pub struct Build {
     mode: Mode,
     device: Option<Device>,
     dtype: Option<DType>,
+    default_math: Option<Integers>,
     seed: Option<u64>,
     dropout_position: Option<Arc<AtomicU64>>,
     recompute: bool,
@@ -39,6 +41,7 @@ impl Build {
             mode: Mode::Training,
             device: None,
             dtype: None,
+            default_math: None,
             seed: None,
             dropout_position: None,
             recompute: false,
@@ -60,6 +63,12 @@ impl Build {
     /// Computes in `dtype` rather than in what the device uses beside the module's weights.
     pub fn dtype(self, dtype: DType) -> Self {
         Self { dtype: Some(dtype), ..self }
+    }
+
+    /// In training, rounds the operands of large matmuls to these integers, unless the profile gives their math.
+    #[doc(hidden)]
+    pub fn default_math(self, default_math: Option<Integers>) -> Self {
+        Self { default_math, ..self }
     }
 
     /// The same build for inputs up to another shape.
@@ -130,6 +139,9 @@ impl Build {
             cache: CacheLayout::new(&device, dtype),
             pass: Pass::new(self.seed.unwrap_or_else(fresh_seed)),
             recompute: self.recompute && self.mode == Mode::Training,
+            default_math: self
+                .default_math
+                .filter(|_| self.mode == Mode::Training && device.backend().has_integer_math()),
             captures: Captures::new(self.capture),
             path: String::new(),
         };

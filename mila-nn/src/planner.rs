@@ -12,7 +12,10 @@ use mila_core::{CacheLayout, DType, Device, Mode, OperationKind, SequenceState, 
 use crate::capture::Captures;
 use crate::pass::Pass;
 use crate::pattern::dotted;
-use crate::{Formats, Module, Parameter, Tap};
+use crate::{Formats, Module, Parameter, Tap, Usage};
+
+/// In a matmul with a shorter side than this, rounding the operands would cost more than integers save.
+const SHORTEST_ROUNDED_SIDE: usize = 96;
 
 /// What [`Module::plan`] reserves memory and plans children with.
 pub struct Planner {
@@ -20,6 +23,8 @@ pub struct Planner {
     pub(crate) cache: CacheLayout,
     pub(crate) pass: Pass,
     pub(crate) recompute: bool,
+    /// What large matmuls are rounded to where the profile is silent.
+    pub(crate) default_math: Option<Integers>,
     pub(crate) captures: Captures,
     /// The module being planned. An error leaves it at the one that failed.
     pub(crate) path: String,
@@ -102,8 +107,16 @@ impl Planner {
         Ok(output)
     }
 
-    /// How matmuls with `weight` are done, or why the profile can't be served here.
-    pub(crate) fn math(&self, weight: &Parameter) -> Result<Math> {
+    /// The build's default math, if matmuls of `rows` rows with `weight` gain from it.
+    fn default_math(&self, weight: &Parameter, rows: usize) -> Option<Integers> {
+        let is_large =
+            weight.spec().shape.iter().rev().take(2).all(|&side| side.min(rows) >= SHORTEST_ROUNDED_SIDE);
+        // A router's choices hang on small differences.
+        self.default_math.filter(|_| is_large && weight.usage() != Usage::Router)
+    }
+
+    /// How matmuls of `rows` rows with `weight` are done, or why the profile can't be served here.
+    pub(crate) fn math(&self, weight: &Parameter, rows: usize) -> Result<Math> {
         let Formats { forward_math, backward_math, .. } = weight.formats();
         let device = self.device();
         let dtype = self.dtype();
@@ -111,15 +124,9 @@ impl Planner {
         let serve = |field: &str, format: Option<Format>| match format {
             Some(Format::Integer(integers)) => {
                 let bits = integers.bits();
-                let stored = weight.spec().dtype;
                 ensure!(
                     device.backend().has_integer_math(),
                     "`{field}` is int{bits}, and only the CPU has integer math; use `--device cpu`, or clear the field, as `--weights` does"
-                );
-                let quantized = weight.storage().and_then(Format::integers).is_some();
-                ensure!(
-                    quantized || stored == dtype,
-                    "`{field}` is int{bits}, which needs weights in {dtype} or in integers, not {stored}"
                 );
                 // Inference must not depend on a row's place in its batch.
                 Ok(Some(if training { integers } else { Integers::new(bits, Rounding::Nearest)? }))
@@ -132,7 +139,8 @@ impl Planner {
                     "`{field}` is {wanted}, but this build computes in {dtype} on {device}; change the field, or `train.precision` on a GPU"
                 )
             }
-            _ => Ok(None),
+            Some(_) => Ok(None),
+            None => Ok(self.default_math(weight, rows)),
         };
         let forward = serve("forward_math", forward_math)?;
         let backward = serve("backward_math", backward_math.filter(|_| training))?;

@@ -4,18 +4,19 @@ use std::borrow::BorrowMut;
 use std::fmt;
 
 use anyhow::{Result, ensure};
-use mila_core::memory::total;
-use mila_core::{DType, KvCache};
-use mila_nn::{Build, Depth, ModuleExt, limits};
+use mila_core::KvCache;
+use mila_nn::limits;
 
-use super::ragged_batch::RaggedBatch;
-use super::sampler::Sampler;
+use super::decoder::Decoder;
+use super::options::EngineOptions;
 use super::sequence::Sequence;
+use super::speculation::DraftModel;
 use super::{Bounds, Completion, Sampling, SequenceId, Update};
 use crate::model::LanguageModel;
 
-/// Roughly the bytes that the sampler and the ragged batch reserve for each sequence of the batch, beside its logits.
-const SEQUENCE_BYTES: usize = 256;
+/// The default of [`EngineOptions::draft_tokens`], where it is on.
+const DRAFT_TOKENS: usize = 7;
+const MOST_DRAFT_TOKENS: usize = 64;
 
 /// The length of the longest common prefix. Each turn of a chat compares the whole conversation, so for speed this
 /// compares blocks first.
@@ -26,27 +27,6 @@ fn common_prefix(ours: &[u32], theirs: &[u32]) -> usize {
     start + ours[start..].iter().zip(&theirs[start..]).take_while(|(ours, theirs)| ours == theirs).count()
 }
 
-/// The sizes of an [`Engine`].
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct EngineOptions {
-    /// The most sequences that run at once, like vLLM's `max_num_seqs`. Later ones wait their turn.
-    pub batch: usize,
-    /// The token budget of one step, like vLLM's `max_num_batched_tokens`. It is raised to `batch` if that is more.
-    /// A longer prompt is prefilled in chunks, over several steps.
-    pub chunk: usize,
-    /// The dtype of the KV cache. By default it is f32 if the weights are f32, and otherwise 16 bits.
-    pub cache: Option<DType>,
-    /// The most tokens in a sequence, if that is to be less than the model's context.
-    pub context: Option<usize>,
-}
-
-impl Default for EngineOptions {
-    fn default() -> Self {
-        Self { batch: 32, chunk: 512, cache: None, context: None }
-    }
-}
-
 /// An inference engine, which generates tokens for any number of sequences together. It owns its model, or borrows it.
 ///
 /// - **Continuous batching.** Sequences are [added](Self::add) and [removed](Self::remove) between any two steps.
@@ -55,8 +35,10 @@ impl Default for EngineOptions {
 /// - **A paged KV cache.** Keys and values lie in pages of 64 tokens, which are added as sequences grow.
 /// - **Prefix caching.** A new prompt shares the cached pages of a sequence that starts with the same tokens and is
 ///   still in the engine. Nothing is kept of a sequence once it is removed.
+/// - **Speculative decoding.** A forward pass also verifies [guesses](EngineOptions::draft_tokens) at the tokens to
+///   come. Those that were right are given out by the next steps, which need no forward pass for that sequence.
 ///
-/// A sequence's tokens do not depend on what it is batched with: bit for bit on the CPU, and up to rounding on
+/// A sequence's tokens depend neither on what it is batched with nor on guesses: bit for bit on the CPU, and up to rounding on
 /// CUDA. A step allocates only for text, unless a sequence was just added or has outgrown its reserved pages.
 ///
 /// ```
@@ -77,9 +59,13 @@ impl Default for EngineOptions {
 /// ```
 pub struct Engine<M = LanguageModel> {
     model: M,
-    cache: KvCache,
-    inputs: RaggedBatch,
-    sampler: Sampler,
+    decoder: Decoder,
+    draft: Option<DraftModel>,
+    /// The most guesses that a step verifies.
+    draft_tokens: usize,
+    /// How many guesses have been verified, and how many of them accepted.
+    pub(super) guessed: usize,
+    pub(super) accepted: usize,
     batch: usize,
     bounds: Bounds,
     /// Waiting, running and finished sequences, oldest first, and so sorted by id.
@@ -87,9 +73,11 @@ pub struct Engine<M = LanguageModel> {
     next_id: u64,
     /// The KV cache's sequence ids that removed sequences have left free.
     free_cache_ids: Vec<usize>,
-    /// Indices into `sequences`: first those that the current step samples a token for, and then those that it
-    /// reports on. It is a field so that a step does not allocate it.
+    /// Indices into `sequences`: first those that the current step runs, and then those that it reports on. It is a
+    /// field, like the next, so that a step does not allocate it.
     stepped: Vec<usize>,
+    /// Those of `stepped` that get rows of logits, in the order of the rows.
+    sampled: Vec<usize>,
 }
 
 impl<M> fmt::Debug for Engine<M> {
@@ -102,8 +90,8 @@ impl<M> fmt::Debug for Engine<M> {
 impl<M: BorrowMut<LanguageModel>> Engine<M> {
     /// Builds the model for decoding, and packs its weights if they are not packed yet.
     pub fn new(mut model: M, options: &EngineOptions) -> Result<Self> {
-        let real_vocab = model.borrow().real_vocab();
-        let mut bounds = Bounds::of(model.borrow());
+        let language_model = model.borrow_mut();
+        let mut bounds = Bounds::of(language_model);
         let &EngineOptions { batch, chunk, .. } = options;
         let most = bounds.context;
         let context = options.context.unwrap_or(most);
@@ -113,27 +101,28 @@ impl<M: BorrowMut<LanguageModel>> Engine<M> {
             "`context` must be from 1 to the model's {most}, got {context}"
         );
         bounds.context = context;
-        let build = Build::evaluation([chunk.max(batch), 1]);
-        let estimate = model.borrow_mut().model.estimate(build.clone())?;
-        let logits = batch.saturating_mul(estimate.output.width() * estimate.dtype.bytes());
-        model.borrow().expect_room_to_run(
-            total([estimate.workspace_bytes, logits, batch * SEQUENCE_BYTES]),
-            &format!("decoding with a batch of {batch}"),
-            "lower the batch, as with `--batch`, or take a smaller model",
-        )?;
-        let network = &mut model.borrow_mut().model;
-        let plan = network.build(build)?;
-        network.pack_weights()?;
-        // Weights of 16 bits or fewer get a 16-bit KV cache, even if activations are f32.
-        let parameters = network.named_parameters(Depth::All);
-        let weight_bytes: usize = parameters.iter().map(|(_, parameter)| parameter.spec().bytes()).sum();
-        let has_narrow_weights = plan.dtype == DType::F32 && weight_bytes < 3 * network.parameter_count();
-        let default_dtype = if has_narrow_weights { DType::F16 } else { plan.dtype };
-        let inputs = RaggedBatch::new(&plan, batch)?;
+        let has_draft = language_model.draft.is_some();
+        // On a GPU, more rows would round differently, so guessing there is left to those who ask for it.
+        let guesses_by_default = has_draft || language_model.device()?.backend().is_host();
+        let draft_tokens = options.draft_tokens.unwrap_or(if guesses_by_default { DRAFT_TOKENS } else { 0 });
+        ensure!(
+            draft_tokens <= MOST_DRAFT_TOKENS,
+            "`draft_tokens` must be from 0 to {MOST_DRAFT_TOKENS}, got {draft_tokens}"
+        );
+        let real_vocab = language_model.real_vocab();
+        let decoder = Decoder::new(language_model, options, batch.max(1 + draft_tokens), real_vocab)?;
+        ensure!(
+            decoder.cache.can_take_back() || !has_draft,
+            "the model has a layer with a recurrent state, which can't take a wrong guess back; leave the draft out"
+        );
+        let draft_tokens = if decoder.cache.can_take_back() { draft_tokens } else { 0 };
+        let draft = if draft_tokens > 0 { DraftModel::of(language_model, options)? } else { None };
         Ok(Self {
-            cache: plan.new_cache_as(options.cache.unwrap_or(default_dtype))?,
-            sampler: Sampler::new(&inputs.logits, real_vocab)?,
-            inputs,
+            decoder,
+            draft,
+            draft_tokens,
+            guessed: 0,
+            accepted: 0,
             model,
             batch,
             bounds,
@@ -141,6 +130,7 @@ impl<M: BorrowMut<LanguageModel>> Engine<M> {
             next_id: 0,
             free_cache_ids: Vec::new(),
             stepped: Vec::new(),
+            sampled: Vec::new(),
         })
     }
 
@@ -151,7 +141,7 @@ impl<M: BorrowMut<LanguageModel>> Engine<M> {
 
     /// The paged KV cache, for its dtype and its size.
     pub fn cache(&self) -> &KvCache {
-        &self.cache
+        &self.decoder.cache
     }
 
     /// Adds a sequence, which runs from the next step that has room for it.
@@ -165,22 +155,32 @@ impl<M: BorrowMut<LanguageModel>> Engine<M> {
     pub fn add(&mut self, prompt: &[u32], sampling: &Sampling) -> Result<SequenceId> {
         self.bounds.check(prompt, sampling)?;
         let longest = prompt.len().saturating_add(sampling.max_tokens).min(self.bounds.context);
-        self.cache.expect_room(
+        self.decoder.cache.expect_room(
             1,
             longest,
             "lower `--max-tokens`, shorten the prompt, or use `--cache f16`",
         )?;
         let id = SequenceId(self.next_id);
         let cache_id = *self.free_cache_ids.last().unwrap_or(&self.sequences.len());
-        let mut sequence = Sequence::new(id, cache_id, prompt, sampling, self.model(), self.bounds.context);
+        let mut sequence = Sequence::new(
+            id,
+            cache_id,
+            prompt,
+            sampling,
+            self.model(),
+            self.bounds.context,
+            self.draft_tokens,
+        );
         if sequence.finish.is_none() {
-            self.allocate_cache(&mut sequence).inspect_err(|_| self.cache.rewind(cache_id, 0))?;
+            self.allocate_cache(&mut sequence).inspect_err(|_| self.free_cache(cache_id))?;
         }
         self.free_cache_ids.pop();
         self.next_id += 1;
         self.sequences.push(sequence);
-        self.stepped.clear();
-        self.stepped.reserve(self.sequences.len());
+        for list in [&mut self.stepped, &mut self.sampled] {
+            list.clear();
+            list.reserve(self.sequences.len());
+        }
         Ok(id)
     }
 
@@ -188,16 +188,34 @@ impl<M: BorrowMut<LanguageModel>> Engine<M> {
     fn allocate_cache(&mut self, sequence: &mut Sequence) -> Result<()> {
         // The last token always goes through the model, for its logits.
         let reusable = &sequence.window()[..sequence.window().len() - 1];
+        let cache = &mut self.decoder.cache;
         let cached_prefix = |other: &Sequence| {
-            let cached = &other.window()[..self.cache.tokens(other.cache_id)];
-            (self.cache.separable(other.cache_id, common_prefix(cached, reusable)), other.cache_id)
+            let shared = common_prefix(other.window(), reusable).min(cache.tokens(other.cache_id));
+            (cache.separable(other.cache_id, shared), other.cache_id)
         };
         if let Some((tokens, source)) = self.sequences.iter().map(cached_prefix).max() {
-            self.cache.fork(source, sequence.cache_id, tokens)?;
+            cache.fork(source, sequence.cache_id, tokens)?;
             sequence.reused = tokens;
+            if let Some(cache) = self.draft.as_mut().map(DraftModel::cache_mut) {
+                cache.fork(source, sequence.cache_id, tokens.min(cache.tokens(source)))?;
+            }
         }
         let running = self.sequences.iter().filter(|other| other.is_runnable()).count();
-        self.cache.reserve(sequence.cache_id, if running < self.batch { sequence.reservation() } else { 0 })
+        let tokens = if running < self.batch { sequence.reservation() } else { 0 };
+        cache.reserve(sequence.cache_id, tokens)?;
+        if let Some(draft) = &mut self.draft {
+            draft.reserve(sequence.cache_id, tokens)?;
+        }
+        Ok(())
+    }
+
+    /// The model's KV cache, and the draft's.
+    fn caches(&mut self) -> impl Iterator<Item = &mut KvCache> {
+        [&mut self.decoder.cache].into_iter().chain(self.draft.as_mut().map(DraftModel::cache_mut))
+    }
+
+    fn free_cache(&mut self, cache_id: usize) {
+        self.caches().for_each(|cache| cache.rewind(cache_id, 0));
     }
 
     /// Removes a sequence, finished or not, and frees the pages that no other shares. Until this call a finished
@@ -205,7 +223,7 @@ impl<M: BorrowMut<LanguageModel>> Engine<M> {
     pub fn remove(&mut self, id: SequenceId) -> Option<Completion> {
         let sequence =
             self.sequences.remove(self.sequences.binary_search_by_key(&id, |other| other.id).ok()?);
-        self.cache.rewind(sequence.cache_id, 0);
+        self.free_cache(sequence.cache_id);
         self.free_cache_ids.push(sequence.cache_id);
         Some(sequence.complete())
     }
@@ -215,7 +233,7 @@ impl<M: BorrowMut<LanguageModel>> Engine<M> {
         self.sequences.iter().all(|sequence| sequence.finish.is_some() && !sequence.pending)
     }
 
-    /// Runs one forward pass. It decodes a token for each running sequence, and spends the rest of the token budget
+    /// Gives each running sequence a token, with at most one forward pass of the model. That spends the rest of the token budget
     /// on prefill, oldest prompt first.
     ///
     /// A sequence gets no update until its whole prompt is prefilled. After an error, no sequence has advanced.
@@ -228,34 +246,17 @@ impl<M: BorrowMut<LanguageModel>> Engine<M> {
         &mut self,
         wanted: fn(&Sequence) -> bool,
     ) -> Result<impl Iterator<Item = Update<'_>>> {
-        let Self { model, cache, inputs, sampler, sequences, stepped, .. } = self;
-        inputs.clear();
-        stepped.clear();
-        // Decodes are scheduled before prefills, so that a long prompt holds up no running sequence.
-        for decodes in [true, false] {
-            let runnable = sequences.iter().enumerate().filter(|(_, sequence)| sequence.is_runnable());
-            for (index, sequence) in runnable.take(self.batch).filter(|(_, sequence)| wanted(sequence)) {
-                let uncached = &sequence.window()[cache.tokens(sequence.cache_id)..];
-                let is_decode = uncached.len() == 1;
-                if is_decode == decodes && inputs.add(sequence.cache_id, uncached) {
-                    stepped.push(index);
-                }
-            }
+        let runnable = self.sequences.iter().enumerate().filter(|(_, sequence)| sequence.is_runnable());
+        self.stepped.clear();
+        self.stepped.extend(
+            runnable.take(self.batch).filter(|(_, sequence)| wanted(sequence)).map(|(index, _)| index),
+        );
+        self.schedule()?;
+        self.sample()?;
+        for position in 0..self.stepped.len() {
+            self.advance(self.stepped[position]);
         }
-        let rows = stepped.iter().map(|&index| sequences[index].sampler_row());
-        let picks =
-            inputs.run(&mut model.borrow_mut().model, cache, |logits| sampler.choose(logits, rows))?;
-        for (&index, picks) in stepped.iter().zip(picks) {
-            let sequence = &mut sequences[index];
-            sequence.accept(picks);
-            if sequence.finish.is_some() {
-                // This frees the pages that were reserved and never filled.
-                cache.rewind(sequence.cache_id, cache.tokens(sequence.cache_id));
-            } else if sequence.slide() {
-                // The tokens that remain have new positions, so they are prefilled again.
-                cache.rewind(sequence.cache_id, 0);
-            }
-        }
+        let Self { sequences, stepped, .. } = self;
         stepped.clear();
         for (index, sequence) in sequences.iter_mut().enumerate() {
             if sequence.pending {
@@ -264,6 +265,79 @@ impl<M: BorrowMut<LanguageModel>> Engine<M> {
             }
         }
         Ok(stepped.iter().map(|&index| sequences[index].update()))
+    }
+
+    /// Fills the ragged batch with the tokens of the `stepped` sequences that need the model.
+    fn schedule(&mut self) -> Result<()> {
+        let Self { model, decoder: Decoder { cache, inputs, .. }, sequences, .. } = self;
+        inputs.clear();
+        self.sampled.clear();
+        let needing_the_model =
+            self.stepped.iter().map(|&index| &sequences[index]).filter(|sequence| !sequence.has_sampled());
+        let rows: usize =
+            needing_the_model.map(|sequence| sequence.window().len() - cache.tokens(sequence.cache_id)).sum();
+        // Guesses are cheap only while the step is bound by memory, so they get the rows that it has to spare.
+        let mut spare_rows = (1 + self.draft_tokens).min(inputs.room()).saturating_sub(rows);
+        // Decodes are scheduled before prefills, so that a long prompt holds up no running sequence.
+        for decodes in [true, false] {
+            for &index in &self.stepped {
+                let sequence = &mut sequences[index];
+                let cached = cache.tokens(sequence.cache_id);
+                if sequence.has_sampled() || (sequence.window().len() == cached + 1) != decodes {
+                    continue;
+                }
+                sequence.guesses.clear();
+                if decodes {
+                    let draft = self.draft.as_mut().zip(model.borrow_mut().draft.as_deref_mut());
+                    sequence.guess(spare_rows, draft)?;
+                    spare_rows -= sequence.guesses.to_verify().len();
+                }
+                if inputs.add(sequence.cache_id, &sequence.window()[cached..], sequence.guesses.to_verify()) {
+                    self.sampled.push(index);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Runs the ragged batch, and gives the `sampled` sequences their tokens. The caches forget the wrong guesses.
+    fn sample(&mut self) -> Result<()> {
+        let Self { model, decoder: Decoder { cache, inputs, sampler }, sequences, .. } = self;
+        let rows = self.sampled.iter().flat_map(|&index| sequences[index].sampler_rows());
+        let mut picks =
+            inputs.run(&mut model.borrow_mut().model, cache, |logits| sampler.choose(logits, rows))?;
+        for &index in &self.sampled {
+            let sequence = &mut sequences[index];
+            let guessed = sequence.guesses.to_verify().len();
+            let accepted = sequence.keep_samples(picks.clone().take(1 + guessed));
+            picks.nth(guessed);
+            self.guessed += guessed;
+            self.accepted += accepted;
+            let kept = sequence.window().len() + accepted;
+            cache.take_back(sequence.cache_id, kept);
+            if let Some(draft) = &mut self.draft {
+                draft.cache_mut().take_back(sequence.cache_id, kept);
+            }
+        }
+        Ok(())
+    }
+
+    /// Appends the next sampled token of a sequence, unless it is still in prefill.
+    fn advance(&mut self, index: usize) {
+        let sequence = &mut self.sequences[index];
+        if !sequence.has_sampled() {
+            return;
+        }
+        let cache_id = sequence.cache_id;
+        let before = sequence.window().len();
+        sequence.advance();
+        if sequence.finish.is_some() {
+            // This frees the pages that were reserved and never filled.
+            self.caches().for_each(|cache| cache.rewind(cache_id, before.min(cache.tokens(cache_id))));
+        } else if sequence.slide() {
+            // The tokens that remain have new positions, so they are prefilled again.
+            self.free_cache(cache_id);
+        }
     }
 
     pub(super) fn batch(&self) -> usize {
@@ -282,7 +356,7 @@ impl<M: BorrowMut<LanguageModel>> Engine<M> {
     #[cfg(feature = "serve")]
     pub(crate) fn evict(&mut self, id: SequenceId) {
         if let Ok(index) = self.sequences.binary_search_by_key(&id, |sequence| sequence.id) {
-            self.cache.rewind(self.sequences[index].cache_id, 0);
+            self.free_cache(self.sequences[index].cache_id);
         }
     }
 

@@ -3,7 +3,10 @@
 //! | File | Job |
 //! |---|---|
 //! | `engine.rs` | [`Engine`]: adds and removes sequences, finds cached prefixes, and schedules each step |
+//! | `options.rs` | [`EngineOptions`] |
 //! | `sequence.rs` | one sequence's tokens and text, and the rules by which it finishes |
+//! | `decoder.rs` | what one model decodes with |
+//! | `speculation/` | guessing tokens, by prompt look-up or a draft model, for a step to verify |
 //! | `ragged_batch.rs` | one step's input tokens, and the forward pass over them |
 //! | `sampling.rs`, `sampler.rs` | the sampling parameters, and choosing tokens from logits on the device |
 //! | `stop.rs` | stop strings in streamed text |
@@ -14,12 +17,15 @@
 //! The cache itself is [`mila_core::KvCache`].
 
 mod chat;
+mod decoder;
 mod engine;
 pub(crate) mod eval;
+mod options;
 mod ragged_batch;
 mod sampler;
 mod sampling;
 mod sequence;
+mod speculation;
 mod stop;
 mod transcript;
 
@@ -29,7 +35,8 @@ use std::time::Instant;
 
 use anyhow::{Result, ensure};
 pub use chat::{Chat, Reply};
-pub use engine::{Engine, EngineOptions};
+pub use engine::Engine;
+pub use options::EngineOptions;
 pub(crate) use sampling::Bounds;
 pub use sampling::Sampling;
 #[cfg(any(feature = "cli", feature = "serve"))]
@@ -50,6 +57,10 @@ pub struct Generation {
     pub prefill_s: f64,
     /// The seconds spent decoding the later tokens.
     pub decode_s: f64,
+    /// How many tokens speculative decoding guessed, over all prompts.
+    pub guessed: usize,
+    /// How many of those guesses were right.
+    pub accepted: usize,
 }
 
 impl LanguageModel {
@@ -111,13 +122,6 @@ impl LanguageModel {
     }
 }
 
-impl EngineOptions {
-    /// Options for `count` prompts that are all known in advance. A batch above 64 would only hold more KV cache.
-    pub(crate) fn for_prompts(count: usize) -> Self {
-        Self { batch: count.clamp(1, 64), ..Self::default() }
-    }
-}
-
 impl<M: BorrowMut<LanguageModel>> Engine<M> {
     /// Runs `prompts` to their ends, on an idle engine. Each is added when the batch has room.
     ///
@@ -139,6 +143,8 @@ impl<M: BorrowMut<LanguageModel>> Engine<M> {
         let mut ended = Vec::with_capacity(self.batch());
         let mut prefill_s = 0.0;
         let mut decode_s = 0.0;
+        self.guessed = 0;
+        self.accepted = 0;
         loop {
             // Finished sequences are removed after new ones are added, so that those can reuse their prefixes.
             let room = self.batch() + ended.len() - running.len();
@@ -170,6 +176,7 @@ impl<M: BorrowMut<LanguageModel>> Engine<M> {
                 decode_s += seconds;
             }
         }
-        Ok(Generation { completions: completions.into_iter().flatten().collect(), prefill_s, decode_s })
+        let completions = completions.into_iter().flatten().collect();
+        Ok(Generation { completions, prefill_s, decode_s, guessed: self.guessed, accepted: self.accepted })
     }
 }

@@ -10,7 +10,8 @@ pub(super) struct RaggedBatch {
     additions: Vec<(usize, usize)>,
     /// `[tokens]`: the token ids, one sequence after another.
     host_ids: Vec<i32>,
-    /// `[sampled]`: the rows that need logits. A sequence has one, its last, if all its uncached tokens are in the step.
+    /// `[sampled]`: the rows that need logits. If all of a sequence's uncached tokens are in the step, they are its
+    /// last and its guesses.
     host_rows: Vec<i32>,
     /// `[tokens, 1]`: `host_ids` on the device.
     ids: Tensor,
@@ -23,17 +24,17 @@ pub(super) struct RaggedBatch {
 }
 
 impl RaggedBatch {
-    /// Buffers for up to `sequences` sequences, and a model that was built for `[token budget, 1]`.
-    pub fn new(plan: &Plan, sequences: usize) -> Result<Self> {
+    /// Buffers for up to `sampled` rows of logits, and a model that was built for `[token budget, 1]`.
+    pub fn new(plan: &Plan, sampled: usize) -> Result<Self> {
         let capacity = plan.output.rows();
         let vocab = plan.output.width();
         Ok(Self {
-            additions: Vec::with_capacity(sequences),
+            additions: Vec::with_capacity(sampled),
             host_ids: Vec::with_capacity(capacity),
-            host_rows: Vec::with_capacity(sequences),
+            host_rows: Vec::with_capacity(sampled),
             ids: Tensor::zeros([capacity], DType::I32, &plan.device)?,
-            rows: Tensor::zeros([sequences], DType::I32, &plan.device)?,
-            logits: Tensor::zeros([sequences, vocab], plan.dtype, &plan.device)?,
+            rows: Tensor::zeros([sampled], DType::I32, &plan.device)?,
+            logits: Tensor::zeros([sampled, vocab], plan.dtype, &plan.device)?,
             capacity,
         })
     }
@@ -44,17 +45,23 @@ impl RaggedBatch {
         self.host_rows.clear();
     }
 
+    /// How many more tokens the step can take.
+    pub fn room(&self) -> usize {
+        self.capacity - self.host_ids.len()
+    }
+
     /// Adds as many of a sequence's `uncached` tokens as the budget has room for. Returns whether that was all of
-    /// them, in which case the sequence gets a row of logits.
-    pub fn add(&mut self, cache_id: usize, uncached: &[u32]) -> bool {
-        let taken = uncached.len().min(self.capacity - self.host_ids.len());
+    /// them, in which case the last gets a row of logits. So does each of the `guesses`, which must all fit.
+    pub fn add(&mut self, cache_id: usize, uncached: &[u32], guesses: &[u32]) -> bool {
+        let taken = uncached.len().min(self.room() - guesses.len());
         if taken > 0 {
-            self.additions.push((cache_id, taken));
+            self.additions.push((cache_id, taken + guesses.len()));
         }
-        self.host_ids.extend(uncached[..taken].iter().map(|&id| id as i32));
+        self.host_ids.extend(uncached[..taken].iter().chain(guesses).map(|&id| id as i32));
         let is_complete = taken == uncached.len();
         if is_complete {
-            self.host_rows.push(self.host_ids.len() as i32 - 1);
+            let end = self.host_ids.len() as i32;
+            self.host_rows.extend(end - 1 - guesses.len() as i32..end);
         }
         is_complete
     }

@@ -3,17 +3,40 @@
 use anyhow::{Result, ensure};
 use mila_core::backend::Workspace;
 use mila_core::ops::{Draw, Op, Pick, SamplerSpec};
-use mila_core::{Mode, Tensor};
+use mila_core::{Mode, Random, Tensor};
 
 use super::Sampling;
 
 /// What the sampler needs for one row of logits.
+#[derive(Clone, Copy)]
 pub(super) struct SamplerRow<'a> {
     pub sampling: &'a Sampling,
     /// The random draw that picks the token, in `[0, 1)`.
     pub uniform: f64,
     /// The token ids that the repetition penalty applies to.
     pub seen: &'a IdSet,
+    /// The guesses before this row, which count as seen too.
+    pub guessed: &'a [u32],
+}
+
+/// What a sequence's next token follows from.
+#[derive(Clone, Copy)]
+pub(super) struct NextToken<'a> {
+    pub window: &'a [u32],
+    pub cache_id: usize,
+    pub sampling: &'a Sampling,
+    pub seen: &'a IdSet,
+    /// Its index among the new tokens.
+    pub index: usize,
+}
+
+impl<'a> NextToken<'a> {
+    /// How the token after `guessed` is sampled. The random draw depends only on the seed and the number of new
+    /// tokens, and so not on the rest of the batch.
+    pub fn sampler_row(self, guessed: &'a [u32]) -> SamplerRow<'a> {
+        let uniform = Random::new(self.sampling.seed).uniform((self.index + guessed.len()) as u64);
+        SamplerRow { sampling: self.sampling, uniform, seen: self.seen, guessed }
+    }
 }
 
 /// A bitset of token ids, in the form that the sampling operation reads.
@@ -74,7 +97,11 @@ impl Sampler {
         self.seen.clear();
         if self.draws.iter().any(|draw| draw.penalty != 1.0) {
             for row in rows.clone() {
+                let start = self.seen.len();
                 self.seen.extend_from_slice(&row.seen.0[..spec.set_words()]);
+                for &id in row.guessed.iter().filter(|&&id| (id as usize) < spec.real) {
+                    self.seen[start + id as usize / 32] |= 1 << (id % 32);
+                }
             }
         }
         let picks_per_row = 1 + rows.map(|row| row.sampling.alternatives).max().unwrap_or(0).min(spec.real);
@@ -92,8 +119,6 @@ impl Sampler {
 
 #[cfg(test)]
 mod tests {
-    use mila_core::Random;
-
     use super::*;
     use mila_cpu::{CpuOptions, Isa};
 
@@ -112,7 +137,7 @@ mod tests {
             set.insert(id);
         }
         let logits = Tensor::from_slice(&logits.repeat(points.len()), [points.len(), logits.len()], &device)?;
-        let rows = points.iter().map(|&uniform| SamplerRow { sampling, uniform, seen: &set });
+        let rows = points.iter().map(|&uniform| SamplerRow { sampling, uniform, seen: &set, guessed: &[] });
         Ok(Sampler::new(&logits, real)?.choose(&logits, rows)?.map(<[Pick]>::to_vec).collect())
     }
 

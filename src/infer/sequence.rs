@@ -1,11 +1,14 @@
 //! One sequence in the engine: its tokens, its text, and the rules by which it ends.
 
-use mila_core::Random;
+use std::collections::VecDeque;
+
+use anyhow::Result;
 use mila_core::ops::Pick;
 use serde::Serialize;
 
 use super::Sampling;
-use super::sampler::{IdSet, SamplerRow};
+use super::sampler::{IdSet, NextToken, SamplerRow};
+use super::speculation::{DraftModel, Guesses};
 use super::stop::StreamedText;
 use crate::model::LanguageModel;
 use crate::tokenizer::files::SOURCE_CONFIG;
@@ -92,6 +95,10 @@ pub(super) struct Sequence {
     pub pending: bool,
     /// Whether the scheduler skips it, and gives its place in the batch to the next.
     pub paused: bool,
+    pub guesses: Guesses,
+    /// `[tokens, 1 + alternatives]`: tokens that are sampled already. A step gives out one, so after a step that
+    /// accepted guesses, the next few need no forward pass.
+    sampled: VecDeque<Pick>,
     sampling: Sampling,
     context: usize,
     /// The prompt and then the new tokens, less those that the context has slid past.
@@ -135,6 +142,7 @@ impl Sequence {
         sampling: &Sampling,
         model: &LanguageModel,
         context: usize,
+        most_guesses: usize,
     ) -> Self {
         let room = sampling.max_tokens.min(RESERVED_TOKENS);
         let mut sampling = sampling.clone();
@@ -150,6 +158,8 @@ impl Sequence {
             finish: None,
             pending: false,
             paused: false,
+            guesses: Guesses::new(most_guesses),
+            sampled: VecDeque::with_capacity((1 + most_guesses) * (1 + sampling.alternatives)),
             context,
             window: Vec::with_capacity(prompt.len() + room),
             bos_tokens: if may_slide { count_bos_tokens(prompt, model) } else { 0 },
@@ -175,6 +185,7 @@ impl Sequence {
     }
 
     /// The tokens from position 0. The KV cache holds a prefix of them, and the rest go through the model next.
+    /// While the sequence [has sampled tokens](Self::has_sampled), the cache is ahead of it.
     pub fn window(&self) -> &[u32] {
         &self.window
     }
@@ -204,10 +215,35 @@ impl Sequence {
         overflows
     }
 
-    /// The random draw depends only on the seed and the number of new tokens, and so not on the rest of the batch.
-    pub fn sampler_row(&self) -> SamplerRow<'_> {
-        let uniform = Random::new(self.sampling.seed).uniform(self.logprobs.len() as u64);
-        SamplerRow { sampling: &self.sampling, uniform, seen: &self.seen }
+    /// Makes its guesses for this step, of which at most `most` are to be verified.
+    pub fn guess(&mut self, most: usize, draft: Option<(&mut DraftModel, &mut LanguageModel)>) -> Result<()> {
+        // A guess past a limit could never be accepted.
+        let tokens_left = (self.sampling.max_tokens - self.ids.len()).min(self.context - self.window.len());
+        let Self { guesses, window, sampling, seen, .. } = self;
+        let next = NextToken { window, cache_id: self.cache_id, sampling, seen, index: self.ids.len() };
+        guesses.make(next, most.min(tokens_left.saturating_sub(1)), draft)
+    }
+
+    /// How its rows of logits are sampled: that of its last token, and one for each guess.
+    pub fn sampler_rows(&self) -> impl Iterator<Item = SamplerRow<'_>> + Clone {
+        let Self { window, sampling, seen, .. } = self;
+        let next = NextToken { window, cache_id: self.cache_id, sampling, seen, index: self.ids.len() };
+        let guesses = self.guesses.to_verify();
+        (0..=guesses.len()).map(move |before| next.sampler_row(&guesses[..before]))
+    }
+
+    /// Keeps the samples of its rows, as far as its guesses were right. Returns how many of those were.
+    pub fn keep_samples<'a>(&mut self, picks: impl Iterator<Item = &'a [Pick]> + Clone) -> usize {
+        let accepted = self.guesses.verify(picks.clone());
+        for picks in picks.take(1 + accepted) {
+            self.sampled.extend(&picks[..=self.sampling.alternatives]);
+        }
+        accepted
+    }
+
+    /// Whether its next token is sampled already.
+    pub fn has_sampled(&self) -> bool {
+        !self.sampled.is_empty()
     }
 
     /// The length limit that the sequence has reached, if any.
@@ -221,18 +257,19 @@ impl Sequence {
         }
     }
 
-    /// Appends the sampled token, `picks[0]`. The rest of `picks` are its alternatives.
-    pub fn accept(&mut self, picks: &[Pick]) {
-        let token = |pick: &Pick| Token { id: pick.id, logprob: pick.logprob };
+    /// Appends the next of its sampled tokens.
+    pub fn advance(&mut self) {
+        let token = |pick: Pick| Token { id: pick.id, logprob: pick.logprob };
         self.pending = true;
         self.text.begin_step();
-        self.latest = Some(token(&picks[0])).filter(|token| !self.sampling.end_tokens.contains(&token.id));
+        let sample = self.sampled.pop_front().map(token);
+        self.latest = sample.filter(|token| !self.sampling.end_tokens.contains(&token.id));
         let Some(Token { id, logprob }) = self.latest else { return self.end(Finish::Eos) };
         self.window.push(id);
         self.ids.push(id);
         self.seen.insert(id);
         self.logprobs.push(logprob);
-        self.alternatives.extend(picks[1..=self.sampling.alternatives].iter().map(token));
+        self.alternatives.extend(self.sampled.drain(..self.sampling.alternatives).map(token));
         if self
             .detokenizer
             .as_mut()

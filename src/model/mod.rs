@@ -1,5 +1,6 @@
 //! A language model: its weights, its tokenizer and its generation settings.
 
+mod draft;
 mod export;
 mod memory;
 mod merge;
@@ -46,6 +47,8 @@ pub struct LanguageModel {
     pub(crate) run: Option<Value>,
     /// How training it in mila differs from training it in the program that it came from.
     pub(crate) training_notes: Vec<String>,
+    /// The model that guesses its tokens, in speculative decoding.
+    pub(crate) draft: Option<Box<LanguageModel>>,
 }
 
 impl fmt::Debug for LanguageModel {
@@ -59,7 +62,7 @@ impl fmt::Debug for LanguageModel {
 impl LanguageModel {
     /// Joins a model and its tokenizer. Without one, it takes and gives only ids.
     pub fn new(model: Model, tokenizer: Option<Tokenizer>) -> Self {
-        Self { model, text: TextFiles::of(tokenizer), run: None, training_notes: Vec::new() }
+        Self { model, text: TextFiles::of(tokenizer), run: None, training_notes: Vec::new(), draft: None }
     }
 
     /// Writes a folder that [`open`](Self::open) reads. It must be new or empty.

@@ -103,7 +103,7 @@ impl LanguageModel {
                 model.load_state_dict(&weights, &options)?;
                 text.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
             })?;
-            Ok(Self { model, text, run, training_notes: notes })
+            Ok(Self { model, text, run, training_notes: notes, draft: None })
         };
         open().with_context(|| format!("can't open the model {}", source.as_ref().display()))
     }

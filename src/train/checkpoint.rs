@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
 use mila_core::Device;
+use mila_core::quantize::Format;
 use mila_nn::{Module, ModuleExt, Optimizer, StateDict};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
@@ -24,6 +25,9 @@ pub(crate) struct RunState {
     /// The steps of the older checkpoints that this one replaces.
     #[serde(default)]
     pub replaces: Vec<u64>,
+    /// The integer math of `train.precision: "auto"`, if the processor that the run began on had any.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub auto_math: Option<Format>,
     /// What the code that set the run up needs to resume it, such as hashes of its data.
     #[serde(flatten)]
     pub setup: Map<String, Value>,

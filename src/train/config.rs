@@ -1,6 +1,7 @@
 //! The `train` section of a config.
 
 use anyhow::{Context, Result, ensure};
+use mila_core::quantize::Integers;
 use mila_core::{DType, Device};
 use mila_nn::number_or_auto::NumberOrAuto;
 use mila_nn::schema::typed;
@@ -38,7 +39,7 @@ pub struct TrainConfig {
     pub mask_documents: bool,
     /// Decides the first weights, the data's order and dropout.
     pub seed: u64,
-    /// The type of activations.
+    /// What a step computes in.
     pub precision: Precision,
     /// Activation checkpointing: each block keeps only its input, and runs again in the backward pass. Less memory, the same bits.
     pub recompute: bool,
@@ -75,7 +76,8 @@ pub enum Precision {
     F32,
     /// Mixed precision, on CUDA GPUs from sm_80.
     Bf16,
-    /// `Bf16` where the device has it, else `F32`.
+    /// The fastest that trains as well as `F32`: `Bf16` on a GPU that has it, and 12-bit integer matmuls on a CPU
+    /// that gains from them.
     Auto,
 }
 
@@ -169,13 +171,22 @@ impl TrainConfig {
 
     /// What a model on `device` is built for.
     pub(crate) fn build(&self, device: &Device) -> Result<Build> {
+        self.build_with(device, device.backend().fastest_training_math())
+    }
+
+    /// Like `build`, for a run in which a precision of `"auto"` has come to `auto_math` on the CPU.
+    pub(crate) fn build_with(&self, device: &Device, auto_math: Option<Integers>) -> Result<Build> {
         let narrowest = device.backend().arithmetic(DType::BF16);
         ensure!(
             self.precision != Precision::Bf16 || narrowest == DType::BF16,
             "`train.precision` is bf16, which needs a CUDA GPU from sm_80, and {device} is not one; set it to f32 or auto"
         );
         let dtype = if self.precision == Precision::F32 { DType::F32 } else { narrowest };
-        Ok(Build::training([self.batch, self.sequence]).dtype(dtype).recompute(self.recompute))
+        let math = auto_math.filter(|_| self.precision == Precision::Auto);
+        Ok(Build::training([self.batch, self.sequence])
+            .dtype(dtype)
+            .default_math(math)
+            .recompute(self.recompute))
     }
 
     /// The sequences of a step.

@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 use mila_core::Device;
+use mila_core::quantize::Format;
 use mila_nn::{Module, Optimizer, StateDict};
 use serde_json::{Value, json};
 
@@ -86,7 +87,7 @@ impl Session {
     pub fn begin(
         start: StartingPoint,
         spec: RunSpec,
-        state: RunState,
+        mut state: RunState,
         module: &dyn Module,
         options: &TrainOptions,
         note: &mut dyn FnMut(&str),
@@ -98,6 +99,9 @@ impl Session {
             state.step,
             if train.epochs.is_some() { "epochs" } else { "steps" }
         );
+        if start.checkpoint.is_none() {
+            state.auto_math = spec.device.backend().fastest_training_math().map(Format::Integer);
+        }
         let optimizer = Optimizer::new(&train.optimizer, module).context("`train.optimizer`")?;
         let mut optimizer = optimizer.with_clip(train.clip)?;
         if let Some(saved) = start.optimizer_state(&spec.device)? {

@@ -1,5 +1,6 @@
 //! `mila bench train` counts right. What it times is no test's business.
 
+use crate::common::command::fail;
 use crate::common::runs::Scratch;
 use crate::{object, succeed};
 
@@ -33,4 +34,17 @@ fn it_reports_rates_that_follow_from_its_steps_and_the_model() {
     );
     assert!(speed["ceiling_share"].is_f64() && scratch.list("") == ["text.txt", "tiny.json"]);
     assert!(succeed(&scratch, "bench train tiny.json --steps 1 --device cpu").stdout.contains("LayerNorm"));
+}
+
+#[test]
+fn with_init_it_times_the_fine_tuning_of_that_model() {
+    let scratch = Scratch::new();
+    let trained = object(&scratch, "train tiny.json --out base --device cpu");
+    let speed = object(&scratch, "bench train smollm2-lora --init base --steps 1 --device cpu");
+    // In each of two layers, a rank of 8 times the inputs and outputs of four projections and of the MLP's two.
+    let adapters = 2 * 8 * (4 * (12 + 12) + 2 * (12 + 14));
+    assert_eq!(speed["trainable"], adapters);
+    assert_eq!(speed["parameters"], trained["parameters"].as_u64().unwrap() + adapters);
+    assert_eq!(speed["step_tokens"], 2 * 8);
+    assert!(fail(&scratch, "bench train smollm2-lora --steps 1").contains("name one with `--init`"));
 }

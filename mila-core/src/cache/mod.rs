@@ -210,6 +210,24 @@ impl KvCache {
         }
     }
 
+    /// Whether a sequence can be cut short, which it can't if a layer has a [`SequenceState`].
+    #[doc(hidden)]
+    pub fn can_take_back(&self) -> bool {
+        self.states.is_empty()
+    }
+
+    /// Like [`rewind`](Self::rewind), but the sequence keeps the pages that are its own, for the tokens to come.
+    #[doc(hidden)]
+    pub fn take_back(&mut self, sequence: usize, tokens: usize) {
+        let Some(held) = self.sequences.get(sequence).filter(|held| tokens < held.tokens) else { return };
+        let mut later_pages = held.pages.iter().skip(tokens.div_ceil(PAGE));
+        if self.can_take_back() && later_pages.all(|&page| self.holders[page as usize] == 1) {
+            self.sequences[sequence].tokens = tokens;
+        } else {
+            self.rewind(sequence, tokens);
+        }
+    }
+
     /// Replaces sequence `to` with the first `tokens` of sequence `from`. They share those pages.
     pub fn fork(&mut self, from: usize, to: usize, tokens: usize) -> Result<()> {
         let held = self.tokens(from);

@@ -4,14 +4,12 @@ use std::ops::Range;
 
 use anyhow::{Result, bail};
 use mila_core::ops::{ActivationSpec, Epilogue, LinearGrads, LinearSpec, Math, Op, Spec};
-use mila_core::quantize::Format;
 use mila_core::{Device, Gradient, Mode, Position, Shape, Tensor, Weights};
 use schemars::JsonSchema;
 
 use crate::lora::{Adapter, AdapterTarget};
 use crate::{
-    Component, Formats, GradGuard, Init, Layer, Module, Parameter, Planner, Usage, Visitor, component,
-    config, limits,
+    Component, GradGuard, Init, Layer, Module, Parameter, Planner, Usage, Visitor, component, config, limits,
 };
 
 /// The settings of a [`Linear`]. In a model, sizes left at 0 are the model's width.
@@ -72,12 +70,8 @@ pub struct Linear {
 
 /// A weight in the form that `op` was built for: packed for evaluation, dense for training.
 pub(crate) fn weights_for<S: Spec>(op: &Op<S>, weight: &Parameter) -> Result<Weights> {
-    // Integer math rounds float weights afresh in each matmul, from their dense form.
-    let rounds = |formats: Formats| {
-        formats.forward_math.and_then(Format::integers).is_some() && weight.storage().is_none()
-    };
     match op.info().map(|info| info.mode) {
-        Some(Mode::Evaluation) if !rounds(weight.formats()) => weight.packed(),
+        Some(Mode::Evaluation) => weight.packed(),
         _ => trained_form(weight),
     }
 }
@@ -229,7 +223,7 @@ impl Module for Linear {
     }
 
     fn plan(&mut self, input: Shape, planner: &mut Planner) -> Result<Shape> {
-        self.op.spec.math = planner.math(&self.weight)?;
+        self.op.spec.math = planner.math(&self.weight, input.rows())?;
         let output = planner.operation(&mut self.op, input)?;
         for AdapterTarget { name, adapter, .. } in &mut self.targets {
             if let Some(adapter) = adapter.get_mut() {

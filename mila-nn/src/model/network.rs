@@ -169,7 +169,7 @@ impl Module for Model {
         planner.child("blocks", &mut self.blocks, stream)?;
         planner.child("norm", &mut *self.norm, stream)?;
         let logits = planner.child("head", &mut self.head, stream)?;
-        self.scoring.op.spec.math = planner.math(self.head.weight())?;
+        self.scoring.op.spec.math = planner.math(self.head.weight(), stream.rows())?;
         self.scoring.plan(stream, &self.head, planner)?;
         if let Some(cap) = &mut self.soft_cap {
             cap.spec.unpacks = self.scoring.op.spec.math.unpacks;

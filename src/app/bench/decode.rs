@@ -76,7 +76,9 @@ pub fn decode(model: &mut LanguageModel, workload: &DecodeWorkload) -> Result<De
     let device = model.device()?;
     Need::new(PROBE_BYTES).expect_on(&device, "measuring the bandwidth", "free some memory")?;
     let mut probe = BandwidthProbe::new(&device)?;
-    let mut engine = Engine::new(model, &EngineOptions { batch, cache, ..EngineOptions::default() })?;
+    // Text that follows random tokens repeats itself, so guesses would flatter the rate.
+    let options = EngineOptions { batch, cache, draft_tokens: Some(0), ..EngineOptions::default() };
+    let mut engine = Engine::new(model, &options)?;
     let fix = "lower `--batch`, `--prompt-tokens` or `--new-tokens`";
     engine.cache().expect_room(batch, prompt_tokens + new_tokens, fix)?;
     let mut time = |prompt_tokens: usize, new_tokens: usize| {

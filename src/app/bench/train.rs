@@ -1,11 +1,12 @@
 //! How fast a config trains, and where the time goes.
 
+use std::path::PathBuf;
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
 use mila_core::ops::time_operations;
 use mila_core::{Device, OperationKind, Random};
-use mila_nn::{Batch, Component, Depth, InitSpec, Model, Module, ModuleExt, Optimizer};
+use mila_nn::{Batch, Component, Depth, InitSpec, Model, Module, ModuleExt, Optimizer, QuantizationProfile};
 use serde::Serialize;
 
 use super::median;
@@ -24,6 +25,8 @@ const SECONDS: f64 = 5.0;
 pub struct TrainWorkload {
     /// The steps to time, after three of warm-up. By default, as many as take a few seconds.
     pub steps: Option<usize>,
+    /// The model that is fine-tuned, as in [`TrainOptions::init`](crate::TrainOptions::init).
+    pub init: Option<PathBuf>,
 }
 
 /// The speed of training steps on random tokens: forward, backward, clipping and the update.
@@ -32,6 +35,8 @@ pub struct TrainWorkload {
 pub struct TrainRates {
     /// The elements of the model's parameters.
     pub parameters: usize,
+    /// The elements of those that train.
+    pub trainable: usize,
     /// The tokens of a step.
     pub step_tokens: usize,
     /// The seconds of each timed step.
@@ -97,14 +102,26 @@ pub fn train(
     observe: impl FnMut(Event<'_>),
 ) -> Result<TrainRates> {
     config.check()?;
-    let vocab = config.expected_vocab(&mut relay(observe))?;
+    let observe = &mut relay(observe);
     let steps = workload.steps;
     ensure!(steps != Some(0), "there must be at least one step to time");
-    let mut model = Model::declare(config.sized_model(vocab), device)?;
+    let mut unadapted = config.model.clone();
+    unadapted.lora = None;
+    unadapted.quantization = QuantizationProfile::default();
+    ensure!(
+        workload.init.is_some() || config.model.lora.is_none() || unadapted != Config::default().model,
+        "the config has adapters and no model of its own; name one with `--init`"
+    );
+    let mut model = match workload.init.as_deref() {
+        Some(init) => config.open_for_training(init, Some(init), device, observe)?.model,
+        None => Model::declare(config.sized_model(config.expected_vocab(observe)?), device)?,
+    };
+    let vocab = model.config().vocab;
     let train = &config.train.without_data(model.config().context);
     train.freeze(&model)?;
     Footprint::of(&model, train)?.expect_room(1, device)?;
     model.init_weights(&InitSpec::new(train.seed))?;
+    model.prefetch_weights()?;
     model.build(train.build(device)?)?;
     let mut optimizer = Optimizer::new(&train.optimizer, &model)?.with_clip(train.clip)?;
     // The head's own matmul runs only where logits are asked for.
@@ -117,6 +134,7 @@ pub fn train(
     };
 
     let parameters = model.parameter_count();
+    let trainable = model.trainable_count();
     let tokens = train.batch * train.sequence;
     let batch = |_| Batch::with_capacity(train.batch, train.sequence, device);
     let mut batches = (0..train.accumulate).map(batch).collect::<Result<Vec<_>>>()?;
@@ -169,6 +187,7 @@ pub fn train(
     let flops_per_s = work(None) / median;
     Ok(TrainRates {
         parameters,
+        trainable,
         step_tokens,
         step_s,
         tokens_per_s: step_tokens as f64 / median,

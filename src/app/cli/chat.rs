@@ -10,13 +10,12 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use anyhow::{Context, Result, ensure};
 use clap::Args;
 use mila_core::Device;
-use mila_nn::Residency;
 use serde_json::json;
 use signal_hook::consts::SIGINT;
 
 use super::Weights;
 use super::output::{Output, note, print};
-use super::sampling::{Cache, SamplingFlags};
+use super::sampling::{Cache, SamplingFlags, Speculation};
 use crate::infer::{Bounds, EngineOptions, Finish, Reply, Sampling};
 use crate::tokenizer::Message;
 
@@ -36,6 +35,8 @@ pub(super) struct Chat {
     cache: Cache,
     #[command(flatten)]
     sampling: SamplingFlags,
+    #[command(flatten)]
+    speculation: Speculation,
 }
 
 impl Chat {
@@ -46,11 +47,15 @@ impl Chat {
             file.with_context(|| format!("can't write {}", path.display()))
         };
         let mut log = self.log.as_ref().map(open).transpose()?;
-        let model = self.weights.open(&self.model, Residency::Packed, device)?;
+        let model = self.speculation.open(&self.model, &self.weights, device)?;
         let usual = Sampling { max_tokens: 1024, temperature: 0.7, top_p: 0.9, ..Sampling::default() };
         let sampling = self.sampling.resolve(model.sampling(usual)?);
         sampling.check(Bounds::of(&model))?;
-        let options = EngineOptions { cache: self.cache.cache, ..EngineOptions::default() };
+        let options = EngineOptions {
+            cache: self.cache.cache,
+            draft_tokens: self.speculation.draft_tokens,
+            ..EngineOptions::default()
+        };
         let mut chat = crate::infer::Chat::new(model, &options)?;
         let opening = Vec::from_iter(self.system.map(|text| Message::new("system", text)));
         chat.messages_mut().clone_from(&opening);

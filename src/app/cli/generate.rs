@@ -5,13 +5,12 @@ use std::path::PathBuf;
 use anyhow::{Context, Result};
 use clap::{ArgMatches, Args, FromArgMatches};
 use mila_core::Device;
-use mila_nn::Residency;
 use serde::Serialize;
 
 use super::Weights;
 use super::output::{Output, note, print};
-use super::sampling::{Cache, SamplingFlags};
-use crate::infer::{Completion, Engine, EngineOptions, Finish, Sampling};
+use super::sampling::{Cache, SamplingFlags, Speculation};
+use crate::infer::{Completion, Engine, EngineOptions, Finish, Generation, Sampling};
 
 #[derive(Args)]
 pub(super) struct Generate {
@@ -31,6 +30,8 @@ pub(super) struct Generate {
     /// With --json, also give this many of the most likely tokens at each step
     #[arg(long, value_name = "N", default_value_t = 0)]
     alternatives: usize,
+    #[command(flatten)]
+    speculation: Speculation,
 }
 
 #[derive(Args)]
@@ -95,13 +96,15 @@ struct Line<'a> {
     completion: &'a Completion,
     prefill_s: f64,
     decode_s: f64,
+    guessed: usize,
+    accepted: usize,
 }
 
 impl Generate {
     pub fn run(self, device: &Device, output: Output) -> Result<()> {
         let Self { ignore_eos, alternatives, .. } = self;
         let sampling = Sampling { ignore_eos, alternatives, ..self.sampling.resolve(Sampling::default()) };
-        let mut model = self.weights.open(&self.model, Residency::Packed, device)?;
+        let mut model = self.speculation.open(&self.model, &self.weights, device)?;
         let encode = |prompt: &Prompt| match prompt {
             Prompt::Text(text) => model.encode(text),
             Prompt::Ids(list) => parse_ids(list),
@@ -117,15 +120,18 @@ impl Generate {
 
         // The first prompt streams; the others of a batch follow it whole.
         let streams = !output.json && tokenizer.is_some();
-        let options = EngineOptions { cache: self.cache.cache, ..EngineOptions::for_prompts(prompts.len()) };
+        let options = EngineOptions {
+            cache: self.cache.cache,
+            draft_tokens: self.speculation.draft_tokens,
+            ..EngineOptions::for_prompts(prompts.len())
+        };
         let generation =
             Engine::new(&mut model, &options)?.generate(&prompts, &sampling, |index, text| {
                 if streams && index == 0 { print(&(std::mem::take(&mut shown[0]) + text)) } else { Ok(()) }
             })?;
-        let prefill_s = generation.prefill_s;
-        let decode_s = generation.decode_s;
+        let Generation { prefill_s, decode_s, guessed, accepted, .. } = generation;
         for (index, completion) in generation.completions.iter().enumerate() {
-            output.result(&Line { completion, prefill_s, decode_s }, || {
+            output.result(&Line { completion, prefill_s, decode_s, guessed, accepted }, || {
                 let new = match (streams, index) {
                     (true, 0) => String::new(),
                     (true, _) => completion.text.clone(),

@@ -1,10 +1,15 @@
 //! The options that the commands which decode have in common.
 
-use anyhow::{Context, Result};
-use clap::Args;
-use mila_core::DType;
+use std::path::{Path, PathBuf};
 
+use anyhow::{Context, Result, ensure};
+use clap::Args;
+use mila_core::{DType, Device};
+use mila_nn::Residency;
+
+use super::Weights;
 use crate::infer::{Sampling, new_seed};
+use crate::model::LanguageModel;
 
 /// How tokens are chosen, and when to stop.
 #[derive(Args)]
@@ -58,6 +63,31 @@ impl SamplingFlags {
             slide: self.slide,
             ..defaults
         }
+    }
+}
+
+/// Where guesses at the next tokens come from, and how many a step verifies.
+#[derive(Args)]
+#[command(next_help_heading = "Speculative decoding")]
+pub(super) struct Speculation {
+    /// A smaller model with the same tokenizer, which guesses where prompt look-up can't; --weights applies to it too
+    #[arg(long, value_name = "MODEL")]
+    draft: Option<PathBuf>,
+    /// The most guesses that a step verifies, up to 64; 0 turns guessing off [default: 7 on the CPU or with --draft, else 0]
+    #[arg(long, value_name = "N")]
+    pub draft_tokens: Option<usize>,
+}
+
+impl Speculation {
+    /// Opens `model` for decoding, with its draft if there is one.
+    pub fn open(&self, model: &Path, weights: &Weights, device: &Device) -> Result<LanguageModel> {
+        ensure!(
+            self.draft.is_none() || self.draft_tokens != Some(0),
+            "`--draft-tokens 0` turns guessing off, so `--draft` would go unused; leave one of them out"
+        );
+        let model = weights.open(model, Residency::Packed, device)?;
+        let Some(draft) = &self.draft else { return Ok(model) };
+        model.with_draft(weights.open(draft, Residency::Packed, device).context("`--draft`")?)
     }
 }
 

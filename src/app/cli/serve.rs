@@ -9,11 +9,10 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use clap::Args;
 use mila_core::Device;
-use mila_nn::Residency;
 
 use super::Weights;
 use super::output::{Output, note};
-use super::sampling::Cache;
+use super::sampling::{Cache, Speculation};
 use crate::app::serve::{ServeOptions, Server};
 use crate::infer::EngineOptions;
 use crate::io::signals::Signals;
@@ -62,6 +61,8 @@ pub(super) struct Serve {
     weights: Weights,
     #[command(flatten)]
     cache: Cache,
+    #[command(flatten)]
+    speculation: Speculation,
 }
 
 impl Serve {
@@ -78,7 +79,13 @@ impl Serve {
             model_id: self.model.display().to_string(),
             api_key: self.api_key.or_else(from_variable),
             allowed_hosts: self.allow_host.into_iter().chain([host.clone()]).collect(),
-            engine: EngineOptions { batch, context, cache: self.cache.cache, ..EngineOptions::default() },
+            engine: EngineOptions {
+                batch,
+                context,
+                cache: self.cache.cache,
+                draft_tokens: self.speculation.draft_tokens,
+                ..EngineOptions::default()
+            },
             queue,
             max_body,
             max_logprobs: self.max_logprobs,
@@ -86,7 +93,7 @@ impl Serve {
             grace: Duration::from_secs(self.grace),
             log: self.verbose.then(|| Arc::new(note) as _),
         };
-        let model = self.weights.open(&self.model, Residency::Packed, device)?;
+        let model = self.speculation.open(&self.model, &self.weights, device)?;
         let stop = std::sync::Arc::default();
         Signals::default().catch(&stop, Some("stopping once the requests in progress end"))?;
         let server = Server::start(model, &options)?;

@@ -12,6 +12,7 @@ use std::time::Instant;
 
 use anyhow::{Error, Result, ensure};
 use mila_core::custom::catch;
+use mila_core::quantize::Format;
 use mila_nn::{Build, Counts};
 
 use super::metrics::{MetricTable, StepReport, VALIDATION_PREFIX};
@@ -89,7 +90,11 @@ pub(crate) fn run<O: Objective + ?Sized>(
 ) -> Result<Outcome> {
     let share = session.spec.train.share_of(&options.ranks)?;
     let position = Arc::new(AtomicU64::new(Build::NOT_IN_A_STEP));
-    let settings = share.build(&session.spec.device)?.seed(share.seed).dropout_position(position.clone());
+    let auto_math = session.state.auto_math.and_then(Format::integers);
+    let settings = share
+        .build_with(&session.spec.device, auto_math)?
+        .seed(share.seed)
+        .dropout_position(position.clone());
     let training_loop = TrainingLoop {
         objective,
         session,

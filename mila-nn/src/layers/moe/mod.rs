@@ -190,8 +190,13 @@ impl Component for Moe {
 
 impl Experts {
     fn make_plan(&mut self, input: Shape, planner: &mut Planner) -> Result<Shape> {
-        let up = planner.math(&self.up)?;
-        let down = planner.math(&self.down)?;
+        let rows_per_expert = input.rows().saturating_mul(self.op.spec.top_k) / self.op.spec.experts;
+        // The two stacks share one math, so the build's default must suit both or neither.
+        let [of_up, of_down] =
+            [&self.up, &self.down].map(|stack| (stack.formats().forward_math, stack.formats().backward_math));
+        let shortest_side = if of_up == of_down { rows_per_expert.min(self.op.spec.hidden) } else { 0 };
+        let up = planner.math(&self.up, shortest_side)?;
+        let down = planner.math(&self.down, shortest_side)?;
         self.op.spec.math = if up.unpacks { up } else { down };
         let alike = up.forward == down.forward && up.backward == down.backward;
         ensure!(

@@ -18,6 +18,9 @@ pub(in crate::app::cli) struct Train {
     config: PathBuf,
     #[command(flatten)]
     changes: Changes,
+    /// Time fine-tuning this model: a run folder, a checkpoint folder, a Hugging Face folder or a hub name
+    #[arg(long, value_name = "MODEL")]
+    init: Option<PathBuf>,
     /// The steps to time, after three of warm-up [default: five seconds' worth]
     #[arg(long, value_name = "N")]
     steps: Option<usize>,
@@ -27,9 +30,8 @@ impl Train {
     pub fn run(self, device: &Device, output: Output) -> Result<()> {
         let config = self.changes.load(&self.config)?;
         let mut progress = Progress::default();
-        let speed = bench::train(&config, &TrainWorkload { steps: self.steps }, device, |event| {
-            progress.observe(event)
-        })?;
+        let workload = TrainWorkload { steps: self.steps, init: self.init };
+        let speed = bench::train(&config, &workload, device, |event| progress.observe(event))?;
         output.result(&speed, || {
             let ceiling = speed.ceiling_flops_per_s.map_or(String::new(), |ceiling| {
                 format!(

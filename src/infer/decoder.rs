@@ -1,0 +1,53 @@
+//! What one model needs to decode: its KV cache, a step's inputs, and a sampler.
+
+use anyhow::Result;
+use mila_core::memory::total;
+use mila_core::{DType, KvCache};
+use mila_nn::{Build, Depth, ModuleExt};
+
+use super::EngineOptions;
+use super::ragged_batch::RaggedBatch;
+use super::sampler::Sampler;
+use crate::model::LanguageModel;
+
+/// Roughly the bytes that the sampler and the ragged batch reserve for each sampled row, beside its logits.
+const ROW_BYTES: usize = 256;
+
+pub(super) struct Decoder {
+    pub cache: KvCache,
+    pub inputs: RaggedBatch,
+    pub sampler: Sampler,
+}
+
+impl Decoder {
+    /// Builds `model` for steps that sample up to `rows` tokens, all below `real_vocab`, and packs its weights.
+    pub fn new(
+        model: &mut LanguageModel,
+        options: &EngineOptions,
+        rows: usize,
+        real_vocab: usize,
+    ) -> Result<Self> {
+        let build = Build::evaluation([options.chunk.max(options.batch), 1]);
+        let estimate = model.model.estimate(build.clone())?;
+        let row_bytes = estimate.output.width() * estimate.dtype.bytes() + ROW_BYTES;
+        model.expect_room_to_run(
+            total([estimate.workspace_bytes, rows.saturating_mul(row_bytes)]),
+            &format!("decoding with a batch of {}", options.batch),
+            "lower the batch, as with `--batch`, or take a smaller model",
+        )?;
+        let network = &mut model.model;
+        let plan = network.build(build)?;
+        network.pack_weights()?;
+        // Weights of 16 bits or fewer get a 16-bit KV cache, even if activations are f32.
+        let parameters = network.named_parameters(Depth::All);
+        let weight_bytes: usize = parameters.iter().map(|(_, parameter)| parameter.spec().bytes()).sum();
+        let has_narrow_weights = plan.dtype == DType::F32 && weight_bytes < 3 * network.parameter_count();
+        let default_dtype = if has_narrow_weights { DType::F16 } else { plan.dtype };
+        let inputs = RaggedBatch::new(&plan, rows)?;
+        Ok(Self {
+            cache: plan.new_cache_as(options.cache.unwrap_or(default_dtype))?,
+            sampler: Sampler::new(&inputs.logits, real_vocab)?,
+            inputs,
+        })
+    }
+}

@@ -1,0 +1,41 @@
+//! Giving a model a draft model, for speculative decoding.
+
+use anyhow::{Result, bail, ensure};
+
+use super::LanguageModel;
+
+impl LanguageModel {
+    /// Has `draft`, a smaller model with the same tokenizer, guess tokens for this one to verify. That changes the
+    /// speed of whatever decodes with this model, and not its text. The draft is not saved with it.
+    ///
+    /// ```no_run
+    /// use mila::{LanguageModel, Sampling};
+    ///
+    /// let device = mila::default_device()?;
+    /// let draft = LanguageModel::open("HuggingFaceTB/SmolLM2-135M-Instruct", &device)?;
+    /// let mut model = LanguageModel::open("HuggingFaceTB/SmolLM2-360M-Instruct", &device)?.with_draft(draft)?;
+    /// println!("{}", model.complete("The capital of France is", &Sampling::greedy(16))?);
+    /// # Ok::<(), mila::Error>(())
+    /// ```
+    pub fn with_draft(self, draft: LanguageModel) -> Result<Self> {
+        const FIX: &str = "take a smaller model of the same family as the draft";
+        if let (Some(ours), Some(theirs)) = (self.tokenizer(), draft.tokenizer()) {
+            let mut shared_ids = 0..ours.vocab().min(theirs.vocab()) as u32;
+            // Models of one family often name their reserved tokens differently.
+            let is_added = |id| ours.is_added(id) && theirs.is_added(id);
+            if let Some(id) = shared_ids.find(|&id| ours.bytes(id) != theirs.bytes(id) && !is_added(id)) {
+                let spelled = [theirs, ours].map(|tokenizer| String::from_utf8_lossy(tokenizer.bytes(id)));
+                bail!(
+                    "the draft model has another tokenizer: its id {id} is {:?}, and the model's is {:?}; {FIX}",
+                    spelled[0],
+                    spelled[1]
+                );
+            }
+        } else {
+            let ours = self.model.config().vocab;
+            let theirs = draft.model.config().vocab;
+            ensure!(ours == theirs, "the draft model has {theirs} token ids, and the model {ours}; {FIX}");
+        }
+        Ok(Self { draft: Some(Box::new(draft)), ..self })
+    }
+}
