@@ -1,4 +1,7 @@
-"""Times training in mila and in PyTorch on this CPU, and prints a Markdown table.
+"""Times training in mila and in PyTorch at its best on this CPU, and prints a Markdown table.
+
+PyTorch runs eager and compiled: in f32 with its own BLAS and with OpenBLAS, and under bf16 autocast if the
+processor has bf16. With MILA_ISA=avx2 it is held to AVX2 as well.
 
 The sides take turns, each run in a process of its own. A step is forward, backward, clipping and AdamW.
 A rate comes from the median step of all rounds, leaving out each run's warm-up steps.
@@ -6,7 +9,6 @@ A rate comes from the median step of all rounds, leaving out each run's warm-up 
 
 import math
 import statistics
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -23,101 +25,81 @@ from common import (
     exit_on_failure,
     positive,
     require,
-    run,
     write_random_ids,
 )
+from peers import Torch, take_turns, torch_settings
 from workloads import WARM_UP_STEPS, WORKLOADS, Workload
 
 DATA_TOKENS = 200_000
-OURS = "mila"
-PEERS = ["eager", "compile", "int", "one-thread"]
+HEADER = """\
+| Workload | Side | Rounds | Tokens/s | Over the best peer | Of the f32 ceiling | Peak MB |
+|---|---|--:|--:|--:|--:|--:|"""
 
 
 @dataclass(frozen=True)
 class Run:
-    parameters: int
     step_s: list[float]
     peak_bytes: int
+    ceiling_share: float | None = None
 
 
-Side = Callable[[], Run]
+def expect_workload(workload: Workload, side: str, parameters: int, steps: int) -> None:
+    found = (parameters, steps)
+    expected = (workload.parameters, workload.timed_steps)
+    require(found == expected, f"{side}: parameters and steps are {found}, not {expected}")
 
 
-def train_mila(mila: Mila, recipe: str, workload: Workload, threads: int) -> Run:
+def train_mila(mila: Mila, name: str, precision: str, threads: int) -> Run:
+    workload = WORKLOADS[name]
     finished = mila(
-        *("bench", "train", ROOT / f"configs/bench/{recipe}.json", "--steps", workload.timed_steps),
-        *("--threads", threads, "--device", "cpu"),
+        *("bench", "train", ROOT / f"configs/bench/{name}.json", "--set", f"train.precision={precision}"),
+        *("--steps", workload.timed_steps, "--threads", threads, "--device", "cpu"),
     )
     speed = finished.json()
     require(
         speed["step_tokens"] == workload.tokens_per_step,
-        f"configs/bench/{recipe}.json does not train on {workload.tokens_per_step} tokens a step",
+        f"configs/bench/{name}.json does not train on {workload.tokens_per_step} tokens a step",
     )
-    return Run(speed["parameters"], speed["step_s"], finished.peak_bytes)
+    expect_workload(workload, "mila", speed["parameters"], len(speed["step_s"]))
+    return Run(speed["step_s"], finished.peak_bytes, speed["ceiling_share"] if precision == "f32" else None)
 
 
-def train_torch(name: str, threads: int, blas: Path | None, *flags: str) -> Run:
+def train_torch(torch: Torch, name: str, threads: int) -> Run:
+    workload = WORKLOADS[name]
     with TemporaryDirectory() as folder:
         data = Path(folder, "ids.bin")
-        write_random_ids(data, WORKLOADS[name].vocab, DATA_TOKENS)
-        peer = ROOT / "scripts/torch_peer.py"
-        preload = ["env", f"LD_PRELOAD={blas}"] if blas else []
-        finished = run(*preload, sys.executable, peer, name, "--data", data, "--threads", threads, *flags)
+        write_random_ids(data, workload.vocab, DATA_TOKENS)
+        finished = torch("torch_peer.py", name, "--data", data, "--threads", threads)
     result = finished.json()
     require(all(map(math.isfinite, result["loss"])), f"{name} diverged in PyTorch")
-    step_s = [end - start for start, end in pairwise([0.0, *result["elapsed_s"]])]
-    return Run(result["parameters"], step_s[WARM_UP_STEPS:], finished.peak_bytes)
+    step_s = [end - start for start, end in pairwise([0.0, *result["elapsed_s"]])][WARM_UP_STEPS:]
+    expect_workload(workload, "PyTorch", result["parameters"], len(step_s))
+    return Run(step_s, finished.peak_bytes)
 
 
-def sides_of(name: str, mila: Mila, threads: int, peers: list[str], blas: Path | None) -> dict[str, Side]:
-    workload = WORKLOADS[name]
-    sides: dict[str, Side] = {OURS: partial(train_mila, mila, name, workload, threads)}
-    if "int" in peers and (ROOT / f"configs/bench/{name}-int.json").exists():
-        sides["mila, integer math"] = partial(train_mila, mila, f"{name}-int", workload, threads)
-    for library in dict.fromkeys([None, blas]):
-        using = f", {library.name}" if library else ""
-        if "eager" in peers:
-            sides[f"PyTorch eager{using}"] = partial(train_torch, name, threads, library)
-        if "compile" in peers:
-            sides[f"torch.compile{using}"] = partial(train_torch, name, threads, library, "--compile")
-    if "one-thread" in peers:
-        sides["mila, one thread"] = partial(train_mila, mila, name, workload, 1)
-    return sides
+def rows(name: str, mila: Mila, threads: int, rounds: int) -> list[str]:
+    def rate(runs: list[Run]) -> float:
+        return WORKLOADS[name].tokens_per_step / statistics.median(s for run in runs for s in run.step_s)
 
-
-def measure(name: str, sides: dict[str, Side], rounds: int) -> dict[str, list[Run]]:
-    workload = WORKLOADS[name]
-    runs: dict[str, list[Run]] = {side: [] for side in sides}
-    for index in range(rounds):
-        for side, train in sides.items():
-            result = train()
-            found = (result.parameters, len(result.step_s))
-            expected = (workload.parameters, workload.timed_steps)
-            require(found == expected, f"{name} in {side}: parameters and steps are {found}, not {expected}")
-            rate = tokens_per_second(workload, [result])
-            print(f"{name}, round {index + 1} of {rounds}, {side}: {rate:,.0f} tokens/s", file=sys.stderr)
-            runs[side].append(result)
-    return runs
-
-
-def tokens_per_second(workload: Workload, runs: list[Run]) -> float:
-    return workload.tokens_per_step / statistics.median(s for result in runs for s in result.step_s)
-
-
-def table(results: dict[str, dict[str, list[Run]]]) -> str:
-    lines = [
-        "| Workload | Side | Tokens/s | mila's over it | Peak MB | mila's over it |",
-        "|---|---|--:|--:|--:|--:|",
-    ]
-    for name, runs in results.items():
-        rate = {side: tokens_per_second(WORKLOADS[name], runs[side]) for side in runs}
-        peak = {side: max(result.peak_bytes for result in runs[side]) / 1e6 for side in runs}
-        lines += [
-            f"| {name} | {side} | {rate[side]:,.0f} | {rate[OURS] / rate[side]:.2f} "
-            f"| {peak[side]:,.0f} | {peak[OURS] / peak[side]:.2f} |"
-            for side in runs
-        ]
-    return "\n".join(lines)
+    ours: dict[str, Callable[[], Run]] = {
+        f"mila, {precision}": partial(train_mila, mila, name, precision, threads)
+        for precision in ["f32", "auto"]
+    }
+    peers: dict[str, Callable[[], Run]] = {
+        f"PyTorch, {torch.name}": partial(train_torch, torch, name, threads) for torch in torch_settings()
+    }
+    results = take_turns(ours, peers, rate, rounds)
+    best = max(rate(results[side]) for side in peers)
+    lines = []
+    for side, runs in results.items():
+        shares = [run.ceiling_share for run in runs if run.ceiling_share is not None]
+        share = f"{statistics.median(shares):.0%}" if shares else ""
+        peak = max(run.peak_bytes for run in runs) / 1e6
+        lines.append(
+            f"| {name} | {side} | {len(runs)} | {rate(runs):,.0f} | {rate(runs) / best:.2f} "
+            f"| {share} | {peak:,.0f} |"
+        )
+    return lines
 
 
 def main() -> None:
@@ -125,20 +107,14 @@ def main() -> None:
     parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=f"default: {' '.join(WORKLOADS)}")
     parser.add_argument("--threads", type=positive, default=available_cores(), help="default: all cores")
     parser.add_argument("--rounds", type=positive, default=3, help="runs of each side (default: 3)")
-    parser.add_argument(
-        "--against", nargs="+", choices=PEERS, default=PEERS[:3], help="default: eager compile int"
-    )
-    parser.add_argument("--blas", type=Path, metavar="LIBRARY", help="also run PyTorch with this preloaded")
     args = parser.parse_args()
     if unknown := [name for name in args.workloads if name not in WORKLOADS]:
         parser.error(f"no workload named {unknown[0]}; choose from {', '.join(WORKLOADS)}")
 
+    print(f"{cpu_name()}; threads: {args.threads}\n\n{HEADER}")
     with exit_on_failure():
-        results = {
-            name: measure(name, sides_of(name, args.mila, args.threads, args.against, args.blas), args.rounds)
-            for name in args.workloads or WORKLOADS
-        }
-    print(f"{cpu_name()}; threads: {args.threads}; rounds: {args.rounds}\n\n{table(results)}")
+        for name in args.workloads or WORKLOADS:
+            print("\n".join(rows(name, args.mila, args.threads, args.rounds)), flush=True)
 
 
 if __name__ == "__main__":

@@ -40,8 +40,9 @@ class Rope(nn.Module):
             (a, b) = pairs.unbind(-1)
             (cos, sin) = self.turns.unbind(-1)
             return torch.stack([a * cos - b * sin, a * sin + b * cos], -1).flatten(-2)
-        turned = torch.view_as_complex(pairs) * torch.view_as_complex(self.turns)
-        return torch.view_as_real(turned).flatten(-2)
+        # There are no complex numbers of bf16.
+        turned = torch.view_as_complex(pairs.float()) * torch.view_as_complex(self.turns)
+        return torch.view_as_real(turned).flatten(-2).to(x.dtype)
 
 
 class Attention(nn.Module):
@@ -94,7 +95,8 @@ class Moe(nn.Module):
         rows = by_expert // TOP_K
         inputs = tokens.index_select(0, rows).split(load.sum(0).tolist())
         outputs = torch.cat([expert(part) for expert, part in zip(self.experts, inputs, strict=True)])
-        mixed = torch.zeros_like(tokens).index_add_(0, rows, outputs * weights.flatten()[by_expert, None])
+        weighted = outputs * weights.flatten()[by_expert, None]
+        mixed = torch.zeros_like(tokens).index_add_(0, rows, weighted.to(tokens.dtype))
         return mixed.view_as(x), balance
 
 
@@ -185,9 +187,10 @@ def main() -> None:
     parser.add_argument("--data", type=Path, required=True, help="token ids, as little-endian u16")
     parser.add_argument("--threads", type=positive, default=torch.get_num_threads())
     parser.add_argument("--compile", action="store_true", help="use torch.compile")
+    parser.add_argument("--bf16", action="store_true", help="use bf16 autocast")
     args = parser.parse_args()
     torch.set_num_threads(args.threads)
-    print(json.dumps(train(WORKLOADS[args.workload], args.data, args.compile)))
+    print(json.dumps(train(WORKLOADS[args.workload], args.data, args.compile, mixed=args.bf16)))
 
 
 if __name__ == "__main__":

@@ -56,6 +56,11 @@ WORKLOADS = {
     ),
 }  # fmt: skip
 
+# The step of configs/smollm2-lora.json that bench_lora.py times.
+LORA_BATCH = 2
+LORA_SEQUENCE = 256
+LORA_TIMED_STEPS = 8
+
 
 @dataclass(frozen=True)
 class Decoding:
