@@ -4,7 +4,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use mila_core::{DType, Device};
-use mila_nn::{Component, Depth, LoraConfig, Model, ModelConfig, ModuleExt, Residency};
+use mila_nn::{Component, Depth, LoraConfig, Model, ModelConfig, ModuleExt, QuantizationProfile, Residency};
 
 use crate::app::config::Config;
 use crate::formats::folder::Wanted;
@@ -16,6 +16,16 @@ use crate::tokenizer::ChatTemplate;
 use crate::tokenizer::files::{CHAT_TEMPLATE, TextFiles};
 use crate::train::TrainConfig;
 use mila_cpu::CpuOptions;
+
+/// `model` without what a config may change when it fine-tunes.
+pub(crate) fn architecture(model: &ModelConfig) -> ModelConfig {
+    let mut model = model.clone();
+    model.lora = None;
+    model.quantization = QuantizationProfile::default();
+    model.dropout = 0.0;
+    model.block.dropout = None;
+    model
+}
 
 impl Config {
     /// The architecture to fine-tune: `model`, which is that of `init`, with any dropout, quantization profile and

@@ -4,7 +4,7 @@ use bytemuck::{cast_slice, cast_slice_mut};
 
 use super::macrokernel::multiply_prefetching;
 use super::operands::{APanels, BPanels};
-use super::prefetch::{Region, Upcoming};
+use super::prefetch::Upcoming;
 use super::task::{Block, Method, Product, Side};
 use super::{Gemm, MR, even_blocks, pack};
 use crate::matrix::{Matrix, MatrixMut};
@@ -42,10 +42,6 @@ impl<S: Simd> Method<S::T> for InFloats<'_, S> {
     fn line_bytes(&self, side: Side) -> usize {
         let is_row = side == Side::A && self.gemm.a.is_row_major();
         size_of::<S::T>() * if is_row { pack::row_stride(self.kc) } else { self.kc }
-    }
-
-    fn source(&self, block: &Block) -> Region {
-        self.gemm.source(block)
     }
 
     /// A row-major A stays row-major, and a transposed one becomes panels of `[depth, MR]`. So neither is transposed.

@@ -50,6 +50,7 @@ use mila_core::{Element, Weights};
 pub use operands::{Addend, BPanels};
 pub use pack::{copy, prefetch_row_ahead, row_stride};
 pub use packed::PackedMatrices;
+pub use prefetch::CACHE_LINE;
 use prefetch::Region;
 use quantized::InBytes;
 pub use quantized::PackedCodes;
@@ -285,12 +286,11 @@ impl<S: Simd> Engine<S> {
                 let task = Task {
                     method,
                     blocking: Blocking::new(method, grid.outer, depth, S::NR),
-                    addend: gemm.addend,
+                    gemm,
                     epilogue,
                     first_row,
                     rows: own_rows,
                     cols: own_cols,
-                    depth,
                     outer_end: if grid.outer == Side::A { height } else { cols },
                     has_same_inner: scratch.still_holds(group * tasks + grid.first_with_same_inner(index)),
                 };

@@ -9,7 +9,7 @@ use std::ops::Range;
 use mila_core::Element;
 
 use super::prefetch::{CACHE_LINE, Region, Upcoming};
-use super::{Addend, EpilogueFn, MR};
+use super::{Addend, EpilogueFn, Gemm, MR};
 use crate::matrix::{MatrixMut, pieces};
 use crate::pool::Scratch;
 use crate::processor::PROCESSOR;
@@ -65,8 +65,6 @@ pub trait Method<T> {
     fn kc(&self) -> usize;
     /// The most bytes that a packed line takes.
     fn line_bytes(&self, side: Side) -> usize;
-    /// The memory that packing `block` reads.
-    fn source(&self, block: &Block) -> Region;
     /// Packs `block` into `to`, which has room for whole panels.
     fn pack(&self, block: &Block, to: &mut [u8], spare: &mut [u8]);
     /// `c = addend + a * b`
@@ -116,13 +114,12 @@ impl Blocking {
 pub struct Task<'a, T> {
     pub method: &'a dyn Method<T>,
     pub blocking: Blocking,
-    pub addend: Addend<'a, T>,
+    pub gemm: Gemm<'a, T>,
     pub epilogue: Option<&'a EpilogueFn<'a, T>>,
     /// The row at which this GEMM starts in the output of a grouped GEMM. `rows` count from there.
     pub first_row: usize,
     pub rows: Range<usize>,
     pub cols: Range<usize>,
-    pub depth: usize,
     /// The lines of the whole outer operand. Those after the task's own are probably this thread's next.
     pub outer_end: usize,
     /// Whether the thread's last task had the same lines of the inner operand.
@@ -147,7 +144,7 @@ impl<T: Element> Task<'_, T> {
         for span in
             pieces(self.lines(blocking.inner), INNER_BYTES / blocking.slot_bytes * blocking.inner_lines)
         {
-            for (k_index, depth) in pieces(0..self.depth, method.kc()).enumerate() {
+            for (k_index, depth) in pieces(0..self.depth(), method.kc()).enumerate() {
                 let first_slot =
                     if is_kept { k_index * span.len().div_ceil(blocking.inner_lines) } else { 0 };
                 for (outer_index, lines) in
@@ -176,6 +173,10 @@ impl<T: Element> Task<'_, T> {
         }
     }
 
+    fn depth(&self) -> usize {
+        self.gemm.a.cols()
+    }
+
     fn lines(&self, side: Side) -> Range<usize> {
         if side == Side::A { self.rows.clone() } else { self.cols.clone() }
     }
@@ -183,7 +184,7 @@ impl<T: Element> Task<'_, T> {
     /// The source of the outer block that this thread will probably pack after `block`.
     fn source_after(&self, block: &Block) -> Region {
         let own = self.lines(block.side);
-        let (line, k) = match (block.lines.end < own.end, block.depth.end < self.depth) {
+        let (line, k) = match (block.lines.end < own.end, block.depth.end < self.depth()) {
             (true, _) => (block.lines.end, block.depth.start),
             (false, true) => (own.start, block.depth.end),
             (false, false) => (own.end, 0),
@@ -192,7 +193,7 @@ impl<T: Element> Task<'_, T> {
             return Region::EMPTY;
         }
         let lines = line..self.outer_end.min(line + self.blocking.outer_lines);
-        self.method.source(&Block { side: block.side, lines, depth: k..self.depth.min(k + self.method.kc()) })
+        self.gemm.source(&Block { side: block.side, lines, depth: k..self.depth().min(k + self.method.kc()) })
     }
 
     /// Adds the product of two packed blocks to `c`, the task's block of the output. After the last KC block, the
@@ -207,15 +208,18 @@ impl<T: Element> Task<'_, T> {
             operands.reverse();
         }
         let [(Block { lines: rows, depth, .. }, a), (Block { lines: cols, .. }, b)] = operands;
-        let addend =
-            if depth.start == 0 { self.addend.block(rows.clone(), cols.clone()) } else { Addend::Output };
+        let addend = if depth.start == 0 {
+            self.gemm.addend.block(rows.clone(), cols.clone())
+        } else {
+            Addend::Output
+        };
         let top = self.rows.start;
         let left = self.cols.start;
         let mut c = c.block(rows.start - top..rows.end - top, cols.start - left..cols.end - left);
         let product = Product { rows: rows.clone(), depth: depth.clone(), a, b, c: c.reborrow(), addend };
         self.method.multiply(product, upcoming);
         if let Some(epilogue) = self.epilogue
-            && depth.end == self.depth
+            && depth.end == self.depth()
         {
             epilogue(self.first_row + rows.start..self.first_row + rows.end, cols.clone(), c);
         }

@@ -6,12 +6,13 @@ use std::time::Instant;
 use anyhow::{Result, ensure};
 use mila_core::ops::time_operations;
 use mila_core::{Device, OperationKind, Random};
-use mila_nn::{Batch, Component, Depth, InitSpec, Model, Module, ModuleExt, Optimizer, QuantizationProfile};
+use mila_nn::{Batch, Component, Depth, InitSpec, Model, Module, ModuleExt, Optimizer};
 use serde::Serialize;
 
 use super::median;
 use crate::app::config::Config;
 use crate::app::event::{Event, relay};
+use crate::app::tuning::architecture;
 use crate::train::Footprint;
 
 /// Steps that fill the caches and touch the memory, and are not timed.
@@ -105,11 +106,9 @@ pub fn train(
     let observe = &mut relay(observe);
     let steps = workload.steps;
     ensure!(steps != Some(0), "there must be at least one step to time");
-    let mut unadapted = config.model.clone();
-    unadapted.lora = None;
-    unadapted.quantization = QuantizationProfile::default();
+    let has_own_model = architecture(&config.model) != Config::default().model;
     ensure!(
-        workload.init.is_some() || config.model.lora.is_none() || unadapted != Config::default().model,
+        workload.init.is_some() || config.model.lora.is_none() || has_own_model,
         "the config has adapters and no model of its own; name one with `--init`"
     );
     let mut model = match workload.init.as_deref() {

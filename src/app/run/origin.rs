@@ -4,10 +4,11 @@ use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
 use mila_core::Device;
-use mila_nn::{ModelConfig, QuantizationProfile};
+use mila_nn::ModelConfig;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
+use crate::app::tuning::architecture;
 use crate::formats::{folder, locate};
 use crate::io::files::{self, checksums};
 use crate::model::LanguageModel;
@@ -85,14 +86,4 @@ impl Origin {
         }
         Ok(())
     }
-}
-
-/// `model` without what a config may change when it fine-tunes.
-pub(super) fn architecture(model: &ModelConfig) -> ModelConfig {
-    let mut model = model.clone();
-    model.lora = None;
-    model.quantization = QuantizationProfile::default();
-    model.dropout = 0.0;
-    model.block.dropout = None;
-    model
 }

@@ -4,10 +4,11 @@ use anyhow::{Result, ensure};
 use mila_core::Device;
 use mila_nn::{Component, InitSpec, Model, ModuleExt};
 
-use super::origin::{Origin, architecture};
+use super::origin::Origin;
 use super::state::LanguageRunState;
 use super::{fit, resume};
 use crate::app::config::Config;
+use crate::app::tuning::architecture;
 use crate::data::{Corpus, Lengths, Order, Settings, TokenizerChoice};
 use crate::infer::eval::expect_within;
 use crate::io::progress::Progress;

@@ -17,7 +17,7 @@ use microkernel::{Operands, Rounded};
 use mila_core::quantize::Integers;
 pub use round::{Origin, Rounder};
 
-use super::prefetch::{Region, Upcoming};
+use super::prefetch::Upcoming;
 use super::task::{Block, Method, Product, ROW_UNIT, Side};
 use super::{Gemm, Rhs, even_blocks, pack, quantized};
 use crate::matrix::{Matrix, pieces};
@@ -160,10 +160,6 @@ impl<S: Simd> Method<S::T> for InPairs<'_, S> {
 
     fn line_bytes(&self, side: Side) -> usize {
         4 * self.line_words(side) + size_of::<S::T>() + 4
-    }
-
-    fn source(&self, block: &Block) -> Region {
-        self.gemm.source(block)
     }
 
     fn pack(&self, block: &Block, mut to: &mut [u8], spare: &mut [u8]) {

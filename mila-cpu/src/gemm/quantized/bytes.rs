@@ -105,10 +105,6 @@ impl<S: Simd> Method<S::T> for InBytes<'_, S> {
         4 * if side == Side::A { ROW_WORDS } else { self.panel_words() / S::NR }
     }
 
-    fn source(&self, block: &Block) -> Region {
-        self.gemm.source(block)
-    }
-
     fn pack(&self, block: &Block, to: &mut [u8], _: &mut [u8]) {
         let s = self.s;
         let Block { side, lines, depth } = block.clone();

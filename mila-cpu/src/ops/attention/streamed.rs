@@ -7,11 +7,11 @@ use mila_core::Element;
 use mila_core::backend::PAGE;
 
 use super::pages::{KeyBlock, Page};
+use crate::gemm::CACHE_LINE;
 use crate::matrix::{Matrix, MatrixMut, pieces};
 use crate::simd::math::read_stored;
 use crate::simd::{Simd, Vector, prefetch};
 
-const CACHE_LINE: usize = 64;
 /// A microtile has up to twelve accumulators, which is what hides the latency of an FMA.
 const MOST_ROWS: usize = 3;
 const VECTORS: usize = 4;
