@@ -16,6 +16,7 @@ mod matrix;
 mod ops;
 mod pool;
 mod processor;
+mod read_ahead;
 mod simd;
 mod slab;
 

@@ -16,6 +16,8 @@ use bytemuck::{Pod, Zeroable};
 use mila_core::memory::Need;
 use parking_lot::Mutex;
 
+use crate::read_ahead::{Cursor, ReadAhead, Streams};
+
 /// Checks before a waiting thread starts to yield, and yields before it sleeps.
 const SPINS: usize = 4000;
 const YIELDS: usize = 400;
@@ -62,6 +64,7 @@ struct ThreadState {
     claimed: AtomicUsize,
     asleep: AtomicBool,
     scratch: Mutex<Vec<CacheLine>>,
+    cursor: Cursor,
 }
 
 struct Shared {
@@ -75,6 +78,7 @@ struct Shared {
     stop: AtomicBool,
     spins: usize,
     states: Vec<ThreadState>,
+    read_ahead: ReadAhead,
 }
 
 // SAFETY: `job` is written only while no job is open and no worker is in one, and its task is `Sync`.
@@ -111,6 +115,7 @@ impl Pool {
             // A spinning thread would only keep a working one off its core.
             spins: if oversubscribed { 0 } else { SPINS },
             states: (0..threads).map(|_| ThreadState::default()).collect(),
+            read_ahead: ReadAhead::new(),
         });
         let mut pool = Self { shared, workers: Vec::new(), job_lock: Mutex::new(()) };
         for index in 1..threads {
@@ -146,6 +151,11 @@ impl Pool {
         Ok(())
     }
 
+    /// Notes that the next job reads these `weights`, so that waiting threads can prefetch those that follow.
+    pub fn announce(&self, weights: Streams) {
+        self.shared.read_ahead.announce(weights);
+    }
+
     /// Calls `task` once with each index below `tasks`. A task must not start a job.
     pub fn run(&self, tasks: usize, task: &Task<'_>) {
         let _guard = self.job_lock.lock();
@@ -172,7 +182,7 @@ impl Pool {
         }
         shared.work(0, tasks, task);
         shared.epoch.fetch_add(1, SeqCst);
-        while !shared.wait_briefly(|| shared.joined.load(SeqCst) == 0) {}
+        while !shared.wait_briefly(0, || shared.joined.load(SeqCst) == 0) {}
         assert!(!shared.panicked.swap(false, Relaxed), "a task of the CPU back end panicked");
     }
 }
@@ -202,13 +212,17 @@ impl Shared {
     }
 
     /// Spins, then yields, and says whether `done` came true meanwhile.
-    fn wait_briefly(&self, done: impl Fn() -> bool) -> bool {
+    fn wait_briefly(&self, own: usize, done: impl Fn() -> bool) -> bool {
         (0..self.spins + YIELDS).any(|round| {
-            let finished = done();
-            if !finished {
-                if round < self.spins { std::hint::spin_loop() } else { thread::yield_now() }
+            if done() {
+                return true;
             }
-            finished
+            if round >= self.spins {
+                thread::yield_now();
+            } else if !self.read_ahead.advance(&self.states[own].cursor, own, self.states.len()) {
+                std::hint::spin_loop();
+            }
+            false
         })
     }
 
@@ -217,7 +231,7 @@ impl Shared {
         let mut seen = 0;
         while !self.stop.load(SeqCst) {
             let changed = || self.epoch.load(SeqCst) != seen || self.stop.load(SeqCst);
-            if !self.wait_briefly(changed) {
+            if !self.wait_briefly(own, changed) {
                 self.states[own].asleep.store(true, SeqCst);
                 if !changed() {
                     thread::park();

@@ -10,6 +10,8 @@ pub struct Processor {
     pub l2_bytes: usize,
     /// Whether a core multiplies two 256-bit vectors of integers in a cycle, as it does two of floats.
     pub has_two_integer_multipliers: bool,
+    /// Whether it can add two more meanwhile, at any width. That changes no result.
+    pub has_four_integer_adders: bool,
 }
 
 pub static PROCESSOR: LazyLock<Processor> = LazyLock::new(detect);
@@ -22,16 +24,20 @@ fn detect() -> Processor {
     let l2_bytes = l2.map_or(USUAL_L2_BYTES, |l2| {
         l2.associativity() * l2.physical_line_partitions() * l2.coherency_line_size() * l2.sets()
     });
-    let has_two_integer_multipliers = match cpuid.get_vendor_info().as_ref().map(|vendor| vendor.as_str()) {
-        Some("AuthenticAMD") => cpuid.get_feature_info().is_some_and(|info| info.family_id() >= ZEN_3_FAMILY),
-        // Skylake brought both the second multiplier and this instruction.
-        Some("GenuineIntel") => cpuid.get_extended_feature_info().is_some_and(|info| info.has_clflushopt()),
-        _ => false,
-    };
-    Processor { l2_bytes, has_two_integer_multipliers }
+    let is_from = |name: &str| cpuid.get_vendor_info().is_some_and(|vendor| vendor.as_str() == name);
+    let is_recent_zen = is_from("AuthenticAMD")
+        && cpuid.get_feature_info().is_some_and(|info| info.family_id() >= ZEN_3_FAMILY);
+    // Skylake brought both the second multiplier and this instruction.
+    let is_recent_intel = is_from("GenuineIntel")
+        && cpuid.get_extended_feature_info().is_some_and(|info| info.has_clflushopt());
+    Processor {
+        l2_bytes,
+        has_two_integer_multipliers: is_recent_zen || is_recent_intel,
+        has_four_integer_adders: is_recent_zen,
+    }
 }
 
 #[cfg(not(target_arch = "x86_64"))]
 fn detect() -> Processor {
-    Processor { l2_bytes: USUAL_L2_BYTES, has_two_integer_multipliers: false }
+    Processor { l2_bytes: USUAL_L2_BYTES, has_two_integer_multipliers: false, has_four_integer_adders: false }
 }

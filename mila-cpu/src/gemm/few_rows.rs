@@ -16,6 +16,7 @@ use super::prefetch::CACHE_LINE;
 use super::{EpilogueFn, Gemm, MAX_NR_VECTORS, PackedMatrices, Rhs, quantized};
 use crate::matrix::{Matrix, MatrixMut, pieces};
 use crate::pool::Scratch;
+use crate::read_ahead::Streams;
 use crate::simd::{Simd, Vector, math, prefetch};
 
 /// The most rows that take this path.
@@ -28,6 +29,17 @@ pub const MAX_STREAMS: usize = 3;
 /// The steps of a GEMM with `cols` outputs.
 pub fn steps<S: Simd>(cols: usize) -> usize {
     cols.div_ceil(S::NR).div_ceil(S::STREAMS)
+}
+
+/// The memory that the steps of a GEMM read.
+pub fn streams<S: Simd>(weights: Rhs<'_, S::T>, cols: usize, depth: usize) -> Streams {
+    let panels = match weights {
+        Rhs::Packed(b, matrix) => b.region(matrix, &(0..cols), &(0..depth)),
+        Rhs::Quantized(b, matrix) => b.panels(matrix).region(&(0..cols), &(0..depth)),
+        _ => unreachable!("other operands are packed by a task"),
+    };
+    let (address, panel_bytes) = panels.start_and_stride();
+    Streams { address, count: S::STREAMS, stream_bytes: steps::<S>(cols) * panel_bytes }
 }
 
 /// The streams that a tile of `rows` reads side by side. With more rows, the registers hold the sums of only one.

@@ -16,7 +16,7 @@
 //!
 //! Unlike in BLIS, each thread packs for itself. Blocks are multiplied in floats (`float.rs`), on 16-bit integer lanes
 //! (`integer/`) or on 8-bit ones (`quantized/`). Weights that do not change are held as panels (`packed.rs`), and a
-//! few rows against them take `few_rows.rs`.
+//! few rows against them take `few_rows.rs`. A low-rank adapter's matmuls take `thin.rs`.
 //!
 //! Tasks share nothing, and the KC blocks depend on the depth alone, so any grid gives the same bits.
 
@@ -35,6 +35,7 @@ mod quantized;
 mod task;
 #[cfg(test)]
 mod tests;
+mod thin;
 
 use std::ops::Range;
 
@@ -56,6 +57,7 @@ use quantized::InBytes;
 pub use quantized::PackedCodes;
 pub use task::SCRATCH_BYTES;
 use task::{Block, Blocking, Method, Side, Task};
+pub use thin::is_thin;
 
 use crate::engine::Engine;
 use crate::matrix::{Matrix, MatrixMut};
@@ -253,6 +255,9 @@ impl<S: Simd> Engine<S> {
             let blocking = deepest
                 .with_method(s, cols, grid.outer, |method| Blocking::new(method, grid.outer, depth, S::NR));
             grid = grid.refined(rows, cols, &blocking);
+        }
+        if are_all_few && groups == 1 {
+            self.pool.announce(few_rows::streams::<S>(deepest.b, cols, depth));
         }
         // Few rows pack no weights, so they can always be cut finely.
         let tasks = if are_all_few && grid.tasks() > 1 { steps.min(8 * threads) } else { grid.tasks() };

@@ -41,6 +41,11 @@ impl Region {
         Self::new(matrix.raw().0, matrix.rows(), matrix.cols(), matrix.raw().1)
     }
 
+    /// The address of the first row, and the bytes from one row to the next.
+    pub fn start_and_stride(self) -> (usize, usize) {
+        (self.start.addr(), self.stride)
+    }
+
     /// Paces it to be done after this many microtiles, if that takes no burst.
     pub fn over(self, microtiles: usize) -> Self {
         const LONGEST_BURST: usize = 32;

@@ -42,7 +42,7 @@ fn check_against_naive<S: Simd<T = f32>>(engines: &[Engine<S>; 2]) {
         let random = Random::new(case);
         let size = |axis, large| 1 + random.below(axis, if case % 4 == axis { large } else { 70 }) as usize;
         let rows = size(0, 500);
-        let cols = size(1, 1200);
+        let cols = size(1, 1200).next_multiple_of(if case % 3 == 0 { 8 } else { 1 });
         let depth = size(2, 900);
         let transpose_a = random.below(3, 2) == 1;
         let transpose_b = random.below(4, 2) == 1;
@@ -77,8 +77,9 @@ fn check_against_naive<S: Simd<T = f32>>(engines: &[Engine<S>; 2]) {
         assert_eq!(packed.unpack().unwrap().as_bytes().unwrap(), dense.as_bytes().unwrap());
         let packed = if transpose_b { Rhs::Packed(&packed, 0) } else { Rhs::PackedRows(&packed, 0) };
         let rights = [Rhs::Dense(view(&b, depth, cols, transpose_b)), packed];
+        let rounding = if case % 2 == 0 { Rounding::Stochastic(case) } else { Rounding::Nearest };
         let [of_dense, of_packed] = rights.map(|b| {
-            let math = Integers::new(12, Rounding::Stochastic(case)).ok();
+            let math = Integers::new(12, rounding).ok();
             let gemm = Gemm { a: view(&a, rows, depth, transpose_a), b, addend: Addend::Zero, math };
             let mut c = before.clone();
             engine.gemm(gemm, MatrixMut::new(&mut c, rows, cols), None);
@@ -125,7 +126,47 @@ fn check_large<S: Simd<T = f32>>(engines: &[Engine<S>; 2]) {
     }
 }
 
+/// Each way round that an adapter has its operands, at sizes that are thin and at some that just miss.
+fn check_thin<S: Simd<T = f32>>(engines: &[Engine<S>; 2]) {
+    for case in 0..48 {
+        let random = Random::new(case);
+        let rank = 1 + random.below(0, 34) as usize;
+        let width = [128, 192, 832, 130][random.below(1, 4) as usize];
+        let tokens = 1 + random.below(2, 60) as usize;
+        let ([rows, cols, depth], transpose_a, transpose_b, add) = [
+            ([tokens, rank, width], false, true, false),
+            ([tokens, rank, width], false, false, false),
+            ([tokens, width, rank], false, true, true),
+            ([tokens, width, rank], false, false, true),
+            ([rank, width, tokens], true, false, true),
+            ([width, rank, tokens], true, false, true),
+        ][case as usize % 6];
+        let a = values(random.fork(1), rows * depth);
+        let b = values(random.fork(2), depth * cols);
+        let before = values(random.fork(3), rows * cols);
+        let expected = Vec::from_iter((0..rows * cols).map(|at| {
+            let (i, j) = (at / cols, at % cols);
+            let term = |k: usize| {
+                a[if transpose_a { k * rows + i } else { i * depth + k }]
+                    * b[if transpose_b { j * depth + k } else { k * cols + j }]
+            };
+            (0..depth).map(term).sum::<f32>() + if add { before[at] } else { 0.0 }
+        }));
+        let product = |engine: &Engine<S>, a: &[f32]| {
+            let mut c = before.clone();
+            let gemm =
+                Gemm::dense(view(a, rows, depth, transpose_a), view(&b, depth, cols, transpose_b), add);
+            engine.thin_gemm(gemm, MatrixMut::new(&mut c, rows, cols));
+            c
+        };
+        assert!(product(&engines[1], &a) == expected, "case {case}: {rows} x {cols} x {depth}");
+        let inexact = Vec::from_iter(a.iter().map(|value| value / 3.0));
+        assert!(product(&engines[0], &inexact) == product(&engines[1], &inexact), "case {case}: threads");
+    }
+}
+
 on_every_instruction_set! {
+    thin_gemm_equals_a_naive_reference: check_thin;
     gemm_equals_a_naive_reference: check_against_naive;
     gemm_larger_than_the_scratch_equals_a_naive_reference: check_large;
 }

@@ -8,7 +8,7 @@ use mila_core::ops::{ActivationOp, ActivationSpec};
 use mila_core::{ActivationFunction, Gradient, Shape, Tensor};
 
 use crate::engine::{Engine, RowBlocks, rows_per_task};
-use crate::gemm::{Gemm, prefetch_row_ahead};
+use crate::gemm::{self, Gemm, prefetch_row_ahead};
 use crate::matrix::{Matrix, MatrixMut};
 use crate::simd::{Floats, Simd, Vector, across, math};
 
@@ -224,6 +224,17 @@ impl<S: Simd> ActivationOp for Activation<S> {
         let inputs = Inputs::new(spec, Matrix::of(input)?);
         let incoming = Matrix::<S::T>::of(output_grad)?;
         let width = incoming.cols();
+        if !add {
+            self.engine.split(
+                &mut RowBlocks(MatrixMut::of(input_grad)?, rows_per_task(width)),
+                |(rows, target)| {
+                    let (mut grad, up_grad) = target.split_columns(width);
+                    gemm::copy(s, incoming.row_block(rows.clone()), grad.reborrow());
+                    backward(s, spec.function, inputs.block(rows, 0..width), grad, up_grad);
+                },
+            );
+            return Ok(());
+        }
         self.engine.rows(
             MatrixMut::of(input_grad)?,
             #[inline(always)]
@@ -237,7 +248,7 @@ impl<S: Simd> ActivationOp for Activation<S> {
                     let second = MatrixMut::new(&mut up_grad, 1, len);
                     backward(s, spec.function, inputs.block(row..row + 1, cols.clone()), first, second);
                     for (half, grad) in [&grad, &up_grad].into_iter().take(spec.fan()).enumerate() {
-                        math::put(s, &mut target[half * width..][cols.clone()], grad, add);
+                        math::put(s, &mut target[half * width..][cols.clone()], grad, true);
                     }
                 }
             },

@@ -30,7 +30,7 @@ impl<S: Simd> Engine<S> {
         output: MatrixMut<'_, S::T>,
     ) -> Result<()> {
         let weight = Matrix::sized(weight, output.cols(), input.cols())?;
-        self.gemm(Gemm::dense(input, weight.transposed(), true), output, None);
+        self.thin_gemm(Gemm::dense(input, weight.transposed(), true), output);
         Ok(())
     }
 
@@ -49,10 +49,10 @@ impl<S: Simd> Engine<S> {
         let rank = input.cols();
         let weight = Matrix::sized(weight, columns, rank)?;
         let mut input_grad = MatrixMut::sized(grads.input, input.rows(), rank)?;
-        self.gemm(Gemm::dense(output_grad, weight, false), input_grad.row_block(rows.clone()), None);
+        self.thin_gemm(Gemm::dense(output_grad, weight, false), input_grad.row_block(rows.clone()));
         if let Some(grad) = &mut grads.weight {
             let gemm = Gemm::dense(output_grad.transposed(), input.row_block(rows), true);
-            self.gemm(gemm, MatrixMut::sized(grad, columns, rank)?, None);
+            self.thin_gemm(gemm, MatrixMut::sized(grad, columns, rank)?);
         }
         Ok(())
     }

@@ -10,7 +10,7 @@ use mila_core::quantize::Integers;
 use mila_core::{Slot, Tensor};
 
 use crate::engine::{Engine, RowBlocks, Runs};
-use crate::gemm::Gemm;
+use crate::gemm::{Gemm, is_thin};
 use crate::matrix::{Matrix, MatrixMut, piece};
 use crate::simd::{Floats, Simd, across, math};
 
@@ -49,8 +49,8 @@ impl Gradients {
         let outputs = output_grad.cols();
         let inputs = input.cols();
         let total = MatrixMut::sized(weight_grad, outputs, inputs)?;
-        if !in_halves(rows, outputs, inputs) {
-            engine.gemm(Gemm::dense(output_grad.transposed(), input, true).in_math(math), total, None);
+        if is_thin::<S::T>(outputs, inputs) || !in_halves(rows, outputs, inputs) {
+            engine.thin_gemm(Gemm::dense(output_grad.transposed(), input, true).in_math(math), total);
             return Ok(());
         }
         let gemm = |half| {

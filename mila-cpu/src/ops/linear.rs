@@ -53,7 +53,7 @@ impl<S: Simd> LinearOp for Linear<S> {
         gemm.addend = bias.map_or(Addend::Zero, |bias| Addend::Matrix(Matrix::repeat(bias, rows)));
         let output = MatrixMut::sized(output, rows, outputs)?;
         match epilogue {
-            Epilogue::None => self.engine.gemm(gemm, output, None),
+            Epilogue::None => self.engine.thin_gemm(gemm, output),
             Epilogue::Residual(residual) => {
                 // The microkernel adds the residual, and hides its loads. The bias is in the cache anyway.
                 gemm.addend = Addend::Matrix(Matrix::sized(residual, rows, outputs)?);
@@ -119,7 +119,7 @@ impl<S: Simd> LinearOp for Linear<S> {
                 input_grad,
             );
         } else {
-            engine.gemm(gemm, input_grad, None);
+            engine.thin_gemm(gemm, input_grad);
         }
 
         if let Some(weight_grad) = grads.weight {

@@ -128,7 +128,7 @@ impl Floats for Avx2 {
 
 impl Simd for Avx2 {
     const NR_VECTORS: usize = 2;
-    const HAS_SPARE_ADDERS: bool = true;
+    const MAY_HAVE_SPARE_ADDERS: bool = true;
 
     #[inline(always)]
     fn run<R>(self, kernel: impl FnOnce() -> R) -> R {

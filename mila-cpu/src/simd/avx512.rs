@@ -106,6 +106,7 @@ impl Floats for Avx512 {
 
 impl Simd for Avx512 {
     const NR_VECTORS: usize = 4;
+    const MAY_HAVE_SPARE_ADDERS: bool = true;
     const STREAMS: usize = 1;
     const PREFETCH_BYTES: usize = 6144;
 

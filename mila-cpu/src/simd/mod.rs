@@ -168,8 +168,8 @@ pub trait Simd: Floats + Words<Self::V> + Send + Sync + 'static {
     /// How far ahead decoding prefetches in each stream. With several streams, prefetching far ahead gets in the way.
     const PREFETCH_BYTES: usize = 1024;
 
-    /// Whether its processors add more vectors of integers in a cycle than they multiply.
-    const HAS_SPARE_ADDERS: bool = false;
+    /// Whether some of its processors add more vectors of integers in a cycle than they multiply.
+    const MAY_HAVE_SPARE_ADDERS: bool = false;
     /// Whether kernels are worth compiling in copies that only make them faster.
     const IS_TUNED: bool = true;
 

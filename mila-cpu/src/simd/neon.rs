@@ -181,8 +181,17 @@ impl Words<F32x4> for Neon {
     }
 
     #[inline(always)]
-    fn weigh_quads<const FUSED: bool>(self, dot: Self::W, multipliers: Self::W) -> Self::W {
-        unsafe { vmulq_s32(if FUSED { dot } else { vpaddlq_s16(vreinterpretq_s16_s32(dot)) }, multipliers) }
+    unsafe fn weigh_quads<const FUSED: bool>(
+        self,
+        sum: Self::W,
+        dot: Self::W,
+        multipliers: Self::W,
+        shift: i32,
+    ) -> Self::W {
+        unsafe {
+            let dot = if FUSED { dot } else { vpaddlq_s16(vreinterpretq_s16_s32(dot)) };
+            vmlaq_s32(sum, dot, vshlq_s32(multipliers, vdupq_n_s32(shift)))
+        }
     }
 
     #[inline(always)]
@@ -218,13 +227,16 @@ impl Words<F32x4> for Neon {
     }
 
     #[inline(always)]
-    fn to_bits(self, floats: F32x4) -> Self::W {
-        unsafe { vreinterpretq_s32_f32(floats.0) }
+    fn to_floats(self, words: Self::W) -> F32x4 {
+        F32x4(unsafe { vcvtq_f32_s32(words) })
     }
 
     #[inline(always)]
-    fn to_floats(self, words: Self::W) -> F32x4 {
-        F32x4(unsafe { vcvtq_f32_s32(words) })
+    fn bf16_halves(self, words: Self::W) -> [F32x4; 2] {
+        unsafe {
+            let halves = [vshlq_n_s32::<16>(words), vandq_s32(words, vdupq_n_s32(-1 << 16))];
+            [F32x4(vreinterpretq_f32_s32(halves[0])), F32x4(vreinterpretq_f32_s32(halves[1]))]
+        }
     }
 
     #[inline(always)]

@@ -168,8 +168,15 @@ impl<T: Real> Words<Lanes<T>> for Portable<T> {
     }
 
     #[inline(always)]
-    fn weigh_quads<const FUSED: bool>(self, dot: Self::W, multipliers: Self::W) -> Self::W {
-        each(|i| (halves(dot.0[i])[0] + halves(dot.0[i])[1]) * multipliers.0[i])
+    unsafe fn weigh_quads<const FUSED: bool>(
+        self,
+        sum: Self::W,
+        dot: Self::W,
+        multipliers: Self::W,
+        shift: i32,
+    ) -> Self::W {
+        let dots = dot.0.map(|dot| halves(dot)[0] + halves(dot)[1]);
+        each(|i| sum.0[i].wrapping_add(dots[i].wrapping_mul(multipliers.0[i].wrapping_shl(shift as u32))))
     }
 
     #[inline(always)]
@@ -198,13 +205,14 @@ impl<T: Real> Words<Lanes<T>> for Portable<T> {
     }
 
     #[inline(always)]
-    fn to_bits(self, floats: Lanes<T>) -> Self::W {
-        each(|i| (floats.0[i].into_f64() as f32).to_bits() as i32)
+    fn to_floats(self, words: Self::W) -> Lanes<T> {
+        each(|i| T::from_f64(words.0[i].into()))
     }
 
     #[inline(always)]
-    fn to_floats(self, words: Self::W) -> Lanes<T> {
-        each(|i| T::from_f64(words.0[i].into()))
+    fn bf16_halves(self, words: Self::W) -> [Lanes<T>; 2] {
+        [16, 0]
+            .map(|shift| each(|i| T::from_f64(f32::from_bits((words.0[i] as u32) << shift & !0xffff).into())))
     }
 
     #[inline(always)]

@@ -51,8 +51,17 @@ pub trait Words<F>: Copy {
     /// `from` must be valid for a vector's reads.
     unsafe fn read_quad_weights<const FUSED: bool>(self, from: *const i8) -> Self::W;
 
-    /// A result of `dot_quads`, whose whole must fit in 16 bits, times its multiplier, as an i32.
-    fn weigh_quads<const FUSED: bool>(self, dot: Self::W, multipliers: Self::W) -> Self::W;
+    /// `sum + dot * (multipliers << shift)`, for a result of `dot_quads`. Both factors must fit in 16 bits.
+    ///
+    /// # Safety
+    /// As `dot_pairs`.
+    unsafe fn weigh_quads<const FUSED: bool>(
+        self,
+        sum: Self::W,
+        dot: Self::W,
+        multipliers: Self::W,
+        shift: i32,
+    ) -> Self::W;
 
     /// The low or the `high` four bits of each byte.
     fn nibbles(self, words: Self::W, high: bool) -> Self::W;
@@ -70,8 +79,8 @@ pub trait Words<F>: Copy {
 
     fn to_floats(self, words: Self::W) -> F;
 
-    /// The bits of each lane as an f32.
-    fn to_bits(self, floats: F) -> Self::W;
+    /// The low and the high half of each word, read as bf16.
+    fn bf16_halves(self, words: Self::W) -> [F; 2];
 
     /// Rounds to the nearest integer, with ties to even.
     fn rounded(self, floats: F) -> Self::W;

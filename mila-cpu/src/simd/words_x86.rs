@@ -14,8 +14,8 @@ use super::{Floats, Simd, Words};
 macro_rules! words {
     ($token:ident, $floats:ident, $words:ty, $vnni:literal,
      [$splat:ident $add:ident $and:ident $or:ident $shift32:ident $shift16:ident $high:ident],
-     [$madd:ident $fused:ident $to_floats:ident $round:ident $widen:ident],
-     [$madd8:ident $fused8:ident $add16:ident $xor:ident $down32:ident $bits:ident $in_order:ident], $pair_neighbours:expr) => {
+     [$madd:ident $fused:ident $to_floats:ident $round:ident $widen:ident $cast:ident],
+     [$madd8:ident $fused8:ident $add16:ident $xor:ident $down32:ident $in_order:ident $shifted:ident], $pair_neighbours:expr) => {
         impl Words<$floats> for $token {
             type W = $words;
 
@@ -79,8 +79,14 @@ macro_rules! words {
             }
 
             #[inline(always)]
-            fn weigh_quads<const FUSED: bool>(self, dot: $words, multipliers: $words) -> $words {
-                unsafe { $madd(dot, multipliers) }
+            unsafe fn weigh_quads<const FUSED: bool>(
+                self,
+                sum: $words,
+                dot: $words,
+                multipliers: $words,
+                shift: i32,
+            ) -> $words {
+                unsafe { self.dot_pairs::<FUSED>(sum, dot, $shifted(multipliers, shift)) }
             }
 
             #[inline(always)]
@@ -112,13 +118,15 @@ macro_rules! words {
             }
 
             #[inline(always)]
-            fn to_bits(self, floats: $floats) -> $words {
-                unsafe { $bits(floats.0) }
+            fn to_floats(self, words: $words) -> $floats {
+                $floats(unsafe { $to_floats(words) })
             }
 
             #[inline(always)]
-            fn to_floats(self, words: $words) -> $floats {
-                $floats(unsafe { $to_floats(words) })
+            fn bf16_halves(self, words: $words) -> [$floats; 2] {
+                unsafe {
+                    [$floats($cast($shift32::<16>(words))), $floats($cast($and(words, $splat(-1 << 16))))]
+                }
             }
 
             #[inline(always)]
@@ -189,6 +197,24 @@ unsafe fn pair_neighbours_512(first: __m512i, second: __m512i) -> __m512i {
     }
 }
 
+/// Shifts both halves of each word left.
+#[inline(always)]
+unsafe fn shifted_256(words: __m256i, shift: i32) -> __m256i {
+    unsafe { _mm256_sll_epi16(words, _mm_cvtsi32_si128(shift)) }
+}
+
+/// The compiler would turn this into a shift by one count, which at this width holds up the multipliers.
+#[inline]
+#[target_feature(enable = "avx512f,avx512bw")]
+unsafe fn shifted_512(words: __m512i, shift: i32) -> __m512i {
+    let counts = _mm512_set1_epi16(shift as i16);
+    let shifted;
+    unsafe {
+        asm!("vpsllvw {}, {}, {}", lateout(zmm_reg) shifted, in(zmm_reg) words, in(zmm_reg) counts, options(pure, nomem, nostack))
+    };
+    shifted
+}
+
 // These give a sum back as it is. The compiler can't see through them, or it would regroup a kernel's integer sums
 // into trees, whose branches do not fit in the registers.
 
@@ -231,15 +257,15 @@ unsafe fn dot_512(mut sum: __m512i, a: __m512i, b: __m512i) -> __m512i {
 words!(
     Avx2, F32x8, __m256i, "avxvnni,avx2,fma,f16c",
     [_mm256_set1_epi32 _mm256_add_epi32 _mm256_and_si256 _mm256_or_si256 _mm256_slli_epi32 _mm256_sll_epi16 _mm256_mulhi_epi16],
-    [_mm256_madd_epi16 _mm256_dpwssd_avx_epi32 _mm256_cvtepi32_ps _mm256_cvtps_epi32 _mm256_cvtepi8_epi32],
-    [_mm256_maddubs_epi16 _mm256_dpbusd_avx_epi32 _mm256_add_epi16 _mm256_xor_si256 _mm256_srli_epi32 _mm256_castps_si256 in_order_256],
+    [_mm256_madd_epi16 _mm256_dpwssd_avx_epi32 _mm256_cvtepi32_ps _mm256_cvtps_epi32 _mm256_cvtepi8_epi32 _mm256_castsi256_ps],
+    [_mm256_maddubs_epi16 _mm256_dpbusd_avx_epi32 _mm256_add_epi16 _mm256_xor_si256 _mm256_srli_epi32 in_order_256 shifted_256],
     pair_neighbours_256
 );
 
 words!(
     Avx512, F32x16, __m512i, "avx512vnni,avx512f,avx512bw,avx2,fma,f16c",
     [_mm512_set1_epi32 _mm512_add_epi32 _mm512_and_si512 _mm512_or_si512 _mm512_slli_epi32 _mm512_sll_epi16 high_512],
-    [_mm512_madd_epi16 dot_512 _mm512_cvtepi32_ps _mm512_cvtps_epi32 _mm512_cvtepi8_epi32],
-    [_mm512_maddubs_epi16 _mm512_dpbusd_epi32 _mm512_add_epi16 _mm512_xor_si512 _mm512_srli_epi32 _mm512_castps_si512 in_order_512],
+    [_mm512_madd_epi16 dot_512 _mm512_cvtepi32_ps _mm512_cvtps_epi32 _mm512_cvtepi8_epi32 _mm512_castsi512_ps],
+    [_mm512_maddubs_epi16 _mm512_dpbusd_epi32 _mm512_add_epi16 _mm512_xor_si512 _mm512_srli_epi32 in_order_512 shifted_512],
     pair_neighbours_512
 );

@@ -5,6 +5,7 @@ use std::hint::black_box;
 use super::winograd;
 use crate::gemm::output::Output;
 use crate::gemm::prefetch::{Stream, Upcoming};
+use crate::gemm::task::ROW_UNIT;
 use crate::gemm::{Addend, MAX_NR_VECTORS, MR};
 use crate::matrix::MatrixMut;
 use crate::simd::{Simd, with_best_dot};
@@ -40,68 +41,99 @@ pub fn multiply<S: Simd>(
     upcoming: &mut Upcoming,
 ) {
     let Operands { a, b, pairs, is_winograd } = operands;
-    let height = if is_winograd { winograd::ROWS } else { MR };
-    for (block, lines) in [(a, c.rows().next_multiple_of(height)), (b, c.cols().next_multiple_of(S::NR))] {
+    for (block, lines) in [(a, c.rows().next_multiple_of(ROW_UNIT)), (b, c.cols().next_multiple_of(S::NR))] {
         assert!(pairs <= block.line_words && lines * block.line_words <= block.words.len());
         assert!(lines <= block.scales.len() && lines <= block.corrections.len());
     }
     // SAFETY: the operands cover the output, as checked.
     unsafe {
-        if const { S::HAS_SPARE_ADDERS } && is_winograd {
-            return s.run(
-                #[inline(always)]
-                || macrokernel::<S, { winograd::ROWS }, false>(s, operands, c, addend, upcoming),
-            );
+        if const { S::MAY_HAVE_SPARE_ADDERS } && is_winograd {
+            return with_best_dot!(s, macrokernel::<true>(s, operands, c, addend, upcoming));
         }
-        with_best_dot!(s, macrokernel::<MR>(s, operands, c, addend, upcoming))
+        with_best_dot!(s, macrokernel::<false>(s, operands, c, addend, upcoming))
     }
 }
 
-/// Goes down each panel of B, which stays in L1 meanwhile. `ROWS` says which microkernel to take.
+/// Goes down each panel of B, which stays in the cache meanwhile.
 ///
 /// # Safety
-/// The operands must cover whole microtiles of `c`, and `FUSED` is as for `dot_pairs`.
+/// The operands must cover `c`, up to a multiple of [`ROW_UNIT`] rows. `FUSED` is as for `dot_pairs`.
 #[inline(always)]
-#[allow(clippy::needless_range_loop)]
-unsafe fn macrokernel<S: Simd, const ROWS: usize, const FUSED: bool>(
+unsafe fn macrokernel<S: Simd, const WINOGRAD: bool, const FUSED: bool>(
     s: S,
     operands: Operands<'_, S::T>,
     c: MatrixMut<'_, S::T>,
     addend: Addend<'_, S::T>,
     upcoming: &mut Upcoming,
 ) {
-    let Operands { a, b, pairs, .. } = operands;
+    use winograd::{ROWS, TALL_ROWS};
     let rows = c.rows();
     let cols = c.cols();
-    let steps = if ROWS == MR { pairs } else { pairs / 2 };
-    let mut stream = upcoming.stream(steps * rows.div_ceil(ROWS) * cols.div_ceil(S::NR));
+    let has_tall_tiles = const { WINOGRAD && FUSED && S::NR_VECTORS == 4 };
+    let (tiles, steps) = match (WINOGRAD, has_tall_tiles) {
+        (false, _) => (rows.div_ceil(MR), operands.pairs),
+        (true, false) => (rows.div_ceil(ROWS), operands.pairs / 2),
+        (true, true) => (rows.div_ceil(TALL_ROWS), operands.pairs / 2),
+    };
+    // A tall tile has one more row, so this many cover the rows with none to spare.
+    let tall_tiles = rows.saturating_sub(tiles * ROWS);
+    let mut stream = upcoming.stream(steps * tiles * cols.div_ceil(S::NR));
     let output = Output::new(s, c, addend);
     for col in (0..cols).step_by(S::NR) {
-        for first in (0..rows).step_by(ROWS) {
+        let mut first = 0;
+        for tile in 0..tiles {
             upcoming.source.advance();
-            output.prefetch::<ROWS>(first, col);
+            let stream = &mut stream;
             // SAFETY: the caller's promise.
-            unsafe {
-                let left = std::array::from_fn(|row| a.words.as_ptr().add((first + row) * a.line_words));
-                let right = b.words.as_ptr().add(col * b.line_words);
-                let sums: [_; ROWS] = if ROWS == MR {
-                    plain_sums::<S, ROWS, FUSED>(s, left, right, pairs, &mut stream)
+            first += unsafe {
+                if !WINOGRAD {
+                    microkernel::<S, MR, false, FUSED>(s, &operands, &output, first, col, stream)
+                } else if has_tall_tiles && tile < tall_tiles {
+                    microkernel::<S, TALL_ROWS, true, FUSED>(s, &operands, &output, first, col, stream)
                 } else {
-                    let corrections = [a.corrections.as_ptr().add(first), b.corrections.as_ptr().add(col)];
-                    winograd_sums(s, left, right, corrections, pairs / 2, &mut stream)
-                };
-                let mut values = [[s.zero(); MAX_NR_VECTORS]; ROWS];
-                for row in 0..ROWS {
-                    let row_scale = s.splat(*a.scales.get_unchecked(first + row));
-                    for v in 0..S::NR_VECTORS {
-                        let column_scales = s.read(b.scales.as_ptr().add(col + v * S::LANES));
-                        values[row][v] = s.to_floats(sums[row][v]) * column_scales * row_scale;
-                    }
+                    microkernel::<S, ROWS, true, FUSED>(s, &operands, &output, first, col, stream)
                 }
-                output.write(first, col, values);
-            }
+            };
         }
     }
+}
+
+/// Writes the microtile at row `first` and column `col`, and returns its height.
+///
+/// # Safety
+/// The operands must cover the microtile, and `FUSED` is as for `dot_pairs`.
+#[inline(always)]
+#[allow(clippy::needless_range_loop)]
+unsafe fn microkernel<S: Simd, const ROWS: usize, const WINOGRAD: bool, const FUSED: bool>(
+    s: S,
+    &Operands { a, b, pairs, .. }: &Operands<'_, S::T>,
+    output: &Output<'_, S>,
+    first: usize,
+    col: usize,
+    stream: &mut Stream,
+) -> usize {
+    output.prefetch::<ROWS>(first, col);
+    // SAFETY: the caller's promise.
+    unsafe {
+        let left = std::array::from_fn(|row| a.words.as_ptr().add((first + row) * a.line_words));
+        let right = b.words.as_ptr().add(col * b.line_words);
+        let sums = if WINOGRAD {
+            let corrections = [a.corrections.as_ptr().add(first), b.corrections.as_ptr().add(col)];
+            winograd::sums::<S, ROWS, FUSED>(s, left, right, corrections, pairs, stream)
+        } else {
+            plain_sums::<S, ROWS, FUSED>(s, left, right, pairs, stream)
+        };
+        let mut values = [[s.zero(); MAX_NR_VECTORS]; ROWS];
+        for row in 0..ROWS {
+            let row_scale = s.splat(*a.scales.get_unchecked(first + row));
+            for v in 0..S::NR_VECTORS {
+                let column_scales = s.read(b.scales.as_ptr().add(col + v * S::LANES));
+                values[row][v] = s.to_floats(sums[row][v]) * column_scales * row_scale;
+            }
+        }
+        output.write(first, col, values);
+    }
+    ROWS
 }
 
 /// A row of a panel.
@@ -110,7 +142,7 @@ unsafe fn macrokernel<S: Simd, const ROWS: usize, const FUSED: bool>(
 /// `from` must be valid for NR words.
 #[inline(always)]
 #[allow(clippy::needless_range_loop)]
-unsafe fn read_row<S: Simd>(s: S, from: *const i32) -> [S::W; MAX_NR_VECTORS] {
+pub unsafe fn read_row<S: Simd>(s: S, from: *const i32) -> [S::W; MAX_NR_VECTORS] {
     let mut row = [s.splat_word(0); MAX_NR_VECTORS];
     for v in 0..S::NR_VECTORS {
         // SAFETY: the caller's promise.
@@ -145,47 +177,6 @@ unsafe fn plain_sums<S: Simd, const ROWS: usize, const FUSED: bool>(
                 let factors = s.splat_word(*rows[row].add(pair));
                 for v in 0..S::NR_VECTORS {
                     sums[row][v] = s.dot_pairs::<FUSED>(sums[row][v], factors, columns[v]);
-                }
-            }
-        }
-    }
-    sums
-}
-
-/// The same sums by Winograd's inner product. They wrap around on the way, and end as they should.
-///
-/// # Safety
-/// The rows and the panel must have twice `half` pairs, and `corrections` must be theirs.
-#[inline(always)]
-#[allow(clippy::needless_range_loop)]
-unsafe fn winograd_sums<S: Simd, const ROWS: usize>(
-    s: S,
-    rows: [*const i32; ROWS],
-    panel: *const i32,
-    corrections: [*const i32; 2],
-    half: usize,
-    stream: &mut Stream,
-) -> [[S::W; MAX_NR_VECTORS]; ROWS] {
-    let mut sums = [[s.splat_word(0); MAX_NR_VECTORS]; ROWS];
-    // SAFETY: the caller's promise, and this dot product is not the fused one.
-    unsafe {
-        let of_columns = read_row(s, corrections[1]);
-        for row in 0..ROWS {
-            for v in 0..S::NR_VECTORS {
-                sums[row][v] = s.add_words(s.splat_word(*corrections[0].add(row)), of_columns[v]);
-            }
-        }
-        let [first_halves, second_halves] = black_box([rows, rows.map(|row| row.add(half))]);
-        for pair in 0..half {
-            stream.advance();
-            let b0 = read_row(s, panel.add(pair * S::NR));
-            let b1 = read_row(s, panel.add((half + pair) * S::NR));
-            for row in 0..ROWS {
-                let a0 = s.splat_word(*first_halves[row].add(pair));
-                let a1 = s.splat_word(*second_halves[row].add(pair));
-                for v in 0..S::NR_VECTORS {
-                    sums[row][v] =
-                        s.dot_pairs::<false>(sums[row][v], s.add_pairs(a0, b1[v]), s.add_pairs(a1, b0[v]));
                 }
             }
         }

@@ -15,11 +15,12 @@ mod winograd;
 use bytemuck::{cast_slice, cast_slice_mut};
 use microkernel::{Operands, Rounded};
 use mila_core::quantize::Integers;
+use mila_core::{DType, bf16};
 pub use round::{Origin, Rounder};
 
 use super::prefetch::Upcoming;
 use super::task::{Block, Method, Product, ROW_UNIT, Side};
-use super::{Gemm, Rhs, even_blocks, pack, quantized};
+use super::{Gemm, PackedMatrices, Rhs, even_blocks, pack, quantized};
 use crate::matrix::{Matrix, pieces};
 use crate::simd::{MAX_LANES, Simd};
 
@@ -65,7 +66,8 @@ impl<'a, S: Simd> InPairs<'a, S> {
     }
 
     fn line_words(&self, side: Side) -> usize {
-        if side == Side::A { pack::row_stride(self.words) } else { self.words }
+        // The corrections of rows read one word past the last.
+        if side == Side::A { pack::row_stride(self.words + 1) } else { self.words }
     }
 
     /// The bytes of a packed block's words, scales and corrections, which all have room for whole microtiles.
@@ -117,6 +119,55 @@ impl<'a, S: Simd> InPairs<'a, S> {
         }
     }
 
+    /// Rounds a block of frozen bf16 weights straight from their panels, for a forward pass.
+    fn pack_bf16(
+        &self,
+        block: &Block,
+        weights: &PackedMatrices,
+        matrix: usize,
+        words: &mut [i32],
+        scales: &mut [S::T],
+    ) {
+        let Block { lines, depth, .. } = block;
+        for (line, (to, scales)) in lines.clone().step_by(S::NR).zip(self.panels(words, scales)) {
+            let stored = &weights.tail::<bf16>(matrix, line, depth.start)[..depth.len() * S::NR];
+            self.rounder.round_panel(stored, Origin { line, depth: depth.start }, to, scales);
+        }
+    }
+
+    /// The same for a backward pass, whose depth runs across the stored panels. Two neighbours in depth are a word
+    /// there already, so whole words are transposed.
+    fn pack_bf16_rows(
+        &self,
+        block: &Block,
+        weights: &PackedMatrices,
+        matrix: usize,
+        words: &mut [i32],
+        scales: &mut [S::T],
+    ) {
+        let Block { lines, depth, .. } = block;
+        for (line, (to, scales)) in lines.clone().step_by(S::NR).zip(self.panels(words, scales)) {
+            for first in (depth.start / S::NR * S::NR..depth.end).step_by(S::NR) {
+                let own = depth.start.max(first)..depth.end.min(first + S::NR);
+                let stored = cast_slice(&weights.tail::<bf16>(matrix, first, line)[..scales.len() * S::NR]);
+                let pairs = (own.start - first) / 2..(own.end - first).div_ceil(2);
+                let from = Matrix::new(stored, scales.len(), S::NR / 2).columns(pairs);
+                pack::transpose_words(self.s, from, &mut to[(own.start - depth.start) / 2 * S::NR..], S::NR);
+            }
+            let pairs = &mut to[..depth.len().div_ceil(2) * S::NR];
+            self.rounder.round_bf16_pairs(Origin { line, depth: depth.start }, pairs, scales);
+        }
+    }
+
+    /// The words and the scales of each panel of a block of B.
+    fn panels<'b>(
+        &self,
+        words: &'b mut [i32],
+        scales: &'b mut [S::T],
+    ) -> impl Iterator<Item = (&'b mut [i32], &'b mut [S::T])> {
+        words.chunks_mut(S::NR * self.words).zip(scales.chunks_mut(S::NR))
+    }
+
     /// Rounds a block by way of panels of floats. `operand` is `[depth, lines]`.
     fn pack_staged(
         &self,
@@ -129,7 +180,7 @@ impl<'a, S: Simd> InPairs<'a, S> {
         let depth = block.depth.len();
         let stride = self.line_words(block.side);
         let (staged, spare) = spare.split_at_mut(STAGED_LINES * self.kc * size_of::<S::T>());
-        let staged = cast_slice_mut(staged);
+        let staged: &mut [S::T] = cast_slice_mut(staged);
         for lines in pieces(block.lines.clone(), STAGED_LINES) {
             pack::b_panels(self.s, operand, &lines, &block.depth, staged, spare);
             for (lines, panel) in pieces(lines, S::NR).zip(staged.chunks(depth * S::NR)) {
@@ -187,10 +238,18 @@ impl<S: Simd> Method<S::T> for InPairs<'_, S> {
                     panels.unpack_pairs(self.s, panel, &depth, to);
                 }
             }
+            Rhs::Packed(weights, matrix) if weights.dtype() == DType::BF16 => {
+                self.pack_bf16(block, weights, matrix, words, scales)
+            }
+            Rhs::PackedRows(weights, matrix)
+                if weights.dtype() == DType::BF16 && lines.len().is_multiple_of(8) =>
+            {
+                self.pack_bf16_rows(block, weights, matrix, words, scales)
+            }
             operand => self.pack_staged(block, operand, words, scales, spare),
         }
         let pairs = depth.len().div_ceil(2);
-        if const { S::HAS_SPARE_ADDERS } {
+        if const { S::MAY_HAVE_SPARE_ADDERS } {
             match side {
                 _ if !self.is_winograd(pairs) => {}
                 Side::A => {

@@ -8,6 +8,7 @@ use num_traits::Float;
 use crate::gemm::MAX_NR_VECTORS;
 use crate::gemm::pack::prefetch_row_ahead;
 use crate::matrix::{Matrix, pieces};
+use crate::simd::math::read_stored;
 use crate::simd::{Floats, Four, MAX_LANES, Simd, Vector};
 
 /// Where a block's first element is in the whole operand, so that stochastic rounding does not depend on the blocking.
@@ -122,7 +123,7 @@ impl<S: Simd> Rounder<S> {
     /// The scale of a contiguous line and its inverse, in every lane.
     #[inline(always)]
     #[allow(clippy::needless_range_loop)]
-    fn line_scales(&self, line: &[S::T]) -> (S::V, S::V) {
+    pub fn line_scales(&self, line: &[S::T]) -> (S::V, S::V) {
         let s = self.s;
         let four = Four(s);
         let mut fours = line.chunks_exact(4 * S::LANES);
@@ -143,24 +144,84 @@ impl<S: Simd> Rounder<S> {
 
     /// Rounds a panel of `[depth, NR]` to `[pairs, NR]`, and writes the scales of as many columns as `scales` has.
     #[inline(never)]
-    #[allow(clippy::needless_range_loop)]
-    pub fn round_panel(&self, panel: &[S::T], origin: Origin, words: &mut [i32], scales: &mut [S::T]) {
+    pub fn round_panel<W: Element>(
+        &self,
+        panel: &[W],
+        origin: Origin,
+        words: &mut [i32],
+        scales: &mut [S::T],
+    ) {
         let s = self.s;
         assert!(panel.len().is_multiple_of(S::NR));
-        let words = &mut words[..panel.len().div_ceil(2 * S::NR) * S::NR];
+        let pairs = panel.len().div_ceil(2 * S::NR);
+        let to = words[..pairs * S::NR].as_mut_ptr();
+        // SAFETY: a pair has one or two whole rows of the panel, and `to` has room for all pairs.
+        unsafe {
+            self.round_pairs(
+                #[inline(always)]
+                |pair, at| {
+                    let second = (2 * pair + 1) * S::NR;
+                    let high = if second < panel.len() {
+                        read_stored(s, panel.as_ptr().add(second + at))
+                    } else {
+                        s.zero()
+                    };
+                    [read_stored(s, panel.as_ptr().add(2 * pair * S::NR + at)), high]
+                },
+                pairs,
+                origin,
+                to,
+                scales,
+            )
+        }
+    }
+
+    /// Like `round_panel`, but in place: each of `words`, which is `[pairs, NR]`, starts as a pair of bf16.
+    #[inline(never)]
+    pub fn round_bf16_pairs(&self, origin: Origin, words: &mut [i32], scales: &mut [S::T]) {
+        let s = self.s;
+        let pairs = words.len() / S::NR;
+        let words = words.as_mut_ptr();
+        // SAFETY: it has that many pairs, and each is read before it is written.
+        unsafe {
+            self.round_pairs(
+                #[inline(always)]
+                |pair, at| s.bf16_halves(s.read_words(words.add(pair * S::NR + at))),
+                pairs,
+                origin,
+                words,
+                scales,
+            )
+        }
+    }
+
+    /// `read` gives the two vectors of a pair of rows, from a column.
+    ///
+    /// # Safety
+    /// `to` must be valid for `[pairs, NR]`.
+    #[inline(always)]
+    #[allow(clippy::needless_range_loop)]
+    unsafe fn round_pairs(
+        &self,
+        read: impl Fn(usize, usize) -> [S::V; 2],
+        pairs: usize,
+        origin: Origin,
+        to: *mut i32,
+        scales: &mut [S::T],
+    ) {
+        let s = self.s;
         s.run(
             #[inline(always)]
-            || {
+            move || {
                 // Even and odd rows are measured apart, so that twice as many operations overlap.
                 let mut peaks = [[s.zero(); MAX_NR_VECTORS]; 2];
                 let mut poison = peaks;
-                for rows in panel.chunks(2 * S::NR) {
-                    for (half, first) in [0, rows.len() - S::NR].into_iter().enumerate() {
-                        for v in 0..S::NR_VECTORS {
-                            // SAFETY: a chunk has one or two whole rows.
-                            let values = unsafe { s.read(rows.as_ptr().add(first + v * S::LANES)) };
-                            peaks[half][v] = peaks[half][v].at_least(values.abs());
-                            poison[half][v] = values.mul_add(s.zero(), poison[half][v]);
+                for pair in 0..pairs {
+                    for v in 0..S::NR_VECTORS {
+                        let halves = read(pair, v * S::LANES);
+                        for half in 0..2 {
+                            peaks[half][v] = peaks[half][v].at_least(halves[half].abs());
+                            poison[half][v] = halves[half].mul_add(s.zero(), poison[half][v]);
                         }
                     }
                 }
@@ -171,30 +232,28 @@ impl<S: Simd> Rounder<S> {
                         self.scales(peaks[0][v].at_least(peaks[1][v]), poison[0][v] + poison[1][v]);
                     s.store(scales, (v * S::LANES).min(scales.len()), scale);
                 }
-                for (index, (rows, to)) in
-                    panel.chunks(2 * S::NR).zip(words.chunks_exact_mut(S::NR)).enumerate()
-                {
-                    let depth = origin.depth + 2 * index;
-                    for v in 0..S::NR_VECTORS {
-                        let at = v * S::LANES;
-                        let line = origin.line + at;
-                        // SAFETY: a chunk has one or two whole rows, and `to` is NR words.
-                        unsafe {
-                            let second = if rows.len() > S::NR {
-                                s.read(rows.as_ptr().add(S::NR + at))
-                            } else {
-                                s.zero()
-                            };
-                            let low = self.round(
-                                s.read(rows.as_ptr().add(at)),
-                                inverses[v],
-                                line,
-                                depth,
-                                LINE_STRIDE,
-                            );
-                            let high = self.round(second, inverses[v], line, depth + 1, LINE_STRIDE);
-                            s.write_words(to.as_mut_ptr().add(at), s.pair_lanes(low, high));
+                let is_nearest = self.key.is_none();
+                for pair in 0..pairs {
+                    let depth = origin.depth + 2 * pair;
+                    // SAFETY: the caller's promise.
+                    let to = unsafe { to.add(pair * S::NR) };
+                    // Without the random draws, this loop is short enough to be unrolled.
+                    if is_nearest {
+                        for v in 0..S::NR_VECTORS {
+                            let [low, high] = read(pair, v * S::LANES);
+                            let words =
+                                s.pair_lanes(s.rounded(low * inverses[v]), s.rounded(high * inverses[v]));
+                            // SAFETY: within that row.
+                            unsafe { s.write_words(to.add(v * S::LANES), words) };
                         }
+                        continue;
+                    }
+                    for (at, inverse) in s.steps(S::NR).zip(inverses) {
+                        let [low, high] = read(pair, at);
+                        let low = self.round(low, inverse, origin.line + at, depth, LINE_STRIDE);
+                        let high = self.round(high, inverse, origin.line + at, depth + 1, LINE_STRIDE);
+                        // SAFETY: within that row.
+                        unsafe { s.write_words(to.add(at), s.pair_lanes(low, high)) };
                     }
                 }
             },

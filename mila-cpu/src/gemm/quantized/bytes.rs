@@ -1,13 +1,13 @@
 //! Four-bit weights on 8-bit lanes, which do twice the multiplications of 16-bit ones in an instruction.
 //!
-//! The activations are rounded in groups (`quads.rs`), and the sum of each goes to a float:
-//! `sum += scale * (multiplier * dot(codes, group))`.
+//! The activations are rounded in groups (`quads.rs`), and each adds `(multiplier << shift) * dot(codes, group)` to an
+//! i32.
 
 use bytemuck::{cast_slice, cast_slice_mut};
 
 use super::codes::{CodePanels, group_stride};
 use super::kc_for;
-use super::quads::{CORRECTION, GROUP, GROUPS, QUADS, ROW_WORDS, SCALE, round_rows};
+use super::quads::{CORRECTION, GROUP, GROUPS, QUADS, ROW_WORDS, SCALE, SHIFT, round_rows};
 use crate::gemm::few_rows::{FewRows, MAX_STREAMS, Tile, TileKernel, prefetch_stream, streams_at_once};
 use crate::gemm::output::Output;
 use crate::gemm::prefetch::{Region, Stream, Upcoming};
@@ -33,7 +33,7 @@ unsafe fn add_group<S: Simd, const HEIGHT: usize, const FUSED: bool>(
     rows: *const i32,
     quad: impl Fn(usize, usize) -> S::W,
     multipliers: impl Fn(usize) -> S::W,
-    sums: &mut [[S::V; MAX_NR_VECTORS]; HEIGHT],
+    sums: &mut [[S::W; MAX_NR_VECTORS]; HEIGHT],
 ) {
     // SAFETY: the caller's promise.
     unsafe {
@@ -55,13 +55,35 @@ unsafe fn add_group<S: Simd, const HEIGHT: usize, const FUSED: bool>(
             }
         }
         for row in 0..HEIGHT {
-            let scale = s.constant(f32::from_bits(field(row, SCALE) as u32).into());
+            let shift = field(row, SHIFT);
             for v in 0..S::NR_VECTORS {
-                let weighed = s.to_floats(s.weigh_quads::<FUSED>(dots[row][v], multipliers(v)));
-                sums[row][v] = weighed.mul_add(scale, sums[row][v]);
+                sums[row][v] = s.weigh_quads::<FUSED>(sums[row][v], dots[row][v], multipliers(v), shift);
             }
         }
     }
+}
+
+/// A block's `sums` times the scales of their rows and `columns`.
+///
+/// # Safety
+/// `rows` must point at the first of `HEIGHT` rounded rows.
+#[inline(always)]
+#[allow(clippy::needless_range_loop)]
+unsafe fn scaled<S: Simd, const HEIGHT: usize>(
+    s: S,
+    sums: [[S::W; MAX_NR_VECTORS]; HEIGHT],
+    rows: *const i32,
+    columns: impl Fn(usize) -> S::V,
+) -> [[S::V; MAX_NR_VECTORS]; HEIGHT] {
+    let mut values = [[s.zero(); MAX_NR_VECTORS]; HEIGHT];
+    for row in 0..HEIGHT {
+        // SAFETY: the caller's promise.
+        let scale = s.constant(unsafe { *rows.add(row * ROW_WORDS + SCALE).cast::<f32>() }.into());
+        for v in 0..S::NR_VECTORS {
+            values[row][v] = s.to_floats(sums[row][v]) * columns(v) * scale;
+        }
+    }
+    values
 }
 
 /// Quad `index` of vector `v`, in a group as the panel has it.
@@ -186,7 +208,7 @@ unsafe fn microkernel<S: Simd, const FUSED: bool>(
     for (index, rows) in a.chunks_exact(ROWS * ROW_WORDS).enumerate() {
         source.advance();
         output.prefetch::<ROWS>(index * ROWS, 0);
-        let mut sums = [[s.zero(); MAX_NR_VECTORS]; ROWS];
+        let mut sums = [[s.splat_word(0); MAX_NR_VECTORS]; ROWS];
         for (group, codes) in codes.chunks_exact(UNPACKED_GROUP * S::NR).enumerate() {
             stream.advance();
             // SAFETY: the chunks are whole rows and a whole group, and a row has every group, as checked.
@@ -202,12 +224,17 @@ unsafe fn microkernel<S: Simd, const FUSED: bool>(
                 );
             }
         }
-        for row in 0..ROWS {
-            for v in 0..S::NR_VECTORS {
-                sums[row][v] = sums[row][v] * s.load(scales, v * S::LANES);
-            }
-        }
-        output.write(index * ROWS, 0, sums);
+        // SAFETY: the chunk is whole rows.
+        let values = unsafe {
+            scaled(
+                s,
+                sums,
+                rows.as_ptr(),
+                #[inline(always)]
+                |v| s.load(scales, v * S::LANES),
+            )
+        };
+        output.write(index * ROWS, 0, values);
     }
     *ahead = stream;
 }
@@ -267,7 +294,7 @@ unsafe fn add_products<S: Simd, const HEIGHT: usize, const FUSED: bool>(
         for stream in 0..streams {
             codes[stream] = kernel.panels.groups_of(tile.panels[stream], &k_block).as_ptr();
         }
-        let mut sums = [[[s.zero(); MAX_NR_VECTORS]; HEIGHT]; MAX_STREAMS];
+        let mut sums = [[[s.splat_word(0); MAX_NR_VECTORS]; HEIGHT]; MAX_STREAMS];
         for group in 0..k_block.len().div_ceil(GROUP) {
             for stream in 0..streams {
                 // SAFETY: the caller's promise. The panel and the rows have the block's groups.
@@ -288,12 +315,8 @@ unsafe fn add_products<S: Simd, const HEIGHT: usize, const FUSED: bool>(
         }
         for stream in 0..streams {
             let scales = kernel.panels.scales(s, tile.panels[stream]);
-            for row in 0..HEIGHT {
-                for v in 0..S::NR_VECTORS {
-                    sums[stream][row][v] = sums[stream][row][v] * scales[v];
-                }
-            }
-            tile.add(&k_block, stream, sums[stream]);
+            // SAFETY: the caller's promise.
+            tile.add(&k_block, stream, unsafe { scaled(s, sums[stream], rows, |v| scales[v]) });
         }
     }
 }

@@ -11,6 +11,20 @@ use crate::CpuOptions;
 use crate::engine::Engine;
 use crate::matrix::{Matrix, MatrixMut};
 
+/// Each group of 16 is bytes times the least power of two that holds its values. That is 16 for the largest value.
+fn rounded_to_shifted_bytes(values: &[f32]) -> (Vec<i64>, f64) {
+    let peak = |values: &[f32]| values.iter().fold(1e-30_f32, |peak, value| peak.max(value.abs()));
+    let inverse = 2032.0 / peak(values);
+    let whole = values.chunks(16).flat_map(|group| {
+        let step = [1.0, 2.0, 4.0, 8.0]
+            .into_iter()
+            .find(|step| peak(group) * inverse <= 127.0 * step)
+            .unwrap_or(16.0);
+        group.iter().map(move |value| ((value * inverse / step).round_ties_even() * step) as i64)
+    });
+    (whole.collect(), f64::from(peak(values)) / 2032.0)
+}
+
 fn check_quantized<S: Simd<T = f32>>(engines: &[Engine<S>; 2]) {
     let device = CpuOptions::default().threads(1).open().unwrap();
     for case in 0..60 {
@@ -21,6 +35,10 @@ fn check_quantized<S: Simd<T = f32>>(engines: &[Engine<S>; 2]) {
         let math = (case % 3 == 1).then(|| Integers::new(16, Rounding::Nearest).unwrap());
         let mut codes = Codes::new([2, cols, depth].into(), DType::F32, bits).unwrap();
         let mut a = noise(random.fork(1), rows * depth);
+        // The groups differ in size, so that each shift occurs.
+        for (value, at) in a.iter_mut().zip(0..) {
+            *value /= (1 << (at % depth / 16 % 7)) as f32;
+        }
         let layout = codes.layout;
         let top = i64::from(codes.layout.top());
         let extreme = case % 5 == 2;
@@ -50,14 +68,14 @@ fn check_quantized<S: Simd<T = f32>>(engines: &[Engine<S>; 2]) {
                 k_block.map(|k| i64::from(layout.code(own, k)) * i64::from(multipliers[k / layout.group()]));
             (whole.collect(), f64::from(codes.scales[cols + col]))
         };
-        // On 8-bit lanes each group of activations has a scale, and on 16-bit lanes each KC block.
-        let (block, largest) = match (bits, math) {
-            (4, None) => (16, 127),
-            _ => (kc_for(depth), (i32::MAX as usize / (1024 * kc_for(depth))).min(8191)),
+        let activations = |row, k_block: std::ops::Range<usize>| {
+            let values = &a[row * depth..][k_block];
+            match (bits, math) {
+                (4, None) => rounded_to_shifted_bytes(values),
+                _ => rounded(values.iter().copied(), (i32::MAX as usize / (1024 * kc_for(depth))).min(8191)),
+            }
         };
-        let activations =
-            |row, k_block: std::ops::Range<usize>| rounded(k_block.map(|k| a[row * depth + k]), largest);
-        let expected = by_definition(rows, cols, depth, block, activations, weights);
+        let expected = by_definition(rows, cols, depth, kc_for(depth), activations, weights);
         let gemm = |a| Gemm { a, b: Rhs::Quantized(&packed, 1), addend: Addend::Output, math };
         let all = run(engines, gemm(Matrix::new(&a, rows, depth)), cols);
         let whole = Matrix::new(&a, rows, depth);
