@@ -232,7 +232,7 @@ unsafe fn in_order_512(mut sum: __m512i) -> __m512i {
     sum
 }
 
-// These two are inline assembly. With the intrinsics, the compiler would widen a loop's multipliers only to narrow
+// These three are inline assembly. With the intrinsics, the compiler would widen a loop's multipliers only to narrow
 // them again, and would split a chain of dot products into twice the instructions.
 
 #[inline]
@@ -254,10 +254,19 @@ unsafe fn dot_512(mut sum: __m512i, a: __m512i, b: __m512i) -> __m512i {
     sum
 }
 
+#[inline]
+#[target_feature(enable = "avx2,avxvnni")]
+unsafe fn dot_256(mut sum: __m256i, a: __m256i, b: __m256i) -> __m256i {
+    unsafe {
+        asm!("{{vex}} vpdpwssd {}, {}, {}", inout(ymm_reg) sum, in(ymm_reg) a, in(ymm_reg) b, options(pure, nomem, nostack))
+    };
+    sum
+}
+
 words!(
     Avx2, F32x8, __m256i, "avxvnni,avx2,fma,f16c",
     [_mm256_set1_epi32 _mm256_add_epi32 _mm256_and_si256 _mm256_or_si256 _mm256_slli_epi32 _mm256_sll_epi16 _mm256_mulhi_epi16],
-    [_mm256_madd_epi16 _mm256_dpwssd_avx_epi32 _mm256_cvtepi32_ps _mm256_cvtps_epi32 _mm256_cvtepi8_epi32 _mm256_castsi256_ps],
+    [_mm256_madd_epi16 dot_256 _mm256_cvtepi32_ps _mm256_cvtps_epi32 _mm256_cvtepi8_epi32 _mm256_castsi256_ps],
     [_mm256_maddubs_epi16 _mm256_dpbusd_avx_epi32 _mm256_add_epi16 _mm256_xor_si256 _mm256_srli_epi32 in_order_256 shifted_256],
     pair_neighbours_256
 );

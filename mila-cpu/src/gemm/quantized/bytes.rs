@@ -15,7 +15,7 @@ use crate::gemm::task::{Block, Method, Product, Side};
 use crate::gemm::{Gemm, MAX_NR_VECTORS};
 use crate::matrix::pieces;
 use crate::pool::Scratch;
-use crate::simd::{Simd, Vector, with_best_dot};
+use crate::simd::{Simd, with_best_dot};
 
 /// An unpacked group of a panel is `[QUADS + 1, NR]`: its quads, and then its multipliers.
 const UNPACKED_GROUP: usize = QUADS + 1;
