@@ -19,6 +19,8 @@ HELD_TO_AVX2 = [
     "ONEDNN_MAX_CPU_ISA=AVX2",
     "MKL_ENABLE_INSTRUCTIONS=AVX2",
     "OPENBLAS_CORETYPE=HASWELL",
+    # torch.compile would take kernels from its cache that were written for wider vectors.
+    f"TORCHINDUCTOR_CACHE_DIR={ROOT / 'target/inductor-avx2'}",
 ]
 
 
