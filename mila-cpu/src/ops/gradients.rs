@@ -2,7 +2,8 @@
 //!
 //! Elsewhere in a step each thread keeps to its own rows. If the matrix is small, it is cheaper to sum each half of
 //! the rows on the thread that has them, and add the two sums, than to have every thread read every row. This is
-//! split-K in two parts. Whether to do so depends on the shapes alone, so the bits do not depend on the threads.
+//! split-K in two parts. Whether to do so depends on the shapes alone, so the bits do not depend on the threads. A
+//! matrix with only a few outputs has a kernel of its own instead.
 
 use anyhow::Result;
 use mila_core::backend::Workspace;
@@ -49,7 +50,7 @@ impl Gradients {
         let outputs = output_grad.cols();
         let inputs = input.cols();
         let total = MatrixMut::sized(weight_grad, outputs, inputs)?;
-        if is_thin::<S::T>(outputs, inputs) || !in_halves(rows, outputs, inputs) {
+        if math.is_none() && is_thin::<S::T>(outputs, inputs) || !in_halves(rows, outputs, inputs) {
             engine.thin_gemm(Gemm::dense(output_grad.transposed(), input, true).in_math(math), total);
             return Ok(());
         }
