@@ -13,6 +13,7 @@ use mila_core::{DType, Element};
 use super::float::kc_for;
 use super::output::Output;
 use super::prefetch::CACHE_LINE;
+use super::task::{Block, Side};
 use super::{EpilogueFn, Gemm, MAX_NR_VECTORS, PackedMatrices, Rhs, quantized};
 use crate::matrix::{Matrix, MatrixMut, pieces};
 use crate::pool::Scratch;
@@ -32,12 +33,8 @@ pub fn steps<S: Simd>(cols: usize) -> usize {
 }
 
 /// The memory that the steps of a GEMM read.
-pub fn streams<S: Simd>(weights: Rhs<'_, S::T>, cols: usize, depth: usize) -> Streams {
-    let panels = match weights {
-        Rhs::Packed(b, matrix) => b.region(matrix, &(0..cols), &(0..depth)),
-        Rhs::Quantized(b, matrix) => b.panels(matrix).region(&(0..cols), &(0..depth)),
-        _ => unreachable!("other operands are packed by a task"),
-    };
+pub fn streams<S: Simd>(gemm: &Gemm<'_, S::T>, cols: usize) -> Streams {
+    let panels = gemm.source(&Block { side: Side::B, lines: 0..cols, depth: 0..gemm.a.cols() });
     let (address, panel_bytes) = panels.start_and_stride();
     Streams { address, count: S::STREAMS, stream_bytes: steps::<S>(cols) * panel_bytes }
 }

@@ -257,7 +257,7 @@ impl<S: Simd> Engine<S> {
             grid = grid.refined(rows, cols, &blocking);
         }
         if are_all_few && groups == 1 {
-            self.pool.announce(few_rows::streams::<S>(deepest.b, cols, depth));
+            self.pool.announce(few_rows::streams::<S>(&deepest, cols));
         }
         // Few rows pack no weights, so they can always be cut finely.
         let tasks = if are_all_few && grid.tasks() > 1 { steps.min(8 * threads) } else { grid.tasks() };
