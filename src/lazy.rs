@@ -11,7 +11,7 @@
 //! ```
 
 use anyhow::Result;
-pub use mila_core::lazy::{Counters, LazyTensor, Term, counters, live_buffers, realize_many};
+pub use mila_core::lazy::{Counters, LazyTensor, Term, Window, counters, live_buffers, realize_many};
 use mila_core::{DType, Element, Shape};
 use ndarray::{ArrayBase, Data, Dimension};
 

@@ -1,58 +1,170 @@
-// Reductions, gathering and `nonzero` for lazy tensors. Values are the bits of f32 or i32, or only copied.
+// Gathering, sliding windows and looking back, for lazy tensors. Their floats are f32.
 #include "reduce.cuh"
 
-enum Reduction { SUM, MAX, MIN, ARG_MAX, ARG_MIN };
+extern "C" __global__ void __launch_bounds__(256) count_up(int* results, Index count) {
+    const Index at = thread_number();
+    if (at < count) results[at] = int(at);
+}
 
-// A tensor as `[outer, length, inner]`.
-struct Axis {
-    Index outer, length, inner;
+// Picking along the middle axis of `[outer, length, inner]`. If `shared`, one list of indices serves all.
+struct Picks {
+    Index outer, length, inner, picks, shared;
 };
 
-// The sort key of an element for max, or with `lowest` for min: the largest key wins. A NaN beats any number.
-DEVICE Rank sort_key(unsigned bits, bool integer, bool lowest, Index index) {
-    const float x = __uint_as_float(bits);
-    const unsigned order = integer ? bits ^ 0x80000000u : unsigned(rank_of(x, 0) >> 32);
-    return Rank(!integer && x != x ? ~0u : lowest ? ~order : order) << 32 | ~unsigned(index);
-}
-
-// With `teams` a block makes each result, and without, a thread: neighbours then read neighbouring columns.
-extern "C" __global__ void __launch_bounds__(1024)
-    reduce_axis(const unsigned* values, unsigned* results, Axis axis, int how, int integer, int teams) {
-    const Index result = teams ? Index(blockIdx.x) : thread_number();
-    if (result >= axis.outer * axis.inner) return;
-    const unsigned* column = values + result / axis.inner * axis.length * axis.inner + result % axis.inner;
-    const Index first = teams ? threadIdx.x : 0, step = teams ? blockDim.x : 1;
-    unsigned bits = 0;
-    if (how != SUM) {
-        Rank best = 0;
-        for (Index at = first; at < axis.length; at += step)
-            best = max(best, sort_key(column[at * axis.inner], integer, how == MIN || how == ARG_MIN, at));
-        const int index = index_of(teams ? over_block(best, Largest{}) : best);
-        bits = how >= ARG_MAX ? unsigned(index) : column[index * axis.inner];
-    } else if (integer) {
-        for (Index at = first; at < axis.length; at += step) bits += column[at * axis.inner];
-        if (teams) bits = over_block(bits);
-    } else {
-        // In doubles, as on the CPU: a long sum of floats would stop growing.
-        double sum = 0;
-        for (Index at = first; at < axis.length; at += step) sum += __uint_as_float(column[at * axis.inner]);
-        bits = __float_as_uint(float(teams ? over_block(sum) : sum));
-    }
-    if (first == 0) results[result] = bits;
-}
-
-// An element is `halves` of 16 bits. `fault` starts at -1, and ends as the first bad index's position.
+// An element is `halves` of 16 bits. One whose index is out of range gets all bits set, which is NaN.
+// Unless it is null, `fault` starts at -1, and ends as the first bad index's position.
 extern "C" __global__ void __launch_bounds__(256)
     gather_axis(const unsigned short* values, const int* indices, unsigned short* results,
-                unsigned long long* fault, Axis axis, Index count, int halves) {
-    const Index at = thread_number();
-    if (at >= count) return;
-    if (indices[at] < 0 || indices[at] >= axis.length) {
-        atomicMin(fault, static_cast<unsigned long long>(at));
+                unsigned long long* fault, Picks axis, int halves) {
+    const Index at = thread_number(), slab = axis.picks * axis.inner;
+    if (at >= axis.outer * slab) return;
+    const Index place = axis.shared ? at % slab / axis.inner : at, index = indices[place];
+    const bool is_bad = index < 0 || index >= axis.length;
+    if (is_bad && fault) atomicMin(fault, static_cast<unsigned long long>(place));
+    const Index from = (at / slab * axis.length + index) * axis.inner + at % axis.inner;
+    for (int half = 0; half < halves; ++half)
+        results[at * halves + half] = is_bad ? 0xffff : values[from * halves + half];
+}
+
+// A thread adds all the values of one column in order, so the sums need no atomics. `results` starts as zeros.
+extern "C" __global__ void __launch_bounds__(256)
+    scatter_axis(const float* values, const int* indices, float* results, Picks axis) {
+    const Index slab = thread_number() / axis.inner, column = thread_number() % axis.inner;
+    if (slab >= axis.outer) return;
+    for (Index pick = 0; pick < axis.picks; ++pick) {
+        const Index at = (slab * axis.picks + pick) * axis.inner + column;
+        const Index index = indices[axis.shared ? pick : at];
+        if (index >= 0 && index < axis.length) results[(slab * axis.length + index) * axis.inner + column] += values[at];
+    }
+}
+
+// Along an axis, tap `k` of window `w` is at `w * stride + k * dilation - padding`.
+struct Windows {
+    Index volumes, size[3], taps[3], windows[3], stride[3], dilation[3], padding[3];
+};
+
+// Takes the three innermost digits off `index`.
+DEVICE void take_digits(Index& index, const Index (&sizes)[3], Index (&digits)[3]) {
+    EACH(step, 3) {
+        digits[2 - step] = index % sizes[2 - step];
+        index /= sizes[2 - step];
+    }
+}
+
+// A thread for each element of `[volumes, taps.., windows..]`.
+extern "C" __global__ void __launch_bounds__(256)
+    unfold_windows(const float* folded, float* unfolded, Windows spec, float fill) {
+    Index from = thread_number(), window[3], tap[3];
+    take_digits(from, spec.windows, window);
+    take_digits(from, spec.taps, tap);
+    if (from >= spec.volumes) return;
+    bool is_inside = true;
+    EACH(axis, 3) {
+        const Index at = window[axis] * spec.stride[axis] + tap[axis] * spec.dilation[axis] - spec.padding[axis];
+        is_inside &= at >= 0 && at < spec.size[axis];
+        from = from * spec.size[axis] + at;
+    }
+    unfolded[thread_number()] = is_inside ? folded[from] : fill;
+}
+
+// A thread for each element of `[volumes, size..]`, which sums the taps that fall on it.
+extern "C" __global__ void __launch_bounds__(256) fold_windows(const float* unfolded, float* folded, Windows spec) {
+    Index volume = thread_number(), at[3];
+    take_digits(volume, spec.size, at);
+    if (volume >= spec.volumes) return;
+    const Index taps = spec.taps[0] * spec.taps[1] * spec.taps[2];
+    float sum = 0.0f;
+    for (Index number = 0; number < taps; ++number) {
+        Index rest = number, tap[3], from = volume * taps + number;
+        take_digits(rest, spec.taps, tap);
+        bool is_hit = true;
+        EACH(axis, 3) {
+            const Index start = at[axis] + spec.padding[axis] - tap[axis] * spec.dilation[axis];
+            const Index window = start / spec.stride[axis];
+            is_hit &= start >= 0 && window * spec.stride[axis] == start && window < spec.windows[axis];
+            from = from * spec.windows[axis] + window;
+        }
+        if (is_hit) sum += unfolded[from];
+    }
+    folded[thread_number()] = sum;
+}
+
+// Which of `rows` tokens of `width` belong together. In decoding, each row has a sequence, which has a state.
+// Otherwise the rows are sequences of `time`, in which `starts`, unless null, gives where each row's document starts.
+struct History {
+    const int *starts, *sequences;
+    float* state;
+    Index time, rows, width;
+
+    // How many tokens of its document come before a row, in whole sequences.
+    DEVICE Index reach(Index row) const { return row % time - (starts ? starts[row] : 0); }
+
+    // Whether a row follows on from the one before it.
+    DEVICE bool continues(Index row) const {
+        if (row == 0 || row >= rows) return false;
+        return sequences ? sequences[row] == sequences[row - 1] : reach(row) > 0;
+    }
+};
+
+// These kernels have a thread for each element of `[rows, width]`. Where rows depend on each other, the thread of the
+// first does all that follow on from it.
+
+extern "C" __global__ void __launch_bounds__(256) window_forward(const float* x, float* y, History history, Index taps) {
+    const Index width = history.width, column = thread_number() % width;
+    Index row = thread_number() / width;
+    if (row >= history.rows) return;
+    if (!history.sequences) {
+        for (Index tap = 0; tap < taps; ++tap)
+            y[(row * taps + tap) * width + column] = tap <= history.reach(row) ? x[(row - tap) * width + column] : 0.0f;
         return;
     }
-    const Index from = (at / (count / axis.outer) * axis.length + indices[at]) * axis.inner + at % axis.inner;
-    for (int half = 0; half < halves; ++half) results[at * halves + half] = values[from * halves + half];
+    if (history.continues(row)) return;
+    float* state = history.state + history.sequences[row] * (taps - 1) * width + column;
+    do {
+        float* window = y + row * taps * width + column;
+        window[0] = x[row * width + column];
+        for (Index tap = 1; tap < taps; ++tap) {
+            window[tap * width] = state[(tap - 1) * width];
+            state[(tap - 1) * width] = window[(tap - 1) * width];
+        }
+    } while (history.continues(++row));
+}
+
+extern "C" __global__ void __launch_bounds__(256)
+    window_backward(const float* y_grad, float* x_grad, History history, Index taps) {
+    const Index width = history.width, row = thread_number() / width, column = thread_number() % width;
+    if (row >= history.rows) return;
+    float sum = 0.0f;
+    for (Index tap = 0; tap < taps && (tap == 0 || history.continues(row + tap)); ++tap)
+        sum += y_grad[((row + tap) * taps + tap) * width + column];
+    x_grad[thread_number()] = sum;
+}
+
+extern "C" __global__ void __launch_bounds__(256)
+    scan_forward(const float* decay, const float* x, float* h, History history) {
+    const Index width = history.width, column = thread_number() % width;
+    Index row = thread_number() / width;
+    if (row >= history.rows || history.continues(row)) return;
+    float* state = history.sequences ? history.state + history.sequences[row] * width + column : nullptr;
+    float carried = state ? *state : 0.0f;
+    do {
+        const Index at = row * width + column;
+        h[at] = carried = decay[at] * carried + x[at];
+    } while (history.continues(++row));
+    if (state) *state = carried;
+}
+
+extern "C" __global__ void __launch_bounds__(256)
+    scan_backward(const float* decay, const float* h_grad, float* x_grad, History history) {
+    const Index width = history.width, column = thread_number() % width;
+    Index row = thread_number() / width;
+    if (row >= history.rows || history.continues(row + 1)) return;
+    float carried = 0.0f;
+    do {
+        const Index at = row * width + column;
+        x_grad[at] = carried + h_grad[at];
+        carried = decay[at] * x_grad[at];
+    } while (history.continues(row--));
 }
 
 // Stream compaction by one block, which scans the mask a chunk at a time. `indices` starts as -1.

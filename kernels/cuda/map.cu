@@ -1,10 +1,10 @@
-// Fused elementwise steps of lazy tensors: each thread runs the whole program on one element.
-// Every thread takes the same branches, so the program costs no divergence.
-#include "prelude.cuh"
+// Fused elementwise steps of lazy tensors, and reductions of their result. A thread runs the whole program on one
+// element at a time. Every thread takes the same branches, so the program costs no divergence.
+#include "reduce.cuh"
 
 enum Storage { F32, BF16, F16, I32 };
 enum Action { LOAD, CONSTANT, CAST, UNARY, BINARY, COMPARE, CHOOSE };
-enum Unary { NEG, ABS, SQRT, EXP, LN, SIN, COS, TANH, SIGMOID };
+enum Unary { NEG, ABS, SQRT, EXP, LN, SIN, COS, TANH, SIGMOID, EXP_M1, LN_1P, NORMAL_CDF };
 enum Binary { ADD, SUB, MUL, DIV, REM, MAX, MIN, POW };
 enum Comparison { EQUAL, UNEQUAL, BELOW, AT_MOST };
 
@@ -65,7 +65,10 @@ DEVICE float unary(int function, float x) {
         case SIN: return sinf(x);
         case COS: return cosf(x);
         case TANH: return tanhf(x);
-        default: return 1.0f / (1.0f + expf(-x));
+        case SIGMOID: return 1.0f / (1.0f + expf(-x));
+        case EXP_M1: return expm1f(x);
+        case LN_1P: return log1pf(x);
+        default: return 0.5f * erfcf(-0.70710678f * x);
     }
 }
 
@@ -100,20 +103,34 @@ DEVICE bool compare(int test, V a, V b) {
     return test == EQUAL ? a == b : test == UNEQUAL ? a != b : test == BELOW ? a < b : a <= b;
 }
 
-// `views` holds the output's view, and then one for each input.
-extern "C" __global__ void __launch_bounds__(256)
-    map_elements(const StridedView* views, const Instruction* program, int steps, Index count) {
-    const Index element = thread_number();
-    if (element >= count) return;
+// A program with its tensors. `views` holds the output's view, and then one for each input.
+struct Map {
+    const StridedView* views;
+    const Instruction* program;
+    Index steps;
+};
+
+// How values meet in one element of the output: `function` is ADD, MAX or MIN.
+struct Reduction {
+    int function, on_integers, accumulates;
+    Register identity;
+
+    DEVICE Register operator()(Register a, Register b) const {
+        return on_integers ? integer_binary(function, a, b)
+                           : __float_as_uint(binary(function, __uint_as_float(a), __uint_as_float(b)));
+    }
+};
+
+DEVICE Register evaluate(Map map, Index element) {
     Register registers[256], result = 0;
     // A step's unused operands all name register 0, so it must hold a value.
     registers[0] = 0;
-    for (int index = 0; index < steps; ++index) {
-        const Instruction step = program[index];
+    for (int index = 0; index < map.steps; ++index) {
+        const Instruction step = map.program[index];
         const Register a = registers[step.from[0]], b = registers[step.from[1]];
         const float x = __uint_as_float(a), y = __uint_as_float(b);
         switch (step.action) {
-            case LOAD: result = views[1 + step.detail].read(element); break;
+            case LOAD: result = map.views[1 + step.detail].read(element); break;
             case CONSTANT: result = step.detail; break;
             case CAST: result = cast(a, step.on_integers, step.detail); break;
             case UNARY:
@@ -132,5 +149,41 @@ extern "C" __global__ void __launch_bounds__(256)
         }
         registers[step.to] = result;
     }
-    views[0].write(element, result);
+    return result;
+}
+
+DEVICE void deliver(Map map, Reduction reduction, Index element, Register value) {
+    const StridedView& output = map.views[0];
+    output.write(element, reduction.accumulates ? reduction(output.read(element), value) : value);
+}
+
+extern "C" __global__ void __launch_bounds__(256) map_elements(Map map, Reduction reduction, Index count) {
+    const Index element = thread_number();
+    if (element < count) deliver(map, reduction, element, evaluate(map, element));
+}
+
+// Each result is of `depth` consecutive elements. With `teams` a block makes each, and without, a thread.
+extern "C" __global__ void __launch_bounds__(1024)
+    reduce_elements(Map map, Reduction reduction, Index results, Index depth, int teams) {
+    const Index result = teams ? Index(blockIdx.x) : thread_number();
+    if (result >= results) return;
+    const Index first = teams ? threadIdx.x : 0, step = teams ? blockDim.x : 1;
+    // Floats are summed in doubles, as a long sum of floats would stop growing.
+    const bool in_doubles = reduction.function == ADD && !reduction.on_integers;
+    double sum = 0;
+    Register total = reduction.identity;
+    for (Index at = first; at < depth; at += step) {
+        const Register value = evaluate(map, result * depth + at);
+        if (in_doubles) {
+            sum += __uint_as_float(value);
+        } else {
+            total = reduction(total, value);
+        }
+    }
+    if (in_doubles) {
+        total = __float_as_uint(float(teams ? over_block(sum) : sum));
+    } else if (teams) {
+        total = over_block(total, reduction);
+    }
+    if (first == 0) deliver(map, reduction, result * depth, total);
 }

@@ -9,7 +9,7 @@ use anyhow::{Result, bail};
 use crate::buffer::Allocation;
 use crate::custom::{CudaKernel, Grid, Word};
 use crate::link::{Link, ProcessGroup};
-use crate::ops::{ArrayOp, ArraySpec, Factories, MapOp, MapSpec};
+use crate::ops::{ArrayOp, Factories, MapOp, MapSpec};
 use crate::quantize::{Codes, Format, Integers};
 use crate::workspace::Workspace;
 use crate::{DType, Packed, Tensor};
@@ -44,10 +44,11 @@ pub unsafe trait Backend: Factories + Send + Sync {
     fn name(&self) -> &str;
     /// The instruction set or GPU architecture that the kernels are for, such as `avx2` or `sm_90`.
     fn flavour(&self) -> &str;
-    /// Creates a reduction, matmul or gather for lazy tensors, which check their own shapes.
-    fn array(&self, spec: &ArraySpec, workspace: &mut Workspace) -> Result<Box<dyn ArrayOp>>;
-    /// Creates a fused elementwise kernel for lazy tensors.
-    fn map(&self, spec: &MapSpec, workspace: &mut Workspace) -> Result<Box<dyn MapOp>>;
+    /// Creates the matmuls, gathers and the like of lazy tensors, for floats of the workspace's type. Unless it
+    /// `may_wait`, a GPU gives NaN for a bad index that the host has not seen.
+    fn array(&self, may_wait: bool, workspace: &mut Workspace) -> Result<Box<dyn ArrayOp>>;
+    /// Creates the fused kernels of lazy tensors.
+    fn map(&self, maps: &[MapSpec], workspace: &mut Workspace) -> Result<Box<dyn MapOp>>;
     /// Whether tensors are in host memory.
     fn is_host(&self) -> bool;
     /// The type of activations beside weights stored as `weights`.

@@ -1,5 +1,6 @@
 //! What a built operation says of itself.
 
+use crate::workspace::Workspace;
 use crate::{DType, Device, Mode, OperationKind};
 
 /// What a built operation says of itself.
@@ -20,4 +21,21 @@ pub struct OperationInfo {
     pub flops: f64,
     /// What it was built for.
     pub mode: Mode,
+}
+
+impl OperationInfo {
+    /// That of an operation that has been built in `workspace`, which before it had `bytes_before` requested.
+    #[doc(hidden)]
+    pub fn new(kind: OperationKind, flops: f64, workspace: &Workspace, bytes_before: usize) -> Self {
+        let device = workspace.device().clone();
+        Self {
+            name: format!("{device}/{}/{kind:?}", device.backend().flavour()),
+            kind,
+            device,
+            dtype: workspace.dtype(),
+            state_bytes: workspace.requested_bytes() - bytes_before,
+            flops,
+            mode: workspace.mode(),
+        }
+    }
 }

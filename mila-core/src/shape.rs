@@ -3,7 +3,8 @@
 use std::fmt;
 use std::ops::Deref;
 
-use anyhow::{Error, Result, ensure};
+use anyhow::{Context, Error, Result, ensure};
+use smallvec::SmallVec;
 
 const MAX_RANK: usize = 6;
 
@@ -42,6 +43,17 @@ impl Shape {
         product(&self[..self.len().saturating_sub(1)])
     }
 
+    /// The dimensions of all of `parts`, one after another. It fails if they are more than six.
+    pub fn joined(parts: &[&[usize]]) -> Result<Self> {
+        let dims: SmallVec<[usize; MAX_RANK]> = parts.iter().flat_map(|part| part.iter().copied()).collect();
+        Self::try_from(&dims[..])
+    }
+
+    /// The dimensions of a shape of that rank, as in `let [batch, time, width] = shape.unpack()?`.
+    pub fn unpack<const RANK: usize>(&self) -> Result<[usize; RANK]> {
+        (**self).try_into().ok().with_context(|| format!("expected {RANK} dimensions, got {self}"))
+    }
+
     /// The same rows with another last dimension.
     pub fn with_width(mut self, width: usize) -> Self {
         self.rank = self.rank.max(1);
@@ -49,7 +61,8 @@ impl Shape {
         self
     }
 
-    pub(crate) fn with_size(mut self, axis: usize, size: usize) -> Self {
+    /// The same shape with another size along `axis`, which it must have.
+    pub fn with_size(mut self, axis: usize, size: usize) -> Self {
         self.dims[..self.rank.into()][axis] = size;
         self
     }

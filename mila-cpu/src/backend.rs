@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use mila_core::backend::{Allocation, Backend, HostMemory, Workspace};
-use mila_core::ops::{ArrayOp, ArraySpec, MapOp, MapSpec};
+use mila_core::ops::{ArrayOp, MapOp, MapSpec};
 use mila_core::quantize::{Codes, Format, Integers, Rounding};
 use mila_core::{DType, Device, Packed, Tensor};
 
@@ -111,16 +111,13 @@ unsafe impl Backend for Cpu {
         self.isa.name()
     }
 
-    fn array(&self, spec: &ArraySpec, workspace: &mut Workspace) -> Result<Box<dyn ArrayOp>> {
-        let ArraySpec::Matmul(sizes) = *spec else {
-            return Ok(Box::new(ops::Arrays(self.pool.clone(), *spec)));
-        };
+    fn array(&self, _: bool, workspace: &mut Workspace) -> Result<Box<dyn ArrayOp>> {
         self.reserve_gemm_scratch(workspace)?;
-        with_engine!(self, workspace.dtype(), engine => Ok(Box::new(ops::Matmuls(engine, sizes))))
+        with_engine!(self, workspace.dtype(), engine => Ok(Box::new(ops::Arrays(engine))))
     }
 
-    fn map(&self, spec: &MapSpec, _: &mut Workspace) -> Result<Box<dyn MapOp>> {
-        Ok(Box::new(ops::Map::new(self.token, &self.pool, spec)?))
+    fn map(&self, maps: &[MapSpec], workspace: &mut Workspace) -> Result<Box<dyn MapOp>> {
+        Ok(Box::new(ops::Maps::new(self.token, &self.pool, maps, workspace)?))
     }
 
     fn is_host(&self) -> bool {

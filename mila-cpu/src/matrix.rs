@@ -35,6 +35,12 @@ impl<'a, T: Element> Matrix<'a, T> {
         Self { start: values.as_ptr(), rows, cols, row_stride: cols, col_stride: 1, borrow: PhantomData }
     }
 
+    /// Rows that start `stride` values apart.
+    pub fn strided(values: &'a [T], rows: usize, cols: usize, stride: usize) -> Self {
+        assert!(rows == 0 || (rows - 1) * stride + cols <= values.len());
+        Self { start: values.as_ptr(), rows, cols, row_stride: stride, col_stride: 1, borrow: PhantomData }
+    }
+
     /// The same row, `rows` times.
     pub fn repeat(row: &'a [T], rows: usize) -> Self {
         Self { rows, row_stride: 0, ..Self::new(row, 1, row.len()) }
@@ -207,6 +213,14 @@ impl<'a, T: Element> MatrixMut<'a, T> {
         let (start, stride) = self.raw();
         // SAFETY: a row within the exclusively borrowed elements.
         unsafe { std::slice::from_raw_parts_mut(start.add(row * stride), self.cols()) }
+    }
+
+    #[inline(always)]
+    pub fn copy_row(&mut self, from: usize, to: usize) {
+        let from = self.view.row(from).as_ptr();
+        let to = self.row(to);
+        // SAFETY: both are rows of this view, which is borrowed exclusively.
+        unsafe { to.as_mut_ptr().copy_from(from, to.len()) };
     }
 
     #[inline(always)]

@@ -6,7 +6,7 @@ use std::sync::{Arc, OnceLock};
 use anyhow::{Context, Result, ensure};
 use mila_core::backend::{Allocation, Backend, Link, ProcessGroup, Workspace};
 use mila_core::custom::{CudaKernel, Grid, Word};
-use mila_core::ops::{ArrayOp, ArraySpec, MapOp, MapSpec};
+use mila_core::ops::{ArrayOp, MapOp, MapSpec};
 use mila_core::quantize::{Codes, Format, Integers};
 use mila_core::{DType, Device, Packed, Tensor};
 
@@ -126,12 +126,14 @@ unsafe impl Backend for Cuda {
         &self.flavour
     }
 
-    fn array(&self, spec: &ArraySpec, workspace: &mut Workspace) -> Result<Box<dyn ArrayOp>> {
-        Ok(Box::new(ops::Arrays::new(self.plain(workspace.device()), spec, workspace)?))
+    fn array(&self, may_wait: bool, workspace: &mut Workspace) -> Result<Box<dyn ArrayOp>> {
+        let gpu = Gpu { runs: workspace.has_storage(), ..self.plain(workspace.device()) };
+        Ok(Box::new(ops::Arrays::new(gpu, may_wait, workspace)?))
     }
 
-    fn map(&self, spec: &MapSpec, workspace: &mut Workspace) -> Result<Box<dyn MapOp>> {
-        Ok(Box::new(ops::Map::new(self.plain(workspace.device()), spec, workspace)?))
+    fn map(&self, maps: &[MapSpec], workspace: &mut Workspace) -> Result<Box<dyn MapOp>> {
+        let gpu = Gpu { runs: workspace.has_storage(), ..self.plain(workspace.device()) };
+        Ok(Box::new(ops::Maps::new(gpu, maps, workspace)?))
     }
 
     fn is_host(&self) -> bool {

@@ -42,7 +42,7 @@ fn nothing_runs_until_a_value_is_asked_for_and_then_once() -> Result<()> {
 #[test]
 fn shared_work_runs_once() -> Result<()> {
     let x = ramp(16)?.reshape([4, 4])?;
-    // A matmul, a map, and two reductions.
+    // A matmul, a map, and two reductions. Alone, a reduction computes the map as it goes.
     let pair = || {
         let shared = x.matmul(&x)?.sqrt();
         anyhow::Ok([shared.sum(0)?, shared.max(1)?])
@@ -50,7 +50,7 @@ fn shared_work_runs_once() -> Result<()> {
     assert_eq!(cost(|| realize_many(&pair()?))?[0], 4);
     // A node that had to be stored is kept while anything can still ask for it.
     let [first, second] = pair()?;
-    assert_eq!([cost(|| first.realize())?[0], cost(|| second.realize())?[0]], [3, 1]);
+    assert_eq!([cost(|| first.realize())?[0], cost(|| second.realize())?[0]], [2, 1]);
 
     let [sum, difference] = LazyTensor::apply(SumAndDifference, [&x, &(&x * 3)?])?;
     assert_eq!([cost(|| sum.realize())?[0], cost(|| difference.realize())?[0]], [2, 0]);

@@ -84,13 +84,25 @@ pub fn dispatch_into<const I: usize, const O: usize>(
     if traced(op, "", &specs, &wanted)? {
         return Ok(());
     }
+    execute_into(op, inputs, outputs, &wanted, scratch)
+}
+
+/// Runs `op` on outputs that are fitted to what its rule gave, whether or not this thread is tracing.
+pub(crate) fn execute_into<const I: usize, const O: usize>(
+    op: &impl Operation<I, O>,
+    inputs: [&Tensor; I],
+    outputs: [&mut Tensor; O],
+    wanted: &[TensorSpec; O],
+    scratch: Option<&Slot>,
+) -> Result<()> {
     guard(op, || {
         let lend = |shape| {
             scratch
                 .context("it needs scratch; pass the `Slot` that `Planner::scratch_for` gives")?
                 .fresh(shape)
         };
-        compute(op, inputs, outputs, &wanted, scratch_shape(op, &specs)?.map(lend).transpose()?)
+        let shape = scratch_shape(op, &inputs.map(TensorSpec::from))?;
+        compute(op, inputs, outputs, wanted, shape.map(lend).transpose()?)
     })
 }
 
@@ -209,7 +221,7 @@ fn try_map<A, B, const N: usize>(items: [A; N], work: impl FnMut(A) -> Result<B>
 }
 
 /// Runs `work`, and names `op` in its error or panic.
-fn guard<R, const I: usize, const O: usize>(
+pub(crate) fn guard<R, const I: usize, const O: usize>(
     op: &impl Operation<I, O>,
     work: impl FnOnce() -> Result<R>,
 ) -> Result<R> {

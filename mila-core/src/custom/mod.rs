@@ -14,7 +14,7 @@ pub use dim::Dim;
 pub use dispatch::{Operand, dispatch, dispatch_into};
 #[doc(hidden)]
 pub use dispatch::{catch, plan_outputs, plan_scratch};
-pub(crate) use dispatch::{execute, shapes};
+pub(crate) use dispatch::{execute, execute_into, guard, shapes};
 pub use operation::{Context, Operation, Real};
 pub use spec::TensorSpec;
 #[doc(hidden)]

@@ -3,10 +3,11 @@
 use std::ffi::c_void;
 use std::iter::Sum;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use num_traits::{Float, NumAssign};
 
 use super::{Dim, TensorSpec};
+use crate::lazy::LazyTensor;
 use crate::{Device, Element, Tensor};
 
 /// A type that an operation computes in: `f32`, or `f64` in a gradient check. No other can implement it.
@@ -67,6 +68,23 @@ pub trait Operation<const INPUTS: usize, const OUTPUTS: usize> {
         outputs: [&mut Tensor; OUTPUTS],
         context: Context<'_>,
     ) -> Result<()>;
+
+    /// Its rule for autograd: from the gradients of its outputs, that of each input which has one. The rule may
+    /// [`apply`](LazyTensor::apply) other operations. By default there is none, so taking a gradient is an error.
+    fn gradients(
+        &self,
+        inputs: [&LazyTensor; INPUTS],
+        output_grads: [&LazyTensor; OUTPUTS],
+    ) -> Result<[Option<LazyTensor>; INPUTS]> {
+        let _ = (inputs, output_grads);
+        bail!("it has no rule for its gradient; implement `Operation::gradients`, or `detach` its inputs")
+    }
+
+    /// Whether, on tensors of `[batch, time, ..]`, a token's outputs depend on that token's inputs alone, and not on its
+    /// position. A traced layer of a language model may give its tokens only to such an operation.
+    fn treats_tokens_alone(&self) -> bool {
+        false
+    }
 
     /// What errors and traces call it. By default, the name of its type.
     fn name(&self) -> &str {

@@ -5,9 +5,11 @@ use std::ops::{Add, Div, Mul, Neg, RangeBounds, Rem, Sub};
 use anyhow::Result;
 
 use super::layout::broadcast_shapes;
-use super::{Kind, LazyTensor};
+use super::node::Paste;
+use super::tape::shortcut;
+use super::{Blueprint, Kind, LazyTensor, Tracking};
 use crate::ops::{Action, Binary, Comparison, Strided, Unary};
-use crate::{DType, Element, Shape, with_element};
+use crate::{DType, Shape};
 
 /// An operand: a [`LazyTensor`], a reference to one, or an `f64`, `f32` or `i32`.
 ///
@@ -68,8 +70,7 @@ pub(super) fn widest(dtypes: &[DType]) -> DType {
 impl LazyTensor {
     /// The same number everywhere, on this one's device. It takes no memory unless it is realized.
     pub(super) fn constant(&self, value: f64, shape: Shape, dtype: DType) -> Self {
-        let rounded = with_element!(dtype, T => T::from_f64(value).into_f64());
-        self.derive(Kind::Elementwise(Action::Constant(rounded)), shape, dtype, &[])
+        Self::full(value, shape, dtype, self.device())
     }
 
     /// `term` as `shape` and `dtype`, on this one's device.
@@ -91,7 +92,11 @@ impl LazyTensor {
     }
 
     fn binary(&self, function: Binary, left: Term, right: Term) -> Result<Self> {
+        let is_square = function == Binary::Pow && shortcut(matches!(right.0, Value::Number(2.0, _)));
         let [a, b] = self.pair(left, right, if function == Binary::Pow { DType::F32 } else { DType::I32 })?;
+        if is_square {
+            return Ok(a.square());
+        }
         Ok(self.derive(Kind::Elementwise(Action::Binary(function)), a.shape(), a.dtype(), &[&a, &b]))
     }
 
@@ -104,6 +109,17 @@ impl LazyTensor {
         let least = if matches!(function, Unary::Neg | Unary::Abs) { DType::I32 } else { DType::F32 };
         let input = self.cast(widest(&[least, self.dtype()]));
         self.derive(Kind::Elementwise(Action::Unary(function)), self.shape(), input.dtype(), &[&input])
+    }
+
+    /// `x * x`
+    pub fn square(&self) -> Self {
+        let x = self.cast(widest(&[self.dtype()]));
+        self.derive(Kind::Elementwise(Action::Binary(Binary::Mul)), x.shape(), x.dtype(), &[&x, &x])
+    }
+
+    /// In the floats that arithmetic on it is done in.
+    pub(super) fn in_floats(&self) -> Self {
+        self.cast(widest(&[DType::F32, self.dtype()]))
     }
 
     /// As another type. A float becomes an integer by rounding towards zero; it saturates, and NaN gives 0.
@@ -129,13 +145,18 @@ impl LazyTensor {
     }
 
     /// Takes `value`, broadcast to this shape and cast to this dtype. It is written in place, unless another
-    /// handle or graph still needs the old value, which it then keeps.
+    /// handle or graph still needs the old value, which it then keeps. If gradients were taken by this tensor, they
+    /// can be by its new value.
     pub fn assign(&mut self, value: impl Into<Term>) -> Result<()> {
         let value = self.conform(value.into(), self.shape(), self.dtype())?;
+        let is_leaf = self.0.tracking == Tracking::Leaf;
         *self = match self.buffer() {
             Some(_) => self.derive(Kind::Assign, self.shape(), self.dtype(), &[&value, self]),
             None => value,
         };
+        if is_leaf {
+            *self = self.requires_grad();
+        }
         Ok(())
     }
 
@@ -146,12 +167,22 @@ impl LazyTensor {
         range: impl RangeBounds<usize>,
         value: impl Into<Term>,
     ) -> Result<()> {
-        let whole = Strided::whole(self.shape());
         let (axis, range) = self.resolve_range(axis, range)?;
-        let part = whole.sliced(axis, range);
+        let part = Strided::whole(self.shape()).sliced(axis, range);
         let value = self.conform(value.into(), part.shape(), self.dtype())?;
-        *self = self.derive(Kind::Paste(vec![whole, part]), self.shape(), self.dtype(), &[self, &value]);
+        let is_leaf = self.0.tracking == Tracking::Leaf;
+        *self = self.overlaid(part, &value);
+        if is_leaf {
+            *self = self.requires_grad();
+        }
         Ok(())
+    }
+
+    /// With `value` in place of the elements at `part`.
+    pub(super) fn overlaid(&self, part: Strided, value: &Self) -> Self {
+        let blueprint =
+            Blueprint::new(Kind::Paste(Paste::Overlay), self.shape(), self.dtype(), self.device());
+        blueprint.make_placed([self, value], [Strided::whole(self.shape()), part])
     }
 }
 
@@ -190,6 +221,12 @@ impl LazyTensor {
         tanh() Tanh;
         /// `1 / (1 + e^-x)`
         sigmoid() Sigmoid;
+        /// `e^x - 1`, which is accurate near zero.
+        exp_m1() ExpM1;
+        /// `ln(1 + x)`, which is accurate near zero.
+        ln_1p() Ln1p;
+        /// The standard normal distribution's CDF, `(1 + erf(x / sqrt 2)) / 2`.
+        normal_cdf() NormalCdf;
     }
 }
 

@@ -1,11 +1,13 @@
-//! Rearranging elements. All but `concatenate` only change how the next step reads them.
+//! Rearranging elements. All but `concatenate` and `pad` only change how the next step reads them.
 
 use std::ops::{Bound, Range, RangeBounds};
 
 use anyhow::{Context, Result, ensure};
+use smallvec::SmallVec;
 
-use super::node::Recipe;
-use super::{Kind, LazyTensor};
+use super::node::Paste;
+use super::tape::{is_recording, remember, shortcut};
+use super::{Blueprint, Kind, LazyTensor};
 use crate::Shape;
 use crate::ops::Strided;
 
@@ -26,24 +28,44 @@ pub(super) fn broadcast_shapes(shapes: &[Shape]) -> Result<Shape> {
 
 impl LazyTensor {
     /// The node whose memory this one reads, and with which strides. Through this, a view of a view becomes one view.
-    fn source(&self) -> (Self, Strided) {
-        match self.0.recipe() {
-            Some(Recipe { kind: Kind::View(view), mut inputs }) => (Self(inputs.remove(0)), view),
-            _ => (self.clone(), Strided::whole(self.shape())),
-        }
+    pub(super) fn source(&self) -> (Self, Strided) {
+        let whole = Strided::whole(self.shape());
+        let seen_through = self.0.pending(|kind, inputs, _| match kind {
+            Kind::View(view) => Some((Self(inputs[0].clone()), *view)),
+            Kind::Reshape => Some((Self(inputs[0].clone()), whole)),
+            _ => None,
+        });
+        seen_through.flatten().unwrap_or_else(|| (self.clone(), whole))
     }
 
+    /// `view` of this node, which is no view itself.
     fn viewed(&self, view: Strided) -> Self {
-        if view.shape() == self.shape() && view.is_all_of(self.shape().elements()) {
+        if !shortcut(view.is_all_of(self.shape().elements())) {
+            return self.derive(Kind::View(view), view.shape(), self.dtype(), &[self]);
+        }
+        // In a trace, sizes may be equal only by chance.
+        if view.shape() == self.shape() && !is_recording() {
             return self.clone();
         }
-        self.derive(Kind::View(view), view.shape(), self.dtype(), &[self])
+        self.derive(Kind::Reshape, view.shape(), self.dtype(), &[self])
     }
 
-    /// Whether an operation can read it without a copy being made.
-    pub(super) fn is_contiguous(&self) -> bool {
+    /// The elements at `place` among this one's, which count in row-major order.
+    pub(super) fn at(&self, place: Strided) -> Self {
         let (source, view) = self.source();
-        view.is_all_of(source.shape().elements())
+        let is_in_order = shortcut(view.is_all_of(source.shape().elements()));
+        let source = if is_in_order { source } else { self.copied(self.dtype()) };
+        source.part(place)
+    }
+
+    /// `view` of this node, where the view may leave elements out.
+    fn part(&self, view: Strided) -> Self {
+        let is_all = view.without_repeats().shape().elements() == self.shape().elements();
+        if !(is_recording() && remember(is_all)) {
+            return self.viewed(view);
+        }
+        // For another input it may be only a part, so no later step may count on its being all.
+        self.derive(Kind::Part(view), view.shape(), self.dtype(), &[self]).copied(self.dtype())
     }
 
     /// The same elements, in row-major order, under another shape.
@@ -55,26 +77,52 @@ impl LazyTensor {
             "can't reshape {own} to {shape}: they differ in elements"
         );
         let (source, view) = self.source();
-        Ok(match view.reshaped(shape) {
-            _ if shape == own => self.clone(),
-            Some(view) => source.viewed(view),
-            None => self.copied(self.dtype()).viewed(Strided::whole(shape)),
+        let reshaped = view.reshaped(shape);
+        let is_view = shortcut(reshaped.is_some());
+        Ok(match reshaped {
+            _ if shape == own && !is_recording() => self.clone(),
+            Some(view) if is_view => source.viewed(view),
+            _ => self.copied(self.dtype()).viewed(Strided::whole(shape)),
         })
     }
 
     /// With a new axis of size 1, which is `axis` of the result. It undoes a reduction's loss of that axis.
     pub fn unsqueeze(&self, axis: isize) -> Result<Self> {
-        let mut dims = self.shape().to_vec();
+        let dims = self.shape();
         let place = if axis < 0 { (dims.len() + 1).checked_add_signed(axis) } else { Some(axis as usize) };
         let place = place.filter(|&place| place <= dims.len());
-        dims.insert(place.with_context(|| format!("can't give {} an axis {axis}", self.shape()))?, 1);
-        self.reshape(Shape::try_from(&dims[..])?)
+        let place = place.with_context(|| format!("can't give {dims} an axis {axis}"))?;
+        self.reshape(Shape::joined(&[&dims[..place], &[1], &dims[place..]])?)
+    }
+
+    /// Without `axis`, whose size must be 1.
+    pub fn squeeze(&self, axis: isize) -> Result<Self> {
+        self.unflatten(axis, &[])
+    }
+
+    /// With the axes from `first` to `last`, both included, joined into one.
+    pub fn flatten(&self, first: isize, last: isize) -> Result<Self> {
+        let dims = self.shape();
+        let first = self.axis(first)?;
+        let last = self.axis(last)?;
+        ensure!(first <= last, "can't flatten {dims} from axis {first} to the earlier axis {last}");
+        let joined = Shape::try_from(&dims[first..=last])?.elements();
+        self.reshape(Shape::joined(&[&dims[..first], &[joined], &dims[last + 1..]])?)
+    }
+
+    /// With `axis` split into axes of these sizes.
+    pub fn unflatten(&self, axis: isize, sizes: &[usize]) -> Result<Self> {
+        let dims = self.shape();
+        let axis = self.axis(axis)?;
+        let fits = Shape::try_from(sizes)?.elements() == dims[axis];
+        ensure!(fits, "can't split axis {axis} of {dims} into {sizes:?}: they differ in elements");
+        self.reshape(Shape::joined(&[&dims[..axis], sizes, &dims[axis + 1..]])?)
     }
 
     /// Repeated along new outer axes, and along those of size 1.
     pub fn broadcast(&self, shape: impl Into<Shape>) -> Result<Self> {
         let shape = shape.into();
-        if shape == self.shape() {
+        if shortcut(shape == self.shape()) {
             return Ok(self.clone());
         }
         let (source, view) = self.source();
@@ -83,7 +131,7 @@ impl LazyTensor {
 
     /// Axis `i` of the result is axis `order[i]` of this.
     pub fn permute(&self, order: &[isize]) -> Result<Self> {
-        let places = order.iter().map(|&axis| self.axis(axis)).collect::<Result<Vec<_>>>()?;
+        let places = order.iter().map(|&axis| self.axis(axis)).collect::<Result<SmallVec<[_; 6]>>>()?;
         let shape = self.shape();
         let (source, view) = self.source();
         let each_once = places.len() == shape.len() && (0..shape.len()).all(|axis| places.contains(&axis));
@@ -93,7 +141,7 @@ impl LazyTensor {
 
     /// With two axes swapped.
     pub fn transpose(&self, first: isize, second: isize) -> Result<Self> {
-        let mut order = Vec::from_iter(0..self.shape().len() as isize);
+        let mut order = SmallVec::<[_; 6]>::from_iter(0..self.shape().len() as isize);
         order.swap(self.axis(first)?, self.axis(second)?);
         self.permute(&order)
     }
@@ -102,7 +150,39 @@ impl LazyTensor {
     pub fn slice(&self, axis: isize, range: impl RangeBounds<usize>) -> Result<Self> {
         let (axis, range) = self.resolve_range(axis, range)?;
         let (source, view) = self.source();
-        Ok(source.viewed(view.sliced(axis, range)))
+        Ok(source.part(view.sliced(axis, range)))
+    }
+
+    /// `N` equal slices along `axis`, as in `let [gate, up] = x.chunk(-1)?`.
+    pub fn chunk<const N: usize>(&self, axis: isize) -> Result<[Self; N]> {
+        let size = self.size(axis)?;
+        ensure!(
+            N > 0 && size.is_multiple_of(N),
+            "can't cut axis {axis} of {} into {N} equal parts",
+            self.shape()
+        );
+        let axis = self.axis(axis)?;
+        let (source, view) = self.source();
+        Ok(std::array::from_fn(|part| source.part(view.sliced(axis, part * size / N..(part + 1) * size / N))))
+    }
+
+    /// With `value` before and after the elements along `axis`, that many times each. A negative count cuts some off.
+    pub fn pad(&self, axis: isize, before: isize, after: isize, value: f64) -> Result<Self> {
+        let place = self.axis(axis)?;
+        let own = self.shape();
+        let [start, cut] = [before, after].map(|count| count.min(0).unsigned_abs());
+        ensure!(
+            start.saturating_add(cut) <= own[place],
+            "can't cut {start} and {cut} off axis {place} of {own}"
+        );
+        let kept = if shortcut(start + cut == 0) {
+            self.clone()
+        } else {
+            self.slice(axis, start..own[place] - cut)?
+        };
+        let filler =
+            |count: isize| self.constant(value, own.with_size(place, count.max(0) as usize), self.dtype());
+        Self::concatenate([&filler(before), &kept, &filler(after)], axis)
     }
 
     /// The index of `axis`, and `range` with both its ends, checked against the shape.
@@ -129,10 +209,10 @@ impl LazyTensor {
 
     /// Joins tensors of one dtype that differ only along `axis`.
     pub fn concatenate<'a>(parts: impl IntoIterator<Item = &'a Self>, axis: isize) -> Result<Self> {
-        let parts = Vec::from_iter(parts);
+        let parts = SmallVec::<[_; 32]>::from_iter(parts);
         let first = parts.first().context("there is nothing to concatenate; give at least one tensor")?;
         let axis = first.axis(axis)?;
-        let mut ends = vec![0usize];
+        let mut ends = SmallVec::<[usize; 36]>::from_slice(&[0]);
         let rest = |part: &Self| {
             (part.shape().len() > axis).then(|| (part.shape().with_size(axis, 0), part.dtype()))
         };
@@ -146,6 +226,7 @@ impl LazyTensor {
         }
         let shape = first.shape().with_size(axis, ends[parts.len()]);
         let places = ends.windows(2).map(|ends| Strided::whole(shape).sliced(axis, ends[0]..ends[1]));
-        Ok(first.derive(Kind::Paste(places.collect()), shape, first.dtype(), &parts))
+        let blueprint = Blueprint::new(Kind::Paste(Paste::Join), shape, first.dtype(), first.device());
+        Ok(blueprint.make_placed(parts.iter().copied(), places))
     }
 }

@@ -1,17 +1,35 @@
 //! Tensors whose values are computed when they are asked for.
 //!
-//! Building makes a graph of nodes. Realizing cuts it into kernels (`schedule`), turns each group of
-//! elementwise steps into one program (`program`), and runs them in a planned workspace (`realize`).
+//! Building makes a graph of nodes, and `gradients` extends it by the table in `rules`. Realizing cuts a graph into
+//! kernels (`schedule`, `kernel`), turns each group of elementwise steps into one map (`fusion`), and runs them in a
+//! planned workspace (`realize`). A traced layer records its graph instead (`tape`), and keeps the kernels (`program`).
 
 mod apply;
 mod elementwise;
+mod functions;
+mod fusion;
+mod gradients;
+mod kernel;
 mod layout;
+mod matmul;
 mod node;
 mod program;
 mod realize;
 mod reduce;
+mod rules;
 mod schedule;
 mod select;
+mod tape;
+mod tokens;
+mod windows;
+
+/// What traced layers are built on.
+#[doc(hidden)]
+pub mod tracing {
+    pub use super::program::{Direction, Host, Program};
+    pub use super::tape::{Call, Sink, Tape, backpropagate, emit, suspended};
+    pub use super::tokens::Outline;
+}
 
 use std::fmt;
 use std::sync::Arc;
@@ -20,15 +38,19 @@ use anyhow::{Result, ensure};
 pub use elementwise::Term;
 use ndarray::{ArrayBase, ArrayD, Data, Dimension};
 pub use node::live_buffers;
-use node::{Kind, Node};
+use node::{Blueprint, Kind, Node, Tracking};
 pub use realize::{Counters, counters, realize_many};
+pub use windows::Window;
 
-use crate::{DType, Device, Element, Shape, Tensor};
+use crate::ops::{Action, ArraySpec};
+use crate::{DType, Device, Element, Shape, Tensor, with_element};
 
-/// A tensor that is computed when its value is asked for. Shapes are checked at once. There is no autograd.
+/// A tensor that is computed when its value is asked for. Shapes are checked at once.
 ///
 /// A clone is another handle to the same value, and dropping the last handle frees it. An axis may be negative,
 /// to count from the end.
+///
+/// [`gradients`](Self::gradients) differentiates one.
 ///
 /// A step that can fail gives a `Result`, the operators `+ - * / %` too. [`Term`] says how types are promoted.
 ///
@@ -51,7 +73,7 @@ pub struct LazyTensor(Arc<Node>);
 /// It shares the tensor's memory, and never changes the tensor.
 impl From<Tensor> for LazyTensor {
     fn from(tensor: Tensor) -> Self {
-        Self(Node::ready(tensor))
+        Self(Node::ready(tensor, Tracking::Off))
     }
 }
 
@@ -85,10 +107,21 @@ impl LazyTensor {
         Tensor::from_array(array, device).map(Self::from)
     }
 
+    /// i32 `0, 1, .., length - 1`.
+    pub fn arange(length: usize, device: &Device) -> Result<Self> {
+        ensure!(length <= i32::MAX as usize, "an axis of {length} is too long for i32 indices");
+        Ok(Blueprint::new(Kind::Array(ArraySpec::Range), [length].into(), DType::I32, device).make([]))
+    }
+
+    /// The same number everywhere. It takes no memory unless it is realized.
+    pub fn full(value: f64, shape: impl Into<Shape>, dtype: DType, device: &Device) -> Self {
+        let rounded = with_element!(dtype, T => T::from_f64(value).into_f64());
+        Blueprint::new(Kind::Elementwise(Action::Constant(rounded)), shape.into(), dtype, device).make([])
+    }
+
     /// A node on this one's device.
     fn derive(&self, kind: Kind, shape: Shape, dtype: DType, inputs: &[&Self]) -> Self {
-        let inputs = inputs.iter().map(|input| input.0.clone()).collect();
-        Self(Node::pending(kind, shape, dtype, self.device(), inputs))
+        Blueprint::new(kind, shape, dtype, self.device()).make(inputs.iter().copied())
     }
 
     fn expect_beside(&self, other: &Self) -> Result<()> {
@@ -106,6 +139,11 @@ impl LazyTensor {
     /// The dimensions.
     pub fn shape(&self) -> Shape {
         self.0.shape
+    }
+
+    /// The size of one axis.
+    pub fn size(&self, axis: isize) -> Result<usize> {
+        Ok(self.shape()[self.axis(axis)?])
     }
 
     /// The element type.

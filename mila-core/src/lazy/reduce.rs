@@ -1,151 +1,136 @@
-//! Steps in which an element depends on a whole axis: reductions, softmax and matmul.
+//! Steps in which an element depends on whole axes: reductions and softmax.
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 
 use super::elementwise::widest;
-use super::layout::broadcast_shapes;
+use super::tape::shortcut;
 use super::{Kind, LazyTensor};
-use crate::ops::{ArraySpec, Axis, Matmul, Reduction, SoftmaxSpec};
-use crate::{DType, Shape};
+use crate::Shape;
+use crate::ops::Reduction;
 
-fn shape_of(parts: &[&[usize]]) -> Result<Shape> {
-    Shape::try_from(&parts.concat()[..])
-}
+impl LazyTensor {
+    /// Reduced along the axes at which `shape`, of the same rank, has size 1.
+    pub(super) fn reduced_to(&self, reduction: Reduction, shape: Shape) -> Result<Self> {
+        let input = self.cast(widest(&[self.dtype()]));
+        let own = self.shape();
+        if shortcut(own.elements() == 0) {
+            let has_extreme =
+                shape.elements() == 0 && own.iter().zip(&*shape).all(|(a, b)| *a > 0 || *b == 0);
+            ensure!(
+                reduction == Reduction::Sum || has_extreme,
+                "an axis of {own} is empty, so it has no extreme"
+            );
+            return Ok(self.constant(0.0, shape, input.dtype()));
+        }
+        Ok(self.derive(Kind::Reduce(reduction), shape, input.dtype(), &[&input]))
+    }
 
-/// `shape` around `axis`, whose indices must fit an i32.
-pub(super) fn around(shape: Shape, axis: usize) -> Result<Axis> {
-    ensure!(shape[axis] <= i32::MAX as usize, "axis {axis} of {shape} is too long; split it with `reshape`");
-    let outer = shape_of(&[&shape[..axis]])?;
-    let inner = shape_of(&[&shape[axis + 1..]])?;
-    Ok(Axis { outer: outer.elements(), length: shape[axis], inner: inner.elements() })
+    /// Its shape with size 1 along `axes`.
+    fn collapsed(&self, axes: &[isize]) -> Result<Shape> {
+        axes.iter().try_fold(self.shape(), |shape, &axis| Ok(shape.with_size(self.axis(axis)?, 1)))
+    }
+
+    /// What `reduce` gives for the shape with size 1 along `axis`, or along all, without those axes.
+    fn along(&self, axis: Option<isize>, reduce: impl FnOnce(Shape) -> Result<Self>) -> Result<Self> {
+        match axis {
+            Some(axis) => reduce(self.collapsed(&[axis])?)?.squeeze(axis),
+            None => reduce(Shape::try_from(&[1; 6][..self.shape().len()])?)?.reshape([]),
+        }
+    }
+
+    /// The shape of the elements that are reduced to one of `shape`.
+    fn span(&self, shape: Shape) -> Shape {
+        let kept = shape.iter().enumerate().filter(|(_, size)| **size != 1);
+        kept.fold(self.shape(), |span, (axis, _)| span.with_size(axis, 1))
+    }
+
+    /// Each element's row-major index among those that are reduced with it to one of `shape`. It broadcasts.
+    pub(super) fn indices_within(&self, shape: Shape) -> Result<Self> {
+        let span = self.span(shape);
+        Self::arange(span.elements(), self.device())?.reshape(span)
+    }
+
+    /// The first of the [`indices_within`](Self::indices_within) at which this has its `extreme`.
+    pub(super) fn index_of(&self, extreme: &Self) -> Result<Self> {
+        let shape = extreme.shape();
+        // An element that is not equal to itself is NaN, and so the extreme.
+        let is_extreme = self.eq(extreme)?.maximum(self.ne(self)?)?;
+        is_extreme.where_(self.indices_within(shape)?, i32::MAX)?.reduced_to(Reduction::Min, shape)
+    }
+
+    fn mean_to(&self, shape: Shape) -> Result<Self> {
+        self.in_floats().reduced_to(Reduction::Sum, shape)? / self.span(shape).elements() as f64
+    }
 }
 
 /// Reductions. The result lacks `axis`. With `None` they take all elements, in row-major order.
 impl LazyTensor {
-    fn reduce(&self, reduction: Reduction, axis: Option<isize>) -> Result<Self> {
-        let Some(axis) = axis else {
-            return self.reshape([self.shape().elements()])?.reduce(reduction, Some(0));
-        };
-        let axis = self.axis(axis)?;
-        let own = self.shape();
-        let input = self.cast(widest(&[self.dtype()]));
-        let shape = shape_of(&[&own[..axis], &own[axis + 1..]])?;
-        let spec = around(own, axis)?;
-        let dtype = if matches!(reduction, Reduction::ArgMax | Reduction::ArgMin) {
-            DType::I32
-        } else {
-            input.dtype()
-        };
-        if spec.length == 0 {
-            ensure!(reduction == Reduction::Sum, "axis {axis} of {own} is empty, so it has no extreme");
-            return Ok(self.constant(0.0, shape, dtype));
-        }
-        Ok(self.derive(Kind::Array(ArraySpec::Reduce(reduction, spec)), shape, dtype, &[&input]))
-    }
-
     /// The sum. Integers wrap.
     pub fn sum(&self, axis: impl Into<Option<isize>>) -> Result<Self> {
-        self.reduce(Reduction::Sum, axis.into())
+        self.along(axis.into(), |shape| self.reduced_to(Reduction::Sum, shape))
     }
 
     /// The mean, in floats.
     pub fn mean(&self, axis: impl Into<Option<isize>>) -> Result<Self> {
-        let axis = axis.into();
-        let count = match axis {
-            Some(axis) => self.shape()[self.axis(axis)?],
-            None => self.shape().elements(),
-        };
-        self.in_floats().sum(axis)? / count as f64
+        self.along(axis.into(), |shape| self.mean_to(shape))
     }
 
-    /// The largest value; NaN if any is.
+    /// The largest value; NaN if any is. Its gradient goes to the first element that has it.
     pub fn max(&self, axis: impl Into<Option<isize>>) -> Result<Self> {
-        self.reduce(Reduction::Max, axis.into())
+        self.along(axis.into(), |shape| self.reduced_to(Reduction::Max, shape))
     }
 
-    /// The smallest value; NaN if any is.
+    /// The smallest value; NaN if any is. Its gradient goes to the first element that has it.
     pub fn min(&self, axis: impl Into<Option<isize>>) -> Result<Self> {
-        self.reduce(Reduction::Min, axis.into())
+        self.along(axis.into(), |shape| self.reduced_to(Reduction::Min, shape))
     }
 
     /// The first i32 index of what [`max`](Self::max) gives.
     pub fn argmax(&self, axis: impl Into<Option<isize>>) -> Result<Self> {
-        self.reduce(Reduction::ArgMax, axis.into())
+        self.along(axis.into(), |shape| self.index_of(&self.reduced_to(Reduction::Max, shape)?))
     }
 
     /// The first i32 index of what [`min`](Self::min) gives.
     pub fn argmin(&self, axis: impl Into<Option<isize>>) -> Result<Self> {
-        self.reduce(Reduction::ArgMin, axis.into())
+        self.along(axis.into(), |shape| self.index_of(&self.reduced_to(Reduction::Min, shape)?))
     }
 }
 
-/// Softmax and matmul, in floats.
+/// Reductions that keep their axes, with size 1, so that the result broadcasts against the tensor.
 impl LazyTensor {
-    fn in_floats(&self) -> Self {
-        self.cast(widest(&[DType::F32, self.dtype()]))
+    /// The sum over all of `axes`.
+    pub fn sum_over(&self, axes: &[isize]) -> Result<Self> {
+        self.reduced_to(Reduction::Sum, self.collapsed(axes)?)
     }
 
-    fn normalized(&self, spec: SoftmaxSpec, axis: isize) -> Result<Self> {
-        let rows = self.transpose(axis, -1)?.in_floats();
-        self.derive(Kind::Softmax(spec), rows.shape(), rows.dtype(), &[&rows]).transpose(axis, -1)
+    /// The mean over all of `axes`, in floats.
+    pub fn mean_over(&self, axes: &[isize]) -> Result<Self> {
+        self.mean_to(self.collapsed(axes)?)
+    }
+}
+
+/// Softmax, in floats.
+impl LazyTensor {
+    /// Less its largest value along `axis`, so that no exponential overflows.
+    fn shifted(&self, axis: isize) -> Result<Self> {
+        let x = self.in_floats();
+        let shape = self.collapsed(&[axis])?;
+        if shortcut(self.shape().elements() == 0) {
+            return Ok(x);
+        }
+        // Softmax does not depend on the shift, so no gradient need flow through it.
+        &x - x.detach().reduced_to(Reduction::Max, shape)?
     }
 
     /// `exp(x) / sum(exp(x))` along `axis`.
     pub fn softmax(&self, axis: isize) -> Result<Self> {
-        self.normalized(SoftmaxSpec { log: false }, axis)
+        let powers = self.shifted(axis)?.exp();
+        &powers / powers.sum_over(&[axis])?
     }
 
     /// The logarithm of [`softmax`](Self::softmax).
     pub fn log_softmax(&self, axis: isize) -> Result<Self> {
-        self.normalized(SoftmaxSpec { log: true }, axis)
-    }
-
-    /// `[.., rows, depth]` times `[.., depth, cols]`, with the outer axes broadcast. As in NumPy, a vector is a
-    /// row on the left and a column on the right, and the result lacks that axis.
-    pub fn matmul(&self, other: &Self) -> Result<Self> {
-        self.expect_beside(other)?;
-        self.broadcast_matmul(other)
-            .with_context(|| format!("can't multiply {} by {}", self.shape(), other.shape()))
-    }
-
-    fn broadcast_matmul(&self, other: &Self) -> Result<Self> {
-        // The outer axes; the rows or the columns, unless it is a vector; and the depth.
-        let left = self.shape();
-        let right = other.shape();
-        let (left_batch, rows, depth) = match &*left {
-            [batch @ .., rows, depth] => (batch, Some(*rows), *depth),
-            vector => (&[][..], None, *vector.first().context("a scalar is not a matrix; use `*`")?),
-        };
-        let (right_batch, cols, right_depth) = match &*right {
-            [batch @ .., depth, cols] => (batch, Some(*cols), *depth),
-            vector => (&[][..], None, *vector.first().context("a scalar is not a matrix; use `*`")?),
-        };
-        ensure!(depth == right_depth, "the left has {depth} columns, and the right {right_depth} rows");
-        let batch = broadcast_shapes(&[shape_of(&[left_batch])?, shape_of(&[right_batch])?])?;
-        let shape = shape_of(&[&batch, rows.as_slice(), cols.as_slice()])?;
-        let dtype = widest(&[DType::F32, self.dtype(), other.dtype()]);
-        if depth == 0 {
-            return Ok(self.constant(0.0, shape, dtype));
-        }
-
-        // A transposed weight, stored as `[cols, depth]`, is read in place rather than copied.
-        let flipped = cols.map(|_| other.transpose(-1, -2)).transpose()?;
-        let flipped = flipped.filter(|flipped| flipped.is_contiguous() && !other.is_contiguous());
-        let transposed = flipped.is_some();
-        let right = flipped.as_ref().unwrap_or(other).cast(dtype);
-        let left = self.cast(dtype);
-        let rows = rows.unwrap_or(1);
-        let cols = cols.unwrap_or(1);
-        let (spec, left, right) = if right_batch.is_empty() {
-            (Matmul { batch: 1, rows: left.shape().rows(), depth, cols, transposed }, left, right)
-        } else {
-            let matrix = if transposed { [cols, depth] } else { [depth, cols] };
-            (
-                Matmul { batch: batch.elements(), rows, depth, cols, transposed },
-                left.broadcast(shape_of(&[&batch, &[rows, depth]])?)?,
-                right.broadcast(shape_of(&[&batch, &matrix])?)?,
-            )
-        };
-        Ok(self.derive(Kind::Array(ArraySpec::Matmul(spec)), shape, dtype, &[&left, &right]))
+        let shifted = self.shifted(axis)?;
+        &shifted - shifted.exp().sum_over(&[axis])?.ln()
     }
 }

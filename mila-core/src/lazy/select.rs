@@ -3,10 +3,19 @@
 use anyhow::{Context, Result, ensure};
 
 use super::layout::broadcast_shapes;
-use super::reduce::around;
 use super::{Kind, LazyTensor, realize_many};
-use crate::DType;
-use crate::ops::ArraySpec;
+use crate::ops::{ArraySpec, Picks};
+use crate::{DType, Shape};
+
+/// Taking `picks` elements along `axis` of `shape`.
+fn picking(shape: Shape, axis: usize, picks: usize, is_shared: bool) -> Result<Picks> {
+    let length = shape[axis];
+    ensure!(length <= i32::MAX as usize, "axis {axis} of {shape} is too long; split it with `reshape`");
+    let outer = Shape::try_from(&shape[..axis])?.elements();
+    let inner = Shape::try_from(&shape[axis + 1..])?.elements();
+    ensure!(length > 0 || [outer, picks, inner].contains(&0), "axis {axis} of {shape} has nothing to gather");
+    Ok(Picks { outer, length, inner, picks, is_shared })
+}
 
 impl LazyTensor {
     /// Along `axis`, the element at each of the i32 `indices`, which have this rank. The other axes broadcast.
@@ -30,15 +39,36 @@ impl LazyTensor {
         let others = broadcast_shapes(&[own, picks].map(|shape| shape.with_size(axis, 1)))
             .with_context(|| format!("can't gather {picks} from {own}"))?;
         let [own, picks] = [own, picks].map(|shape| others.with_size(axis, shape[axis]));
-        ensure!(own[axis] > 0 || picks.elements() == 0, "axis {axis} of {own} has nothing to gather");
+        let spec = ArraySpec::Gather(picking(own, axis, picks[axis], false)?);
         let inputs = [&self.broadcast(own)?, &indices.broadcast(picks)?];
-        Ok(self.derive(Kind::Array(ArraySpec::Gather(around(own, axis)?)), picks, self.dtype(), &inputs))
+        Ok(self.derive(Kind::Array(spec), picks, self.dtype(), &inputs))
+    }
+
+    /// The slices along `axis` at the i32 `indices`, whose axes take the place of that one.
+    ///
+    /// ```
+    /// let table = mila::lazy::from_slice(&[1f32, 2.0, 3.0, 4.0, 5.0, 6.0], [3, 2])?;
+    /// let rows = table.index_select(0, &mila::lazy::from_slice(&[2, 0], [2])?)?;
+    /// assert_eq!(rows.to_vec::<f32>()?, [5.0, 6.0, 1.0, 2.0]);
+    /// # Ok::<(), mila::Error>(())
+    /// ```
+    pub fn index_select(&self, axis: isize, indices: &Self) -> Result<Self> {
+        let axis = self.axis(axis)?;
+        let own = self.shape();
+        self.expect_beside(indices)?;
+        ensure!(indices.dtype() == DType::I32, "the indices into {own} must be i32, got {indices:?}");
+        let picks = indices.reshape([indices.shape().elements()])?;
+        let count = picks.shape()[0];
+        let spec = ArraySpec::Gather(picking(own, axis, count, true)?);
+        let picked =
+            self.derive(Kind::Array(spec), own.with_size(axis, count), self.dtype(), &[self, &picks]);
+        picked.unflatten(axis as isize, &indices.shape())
     }
 
     /// The row-major places of the first `size` elements that are not zero, followed by -1.
     fn places(&self, size: Option<usize>) -> Result<Self> {
         let mask = self.ne(0)?.reshape([self.shape().elements()])?;
-        let length = around(mask.shape(), 0)?.length;
+        let length = picking(mask.shape(), 0, 0, true)?.length;
         let size = match size {
             Some(size) => size,
             None => {

@@ -38,15 +38,7 @@ impl<S: Spec> Op<S> {
         workspace.enter();
         let op = self.spec.create(device.backend(), input, workspace);
         workspace.leave();
-        let info = OperationInfo {
-            name: format!("{device}/{}/{kind:?}", device.backend().flavour()),
-            kind,
-            device,
-            dtype: workspace.dtype(),
-            state_bytes: workspace.requested_bytes() - before,
-            flops: self.spec.flops(input),
-            mode: workspace.mode(),
-        };
+        let info = OperationInfo::new(kind, self.spec.flops(input), workspace, before);
         self.built = Some(Built { op: op?, capacity: input, info });
         Ok(output)
     }

@@ -9,6 +9,7 @@ mod array;
 mod attention;
 mod built;
 mod embedding;
+mod grouped_linear;
 mod head;
 mod linear;
 mod loss;
@@ -26,14 +27,15 @@ mod strided;
 mod timeline;
 
 use anyhow::{Result, ensure};
-pub use array::{ArrayOp, ArraySpec, Axis, Matmul, Reduction, out_of_range};
+pub use array::{ArrayOp, ArraySpec, History, LookBack, Matmul, Picks, Windows, out_of_range};
 pub use built::Op;
-pub use map::{Action, Binary, Comparison, Instruction, MapOp, MapSpec, Unary};
+pub use map::{
+    Access, Action, Binary, Comparison, MapOp, MapSpec, MapStep, Reduction, Unary, assign_registers,
+};
 pub use refusals::{check_ids, check_position, check_step_rows, check_targets};
 pub use spec::{Dispatch, Factory, Spec};
-pub use strided::Strided;
-pub(crate) use timeline::mark;
-pub use timeline::time_operations;
+pub use strided::{MatrixLayout, Strided};
+pub use timeline::{mark, time_operations};
 
 use crate::Shape;
 
@@ -53,6 +55,10 @@ spec::operations! {
         EmbeddingSpec { context: None, .. } => Embedding,
         /// A look-up in a token table and in a table of learned positions.
         _ => Lpe,
+    }
+    grouped_linear::GroupedLinearSpec => GroupedLinearOp {
+        /// The matmuls of a convolution whose weights or activations are integers.
+        _ => GroupedLinear,
     }
     head::HeadSpec => HeadOp {
         /// A model's head, fused with its cross-entropy.

@@ -60,6 +60,8 @@ macro_rules! operations {
             $($($(#[$doc])* $kind,)+)*
             /// An operation of your own.
             Custom,
+            /// The fused kernels of a traced layer.
+            Traced,
         }
 
         /// A [`Factory`] for every operation, so that a back end which lacks one does not compile.

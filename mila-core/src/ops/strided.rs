@@ -15,6 +15,18 @@ pub struct Strided {
     offset: usize,
 }
 
+/// One matrix of a [`Strided`], as BLAS takes it: row-major with gaps between the rows, or the transpose of that.
+#[derive(Clone, Copy, Debug)]
+pub struct MatrixLayout {
+    pub offset: usize,
+    /// The stored rows and columns, before any transposition.
+    pub rows: usize,
+    pub cols: usize,
+    /// The elements from one stored row to the next.
+    pub stride: usize,
+    pub transposed: bool,
+}
+
 impl Strided {
     /// All of a tensor, in order.
     pub(crate) fn whole(shape: Shape) -> Self {
@@ -35,6 +47,11 @@ impl Strided {
     /// The index of its first element in the tensor.
     pub fn offset(&self) -> usize {
         self.offset
+    }
+
+    /// The stride of each axis.
+    pub fn strides(&self) -> &[usize] {
+        &self.strides[..self.shape.len()]
     }
 
     /// The `[size, stride]` of as few axes as give the same order, innermost first. There is at least one.
@@ -68,13 +85,45 @@ impl Strided {
         self.axes().iter().any(|[_, stride]| *stride == 0)
     }
 
+    /// The same elements, each once: an axis along which they repeat has size 1.
+    pub fn without_repeats(mut self) -> Self {
+        for axis in (0..self.shape.len()).filter(|&axis| self.strides[axis] == 0) {
+            self.shape = self.shape.with_size(axis, self.shape[axis].min(1));
+        }
+        self
+    }
+
+    /// The matrix in the last two axes at a row-major `index` into the others, unless BLAS can't read it in place.
+    pub fn matrix(&self, mut index: usize) -> Option<MatrixLayout> {
+        let outer = self.shape.len().checked_sub(2)?;
+        let mut offset = self.offset;
+        for axis in (0..outer).rev() {
+            let size = self.shape[axis].max(1);
+            offset += index % size * self.strides[axis];
+            index /= size;
+        }
+        [(outer, outer + 1), (outer + 1, outer)].into_iter().find_map(|(down, across)| {
+            let rows = self.shape[down];
+            let cols = self.shape[across];
+            let stride = if rows > 1 { self.strides[down] } else { cols };
+            let is_dense = cols <= 1 || self.strides[across] == 1;
+            (is_dense && stride >= cols).then_some(MatrixLayout {
+                offset,
+                rows,
+                cols,
+                stride,
+                transposed: down > across,
+            })
+        })
+    }
+
     pub(crate) fn sliced(mut self, axis: usize, range: Range<usize>) -> Self {
         self.offset = self.offset.saturating_add(range.start.saturating_mul(self.strides[axis]));
         Self { shape: self.shape.with_size(axis, range.len()), ..self }
     }
 
     /// Axis `i` is the former axis `order[i]`.
-    pub(crate) fn permuted(self, order: &[usize]) -> Self {
+    pub fn permuted(self, order: &[usize]) -> Self {
         let mut moved = self;
         for (axis, &former) in order.iter().enumerate() {
             moved.shape = moved.shape.with_size(axis, self.shape[former]);

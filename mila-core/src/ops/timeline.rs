@@ -35,7 +35,7 @@ impl Timeline {
 }
 
 /// Starts the clock of `kind`, if this thread is being timed. With no direction, the last one holds.
-pub(crate) fn mark(kind: OperationKind, backward: Option<bool>) {
+pub fn mark(kind: OperationKind, backward: Option<bool>) {
     TIMELINE.with_borrow_mut(|timeline| {
         if let Some(timeline) = timeline {
             timeline.close();

@@ -7,6 +7,7 @@ mod dropout;
 mod embedding;
 mod experts;
 mod gradients;
+mod grouped_linear;
 mod head;
 mod lazy;
 mod linear;
@@ -22,7 +23,7 @@ mod soft_cap;
 mod softmax;
 
 use anyhow::{Result, bail, ensure};
-pub use lazy::{Arrays, Map, Matmuls};
+pub use lazy::{Arrays, Maps};
 use mila_core::backend::Workspace;
 use mila_core::ops::*;
 use mila_core::{DType, Element, Shape, Tensor};
@@ -59,6 +60,7 @@ factories! {
     DropoutSpec => dropout::Dropout,
     EmbeddingSpec => embedding::Embedding,
     ExpertsSpec => experts::Experts,
+    GroupedLinearSpec => grouped_linear::GroupedLinear,
     HeadSpec => head::Head,
     LinearSpec => linear::Linear,
     LossSpec => loss::Loss,

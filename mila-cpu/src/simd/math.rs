@@ -18,7 +18,7 @@ fn is_f64<S: Floats>() -> bool {
 
 /// `coefficients[0] + coefficients[1] * x + ...`
 #[inline(always)]
-fn polynomial<S: Floats, const N: usize>(s: S, x: S::V, coefficients: [f64; N]) -> S::V {
+pub fn polynomial<S: Floats, const N: usize>(s: S, x: S::V, coefficients: [f64; N]) -> S::V {
     let mut sum = s.constant(coefficients[N - 1]);
     for power in (0..N - 1).rev() {
         sum = sum.mul_add(x, s.constant(coefficients[power]));

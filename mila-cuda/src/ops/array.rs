@@ -1,97 +1,116 @@
-//! Reductions, matmuls, gathering and `nonzero` for lazy tensors.
+//! Matmuls, gathering and the other operations of lazy tensors that are not maps.
 
 use anyhow::{Result, bail, ensure};
+use bytemuck::{Pod, Zeroable};
 use mila_core::backend::Workspace;
-use mila_core::ops::{ArrayOp, ArraySpec, Axis, Matmul, Reduction, out_of_range};
+use mila_core::ops::{
+    ArrayOp, ArraySpec, History, LookBack, Matmul, MatrixLayout, Picks, Windows, out_of_range,
+};
 use mila_core::{DType, Slot, Tensor};
 
+use crate::blas::Matrix;
 use crate::compile::Variant;
 use crate::gpu::Gpu;
-use crate::kernel::{Grid, In, Out, WARP, kernels};
+use crate::kernel::{Grid, In, Out, kernels};
 
 kernels! {
     struct Kernels in "array.cu" {
-        reduce_axis(In, Out, [usize; 3], i32, i32, i32);
-        gather_axis(In, In, Out, Out, [usize; 3], usize, i32);
+        count_up(Out, usize);
+        gather_axis(In, In, Out, Out, [usize; 5], i32);
+        scatter_axis(In, In, Out, [usize; 5]);
+        unfold_windows(In, Out, Windows, f32);
+        fold_windows(In, Out, Windows);
+        window_forward(In, Out, Rows, usize);
+        window_backward(In, Out, Rows, usize);
+        scan_forward(In, In, Out, Rows);
+        scan_backward(In, In, Out, Rows);
         nonzero_indices(In, Out, usize, usize);
     }
 }
 
-/// From this many results, a thread for each keeps the GPU busy.
-const MANY: usize = 4096;
+/// The kernels' `History`.
+#[derive(Clone, Copy, Default, Pod, Zeroable)]
+#[repr(C)]
+struct Rows {
+    starts: In,
+    sequences: In,
+    state: Out,
+    time: usize,
+    rows: usize,
+    width: usize,
+}
 
 pub struct Arrays {
     gpu: Gpu,
     kernels: Kernels,
-    spec: ArraySpec,
-    /// Eight bytes, where `gather_axis` reports the position of the first bad index.
-    fault: Slot,
+    /// If it may wait, eight bytes where `gather_axis` reports the position of the first bad index.
+    fault: Option<Slot>,
+}
+
+/// The kernels' `Picks`.
+fn picks_argument(Picks { outer, length, inner, picks, is_shared }: Picks) -> [usize; 5] {
+    [outer, length, inner, picks, is_shared.into()]
+}
+
+fn matrix(start: In, layout: MatrixLayout) -> Matrix {
+    let start = In(start.0 + (layout.offset * size_of::<f32>()) as u64);
+    let stored = Matrix::new(start, DType::F32, layout.rows, layout.stride).columns(0..layout.cols);
+    if layout.transposed { stored.transposed() } else { stored }
 }
 
 impl Arrays {
-    pub fn new(gpu: Gpu, spec: &ArraySpec, workspace: &mut Workspace) -> Result<Self> {
+    pub fn new(gpu: Gpu, may_wait: bool, workspace: &mut Workspace) -> Result<Self> {
         ensure!(
             workspace.dtype() == DType::F32,
             "lazy tensors on CUDA compute in f32 or i32; for f64 use the CPU"
         );
-        let fault = workspace.scratch(DType::F64, [1]);
-        Ok(Self { kernels: Kernels::load(&gpu, Variant::Plain)?, gpu, spec: *spec, fault })
+        let fault = may_wait.then(|| workspace.scratch(DType::F64, [1]));
+        Ok(Self { kernels: Kernels::load(&gpu, Variant::Plain)?, gpu, fault })
     }
 
-    fn reduce(&self, how: Reduction, axis: Axis, input: &Tensor, output: &mut Tensor) -> Result<()> {
-        let Axis { outer, length, inner } = axis;
-        let integer = input.dtype() == DType::I32;
-        let values =
-            self.gpu.read_as(if integer { DType::I32 } else { DType::F32 }, input, outer * length * inner)?;
-        let results = self.gpu.write_as(output.dtype(), output, outer * inner)?;
-        let teams = length > WARP && (inner == 1 || outer * inner < MANY);
-        let grid = if teams { Grid::teams(outer * inner, length, 8) } else { Grid::threads(outer * inner) };
-        let arguments = (values, results, [outer, length, inner], how as i32, integer.into(), teams.into());
-        self.kernels.reduce_axis.launch(&self.gpu.turn()?, grid, arguments)
-    }
-
-    fn multiply(&self, spec: Matmul, inputs: &[Tensor], output: &mut Tensor) -> Result<()> {
+    fn gather(&self, picks: Picks, inputs: &[Tensor], output: &mut Tensor) -> Result<()> {
         let gpu = &self.gpu;
-        let Matmul { batch, rows, depth, cols, transposed } = spec;
-        let b_rows = if transposed { cols } else { depth };
-        let b_cols = if transposed { depth } else { cols };
-        let a = gpu.matrix(gpu.read(&inputs[0], batch * rows * depth)?, batch * rows, depth);
-        let b = gpu.matrix(gpu.read(&inputs[1], batch * depth * cols)?, batch * b_rows, b_cols);
-        let c = gpu.matrix(gpu.write(output, batch * rows * cols)?, batch * rows, cols);
-        let turn = gpu.turn()?;
-        for index in 0..batch {
-            let own = index * rows..(index + 1) * rows;
-            let b = b.row_block(index * b_rows..(index + 1) * b_rows);
-            let b = if transposed { b.transposed() } else { b };
-            turn.multiply(a.row_block(own.clone()), b, c.row_block(own), false)?;
+        let Picks { outer, length, inner, .. } = picks;
+        if let Some(index) = inputs[1].bounds().into_iter().flatten().find(|&index| index as usize >= length)
+        {
+            bail!(out_of_range(index, length));
         }
-        Ok(())
-    }
-
-    fn gather(&self, axis: Axis, inputs: &[Tensor], output: &mut Tensor) -> Result<()> {
-        let gpu = &self.gpu;
-        let Axis { outer, length, inner } = axis;
         let dtype = output.dtype();
-        let count = output.shape().elements();
+        let count = outer * picks.picks * inner;
         let turn = gpu.turn()?;
-        let fault = self.fault.fresh([1])?.output_address()?;
-        let mut position = [0; 8];
+        let fault = self.fault.as_ref().map(|fault| fault.fresh([1])?.output_address()).transpose()?;
+        let mut position = [0xff; 8];
         let arguments = (
             gpu.read_as(dtype, &inputs[0], outer * length * inner)?,
-            gpu.read_as(DType::I32, &inputs[1], count)?,
+            gpu.read_as(DType::I32, &inputs[1], picks.indices())?,
             gpu.write_as(dtype, output, count)?,
-            Out(fault),
-            [outer, length, inner],
-            count,
+            fault.map_or(Out::default(), Out),
+            picks_argument(picks),
             dtype.bytes() as i32 / 2,
         );
-        turn.fill(fault, 0xff, position.len())?;
+        if let Some(fault) = fault {
+            turn.fill(fault, 0xff, position.len())?;
+        }
         self.kernels.gather_axis.launch(&turn, Grid::threads(count), arguments)?;
-        turn.download(fault, &mut position)?;
+        if let Some(fault) = fault {
+            turn.download(fault, &mut position)?;
+        }
         match u64::from_le_bytes(position) {
             u64::MAX => Ok(()),
             position => bail!(out_of_range(inputs[1].to_vec()?[position as usize], length)),
         }
+    }
+
+    fn scatter(&self, picks: Picks, inputs: &[Tensor], output: &mut Tensor) -> Result<()> {
+        let gpu = &self.gpu;
+        let Picks { outer, length, inner, .. } = picks;
+        let values = gpu.read(&inputs[0], outer * picks.picks * inner)?;
+        let indices = gpu.read_as(DType::I32, &inputs[1], picks.indices())?;
+        let results = gpu.write(output, outer * length * inner)?;
+        let turn = gpu.turn()?;
+        turn.fill(results.0, 0, output.bytes())?;
+        let arguments = (values, indices, results, picks_argument(picks));
+        self.kernels.scatter_axis.launch(&turn, Grid::threads(outer * inner), arguments)
     }
 
     fn nonzero(&self, mask: &Tensor, output: &mut Tensor) -> Result<()> {
@@ -107,12 +126,93 @@ impl Arrays {
 }
 
 impl ArrayOp for Arrays {
-    fn run(&mut self, inputs: &[Tensor], output: &mut Tensor) -> Result<()> {
-        match self.spec {
-            ArraySpec::Reduce(how, axis) => self.reduce(how, axis, &inputs[0], output),
-            ArraySpec::Matmul(spec) => self.multiply(spec, inputs, output),
-            ArraySpec::Gather(axis) => self.gather(axis, inputs, output),
+    fn run(&mut self, spec: &ArraySpec, inputs: &[Tensor], output: &mut Tensor) -> Result<()> {
+        let Self { gpu, kernels, .. } = &*self;
+        let count = output.shape().elements();
+        let grid = Grid::threads(count);
+        match *spec {
+            ArraySpec::Range => {
+                kernels.count_up.launch(&gpu.turn()?, grid, (gpu.write_as(DType::I32, output, count)?, count))
+            }
+            ArraySpec::Gather(picks) => self.gather(picks, inputs, output),
+            ArraySpec::Scatter(picks) => self.scatter(picks, inputs, output),
             ArraySpec::Nonzero => self.nonzero(&inputs[0], output),
+            ArraySpec::Unfold(windows, fill) => {
+                let folded = gpu.read(&inputs[0], windows.folded())?;
+                let unfolded = gpu.write(output, windows.unfolded())?;
+                kernels.unfold_windows.launch(&gpu.turn()?, grid, (folded, unfolded, windows, fill as f32))
+            }
+            ArraySpec::Fold(windows) => {
+                let unfolded = gpu.read(&inputs[0], windows.unfolded())?;
+                let folded = gpu.write(output, windows.folded())?;
+                kernels.fold_windows.launch(&gpu.turn()?, grid, (unfolded, folded, windows))
+            }
+        }
+    }
+
+    fn multiply(&mut self, spec: &Matmul, inputs: &[Tensor], output: &mut Tensor) -> Result<()> {
+        let gpu = &self.gpu;
+        spec.check(inputs)?;
+        let [rows, _, cols] = spec.sizes();
+        let left = gpu.read(&inputs[0], inputs[0].shape().elements())?;
+        let right = gpu.read(&inputs[1], inputs[1].shape().elements())?;
+        let all_rows = spec.results() * rows;
+        let output = gpu.matrix(gpu.write(output, all_rows * cols)?, all_rows, cols);
+        let turn = gpu.turn()?;
+        for result in 0..spec.results() {
+            let own = output.row_block(result * rows..(result + 1) * rows);
+            for (round, [a, b]) in (0..).map_while(|round| spec.term(result, round)).enumerate() {
+                turn.multiply(matrix(left, a), matrix(right, b), own, round > 0)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn look_back(
+        &mut self,
+        spec: LookBack,
+        [rows, width]: [usize; 2],
+        history: History<'_>,
+        inputs: &[Tensor],
+        output: &mut Tensor,
+    ) -> Result<()> {
+        let Self { gpu, kernels, .. } = &*self;
+        let mut known = Rows { time: rows, rows, width, ..Rows::default() };
+        match history {
+            History::Whole { time, starts } => {
+                known.time = time;
+                known.starts = starts
+                    .map(|starts| gpu.read_as(DType::I32, starts, rows))
+                    .transpose()?
+                    .unwrap_or_default();
+            }
+            History::Step { sequences, state } => {
+                known.sequences = gpu.read_as(DType::I32, sequences, rows)?;
+                known.state = gpu.write(state, state.shape().elements())?;
+            }
+        }
+        let count = rows * width;
+        let grid = Grid::threads(count);
+        let turn = gpu.turn()?;
+        match spec {
+            LookBack::Window(taps) => {
+                let arguments = (gpu.read(&inputs[0], count)?, gpu.write(output, taps * count)?, known, taps);
+                kernels.window_forward.launch(&turn, grid, arguments)
+            }
+            LookBack::WindowBackward(taps) => {
+                let arguments = (gpu.read(&inputs[0], taps * count)?, gpu.write(output, count)?, known, taps);
+                kernels.window_backward.launch(&turn, grid, arguments)
+            }
+            LookBack::Scan | LookBack::ScanBackward => {
+                let kernel =
+                    if spec == LookBack::Scan { kernels.scan_forward } else { kernels.scan_backward };
+                let decay = gpu.read(&inputs[0], count)?;
+                kernel.launch(
+                    &turn,
+                    grid,
+                    (decay, gpu.read(&inputs[1], count)?, gpu.write(output, count)?, known),
+                )
+            }
         }
     }
 }

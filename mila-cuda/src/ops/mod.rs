@@ -9,6 +9,7 @@ mod embedding;
 mod epilogue;
 mod experts;
 mod flash;
+mod grouped_linear;
 mod head;
 mod linear;
 mod map;
@@ -26,7 +27,7 @@ use anyhow::{Result, bail, ensure};
 pub use array::Arrays;
 use bytemuck::{Pod, Zeroable};
 pub use elementwise::Elementwise;
-pub use map::Map;
+pub use map::Maps;
 use mila_core::backend::Workspace;
 use mila_core::ops::*;
 use mila_core::{DType, Shape, Tensor};
@@ -62,6 +63,7 @@ factories! {
     DropoutSpec => elementwise::Dropout,
     EmbeddingSpec => embedding::Embedding,
     ExpertsSpec => experts::Experts,
+    GroupedLinearSpec => grouped_linear::GroupedLinear,
     HeadSpec => head::Head,
     LinearSpec => linear::Linear,
     LossSpec => softmax::Loss,

@@ -1,175 +1,128 @@
-//! Reductions, matmuls, gathering and `nonzero`.
-
-use std::ops::Range;
-use std::sync::Arc;
+//! Matmuls, gathering and the other operations that are not maps.
 
 use anyhow::{Result, bail};
 use bytemuck::{cast_slice, cast_slice_mut};
-use mila_core::ops::{ArrayOp, ArraySpec, Axis, Matmul, Reduction, out_of_range};
+use mila_core::ops::{ArrayOp, ArraySpec, History, LookBack, Matmul, MatrixLayout, Picks, out_of_range};
 use mila_core::{DType, Element, Tensor, f16};
 
-use super::map::with_register;
-use crate::engine::{ColumnBlocks, Engine, GRAIN};
+use super::{look_back, windows};
+use crate::engine::{Engine, RowBlocks, rows_per_task};
 use crate::gemm::Gemm;
 use crate::matrix::{Matrix, MatrixMut};
-use crate::pool::Pool;
-use crate::simd::{Portable, Simd};
+use crate::simd::Simd;
 
-/// The results that are reduced side by side, so that reads follow memory.
-const COLUMN_BLOCK: usize = 64;
+pub struct Arrays<S>(pub Engine<S>);
 
-/// A batched matmul.
-pub struct Matmuls<S>(pub Engine<S>, pub Matmul);
-
-impl<S: Simd> ArrayOp for Matmuls<S> {
-    fn run(&mut self, inputs: &[Tensor], output: &mut Tensor) -> Result<()> {
-        let Matmul { batch, rows, depth, cols, transposed } = self.1;
-        let b_rows = if transposed { cols } else { depth };
-        let b_cols = if transposed { depth } else { cols };
-        let a = Matrix::sized(&inputs[0], batch * rows, depth)?;
-        let b = Matrix::sized(&inputs[1], batch * b_rows, b_cols)?;
-        let gemm = |index: usize| {
-            let b = b.row_block(index * b_rows..(index + 1) * b_rows);
-            Gemm::dense(
-                a.row_block(index * rows..(index + 1) * rows),
-                if transposed { b.transposed() } else { b },
-                false,
-            )
-        };
-        let output = MatrixMut::sized(output, batch * rows, cols)?;
-        self.0.grouped_gemm(batch, &|index| index * rows, &gemm, output, None);
-        Ok(())
-    }
+fn matrix<T: Element>(values: &[T], layout: MatrixLayout) -> Matrix<'_, T> {
+    let stored = Matrix::strided(&values[layout.offset..], layout.rows, layout.cols, layout.stride);
+    if layout.transposed { stored.transposed() } else { stored }
 }
 
-/// Every array operation but the matmul.
-pub struct Arrays(pub Arc<Pool>, pub ArraySpec);
-
-impl Arrays {
-    /// Has `fill` write each chunk of `output` on some thread, where an element takes about `cost` reads.
-    fn distribute<T: Element>(
-        &self,
-        output: &mut [T],
-        cost: usize,
-        fill: &(dyn Fn(Range<usize>, &mut [T]) + Sync),
-    ) {
-        let engine = Engine { simd: Portable::<f32>::new(), pool: self.0.clone() };
-        let len = output.len();
-        let mut chunks = ColumnBlocks(MatrixMut::new(output, 1, len), (GRAIN / cost).max(1));
-        engine.split(&mut chunks, |(range, chunk)| fill(range, chunk.into_row(0)));
+/// The indices of a gather or a scatter, once they are known to be in range.
+fn checked_indices(picks: Picks, indices: &Tensor) -> Result<Matrix<'_, i32>> {
+    if let Some(&index) = indices.as_slice::<i32>()?.iter().find(|&&index| index as usize >= picks.length) {
+        bail!(out_of_range(index, picks.length));
     }
+    if picks.is_shared {
+        return Ok(Matrix::repeat(Matrix::sized(indices, 1, picks.picks)?.row(0), picks.outer));
+    }
+    Matrix::sized(indices, picks.outer, picks.picks * picks.inner)
+}
 
-    fn reduce<T: Number>(&self, how: Reduction, axis: Axis, values: &[T], output: &mut Tensor) -> Result<()> {
-        let Axis { length, inner, .. } = axis;
-        // Result `at`, and those that follow it in the same row of `inner`, start at this value.
-        let from = |at: usize| &values[at / inner * length * inner + at % inner..];
-        let cost = length.div_ceil(inner.min(COLUMN_BLOCK));
-        let beats = |a: T, b: T| match how {
-            Reduction::Max | Reduction::ArgMax => a > b || a.is_nan() && !b.is_nan(),
-            _ => a < b || a.is_nan() && !b.is_nan(),
-        };
-        let best = |at: usize| {
-            let column = from(at).iter().copied().step_by(inner).take(length).enumerate();
-            column.fold((0, from(at)[0]), |best, next| if beats(next.1, best.1) { next } else { best })
-        };
-        match how {
-            Reduction::Sum => {
-                self.distribute(output.as_output_slice()?, cost, &|range, mut sums: &mut [T]| {
-                    while !sums.is_empty() {
-                        let at = range.end - sums.len();
-                        let run = sums.len().min(COLUMN_BLOCK);
-                        let (own, rest) = sums.split_at_mut(run.min(inner - at % inner));
-                        sums = rest;
-                        sum(from(at), axis, own);
-                    }
-                })
+impl<S: Simd> Arrays<S> {
+    /// `T` only has to have the size of the values.
+    fn gather<T: Element>(&self, spec: Picks, inputs: &[Tensor], output: &mut Tensor) -> Result<()> {
+        let Picks { outer, length, inner, picks, is_shared } = spec;
+        let values = Matrix::new(cast_slice::<u8, T>(inputs[0].as_bytes()?), outer, length * inner);
+        let indices = checked_indices(spec, &inputs[1])?;
+        let output = MatrixMut::new(cast_slice_mut::<u8, T>(output.as_output_bytes()?), outer * picks, inner);
+        self.0.split(&mut RowBlocks(output, rows_per_task(inner)), |(rows, mut block)| {
+            let mut slab = rows.start / picks;
+            let mut pick = rows.start % picks;
+            for row in 0..rows.len() {
+                let values = values.row(slab);
+                let indices = indices.row(slab);
+                for (col, to) in block.row(row).iter_mut().enumerate() {
+                    let index = indices[if is_shared { pick } else { pick * inner + col }];
+                    *to = values[index as usize * inner + col];
+                }
+                pick += 1;
+                if pick == picks {
+                    slab += 1;
+                    pick = 0;
+                }
             }
-            Reduction::Max | Reduction::Min => {
-                self.distribute(output.as_output_slice()?, cost, &|range, to: &mut [T]| {
-                    for (at, to) in range.zip(to) {
-                        *to = best(at).1;
-                    }
-                })
-            }
-            Reduction::ArgMax | Reduction::ArgMin => {
-                self.distribute(output.as_output_slice()?, cost, &|range, to| {
-                    for (at, to) in range.zip(to) {
-                        *to = best(at).0 as i32;
-                    }
-                })
-            }
-        }
+        });
         Ok(())
     }
 
-    /// `T` only has to have the size of the values.
-    fn gather<T: Element>(&self, axis: Axis, inputs: &[Tensor], output: &mut Tensor) -> Result<()> {
-        let values = cast_slice::<u8, T>(inputs[0].as_bytes()?);
-        let indices = inputs[1].as_slice::<i32>()?;
-        let Axis { outer, length, inner } = axis;
-        let count = indices.len();
-        if let Some(&index) = indices.iter().find(|&&index| index as usize >= length) {
-            bail!(out_of_range(index, length));
-        }
-        self.distribute(cast_slice_mut(output.as_output_bytes()?), 1, &|range, to: &mut [T]| {
-            for (at, to) in range.zip(to) {
-                *to = values[(at / (count / outer) * length + indices[at] as usize) * inner + at % inner];
+    fn scatter(&self, spec: Picks, inputs: &[Tensor], output: &mut Tensor) -> Result<()> {
+        let Picks { outer, length, inner, picks, is_shared } = spec;
+        let values = Matrix::<S::T>::sized(&inputs[0], outer, picks * inner)?;
+        let indices = checked_indices(spec, &inputs[1])?;
+        self.0.rows(MatrixMut::sized(output, outer, length * inner)?, |slab, to: &mut [S::T]| {
+            let indices = indices.row(slab);
+            to.fill(num_traits::zero());
+            for (pick, values) in values.row(slab).chunks(inner).enumerate() {
+                for (col, &value) in values.iter().enumerate() {
+                    let index = indices[if is_shared { pick } else { pick * inner + col }];
+                    to[index as usize * inner + col] += value;
+                }
             }
         });
         Ok(())
     }
 }
 
-/// A type that is reduced, with the wider one that its sums are taken in.
-trait Number: Element + PartialOrd {
-    type Total: Copy + Default + std::iter::Sum + std::ops::AddAssign + From<Self>;
-    fn narrow(total: Self::Total) -> Self;
-    fn is_nan(self) -> bool {
-        self.partial_cmp(&self).is_none()
-    }
-}
-
-macro_rules! numbers {
-    ($($type:ty: $total:ty),*) => {$(
-        impl Number for $type {
-            type Total = $total;
-            fn narrow(total: $total) -> Self {
-                total as Self
+impl<S: Simd> ArrayOp for Arrays<S> {
+    fn run(&mut self, spec: &ArraySpec, inputs: &[Tensor], output: &mut Tensor) -> Result<()> {
+        match (*spec, output.dtype()) {
+            (ArraySpec::Range, _) => {
+                output
+                    .as_output_slice()?
+                    .iter_mut()
+                    .zip(0..)
+                    .for_each(|(to, index): (&mut i32, _)| *to = index);
+                Ok(())
             }
-        }
-    )*};
-}
-numbers!(f64: f64, f32: f64, i32: i64);
-
-/// Sums up to [`COLUMN_BLOCK`] adjacent columns of `[length, inner]`.
-fn sum<T: Number>(values: &[T], Axis { length, inner, .. }: Axis, sums: &mut [T]) {
-    let mut totals = [T::Total::default(); COLUMN_BLOCK];
-    let mut add = |row: &[T]| totals.iter_mut().zip(row).for_each(|(total, &value)| *total += value.into());
-    if inner == 1 {
-        // A single column is cut into rows, or each sum would wait for the one before.
-        values[..length].chunks(COLUMN_BLOCK).for_each(add);
-        sums[0] = T::narrow(totals[..length.min(COLUMN_BLOCK)].iter().copied().sum());
-    } else {
-        (0..length).for_each(|row| add(&values[row * inner..][..sums.len()]));
-        sums.iter_mut().zip(totals).for_each(|(sum, total)| *sum = T::narrow(total));
-    }
-}
-
-impl ArrayOp for Arrays {
-    fn run(&mut self, inputs: &[Tensor], output: &mut Tensor) -> Result<()> {
-        match (self.1, inputs[0].dtype()) {
-            (ArraySpec::Reduce(how, axis), dtype) => {
-                with_register!(dtype, T => self.reduce::<T>(how, axis, inputs[0].as_slice()?, output))
-            }
-            (ArraySpec::Gather(axis), DType::F64) => self.gather::<f64>(axis, inputs, output),
-            (ArraySpec::Gather(axis), DType::BF16 | DType::F16) => self.gather::<f16>(axis, inputs, output),
-            (ArraySpec::Gather(axis), _) => self.gather::<i32>(axis, inputs, output),
+            (ArraySpec::Gather(picks), DType::F64) => self.gather::<f64>(picks, inputs, output),
+            (ArraySpec::Gather(picks), DType::BF16 | DType::F16) => self.gather::<f16>(picks, inputs, output),
+            (ArraySpec::Gather(picks), _) => self.gather::<i32>(picks, inputs, output),
+            (ArraySpec::Scatter(picks), _) => self.scatter(picks, inputs, output),
             (ArraySpec::Nonzero, _) => {
                 let mut places = (0..).zip(inputs[0].as_slice::<i32>()?).filter(|(_, value)| **value != 0);
                 output.as_output_slice()?.fill_with(|| places.next().map_or(-1, |(place, _)| place));
                 Ok(())
             }
-            (ArraySpec::Matmul(_), _) => bail!("a matmul needs an instruction set"),
+            (ArraySpec::Unfold(spec, fill), _) => windows::unfold(&self.0, &spec, fill, &inputs[0], output),
+            (ArraySpec::Fold(spec), _) => windows::fold(&self.0, &spec, &inputs[0], output),
         }
+    }
+
+    fn multiply(&mut self, spec: &Matmul, inputs: &[Tensor], output: &mut Tensor) -> Result<()> {
+        spec.check(inputs)?;
+        let [rows, _, cols] = spec.sizes();
+        let left = inputs[0].as_slice::<S::T>()?;
+        let right = inputs[1].as_slice::<S::T>()?;
+        let mut output = MatrixMut::sized(output, spec.results() * rows, cols)?;
+        for round in 0..spec.rounds() {
+            let gemm = |result: usize| match spec.term(result, round) {
+                Some([a, b]) => Gemm::dense(matrix(left, a), matrix(right, b), round > 0),
+                None => Gemm::dense(Matrix::new(&[], rows, 0), Matrix::new(&[], 0, cols), true),
+            };
+            self.0.grouped_gemm(spec.results(), &|result| result * rows, &gemm, output.reborrow(), None);
+        }
+        Ok(())
+    }
+
+    fn look_back(
+        &mut self,
+        spec: LookBack,
+        shape: [usize; 2],
+        history: History<'_>,
+        inputs: &[Tensor],
+        output: &mut Tensor,
+    ) -> Result<()> {
+        look_back::run(&self.0, spec, shape, history, inputs, output)
     }
 }

@@ -1,36 +1,20 @@
-//! One step of a map, on one block of elements.
+//! One instruction of a map, on one tile.
 
-use mila_core::ops::{Binary, Comparison, Unary};
+use half::{bf16, f16};
+use mila_core::ops::{Binary, Comparison, Reduction, Unary};
+use mila_core::{DType, Element};
+use num_traits::Float;
 
-use crate::simd::{Real, Simd, Vector, math};
-
-#[inline(always)]
-pub fn each<A: Copy, R>(from: &[A], to: &mut [R], function: impl Fn(A) -> R) {
-    to.iter_mut().zip(from).for_each(|(to, &a)| *to = function(a));
-}
-
-#[inline(always)]
-fn pairs<A: Copy, R>([a, b]: [&[A]; 2], to: &mut [R], function: impl Fn(A, A) -> R) {
-    to.iter_mut().zip(a.iter().zip(b)).for_each(|(to, (&a, &b))| *to = function(a, b));
-}
-
-pub fn unary<T: Real>(function: Unary, from: &[T], to: &mut [T]) {
-    match function {
-        Unary::Neg => each(from, to, T::neg),
-        Unary::Abs => each(from, to, T::abs),
-        Unary::Sqrt => each(from, to, T::sqrt),
-        Unary::Exp => each(from, to, T::exp),
-        Unary::Ln => each(from, to, T::ln),
-        Unary::Sin => each(from, to, T::sin),
-        Unary::Cos => each(from, to, T::cos),
-        Unary::Tanh => each(from, to, T::tanh),
-        Unary::Sigmoid => each(from, to, |x| (T::one() + (-x).exp()).recip()),
-    }
-}
+use super::loops::{Lane, Operand, Tile, each, fold_rows, lanewise, multiply_add, sum_rows};
+use super::lower::Function;
+use crate::simd::{Simd, Vector, math};
 
 /// `e^x` over all of f32. Where the plain kernel would flush or overflow, it squares `e^(x / 2)`.
 #[inline(always)]
-fn full_exp<S: Simd>(s: S, x: S::V) -> S::V {
+fn exp<S: Simd>(s: S, x: S::V) -> S::V {
+    if S::T::DTYPE == DType::F64 {
+        return math::exp(s, x);
+    }
     let near = s.constant(64.0);
     let most = s.constant(88.0);
     let half = x * s.constant(0.5);
@@ -38,69 +22,204 @@ fn full_exp<S: Simd>(s: S, x: S::V) -> S::V {
     x.abs().if_below(near, power, power * power)
 }
 
-/// Like [`unary`], with the functions that the compiler can't vectorise by itself.
-pub fn vectorised<S: Simd<T = f32>>(s: S, function: Unary, from: &[f32], to: &mut [f32]) {
-    if !matches!(function, Unary::Exp | Unary::Tanh | Unary::Sigmoid) {
-        return unary(function, from, to);
+#[inline(always)]
+fn exp_m1<S: Simd>(s: S, x: S::V) -> S::V {
+    if S::T::DTYPE == DType::F64 {
+        return s.each_lane(x, f64::exp_m1);
     }
-    s.run(
-        #[inline(always)]
-        || {
-            for i in s.steps(to.len()) {
-                let x = s.load(from, i);
-                let one = s.constant(1.0);
-                let y = match function {
-                    Unary::Exp => full_exp(s, x),
-                    Unary::Tanh => math::tanh(s, x),
-                    _ => one / (one + full_exp(s, s.zero() - x)),
-                };
-                s.store(to, i, y);
+    // Near zero the difference cancels, and the Taylor series does not.
+    let series =
+        [1.0, 1.0 / 2.0, 1.0 / 6.0, 1.0 / 24.0, 1.0 / 120.0, 1.0 / 720.0, 1.0 / 5040.0, 1.0 / 40320.0];
+    x.abs().if_below(s.constant(0.5), x * math::polynomial(s, x, series), exp(s, x) - s.constant(1.0))
+}
+
+/// `ln x`, without a branch in f32.
+#[inline(always)]
+fn ln<T: Lane>(x: T) -> T {
+    if T::DTYPE == DType::F64 {
+        return x.ln();
+    }
+    let x = x.into_f64() as f32;
+    let is_subnormal = x < f32::MIN_POSITIVE;
+    let scaled = if is_subnormal { x * (1 << 24) as f32 } else { x };
+    // x = m 2^e, with m from sqrt(1/2) to sqrt 2.
+    let shifted = (scaled.to_bits() as i32).wrapping_sub(std::f32::consts::FRAC_1_SQRT_2.to_bits() as i32);
+    let m = f32::from_bits(scaled.to_bits().wrapping_sub(shifted as u32 & 0xff80_0000));
+    let e = ((shifted >> 23) - if is_subnormal { 24 } else { 0 }) as f32;
+    // ln m = 2 atanh t.
+    let t = (m - 1.0) / (m + 1.0);
+    let square = t * t;
+    let tail = square * (2.0 / 3.0 + square * (2.0 / 5.0 + square * (2.0 / 7.0 + square * (2.0 / 9.0))));
+    let finite = e * std::f32::consts::LN_2 + (2.0 * t + t * tail);
+    let positive = if x < f32::INFINITY { finite } else { x };
+    let special = if x == 0.0 { f32::NEG_INFINITY } else { f32::NAN };
+    T::from_f64(if x > 0.0 { positive } else { special }.into())
+}
+
+#[inline(always)]
+fn ln_1p<T: Lane>(x: T) -> T {
+    if T::DTYPE == DType::F64 {
+        return x.ln_1p();
+    }
+    // The quotient undoes the rounding of the sum.
+    let sum = T::one() + x;
+    let corrected = ln(sum) * (x / (sum - T::one()));
+    if (sum == T::one()) | (x == T::infinity()) { x } else { corrected }
+}
+
+#[inline(always)]
+pub fn larger<T: Lane>([a, b]: [T; 2]) -> T {
+    if (a > b) | a.is_nan() { a } else { b }
+}
+
+#[inline(always)]
+pub fn smaller<T: Lane>([a, b]: [T; 2]) -> T {
+    if (a < b) | a.is_nan() { a } else { b }
+}
+
+/// The function by which `reduction` combines two lanes.
+pub fn combiner<T: Lane>(reduction: Reduction, is_on_integers: bool) -> fn([T; 2]) -> T {
+    match (reduction, is_on_integers) {
+        (Reduction::Sum, false) => |[a, b]| a + b,
+        (Reduction::Max, false) => larger,
+        (Reduction::Min, false) => smaller,
+        (Reduction::Sum, true) => |[a, b]| T::of_int(a.int().wrapping_add(b.int())),
+        (Reduction::Max, true) => |[a, b]| T::of_int(a.int().max(b.int())),
+        (Reduction::Min, true) => |[a, b]| T::of_int(a.int().min(b.int())),
+    }
+}
+
+/// Runs `function`, which is neither a load nor a constant.
+///
+/// # Safety
+/// As [`each`].
+pub unsafe fn apply<S: Simd<T: Lane>>(
+    s: S,
+    function: Function,
+    is_on_integers: bool,
+    tile: Tile,
+    from: &[Operand<S::T>],
+    to: Operand<S::T>,
+) {
+    macro_rules! vectors {
+        ($parts:literal at a time, |$($value:ident),+| $body:expr) => {{
+            let from = std::array::from_fn(|index| from[index]);
+            // SAFETY: the caller's promise.
+            unsafe { each::<S, _, $parts>(s, tile, from, to, #[inline(always)] |[$($value),+]| $body) }
+        }};
+    }
+    macro_rules! floats {
+        (|$($value:ident),+| $body:expr) => {
+            vectors!(1 at a time, |$($value),+| lanewise(s, [$($value),+], #[inline(always)] |[$($value),+]| $body))
+        };
+    }
+    macro_rules! integers {
+        (|$($value:ident),+| $body:expr) => {
+            floats!(|$($value),+| {
+                $(let $value = $value.int();)+
+                S::T::of_int($body.into())
+            })
+        };
+    }
+    let through_f32 = |round: fn(f32) -> f32| {
+        floats!(|x| S::T::from_f64(
+            round(if is_on_integers { x.int() as f32 } else { x.into_f64() as f32 }).into()
+        ))
+    };
+    match (function, is_on_integers) {
+        // SAFETY: the caller's promise.
+        (Function::Product(factors), _) => unsafe {
+            match (factors, from) {
+                (1, &[a]) => multiply_add::<S, 1, 1>(s, tile, [a], to),
+                (1, &[a, b]) => multiply_add::<S, 1, 2>(s, tile, [a, b], to),
+                (2, &[a, b]) => multiply_add::<S, 2, 2>(s, tile, [a, b], to),
+                (2, &[a, b, c]) => multiply_add::<S, 2, 3>(s, tile, [a, b, c], to),
+                (_, &[a, b, c]) => multiply_add::<S, 3, 3>(s, tile, [a, b, c], to),
+                _ => multiply_add::<S, 3, 4>(s, tile, [from[0], from[1], from[2], from[3]], to),
             }
         },
-    );
-}
 
-pub fn binary<T: Real>(function: Binary, from: [&[T]; 2], to: &mut [T]) {
-    match function {
-        Binary::Add => pairs(from, to, T::add),
-        Binary::Sub => pairs(from, to, T::sub),
-        Binary::Mul => pairs(from, to, T::mul),
-        Binary::Div => pairs(from, to, T::div),
-        Binary::Rem => pairs(from, to, T::rem),
-        Binary::Max => pairs(from, to, |a, b| if (a > b) | a.is_nan() { a } else { b }),
-        Binary::Min => pairs(from, to, |a, b| if (a < b) | a.is_nan() { a } else { b }),
-        Binary::Pow => pairs(from, to, T::powf),
+        (Function::Unary(Unary::Neg), true) => integers!(|x| x.wrapping_neg()),
+        (Function::Unary(_), true) => integers!(|x| x.wrapping_abs()),
+        (Function::Unary(Unary::Neg), _) => floats!(|x| -x),
+        (Function::Unary(Unary::Abs), _) => vectors!(1 at a time, |x| x.abs()),
+        (Function::Unary(Unary::Sqrt), _) => vectors!(1 at a time, |x| x.sqrt()),
+        (Function::Unary(Unary::Exp), _) => vectors!(2 at a time, |x| exp(s, x)),
+        (Function::Unary(Unary::ExpM1), _) => vectors!(1 at a time, |x| exp_m1(s, x)),
+        (Function::Unary(Unary::Ln), _) => floats!(|x| ln(x)),
+        (Function::Unary(Unary::Ln1p), _) => floats!(|x| ln_1p(x)),
+        (Function::Unary(Unary::Sin), _) => vectors!(1 at a time, |x| s.each_lane(x, f64::sin)),
+        (Function::Unary(Unary::Cos), _) => vectors!(1 at a time, |x| s.each_lane(x, f64::cos)),
+        (Function::Unary(Unary::Tanh), _) => vectors!(2 at a time, |x| math::tanh(s, x)),
+        (Function::Unary(Unary::NormalCdf), _) => vectors!(1 at a time, |x| math::normal(s, x).0),
+        (Function::Unary(Unary::Sigmoid), _) => {
+            vectors!(2 at a time, |x| s.constant(1.0) / (s.constant(1.0) + exp(s, s.zero() - x)))
+        }
+
+        (Function::Binary(Binary::Add), true) => integers!(|a, b| a.wrapping_add(b)),
+        (Function::Binary(Binary::Sub), true) => integers!(|a, b| a.wrapping_sub(b)),
+        (Function::Binary(Binary::Mul), true) => integers!(|a, b| a.wrapping_mul(b)),
+        (Function::Binary(Binary::Div), true) => integers!(|a, b| if b == 0 { 0 } else { a.wrapping_div(b) }),
+        (Function::Binary(Binary::Rem), true) => integers!(|a, b| a.checked_rem(b).unwrap_or(0)),
+        (Function::Binary(Binary::Max), true) => integers!(|a, b| a.max(b)),
+        (Function::Binary(Binary::Min), true) => integers!(|a, b| a.min(b)),
+        (Function::Binary(Binary::Sub), _) => vectors!(4 at a time, |a, b| a - b),
+        (Function::Binary(Binary::Div), _) => vectors!(1 at a time, |a, b| a / b),
+        (Function::Binary(Binary::Rem), _) => floats!(|a, b| a % b),
+        (Function::Binary(Binary::Max), _) => floats!(|a, b| larger([a, b])),
+        (Function::Binary(Binary::Min), _) => floats!(|a, b| smaller([a, b])),
+        (Function::Binary(Binary::Pow), _) => floats!(|a, b| a.powf(b)),
+
+        (Function::Compare(Comparison::Equal), true) => integers!(|a, b| a == b),
+        (Function::Compare(Comparison::Unequal), true) => integers!(|a, b| a != b),
+        (Function::Compare(Comparison::Below), true) => integers!(|a, b| a < b),
+        (Function::Compare(Comparison::AtMost), true) => integers!(|a, b| a <= b),
+        (Function::Compare(Comparison::Equal), _) => floats!(|a, b| S::T::of_int((a == b).into())),
+        (Function::Compare(Comparison::Unequal), _) => floats!(|a, b| S::T::of_int((a != b).into())),
+        (Function::Compare(Comparison::Below), _) => floats!(|a, b| S::T::of_int((a < b).into())),
+        (Function::Compare(Comparison::AtMost), _) => floats!(|a, b| S::T::of_int((a <= b).into())),
+        (Function::Choose, _) => {
+            floats!(|mask, then, otherwise| if mask.int() != 0 { then } else { otherwise })
+        }
+
+        (Function::Cast(DType::BF16), _) => through_f32(|x| bf16::from_f32(x).to_f32()),
+        (Function::Cast(DType::F16), _) => through_f32(|x| f16::from_f32(x).to_f32()),
+        (Function::Cast(DType::I32), _) => floats!(|x| S::T::of_int(x.into_f64() as i32)),
+        (Function::Cast(DType::F32), true) => floats!(|x| S::T::from_f64((x.int() as f32).into())),
+        (Function::Cast(DType::F32), _) => floats!(|x| S::T::from_f64((x.into_f64() as f32).into())),
+        // In lanes of f64, every type is held as its value.
+        // SAFETY: the caller's promise.
+        (Function::Cast(_), _) => unsafe { multiply_add::<S, 1, 1>(s, tile, [from[0]], to) },
+
+        (Function::Binary(Binary::Add | Binary::Mul) | Function::Load(_) | Function::Constant(_), _) => {
+            unreachable!("these are products, or only point to their values")
+        }
     }
 }
 
-pub fn integer_unary(function: Unary, from: &[i32], to: &mut [i32]) {
-    if function == Unary::Neg { each(from, to, i32::wrapping_neg) } else { each(from, to, i32::wrapping_abs) }
-}
-
-pub fn integer_binary(function: Binary, from: [&[i32]; 2], to: &mut [i32]) {
-    match function {
-        Binary::Add => pairs(from, to, i32::wrapping_add),
-        Binary::Sub => pairs(from, to, i32::wrapping_sub),
-        Binary::Mul => pairs(from, to, i32::wrapping_mul),
-        Binary::Div => pairs(from, to, |a, b| if b == 0 { 0 } else { a.wrapping_div(b) }),
-        Binary::Rem => pairs(from, to, |a, b| a.checked_rem(b).unwrap_or(0)),
-        Binary::Max => pairs(from, to, i32::max),
-        Binary::Min => pairs(from, to, i32::min),
-        Binary::Pow => unreachable!("powers are taken in floats"),
-    }
-}
-
-pub fn compare<T: Copy + PartialOrd>(test: Comparison, from: [&[T]; 2], to: &mut [i32]) {
-    match test {
-        Comparison::Equal => pairs(from, to, |a, b| (a == b).into()),
-        Comparison::Unequal => pairs(from, to, |a, b| (a != b).into()),
-        Comparison::Below => pairs(from, to, |a, b| (a < b).into()),
-        Comparison::AtMost => pairs(from, to, |a, b| (a <= b).into()),
-    }
-}
-
-pub fn choose<T: Copy>(mask: &[i32], [then, otherwise]: [&[T]; 2], to: &mut [T]) {
-    for ((to, &mask), (&then, &otherwise)) in to.iter_mut().zip(mask).zip(then.iter().zip(otherwise)) {
-        *to = if mask != 0 { then } else { otherwise };
+/// Writes the reduction of each row of the product of `factors` to `totals`. Only a sum of floats has several factors.
+///
+/// # Safety
+/// The operands must cover `tile`.
+pub unsafe fn reduce_rows<S: Simd<T: Lane>>(
+    s: S,
+    reduction: Reduction,
+    is_on_integers: bool,
+    tile: Tile,
+    factors: &[Operand<S::T>],
+    totals: &mut [S::T],
+) {
+    let identity = reduction.identity();
+    let identity = if is_on_integers { S::T::of_int(identity as i32) } else { S::T::from_f64(identity) };
+    // SAFETY: the caller's promise.
+    unsafe {
+        match (reduction, is_on_integers, factors) {
+            (_, true, _) => fold_rows(s, tile, factors[0], identity, totals, combiner(reduction, true)),
+            (Reduction::Max, ..) => fold_rows(s, tile, factors[0], identity, totals, larger),
+            (Reduction::Min, ..) => fold_rows(s, tile, factors[0], identity, totals, smaller),
+            (.., &[a]) => sum_rows(s, tile, [a], totals),
+            (.., &[a, b]) => sum_rows(s, tile, [a, b], totals),
+            _ => sum_rows(s, tile, [factors[0], factors[1], factors[2]], totals),
+        }
     }
 }

@@ -1,217 +1,303 @@
-//! Fused elementwise steps. The whole program runs on one block at a time, whose registers stay in L1.
+//! Cutting maps into tasks.
+//!
+//! Maps that follow each other, and that keep to the same slices of their tensors, form one job. A task takes a few
+//! slices through all of them while those are in its cache, so a norm reads its input from memory once, though it
+//! needs a sum first. A map that reduces across the tasks gives each its own partial results, and combines those at the
+//! end. All of this follows from the shapes alone, so the bits do not depend on the threads.
 
+use std::ops::Range;
 use std::sync::Arc;
 
-use anyhow::Result;
-use bytemuck::{Pod, cast_slice, cast_slice_mut};
-use half::{bf16, f16};
-use mila_core::ops::{Action, Instruction, MapOp, MapSpec, Strided};
-use mila_core::{DType, Element, Tensor};
+use anyhow::{Context, Result};
+use mila_core::backend::Workspace;
+use mila_core::ops::{MapOp, MapSpec, Reduction};
+use mila_core::{DType, Element, Slot, Tensor};
 
-use super::functions::*;
-use crate::matrix::{piece, pieces};
-use crate::pool::{Pool, Scratch};
-use crate::simd::{Token, with_simd};
+use super::functions::{larger, smaller};
+use super::lower::lower;
+use super::space::{Space, Walk};
+use super::tile::{Call, Code, run_block};
+use crate::engine::{ColumnBlocks, Engine};
+use crate::matrix::{MatrixMut, piece, pieces};
+use crate::pool::Pool;
+use crate::simd::{Portable, Token, with_simd};
 
-/// The elements that the program works on at a time.
-const BLOCK: usize = 512;
-/// The words from one register to the next: not a power of two, or they would crowd into a few cache sets.
-const REGISTER: usize = BLOCK + 24;
-/// The elements of a task.
-const TASK: usize = 64 * BLOCK;
+/// About the elements of a task, and of a block that goes through all maps of a job.
+const TASK: usize = 32 << 10;
+const BLOCK: usize = 3 << 10;
+/// The fewest slices that give all threads work, and the most elements of one that still fits L2.
+const FEWEST_SLICES: usize = 16;
+const LARGEST_SLICE: usize = 64 << 10;
+/// The fewest values that go into one partial result.
+const FEWEST_TERMS: usize = 32;
+/// A result takes at most about this many additions in a row, as f32 would lose digits over more.
+const MOST_TERMS: usize = 1024;
 
-/// Evaluates `$body` with `$T` standing for the type in which a register holds `$dtype`.
-macro_rules! with_register {
-    ($dtype:expr, $T:ident => $body:expr) => {
-        match $dtype {
-            DType::F64 => {
-                type $T = f64;
-                $body
-            }
-            DType::I32 => {
-                type $T = i32;
-                $body
-            }
-            _ => {
-                type $T = f32;
-                $body
-            }
-        }
-    };
-}
-pub(super) use with_register;
-
-pub struct Map {
+pub struct Maps {
     token: Token,
     pool: Arc<Pool>,
-    spec: MapSpec,
-    words: usize,
+    maps: Vec<Map>,
+    scratch_bytes: usize,
 }
 
-/// A tensor's memory, as a map walks it.
-struct Walk {
-    address: *mut u8,
-    dtype: DType,
-    offset: usize,
-    /// `[size, stride]`, innermost first.
-    axes: Vec<[usize; 2]>,
+struct Map {
+    code: Code,
+    /// Whether it computes in f64.
+    is_wide: bool,
+    /// `[tasks, results]`, for a map that reduces.
+    partials: Slot,
+    /// The rest is for one call.
+    space: Space,
+    reads: Vec<Walk>,
+    /// `None` if the map is empty.
+    write: Option<Walk>,
+    /// The axis along which it is cut.
+    axis: usize,
+    /// The partial results, if its tasks have their own, and those of the first task.
+    lent: Option<(Tensor, Walk)>,
 }
 
-// SAFETY: tasks write different elements, and read only those and tensors that nobody writes.
-unsafe impl Sync for Walk {}
-
-impl Walk {
-    fn new(address: *mut u8, dtype: DType, view: &Strided) -> Self {
-        Self { address, dtype, offset: view.offset(), axes: view.axes().to_vec() }
-    }
-
-    /// Calls `visit` with each of `values`, and the element of the view that it stands for, from `first`.
-    #[inline(always)]
-    fn zip<S, R>(&self, mut first: usize, mut values: &mut [R], visit: impl Fn(*mut S, &mut R)) {
-        let [size, stride] = self.axes[0];
-        while !values.is_empty() {
-            let place = |(left, at), &[size, stride]: &[usize; 2]| (left / size, at + left % size * stride);
-            let start =
-                self.address.cast::<S>().wrapping_add(self.axes.iter().fold((first, self.offset), place).1);
-            let (run, rest) = values.split_at_mut(values.len().min(size - first % size));
-            values = rest;
-            first += run.len();
-            // The same loop three times, so that two of them are vectorised.
-            match stride {
-                0 => run.iter_mut().for_each(|value| visit(start, value)),
-                1 => run.iter_mut().enumerate().for_each(|(i, value)| visit(start.wrapping_add(i), value)),
-                _ => run
-                    .iter_mut()
-                    .enumerate()
-                    .for_each(|(i, value)| visit(start.wrapping_add(i * stride), value)),
-            }
-        }
-    }
-
-    /// # Safety
-    /// The view must lie within its tensor, and have `len` elements from `first`.
-    unsafe fn load(&self, first: usize, len: usize, register: &mut [u64]) {
-        // SAFETY: the caller's promise, and each pointer has the size of the dtype.
-        unsafe {
-            match self.dtype {
-                DType::F64 => self.zip(first, writable(register, len), |at, to: &mut u64| *to = *at),
-                DType::BF16 => {
-                    self.zip(first, writable(register, len), |at: *mut bf16, to| *to = (*at).to_f32())
-                }
-                DType::F16 => {
-                    self.zip(first, writable(register, len), |at: *mut f16, to| *to = (*at).to_f32())
-                }
-                _ => self.zip(first, writable(register, len), |at, to: &mut u32| *to = *at),
-            }
-        }
-    }
-
-    /// # Safety
-    /// As `load`, and no other thread may touch those elements.
-    unsafe fn store(&self, first: usize, len: usize, register: &mut [u64]) {
-        // SAFETY: as in `load`.
-        unsafe {
-            match self.dtype {
-                DType::F64 => self.zip(first, writable(register, len), |at, from: &mut u64| *at = *from),
-                DType::BF16 => {
-                    self.zip(first, writable(register, len), |at, from| *at = bf16::from_f32(*from))
-                }
-                DType::F16 => self.zip(first, writable(register, len), |at, from| *at = f16::from_f32(*from)),
-                _ => self.zip(first, writable(register, len), |at, from: &mut u32| *at = *from),
-            }
-        }
-    }
+/// Some maps, each cut into `slices` along its axis.
+struct Job {
+    maps: Range<usize>,
+    slices: usize,
+    per_task: usize,
+    per_block: usize,
 }
 
-fn writable<T: Pod>(register: &mut [u64], len: usize) -> &mut [T] {
-    &mut cast_slice_mut(register)[..len]
-}
-
-/// The operands of one step.
-struct Operands<'a>([&'a [u64]; 3]);
-
-impl<'a> Operands<'a> {
-    fn at<T: Pod>(&self, place: usize) -> &'a [T] {
-        cast_slice(self.0[place])
-    }
-
-    fn two<T: Pod>(&self, first: usize) -> [&'a [T]; 2] {
-        [self.at(first), self.at(first + 1)]
-    }
+fn gcd(a: usize, b: usize) -> usize {
+    if b == 0 { a } else { gcd(b, a % b) }
 }
 
 impl Map {
-    pub fn new(token: Token, pool: &Arc<Pool>, spec: &MapSpec) -> Result<Self> {
-        let words = REGISTER * spec.program.iter().map(|step| usize::from(step.to) + 1).max().unwrap_or(0);
-        pool.reserve(Scratch::bytes::<u64>(&[words]))?;
-        Ok(Self { token, pool: pool.clone(), spec: spec.clone(), words })
+    fn is_reduced(&self, axis: usize) -> bool {
+        self.write.is_some_and(|write| write.strides[axis] == 0)
     }
 
-    /// Runs one step, unless it is a load.
-    fn compute(&self, step: &Instruction, from: Operands<'_>, to: &mut [u64], len: usize) {
-        use DType::*;
-        match (step.action, step.operand) {
-            (Action::Load(_), _) => {}
-            (Action::Constant(value), dtype) => {
-                with_register!(dtype, T => writable(to, len).fill(T::from_f64(value)))
-            }
-            (Action::Cast, dtype) => with_register!(dtype, S => match step.dtype {
-                BF16 => each(from.at::<S>(0), writable(to, len), |x| bf16::from_f32(x.into_f64() as f32).to_f32()),
-                F16 => each(from.at::<S>(0), writable(to, len), |x| f16::from_f32(x.into_f64() as f32).to_f32()),
-                wide => with_register!(wide, T => each(from.at::<S>(0), writable(to, len), |x| T::from_f64(x.into_f64()))),
-            }),
-            (Action::Unary(function), I32) => integer_unary(function, from.at(0), writable(to, len)),
-            (Action::Unary(function), F64) => unary::<f64>(function, from.at(0), writable(to, len)),
-            (Action::Unary(function), _) => {
-                with_simd!(self.token, s => vectorised(s, function, from.at(0), writable(to, len)))
-            }
-            (Action::Binary(function), I32) => integer_binary(function, from.two(0), writable(to, len)),
-            (Action::Binary(function), F64) => binary::<f64>(function, from.two(0), writable(to, len)),
-            (Action::Binary(function), _) => binary::<f32>(function, from.two(0), writable(to, len)),
-            (Action::Compare(test), dtype) => {
-                with_register!(dtype, T => compare::<T>(test, from.two(0), writable(to, len)))
-            }
-            (Action::Choose, F64) => choose::<u64>(from.at(0), from.two(1), writable(to, len)),
-            (Action::Choose, _) => choose::<u32>(from.at(0), from.two(1), writable(to, len)),
-        }
+    /// The values that go into each result.
+    fn depth(&self) -> usize {
+        (0..self.space.rank)
+            .filter(|&axis| self.is_reduced(axis))
+            .map(|axis| self.space.sizes[axis])
+            .product()
+    }
+
+    /// The fewest of `slices` that a task may take.
+    fn fewest_per_task(&self, slices: usize) -> usize {
+        if self.is_reduced(self.axis) { (FEWEST_TERMS * slices).div_ceil(self.depth()) } else { 1 }
+    }
+
+    /// The axis along which to cut it when it runs alone.
+    fn best_axis(&self) -> usize {
+        let Space { rank, sizes, .. } = self.space;
+        let outer = rank - 1;
+        let widest = |reduced: bool| {
+            let axes = || (0..rank).filter(move |&axis| self.is_reduced(axis) == reduced);
+            axes().rfind(|&axis| sizes[axis] >= FEWEST_SLICES).or(axes().max_by_key(|&axis| sizes[axis]))
+        };
+        let at_once = if self.is_reduced(0) { sizes[0].min(self.code.tile) } else { 1 };
+        let is_deep = self.depth() / at_once > MOST_TERMS
+            || self.is_reduced(outer) && self.depth() >= FEWEST_SLICES * FEWEST_TERMS;
+        widest(is_deep).unwrap_or(outer)
+    }
+
+    /// Whether it can share a job that has `slices`.
+    fn can_join(&self, slices: usize) -> bool {
+        let is_deep_enough =
+            !self.is_reduced(self.space.outermost()) || self.depth() >= FEWEST_SLICES * FEWEST_TERMS;
+        slices >= FEWEST_SLICES && self.space.count() / slices <= LARGEST_SLICE && is_deep_enough
+    }
+
+    /// Whether it and `other` keep to their slices in the tensor that this one writes.
+    fn is_in_step_with(&self, other: &Self, slices: usize) -> bool {
+        let Some(write) = &self.write else { return true };
+        let mut shared = other.reads.iter().chain(&other.write).filter(|walk| walk.address == write.address);
+        shared.all(|walk| write.is_local(&self.space, slices) && walk.is_local(&other.space, slices))
     }
 }
 
-impl MapOp for Map {
-    fn run(&mut self, inputs: &[Option<Tensor>], output: &mut Tensor) -> Result<()> {
-        let MapSpec { program, reads, write } = &self.spec;
-        self.spec.check(inputs, output)?;
-        let count = write.shape().elements();
-        let target = output.as_output_bytes()?.as_mut_ptr();
-        let walk = |(input, view): (&Option<Tensor>, _)| match input {
-            Some(input) => Ok(Walk::new(input.as_bytes()?.as_ptr().cast_mut(), input.dtype(), view)),
-            None => Ok(Walk::new(target, output.dtype(), view)),
-        };
-        let reads = inputs.iter().zip(reads).map(walk).collect::<Result<Vec<_>>>()?;
-        let write = Walk::new(target, output.dtype(), write);
-        self.pool.run(count.div_ceil(TASK), &|task, mut scratch| {
-            let registers = scratch.take::<u64>(self.words);
-            for block in pieces(piece(task, TASK, count), BLOCK) {
-                for (index, step) in program.iter().enumerate() {
-                    let (below, rest) = registers.split_at_mut(usize::from(step.to) * REGISTER);
-                    let (to, above) = rest.split_at_mut(REGISTER);
-                    // An operand that a step does not use may name any register, even the step's own.
-                    let operand = |register: u8| match register.checked_sub(step.to) {
-                        None => &below[usize::from(register) * REGISTER..],
-                        Some(past) => &above[usize::from(past.saturating_sub(1)) * REGISTER..],
-                    };
-                    match step.action {
-                        // SAFETY: `check` has seen that each view is within its tensor and has `count` elements.
-                        Action::Load(read) => unsafe { reads[read].load(block.start, block.len(), to) },
-                        _ => self.compute(step, Operands(step.from.map(operand)), to, block.len()),
+impl Maps {
+    pub fn new(token: Token, pool: &Arc<Pool>, specs: &[MapSpec], workspace: &mut Workspace) -> Result<Self> {
+        let mut maps = Vec::new();
+        for spec in specs {
+            let is_wide = spec.steps.iter().any(|step| step.dtype == DType::F64);
+            let results = spec.write.view.without_repeats().shape().elements();
+            let room = [results.saturating_add(spec.count() / FEWEST_TERMS)];
+            let reduces = spec.write.view.repeats();
+            maps.push(Map {
+                code: Code::new(lower(spec, is_wide)),
+                is_wide,
+                partials: if reduces { workspace.scratch(spec.dtype(), room) } else { Slot::default() },
+                space: Space::default(),
+                reads: Vec::with_capacity(spec.reads.len()),
+                write: None,
+                axis: 0,
+                lent: None,
+            });
+        }
+        let scratch_bytes = maps.iter().map(|map| map.code.scratch_bytes()).max().unwrap_or(0);
+        pool.reserve(if workspace.has_storage() { scratch_bytes } else { 0 })?;
+        Ok(Self { token, pool: pool.clone(), maps, scratch_bytes })
+    }
+
+    /// Finds each map's tensors, and its way through them.
+    fn prepare(&mut self, specs: &[MapSpec], tensors: &mut [Option<Tensor>]) -> Result<()> {
+        for (map, spec) in self.maps.iter_mut().zip(specs) {
+            map.reads.clear();
+            map.write = None;
+            if spec.count() == 0 {
+                continue;
+            }
+            spec.check(tensors)?;
+            map.space = Space::of(spec);
+            let walk = |address, tensor: &Tensor, view| {
+                Walk::new(address, tensor.dtype(), tensor.shape().elements(), view, &map.space)
+            };
+            let output = tensors[spec.write.tensor].as_mut().context("a map has no output")?;
+            map.write = Some(walk(output.as_output_bytes()?.as_mut_ptr(), output, &spec.write.view));
+            for read in &spec.reads {
+                let input = tensors[read.tensor].as_ref().context("a map lacks an input")?;
+                map.reads.push(walk(input.as_bytes()?.as_ptr().cast_mut(), input, &read.view));
+            }
+        }
+        Ok(())
+    }
+
+    /// The slices that the maps in `range` can share, if they can be one job.
+    fn common_slices(&self, range: Range<usize>) -> Option<usize> {
+        let maps = || self.maps[range.clone()].iter().filter(|map| map.write.is_some());
+        let slices = maps().fold(0, |slices, map| gcd(slices, map.space.sizes[map.space.outermost()]));
+        let agrees =
+            |map: &Map| maps().all(|other| std::ptr::eq(map, other) || map.is_in_step_with(other, slices));
+        maps().all(|map| map.can_join(slices) && agrees(map)).then_some(slices)
+    }
+
+    /// The longest job that starts with the map at `first`, which is not empty.
+    fn job_from(&mut self, first: usize) -> Job {
+        let is_large = self.maps[first..].iter().any(|map| map.write.is_some() && map.space.count() > TASK);
+        let longer =
+            (first + 2..=self.maps.len()).map_while(|end| Some((end, self.common_slices(first..end)?)));
+        let chain = if is_large { longer.last() } else { None };
+        let maps = first..chain.map_or(first + 1, |(end, _)| end);
+        let mut largest = 0;
+        for map in self.maps[maps.clone()].iter_mut().filter(|map| map.write.is_some()) {
+            map.axis = if chain.is_some() { map.space.outermost() } else { map.best_axis() };
+            largest = largest.max(map.space.count());
+        }
+        let head = &self.maps[first];
+        let slices = chain.map_or(head.space.sizes[head.axis], |(_, slices)| slices);
+        let slice = largest / slices;
+        let fewest = self.maps[maps.clone()].iter().map(|map| map.fewest_per_task(slices)).max().unwrap_or(1);
+        // Columns are cut between cache lines, and in pieces that are worth a loop.
+        let unit = if chain.is_none() && head.axis == 0 { 256 } else { 1 };
+        let per_block = (BLOCK / slice).max(1);
+        let per_task =
+            TASK.div_ceil(slice).max(fewest).next_multiple_of(if chain.is_some() { per_block } else { unit });
+        Job { maps, slices, per_task, per_block: if chain.is_some() { per_block } else { per_task } }
+    }
+
+    fn run_job(&mut self, job: &Job, specs: &[MapSpec]) -> Result<()> {
+        let tasks = job.slices.div_ceil(job.per_task);
+        for map in self.maps[job.maps.clone()].iter_mut().filter(|map| tasks > 1 && map.is_reduced(map.axis))
+        {
+            let Some(write) = map.write else { continue };
+            let mut partials = map.partials.fresh([tasks, write.elements])?;
+            let address = partials.as_output_bytes()?.as_mut_ptr();
+            map.lent = Some((partials, Walk { address, ..write }));
+        }
+        let maps = &self.maps[job.maps.clone()];
+        let specs = &specs[job.maps.clone()];
+        let token = self.token;
+        self.pool.run(tasks, &|task, mut scratch| {
+            let scratch = scratch.take::<u8>(self.scratch_bytes);
+            let own = piece(task, job.per_task, job.slices);
+            for block in pieces(own.clone(), job.per_block) {
+                for (map, spec) in maps.iter().zip(specs) {
+                    let Some(mut write) = map.write else { continue };
+                    let mut is_first = !spec.accumulates;
+                    if let Some((_, partials)) = map.lent {
+                        write = Walk { offset: task * partials.elements, ..partials };
+                        is_first = true;
                     }
-                    if index + 1 == program.len() {
-                        // SAFETY: as above, and that the view repeats no element. Blocks do not overlap.
-                        unsafe { write.store(block.start, block.len(), to) };
+                    is_first &= block.start == own.start || !map.is_reduced(map.axis);
+                    let scale = map.space.sizes[map.axis] / job.slices;
+                    let range = block.start * scale..block.end * scale;
+                    let call = Call {
+                        code: &map.code,
+                        map: spec,
+                        space: &map.space,
+                        reads: &map.reads,
+                        write: &write,
+                    };
+                    // SAFETY: `check` has seen that each view is within its tensor. Tasks write different slices of a
+                    // tensor or their own partial results, and read only their own slices of what the job writes.
+                    unsafe {
+                        if map.is_wide {
+                            run_block(Portable::<f64>::new(), call, map.axis, range, is_first, scratch);
+                        } else {
+                            with_simd!(token, s => run_block(s, call, map.axis, range, is_first, scratch));
+                        }
                     }
                 }
             }
         });
+        Ok(())
+    }
+}
+
+/// Combines the rows of `partials` into `output`, in f64.
+fn combine<T: Element>(
+    pool: &Arc<Pool>,
+    spec: &MapSpec,
+    partials: &Tensor,
+    output: &mut Tensor,
+) -> Result<()> {
+    const COLUMNS: usize = 256;
+    let width = partials.shape().width();
+    let partials = partials.as_slice::<T>()?;
+    let engine = Engine { simd: Portable::<f32>::new(), pool: pool.clone() };
+    let output = MatrixMut::new(output.as_output_slice::<T>()?, 1, width);
+    engine.split(&mut ColumnBlocks(output, COLUMNS), |(columns, output)| {
+        let output = output.into_row(0);
+        let mut totals = [spec.reduction.identity(); COLUMNS];
+        let rows = partials.chunks(width).map(|row| &row[columns.clone()]);
+        for row in rows.chain(spec.accumulates.then_some(&*output)) {
+            let pairs = totals.iter_mut().zip(row.iter().map(|value| value.into_f64()));
+            match spec.reduction {
+                Reduction::Sum => pairs.for_each(|(total, value)| *total += value),
+                Reduction::Max => pairs.for_each(|(total, value)| *total = larger([*total, value])),
+                Reduction::Min => pairs.for_each(|(total, value)| *total = smaller([*total, value])),
+            }
+        }
+        for (output, total) in output.iter_mut().zip(totals) {
+            // Integers wrap.
+            *output = T::from_f64(if T::DTYPE == DType::I32 { (total as i64 as i32).into() } else { total });
+        }
+    });
+    Ok(())
+}
+
+impl MapOp for Maps {
+    fn run(&mut self, specs: &[MapSpec], tensors: &mut [Option<Tensor>]) -> Result<()> {
+        self.prepare(specs, tensors)?;
+        let mut next = 0;
+        while let Some(first) = (next..self.maps.len()).find(|&index| self.maps[index].write.is_some()) {
+            let job = self.job_from(first);
+            let mut outcome = self.run_job(&job, specs);
+            for index in job.maps.clone() {
+                let spec = &specs[index];
+                let lent = self.maps[index].lent.take().filter(|_| outcome.is_ok());
+                if let (Some((partials, _)), Some(output)) = (lent, &mut tensors[spec.write.tensor]) {
+                    outcome = match output.dtype() {
+                        DType::F64 => combine::<f64>(&self.pool, spec, &partials, output),
+                        DType::I32 => combine::<i32>(&self.pool, spec, &partials, output),
+                        _ => combine::<f32>(&self.pool, spec, &partials, output),
+                    };
+                }
+            }
+            outcome?;
+            next = job.maps.end;
+        }
         Ok(())
     }
 }
