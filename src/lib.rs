@@ -136,5 +136,5 @@ pub use train::{
 /// use needs.
 pub mod prelude {
     pub use mila_core::{DType, Device, Gradient, Shape, Tensor};
-    pub use mila_nn::{Build, Component, Layer, Loss, Module, ModuleExt, component, config};
+    pub use mila_nn::{Build, Component, Formula, Layer, Loss, Module, ModuleExt, component, config};
 }

@@ -17,15 +17,17 @@
 //! | have its mechanical parts written | [`#[derive(Module)]`](derive@Module), [`#[config]`](macro@config), [`#[component]`](macro@component) |
 
 pub use mila_core::{ActivationFunction, Packed, SequenceState, Slot, StateView, Weights};
+pub use mila_nn::catalogue::*;
 #[doc(hidden)]
 pub use mila_nn::derive_support;
 // The built-in components and their configs, which mila-nn/src/layers/mod.rs lists by name.
 pub use mila_nn::layers::*;
 pub use mila_nn::{
     AdamWConfig, Batch, Block, BlockChoice, BlockConfig, BlockOverride, Build, CastTarget, Component, Counts,
-    Depth, Formats, GradGuard, HeadConfig, Init, InitSpec, Layer, LayerConfig, LoadOptions, LoraConfig,
-    Metrics, Model, ModelConfig, ModelInit, Module, ModuleDict, ModuleExt, ModuleList, MuonConfig, Named,
-    Optimizer, OptimizerConfig, Parameter, ParameterGroup, ParameterSpec, Plan, Planner, QuantizationProfile,
-    Residency, Schedule, ScheduleKind, SgdConfig, Site, Source, StateDict, Tap, Visitor, component, config,
-    register,
+    Depth, Formats, Formula, GradGuard, HeadConfig, Init, InitSpec, Layer, LayerConfig, LoadOptions,
+    LoraConfig, LossFormula, Metrics, Model, ModelConfig, ModelInit, Module, ModuleDict, ModuleExt,
+    ModuleList, MuonConfig, Named, Operator, OperatorFormula, Optimizer, OptimizerConfig, Parameter,
+    ParameterGroup, ParameterSpec, Plan, Planner, QuantizationProfile, Residency, Schedule, ScheduleKind,
+    SgdConfig, Site, Source, StateDict, Tap, Trace, Traced, TracedLoss, TracedOperator, Visitor, component,
+    config, register,
 };

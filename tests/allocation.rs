@@ -7,6 +7,13 @@ mod common;
 #[allow(dead_code, reason = "only its layer is used")]
 #[path = "../examples/custom_layer.rs"]
 mod example;
+#[path = "traced/formulas.rs"]
+mod formulas;
+#[allow(dead_code, reason = "only its layer is used")]
+#[path = "../examples/hand_written_layer.rs"]
+mod hand_written;
+#[path = "traced/random_graph.rs"]
+mod random_graph;
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::sync::atomic::AtomicUsize;
@@ -54,6 +61,7 @@ fn the_heap_is_left_alone() {
     rayon::ThreadPoolBuilder::new().num_threads(1).build_global().unwrap();
     steady_steps_allocate_nothing();
     log_probs_and_hidden_states_allocate_nothing().unwrap();
+    traced_layers_allocate_nothing_for_any_smaller_input().unwrap();
     ten_times_the_data_takes_no_more_heap();
     #[cfg(feature = "serve")]
     good_and_bad_requests_leave_nothing_behind();
@@ -147,6 +155,53 @@ fn log_probs_and_hidden_states_allocate_nothing() -> mila::Result<()> {
     Ok(())
 }
 
+/// After one pass on the largest input, in which the weights settle, no other shape allocates even once.
+fn traced_layers_allocate_nothing_for_any_smaller_input() -> mila::Result<()> {
+    use mila::nn::{LayerConfig, Sequential, Site, Traced};
+    use mila::prelude::*;
+    use random_graph::{GraphConfig, RandomGraph, WIDTH};
+
+    let device = common::threads(3);
+    let mut cases: Vec<(Box<dyn Layer>, Vec<Shape>)> = Vec::new();
+    for seed in 0..60 {
+        let config = GraphConfig::default().with_seed(seed).with_mixes(seed % 2 == 0).with_portable(true);
+        let shapes = [[3, 40], [2, 33], [1, 1], [3, 40]].map(|[batch, time]| [batch, time, WIDTH].into());
+        cases.push((Box::new(Traced::<RandomGraph>::declare(config, &device)?), shapes.into()));
+    }
+    let mut network = Sequential::new();
+    for layer in [
+        r#"{"type": "conv2d", "in_channels": 2, "out_channels": 4, "kernel_size": 3, "padding_mode": "reflect", "padding": 1}"#,
+        r#"{"type": "batch_norm", "num_features": 4}"#,
+        r#"{"type": "max_pool2d", "kernel_size": 2, "ceil_mode": true}"#,
+        r#"{"type": "conv_transpose2d", "in_channels": 4, "out_channels": 4, "kernel_size": 2, "stride": 2}"#,
+        r#"{"type": "upsample", "scale_factor": 1.5, "mode": "bicubic"}"#,
+        r#"{"type": "adaptive_avg_pool2d", "output_size": 3}"#,
+    ] {
+        network.push(serde_json::from_str::<LayerConfig>(layer)?.declare(&Site::default(), &device)?);
+    }
+    cases.push((
+        Box::new(network),
+        [[8, 2, 30, 30], [3, 2, 30, 30], [8, 2, 9, 21], [1, 2, 2, 2]].map(Shape::from).into(),
+    ));
+
+    for (index, (mut layer, shapes)) in cases.into_iter().enumerate() {
+        let mut counts = Vec::with_capacity(8);
+        counts.push(ALLOCATIONS.load(Relaxed));
+        common::randomise(&layer, DType::F32);
+        let mut y = layer.build(shapes[0])?.new_output()?;
+        let mut x = Tensor::from_fn(shapes[0], DType::F32, &device, |i| (i as f64).sin())?;
+        let mut x_grad = Tensor::zeros(shapes[0], DType::F32, &device)?;
+        for shape in shapes {
+            x.fit(shape)?;
+            layer.forward(&x, &mut y)?;
+            layer.backward(&x, &y, Gradient::Overwrite(&mut x_grad))?;
+            counts.push(ALLOCATIONS.load(Relaxed));
+        }
+        assert_steady(&counts, 1, 4, &format!("case {index}"));
+    }
+    Ok(())
+}
+
 fn steady_steps_allocate_nothing() {
     let scratch = Scratch::new();
     scratch.write("text.txt", TEXT.repeat(20));
@@ -172,8 +227,10 @@ fn steady_steps_allocate_nothing() {
         [&sparse[..], &["train.optimizer=muon", "train.recompute=true", "model.head.soft_cap=9"]].concat();
     let integers =
         [&sparse[..], &[r#"model.quantization={"all": "int8", "weight_storage": "int4"}"#]].concat();
-    mila::nn::register::<example::Conv>("conv").unwrap();
+    mila::nn::register::<hand_written::Conv>("conv").unwrap();
     let custom = [r#"model.block.attention={"type": "conv", "taps": 3}"#];
+    formulas::hybrid(common::VOCAB);
+    let traced = [r#"model.block.attention={"type": "mixer", "dropout": 0.1}"#, "train.recompute=true"];
     for (name, changes, threads) in [
         ("dense", &dense[..], 1),
         ("dense", &dense, 3),
@@ -182,6 +239,7 @@ fn steady_steps_allocate_nothing() {
         ("muon", &muon, 3),
         ("integers", &integers, 3),
         ("custom", &custom, 1),
+        ("traced", &traced, 3),
     ] {
         let label = format!("{name}-{threads}");
         let config = scratch.config(&[&sizes, changes].concat());

@@ -18,6 +18,8 @@ struct Setting {
     /// The field of the `Site` that fills it in.
     inherit: Option<Ident>,
     shrink: Option<Expr>,
+    /// Whether a constructor or a setter takes anything that converts to it.
+    into: bool,
 }
 
 /// The `T` of an `Option<T>`.
@@ -39,6 +41,7 @@ impl Setting {
             default: None,
             inherit: None,
             shrink: None,
+            into: false,
         };
         for attribute in field.attrs.extract_if(.., |attribute| attribute.path().is_ident("config")) {
             attribute.parse_nested_meta(|meta| {
@@ -50,8 +53,12 @@ impl Setting {
                     setting.inherit = Some(setting.field.clone());
                 } else if meta.path.is_ident("shrink") {
                     setting.shrink = Some(meta.value()?.parse()?);
+                } else if meta.path.is_ident("into") {
+                    setting.into = true;
                 } else {
-                    return Err(meta.error("unknown option; a field takes `default`, `inherit` and `shrink`"));
+                    return Err(
+                        meta.error("unknown option; a field takes `default`, `inherit`, `shrink` and `into`")
+                    );
                 }
                 Ok(())
             })?;
@@ -79,15 +86,17 @@ impl Setting {
     fn parameter(&self) -> TokenStream {
         let field = &self.field;
         let ty = option_content(&self.ty).unwrap_or(&self.ty);
-        quote!(#field: #ty)
+        if self.into { quote!(#field: impl ::core::convert::Into<#ty>) } else { quote!(#field: #ty) }
     }
 
     /// The part of a struct expression that sets the field from that parameter.
     fn initializer(&self) -> TokenStream {
         let field = &self.field;
+        let value = if self.into { quote!(#field.into()) } else { quote!(#field) };
         match option_content(&self.ty) {
-            Some(_) => quote!(#field: ::core::option::Option::Some(#field)),
-            None => quote!(#field),
+            Some(_) => quote!(#field: ::core::option::Option::Some(#value)),
+            None if self.into => quote!(#field: #value),
+            None => value,
         }
     }
 
@@ -213,6 +222,13 @@ pub(crate) fn expand(options: TokenStream, item: TokenStream) -> Result<TokenStr
         impl #ident {
             #new
             #(#setters)*
+        }
+
+        #[doc(hidden)]
+        impl #support::Field for #ident {
+            const IS_PLAIN: bool = true;
+
+            fn visit_field<'visit>(&'visit self, _: &str, _: &mut #support::Visitor<'visit>) {}
         }
 
         #[doc(hidden)]

@@ -18,7 +18,7 @@ use quote::quote;
 /// | `Parameter` | a parameter, under the field's name |
 /// | any `Module` | a child, under the field's name |
 /// | `Device` | where the module runs if it has no tensors |
-/// | a number, `bool`, `String`, `Shape`, `DType`, `Tensor`, `Slot`, `Tap` or `SequenceState` | not in the tree |
+/// | a number, `bool`, `String`, `Shape`, `DType`, `Tensor`, `Slot`, `Tap`, `SequenceState` or `#[config]` struct | not in the tree |
 /// | an `Option` of any of these | that, if it is there |
 /// | a `Vec` or an array of any of these | those, as `name.0`, `name.1` and so on |
 ///
@@ -28,7 +28,7 @@ use quote::quote;
 /// |---|---|
 /// | `skip` | leaves it out |
 /// | `rename = "name"` | gives it another name in the tree |
-/// | `buffer` | makes a `Parameter` a buffer, which is saved but not trained |
+/// | `buffer` | makes a `Parameter`, or an `Option` of one, a buffer, which is saved but not trained |
 /// | `buffer, persistent = false` | makes it a buffer that is not saved either |
 ///
 /// | `#[module(..)]` on the struct | Does |
@@ -59,8 +59,9 @@ pub fn derive_module(item: TokenStream) -> TokenStream {
 /// | `inherit` | takes the `Site`'s field of the same name, if this is a `usize` left at 0 or an `Option` left at `None` |
 /// | `inherit = name` | takes that field of the `Site` instead |
 /// | `shrink = VALUE` | gives it this value in a gradient check; an inherited size is small there already |
+/// | `into` | has the constructor and the setter take anything that converts to it |
 ///
-/// The last three take effect through [`#[component]`](macro@component). The page of the `Component` trait has an
+/// `inherit` and `shrink` take effect in a `Formula`, and through [`#[component]`](macro@component). The page of the `Component` trait has an
 /// example.
 #[proc_macro_attribute]
 pub fn config(options: TokenStream, item: TokenStream) -> TokenStream {

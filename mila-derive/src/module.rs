@@ -5,7 +5,9 @@ use quote::{quote, quote_spanned};
 use syn::ext::IdentExt;
 use syn::meta::ParseNestedMeta;
 use syn::spanned::Spanned;
-use syn::{Attribute, Data, DeriveInput, Error, ExprPath, Fields, Ident, LitBool, LitStr, Result, Token};
+use syn::{
+    Attribute, Data, DeriveInput, Error, Expr, ExprPath, Fields, Ident, LitBool, LitStr, Result, Token,
+};
 
 /// Where the derived `plan` comes from.
 enum Plan {
@@ -17,7 +19,7 @@ enum Plan {
 /// What `#[module(..)]` says on the struct.
 #[derive(Default)]
 struct Options {
-    kind: Option<LitStr>,
+    kind: Option<Expr>,
     plan: Option<Plan>,
     check_cast: Option<ExprPath>,
 }
@@ -124,7 +126,7 @@ impl Member {
         let visitor = quote!(visitor);
         let visit = if buffer {
             let persistent = persistent.is_none_or(|given| given.value);
-            quote_spanned!(ty.span()=> #visitor.buffer(#name, #value, #persistent);)
+            quote_spanned!(ty.span()=> <#ty as #support::Buffer>::visit_buffer(#value, #name, #persistent, #visitor);)
         } else {
             quote_spanned!(ty.span()=> <#ty as #support::Field>::visit_field(#value, #name, #visitor);)
         };
@@ -199,10 +201,8 @@ pub(crate) fn expand(item: TokenStream) -> Result<TokenStream> {
 
     let support = crate::support();
     let ident = &item.ident;
-    let kind = match options.kind {
-        Some(kind) => kind.value(),
-        None => snake_case(&ident.unraw().to_string()),
-    };
+    let name = snake_case(&ident.unraw().to_string());
+    let kind = options.kind.map_or(quote!(#name), |kind| quote!(#kind));
     let visits = members.iter().map(|member| &member.visit);
     let plan = options.plan.map(|plan| plan_method(&plan, &members)).transpose()?;
     let check_cast = options.check_cast.map(|function| {

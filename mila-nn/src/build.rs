@@ -143,6 +143,8 @@ impl Build {
                 .default_math
                 .filter(|_| self.mode == Mode::Training && device.backend().has_integer_math()),
             captures: Captures::new(self.capture),
+            is_causal: false,
+            has_hand_written: false,
             path: String::new(),
         };
         planner.pass.context().position_in_run = self.dropout_position;
@@ -151,10 +153,10 @@ impl Build {
             "" => error,
             path => error.context(format!("can't build `{path}`")),
         })?;
-        let Planner { workspace, cache, pass, captures, .. } = planner;
+        let Planner { workspace, cache, pass, captures, has_hand_written, .. } = planner;
         captures.check()?;
         let workspace_bytes = workspace.finish(self.poison)?;
-        Ok(Plan { output, dtype, device, workspace_bytes, cache, pass, captures })
+        Ok(Plan { output, dtype, device, workspace_bytes, cache, pass, captures, has_hand_written })
     }
 }
 
@@ -214,6 +216,7 @@ pub struct Plan {
     cache: CacheLayout,
     pub(crate) pass: Pass,
     captures: Captures,
+    pub(crate) has_hand_written: bool,
 }
 
 impl Plan {

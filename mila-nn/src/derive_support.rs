@@ -9,7 +9,7 @@ pub use serde;
 pub use crate::json::is_unset;
 use crate::pass::Pass;
 pub use crate::{Module, Planner, Site, Visitor};
-use crate::{Parameter, Tap};
+use crate::{NoSettings, Parameter, Tap};
 
 /// A type that a field of a derived [`Module`] can have.
 #[diagnostic::on_unimplemented(
@@ -96,7 +96,30 @@ macro_rules! plain_fields {
 }
 
 plain_fields!(u8, u16, u32, u64, u128, usize, i8, i16, i32, i64, i128, isize, f32, f64, bool, String);
-plain_fields!(Shape, DType, Tensor, Slot, Tap, SequenceState, Pass);
+plain_fields!(Shape, DType, Tensor, Slot, Tap, SequenceState, Pass, NoSettings);
+
+/// A type that a field marked `#[module(buffer)]` can have.
+#[diagnostic::on_unimplemented(
+    message = "a buffer is a `Parameter` or an `Option` of one, and not a `{Self}`"
+)]
+pub trait Buffer {
+    /// Lists it under `name`, if it is there.
+    fn visit_buffer<'a>(&'a self, name: &str, persistent: bool, visitor: &mut Visitor<'a>);
+}
+
+impl Buffer for Parameter {
+    fn visit_buffer<'a>(&'a self, name: &str, persistent: bool, visitor: &mut Visitor<'a>) {
+        visitor.buffer(name, self, persistent);
+    }
+}
+
+impl Buffer for Option<Parameter> {
+    fn visit_buffer<'a>(&'a self, name: &str, persistent: bool, visitor: &mut Visitor<'a>) {
+        if let Some(buffer) = self {
+            visitor.buffer(name, buffer, persistent);
+        }
+    }
+}
 
 /// A type that a field named in `#[module(chain(..))]` can have.
 #[diagnostic::on_unimplemented(
@@ -123,8 +146,8 @@ impl<S: Spec> Chained for Op<S> {
 
 /// What `#[config]` implements, for `#[component]` to call.
 #[diagnostic::on_unimplemented(
-    message = "`#[component]` needs a config made with `#[config]`, and `{Self}` is not one",
-    note = "put `#[config]` on the config's struct, or take `#[component]` off this block"
+    message = "`#[component]` and `Formula` need a config made with `#[config]`, and `{Self}` is not one",
+    note = "put `#[config]` on the config's struct, or use `NoSettings`"
 )]
 pub trait DerivedConfig {
     /// The body of [`Component::inherit`](crate::Component::inherit).

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use dyn_clone::DynClone;
-use mila_core::{Device, Gradient, Position, Tensor};
+use mila_core::{Device, Gradient, Position, Shape, Tensor};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -15,7 +15,8 @@ use crate::{InitSpec, Module, ModuleExt, Site, fresh_seed};
 /// `forward` gives its output the right shape, so the tensor only has to be large enough. A clone shares the
 /// original's tensors and is built on its own: use one to apply a layer twice, or on several threads.
 ///
-/// A layer of your own derives `Clone`. `examples/custom_layer.rs` has one with a parameter, a config and a state.
+/// The short way to a layer of your own is a [`Formula`](crate::Formula). One that is written by hand derives `Clone`;
+/// `examples/hand_written_layer.rs` has one with a parameter, a config and a state.
 ///
 /// ```
 /// use mila::{Position, Result, prelude::*};
@@ -88,6 +89,19 @@ pub trait Layer: Module + DynClone {
         }
         add_residual(output, residual)
     }
+
+    /// The shape of its output for `input`, where `built` is the input and the output that it was planned with. A
+    /// traced layer asks its children. Unless a layer says otherwise, the leading dimensions that it kept then follow
+    /// the input, and the others stay.
+    fn output_for(&mut self, input: Shape, built: [Shape; 2]) -> Result<Shape> {
+        Ok(with_leading_of(input, built))
+    }
+}
+
+/// The `output` that a layer gave for `largest`, with the sizes of `input` along the leading axes that it kept.
+pub(crate) fn with_leading_of(input: Shape, [largest, output]: [Shape; 2]) -> Shape {
+    let kept = largest.iter().zip(&*output).take_while(|(taken, given)| taken == given).count();
+    input.iter().take(kept).enumerate().fold(output, |output, (axis, &size)| output.with_size(axis, size))
 }
 
 /// Adds `residual` to `output`, if there is one.
@@ -99,6 +113,39 @@ pub(crate) fn add_residual(output: &mut Tensor, residual: Option<&Tensor>) -> Re
 }
 
 dyn_clone::clone_trait_object!(Layer);
+
+/// A module with several inputs and one output, such as [`Add`](crate::catalogue::Add). It is built for its largest
+/// first input. These methods are hot.
+///
+/// ```
+/// use mila::nn::{Mul, NoSettings, Operator};
+/// use mila::prelude::*;
+///
+/// let device = mila::default_device()?;
+/// let mut mul = Mul::new(NoSettings {}, &device)?;
+/// mul.set_other_shapes(&[[2].into()]);
+/// let mut y = mul.build([2, 2])?.new_output()?;
+///
+/// let x = Tensor::from_slice(&[1f32, 2.0, 3.0, 4.0], [2, 2], &device)?;
+/// mul.apply(&[&x, &Tensor::from_slice(&[10f32, 100.0], [2], &device)?], &mut y)?;
+/// assert_eq!(y.to_vec::<f32>()?, [10.0, 200.0, 30.0, 400.0]);
+/// # Ok::<(), mila::Error>(())
+/// ```
+pub trait Operator: Module {
+    /// Gives the next build the largest shapes of the inputs after the first. Those left out have the first one's.
+    fn set_other_shapes(&mut self, shapes: &[Shape]);
+
+    /// The forward pass.
+    fn apply(&mut self, inputs: &[&Tensor], output: &mut Tensor) -> Result<()>;
+
+    /// Follows `apply` on the same `inputs`. `input_grads` has a place for each input of floats, in order.
+    fn apply_backward(
+        &mut self,
+        inputs: &[&Tensor],
+        output_grad: &Tensor,
+        input_grads: &mut [Gradient<'_>],
+    ) -> Result<()>;
+}
 
 /// A module that is made from a config. [`register`](crate::register) one to use it in JSON.
 ///

@@ -15,8 +15,10 @@ mod pass;
 mod pattern;
 mod planner;
 mod registry;
+mod traced;
 mod tree;
 
+pub mod catalogue;
 #[doc(hidden)]
 pub mod derive_support;
 pub mod gradcheck;
@@ -32,7 +34,8 @@ pub mod schema;
 
 pub use build::{Build, Plan};
 pub use capture::Tap;
-pub use layer::{Component, Layer};
+pub use catalogue::*;
+pub use layer::{Component, Layer, Operator};
 pub use layers::*;
 pub use lora::LoraConfig;
 #[doc(hidden)]
@@ -43,6 +46,7 @@ pub use named::Named;
 pub use optim::*;
 pub use planner::Planner;
 pub use registry::{LayerConfig, Site, register};
+pub use traced::*;
 pub use tree::*;
 
 // Derived code names `::mila::nn::derive_support`, as a user's crate sees it. These two items give that path here too.

@@ -30,3 +30,9 @@ pub fn positive(values: &[(&str, f64)]) -> Result<()> {
 pub fn fractions(values: &[(&str, f64)]) -> Result<()> {
     expect(values, "at least 0 and below 1", |number| (0.0..1.0).contains(&number))
 }
+
+/// Checks that the first is below the second.
+pub fn ordered([(low_name, low), (high_name, high)]: [(&str, f64); 2]) -> Result<()> {
+    ensure!(low < high, "`{low_name}` must be below `{high_name}`, got {low} and {high}");
+    Ok(())
+}

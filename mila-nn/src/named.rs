@@ -8,7 +8,7 @@ use mila_core::custom::catch;
 use mila_core::{DType, Device, Gradient, Position, Shape, Tensor};
 
 use crate::layer::add_residual;
-use crate::{Layer, Module, Planner, Tap, Visitor};
+use crate::{Instance, Layer, Module, Planner, Tap, Visitor};
 
 /// Wraps a child so that its errors and panics come back under its dotted name, and so that its output and its
 /// input can be captured. If the child assigns to a tensor that came from a [`Slot`](mila_core::Slot), or swaps it,
@@ -128,6 +128,10 @@ impl<L: Layer + ?Sized> Module for Named<L> {
     fn check_cast(&self, device: Option<&Device>, dtype: Option<DType>) -> Result<()> {
         catch(|| self.layer.check_cast(device, dtype))
     }
+
+    fn instance(&self) -> Instance {
+        self.layer.instance()
+    }
 }
 
 impl<L: Layer + ?Sized> Layer for Named<L> {
@@ -159,5 +163,9 @@ impl<L: Layer + ?Sized> Layer for Named<L> {
         self.backward_with(input, output_grad, input_grad, |layer, input_grad| {
             layer.backward(input, output_grad, input_grad)
         })
+    }
+
+    fn output_for(&mut self, input: Shape, built: [Shape; 2]) -> Result<Shape> {
+        self.layer.output_for(input, built).map_err(|error| self.blame(error))
     }
 }

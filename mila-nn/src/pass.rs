@@ -1,11 +1,13 @@
 //! What the root of a build tells the few layers that need more than their input.
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use anyhow::Result;
 use mila_core::{Random, Tensor};
 use parking_lot::{Mutex, MutexGuard};
+
+use crate::Build;
 
 /// What the layers of one build know about the current micro-batch.
 pub(crate) struct StepContext {
@@ -27,6 +29,14 @@ pub(crate) struct StepContext {
     pub repeating: bool,
     /// Each router's totals since they were last taken.
     pub tallies: Vec<Tensor>,
+}
+
+impl StepContext {
+    /// False while a trainer validates with a build for training.
+    pub fn is_in_step(&self) -> bool {
+        let position = self.position_in_run.as_ref();
+        position.is_none_or(|position| position.load(Ordering::Relaxed) != Build::NOT_IN_A_STEP)
+    }
 }
 
 /// A handle to the `StepContext` of one build. `share` gives another; the default, and any clone, has its own context.

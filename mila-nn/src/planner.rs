@@ -26,6 +26,10 @@ pub struct Planner {
     /// What large matmuls are rounded to where the profile is silent.
     pub(crate) default_math: Option<Integers>,
     pub(crate) captures: Captures,
+    /// Whether the module being planned gets a language model's tokens, of which none may see a later one.
+    pub(crate) is_causal: bool,
+    /// Whether a layer that a user wrote by hand has been planned. Nothing tells it the document boundaries.
+    pub(crate) has_hand_written: bool,
     /// The module being planned. An error leaves it at the one that failed.
     pub(crate) path: String,
 }
@@ -99,9 +103,16 @@ impl Planner {
     pub fn child(&mut self, name: &str, child: &mut dyn Module, input: Shape) -> Result<Shape> {
         let own = self.path.len();
         self.path.extend([if own == 0 { "" } else { "." }, name]);
+        let is_causal = self.is_causal;
+        if !child.instance().is_built_in() {
+            self.has_hand_written = true;
+            // What it gives its own children, and how it decodes with them, is up to it.
+            self.is_causal = false;
+        }
         self.workspace.enter();
         let output = catch(|| child.plan(input, self));
         self.workspace.leave();
+        self.is_causal = is_causal;
         let output = output?;
         self.path.truncate(own);
         Ok(output)

@@ -46,6 +46,18 @@ impl Stored {
         self.file.file.read_at(self.offset as u64, target)
     }
 
+    /// PyTorch's integers, such as a batch norm's count of batches, as i32.
+    fn read_narrowed(&self) -> Result<Tensor> {
+        let mut wide = vec![0i64; self.shape.elements()];
+        self.read_into(bytemuck::cast_slice_mut(&mut wide))?;
+        let narrow = wide.into_iter().map(|value| {
+            i32::try_from(value)
+                .ok()
+                .with_context(|| format!("it holds {value}, and mila's integers have 32 bits"))
+        });
+        Tensor::from_slice(&narrow.collect::<Result<Vec<_>>>()?, self.shape, self.device())
+    }
+
     fn known_dtype(&self) -> Option<DType> {
         DTYPES.iter().find(|pair| pair.1 == self.stored).map(|pair| pair.0)
     }
@@ -58,12 +70,15 @@ impl Source for Stored {
 
     /// A type that mila lacks is an error only if the tensor is read: files hold masks that nobody needs.
     fn dtype(&self) -> DType {
-        self.known_dtype().unwrap_or(DType::F32)
+        self.known_dtype().unwrap_or(if self.stored == Dtype::I64 { DType::I32 } else { DType::F32 })
     }
 
     fn read(&self) -> Result<Tensor> {
+        if self.stored == Dtype::I64 {
+            return self.read_narrowed();
+        }
         let dtype = self.known_dtype().with_context(|| {
-            format!("it is stored as {}; mila reads F64, F32, BF16, F16 and I32", self.stored)
+            format!("it is stored as {}; mila reads F64, F32, BF16, F16, I32 and I64", self.stored)
         })?;
         let mut tensor = Tensor::zeros(self.shape, dtype, &self.file.device)?;
         with_element!(dtype, T => tensor.write_with(|values: &mut [T]| self.read_into(bytemuck::cast_slice_mut(values))))?;

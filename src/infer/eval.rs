@@ -1,7 +1,7 @@
 //! The loss of a model on a stream of tokens, or on examples.
 
 use anyhow::{Result, bail, ensure};
-use mila_core::Random;
+use mila_core::{Device, Random};
 use mila_nn::{Batch, Build, Model, ModelConfig, ModuleExt};
 use serde::Serialize;
 
@@ -95,7 +95,9 @@ impl LanguageModel {
         if let Some(note) = fit.check(&[tokens], remedy)? {
             observe(Progress::Note(&note));
         }
-        let Some(set) = EvalSet::new(tokens, fit, trained_on.mask_documents, self.model.config())? else {
+        let Some(set) =
+            EvalSet::new(tokens, fit, trained_on.mask_documents, self.model.config(), &self.device()?)?
+        else {
             if tokens.holds_examples() {
                 bail!("no record is left to score");
             }
@@ -148,11 +150,12 @@ impl EvalSet {
         fit: Fit,
         masks_documents: bool,
         model: &ModelConfig,
+        device: &Device,
     ) -> Result<Option<Self>> {
         if tokens.holds_examples() {
             // Long enough to pack tightly, and the same whatever the run's own sequence was.
             let length = (BATCH_TOKENS / 2).min(model.context);
-            let packing = Packing::new(tokens, fit, length, !model.has_custom_layers()?)?;
+            let packing = Packing::new(tokens, fit, length, Model::can_pack(model, device)?)?;
             return Ok((packing.sequences() > 0).then_some(Self::Examples(packing)));
         }
         let sequence = fit.window.min(tokens.len().saturating_sub(1));

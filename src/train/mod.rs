@@ -24,6 +24,7 @@ mod run_folder;
 mod run_model;
 pub(crate) mod sample;
 pub(crate) mod session;
+mod statistics;
 mod step;
 mod trainer;
 pub(crate) mod training_loop;

@@ -1,4 +1,4 @@
-//! The example's convolution, wherever a built-in layer can go.
+//! The hand-written example's convolution, wherever a built-in layer can go.
 
 use std::sync::Once;
 
@@ -41,6 +41,19 @@ fn its_gradient_is_checked_and_its_call_is_traced() -> Result<()> {
     let (_, calls) = custom::trace(|| Model::declare(config, &cpu())?.estimate([2, 5]))?;
     let own = calls.iter().filter(|call| call.operation == "Convolve").map(|call| &*call.module);
     assert_eq!(Vec::from_iter(own), ["blocks.0.attention", "blocks.2.attention"]);
+    Ok(())
+}
+
+#[test]
+fn it_takes_a_name_of_the_catalogue_and_keeps_examples_from_being_packed() -> Result<()> {
+    mila::nn::register::<Conv>("conv1d")?;
+    assert_refused(mila::nn::register::<Conv>("conv1d"), "exists already");
+    assert_refused(mila::nn::register::<Conv>("linear"), "exists already");
+    let config =
+        json!({"vocab": 5, "context": 8, "width": 4, "block": {"attention": {"type": "conv1d", "taps": 3}}});
+    let model = model(&config, DType::F32, &cpu());
+    assert_eq!(*model.parameter_spec("blocks.0.attention.weight")?.shape, [3, 4]);
+    assert!(!Model::can_pack(model.config(), &cpu())?);
     Ok(())
 }
 

@@ -4,7 +4,7 @@
 #[path = "../common/mod.rs"]
 mod common;
 #[allow(dead_code, reason = "only its layer is used")]
-#[path = "../../examples/custom_layer.rs"]
+#[path = "../../examples/hand_written_layer.rs"]
 mod example;
 
 mod assigning;

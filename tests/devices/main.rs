@@ -2,6 +2,16 @@
 
 #[path = "../common/mod.rs"]
 mod common;
+#[cfg(feature = "cli")]
+#[allow(dead_code, reason = "only its layer is used")]
+#[path = "../../examples/custom_layer.rs"]
+mod example;
+#[cfg(feature = "cli")]
+#[path = "../traced/formulas.rs"]
+mod formulas;
+#[cfg(feature = "cli")]
+#[path = "../traced/random_graph.rs"]
+mod random_graph;
 
 mod choice;
 mod custom;
@@ -18,3 +28,5 @@ mod ptx;
 mod quantized;
 mod refusals;
 mod support;
+#[cfg(feature = "cli")]
+mod traced;

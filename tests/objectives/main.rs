@@ -17,6 +17,7 @@ mod metrics;
 #[cfg(unix)]
 mod processes;
 mod registered;
+mod statistics;
 mod trainer;
 
 use std::sync::Once;

@@ -18,6 +18,7 @@
 //! ```
 
 mod branches;
+mod catalogue;
 mod differences;
 mod harness;
 mod models;
@@ -25,6 +26,8 @@ mod subjects;
 mod suite;
 
 use anyhow::Result;
+#[doc(hidden)]
+pub use catalogue::{CatalogueSample, catalogue_samples};
 use mila_core::{Device, Shape};
 use models::Through;
 use serde::Serialize;

@@ -1,4 +1,4 @@
-//! Layers and losses as scalar functions.
+//! Layers, operators and losses as scalar functions.
 
 use anyhow::Result;
 use mila_core::{DType, Device, Gradient, Random, Shape, Tensor};
@@ -7,7 +7,7 @@ use super::differences::{Subject, compare, noise};
 use super::harness::{Harness, Residual};
 use super::{Check, Input};
 use crate::pass::Pass;
-use crate::{Build, Depth, Init, InitSpec, Layer, Loss, Module, ModuleExt, Parameter};
+use crate::{Build, Depth, Init, InitSpec, Layer, Loss, Module, ModuleExt, Operator, Parameter};
 
 /// Casts to f64 and gives the parameters values at which no gradient is zero or tiny by accident. It returns
 /// those that are not frozen.
@@ -120,4 +120,71 @@ pub(super) fn check_loss(loss: &mut dyn Loss, shape: Shape, targets: Tensor) -> 
     let name = loss.kind();
     let output = loss.build(build(shape, targets.device()))?.new_output()?;
     compare(name, &mut Compared { loss, input: input.clone(), targets, output }, &[("input".into(), input)])
+}
+
+/// A weighted sum of an operator's output.
+struct Applied<'a> {
+    operator: &'a mut dyn Operator,
+    inputs: Vec<Parameter>,
+    /// Those of them that get gradients.
+    differentiated: Vec<Parameter>,
+    output: Tensor,
+    weights: Tensor,
+}
+
+impl Subject for Applied<'_> {
+    fn value(&mut self) -> Result<f64> {
+        let inputs = self.inputs.iter().map(Parameter::dense).collect::<Result<Vec<_>>>()?;
+        self.operator.apply(&Vec::from_iter(&inputs), &mut self.output)?;
+        Ok(self
+            .output
+            .to_vec::<f64>()?
+            .iter()
+            .zip(self.weights.to_vec::<f64>()?)
+            .map(|(y, weight)| y * weight)
+            .sum())
+    }
+
+    /// As for a layer, round 0 adds to the gradients, and round 1 overwrites NaNs.
+    fn add_gradients(&mut self, round: usize) -> Result<()> {
+        self.value()?;
+        let inputs = self.inputs.iter().map(Parameter::dense).collect::<Result<Vec<_>>>()?;
+        let mut totals = self.differentiated.iter().map(Parameter::grad_mut).collect::<Result<Vec<_>>>()?;
+        if round == 0 {
+            let mut grads = Vec::from_iter(totals.iter_mut().map(|total| Gradient::Add(total)));
+            return self.operator.apply_backward(&Vec::from_iter(&inputs), &self.weights, &mut grads);
+        }
+        let spoiled = totals
+            .iter()
+            .map(|total| Tensor::from_fn(total.shape(), DType::F64, total.device(), |_| f64::NAN));
+        let mut fresh = spoiled.collect::<Result<Vec<_>>>()?;
+        let mut grads = Vec::from_iter(fresh.iter_mut().map(Gradient::Overwrite));
+        self.operator.apply_backward(&Vec::from_iter(&inputs), &self.weights, &mut grads)?;
+        totals.iter_mut().zip(&fresh).try_for_each(|(total, fresh)| total.add_scaled(fresh, 1.0))
+    }
+}
+
+/// Checks an operator, whose first `gradients` inputs of floats get gradients.
+pub(super) fn check_operator(
+    name: &str,
+    operator: &mut dyn Operator,
+    tensors: Vec<Tensor>,
+    gradients: usize,
+) -> Result<Check> {
+    let device = tensors[0].device().clone();
+    let mut parameters = randomise(operator, &device)?;
+    let output = operator.build(build(tensors[0].shape(), &device))?.new_output()?;
+    let mut inputs = Vec::new();
+    for tensor in tensors {
+        let input = Parameter::of_dtype(tensor.shape(), tensor.dtype(), Init::ZEROS, &device);
+        input.bind(tensor)?;
+        inputs.push(input);
+    }
+    let floats = inputs.iter().filter(|input| input.spec().dtype.is_float());
+    let differentiated = Vec::from_iter(floats.take(gradients).cloned());
+    parameters.extend(
+        differentiated.iter().enumerate().map(|(index, input)| (format!("input {index}"), input.clone())),
+    );
+    let weights = Tensor::from_fn(output.shape(), DType::F64, &device, |i| Random::new(4).normal(i as u64))?;
+    compare(name, &mut Applied { operator, inputs, differentiated, output, weights }, &parameters)
 }

@@ -1,13 +1,14 @@
-//! The checks of everything built in. Those of single layers come from the table in `layers/mod.rs`.
+//! The checks of everything built in. Those of single layers come from the table in `layers/mod.rs`, and from the
+//! catalogue's samples.
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use mila_core::{DType, Device, Random, Tensor};
 use serde_json::{Value, json};
 
 use super::branches::Branches;
 use super::models::{Through, check_model, check_outputs};
 use super::subjects::{check_layer, check_loss};
-use super::{Check, Input};
+use super::{Check, Input, catalogue_samples};
 use crate::layers::built_in_types;
 use crate::layers::table::Takes;
 use crate::{
@@ -112,6 +113,9 @@ pub fn suite(device: &Device) -> Result<Vec<Check>> {
     let mut checks = Vec::new();
     for sample in built_in_samples() {
         checks.push(check_layer(&sample.name, &mut *sample.declare(device)?, sample.input, device)?);
+    }
+    for sample in catalogue_samples()? {
+        checks.push(sample.check(device).with_context(|| format!("in {}", sample.name))?);
     }
     for (config, targets) in ADAPTED {
         let mut layer = serde_json::from_str::<LayerConfig>(config)?.declare(&SITE, device)?;

@@ -8,7 +8,7 @@ use mila_core::{Device, Gradient, Mode, Position, Random, Shape, Tensor};
 use schemars::JsonSchema;
 
 use crate::pass::Pass;
-use crate::{Build, Component, Layer, Module, Planner, component, config, limits};
+use crate::{Component, Layer, Module, Planner, component, config, limits};
 
 const NO_FORWARD: &str = "Dropout: call `forward` before `backward`";
 
@@ -115,7 +115,7 @@ impl Layer for Dropout {
         let op = self.op.forward(input, output)?;
         let context = self.pass.context();
         let in_run = context.position_in_run.as_ref().map(|position| position.load(Ordering::Relaxed));
-        if !active || in_run == Some(Build::NOT_IN_A_STEP) {
+        if !active || !context.is_in_step() {
             self.last = None;
             return output.copy_from(input);
         }

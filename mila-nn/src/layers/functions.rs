@@ -6,12 +6,19 @@ use mila_core::{ActivationFunction, Device, Gradient, Tensor};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{Component, Layer, Module};
+use crate::derive_support::DerivedConfig;
+use crate::{Component, Layer, Module, Site};
 
 /// The config of a component that has no settings.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct NoSettings {}
+
+impl DerivedConfig for NoSettings {
+    fn inherit(&mut self, _: &Site) {}
+
+    fn shrink(&mut self) {}
+}
 
 /// Declares a module that holds one operation and nothing else.
 macro_rules! one_operation {
@@ -32,7 +39,6 @@ macro_rules! one_operation {
         }
     };
 }
-pub(super) use one_operation;
 
 /// Declares layers that are one operation, from the input to the output.
 macro_rules! functions {

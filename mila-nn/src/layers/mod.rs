@@ -20,12 +20,12 @@ pub(crate) mod table;
 
 pub use functions::NoSettings;
 pub(crate) use linear::{trained_form, unfrozen_grad, weights_for};
-pub use loss::{CrossEntropyLoss, Loss, MseLoss};
+pub use loss::Loss;
 pub use rope::{RopeConfig, RopeScaling};
 pub use sequential::Sequential;
 
-// The modules that no config can name.
-crate::tree::debug_as_tree!(CrossEntropyLoss, MseLoss, Sequential);
+// The module that no config can name.
+crate::tree::debug_as_tree!(Sequential);
 
 // A row exports its types, registers the first of them under the `"type"` that configs use, and gives that one `Debug`
 // and a JSON Schema. It ends with what the layer takes, `Values` or token `Ids`, and with at least one sample config,

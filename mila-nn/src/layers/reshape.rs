@@ -1,6 +1,6 @@
 //! Layers that change no value.
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use mila_core::{Device, Gradient, Shape, Tensor};
 use schemars::JsonSchema;
 
@@ -52,27 +52,40 @@ impl Layer for Identity {
 pub struct FlattenConfig {
     /// The first dimension to be joined. The default, 1, keeps the batch.
     #[config(default = 1)]
+    #[serde(alias = "start_dim")]
     pub from: usize,
+    /// The last dimension to be joined. A negative one counts from the end.
+    #[config(default = -1)]
+    pub end_dim: isize,
 }
 
-/// Joins the last dimensions into one: `[batch, 28, 28]` gives `[batch, 784]`.
+/// Joins dimensions into one: `[batch, 28, 28]` gives `[batch, 784]`.
 ///
 /// # Shapes
 ///
 /// - input: any, with more than `from` dimensions
-/// - output: the first `from` dimensions, and then one that is the product of the rest
+/// - output: the same, with the product of the dimensions from `from` to `end_dim` in their place
 #[derive(Clone, Module)]
 #[module(plan = Self::make_plan)]
 pub struct Flatten {
     device: Device,
-    from: usize,
+    config: FlattenConfig,
 }
 
 impl Flatten {
     fn output(&self, input: Shape) -> Result<Shape> {
-        let from = self.from;
+        let FlattenConfig { from, end_dim } = self.config;
         ensure!(from < input.len(), "Flatten: the input {input} has no dimension {from}; they count from 0");
-        Ok(Shape::try_from(&input[..=from])?.with_width(Shape::try_from(&input[from..])?.elements()))
+        let last = if end_dim < 0 { input.len().checked_add_signed(end_dim) } else { Some(end_dim as usize) };
+        let last = last.filter(|last| (from..input.len()).contains(last));
+        let last = last.with_context(|| {
+            format!("Flatten: `end_dim` {end_dim} is not a dimension of {input} from {from} on")
+        })?;
+        Shape::joined(&[
+            &input[..from],
+            &[Shape::try_from(&input[from..=last])?.elements()],
+            &input[last + 1..],
+        ])
     }
 
     fn make_plan(&mut self, input: Shape, _: &mut Planner) -> Result<Shape> {
@@ -84,8 +97,8 @@ impl Flatten {
 impl Component for Flatten {
     type Config = FlattenConfig;
 
-    fn declare(FlattenConfig { from }: FlattenConfig, device: &Device) -> Result<Self> {
-        Ok(Self { device: device.clone(), from })
+    fn declare(config: FlattenConfig, device: &Device) -> Result<Self> {
+        Ok(Self { device: device.clone(), config })
     }
 }
 
@@ -101,6 +114,10 @@ impl Layer for Flatten {
         let mut grad = output_grad.clone();
         grad.fit(input.shape())?;
         input_grad.put_scaled(&grad, 1.0)
+    }
+
+    fn output_for(&mut self, input: Shape, _: [Shape; 2]) -> Result<Shape> {
+        self.output(input)
     }
 
     super::positionless!();

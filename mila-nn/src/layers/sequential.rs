@@ -162,4 +162,12 @@ impl Layer for Sequential {
     fn backward(&mut self, input: &Tensor, output_grad: &Tensor, input_grad: Gradient<'_>) -> Result<()> {
         self.backward_each(input, output_grad, input_grad, &mut |_| Ok(()))
     }
+
+    fn output_for(&mut self, mut shape: Shape, [mut largest, _]: [Shape; 2]) -> Result<Shape> {
+        for (layer, &output) in self.layers.iter_mut().zip(&self.shapes) {
+            shape = layer.output_for(shape, [largest, output])?;
+            largest = output;
+        }
+        Ok(shape)
+    }
 }

@@ -232,15 +232,6 @@ impl ModelConfig {
         Ok(blocks)
     }
 
-    /// Whether any of its layers is of a type that a user registered.
-    #[doc(hidden)]
-    pub fn has_custom_layers(&self) -> Result<bool> {
-        let blocks = self.blocks()?;
-        let in_blocks =
-            blocks.iter().flat_map(|block| block.attention.iter().chain(&block.mlp).chain([&block.norm]));
-        Ok(in_blocks.chain([&self.embedding]).any(|layer| crate::registry::is_custom(layer.kind())))
-    }
-
     /// Checks the model-wide numbers, and gives what the model's components inherit.
     pub(crate) fn site(&self) -> Result<Site> {
         let Self { vocab, context, width, bias, .. } = *self;

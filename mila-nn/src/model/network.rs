@@ -7,8 +7,8 @@ use mila_core::{Device, Shape, Slot};
 use super::scoring::Scoring;
 use super::{Block, ModelConfig};
 use crate::{
-    Component, Depth, Dropout, Layer, Linear, LinearConfig, Module, ModuleExt, Named, Planner, Sequential,
-    Usage, Visitor,
+    Build, Component, Depth, Dropout, Layer, Linear, LinearConfig, Module, ModuleExt, Named, Planner,
+    Sequential, Usage, Visitor,
 };
 
 /// A decoder-only language model: i32 ids of `[batch, sequence]` give logits of `[batch, sequence, vocab]`.
@@ -77,6 +77,14 @@ impl Model {
     /// The config that it was made from.
     pub fn config(&self) -> &ModelConfig {
         &self.config
+    }
+
+    /// Whether every layer of such a model keeps to document boundaries, so that examples can be packed. One that a
+    /// user wrote by hand may look back, and nothing tells it where an example ends.
+    #[doc(hidden)]
+    pub fn can_pack(config: &ModelConfig, device: &Device) -> Result<bool> {
+        let mut model = Self::declare(config.clone(), device)?;
+        Ok(!model.estimate(Build::evaluation([1, config.context.min(2)]))?.has_hand_written)
     }
 }
 
@@ -152,6 +160,7 @@ impl Module for Model {
             "a sequence of {sequence} is longer than the model's context of {context}; shorten it or raise `model.context`"
         );
         planner.cache.limit_context(context);
+        let was_causal = std::mem::replace(&mut planner.is_causal, true);
         let stream = self.select.build(ids, &mut planner.workspace)?;
         let embedded = planner.child("embedding", &mut *self.embedding, ids)?;
         ensure!(embedded == stream, "the embedding must give {stream}, but gives {embedded}");
@@ -182,6 +191,7 @@ impl Module for Model {
             spare: planner.scratch(stream),
             grad: planner.backward_scratch(stream),
         };
+        planner.is_causal = was_causal;
         Ok(logits)
     }
 }

@@ -3,7 +3,7 @@
 use std::fmt::{self, Debug, Formatter};
 
 use super::module::Member;
-use crate::{Block, Layer, Loss, Model, Module, ModuleDict, ModuleList, Named, Visitor};
+use crate::{Block, Layer, Loss, Model, Module, ModuleDict, ModuleList, Named, Operator, Visitor};
 
 fn describe(kind: &str, visitor: &Visitor<'_>, f: &mut Formatter<'_>) -> fmt::Result {
     let mut fields = f.debug_struct(kind);
@@ -41,7 +41,7 @@ macro_rules! debug_as_tree {
 }
 pub(crate) use debug_as_tree;
 
-debug_as_tree!(dyn Module + '_, dyn Layer + '_, dyn Loss + '_, Block, Model);
+debug_as_tree!(dyn Module + '_, dyn Layer + '_, dyn Loss + '_, dyn Operator + '_, Block, Model);
 debug_as_tree!(impl[L: Layer + ?Sized] Named<L>);
 debug_as_tree!(impl[M: Module] ModuleList<M>);
 debug_as_tree!(impl[M: Module] ModuleDict<M>);

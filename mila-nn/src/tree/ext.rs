@@ -59,10 +59,8 @@ fn for_each_tensor<T>(tree: &Listing<'_>, action: impl Fn(&Parameter) -> Result<
 fn snapshot(tree: &Listing<'_>, source: impl Fn(&Parameter) -> Result<Arc<dyn Source>>) -> Result<StateDict> {
     let mut dict = StateDict::new();
     for entry in tree.persistent() {
-        dict.insert_source(
-            &entry.name,
-            source(entry.parameter).with_context(|| format!("`{}`", entry.name))?,
-        );
+        let held = source(entry.parameter).with_context(|| format!("`{}`", entry.name))?;
+        dict.insert_source(&entry.name, entry.parameter.stage().as_saved(held));
     }
     Ok(dict)
 }

@@ -4,6 +4,7 @@ mod cast;
 mod containers;
 pub(crate) mod debug;
 mod ext;
+mod filing;
 mod init;
 mod memory;
 mod module;
@@ -21,6 +22,8 @@ pub(crate) use debug::debug_as_tree;
 pub use ext::{Depth, ModuleExt};
 pub(crate) use init::fresh_seed;
 pub use init::{Init, InitSpec};
+#[doc(hidden)]
+pub use module::Instance;
 pub(crate) use module::{Listing, Role};
 pub use module::{Module, Visitor};
 pub(crate) use parameter::Lent;

@@ -95,6 +95,26 @@ pub trait Module: Send {
         let _ = (device, dtype);
         Ok(())
     }
+
+    /// Which value this is. A wrapper gives that of its content.
+    #[doc(hidden)]
+    fn instance(&self) -> Instance {
+        Instance { address: std::ptr::from_ref(self).addr(), type_name: std::any::type_name::<Self>() }
+    }
+}
+
+/// Tells a module from the others. The address alone would not, as a struct shares it with a field.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Instance {
+    pub(crate) address: usize,
+    pub(crate) type_name: &'static str,
+}
+
+impl Instance {
+    /// Whether its type is one of mila's own, which a traced layer of any formula is too.
+    pub(crate) fn is_built_in(&self) -> bool {
+        self.type_name.starts_with(concat!(env!("CARGO_CRATE_NAME"), "::"))
+    }
 }
 
 impl<M: Module + ?Sized> Module for Box<M> {
@@ -112,6 +132,10 @@ impl<M: Module + ?Sized> Module for Box<M> {
 
     fn check_cast(&self, device: Option<&Device>, dtype: Option<DType>) -> Result<()> {
         (**self).check_cast(device, dtype)
+    }
+
+    fn instance(&self) -> Instance {
+        (**self).instance()
     }
 }
 
@@ -131,7 +155,7 @@ pub(super) enum Member<'a> {
 /// Collects what one module lists in [`Module::visit`].
 pub struct Visitor<'a> {
     pub(super) members: Vec<(String, Member<'a>)>,
-    operations: Vec<&'a OperationInfo>,
+    pub(crate) operations: Vec<&'a OperationInfo>,
     device: Option<&'a Device>,
     /// The module itself, if it is a `Linear`, so that LoRA can find it.
     pub(crate) linear: Option<&'a Linear>,

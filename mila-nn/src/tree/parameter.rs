@@ -9,6 +9,7 @@ use mila_core::quantize::{Format, Layout};
 use mila_core::{DType, Device, Packed, Shape, Tensor, Weights};
 use parking_lot::{MappedMutexGuard, MappedRwLockWriteGuard, Mutex, MutexGuard, RwLock, RwLockWriteGuard};
 
+use super::filing::Filing;
 use super::value::{Usage, Value};
 use super::{Formats, Init, ParameterSpec, Source};
 
@@ -40,6 +41,37 @@ impl Parameter {
     /// Has `pack` make the form that inference uses. It runs once for each value, on one thread.
     pub fn set_packing<P: Packed>(&self, pack: impl Fn(&Tensor) -> Result<P> + Send + Sync + 'static) {
         self.0.value.write().set_packer(Arc::new(move |dense| Ok(Some(Arc::new(pack(dense)?)))));
+    }
+
+    /// Puts the parameter of a traced layer under quantization profiles: a vector as a bias, and else as the weight
+    /// of [`Trace::project`](crate::Trace::project).
+    pub fn quantizable(self) -> Self {
+        let usage = if self.spec().shape.len() > 1 { Usage::Weight } else { Usage::Bias };
+        self.used_as(usage)
+    }
+
+    /// Has state dicts hold a stack of matrices under another `shape`, with each matrix `transposed` or not. That
+    /// lets a weight be matrices here, and have PyTorch's layout in files.
+    pub fn saved_as(self, shape: impl Into<Shape>, transposed: bool) -> Result<Self> {
+        let filing = Filing::new(self.spec().shape, shape.into(), transposed)?;
+        self.0.value.write().filing = Some(filing);
+        Ok(self)
+    }
+
+    /// Its shape in a state dict.
+    pub(crate) fn saved_shape(&self) -> Shape {
+        let value = self.0.value.read();
+        value.filing.map_or(value.spec.shape, |filing| filing.shape)
+    }
+
+    pub(crate) fn mark_as_statistic(&self) {
+        self.0.value.write().is_statistic = true;
+    }
+
+    /// Whether it is a buffer that a traced layer updates in training, such as a running mean.
+    #[doc(hidden)]
+    pub fn is_statistic(&self) -> bool {
+        self.0.value.read().is_statistic
     }
 
     /// Marks the parameter as matrices for matmuls, which the device packs.

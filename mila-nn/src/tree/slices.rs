@@ -23,7 +23,8 @@ pub(super) fn set<T: Element>(
         let spec = parameter.spec();
         dict.insert(
             name,
-            Tensor::from_slice(values, spec.shape, &spec.device).with_context(|| format!("`{name}`"))?,
+            Tensor::from_slice(values, parameter.saved_shape(), &spec.device)
+                .with_context(|| format!("`{name}`"))?,
         );
     }
     module.load_state_dict(&dict, &LoadOptions::strict().allow_missing("*"))

@@ -137,9 +137,10 @@ impl LoadOptions {
                 missing.push(entry.name.clone());
             }
             let spec = entry.parameter.spec();
+            let saved = entry.parameter.saved_shape();
             for (name, source) in entry.names().filter_map(|name| Some((name, dict.source(name)?))) {
-                if source.shape() != spec.shape {
-                    misshapen.push(format!("{name} is {}, not {}", source.shape(), spec.shape));
+                if ![spec.shape, saved].contains(&source.shape()) {
+                    misshapen.push(format!("{name} is {}, not {saved}", source.shape()));
                 } else if source.dtype().is_float() != spec.dtype.is_float() {
                     misshapen.push(format!("{name} is {}, not {}", source.dtype(), spec.dtype));
                 }

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result, bail, ensure};
 use mila_core::{DType, Device, Packed, Shape, Tensor, Weights};
 
+use super::filing::Filing;
 use super::source::{Held, Origin};
 use super::{Formats, Init, Source};
 
@@ -66,6 +67,10 @@ pub(crate) struct Value {
     /// Whether training leaves it as it is.
     pub frozen: bool,
     pub rounded: Option<Rounded>,
+    /// How a state dict holds it, if not in its own shape.
+    pub filing: Option<Filing>,
+    /// Whether a forward pass in training changes it, as it does a running mean.
+    pub is_statistic: bool,
 }
 
 /// A copy of a dense value, as its storage format rounds it.
@@ -90,6 +95,8 @@ impl Value {
             formats: Formats::default(),
             frozen: false,
             rounded: None,
+            filing: None,
+            is_statistic: false,
         }
     }
 
@@ -115,6 +122,7 @@ impl Value {
 
     /// Takes `source` as the value. One on disk is not read yet.
     pub fn bind(&mut self, source: Arc<dyn Source>) -> Result<()> {
+        let source = self.as_held(source);
         let expected = self.spec.shape;
         let got = source.shape();
         ensure!(expected == got, "expected a value of shape {expected}, got {got}");

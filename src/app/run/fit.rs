@@ -1,6 +1,8 @@
 //! Fitting a run to its data: its sequence, its order, its steps and its warm-up.
 
 use anyhow::{Result, ensure};
+use mila_core::Device;
+use mila_nn::Model;
 
 use super::state::LanguageRunState;
 use crate::app::config::Config;
@@ -41,14 +43,14 @@ pub(super) fn token_data(
     config: &mut Config,
     corpus: &Corpus,
     fit: Fit,
+    device: &Device,
     state: &mut LanguageRunState,
     note: &mut dyn FnMut(&str),
 ) -> Result<TokenData> {
     let Config { train, model, .. } = config;
     let order = if corpus.train.holds_examples() {
         let length = state.packed_to.unwrap_or(train.sequence);
-        // A layer of a user's own may look back, and nothing tells it where an example ends.
-        let packing = Packing::new(&corpus.train, fit, length, !model.has_custom_layers()?)?;
+        let packing = Packing::new(&corpus.train, fit, length, Model::can_pack(model, device)?)?;
         ensure!(
             packing.sequences() > 0,
             "no record is left to train on with a `train.sequence` of {}; raise it, or set it to \"auto\"",
@@ -84,7 +86,7 @@ pub(super) fn token_data(
             train.steps
         ));
     }
-    let validation = EvalSet::new(&corpus.validation, fit, train.mask_documents, model)?;
+    let validation = EvalSet::new(&corpus.validation, fit, train.mask_documents, model, device)?;
     if validation.is_none() && !corpus.validation.is_empty() {
         note("the validation split has nothing to predict, so there will be no validation loss");
     }

@@ -101,7 +101,7 @@ pub(super) fn prepare(
     let fit =
         fit::fit_sequence(&mut config, &corpus, tuned.as_ref().map(|tuned| tuned.context), &mut state, note)?;
     settle_model(&mut config)?;
-    let data = fit::token_data(&mut config, &corpus, fit, &mut state, note)?;
+    let data = fit::token_data(&mut config, &corpus, fit, device, &mut state, note)?;
     config.check()?;
     let share = config.train.share_of(ranks)?;
     if let (Some((earlier, before)), Some(out)) = (resumed, &options.out)

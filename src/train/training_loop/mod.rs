@@ -22,6 +22,7 @@ use super::ranks::Buckets;
 use super::ranks::status::{Status, StatusExchange};
 use super::report::Reporter;
 use super::session::Session;
+use super::statistics::Statistics;
 use super::step::TrainingBuild;
 use crate::formats::folder;
 use crate::io::progress::Progress;
@@ -70,6 +71,7 @@ struct TrainingLoop<'a, O: Objective + ?Sized> {
     position: Arc<AtomicU64>,
     /// Among several ranks, from the first step on.
     buckets: Option<Buckets>,
+    statistics: Statistics,
     exchange: StatusExchange,
     /// Whether the ranks have agreed that the objective failed. The weights are then still those of the last step.
     objective_failed: bool,
@@ -109,6 +111,7 @@ pub(crate) fn run<O: Objective + ?Sized>(
         is_built: false,
         position,
         buckets: None,
+        statistics: Statistics::default(),
         exchange: StatusExchange::default(),
         objective_failed: false,
         callback_panic: None,
@@ -188,7 +191,11 @@ impl<O: Objective + ?Sized> TrainingLoop<'_, O> {
             if any.interrupted || any.stopped_by_callback {
                 return Ok(any);
             }
-            self.update(&division)?;
+            self.statistics.remember()?;
+            if let Err(error) = self.update(&division) {
+                return self.statistics.restore().and(Err(error));
+            }
+            self.statistics.average(&self.options.ranks)?;
 
             let step = division.number;
             let mut is_best = Ok(false);

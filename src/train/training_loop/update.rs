@@ -11,6 +11,7 @@ use crate::train::non_finite;
 use crate::train::objective::{AsModule, Objective};
 use crate::train::ranks::Buckets;
 use crate::train::ranks::status::Status;
+use crate::train::statistics::Statistics;
 use crate::train::step::{Division, MicroBatch, Step};
 
 impl<O: Objective + ?Sized> TrainingLoop<'_, O> {
@@ -37,6 +38,7 @@ impl<O: Objective + ?Sized> TrainingLoop<'_, O> {
                 "the objective's `build` must build its module with `build.for_input(shape)`, which carries the run's \
                  precision, activation checkpointing and dropout"
             );
+            self.statistics = Statistics::of(self.objective.module().as_module())?;
             self.is_built = true;
         }
         self.logged_counts = None;

@@ -1,0 +1,189 @@
+//! A small CNN on the stock trainer: `cargo run --release --example mnist -- digits.csv.gz [RUN_FOLDER]`.
+//!
+//! Each line of the file, which may be gzipped, has an image's 784 pixels from 0 to 255, and then its digit. Every fifth
+//! line is held out.
+
+use std::io::Read;
+use std::ops::ControlFlow;
+
+use anyhow::{Context, ensure};
+use mila::nn::{CrossEntropyLoss, LayerConfig, OptimizerConfig, Sequential, Site};
+use mila::prelude::*;
+use mila::{
+    MicroBatch, Objective, Result, TrainConfig, TrainOptions, Trainer, TrainingBuild, ValidationPass,
+};
+
+const PIXELS: usize = 28 * 28;
+const CLASSES: usize = 10;
+const BATCH: usize = 64;
+
+const NETWORK: &str = r#"[
+    {"type": "conv2d", "in_channels": 1, "out_channels": 16, "kernel_size": 3, "padding": 1},
+    {"type": "batch_norm", "num_features": 16},
+    {"type": "activation", "function": "relu"},
+    {"type": "max_pool2d", "kernel_size": 2},
+    {"type": "conv2d", "in_channels": 16, "out_channels": 32, "kernel_size": 3, "padding": 1},
+    {"type": "batch_norm", "num_features": 32},
+    {"type": "activation", "function": "relu"},
+    {"type": "max_pool2d", "kernel_size": 2},
+    {"type": "flatten"},
+    {"type": "linear", "inputs": 1568, "outputs": 10}
+]"#;
+
+struct Digit {
+    pixels: Vec<f32>,
+    label: i32,
+}
+
+fn parse(line: &str) -> Result<Digit> {
+    let numbers = line.split(',').map(|cell| cell.trim().parse()).collect::<Result<Vec<f32>, _>>()?;
+    ensure!(numbers.len() == PIXELS + 1, "it has {} numbers, not {PIXELS} pixels and a digit", numbers.len());
+    let label = numbers[PIXELS];
+    ensure!(
+        label.fract() == 0.0 && (0.0..=9.0).contains(&label),
+        "it ends with {label}, which is not a digit"
+    );
+    Ok(Digit { pixels: numbers[..PIXELS].iter().map(|pixel| pixel / 255.0).collect(), label: label as i32 })
+}
+
+fn read(path: &str) -> Result<Vec<Digit>> {
+    let file = std::fs::File::open(path)?;
+    let mut text = String::new();
+    if path.ends_with(".gz") {
+        flate2::read::MultiGzDecoder::new(file).read_to_string(&mut text)?;
+    } else {
+        (&file).read_to_string(&mut text)?;
+    }
+    let lines =
+        text.trim_start_matches('\u{feff}').lines().zip(1..).filter(|(line, _)| !line.trim().is_empty());
+    lines.map(|(line, number)| parse(line).with_context(|| format!("line {number}"))).collect()
+}
+
+struct Classifier {
+    network: Sequential,
+    loss: CrossEntropyLoss,
+    training: Vec<Digit>,
+    held_out: Vec<Digit>,
+    /// The tensors of a batch.
+    images: Tensor,
+    labels: Tensor,
+    logits: Tensor,
+    mean_loss: Tensor,
+    logits_grad: Tensor,
+    images_grad: Tensor,
+}
+
+impl Classifier {
+    fn new(digits: Vec<Digit>, device: &Device) -> Result<Self> {
+        let mut network = Sequential::new();
+        for layer in serde_json::from_str::<Vec<LayerConfig>>(NETWORK)? {
+            network.push(layer.declare(&Site::default(), device)?);
+        }
+        let (held_out, training): (Vec<_>, Vec<_>) =
+            digits.into_iter().zip(1..).partition(|(_, row)| row % 5 == 0);
+        ensure!(!held_out.is_empty(), "there must be at least five digits");
+        let floats = |elements: usize| Tensor::zeros([elements], DType::F32, device);
+        Ok(Self {
+            network,
+            loss: CrossEntropyLoss::new(device),
+            training: training.into_iter().map(|(digit, _)| digit).collect(),
+            held_out: held_out.into_iter().map(|(digit, _)| digit).collect(),
+            images: floats(BATCH * PIXELS)?,
+            labels: Tensor::zeros([BATCH], DType::I32, device)?,
+            logits: floats(BATCH * CLASSES)?,
+            mean_loss: floats(1)?,
+            logits_grad: floats(BATCH * CLASSES)?,
+            images_grad: floats(BATCH * PIXELS)?,
+        })
+    }
+
+    /// Runs some digits forward, and gives their mean loss and the share that is right.
+    fn score(&mut self, is_held_out: bool, indices: &[usize]) -> Result<[f64; 2]> {
+        let digits = if is_held_out { &self.held_out } else { &self.training };
+        let labels = Vec::from_iter(indices.iter().map(|&index| digits[index].label));
+        self.images.fit([indices.len(), 1, 28, 28])?;
+        self.images
+            .write(&Vec::from_iter(indices.iter().map(|&index| &digits[index].pixels[..])).concat())?;
+        self.labels.fit([indices.len()])?;
+        self.labels.write(&labels)?;
+
+        self.network.forward(&self.images, &mut self.logits)?;
+        self.loss.forward(&self.logits, &self.labels, &mut self.mean_loss)?;
+        let is_right = |(row, label): &(&[f32], i32)| row.iter().all(|&logit| logit <= row[*label as usize]);
+        let right = self.logits.to_vec()?.chunks(CLASSES).zip(labels).filter(is_right).count();
+        Ok([self.mean_loss.to_vec()?[0], right as f64 / indices.len() as f64])
+    }
+}
+
+impl Objective for Classifier {
+    type Module = Sequential;
+
+    fn module(&mut self) -> &mut Sequential {
+        &mut self.network
+    }
+
+    fn dataset_size(&self) -> Option<u64> {
+        Some(self.training.len() as u64)
+    }
+
+    fn build(&mut self, build: &TrainingBuild) -> Result<()> {
+        let plan = self.network.build(build.for_input([BATCH, 1, 28, 28]).dtype(DType::F32))?;
+        self.loss.build(plan.output)?;
+        Ok(())
+    }
+
+    fn backpropagate(&mut self, micro: &mut MicroBatch) -> Result<()> {
+        let indices = Vec::from_iter(micro.shuffled(self.training.len()));
+        let [loss, _] = self.score(false, &indices)?;
+        micro.log("loss", loss, indices.len())?;
+        self.loss.backward(&self.logits, &self.labels, Gradient::Overwrite(&mut self.logits_grad))?;
+        self.logits_grad.scale(micro.share())?;
+        self.network.backward(&self.images, &self.logits_grad, Gradient::Overwrite(&mut self.images_grad))
+    }
+
+    fn validate(&mut self, pass: &mut ValidationPass) -> Result<()> {
+        for indices in Vec::from_iter(pass.examples(self.held_out.len())).chunks(BATCH) {
+            let [loss, accuracy] = self.score(true, indices)?;
+            pass.log("loss", loss, indices.len())?;
+            pass.log("accuracy", accuracy, indices.len())?;
+        }
+        Ok(())
+    }
+}
+
+fn main() -> Result<()> {
+    let mut arguments = std::env::args().skip(1);
+    let path =
+        arguments.next().context("give a CSV file in which each line has 784 pixels, and then a digit")?;
+    let digits = read(&path).with_context(|| format!("can't read {path}"))?;
+    let mut classifier = Classifier::new(digits, &mila::default_device()?)?;
+
+    let mut train = TrainConfig::default();
+    train.epochs = Some(8.0);
+    train.batch = BATCH;
+    train.eval_every = 100;
+    train.optimizer = OptimizerConfig::adamw(0.003);
+    let mut options = TrainOptions::default();
+    options.out = arguments.next().map(Into::into);
+
+    let held_out = classifier.held_out.len();
+    let outcome = Trainer::new(&mut classifier, &train, &options)
+        .on_step(|report, _| {
+            if let Some(accuracy) = report.metrics.get("val_accuracy") {
+                println!(
+                    "step {}: {:.1}% of {held_out} held-out digits are right",
+                    report.step,
+                    100.0 * accuracy
+                );
+            }
+            ControlFlow::Continue(())
+        })
+        .run()?;
+    println!(
+        "{} steps took {:.1} s; the run is in {}",
+        outcome.steps,
+        outcome.elapsed_s,
+        outcome.folder.display()
+    );
+    Ok(())
+}

@@ -1,0 +1,185 @@
+"""Times traced layers beside mila's fused ones and PyTorch eager on this CPU, and prints Markdown tables.
+
+`layers` times an RMSNorm and a SwiGLU MLP, forward and backward. The sides must agree on the mean size of
+the output and of the input's gradient. `mnist FILE` times a step of examples/mnist.rs beside the same
+network, batch, optimizer and clipping in PyTorch.
+
+The sides take turns, each run in a process of its own. A time is the median of all rounds, after a warm-up.
+Build mila's side with `cargo build --release --example traced_speed --example mnist`.
+"""
+
+import argparse
+import itertools
+import json
+import statistics
+import sys
+import tempfile
+import time
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+from common import ROOT, available_cores, cpu_name, exit_on_failure, positive, require, run
+
+REPEATS = 30
+WARM_UP = 5
+BATCH = 64
+
+
+def torch_layers(tokens: int, width: int, hidden: int) -> dict[str, Any]:
+    import torch
+    from torch.nn import functional
+
+    def pattern(scale: float, *shape: int) -> Any:
+        indices = torch.arange(torch.Size(shape).numel())
+        return (((indices * 37 % 1009).double() / 504 - 1) * scale).float().reshape(shape).requires_grad_()
+
+    gain = pattern(0.1, width)
+    up = pattern(0.1, 2 * hidden, width)
+    down = pattern(0.1, width, hidden)
+
+    def mlp(x: Any) -> Any:
+        gate, value = functional.linear(x, up).chunk(2, -1)
+        return functional.linear(functional.silu(gate) * value, down)
+
+    layers = {
+        "norm/PyTorch, as a formula": lambda x: x * (x.square().mean(-1, keepdim=True) + 1e-5).rsqrt() * gain,
+        "norm/PyTorch, `rms_norm`": lambda x: functional.rms_norm(x, [width], gain, 1e-5),
+        "mlp/PyTorch": mlp,
+    }
+    x = pattern(1.0, 1, tokens, width)
+    y_grad = pattern(0.5, 1, tokens, width).detach()
+    results = {}
+    for name, layer in layers.items():
+        forward, backward = [], []
+        for _ in range(REPEATS):
+            x.grad = None
+            start = time.perf_counter()
+            y = layer(x)
+            middle = time.perf_counter()
+            y.backward(y_grad)
+            backward.append(time.perf_counter() - middle)
+            forward.append(middle - start)
+        sizes = [tensor.abs().mean().item() for tensor in (y, x.grad)]
+        results[name] = {"forward": forward, "backward": backward, "sizes": sizes}
+    return results
+
+
+def torch_mnist(path: Path, steps: int, channels_last: bool) -> dict[str, Any]:
+    import numpy
+    import torch
+    from torch import nn
+
+    rows = torch.from_numpy(numpy.loadtxt(path, delimiter=",", dtype=numpy.float32))
+    is_held_out = torch.arange(len(rows)) % 5 == 4
+    images = rows[:, :-1].reshape(-1, 1, 28, 28) / 255
+    labels = rows[:, -1].long()
+
+    def stage(inputs: int, outputs: int) -> list[nn.Module]:
+        return [nn.Conv2d(inputs, outputs, 3, padding=1), nn.BatchNorm2d(outputs), nn.ReLU(), nn.MaxPool2d(2)]
+
+    torch.manual_seed(0)
+    network = nn.Sequential(*stage(1, 16), *stage(16, 32), nn.Flatten(), nn.Linear(1568, 10))
+    if channels_last:
+        network.to(memory_format=torch.channels_last)  # type: ignore[call-overload, unused-ignore]
+    optimizer = torch.optim.AdamW(network.parameters(), lr=0.003, fused=True)
+    training = (~is_held_out).nonzero().flatten()
+    epochs = -(-steps * BATCH // len(training))
+    order = torch.cat([training[torch.randperm(len(training))] for _ in range(epochs)])
+    seconds = []
+    for batch in order[: steps * BATCH].split(BATCH):
+        start = time.perf_counter()
+        loss = nn.functional.cross_entropy(network(images[batch]), labels[batch])
+        loss.backward()
+        nn.utils.clip_grad_norm_(network.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        loss.item()
+        seconds.append(time.perf_counter() - start)
+    with torch.no_grad():
+        is_right = network.eval()(images[is_held_out]).argmax(1) == labels[is_held_out]
+    return {"seconds": seconds, "accuracy": is_right.float().mean().item()}
+
+
+def mila_mnist(example: Path, path: Path) -> dict[str, Any]:
+    with tempfile.TemporaryDirectory() as folder:
+        run(example, path, Path(folder) / "run")
+        log = [json.loads(line) for line in (Path(folder) / "run/metrics.jsonl").read_text().splitlines()]
+    seconds = [b - a for a, b in itertools.pairwise([0, *(line["elapsed_s"] for line in log)])]
+    return {"seconds": seconds, "accuracy": log[-1]["val_accuracy"]}
+
+
+def compare_layers(given: argparse.Namespace) -> None:
+    sizes = (given.tokens, given.width, given.hidden)
+    own = (given.examples / "traced_speed", *sizes, REPEATS, given.threads)
+    seconds: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
+    for _ in range(given.rounds):
+        results = run(*own).json() | run(sys.executable, *sys.argv, "--peer", "eager").json()
+        for name, result in results.items():
+            expected = results[name.split("/")[0] + "/fused"]["sizes"]
+            agrees = all(abs(a / b - 1) < 1e-3 for a, b in zip(result["sizes"], expected, strict=True))
+            require(agrees, f"{name} gives the sizes {result['sizes']}, not {expected}")
+            for direction in ("forward", "backward"):
+                seconds[name][direction] += result[direction][WARM_UP:]
+    print("{} tokens, width {}, hidden {}".format(*sizes), f"on {given.threads} threads of {cpu_name()}\n")
+    print("| Layer | Side | Forward, ms | Times fused | Backward, ms | Times fused |\n|---|---|--:|--:|--:|--:|")
+    for name in sorted(seconds, key=lambda name: not name.startswith("norm")):
+        layer, side = name.split("/")
+        cells = []
+        for direction, times in seconds[name].items():
+            median = statistics.median(times)
+            cells += [f"{1e3 * median:.2f}", f"{median / statistics.median(seconds[layer + '/fused'][direction]):.2f}"]
+        print(f"| {layer} | {side} | {' | '.join(cells)} |")
+
+
+def compare_mnist(given: argparse.Namespace) -> None:
+    require(given.threads == available_cores(), "the example uses every core; limit them with `taskset`")
+    results = defaultdict(list)
+    for _ in range(given.rounds):
+        results["mila"].append(mila_mnist(given.examples / "mnist", given.file))
+        peer = (sys.executable, *sys.argv, "--steps", len(results["mila"][0]["seconds"]), "--peer")
+        results["PyTorch eager"].append(run(*peer, "eager").json())
+        results["PyTorch eager, channels last"].append(run(*peer, "channels-last").json())
+    medians = {
+        name: statistics.median(step for own in rounds for step in own["seconds"][WARM_UP:])
+        for name, rounds in results.items()
+    }
+    print(f"Batches of {BATCH} on {given.threads} threads of {cpu_name()}\n")
+    print("| Side | A step, ms | Times mila's | Held out, right |\n|---|--:|--:|--:|")
+    for name, median in medians.items():
+        ratio = median / medians["mila"]
+        print(f"| {name} | {1e3 * median:.2f} | {ratio:.2f} | {results[name][0]['accuracy']:.1%} |")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("job", choices=["layers", "mnist"])
+    parser.add_argument("file", type=Path, nargs="?", help="the digits, for `mnist`")
+    parser.add_argument("--examples", type=Path, default=ROOT / "target/release/examples")
+    parser.add_argument("--tokens", type=positive, default=2048)
+    parser.add_argument("--width", type=positive, default=576)
+    parser.add_argument("--hidden", type=positive, default=1536)
+    parser.add_argument("--threads", type=positive, default=available_cores())
+    parser.add_argument("--rounds", type=positive, default=3)
+    parser.add_argument("--peer", choices=["eager", "channels-last"], help="run only this side, and print JSON")
+    parser.add_argument("--steps", type=positive, default=500, help="with `--peer`, the steps of `mnist`")
+    given = parser.parse_args()
+    if given.job == "mnist" and not given.file:
+        parser.error("`mnist` needs the file of digits")
+    if given.peer:
+        import torch
+
+        torch.set_num_threads(given.threads)
+        if given.job == "layers":
+            print(json.dumps(torch_layers(given.tokens, given.width, given.hidden)))
+        else:
+            print(json.dumps(torch_mnist(given.file, given.steps, given.peer == "channels-last")))
+        return
+    with exit_on_failure():
+        example = given.examples / ("mnist" if given.job == "mnist" else "traced_speed")
+        require(example.is_file(), f"no program at {example}; run `cargo build --release --example {example.name}`")
+        (compare_mnist if given.job == "mnist" else compare_layers)(given)
+
+
+if __name__ == "__main__":
+    main()
