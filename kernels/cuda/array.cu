@@ -27,7 +27,7 @@ extern "C" __global__ void __launch_bounds__(256)
 }
 
 // A thread adds all the values of one column in order, so the sums need no atomics. `results` starts as zeros.
-extern "C" __global__ void __launch_bounds__(256)
+extern "C" __global__ void __launch_bounds__(256, 4)
     scatter_axis(const float* values, const int* indices, float* results, Picks axis) {
     const Index slab = thread_number() / axis.inner, column = thread_number() % axis.inner;
     if (slab >= axis.outer) return;

@@ -157,7 +157,8 @@ DEVICE void deliver(Map map, Reduction reduction, Index element, Register value)
     output.write(element, reduction.accumulates ? reduction(output.read(element), value) : value);
 }
 
-extern "C" __global__ void __launch_bounds__(256) map_elements(Map map, Reduction reduction, Index count) {
+// Asking for only four blocks at a time keeps the compiler from spilling to fit more.
+extern "C" __global__ void __launch_bounds__(256, 4) map_elements(Map map, Reduction reduction, Index count) {
     const Index element = thread_number();
     if (element < count) deliver(map, reduction, element, evaluate(map, element));
 }

@@ -24,6 +24,7 @@ pub enum DType {
 
 impl DType {
     /// The bytes of one element.
+    #[inline]
     pub const fn bytes(self) -> usize {
         match self {
             Self::F64 => 8,

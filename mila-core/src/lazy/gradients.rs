@@ -95,7 +95,8 @@ struct Contribution {
 #[derive(Clone, Copy)]
 enum Share {
     All,
-    Elements(Strided),
+    /// The elements that a view shows, with the serial number of that view.
+    Elements(Strided, u64),
     /// Another output of the same operation.
     Sibling(usize),
 }
@@ -133,7 +134,7 @@ pub(super) struct Backward {
     waiting: BinaryHeap<Contribution>,
     count: usize,
     /// The terms of the current node that are for some of its elements, and for its siblings.
-    parts: Vec<(Strided, LazyTensor)>,
+    parts: Vec<(Strided, LazyTensor, u64)>,
     siblings: Vec<(usize, LazyTensor)>,
 }
 
@@ -209,7 +210,6 @@ impl Backward {
         };
         let view = match kind {
             Kind::View(view) | Kind::Part(view) => view.without_repeats(),
-            Kind::Reshape => return self.add(&source, gradient.reshape(source.shape())?),
             _ => {
                 self.push(node, gradient, Share::All);
                 return Ok(());
@@ -221,7 +221,7 @@ impl Backward {
             gradient.reduced_to(Reduction::Sum, view.shape())?
         };
         if matches!(kind, Kind::Part(_)) || !shortcut(view.shape().elements() == source.shape().elements()) {
-            self.push(&source, summed, Share::Elements(view));
+            self.push(&source, summed, Share::Elements(view, node.0.serial));
             return Ok(());
         }
         // The view shows each element once, so it only puts them in another order.
@@ -246,7 +246,10 @@ impl Backward {
             let Some(Contribution { gradient, share, .. }) = self.waiting.pop() else { break };
             match share {
                 Share::All => add(gradient)?,
-                Share::Elements(place) => self.parts.push((place, gradient)),
+                Share::Elements(place, view) => match self.parts.iter_mut().find(|part| part.2 == view) {
+                    Some((_, earlier, _)) => *earlier = (&*earlier + gradient)?,
+                    None => self.parts.push((place, gradient, view)),
+                },
                 Share::Sibling(index) => self.siblings.push((index, gradient)),
             }
         }

@@ -66,13 +66,16 @@ impl LazyTensor {
 
     /// `left * right`, as the gradient of this operand of a matmul. If that repeats along its first axis, the products
     /// are to be summed, and the result has done most of that already.
-    pub(super) fn gradient_from(&self, left: &Self, right: &Self) -> Self {
+    pub(super) fn gradient_from(&self, left: &Self, right: &Self) -> Result<Self> {
         let shape = self.shape();
         let is_broadcast = matches!(self.0.kind(), Some(Kind::View(view)) if view.strides()[0] == 0);
-        if !remember(is_broadcast && shape.len() > 2 && shape[0] > 1) || !is_broadcast {
-            return left.times(right, None);
-        }
+        let is_summed = remember(is_broadcast && shape.len() > 2 && shape[0] > 1) && is_broadcast;
         let room = MOST_PART_ELEMENTS / shape.with_size(0, 1).elements().max(1);
-        left.times(right, Some(room.clamp(1, MOST_PARTS).min(shape[0])))
+        let parts = is_summed.then(|| room.clamp(1, MOST_PARTS).min(shape[0]));
+        // The gradient of a transposed matrix is computed as that lies in memory.
+        if remember(self.source().1.matrix(0).is_some_and(|layout| layout.transposed)) {
+            return right.transpose(-1, -2)?.times(&left.transpose(-1, -2)?, parts).transpose(-1, -2);
+        }
+        Ok(left.times(right, parts))
     }
 }

@@ -22,6 +22,7 @@ pub(super) fn gradient(
     let like_x = |kind, inputs: &[&LazyTensor]| g.derive(kind, x.shape(), g.dtype(), inputs);
     Ok(Some(match (kind, index) {
         (Kind::Elementwise(Action::Cast), _) | (Kind::Assign, 0) => g.clone(),
+        (Kind::Reshape, _) => g.reshape(x.shape())?,
         (Kind::Assign, _) => return Ok(None),
         (Kind::Elementwise(Action::Unary(function)), _) => unary(*function, x, y, g)?,
         (Kind::Elementwise(Action::Binary(function)), _) => {
@@ -39,8 +40,8 @@ pub(super) fn gradient(
         }
         (Kind::Paste(_), _) => g.at(y.0.place_of(index)),
 
-        (Kind::Matmul, 0) => x.gradient_from(g, &input(1).transpose(-1, -2)?),
-        (Kind::Matmul, _) => x.gradient_from(&input(0).transpose(-1, -2)?, g),
+        (Kind::Matmul, 0) => x.gradient_from(g, &input(1).transpose(-1, -2)?)?,
+        (Kind::Matmul, _) => x.gradient_from(&input(0).transpose(-1, -2)?, g)?,
 
         (&Kind::Array(ArraySpec::Gather(picks)), _) => {
             like_x(Kind::Array(ArraySpec::Scatter(picks)), &[g, &input(1)])

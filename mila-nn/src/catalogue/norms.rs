@@ -31,12 +31,9 @@ fn by_channel(x: &LazyTensor, channels: usize) -> Result<LazyTensor> {
 /// The mean and the biased variance over `axes`.
 fn moments(x: &LazyTensor, axes: &[isize]) -> Result<[LazyTensor; 2]> {
     let mean = x.mean_over(axes)?;
-    let variance = (x - &mean)?.square().mean_over(axes)?;
+    // The variance is least at the mean, so no gradient flows that way.
+    let variance = (x - mean.detach())?.square().mean_over(axes)?;
     Ok([mean, variance])
-}
-
-fn standardized(x: &LazyTensor, [mean, variance]: [LazyTensor; 2], eps: f64) -> Result<LazyTensor> {
-    (x - mean)? * (variance + eps)?.rsqrt()?
 }
 
 /// The `weight` and the `bias` of a norm that is `affine`.
@@ -44,9 +41,19 @@ fn affine_pair(affine: bool, channels: usize, device: &Device) -> [Option<Parame
     [Init::ONES, Init::ZEROS].map(|init| affine.then(|| Parameter::new([channels], init, device)))
 }
 
-fn affine(x: LazyTensor, pair: [&Option<Parameter>; 2], trace: &Trace) -> Result<LazyTensor> {
-    let [Some(weight), Some(bias)] = pair else { return Ok(x) };
-    (&x * per_channel(&trace.parameter(weight)?, &x)?)? + per_channel(&trace.parameter(bias)?, &x)?
+/// `x` by its `mean` and `variance`, and then by the weight and the bias if there are any, whose channels get `shape`.
+fn normalized(
+    x: &LazyTensor,
+    [mean, variance]: [LazyTensor; 2],
+    eps: f64,
+    pair: [&Option<Parameter>; 2],
+    shape: &[usize],
+    trace: &Trace,
+) -> Result<LazyTensor> {
+    let scale = (variance + eps)?.rsqrt()?;
+    let [Some(weight), Some(bias)] = pair else { return (x - mean)? * scale };
+    let shaped = |parameter| trace.parameter(parameter)?.unsqueeze(1)?.unflatten(0, shape);
+    ((x - mean)? * (scale * shaped(weight)?)?)? + shaped(bias)?
 }
 
 /// The settings of a `BatchNorm`.
@@ -129,8 +136,9 @@ impl BatchNorm {
                 *own = trace.if_training(own, &per_channel(&running, &x)?)?;
             }
         }
-        let normalized = standardized(&x, statistics, self.config.eps)?;
-        affine(normalized, [&self.weight, &self.bias], trace)?.reshape(input.shape())
+        let BatchNormConfig { num_features, eps, .. } = self.config;
+        normalized(&x, statistics, eps, [&self.weight, &self.bias], &[num_features], trace)?
+            .reshape(input.shape())
     }
 }
 
@@ -224,8 +232,9 @@ impl Formula for GroupNorm {
 
     fn forward(&self, input: &LazyTensor, trace: &Trace) -> Result<LazyTensor> {
         let GroupNormConfig { num_groups, num_channels, eps, .. } = self.config;
-        let x = by_channel(input, num_channels)?.unflatten(1, &[num_groups, num_channels / num_groups])?;
-        let normalized = standardized(&x, moments(&x, &[2, 3])?, eps)?.flatten(1, 2)?;
-        affine(normalized, [&self.weight, &self.bias], trace)?.reshape(input.shape())
+        let groups = [num_groups, num_channels / num_groups];
+        let x = by_channel(input, num_channels)?.unflatten(1, &groups)?;
+        normalized(&x, moments(&x, &[2, 3])?, eps, [&self.weight, &self.bias], &groups, trace)?
+            .reshape(input.shape())
     }
 }

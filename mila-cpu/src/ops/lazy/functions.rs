@@ -108,6 +108,14 @@ pub unsafe fn apply<S: Simd<T: Lane>>(
             unsafe { each::<S, _, $parts>(s, tile, from, to, #[inline(always)] |[$($value),+]| $body) }
         }};
     }
+    macro_rules! products {
+        ($factors:literal of $operands:literal) => {
+            // SAFETY: the caller's promise.
+            unsafe {
+                multiply_add::<S, $factors, $operands>(s, tile, std::array::from_fn(|index| from[index]), to)
+            }
+        };
+    }
     macro_rules! floats {
         (|$($value:ident),+| $body:expr) => {
             vectors!(1 at a time, |$($value),+| lanewise(s, [$($value),+], #[inline(always)] |[$($value),+]| $body))
@@ -127,16 +135,16 @@ pub unsafe fn apply<S: Simd<T: Lane>>(
         ))
     };
     match (function, is_on_integers) {
-        // SAFETY: the caller's promise.
-        (Function::Product(factors), _) => unsafe {
-            match (factors, from) {
-                (1, &[a]) => multiply_add::<S, 1, 1>(s, tile, [a], to),
-                (1, &[a, b]) => multiply_add::<S, 1, 2>(s, tile, [a, b], to),
-                (2, &[a, b]) => multiply_add::<S, 2, 2>(s, tile, [a, b], to),
-                (2, &[a, b, c]) => multiply_add::<S, 2, 3>(s, tile, [a, b, c], to),
-                (_, &[a, b, c]) => multiply_add::<S, 3, 3>(s, tile, [a, b, c], to),
-                _ => multiply_add::<S, 3, 4>(s, tile, [from[0], from[1], from[2], from[3]], to),
-            }
+        (Function::Product(factors), _) => match (factors, from.len()) {
+            (1, 1) => products!(1 of 1),
+            (1, _) => products!(1 of 2),
+            (2, 2) => products!(2 of 2),
+            (2, 3) => products!(2 of 3),
+            (2, _) => products!(2 of 4),
+            (_, 3) => products!(3 of 3),
+            (_, 4) => products!(3 of 4),
+            (_, 5) => products!(3 of 5),
+            _ => products!(3 of 6),
         },
 
         (Function::Unary(Unary::Neg), true) => integers!(|x| x.wrapping_neg()),
@@ -188,8 +196,7 @@ pub unsafe fn apply<S: Simd<T: Lane>>(
         (Function::Cast(DType::F32), true) => floats!(|x| S::T::from_f64((x.int() as f32).into())),
         (Function::Cast(DType::F32), _) => floats!(|x| S::T::from_f64((x.into_f64() as f32).into())),
         // In lanes of f64, every type is held as its value.
-        // SAFETY: the caller's promise.
-        (Function::Cast(_), _) => unsafe { multiply_add::<S, 1, 1>(s, tile, [from[0]], to) },
+        (Function::Cast(_), _) => products!(1 of 1),
 
         (Function::Binary(Binary::Add | Binary::Mul) | Function::Load(_) | Function::Constant(_), _) => {
             unreachable!("these are products, or only point to their values")

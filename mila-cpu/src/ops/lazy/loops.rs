@@ -1,5 +1,10 @@
 //! SIMD loops over a tile. A lane holds a float or an i32: as its bits in an f32, and as its value in an f64.
 
+use std::ops::Range;
+use std::slice::{from_raw_parts, from_raw_parts_mut};
+
+use mila_core::Element;
+
 use crate::simd::{MAX_LANES, Real, Simd, Vector};
 
 /// The vectors that one turn of a loop takes.
@@ -47,11 +52,13 @@ pub struct Operand<T> {
     pub start: *mut T,
     pub row_stride: usize,
     pub is_scalar: bool,
+    /// Whether each row has room up to a whole vector. A load need not then wait for a masked store.
+    pub is_padded: bool,
 }
 
 impl<T> Operand<T> {
     pub fn dense(start: *mut T, row_stride: usize) -> Self {
-        Self { start, row_stride, is_scalar: false }
+        Self { start, row_stride, is_scalar: false, is_padded: false }
     }
 
     #[inline(always)]
@@ -65,71 +72,72 @@ impl<T> Operand<T> {
     }
 }
 
-/// One row of `N` operands, from left to right. A scalar is read from a splat of it, so that the loop does not branch.
-struct Cursors<T, const N: usize> {
-    at: [*const T; N],
-    /// 1, or 0 for a scalar.
-    step: [usize; N],
+/// One row of `N` operands.
+struct Row<S: Simd, const N: usize> {
+    s: S,
+    starts: [*const S::T; N],
+    /// The value of each that is a scalar.
+    splats: [Option<S::V>; N],
 }
 
-type Splats<T, const N: usize> = [[T; UNROLL * MAX_LANES]; N];
-
-impl<T: Real, const N: usize> Cursors<T, N> {
+impl<S: Simd, const N: usize> Row<S, N> {
     /// # Safety
     /// The operands must have this row.
     #[inline(always)]
-    unsafe fn new<S: Simd<T = T>>(
-        s: S,
-        from: &[Operand<T>; N],
-        row: usize,
-        splats: *mut Splats<T, N>,
-        parts: usize,
-    ) -> Self {
-        let mut cursors = Self { at: [std::ptr::null(); N], step: [1; N] };
+    unsafe fn new(s: S, from: &[Operand<S::T>; N], row: usize) -> Self {
+        let mut own = Self { s, starts: [std::ptr::null(); N], splats: [None; N] };
         for (index, operand) in from.iter().enumerate() {
-            cursors.at[index] = operand.row(row);
+            own.starts[index] = operand.row(row);
             if operand.is_scalar {
-                let splat = splats.cast::<T>().wrapping_add(index * UNROLL * MAX_LANES);
-                for part in 0..parts {
-                    // SAFETY: the caller's promise, and a splat has room for `UNROLL` vectors.
-                    unsafe { s.write(splat.add(part * S::LANES), s.splat(*operand.row(row))) };
-                }
-                cursors.at[index] = splat;
-                cursors.step[index] = 0;
+                // SAFETY: the caller's promise.
+                own.splats[index] = Some(s.splat(unsafe { *operand.row(row) }));
             }
         }
-        cursors
+        own
     }
 
+    /// `PARTS` vectors of each operand, from column `at` on. There is one branch for all vectors of an operand.
+    ///
     /// # Safety
-    /// The row must have `part + 1` more vectors.
+    /// The row must have them.
     #[inline(always)]
-    unsafe fn read<S: Simd<T = T>>(&self, s: S, part: usize) -> [S::V; N] {
+    unsafe fn read<const PARTS: usize>(&self, at: usize) -> [[S::V; N]; PARTS] {
+        let mut parts = [[self.s.zero(); N]; PARTS];
+        for index in 0..N {
+            if let Some(splat) = self.splats[index] {
+                parts.iter_mut().for_each(|part| part[index] = splat);
+                continue;
+            }
+            for (part, vectors) in parts.iter_mut().enumerate() {
+                // SAFETY: the caller's promise.
+                vectors[index] = unsafe { self.s.read(self.starts[index].add(at + part * S::LANES)) };
+            }
+        }
+        parts
+    }
+
+    /// The `columns`, which are fewer than a vector, followed by `fill`.
+    ///
+    /// # Safety
+    /// The row must have them.
+    #[inline(always)]
+    unsafe fn read_rest(&self, columns: Range<usize>, fill: S::T) -> [S::V; N] {
+        let s = self.s;
         let mut vectors = [s.zero(); N];
-        for (vector, at) in vectors.iter_mut().zip(self.at) {
-            // SAFETY: the caller's promise.
-            *vector = unsafe { s.read(at.add(part * S::LANES)) };
+        for (index, vector) in vectors.iter_mut().enumerate() {
+            *vector = match self.splats[index] {
+                Some(splat) => {
+                    let lanes: [S::T; MAX_LANES] = std::array::from_fn(|lane| S::T::from_f64(lane as f64));
+                    s.load(&lanes, 0).if_below(s.constant(columns.len() as f64), splat, s.splat(fill))
+                }
+                // SAFETY: the caller's promise.
+                None => s.load_part(
+                    unsafe { from_raw_parts(self.starts[index].add(columns.start), columns.len()) },
+                    fill,
+                ),
+            };
         }
         vectors
-    }
-
-    /// # Safety
-    /// The row must have `count` more values, which are fewer than a vector.
-    #[inline(always)]
-    unsafe fn read_rest<S: Simd<T = T>>(&self, s: S, count: usize, fill: T) -> [S::V; N] {
-        let mut vectors = [s.zero(); N];
-        for (vector, at) in vectors.iter_mut().zip(self.at) {
-            // SAFETY: the caller's promise.
-            *vector = s.load_part(unsafe { std::slice::from_raw_parts(at, count) }, fill);
-        }
-        vectors
-    }
-
-    #[inline(always)]
-    fn advance(&mut self, count: usize) {
-        for (at, step) in self.at.iter_mut().zip(self.step) {
-            *at = at.wrapping_add(step * count);
-        }
     }
 }
 
@@ -148,32 +156,29 @@ pub unsafe fn each<S: Simd, const N: usize, const PARTS: usize>(
     s.run(
         #[inline(always)]
         move || {
-            let mut splats = std::mem::MaybeUninit::<Splats<S::T, N>>::uninit();
             for row in 0..tile.rows {
                 // SAFETY: the caller's promise, and each step checks what is left of the row.
                 unsafe {
-                    let mut cursors = Cursors::new(s, &from, row, splats.as_mut_ptr(), PARTS);
-                    let to = to.row(row);
+                    let operands = Row::new(s, &from, row);
+                    let results = to.row(row);
                     let mut at = 0;
                     while PARTS > 1 && at + PARTS * S::LANES <= tile.cols {
-                        let mut results = [s.zero(); PARTS];
-                        for (part, result) in results.iter_mut().enumerate() {
-                            *result = function(cursors.read(s, part));
+                        for (part, vectors) in operands.read::<PARTS>(at).into_iter().enumerate() {
+                            s.write(results.add(at + part * S::LANES), function(vectors));
                         }
-                        for (part, result) in results.into_iter().enumerate() {
-                            s.write(to.add(at + part * S::LANES), result);
-                        }
-                        cursors.advance(PARTS * S::LANES);
                         at += PARTS * S::LANES;
                     }
                     while at + S::LANES <= tile.cols {
-                        s.write(to.add(at), function(cursors.read(s, 0)));
-                        cursors.advance(S::LANES);
+                        s.write(results.add(at), function(operands.read::<1>(at)[0]));
                         at += S::LANES;
                     }
                     if at < tile.cols {
-                        let result = function(cursors.read_rest(s, tile.cols - at, num_traits::one()));
-                        s.store_part(std::slice::from_raw_parts_mut(to.add(at), tile.cols - at), result);
+                        let result = function(operands.read_rest(at..tile.cols, num_traits::one()));
+                        if to.is_padded {
+                            s.write(results.add(at), result);
+                        } else {
+                            s.store_part(from_raw_parts_mut(results.add(at), tile.cols - at), result);
+                        }
                     }
                 }
             }
@@ -191,7 +196,7 @@ fn product<T, V: Vector<T>>(factors: &[V]) -> V {
     product
 }
 
-/// Multiplies the first `FACTORS` operands, and adds the next if there is one.
+/// Multiplies the first `FACTORS` operands, and adds the product of any others.
 ///
 /// # Safety
 /// As [`each`].
@@ -209,7 +214,13 @@ pub unsafe fn multiply_add<S: Simd, const FACTORS: usize, const N: usize>(
             from,
             to,
             #[inline(always)]
-            |values| if N > FACTORS { product(&values[..FACTORS]) + values[N - 1] } else { product(&values) },
+            |values| {
+                if N > FACTORS {
+                    product(&values[..FACTORS]) + product(&values[FACTORS..])
+                } else {
+                    product(&values)
+                }
+            },
         );
     }
 }
@@ -227,27 +238,24 @@ pub unsafe fn sum_rows<S: Simd, const N: usize>(
     s.run(
         #[inline(always)]
         move || {
-            let mut splats = std::mem::MaybeUninit::<Splats<S::T, N>>::uninit();
             for (row, total) in totals[..tile.rows].iter_mut().enumerate() {
                 let mut sums = [s.zero(); UNROLL];
-                let mut left = tile.cols;
+                let mut at = 0;
                 // SAFETY: the caller's promise, and each step checks what is left of the row.
                 unsafe {
-                    let mut cursors = Cursors::new(s, &from, row, splats.as_mut_ptr(), UNROLL);
-                    while left >= UNROLL * S::LANES {
-                        for (part, sum) in sums.iter_mut().enumerate() {
-                            *sum = *sum + product(&cursors.read(s, part));
+                    let operands = Row::new(s, &from, row);
+                    while at + UNROLL * S::LANES <= tile.cols {
+                        for (sum, factors) in sums.iter_mut().zip(operands.read::<UNROLL>(at)) {
+                            *sum = *sum + product(&factors);
                         }
-                        cursors.advance(UNROLL * S::LANES);
-                        left -= UNROLL * S::LANES;
+                        at += UNROLL * S::LANES;
                     }
-                    while left >= S::LANES {
-                        sums[0] = sums[0] + product(&cursors.read(s, 0));
-                        cursors.advance(S::LANES);
-                        left -= S::LANES;
+                    while at + S::LANES <= tile.cols {
+                        sums[0] = sums[0] + product(&operands.read::<1>(at)[0]);
+                        at += S::LANES;
                     }
-                    if left > 0 {
-                        sums[1] = sums[1] + product(&cursors.read_rest(s, left, num_traits::zero()));
+                    if at < tile.cols {
+                        sums[1] = sums[1] + product(&operands.read_rest(at..tile.cols, num_traits::zero()));
                     }
                 }
                 *total = ((sums[0] + sums[1]) + (sums[2] + sums[3])).sum();
@@ -294,17 +302,16 @@ pub unsafe fn fold_rows<S: Simd>(
     s.run(
         #[inline(always)]
         move || {
-            let mut splats = std::mem::MaybeUninit::<Splats<S::T, 1>>::uninit();
+            let whole = tile.cols / S::LANES * S::LANES;
             for (row, total) in totals[..tile.rows].iter_mut().enumerate() {
                 let mut folded = s.splat(identity);
                 // SAFETY: the caller's promise, and each step stays within the row.
                 unsafe {
-                    let mut cursors = Cursors::new(s, &[from], row, splats.as_mut_ptr(), 1);
-                    for _ in 0..tile.cols / S::LANES {
-                        folded = lanewise(s, [folded, cursors.read(s, 0)[0]], function);
-                        cursors.advance(S::LANES);
+                    let operands = Row::new(s, &[from], row);
+                    for at in s.steps(whole) {
+                        folded = lanewise(s, [folded, operands.read::<1>(at)[0][0]], function);
                     }
-                    let [rest] = cursors.read_rest(s, tile.cols % S::LANES, identity);
+                    let [rest] = operands.read_rest(whole..tile.cols, identity);
                     folded = lanewise(s, [folded, rest], function);
                 }
                 *total =

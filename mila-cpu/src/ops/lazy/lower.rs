@@ -6,6 +6,8 @@ use smallvec::{SmallVec, smallvec};
 
 /// The most factors of a [`Function::Product`].
 const MOST_FACTORS: usize = 3;
+/// The most operands of an instruction.
+pub const MOST_OPERANDS: usize = 2 * MOST_FACTORS;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Function {
@@ -13,7 +15,7 @@ pub enum Function {
     Load(usize),
     /// The constant that is the map's step at this index.
     Constant(usize),
-    /// Multiplies this many operands in order, and adds the next if there is one. Each step rounds as it would alone.
+    /// Multiplies this many operands in order, and adds the product of any others, which are no more. Each step rounds as it would alone.
     Product(usize),
     Unary(Unary),
     Binary(Binary),
@@ -22,11 +24,13 @@ pub enum Function {
     Cast(DType),
 }
 
+type Registers = SmallVec<[usize; MOST_OPERANDS]>;
+
 pub struct Instruction {
     pub function: Function,
     pub is_on_integers: bool,
     /// The registers of its operands.
-    pub from: SmallVec<[usize; 4]>,
+    pub from: Registers,
     pub to: usize,
 }
 
@@ -54,25 +58,31 @@ pub fn lower(map: &MapSpec, is_wide: bool) -> Vec<Instruction> {
     let mut result_of = Vec::<usize>::new();
     for (index, step) in map.steps.iter().enumerate() {
         let is_on_integers = map.is_on_integers(index);
-        let mut from: SmallVec<[usize; 4]> =
-            step.operands.iter().map(|&operand| result_of[operand]).collect();
-        // Puts the factors of an operand first, if it has at most `room` and nothing else needs their product.
-        let mut fold = |room: usize| {
-            let can_fold = |own: &mut Instruction| own.is_plain_product() && own.from.len() <= room;
-            let mut places = (0..2).filter(|&place| uses[step.operands[place]] == 1);
-            let (place, product) =
-                places.find_map(|place| Some((place, program[from[place]].take_if(can_fold)?)))?;
-            from = product.from.iter().copied().chain([from[1 - place]]).collect();
-            Some(product.from.len())
+        let mut from: Registers = step.operands.iter().map(|&operand| result_of[operand]).collect();
+        // The factors of an operand, if it is a product of at most `room` that nothing else needs; else itself.
+        let mut factors = |place: usize, room: usize| {
+            let is_only_use = uses[step.operands[place]] == 1;
+            let can_fold =
+                |own: &mut Instruction| is_only_use && own.is_plain_product() && own.from.len() <= room;
+            program[from[place]].take_if(can_fold).map_or(smallvec![from[place]], |product| product.from)
+        };
+        let longer_first = |[a, b]: [Registers; 2]| {
+            let (first, second) = if a.len() < b.len() { (b, a) } else { (a, b) };
+            (first.len(), first.into_iter().chain(second).collect())
         };
         let function = match step.action {
             Action::Load(read) => Function::Load(read),
             Action::Constant(_) => Function::Constant(index),
             Action::Binary(Binary::Mul) if !is_on_integers => {
-                Function::Product(fold(MOST_FACTORS - 1).unwrap_or(1) + 1)
+                let first = factors(0, MOST_FACTORS - 1);
+                let second = factors(1, MOST_FACTORS - first.len());
+                (_, from) = longer_first([first, second]);
+                Function::Product(from.len())
             }
             Action::Binary(Binary::Add) if !is_on_integers => {
-                Function::Product(fold(MOST_FACTORS).unwrap_or(1))
+                let count;
+                (count, from) = longer_first([0, 1].map(|place| factors(place, MOST_FACTORS)));
+                Function::Product(count)
             }
             Action::Binary(function) => Function::Binary(function),
             Action::Unary(function) => Function::Unary(function),

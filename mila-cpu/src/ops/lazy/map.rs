@@ -18,13 +18,13 @@ use super::lower::lower;
 use super::space::{Space, Walk};
 use super::tile::{Call, Code, run_block};
 use crate::engine::{ColumnBlocks, Engine};
-use crate::matrix::{MatrixMut, piece, pieces};
+use crate::matrix::{MatrixMut, piece};
 use crate::pool::Pool;
 use crate::simd::{Portable, Token, with_simd};
 
-/// About the elements of a task, and of a block that goes through all maps of a job.
+/// About the elements of a task. They stay in L2 from one map of a job to the next. In parts that fit L1, starting each
+/// map would cost more than the cache saves.
 const TASK: usize = 32 << 10;
-const BLOCK: usize = 3 << 10;
 /// The fewest slices that give all threads work, and the most elements of one that still fits L2.
 const FEWEST_SLICES: usize = 16;
 const LARGEST_SLICE: usize = 64 << 10;
@@ -62,7 +62,6 @@ struct Job {
     maps: Range<usize>,
     slices: usize,
     per_task: usize,
-    per_block: usize,
 }
 
 fn gcd(a: usize, b: usize) -> usize {
@@ -190,10 +189,7 @@ impl Maps {
         let fewest = self.maps[maps.clone()].iter().map(|map| map.fewest_per_task(slices)).max().unwrap_or(1);
         // Columns are cut between cache lines, and in pieces that are worth a loop.
         let unit = if chain.is_none() && head.axis == 0 { 256 } else { 1 };
-        let per_block = (BLOCK / slice).max(1);
-        let per_task =
-            TASK.div_ceil(slice).max(fewest).next_multiple_of(if chain.is_some() { per_block } else { unit });
-        Job { maps, slices, per_task, per_block: if chain.is_some() { per_block } else { per_task } }
+        Job { maps, slices, per_task: TASK.div_ceil(slice).max(fewest).next_multiple_of(unit) }
     }
 
     fn run_job(&mut self, job: &Job, specs: &[MapSpec]) -> Result<()> {
@@ -211,32 +207,24 @@ impl Maps {
         self.pool.run(tasks, &|task, mut scratch| {
             let scratch = scratch.take::<u8>(self.scratch_bytes);
             let own = piece(task, job.per_task, job.slices);
-            for block in pieces(own.clone(), job.per_block) {
-                for (map, spec) in maps.iter().zip(specs) {
-                    let Some(mut write) = map.write else { continue };
-                    let mut is_first = !spec.accumulates;
-                    if let Some((_, partials)) = map.lent {
-                        write = Walk { offset: task * partials.elements, ..partials };
-                        is_first = true;
-                    }
-                    is_first &= block.start == own.start || !map.is_reduced(map.axis);
-                    let scale = map.space.sizes[map.axis] / job.slices;
-                    let range = block.start * scale..block.end * scale;
-                    let call = Call {
-                        code: &map.code,
-                        map: spec,
-                        space: &map.space,
-                        reads: &map.reads,
-                        write: &write,
-                    };
-                    // SAFETY: `check` has seen that each view is within its tensor. Tasks write different slices of a
-                    // tensor or their own partial results, and read only their own slices of what the job writes.
-                    unsafe {
-                        if map.is_wide {
-                            run_block(Portable::<f64>::new(), call, map.axis, range, is_first, scratch);
-                        } else {
-                            with_simd!(token, s => run_block(s, call, map.axis, range, is_first, scratch));
-                        }
+            for (map, spec) in maps.iter().zip(specs) {
+                let Some(mut write) = map.write else { continue };
+                let mut is_first = !spec.accumulates;
+                if let Some((_, partials)) = map.lent {
+                    write = Walk { offset: task * partials.elements, ..partials };
+                    is_first = true;
+                }
+                let scale = map.space.sizes[map.axis] / job.slices;
+                let range = own.start * scale..own.end * scale;
+                let call =
+                    Call { code: &map.code, map: spec, space: &map.space, reads: &map.reads, write: &write };
+                // SAFETY: `check` has seen that each view is within its tensor. Tasks write different slices of a tensor
+                // or their own partial results, and read only their own slices of what the job writes.
+                unsafe {
+                    if map.is_wide {
+                        run_block(Portable::<f64>::new(), call, map.axis, range, is_first, scratch);
+                    } else {
+                        with_simd!(token, s => run_block(s, call, map.axis, range, is_first, scratch));
                     }
                 }
             }

@@ -7,7 +7,7 @@ pub const MAX_AXES: usize = 6;
 /// Shorter rows than this would leave most of a vector's lanes idle.
 const SHORTEST_ROW: usize = 8;
 
-/// As few axes as serve all of a map's tensors, innermost first. The first is a tile's columns, and the next its rows.
+/// As few axes as serve all of a map's tensors, innermost first. The first is a tile's columns.
 #[derive(Clone, Copy, Default)]
 pub struct Space {
     /// At least 1. The sizes past it are 1.

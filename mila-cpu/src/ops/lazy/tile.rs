@@ -8,7 +8,7 @@ use mila_core::{DType, Element};
 
 use super::functions::{apply, combiner, reduce_rows};
 use super::loops::{Lane, Operand, Tile};
-use super::lower::{Function, Instruction};
+use super::lower::{Function, Instruction, MOST_OPERANDS};
 use super::space::{MAX_AXES, Space, Walk};
 use crate::pool::Scratch;
 use crate::simd::{MAX_LANES, Simd};
@@ -18,6 +18,8 @@ const ALL_REGISTERS: usize = 6144;
 const TILE: Range<usize> = 256..3072;
 /// Added to a register's room. Were that a power of two, the registers would crowd into a few cache sets.
 const SKEW: usize = 48;
+/// A tile of this many rows is worth the cost of its instructions.
+const ENOUGH_ROWS: usize = 8;
 
 /// A map's instructions, with the size of its tiles.
 pub struct Code {
@@ -56,7 +58,25 @@ impl Code {
     }
 }
 
+impl Call<'_> {
+    /// False if it is one instruction that goes straight from memory to memory, or into a sum.
+    fn uses_registers<T: Lane>(&self) -> bool {
+        let [earlier @ .., last] = &self.code.instructions[..] else { return false };
+        let is_summed = self.map.reduction == Reduction::Sum && last.is_plain_product();
+        let is_direct = is_summed || !self.map.accumulates && !self.map.write.view.repeats();
+        let are_in_place = self.reads.iter().chain([self.write]).all(is_in_place::<T>);
+        !(is_direct && are_in_place && earlier.iter().all(Instruction::only_points))
+    }
+}
+
+/// Whether the loops can take a walk's tiles where they are.
+#[inline(always)]
+fn is_in_place<T: Lane>(walk: &Walk) -> bool {
+    is_native::<T>(walk.dtype) && walk.strides[0] <= 1
+}
+
 /// Whether lanes of `T` hold `dtype` as it is in memory.
+#[inline(always)]
 fn is_native<T: Lane>(dtype: DType) -> bool {
     dtype.bytes() == size_of::<T>() && dtype.bytes() >= 4
 }
@@ -137,6 +157,8 @@ struct Runner<'a, S: Simd> {
     /// Where each register's value is.
     operands: &'a mut [Operand<S::T>],
     tile: Tile,
+    /// The axis of the tile's rows.
+    down: usize,
     /// The index of the tile's first element.
     index: [usize; MAX_AXES],
 }
@@ -170,18 +192,27 @@ pub unsafe fn run_block<S: Simd<T: Lane>>(
     let cols = (ends[0] - starts[0]).min(code.tile);
     let mut steps = [1; MAX_AXES];
     steps[0] = cols;
-    steps[1] = code.tile / cols.next_multiple_of(MAX_LANES);
+    // A tile that fills no register has only its rows' totals to keep.
+    let rows = code.tile / if call.uses_registers::<S::T>() { cols.next_multiple_of(MAX_LANES) } else { 1 };
+    // The innermost axis that fills a tile best, as each instruction costs as much as several short rows.
+    let down = (1..MAX_AXES)
+        .rev()
+        .max_by_key(|&axis| (ends[axis] - starts[axis]).min(rows).min(ENOUGH_ROWS))
+        .unwrap_or(1);
+    steps[down] = rows;
 
     let tile = Tile { rows: 0, cols: 0 };
-    let mut runner = Runner { s, call, memory: memory.as_mut_ptr().cast(), operands, tile, index: starts };
+    let mut runner =
+        Runner { s, call, memory: memory.as_mut_ptr().cast(), operands, tile, down, index: starts };
     loop {
-        let index = runner.index;
-        runner.tile = Tile { rows: steps[1].min(ends[1] - index[1]), cols: cols.min(ends[0] - index[0]) };
+        let index = &runner.index;
         let is_first =
             is_first && (0..space.rank).all(|axis| write.strides[axis] != 0 || index[axis] == starts[axis]);
+        let next = (0..space.rank).find(|&axis| index[axis] + steps[axis] < ends[axis]);
+        runner.tile = Tile { rows: rows.min(ends[down] - index[down]), cols: cols.min(ends[0] - index[0]) };
         // SAFETY: the tile is within the block.
         unsafe { runner.run(is_first) };
-        let Some(axis) = (0..space.rank).find(|&axis| index[axis] + steps[axis] < ends[axis]) else { return };
+        let Some(axis) = next else { return };
         runner.index[..axis].copy_from_slice(&starts[..axis]);
         runner.index[axis] += steps[axis];
     }
@@ -189,26 +220,31 @@ pub unsafe fn run_block<S: Simd<T: Lane>>(
 
 /// In all of these methods, the caller promises what `run_block` asks for, and that the tile is within the block.
 impl<S: Simd<T: Lane>> Runner<'_, S> {
+    #[inline(always)]
     fn register(&self, register: usize) -> Operand<S::T> {
         let start = self.memory.wrapping_add(register * (self.call.code.tile + SKEW));
-        Operand::dense(start, self.tile.cols.next_multiple_of(MAX_LANES))
+        Operand { is_padded: true, ..Operand::dense(start, self.tile.cols.next_multiple_of(MAX_LANES)) }
     }
 
     /// The tile of `walk` where it is, if the loops can take it so.
+    #[inline(always)]
     fn in_place(&self, walk: &Walk) -> Option<Operand<S::T>> {
         let operand = Operand {
             start: walk.at(&self.index).cast(),
-            row_stride: walk.strides[1],
+            row_stride: walk.strides[self.down],
             is_scalar: walk.strides[0] == 0,
+            is_padded: false,
         };
-        (is_native::<S::T>(walk.dtype) && walk.strides[0] <= 1).then_some(operand)
+        is_in_place::<S::T>(walk).then_some(operand)
     }
 
-    fn operands_of(&self, instruction: &Instruction) -> [Operand<S::T>; 4] {
+    #[inline(always)]
+    fn operands_of(&self, instruction: &Instruction) -> [Operand<S::T>; MOST_OPERANDS] {
         std::array::from_fn(|place| self.operands[instruction.from.get(place).copied().unwrap_or(0)])
     }
 
     /// Runs `instruction`, and says where its value is: at `to`, unless it is in memory already.
+    #[inline(always)]
     unsafe fn execute(&self, instruction: &Instruction, to: Operand<S::T>) -> Operand<S::T> {
         let Call { map, reads, .. } = self.call;
         match instruction.function {
@@ -217,7 +253,7 @@ impl<S: Simd<T: Lane>> Runner<'_, S> {
                 if let Some(operand) = self.in_place(walk) {
                     return operand;
                 }
-                let strides = [walk.strides[0], walk.strides[1]];
+                let strides = [walk.strides[0], walk.strides[self.down]];
                 // SAFETY: the caller's promise.
                 converting!(walk.dtype, S::T, |load, _| unsafe {
                     stage(walk.at(&self.index), strides, self.tile, to, load)
@@ -256,7 +292,7 @@ impl<S: Simd<T: Lane>> Runner<'_, S> {
         // The rows that are the first to reach their outputs.
         let fresh = if !is_first {
             0
-        } else if write.strides[1] == 0 {
+        } else if write.strides[self.down] == 0 {
             1
         } else {
             tile.rows
@@ -310,7 +346,7 @@ impl<S: Simd<T: Lane>> Runner<'_, S> {
     /// An element at a time, writes the `head` of `values` to the output, and combines the `rest` with it.
     unsafe fn deliver_slowly(&self, values: Operand<S::T>, head: Tile, rest: Tile) {
         let Call { map, write, .. } = self.call;
-        let strides = [write.strides[0], write.strides[1]];
+        let strides = [write.strides[0], write.strides[self.down]];
         let start = write.at(&self.index);
         let below = start.wrapping_add(head.rows * strides[1] * write.dtype.bytes());
         let combine = combiner::<S::T>(map.reduction, map.dtype() == DType::I32);

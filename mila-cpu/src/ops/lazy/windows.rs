@@ -6,9 +6,12 @@ use anyhow::Result;
 use mila_core::ops::Windows;
 use mila_core::{Element, Tensor};
 
-use crate::engine::Engine;
+use crate::engine::{Engine, RowBlocks, rows_per_task};
 use crate::matrix::{Matrix, MatrixMut};
-use crate::simd::Simd;
+use crate::simd::{MAX_LANES, Simd};
+
+/// The volumes that a fold takes line by line. In one alone, each load would wait for the overlapping store before it.
+const MOST_TOGETHER: usize = 16;
 
 /// Along `axis`, the windows whose `tap` is within the volume, and where it is for the first of them.
 #[inline(always)]
@@ -51,6 +54,41 @@ fn each_line(spec: &Windows, mut visit: impl FnMut(Range<usize>, usize)) {
     }
 }
 
+/// Every `stride`th element of `row` from `at` on. Past the row's end, the lanes hold anything.
+#[inline(always)]
+fn load_every<S: Simd>(s: S, row: &[S::T], at: usize, stride: usize) -> S::V {
+    let mut lanes = [num_traits::zero(); MAX_LANES];
+    match (stride, row.get(at..at + 2 * S::LANES)) {
+        (1, _) => return s.load(row, at),
+        // With constant indices, this becomes one shuffle.
+        (2, Some(pairs)) => (0..S::LANES).for_each(|lane| lanes[lane] = pairs[2 * lane]),
+        _ => lanes[..S::LANES]
+            .iter_mut()
+            .zip(row[at..].chunks(stride))
+            .for_each(|(lane, from)| *lane = from[0]),
+    }
+    s.load(&lanes, 0)
+}
+
+/// Adds `from` to every `stride`th element of `to`.
+#[inline(always)]
+fn add_every<S: Simd>(s: S, to: &mut [S::T], from: &[S::T], stride: usize) {
+    let to = &mut to[..(from.len() - 1) * stride + 1];
+    if stride > 2 {
+        return to.chunks_mut(stride).zip(from).for_each(|(to, &from)| to[0] += from);
+    }
+    for at in s.steps(to.len()) {
+        let mut vector = s.load(from, if stride == 1 { at } else { at / 2 });
+        if stride == 2 {
+            let dense = s.lanes(vector);
+            let mut spread = [num_traits::zero(); MAX_LANES];
+            (0..S::LANES / 2).for_each(|lane| spread[2 * lane] = dense[lane]);
+            vector = s.load(&spread, 0);
+        }
+        s.put(to, at, vector, true);
+    }
+}
+
 pub fn unfold<S: Simd>(
     engine: &Engine<S>,
     spec: &Windows,
@@ -61,34 +99,31 @@ pub fn unfold<S: Simd>(
     let s = engine.simd;
     let stride = spec.stride[2];
     let input = Matrix::<S::T>::sized(input, spec.volumes, spec.folded() / spec.volumes)?;
-    let is_padded = (0..3).any(|axis| {
-        [0, spec.taps[axis] - 1].iter().any(|&tap| inside(spec, axis, tap).0.len() < spec.windows[axis])
-    });
     engine.rows(
         MatrixMut::sized(output, spec.volumes, spec.unfolded() / spec.volumes)?,
         #[inline(always)]
         |volume, unfolded: &mut [S::T]| {
-            if is_padded {
-                unfolded.fill(S::T::from_f64(fill));
-            }
             let folded = input.row(volume);
+            // All is written in order and in whole vectors, so what one overshoots, the next one replaces.
+            let mut done = 0;
             each_line(
                 spec,
                 #[inline(always)]
                 |line, first| {
-                    let to = &mut unfolded[line];
-                    if stride == 1 {
-                        let from = &folded[first..][..to.len()];
-                        for at in s.steps(to.len()) {
-                            s.store(to, at, s.load(from, at));
-                        }
-                    } else {
-                        to.iter_mut()
-                            .zip(folded[first..].chunks(stride))
-                            .for_each(|(to, from)| *to = from[0]);
+                    for at in s.steps(line.start - done) {
+                        s.store(unfolded, done + at, s.constant(fill));
                     }
+                    for at in s.steps(line.len()) {
+                        s.store(
+                            unfolded,
+                            line.start + at,
+                            load_every(s, folded, first + at * stride, stride),
+                        );
+                    }
+                    done = line.end;
                 },
             );
+            unfolded[done..].fill(S::T::from_f64(fill));
         },
     );
     Ok(())
@@ -96,26 +131,27 @@ pub fn unfold<S: Simd>(
 
 pub fn fold<S: Simd>(engine: &Engine<S>, spec: &Windows, input: &Tensor, output: &mut Tensor) -> Result<()> {
     let s = engine.simd;
-    let stride = spec.stride[2];
     let input = Matrix::<S::T>::sized(input, spec.volumes, spec.unfolded() / spec.volumes)?;
-    engine.rows(
-        MatrixMut::sized(output, spec.volumes, spec.folded() / spec.volumes)?,
+    let output = MatrixMut::<S::T>::sized(output, spec.volumes, spec.folded() / spec.volumes)?;
+    let together = rows_per_task(output.cols()).min(MOST_TOGETHER);
+    engine.split(
+        &mut RowBlocks(output, together),
         #[inline(always)]
-        |volume, folded: &mut [S::T]| {
-            folded.fill(num_traits::zero());
-            let unfolded = input.row(volume);
+        |(volumes, mut block)| {
+            for within in 0..volumes.len() {
+                block.row(within).fill(num_traits::zero());
+            }
             each_line(
                 spec,
                 #[inline(always)]
                 |line, first| {
-                    let from = &unfolded[line];
-                    if stride == 1 {
-                        let to = &mut folded[first..][..from.len()];
-                        for at in s.steps(from.len()) {
-                            s.put(to, at, s.load(from, at), true);
-                        }
-                    } else {
-                        folded[first..].chunks_mut(stride).zip(from).for_each(|(to, &from)| to[0] += from);
+                    for (within, volume) in volumes.clone().enumerate() {
+                        add_every(
+                            s,
+                            &mut block.row(within)[first..],
+                            &input.row(volume)[line.clone()],
+                            spec.stride[2],
+                        );
                     }
                 },
             );
