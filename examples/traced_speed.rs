@@ -1,15 +1,18 @@
 //! Times traced layers beside their fused twins, for scripts/bench_traced.py:
-//! `traced_speed TOKENS WIDTH HIDDEN REPEATS THREADS`.
+//! `traced_speed TOKENS WIDTH HIDDEN TURNS THREADS`.
 
 use std::time::Instant;
 
 use anyhow::bail;
 use mila::lazy::LazyTensor;
 use mila::nn::{
-    ActivationFunction, Init, Linear, LinearConfig, Mlp, MlpConfig, Parameter, RmsNorm, RmsNormConfig, Trace,
-    Traced,
+    ActivationFunction, Depth, Init, Linear, LinearConfig, Mlp, MlpConfig, Parameter, RmsNorm, RmsNormConfig,
+    Trace, Traced,
 };
 use mila::{CpuOptions, Result, prelude::*};
+
+/// The passes of one layer's turn.
+const REPEATS: usize = 6;
 
 #[config(new(width, hidden))]
 struct Sizes {
@@ -97,36 +100,38 @@ fn pattern(shape: Shape, scale: f64, device: &Device) -> Result<Tensor> {
 
 fn main() -> Result<()> {
     let numbers = std::env::args().skip(1).map(|word| word.parse()).collect::<Result<Vec<usize>, _>>();
-    let Ok(&[tokens, width, hidden, repeats, threads]) = numbers.as_deref() else {
-        bail!("give five numbers: the tokens, the width, the hidden width, the repeats and the threads")
+    let Ok(&[tokens, width, hidden, turns, threads]) = numbers.as_deref() else {
+        bail!("give five numbers: the tokens, the width, the hidden width, the turns and the threads")
     };
     let device = CpuOptions::default().threads(threads).open()?;
     let x = pattern([1, tokens, width].into(), 1.0, &device)?;
     let y_grad = pattern(x.shape(), 0.5, &device)?;
-    let mut results = serde_json::Map::new();
-    for (name, mut layer) in layers(&Sizes::new(width, hidden), &device)? {
-        for (_, parameter) in layer.named_parameters(mila::nn::Depth::All) {
+    let mut layers = layers(&Sizes::new(width, hidden), &device)?;
+    for (_, layer) in &mut layers {
+        for (_, parameter) in layer.named_parameters(Depth::All) {
             parameter.bind(pattern(parameter.spec().shape, 0.1, &device)?)?;
         }
-        let plan = layer.build(x.shape())?;
-        let mut y = plan.new_output()?;
-        let mut x_grad = plan.new_output()?;
-        let mut forward = Vec::new();
-        let mut backward = Vec::new();
-        for _ in 0..repeats {
-            let start = Instant::now();
-            layer.forward(&x, &mut y)?;
-            forward.push(start.elapsed().as_secs_f64());
-            let start = Instant::now();
-            layer.backward(&x, &y_grad, Gradient::Overwrite(&mut x_grad))?;
-            backward.push(start.elapsed().as_secs_f64());
+        layer.build(x.shape())?;
+    }
+    let mut y = pattern(x.shape(), 0.0, &device)?;
+    let mut x_grad = pattern(x.shape(), 0.0, &device)?;
+    let mut results = Vec::new();
+    // The layers take turns, so that a change in the machine's speed reaches all alike.
+    for _ in 0..turns {
+        for (name, layer) in &mut layers {
+            let mut seconds = Vec::new();
+            for _ in 0..REPEATS {
+                let start = Instant::now();
+                layer.forward(&x, &mut y)?;
+                let middle = Instant::now();
+                layer.backward(&x, &y_grad, Gradient::Overwrite(&mut x_grad))?;
+                seconds.push([middle - start, middle.elapsed()].map(|time| time.as_secs_f64()));
+            }
+            let size = |tensor: &Tensor| LazyTensor::from(tensor.clone()).abs().mean(None)?.item::<f64>();
+            results.push(
+                serde_json::json!({"name": name, "seconds": seconds, "sizes": [size(&y)?, size(&x_grad)?]}),
+            );
         }
-        let size = |tensor: Tensor| LazyTensor::from(tensor).abs().mean(None)?.item::<f64>();
-        let sizes = [size(y)?, size(x_grad)?];
-        results.insert(
-            name.into(),
-            serde_json::json!({"forward": forward, "backward": backward, "sizes": sizes}),
-        );
     }
     println!("{}", serde_json::Value::from(results));
     Ok(())

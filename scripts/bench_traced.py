@@ -21,12 +21,13 @@ from typing import Any
 
 from common import ROOT, available_cores, cpu_name, exit_on_failure, positive, require, run
 
-REPEATS = 30
-WARM_UP = 5
+TURNS = 5
+REPEATS = 6
+WARM_UP = 2
 BATCH = 64
 
 
-def torch_layers(tokens: int, width: int, hidden: int) -> dict[str, Any]:
+def torch_layers(tokens: int, width: int, hidden: int) -> list[dict[str, Any]]:
     import torch
     from torch.nn import functional
 
@@ -49,19 +50,17 @@ def torch_layers(tokens: int, width: int, hidden: int) -> dict[str, Any]:
     }
     x = pattern(1.0, 1, tokens, width)
     y_grad = pattern(0.5, 1, tokens, width).detach()
-    results = {}
-    for name, layer in layers.items():
-        forward, backward = [], []
+    results = []
+    for name, layer in [*layers.items()] * TURNS:
+        seconds = []
         for _ in range(REPEATS):
             x.grad = None
             start = time.perf_counter()
             y = layer(x)
             middle = time.perf_counter()
             y.backward(y_grad)
-            backward.append(time.perf_counter() - middle)
-            forward.append(middle - start)
-        sizes = [tensor.abs().mean().item() for tensor in (y, x.grad)]
-        results[name] = {"forward": forward, "backward": backward, "sizes": sizes}
+            seconds.append([middle - start, time.perf_counter() - middle])
+        results.append({"name": name, "seconds": seconds, "sizes": [t.abs().mean().item() for t in (y, x.grad)]})
     return results
 
 
@@ -111,24 +110,22 @@ def mila_mnist(example: Path, path: Path) -> dict[str, Any]:
 
 def compare_layers(given: argparse.Namespace) -> None:
     sizes = (given.tokens, given.width, given.hidden)
-    own = (given.examples / "traced_speed", *sizes, REPEATS, given.threads)
-    seconds: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
-    for _ in range(given.rounds):
-        results = run(*own).json() | run(sys.executable, *sys.argv, "--peer", "eager").json()
-        for name, result in results.items():
-            expected = results[name.split("/")[0] + "/fused"]["sizes"]
-            agrees = all(abs(a / b - 1) < 1e-3 for a, b in zip(result["sizes"], expected, strict=True))
-            require(agrees, f"{name} gives the sizes {result['sizes']}, not {expected}")
-            for direction in ("forward", "backward"):
-                seconds[name][direction] += result[direction][WARM_UP:]
+    own = (given.examples / "traced_speed", *sizes, TURNS, given.threads)
+    seconds: dict[str, list[list[float]]] = defaultdict(list)
+    first_sizes: dict[str, list[float]] = {}
+    for command in [own, (sys.executable, *sys.argv, "--peer", "eager")] * given.rounds:
+        for turn in run(*command).json():
+            expected = first_sizes.setdefault(turn["name"].split("/")[0], turn["sizes"])
+            agrees = all(abs(a / b - 1) < 1e-3 for a, b in zip(turn["sizes"], expected, strict=True))
+            require(agrees, f"{turn['name']} gives the sizes {turn['sizes']}, not {expected}")
+            seconds[turn["name"]] += turn["seconds"][WARM_UP:]
+    medians = {name: list(map(statistics.median, zip(*pairs, strict=True))) for name, pairs in seconds.items()}
     print("{} tokens, width {}, hidden {}".format(*sizes), f"on {given.threads} threads of {cpu_name()}\n")
     print("| Layer | Side | Forward, ms | Times fused | Backward, ms | Times fused |\n|---|---|--:|--:|--:|--:|")
     for name in sorted(seconds, key=lambda name: not name.startswith("norm")):
         layer, side = name.split("/")
-        cells = []
-        for direction, times in seconds[name].items():
-            median = statistics.median(times)
-            cells += [f"{1e3 * median:.2f}", f"{median / statistics.median(seconds[layer + '/fused'][direction]):.2f}"]
+        pairs = zip(medians[name], medians[f"{layer}/fused"], strict=True)
+        cells = [f"{1e3 * median:.2f} | {median / fused:.2f}" for median, fused in pairs]
         print(f"| {layer} | {side} | {' | '.join(cells)} |")
 
 

@@ -1,4 +1,5 @@
-//! Tensors that are computed when their value is asked for, to probe a model without writing a kernel.
+//! Tensors that are computed when their value is asked for, to probe a model or to write a
+//! [layer](crate::nn::Formula) without writing a kernel. They have [gradients](LazyTensor::gradients).
 //!
 //! The functions here make tensors on the [`default_device`]. [`LazyTensor`]'s constructors take any device, and a
 //! [`Tensor`](crate::Tensor) converts with `into`.

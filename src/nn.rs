@@ -2,18 +2,20 @@
 //!
 //! A component is made from its config, and owns its parameters and their gradients. [`build`](ModuleExt::build)
 //! prepares it for inputs up to a shape. After that, [`forward`](Layer::forward), [`backward`](Layer::backward) and
-//! [`decode`](Layer::decode) allocate nothing. There is no autograd. The traits are in the [`prelude`](crate::prelude).
+//! [`decode`](Layer::decode) allocate nothing. The traits are in the [`prelude`](crate::prelude).
 //!
 //! | To | Use |
 //! |---|---|
 //! | train or run a language model | [`Model`], [`ModelConfig`], [`Batch`] |
 //! | use its parts alone | [`Block`], [`Attention`], [`Mlp`], [`Moe`], [`Lpe`], [`Embedding`], [`LayerNorm`], [`RmsNorm`] |
 //! | make another network | [`Sequential`], [`Linear`], [`Activation`], [`Dropout`], [`Loss`] |
+//! | convolve, pool, pad, normalize or score as PyTorch does | [`Conv2d`], [`MaxPool2d`], [`BatchNorm`], [`L1Loss`] and the rest of the [`formulas`] |
 //! | update parameters | [`Optimizer`], [`Schedule`] |
 //! | list, save, load, freeze, cast or quantize them | [`ModuleExt`] |
 //! | write a loss | [`Model::log_probs`], [`Model::hidden_states`], [`Objective`](crate::Objective) |
 //! | look at activations | [`Build::capture`] |
-//! | write a layer | [`Module`], [`Layer`], [`Component`], [`register`] |
+//! | write a layer as its formula | [`Formula`], [`Trace`], [`Traced`], [`register`] |
+//! | write one by hand | [`Module`], [`Layer`], [`Component`], [`register`] |
 //! | have its mechanical parts written | [`#[derive(Module)]`](derive@Module), [`#[config]`](macro@config), [`#[component]`](macro@component) |
 
 pub use mila_core::{ActivationFunction, Packed, SequenceState, Slot, StateView, Weights};

@@ -4,7 +4,7 @@
 //! then does a checkpoint resume to the same bits.
 
 use anyhow::Result;
-use mila_core::Tensor;
+use mila_core::{Element, Tensor, with_element};
 use mila_nn::{Depth, Module, ModuleExt, Parameter};
 
 use super::ranks::{Ranks, Totals};
@@ -13,8 +13,6 @@ use super::ranks::{Ranks, Totals};
 pub(super) struct Statistics {
     /// Each buffer, with its value before the current step.
     buffers: Vec<(Parameter, Tensor)>,
-    /// Room for the largest of them on the host.
-    values: Vec<f64>,
     totals: Totals,
 }
 
@@ -42,14 +40,21 @@ impl Statistics {
     /// Gives every rank the mean of all ranks' values. Integers are rounded towards zero.
     pub fn average(&mut self, ranks: &Ranks) -> Result<()> {
         for (buffer, before) in self.buffers.iter().filter(|_| ranks.count() > 1) {
-            self.values.resize(before.shape().elements(), 0.0);
-            buffer.dense()?.read(&mut self.values)?;
-            let totals = self.totals.sum(ranks, self.values.iter().copied())?;
-            for (value, total) in self.values.iter_mut().zip(totals) {
-                *value = total / ranks.count() as f64;
-            }
-            buffer.update(|value| value.write(&self.values))?;
+            with_element!(before.dtype(), T => average::<T>(buffer, ranks, &mut self.totals))?;
         }
         Ok(())
     }
+}
+
+fn average<T: Element>(buffer: &Parameter, ranks: &Ranks, totals: &mut Totals) -> Result<()> {
+    let sums =
+        buffer.dense()?.read_with(|own: &[T]| totals.sum(ranks, own.iter().map(|value| value.into_f64())))?;
+    buffer.update(|tensor| {
+        tensor.write_with(|values: &mut [T]| {
+            for (value, sum) in values.iter_mut().zip(sums) {
+                *value = T::from_f64(sum / ranks.count() as f64);
+            }
+            Ok(())
+        })
+    })
 }

@@ -136,7 +136,9 @@ fn quantized_conv(formats: Formats, place: &Place) -> Result<Results> {
     let mut conv = Conv2d::declare(ConvConfig::new(16, 10, 3).with_groups(2), &place.device)?;
     fill(&conv, place)?;
     conv.quantize(&QuantizationProfile::new(formats))?;
-    let plan = conv.build(place.build(Build::evaluation([2, 16, 5, 6])))?;
+    // In inference the CPU rounds the activations too. In training it multiplies the same weights in floats.
+    let build = if place.device == *CPU { Build::training } else { Build::evaluation };
+    let plan = conv.build(place.build(build([2, 16, 5, 6])))?;
     let mut output = place.poison(plan.output)?;
     conv.forward(&place.values([2, 16, 5, 6], "x")?, &mut output)?;
     Ok(vec![result("output", &output)])

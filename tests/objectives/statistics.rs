@@ -9,7 +9,7 @@ use crate::common::cpu;
 use crate::common::ranks::as_ranks;
 use crate::common::runs::Scratch;
 
-/// Trains up to step `stop` in micro-batches of 4, and gives the running mean and the count of batches.
+/// Trains up to step `stop` in two micro-batches each, and gives the running mean and the count of batches.
 fn run(
     scratch: &Scratch,
     out: &str,
@@ -27,7 +27,8 @@ fn run(
         Ok(())
     });
     let mut train = config();
-    train.batch = 4;
+    // A build for training then has room for the validation.
+    train.batch = 44;
     train.accumulate = 2;
     let mut options = scratch.options(out);
     options.resume = true;

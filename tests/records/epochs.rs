@@ -138,12 +138,14 @@ fn epochs_and_steps_replace_each_other() {
 }
 
 #[test]
-fn a_layer_that_may_look_back_gets_one_record_in_a_sequence() {
-    mila::nn::register::<mila::nn::Tanh>("mine").unwrap();
+fn a_hand_written_layer_that_may_look_back_gets_one_record_in_a_sequence() {
+    mila::nn::register::<crate::hand_written::Conv>("by_hand").unwrap();
+    mila::nn::register::<mila::nn::Traced<crate::traced::Conv>>("traced").unwrap();
     let scratch = Scratch::new();
     scratch.write("text.txt", lines((0..8).map(|n| pair(&format!("{n}"), "a"))));
-    for (layer, steps) in [("tanh", 1), ("mine", 4)] {
-        let changes = [&format!("model.block.mlp={layer}"), "train.epochs=1", "data.validation=0"];
+    for (layer, steps) in [("traced", 1), ("by_hand", 4)] {
+        let block = format!("model.block.mlp={}", json!({"type": layer, "taps": 2}));
+        let changes = [&*block, "train.epochs=1", "data.validation=0"];
         assert_eq!(scratch.train(layer, &changes).unwrap().steps, steps);
     }
 }

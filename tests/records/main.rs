@@ -3,6 +3,12 @@
 
 #[path = "../common/mod.rs"]
 mod common;
+#[allow(dead_code, reason = "only its layer is used")]
+#[path = "../../examples/hand_written_layer.rs"]
+mod hand_written;
+#[allow(dead_code, reason = "only its layer is used")]
+#[path = "../../examples/custom_layer.rs"]
+mod traced;
 
 mod base;
 mod epochs;

@@ -105,9 +105,8 @@ fn every_sample_equals_pytorch_forward_and_backward() -> Result<()> {
 }
 
 #[test]
-fn every_type_has_a_sample_its_own_kind_and_a_place_in_the_manual() -> Result<()> {
+fn every_type_has_a_sample_and_its_own_kind() -> Result<()> {
     let table = std::fs::read_to_string(root().join("mila-nn/src/catalogue/mod.rs"))?;
-    let manual = std::fs::read_to_string(root().join("docs/custom-layers.md"))?;
     let samples = catalogue_samples()?;
     let kinds =
         Vec::from_iter(table.lines().filter_map(|line| line.trim().strip_prefix('"')?.split_once("\" => ")));
@@ -118,7 +117,6 @@ fn every_type_has_a_sample_its_own_kind_and_a_place_in_the_manual() -> Result<()
             .find(|sample| sample.kind == kind)
             .unwrap_or_else(|| panic!("`{kind}` has no sample"));
         assert_eq!(sample.declare(&cpu())?.kind(), kind);
-        assert!(manual.contains(&format!("`{kind}`")), "the manual lacks `{kind}`");
     }
     Ok(())
 }

@@ -5,7 +5,7 @@ use mila::{Result, gradcheck, prelude::*};
 use serde_json::json;
 
 use crate::common::{
-    VOCAB, assert_all_close, assert_close, assert_refused, cpu, gradients, model, random_ids, tensor,
+    VOCAB, assert_all_close, assert_close, assert_refused, cpu, gradients, model, random_ids, root, tensor,
 };
 use crate::formulas::hybrid;
 use crate::random_graph::WIDTH;
@@ -20,6 +20,10 @@ fn the_example_convolves_causally_and_passes_its_check() -> Result<()> {
     let mut y = conv.build([2, 2, 2])?.new_output()?;
     conv.forward(&tensor(&[1.0, 2.0, 3.0, 4.0, 5.0, 6.0, 7.0, 8.0], [2, 2, 2], DType::F32, &cpu()), &mut y)?;
     assert_eq!(y.to_vec::<f32>()?, [1.0, 4.0, 13.0, 48.0, 5.0, 12.0, 57.0, 136.0]);
+
+    let [source, manual] = ["examples/custom_layer.rs", "docs/custom-layers.md"]
+        .map(|path| std::fs::read_to_string(root().join(path)).unwrap());
+    assert!(manual.contains(source.split_once("\n\n").unwrap().1), "the manual shows another example");
 
     let checks = gradcheck::model(&ModelConfig::from_json(&hybrid(VOCAB).to_string())?, &cpu())?;
     let names = Vec::from_iter(checks.iter().filter(|check| check.passed).map(|check| &*check.name));

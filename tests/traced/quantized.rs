@@ -46,16 +46,25 @@ fn inference_runs_on_the_codes_that_training_sees_and_a_file_keeps() -> Result<(
         assert_close(&rounded, &floats, error, &label);
         assert_ne!(rounded, floats);
         for (_, device) in every_isa() {
-            let mut layer = declared(config, Formats::weights(format), &device)?;
+            // By default, int4 weights would take activations of only 8 bits.
+            let mut formats = Formats::weights(format);
+            formats.forward_math = Some(serde_json::from_value(json!("int14"))?);
+            let mut layer = declared(config, formats, &device)?;
             let got = output(&mut *layer, Build::evaluation(INPUT), &device)?;
-            // As in a quantized Linear, the matmul may run on 16-bit integer lanes.
             assert_close(&got, &rounded, 2e-3, &label);
-            assert!(layer.get_parameter("weight")?.is_packed());
+            let mut by_default = declared(config, Formats::weights(format), &device)?;
+            assert_close(
+                &output(&mut *by_default, Build::evaluation(INPUT), &device)?,
+                &rounded,
+                0.02,
+                &label,
+            );
+            assert!(by_default.get_parameter("weight")?.is_packed());
             assert!(layer.operations().iter().any(|(_, info)| info.kind != OperationKind::Traced));
 
             let path = scratch.path("weights.safetensors");
             mila::write_safetensors(&path, &layer.stored_state_dict()?)?;
-            let mut loaded = declared(config, Formats::weights(format), &device)?;
+            let mut loaded = declared(config, formats, &device)?;
             loaded.load_state_dict(&mila::read_safetensors(&path, &device)?, &LoadOptions::strict())?;
             assert_eq!(output(&mut *loaded, Build::evaluation(INPUT), &device)?, got, "{label}");
         }

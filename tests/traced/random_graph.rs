@@ -142,13 +142,15 @@ impl RandomGraph {
         let mut draws = 0..;
         let mut below = |bound: usize| Random::new(seed).below(draws.next().unwrap(), bound as u64) as usize;
         let within = &WITHIN_TOKENS[usize::from(portable)..];
-        let mut results = vec![x.clone(), (x * vector)?.sin()];
+        // An array, as a test counts the allocations.
+        let mut results = [(); 10].map(|()| x.clone());
+        results[1] = (x * vector)?.sin();
         let steps = 3 + below(6);
         let across = below(steps);
         for step in 0..steps {
             // Each step takes the last result, so that all count.
-            let a = &results[results.len() - 1];
-            let b = &results[below(results.len() - 1)];
+            let a = &results[step + 1];
+            let b = &results[below(step + 1)];
             let operands = Operands { a, b, vector, matrix };
             let result = match (below(8), trace) {
                 _ if mixes && step == across => ACROSS_TOKENS[below(ACROSS_TOKENS.len())](&operands),
@@ -156,9 +158,9 @@ impl RandomGraph {
                 (1, Some(trace)) => trace.scan(&b.sigmoid(), a),
                 _ => within[below(within.len())](&operands),
             };
-            results.push(result?);
+            results[step + 2] = result?;
         }
-        &results[results.len() - 1] + (x * 0.1)?
+        &results[steps + 1] + (x * 0.1)?
     }
 }
 

@@ -1,4 +1,4 @@
-//! `docs/config.md` has every key, with its true default.
+//! `docs/config.md` and the catalogue's table have every key, with its true default.
 
 use mila::Config;
 use serde_json::{Value, json};
@@ -20,6 +20,7 @@ fn types(key: &str) -> Vec<String> {
 #[test]
 fn every_key_is_documented_with_its_default() {
     let manual = std::fs::read_to_string(root().join("docs/config.md")).unwrap();
+    let catalogue = std::fs::read_to_string(root().join("docs/custom-layers.md")).unwrap();
     // A heading's name, the section's key, and a value that brings out its defaults.
     let mut sections: Vec<(String, &str, Value)> =
         ["model", "model.block", "model.head", "model.init", "data", "train", "train.schedule", "report"]
@@ -34,6 +35,19 @@ fn every_key_is_documented_with_its_default() {
     for (name, key, value) in sections {
         let resolved = resolve(&format!("{key}={value}")).unwrap();
         let keys = key.split('.').fold(&resolved, |value, key| &value[key]).as_object().unwrap();
+        let lists_it =
+            |row: &&str| row.split('|').nth(1).is_some_and(|types| types.contains(&format!("`{name}`")));
+        if let Some(row) = catalogue.split_once("| `\"type\"` |").unwrap().1.lines().find(lists_it) {
+            for (key, default) in keys.iter().filter(|(key, _)| *key != "type") {
+                let is_required =
+                    [json!(0), json!([])].contains(default) && row.contains(&format!("`{key}`"));
+                assert!(
+                    is_required || row.contains(&format!("`{key}={default}`")),
+                    "`{name}` lacks `{key}={default}`"
+                );
+            }
+            continue;
+        }
         if keys.len() == 1 {
             assert!(
                 manual.contains(&format!("`{name}`")),

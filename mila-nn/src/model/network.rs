@@ -84,7 +84,7 @@ impl Model {
     #[doc(hidden)]
     pub fn can_pack(config: &ModelConfig, device: &Device) -> Result<bool> {
         let mut model = Self::declare(config.clone(), device)?;
-        Ok(!model.estimate(Build::evaluation([1, config.context.min(2)]))?.has_hand_written)
+        Ok(!model.estimate(Build::evaluation([1, config.context.min(64)]))?.has_hand_written)
     }
 }
 

@@ -1,6 +1,6 @@
 //! A loss that is its formula.
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use mila_core::lazy::LazyTensor;
 use mila_core::{Device, Gradient, Mode, Shape, Slot, Tensor};
 use serde::Serialize;
@@ -54,7 +54,7 @@ impl<F: LossFormula> Body for Scored<'_, F> {
         let [input, targets] = [&inputs[0], &inputs[1]];
         // Targets that only broadcast would give a wrong loss in silence.
         let expected = self.0.classes(input.shape())?.unwrap_or(input.shape());
-        anyhow::ensure!(targets.shape() == expected, "the targets must be {expected}");
+        ensure!(targets.shape() == expected, "the targets must be {expected}");
         let loss = self.0.forward(input, targets, trace)?;
         if loss.shape().is_empty() { loss.reshape([1]) } else { Ok(loss) }
     }
@@ -65,6 +65,12 @@ impl<F: LossFormula> TracedLoss<F> {
         let classes = self.formula.classes(input).with_context(|| format!("`{}`", self.kind()))?;
         let targets = classes.map_or(Input::targets(input), Input::integers);
         let output = self.runner.plan(&Scored(&self.formula), &[Input::floats(input), targets], planner)?;
+        // `backward` runs the forward pass again.
+        ensure!(
+            !self.runner.updates_buffers(),
+            "`{}` is a loss, so it can't `update` a buffer; do that in a layer",
+            self.kind()
+        );
         let dtype = planner.dtype();
         let is_training = planner.mode() == Mode::Training;
         self.output = planner.backward_scratch(output);

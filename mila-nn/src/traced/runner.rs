@@ -211,6 +211,10 @@ impl Runner {
         }
     }
 
+    pub fn updates_buffers(&self) -> bool {
+        self.0.iter().flat_map(|built| &built.members.tensors).any(|member| member.before.is_some())
+    }
+
     fn built(&mut self, body: &dyn Body) -> Result<&mut Built> {
         let kind = body.module().kind();
         self.0
