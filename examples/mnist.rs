@@ -127,7 +127,7 @@ impl Objective for Classifier {
     }
 
     fn build(&mut self, build: &TrainingBuild) -> Result<()> {
-        let plan = self.network.build(build.for_input([BATCH, 1, 28, 28]).dtype(DType::F32))?;
+        let plan = self.network.build(build.for_input([BATCH, 1, 28, 28]))?;
         self.loss.build(plan.output)?;
         Ok(())
     }

@@ -2,7 +2,7 @@
 
 `layers` times an RMSNorm and a SwiGLU MLP, forward and backward. The sides must agree on the mean size of
 the output and of the input's gradient. `mnist FILE` times a step of examples/mnist.rs beside the same
-network, batch, optimizer and clipping in PyTorch.
+network, batch, optimizer, learning rates and clipping in PyTorch.
 
 The sides take turns, each run in a process of its own. A time is the median of all rounds, after a warm-up.
 Build mila's side with `cargo build --release --example traced_speed --example mnist`.
@@ -25,6 +25,17 @@ TURNS = 5
 REPEATS = 6
 WARM_UP = 2
 BATCH = 64
+WAYS = {
+    "eager": "PyTorch eager",
+    "channels-last": "PyTorch eager, channels last",
+    "compiled": "PyTorch compiled, channels last",
+}
+# Without these, glibc gives large blocks back, and PyTorch spends up to half of a step on fresh pages.
+KEEP_MEMORY = ["MALLOC_MMAP_THRESHOLD_=4000000000", "MALLOC_TRIM_THRESHOLD_=4000000000"]
+
+
+def peer(way: str) -> tuple[str, ...]:
+    return ("env", *KEEP_MEMORY, sys.executable, *sys.argv, "--peer", way)
 
 
 def torch_layers(tokens: int, width: int, hidden: int) -> list[dict[str, Any]]:
@@ -64,7 +75,7 @@ def torch_layers(tokens: int, width: int, hidden: int) -> list[dict[str, Any]]:
     return results
 
 
-def torch_mnist(path: Path, steps: int, channels_last: bool) -> dict[str, Any]:
+def torch_mnist(path: Path, rates: list[float], way: str) -> dict[str, Any]:
     import numpy
     import torch
     from torch import nn
@@ -79,16 +90,24 @@ def torch_mnist(path: Path, steps: int, channels_last: bool) -> dict[str, Any]:
 
     torch.manual_seed(0)
     network = nn.Sequential(*stage(1, 16), *stage(16, 32), nn.Flatten(), nn.Linear(1568, 10))
-    if channels_last:
+    if way != "eager":
         network.to(memory_format=torch.channels_last)  # type: ignore[call-overload, unused-ignore]
-    optimizer = torch.optim.AdamW(network.parameters(), lr=0.003, fused=True)
+    forward = torch.compile(network) if way == "compiled" else network
+    groups = [
+        {"params": [p for p in network.parameters() if (p.dim() > 1) == decays], "weight_decay": 0.1 * decays}
+        for decays in (True, False)
+    ]
+    optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.99), fused=True)
+    steps = len(rates)
     training = (~is_held_out).nonzero().flatten()
     epochs = -(-steps * BATCH // len(training))
     order = torch.cat([training[torch.randperm(len(training))] for _ in range(epochs)])
     seconds = []
-    for batch in order[: steps * BATCH].split(BATCH):
+    for batch, rate in zip(order[: steps * BATCH].split(BATCH), rates, strict=True):
+        for group in optimizer.param_groups:
+            group["lr"] = rate
         start = time.perf_counter()
-        loss = nn.functional.cross_entropy(network(images[batch]), labels[batch])
+        loss = nn.functional.cross_entropy(forward(images[batch]), labels[batch])
         loss.backward()
         nn.utils.clip_grad_norm_(network.parameters(), 1.0)
         optimizer.step()
@@ -105,7 +124,7 @@ def mila_mnist(example: Path, path: Path) -> dict[str, Any]:
         run(example, path, Path(folder) / "run")
         log = [json.loads(line) for line in (Path(folder) / "run/metrics.jsonl").read_text().splitlines()]
     seconds = [b - a for a, b in itertools.pairwise([0, *(line["elapsed_s"] for line in log)])]
-    return {"seconds": seconds, "accuracy": log[-1]["val_accuracy"]}
+    return {"seconds": seconds, "accuracy": log[-1]["val_accuracy"], "rates": [line["lr"] for line in log]}
 
 
 def compare_layers(given: argparse.Namespace) -> None:
@@ -113,7 +132,7 @@ def compare_layers(given: argparse.Namespace) -> None:
     own = (given.examples / "traced_speed", *sizes, TURNS, given.threads)
     seconds: dict[str, list[list[float]]] = defaultdict(list)
     first_sizes: dict[str, list[float]] = {}
-    for command in [own, (sys.executable, *sys.argv, "--peer", "eager")] * given.rounds:
+    for command in [own, peer("eager")] * given.rounds:
         for turn in run(*command).json():
             expected = first_sizes.setdefault(turn["name"].split("/")[0], turn["sizes"])
             agrees = all(abs(a / b - 1) < 1e-3 for a, b in zip(turn["sizes"], expected, strict=True))
@@ -134,9 +153,9 @@ def compare_mnist(given: argparse.Namespace) -> None:
     results = defaultdict(list)
     for _ in range(given.rounds):
         results["mila"].append(mila_mnist(given.examples / "mnist", given.file))
-        peer = (sys.executable, *sys.argv, "--steps", len(results["mila"][0]["seconds"]), "--peer")
-        results["PyTorch eager"].append(run(*peer, "eager").json())
-        results["PyTorch eager, channels last"].append(run(*peer, "channels-last").json())
+        rates = json.dumps(results["mila"][0]["rates"])
+        for way, name in WAYS.items():
+            results[name].append(run(*peer(way), "--rates", rates).json())
     medians = {
         name: statistics.median(step for own in rounds for step in own["seconds"][WARM_UP:])
         for name, rounds in results.items()
@@ -158,8 +177,8 @@ def main() -> None:
     parser.add_argument("--hidden", type=positive, default=1536)
     parser.add_argument("--threads", type=positive, default=available_cores())
     parser.add_argument("--rounds", type=positive, default=3)
-    parser.add_argument("--peer", choices=["eager", "channels-last"], help="run only this side, and print JSON")
-    parser.add_argument("--steps", type=positive, default=500, help="with `--peer`, the steps of `mnist`")
+    parser.add_argument("--peer", choices=list(WAYS), help="run only this side, and print JSON")
+    parser.add_argument("--rates", type=json.loads, help="with `--peer`, the learning rate of each step of `mnist`")
     given = parser.parse_args()
     if given.job == "mnist" and not given.file:
         parser.error("`mnist` needs the file of digits")
@@ -170,7 +189,7 @@ def main() -> None:
         if given.job == "layers":
             print(json.dumps(torch_layers(given.tokens, given.width, given.hidden)))
         else:
-            print(json.dumps(torch_mnist(given.file, given.steps, given.peer == "channels-last")))
+            print(json.dumps(torch_mnist(given.file, given.rates, given.peer)))
         return
     with exit_on_failure():
         example = given.examples / ("mnist" if given.job == "mnist" else "traced_speed")

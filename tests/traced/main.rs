@@ -15,6 +15,7 @@ mod random_graph;
 mod refusals;
 mod rules;
 mod training;
+mod windows;
 
 use mila::Result;
 use mila::prelude::*;

@@ -146,6 +146,18 @@ pub trait Floats: Copy {
         lanes
     }
 
+    /// Every second lane of two vectors, from the first.
+    #[inline(always)]
+    fn even_lanes(self, pair: [Self::V; 2]) -> Self::V {
+        let [low, high] = [self.lanes(pair[0]), self.lanes(pair[1])];
+        let mut even = [Self::T::zero(); MAX_LANES];
+        for lane in 0..Self::LANES / 2 {
+            even[lane] = low[2 * lane];
+            even[Self::LANES / 2 + lane] = high[2 * lane];
+        }
+        self.load(&even, 0)
+    }
+
     /// Applies a scalar function to each lane.
     #[inline(always)]
     fn each_lane(self, vector: Self::V, function: fn(f64) -> f64) -> Self::V {

@@ -118,7 +118,10 @@ pub unsafe fn apply<S: Simd<T: Lane>>(
     }
     macro_rules! floats {
         (|$($value:ident),+| $body:expr) => {
-            vectors!(1 at a time, |$($value),+| lanewise(s, [$($value),+], #[inline(always)] |[$($value),+]| $body))
+            floats!(1 at a time, |$($value),+| $body)
+        };
+        ($parts:literal at a time, |$($value:ident),+| $body:expr) => {
+            vectors!($parts at a time, |$($value),+| lanewise(s, [$($value),+], #[inline(always)] |[$($value),+]| $body))
         };
     }
     macro_rules! integers {
@@ -174,7 +177,7 @@ pub unsafe fn apply<S: Simd<T: Lane>>(
         (Function::Binary(Binary::Sub), _) => vectors!(4 at a time, |a, b| a - b),
         (Function::Binary(Binary::Div), _) => vectors!(1 at a time, |a, b| a / b),
         (Function::Binary(Binary::Rem), _) => floats!(|a, b| a % b),
-        (Function::Binary(Binary::Max), _) => floats!(|a, b| larger([a, b])),
+        (Function::Binary(Binary::Max), _) => floats!(4 at a time, |a, b| larger([a, b])),
         (Function::Binary(Binary::Min), _) => floats!(|a, b| smaller([a, b])),
         (Function::Binary(Binary::Pow), _) => floats!(|a, b| a.powf(b)),
 
@@ -184,10 +187,10 @@ pub unsafe fn apply<S: Simd<T: Lane>>(
         (Function::Compare(Comparison::AtMost), true) => integers!(|a, b| a <= b),
         (Function::Compare(Comparison::Equal), _) => floats!(|a, b| S::T::of_int((a == b).into())),
         (Function::Compare(Comparison::Unequal), _) => floats!(|a, b| S::T::of_int((a != b).into())),
-        (Function::Compare(Comparison::Below), _) => floats!(|a, b| S::T::of_int((a < b).into())),
-        (Function::Compare(Comparison::AtMost), _) => floats!(|a, b| S::T::of_int((a <= b).into())),
+        (Function::Compare(Comparison::Below), _) => floats!(4 at a time, |a, b| S::T::of_int((a < b).into())),
+        (Function::Compare(Comparison::AtMost), _) => floats!(4 at a time, |a, b| S::T::of_int((a <= b).into())),
         (Function::Choose, _) => {
-            floats!(|mask, then, otherwise| if mask.int() != 0 { then } else { otherwise })
+            floats!(4 at a time, |mask, then, otherwise| if mask.int() != 0 { then } else { otherwise })
         }
 
         (Function::Cast(DType::BF16), _) => through_f32(|x| bf16::from_f32(x).to_f32()),

@@ -1,4 +1,6 @@
-//! im2col and col2im. A task takes whole volumes, and moves a line of windows at a time.
+//! im2col and col2im. A task takes whole volumes, and moves a vector of windows at a time.
+//!
+//! Lines are often shorter than a vector, so the loops load and store whole vectors across their ends, and mask lanes.
 
 use std::ops::Range;
 
@@ -6,87 +8,133 @@ use anyhow::Result;
 use mila_core::ops::Windows;
 use mila_core::{Element, Tensor};
 
-use crate::engine::{Engine, RowBlocks, rows_per_task};
-use crate::matrix::{Matrix, MatrixMut};
-use crate::simd::{MAX_LANES, Simd};
+use crate::engine::Engine;
+use crate::matrix::MatrixMut;
+use crate::simd::{MAX_LANES, Real, Simd, Vector};
 
-/// The volumes that a fold takes line by line. In one alone, each load would wait for the overlapping store before it.
-const MOST_TOGETHER: usize = 16;
+/// The lines that are gone through a column of vectors at a time. So few stay in L1.
+const MOST_LINES: usize = 16;
 
-/// Along `axis`, the windows whose `tap` is within the volume, and where it is for the first of them.
-#[inline(always)]
-fn inside(spec: &Windows, axis: usize, tap: usize) -> (Range<usize>, usize) {
-    let stride = spec.stride[axis];
-    let shift = (tap * spec.dilation[axis]) as isize - spec.padding[axis];
-    let windows_before = |position: isize| {
-        let distance = (position - shift).max(0) as usize;
-        (if stride == 1 { distance } else { distance.div_ceil(stride) }).min(spec.windows[axis])
-    };
-    let windows = windows_before(0)..windows_before(spec.size[axis] as isize);
-    let first = (windows.start * stride).wrapping_add_signed(shift);
-    (windows, first)
+/// One axis of a spec.
+#[derive(Clone, Copy)]
+struct Axis {
+    size: usize,
+    taps: usize,
+    windows: usize,
+    stride: usize,
+    dilation: usize,
+    padding: isize,
 }
 
-/// Calls `visit` for each line of taps that lie within a volume: with their range in the unfolded volume, and where the
-/// first is in the folded one.
+impl Axis {
+    fn of(spec: &Windows) -> [Self; 3] {
+        [0, 1, 2].map(|axis| Self {
+            size: spec.size[axis],
+            taps: spec.taps[axis],
+            windows: spec.windows[axis],
+            stride: spec.stride[axis],
+            dilation: spec.dilation[axis],
+            padding: spec.padding[axis],
+        })
+    }
+
+    /// Where `tap` of the first window is.
+    #[inline(always)]
+    fn shift(&self, tap: usize) -> isize {
+        (tap * self.dilation) as isize - self.padding
+    }
+
+    /// The windows whose `tap` is within the volume.
+    #[inline(always)]
+    fn inside(&self, tap: usize) -> Range<usize> {
+        let windows_before = |position: isize| {
+            let distance = (position - self.shift(tap)).max(0) as usize;
+            let windows = match self.stride {
+                1 => distance,
+                2 => distance.div_ceil(2),
+                stride => distance.div_ceil(stride),
+            };
+            windows.min(self.windows)
+        };
+        windows_before(0)..windows_before(self.size as isize)
+    }
+
+    /// Where `tap` of `window` is, which must be within the volume.
+    #[inline(always)]
+    fn place(&self, tap: usize, window: usize) -> usize {
+        (window * self.stride).wrapping_add_signed(self.shift(tap))
+    }
+}
+
+/// Adjacent lines of windows, whose one tap lies within the volume.
+struct Band {
+    /// Where the first starts in each volume.
+    unfolded: usize,
+    folded: usize,
+    lines: usize,
+    /// The column at which the first window has this tap.
+    shift: isize,
+    /// The windows of each line whose tap is within the volume.
+    inside: Range<usize>,
+}
+
+/// Calls `visit` for each band, in the order of the unfolded volume.
 #[inline(always)]
-fn each_line(spec: &Windows, mut visit: impl FnMut(Range<usize>, usize)) {
-    let [depth, height, width] = spec.windows;
-    let mut plane = 0;
-    for tap_z in 0..spec.taps[0] {
-        let (zs, first_z) = inside(spec, 0, tap_z);
-        for tap_y in 0..spec.taps[1] {
-            let (ys, first_y) = inside(spec, 1, tap_y);
-            for tap_x in 0..spec.taps[2] {
-                let (xs, first_x) = inside(spec, 2, tap_x);
-                for z in zs.clone().filter(|_| !xs.is_empty()) {
-                    let slab = (first_z + (z - zs.start) * spec.stride[0]) * spec.size[1];
-                    for y in ys.clone() {
-                        let line = plane + (z * height + y) * width;
-                        let folded =
-                            (slab + first_y + (y - ys.start) * spec.stride[1]) * spec.size[2] + first_x;
-                        visit(line + xs.start..line + xs.end, folded);
+fn each_band([z, y, x]: &[Axis; 3], mut visit: impl FnMut(Band)) {
+    let mut tap = 0;
+    for tap_z in 0..z.taps {
+        let slabs = z.inside(tap_z);
+        for tap_y in 0..y.taps {
+            let lines = y.inside(tap_y);
+            for tap_x in 0..x.taps {
+                let inside = x.inside(tap_x);
+                for slab in slabs.clone().filter(|_| !inside.is_empty()) {
+                    for first in lines.clone().step_by(MOST_LINES) {
+                        visit(Band {
+                            unfolded: ((tap * z.windows + slab) * y.windows + first) * x.windows,
+                            folded: (z.place(tap_z, slab) * y.size + y.place(tap_y, first)) * x.size,
+                            lines: (lines.end - first).min(MOST_LINES),
+                            shift: x.shift(tap_x),
+                            inside: inside.clone(),
+                        });
                     }
                 }
-                plane += depth * height * width;
+                tap += 1;
             }
         }
     }
 }
 
-/// Every `stride`th element of `row` from `at` on. Past the row's end, the lanes hold anything.
+/// `0, 1, 2, ..`
 #[inline(always)]
-fn load_every<S: Simd>(s: S, row: &[S::T], at: usize, stride: usize) -> S::V {
-    let mut lanes = [num_traits::zero(); MAX_LANES];
-    match (stride, row.get(at..at + 2 * S::LANES)) {
-        (1, _) => return s.load(row, at),
-        // With constant indices, this becomes one shuffle.
-        (2, Some(pairs)) => (0..S::LANES).for_each(|lane| lanes[lane] = pairs[2 * lane]),
-        _ => lanes[..S::LANES]
-            .iter_mut()
-            .zip(row[at..].chunks(stride))
-            .for_each(|(lane, from)| *lane = from[0]),
-    }
-    s.load(&lanes, 0)
+fn lane_numbers<S: Simd>(s: S) -> S::V {
+    s.load(&std::array::from_fn::<_, MAX_LANES, _>(|lane| S::T::from_f64(lane as f64)), 0)
 }
 
-/// Adds `from` to every `stride`th element of `to`.
+/// A function that keeps the lanes whose `numbers`, counted from `first`, are in `range`, and has `fill` in the others.
 #[inline(always)]
-fn add_every<S: Simd>(s: S, to: &mut [S::T], from: &[S::T], stride: usize) {
-    let to = &mut to[..(from.len() - 1) * stride + 1];
-    if stride > 2 {
-        return to.chunks_mut(stride).zip(from).for_each(|(to, &from)| to[0] += from);
+fn keeping<S: Simd>(s: S, numbers: S::V, first: usize, range: &Range<usize>, fill: S::V) -> impl Fn(S::V) -> S::V {
+    let bound = |index: usize| s.constant(index.saturating_sub(first).min(MAX_LANES) as i32 as f64);
+    // A lane before the range gets a number past it.
+    let numbers = numbers.if_below(bound(range.start), s.constant(MAX_LANES as f64), numbers);
+    let end = bound(range.end);
+    #[inline(always)]
+    move |vector| numbers.if_below(end, vector, fill)
+}
+
+/// Every `stride`th of `values` from `at` on. A lane whose place is outside them holds anything.
+#[inline(always)]
+fn load_every<S: Simd>(s: S, values: &[S::T], at: isize, stride: usize) -> S::V {
+    match values.get(at as usize..).and_then(|rest| rest.get(..2 * S::LANES)) {
+        Some(near) if stride == 1 => s.load(near, 0),
+        Some(near) if stride == 2 => s.even_lanes([s.load(near, 0), s.load(near, S::LANES)]),
+        _ => s.load(&gather(values, at, stride), 0),
     }
-    for at in s.steps(to.len()) {
-        let mut vector = s.load(from, if stride == 1 { at } else { at / 2 });
-        if stride == 2 {
-            let dense = s.lanes(vector);
-            let mut spread = [num_traits::zero(); MAX_LANES];
-            (0..S::LANES / 2).for_each(|lane| spread[2 * lane] = dense[lane]);
-            vector = s.load(&spread, 0);
-        }
-        s.put(to, at, vector, true);
-    }
+}
+
+#[inline(never)]
+fn gather<T: Real>(values: &[T], at: isize, stride: usize) -> [T; MAX_LANES] {
+    std::array::from_fn(|lane| values.get((lane * stride).wrapping_add_signed(at)).copied().unwrap_or(T::zero()))
 }
 
 pub fn unfold<S: Simd>(
@@ -97,61 +145,107 @@ pub fn unfold<S: Simd>(
     output: &mut Tensor,
 ) -> Result<()> {
     let s = engine.simd;
-    let stride = spec.stride[2];
-    let input = Matrix::<S::T>::sized(input, spec.volumes, spec.folded() / spec.volumes)?;
+    let axes @ [_, y, x] = Axis::of(spec);
+    let folded = &input.as_slice::<S::T>()?[..spec.folded()];
+    let volume_size = spec.folded() / spec.volumes;
     engine.rows(
         MatrixMut::sized(output, spec.volumes, spec.unfolded() / spec.volumes)?,
         #[inline(always)]
         |volume, unfolded: &mut [S::T]| {
-            let folded = input.row(volume);
-            // All is written in order and in whole vectors, so what one overshoots, the next one replaces.
+            let fill = s.constant(fill);
+            let numbers = lane_numbers(s);
+            // A store may overshoot its line, so the ends of all lines come first, and the bands come in order.
             let mut done = 0;
-            each_line(
-                spec,
+            each_band(
+                &axes,
                 #[inline(always)]
-                |line, first| {
-                    for at in s.steps(line.start - done) {
-                        s.store(unfolded, done + at, s.constant(fill));
+                |band| {
+                    for at in s.steps(band.unfolded - done) {
+                        s.store(unfolded, done + at, fill);
                     }
-                    for at in s.steps(line.len()) {
-                        s.store(
-                            unfolded,
-                            line.start + at,
-                            load_every(s, folded, first + at * stride, stride),
-                        );
+                    let mut start = x.windows.next_multiple_of(S::LANES);
+                    while start > 0 {
+                        start -= S::LANES;
+                        let keep = keeping(s, numbers, start, &band.inside, fill);
+                        let mut from = (volume * volume_size + band.folded + start * x.stride) as isize + band.shift;
+                        let mut to = band.unfolded + start;
+                        for _ in 0..band.lines {
+                            s.store(unfolded, to, keep(load_every(s, folded, from, x.stride)));
+                            from += (y.stride * x.size) as isize;
+                            to += x.windows;
+                        }
                     }
-                    done = line.end;
+                    done = band.unfolded + band.lines * x.windows;
                 },
             );
-            unfolded[done..].fill(S::T::from_f64(fill));
+            for at in s.steps(unfolded.len() - done) {
+                s.store(unfolded, done + at, fill);
+            }
         },
     );
     Ok(())
 }
 
-pub fn fold<S: Simd>(engine: &Engine<S>, spec: &Windows, input: &Tensor, output: &mut Tensor) -> Result<()> {
-    let s = engine.simd;
-    let input = Matrix::<S::T>::sized(input, spec.volumes, spec.unfolded() / spec.volumes)?;
-    let output = MatrixMut::<S::T>::sized(output, spec.volumes, spec.folded() / spec.volumes)?;
-    let together = rows_per_task(output.cols()).min(MOST_TOGETHER);
-    engine.split(
-        &mut RowBlocks(output, together),
-        #[inline(always)]
-        |(volumes, mut block)| {
-            for within in 0..volumes.len() {
-                block.row(within).fill(num_traits::zero());
+/// Adds a band of `unfolded`, where its volume starts at `origin`, to that volume in `folded`. The stride is 1 or 2.
+#[inline(always)]
+fn add_band<S: Simd>(s: S, [_, y, x]: &[Axis; 3], band: &Band, unfolded: &[S::T], origin: usize, folded: &mut [S::T]) {
+    let column = |window: usize| (window * x.stride).wrapping_add_signed(band.shift);
+    let columns = column(band.inside.start)..column(band.inside.end - 1) + 1;
+    let pitch = y.stride * x.size;
+    // A load waits for any recent store that it overlaps in part, so lines that share a vector take turns.
+    let turns = if pitch < S::LANES { S::LANES.div_ceil(pitch) } else { 1 };
+    let odd_lanes = s.load(&std::array::from_fn::<_, MAX_LANES, _>(|lane| S::T::from_f64((lane % 2) as f64)), 0);
+    for start in (columns.start / S::LANES * S::LANES..columns.end).step_by(S::LANES) {
+        let mut numbers = lane_numbers(s);
+        let mut window = start as isize - band.shift;
+        if x.stride == 2 {
+            // Each window goes to two lanes, of which one is left out.
+            let past = s.constant(MAX_LANES as f64);
+            let [even, odd] = if window % 2 == 0 { [numbers, past] } else { [past, numbers] };
+            numbers = odd_lanes.if_below(s.constant(0.5), even, odd);
+            window = (window + 1).div_euclid(2);
+        }
+        let keep = keeping(s, numbers, start, &columns, s.zero());
+        for turn in 0..turns {
+            let mut line = turn;
+            while line < band.lines {
+                let mut vector = load_every(s, unfolded, (origin + band.unfolded + line * x.windows) as isize + window, 1);
+                if x.stride == 2 {
+                    let dense = s.lanes(vector);
+                    let mut doubled = [num_traits::zero(); MAX_LANES];
+                    (0..S::LANES).for_each(|lane| doubled[lane] = dense[lane / 2]);
+                    vector = s.load(&doubled, 0);
+                }
+                s.put(folded, band.folded + line * pitch + start, keep(vector), true);
+                line += turns;
             }
-            each_line(
-                spec,
+        }
+    }
+}
+
+pub fn fold<S: Simd>(engine: &Engine<S>, spec: &Windows, input: &Tensor, output: &mut Tensor) -> Result<()> {
+    let axes @ [_, y, x] = Axis::of(spec);
+    let unfolded = &input.as_slice::<S::T>()?[..spec.unfolded()];
+    let volume_size = spec.unfolded() / spec.volumes;
+    engine.rows(
+        MatrixMut::sized(output, spec.volumes, spec.folded() / spec.volumes)?,
+        #[inline(always)]
+        |volume, folded: &mut [S::T]| {
+            let origin = volume * volume_size;
+            folded.fill(num_traits::zero());
+            each_band(
+                &axes,
                 #[inline(always)]
-                |line, first| {
-                    for (within, volume) in volumes.clone().enumerate() {
-                        add_every(
-                            s,
-                            &mut block.row(within)[first..],
-                            &input.row(volume)[line.clone()],
-                            spec.stride[2],
-                        );
+                |band| {
+                    if x.stride <= 2 {
+                        return add_band(engine.simd, &axes, &band, unfolded, origin, folded);
+                    }
+                    for line in 0..band.lines {
+                        let to = &mut folded[band.folded + line * y.stride * x.size..];
+                        let from = &unfolded[origin + band.unfolded + line * x.windows..];
+                        for window in band.inside.clone() {
+                            to[(window * x.stride).wrapping_add_signed(band.shift)] += from[window];
+                        }
                     }
                 },
             );
