@@ -71,7 +71,9 @@ def torch_layers(tokens: int, width: int, hidden: int) -> list[dict[str, Any]]:
             middle = time.perf_counter()
             y.backward(y_grad)
             seconds.append([middle - start, time.perf_counter() - middle])
-        results.append({"name": name, "seconds": seconds, "sizes": [t.abs().mean().item() for t in (y, x.grad)]})
+        results.append(
+            {"name": name, "seconds": seconds, "sizes": [t.abs().mean().item() for t in (y, x.grad)]}
+        )
     return results
 
 
@@ -138,9 +140,13 @@ def compare_layers(given: argparse.Namespace) -> None:
             agrees = all(abs(a / b - 1) < 1e-3 for a, b in zip(turn["sizes"], expected, strict=True))
             require(agrees, f"{turn['name']} gives the sizes {turn['sizes']}, not {expected}")
             seconds[turn["name"]] += turn["seconds"][WARM_UP:]
-    medians = {name: list(map(statistics.median, zip(*pairs, strict=True))) for name, pairs in seconds.items()}
+    medians = {
+        name: list(map(statistics.median, zip(*pairs, strict=True))) for name, pairs in seconds.items()
+    }
     print("{} tokens, width {}, hidden {}".format(*sizes), f"on {given.threads} threads of {cpu_name()}\n")
-    print("| Layer | Side | Forward, ms | Times fused | Backward, ms | Times fused |\n|---|---|--:|--:|--:|--:|")
+    print(
+        "| Layer | Side | Forward, ms | Times fused | Backward, ms | Times fused |\n|---|---|--:|--:|--:|--:|"
+    )
     for name in sorted(seconds, key=lambda name: not name.startswith("norm")):
         layer, side = name.split("/")
         pairs = zip(medians[name], medians[f"{layer}/fused"], strict=True)
@@ -178,7 +184,9 @@ def main() -> None:
     parser.add_argument("--threads", type=positive, default=available_cores())
     parser.add_argument("--rounds", type=positive, default=3)
     parser.add_argument("--peer", choices=list(WAYS), help="run only this side, and print JSON")
-    parser.add_argument("--rates", type=json.loads, help="with `--peer`, the learning rate of each step of `mnist`")
+    parser.add_argument(
+        "--rates", type=json.loads, help="with `--peer`, the learning rate of each step of `mnist`"
+    )
     given = parser.parse_args()
     if given.job == "mnist" and not given.file:
         parser.error("`mnist` needs the file of digits")
@@ -193,7 +201,10 @@ def main() -> None:
         return
     with exit_on_failure():
         example = given.examples / ("mnist" if given.job == "mnist" else "traced_speed")
-        require(example.is_file(), f"no program at {example}; run `cargo build --release --example {example.name}`")
+        require(
+            example.is_file(),
+            f"no program at {example}; run `cargo build --release --example {example.name}`",
+        )
         (compare_mnist if given.job == "mnist" else compare_layers)(given)
 
 

@@ -1,8 +1,8 @@
 """Records what PyTorch gives for each sample of the catalogue, as tests/fixtures/catalogue.safetensors.
 
-A sample's name and settings go to PyTorch as they are. Inputs and weights are f32 values, and PyTorch computes
-in f64. For a sample NAME the file has NAME/input.N, NAME/before/KEY (its state dict), NAME/output, NAME/output_grad,
-NAME/input_grad.N, NAME/grad/KEY and, if it has buffers, NAME/after/KEY and NAME/evaluation.
+A sample's name and settings go to PyTorch as they are. Inputs and weights are f32 values, and PyTorch
+computes in f64. For a sample NAME the file has NAME/input.N, NAME/before/KEY (its state dict), NAME/output,
+NAME/output_grad, NAME/input_grad.N, NAME/grad/KEY and, if it has buffers, NAME/after/KEY and NAME/evaluation.
 """
 
 import json
@@ -80,7 +80,9 @@ def record(sample: dict[str, Any]) -> dict[str, Tensor]:
         tensors |= {f"after/{key}": value.clone() for key, value in module.named_buffers()}
         tensors["evaluation"] = module.eval()(*inputs)
     return {
-        f"{sample['name']}/{key}": (value.float() if value.is_floating_point() else value).detach().contiguous()
+        f"{sample['name']}/{key}": (value.float() if value.is_floating_point() else value)
+        .detach()
+        .contiguous()
         for key, value in tensors.items()
     }
 

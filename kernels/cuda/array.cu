@@ -43,6 +43,8 @@ struct Windows {
     Index volumes, size[3], taps[3], windows[3], stride[3], dilation[3], padding[3];
 };
 
+DEVICE Index product(const Index (&sizes)[3]) { return sizes[0] * sizes[1] * sizes[2]; }
+
 // Takes the three innermost digits off `index`.
 DEVICE void take_digits(Index& index, const Index (&sizes)[3], Index (&digits)[3]) {
     EACH(step, 3) {
@@ -51,20 +53,46 @@ DEVICE void take_digits(Index& index, const Index (&sizes)[3], Index (&digits)[3
     }
 }
 
-// A thread for each element of `[volumes, taps.., windows..]`.
-extern "C" __global__ void __launch_bounds__(256)
-    unfold_windows(const float* folded, float* unfolded, Windows spec, float fill) {
-    Index from = thread_number(), window[3], tap[3];
-    take_digits(from, spec.windows, window);
-    take_digits(from, spec.taps, tap);
-    if (from >= spec.volumes) return;
+// The place in its volume of a window's tap, or -1 in the padding.
+DEVICE Index place_of(const Windows& spec, const Index (&window)[3], const Index (&tap)[3]) {
+    Index place = 0;
     bool is_inside = true;
     EACH(axis, 3) {
         const Index at = window[axis] * spec.stride[axis] + tap[axis] * spec.dilation[axis] - spec.padding[axis];
         is_inside &= at >= 0 && at < spec.size[axis];
-        from = from * spec.size[axis] + at;
+        place = place * spec.size[axis] + at;
     }
-    unfolded[thread_number()] = is_inside ? folded[from] : fill;
+    return is_inside ? place : -1;
+}
+
+// A thread for each element of `[volumes, taps.., windows..]`.
+extern "C" __global__ void __launch_bounds__(256)
+    unfold_windows(const float* folded, float* unfolded, Windows spec, float fill) {
+    Index volume = thread_number(), window[3], tap[3];
+    take_digits(volume, spec.windows, window);
+    take_digits(volume, spec.taps, tap);
+    if (volume >= spec.volumes) return;
+    const Index place = place_of(spec, window, tap);
+    unfolded[thread_number()] = place < 0 ? fill : folded[volume * product(spec.size) + place];
+}
+
+// A thread for each element of `[volumes, windows..]`.
+extern "C" __global__ void __launch_bounds__(256) argmax_windows(const float* values, int* places, Windows spec) {
+    Index volume = thread_number(), window[3], found = -1;
+    take_digits(volume, spec.windows, window);
+    if (volume >= spec.volumes) return;
+    float largest = 0.0f;
+    for (Index number = 0; number < product(spec.taps) && largest == largest; ++number) {
+        Index rest = number, tap[3];
+        take_digits(rest, spec.taps, tap);
+        const Index place = place_of(spec, window, tap);
+        if (place < 0) continue;
+        const float value = values[volume * product(spec.size) + place];
+        if (found >= 0 && value <= largest) continue;
+        largest = value;
+        found = place;
+    }
+    places[thread_number()] = int(found);
 }
 
 // A thread for each element of `[volumes, size..]`, which sums the taps that fall on it.
@@ -72,7 +100,7 @@ extern "C" __global__ void __launch_bounds__(256) fold_windows(const float* unfo
     Index volume = thread_number(), at[3];
     take_digits(volume, spec.size, at);
     if (volume >= spec.volumes) return;
-    const Index taps = spec.taps[0] * spec.taps[1] * spec.taps[2];
+    const Index taps = product(spec.taps);
     float sum = 0.0f;
     for (Index number = 0; number < taps; ++number) {
         Index rest = number, tap[3], from = volume * taps + number;

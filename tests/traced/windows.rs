@@ -1,9 +1,9 @@
-//! im2col and col2im against their definition, on seeded sizes on both sides of a vector's length.
+//! Sliding windows against their definition, on seeded sizes on both sides of a vector's length.
 
 use mila::lazy::{LazyTensor, Window};
 use mila::{Random, Result, prelude::*};
 
-use crate::common::{assert_close, every_isa};
+use crate::common::{assert_close, assert_refused, every_isa, random_ids, tensor};
 use crate::values;
 
 const VOLUMES: usize = 3;
@@ -36,7 +36,8 @@ fn sources(size: &[usize], windows: &[Window]) -> Result<Vec<Option<usize>>> {
     for (&length, window) in size.iter().zip(windows) {
         let positions = window.positions(length)?;
         let extended = |outer: Option<usize>, tap: usize, position: usize| {
-            let at = (position * window.stride + tap * window.dilation).checked_add_signed(-window.padding[0]);
+            let at =
+                (position * window.stride + tap * window.dilation).checked_add_signed(-window.padding[0]);
             Some(outer? * length + at.filter(|&at| at < length)?)
         };
         let mut longer = Vec::new();
@@ -78,5 +79,51 @@ fn windows_move_each_element_to_its_place() -> Result<()> {
             assert_close(&columns.fold(&windows, &size)?.to_vec()?, &sums, 1e-6, &format!("folding {label}"));
         }
     }
+    Ok(())
+}
+
+#[test]
+fn the_first_largest_element_of_each_window_is_found() -> Result<()> {
+    let devices = Vec::from_iter(every_isa());
+    // So few values that ties are common.
+    let choices =
+        [f64::NEG_INFINITY, f64::NEG_INFINITY, -1.0, -1.0, 0.0, 0.0, 2.0, 2.0, f64::INFINITY, f64::NAN];
+    let mut compared = 0;
+    for seed in 0..900 {
+        let (size, windows) = random_windows(seed);
+        let shape = Shape::joined(&[&[VOLUMES], &size])?;
+        let picks = random_ids("x", shape.elements(), choices.len());
+        let elements = Vec::from_iter(picks.iter().map(|&pick| choices[pick as usize]));
+        let sources = sources(&size, &windows)?;
+        let taps: usize = windows.iter().map(|window| window.size).product();
+        let positions = sources.len() / VOLUMES / taps;
+        let largest = |at: usize| {
+            let own = sources[at / positions * positions * taps + at % positions..].iter().step_by(positions);
+            let keeps =
+                |best: usize, next: usize| elements[best].is_nan() || elements[best] >= elements[next];
+            let best = own
+                .take(taps)
+                .flatten()
+                .copied()
+                .reduce(|best, next| if keeps(best, next) { best } else { next })?;
+            Some((best % (elements.len() / VOLUMES)) as i32)
+        };
+        let expected: Option<Vec<i32>> = (0..VOLUMES * positions).map(largest).collect();
+        compared += usize::from(expected.is_some());
+        for (isa, device) in &devices {
+            let dtype = [DType::F32, DType::F64][seed as usize % 2];
+            let places = LazyTensor::from(tensor(&elements, shape, dtype, device)).argmax_windows(&windows);
+            let Some(expected) = &expected else {
+                assert_refused(places, "has only padding");
+                continue;
+            };
+            assert!(
+                places?.to_vec::<i32>()? == *expected,
+                "{windows:?} over {size:?} in {dtype} on {}",
+                isa.name()
+            );
+        }
+    }
+    assert!(compared > 100, "only {compared} cases have no window that is all padding");
     Ok(())
 }

@@ -5,7 +5,7 @@ use anyhow::{Context, Result, bail};
 use super::Kind;
 use super::fusion::{Origin, maps_of};
 use super::schedule::Schedule;
-use crate::ops::{ArrayOp, MapOp, MapSpec, Matmul};
+use crate::ops::{ArrayOp, ArraySpec, MapOp, MapSpec, Matmul};
 use crate::workspace::Workspace;
 use crate::{DType, Slot, Tensor};
 
@@ -56,7 +56,11 @@ impl Kernel {
         let entry = &schedule.entries[results[0]];
         let device = workspace.device().clone();
         let activations = workspace.dtype();
-        workspace.compute_in(if entry.dtype == DType::F64 { DType::F64 } else { DType::F32 });
+        let floats = match entry.kind {
+            Some(Kind::Array(ArraySpec::Argmax(_))) => schedule.entries[entry.inputs[0]].dtype,
+            _ => entry.dtype,
+        };
+        workspace.compute_in(if floats == DType::F64 { DType::F64 } else { DType::F32 });
         workspace.enter();
         let mut reads = Vec::from_iter(entry.inputs.iter().map(|&input| schedule.whole(input)));
         let work = match &entry.kind {

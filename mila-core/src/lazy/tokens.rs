@@ -99,7 +99,7 @@ fn name_of(kind: &Kind) -> String {
         Kind::Paste(_) => "a concatenation",
         Kind::Matmul => "a matmul",
         Kind::Array(ArraySpec::Range) => "an `arange`",
-        Kind::Array(ArraySpec::Unfold(..) | ArraySpec::Fold(_)) => "a sliding window",
+        Kind::Array(ArraySpec::Unfold(..) | ArraySpec::Fold(_) | ArraySpec::Argmax(_)) => "a sliding window",
         Kind::Array(_) => "a gather",
         Kind::Custom(application) => return format!("`{}`", application.name()),
         Kind::Call(_) => "a child",
@@ -252,9 +252,9 @@ fn passed_on(node: &Node, kind: &Kind, inputs: &[Arc<Node>], index: usize, axis:
                 || through(input, axis) <= picks.outer
                 || input[axis..].iter().product::<usize>() <= picks.inner
         }
-        Kind::Array(ArraySpec::Unfold(windows, _) | ArraySpec::Fold(windows)) => {
-            through(input, axis) <= windows.volumes
-        }
+        Kind::Array(
+            ArraySpec::Unfold(windows, _) | ArraySpec::Fold(windows) | ArraySpec::Argmax(windows),
+        ) => through(input, axis) <= windows.volumes,
         _ => false,
     };
     is_kept.then_some(axis)

@@ -3,8 +3,8 @@
 use anyhow::{Context, Result, ensure};
 
 use super::{Kind, LazyTensor};
-use crate::Shape;
 use crate::ops::{ArraySpec, Windows};
+use crate::{DType, Shape};
 
 /// The most that any setting of a window can be, so that sums of their products can't overflow.
 const LARGEST: usize = 1 << 24;
@@ -56,6 +56,16 @@ impl Window {
         })?;
         Ok(room / self.stride + 1)
     }
+
+    /// Whether it covers some element of an axis of `length` at each of its `positions`.
+    fn always_covers_some(&self, length: usize, positions: usize) -> bool {
+        let start = |position: usize| (position * self.stride) as isize - self.padding[0];
+        let mut early = (0..positions).map(start).take_while(|&start| start < 0);
+        let reaches = |start: isize| {
+            start + self.span() as isize > 0 && start.rem_euclid(self.dilation as isize) < length as isize
+        };
+        early.all(reaches) && start(positions - 1) < length as isize
+    }
 }
 
 /// `windows` over volumes of `size`.
@@ -101,14 +111,48 @@ impl LazyTensor {
     /// # Ok::<(), mila::Error>(())
     /// ```
     pub fn unfold(&self, windows: &[Window], fill: f64) -> Result<Self> {
+        let (outer, spec) = self.slide(windows)?;
+        let x = self.in_floats();
+        let shape = Shape::joined(&[&outer, &counts(&spec)])?;
+        Ok(x.derive(Kind::Array(ArraySpec::Unfold(spec, fill)), shape, x.dtype(), &[&x]))
+    }
+
+    /// With a window for each of the last one to three axes, those become `[positions]`: the i32 place in them of each
+    /// window's first largest element, in row-major order. These are the indices of PyTorch's max pools.
+    ///
+    /// ```
+    /// use mila::lazy::Window;
+    ///
+    /// let x = mila::lazy::from_slice(&[1f32, 5.0, 3.0, 3.0], [4])?;
+    /// assert_eq!(x.argmax_windows(&[Window::new(2)])?.to_vec::<i32>()?, [1, 1, 2]);
+    /// # Ok::<(), mila::Error>(())
+    /// ```
+    pub fn argmax_windows(&self, windows: &[Window]) -> Result<Self> {
+        let own = self.shape();
+        let (outer, spec) = self.slide(windows)?;
+        ensure!(
+            Shape::from(spec.size).elements() <= i32::MAX as usize,
+            "the places in {own} don't fit i32; split it with `chunk`"
+        );
+        for (axis, window) in (3 - windows.len()..).zip(windows) {
+            ensure!(
+                window.always_covers_some(spec.size[axis], spec.windows[axis]),
+                "a window over {own} has only padding, and so no largest element; use less padding or dilation"
+            );
+        }
+        let [_, positions] = counts(&spec);
+        let shape = Shape::joined(&[&outer, &[positions]])?;
+        Ok(self.derive(Kind::Array(ArraySpec::Argmax(spec)), shape, DType::I32, &[&self.in_floats()]))
+    }
+
+    /// The axes before those that `windows` slide over, and the windows.
+    fn slide(&self, windows: &[Window]) -> Result<(Shape, Windows)> {
         let own = self.shape();
         let count = windows.len();
         ensure!((1..=own.len().min(3)).contains(&count), "can't slide windows over {count} axes of {own}");
         let (outer, size) = own.split_at(own.len() - count);
         let spec = sliding(outer, size, windows).with_context(|| format!("can't slide over {own}"))?;
-        let x = self.in_floats();
-        let shape = Shape::joined(&[outer, &counts(&spec)])?;
-        Ok(x.derive(Kind::Array(ArraySpec::Unfold(spec, fill)), shape, x.dtype(), &[&x]))
+        Ok((outer.try_into()?, spec))
     }
 
     /// col2im, the gradient of [`unfold`](Self::unfold): the last two axes, `[taps, positions]`, become `size`. Taps

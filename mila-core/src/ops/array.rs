@@ -44,6 +44,11 @@ impl Windows {
         self.volumes * self.size.iter().product::<usize>()
     }
 
+    /// The elements of `[volumes, windows..]`.
+    pub fn positions(&self) -> usize {
+        self.volumes * self.windows.iter().product::<usize>()
+    }
+
     /// The elements of `[volumes, taps.., windows..]`.
     pub fn unfolded(&self) -> usize {
         self.volumes * self.taps.iter().chain(&self.windows).product::<usize>()
@@ -65,6 +70,8 @@ pub enum ArraySpec {
     Unfold(Windows, f64),
     /// col2im: the sum of the taps that fall on each element.
     Fold(Windows),
+    /// The i32 place in its volume of each window's first largest element, or of a NaN. No window is all padding.
+    Argmax(Windows),
 }
 
 /// `[batch.., rows, depth]` times `[batch.., depth, cols]`. Each operand has a [`MatrixLayout`].

@@ -36,21 +36,22 @@ pub fn copy<S: Simd>(s: S, from: Matrix<'_, S::T>, mut to: MatrixMut<'_, S::T>) 
             assert!(source.is_row_major());
             let (start, stride, _) = source.raw();
             let (target, target_stride) = to.raw();
-            let whole_rows = rows / 8 * 8;
-            let whole_cols = cols / 8 * 8;
-            for col in (0..whole_cols).step_by(8) {
+            if rows < 8 || cols < 8 {
+                for col in 0..cols {
+                    source.row(col).iter().enumerate().for_each(|(row, &value)| to.row(row)[col] = value);
+                }
+                return;
+            }
+            // The last block of each side overlaps the one before it.
+            let starts = |length: usize| (0..length).step_by(8).map(move |start| start.min(length - 8));
+            for col in starts(cols) {
                 (col..col + 8).for_each(|line| prefetch_row_ahead(source, line));
-                for row in (0..whole_rows).step_by(8) {
+                for row in starts(rows) {
                     // SAFETY: the 8 x 8 block is within both matrices, whose borrows exclude an overlap.
                     unsafe {
                         let block = start.add(col * stride + row);
                         s.transpose(block, stride, target.add(row * target_stride + col), target_stride);
                     }
-                }
-            }
-            for col in if whole_rows == rows { whole_cols } else { 0 }..cols {
-                for row in if col < whole_cols { whole_rows } else { 0 }..rows {
-                    to.row(row)[col] = source.row(col)[row];
                 }
             }
         },

@@ -208,11 +208,24 @@ impl<S: Simd> Activation<S> {
     pub fn new(engine: Engine<S>, spec: &ActivationSpec, _: Shape, _: &mut Workspace) -> Result<Self> {
         Ok(Self { engine, spec: *spec })
     }
+
+    /// The output's rows and width. Without a gate a row may span several axes, as an image's lines are short.
+    fn sizes(&self, input: Shape) -> [usize; 2] {
+        const WIDE_ENOUGH: usize = 256;
+        if self.spec.gated {
+            return [input.rows(), input.width() / 2];
+        }
+        let width =
+            input.iter().rfold(1, |width, size| if width < WIDE_ENOUGH { width * size } else { width });
+        [input.elements() / width.max(1), width]
+    }
 }
 
 impl<S: Simd> ActivationOp for Activation<S> {
     fn forward(&mut self, input: &Tensor, output: &mut Tensor) -> Result<()> {
-        self.engine.activate(self.spec, Matrix::of(input)?, MatrixMut::of(output)?);
+        let [rows, width] = self.sizes(input.shape());
+        let input = Matrix::sized(input, rows, width * self.spec.fan())?;
+        self.engine.activate(self.spec, input, MatrixMut::sized(output, rows, width)?);
         Ok(())
     }
 
@@ -221,22 +234,20 @@ impl<S: Simd> ActivationOp for Activation<S> {
         let s = self.engine.simd;
         let spec = self.spec;
         let (input_grad, add) = input_grad.open(input.shape())?;
-        let inputs = Inputs::new(spec, Matrix::of(input)?);
-        let incoming = Matrix::<S::T>::of(output_grad)?;
-        let width = incoming.cols();
+        let [rows, width] = self.sizes(input.shape());
+        let inputs = Inputs::new(spec, Matrix::sized(input, rows, width * spec.fan())?);
+        let incoming = Matrix::<S::T>::sized(output_grad, rows, width)?;
+        let input_grad = MatrixMut::sized(input_grad, rows, width * spec.fan())?;
         if !add {
-            self.engine.split(
-                &mut RowBlocks(MatrixMut::of(input_grad)?, rows_per_task(width)),
-                |(rows, target)| {
-                    let (mut grad, up_grad) = target.split_columns(width);
-                    gemm::copy(s, incoming.row_block(rows.clone()), grad.reborrow());
-                    backward(s, spec.function, inputs.block(rows, 0..width), grad, up_grad);
-                },
-            );
+            self.engine.split(&mut RowBlocks(input_grad, rows_per_task(width)), |(rows, target)| {
+                let (mut grad, up_grad) = target.split_columns(width);
+                gemm::copy(s, incoming.row_block(rows.clone()), grad.reborrow());
+                backward(s, spec.function, inputs.block(rows, 0..width), grad, up_grad);
+            });
             return Ok(());
         }
         self.engine.rows(
-            MatrixMut::of(input_grad)?,
+            input_grad,
             #[inline(always)]
             |row, target| {
                 let mut grad = [bytemuck::Zeroable::zeroed(); CHUNK];

@@ -20,6 +20,7 @@ kernels! {
         scatter_axis(In, In, Out, [usize; 5]);
         unfold_windows(In, Out, Windows, f32);
         fold_windows(In, Out, Windows);
+        argmax_windows(In, Out, Windows);
         window_forward(In, Out, Rows, usize);
         window_backward(In, Out, Rows, usize);
         scan_forward(In, In, Out, Rows);
@@ -146,6 +147,11 @@ impl ArrayOp for Arrays {
                 let unfolded = gpu.read(&inputs[0], windows.unfolded())?;
                 let folded = gpu.write(output, windows.folded())?;
                 kernels.fold_windows.launch(&gpu.turn()?, grid, (unfolded, folded, windows))
+            }
+            ArraySpec::Argmax(windows) => {
+                let values = gpu.read(&inputs[0], windows.folded())?;
+                let places = gpu.write_as(DType::I32, output, windows.positions())?;
+                kernels.argmax_windows.launch(&gpu.turn()?, grid, (values, places, windows))
             }
         }
     }

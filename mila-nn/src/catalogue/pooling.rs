@@ -86,15 +86,6 @@ fn rounded_up<const D: usize>(mut windows: [Window; D], size: [usize; D]) -> [Wi
     windows
 }
 
-/// The windows' elements, as `[.., taps, positions]`, and the positions along each axis.
-fn unfolded<const D: usize>(
-    x: &LazyTensor,
-    windows: &[Window; D],
-    fill: f64,
-) -> Result<(LazyTensor, [usize; D])> {
-    Ok((x.unfold(windows, fill)?, positions(windows, spatial(&x.shape())?)?))
-}
-
 /// For each of the `windows` over `size`, how many of its elements are in the input or in its `counted` padding.
 fn counts<const D: usize>(
     like: &LazyTensor,
@@ -173,9 +164,10 @@ formulas! {
         where pool_windows::<D>(kernel_size, stride, padding, dilation)
         => |x| {
             let windows = pool_windows::<D>(kernel_size, stride, padding, dilation)?;
-            let windows = if ceil_mode { rounded_up(windows, spatial(&x.shape())?) } else { windows };
-            let (taps, size) = unfolded(x, &windows, f64::NEG_INFINITY)?;
-            taps.max(-2)?.unflatten(-1, &size)
+            let input = spatial(&x.shape())?;
+            let windows = if ceil_mode { rounded_up(windows, input) } else { windows };
+            let largest = x.flatten(-(D as isize), -1)?.gather(-1, &x.argmax_windows(&windows)?)?;
+            largest.unflatten(-1, &positions(&windows, input)?)
         };
 
     /// The mean of each window over the last `D` axes.
@@ -188,13 +180,13 @@ formulas! {
             let windows = pool_windows::<D>(kernel_size, stride, padding, &1.into())?;
             let counted = windows.map(|window| if count_include_pad { window.padding[0] } else { 0 });
             let windows = if ceil_mode { rounded_up(windows, input) } else { windows };
-            let (taps, size) = unfolded(x, &windows, 0.0)?;
+            let taps = x.unfold(&windows, 0.0)?;
             let mean = match divisor_override {
                 Some(divisor) => taps.sum(-2)? / divisor as f64,
                 None if count_include_pad && !ceil_mode => taps.mean(-2),
                 None => taps.sum(-2)? / counts(x, input, windows, counted)?,
             };
-            mean?.unflatten(-1, &size)
+            mean?.unflatten(-1, &positions(&windows, input)?)
         };
 
     /// The largest element of each window over the last `D` axes, which are cut to give `output_size`.

@@ -5,6 +5,7 @@ use bytemuck::{cast_slice, cast_slice_mut};
 use mila_core::ops::{ArrayOp, ArraySpec, History, LookBack, Matmul, MatrixLayout, Picks, out_of_range};
 use mila_core::{DType, Element, Tensor, f16};
 
+use super::loops::Lane;
 use super::{look_back, windows};
 use crate::engine::{Engine, RowBlocks, rows_per_task};
 use crate::gemm::Gemm;
@@ -20,7 +21,12 @@ fn matrix<T: Element>(values: &[T], layout: MatrixLayout) -> Matrix<'_, T> {
 
 /// The indices of a gather or a scatter, once they are known to be in range.
 fn checked_indices(picks: Picks, indices: &Tensor) -> Result<Matrix<'_, i32>> {
-    if let Some(&index) = indices.as_slice::<i32>()?.iter().find(|&&index| index as usize >= picks.length) {
+    let all = indices.as_slice::<i32>()?;
+    let is_bad = |index: i32| index as u32 >= picks.length as u32;
+    // A loop that does not stop early is vectorised.
+    if all.iter().fold(false, |any, &index| any | is_bad(index))
+        && let Some(&index) = all.iter().find(|&&index| is_bad(index))
+    {
         bail!(out_of_range(index, picks.length));
     }
     if picks.is_shared {
@@ -35,7 +41,15 @@ impl<S: Simd> Arrays<S> {
         let Picks { outer, length, inner, picks, is_shared } = spec;
         let values = Matrix::new(cast_slice::<u8, T>(inputs[0].as_bytes()?), outer, length * inner);
         let indices = checked_indices(spec, &inputs[1])?;
-        let output = MatrixMut::new(cast_slice_mut::<u8, T>(output.as_output_bytes()?), outer * picks, inner);
+        let output = cast_slice_mut::<u8, T>(output.as_output_bytes()?);
+        if inner == 1 {
+            self.0.rows(MatrixMut::new(output, outer, picks), |slab, to: &mut [T]| {
+                let values = values.row(slab);
+                to.iter_mut().zip(indices.row(slab)).for_each(|(to, &index)| *to = values[index as usize]);
+            });
+            return Ok(());
+        }
+        let output = MatrixMut::new(output, outer * picks, inner);
         self.0.split(&mut RowBlocks(output, rows_per_task(inner)), |(rows, mut block)| {
             let mut slab = rows.start / picks;
             let mut pick = rows.start % picks;
@@ -63,6 +77,13 @@ impl<S: Simd> Arrays<S> {
         self.0.rows(MatrixMut::sized(output, outer, length * inner)?, |slab, to: &mut [S::T]| {
             let indices = indices.row(slab);
             to.fill(num_traits::zero());
+            if inner == 1 {
+                return values
+                    .row(slab)
+                    .iter()
+                    .zip(indices)
+                    .for_each(|(&value, &index)| to[index as usize] += value);
+            }
             for (pick, values) in values.row(slab).chunks(inner).enumerate() {
                 for (col, &value) in values.iter().enumerate() {
                     let index = indices[if is_shared { pick } else { pick * inner + col }];
@@ -74,7 +95,7 @@ impl<S: Simd> Arrays<S> {
     }
 }
 
-impl<S: Simd> ArrayOp for Arrays<S> {
+impl<S: Simd<T: Lane>> ArrayOp for Arrays<S> {
     fn run(&mut self, spec: &ArraySpec, inputs: &[Tensor], output: &mut Tensor) -> Result<()> {
         match (*spec, output.dtype()) {
             (ArraySpec::Range, _) => {
@@ -96,6 +117,7 @@ impl<S: Simd> ArrayOp for Arrays<S> {
             }
             (ArraySpec::Unfold(spec, fill), _) => windows::unfold(&self.0, &spec, fill, &inputs[0], output),
             (ArraySpec::Fold(spec), _) => windows::fold(&self.0, &spec, &inputs[0], output),
+            (ArraySpec::Argmax(spec), _) => windows::argmax(&self.0, &spec, &inputs[0], output),
         }
     }
 

@@ -187,8 +187,12 @@ pub unsafe fn apply<S: Simd<T: Lane>>(
         (Function::Compare(Comparison::AtMost), true) => integers!(|a, b| a <= b),
         (Function::Compare(Comparison::Equal), _) => floats!(|a, b| S::T::of_int((a == b).into())),
         (Function::Compare(Comparison::Unequal), _) => floats!(|a, b| S::T::of_int((a != b).into())),
-        (Function::Compare(Comparison::Below), _) => floats!(4 at a time, |a, b| S::T::of_int((a < b).into())),
-        (Function::Compare(Comparison::AtMost), _) => floats!(4 at a time, |a, b| S::T::of_int((a <= b).into())),
+        (Function::Compare(Comparison::Below), _) => {
+            floats!(4 at a time, |a, b| S::T::of_int((a < b).into()))
+        }
+        (Function::Compare(Comparison::AtMost), _) => {
+            floats!(4 at a time, |a, b| S::T::of_int((a <= b).into()))
+        }
         (Function::Choose, _) => {
             floats!(4 at a time, |mask, then, otherwise| if mask.int() != 0 { then } else { otherwise })
         }

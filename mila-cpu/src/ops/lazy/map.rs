@@ -102,9 +102,12 @@ impl Map {
 
     /// Whether it can share a job that has `slices`.
     fn can_join(&self, slices: usize) -> bool {
-        let is_deep_enough =
-            !self.is_reduced(self.space.outermost()) || self.depth() >= FEWEST_SLICES * FEWEST_TERMS;
-        slices >= FEWEST_SLICES && self.space.count() / slices <= LARGEST_SLICE && is_deep_enough
+        let count = self.space.count();
+        // The terms that a partial result needs must not leave too few tasks.
+        let has_tasks = !self.is_reduced(self.space.outermost())
+            || self.depth() >= FEWEST_SLICES * FEWEST_TERMS
+            || count / self.depth() * FEWEST_TERMS <= TASK;
+        slices >= FEWEST_SLICES && count / slices <= LARGEST_SLICE && has_tasks
     }
 
     /// Whether it and `other` keep to their slices in the tensor that this one writes.
