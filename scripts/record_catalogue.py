@@ -35,7 +35,7 @@ def peer_of(sample: dict[str, Any]) -> Callable[..., Tensor]:
     if name == "LogSoftmax":
         settings["dim"] = -1
     if hasattr(nn, name):
-        module: nn.Module = getattr(nn, name)(**settings).double()
+        module: Callable[..., Any] = getattr(nn, name)(**settings).double()
         return module
     return lambda *inputs: getattr(torch, name.lower())(*inputs, **settings)
 
