@@ -1,12 +1,12 @@
 //! A small CNN on the stock trainer: `cargo run --release --example mnist -- digits.csv.gz [RUN_FOLDER]`.
 //!
-//! Each line of the file, which may be gzipped, has an image's 784 pixels from 0 to 255, and then its digit. Every fifth
-//! line is held out.
+//! Each line of the file, which may be gzipped and have a header, has an image's 784 pixels from 0 to 255, with its digit
+//! before or after them. Every fifth line is held out.
 
 use std::io::Read;
 use std::ops::ControlFlow;
 
-use anyhow::{Context, ensure};
+use anyhow::{Context, bail, ensure};
 use mila::nn::{CrossEntropyLoss, LayerConfig, OptimizerConfig, Sequential, Site};
 use mila::prelude::*;
 use mila::{
@@ -35,15 +35,17 @@ struct Digit {
     label: i32,
 }
 
-fn parse(line: &str) -> Result<Digit> {
-    let numbers = line.split(',').map(|cell| cell.trim().parse()).collect::<Result<Vec<f32>, _>>()?;
+fn parse(line: &str) -> Result<Vec<f32>> {
+    let number = |cell: &str| {
+        let number =
+            cell.trim().trim_matches('"').parse().ok().filter(|number| (0.0..=255.0).contains(number));
+        number.with_context(|| {
+            format!("{:?} is not a number from 0 to 255", String::from_iter(cell.chars().take(20)))
+        })
+    };
+    let numbers = line.split([',', ';', '\t']).map(number).collect::<Result<Vec<f32>>>()?;
     ensure!(numbers.len() == PIXELS + 1, "it has {} numbers, not {PIXELS} pixels and a digit", numbers.len());
-    let label = numbers[PIXELS];
-    ensure!(
-        label.fract() == 0.0 && (0.0..=9.0).contains(&label),
-        "it ends with {label}, which is not a digit"
-    );
-    Ok(Digit { pixels: numbers[..PIXELS].iter().map(|pixel| pixel / 255.0).collect(), label: label as i32 })
+    Ok(numbers)
 }
 
 fn read(path: &str) -> Result<Vec<Digit>> {
@@ -54,9 +56,32 @@ fn read(path: &str) -> Result<Vec<Digit>> {
     } else {
         (&file).read_to_string(&mut text)?;
     }
-    let lines =
-        text.trim_start_matches('\u{feff}').lines().zip(1..).filter(|(line, _)| !line.trim().is_empty());
-    lines.map(|(line, number)| parse(line).with_context(|| format!("line {number}"))).collect()
+    let mut lines = text
+        .trim_start_matches('\u{feff}')
+        .lines()
+        .zip(1..)
+        .filter(|(line, _)| !line.trim().is_empty())
+        .peekable();
+    lines.next_if(|(header, _)| header.trim_start_matches('"').starts_with(char::is_alphabetic));
+    let rows = lines.map(|(line, number)| parse(line).with_context(|| format!("line {number}")));
+    let rows = rows.collect::<Result<Vec<_>>>()?;
+    ensure!(rows.len() >= 5, "it has {} digits, and needs five to hold one out", rows.len());
+
+    // The pixels in the corners are blank, so the digits are the end column that varies.
+    let has_digits = |&column: &usize| {
+        let is_digit = |row: &Vec<f32>| row[column].fract() == 0.0 && row[column] <= 9.0;
+        rows.iter().all(is_digit) && rows.iter().any(|row| row[column] != rows[0][column])
+    };
+    let [column] = Vec::from_iter([0, PIXELS].into_iter().filter(has_digits))[..] else {
+        bail!(
+            "either its first or its last column must have the digits, which are 0 to 9 and not all the same"
+        )
+    };
+    let digit = |mut row: Vec<f32>| {
+        let label = row.remove(column) as i32;
+        Digit { pixels: row.iter().map(|pixel| pixel / 255.0).collect(), label }
+    };
+    Ok(rows.into_iter().map(digit).collect())
 }
 
 struct Classifier {
@@ -81,7 +106,6 @@ impl Classifier {
         }
         let (held_out, training): (Vec<_>, Vec<_>) =
             digits.into_iter().zip(1..).partition(|(_, row)| row % 5 == 0);
-        ensure!(!held_out.is_empty(), "there must be at least five digits");
         let floats = |elements: usize| Tensor::zeros([elements], DType::F32, device);
         Ok(Self {
             network,
@@ -153,8 +177,7 @@ impl Objective for Classifier {
 
 fn main() -> Result<()> {
     let mut arguments = std::env::args().skip(1);
-    let path =
-        arguments.next().context("give a CSV file in which each line has 784 pixels, and then a digit")?;
+    let path = arguments.next().context("give a CSV file in which each line has 784 pixels and a digit")?;
     let digits = read(&path).with_context(|| format!("can't read {path}"))?;
     let mut classifier = Classifier::new(digits, &mila::default_device()?)?;
 
@@ -165,6 +188,7 @@ fn main() -> Result<()> {
     train.optimizer = OptimizerConfig::adamw(0.003);
     let mut options = TrainOptions::default();
     options.out = arguments.next().map(Into::into);
+    ensure!(options.out.iter().all(|folder| !folder.exists()), "the run's folder exists; name a new one");
 
     let held_out = classifier.held_out.len();
     let outcome = Trainer::new(&mut classifier, &train, &options)

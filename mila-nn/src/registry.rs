@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::sync::LazyLock;
 
 use anyhow::{Context, Result, bail, ensure};
-use mila_core::Device;
 use mila_core::custom::catch;
+use mila_core::{ActivationFunction, Device};
 use parking_lot::RwLock;
 use schemars::{JsonSchema, Schema, SchemaGenerator};
 use serde::de::{DeserializeOwned, Error};
@@ -95,7 +95,15 @@ impl Factory {
 
     fn named(kind: &str) -> Result<Self, Fault> {
         let types = TYPES.read();
-        let unknown = || json::unknown("type", kind, &types.keys().map(String::as_str).collect::<Vec<_>>());
+        let unknown = || {
+            if json::parse::<ActivationFunction>(&kind.into()).is_ok() {
+                return format!(
+                    r#"`{kind}` is a function; write {{"type": "activation", "function": "{kind}"}}"#
+                );
+            }
+            let message = json::unknown("type", kind, &Vec::from_iter(types.keys().map(String::as_str)));
+            message + "; a type of your own needs a program that calls `mila::nn::register`"
+        };
         types.get(kind).copied().ok_or_else(|| Fault::new("type", unknown()))
     }
 }

@@ -1,10 +1,12 @@
 //! The catalogue against what `scripts/record_catalogue.py` recorded of PyTorch.
 
 use mila::gradcheck::{CatalogueSample, catalogue_samples};
-use mila::nn::{BceLoss, BceLossConfig, Depth, LoadOptions, StateDict};
+use mila::nn::{BceLoss, BceLossConfig, Depth, LayerConfig, LoadOptions, Site, StateDict};
 use mila::{Result, prelude::*};
 
-use crate::common::{assert_close, cpu, every_isa, root, tensor};
+use serde_json::json;
+
+use crate::common::{assert_all_close, assert_close, cpu, every_isa, root, tensor};
 
 /// The entries of `dict` under `prefix`, without it.
 fn within(dict: &StateDict, prefix: &str) -> StateDict {
@@ -69,11 +71,7 @@ fn compare(
     grads.iter().enumerate().try_for_each(|(index, grad)| check(grad, &format!("input_grad.{index}")))?;
 
     if recorded.source("evaluation").is_some() {
-        // PyTorch's InstanceNorm has the count of batches, but leaves it as it is.
-        let buffers = module.named_buffers(Depth::All).into_iter();
-        for (name, buffer) in
-            buffers.filter(|(name, _)| sample.kind == "batch_norm" || name.starts_with("running"))
-        {
+        for (name, buffer) in module.named_buffers(Depth::All) {
             check(&buffer.to_tensor()?, &format!("after/{name}"))?;
         }
         module.build(Build::evaluation(inputs[0].shape()).dtype(dtype))?;
@@ -173,5 +171,34 @@ fn a_saturated_probability_is_still_pushed_back() -> Result<()> {
     loss.backward(&p, &targets, Gradient::Overwrite(&mut grad))?;
     assert_eq!(output.to_vec::<f32>()?, [50.0]);
     assert_close(&grad.to_vec()?, &[-2.5e11, 2.5e11, 0.0, 0.0], 1e-6, "the gradient");
+    Ok(())
+}
+
+#[test]
+fn a_shorter_input_gives_what_its_own_build_gives() -> Result<()> {
+    for config in [
+        json!({"type": "upsample", "mode": "area", "scale_factor": 0.5}),
+        json!({"type": "upsample", "mode": "area", "scale_factor": 0.3}),
+        json!({"type": "upsample", "mode": "area", "scale_factor": 1.4}),
+        json!({"type": "upsample", "mode": "linear", "scale_factor": 1.1}),
+        json!({"type": "adaptive_avg_pool1d", "output_size": 5}),
+        json!({"type": "max_pool1d", "kernel_size": 3, "stride": 2, "ceil_mode": true}),
+        json!({"type": "avg_pool1d", "kernel_size": 3, "stride": 2, "ceil_mode": true}),
+    ] {
+        let run = |built: usize, length: usize| {
+            let mut layer =
+                serde_json::from_value::<LayerConfig>(config.clone())?.declare(&Site::default(), &cpu())?;
+            let plan = layer.build(Build::training([2, 3, built]).poisoned())?;
+            crate::both_passes(&mut *layer, &plan, [2, 3, length])
+        };
+        for length in 4..20 {
+            assert_all_close(
+                &run(20, length)?,
+                &run(length, length)?,
+                1e-6,
+                &format!("{config} on {length}"),
+            );
+        }
+    }
     Ok(())
 }

@@ -1,6 +1,7 @@
 //! Traced layers in a language model: they decode as they run forward, keep to documents, or are refused.
 
-use mila::nn::{Batch, Model, ModelConfig, Plan};
+use mila::lazy::LazyTensor;
+use mila::nn::{Batch, Init, Linear, LinearConfig, Model, ModelConfig, Parameter, Plan, Trace, Traced};
 use mila::{Result, gradcheck, prelude::*};
 use serde_json::json;
 
@@ -75,6 +76,111 @@ fn a_random_graph_decodes_as_it_runs_forward_unless_it_mixes_tokens() -> Result<
             }
         }
     }
+    Ok(())
+}
+
+#[config(new(idiom))]
+struct IdiomConfig {
+    idiom: usize,
+}
+
+#[derive(Clone, Module)]
+struct Idiomatic {
+    weight: Parameter,
+    #[module(buffer)]
+    mean: Parameter,
+    input: Linear,
+    idiom: usize,
+}
+
+type Idiom = fn(&Idiomatic, &LazyTensor, &Trace) -> Result<LazyTensor>;
+
+/// `value` for each token of `x`.
+fn per_token(value: f64, x: &LazyTensor) -> LazyTensor {
+    LazyTensor::full(value, x.shape().with_width(1), x.dtype(), x.device())
+}
+
+/// Each with whether it decodes.
+const IDIOMS: &[(Idiom, bool)] = &[
+    (|own, x, trace| trace.call(&own.input, x)?.sin() * x.mean_over(&[-1])?, true),
+    (|_, x, trace| trace.scan(&per_token(0.9, x), x), true),
+    (
+        |_, x, trace| {
+            trace.scan(&per_token(1.0, x), x)? / trace.scan(&per_token(1.0, x), &per_token(1.0, x))?
+        },
+        true,
+    ),
+    (
+        |own, x, trace| {
+            let [first, second] = trace.parameter(&own.weight)?.broadcast(x.shape())?.chunk(-1)?;
+            x * LazyTensor::concatenate([&second, &first], -1)?
+        },
+        true,
+    ),
+    (
+        |own, x, trace| {
+            let mean = trace.parameter(&own.mean)?;
+            trace.update(&own.mean, &((&mean * 0.9)? + x.mean(0)?.mean(0)?)?)?;
+            (x - mean)?.sin() * 2
+        },
+        true,
+    ),
+    (|_, x, _| x * per_token(1.0 / x.size(1)? as f64, x), false),
+    (|_, x, _| x * per_token(1.0, x).sum_over(&[1])?, false),
+    (
+        |_, x, _| {
+            let rising = LazyTensor::concatenate([&per_token(1.0, x), &per_token(2.0, x)], 1)?;
+            x * rising.slice(1, 1..=x.size(1)?)?
+        },
+        false,
+    ),
+];
+
+impl Formula for Idiomatic {
+    type Config = IdiomConfig;
+
+    fn declare(IdiomConfig { idiom }: IdiomConfig, device: &Device) -> Result<Self> {
+        let [weight, mean] = [(); 2].map(|()| Parameter::new([WIDTH], Init::ONES, device));
+        Ok(Self { weight, mean, input: Linear::declare(LinearConfig::new(WIDTH, WIDTH), device)?, idiom })
+    }
+
+    fn forward(&self, x: &LazyTensor, trace: &Trace) -> Result<LazyTensor> {
+        IDIOMS[self.idiom].0(self, x, trace)
+    }
+}
+
+#[test]
+fn constants_and_buffers_pass_their_checks_and_decode_unless_they_count_tokens() -> Result<()> {
+    let x = values("x", [2, 5, WIDTH], DType::F64, &cpu());
+    for (idiom, &(_, decodes)) in IDIOMS.iter().enumerate() {
+        let declare = || Traced::<Idiomatic>::declare(IdiomConfig::new(idiom), &cpu());
+        let check = gradcheck::layer(declare()?, x.shape(), &cpu())?;
+        assert!(check.passed, "idiom {idiom}: {check:?}");
+
+        let mut layer = declare()?;
+        crate::common::randomise(&layer, DType::F64);
+        let plan = layer.build(Build::evaluation(x.shape()))?;
+        let mut expected = plan.new_output()?;
+        layer.forward(&x, &mut expected)?;
+        let got = decoded(&mut layer, &plan, &x);
+        if decodes {
+            assert_close(&got?, &expected.to_vec()?, 1e-12, &format!("idiom {idiom}"));
+        } else {
+            assert_refused(got, "would not decode as its forward pass runs");
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn a_child_named_input_is_captured_beside_the_layers_own_input() -> Result<()> {
+    let mut network =
+        mila::nn::Sequential::new().then(Traced::<Idiomatic>::new(IdiomConfig::new(0), &cpu())?);
+    let x = values("x", [2, 5, WIDTH], DType::F32, &cpu());
+    let plan = network.build(Build::evaluation(x.shape()).capture(["0.input", "0.input#2"]))?;
+    network.forward(&x, &mut plan.new_output()?)?;
+    assert_eq!(plan.activation("0.input")?.to_vec::<f32>()?, x.to_vec::<f32>()?);
+    assert_ne!(plan.activation("0.input#2")?.to_vec::<f32>()?, x.to_vec::<f32>()?);
     Ok(())
 }
 

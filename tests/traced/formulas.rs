@@ -56,5 +56,5 @@ pub fn hybrid(vocab: usize) -> Value {
     json!({"vocab": vocab, "context": 160, "width": 12, "layers": 3, "embedding": "embedding",
            "block": {"attention": {"type": "mixer"}, "mlp": {"hidden": 7}},
            "overrides": [{"layers": [1], "attention": {"type": "traced_conv", "taps": 4}},
-                         {"layers": [2], "attention": {"type": "prelu"}, "mlp": {"type": "softmin"}}]})
+                         {"layers": [2], "attention": {"type": "prelu"}, "mlp": {"type": "softmin", "dim": -1}}]})
 }

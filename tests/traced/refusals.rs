@@ -37,6 +37,8 @@ const FAULTS: &[(Fault, &str)] = &[
     (|own, x, trace| x * trace.parameter(&own.unlisted.0)?, "none of its fields"),
     (|own, x, trace| trace.call(&own.unlisted.1, x), "calls a `linear` that is none of its fields"),
     (|own, x, trace| trace.call(&own.children[0], &x.slice(2, 1..)?), "can't build `0.children.0`"),
+    (|own, x, _| x * LazyTensor::from(own.weight.to_tensor()?).sum(0)?, "use `trace.parameter`"),
+    (|own, x, _| x * LazyTensor::from(own.weight.dense()?).sum(0)?, "use `trace.parameter`"),
     (|own, x, _| x * &own.elsewhere, "a lazy tensor that was made elsewhere"),
     (|_, x, _| x * x.sum(None)?.item::<f64>()?, "`faulty` can't take [2, 3, 4]"),
     (|_, x, _| x.slice(2, ..0), "its output [2, 3, 0] is empty"),
@@ -144,6 +146,10 @@ fn a_wrong_config_or_shape_of_the_catalogue_is_refused() {
         (json!({"type": "zero_pad", "padding": [1]}), "two numbers for each axis"),
         (json!({"type": "celu", "alpha": 0}), "`alpha` must be above 0"),
         (json!({"type": "glu", "dim": 0}), "into 2 equal parts"),
+        (json!({"type": "softmin"}), "give the `dim`"),
+        (json!({"type": "max_pool2d", "kernel_size": 2, "dilation": 5, "padding": 1}), "has only padding"),
+        (json!({"type": "relu"}), r#"write {"type": "activation", "function": "relu"}"#),
+        (json!({"type": "mine"}), "`mila::nn::register`"),
         (json!({"type": "clamp"}), "give `min`, `max` or both"),
         (json!({"type": "add"}), "`add` is an operator, and not a layer"),
         (json!({"type": "l1_loss"}), "`LayerConfig::declare_loss`"),
@@ -164,12 +170,26 @@ fn a_loss_refuses_targets_that_do_not_fit() -> Result<()> {
     let x = values("x", [3, 2], DType::F32, &device);
     for (kind, targets, cause) in [
         ("l1_loss", values("t", [3, 1], DType::F32, &device), "the targets must be [3, 2]"),
-        ("nll_loss", values("t", [3], DType::F32, &device), "built for i32"),
-        ("cross_entropy_loss", Tensor::from_slice(&[0, 2, 1], [3], &device)?, "index 2 is out of range"),
+        ("nll_loss", values("t", [3], DType::F32, &device), "must be i32 classes of [3]"),
+        ("huber_loss", values("t", [3], DType::F32, &device), "the targets must be [3, 2], got [3]"),
+        (
+            "cross_entropy_loss",
+            Tensor::from_slice(&[0, 2, 1], [3], &device)?,
+            "the target 2 is not one of 2 classes",
+        ),
     ] {
         let mut loss = LayerConfig::new(kind, &json!({}))?.declare_loss(&device)?;
         let mut output = loss.build(x.shape())?.new_output()?;
         assert_refused(loss.forward(&x, &targets, &mut output), cause);
     }
+    Ok(())
+}
+
+#[test]
+fn an_operator_says_how_to_build_it_for_inputs_that_broadcast() -> Result<()> {
+    let mut mul = LayerConfig::new("mul", &json!({}))?.declare_operator(&cpu())?;
+    let mut output = mul.build([2, 3])?.new_output()?;
+    let inputs = [&values("a", [2, 3], DType::F32, &cpu()), &values("b", [3], DType::F32, &cpu())];
+    assert_refused(mul.apply(&inputs, &mut output), "`set_other_shapes`");
     Ok(())
 }

@@ -27,7 +27,7 @@ mod windows;
 #[doc(hidden)]
 pub mod tracing {
     pub use super::program::{Direction, Host, Program};
-    pub use super::tape::{Call, Sink, Tape, backpropagate, emit, suspended};
+    pub use super::tape::{Call, Sink, Tape, backpropagate, emit, is_recording, suspended};
     pub use super::tokens::Outline;
 }
 

@@ -117,7 +117,8 @@ pub fn suspended<R>(work: impl FnOnce() -> Result<R>) -> Result<R> {
     outcome
 }
 
-pub(super) fn is_recording() -> bool {
+/// Whether this thread is in a trace.
+pub fn is_recording() -> bool {
     ACTIVE.with_borrow(Option::is_some)
 }
 

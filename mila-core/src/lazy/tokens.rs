@@ -183,6 +183,11 @@ impl Proof<'_> {
     /// The role of a node whose inputs hold no tokens.
     fn without_tokens(&self, node: &Node, kind: &Kind, inputs: &[Arc<Node>], roles: &[Role]) -> Result<Role> {
         let (alone, kind_alone) = &self.single.0[place(node)];
+        if let (Kind::View(view) | Kind::Part(view), [Role::Repeated]) = (kind, roles)
+            && Strided::whole(inputs[0].shape).broadcast(node.shape).is_ok_and(|repeated| repeated == *view)
+        {
+            return Ok(Role::Repeated);
+        }
         let is_same_step = match (kind, kind_alone) {
             (Kind::Elementwise(own), Some(Kind::Elementwise(other))) => own == other,
             (Kind::Array(own), Some(Kind::Array(other))) => own == other,
@@ -200,8 +205,14 @@ impl Proof<'_> {
         }
         let is_constant =
             |input: &Arc<Node>| matches!(input.kind(), Some(Kind::Elementwise(Action::Constant(_))));
+        // Whether it is joined along an axis that does not grow with the tokens.
+        let keeps_repeats = |input: &Arc<Node>| {
+            let alone = self.single.0[place(input)].0;
+            (0..alone.len()).all(|axis| [alone[axis], node.shape[axis]].contains(&input.shape[axis]))
+        };
         match kind {
             Kind::Elementwise(_) | Kind::Assign => Ok(Role::Repeated),
+            Kind::Paste(Paste::Join) if inputs.iter().all(keeps_repeats) => Ok(Role::Repeated),
             Kind::View(_) | Kind::Part(_) if are_fixed => Ok(Role::Repeated),
             Kind::Reshape if is_constant(&inputs[0]) => Ok(Role::Repeated),
             _ => bail!(POSITIONAL),

@@ -60,7 +60,7 @@ impl Windows {
 pub enum ArraySpec {
     /// i32 `0, 1, 2, ..`
     Range,
-    /// Values of any type, and indices. An index out of range is [`out_of_range`].
+    /// Values of any type, and indices. An index out of range is an [`OutOfRange`].
     Gather(Picks),
     /// The gradient of `Gather`: adds floats to zeros, each at its index.
     Scatter(Picks),
@@ -193,6 +193,15 @@ pub trait ArrayOp: Send {
 }
 
 /// The error of a gather.
-pub fn out_of_range(index: i32, length: usize) -> anyhow::Error {
-    anyhow::anyhow!("gather: index {index} is out of range: the axis has {length} elements, from 0")
+#[derive(Clone, Copy, Debug)]
+pub struct OutOfRange {
+    pub index: i32,
+    pub length: usize,
+}
+
+impl std::fmt::Display for OutOfRange {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let Self { index, length } = self;
+        write!(f, "gather: index {index} is out of range: the axis has {length} elements, from 0")
+    }
 }

@@ -27,7 +27,7 @@ mod strided;
 mod timeline;
 
 use anyhow::{Result, ensure};
-pub use array::{ArrayOp, ArraySpec, History, LookBack, Matmul, Picks, Windows, out_of_range};
+pub use array::{ArrayOp, ArraySpec, History, LookBack, Matmul, OutOfRange, Picks, Windows};
 pub use built::Op;
 pub use map::{
     Access, Action, Binary, Comparison, MapOp, MapSpec, MapStep, Reduction, Unary, assign_registers,

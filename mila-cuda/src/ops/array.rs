@@ -4,7 +4,7 @@ use anyhow::{Result, bail, ensure};
 use bytemuck::{Pod, Zeroable};
 use mila_core::backend::Workspace;
 use mila_core::ops::{
-    ArrayOp, ArraySpec, History, LookBack, Matmul, MatrixLayout, Picks, Windows, out_of_range,
+    ArrayOp, ArraySpec, History, LookBack, Matmul, MatrixLayout, OutOfRange, Picks, Windows,
 };
 use mila_core::{DType, Slot, Tensor};
 
@@ -74,7 +74,7 @@ impl Arrays {
         let Picks { outer, length, inner, .. } = picks;
         if let Some(index) = inputs[1].bounds().into_iter().flatten().find(|&index| index as usize >= length)
         {
-            bail!(out_of_range(index, length));
+            bail!(OutOfRange { index, length });
         }
         let dtype = output.dtype();
         let count = outer * picks.picks * inner;
@@ -98,7 +98,7 @@ impl Arrays {
         }
         match u64::from_le_bytes(position) {
             u64::MAX => Ok(()),
-            position => bail!(out_of_range(inputs[1].to_vec()?[position as usize], length)),
+            position => bail!(OutOfRange { index: inputs[1].to_vec()?[position as usize], length }),
         }
     }
 

@@ -52,9 +52,8 @@ pub struct LeakyReluConfig {
 #[config(new(dim))]
 #[derive(JsonSchema)]
 pub struct SoftminConfig {
-    /// The axis along which the outputs sum to 1.
-    #[config(default = -1)]
-    pub dim: isize,
+    /// The axis along which the outputs sum to 1. With one or two axes, the default is the last.
+    pub dim: Option<isize>,
 }
 
 /// The settings of a `Softplus`.
@@ -151,7 +150,11 @@ formulas! {
     Relu6(NoSettings {}) => |x| hardtanh(x, 0.0, 6.0);
 
     /// `softmax(-x)`
-    Softmin(SoftminConfig { dim }) => |x| (-x).softmax(dim);
+    Softmin(SoftminConfig { dim }) => |x| {
+        // PyTorch would guess one of the first two axes, and has deprecated that.
+        ensure!(dim.is_some() || x.shape().len() <= 2, "give the `dim` along which the outputs sum to 1, such as -1");
+        (-x).softmax(dim.unwrap_or(-1))
+    };
 
     /// `ln(1 + e^(beta * x)) / beta`
     Softplus(SoftplusConfig { beta, threshold }) where limits::positive(&[("beta", beta.abs())]) => |x| {

@@ -36,9 +36,10 @@ fn moments(x: &LazyTensor, axes: &[isize]) -> Result<[LazyTensor; 2]> {
     Ok([mean, variance])
 }
 
-/// The `weight` and the `bias` of a norm that is `affine`.
-fn affine_pair(affine: bool, channels: usize, device: &Device) -> [Option<Parameter>; 2] {
-    [Init::ONES, Init::ZEROS].map(|init| affine.then(|| Parameter::new([channels], init, device)))
+/// A vector of ones and one of zeros, each if it is wanted.
+fn ones_and_zeros([ones, zeros]: [bool; 2], channels: usize, device: &Device) -> [Option<Parameter>; 2] {
+    [(ones, Init::ONES), (zeros, Init::ZEROS)]
+        .map(|(is_wanted, init)| is_wanted.then(|| Parameter::new([channels], init, device)))
 }
 
 /// `x` by its `mean` and `variance`, and then by the weight and the bias if there are any, whose channels get `shape`.
@@ -51,9 +52,11 @@ fn normalized(
     trace: &Trace,
 ) -> Result<LazyTensor> {
     let scale = (variance + eps)?.rsqrt()?;
-    let [Some(weight), Some(bias)] = pair else { return (x - mean)? * scale };
+    let [Some(weight), bias] = pair else { return (x - mean)? * scale };
     let shaped = |parameter| trace.parameter(parameter)?.unsqueeze(1)?.unflatten(0, shape);
-    ((x - mean)? * (scale * shaped(weight)?)?)? + shaped(bias)?
+    let scaled = ((x - mean)? * (scale * shaped(weight)?)?)?;
+    let Some(bias) = bias else { return Ok(scaled) };
+    scaled + shaped(bias)?
 }
 
 /// The settings of a `BatchNorm`.
@@ -71,6 +74,9 @@ pub struct BatchNormConfig {
     /// Whether it has a `weight` and a `bias`.
     #[config(default = true)]
     pub affine: bool,
+    /// Without it, an `affine` norm has only the `weight`.
+    #[config(default = true)]
+    pub bias: bool,
     /// Whether it keeps running statistics, and uses those outside training.
     #[config(default = true)]
     pub track_running_stats: bool,
@@ -90,6 +96,9 @@ pub struct InstanceNormConfig {
     pub momentum: f64,
     /// Whether it has a `weight` and a `bias`.
     pub affine: bool,
+    /// Without it, an `affine` norm has only the `weight`.
+    #[config(default = true)]
+    pub bias: bool,
     /// Whether it keeps running statistics, and uses those outside training.
     pub track_running_stats: bool,
 }
@@ -123,7 +132,10 @@ impl BatchNorm {
             (&self.running_mean, &self.running_var, &self.num_batches_tracked)
         {
             let seen = (trace.parameter(batches)? + 1)?;
-            trace.update(batches, &seen)?;
+            // As in PyTorch, an instance norm has the count, but leaves it as it is.
+            if axes.contains(&0) {
+                trace.update(batches, &seen)?;
+            }
             let unbiased = count as f64 / (count as f64 - 1.0);
             for ((own, buffer), correction) in
                 statistics.iter_mut().zip([mean, variance]).zip([1.0, unbiased])
@@ -146,12 +158,12 @@ impl Formula for BatchNorm {
     type Config = BatchNormConfig;
 
     fn declare(config: BatchNormConfig, device: &Device) -> Result<Self> {
-        let BatchNormConfig { num_features, eps, momentum, affine, track_running_stats } = config;
+        let BatchNormConfig { num_features, eps, momentum, affine, bias, track_running_stats } = config;
         limits::sizes(&[("num_features", num_features)])?;
         limits::positive(&[("eps", eps)])?;
         ensure!((0.0..=1.0).contains(&momentum.unwrap_or(0.0)), "`momentum` must be from 0 to 1");
-        let [weight, bias] = affine_pair(affine, num_features, device);
-        let [running_var, running_mean] = affine_pair(track_running_stats, num_features, device);
+        let [weight, bias] = ones_and_zeros([affine, affine && bias], num_features, device);
+        let [running_var, running_mean] = ones_and_zeros([track_running_stats; 2], num_features, device);
         let num_batches_tracked =
             track_running_stats.then(|| Parameter::of_dtype([], DType::I32, Init::ZEROS, device));
         Ok(Self { weight, bias, running_mean, running_var, num_batches_tracked, config })
@@ -180,9 +192,15 @@ impl Formula for InstanceNorm {
     type Config = InstanceNormConfig;
 
     fn declare(config: InstanceNormConfig, device: &Device) -> Result<Self> {
-        let InstanceNormConfig { num_features, eps, momentum, affine, track_running_stats } = config;
-        let config =
-            BatchNormConfig { num_features, eps, momentum: Some(momentum), affine, track_running_stats };
+        let InstanceNormConfig { num_features, eps, momentum, affine, bias, track_running_stats } = config;
+        let config = BatchNormConfig {
+            num_features,
+            eps,
+            momentum: Some(momentum),
+            affine,
+            bias,
+            track_running_stats,
+        };
         BatchNorm::declare(config, device).map(Self)
     }
 
@@ -205,6 +223,9 @@ pub struct GroupNormConfig {
     /// Whether it has a `weight` and a `bias`.
     #[config(default = true)]
     pub affine: bool,
+    /// Without it, an `affine` norm has only the `weight`.
+    #[config(default = true)]
+    pub bias: bool,
 }
 
 /// Normalizes each group of channels of each example. See Wu and He, 2018, "Group Normalization" (arXiv:1803.08494).
@@ -219,14 +240,14 @@ impl Formula for GroupNorm {
     type Config = GroupNormConfig;
 
     fn declare(config: GroupNormConfig, device: &Device) -> Result<Self> {
-        let GroupNormConfig { num_groups, num_channels, eps, affine } = config;
+        let GroupNormConfig { num_groups, num_channels, eps, affine, bias } = config;
         limits::sizes(&[("num_groups", num_groups), ("num_channels", num_channels)])?;
         limits::positive(&[("eps", eps)])?;
         ensure!(
             num_channels.is_multiple_of(num_groups),
             "`num_groups` must divide the {num_channels} channels, got {num_groups}"
         );
-        let [weight, bias] = affine_pair(affine, num_channels, device);
+        let [weight, bias] = ones_and_zeros([affine, affine && bias], num_channels, device);
         Ok(Self { weight, bias, config })
     }
 

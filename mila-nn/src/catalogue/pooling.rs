@@ -108,8 +108,14 @@ pub(super) enum Pooled {
 }
 
 /// Pools the negative `axis` down to `outputs`. Output `i` covers `i * length / outputs` to `(i + 1) * length / outputs`,
-/// both rounded outwards.
-pub(super) fn adaptive(x: &LazyTensor, axis: isize, outputs: usize, pooled: Pooled) -> Result<LazyTensor> {
+/// both rounded outwards. The steps have room for at least `widest` inputs to an output.
+pub(super) fn adaptive(
+    x: &LazyTensor,
+    axis: isize,
+    outputs: usize,
+    widest: usize,
+    pooled: Pooled,
+) -> Result<LazyTensor> {
     let length = x.size(axis)?;
     ensure!(
         (length + 1).saturating_mul(outputs) <= i32::MAX as usize,
@@ -119,7 +125,7 @@ pub(super) fn adaptive(x: &LazyTensor, axis: isize, outputs: usize, pooled: Pool
     let start = (&scaled / outputs as i32)?;
     let end = ((scaled + (length + outputs - 1) as i32)? / outputs as i32)?;
     // `[outputs, longest]`, in which a shorter window repeats its last element.
-    let places = (&start + LazyTensor::arange(length.div_ceil(outputs) + 1, x.device())?)?;
+    let places = (&start + LazyTensor::arange(length.div_ceil(outputs).max(widest) + 1, x.device())?)?;
     let picked = x.index_select(axis, &places.minimum((&end - 1)?)?)?;
     if pooled == Pooled::Max {
         return picked.max(axis);
@@ -153,7 +159,7 @@ fn adaptive_pool<const D: usize>(
     // With the last axis first, the first of equal maxima is the one that PyTorch picks.
     let mut axes = (-(D as isize)..0).zip(sizes).rev();
     axes.try_fold(x.clone(), |x, (axis, size)| {
-        size.map_or(Ok(x.clone()), |size| adaptive(&x, axis, size, pooled))
+        size.map_or(Ok(x.clone()), |size| adaptive(&x, axis, size, 0, pooled))
     })
 }
 

@@ -87,12 +87,23 @@ impl UpsampleConfig {
             _ => bail!(ONE_SIZE),
         };
         limits::sizes(&[("size", outputs)])?;
+        let is_linear = self.mode.blended_axes().is_some() && self.mode != UpsampleMode::Bicubic;
         let step = match factor {
+            // PyTorch copies such an axis, whatever its `scale_factor`.
+            _ if is_linear && outputs == length => 1.0,
             _ if self.align_corners => (length - 1) as f64 / (outputs - 1).max(1) as f64,
             Some(factor) => factor.recip(),
             None => length as f64 / outputs as f64,
         };
         Ok((outputs, step))
+    }
+
+    /// With a `scale_factor`, the most inputs to an output along the negative `axis`, at any length. A shorter input can
+    /// have more than that of the build, and must not need more memory.
+    fn widest_area(&self, x: &LazyTensor, axis: isize) -> Result<usize> {
+        let Some(factors) = &self.scale_factor else { return Ok(0) };
+        let axes = x.shape().len() - 2;
+        Ok((2.0 / factors.along(axes - axis.unsigned_abs(), axes, "scale_factor")?).ceil() as usize)
     }
 
     /// `x`, resized along the negative `axis` to `outputs` that lie `step` apart.
@@ -108,7 +119,7 @@ impl UpsampleConfig {
             false => ((indices.cast(x.dtype()) + 0.5)? * step)? - 0.5,
         };
         match self.mode {
-            UpsampleMode::Area => adaptive(x, axis, outputs, Pooled::Mean),
+            UpsampleMode::Area => adaptive(x, axis, outputs, self.widest_area(x, axis)?, Pooled::Mean),
             UpsampleMode::Nearest => pick(&(&indices * step)?.cast(DType::I32)),
             UpsampleMode::NearestExact => pick(&((&indices + 0.5)? * step)?.cast(DType::I32)),
             UpsampleMode::Bicubic => {

@@ -14,6 +14,30 @@ pub(super) trait Subject {
     fn add_gradients(&mut self, round: usize) -> Result<()>;
 }
 
+/// A subject whose passes all start from the same buffers, though each may update them.
+struct Rewound<'a> {
+    subject: &'a mut dyn Subject,
+    buffers: Vec<(&'a Parameter, Tensor)>,
+}
+
+impl Rewound<'_> {
+    fn rewind(&self) -> Result<()> {
+        self.buffers.iter().try_for_each(|(buffer, first)| buffer.update(|value| value.copy_from(first)))
+    }
+}
+
+impl Subject for Rewound<'_> {
+    fn value(&mut self) -> Result<f64> {
+        self.rewind()?;
+        self.subject.value()
+    }
+
+    fn add_gradients(&mut self, round: usize) -> Result<()> {
+        self.rewind()?;
+        self.subject.add_gradients(round)
+    }
+}
+
 /// A step that straddles ReLU's kink or a top-k tie gives nonsense, so a bad result is tried again with a much
 /// smaller one. A wrong gradient is wrong at both.
 const STEPS: [f64; 2] = [1e-5, 1e-7];
@@ -71,12 +95,16 @@ fn numeric(
     Ok((above - below) / (2.0 * step))
 }
 
-/// Checks every element of every one of `parameters`.
+/// Checks every element of every one of `parameters`, at the present values of `buffers`.
 pub(super) fn compare(
     name: &str,
     subject: &mut dyn Subject,
     parameters: &[(String, Parameter)],
+    buffers: &[(String, Parameter)],
 ) -> Result<Check> {
+    let updated = buffers.iter().filter(|(_, buffer)| buffer.is_statistic());
+    let buffers = updated.map(|(_, buffer)| Ok((buffer, buffer.to_tensor()?))).collect::<Result<_>>()?;
+    let subject = &mut Rewound { subject, buffers };
     let analytic = analytic(subject, parameters)?;
     let claimed =
         analytic.iter().flat_map(|rounds| &rounds[0]).fold(0.0, |largest: f64, grad| largest.max(grad.abs()));

@@ -6,7 +6,7 @@ use mila_core::{DType, Device, Random, Shape, Tensor};
 use super::Check;
 use super::differences::{Subject, compare};
 use super::subjects::{build, randomise};
-use crate::{Batch, Component, Model, ModelConfig, ModuleExt};
+use crate::{Batch, Component, Depth, Model, ModelConfig, ModuleExt};
 
 const SEQUENCES: usize = 2;
 const LENGTH: usize = 5;
@@ -120,15 +120,16 @@ pub(super) fn check_model(
     targets[TOKENS - 1] = Batch::IGNORE;
     let mut model = Model::declare(config, device)?;
     let parameters = randomise(&model, device)?;
+    let buffers = model.named_buffers(Depth::All);
     model.build(build([SEQUENCES, LENGTH], device))?;
     let mut batch = Batch::new(&ids, &targets, LENGTH, device)?;
     if !boundaries.is_empty() {
         batch.mask_documents(&Vec::from_iter((0..TOKENS).map(|token| boundaries.contains(&token))))?;
     }
     if through == Through::NextTokenLoss {
-        return compare(name, &mut NextTokenLoss { model, batch }, &parameters);
+        return compare(name, &mut NextTokenLoss { model, batch }, &parameters, &buffers);
     }
-    compare(name, &mut WeightedOutputs::new(model, batch, through, device)?, &parameters)
+    compare(name, &mut WeightedOutputs::new(model, batch, through, device)?, &parameters, &buffers)
 }
 
 /// Everything that a backward pass from the log-probabilities or the hidden states must get right, in one small model.

@@ -74,6 +74,7 @@ fn add_input_gradient(
 
 pub(super) fn check_layer(name: &str, layer: &mut dyn Layer, input: Input, device: &Device) -> Result<Check> {
     let mut parameters = randomise(layer, device)?;
+    let buffers = layer.named_buffers(Depth::All);
     let random = Random::new(3);
     let tensor = match input {
         Input::Values(shape) => Tensor::from_fn(shape, DType::F64, device, |i| random.normal(i as u64))?,
@@ -92,7 +93,12 @@ pub(super) fn check_layer(name: &str, layer: &mut dyn Layer, input: Input, devic
     // Every pass must see the same dropout mask.
     plan.pass.context().first_sequence = Some(0);
     let weights = (0..plan.output.elements() as u64).map(|i| random.fork(1).normal(i)).collect();
-    compare(name, &mut Projected { harness, input: held_input, weights, pass: plan.pass }, &parameters)
+    compare(
+        name,
+        &mut Projected { harness, input: held_input, weights, pass: plan.pass },
+        &parameters,
+        &buffers,
+    )
 }
 
 /// A loss against fixed targets.
@@ -119,7 +125,12 @@ pub(super) fn check_loss(loss: &mut dyn Loss, shape: Shape, targets: Tensor) -> 
     input.bind(noise(&input, Random::new(3), 1.0, 0.0)?)?;
     let name = loss.kind();
     let output = loss.build(build(shape, targets.device()))?.new_output()?;
-    compare(name, &mut Compared { loss, input: input.clone(), targets, output }, &[("input".into(), input)])
+    compare(
+        name,
+        &mut Compared { loss, input: input.clone(), targets, output },
+        &[("input".into(), input)],
+        &[],
+    )
 }
 
 /// A weighted sum of an operator's output.
@@ -173,6 +184,7 @@ pub(super) fn check_operator(
 ) -> Result<Check> {
     let device = tensors[0].device().clone();
     let mut parameters = randomise(operator, &device)?;
+    let buffers = operator.named_buffers(Depth::All);
     let output = operator.build(build(tensors[0].shape(), &device))?.new_output()?;
     let mut inputs = Vec::new();
     for tensor in tensors {
@@ -186,5 +198,5 @@ pub(super) fn check_operator(
         differentiated.iter().enumerate().map(|(index, input)| (format!("input {index}"), input.clone())),
     );
     let weights = Tensor::from_fn(output.shape(), DType::F64, &device, |i| Random::new(4).normal(i as u64))?;
-    compare(name, &mut Applied { operator, inputs, differentiated, output, weights }, &parameters)
+    compare(name, &mut Applied { operator, inputs, differentiated, output, weights }, &parameters, &buffers)
 }

@@ -2,7 +2,8 @@
 
 use anyhow::{Context, Result, ensure};
 use mila_core::lazy::LazyTensor;
-use mila_core::{Device, Gradient, Mode, Shape, Slot, Tensor};
+use mila_core::ops::OutOfRange;
+use mila_core::{DType, Device, Gradient, Mode, Shape, Slot, Tensor};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -51,11 +52,7 @@ impl<F: LossFormula> Body for Scored<'_, F> {
     }
 
     fn output(&self, inputs: &[LazyTensor], trace: &Trace) -> Result<LazyTensor> {
-        let [input, targets] = [&inputs[0], &inputs[1]];
-        // Targets that only broadcast would give a wrong loss in silence.
-        let expected = self.0.classes(input.shape())?.unwrap_or(input.shape());
-        ensure!(targets.shape() == expected, "the targets must be {expected}");
-        let loss = self.0.forward(input, targets, trace)?;
+        let loss = self.0.forward(&inputs[0], &inputs[1], trace)?;
         if loss.shape().is_empty() { loss.reshape([1]) } else { Ok(loss) }
     }
 }
@@ -78,16 +75,51 @@ impl<F: LossFormula> TracedLoss<F> {
         Ok(output)
     }
 
+    /// Runs the forward pass, and explains a class that is out of range.
+    fn score(
+        formula: &F,
+        runner: &mut Runner,
+        [input, targets]: [&Tensor; 2],
+        output: &mut Tensor,
+    ) -> Result<()> {
+        let kind = formula.kind();
+        runner.forward(&Scored(formula), &[input, targets], output).map_err(|error| match error.downcast_ref() {
+            Some(&OutOfRange { index, length }) if targets.dtype() == DType::I32 => error.context(format!(
+                "`{kind}`: the target {index} is not one of {length} classes; to leave it out, make it the `ignore_index`"
+            )),
+            _ => error,
+        })
+    }
+
+    /// Targets that only broadcast would give a wrong loss in silence.
+    fn check_targets(&self, input: &Tensor, targets: &Tensor) -> Result<()> {
+        let kind = self.kind();
+        let classes = self.formula.classes(input.shape()).with_context(|| format!("`{kind}`"))?;
+        let expected = classes.unwrap_or(input.shape());
+        ensure!(
+            classes.is_none() || targets.dtype() == DType::I32,
+            "`{kind}`: the targets must be i32 classes of {expected}, got {targets:?}; probabilities need a \
+             `cross_entropy_loss` with `soft_targets`"
+        );
+        ensure!(
+            targets.shape() == expected,
+            "`{kind}`: the targets must be {expected}, got {}",
+            targets.shape()
+        );
+        Ok(())
+    }
+
     /// A backward pass from `output_grad`, or else from ones.
     fn differentiate(
         &mut self,
-        inputs: &[&Tensor],
+        inputs: &[&Tensor; 2],
         output_grad: Option<&Tensor>,
         input_grad: Gradient<'_>,
     ) -> Result<()> {
+        self.check_targets(inputs[0], inputs[1])?;
         let body = Scored(&self.formula);
         let shape = self.runner.prepare_backward(&body, inputs)?;
-        self.runner.forward(&body, inputs, &mut self.output.fresh(shape)?)?;
+        Self::score(&self.formula, &mut self.runner, *inputs, &mut self.output.fresh(shape)?)?;
         let mut ones = self.ones.clone().context("build for training to call `backward`")?;
         ones.fit(shape)?;
         self.runner.backward(&body, inputs, output_grad.unwrap_or(&ones), &mut [input_grad])
@@ -96,7 +128,8 @@ impl<F: LossFormula> TracedLoss<F> {
 
 impl<F: LossFormula> Loss for TracedLoss<F> {
     fn forward(&mut self, input: &Tensor, targets: &Tensor, output: &mut Tensor) -> Result<()> {
-        self.runner.forward(&Scored(&self.formula), &[input, targets], output)
+        self.check_targets(input, targets)?;
+        Self::score(&self.formula, &mut self.runner, [input, targets], output)
     }
 
     fn backward(&mut self, input: &Tensor, targets: &Tensor, input_grad: Gradient<'_>) -> Result<()> {

@@ -312,16 +312,18 @@ impl Built {
         if let Some((_, output)) = self.current.as_ref().filter(|(current, _)| **current == *shapes) {
             return Ok(*output);
         }
-        for (Input { largest, .. }, shape) in self.inputs.iter().zip(shapes) {
+        for (index, (Input { largest, .. }, shape)) in self.inputs.iter().zip(shapes).enumerate() {
             let kind = body.module().kind();
+            let fix =
+                if index == 0 { "build again" } else { "give it to `set_other_shapes`, and build again" };
             ensure!(shape.elements() > 0, "`{kind}`: the input {shape} is empty");
             ensure!(
                 shape.len() == largest.len(),
-                "`{kind}`: the input {shape} has another rank than the {largest} it was built for; build again"
+                "`{kind}`: the input {shape} has another rank than the {largest} it was built for; {fix}"
             );
             ensure!(
                 shape.elements() <= largest.elements(),
-                "`{kind}`: the input {shape} is larger than the {largest} it was built for; build again with more room"
+                "`{kind}`: the input {shape} is larger than the {largest} it was built for; {fix} with more room"
             );
         }
         self.current = None;
@@ -388,7 +390,7 @@ impl Built {
         let fixed = self.fixed_children(body).map_err(|reason| {
             anyhow::anyhow!(
                 "`{}` would not decode as its forward pass runs, or would see across documents: {reason:#}. Treat each \
-                 token alone, and look back only with `Trace::window`, `Trace::scan` or a child",
+                 token alone, and look back only with `Trace::window`, `Trace::scan` or a child that takes [batch, time, ..]",
                 body.module().kind()
             )
         })?;
@@ -411,7 +413,7 @@ impl Built {
             let mut record_for = |tape: &mut Tape, shape: Shape| {
                 let recorded =
                     tape.record(|| record(body, &self.inputs, &[shape], &mut self.members, Purpose::Proof));
-                recorded.with_context(|| format!("for an input of {shape}"))
+                recorded.with_context(|| format!("it must also take other numbers of tokens, as in {shape}"))
             };
             record_for(&mut tape, shape)?;
             record_for(&mut tape, tokens(1, 1))?;

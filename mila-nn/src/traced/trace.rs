@@ -15,6 +15,9 @@ use crate::{Dropout, Layer, Listing, Module, ModuleExt, Named, Parameter, Planne
 
 const OTHER_STEPS: &str = "it takes other steps for this shape than for the one that it was built for";
 
+const UNLISTED: &str =
+    "is none of its fields, or is marked `#[module(skip)]`, so that would be neither trained nor saved";
+
 /// Why a formula is being recorded.
 pub(super) enum Purpose<'a> {
     /// For the first time.
@@ -62,14 +65,16 @@ impl Trace<'_> {
     pub fn call(&self, child: &(dyn Layer + 'static), x: &LazyTensor) -> Result<LazyTensor> {
         let instance = child.instance();
         let offset = instance.address.wrapping_sub(self.formula.instance().address);
-        let index = self.callee(|| {
-            let tree = Listing::of(self.formula);
-            let field = tree.children.iter().find(|field| field.module.instance() == instance);
-            let field = field.with_context(|| {
-                format!("it calls a `{}` that is none of its fields, so that would be neither trained nor saved", child.kind())
-            })?;
-            Ok((field.name.clone(), Named::boxed(dyn_clone::clone_box(child))))
-        }, x)?;
+        let index = self.callee(
+            || {
+                let tree = Listing::of(self.formula);
+                let field = tree.children.iter().find(|field| field.module.instance() == instance);
+                let field =
+                    field.with_context(|| format!("it calls a `{}` that {UNLISTED}", child.kind()))?;
+                Ok((field.name.clone(), Named::boxed(dyn_clone::clone_box(child))))
+            },
+            x,
+        )?;
         {
             let callee = &mut self.members.borrow_mut().callees[index];
             // The formula may have moved, but its fields have then moved with it, or are on the heap.
@@ -170,9 +175,7 @@ impl<'a> Trace<'a> {
     pub(super) fn index_of(&self, parameter: &Parameter) -> Result<usize> {
         let index =
             self.members.borrow().tensors.iter().position(|member| member.parameter.is_same(parameter));
-        index.with_context(|| {
-            format!("it uses a {parameter:?} that is none of its fields, so that would be neither trained nor saved")
-        })
+        index.with_context(|| format!("it uses a {parameter:?} that {UNLISTED}"))
     }
 
     /// What the planner says to `question`, or said to it in the build.
@@ -207,8 +210,10 @@ impl<'a> Trace<'a> {
         let members = &mut **self.members.borrow_mut();
         if let Purpose::Build(planner) = &mut *self.purpose.borrow_mut() {
             let (name, mut layer) = make()?;
-            // Each call has its own name, and so its own captures and dropout masks.
-            let earlier = members.callees.iter().filter(|callee| callee.name == name).count();
+            // Each call has its own name, and so its own captures and dropout masks. The layer's own input has the
+            // first `input`.
+            let earlier = members.callees.iter().filter(|callee| callee.name == name).count()
+                + usize::from(name == "input");
             let path = if earlier == 0 { name.clone() } else { format!("{name}#{}", earlier + 1) };
             let output = suspended(|| planner.child(&path, &mut *layer, x.shape()))?;
             let is_wanted = layer.trainable_count() > 0 || !planner.captures.is_empty();

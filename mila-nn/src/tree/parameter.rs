@@ -5,6 +5,7 @@ use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
+use mila_core::lazy::tracing::is_recording;
 use mila_core::quantize::{Format, Layout};
 use mila_core::{DType, Device, Packed, Shape, Tensor, Weights};
 use parking_lot::{MappedMutexGuard, MappedRwLockWriteGuard, Mutex, MutexGuard, RwLock, RwLockWriteGuard};
@@ -17,6 +18,9 @@ struct Shared {
     value: RwLock<Value>,
     grad: Mutex<Option<Tensor>>,
 }
+
+const IN_FORMULA: &str =
+    "a formula that reads a parameter's value would never see it change, or train it; use `trace.parameter`";
 
 /// A handle to a parameter or a buffer. Clones share its value and its gradient: that is how weights are tied.
 ///
@@ -180,11 +184,13 @@ impl Parameter {
 
     /// A copy of the value, which leaves the resident form as it is.
     pub fn to_tensor(&self) -> Result<Tensor> {
+        ensure!(!is_recording(), IN_FORMULA);
         self.snapshot()?.read()
     }
 
     /// The dense value, for training. A packed one is unpacked for good.
     pub fn dense(&self) -> Result<Tensor> {
+        ensure!(!is_recording(), IN_FORMULA);
         if let Some(Weights::Dense(dense)) = &self.0.value.read().resident {
             return Ok(dense.clone());
         }

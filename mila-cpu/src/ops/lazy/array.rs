@@ -2,7 +2,7 @@
 
 use anyhow::{Result, bail};
 use bytemuck::{cast_slice, cast_slice_mut};
-use mila_core::ops::{ArrayOp, ArraySpec, History, LookBack, Matmul, MatrixLayout, Picks, out_of_range};
+use mila_core::ops::{ArrayOp, ArraySpec, History, LookBack, Matmul, MatrixLayout, OutOfRange, Picks};
 use mila_core::{DType, Element, Tensor, f16};
 
 use super::loops::Lane;
@@ -27,7 +27,7 @@ fn checked_indices(picks: Picks, indices: &Tensor) -> Result<Matrix<'_, i32>> {
     if all.iter().fold(false, |any, &index| any | is_bad(index))
         && let Some(&index) = all.iter().find(|&&index| is_bad(index))
     {
-        bail!(out_of_range(index, picks.length));
+        bail!(OutOfRange { index, length: picks.length });
     }
     if picks.is_shared {
         return Ok(Matrix::repeat(Matrix::sized(indices, 1, picks.picks)?.row(0), picks.outer));
