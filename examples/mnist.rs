@@ -35,15 +35,18 @@ struct Digit {
     label: i32,
 }
 
+fn cells(line: &str) -> impl Iterator<Item = &str> {
+    line.split([',', ';', '\t']).map(|cell| cell.trim().trim_matches('"'))
+}
+
 fn parse(line: &str) -> Result<Vec<f32>> {
     let number = |cell: &str| {
-        let number =
-            cell.trim().trim_matches('"').parse().ok().filter(|number| (0.0..=255.0).contains(number));
+        let number = cell.parse().ok().filter(|number| (0.0..=255.0).contains(number));
         number.with_context(|| {
             format!("{:?} is not a number from 0 to 255", String::from_iter(cell.chars().take(20)))
         })
     };
-    let numbers = line.split([',', ';', '\t']).map(number).collect::<Result<Vec<f32>>>()?;
+    let numbers = cells(line).map(number).collect::<Result<Vec<f32>>>()?;
     ensure!(numbers.len() == PIXELS + 1, "it has {} numbers, not {PIXELS} pixels and a digit", numbers.len());
     Ok(numbers)
 }
@@ -62,7 +65,7 @@ fn read(path: &str) -> Result<Vec<Digit>> {
         .zip(1..)
         .filter(|(line, _)| !line.trim().is_empty())
         .peekable();
-    lines.next_if(|(header, _)| header.trim_start_matches('"').starts_with(char::is_alphabetic));
+    lines.next_if(|(header, _)| cells(header).all(|cell| cell.parse::<f32>().is_err()));
     let rows = lines.map(|(line, number)| parse(line).with_context(|| format!("line {number}")));
     let rows = rows.collect::<Result<Vec<_>>>()?;
     ensure!(rows.len() >= 5, "it has {} digits, and needs five to hold one out", rows.len());

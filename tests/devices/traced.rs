@@ -2,6 +2,7 @@
 
 use mila::Result;
 use mila::gradcheck::{CatalogueSample, catalogue_samples};
+use mila::lazy::{LazyTensor, Window};
 use mila::nn::{
     Batch, Conv2d, ConvConfig, Depth, Formats, InitSpec, Model, ModelConfig, QuantizationProfile, Traced,
 };
@@ -15,6 +16,11 @@ use crate::support::{CPU, CUDA, Named, Place, Results, disagreements, in_each_dt
 fn fill(module: &dyn Module, place: &Place) -> Result<()> {
     for (name, parameter) in module.named_parameters(Depth::All) {
         parameter.bind(place.noise(parameter.spec().shape, DType::F32, &name, 0.5)?)?;
+    }
+    // A count that no pass changes must not be zero, or there is nothing to compare.
+    for (_, count) in module.named_buffers(Depth::All).iter().filter(|(_, own)| !own.spec().dtype.is_float())
+    {
+        count.bind(Tensor::from_fn(count.spec().shape, DType::I32, &place.device, |_| 3.0)?)?;
     }
     module.init_weights(&InitSpec::new(0))
 }
@@ -86,6 +92,21 @@ fn random_graphs() {
         });
         assert!(faults.is_empty(), "seed {seed}: {faults:?}");
     }
+}
+
+#[test]
+#[ignore = "needs CUDA"]
+fn windows_break_ties_alike() -> Result<()> {
+    let choices = [f32::NEG_INFINITY, f32::NEG_INFINITY, 0.0, 0.0, 1.0, f32::INFINITY, f32::NAN];
+    let values =
+        Vec::from_iter(random_ids("x", 3 * 9 * 37, 7).into_iter().map(|pick| choices[pick as usize]));
+    let mut window = Window::new(2);
+    window.padding = [1, 1];
+    let places = |device| {
+        LazyTensor::from_slice(&values, [3, 9, 37], device)?.argmax_windows(&[window; 2])?.to_vec::<i32>()
+    };
+    assert_eq!(places(&CUDA)?, places(&CPU)?);
+    Ok(())
 }
 
 /// Two steps on packed examples, and then ragged decoding, whose logits must be the forward pass's.
