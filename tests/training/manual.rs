@@ -14,7 +14,8 @@ fn resolve(change: &str) -> mila::Result<Value> {
 /// The types that the section at `key` takes, as its error lists them.
 fn types(key: &str) -> Vec<String> {
     let error = format!("{:#}", resolve(&format!("{key}=?")).unwrap_err());
-    error.split_once("(valid: ").unwrap().1.trim_end_matches(')').split(", ").map(String::from).collect()
+    let (listed, _) = error.split_once("(valid: ").unwrap().1.split_once(')').unwrap();
+    listed.split(", ").map(String::from).collect()
 }
 
 #[test]
