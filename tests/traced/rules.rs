@@ -78,6 +78,18 @@ fn gradients_stop_where_they_are_told_to() -> Result<()> {
 }
 
 #[test]
+fn the_gradient_of_an_extreme_goes_to_the_first_element_that_has_it() -> Result<()> {
+    let rows = [1.0, 3.0, 3.0, 1.0, 0.0, 2.0, f64::NAN, 5.0];
+    let x = LazyTensor::from(tensor(&rows, [2, 4], DType::F32, &cpu())).requires_grad();
+    for (extremes, expected) in [(x.max(1)?, [0, 1, 0, 0, 0, 0, 1, 0]), (x.min(1)?, [1, 0, 0, 0, 0, 0, 1, 0])]
+    {
+        let [gradient] = extremes.sum(None)?.gradients([&x])?;
+        assert_eq!(gradient.to_vec::<f64>()?, expected.map(f64::from));
+    }
+    Ok(())
+}
+
+#[test]
 fn a_smaller_input_gives_what_its_own_build_gives() -> Result<()> {
     for seed in 0..200 {
         let mut large = graph(config(seed), DType::F64, &cpu())?;

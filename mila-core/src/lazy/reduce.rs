@@ -51,7 +51,7 @@ impl LazyTensor {
     }
 
     /// The first of the [`indices_within`](Self::indices_within) at which this has its `extreme`.
-    fn index_of(&self, extreme: &Self) -> Result<Self> {
+    pub(super) fn index_of(&self, extreme: &Self) -> Result<Self> {
         let shape = extreme.shape();
         // An element that is not equal to itself is NaN, and so the extreme.
         let is_extreme = self.eq(extreme)?.maximum(self.ne(self)?)?;

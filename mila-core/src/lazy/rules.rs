@@ -32,12 +32,7 @@ pub(super) fn gradient(
         (Kind::Elementwise(Action::Choose), 2) => input(0).where_(0, g)?,
 
         (Kind::Reduce(Reduction::Sum), _) => g.broadcast(x.shape())?,
-        (&Kind::Reduce(extreme), _) => {
-            let indices = x.indices_within(y.shape())?;
-            let falls_short = if extreme == Reduction::Max { x.lt(y)? } else { x.gt(y)? };
-            let first = falls_short.where_(i32::MAX, &indices)?.reduced_to(Reduction::Min, y.shape())?;
-            indices.eq(first)?.where_(g, 0)?
-        }
+        (Kind::Reduce(_), _) => x.indices_within(y.shape())?.eq(x.index_of(y)?)?.where_(g, 0)?,
 
         (Kind::Paste(Paste::Overlay), 0) => {
             let covered = y.0.place_of(1);
