@@ -146,6 +146,12 @@ pub trait Floats: Copy {
         lanes
     }
 
+    /// `0, 1, 2, ..`
+    #[inline(always)]
+    fn lane_numbers(self) -> Self::V {
+        self.load(&std::array::from_fn::<_, MAX_LANES, _>(|lane| Self::T::from_f64(lane as f64)), 0)
+    }
+
     /// Every second lane of two vectors, from the first.
     #[inline(always)]
     fn even_lanes(self, pair: [Self::V; 2]) -> Self::V {

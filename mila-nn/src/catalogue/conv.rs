@@ -107,6 +107,19 @@ fn per_group(in_channels: usize, out_channels: usize, groups: usize) -> Result<[
     Ok([in_channels / groups, out_channels / groups])
 }
 
+/// A weight of `matrices` that state dicts have as `saved`, and a bias if there are `biases`. Both start as PyTorch's do.
+fn parameters(
+    matrices: [usize; 3],
+    saved: Shape,
+    is_transposed: bool,
+    biases: Option<usize>,
+    device: &Device,
+) -> Result<(Parameter, Option<Parameter>)> {
+    let init = Init::Uniform { bound: (saved.with_size(0, 1).elements() as f64).sqrt().recip() };
+    let weight = Parameter::new(matrices, init, device).quantizable().saved_as(saved, is_transposed)?;
+    Ok((weight, biases.map(|count| Parameter::new([count], init, device).quantizable())))
+}
+
 /// What `convolve` gives for `x` as a batch of `channels`, which it need not be.
 fn batched<const D: usize>(
     x: &LazyTensor,
@@ -157,10 +170,8 @@ impl<const D: usize> Formula for Conv<D> {
         }
         let saved = Shape::joined(&[&[out_channels, inputs], &windows.map(|window| window.size)])?;
         let fan_in = saved.with_size(0, 1).elements();
-        let init = Init::Uniform { bound: (fan_in as f64).sqrt().recip() };
-        let weight =
-            Parameter::new([groups, outputs, fan_in], init, device).quantizable().saved_as(saved, false)?;
-        let bias = config.bias.then(|| Parameter::new([out_channels], init, device).quantizable());
+        let biases = config.bias.then_some(out_channels);
+        let (weight, bias) = parameters([groups, outputs, fan_in], saved, false, biases, device)?;
         Ok(Self { weight, bias, config, windows })
     }
 
@@ -217,10 +228,8 @@ impl<const D: usize> Formula for ConvTranspose<D> {
         }
         let saved = Shape::joined(&[&[in_channels, outputs], &windows.map(|window| window.size)])?;
         let fan_out = saved.with_size(0, 1).elements();
-        let init = Init::Uniform { bound: (fan_out as f64).sqrt().recip() };
-        let weight =
-            Parameter::new([groups, fan_out, inputs], init, device).quantizable().saved_as(saved, true)?;
-        let bias = config.bias.then(|| Parameter::new([out_channels], init, device).quantizable());
+        let biases = config.bias.then_some(out_channels);
+        let (weight, bias) = parameters([groups, fan_out, inputs], saved, true, biases, device)?;
         Ok(Self { weight, bias, config, windows })
     }
 

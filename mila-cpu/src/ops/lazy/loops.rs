@@ -3,8 +3,6 @@
 use std::ops::Range;
 use std::slice::{from_raw_parts, from_raw_parts_mut};
 
-use mila_core::Element;
-
 use crate::simd::{MAX_LANES, Real, Simd, Vector};
 
 /// The vectors that one turn of a loop takes.
@@ -127,8 +125,7 @@ impl<S: Simd, const N: usize> Row<S, N> {
         for (index, vector) in vectors.iter_mut().enumerate() {
             *vector = match self.splats[index] {
                 Some(splat) => {
-                    let lanes: [S::T; MAX_LANES] = std::array::from_fn(|lane| S::T::from_f64(lane as f64));
-                    s.load(&lanes, 0).if_below(s.constant(columns.len() as f64), splat, s.splat(fill))
+                    s.lane_numbers().if_below(s.constant(columns.len() as f64), splat, s.splat(fill))
                 }
                 // SAFETY: the caller's promise.
                 None => s.load_part(

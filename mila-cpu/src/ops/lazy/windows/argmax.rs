@@ -6,7 +6,7 @@ use anyhow::Result;
 use mila_core::Tensor;
 use mila_core::ops::Windows;
 
-use super::{Axis, MOST_LINES, keeping, lane_numbers, load_every};
+use super::{Axis, MOST_LINES, keeping, load_every};
 use crate::engine::Engine;
 use crate::matrix::{MatrixMut, pieces};
 use crate::ops::lazy::loops::Lane;
@@ -29,7 +29,7 @@ fn largest_taps<S: Simd<T: Lane>>(
             let inside = y.inside(tap_y);
             for tap_x in (0..x.taps).rev() {
                 let windows = x.inside(tap_x);
-                let is_inside = keeping(s, lane_numbers(s), start, &windows, s.zero())(s.constant(1.0));
+                let is_inside = keeping(s, s.lane_numbers(), start, &windows, s.zero())(s.constant(1.0));
                 let distance =
                     (tap_z * z.dilation * y.size + tap_y * y.dilation) * x.size + tap_x * x.dilation;
                 let distance = s.splat(S::T::of_int(distance as i32));

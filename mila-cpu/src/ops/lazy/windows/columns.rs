@@ -6,7 +6,7 @@ use anyhow::Result;
 use mila_core::ops::Windows;
 use mila_core::{Element, Tensor};
 
-use super::{Axis, MOST_LINES, keeping, lane_numbers, load_every};
+use super::{Axis, MOST_LINES, keeping, load_every};
 use crate::engine::Engine;
 use crate::matrix::MatrixMut;
 use crate::simd::{MAX_LANES, Simd, Vector};
@@ -66,7 +66,7 @@ pub fn unfold<S: Simd>(
         #[inline(always)]
         |volume, unfolded: &mut [S::T]| {
             let fill = s.constant(fill);
-            let numbers = lane_numbers(s);
+            let numbers = s.lane_numbers();
             // A store may overshoot its line, so the ends of all lines come first, and the bands come in order.
             let mut done = 0;
             each_band(
@@ -118,7 +118,7 @@ fn add_band<S: Simd>(
     let odd_lanes =
         s.load(&std::array::from_fn::<_, MAX_LANES, _>(|lane| S::T::from_f64((lane % 2) as f64)), 0);
     for start in (columns.start / S::LANES * S::LANES..columns.end).step_by(S::LANES) {
-        let mut numbers = lane_numbers(s);
+        let mut numbers = s.lane_numbers();
         let mut window = start as isize - band.shift;
         if x.stride == 2 {
             // Each window goes to two lanes, of which one is left out.

@@ -9,7 +9,6 @@ use std::ops::Range;
 
 pub use argmax::argmax;
 pub use columns::{fold, unfold};
-use mila_core::Element;
 use mila_core::ops::Windows;
 
 use crate::simd::{MAX_LANES, Real, Simd, Vector};
@@ -66,12 +65,6 @@ impl Axis {
     fn place(&self, tap: usize, window: usize) -> usize {
         (window * self.stride).wrapping_add_signed(self.shift(tap))
     }
-}
-
-/// `0, 1, 2, ..`
-#[inline(always)]
-fn lane_numbers<S: Simd>(s: S) -> S::V {
-    s.load(&std::array::from_fn::<_, MAX_LANES, _>(|lane| S::T::from_f64(lane as f64)), 0)
 }
 
 /// A function that keeps the lanes whose `numbers`, counted from `first`, are in `range`, and has `fill` in the others.
