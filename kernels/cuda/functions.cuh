@@ -46,3 +46,20 @@ DEVICE Point evaluate(int function, float x) {
         }
     }
 }
+
+// Calls `use(i, point)` for each lane of `x`. The function is chosen once, outside the loop over the lanes.
+template <int N, class Use>
+DEVICE void evaluate_each(int function, const Pack<N>& x, Use use) {
+    const auto all = [&](int known) {
+        EACH(i, N) use(i, evaluate(known, x[i]));
+    };
+    switch (function) {
+        case GELU: return all(GELU);
+        case GELU_TANH: return all(GELU_TANH);
+        case RELU: return all(RELU);
+        case RELU_SQUARED: return all(RELU_SQUARED);
+        case SILU: return all(SILU);
+        case SIGMOID: return all(SIGMOID);
+        default: return all(TANH);
+    }
+}

@@ -23,6 +23,7 @@ typedef ELEMENT T;
 constexpr int VEC = WIDE ? 16 / sizeof(T) : 1;
 constexpr int WARP = 32;
 constexpr unsigned ALL_LANES = 0xffffffffu;
+constexpr float LOG2_E = 1.44269504f, LN_2 = 0.693147181f;
 
 DEVICE float minus_infinity() { return __uint_as_float(0xff800000u); }
 DEVICE float not_a_number() { return __uint_as_float(0x7fffffffu); }
@@ -35,9 +36,27 @@ DEVICE void put(float& to, float value) { to = value; }
 DEVICE void put(bf16& to, float value) { to.bits = float_to_bf16_bits(value); }
 DEVICE void put(f16& to, float value) { to.bits = float_to_f16_bits(value); }
 
+// What a value becomes by being stored as a `T`.
+DEVICE float rounded(float value) {
+    T stored;
+    put(stored, value);
+    return widen(stored);
+}
+
+// A word of two adjacent 16-bit elements, the low half first in memory. The first argument gives their type.
+DEVICE float2 widen_pair(bf16, unsigned word) {
+    return make_float2(__uint_as_float(word << 16), __uint_as_float(word & 0xffff0000u));
+}
+DEVICE float2 widen_pair(f16, unsigned word) {
+    return make_float2(f16_bits_to_float(word & 0xffff), f16_bits_to_float(word >> 16));
+}
+DEVICE unsigned narrow_pair(bf16, float low, float high) { return pack_bf16(low, high); }
+DEVICE unsigned narrow_pair(f16, float low, float high) { return pack_f16(low, high); }
+
 // N adjacent elements, in registers. `Pack<>{}` is zeros.
 template <int N = VEC>
 struct Pack {
+    static constexpr int SIZE = N;
     float lanes[N];
     DEVICE float& operator[](int lane) { return lanes[lane]; }
     DEVICE float operator[](int lane) const { return lanes[lane]; }
@@ -53,17 +72,53 @@ struct alignas(sizeof(S) * N < 16 ? sizeof(S) * N : 16) Run {
 
 template <int N = VEC, class S>
 DEVICE Pack<N> load(const S* from) {
-    const Run<S, N> run = *reinterpret_cast<const Run<S, N>*>(from);
     Pack<N> pack;
-    EACH(i, N) pack[i] = widen(run.lanes[i]);
+    if constexpr (sizeof(S) == 2 && N % 2 == 0) {
+        // Whole words take one instruction for each element, and halves take more.
+        const Run<unsigned, N / 2> words = *reinterpret_cast<const Run<unsigned, N / 2>*>(from);
+        EACH(i, N / 2) {
+            const float2 pair = widen_pair(S{}, words.lanes[i]);
+            pack[2 * i] = pair.x, pack[2 * i + 1] = pair.y;
+        }
+    } else {
+        const Run<S, N> run = *reinterpret_cast<const Run<S, N>*>(from);
+        EACH(i, N) pack[i] = widen(run.lanes[i]);
+    }
     return pack;
 }
 
+// The `part`th 16 bytes of a pack that is stored as S.
+template <class S, int N>
+DEVICE uint4 bytes_of(const Pack<N>& pack, int part = 0) {
+    unsigned words[4];
+    EACH(i, 4) {
+        const int at = 4 * part + i;
+        if constexpr (sizeof(S) == 2)
+            words[i] = narrow_pair(S{}, pack[2 * at], pack[2 * at + 1]);
+        else
+            words[i] = __float_as_uint(pack[at]);
+    }
+    return make_uint4(words[0], words[1], words[2], words[3]);
+}
+
+// Stores to global memory.
 template <int N, class S>
 DEVICE void store(S* to, const Pack<N>& pack) {
-    Run<S, N> run;
-    EACH(i, N) put(run.lanes[i], pack[i]);
-    *reinterpret_cast<Run<S, N>*>(to) = run;
+    if constexpr (sizeof(S) * N % 16 == 0) {
+        EACH(part, int(sizeof(S)) * N / 16)
+            store_16_bytes(reinterpret_cast<uint4*>(to) + part, bytes_of<S>(pack, part));
+    } else {
+        Run<S, N> run;
+        EACH(i, N) put(run.lanes[i], pack[i]);
+        *reinterpret_cast<Run<S, N>*>(to) = run;
+    }
+}
+
+DEVICE void store_shared(T* to, const Pack<>& pack) {
+    if constexpr (WIDE)
+        *reinterpret_cast<uint4*>(to) = bytes_of<T>(pack);
+    else
+        put(*to, pack[0]);
 }
 
 // `sum += factor * term`
@@ -108,6 +163,8 @@ struct Positions {
 DEVICE Index thread_number() { return Index(blockIdx.x) * blockDim.x + threadIdx.x; }
 DEVICE Index warp_number() { return thread_number() / WARP; }
 DEVICE int lane_number() { return threadIdx.x % WARP; }
+DEVICE int warp_in_block() { return threadIdx.x / WARP; }
+DEVICE int warps_in_block() { return blockDim.x / WARP; }
 
 // This thread's pack of a `[rows, width]` matrix, in a launch with a thread for each.
 struct Cell {

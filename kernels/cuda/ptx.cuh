@@ -38,6 +38,17 @@ __device__ __forceinline__ unsigned short float_to_f16_bits(float value) {
     return bits;
 }
 
+// Two f16 values, `low` first in memory.
+__device__ __forceinline__ unsigned pack_f16(float low, float high) {
+#if __CUDA_ARCH__ >= 800
+    unsigned bits;
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
+    return bits;
+#else
+    return float_to_f16_bits(low) | unsigned(float_to_f16_bits(high)) << 16;
+#endif
+}
+
 __device__ __forceinline__ float f16_bits_to_float(unsigned short bits) {
     float value;
     asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
@@ -51,17 +62,54 @@ __device__ __forceinline__ float fast_exp2(float x) {
     return power;
 }
 
+// `(bits & mask) ^ flips` in one instruction. With two constants, the compiler makes two.
+__device__ __forceinline__ unsigned mask_and_flip(unsigned bits, unsigned mask, unsigned flips) {
+    asm("lop3.b32 %0, %0, %1, %2, 0x6a;" : "+r"(bits) : "r"(mask), "r"(flips));
+    return bits;
+}
+
+// One aligned store to global memory. The compiler may split an assignment, even of a `uint4`, into four.
+__device__ __forceinline__ void store_16_bytes(void* global, uint4 words) {
+    asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};"
+                 :
+                 : "l"(__cvta_generic_to_global(global)), "r"(words.x), "r"(words.y), "r"(words.z),
+                   "r"(words.w)
+                 : "memory");
+}
+
 #if __CUDA_ARCH__ >= 800
+
+// `a * b + c` in each half of the words, rounded once.
+__device__ __forceinline__ unsigned fma_bf16_pairs(unsigned a, unsigned b, unsigned c) {
+    unsigned bits;
+    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(bits) : "r"(a), "r"(b), "r"(c));
+    return bits;
+}
+
+__device__ __forceinline__ unsigned fma_f16_pairs(unsigned a, unsigned b, unsigned c) {
+    unsigned bits;
+    asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(bits) : "r"(a), "r"(b), "r"(c));
+    return bits;
+}
 
 // acc[16, 8] += a[16, 16] * b[16, 8], by a whole warp. With g = lane / 4 and t = lane % 4 * 2, a lane holds
 //   a:   rows g, g + 8, g, g + 8 at columns t, t, t + 8, t + 8, each register with the next column too
 //   b:   column g at rows t and t + 1 (b0), and t + 8 and t + 9 (b1)
 //   acc: (g, t), (g, t + 1), (g + 8, t), (g + 8, t + 1)
 __device__ __forceinline__ void mma_bf16(float (&acc)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
-    asm volatile("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 "
-                 "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-                 : "+f"(acc[0]), "+f"(acc[1]), "+f"(acc[2]), "+f"(acc[3])
-                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+    asm volatile(
+        "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 "
+        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+        : "+f"(acc[0]), "+f"(acc[1]), "+f"(acc[2]), "+f"(acc[3])
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
+__device__ __forceinline__ void mma_f16(float (&acc)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
+    asm volatile(
+        "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
+        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+        : "+f"(acc[0]), "+f"(acc[1]), "+f"(acc[2]), "+f"(acc[3])
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
 }
 
 // Loads four 8 x 8 matrices of 16-bit values, by a whole warp. Lane 8 * i + j points to row j of matrix i,
@@ -94,7 +142,8 @@ __device__ __forceinline__ void copy_async(void* shared, const void* global, boo
 __device__ __forceinline__ void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 // Waits for all but the newest PENDING groups of this thread. Other threads need a barrier to see them.
-template <int PENDING> __device__ __forceinline__ void wait_copies() {
+template <int PENDING>
+__device__ __forceinline__ void wait_copies() {
     asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
 }
 

@@ -75,28 +75,25 @@ DEVICE Rank rank_of(float value, Index index) {
 
 DEVICE int index_of(Rank rank) { return int(~unsigned(rank)); }
 
-// The first stage of a sum down columns. The rows are shared among `gridDim.y` splits, and each split's sum
-// of `term(row, column)`, a pack, goes to `partials[split, column]`.
-// Blocks are 256 threads: 32 packs across and 8 rows down. The grid is (groups of 32 packs, splits).
-template <class Term>
-DEVICE void partial_column_sums(float* partials, Index rows, Index width, Term term) {
-    constexpr int DOWN = 8;
-    __shared__ float sums[DOWN][VEC][WARP];
-    const Index column = (Index(blockIdx.x) * WARP + lane_number()) * VEC;
-    const int down = threadIdx.x / WARP;
-    Pack<> sum{};
-    if (column < width) {
-#pragma unroll 4
-        for (Index row = Index(blockIdx.y) * DOWN + down; row < rows; row += Index(gridDim.y) * DOWN) {
-            add_to(sum, term(row, column));
-        }
-    }
-    EACH(i, VEC) sums[down][i][lane_number()] = sum[i];
+// The fences publish what this thread has seen written, and show it what the earlier arrivals published.
+DEVICE bool arrives_last(unsigned* arrivals, unsigned count) {
+    __threadfence();
+    const bool is_last = atomicInc(arrivals, count - 1) == count - 1;
+    __threadfence();
+    return is_last;
+}
+
+// Whether this block is the last of `count` to come here. That one sees all that the others wrote before, and
+// can finish their work in a fixed order. `arrivals` starts at zero, and is left so.
+DEVICE bool is_last_block(unsigned* arrivals, unsigned count) {
     __syncthreads();
-    if (down == 0 && column < width) {
-        for (int other = 1; other < DOWN; ++other)
-            EACH(i, VEC) sum[i] += sums[other][i][lane_number()];
-        store(partials + blockIdx.y * width + column, sum);
-    }
-    __syncthreads();
+    return __syncthreads_or(threadIdx.x == 0 && arrives_last(arrivals, count));
+}
+
+// As `is_last_block`, for warps.
+DEVICE bool is_last_warp(unsigned* arrivals, unsigned count) {
+    __syncwarp();
+    const bool is_last = __any_sync(ALL_LANES, lane_number() == 0 && arrives_last(arrivals, count));
+    __syncwarp();
+    return is_last;
 }

@@ -1,5 +1,5 @@
 // Rotary position embeddings (RoPE), in place.
-#include "prelude.cuh"
+#include "rope.cuh"
 
 // A thread for each pack of pairs of the first `heads` heads of a row. `revolutions` is each pair's frequency
 // in revolutions per position, and `direction` is 1, or -1 for the gradient.
@@ -12,15 +12,7 @@ extern "C" __global__ void __launch_bounds__(256)
     T* first = qkv + cell.row * stride + 2 * (cell.column - pair) + pair;
     const double position = double(positions.of(cell.row));
     Pack<> x = load(first), y = load(first + pairs);
-    EACH(i, VEC) {
-        // Whole revolutions are removed in f64, so the angle is as exact at position 100,000 as at 1.
-        const double turned = position * revolutions[pair + i];
-        float sine, cosine;
-        sincosf(direction * 6.28318531f * float(turned - double(Index(turned + 0.5))), &sine, &cosine);
-        const float along = x[i] * cosine - y[i] * sine;
-        y[i] = fmaf(y[i], cosine, x[i] * sine);
-        x[i] = along;
-    }
+    EACH(i, VEC) rotate(x[i], y[i], position * revolutions[pair + i], direction);
     store(first, x);
     store(first + pairs, y);
 }

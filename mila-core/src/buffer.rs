@@ -2,8 +2,8 @@
 
 use std::ops::Deref;
 use std::sync::Arc;
-use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicU64, AtomicUsize};
 
 use anyhow::{Context, Result};
 use memmap2::MmapMut;
@@ -34,6 +34,22 @@ pub(crate) struct Buffer {
     holders: AtomicUsize,
     /// How many of the first bytes have a value. The rest are what an earlier user of a workspace left.
     written: AtomicUsize,
+    /// A number that no other buffer has had.
+    id: u64,
+    writes: AtomicU64,
+}
+
+/// Names what a tensor holds: it differs for any other tensor's memory, and after any write. A back end keeps it
+/// beside something that it has derived from the tensor, such as a copy in another type.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Stamp {
+    buffer: u64,
+    writes: u64,
+}
+
+fn new_id() -> u64 {
+    static NEXT: AtomicU64 = AtomicU64::new(0);
+    NEXT.fetch_add(1, Relaxed)
 }
 
 impl Buffer {
@@ -47,6 +63,8 @@ impl Buffer {
             is_window: false,
             holders: AtomicUsize::new(0),
             written: AtomicUsize::new(bytes),
+            id: new_id(),
+            writes: AtomicU64::new(0),
         })
     }
 
@@ -61,6 +79,8 @@ impl Buffer {
             is_window: true,
             holders: AtomicUsize::new(0),
             written: AtomicUsize::new(bytes),
+            id: new_id(),
+            writes: AtomicU64::new(0),
         }
     }
 
@@ -80,6 +100,15 @@ impl Buffer {
     /// Records that the first `bytes` have a value. Only the sole holder calls it, just before it writes them.
     pub fn mark_written(&self, bytes: usize) {
         self.written.store(self.written().max(bytes), Relaxed);
+    }
+
+    pub fn stamp(&self) -> Stamp {
+        Stamp { buffer: self.id, writes: self.writes.load(Relaxed) }
+    }
+
+    /// Changes the stamp. Only the sole holder calls it, just before it writes.
+    pub fn count_write(&self) {
+        self.writes.store(self.writes.load(Relaxed) + 1, Relaxed);
     }
 
     /// Marks all bytes as unwritten. No tensor may hold the buffer.

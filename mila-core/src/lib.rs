@@ -45,7 +45,7 @@ pub use workspace::{Mode, Slot};
 /// What a back end implements and builds on.
 #[doc(hidden)]
 pub mod backend {
-    pub use crate::buffer::{Allocation, HostMemory};
+    pub use crate::buffer::{Allocation, HostMemory, Stamp};
     pub use crate::cache::{CacheView, PAGE};
     pub use crate::cache_folder::cache_folder;
     pub use crate::device::Backend;

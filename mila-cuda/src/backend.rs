@@ -3,7 +3,7 @@
 use std::ffi::c_void;
 use std::sync::{Arc, OnceLock};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use mila_core::backend::{Allocation, Backend, Link, ProcessGroup, Workspace};
 use mila_core::custom::{CudaKernel, Grid, Word};
 use mila_core::ops::{ArrayOp, MapOp, MapSpec};
@@ -16,7 +16,7 @@ use crate::gpu::Gpu;
 use crate::memory::Memory;
 use crate::nccl::NcclLink;
 use crate::ops::{self, Elementwise, HeldCodes, Quantizer};
-use crate::self_check::{self, Fast, Trusted};
+use crate::self_check::{self, Fast, Trust};
 
 /// How to open a CUDA GPU.
 #[derive(Clone, Copy, Debug, Default)]
@@ -42,41 +42,33 @@ impl CudaOptions {
 
     /// Loads NVIDIA's libraries and opens the GPU, or says what is missing.
     pub fn open(self) -> Result<Device> {
-        Ok(Cuda::device(&Arc::new(GpuContext::open(self.index, self.stream)?), None))
+        Ok(Cuda::device(&Arc::new(GpuContext::open(self.index, self.stream)?), Trust::Checked))
     }
 }
 
 pub struct Cuda {
     context: Arc<GpuContext>,
     flavour: String,
-    /// Set only for the self-check, which compares one choice of kernels with another.
-    forced: Option<Trusted>,
-    /// For each of `DTYPES`, the self-check's result and the elementwise kernels, made at its first use.
-    prepared: [OnceLock<(Trusted, Elementwise)>; 3],
+    trust: Trust,
+    /// For each of `DTYPES`, the kernels that work on whole tensors, loaded at its first use.
+    elementwise: [OnceLock<Elementwise>; 3],
     quantizer: OnceLock<Quantizer>,
 }
 
 impl Cuda {
-    pub fn device(context: &Arc<GpuContext>, forced: Option<Trusted>) -> Device {
+    pub fn device(context: &Arc<GpuContext>, trust: Trust) -> Device {
         let flavour = format!("sm_{}", context.properties.architecture);
         Device::from_backend(Self {
             context: context.clone(),
             flavour,
-            forced,
-            prepared: Default::default(),
+            trust,
+            elementwise: Default::default(),
             quantizer: OnceLock::new(),
         })
     }
 
-    /// A handle for kernels that have no fast variant, and so need no self-check.
-    fn plain(&self, device: &Device) -> Gpu {
-        let context = self.context.clone();
-        let device = device.clone();
-        Gpu { context, device, dtype: DType::F32, trusted: Trusted::ALL, runs: true }
-    }
-
     fn quantizer(&self, device: &Device) -> Result<(Gpu, Quantizer)> {
-        let gpu = self.plain(device);
+        let gpu = self.gpu(device, DType::F32, true)?;
         let quantizer = match self.quantizer.get() {
             Some(&quantizer) => quantizer,
             None => Quantizer::new(&gpu)?,
@@ -84,35 +76,27 @@ impl Cuda {
         Ok((gpu, *self.quantizer.get_or_init(|| quantizer)))
     }
 
-    /// A handle for operations in `dtype`. Its first use runs the self-check, unless the plan only estimates.
-    pub fn gpu(&self, device: &Device, dtype: DType, runs: bool) -> Result<(Gpu, Elementwise)> {
-        let index = DTYPES.iter().position(|&known| known == dtype);
-        let index =
-            index.with_context(|| format!("CUDA computes in f32, bf16 or f16; for {dtype} use the CPU"))?;
+    /// A handle for operations in `dtype`. Unless it only estimates, it first compiles all that estimates have asked for.
+    pub fn gpu(&self, device: &Device, dtype: DType, runs: bool) -> Result<Gpu> {
+        ensure!(DTYPES.contains(&dtype), "CUDA computes in f32, bf16 or f16; for {dtype} use the CPU");
         ensure!(
             self.arithmetic(dtype) == dtype,
             "{dtype} needs a GPU from sm_80, and this is {}; use f32",
             self.flavour
         );
-        let gpu =
-            |trusted| Gpu { context: self.context.clone(), device: device.clone(), dtype, trusted, runs };
-        if !runs {
-            return Ok((gpu(Trusted::ALL), Elementwise::new(&gpu(Trusted::ALL))?));
+        if runs && self.trust == Trust::Checked {
+            self_check::compile_expected(&self.context)?;
         }
-        // The turn keeps a second thread from checking the GPU at the same time.
-        let _turn = self.context.turn()?;
-        let (trusted, elementwise) = match self.prepared[index].get() {
-            Some(&prepared) => prepared,
-            None => {
-                let trusted = match self.forced {
-                    Some(forced) => forced,
-                    None => self_check::trusted(&self.context, dtype)?,
-                };
-                let elementwise = Elementwise::new(&gpu(trusted))?;
-                *self.prepared[index].get_or_init(|| (trusted, elementwise))
-            }
+        Ok(Gpu { context: self.context.clone(), device: device.clone(), dtype, trust: self.trust, runs })
+    }
+
+    fn elementwise(&self, gpu: &Gpu) -> Result<Elementwise> {
+        let loaded = &self.elementwise[DTYPES.iter().take_while(|&&dtype| dtype != gpu.dtype).count()];
+        let kernels = match loaded.get() {
+            Some(&kernels) => kernels,
+            None => Elementwise::new(gpu)?,
         };
-        Ok((gpu(trusted), elementwise))
+        Ok(*loaded.get_or_init(|| kernels))
     }
 }
 
@@ -127,12 +111,12 @@ unsafe impl Backend for Cuda {
     }
 
     fn array(&self, may_wait: bool, workspace: &mut Workspace) -> Result<Box<dyn ArrayOp>> {
-        let gpu = Gpu { runs: workspace.has_storage(), ..self.plain(workspace.device()) };
+        let gpu = self.gpu(workspace.device(), DType::F32, workspace.has_storage())?;
         Ok(Box::new(ops::Arrays::new(gpu, may_wait, workspace)?))
     }
 
     fn map(&self, maps: &[MapSpec], workspace: &mut Workspace) -> Result<Box<dyn MapOp>> {
-        let gpu = Gpu { runs: workspace.has_storage(), ..self.plain(workspace.device()) };
+        let gpu = self.gpu(workspace.device(), DType::F32, workspace.has_storage())?;
         Ok(Box::new(ops::Maps::new(gpu, maps, workspace)?))
     }
 
@@ -166,7 +150,8 @@ unsafe impl Backend for Cuda {
     }
 
     fn blend(&self, target: &mut Tensor, keep: f64, source: Option<(&Tensor, f64)>) -> Result<()> {
-        let (gpu, elementwise) = self.gpu(target.device(), target.dtype(), true)?;
+        let gpu = self.gpu(target.device(), target.dtype(), true)?;
+        let elementwise = self.elementwise(&gpu)?;
         let count = target.shape().elements();
         let scale = source.map_or(0.0, |source| source.1);
         let source = gpu.stored(source.map(|source| source.0), count)?;
@@ -204,8 +189,10 @@ unsafe impl Backend for Cuda {
     }
 
     fn as_one_pass(&self, pass: &mut dyn FnMut() -> Result<()>) -> Result<()> {
-        let graphs =
-            self.prepared.iter().filter_map(OnceLock::get).all(|(trusted, _)| trusted.has(Fast::Graphs));
+        let graphs = match self.trust {
+            Trust::Only(only) => only == Some(Fast::Graphs),
+            Trust::Checked => self.context.turn()?.verdicts.borrow().allow_graphs(),
+        };
         self.context.as_one_pass(graphs, pass)
     }
 

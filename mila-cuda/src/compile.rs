@@ -7,14 +7,14 @@ use anyhow::{Context, Result};
 use mila_core::DType;
 use mila_kernels::{HEADERS, SOURCES};
 
-use crate::libraries::{call, nvrtc_version};
+use crate::libraries::call;
 
 /// The types that kernels compute on.
 pub const DTYPES: [DType; 3] = [DType::F32, DType::BF16, DType::F16];
 /// The first architecture with bf16 on its tensor cores.
 pub const AMPERE: u32 = 80;
-/// The head sizes of flash attention.
-pub const FLASH_HEADS: [usize; 2] = [64, 128];
+/// The head sizes that flash attention is compiled for. A head between two of them is padded to the larger.
+pub const FLASH_HEADS: [usize; 6] = [32, 64, 96, 128, 192, 256];
 
 /// The types that a GPU computes in.
 pub fn dtypes_of(architecture: u32) -> &'static [DType] {
@@ -53,16 +53,17 @@ impl Unit {
         let mut units = Vec::new();
         for &dtype in dtypes_of(architecture) {
             for file in SOURCES.iter().map(|source| source.name) {
+                let is_f32 = dtype == DType::F32;
                 let variants = match file {
-                    _ if file.starts_with("flash") && dtype == DType::BF16 => {
-                        FLASH_HEADS.map(Variant::Head).into()
+                    _ if file.starts_with("flash") && !is_f32 => FLASH_HEADS.map(Variant::Head).into(),
+                    _ if file.ends_with("_mma.cu") && !is_f32 => vec![Variant::Wide],
+                    _ if file.starts_with("flash") || file.ends_with("_mma.cu") => vec![],
+                    "array.cu" | "map.cu" | "profile.cu" | "ptx_probe.cu" | "quantize.cu" => {
+                        Vec::from_iter(is_f32.then_some(Variant::Plain))
                     }
-                    _ if file.starts_with("flash") => vec![],
-                    "array.cu" | "map.cu" | "ptx_probe.cu" | "quantize.cu" => {
-                        Vec::from_iter((dtype == DType::F32).then_some(Variant::Plain))
-                    }
-                    "optimizer.cu" if dtype != DType::F32 => vec![],
-                    "router.cu" | "sampler.cu" => vec![Variant::Plain],
+                    "optimizer.cu" if !is_f32 => vec![],
+                    "muon.cu" if dtype == DType::F16 => vec![],
+                    "grouped.cu" | "muon.cu" | "router.cu" | "sampler.cu" => vec![Variant::Plain],
                     _ => vec![Variant::Plain, Variant::Wide],
                 };
                 units.extend(variants.into_iter().map(|variant| Self { file, dtype, variant }));
@@ -103,7 +104,6 @@ fn c_strings<'a>(strings: impl Iterator<Item = &'a str>) -> Result<(Vec<*const c
 }
 
 pub(crate) fn compile(name: &str, source: &str, options: &[String]) -> Result<Vec<u8>> {
-    nvrtc_version()?;
     let name = CString::new(name)?;
     let source = CString::new(source)?;
     let (texts, _texts) = c_strings(HEADERS.iter().map(|header| header.text))?;
@@ -111,7 +111,7 @@ pub(crate) fn compile(name: &str, source: &str, options: &[String]) -> Result<Ve
     let (options, _options) = c_strings(options.iter().map(String::as_str))?;
     let mut program = null_mut();
     let mut size = 0;
-    // SAFETY: the library is there, the strings outlive the program, and each buffer has the size just asked for.
+    // SAFETY: the strings outlive the program, and each buffer has the size just asked for.
     unsafe {
         let headers = texts.len() as i32;
         call!(nvrtc::nvrtcCreateProgram(

@@ -1,7 +1,6 @@
 //! An open GPU: its CUDA context, its stream, its cuBLAS handle and its loaded kernels.
 
-use std::cell::RefCell;
-use std::collections::HashMap;
+use std::cell::{Cell, RefCell};
 use std::ffi::{CStr, c_void};
 use std::ops::Deref;
 use std::ptr::null_mut;
@@ -9,15 +8,16 @@ use std::ptr::null_mut;
 use anyhow::{Result, ensure};
 use cudarc::cublas::sys::{cublasHandle_t, cublasMath_t};
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute};
+use cudarc::nccl::sys::ncclComm_t;
 use parking_lot::{ReentrantMutex, ReentrantMutexGuard};
 
-use crate::compile::Unit;
 use crate::custom::Loaded;
 use crate::libraries::{Libraries, call, count_gpus};
 use crate::memory::Buffers;
+use crate::modules::Modules;
 use crate::profile::Profile;
-use crate::queue::Queue;
-use crate::store::Entry;
+use crate::queue::{CAPTURING, Queue};
+use crate::self_check::Verdicts;
 
 /// What the driver says of a GPU without opening it, like `cudaDeviceProp`.
 #[derive(Clone, Debug)]
@@ -82,8 +82,13 @@ pub struct State {
     pub buffers: RefCell<Buffers>,
     pub queue: RefCell<Queue>,
     pub profile: Option<RefCell<Profile>>,
-    modules: RefCell<HashMap<Unit, sys::CUmodule>>,
+    pub modules: RefCell<Modules>,
     pub custom: RefCell<Loaded>,
+    pub verdicts: RefCell<Verdicts>,
+    /// Whether work is only listed: its kernels are noted as wanted, and nothing is compiled or launched.
+    pub is_listing: Cell<bool>,
+    /// The NCCL communicators whose work the stream may be waiting for.
+    pub communicators: RefCell<Vec<ncclComm_t>>,
 }
 
 // SAFETY: CUDA's handles belong to no thread, and are used only under the lock.
@@ -122,7 +127,7 @@ impl Drop for Current {
     fn drop(&mut self) {
         if !self.0.is_null() {
             // SAFETY: it was current on this thread a moment ago.
-            unsafe { sys::cuCtxSetCurrent(self.0) };
+            let _ = unsafe { call!(driver::cuCtxSetCurrent(self.0)) };
         }
     }
 }
@@ -152,6 +157,9 @@ impl GpuContext {
             profile: Profile::if_asked_for(libraries.driver).map(RefCell::new),
             modules: RefCell::default(),
             custom: RefCell::default(),
+            verdicts: RefCell::default(),
+            is_listing: Cell::new(false),
+            communicators: RefCell::default(),
         };
         // From here on, dropping it frees whatever has been made.
         let mut context =
@@ -184,39 +192,6 @@ impl GpuContext {
     }
 }
 
-impl Turn<'_> {
-    /// A unit's module: loaded already, or from the disk, or compiled now. It stays until the GPU is dropped.
-    pub fn module(&self, unit: Unit) -> Result<sys::CUmodule> {
-        if let Some(&module) = self.modules.borrow().get(&unit) {
-            return Ok(module);
-        }
-        let module =
-            self.load_module(unit, "", || unit.compile(self.context.properties.architecture, &[]))?;
-        self.modules.borrow_mut().insert(unit, module);
-        Ok(module)
-    }
-
-    /// A module from the disk, or compiled now. `source` is its text, unless that is one of mila's own.
-    pub fn load_module(
-        &self,
-        unit: Unit,
-        source: &str,
-        compile: impl FnOnce() -> Result<Vec<u8>>,
-    ) -> Result<sys::CUmodule> {
-        let GpuContext { properties, libraries, .. } = self.context;
-        let key = format!("{:?} {}{source}", unit.options(properties.architecture), libraries.nvrtc);
-        let entry = Entry::new(unit.file, &key);
-        let cubin = match entry.read() {
-            Some(cubin) => cubin,
-            None => compile().inspect(|cubin| entry.write(cubin))?,
-        };
-        let mut module = null_mut();
-        // SAFETY: the bytes are a whole cubin: NVRTC just made them, or their checksum holds.
-        unsafe { call!(driver::cuModuleLoadData(&mut module, cubin.as_ptr().cast()))? };
-        Ok(module)
-    }
-}
-
 impl Drop for GpuContext {
     fn drop(&mut self) {
         // Nothing can be done about a failure here, and a context that has faulted fails every call.
@@ -227,21 +202,22 @@ impl Drop for GpuContext {
             if let Some(profile) = &turn.profile {
                 profile.borrow().print();
             }
+            let _no_capture = CAPTURING.lock();
             // SAFETY: the stream is idle, and no operation or tensor is left to use these.
             unsafe {
                 let custom = turn.custom.take().into_values().map(|function| function.module);
-                for module in turn.modules.take().into_values().chain(custom) {
-                    sys::cuModuleUnload(module);
+                for module in turn.modules.take().loaded.into_values().chain(custom) {
+                    let _ = call!(driver::cuModuleUnload(module));
                 }
                 if !turn.blas.is_null() {
-                    cudarc::cublas::sys::cublasDestroy_v2(turn.blas);
+                    let _ = call!(cublas::cublasDestroy_v2(turn.blas));
                 }
                 if turn.owns_stream && !turn.stream.is_null() {
-                    sys::cuStreamDestroy_v2(turn.stream);
+                    let _ = call!(driver::cuStreamDestroy_v2(turn.stream));
                 }
             }
         }
         // SAFETY: this pairs with the retain in `open`.
-        unsafe { sys::cuDevicePrimaryCtxRelease_v2(self.properties.device) };
+        let _ = unsafe { call!(driver::cuDevicePrimaryCtxRelease_v2(self.properties.device)) };
     }
 }

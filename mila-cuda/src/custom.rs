@@ -10,6 +10,7 @@ use mila_core::custom::{CudaKernel, Grid, Word};
 use crate::compile::{DTYPES, Unit, Variant, compile};
 use crate::context::Turn;
 use crate::kernel::{self, Packed};
+use crate::libraries::call;
 
 const MAX_THREADS: usize = 1024;
 const MAX_SHARED_BYTES: usize = 48 << 10;
@@ -67,7 +68,7 @@ impl Turn<'_> {
             self.load_module(unit, kernel.source(), || compile(unit.file, kernel.source(), &options))?;
         let handle = kernel::find(module, kernel.name())
             // SAFETY: nothing of the module has been used.
-            .inspect_err(|_| _ = unsafe { sys::cuModuleUnload(module) })
+            .inspect_err(|_| _ = unsafe { call!(driver::cuModuleUnload(module)) })
             .context("the source has no such function; declare it `extern \"C\" __global__`")?;
         let parameters = (0..).map_while(|index| kernel::parameter(handle, index)).map(|[_, bytes]| bytes);
         Ok(Function { module, handle, parameters: parameters.collect() })

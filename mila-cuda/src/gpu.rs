@@ -7,11 +7,11 @@ use bytemuck::{Pod, Zeroable};
 use mila_core::{DType, Device, Gradient, Shape, Slot, Tensor};
 
 use crate::blas::{Gemm, Matrix};
-use crate::compile::Variant;
+use crate::compile::{Unit, Variant};
 use crate::context::{GpuContext, Turn};
 use crate::kernel::{In, Out};
 use crate::queue::Command;
-use crate::self_check::{Fast, Trusted};
+use crate::self_check::{self, Fast, Trust};
 
 /// An operation's handle on a [`GpuContext`], for one activation type.
 #[derive(Clone)]
@@ -19,8 +19,7 @@ pub struct Gpu {
     pub context: Arc<GpuContext>,
     pub device: Device,
     pub dtype: DType,
-    /// The fast kernels that passed the self-check on this GPU.
-    pub trusted: Trusted,
+    pub trust: Trust,
     /// False in a plan that only estimates, which compiles nothing.
     pub runs: bool,
 }
@@ -52,13 +51,41 @@ impl Gpu {
 
     /// Locks the GPU to load kernels. It gives `None` in a plan that only estimates.
     pub fn loading(&self) -> Result<Option<Turn<'_>>> {
-        self.runs.then(|| self.turn()).transpose()
+        let turn = self.turn()?;
+        Ok((self.runs && !turn.is_listing.get()).then_some(turn))
     }
 
-    /// The 16-byte variant, if `family` is trusted and rows of these widths all start on such a boundary.
-    pub fn variant(&self, family: Fast, widths: &[usize]) -> Variant {
-        let aligned = widths.iter().all(|width| (width * self.dtype.bytes()).is_multiple_of(16));
-        if aligned && self.trusted.has(family) { Variant::Wide } else { Variant::Plain }
+    /// Like `loading`. An estimate notes the unit, so that it is compiled with the others of the next build.
+    pub fn loading_unit(&self, unit: Unit) -> Result<Option<Turn<'_>>> {
+        let turn = self.loading()?;
+        if turn.is_none() {
+            self.turn()?.want(unit);
+        }
+        Ok(turn)
+    }
+
+    /// Whether a fast kernel may be used. The first build to ask checks it; an estimate assumes the best.
+    pub fn trusts(&self, fast: Fast) -> Result<bool> {
+        match self.trust {
+            Trust::Only(only) => Ok(only.is_some_and(|only| only.includes(fast))),
+            Trust::Checked if self.runs => self_check::passes(&self.context, fast, self.dtype),
+            Trust::Checked => self.turn().map(|turn| turn.verdicts.borrow_mut().expect(fast, self.dtype)),
+        }
+    }
+
+    /// Whether rows of these widths all start on a 16-byte boundary.
+    pub fn is_aligned(&self, widths: &[usize]) -> bool {
+        widths.iter().all(|width| (width * self.dtype.bytes()).is_multiple_of(16))
+    }
+
+    /// Whether activations have a type that tensor cores take.
+    pub fn has_tensor_cores(&self) -> bool {
+        self.dtype != DType::F32
+    }
+
+    /// The 16-byte variant, if rows of these widths are aligned for it and `family` is trusted.
+    pub fn variant(&self, family: Fast, widths: &[usize]) -> Result<Variant> {
+        Ok(if self.is_aligned(widths) && self.trusts(family)? { Variant::Wide } else { Variant::Plain })
     }
 
     /// Checks a tensor's device, type and size. Kernels check none of these, so every tensor passes this first.
@@ -141,10 +168,20 @@ pub fn kept(buffer: &Slot, elements: usize) -> Result<In> {
     Ok(In(tensor.address()))
 }
 
+/// Whether two ranges of memory, each an address and its bytes, have no byte in common.
+pub fn are_apart((first, first_bytes): (u64, usize), (second, second_bytes): (u64, usize)) -> bool {
+    first + first_bytes as u64 <= second || second + second_bytes as u64 <= first
+}
+
 impl Turn<'_> {
     /// `c = a * b`, or with `add`, `c += a * b`.
     pub fn multiply(&self, a: Matrix, b: Matrix, c: Matrix, add: bool) -> Result<()> {
-        if let Some(gemm) = Gemm::new(a, b, c, add)? {
+        self.multiply_scaled(1.0, a, b, c, add)
+    }
+
+    /// `c = scale * a * b`, or with `add`, `c += scale * a * b`.
+    pub fn multiply_scaled(&self, scale: f32, a: Matrix, b: Matrix, c: Matrix, add: bool) -> Result<()> {
+        if let Some(gemm) = Gemm::new(scale, a, b, c, add)? {
             self.submit(Command::Gemm(gemm))?;
         }
         Ok(())

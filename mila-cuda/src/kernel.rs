@@ -85,7 +85,7 @@ pub struct KernelCall {
     /// A `CUfunction`.
     function: usize,
     pub name: &'static str,
-    grid: Grid,
+    pub grid: Grid,
     arguments: Packed,
 }
 
@@ -161,8 +161,21 @@ impl<A: Arguments> Kernel<A> {
     }
 
     pub fn launch(&self, turn: &Turn<'_>, grid: Grid, arguments: A) -> Result<()> {
-        ensure!(self.function != 0, "the module was only estimated; call `build` first");
+        ensure!(
+            self.function != 0 || turn.is_listing.get(),
+            "the module was only estimated; call `build` first"
+        );
         submit(turn, self.function, self.name, grid, arguments.pack(|_| {}))
+    }
+
+    /// A launch that does not go through the queue.
+    pub fn command(&self, grid: Grid, arguments: A) -> Command {
+        Command::Kernel(KernelCall {
+            function: self.function,
+            name: self.name,
+            grid,
+            arguments: arguments.pack(|_| {}),
+        })
     }
 }
 
@@ -216,8 +229,8 @@ macro_rules! kernels {
 
         impl $name {
             pub fn load(gpu: &$crate::gpu::Gpu, variant: $crate::compile::Variant) -> anyhow::Result<Self> {
-                let turn = gpu.loading()?;
                 let unit = $crate::compile::Unit { file: $file, dtype: gpu.dtype, variant };
+                let turn = gpu.loading_unit(unit)?;
                 Ok(Self {
                     lanes: if variant.is_wide() { 16 / gpu.dtype.bytes() } else { 1 },
                     $($kernel: $crate::kernel::Kernel::load(turn.as_ref(), unit, stringify!($kernel))?,)*

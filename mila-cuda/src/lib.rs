@@ -13,6 +13,7 @@ mod gpu;
 mod kernel;
 mod libraries;
 mod memory;
+mod modules;
 mod nccl;
 mod ops;
 mod profile;
@@ -29,7 +30,7 @@ use std::io::Write;
 pub use backend::CudaOptions;
 #[doc(hidden)]
 pub use libraries::{NoGpu, count_gpus};
-pub use report::{CardReport, CudaReport};
+pub use report::{CardReport, CudaReport, LibraryReport};
 pub use self_check::KernelCheck;
 
 /// Prints a warning on stderr. Unlike `eprintln!`, it does not panic if stderr is closed.

@@ -4,8 +4,8 @@ use std::ptr::null_mut;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
-use cudarc::driver::sys;
-use mila_core::backend::Allocation;
+use mila_core::DType;
+use mila_core::backend::{Allocation, Stamp};
 
 use crate::context::{GpuContext, Turn};
 use crate::libraries::call;
@@ -38,6 +38,8 @@ pub struct Buffers {
     blas: u64,
     /// The address and size of the buffer where weights are cast or dequantized for one GEMM.
     conversion: (u64, usize),
+    /// The dense weights that it holds, and their type there.
+    pub converted: Option<(Stamp, DType)>,
 }
 
 /// Zeroed memory on a GPU.
@@ -90,7 +92,7 @@ impl Turn<'_> {
         self.free(conversion.0);
         if let Some(staging) = staging {
             // SAFETY: `free` has waited for the stream, so no copy still reads it.
-            unsafe { sys::cuMemFreeHost(staging.cast()) };
+            let _ = unsafe { call!(driver::cuMemFreeHost(staging.cast())) };
         }
     }
 
@@ -126,8 +128,9 @@ impl Turn<'_> {
         if address != 0 {
             // Work that is held back or under way may still use it.
             let _ = self.wait();
+            self.forget_graphs();
             // SAFETY: its owner is gone, and the stream is idle.
-            unsafe { sys::cuMemFree_v2(address) };
+            let _ = unsafe { call!(driver::cuMemFree_v2(address)) };
         }
     }
 
@@ -135,6 +138,7 @@ impl Turn<'_> {
     pub fn conversion_buffer(&self, bytes: usize) -> Result<u64> {
         if self.buffers.borrow().conversion.1 < bytes {
             let (old, _) = std::mem::take(&mut self.buffers.borrow_mut().conversion);
+            self.buffers.borrow_mut().converted = None;
             self.free(old);
             self.buffers.borrow_mut().conversion = (self.allocate(bytes)?, bytes);
         }
@@ -144,6 +148,7 @@ impl Turn<'_> {
     /// Waits until all work is done.
     pub fn wait(&self) -> Result<()> {
         self.flush()?;
+        self.watch_ranks()?;
         // SAFETY: the stream lives as long as the GPU.
         unsafe { call!(driver::cuStreamSynchronize(self.stream))? };
         self.buffers.borrow_mut().staged = 0;

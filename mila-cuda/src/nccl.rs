@@ -2,88 +2,76 @@
 //!
 //! Events order that stream with the compute stream, so the host never waits. NCCL is loaded on first use.
 
-use std::ffi::{CStr, c_char, c_int, c_void};
+use std::ffi::{CStr, c_int};
 use std::ops::Range;
 use std::ptr::null_mut;
-use std::sync::{Arc, LazyLock};
+use std::sync::Arc;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use cudarc::driver::sys;
-use libloading::Library;
+use cudarc::nccl::sys::{ncclComm_t, ncclDataType_t, ncclRedOp_t, ncclResult_t, ncclUniqueId};
 use mila_core::backend::{Link, ProcessGroup};
 use mila_core::{DType, Tensor};
 
 use crate::context::{GpuContext, Turn};
-use crate::libraries::call;
+use crate::libraries::{call, status};
 
-/// `ncclFloat32` and `ncclSum`.
-const FLOAT: c_int = 7;
-const SUM: c_int = 0;
-
-/// `ncclUniqueId`: rank 0 makes it, and every rank joins the communicator with it.
-#[derive(Clone, Copy)]
-#[repr(C)]
-struct UniqueId([u8; 128]);
-
-type Communicator = *mut c_void;
-
-/// The functions of NCCL 2 that are used. All but the last return 0 for success.
-struct Nccl {
-    get_unique_id: unsafe extern "C" fn(*mut UniqueId) -> c_int,
-    comm_init_rank: unsafe extern "C" fn(*mut Communicator, c_int, UniqueId, c_int) -> c_int,
-    comm_abort: unsafe extern "C" fn(Communicator) -> c_int,
-    group_start: unsafe extern "C" fn() -> c_int,
-    group_end: unsafe extern "C" fn() -> c_int,
-    all_reduce:
-        unsafe extern "C" fn(*const f32, *mut f32, usize, c_int, c_int, Communicator, sys::CUstream) -> c_int,
-    get_error_string: unsafe extern "C" fn(c_int) -> *const c_char,
-    _library: Library,
+/// Turns NCCL's status into an error that has its words for it.
+fn check(what: &str, outcome: ncclResult_t) -> Result<()> {
+    if outcome == ncclResult_t::ncclSuccess {
+        return Ok(());
+    }
+    // SAFETY: it gives a static string for any status.
+    let reason = unsafe { CStr::from_ptr(status!(nccl::ncclGetErrorString(outcome))?) }.to_string_lossy();
+    bail!("{what} failed: {reason}; NCCL_DEBUG=WARN has it say more")
 }
 
-impl Nccl {
-    fn load() -> Result<Self, libloading::Error> {
-        // SAFETY: loading NVIDIA's library runs only its initialisers, and each type is the one in nccl.h.
-        unsafe {
-            let library = Library::new("libnccl.so").or_else(|_| Library::new("libnccl.so.2"))?;
-            Ok(Self {
-                get_unique_id: *library.get("ncclGetUniqueId")?,
-                comm_init_rank: *library.get("ncclCommInitRank")?,
-                comm_abort: *library.get("ncclCommAbort")?,
-                group_start: *library.get("ncclGroupStart")?,
-                group_end: *library.get("ncclGroupEnd")?,
-                all_reduce: *library.get("ncclAllReduce")?,
-                get_error_string: *library.get("ncclGetErrorString")?,
-                _library: library,
-            })
+/// Like `call!`, with `check`.
+macro_rules! nccl {
+    ($function:ident($($argument:expr),*)) => {
+        status!(nccl::$function($($argument),*)).and_then(|outcome| check(stringify!($function), outcome))
+    };
+}
+
+impl Turn<'_> {
+    /// Fails if a communicator has lost a rank or its network. That one is aborted, which ends its kernels.
+    fn poll_ranks(&self) -> Result<()> {
+        let mut communicators = self.communicators.borrow_mut();
+        for index in 0..communicators.len() {
+            let mut outcome = ncclResult_t::ncclSuccess;
+            // SAFETY: a communicator is live while it is listed.
+            unsafe {
+                nccl!(ncclCommGetAsyncError(communicators[index], &mut outcome))?;
+                if outcome != ncclResult_t::ncclSuccess {
+                    let _ = nccl!(ncclCommAbort(communicators.remove(index)));
+                    return check("the all-reduce of gradients", outcome);
+                }
+            }
         }
+        Ok(())
     }
 
-    /// Loads NCCL once. It stays loaded until the process ends.
-    fn get() -> Result<&'static Self> {
-        static LOADED: LazyLock<Result<Nccl, libloading::Error>> = LazyLock::new(Nccl::load);
-        LOADED.as_ref().map_err(|error| {
-            anyhow!(
-                "NCCL (libnccl), which sums gradients between GPUs, can't be loaded ({error}); install NCCL 2, \
-                 and put it on the library search path"
-            )
-        })
-    }
-
-    fn check(&self, function: &str, status: c_int) -> Result<()> {
-        if status == 0 {
-            return Ok(());
+    /// With several ranks, waits for the stream by polling. An all-reduce that has lost a rank never ends, and only
+    /// its communicator says so.
+    pub fn watch_ranks(&self) -> Result<()> {
+        while !self.communicators.borrow().is_empty() {
+            // SAFETY: the stream lives as long as the GPU.
+            let is_busy = unsafe { status!(driver::cuStreamQuery(self.stream))? }
+                == sys::CUresult::CUDA_ERROR_NOT_READY;
+            self.poll_ranks()?;
+            if !is_busy {
+                break;
+            }
+            std::thread::yield_now();
         }
-        // SAFETY: it gives a static string for any status.
-        let reason = unsafe { CStr::from_ptr((self.get_error_string)(status)) }.to_string_lossy();
-        bail!("{function} failed: {reason}; NCCL_DEBUG=WARN has it say more")
+        Ok(())
     }
 }
 
 /// One rank's NCCL communicator.
 pub struct NcclLink {
     context: Arc<GpuContext>,
-    nccl: &'static Nccl,
-    communicator: Communicator,
+    communicator: ncclComm_t,
     stream: sys::CUstream,
     /// A wait is for the event's latest record, so one serves every hand-over between the two streams.
     event: sys::CUevent,
@@ -98,24 +86,23 @@ impl NcclLink {
     /// Joins the communicator. It blocks until every rank has called it.
     pub fn new(context: &Arc<GpuContext>, group: ProcessGroup<'_>) -> Result<Self> {
         let ProcessGroup { rank, count, broadcast } = group;
-        let nccl = Nccl::get()?;
-        let mut unique_id = UniqueId([0; 128]);
+        crate::libraries::nccl().get()?;
+        let mut unique_id = ncclUniqueId { internal: [0; 128] };
         if rank == 0 {
             // SAFETY: the pointer is to a local.
-            nccl.check("ncclGetUniqueId", unsafe { (nccl.get_unique_id)(&mut unique_id) })?;
+            unsafe { nccl!(ncclGetUniqueId(&mut unique_id))? };
         }
-        broadcast(&mut unique_id.0)?;
+        broadcast(bytemuck::cast_slice_mut(&mut unique_id.internal))?;
 
         // From here on, dropping it frees whatever has been made.
         let mut link = Self {
             context: context.clone(),
-            nccl,
             communicator: null_mut(),
             stream: null_mut(),
             event: null_mut(),
             parts: Vec::new(),
         };
-        let _turn = context.turn()?;
+        let turn = context.turn()?;
         let mut communicator = null_mut();
         // SAFETY: the GPU's context is current, and each pointer is to a handle that the call fills in.
         unsafe {
@@ -127,12 +114,13 @@ impl NcclLink {
                 &mut link.event,
                 sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32
             ))?;
-            let status = (nccl.comm_init_rank)(&mut communicator, count as c_int, unique_id, rank as c_int);
-            nccl.check("ncclCommInitRank", status).with_context(|| {
-                format!("{} can't join the other ranks; each needs a GPU of its own", context.name)
-            })?;
+            nccl!(ncclCommInitRank(&mut communicator, count as c_int, unique_id, rank as c_int))
+                .with_context(|| {
+                    format!("{} can't join the other ranks; each needs a GPU of its own", context.name)
+                })?;
         }
         link.communicator = communicator;
+        turn.communicators.borrow_mut().push(communicator);
         Ok(link)
     }
 
@@ -162,18 +150,29 @@ impl Link for NcclLink {
 
     fn start(&mut self) -> Result<()> {
         let turn = self.context.turn()?;
-        let nccl = self.nccl;
+        turn.poll_ranks()?;
+        ensure!(
+            turn.communicators.borrow().contains(&self.communicator),
+            "the link to the other ranks has failed"
+        );
         self.order(&turn, turn.stream, self.stream)?;
         // SAFETY: `add` has checked each part, and its tensor is kept until `finish`. A group is always ended.
         unsafe {
-            nccl.check("ncclGroupStart", (nccl.group_start)())?;
+            nccl!(ncclGroupStart())?;
             let added = self.parts.drain(..).try_for_each(|(address, count)| {
-                let values = address as *mut f32;
-                let status =
-                    (nccl.all_reduce)(values, values, count, FLOAT, SUM, self.communicator, self.stream);
-                nccl.check("ncclAllReduce", status)
+                let values = address as *mut _;
+                let kind = ncclDataType_t::ncclFloat32;
+                nccl!(ncclAllReduce(
+                    values,
+                    values,
+                    count,
+                    kind,
+                    ncclRedOp_t::ncclSum,
+                    self.communicator,
+                    self.stream.cast()
+                ))
             });
-            added.and(nccl.check("ncclGroupEnd", (nccl.group_end)()))
+            added.and(nccl!(ncclGroupEnd()))
         }
     }
 
@@ -185,18 +184,19 @@ impl Link for NcclLink {
 
 impl Drop for NcclLink {
     fn drop(&mut self) {
-        let Ok(_turn) = self.context.turn() else { return };
+        let Ok(turn) = self.context.turn() else { return };
+        let mut communicators = turn.communicators.borrow_mut();
         // SAFETY: nothing uses these handles again.
         unsafe {
             // `ncclCommDestroy` would wait for the other ranks, which after an error may never come.
-            if !self.communicator.is_null() {
-                (self.nccl.comm_abort)(self.communicator);
+            if let Some(index) = communicators.iter().position(|&live| live == self.communicator) {
+                let _ = nccl!(ncclCommAbort(communicators.remove(index)));
             }
             if !self.event.is_null() {
-                sys::cuEventDestroy_v2(self.event);
+                let _ = call!(driver::cuEventDestroy_v2(self.event));
             }
             if !self.stream.is_null() {
-                sys::cuStreamDestroy_v2(self.stream);
+                let _ = call!(driver::cuStreamDestroy_v2(self.stream));
             }
         }
     }

@@ -8,15 +8,22 @@ use std::thread::{self, ThreadId};
 
 use anyhow::Result;
 use cudarc::driver::sys;
+use parking_lot::Mutex;
 
 use crate::blas::Gemm;
 use crate::context::{GpuContext, Turn};
 use crate::kernel::KernelCall;
 use crate::libraries::call;
-use crate::ops::ResidualAdd;
+use crate::ops::Fusable;
 
-/// The recent passes that are remembered: a few batch sizes' worth.
-const REMEMBERED: usize = 4;
+/// The recent passes that are remembered: a few batch sizes' worth, of a model and its sampler.
+const REMEMBERED: usize = 8;
+/// The failed captures in a row after which graphs stay off. One may be another library's doing.
+const MOST_FAILURES: usize = 3;
+
+/// Held during a capture, and during what would spoil one in any thread by waiting for the whole GPU: destroying a
+/// cuBLAS handle, or unloading a module.
+pub static CAPTURING: Mutex<()> = Mutex::new(());
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Command {
@@ -31,11 +38,12 @@ pub struct Queue {
     /// The thread whose pass is being held back. Another thread launches the held commands before its own.
     holder: Option<ThreadId>,
     held: Vec<Command>,
-    /// Set if the last held command is a residual add, which a following norm can fuse into its own kernel.
-    residual_add: Option<ResidualAdd>,
+    /// What the last held command does, if the next operation might do that in its own kernel.
+    fusable: Option<Fusable>,
     /// The passes that may be replayed, the latest first.
     recent: [Pass; REMEMBERED],
-    /// Why graphs are off, if the GPU has refused one.
+    /// How many captures have failed since the last good one, and why the last did.
+    failures: usize,
     pub refusal: Option<String>,
 }
 
@@ -50,7 +58,7 @@ struct Graph(sys::CUgraphExec);
 impl Drop for Graph {
     fn drop(&mut self) {
         // SAFETY: a queue is only changed within a turn. The driver lets a launch that is under way finish.
-        unsafe { sys::cuGraphExecDestroy(self.0) };
+        let _ = unsafe { call!(driver::cuGraphExecDestroy(self.0)) };
     }
 }
 
@@ -102,33 +110,50 @@ impl GpuContext {
 
 impl Turn<'_> {
     pub fn submit(&self, command: Command) -> Result<()> {
+        if self.is_listing.get() {
+            return Ok(());
+        }
         if !self.queue.borrow().is_mine() {
             self.flush()?;
             return self.run(&command);
         }
         let mut queue = self.queue.borrow_mut();
-        queue.residual_add = None;
+        queue.fusable = None;
         queue.held.push(command);
         Ok(())
     }
 
-    /// Notes that the command just submitted is this residual add, so that a following norm can fuse it.
-    pub fn offer_residual_add(&self, add: ResidualAdd) {
+    /// Calls `launch`, which submits one kernel, and offers that kernel's work to the next operation.
+    pub fn offer(&self, work: Fusable, launch: impl FnOnce() -> Result<()>) -> Result<()> {
+        let before = self.queue.borrow().held.len();
+        launch()?;
         let mut queue = self.queue.borrow_mut();
-        queue.residual_add = queue.is_mine().then_some(add);
+        if queue.is_mine() && queue.held.len() == before + 1 {
+            queue.fusable = Some(work);
+        }
+        Ok(())
     }
 
-    /// Withdraws the last command if it is an add that the caller can do itself.
-    pub fn take_residual_add(&self, wanted: impl FnOnce(&mut ResidualAdd) -> bool) -> Option<ResidualAdd> {
+    /// Withdraws the last command if `take` accepts its work, which the caller must then do.
+    pub fn take_offer<T>(&self, take: impl FnOnce(Fusable) -> Option<T>) -> Option<T> {
         let mut queue = self.queue.borrow_mut();
-        let add = queue.residual_add.take_if(wanted)?;
-        queue.held.pop().map(|_| add)
+        let taken = queue.fusable.filter(|_| queue.is_mine()).and_then(take)?;
+        queue.fusable = None;
+        queue.held.pop().map(|_| taken)
+    }
+
+    /// Destroys the graphs, before memory is freed. A graph's copies and fills are bound to allocations, so it must
+    /// not be replayed on a new one that has the same address.
+    pub fn forget_graphs(&self) {
+        for pass in &mut self.queue.borrow_mut().recent {
+            pass.graph = None;
+        }
     }
 
     /// Starts whatever is held back.
     pub fn flush(&self) -> Result<()> {
         let mut queue = self.queue.borrow_mut();
-        queue.residual_add = None;
+        queue.fusable = None;
         for command in queue.held.drain(..) {
             self.run(&command)?;
         }
@@ -137,8 +162,9 @@ impl Turn<'_> {
 
     /// Launches the held commands as a graph if they have been seen before, and otherwise remembers them.
     fn replay(&self) -> Result<bool> {
-        let Queue { held, recent, refusal, .. } = &mut *self.queue.borrow_mut();
-        if refusal.is_some() || held.len() < 2 {
+        let Queue { held, recent, failures, refusal, fusable, .. } = &mut *self.queue.borrow_mut();
+        *fusable = None;
+        if *failures >= MOST_FAILURES || held.len() < 2 {
             return Ok(false);
         }
         let known = recent.iter().position(|pass| pass.commands == *held);
@@ -146,7 +172,7 @@ impl Turn<'_> {
         if known.is_none() {
             recent[0].graph = None;
             recent[0].commands.clear();
-            // Every entry reserves now, so that none allocates in a later step, when the experts' counts change.
+            // Every entry reserves now, so that none allocates in a later step.
             for pass in recent.iter_mut() {
                 pass.commands.reserve(held.capacity().saturating_sub(pass.commands.len()));
             }
@@ -160,14 +186,17 @@ impl Turn<'_> {
         let graph = match captured {
             Ok(graph) => recent[0].graph.insert(graph),
             Err(error) => {
-                crate::warn(&format!(
-                    "{} can't capture a graph, so decoding is slower: {error:#}",
-                    self.context.name
-                ));
+                *failures += 1;
                 *refusal = Some(format!("{error:#}"));
+                if *failures == MOST_FAILURES {
+                    let name = &self.context.name;
+                    crate::warn(&format!("{name} can't capture a graph, so decoding is slower: {error:#}"));
+                }
                 return Ok(false);
             }
         };
+        *failures = 0;
+        *refusal = None;
         held.clear();
         // SAFETY: the graph does what the held commands would have.
         unsafe { call!(driver::cuGraphLaunch(graph.0, self.stream))? };
@@ -177,6 +206,7 @@ impl Turn<'_> {
     fn capture(&self, commands: &[Command]) -> Result<Graph> {
         let mut graph = null_mut();
         let mut executable = null_mut();
+        let _capturing = CAPTURING.lock();
         // SAFETY: capturing runs nothing, and is always ended. Other threads are kept off the stream by the turn.
         unsafe {
             let mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL;
@@ -185,19 +215,19 @@ impl Turn<'_> {
             call!(driver::cuStreamEndCapture(self.stream, &mut graph))?;
             let made =
                 recorded.and_then(|()| call!(driver::cuGraphInstantiateWithFlags(&mut executable, graph, 0)));
-            sys::cuGraphDestroy(graph);
+            let _ = call!(driver::cuGraphDestroy(graph));
             made.map(|()| Graph(executable))
         }
     }
 
     fn run(&self, command: &Command) -> Result<()> {
         match &self.profile {
-            Some(profile) => profile.borrow_mut().time(self.stream, command, || self.start(command)),
+            Some(profile) => profile.borrow_mut().time(self, command),
             None => self.start(command),
         }
     }
 
-    fn start(&self, command: &Command) -> Result<()> {
+    pub fn start(&self, command: &Command) -> Result<()> {
         // SAFETY: operations check their tensors' sizes before they submit, and memory is freed only after a wait.
         unsafe {
             match *command {

@@ -5,6 +5,7 @@
 use std::fs;
 use std::io::Write;
 use std::path::PathBuf;
+use std::sync::LazyLock;
 
 use anyhow::Result;
 use mila_core::backend::cache_folder;
@@ -16,12 +17,13 @@ pub struct Entry(Option<PathBuf>);
 impl Entry {
     /// The sources of all kernels are part of every key.
     pub fn new(name: &str, key: &str) -> Self {
-        let mut hash = Sha256::new_with_prefix(key);
-        hash.update(env!("CARGO_PKG_VERSION"));
-        for file in mila_kernels::SOURCES.iter().chain(mila_kernels::HEADERS) {
-            hash.update(file.text);
-        }
-        let hash = format!("{:x}", hash.finalize());
+        static SOURCES: LazyLock<Sha256> = LazyLock::new(|| {
+            let files = mila_kernels::SOURCES.iter().chain(mila_kernels::HEADERS);
+            files.fold(Sha256::new_with_prefix(env!("CARGO_PKG_VERSION")), |hash, file| {
+                hash.chain_update(file.text)
+            })
+        });
+        let hash = format!("{:x}", SOURCES.clone().chain_update(key).finalize());
         Self(cache_folder().ok().map(|folder| folder.join("cuda").join(format!("{name}-{}", &hash[..24]))))
     }
 

@@ -124,8 +124,11 @@ impl Build {
         let tree = Listing::of(module);
         let first =
             tree.entries.iter().map(|entry| entry.parameter.spec()).find(|spec| spec.dtype.is_float());
-        let device =
-            self.device.or(first.as_ref().map(|spec| spec.device.clone())).or(tree.default_device.cloned());
+        let device = self
+            .device
+            .clone()
+            .or(first.as_ref().map(|spec| spec.device.clone()))
+            .or(tree.default_device.cloned());
         let device =
             device.context("the module has no tensors to take a device from; name one with `Build::on`")?;
         let dtype = self
@@ -133,6 +136,10 @@ impl Build {
             .unwrap_or_else(|| device.backend().arithmetic(first.map_or(DType::F32, |spec| spec.dtype)));
         if storage {
             prepare_parameters(&tree, &device, self.mode)?;
+            if !device.backend().is_host() {
+                // An estimate tells a GPU all the kernels that are to come, so that it compiles them side by side.
+                self.clone().run(module, false)?;
+            }
         }
         let mut planner = Planner {
             workspace: Workspace::new(&device, dtype, self.mode, storage),
@@ -220,6 +227,12 @@ pub struct Plan {
 }
 
 impl Plan {
+    /// Whether the module has a layer that a user wrote by hand, whose kernels may know only some types.
+    #[doc(hidden)]
+    pub fn has_hand_written(&self) -> bool {
+        self.has_hand_written
+    }
+
     /// A tensor that is large enough for any output.
     pub fn new_output(&self) -> Result<Tensor> {
         Tensor::zeros(self.output, self.dtype, &self.device)

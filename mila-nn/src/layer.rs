@@ -56,6 +56,19 @@ pub trait Layer: Module + DynClone {
     /// input's, as `input_grad` says.
     fn backward(&mut self, input: &Tensor, output_grad: &Tensor, input_grad: Gradient<'_>) -> Result<()>;
 
+    /// `backward`, after which `sum` is `addend` plus the input's gradient. A norm overrides this to save the copy.
+    #[doc(hidden)]
+    fn backward_onto(
+        &mut self,
+        input: &Tensor,
+        output_grad: &Tensor,
+        addend: &Tensor,
+        sum: &mut Tensor,
+    ) -> Result<()> {
+        sum.copy_from(addend)?;
+        self.backward(input, output_grad, Gradient::Add(sum))
+    }
+
     /// What [`decode`](Self::decode) calls. A layer that treats each token alone just calls `forward`.
     fn decode_at(&mut self, input: &Tensor, output: &mut Tensor, position: &mut Position<'_>) -> Result<()>;
 

@@ -165,6 +165,22 @@ impl<L: Layer + ?Sized> Layer for Named<L> {
         })
     }
 
+    fn backward_onto(
+        &mut self,
+        input: &Tensor,
+        output_grad: &Tensor,
+        addend: &Tensor,
+        sum: &mut Tensor,
+    ) -> Result<()> {
+        if self.input.is_on() {
+            sum.copy_from(addend)?;
+            return self.backward(input, output_grad, Gradient::Add(sum));
+        }
+        self.backward_with(input, output_grad, Gradient::Overwrite(sum), |layer, sum| {
+            layer.backward_onto(input, output_grad, addend, sum.into_tensor())
+        })
+    }
+
     fn output_for(&mut self, input: Shape, built: [Shape; 2]) -> Result<Shape> {
         self.layer.output_for(input, built).map_err(|error| self.blame(error))
     }

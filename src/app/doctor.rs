@@ -7,7 +7,7 @@
 //! ```
 
 use mila_cpu::Isa;
-pub use mila_cuda::{CardReport, CudaReport, KernelCheck};
+pub use mila_cuda::{CardReport, CudaReport, KernelCheck, LibraryReport};
 use serde::Serialize;
 
 /// The devices and libraries that were found.

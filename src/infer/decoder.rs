@@ -3,7 +3,7 @@
 use anyhow::Result;
 use mila_core::memory::total;
 use mila_core::{DType, KvCache};
-use mila_nn::{Build, Depth, ModuleExt};
+use mila_nn::{Build, Depth, Formats, Model, ModuleExt, Plan};
 
 use super::EngineOptions;
 use super::ragged_batch::RaggedBatch;
@@ -19,6 +19,20 @@ pub(super) struct Decoder {
     pub sampler: Sampler,
 }
 
+/// Whether a model that would compute in f32 decodes in bf16 instead. Beside quantized weights a GPU does, since only
+/// then does it use its tensor cores. A profile that names its `forward_math` keeps it.
+fn gains_from_bf16(model: &Model, plan: &Plan) -> bool {
+    let formats =
+        Vec::from_iter(model.named_parameters(Depth::All).iter().map(|(_, parameter)| parameter.formats()));
+    let is_quantized =
+        |formats: &Formats| formats.weight_storage.is_some_and(|format| format.integers().is_some());
+    plan.dtype == DType::F32
+        && plan.device.backend().arithmetic(DType::BF16) == DType::BF16
+        && !plan.has_hand_written()
+        && formats.iter().any(is_quantized)
+        && formats.iter().all(|formats| formats.forward_math.is_none())
+}
+
 impl Decoder {
     /// Builds `model` for steps that sample up to `rows` tokens, all below `real_vocab`, and packs its weights.
     pub fn new(
@@ -27,8 +41,12 @@ impl Decoder {
         rows: usize,
         real_vocab: usize,
     ) -> Result<Self> {
-        let build = Build::evaluation([options.chunk.max(options.batch), 1]);
-        let estimate = model.model.estimate(build.clone())?;
+        let mut build = Build::evaluation([options.chunk.max(options.batch), 1]);
+        let mut estimate = model.model.estimate(build.clone())?;
+        if gains_from_bf16(&model.model, &estimate) {
+            build = build.dtype(DType::BF16);
+            estimate = model.model.estimate(build.clone())?;
+        }
         let row_bytes = estimate.output.width() * estimate.dtype.bytes() + ROW_BYTES;
         model.expect_room_to_run(
             total([estimate.workspace_bytes, rows.saturating_mul(row_bytes)]),

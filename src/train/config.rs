@@ -169,6 +169,11 @@ impl TrainConfig {
         self.schedule.check().context("`train.schedule`")
     }
 
+    /// The type of a step's activations on `device`.
+    pub(crate) fn dtype(&self, device: &Device) -> DType {
+        if self.precision == Precision::F32 { DType::F32 } else { device.backend().arithmetic(DType::BF16) }
+    }
+
     /// What a model on `device` is built for.
     pub(crate) fn build(&self, device: &Device) -> Result<Build> {
         self.build_with(device, device.backend().fastest_training_math())
@@ -176,12 +181,11 @@ impl TrainConfig {
 
     /// Like `build`, for a run in which a precision of `"auto"` has come to `auto_math` on the CPU.
     pub(crate) fn build_with(&self, device: &Device, auto_math: Option<Integers>) -> Result<Build> {
-        let narrowest = device.backend().arithmetic(DType::BF16);
+        let dtype = self.dtype(device);
         ensure!(
-            self.precision != Precision::Bf16 || narrowest == DType::BF16,
+            self.precision != Precision::Bf16 || dtype == DType::BF16,
             "`train.precision` is bf16, which needs a CUDA GPU from sm_80, and {device} is not one; set it to f32 or auto"
         );
-        let dtype = if self.precision == Precision::F32 { DType::F32 } else { narrowest };
         let math = auto_math.filter(|_| self.precision == Precision::Auto);
         Ok(Build::training([self.batch, self.sequence])
             .dtype(dtype)

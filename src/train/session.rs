@@ -102,8 +102,8 @@ impl Session {
         if start.checkpoint.is_none() {
             state.auto_math = spec.device.backend().fastest_training_math().map(Format::Integer);
         }
-        let optimizer = Optimizer::new(&train.optimizer, module).context("`train.optimizer`")?;
-        let mut optimizer = optimizer.with_clip(train.clip)?;
+        let optimizer = Optimizer::for_precision(&train.optimizer, module, train.dtype(&spec.device));
+        let mut optimizer = optimizer.context("`train.optimizer`")?.with_clip(train.clip)?;
         if let Some(saved) = start.optimizer_state(&spec.device)? {
             optimizer.load_state_dict(&saved).context("can't restore the optimizer from the checkpoint")?;
         }

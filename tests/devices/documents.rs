@@ -29,9 +29,9 @@ fn run(place: &Place, head_size: usize, window: Option<usize>, restarts: bool) -
 }
 
 in_each_dtype!(gradients, |dtype| {
-    // In bf16, heads of 64 and 128 take the flash kernels.
+    // In 16 bits, heads of 64 and 128 take the flash kernels.
     let cases = [(5, Some(40), false), (5, None, true), (64, None, true), (128, Some(70), false)];
-    let cases = cases.into_iter().take(if dtype == DType::BF16 { 4 } else { 2 });
+    let cases = cases.into_iter().take(if dtype == DType::F32 { 2 } else { 4 });
     cases
         .flat_map(|(size, window, restarts)| disagreements(dtype, |place| run(place, size, window, restarts)))
         .collect()

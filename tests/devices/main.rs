@@ -13,14 +13,18 @@ mod formulas;
 #[path = "../traced/random_graph.rs"]
 mod random_graph;
 
+mod attention;
 mod choice;
 mod custom;
 mod documents;
 mod dropout;
 mod emulated;
 mod engine;
+mod few_rows;
 mod lora;
+mod mixed_precision;
 mod models;
+mod nccl;
 mod operations;
 mod outputs;
 mod parity;

@@ -2,23 +2,14 @@
 
 use mila::nn::*;
 use mila::prelude::*;
-use mila::{Mode, Random, Result};
-use mila_core::backend::Workspace;
+use mila::{Random, Result};
 use mila_core::ops::{
-    Draw, HeadGrads, HeadOutput, HeadScalar, HeadSpec, Math, Op, Pick, Positions, RopeSpec, SamplerSpec,
-    SoftCapSpec, Spec,
+    Draw, EmbeddingSpec, HeadGrads, HeadOutput, HeadScalar, HeadSpec, Math, Pick, Positions, RopeSpec,
+    SamplerSpec, SoftCapSpec,
 };
 use serde_json::json;
 
-use crate::support::{CPU, CUDA, Place, Results, differences, disagreements, in_each_dtype, result};
-
-fn built<S: Spec>(spec: S, input: &Tensor, place: &Place) -> Result<Op<S>> {
-    let mut op = Op::new(spec);
-    let mut workspace = Workspace::new(&place.device, place.arithmetic, Mode::Training, true);
-    op.build(input.shape(), &mut workspace)?;
-    workspace.finish(true)?;
-    Ok(op)
-}
+use crate::support::{CPU, CUDA, Place, Results, built, differences, disagreements, in_each_dtype, result};
 
 /// Ids below `bound`, with every fourth not scored.
 fn targets(place: &Place, rows: usize, bound: usize) -> Result<Tensor> {
@@ -207,11 +198,72 @@ in_each_dtype!(sampling, |dtype| {
         .collect()
 });
 
+// Few rows, so that each is cut into slices. Its last slice is all padding, and its first all -inf.
+in_each_dtype!(sampling_from_slices, |dtype| {
+    const VOCAB: usize = 4100;
+    let settings = [
+        (0.0, 0, 1.0),
+        (1.0, 0, 1.0),
+        (0.7, 1, 1.0),
+        (0.7, 700, 1.0),
+        (1.3, 0, 0.6),
+        (0.9, 900, 0.85),
+        (5.0, 0, 0.999),
+    ];
+    disagreements(dtype, |place| {
+        let noise = place.noise([VOCAB], DType::F32, "logits", 4.0)?.to_vec::<f32>()?;
+        let logit = |id: usize| if id < 600 { f64::NEG_INFINITY } else { noise[id].into() };
+        let logits = Tensor::from_fn([1, VOCAB], place.arithmetic, &place.device, logit)?;
+        let mut op = built(SamplerSpec { vocab: VOCAB, real: 3500 }, &logits, place)?;
+        let mut results = Results::new();
+        for (temperature, top_k, top_p) in settings {
+            for uniform in [0.0, 0.37, 0.81] {
+                let draw = Draw { penalty: 1.0, temperature, top_k, top_p, min_p: 0.0, uniform };
+                let mut picks = [Pick::default(); 4];
+                op.get()?.choose(&logits, &[draw], &[], &mut picks)?;
+                let bits = picks.iter().flat_map(|pick| (0..13).map(|bit| (pick.id >> bit & 1) as f32));
+                results.push((format!("the bits of the ids of {draw:?}"), bits.collect()));
+                results.push((format!("the logprobs of {draw:?}"), picks.map(|pick| pick.logprob).into()));
+            }
+        }
+        Ok(results)
+    })
+});
+
+/// The gradient of a table of 50 ids, one of which is most of the text and one of which is padding.
+fn skewed_embedding(place: &Place, rows: usize, width: usize) -> Result<Results> {
+    let id = |row: usize| Random::new(8).below(row as u64, 150).saturating_sub(100) as f64;
+    let ids = Tensor::from_fn([1, rows], DType::I32, &place.device, id)?;
+    let mut grad = place.noise([50, width], DType::F32, "grad", 1.0)?;
+    let mut op = built(EmbeddingSpec { context: None, width, padding: Some(7) }, &ids, place)?;
+    op.get()?.backward(&ids, None, &place.values([1, rows, width], "output")?, Some(&mut grad), None)?;
+    // Apart, since the common id's sums would hide an error in the others.
+    let grad = grad.to_vec::<f32>()?;
+    Ok(vec![("the common id".into(), grad[..width].into()), ("the other ids".into(), grad[width..].into())])
+}
+
+// The rows are one piece, whole pieces, and more than one sorted chunk.
+in_each_dtype!(embedding_of_skewed_text, |dtype| {
+    let sizes = [(31, 8), (64, 5), (2100, 264)];
+    sizes
+        .into_iter()
+        .flat_map(|(rows, width)| disagreements(dtype, |place| skewed_embedding(place, rows, width)))
+        .collect()
+});
+
+#[test]
+#[ignore = "needs CUDA"]
+fn large_embedding_in_two_merges() {
+    assert_eq!(disagreements(DType::F32, |place| skewed_embedding(place, 34_000, 4)), [""; 0]);
+}
+
 fn optimize(place: &Place, config: serde_json::Value, clip: f64) -> Result<Results> {
-    // The first weight spans two chunks, and is not whole packs. The experts are stacks of tall and of wide matrices.
-    let experts = serde_json::from_value(json!({"width": 29, "hidden": 17, "experts": 3}))?;
+    // The first weight spans two chunks, and is not whole packs. The experts are stacks of tall and of wide matrices,
+    // and Muon takes those of both layers as one batch.
+    let experts: MoeConfig = serde_json::from_value(json!({"width": 29, "hidden": 17, "experts": 3}))?;
     let mut layer = Sequential::new()
         .then(Linear::declare(LinearConfig::new(571, 29), &place.device)?)
+        .then(Moe::declare(experts.clone(), &place.device)?)
         .then(Moe::declare(experts, &place.device)?)
         .then(Linear::declare(LinearConfig::new(29, 11), &place.device)?);
     layer.init_weights(&InitSpec::new(1))?;

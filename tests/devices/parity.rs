@@ -75,6 +75,8 @@ fn edge_cases() -> Vec<Case> {
             plain(LogSoftmax::new, values),
         ]);
     }
+    // Wider than one block of the norm's backward pass.
+    cases.push(case::<LayerNorm>(json!({"width": 515}), [2, 9, 515]));
     for function in ["gelu", "gelu_tanh", "relu", "relu_squared", "silu", "sigmoid", "tanh"] {
         cases.extend([13, 24].map(|width| case::<Activation>(json!({"function": function}), [2, 5, width])));
     }
@@ -106,13 +108,15 @@ fn edge_cases() -> Vec<Case> {
         json!({"width": 8, "hidden": 8, "experts": 6, "top_k": 3, "normalize": false}),
         [2, 90, 8],
     ));
+    // An expert has several tiles of rows and of columns.
+    cases.push(case::<Moe>(json!({"width": 136, "hidden": 72, "experts": 2, "top_k": 2}), [1, 133, 136]));
     let attention = [
         (json!({"heads": 3, "head_size": 5}), [2, 9]),
         (json!({"heads": 6, "kv_heads": 2, "head_size": 6, "rope": true, "qk_norm": true}), [3, 7]),
         (json!({"heads": 2, "kv_heads": 1, "head_size": 16, "rope": true, "qk_norm": true}), [2, 70]),
         (json!({"heads": 1, "head_size": 40, "window": 33}), [1, 135]),
         (json!({"heads": 2, "head_size": 3, "window": 2}), [2, 35]),
-        // In bf16, these are the flash kernels'.
+        // In 16 bits, these are the flash kernels'.
         (json!({"heads": 6, "kv_heads": 2, "head_size": 64, "rope": true}), [2, 9]),
         (json!({"heads": 1, "head_size": 64}), [1, 131]),
         (json!({"heads": 1, "head_size": 64, "scale": 4.0}), [1, 200]),

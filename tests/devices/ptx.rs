@@ -68,16 +68,43 @@ fn conversions_round_to_nearest_even() {
         .chain((0..24).map(|i| 9.0 * Random::new(1).normal(i)))
         .map(|value| value as f32)
         .collect();
-    let got = probe(c"probe_scalars", &[bytemuck::cast_slice(&values), &[0; 5 * 32]], Some(32));
-    for (at, (&value, got)) in values.iter().zip(got.chunks(5)).enumerate() {
-        let [own, next] = [value, values[(at + 1) % 32]].map(|value| bf16::from_f32(value).to_bits());
-        assert_eq!(got[..3], [own.into(), pair(own, next), f16::from_f32(value).to_bits().into()], "{value}");
+    let got = probe(c"probe_scalars", &[bytemuck::cast_slice(&values), &[0; 8 * 32]], Some(32));
+    for (at, (&value, got)) in values.iter().zip(got.chunks(8)).enumerate() {
+        let both = [value, values[(at + 1) % 32]];
+        let [own, next] = both.map(|value| bf16::from_f32(value).to_bits());
+        assert_eq!(got[..2], [own.into(), pair(own, next)], "{value}");
+        let [own, next] = both.map(|value| f16::from_f32(value).to_bits());
+        assert_eq!(got[2..4], [own.into(), pair(own, next)], "{value}");
+        assert_eq!(got[6..], [both[0].to_bits() & both[1].to_bits() ^ 0x1234_5678, at as u32], "{value}");
         let widened = f16::from_bits(value.to_bits() as u16).to_f32();
         assert!(
-            got[3] == widened.to_bits() || widened.is_nan() && f32::from_bits(got[3]).is_nan(),
+            got[4] == widened.to_bits() || widened.is_nan() && f32::from_bits(got[4]).is_nan(),
             "{value}"
         );
-        assert!(got[4].abs_diff(value.exp2().to_bits()) <= 3, "2^{value}");
+        assert!(got[5].abs_diff(value.exp2().to_bits()) <= 3, "2^{value}");
+    }
+}
+
+/// The bits of a value in bf16 or, with `in_f16`, in f16.
+fn narrowed(value: f32, in_f16: bool) -> u16 {
+    if in_f16 { f16::from_f32(value).to_bits() } else { bf16::from_f32(value).to_bits() }
+}
+
+#[test]
+#[ignore = "needs CUDA"]
+fn paired_fma_rounds_once() {
+    // Whole numbers that both types hold. Most of their products don't fit either.
+    let term = |at: usize| Random::new(4).below(at as u64, 255) as f32 - 127.0;
+    for in_f16 in [false, true] {
+        let word = |value: &dyn Fn(usize) -> f32, at: usize| {
+            pair(narrowed(value(at), in_f16), narrowed(value(at + 96), in_f16))
+        };
+        let words = Vec::from_iter((0..96).map(|at| word(&term, at)));
+        let expected = (0..32).map(|lane| word(&|at| term(at) * term(at + 1) + term(at + 2), 3 * lane));
+        assert_eq!(
+            probe(c"probe_fma_pairs", &[&words, &[0; 32]], Some(in_f16.into())),
+            Vec::from_iter(expected)
+        );
     }
 }
 
@@ -89,13 +116,15 @@ fn place(lane: usize) -> (usize, usize) {
 #[test]
 #[ignore = "needs CUDA"]
 fn mma_multiplies_the_documented_fragments() {
+    check_mma(false);
+    check_mma(true);
+}
+
+fn check_mma(in_f16: bool) {
     let small =
         |seed, row: usize, col: usize| Random::new(seed).below((16 * row + col) as u64, 9) as f32 - 4.0;
     let two = |seed, row, col| {
-        pair(
-            bf16::from_f32(small(seed, row, col)).to_bits(),
-            bf16::from_f32(small(seed, row, col + 1)).to_bits(),
-        )
+        pair(narrowed(small(seed, row, col), in_f16), narrowed(small(seed, row, col + 1), in_f16))
     };
     let lanes = || (0..32).map(place);
     // A is 16 x 16 and B, held transposed, is 8 x 16.
@@ -108,8 +137,10 @@ fn mma_multiplies_the_documented_fragments() {
     let before: Vec<u32> = cells().map(|(row, col)| small(3, row, col).to_bits()).collect();
     let sum =
         |(row, col)| small(3, row, col) + (0..16).map(|k| small(1, row, k) * small(2, col, k)).sum::<f32>();
-    let got: Vec<f32> =
-        probe(c"probe_mma", &[&a, &b, &before], None).into_iter().map(f32::from_bits).collect();
+    let got: Vec<f32> = probe(c"probe_mma", &[&a, &b, &before], Some(in_f16.into()))
+        .into_iter()
+        .map(f32::from_bits)
+        .collect();
     assert_eq!(got, cells().map(sum).collect::<Vec<_>>());
 }
 

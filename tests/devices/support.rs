@@ -3,7 +3,9 @@
 use std::sync::LazyLock;
 
 use mila::prelude::*;
-use mila::{CpuOptions, CudaOptions, Random};
+use mila::{CpuOptions, CudaOptions, Mode, Random};
+use mila_core::backend::Workspace;
+use mila_core::ops::{Op, Spec};
 
 pub static CPU: LazyLock<Device> = LazyLock::new(|| CpuOptions::default().threads(1).open().unwrap());
 pub static CUDA: LazyLock<Device> = LazyLock::new(open_gpu);
@@ -94,6 +96,15 @@ impl Place {
     pub fn build(&self, build: Build) -> Build {
         build.on(&self.device).dtype(self.arithmetic).seed(3).poisoned()
     }
+}
+
+/// An operation on its own, built for training.
+pub fn built<S: Spec>(spec: S, input: &Tensor, place: &Place) -> mila::Result<Op<S>> {
+    let mut op = Op::new(spec);
+    let mut workspace = Workspace::new(&place.device, place.arithmetic, Mode::Training, true);
+    op.build(input.shape(), &mut workspace)?;
+    workspace.finish(true)?;
+    Ok(op)
 }
 
 /// One test for each type that a GPU computes in.

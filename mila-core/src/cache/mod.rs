@@ -110,6 +110,10 @@ pub struct KvCache {
     /// The position and the sequence id of each row of the current step: `[rows, 1]` each.
     row_positions: Upload,
     row_sequences: Upload,
+    /// The first row of each sequence of the current step, and then the number of rows.
+    starts: Upload,
+    /// The most tokens that one sequence gets in the current step.
+    longest: usize,
     /// The page table: `[sequences, pages of the longest]`, padded with -1.
     table: Upload,
 }
@@ -156,6 +160,8 @@ impl KvCache {
             step: Vec::new(),
             row_positions: Upload::new(&layout.device)?,
             row_sequences: Upload::new(&layout.device)?,
+            starts: Upload::new(&layout.device)?,
+            longest: 0,
             table: Upload::new(&layout.device)?,
         })
     }
@@ -339,11 +345,14 @@ impl KvCache {
             }
         }
         self.step.clear();
+        self.longest = additions.iter().map(|&(_, tokens)| tokens).max().unwrap_or(0);
+        self.starts.host.push(0);
         for &(sequence, tokens) in additions {
             let start = self.sequences[sequence].tokens;
             self.step.push((sequence, start));
             self.row_positions.host.extend(start as i32..(start + tokens) as i32);
             self.row_sequences.host.extend(std::iter::repeat_n(sequence as i32, tokens));
+            self.starts.host.push(self.row_positions.host.len() as i32);
             self.sequences[sequence].tokens += tokens;
         }
         let width = self.sequences.iter().map(|sequence| sequence.pages.len()).max().unwrap_or(0).max(1);
@@ -352,6 +361,7 @@ impl KvCache {
         }
         self.row_positions.send(1)?;
         self.row_sequences.send(1)?;
+        self.starts.send(1)?;
         self.table.send(width)?;
         Ok(Position { start: 0, cache: Some(self) })
     }

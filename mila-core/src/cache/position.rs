@@ -28,6 +28,10 @@ pub struct CacheView<'a> {
     pub positions: &'a Tensor,
     /// `[rows, 1]`: each row's sequence id.
     pub sequences: &'a Tensor,
+    /// `[sequences of the step + 1, 1]`: the row at which each one starts, and then the number of rows.
+    pub starts: &'a Tensor,
+    /// The most rows that one sequence has.
+    pub longest: usize,
     /// The page table, `[sequences, pages of the longest]`: indices into `pool`.
     pub table: &'a Tensor,
     /// `[pages, PAGE * width]`, in the cache's own type. A page that the step writes to has one sequence.
@@ -60,6 +64,8 @@ impl Position<'_> {
         Ok(CacheView {
             positions: &cache.row_positions.device,
             sequences: &cache.row_sequences.device,
+            starts: &cache.starts.device,
+            longest: cache.longest,
             table: &cache.table.device,
             pool: &mut cache.pools[layer],
         })

@@ -15,6 +15,8 @@ pub struct AttentionSpec {
     /// The sliding window: how many tokens each one sees, itself included.
     pub window: Option<usize>,
     pub scale: f64,
+    /// Whether the column sums of `qkv_grad` are a bias's gradient, so that a back end may take them on its way.
+    pub follows_bias: bool,
 }
 
 impl AttentionSpec {
@@ -48,7 +50,8 @@ pub trait AttentionOp: Send {
         output_grad: &Tensor,
         qkv_grad: &mut Tensor,
     ) -> Result<()>;
-    /// Appends the rows' keys and values to the cache, and attends to it.
+    /// Appends the rows' keys and values to the cache, and attends to it. Nothing may read `qkv` afterwards: a back
+    /// end may have taken over the RoPE that was to change it.
     fn decode(&mut self, qkv: &Tensor, cache: CacheView<'_>, output: &mut Tensor) -> Result<()>;
 }
 

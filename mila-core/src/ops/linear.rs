@@ -34,8 +34,19 @@ pub enum Epilogue<'a> {
     None,
     /// Add a tensor of the output's shape.
     Residual(&'a Tensor),
-    /// Also write the activated output to this tensor, which is fitted already.
+    /// Write the activated output to this tensor, which is fitted already. The matmul's own output then serves only
+    /// as [`Through::pre_activation`]: a back end may leave the bias out of it, and in evaluation not write it.
     Activate(ActivationSpec, &'a mut Tensor),
+}
+
+/// The activation that made a matmul's input, so that its backward pass can be fused with the matmul's.
+#[derive(Clone, Copy)]
+pub struct Through<'a> {
+    pub activation: ActivationSpec,
+    /// `[rows, fan * inputs]`
+    pub pre_activation: &'a Tensor,
+    /// The bias of the matmul that wrote `pre_activation`, if it did so with [`Epilogue::Activate`].
+    pub bias: Option<&'a Tensor>,
 }
 
 /// Where a backward pass writes.
@@ -46,8 +57,7 @@ pub struct LinearGrads<'a> {
     pub bias: Option<&'a mut Tensor>,
     /// `[rows, inputs]`: the input's gradient. With `through`, it is the pre-activation's, and must be `Overwrite`.
     pub input: Gradient<'a>,
-    /// If an activation made the input, its spec and its pre-activation: its backward pass is then fused with this one.
-    pub through: Option<(ActivationSpec, &'a Tensor)>,
+    pub through: Option<Through<'a>>,
 }
 
 /// The weights may be in any form that the device packs or holds.

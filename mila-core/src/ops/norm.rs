@@ -36,6 +36,20 @@ pub trait NormOp: Send {
         grads: Affine<&mut Tensor>,
         input_grad: Gradient<'_>,
     ) -> Result<()>;
+
+    /// Like `backward`, and `sum` becomes `addend` plus the input's gradient.
+    fn backward_onto(
+        &mut self,
+        input: &Tensor,
+        gain: Option<&Tensor>,
+        output_grad: &Tensor,
+        grads: Affine<&mut Tensor>,
+        addend: &Tensor,
+        sum: &mut Tensor,
+    ) -> Result<()> {
+        sum.copy_from(addend)?;
+        self.backward(input, gain, output_grad, grads, Gradient::Add(sum))
+    }
 }
 
 impl Spec for NormSpec {

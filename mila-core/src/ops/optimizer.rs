@@ -3,7 +3,7 @@
 use anyhow::Result;
 
 use super::Spec;
-use crate::{Shape, Tensor};
+use crate::{DType, Shape, Tensor};
 
 /// How gradients become updates.
 #[derive(Clone, Copy, Debug)]
@@ -24,6 +24,8 @@ pub struct MuonRule {
     pub momentum: f64,
     /// The number of Newton-Schulz iterations.
     pub iterations: usize,
+    /// The type that a GPU iterates in: bf16 in mixed precision. The CPU iterates in the weights' type.
+    pub dtype: DType,
     /// For each tensor, its matrices, or `None` if it follows the common rule.
     pub tensors: Vec<Option<Matrices>>,
 }
@@ -41,7 +43,7 @@ impl MuonRule {
 }
 
 /// A tensor as `[count, rows, cols]`.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Matrices {
     pub count: usize,
     pub rows: usize,

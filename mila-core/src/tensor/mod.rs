@@ -11,7 +11,7 @@ use anyhow::{Result, ensure};
 pub use gradient::Gradient;
 use ndarray::{ArrayBase, Data, Dimension};
 
-use crate::buffer::{Buffer, Hold};
+use crate::buffer::{Buffer, Hold, Stamp};
 use crate::workspace::Loan;
 use crate::{DType, Device, Element, Shape, with_element};
 
@@ -209,6 +209,12 @@ impl Tensor {
         self.bounds
     }
 
+    /// Names its present contents.
+    #[doc(hidden)]
+    pub fn stamp(&self) -> Stamp {
+        self.buffer.stamp()
+    }
+
     /// The bytes that the tensor was made with.
     pub(crate) fn capacity(&self) -> usize {
         self.buffer.bytes
@@ -256,7 +262,7 @@ impl Tensor {
         }
     }
 
-    /// Moves to a copy of its own if a clone shares its memory.
+    /// Comes before every write. It moves to a copy of its own if a clone shares its memory.
     fn make_exclusive(&mut self) -> Result<()> {
         if self.buffer.holders() > 1 {
             let buffer = Arc::new(Buffer::new(self.device(), self.capacity())?);
@@ -266,6 +272,7 @@ impl Tensor {
             self.device().backend().copy(&written, &mut copy)?;
             std::mem::swap(&mut self.buffer, &mut copy.buffer);
         }
+        self.buffer.count_write();
         Ok(())
     }
 }

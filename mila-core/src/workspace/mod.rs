@@ -6,7 +6,9 @@
 mod arena;
 mod slot;
 
+use std::any::Any;
 use std::ops::Range;
+use std::sync::Arc;
 
 use anyhow::Result;
 pub use arena::Loan;
@@ -43,6 +45,7 @@ pub struct Workspace {
     /// Under activation checkpointing, the scope whose scratch holds what would otherwise be saved.
     recomputing: Option<usize>,
     table_bytes: usize,
+    shared: Vec<Arc<dyn Any + Send + Sync>>,
 }
 
 struct Request {
@@ -65,6 +68,7 @@ impl Workspace {
             scope: 0,
             recomputing: None,
             table_bytes: 0,
+            shared: Vec::new(),
         }
     }
 
@@ -102,6 +106,27 @@ impl Workspace {
     pub fn saved(&mut self, dtype: DType, shape: impl Into<Shape>) -> Slot {
         let scope = if self.mode == Mode::Training { self.recomputing } else { Some(self.scope) };
         self.reserve(dtype, shape.into(), scope)
+    }
+
+    /// A buffer that nothing else overwrites, whatever the mode.
+    pub fn lasting(&mut self, dtype: DType, shape: impl Into<Shape>) -> Slot {
+        self.reserve(dtype, shape.into(), None)
+    }
+
+    /// Makes a buffer of this workspace large enough for `shape` too.
+    pub fn enlarge(&mut self, buffer: &Slot, shape: impl Into<Shape>) {
+        let bytes = &mut self.requests[buffer.index].bytes;
+        *bytes = shape.into().elements().saturating_mul(buffer.dtype.bytes()).max(*bytes);
+    }
+
+    /// The one `T` that the operations of this build have in common. The first to ask for it makes it.
+    pub fn shared<T: Any + Send + Sync>(&mut self, make: impl FnOnce(&mut Self) -> T) -> Arc<T> {
+        if let Some(known) = self.shared.iter().find_map(|any| any.clone().downcast().ok()) {
+            return known;
+        }
+        let made = Arc::new(make(self));
+        self.shared.push(made.clone());
+        made
     }
 
     /// Starts activation checkpointing: until the current scope is left, a saved buffer is scratch of that scope, whose

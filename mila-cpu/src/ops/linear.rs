@@ -2,7 +2,7 @@
 
 use anyhow::{Result, ensure};
 use mila_core::backend::Workspace;
-use mila_core::ops::{Epilogue, LinearGrads, LinearOp, LinearSpec};
+use mila_core::ops::{Epilogue, LinearGrads, LinearOp, LinearSpec, Through};
 use mila_core::{Shape, Tensor, Weights};
 
 use super::Widened;
@@ -100,7 +100,7 @@ impl<S: Simd> LinearOp for Linear<S> {
         let output_grad = Matrix::sized(output_grad, rows, outputs)?;
 
         let (input_grad, add) =
-            grads.input.open(grads.through.map_or(shape, |(_, pre_activation)| pre_activation.shape()))?;
+            grads.input.open(grads.through.map_or(shape, |through| through.pre_activation.shape()))?;
         ensure!(
             !add || grads.through.is_none(),
             "a gradient that passes through an activation must be overwritten"
@@ -108,7 +108,8 @@ impl<S: Simd> LinearOp for Linear<S> {
         let mut gemm = Stack::new::<S>(weight, 1, outputs, inputs)?.backward(0, output_grad, math);
         gemm.addend = Addend::output_if(add);
         let input_grad = MatrixMut::of(input_grad)?;
-        if let Some((spec, pre_activation)) = grads.through {
+        // `forward` has put the bias into the pre-activation.
+        if let Some(Through { activation: spec, pre_activation, .. }) = grads.through {
             let pre_activation = Matrix::sized(pre_activation, rows, inputs * spec.fan())?;
             engine.gemm_then_activation_backward(
                 1,

@@ -6,7 +6,7 @@ use mila_core::ops::{ActivationOp, ActivationSpec};
 use mila_core::{Gradient, Shape, Tensor};
 
 use super::epilogue::{Activate, ActivationBackward, EpilogueArguments, EpilogueKernels};
-use crate::gpu::Gpu;
+use crate::gpu::{Gpu, Stored};
 
 pub struct Activation {
     gpu: Gpu,
@@ -52,8 +52,9 @@ impl ActivationOp for Activation {
             output_grad: gpu.read(output_grad, rows * width)?,
             stride: width,
             input_grad,
-            add,
+            add: add.into(),
+            bias: Stored::default(),
         };
-        self.epilogue_kernels.backward(&gpu.turn()?, tensors, rows, width)
+        self.epilogue_kernels.backward(&gpu.turn()?, tensors, None, rows, width)
     }
 }

@@ -7,20 +7,20 @@ use mila_core::backend::Workspace;
 use mila_core::ops::{AdapterGrads, AdapterOp, AdapterSpec};
 use mila_core::{Shape, Tensor, Weights};
 
-use super::Elementwise;
+use super::operand::Operand;
 use crate::blas::Matrix;
 use crate::gpu::Gpu;
 
 pub struct Adapter {
     gpu: Gpu,
     spec: AdapterSpec,
-    elementwise: Elementwise,
+    operand: Operand,
 }
 
 impl Adapter {
     pub fn new(gpu: Gpu, spec: &AdapterSpec, _: Shape, workspace: &mut Workspace) -> Result<Self> {
-        let elementwise = Elementwise::for_weights(&gpu, workspace, spec.columns.len() * spec.rank)?;
-        Ok(Self { gpu, spec: spec.clone(), elementwise })
+        let operand = Operand::shared(&gpu, workspace, spec.columns.len() * spec.rank)?;
+        Ok(Self { gpu, spec: spec.clone(), operand })
     }
 }
 
@@ -36,14 +36,14 @@ pub struct Factors {
 impl Factors {
     pub fn new(
         gpu: &Gpu,
-        elementwise: &Elementwise,
+        operand: &mut Operand,
         input: &Tensor,
         weight: &Tensor,
         rows: usize,
         columns: usize,
         rank: usize,
     ) -> Result<Self> {
-        let weight = elementwise.operand(gpu, &Weights::Dense(weight.clone()), columns, rank)?;
+        let weight = operand.get(gpu, &Weights::Dense(weight.clone()), columns, rank)?;
         Ok(Self { input: gpu.matrix(gpu.read(input, rows * rank)?, rows, rank), weight, rows, columns, rank })
     }
 
@@ -80,7 +80,7 @@ impl AdapterOp for Adapter {
         // The lock keeps other threads from reusing the conversion buffer while it holds this weight.
         let _turn = gpu.turn()?;
         let output = gpu.matrix(gpu.write(output, rows * outputs)?, rows, outputs);
-        let factors = Factors::new(gpu, &self.elementwise, input, weight, rows, columns.len(), rank)?;
+        let factors = Factors::new(gpu, &mut self.operand, input, weight, rows, columns.len(), rank)?;
         factors.add_to(gpu, 0..rows, output.columns(columns))
     }
 
@@ -96,7 +96,7 @@ impl AdapterOp for Adapter {
         let rows = input.shape().rows();
         let _turn = gpu.turn()?;
         let grad = gpu.matrix(gpu.read(output_grad, rows * outputs)?, rows, outputs);
-        let factors = Factors::new(gpu, &self.elementwise, input, weight, rows, columns.len(), rank)?;
+        let factors = Factors::new(gpu, &mut self.operand, input, weight, rows, columns.len(), rank)?;
         factors.backward(gpu, 0..rows, grad.columns(columns), &mut grads)
     }
 }

@@ -59,6 +59,20 @@ fn matrix(start: In, layout: MatrixLayout) -> Matrix {
     if layout.transposed { stored.transposed() } else { stored }
 }
 
+/// How many results from `first` on have operands that are evenly spaced in this round, so that they are one batched
+/// GEMM, and the elements from one of each operand to the next.
+fn evenly_spaced(spec: &Matmul, first: usize, round: usize) -> (usize, [usize; 2]) {
+    let steps_to = |result: usize| {
+        let [before, own] = [spec.term(result - 1, round)?, spec.term(result, round)?];
+        Some([own[0].offset.checked_sub(before[0].offset)?, own[1].offset.checked_sub(before[1].offset)?])
+    };
+    let mut later = (first + 1..spec.results()).map_while(steps_to);
+    match later.next() {
+        Some(steps) => (2 + later.take_while(|&next| next == steps).count(), steps),
+        None => (1, [0; 2]),
+    }
+}
+
 impl Arrays {
     pub fn new(gpu: Gpu, may_wait: bool, workspace: &mut Workspace) -> Result<Self> {
         ensure!(
@@ -165,10 +179,27 @@ impl ArrayOp for Arrays {
         let all_rows = spec.results() * rows;
         let output = gpu.matrix(gpu.write(output, all_rows * cols)?, all_rows, cols);
         let turn = gpu.turn()?;
-        for result in 0..spec.results() {
-            let own = output.row_block(result * rows..(result + 1) * rows);
-            for (round, [a, b]) in (0..).map_while(|round| spec.term(result, round)).enumerate() {
-                turn.multiply(matrix(left, a), matrix(right, b), own, round > 0)?;
+        for round in 0.. {
+            let mut first = 0;
+            let mut has_terms = false;
+            while first < spec.results() {
+                let Some([a, b]) = spec.term(first, round) else {
+                    first += 1;
+                    continue;
+                };
+                let (count, [a_step, b_step]) = evenly_spaced(spec, first, round);
+                let own = output.row_block(first * rows..(first + 1) * rows).stack(count);
+                turn.multiply(
+                    matrix(left, a).batch(count, a_step),
+                    matrix(right, b).batch(count, b_step),
+                    own,
+                    round > 0,
+                )?;
+                first += count;
+                has_terms = true;
+            }
+            if !has_terms {
+                break;
             }
         }
         Ok(())

@@ -3,10 +3,9 @@
 use anyhow::Result;
 use mila_core::backend::Workspace;
 use mila_core::ops::{DropoutOp, DropoutSpec, MaskDraws};
-use mila_core::{DType, Gradient, Mode, Shape, Tensor, Weights};
+use mila_core::{Gradient, Shape, Tensor};
 
 use super::AnyWeights;
-use crate::blas::Matrix;
 use crate::context::Turn;
 use crate::gpu::{Gpu, Stored};
 use crate::kernel::{Grid, In, Out, kernels};
@@ -22,18 +21,7 @@ kernels! {
 
 impl Elementwise {
     pub fn new(gpu: &Gpu) -> Result<Self> {
-        Self::load(gpu, gpu.variant(Fast::Elementwise, &[]))
-    }
-
-    /// Loads the kernels for an operation with this many weights, and reserves the buffer that mixed precision
-    /// casts them into.
-    pub fn for_weights(gpu: &Gpu, workspace: &Workspace, elements: usize) -> Result<Self> {
-        if let Some(turn) =
-            gpu.loading()?.filter(|_| workspace.mode() == Mode::Training && gpu.dtype != DType::F32)
-        {
-            turn.conversion_buffer(elements * gpu.dtype.bytes())?;
-        }
-        Self::new(gpu)
+        Self::load(gpu, gpu.variant(Fast::Elementwise, &[])?)
     }
 
     fn grid(&self, count: usize) -> Grid {
@@ -50,22 +38,6 @@ impl Elementwise {
         count: usize,
     ) -> Result<()> {
         self.blend.launch(turn, self.grid(count), (target, keep as f32, source, scale as f32, count))
-    }
-
-    /// Weights as a GEMM operand, in the activations' type. If they need converting, the copy lasts until the
-    /// next call.
-    pub fn operand(&self, gpu: &Gpu, weights: &Weights, rows: usize, cols: usize) -> Result<Matrix> {
-        if let Weights::Dense(dense) = weights
-            && dense.dtype() == gpu.dtype
-        {
-            return Ok(gpu.matrix(gpu.read(dense, rows * cols)?, rows, cols));
-        }
-        let turn = gpu.turn()?;
-        let weights = AnyWeights::new(gpu, weights, rows, cols)?;
-        let copy = Out(turn.conversion_buffer(rows * cols * gpu.dtype.bytes())?);
-        let grid = Grid::threads(rows * cols.div_ceil(self.lanes));
-        self.convert_weights.launch(&turn, grid, (weights, copy, rows))?;
-        Ok(gpu.matrix(copy, rows, cols))
     }
 }
 

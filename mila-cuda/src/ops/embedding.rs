@@ -1,19 +1,26 @@
 //! Token embeddings and learned position embeddings.
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use mila_core::backend::Workspace;
 use mila_core::ops::{EmbeddingOp, EmbeddingSpec, Positions, check_ids, check_position};
-use mila_core::{DType, Shape, Tensor, Weights};
+use mila_core::{DType, Shape, Slot, Tensor, Weights};
 
 use super::{AnyWeights, RowPositions};
-use crate::gpu::Gpu;
+use crate::gpu::{Gpu, fresh};
 use crate::kernel::{Grid, In, Out, WARP, kernels};
 use crate::self_check::Fast;
+
+/// The rows that one block sorts, and the sorted runs that one launch merges, as in embedding.cu.
+const SORTED_CHUNK: usize = 1024;
+const MERGED: usize = 32;
 
 kernels! {
     struct Kernels in "embedding.cu" {
         embedding_forward(In, AnyWeights, AnyWeights, RowPositions, Out, usize, [usize; 3]);
-        tokens_backward(In, In, Out, usize, usize, i32, [usize; 3]);
+        sort_ids(In, Out, i32, i32, i32);
+        merge_ids(In, Out, i32, usize);
+        sum_pieces(In, In, Out, Out, i32, usize);
+        add_carries(In, In, Out, i32, usize);
         positions_backward(In, Out, usize, usize, usize);
     }
 }
@@ -22,12 +29,20 @@ pub struct Embedding {
     gpu: Gpu,
     spec: EmbeddingSpec,
     kernels: Kernels,
+    /// `[rows]` of 8 bytes: the rows' sort keys, before and after a merge.
+    keys: [Slot; 2],
+    /// `[pieces, width]`: what each piece of the sorted rows adds to an id that began in an earlier one.
+    carries: Slot,
 }
 
 impl Embedding {
-    pub fn new(gpu: Gpu, spec: &EmbeddingSpec, _: Shape, _: &mut Workspace) -> Result<Self> {
+    pub fn new(gpu: Gpu, spec: &EmbeddingSpec, input: Shape, workspace: &mut Workspace) -> Result<Self> {
+        let rows = input.elements();
+        ensure!(rows < 1 << 30, "{rows} tokens are too many for one batch; use accumulation");
         Ok(Self {
-            kernels: Kernels::load(&gpu, gpu.variant(Fast::Embedding, &[spec.width]))?,
+            keys: [(); 2].map(|()| workspace.backward_scratch(DType::F64, [rows])),
+            carries: workspace.backward_scratch(DType::F32, [rows.div_ceil(WARP), spec.width]),
+            kernels: Kernels::load(&gpu, gpu.variant(Fast::Embedding, &[spec.width])?)?,
             spec: spec.clone(),
             gpu,
         })
@@ -57,16 +72,30 @@ impl Embedding {
     ) -> Result<()> {
         let height = table.shape().rows();
         let width = self.spec.width;
-        // Each table row is owned by one warp. Every owner reads all the indices, so there are only as many owners
-        // as it takes to fill the GPU.
-        let owners = rows.div_ceil(16).min(height).min(1024).next_power_of_two();
+        let kernels = &self.kernels;
+        let turn = self.gpu.turn()?;
         let table = self.gpu.write_as(DType::F32, table, height * width)?;
         let skipped = skipped.map_or(-1, |index| index as i32);
-        self.kernels.tokens_backward.launch(
-            &self.gpu.turn()?,
-            Grid::warps(owners * (width / self.kernels.lanes).div_ceil(WARP)),
-            (indices, grad, table, rows, owners, skipped, [height, 0, width]),
-        )
+        let count = rows as i32;
+        let mut sorted = fresh(&self.keys[0], rows)?;
+        let mut spare = fresh(&self.keys[1], rows)?;
+        let grid = Grid::blocks(rows.div_ceil(SORTED_CHUNK), rows.next_multiple_of(WARP).min(SORTED_CHUNK));
+        kernels.sort_ids.launch(
+            &turn,
+            grid,
+            (indices, sorted, count, height.min(i32::MAX as usize) as i32, skipped),
+        )?;
+        let mut run = SORTED_CHUNK;
+        while run < rows {
+            kernels.merge_ids.launch(&turn, Grid::threads(rows), (sorted.into(), spare, count, run))?;
+            std::mem::swap(&mut sorted, &mut spare);
+            run *= MERGED;
+        }
+        let pieces = rows.div_ceil(WARP);
+        let carries = fresh(&self.carries, pieces * width)?;
+        let grid = Grid::warps(pieces * (width / kernels.lanes).div_ceil(WARP));
+        kernels.sum_pieces.launch(&turn, grid, (sorted.into(), grad, table, carries, count, width))?;
+        kernels.add_carries.launch(&turn, grid, (sorted.into(), carries.into(), table, count, width))
     }
 }
 

@@ -1,31 +1,25 @@
-//! A matmul's epilogue (bias, residual and activation) with its gradients, and the matmul for few rows.
+//! A matmul's epilogue (bias, residual and activation) with its gradients.
 //!
 //! Linear, the experts, the norms and the activations all use these kernels.
 
 use anyhow::{Result, bail};
 use bytemuck::{Pod, Zeroable};
-use mila_core::backend::Workspace;
+use mila_core::ActivationFunction;
 use mila_core::ops::ActivationSpec;
-use mila_core::{ActivationFunction, DType, Slot, Tensor};
 
-use super::AnyWeights;
+use crate::compile::Variant;
 use crate::context::Turn;
-use crate::gpu::{Gpu, Stored, fresh};
+use crate::gpu::{Gpu, Stored};
 use crate::kernel::{Grid, In, Out, WARP, kernels};
 use crate::self_check::Fast;
 
 kernels! {
     struct Kernels in "epilogue.cu" {
-        apply_epilogue(In, Stored, In, Out, Out, Activate, usize, usize);
-        activation_backward(In, In, usize, Out, i32, Activate, usize, usize);
+        apply_epilogue(In, EpilogueArguments, usize, usize);
+        activation_backward(ActivationBackward, usize, usize);
+        activation_backward_with_sums(ActivationBackward, Out, usize, usize);
         sum_columns(In, Out, usize, usize);
-        add_partials(In, Out, usize, usize);
-    }
-}
-
-kernels! {
-    pub struct FewRows in "few_rows.cu" {
-        few_rows(In, AnyWeights, In, Stored, In, Out, Out, Activate, [usize; 4]);
+        add_partials(PartialSums, PartialSums, usize, usize);
     }
 }
 
@@ -48,11 +42,17 @@ impl Activate {
             None => bail!("CUDA has no kernel for {:?}", spec.function),
         }
     }
+
+    /// The input's width over the output's.
+    pub fn fan(self) -> usize {
+        self.fan as usize
+    }
 }
 
 /// What to do with a matmul's output of `[rows, fan * width]`. Null addresses are skipped, so the default does
 /// nothing.
-#[derive(Clone, Copy, Zeroable)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
 pub struct EpilogueArguments {
     /// `[fan * width]`
     pub bias: Stored,
@@ -72,18 +72,34 @@ impl Default for EpilogueArguments {
 }
 
 /// The tensors of an activation's backward pass.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
 pub struct ActivationBackward {
-    pub activate: Activate,
-    /// `[rows, fan * width]`: what the activation was given.
+    /// `[rows, fan * width]`: what the activation was given, but for `bias`.
     pub input: In,
+    pub bias: Stored,
     /// `[rows, width]`, with rows `stride` apart. It may be the first columns of `input_grad`.
     pub output_grad: In,
     pub stride: usize,
     /// `[rows, fan * width]`
     pub input_grad: Out,
     /// 1 to add to `input_grad`, or 0 to overwrite it.
-    pub add: i32,
+    pub add: i64,
+    pub activate: Activate,
+}
+
+/// Partial column sums, `[splits, width]`, and the gradient that they are to be added to.
+#[derive(Clone, Copy, Default, Pod, Zeroable)]
+#[repr(C)]
+pub struct PartialSums {
+    pub partials: In,
+    pub grad: Out,
+}
+
+/// How many partial sums the kernels here leave for each column. It depends on `rows` alone, so the order of the sums
+/// does too.
+pub fn splits(rows: usize) -> usize {
+    rows.div_ceil(64).min(128)
 }
 
 /// The epilogue's kernels in two variants: the widest that some width allows, and one that suits every width.
@@ -94,16 +110,18 @@ pub struct EpilogueKernels([Kernels; 2]);
 impl EpilogueKernels {
     /// Loads the kernels for rows of any of these widths.
     pub fn new(gpu: &Gpu, widths: &[usize]) -> Result<Self> {
-        let wide = widths
-            .iter()
-            .map(|&width| gpu.variant(Fast::Epilogue, &[width]))
-            .find(|variant| variant.is_wide());
-        let all = gpu.variant(Fast::Epilogue, widths);
-        Ok(Self([Kernels::load(gpu, wide.unwrap_or(all))?, Kernels::load(gpu, all)?]))
+        let is_any_aligned = widths.iter().any(|&width| gpu.is_aligned(&[width]));
+        let widest = if is_any_aligned { gpu.variant(Fast::Epilogue, &[])? } else { Variant::Plain };
+        Ok(Self([Kernels::load(gpu, widest)?, Kernels::load(gpu, gpu.variant(Fast::Epilogue, widths)?)?]))
     }
 
     fn for_width(&self, width: usize) -> &Kernels {
         &self.0[usize::from(!width.is_multiple_of(self.0[0].lanes))]
+    }
+
+    /// The grid of `ColumnSplit` in epilogue.cu.
+    fn split_grid(&self, rows: usize, width: usize) -> Grid {
+        Grid::new([(width / self.for_width(width).lanes).div_ceil(WARP), splits(rows), 1], 256)
     }
 
     /// Applies an epilogue to `input`, which is `[rows, columns]`.
@@ -115,132 +133,63 @@ impl EpilogueKernels {
         rows: usize,
         columns: usize,
     ) -> Result<()> {
-        let EpilogueArguments { bias, residual, summed, activated, activate } = epilogue;
-        let width = columns / activate.fan as usize;
+        let width = columns / epilogue.activate.fan();
         let kernels = self.for_width(width);
-        let arguments = (input, bias, residual, summed, activated, activate, rows, width);
-        kernels.apply_epilogue.launch(turn, Grid::threads(rows * width / kernels.lanes), arguments)
+        kernels.apply_epilogue.launch(
+            turn,
+            Grid::threads(rows * width / kernels.lanes),
+            (input, epilogue, rows, width),
+        )
     }
 
-    /// The backward pass of an activation whose output is `[rows, width]`.
+    /// The backward pass of an activation whose output is `[rows, width]`. `partials` gets the result's column sums.
     pub fn backward(
         &self,
         turn: &Turn<'_>,
         tensors: ActivationBackward,
+        partials: Option<Out>,
         rows: usize,
         width: usize,
     ) -> Result<()> {
-        let ActivationBackward { activate, input, output_grad, stride, input_grad, add } = tensors;
         let kernels = self.for_width(width);
-        let arguments = (input, output_grad, stride, input_grad, add, activate, rows, width);
-        kernels.activation_backward.launch(turn, Grid::threads(rows * width / kernels.lanes), arguments)
+        match partials {
+            Some(partials) => {
+                let grid = self.split_grid(rows, width);
+                kernels.activation_backward_with_sums.launch(turn, grid, (tensors, partials, rows, width))
+            }
+            None => {
+                let grid = Grid::threads(rows * width / kernels.lanes);
+                kernels.activation_backward.launch(turn, grid, (tensors, rows, width))
+            }
+        }
     }
 
-    /// Adds the sums of the columns of `[rows, width]` to `grad`.
-    pub fn add_columns(
-        &self,
-        gpu: &Gpu,
-        input: In,
-        rows: usize,
-        sums: &ColumnSums,
-        grad: &mut Tensor,
-    ) -> Result<()> {
-        let kernels = self.for_width(sums.width);
-        let partials = sums.partials(rows)?;
-        kernels.sum_columns.launch(
-            &gpu.turn()?,
-            sums.grid(rows, kernels.lanes),
-            (input, partials, rows, sums.width),
-        )?;
-        self.add_partials(gpu, partials, rows, sums, grad)
-    }
-
-    /// The second stage of `add_columns`: adds the partial sums, `[splits, width]`, to `grad`.
-    pub fn add_partials(
-        &self,
-        gpu: &Gpu,
-        partials: Out,
-        rows: usize,
-        sums: &ColumnSums,
-        grad: &mut Tensor,
-    ) -> Result<()> {
-        let arguments =
-            (partials.into(), gpu.write_as(DType::F32, grad, sums.width)?, splits(rows), sums.width);
-        self.for_width(sums.width).add_partials.launch(&gpu.turn()?, Grid::threads(sums.width), arguments)
-    }
-}
-
-/// How many partial sums each column has. It depends on `rows` alone, so the order of the sums does too.
-fn splits(rows: usize) -> usize {
-    rows.div_ceil(64).min(128)
-}
-
-/// The workspace buffer for summing columns in two stages, without atomics.
-pub struct ColumnSums {
-    width: usize,
-    /// `[splits, width]`
-    partials: Slot,
-}
-
-impl ColumnSums {
-    pub fn new(rows: usize, width: usize, workspace: &mut Workspace) -> Self {
-        Self { width, partials: workspace.backward_scratch(DType::F32, [splits(rows), width]) }
-    }
-
-    pub fn partials(&self, rows: usize) -> Result<Out> {
-        fresh(&self.partials, splits(rows) * self.width)
-    }
-
-    /// The grid that `partial_column_sums` in reduce.cuh expects.
-    pub fn grid(&self, rows: usize, lanes: usize) -> Grid {
-        Grid::new([(self.width / lanes).div_ceil(WARP), splits(rows), 1], 256)
-    }
-}
-
-/// A matmul in which each row may have its own weights: output row `r` is row `r / repeat` of `input` times the
-/// transpose of matrix `choices[r]`.
-#[derive(Clone, Copy)]
-pub struct FewRowsMatmul {
-    /// `[rows / repeat, depth]`
-    pub input: In,
-    pub repeat: usize,
-    /// A stack of `[columns, depth]` matrices.
-    pub weights: AnyWeights,
-    /// `[rows]`, or null if there is one matrix.
-    pub choices: In,
-    pub rows: usize,
-    pub depth: usize,
-    pub columns: usize,
-}
-
-impl FewRows {
-    /// Loads the kernel, but only for inference, and only if it passed the self-check.
-    pub fn if_useful(gpu: &Gpu, workspace: &Workspace, depths: &[usize]) -> Result<Option<Self>> {
-        let useful = workspace.mode() == mila_core::Mode::Evaluation && gpu.trusted.has(Fast::FewRows);
-        useful.then(|| Self::load(gpu, gpu.variant(Fast::FewRows, depths))).transpose()
-    }
-
-    /// Runs the matmul and its epilogue in one launch.
-    pub fn multiply(
+    /// Leaves the column sums of `[rows, width]` in `partials`.
+    pub fn sum_columns(
         &self,
         turn: &Turn<'_>,
-        matmul: FewRowsMatmul,
-        epilogue: EpilogueArguments,
+        input: In,
+        partials: Out,
+        rows: usize,
+        width: usize,
     ) -> Result<()> {
-        let FewRowsMatmul { input, repeat, weights, choices, rows, depth, columns } = matmul;
-        let EpilogueArguments { bias, residual, summed, activated, activate } = epilogue;
-        let width = columns / activate.fan as usize;
-        let arguments = (
-            input,
-            weights,
-            choices,
-            bias,
-            residual,
-            summed,
-            activated,
-            activate,
-            [rows, repeat, depth, width],
-        );
-        self.few_rows.launch(turn, Grid::threads(rows * width * WARP), arguments)
+        self.for_width(width).sum_columns.launch(
+            turn,
+            self.split_grid(rows, width),
+            (input, partials, rows, width),
+        )
+    }
+
+    /// Adds up to two sets of partial sums to their gradients, in one launch.
+    pub fn add_partials(
+        &self,
+        turn: &Turn<'_>,
+        sums: &[PartialSums],
+        splits: usize,
+        width: usize,
+    ) -> Result<()> {
+        let [first, second] = [0, 1].map(|index| sums.get(index).copied().unwrap_or_default());
+        let grid = Grid::new([width.div_ceil(WARP), sums.len(), 1], WARP * splits.div_ceil(8).clamp(1, 32));
+        self.0[0].add_partials.launch(turn, grid, (first, second, splits, width))
     }
 }

@@ -1,27 +1,27 @@
-//! The experts of an MoE layer: sort the tokens by expert on the GPU, run a GEMM for each, and sum the results.
+//! The experts of an MoE layer: sort the tokens by expert, run grouped matmuls, and sum the results. The host never
+//! learns the experts' counts, so it never waits.
 //!
-//! A pick is one of a token's `top_k` choices. cuBLAS needs the GEMMs' sizes on the host, so `forward` waits once,
-//! for the experts' counts. With few tokens, one kernel instead multiplies each token by its own experts, which
-//! needs no wait and can be part of a CUDA graph.
-
-use std::ops::Range;
+//! A pick is one of a token's `top_k` choices. With few picks there is no sort: one kernel multiplies each by its own
+//! expert.
 
 use anyhow::{Result, ensure};
 use mila_core::backend::Workspace;
 use mila_core::ops::{ExpertGrads, ExpertsOp, ExpertsSpec, Routing};
 use mila_core::{DType, Shape, Slot, Tensor, Weights};
 
-use super::epilogue::{
-    Activate, ActivationBackward, EpilogueArguments, EpilogueKernels, FewRows, FewRowsMatmul,
-};
-use super::{AnyWeights, Elementwise};
-use crate::blas::Matrix;
-use crate::gpu::{Gpu, fresh, kept};
+use super::Runs;
+use super::epilogue::{Activate, ActivationBackward, EpilogueArguments, EpilogueKernels};
+use super::few_rows::{FewRows, FewRowsMatmul};
+use super::grouped_matmul::{Grouped, GroupedMatmul};
+use super::operand::Operand;
+use crate::gpu::{Gpu, Stored, fresh, kept};
 use crate::kernel::{Grid, In, Out, kernels};
 use crate::self_check::Fast;
 
-/// With more picks than this, reading an expert once for each of its tokens costs more than the wait.
-const FEW_PICKS: usize = 256;
+/// The picks for each expert, on average, up to which reading an expert for each of them costs less than the sort and
+/// the grouped matmul, which reads it once. Quantized weights would have to be written out as floats for that first.
+const FEW_PICKS_EACH: usize = 2;
+const FEW_PICKS_EACH_QUANTIZED: usize = 8;
 
 kernels! {
     struct Kernels in "experts.cu" {
@@ -36,12 +36,13 @@ pub struct Experts {
     gpu: Gpu,
     spec: ExpertsSpec,
     kernels: Kernels,
-    elementwise: Elementwise,
+    matmul: GroupedMatmul,
+    up: Operand,
+    down: Operand,
     epilogue_kernels: EpilogueKernels,
     few_rows: Option<FewRows>,
     activate: Activate,
-    /// `[experts + 1]`: where each expert's sorted rows start, on the host and on the GPU.
-    host_starts: Vec<i32>,
+    /// `[experts + 1]`: where each expert's sorted rows start.
     starts: Slot,
     /// `[picks]`: the sorted row of each of the tokens' choices.
     sorted_rows: Slot,
@@ -59,29 +60,24 @@ pub struct Experts {
     pre_activation_grad: Slot,
 }
 
-/// The sizes of the up or the down projection, from `[picks, inputs]` to `[picks, outputs]`.
-#[derive(Clone, Copy)]
-struct Projection {
-    picks: usize,
-    inputs: usize,
-    outputs: usize,
-}
-
 impl Experts {
     pub fn new(gpu: Gpu, spec: &ExpertsSpec, input: Shape, workspace: &mut Workspace) -> Result<Self> {
-        let ExpertsSpec { experts, top_k, width, hidden, activation, .. } = *spec;
+        let ExpertsSpec { experts, top_k, width, hidden, activation, math } = *spec;
         let dtype = gpu.dtype;
         let picks = input.rows().saturating_mul(top_k);
         let inner = activation.fan() * hidden;
         ensure!(picks < 1 << 30, "{picks} expert choices are too many for one batch; use accumulation");
+        ensure!(width.max(inner) < 1 << 30, "experts of {width} x {inner} are too large for CUDA");
+        let few_rows = FewRows::if_useful(&gpu, workspace, &[width, hidden], width.max(inner))?;
         Ok(Self {
-            kernels: Kernels::load(&gpu, gpu.variant(Fast::Experts, &[width]))?,
-            elementwise: Elementwise::for_weights(&gpu, workspace, experts.saturating_mul(inner * width))?,
+            kernels: Kernels::load(&gpu, gpu.variant(Fast::Experts, &[width])?)?,
+            matmul: GroupedMatmul::new(&gpu, &[width, hidden])?,
+            up: Operand::new(&gpu, workspace, math, experts.saturating_mul(inner * width))?,
+            down: Operand::new(&gpu, workspace, math, experts.saturating_mul(hidden * width))?,
             epilogue_kernels: EpilogueKernels::new(&gpu, &[hidden])?,
-            few_rows: FewRows::if_useful(&gpu, workspace, &[width, hidden])?,
+            few_rows: if few_rows.is_some() && gpu.trusts(Fast::FewPicks)? { few_rows } else { None },
             activate: Activate::new(activation)?,
-            host_starts: vec![0; experts + 1],
-            starts: workspace.scratch(DType::I32, [experts + 1]),
+            starts: workspace.saved(DType::I32, [experts + 1]),
             sorted_rows: workspace.saved(DType::I32, [picks]),
             inputs: workspace.saved(dtype, [picks, width]),
             pre_activation: workspace.saved(dtype, [picks, inner]),
@@ -94,75 +90,19 @@ impl Experts {
         })
     }
 
-    /// Sorts the picks by expert, and gives each one's sorted row. It waits for the GPU, to fill `host_starts`.
-    fn sort(&mut self, choices: In, picks: usize) -> Result<In> {
-        let turn = self.gpu.turn()?;
-        let experts = self.spec.experts;
-        let starts = fresh(&self.starts, experts + 1)?;
-        let sorted_rows = fresh(&self.sorted_rows, picks)?;
-        self.kernels.sort_picks.launch(
-            &turn,
-            Grid::teams(experts, picks, 4),
-            (choices, starts, sorted_rows, picks),
-        )?;
-        turn.download(starts.0, bytemuck::cast_slice_mut(&mut self.host_starts))?;
-        let whole = self.host_starts.is_sorted() && self.host_starts[experts] as usize == picks;
-        ensure!(whole && self.host_starts[0] == 0, "a chosen expert is out of range");
-        Ok(sorted_rows.into())
+    /// The kernel for few rows, if it is the better way for this many picks.
+    fn for_few(&self, weights: [&Weights; 2], picks: usize) -> Option<FewRows> {
+        let each = if weights[0].code_bits().is_some() { FEW_PICKS_EACH_QUANTIZED } else { FEW_PICKS_EACH };
+        let takes =
+            |few_rows: &FewRows| weights.iter().all(|weights| few_rows.takes(weights, self.gpu.dtype));
+        self.few_rows.filter(|few_rows| picks <= each * self.spec.experts && takes(few_rows))
     }
 
-    /// Each expert's sorted rows, and its `height` rows of the stacked weights.
-    fn groups(&self, height: usize) -> impl Iterator<Item = (Range<usize>, Range<usize>)> {
-        let rows = self.host_starts.windows(2).map(|ends| ends[0] as usize..ends[1] as usize);
-        rows.enumerate().map(move |(expert, rows)| (rows, expert * height..(expert + 1) * height))
-    }
-
-    /// `output = input * weights^T`, for weights of `[experts * outputs, inputs]`.
-    fn project(&self, input: In, weights: &Weights, output: Out, sizes: Projection) -> Result<()> {
-        let Projection { picks, inputs, outputs } = sizes;
-        let gpu = &self.gpu;
-        let turn = self.gpu.turn()?;
-        let input = gpu.matrix(input, picks, inputs);
-        let output = gpu.matrix(output, picks, outputs);
-        let weights = self.elementwise.operand(gpu, weights, self.spec.experts * outputs, inputs)?;
-        for (rows, own) in self.groups(outputs) {
-            let weights = weights.row_block(own).transposed();
-            turn.multiply(input.row_block(rows.clone()), weights, output.row_block(rows), false)?;
-        }
-        Ok(())
-    }
-
-    /// The backward pass of `project`: adds to `weights_grad`, and overwrites `input_grad`.
-    fn project_backward(
-        &self,
-        input: In,
-        weights: &Weights,
-        weights_grad: Option<&mut Tensor>,
-        output_grad: Out,
-        input_grad: Matrix,
-        sizes: Projection,
-    ) -> Result<()> {
-        let Projection { picks, inputs, outputs } = sizes;
-        let gpu = &self.gpu;
-        let turn = self.gpu.turn()?;
-        let height = self.spec.experts * outputs;
-        let input = gpu.matrix(input, picks, inputs);
-        let grad = gpu.matrix(output_grad, picks, outputs);
-        let weights = self.elementwise.operand(gpu, weights, height, inputs)?;
-        let weights_grad = weights_grad.map(|grad| gpu.grad(grad, height, inputs)).transpose()?;
-        for (rows, own) in self.groups(outputs) {
-            let grad = grad.row_block(rows.clone());
-            if let Some(weights_grad) = weights_grad {
-                turn.multiply(
-                    grad.transposed(),
-                    input.row_block(rows.clone()),
-                    weights_grad.row_block(own.clone()),
-                    true,
-                )?;
-            }
-            turn.multiply(grad, weights.row_block(own), input_grad.row_block(rows), false)?;
-        }
-        Ok(())
+    /// The shapes of the up and of the down projection, for the sort that left these `starts`.
+    fn projections(&self, starts: In) -> [Grouped; 2] {
+        let ExpertsSpec { experts, width, hidden, activation, .. } = self.spec;
+        let runs = Runs { starts, count: experts };
+        [Grouped::new(runs, width, activation.fan() * hidden), Grouped::new(runs, hidden, width)]
     }
 
     /// The shape that the kernels take, and a thread for each pack of the tokens.
@@ -197,56 +137,56 @@ impl ExpertsOp for Experts {
         let activating =
             EpilogueArguments { activated, activate: self.activate, ..EpilogueArguments::default() };
 
+        let is_known = |[least, greatest]: [i32; 2]| least >= 0 && (greatest as usize) < experts;
+        ensure!(routing.choices.bounds().is_none_or(is_known), "a chosen expert is out of range");
         let mut sorted_rows = In::default();
-        if let Some(few_rows) = self.few_rows.filter(|_| picks <= FEW_PICKS) {
-            let up = AnyWeights::new(&gpu, up, experts * inner, width)?;
-            let down = AnyWeights::new(&gpu, down, experts * width, hidden)?;
-            let matmul = FewRowsMatmul {
+        if let Some(few_rows) = self.for_few([up, down], picks) {
+            let first = FewRowsMatmul {
                 input,
                 repeat: top_k,
                 weights: up,
+                matrices: experts,
                 choices,
                 rows: picks,
                 depth: width,
                 columns: inner,
             };
-            few_rows.multiply(&turn, matmul, activating)?;
-            let matmul = FewRowsMatmul {
+            let second = FewRowsMatmul {
                 input: activated.into(),
                 repeat: 1,
                 weights: down,
-                choices,
-                rows: picks,
                 depth: hidden,
                 columns: width,
+                ..first
             };
+            few_rows.multiply(&gpu, first, activating)?;
             few_rows.multiply(
-                &turn,
-                matmul,
+                &gpu,
+                second,
                 EpilogueArguments { summed: results, ..EpilogueArguments::default() },
             )?;
         } else {
-            sorted_rows = self.sort(choices, picks)?;
+            let starts = fresh(&self.starts, experts + 1)?;
+            let sorted = fresh(&self.sorted_rows, picks)?;
             let inputs = fresh(&self.inputs, picks * width)?;
             let pre_activation = fresh(&self.pre_activation, picks * inner)?;
+            let [up_shape, down_shape] = self.projections(starts.into());
+            sorted_rows = sorted.into();
+            self.kernels.sort_picks.launch(
+                &turn,
+                Grid::teams(experts, picks, 4),
+                (choices, starts, sorted, picks),
+            )?;
             self.kernels.permute_rows.launch(
                 &turn,
                 grid,
                 (input, In::default(), sorted_rows, inputs, shape),
             )?;
-            self.project(
-                inputs.into(),
-                up,
-                pre_activation,
-                Projection { picks, inputs: width, outputs: inner },
-            )?;
+            let up = self.up.get(&gpu, up, experts * inner, width)?.start().into();
+            self.matmul.forward(&turn, up_shape, picks, inputs.into(), up, pre_activation)?;
             self.epilogue_kernels.forward(&turn, pre_activation.into(), activating, picks, inner)?;
-            self.project(
-                activated.into(),
-                down,
-                results,
-                Projection { picks, inputs: hidden, outputs: width },
-            )?;
+            let down = self.down.get(&gpu, down, experts * width, hidden)?.start().into();
+            self.matmul.forward(&turn, down_shape, picks, activated.into(), down, results)?;
         }
         let gates = gpu.read(routing.gates, picks)?;
         let residual = gpu.read_optional(residual, tokens * width)?;
@@ -262,8 +202,9 @@ impl ExpertsOp for Experts {
         output_grad: &Tensor,
         grads: ExpertGrads<'_>,
     ) -> Result<()> {
-        let ExpertsSpec { top_k, width, hidden, activation, .. } = self.spec;
-        let Self { gpu, kernels, .. } = &*self;
+        let ExpertsSpec { experts, top_k, width, hidden, activation, .. } = self.spec;
+        let gpu = &self.gpu;
+        let kernels = &self.kernels;
         let tokens = output_grad.shape().rows();
         let inner = activation.fan() * hidden;
         let turn = gpu.turn()?;
@@ -288,23 +229,31 @@ impl ExpertsOp for Experts {
             grid,
             (output_grad, gpu.read(gates, picks)?, sorted_rows, outer, shape),
         )?;
-        let activated = kept(&self.activated, picks * hidden)?;
-        let target = gpu.matrix(inner_grad, picks, inner);
-        let sizes = Projection { picks, inputs: hidden, outputs: width };
-        self.project_backward(activated, down, grads.down, outer, target.columns(0..hidden), sizes)?;
+        let [up_shape, down_shape] = self.projections(kept(&self.starts, experts + 1)?);
+        if let Some(down_grad) = grads.down {
+            let down_grad = gpu.write_as(DType::F32, down_grad, experts * width * hidden)?;
+            let activated = kept(&self.activated, picks * hidden)?;
+            self.matmul.weights_backward(&turn, down_shape, outer.into(), activated, down_grad)?;
+        }
+        let down = self.down.get(gpu, down, experts * width, hidden)?.start().into();
+        self.matmul.input_backward(&turn, down_shape, picks, outer.into(), down, (inner_grad, inner))?;
         let tensors = ActivationBackward {
             activate: self.activate,
             input: kept(&self.pre_activation, picks * inner)?,
+            bias: Stored::default(),
             output_grad: inner_grad.into(),
             stride: inner,
             input_grad: inner_grad,
             add: 0,
         };
-        self.epilogue_kernels.backward(&turn, tensors, picks, hidden)?;
-        let inputs = kept(&self.inputs, picks * width)?;
-        let target = gpu.matrix(outer, picks, width);
-        let sizes = Projection { picks, inputs: width, outputs: inner };
-        self.project_backward(inputs, up, grads.up, inner_grad, target, sizes)?;
+        self.epilogue_kernels.backward(&turn, tensors, None, picks, hidden)?;
+        if let Some(up_grad) = grads.up {
+            let up_grad = gpu.write_as(DType::F32, up_grad, experts * inner * width)?;
+            let inputs = kept(&self.inputs, picks * width)?;
+            self.matmul.weights_backward(&turn, up_shape, inner_grad.into(), inputs, up_grad)?;
+        }
+        let up = self.up.get(gpu, up, experts * inner, width)?.start().into();
+        self.matmul.input_backward(&turn, up_shape, picks, inner_grad.into(), up, (outer, width))?;
         let addend = if add == 0 { In::default() } else { input_grad.into() };
         kernels.unpermute_rows.launch(
             &turn,

@@ -1,22 +1,22 @@
-//! A stack of matmuls for inference: the weights are dequantized together, and each group is one cuBLAS GEMM.
+//! A stack of matmuls for inference: the weights are dequantized together, and the groups are one batched GEMM.
 
 use anyhow::Result;
 use mila_core::backend::Workspace;
 use mila_core::ops::{GroupedLinearOp, GroupedLinearSpec};
 use mila_core::{Shape, Tensor, Weights};
 
-use super::Elementwise;
+use super::operand::Operand;
 use crate::gpu::Gpu;
 
 pub struct GroupedLinear {
     gpu: Gpu,
     spec: GroupedLinearSpec,
-    elementwise: Elementwise,
+    operand: Operand,
 }
 
 impl GroupedLinear {
-    pub fn new(gpu: Gpu, spec: &GroupedLinearSpec, _: Shape, _: &mut Workspace) -> Result<Self> {
-        Ok(Self { elementwise: Elementwise::new(&gpu)?, spec: *spec, gpu })
+    pub fn new(gpu: Gpu, spec: &GroupedLinearSpec, _: Shape, workspace: &mut Workspace) -> Result<Self> {
+        Ok(Self { operand: Operand::shared(&gpu, workspace, 0)?, spec: *spec, gpu })
     }
 }
 
@@ -27,14 +27,10 @@ impl GroupedLinearOp for GroupedLinear {
         let rows = input.shape()[1];
         let all_rows = groups * rows;
         let turn = gpu.turn()?;
-        let input = gpu.matrix(gpu.read(input, all_rows * inputs)?, all_rows, inputs);
-        let output = gpu.matrix(gpu.write(output, all_rows * outputs)?, all_rows, outputs);
-        let weight = self.elementwise.operand(gpu, weight, groups * outputs, inputs)?;
-        for group in 0..groups {
-            let own = group * rows..(group + 1) * rows;
-            let weight = weight.row_block(group * outputs..(group + 1) * outputs).transposed();
-            turn.multiply(input.row_block(own.clone()), weight, output.row_block(own), false)?;
-        }
-        Ok(())
+        let input = gpu.matrix(gpu.read(input, all_rows * inputs)?, rows, inputs).stack(groups);
+        let output = gpu.matrix(gpu.write(output, all_rows * outputs)?, rows, outputs).stack(groups);
+        let weight =
+            self.operand.get(gpu, weight, groups * outputs, inputs)?.row_block(0..outputs).stack(groups);
+        turn.multiply(input, weight.transposed(), output, false)
     }
 }

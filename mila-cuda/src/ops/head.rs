@@ -1,14 +1,15 @@
 //! Fused linear cross-entropy: the head and the log-softmax, over chunks of rows.
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use mila_core::backend::Workspace;
 use mila_core::ops::{HeadAdapter, HeadGrads, HeadOp, HeadOutput, HeadScalar, HeadSpec};
 use mila_core::{DType, Shape, Slot, Tensor, Weights};
 
 use super::adapter::Factors;
-use super::{Elementwise, class_targets};
+use super::class_targets;
+use super::operand::Operand;
 use crate::gpu::{Gpu, fresh};
-use crate::kernel::{Grid, In, Out, kernels};
+use crate::kernel::{Grid, In, Out, WARP, kernels};
 use crate::self_check::Fast;
 
 /// The logits of a chunk: enough rows that adding to the weights' gradient once a chunk costs little.
@@ -19,7 +20,7 @@ const EVEN: usize = 64;
 
 kernels! {
     struct Kernels in "cross_entropy.cu" {
-        cross_entropy(Out, In, In, Out, Out, i32, f32, f32, usize, usize);
+        cross_entropy(Out, In, In, Out, Out, i32, f32, f32, i32, usize);
         add_losses(In, Out, usize);
     }
 }
@@ -28,7 +29,7 @@ pub struct Head {
     gpu: Gpu,
     spec: HeadSpec,
     kernels: Kernels,
-    elementwise: Elementwise,
+    operand: Operand,
     /// The rows whose logits exist at once.
     chunk: usize,
     /// `[chunk, padded vocab]`: the logits, and then their gradient.
@@ -39,13 +40,14 @@ pub struct Head {
 
 impl Head {
     pub fn new(gpu: Gpu, spec: &HeadSpec, input: Shape, workspace: &mut Workspace) -> Result<Self> {
+        ensure!(spec.vocab < 1 << 30, "a vocabulary of {} is too large for CUDA", spec.vocab);
         let rows = input.rows();
         let stride = spec.vocab.next_multiple_of(EVEN);
         let chunks = rows.div_ceil((CHUNK_LOGITS / stride).max(1));
         let chunk = rows.div_ceil(chunks).next_multiple_of(EVEN).min(rows);
         Ok(Self {
-            kernels: Kernels::load(&gpu, gpu.variant(Fast::CrossEntropy, &[]))?,
-            elementwise: Elementwise::for_weights(&gpu, workspace, spec.vocab * spec.width)?,
+            kernels: Kernels::load(&gpu, gpu.variant(Fast::CrossEntropy, &[])?)?,
+            operand: Operand::shared(&gpu, workspace, spec.vocab * spec.width)?,
             logits: workspace.scratch(gpu.dtype, [chunk, stride]),
             losses: workspace.scratch(DType::F32, [rows]),
             spec: *spec,
@@ -79,8 +81,8 @@ impl HeadOp for Head {
             HeadOutput::Nothing => {}
         }
         let losses = fresh(&self.losses, rows)?;
-        let table = || self.elementwise.operand(gpu, weight, vocab, width);
-        let mut weight = table()?;
+        let table = weight;
+        let mut weight = self.operand.get(gpu, table, vocab, width)?;
         let mut scale = 0.0;
         let mut row_weights = None;
         match grads.as_ref().map(|grads| grads.of) {
@@ -110,7 +112,7 @@ impl HeadOp for Head {
                 turn.multiply(input, weight.row_block(ids.clone()).transposed(), logits.columns(ids), false)?;
             }
             let factors = adapter.as_ref().map(|&HeadAdapter { input, weight, .. }| {
-                Factors::new(gpu, &self.elementwise, input, weight, rows, vocab, weight.shape().width())
+                Factors::new(gpu, &mut self.operand, input, weight, rows, vocab, weight.shape().width())
             });
             let factors = factors.transpose()?;
             if let Some(factors) = &factors {
@@ -127,20 +129,17 @@ impl HeadOp for Head {
                 grads.is_some().into(),
                 scale,
                 soft_cap.unwrap_or(0.0) as f32,
-                vocab,
+                vocab as i32,
                 stride,
             );
-            self.kernels.cross_entropy.launch(
-                &turn,
-                Grid::teams(chunk.len(), vocab, 4 * self.kernels.lanes),
-                arguments,
-            )?;
+            let threads = vocab.div_ceil(4 * self.kernels.lanes).next_multiple_of(WARP).min(512);
+            self.kernels.cross_entropy.launch(&turn, Grid::blocks(chunk.len(), threads), arguments)?;
             if let Some((factors, adapter)) = factors.zip(adapter.as_mut()) {
                 if let Some(grads) = &mut adapter.grads {
                     factors.backward(gpu, chunk.clone(), logits.columns(0..vocab), grads)?;
                 }
                 // The adapter's weight may have been converted into the buffer that held the head's.
-                weight = table()?;
+                weight = self.operand.get(gpu, table, vocab, width)?;
             }
             let Some((input_grad, weight_grad)) = grads else { continue };
             for (index, ids) in parts().enumerate() {

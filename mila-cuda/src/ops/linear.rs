@@ -1,42 +1,70 @@
-//! Linear: one cuBLAS GEMM forward and two backward, or in decoding one GEMV kernel with a fused epilogue.
+//! Linear: one cuBLAS GEMM forward and two backward, or in decoding one kernel for few rows.
+
+use std::sync::Arc;
 
 use anyhow::{Result, ensure};
 use mila_core::backend::Workspace;
-use mila_core::ops::{Epilogue, LinearGrads, LinearOp, LinearSpec};
-use mila_core::{Shape, Tensor, Weights};
+use mila_core::ops::{Epilogue, LinearGrads, LinearOp, LinearSpec, Through};
+use mila_core::{DType, Mode, Shape, Slot, Tensor, Weights};
 
+use super::bias_sums::{BiasSums, Partials};
 use super::epilogue::{
-    Activate, ActivationBackward, ColumnSums, EpilogueArguments, EpilogueKernels, FewRows, FewRowsMatmul,
+    Activate, ActivationBackward, EpilogueArguments, EpilogueKernels, PartialSums, splits,
 };
-use super::{AnyWeights, Elementwise, ResidualAdd};
-use crate::gpu::Gpu;
+use super::few_rows::{FewRows, FewRowsMatmul};
+use super::fusion::{Fusable, ResidualAdd};
+use super::operand::Operand;
+use crate::gpu::{Gpu, fresh};
 use crate::kernel::{In, Out};
-
-/// With more rows than this, tensor cores beat reading float weights from the cache once for each row.
-const FEW_ROWS: usize = 4;
-/// The limit is higher for quantized weights, since cuBLAS needs them dequantized first.
-const FEW_ROWS_QUANTIZED: usize = 16;
+use crate::self_check::Fast;
 
 pub struct Linear {
     gpu: Gpu,
     spec: LinearSpec,
-    elementwise: Elementwise,
+    operand: Operand,
     epilogue_kernels: EpilogueKernels,
     few_rows: Option<FewRows>,
-    bias_sums: ColumnSums,
+    bias_sums: Arc<BiasSums>,
+    /// Whether the backward pass of an activation before this layer leaves sums in `bias_sums`.
+    leaves_sums: bool,
+    /// `[splits, outputs]`: the bias's partial sums, if no other kernel has left them.
+    partials: Slot,
 }
 
 impl Linear {
     pub fn new(gpu: Gpu, spec: &LinearSpec, input: Shape, workspace: &mut Workspace) -> Result<Self> {
-        let LinearSpec { inputs, outputs, .. } = *spec;
+        let LinearSpec { inputs, outputs, math } = *spec;
+        let splits = splits(input.rows());
+        // Every pass that is worth a graph has a matmul, so this is where graphs get their check.
+        gpu.trusts(Fast::Graphs)?;
         Ok(Self {
-            elementwise: Elementwise::for_weights(&gpu, workspace, inputs * outputs)?,
+            operand: Operand::new(&gpu, workspace, math, inputs * outputs)?,
             epilogue_kernels: EpilogueKernels::new(&gpu, &[inputs, outputs, outputs / 2])?,
-            few_rows: FewRows::if_useful(&gpu, workspace, &[inputs])?,
-            bias_sums: ColumnSums::new(input.rows(), outputs, workspace),
+            few_rows: FewRows::if_useful(&gpu, workspace, &[inputs], inputs.max(outputs))?,
+            bias_sums: BiasSums::of(workspace, splits * 2 * inputs),
+            leaves_sums: workspace.mode() == Mode::Training && gpu.trusts(Fast::BiasSums)?,
+            partials: workspace.backward_scratch(DType::F32, [splits, outputs]),
             spec: *spec,
             gpu,
         })
+    }
+
+    fn bias_backward(&self, output_grad: &Tensor, bias_grad: &mut Tensor) -> Result<()> {
+        let gpu = &self.gpu;
+        let rows = output_grad.shape().rows();
+        let outputs = self.spec.outputs;
+        let turn = gpu.turn()?;
+        let Partials { address, splits } = match self.bias_sums.find(output_grad) {
+            Some(left) => left,
+            None => {
+                let partials = fresh(&self.partials, splits(rows) * outputs)?;
+                let grad = gpu.read(output_grad, rows * outputs)?;
+                self.epilogue_kernels.sum_columns(&turn, grad, partials, rows, outputs)?;
+                Partials { address: partials.into(), splits: splits(rows) }
+            }
+        };
+        let sums = PartialSums { partials: address, grad: gpu.write_as(DType::F32, bias_grad, outputs)? };
+        self.epilogue_kernels.add_partials(&turn, &[sums], splits, outputs)
     }
 }
 
@@ -64,44 +92,44 @@ impl LinearOp for Linear {
             Epilogue::None => {}
             Epilogue::Residual(residual) => fused.residual = gpu.read(residual, rows * outputs)?,
             Epilogue::Activate(spec, activated) => {
+                // The output stays as the GEMM leaves it, and `backward` adds the bias again.
+                fused.summed = Out::default();
                 fused.activated = gpu.write(activated, rows * outputs / spec.fan())?;
                 fused.activate = Activate::new(spec)?;
             }
         }
-        let limit = if weight.code_bits().is_some() { FEW_ROWS_QUANTIZED } else { FEW_ROWS };
-        if let Some(few_rows) = self.few_rows
-            && rows <= limit
+        if let Some(few_rows) =
+            self.few_rows.filter(|few_rows| few_rows.beats_cublas(weight, gpu.dtype, rows))
         {
-            let weights = AnyWeights::new(gpu, weight, outputs, inputs)?;
             let matmul = FewRowsMatmul {
                 input,
                 repeat: 1,
-                weights,
+                weights: weight,
+                matrices: 1,
                 choices: In::default(),
                 rows,
                 depth: inputs,
                 columns: outputs,
             };
-            return few_rows.multiply(&turn, matmul, fused);
+            return few_rows.multiply(gpu, matmul, fused);
         }
 
-        let weight = self.elementwise.operand(gpu, weight, outputs, inputs)?;
+        let weight = self.operand.get(gpu, weight, outputs, inputs)?;
         turn.multiply(
             gpu.matrix(input, rows, inputs),
             weight.transposed(),
             gpu.matrix(output, rows, outputs),
             false,
         )?;
-        let has_residual = fused.residual != In::default();
-        if !has_residual && !fused.bias.is_present() {
-            fused.summed = Out::default();
-        }
-        if fused.summed != Out::default() || fused.activated != Out::default() {
-            self.epilogue_kernels.forward(&turn, output.into(), fused, rows, outputs)?;
-        }
-        if has_residual {
-            let EpilogueArguments { bias, residual, .. } = fused;
-            turn.offer_residual_add(ResidualAdd { output, bias, residual, shape: [rows, outputs] });
+        let EpilogueArguments { bias, residual, activated, .. } = fused;
+        let finish = || self.epilogue_kernels.forward(&turn, output.into(), fused, rows, outputs);
+        if residual != In::default() {
+            turn.offer(
+                Fusable::ResidualAdd(ResidualAdd { output, bias, residual, shape: [rows, outputs] }),
+                finish,
+            )?;
+        } else if bias.is_present() || activated != Out::default() {
+            finish()?;
         }
         Ok(())
     }
@@ -115,38 +143,41 @@ impl LinearOp for Linear {
     ) -> Result<()> {
         let gpu = &self.gpu;
         let LinearSpec { inputs, outputs, .. } = self.spec;
-        let shape = input.shape();
         let turn = gpu.turn()?;
-        let rows = shape.rows();
-        let input = gpu.read(input, rows * inputs)?;
-        let output_grad = gpu.read(output_grad, rows * outputs)?;
-        let stride = inputs * grads.through.map_or(1, |(spec, _)| spec.fan());
-        let (input_grad, add) = gpu.deliver(grads.input, shape.with_width(stride))?;
+        let rows = input.shape().rows();
+        let stride = inputs * grads.through.map_or(1, |through| through.activation.fan());
+        let (target, add) = grads.input.open(input.shape().with_width(stride))?;
         ensure!(
-            add == 0 || grads.through.is_none(),
+            !add || grads.through.is_none(),
             "a gradient that passes through an activation must be overwritten"
         );
+        let input = gpu.matrix(gpu.read(input, rows * inputs)?, rows, inputs);
+        let grad = gpu.matrix(gpu.read(output_grad, rows * outputs)?, rows, outputs);
+        let input_grad = gpu.write(target, rows * stride)?;
 
-        let grad = gpu.matrix(output_grad, rows, outputs);
-        let weight = self.elementwise.operand(gpu, weight, outputs, inputs)?;
-        turn.multiply(grad, weight, gpu.matrix(input_grad, rows, stride).columns(0..inputs), add != 0)?;
-        if let Some((spec, pre_activation)) = grads.through {
+        // The bias goes first, as the activation's sums take the place of those that it may use.
+        if let Some(bias_grad) = grads.bias {
+            self.bias_backward(output_grad, bias_grad)?;
+        }
+        let weight = self.operand.get(gpu, weight, outputs, inputs)?;
+        turn.multiply(grad, weight, gpu.matrix(input_grad, rows, stride).columns(0..inputs), add)?;
+        if let Some(Through { activation, pre_activation, bias }) = grads.through {
             let tensors = ActivationBackward {
-                activate: Activate::new(spec)?,
+                activate: Activate::new(activation)?,
                 input: gpu.read(pre_activation, rows * stride)?,
+                bias: gpu.stored(bias, stride)?,
                 output_grad: input_grad.into(),
                 stride,
                 input_grad,
                 add: 0,
             };
-            self.epilogue_kernels.backward(&turn, tensors, rows, inputs)?;
+            let leaves_sums = self.leaves_sums && bias.is_some();
+            let partials =
+                leaves_sums.then(|| self.bias_sums.for_kernel(target, splits(rows))).transpose()?;
+            self.epilogue_kernels.backward(&turn, tensors, partials, rows, inputs)?;
         }
         if let Some(weight_grad) = grads.weight {
-            let weight_grad = gpu.grad(weight_grad, outputs, inputs)?;
-            turn.multiply(grad.transposed(), gpu.matrix(input, rows, inputs), weight_grad, true)?;
-        }
-        if let Some(bias_grad) = grads.bias {
-            self.epilogue_kernels.add_columns(gpu, output_grad, rows, &self.bias_sums, bias_grad)?;
+            turn.multiply(grad.transposed(), input, gpu.grad(weight_grad, outputs, inputs)?, true)?;
         }
         Ok(())
     }

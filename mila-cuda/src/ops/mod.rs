@@ -4,17 +4,23 @@ mod activation;
 mod adapter;
 mod array;
 mod attention;
+mod bias_sums;
+mod cached_attention;
 mod elementwise;
 mod embedding;
 mod epilogue;
 mod experts;
+mod few_rows;
 mod flash;
+mod fusion;
 mod grouped_linear;
+mod grouped_matmul;
 mod head;
 mod linear;
 mod map;
 mod muon;
 mod norm;
+mod operand;
 mod optimizer;
 mod quantize;
 mod rope;
@@ -27,11 +33,11 @@ use anyhow::{Result, bail, ensure};
 pub use array::Arrays;
 use bytemuck::{Pod, Zeroable};
 pub use elementwise::Elementwise;
+pub use fusion::Fusable;
 pub use map::Maps;
 use mila_core::backend::Workspace;
 use mila_core::ops::*;
 use mila_core::{DType, Shape, Tensor};
-pub use norm::ResidualAdd;
 use quantize::AnyWeights;
 pub use quantize::{HeldCodes, Quantizer};
 
@@ -49,7 +55,7 @@ macro_rules! factories {
                 input: Shape,
                 workspace: &mut Workspace,
             ) -> Result<Box<<$spec as Dispatch>::Op>> {
-                let (gpu, _) = self.gpu(workspace.device(), workspace.dtype(), workspace.has_storage())?;
+                let gpu = self.gpu(workspace.device(), workspace.dtype(), workspace.has_storage())?;
                 Ok(Box::new($module::$op::new(gpu, spec, input, workspace)?))
             }
         }
@@ -117,4 +123,20 @@ fn step_rows(gpu: &Gpu, list: &Tensor, rows: usize) -> Result<In> {
 fn class_targets(gpu: &Gpu, targets: &Tensor, rows: usize, classes: usize) -> Result<In> {
     check_targets(targets.bounds().map(|[_, greatest]| greatest), classes)?;
     gpu.read_as(DType::I32, targets, rows)
+}
+
+/// `Runs` of ragged.cuh: runs of rows whose lengths only the GPU knows.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Runs {
+    /// i32 `[count + 1]`
+    starts: In,
+    count: usize,
+}
+
+impl Runs {
+    /// The blocks that cover runs of `rows` in all, with tiles of `tile` rows.
+    fn tiles(self, rows: usize, tile: usize) -> usize {
+        rows / tile + self.count
+    }
 }

@@ -1,21 +1,27 @@
 //! LayerNorm and RMSNorm, fused with the residual add before them and, in `backward`, with the one after.
 
+use std::sync::Arc;
+
 use anyhow::Result;
 use bytemuck::{Pod, Zeroable};
 use mila_core::backend::Workspace;
 use mila_core::ops::{Affine, NormOp, NormSpec};
-use mila_core::{DType, Gradient, Shape, Slot, Tensor};
+use mila_core::{DType, Gradient, Mode, Shape, Slot, Tensor};
 
-use super::epilogue::{ColumnSums, EpilogueKernels};
-use crate::gpu::{Gpu, Stored, fresh};
-use crate::kernel::{Grid, In, Out, kernels};
+use super::bias_sums::BiasSums;
+use super::epilogue::{EpilogueKernels, PartialSums};
+use super::fusion::{Fusable, RowNorm};
+use crate::gpu::{Gpu, Stored, are_apart, fresh};
+use crate::kernel::{Grid, In, Out, WARP, kernels};
 use crate::self_check::Fast;
+
+/// The largest block of `norm_backward`.
+const MOST_THREADS: usize = 512;
 
 kernels! {
     struct Kernels in "norm.cu" {
         norm_forward(In, Stored, In, Stored, Stored, Out, NormShape);
-        norm_backward(In, Stored, In, Out, i32, Out, NormShape);
-        norm_parameters(In, In, In, Out, Out, NormShape);
+        norm_backward(In, Stored, In, In, Out, [Out; 3], NormShape);
     }
 }
 
@@ -31,36 +37,36 @@ struct NormShape {
     centred: i32,
 }
 
-/// `output += bias + residual`, which a Linear has submitted and the GPU has not started.
-#[derive(Clone, Copy, Default)]
-pub struct ResidualAdd {
-    /// The output of the Linear's GEMM.
-    pub output: Out,
-    pub bias: Stored,
-    pub residual: In,
-    /// The rows and the width of `output`.
-    pub shape: [usize; 2],
-}
-
 pub struct Norm {
     gpu: Gpu,
     spec: NormSpec,
     kernels: Kernels,
     epilogue_kernels: EpilogueKernels,
-    /// `[rows * groups, 2]`: each group's mean and scale, from one kernel of `backward` to the next.
-    statistics: Slot,
-    /// The partial sums of the gain's gradient, and of the bias's.
-    sums: [ColumnSums; 2],
+    takes_residual_add: bool,
+    /// Where `backward` leaves its result's column sums. It does if it has a bias, as the layers before it then do too.
+    bias_sums: Option<Arc<BiasSums>>,
+    /// `[splits, width]`: the partial sums of the gain's gradient, and of the bias's.
+    partials: [Slot; 2],
+}
+
+/// The blocks of `norm_backward` that share the groups, each of which leaves a row of partial sums. Narrow rows have
+/// small blocks, so it takes more to fill a GPU. The number depends on the sizes alone, so the order of the sums does.
+fn splits(groups: usize, width: usize) -> usize {
+    groups.div_ceil(16).min(((3 << 18) / width).clamp(256, 4096))
 }
 
 impl Norm {
     pub fn new(gpu: Gpu, spec: &NormSpec, input: Shape, workspace: &mut Workspace) -> Result<Self> {
-        let groups = input.rows().saturating_mul(spec.groups);
+        let splits = splits(input.rows().saturating_mul(spec.groups), spec.width);
+        let is_whole = spec.width == spec.stride;
+        let leaves_sums =
+            is_whole && spec.centred && workspace.mode() == Mode::Training && gpu.trusts(Fast::BiasSums)?;
         Ok(Self {
-            kernels: Kernels::load(&gpu, gpu.variant(Fast::Norm, &[spec.width, spec.offset, spec.stride]))?,
+            kernels: Kernels::load(&gpu, gpu.variant(Fast::Norm, &[spec.width, spec.offset, spec.stride])?)?,
             epilogue_kernels: EpilogueKernels::new(&gpu, &[spec.width])?,
-            statistics: workspace.backward_scratch(DType::F32, [groups, 2]),
-            sums: [(); 2].map(|()| ColumnSums::new(groups, spec.width, workspace)),
+            takes_residual_add: is_whole && gpu.trusts(Fast::NormWithResidual)?,
+            bias_sums: leaves_sums.then(|| BiasSums::of(workspace, splits * spec.width)),
+            partials: [(); 2].map(|()| workspace.backward_scratch(DType::F32, [splits, spec.width])),
             spec: *spec,
             gpu,
         })
@@ -69,6 +75,54 @@ impl Norm {
     fn shape(&self, rows: usize) -> NormShape {
         let NormSpec { centred, epsilon, width, groups, offset, stride } = self.spec;
         NormShape { rows, groups, width, offset, stride, epsilon: epsilon as f32, centred: centred.into() }
+    }
+
+    /// `sum` becomes the input's gradient plus `addend`, which may be null or `sum` itself.
+    fn run_backward(
+        &self,
+        input: &Tensor,
+        gain: Option<&Tensor>,
+        output_grad: &Tensor,
+        grads: Affine<&mut Tensor>,
+        addend: In,
+        sum: &mut Tensor,
+    ) -> Result<()> {
+        let gpu = &self.gpu;
+        let shape = self.shape(input.shape().rows());
+        let turn = gpu.turn()?;
+        let count = shape.rows * shape.stride;
+        let width = shape.width;
+        let splits = splits(shape.rows * shape.groups, width);
+        let input = gpu.read(input, count)?;
+        let output_grad = gpu.read(output_grad, count)?;
+        let gain = gpu.stored(gain, width)?;
+        let input_grad = gpu.write(sum, count)?;
+
+        let bias_sums = self.bias_sums.as_ref().filter(|_| grads.bias.is_some());
+        let mut partials = [Out::default(); 3];
+        let mut sums = [PartialSums::default(); 2];
+        let mut trained = 0;
+        for (index, grad) in [grads.gain, grads.bias].into_iter().enumerate() {
+            let Some(grad) = grad else { continue };
+            partials[index] = fresh(&self.partials[index], splits * width)?;
+            sums[trained] = PartialSums {
+                partials: partials[index].into(),
+                grad: gpu.write_as(DType::F32, grad, width)?,
+            };
+            trained += 1;
+        }
+        if let Some(bias_sums) = bias_sums {
+            partials[2] = bias_sums.for_kernel(sum, splits)?;
+        }
+        let packs = width / self.kernels.lanes;
+        let parts = packs.div_ceil(MOST_THREADS);
+        let grid = Grid::new([splits, parts, 1], packs.div_ceil(parts).next_multiple_of(WARP));
+        self.kernels.norm_backward.launch(
+            &turn,
+            grid,
+            (input, gain, output_grad, addend, input_grad, partials, shape),
+        )?;
+        self.epilogue_kernels.add_partials(&turn, &sums[..trained], splits, width)
     }
 }
 
@@ -82,16 +136,25 @@ impl NormOp for Norm {
         let output = gpu.write(output, count)?;
         let gain = gpu.stored(affine.gain, shape.width)?;
         let bias = gpu.stored(affine.bias, shape.width)?;
-        let add = turn.take_residual_add(|add| {
+        let bytes = count * gpu.dtype.bytes();
+        let rows = [shape.rows, shape.width];
+        let add = turn.take_offer(|work| {
+            let Fusable::ResidualAdd(add) = work else { return None };
+            let is_own = self.takes_residual_add && In::from(add.output) == input && add.shape == rows;
             // The residual's workspace buffer has been released, so the output may overlap it.
-            let apart = add.residual.0.abs_diff(output.0) >= (count * gpu.dtype.bytes()) as u64;
-            let same =
-                (add.output.0, add.shape, shape.width) == (input.0, [shape.rows, shape.width], shape.stride);
-            same && apart && gpu.trusted.has(Fast::NormWithResidual)
+            (is_own && are_apart((add.residual.0, bytes), (output.0, bytes))).then_some(add)
         });
-        let add = add.unwrap_or_default();
-        let arguments = (input, add.bias, add.residual, gain, bias, output, shape);
-        self.kernels.norm_forward.launch(&turn, Grid::warps(shape.rows * shape.groups), arguments)
+        let launch = || {
+            let add = add.unwrap_or_default();
+            let arguments = (input, add.bias, add.residual, gain, bias, output, shape);
+            self.kernels.norm_forward.launch(&turn, Grid::warps(shape.rows * shape.groups), arguments)
+        };
+        if add.is_some() || shape.width != shape.stride {
+            return launch();
+        }
+        let NormSpec { centred, .. } = self.spec;
+        let norm = RowNorm { input, output, shape: rows, gain, bias, epsilon: shape.epsilon, centred };
+        turn.offer(Fusable::Norm(norm), launch)
     }
 
     fn backward(
@@ -102,37 +165,26 @@ impl NormOp for Norm {
         grads: Affine<&mut Tensor>,
         input_grad: Gradient<'_>,
     ) -> Result<()> {
-        let gpu = &self.gpu;
-        let shape = self.shape(input.shape().rows());
-        let turn = gpu.turn()?;
-        let count = shape.rows * shape.stride;
-        let groups = shape.rows * shape.groups;
-        let (input_grad, add) = gpu.deliver(input_grad, input.shape())?;
-        let input = gpu.read(input, count)?;
-        let output_grad = gpu.read(output_grad, count)?;
-        let gain = gpu.stored(gain, shape.width)?;
-        let statistics = fresh(&self.statistics, 2 * groups)?;
-        let arguments = (input, gain, output_grad, input_grad, add, statistics, shape);
-        self.kernels.norm_backward.launch(&turn, Grid::warps(groups), arguments)?;
+        let (sum, add) = input_grad.open(input.shape())?;
+        let addend = if add { self.gpu.write(sum, input.shape().elements())?.into() } else { In::default() };
+        self.run_backward(input, gain, output_grad, grads, addend, sum)
+    }
 
-        let grads = [grads.gain, grads.bias];
-        let mut partials = [Out::default(); 2];
-        for index in (0..2).filter(|&index| grads[index].is_some()) {
-            partials[index] = self.sums[index].partials(groups)?;
+    fn backward_onto(
+        &mut self,
+        input: &Tensor,
+        gain: Option<&Tensor>,
+        output_grad: &Tensor,
+        grads: Affine<&mut Tensor>,
+        addend: &Tensor,
+        sum: &mut Tensor,
+    ) -> Result<()> {
+        if self.spec.groups * self.spec.width != self.spec.stride {
+            // The kernel leaves the other columns alone.
+            sum.copy_from(addend)?;
         }
-        if partials != [Out::default(); 2] {
-            let arguments = (input, output_grad, statistics.into(), partials[0], partials[1], shape);
-            self.kernels.norm_parameters.launch(
-                &turn,
-                self.sums[0].grid(groups, self.kernels.lanes),
-                arguments,
-            )?;
-        }
-        for ((grad, partials), sums) in grads.into_iter().zip(partials).zip(&self.sums) {
-            if let Some(grad) = grad {
-                self.epilogue_kernels.add_partials(gpu, partials, groups, sums, grad)?;
-            }
-        }
-        Ok(())
+        sum.fit(input.shape())?;
+        let addend = self.gpu.read(addend, input.shape().elements())?;
+        self.run_backward(input, gain, output_grad, grads, addend, sum)
     }
 }

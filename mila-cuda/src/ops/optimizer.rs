@@ -1,4 +1,4 @@
-//! The gradient norm and the update of all parameters, in three launches. Muon's matrices follow one by one.
+//! The gradient norm and the update of all parameters, in three launches. Muon's matrices take more.
 
 use anyhow::{Result, ensure};
 use bytemuck::{Pod, Zeroable};
@@ -11,7 +11,7 @@ use crate::gpu::{Gpu, fresh};
 use crate::kernel::{Grid, In, Out, kernels};
 use crate::self_check::Fast;
 
-/// The elements of one block, as in optimizer.cu.
+/// The elements of one block, as in optimizer.cuh.
 pub const CHUNK: usize = 16_384;
 
 kernels! {
@@ -26,14 +26,14 @@ kernels! {
 /// One parameter's row in the table that the multi-tensor kernels read.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-pub struct ParameterEntry {
-    pub value: Out,
-    pub grad: Out,
-    pub moments: [Out; 2],
+struct ParameterEntry {
+    value: Out,
+    grad: Out,
+    moments: [Out; 2],
     count: usize,
     first_chunk: usize,
-    pub lr: f32,
-    pub weight_decay: f32,
+    lr: f32,
+    weight_decay: f32,
 }
 
 pub struct Optimizer {
@@ -53,7 +53,7 @@ impl Optimizer {
     pub fn new(gpu: Gpu, spec: &OptimizerSpec, _: Shape, workspace: &mut Workspace) -> Result<Self> {
         ensure!(gpu.dtype == DType::F32, "CUDA trains f32 weights, not {}; call `to(DType::F32)`", gpu.dtype);
         Ok(Self {
-            kernels: Kernels::load(&gpu, gpu.variant(Fast::Optimizer, &[]))?,
+            kernels: Kernels::load(&gpu, gpu.variant(Fast::Optimizer, &[])?)?,
             entries: Vec::with_capacity(spec.sizes.len()),
             table: workspace
                 .scratch(DType::I32, [spec.sizes.len(), size_of::<ParameterEntry>() / size_of::<i32>()]),
@@ -108,10 +108,8 @@ impl OptimizerOp for Optimizer {
         turn.upload(bytes, table.0)?;
         kernels.sum_squares.launch(&turn, grid, (table, count, partials))?;
         kernels.finish_norm.launch(&turn, Grid::blocks(1, 256), (partials.into(), chunks, norm))?;
-        for (index, entry) in entries.iter().enumerate() {
-            if let Some((muon, matrices)) = muon.as_ref().zip(spec.matrices(index)) {
-                muon.update(&turn, entry, matrices, norm.into(), clip)?;
-            }
+        if let Some(muon) = muon {
+            muon.update(&turn, table, norm.into(), clip)?;
         }
         match spec.rule {
             Rule::AdamW { betas: [first, second], epsilon } => {

@@ -8,6 +8,7 @@ use mila_core::ops::{Positions, RopeOp, RopeSpec};
 use mila_core::{DType, Shape, Tensor};
 
 use super::RowPositions;
+use super::fusion::{Fusable, Rotation};
 use crate::gpu::Gpu;
 use crate::kernel::{Grid, In, Out, kernels};
 use crate::self_check::Fast;
@@ -30,7 +31,7 @@ impl Rope {
     pub fn new(gpu: Gpu, spec: &RopeSpec, _: Shape, workspace: &mut Workspace) -> Result<Self> {
         let pairs = spec.frequencies.len();
         Ok(Self {
-            kernels: Kernels::load(&gpu, gpu.variant(Fast::Rope, &[pairs, spec.stride]))?,
+            kernels: Kernels::load(&gpu, gpu.variant(Fast::Rope, &[pairs, spec.stride])?)?,
             revolutions: workspace.table(DType::F64, [pairs], |pair| spec.frequencies[pair] / TAU)?,
             spec: spec.clone(),
             gpu,
@@ -47,10 +48,15 @@ impl Rope {
         let qkv = gpu.write(qkv, rows * stride)?;
         let revolutions = In(self.revolutions.address());
         let grid = Grid::threads(rows * heads * pairs / self.kernels.lanes);
-        self.kernels.rope.launch(
-            &gpu.turn()?,
-            grid,
-            (qkv, positions, revolutions, direction, rows, heads, pairs, stride),
+        let turn = gpu.turn()?;
+        let arguments = (qkv, positions, revolutions, direction, rows, heads, pairs, stride);
+        let launch = || self.kernels.rope.launch(&turn, grid, arguments);
+        if direction < 0.0 {
+            return launch();
+        }
+        turn.offer(
+            Fusable::Rope(Rotation { qkv, positions: positions.rows, revolutions, heads, pairs }),
+            launch,
         )
     }
 }

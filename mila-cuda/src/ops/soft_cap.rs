@@ -5,7 +5,7 @@ use mila_core::backend::Workspace;
 use mila_core::ops::{SoftCapOp, SoftCapSpec};
 use mila_core::{Shape, Slot, Tensor, Weights};
 
-use super::Elementwise;
+use super::operand::Operand;
 use crate::compile::Variant;
 use crate::gpu::{Gpu, fresh};
 use crate::kernel::{Grid, In, Out, kernels};
@@ -23,7 +23,7 @@ pub struct SoftCap {
     gpu: Gpu,
     spec: SoftCapSpec,
     kernels: Kernels,
-    elementwise: Elementwise,
+    operand: Operand,
     /// `[CHUNK, vocab]`: the raw logits, and then their gradient.
     logits: Slot,
 }
@@ -32,7 +32,7 @@ impl SoftCap {
     pub fn new(gpu: Gpu, spec: &SoftCapSpec, input: Shape, workspace: &mut Workspace) -> Result<Self> {
         Ok(Self {
             kernels: Kernels::load(&gpu, Variant::Plain)?,
-            elementwise: Elementwise::for_weights(&gpu, workspace, spec.vocab * spec.width)?,
+            operand: Operand::shared(&gpu, workspace, spec.vocab * spec.width)?,
             logits: workspace.backward_scratch(gpu.dtype, [CHUNK.min(input.rows()), spec.vocab]),
             spec: *spec,
             gpu,
@@ -59,7 +59,7 @@ impl SoftCapOp for SoftCap {
         let SoftCapSpec { width, vocab, cap, .. } = self.spec;
         let rows = input.shape().rows();
         let turn = gpu.turn()?;
-        let weight = self.elementwise.operand(gpu, weight, vocab, width)?;
+        let weight = self.operand.get(gpu, weight, vocab, width)?;
         let input = gpu.matrix(gpu.read(input, rows * width)?, rows, width);
         let incoming = gpu.matrix(gpu.read(logits_grad, rows * vocab)?, rows, vocab);
         let input_grad = gpu.matrix(gpu.write(input_grad, rows * width)?, rows, width);

@@ -30,7 +30,7 @@ struct Rows {
 
 impl Rows {
     fn new(gpu: Gpu, input: Shape) -> Result<Self> {
-        let best = Kernels::load(&gpu, gpu.variant(Fast::Softmax, &[input.width()]))?;
+        let best = Kernels::load(&gpu, gpu.variant(Fast::Softmax, &[input.width()])?)?;
         Ok(Self { kernels: [best, Kernels::load(&gpu, Variant::Plain)?], gpu })
     }
 

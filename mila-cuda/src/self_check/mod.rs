@@ -1,67 +1,59 @@
-//! Checking each fast kernel against its reference kernel, once for each GPU and type.
+//! Checking each fast kernel against its reference kernel, when a build first asks for it on a GPU and in a type.
 //!
 //! A kernel that has never met this hardware must not silently ruin a run, so one that differs is switched off.
 //! The verdicts are remembered until the GPU, a library or a kernel's source changes.
 
-mod probes;
+mod attention;
+mod fast;
+mod matmuls;
+mod others;
 mod rig;
 
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
+pub use fast::Fast;
 use mila_core::DType;
-pub use probes::Fast;
 use rig::Rig;
 use serde::{Deserialize, Serialize};
 
 use crate::backend::Cuda;
+use crate::compile::dtypes_of;
 use crate::context::GpuContext;
+use crate::libraries::Libraries;
 use crate::memory::OutOfMemory;
 use crate::store::Entry;
 
-/// From rows of `Name => probe`, writes the enum [`Fast`] with the probe of each variant.
-macro_rules! fast_kernels {
-    ($($(#[$doc:meta])* $name:ident $(in $dtype:ident)? => $probe:expr,)*) => {
-        /// An optimized kernel or code path that is checked on first use, and switched off if it fails.
-        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-        pub enum Fast {
-            $($(#[$doc])* $name,)*
-        }
-
-        const _: () = assert!([$(Fast::$name),*].len() <= 64, "`Trusted` needs a bit for each fast kernel");
-
-        impl Fast {
-            /// The fast kernels that exist for `dtype`, in the order in which they are checked.
-            pub(super) fn for_dtype(dtype: DType) -> impl Iterator<Item = Self> {
-                let all = [$((Self::$name, true $(&& dtype == DType::$dtype)?),)*];
-                all.into_iter().filter_map(|(fast, exists)| exists.then_some(fast))
-            }
-
-            /// Runs a workload that reaches this kernel, and records its results in `rig`.
-            pub(super) fn probe(self, rig: &mut Rig) -> Result<()> {
-                let probe: fn(&mut Rig) -> Result<()> = match self {
-                    $(Self::$name => $probe,)*
-                };
-                probe(rig)
-            }
-        }
-    };
+/// Which fast kernels a device uses.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Trust {
+    /// Those that pass the check.
+    Checked,
+    /// This one or none, in the two runs of a probe.
+    Only(Option<Fast>),
 }
-use fast_kernels;
 
-/// The set of [`Fast`] kernels that may be used.
-#[derive(Clone, Copy, Debug)]
-pub struct Trusted(u64);
+/// What this process knows of a GPU's fast kernels.
+#[derive(Default)]
+pub struct Verdicts {
+    passed: HashMap<(Fast, DType), bool>,
+    /// Those that an estimate has asked about, and that have no verdict yet.
+    expected: HashSet<(Fast, DType)>,
+}
 
-impl Trusted {
-    pub const ALL: Self = Self(!0);
-
-    pub fn has(self, fast: Fast) -> bool {
-        self.0 >> fast as u32 & 1 != 0
+impl Verdicts {
+    /// For an estimate: the verdict, or else true, and the kernel is compiled with the next build's.
+    pub fn expect(&mut self, fast: Fast, dtype: DType) -> bool {
+        let known = self.passed.get(&(fast, dtype)).copied();
+        self.expected.extend(known.is_none().then_some((fast, dtype)));
+        known.unwrap_or(true)
     }
 
-    fn of(members: impl IntoIterator<Item = Fast>) -> Self {
-        Self(members.into_iter().fold(0, |bits, fast| bits | 1 << fast as u32))
+    /// Whether graphs have been checked in some type, and have failed in none.
+    pub fn allow_graphs(&self) -> bool {
+        let verdicts = crate::compile::DTYPES.map(|dtype| self.passed.get(&(Fast::Graphs, dtype)).copied());
+        verdicts.contains(&Some(true)) && !verdicts.contains(&Some(false))
     }
 }
 
@@ -71,6 +63,9 @@ impl Trusted {
 pub struct KernelCheck {
     /// Its family, such as `FlashAttention`.
     pub kernel: String,
+    /// The head size, for flash attention, which is checked at each one.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub head_size: Option<usize>,
     /// The type of its activations.
     pub dtype: DType,
     /// How it differs from its reference kernel, which then runs in its place.
@@ -97,54 +92,101 @@ fn compare(fast: &[Vec<f32>], reference: &[Vec<f32>], dtype: DType) -> Result<()
     Ok(())
 }
 
-/// The verdicts for one type, remembered or made now, and the file that holds them.
-pub fn checks(context: &Arc<GpuContext>, dtype: DType) -> Result<(Vec<KernelCheck>, Entry)> {
-    let entry = Entry::new(
-        &format!("check-{dtype}"),
-        &format!("{:?} {:?}", context.properties.uuid, context.libraries),
-    );
-    let mut checks: Vec<KernelCheck> =
-        entry.read().and_then(|bytes| serde_json::from_slice(&bytes).ok()).unwrap_or_default();
-    for fast in Fast::for_dtype(dtype) {
-        let kernel = format!("{fast:?}");
-        if checks.iter().any(|check| check.kernel == kernel) {
-            continue;
+/// The file that remembers a verdict.
+fn entry(context: &GpuContext, fast: Fast, dtype: DType) -> Entry {
+    let Libraries { driver, nvrtc, cublas } = context.libraries;
+    let key = format!("{fast:?} {} {driver} {nvrtc} {cublas}", context.properties.uuid);
+    Entry::new(&format!("check-{}-{dtype}", fast.family()), &key)
+}
+
+fn remembered(context: &GpuContext, fast: Fast, dtype: DType) -> Option<KernelCheck> {
+    serde_json::from_slice(&entry(context, fast, dtype).read()?).ok()
+}
+
+/// The results of a probe, with that fast kernel on or with none.
+fn probe(context: &Arc<GpuContext>, fast: Fast, dtype: DType, is_on: bool) -> Result<Vec<Vec<f32>>> {
+    let mut rig = Rig::new(Cuda::device(context, Trust::Only(is_on.then_some(fast))), dtype);
+    fast.probe(&mut rig)?;
+    Ok(rig.results)
+}
+
+/// Compiles, side by side, the kernels that estimates have asked for and those that their checks need.
+pub fn compile_expected(context: &Arc<GpuContext>) -> Result<()> {
+    let turn = context.turn()?;
+    let expected = std::mem::take(&mut turn.verdicts.borrow_mut().expected);
+    for (fast, dtype) in
+        expected.into_iter().filter(|&(fast, dtype)| remembered(context, fast, dtype).is_none())
+    {
+        turn.is_listing.set(true);
+        for is_on in [false, true] {
+            // An error comes again in the real run.
+            let _ = probe(context, fast, dtype, is_on);
         }
-        let run = |enabled: Option<Fast>| {
-            let mut rig = Rig::new(Cuda::device(context, Some(Trusted::of(enabled))), dtype);
-            fast.probe(&mut rig)?;
-            anyhow::Ok(rig.results)
-        };
-        let reference = run(None)
-            .with_context(|| format!("the reference kernels for {kernel} do not run on {}", context.name))?;
-        let fault = match run(Some(fast)).and_then(|results| compare(&results, &reference, dtype)) {
+        turn.is_listing.set(false);
+    }
+    turn.compile_wanted()
+}
+
+/// The verdict on a fast kernel, remembered or made now.
+fn check(context: &Arc<GpuContext>, fast: Fast, dtype: DType) -> Result<KernelCheck> {
+    // The turn keeps a second thread from checking the GPU at the same time.
+    let turn = context.turn()?;
+    if let Some(check) = remembered(context, fast, dtype) {
+        return Ok(check);
+    }
+    let kernel = fast.family();
+    let reference = probe(context, fast, dtype, false)
+        .with_context(|| format!("the reference kernels for {kernel} do not run on {}", context.name))?;
+    let fault =
+        match probe(context, fast, dtype, true).and_then(|results| compare(&results, &reference, dtype)) {
             Err(error) if error.is::<OutOfMemory>() => return Err(error),
             Err(error) => Some(format!("{error:#}")),
             // Without a capture, the probe has compared ordinary launches with themselves.
-            Ok(()) => context.turn()?.queue.borrow().refusal.clone().filter(|_| fast == Fast::Graphs),
+            Ok(()) => turn.queue.borrow().refusal.clone().filter(|_| fast == Fast::Graphs),
         };
-        checks.push(KernelCheck { kernel, dtype, fault });
-        // Write after each check: a kernel that faults takes the context with it, and the next process must skip it.
-        entry.write(&serde_json::to_vec(&checks)?);
-    }
-    Ok((checks, entry))
+    let check = KernelCheck { kernel, head_size: fast.head_size(), dtype, fault };
+    // A kernel that faults takes the context with it, and the next process must skip it.
+    entry(context, fast, dtype).write(&serde_json::to_vec(&check)?);
+    Ok(check)
 }
 
-/// The fast kernels that may be used. It warns of the others.
-pub fn trusted(context: &Arc<GpuContext>, dtype: DType) -> Result<Trusted> {
-    let (checks, entry) = checks(context, dtype)?;
-    let again =
-        entry.path().map_or(String::new(), |path| format!(". To check again, delete {}", path.display()));
-    for KernelCheck { kernel, fault, .. } in &checks {
-        if let Some(fault) = fault {
-            let device = &context.name;
-            let name = &context.properties.name;
-            crate::warn(&format!(
-                "{kernel} in {dtype} is wrong on {device} ({name}), so its slower reference kernel runs: {fault}{again}"
-            ));
-        }
+/// Whether a fast kernel may be used. It warns, once, of one that may not.
+pub fn passes(context: &Arc<GpuContext>, fast: Fast, dtype: DType) -> Result<bool> {
+    let turn = context.turn()?;
+    if let Some(&passed) = turn.verdicts.borrow().passed.get(&(fast, dtype)) {
+        return Ok(passed);
     }
-    let passed =
-        |fast: &Fast| checks.iter().any(|check| check.kernel == format!("{fast:?}") && check.fault.is_none());
-    Ok(Trusted::of(Fast::for_dtype(dtype).filter(passed)))
+    turn.verdicts.borrow_mut().expect(fast, dtype);
+    compile_expected(context)?;
+    let KernelCheck { kernel, fault, .. } = check(context, fast, dtype)?;
+    if let Some(fault) = &fault {
+        let entry = entry(context, fast, dtype);
+        let again =
+            entry.path().map_or(String::new(), |path| format!(". To check again, delete {}", path.display()));
+        let device = &context.name;
+        let name = &context.properties.name;
+        crate::warn(&format!(
+            "{kernel} in {dtype} is wrong on {device} ({name}), so its slower reference kernel runs: {fault}{again}"
+        ));
+    }
+    turn.verdicts.borrow_mut().passed.insert((fast, dtype), fault.is_none());
+    Ok(fault.is_none())
+}
+
+/// Checks every fast kernel in every type, and gives each verdict to `found`. Flash attention is checked at the usual
+/// head sizes, and its verdicts on others are given if a model has asked for them.
+pub fn check_all(context: &Arc<GpuContext>, mut found: impl FnMut(KernelCheck)) -> Result<()> {
+    let mut all = Vec::new();
+    for &dtype in dtypes_of(context.properties.architecture) {
+        let is_listed = |&fast: &Fast| {
+            matches!(fast.head_size(), None | Some(64 | 128)) || remembered(context, fast, dtype).is_some()
+        };
+        all.extend(Fast::all(dtype).into_iter().filter(is_listed).map(|fast| (fast, dtype)));
+    }
+    context.turn()?.verdicts.borrow_mut().expected.extend(&all);
+    compile_expected(context)?;
+    for (fast, dtype) in all {
+        found(check(context, fast, dtype)?);
+    }
+    Ok(())
 }

@@ -34,6 +34,11 @@ impl Rig {
         self.noise(shape, self.dtype, 1.0)
     }
 
+    /// Weights in the activations' type.
+    pub fn weights(&self, shape: impl Into<Shape>) -> Result<Tensor> {
+        self.noise(shape, self.dtype, 0.25)
+    }
+
     /// A parameter or its gradient, in f32.
     pub fn master(&self, shape: impl Into<Shape>) -> Result<Tensor> {
         self.noise(shape, DType::F32, 0.25)
@@ -46,10 +51,19 @@ impl Rig {
 
     pub fn build<S: Spec>(&self, spec: S, input: &Tensor, mode: Mode) -> Result<Op<S>> {
         let mut op = Op::new(spec);
-        let mut workspace = Workspace::new(&self.device, self.dtype, mode, true);
-        op.build(input.shape(), &mut workspace)?;
-        workspace.finish(true)?;
+        self.build_together(mode, |workspace| op.build(input.shape(), workspace))?;
         Ok(op)
+    }
+
+    /// Lets `build` put operations on one workspace.
+    pub fn build_together(
+        &self,
+        mode: Mode,
+        build: impl FnOnce(&mut Workspace) -> Result<Shape>,
+    ) -> Result<()> {
+        let mut workspace = Workspace::new(&self.device, self.dtype, mode, true);
+        build(&mut workspace)?;
+        workspace.finish(true).map(drop)
     }
 
     pub fn record(&mut self, tensors: &[&Tensor]) -> Result<()> {

@@ -76,7 +76,8 @@ impl AttentionConfig {
         limits::sizes(&[("head_size", head_size), ("heads * head_size", heads.saturating_mul(head_size))])?;
         let scale = self.scale.unwrap_or((head_size as f64).sqrt().recip());
         limits::positive(&[("scale", scale)])?;
-        Ok(AttentionSpec { heads, kv_heads, head_size, window: self.window, scale })
+        let follows_bias = self.bias.unwrap_or(true) && self.rope.is_none() && self.qk_norm.is_none();
+        Ok(AttentionSpec { heads, kv_heads, head_size, window: self.window, scale, follows_bias })
     }
 }
 

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use anyhow::{Result, bail};
-use mila_core::ops::{ActivationSpec, Epilogue, LinearGrads, LinearSpec, Math, Op, Spec};
+use mila_core::ops::{Epilogue, LinearGrads, LinearSpec, Math, Op, Spec, Through};
 use mila_core::{Device, Gradient, Mode, Position, Shape, Tensor, Weights};
 use schemars::JsonSchema;
 
@@ -113,6 +113,11 @@ impl Linear {
         &self.weight
     }
 
+    /// The bias, as `forward` adds it.
+    pub(crate) fn bias_value(&self) -> Result<Option<Tensor>> {
+        self.bias.as_ref().map(Parameter::rounded).transpose()
+    }
+
     /// Names its outputs, in slices of these widths, so that each can have an adapter of its own.
     pub(crate) fn sliced(mut self, slices: &[(&'static str, usize)]) -> Self {
         // A lone slice is the whole.
@@ -151,7 +156,7 @@ impl Linear {
     ) -> Result<()> {
         self.op.ready(input)?;
         let weight = weights_for(&self.op, &self.weight)?;
-        let bias = self.bias.as_ref().map(Parameter::rounded).transpose()?;
+        let bias = self.bias_value()?;
         self.op.forward(input, output)?.forward(input, &weight, bias.as_ref(), epilogue, output)?;
         for adapter in self.adapters_mut() {
             adapter.forward(input, output)?;
@@ -159,13 +164,13 @@ impl Linear {
         Ok(())
     }
 
-    /// `backward`, optionally fused with that of the activation before this layer. If `through` is `(f, x)`, where
-    /// `input` is `f(x)`, then `input_grad` receives the gradient of `x`.
+    /// `backward`, optionally fused with that of the activation before this layer. If `input` is `f(x)`, and
+    /// `through` has `f` and `x`, then `input_grad` receives the gradient of `x`.
     pub(crate) fn backward_fused(
         &mut self,
         input: &Tensor,
         output_grad: &Tensor,
-        through: Option<(ActivationSpec, &Tensor)>,
+        through: Option<Through<'_>>,
         mut input_grad: Gradient<'_>,
     ) -> Result<()> {
         let op = self.op.backward(input, output_grad)?;

@@ -1,7 +1,7 @@
 //! The feed-forward layer, plain or gated.
 
 use anyhow::Result;
-use mila_core::ops::{ActivationSpec, Epilogue, Op};
+use mila_core::ops::{ActivationSpec, Epilogue, Op, Through};
 use mila_core::{ActivationFunction, Device, Gradient, Position, Shape, Slot, Tensor};
 use schemars::JsonSchema;
 
@@ -128,6 +128,11 @@ impl Component for Mlp {
 }
 
 impl Mlp {
+    /// Whether the activation is fused into `up`. `before` then suits only a backward pass that is fused into `down`.
+    fn up_activates(&self) -> bool {
+        !(self.capturing || self.up.is_adapted() || self.down.is_adapted())
+    }
+
     fn make_plan(&mut self, input: Shape, planner: &mut Planner) -> Result<Shape> {
         let before = planner.child("up", &mut self.up, input)?;
         let activated = input.with_width(self.hidden);
@@ -135,7 +140,7 @@ impl Mlp {
         self.activated = planner.saved(activated);
         self.before_grad = planner.backward_scratch(before);
         self.capturing = !planner.captures.is_empty();
-        if self.capturing || self.up.is_adapted() || self.down.is_adapted() {
+        if !self.up_activates() {
             planner.operation(&mut self.activation, before)?;
             self.activated_grad = planner.backward_scratch(activated);
         }
@@ -156,7 +161,7 @@ impl Layer for Mlp {
         let mut before =
             self.before.fresh(input.shape().with_width(self.activation.spec.fan() * self.hidden))?;
         let mut activated = self.activated.fresh(input.shape().with_width(self.hidden))?;
-        if self.capturing || self.up.is_adapted() {
+        if !self.up_activates() {
             self.up.forward(input, &mut before)?;
             self.activation.forward(&before, &mut activated)?.forward(&before, &mut activated)?;
         } else {
@@ -175,12 +180,10 @@ impl Layer for Mlp {
             self.down.backward(&activated, output_grad, Gradient::Overwrite(&mut grad))?;
             self.activation.backward(&before, &grad)?.backward(&before, &grad, target)?;
         } else {
-            self.down.backward_fused(
-                &activated,
-                output_grad,
-                Some((self.activation.spec, &before)),
-                target,
-            )?;
+            let bias = if self.up_activates() { self.up.bias_value()? } else { None };
+            let through =
+                Through { activation: self.activation.spec, pre_activation: &before, bias: bias.as_ref() };
+            self.down.backward_fused(&activated, output_grad, Some(through), target)?;
         }
         self.up.backward(input, &before_grad, input_grad)
     }

@@ -1,7 +1,7 @@
 //! LayerNorm and RMSNorm.
 
 use anyhow::Result;
-use mila_core::ops::{Affine, NormSpec, Op};
+use mila_core::ops::{Affine, NormOp, NormSpec, Op};
 use mila_core::{Device, Gradient, Tensor};
 use schemars::JsonSchema;
 
@@ -51,6 +51,20 @@ fn row_spec(width: usize, epsilon: f64) -> Result<NormSpec> {
 /// The dense value of a parameter that may be absent.
 fn values(parameter: &Option<Parameter>) -> Result<Option<Tensor>> {
     parameter.as_ref().map(Parameter::dense).transpose()
+}
+
+/// Calls `pass` with the gain, and with the gradients of those of the gain and the bias that train.
+fn with_gradients(
+    op: &mut Op<NormSpec>,
+    [input, output_grad]: [&Tensor; 2],
+    [gain, bias]: [&Option<Parameter>; 2],
+    pass: impl FnOnce(&mut dyn NormOp, Option<&Tensor>, Affine<&mut Tensor>) -> Result<()>,
+) -> Result<()> {
+    let op = op.backward(input, output_grad)?;
+    let value = values(gain)?;
+    let mut gain_grad = unfrozen_grad(gain)?;
+    let mut bias_grad = unfrozen_grad(bias)?;
+    pass(op, value.as_ref(), Affine { gain: gain_grad.as_deref_mut(), bias: bias_grad.as_deref_mut() })
 }
 
 /// `(x - mean) / sqrt(variance + epsilon) * weight + bias`, over the last dimension.
@@ -108,12 +122,21 @@ impl Layer for LayerNorm {
     }
 
     fn backward(&mut self, input: &Tensor, output_grad: &Tensor, input_grad: Gradient<'_>) -> Result<()> {
-        let op = self.op.backward(input, output_grad)?;
-        let gain = values(&self.weight)?;
-        let mut gain_grad = unfrozen_grad(&self.weight)?;
-        let mut bias_grad = unfrozen_grad(&self.bias)?;
-        let grads = Affine { gain: gain_grad.as_deref_mut(), bias: bias_grad.as_deref_mut() };
-        op.backward(input, gain.as_ref(), output_grad, grads, input_grad)
+        with_gradients(&mut self.op, [input, output_grad], [&self.weight, &self.bias], |op, gain, grads| {
+            op.backward(input, gain, output_grad, grads, input_grad)
+        })
+    }
+
+    fn backward_onto(
+        &mut self,
+        input: &Tensor,
+        output_grad: &Tensor,
+        addend: &Tensor,
+        sum: &mut Tensor,
+    ) -> Result<()> {
+        with_gradients(&mut self.op, [input, output_grad], [&self.weight, &self.bias], |op, gain, grads| {
+            op.backward_onto(input, gain, output_grad, grads, addend, sum)
+        })
     }
 
     super::positionless!();
@@ -178,11 +201,21 @@ impl Layer for RmsNorm {
     }
 
     fn backward(&mut self, input: &Tensor, output_grad: &Tensor, input_grad: Gradient<'_>) -> Result<()> {
-        let op = self.op.backward(input, output_grad)?;
-        let gain = values(&self.weight)?;
-        let mut gain_grad = unfrozen_grad(&self.weight)?;
-        let grads = Affine { gain: gain_grad.as_deref_mut(), bias: None };
-        op.backward(input, gain.as_ref(), output_grad, grads, input_grad)
+        with_gradients(&mut self.op, [input, output_grad], [&self.weight, &None], |op, gain, grads| {
+            op.backward(input, gain, output_grad, grads, input_grad)
+        })
+    }
+
+    fn backward_onto(
+        &mut self,
+        input: &Tensor,
+        output_grad: &Tensor,
+        addend: &Tensor,
+        sum: &mut Tensor,
+    ) -> Result<()> {
+        with_gradients(&mut self.op, [input, output_grad], [&self.weight, &None], |op, gain, grads| {
+            op.backward_onto(input, gain, output_grad, grads, addend, sum)
+        })
     }
 
     super::positionless!();

@@ -167,23 +167,33 @@ impl Branch {
         output.add_scaled(input, 1.0)
     }
 
-    /// Turns `stream_grad` from the output's gradient into the input's.
-    fn backward(&mut self, input: &Tensor, stream_grad: &mut Tensor, normed_grad: &mut Tensor) -> Result<()> {
+    /// Writes the input's gradient to `stream_grad`. With no `output_grad`, that tensor holds the output's until then.
+    fn backward(
+        &mut self,
+        input: &Tensor,
+        output_grad: Option<&Tensor>,
+        stream_grad: &mut Tensor,
+        normed_grad: &mut Tensor,
+    ) -> Result<()> {
+        let incoming = output_grad.unwrap_or(stream_grad);
         let mut apart = None;
         if !self.is_fused() {
             let grad = apart.insert(self.apart.fresh(input.shape())?);
             match &mut self.dropout {
-                Some(dropout) => dropout.backward(input, stream_grad, Gradient::Overwrite(grad))?,
-                None => grad.copy_from(stream_grad)?,
+                Some(dropout) => dropout.backward(input, incoming, Gradient::Overwrite(grad))?,
+                None => grad.copy_from(incoming)?,
             }
             grad.scale(self.scale)?;
         }
         self.layer.backward(
             &self.normed.kept()?,
-            apart.as_ref().unwrap_or(stream_grad),
+            apart.as_ref().unwrap_or(incoming),
             Gradient::Overwrite(normed_grad),
         )?;
-        self.norm.backward(input, normed_grad, Gradient::Add(stream_grad))
+        match output_grad {
+            Some(output_grad) => self.norm.backward_onto(input, normed_grad, output_grad, stream_grad),
+            None => self.norm.backward(input, normed_grad, Gradient::Add(stream_grad)),
+        }
     }
 }
 
@@ -289,11 +299,11 @@ impl Layer for Block {
         let stream_grad = own.as_mut().unwrap_or(input_grad);
         let mut normed_grad = self.normed_grad.fresh(input.shape())?;
         output_grad.expect_shape("an output gradient", input.shape())?;
-        stream_grad.copy_from(output_grad)?;
+        let mut output_grad = Some(output_grad);
         if let Some(second) = self.branches.get_mut(1) {
-            second.backward(&self.middle.kept()?, stream_grad, &mut normed_grad)?;
+            second.backward(&self.middle.kept()?, output_grad.take(), stream_grad, &mut normed_grad)?;
         }
-        self.branches[0].backward(input, stream_grad, &mut normed_grad)?;
+        self.branches[0].backward(input, output_grad, stream_grad, &mut normed_grad)?;
         if let Some(own) = own {
             input_grad.add_scaled(&own, 1.0)?;
         }

@@ -1,6 +1,7 @@
 //! Which rule, rate and decay each parameter of a module gets.
 
 use anyhow::{Result, ensure};
+use mila_core::DType;
 use mila_core::ops::{Matrices, MuonRule, OptimizerSpec, Rule};
 
 use super::OptimizerConfig;
@@ -41,7 +42,11 @@ fn tables(root: &dyn Module, tree: &Listing<'_>) -> Vec<String> {
 }
 
 /// Each parameter that is not frozen, once, and the spec of the operation that updates them. There is at least one.
-pub(super) fn list(config: &OptimizerConfig, module: &dyn Module) -> Result<(Vec<Member>, OptimizerSpec)> {
+pub(super) fn list(
+    config: &OptimizerConfig,
+    module: &dyn Module,
+    dtype: DType,
+) -> Result<(Vec<Member>, OptimizerSpec)> {
     let rule = config.rule()?;
     let Common { lr, weight_decay, groups } = config.common();
     let tree = Listing::of(module);
@@ -90,6 +95,7 @@ pub(super) fn list(config: &OptimizerConfig, module: &dyn Module) -> Result<(Vec
         tensors.push(matrices);
         sizes.push(shape.elements());
     }
-    let muon = muon.map(|muon| MuonRule { momentum: muon.momentum, iterations: muon.iterations, tensors });
+    let muon =
+        muon.map(|muon| MuonRule { momentum: muon.momentum, iterations: muon.iterations, dtype, tensors });
     Ok((members, OptimizerSpec { rule, muon, sizes }))
 }

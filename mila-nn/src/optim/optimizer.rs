@@ -9,7 +9,7 @@ use mila_core::{DType, Device, Mode, Tensor};
 
 use super::OptimizerConfig;
 use super::members::{self, Member};
-use crate::{GradGuard, Lent, Module, StateDict, limits};
+use crate::{GradGuard, Lent, Module, ModuleExt, StateDict, limits};
 
 /// Updates the parameters of a module, a shared one once, and clears their gradients.
 ///
@@ -56,8 +56,18 @@ fn build(op: &mut Op<OptimizerSpec>, device: &Device, dtype: DType, storage: boo
 
 impl Optimizer {
     /// An optimizer for those of `module`'s parameters that are not frozen, with zeroed state and no clipping.
+    ///
+    /// If the module is built to train in bf16 on a GPU, Muon's iterations are in bf16 too.
     pub fn new(config: &OptimizerConfig, module: &dyn Module) -> Result<Self> {
-        let (members, spec) = members::list(config, module)?;
+        let operations = module.operations();
+        let is_mixed = operations.iter().any(|(_, op)| (op.mode, op.dtype) == (Mode::Training, DType::BF16));
+        Self::for_precision(config, module, if is_mixed { DType::BF16 } else { DType::F32 })
+    }
+
+    /// Like [`new`](Self::new), for a module that trains in `dtype`, however it is built now.
+    #[doc(hidden)]
+    pub fn for_precision(config: &OptimizerConfig, module: &dyn Module, dtype: DType) -> Result<Self> {
+        let (members, spec) = members::list(config, module, dtype)?;
         let mut op = Op::new(spec);
         let first = members[0].parameter.spec();
         let zeros = |member: &Member| {
@@ -72,7 +82,7 @@ impl Optimizer {
 
     /// The bytes of state and scratch that it would take for `module` in f32, whose parameters may be unbound.
     pub fn estimate(config: &OptimizerConfig, module: &dyn Module) -> Result<usize> {
-        let (members, spec) = members::list(config, module)?;
+        let (members, spec) = members::list(config, module, DType::F32)?;
         let each =
             |(member, size): (&Member, &usize)| size.saturating_mul(member.moments * DType::F32.bytes());
         let state = members.iter().zip(&spec.sizes).map(each).fold(0, usize::saturating_add);

@@ -57,7 +57,7 @@ cublasStatus cublasCreate_v2(Blas** handle) {
 
 cublasStatus cublasDestroy_v2(Blas* handle) {
     ENTER_BLAS(handle);
-    if (check_not_capturing("destroying a cuBLAS handle")) return CUBLAS_STATUS_EXECUTION_FAILED;
+    if (spoil_all_captures()) return CUBLAS_STATUS_EXECUTION_FAILED;
     counter("waits")++;
     finish_all_work();
     destroy(handle);
@@ -142,7 +142,9 @@ cublasStatus cublasGemmStridedBatchedEx(Blas* handle, int op_a, int op_b, int m,
     REQUIRE(!reads || (c != a && c != b), INVALID, "GEMM: C is also an input");
     REQUIRE(batch == 1 || std::abs(c_stride) >= m, INVALID, "GEMM: the batch's outputs overlap");
     counter("matmuls")++;
-    const CUresult result = submit(handle->stream, [gemm] { multiply(gemm); });
+    const CUresult result = submit(handle->stream, [gemm] {
+        if (starts("GEMM")) multiply(gemm);
+    });
     return result ? CUBLAS_STATUS_EXECUTION_FAILED : CUBLAS_STATUS_SUCCESS;
 }
 

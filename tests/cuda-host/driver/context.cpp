@@ -3,6 +3,7 @@
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
+#include <map>
 
 #include "driver.h"
 
@@ -42,7 +43,8 @@ Settings read_settings() {
             .gpus = int(gpus),
             .memory = number_setting("CUDA_HOST_MEMORY", "4294967296"),
             .shared_limit = shared_kb << 10,
-            .broken_kernel = text_setting("CUDA_HOST_BREAK", "")};
+            .broken_kernel = text_setting("CUDA_HOST_BREAK", ""),
+            .log = text_setting("CUDA_HOST_LOG", "")};
 }
 
 CUresult check_initialized() {
@@ -69,13 +71,15 @@ CUresult check_context() {
     return CUDA_SUCCESS;
 }
 
-unsigned long long& counter(const char* what) {
-    static const char* const names[] = {"waits",          "allocations", "launches",
-                                        "graph_launches", "matmuls",     "compiles"};
-    thread_local unsigned long long counts[std::size(names)];
-    for (size_t i = 0; i < std::size(names); i++)
-        if (!strcmp(what, names[i])) return counts[i];
-    fail("there is no counter named %s", what);
+unsigned long long& counter(const std::string& what) {
+    thread_local auto& counts = *new std::map<std::string, unsigned long long>;
+    return counts[what];
+}
+
+bool starts(const std::string& name) {
+    static FILE* const log = settings().log.empty() ? nullptr : fopen(settings().log.c_str(), "a");
+    if (log) fprintf(log, "%s\n", name.c_str());
+    return settings().broken_kernel != name && settings().broken_kernel != "*";
 }
 
 void explain(const char* format, ...) {

@@ -14,7 +14,7 @@ struct Settings {
     bool reverse;
     int arch, driver, gpus;
     size_t memory, shared_limit;
-    std::string broken_kernel;
+    std::string broken_kernel, log;
 };
 const Settings& settings();
 
@@ -30,7 +30,9 @@ CUresult check_context();
 
 extern std::mutex big_lock;
 // The calling thread's counter of that name.
-unsigned long long& counter(const char* what);
+unsigned long long& counter(const std::string& what);
+// Logs that the kernel, GEMM, copy or fill of this name has its turn, and says whether it is to have an effect.
+bool starts(const std::string& name);
 // Says on stderr why a call was refused, which a result code can't.
 __attribute__((format(printf, 1, 2))) void explain(const char* format, ...);
 
@@ -75,6 +77,8 @@ using Work = std::function<void()>;
 CUresult submit(Stream* stream, Work work);
 CUresult wait_for(Stream* stream);
 bool is_capturing(Stream* stream);
+// What waiting for the whole context does to the captures of any thread. Gives an error if there were some.
+CUresult spoil_all_captures();
 // Fails, and spoils the capture, if one forbids this thread to allocate or wait.
 CUresult check_not_capturing(const char* action);
 // What freeing does first: runs the queued work of every stream.

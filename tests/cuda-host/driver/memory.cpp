@@ -31,7 +31,7 @@ CUresult allocate(Allocations& allocations, void** start, size_t bytes) {
     Allocation allocation{{}, current_context};
     if (!allocation.map(bytes)) return CUDA_ERROR_OUT_OF_MEMORY;
     allocation.place(bytes, 256);
-    allocation.fill_with_nan();
+    if (settings().broken_kernel != "*") allocation.fill_with_nan();
     allocations.emplace(*start = allocation.start, allocation);
     counter("allocations")++;
     return CUDA_SUCCESS;
@@ -67,12 +67,21 @@ CUresult check_host_range(const void* start, size_t bytes, Stream* stream) {
     return CUDA_SUCCESS;
 }
 
+// A graph's copies and fills are bound to their allocations, whose addresses are never used again here.
+void expect_not_freed(const void* address) {
+    if (!is_device_memory(address, 1)) fail("a graph copies or fills memory that was freed");
+}
+
 template <class T> CUresult fill(T* start, T value, size_t count, Stream* stream) {
     ENTER();
     if (count == 0) return CUDA_SUCCESS;
     REQUIRE(size_t(start) % sizeof(T) == 0, CUDA_ERROR_INVALID_VALUE, "a misaligned fill");
     TRY(check_device_range(start, count * sizeof(T)));
-    return submit(stream, [=] { std::fill_n(start, count, value); });
+    counter("fills")++;
+    return submit(stream, [=] {
+        expect_not_freed(start);
+        if (starts("fill")) std::fill_n(start, count, value);
+    });
 }
 
 } // namespace
@@ -153,7 +162,11 @@ CUresult cuMemcpyDtoDAsync_v2(char* to, const char* from, size_t bytes, Stream* 
     TRY(check_device_range(to, bytes));
     TRY(check_device_range(from, bytes));
     REQUIRE(to + bytes <= from || from + bytes <= to, CUDA_ERROR_INVALID_VALUE, "a copy overlaps its source");
-    return submit(stream, [=] { memcpy(to, from, bytes); });
+    counter("copies")++;
+    return submit(stream, [=] {
+        expect_not_freed(to), expect_not_freed(from);
+        if (starts("copy")) memcpy(to, from, bytes);
+    });
 }
 
 CUresult cuMemsetD8Async(unsigned char* start, unsigned char value, size_t count, Stream* stream) {

@@ -164,9 +164,10 @@ CUresult cuLaunchKernel(Function* function, unsigned grid_x, unsigned grid_y, un
     TRY(check_sizes(launch));
     TRY(copy_arguments(launch, pointers, extra));
     counter("launches")++;
+    counter(launch.name)++;
     return submit(stream, [launch = std::move(launch), module = function->module_lives] {
         if (module.expired()) fail("a graph launches %s, whose module was unloaded", launch.name.c_str());
-        if (launch.name != settings().broken_kernel) run(launch);
+        if (starts(launch.name)) run(launch);
     });
 }
 

@@ -22,7 +22,7 @@ struct Capture {
 
 struct Stream {
     Context* context;
-    bool blocking, legacy = false;
+    bool blocking, legacy = false, was_asked = false;
     std::deque<Work> queue = {};
     std::optional<Capture> capture = {};
 };
@@ -130,6 +130,14 @@ CUresult check_not_capturing(const char* action) {
     return CUDA_SUCCESS;
 }
 
+CUresult spoil_all_captures() {
+    CUresult result = CUDA_SUCCESS;
+    for (Stream* stream : live<Stream>())
+        if (stream->context == current_context && stream->capture)
+            result = spoil(*stream->capture, "waiting for the whole context");
+    return result;
+}
+
 void finish_all_work() {
     for (Stream* stream : live<Stream>()) finish(stream);
 }
@@ -138,9 +146,7 @@ extern "C" {
 
 CUresult cuCtxSynchronize() {
     ENTER();
-    for (Stream* stream : live<Stream>())
-        if (stream->context == current_context && stream->capture)
-            return spoil(*stream->capture, "waiting for the whole context");
+    TRY(spoil_all_captures());
     counter("waits")++;
     for (Stream* stream : live<Stream>())
         if (stream->context == current_context) finish(stream);
@@ -164,6 +170,14 @@ CUresult cuStreamDestroy_v2(Stream* stream) {
 
 CUresult cuStreamSynchronize(Stream* stream) {
     ENTER();
+    return wait_for(stream);
+}
+
+// A stream is busy when it is first asked, and then done.
+CUresult cuStreamQuery(Stream* stream) {
+    ENTER();
+    TRY(resolve(stream));
+    if (!stream->queue.empty() && (stream->was_asked = !stream->was_asked)) return CUDA_ERROR_NOT_READY;
     return wait_for(stream);
 }
 
@@ -265,6 +279,7 @@ CUresult cuGraphInstantiateWithFlags(GraphExec** executable, Graph* graph, unsig
     ENTER();
     TRY(check_handle(graph, "graph"));
     *executable = create(GraphExec{*graph});
+    counter("graphs_made")++;
     return CUDA_SUCCESS;
 }
 
@@ -281,6 +296,7 @@ CUresult cuGraphLaunch(GraphExec* executable, Stream* stream) {
 CUresult cuGraphExecDestroy(GraphExec* executable) {
     ENTER();
     TRY(check_handle(executable, "executable graph"));
+    counter("graphs_destroyed")++;
     destroy(executable);
     return CUDA_SUCCESS;
 }

@@ -7,9 +7,9 @@
 namespace cuda_host {
 namespace {
 
-// mma.m16n8k16 in bf16. The ISA numbers a lane's 16-bit elements i from low to high, and places them by the
+// mma.m16n8k16. The ISA numbers a lane's 16-bit elements i from low to high, and places them by the
 // lane's group of four and its place in that group.
-void multiply(Thread* warp) {
+template <float widen(unsigned short)> void multiply(Thread* warp) {
     float a[16][16], b[16][8], product[16][8] = {};
     for (int lane = 0; lane < 32; lane++) {
         const Request& request = warp[lane].request;
@@ -17,8 +17,8 @@ void multiply(Thread* warp) {
         unsigned short a_bits[8], b_bits[4];
         memcpy(a_bits, request.input, sizeof a_bits);
         memcpy(b_bits, request.b, sizeof b_bits);
-        for (int i = 0; i < 8; i++) a[group + i / 2 % 2 * 8][pair + i % 2 + i / 4 * 8] = from_bf16(a_bits[i]);
-        for (int i = 0; i < 4; i++) b[pair + i % 2 + i / 2 * 8][group] = from_bf16(b_bits[i]);
+        for (int i = 0; i < 8; i++) a[group + i / 2 % 2 * 8][pair + i % 2 + i / 4 * 8] = widen(a_bits[i]);
+        for (int i = 0; i < 4; i++) b[pair + i % 2 + i / 2 * 8][group] = widen(b_bits[i]);
     }
     for (int row = 0; row < 16; row++)
         for (int k = 0; k < 16; k++)
@@ -74,11 +74,13 @@ void answer(Thread* warp, unsigned lanes) {
         return for_each_lane(lanes, [&](int lane) {
             warp[lane].request.result = lanes_with(warp, lanes, warp[lane].request.value);
         });
-    case Collective::Mma:
+    case Collective::MmaBf16:
+    case Collective::MmaF16:
     case Collective::LoadMatrices:
     case Collective::LoadMatricesTransposed:
         if (lanes != ~0u) fail("mma and ldmatrix need a whole warp, but got lanes %08x", lanes);
-        if (kind == Collective::Mma) return multiply(warp);
+        if (kind == Collective::MmaBf16) return multiply<from_bf16>(warp);
+        if (kind == Collective::MmaF16) return multiply<from_f16>(warp);
         return distribute_matrices(warp, kind == Collective::LoadMatricesTransposed);
     }
 }
@@ -89,8 +91,8 @@ unsigned long long exchange(Collective kind, unsigned mask, unsigned long long v
     return running->request.result;
 }
 
-void mma(float* acc, const unsigned* a, unsigned b0, unsigned b1) {
-    running->request = {.kind = Collective::Mma, .mask = ~0u, .input = a, .output = acc, .b = {b0, b1}};
+void mma(Collective kind, float* acc, const unsigned* a, unsigned b0, unsigned b1) {
+    running->request = {.kind = kind, .mask = ~0u, .input = a, .output = acc, .b = {b0, b1}};
     join_warp();
 }
 

@@ -16,7 +16,7 @@ CUresult cuEventRecord(Event*, Stream*);
 CUresult cuStreamWaitEvent(Stream*, Event*, unsigned);
 }
 
-enum ncclResult : int { NCCL_SUCCESS, NCCL_CUDA_ERROR, NCCL_INVALID_ARGUMENT = 4, NCCL_INVALID_USAGE };
+enum ncclResult : int { NCCL_SUCCESS, NCCL_CUDA_ERROR, NCCL_INVALID_ARGUMENT = 4, NCCL_INVALID_USAGE, NCCL_REMOTE_ERROR };
 enum { NCCL_SUM = 0, NCCL_FLOAT = 7 };
 
 struct UniqueId {
@@ -79,6 +79,20 @@ thread_local struct {
 } // namespace
 
 extern "C" {
+
+ncclResult ncclGetVersion(int* version) {
+    *version = 22809;
+    return NCCL_SUCCESS;
+}
+
+// A rank is lost while the emulator is told that `ncclAllReduce` is broken.
+ncclResult ncclCommGetAsyncError(Communicator* communicator, ncclResult* error) {
+    const std::lock_guard lock(big_lock);
+    REQUIRE(live<Communicator>().contains(communicator), NCCL_INVALID_ARGUMENT, "no live communicator");
+    const bool lost = communicator->ranks->sum && settings().broken_kernel == "ncclAllReduce";
+    *error = lost ? NCCL_REMOTE_ERROR : NCCL_SUCCESS;
+    return NCCL_SUCCESS;
+}
 
 ncclResult ncclGetUniqueId(UniqueId* id) {
     static unsigned long long made;
@@ -155,6 +169,7 @@ ncclResult ncclGroupEnd() {
 
 const char* ncclGetErrorString(ncclResult result) {
     if (result == NCCL_SUCCESS) return "no error";
+    if (result == NCCL_REMOTE_ERROR) return "remote process exited or there was a network error";
     return result == NCCL_CUDA_ERROR ? "unhandled cuda error" : "invalid usage";
 }
 

@@ -100,7 +100,7 @@ void write_file(const fs::path& path, const std::string& text) {
 fs::path build_folder() {
     Dl_info library;
     dladdr(reinterpret_cast<void*>(build_folder), &library);
-    return fs::absolute(library.dli_fname).parent_path();
+    return fs::canonical(library.dli_fname).parent_path();
 }
 
 // Runs g++ in `folder`, adding its messages to the file "log" there.
@@ -160,7 +160,7 @@ bool compile(const Program& program, const Options& options, const fs::path& fol
                   "-Werror=return-type",
                   "-fmax-errors=5",
                   "-Wl,-Bsymbolic,-z,defs",
-                  build / "libcuda.so"};
+                  build / "libcuda.so.1"};
     const Words sanitized = {"-O1", "-g1", "-fsanitize=address,undefined,bounds-strict", "-fno-sanitize=vptr",
                              "-fno-sanitize-recover=all"};
     const Words& mode = CUDA_HOST_SANITIZE ? sanitized : Words{"-O2"};

@@ -24,13 +24,13 @@ struct Place {
 };
 extern Place place;
 
-enum class Collective { Sync, Shuffle, Ballot, Match, Mma, LoadMatrices, LoadMatricesTransposed };
+enum class Collective { Sync, Shuffle, Ballot, Match, MmaBf16, MmaF16, LoadMatrices, LoadMatricesTransposed };
 
 // __syncthreads. Returns how many threads voted.
 int barrier(bool vote, const char* file, int line);
 // Waits for the lanes of `mask`, and combines their values. A shuffle reads lane `source`.
 unsigned long long exchange(Collective kind, unsigned mask, unsigned long long value, int source);
-void mma(float* acc, const unsigned* a, unsigned b0, unsigned b1);
+void mma(Collective kind, float* acc, const unsigned* a, unsigned b0, unsigned b1);
 void load_matrices(Collective kind, unsigned* registers, const void* row);
 
 // Called once for each __shared__ variable, and then whenever a thread passes its declaration.

@@ -84,6 +84,7 @@ inline void __syncthreads(CUDA_HOST_SITE) { cuda_host::barrier(false, file, line
 inline int __syncthreads_count(int vote, CUDA_HOST_SITE) { return cuda_host::barrier(vote, file, line); }
 inline int __syncthreads_or(int vote, CUDA_HOST_SITE) { return cuda_host::barrier(vote, file, line) != 0; }
 inline int __syncthreads_and(int vote, CUDA_HOST_SITE) { return cuda_host::barrier(!vote, file, line) == 0; }
+inline long long clock64() { return __builtin_ia32_rdtsc(); }
 inline void __threadfence() { asm volatile("" ::: "memory"); }
 inline void __threadfence_block() { __threadfence(); }
 [[noreturn]] inline void __trap() { cuda_host::fail("__trap() was called"); }

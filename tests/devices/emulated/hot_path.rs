@@ -2,13 +2,13 @@
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
-use std::ffi::c_char;
 
 use cudarc::driver::sys;
 use mila::nn::*;
 use mila::prelude::*;
 use mila::{CudaOptions, Engine, EngineOptions, LanguageModel, Result, Sampling};
 
+use super::count;
 use crate::models::architectures;
 use crate::support::{CUDA, open_gpu};
 
@@ -44,14 +44,12 @@ struct Calls {
 
 /// What this thread asks of the driver during `work`.
 fn calls(work: impl FnOnce() -> Result<()>) -> Result<Calls> {
-    // SAFETY: the emulator's README gives this signature.
-    let count = unsafe { *sys::culib().get::<extern "C" fn(*const c_char) -> u64>(b"cuda_host_count")? };
     let names = [c"waits", c"allocations", c"compiles", c"launches", c"matmuls", c"graph_launches"];
-    let before = names.map(|name| count(name.as_ptr()));
+    let before = names.map(count);
     let heap = HEAP_ALLOCATIONS.get();
     work()?;
     let [waits, on_gpu, compiles, kernels, matmuls, graphs] =
-        std::array::from_fn(|i| count(names[i].as_ptr()) - before[i]);
+        std::array::from_fn(|i| count(names[i]) - before[i]);
     let allocations = on_gpu + compiles + HEAP_ALLOCATIONS.get() - heap;
     Ok(Calls { waits, allocations, launches: kernels + matmuls, graphs })
 }
@@ -63,7 +61,7 @@ fn model(mut config: serde_json::Value, device: &Device) -> Result<Model> {
 
 #[test]
 #[ignore = "needs the emulator"]
-fn a_training_step_waits_only_for_the_experts_counts() -> Result<()> {
+fn a_training_step_never_waits() -> Result<()> {
     let cases = |(name, config): (_, serde_json::Value)| {
         [(name, config.clone(), OptimizerConfig::adamw(0.01)), (name, config, OptimizerConfig::muon(0.01))]
     };
@@ -83,7 +81,7 @@ fn a_training_step_waits_only_for_the_experts_counts() -> Result<()> {
             step()?;
         }
         let Calls { waits, allocations, .. } = calls(step)?;
-        assert_eq!((waits, allocations), (if name == "moe" { 2 } else { 0 }, 0), "{name}, {rule:?}");
+        assert_eq!((waits, allocations), (0, 0), "{name}, {rule:?}");
     }
     Ok(())
 }
@@ -112,7 +110,7 @@ fn a_decoding_step_is_one_graph_until_something_moves() -> Result<()> {
 
 #[test]
 #[ignore = "needs the emulator"]
-fn an_engines_step_is_one_graph_and_the_sampler() -> Result<()> {
+fn an_engines_step_is_a_graph_for_the_model_and_one_for_the_sampler() -> Result<()> {
     for (name, config) in architectures() {
         let mut options = EngineOptions::default();
         let mut sampling = Sampling::default();
@@ -136,7 +134,7 @@ fn an_engines_step_is_one_graph_and_the_sampler() -> Result<()> {
             step()?;
         }
         for _ in 0..8 {
-            assert_eq!(step()?, Calls { graphs: 1, launches: 1, waits: 1, allocations: 0 }, "{name}");
+            assert_eq!(step()?, Calls { graphs: 2, launches: 0, waits: 1, allocations: 0 }, "{name}");
         }
     }
     Ok(())
@@ -152,6 +150,52 @@ fn a_norm_takes_over_the_residual_add_before_it() -> Result<()> {
     let mut logits = model.build(Build::evaluation([1, 9]))?.new_output()?;
     // A block is two norms, four matmuls, RoPE, attention and the gate; then come a norm and the head.
     assert_eq!(calls(|| model.forward(&ids, &mut logits))?.launches, 1 + 2 * 9 + 2);
+    Ok(())
+}
+
+/// A graph's copies are bound to the allocations that they were captured with, whatever has those addresses later.
+#[test]
+#[ignore = "needs the emulator"]
+fn no_graph_outlives_a_free() -> Result<()> {
+    let device = open_gpu();
+    let [_, (_, llama), _] = architectures();
+    let mut model = model(llama, &device)?;
+    let ids = Tensor::from_slice(&[1; 3], [1, 3], &device)?;
+    let mut logits = model.build(Build::evaluation([1, 3]))?.new_output()?;
+    let live = || count(c"graphs_made") - count(c"graphs_destroyed");
+    let before = live();
+    for _ in 0..3 {
+        model.forward(&ids, &mut logits)?;
+    }
+    assert!(live() > before);
+    drop(logits);
+    assert_eq!(live(), before);
+    Ok(())
+}
+
+/// Closing a GPU waits for the whole context, which would spoil another thread's capture.
+#[test]
+#[ignore = "needs the emulator"]
+fn closing_one_device_spoils_no_capture_of_another() -> Result<()> {
+    let device = open_gpu();
+    let [_, (_, llama), _] = architectures();
+    let mut model = model(llama, &device)?;
+    let ids = Tensor::from_slice(&[1], [1, 1], &device)?;
+    let mut logits = model.build(Build::evaluation([1, 1]))?.new_output()?;
+    model.forward(&ids, &mut logits)?;
+    let before = count(c"graphs_made");
+    let mut passes = 0;
+    std::thread::scope(|scope| {
+        let closing = scope.spawn(|| (0..100).for_each(|_| drop(open_gpu())));
+        while !closing.is_finished() {
+            // A free makes it capture again.
+            drop(Tensor::zeros([1], DType::F32, &device)?);
+            model.forward(&ids, &mut logits)?;
+            passes += 1;
+        }
+        Result::<()>::Ok(())
+    })?;
+    assert_eq!(count(c"graphs_made") - before, passes);
     Ok(())
 }
 

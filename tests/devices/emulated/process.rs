@@ -1,4 +1,4 @@
-//! The command, on GPUs and installations that are not as they should be.
+//! The command, on first use and on GPUs that are not as they should be.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -9,13 +9,13 @@ use tempfile::TempDir;
 
 use crate::models::{architectures, write_config};
 
-struct Outcome {
-    succeeded: bool,
-    json: Value,
-    errors: String,
+pub struct Outcome {
+    pub succeeded: bool,
+    pub json: Value,
+    pub errors: String,
 }
 
-fn mila(arguments: &[&str], settings: &[(&str, &str)]) -> Outcome {
+pub fn mila(arguments: &[&str], settings: &[(&str, &str)]) -> Outcome {
     let mut command = Command::new(env!("CARGO_BIN_EXE_mila"));
     let output = command
         .args(arguments)
@@ -30,7 +30,7 @@ fn mila(arguments: &[&str], settings: &[(&str, &str)]) -> Outcome {
     Outcome { succeeded: output.status.success(), json, errors }
 }
 
-fn text(path: &Path) -> &str {
+pub fn text(path: &Path) -> &str {
     path.to_str().unwrap()
 }
 
@@ -78,10 +78,8 @@ fn faults(outcome: &Outcome) -> Vec<String> {
 #[ignore = "needs the emulator"]
 fn a_sound_gpu_is_the_default_and_passes_every_check() {
     let outcome = mila(&["doctor"], &[]);
-    assert_eq!(
-        (faults(&outcome), outcome.json["device"].as_str(), outcome.errors.as_str()),
-        (vec![], Some("cuda:0"), "")
-    );
+    assert_eq!((faults(&outcome), outcome.json["device"].as_str()), (vec![], Some("cuda:0")));
+    assert_eq!(mila(&["doctor"], &[]).errors, "");
     assert_eq!(mila(&["doctor"], &[("DEV", "cpu")]).json["device"], "cpu");
     assert_eq!(mila(&["doctor", "--device", "cuda"], &[("DEV", "cpu")]).json["device"], "cuda:0");
     assert!(mila(&["inspect", "bench/char", "--device", "cuda:1"], &[("CUDA_HOST_GPUS", "2")]).succeeded);
@@ -165,37 +163,47 @@ fn a_gpu_before_sm_80_works_in_f32() {
 
 #[test]
 #[ignore = "needs the emulator"]
-fn a_gpu_that_cannot_open_says_why_whether_or_not_it_was_asked_for() {
-    let emulator = std::env::split_paths(&std::env::var_os("LD_LIBRARY_PATH").unwrap())
-        .find(|folder| folder.join("libcuda.so").exists());
-    let only = |libraries: &[&str]| {
-        let folder = tempfile::tempdir().unwrap();
-        for name in libraries {
-            fs::copy(emulator.as_ref().unwrap().join(name), folder.path().join(name)).unwrap();
-        }
-        folder
-    };
-    let no_nvrtc = only(&["libcuda.so"]);
-    let no_cublas = only(&["libcuda.so", "libnvrtc.so"]);
-    let table = [
-        (("CUDA_HOST_DRIVER", "12020"), "the driver runs CUDA 12.2, and mila needs 12.4"),
-        (("CUDA_HOST_DRIVER", "12080"), "NVRTC is 13.0, but the driver runs only CUDA 12.8"),
-        (
-            ("LD_LIBRARY_PATH", text(no_nvrtc.path())),
-            "NVRTC (libnvrtc), which compiles the kernels, was not found",
-        ),
-        (("LD_LIBRARY_PATH", text(no_cublas.path())), "cuBLAS (libcublas) was not found"),
-    ];
-    for (setting, reason) in table {
-        let asked = mila(&["inspect", "bench/char", "--device", "cuda"], &[setting]);
-        let unasked = mila(&["inspect", "bench/char"], &[setting]);
-        assert!(!asked.succeeded && asked.errors.contains(reason), "{}", asked.errors);
-        assert!(
-            unasked.succeeded && unasked.errors.contains("using the CPU") && unasked.errors.contains(reason),
-            "{}",
-            unasked.errors
-        );
+fn first_use_compiles_what_the_model_needs_all_at_once_and_says_so() {
+    let folder = tempfile::tempdir().unwrap();
+    let cache = folder.path().join("cache");
+    let settings = [("MILA_CACHE", text(&cache))];
+    let first = train(&folder, "first", "f32", &settings);
+    assert!(first.errors.contains("compiling CUDA kernels for sm_90"), "{}", first.errors);
+    let names = fs::read_dir(cache.join("cuda"))
+        .unwrap()
+        .map(|entry| entry.unwrap().file_name().into_string().unwrap());
+    let names = Vec::from_iter(names.filter_map(|name| Some(name.split_once(".cu-")?.0.to_owned())));
+    for unused in ["experts", "flash_forward", "grouped", "muon", "router", "softmax"] {
+        assert!(!names.iter().any(|name| name == unused), "{unused} is among {names:?}");
     }
+    let announced = first
+        .errors
+        .lines()
+        .filter_map(|line| line.strip_suffix(" files")?.rsplit(' ').next()?.parse::<usize>().ok());
+    assert!(announced.sum::<usize>() + 1 >= names.len(), "{names:?} against {}", first.errors);
+    let second = train(&folder, "second", "f32", &settings);
+    assert!(second.succeeded && !second.errors.contains("compiling"), "{}", second.errors);
+}
+
+#[test]
+#[ignore = "needs the emulator"]
+fn the_profile_lists_each_kernel_but_its_own() {
+    let folder = tempfile::tempdir().unwrap();
+    let errors = train(&folder, "run", "f32", &[("MILA_CUDA_PROFILE", "1")]).errors;
+    let calls =
+        |name: &str| errors.lines().find(|line| line.starts_with(name))?.split_whitespace().rev().nth(3);
+    assert_eq!((calls("finish_norm, 1 blocks").is_some(), calls("delay")), (true, None), "{errors}");
+}
+
+/// The emulator's settings are read once, so this runs another test in a process of its own.
+#[test]
+#[ignore = "needs the emulator"]
+fn a_lost_rank_is_an_error_rather_than_a_wait_without_end() {
+    let mut tests = Command::new(std::env::current_exe().unwrap());
+    let output =
+        tests.args(["--ignored", "nccl::one_rank"]).env("CUDA_HOST_BREAK", "ncclAllReduce").output().unwrap();
+    let report = String::from_utf8_lossy(&output.stdout);
+    assert!(report.contains("the all-reduce of gradients failed: remote process exited"), "{report}");
 }
 
 #[test]
