@@ -77,7 +77,7 @@ constexpr int MOST_WARPS = 16;
 // `input_grad = addend + dx`, where `addend` may be null or `input_grad` itself. The grid is (splits, groups
 // of a block's packs). In each round a warp finds the means of one group. Then a thread takes its own pack of
 // all those groups, from the L1 cache, so its column sums stay in registers.
-extern "C" __global__ void __launch_bounds__(MOST_WARPS* WARP)
+extern "C" __global__ void __launch_bounds__(MOST_WARPS* WARP, 1)
     norm_backward(const T* input, Stored gain, const T* output_grad, const T* addend, T* input_grad,
                   NormSums partials, NormShape shape) {
     // Rounds take turns, so that a warp can start the next while others finish this one.

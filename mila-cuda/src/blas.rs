@@ -113,6 +113,10 @@ impl Gemm {
         Ok((rows > 0 && depth > 0 && cols > 0 && c.count > 0).then_some(gemm))
     }
 
+    pub fn result(&self) -> Out {
+        self.c.start()
+    }
+
     /// # Safety
     ///
     /// The three matrices must stay allocated until the handle's stream has run this.

@@ -46,12 +46,13 @@ pub struct Buffers {
 pub struct Memory {
     context: Arc<GpuContext>,
     address: u64,
+    bytes: usize,
 }
 
 impl Memory {
     pub fn new(context: &Arc<GpuContext>, bytes: usize) -> Result<Self> {
         let turn = context.turn()?;
-        let memory = Self { context: context.clone(), address: turn.allocate(bytes)? };
+        let memory = Self { context: context.clone(), address: turn.allocate(bytes)?, bytes };
         turn.fill(memory.address, 0, bytes)?;
         Ok(memory)
     }
@@ -67,7 +68,7 @@ unsafe impl Allocation for Memory {
 impl Drop for Memory {
     fn drop(&mut self) {
         if let Ok(turn) = self.context.turn() {
-            turn.free(self.address);
+            turn.free(self.address, self.bytes);
         }
     }
 }
@@ -88,8 +89,8 @@ impl Turn<'_> {
 
     pub fn free_buffers(&self) {
         let Buffers { staging, blas, conversion, .. } = self.buffers.take();
-        self.free(blas);
-        self.free(conversion.0);
+        self.free(blas, BLAS_BYTES);
+        self.free(conversion.0, conversion.1);
         if let Some(staging) = staging {
             // SAFETY: `free` has waited for the stream, so no copy still reads it.
             let _ = unsafe { call!(driver::cuMemFreeHost(staging.cast())) };
@@ -124,11 +125,11 @@ impl Turn<'_> {
         Ok(address)
     }
 
-    fn free(&self, address: u64) {
+    fn free(&self, address: u64, bytes: usize) {
         if address != 0 {
             // Work that is held back or under way may still use it.
             let _ = self.wait();
-            self.forget_graphs();
+            self.forget_graphs(address..address + bytes as u64);
             // SAFETY: its owner is gone, and the stream is idle.
             let _ = unsafe { call!(driver::cuMemFree_v2(address)) };
         }
@@ -137,9 +138,9 @@ impl Turn<'_> {
     /// The address of at least `bytes` for converted weights, valid within this turn. The buffer grows on demand.
     pub fn conversion_buffer(&self, bytes: usize) -> Result<u64> {
         if self.buffers.borrow().conversion.1 < bytes {
-            let (old, _) = std::mem::take(&mut self.buffers.borrow_mut().conversion);
+            let (old, old_bytes) = std::mem::take(&mut self.buffers.borrow_mut().conversion);
             self.buffers.borrow_mut().converted = None;
-            self.free(old);
+            self.free(old, old_bytes);
             self.buffers.borrow_mut().conversion = (self.allocate(bytes)?, bytes);
         }
         Ok(self.buffers.borrow().conversion.0)

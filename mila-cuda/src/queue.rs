@@ -3,6 +3,7 @@
 //! A pass whose commands equal those of a recent one, addresses and all, is replayed as a CUDA graph. The
 //! comparison is what makes that safe: a cache that grew or a weight that moved simply gives other commands.
 
+use std::ops::Range;
 use std::ptr::null_mut;
 use std::thread::{self, ThreadId};
 
@@ -31,6 +32,19 @@ pub enum Command {
     Gemm(Gemm),
     Copy { from: u64, to: u64, bytes: usize },
     Fill { to: u64, byte: u8, bytes: usize },
+}
+
+impl Command {
+    /// Whether its node in a graph is tied to the allocation at these addresses. To a kernel they are only numbers, but
+    /// cuBLAS may copy or fill its result.
+    fn is_bound_to(&self, memory: &Range<u64>) -> bool {
+        match self {
+            Self::Kernel(_) => false,
+            Self::Gemm(gemm) => memory.contains(&gemm.result().0),
+            Self::Copy { from, to, .. } => memory.contains(from) || memory.contains(to),
+            Self::Fill { to, .. } => memory.contains(to),
+        }
+    }
 }
 
 #[derive(Default)]
@@ -142,11 +156,13 @@ impl Turn<'_> {
         queue.held.pop().map(|_| taken)
     }
 
-    /// Destroys the graphs, before memory is freed. A graph's copies and fills are bound to allocations, so it must
-    /// not be replayed on a new one that has the same address.
-    pub fn forget_graphs(&self) {
+    /// Destroys the graphs that are bound to memory which is about to be freed. They must not be replayed on a new
+    /// allocation that has the same addresses.
+    pub fn forget_graphs(&self, freed: Range<u64>) {
         for pass in &mut self.queue.borrow_mut().recent {
-            pass.graph = None;
+            if pass.graph.is_some() && pass.commands.iter().any(|command| command.is_bound_to(&freed)) {
+                pass.graph = None;
+            }
         }
     }
 

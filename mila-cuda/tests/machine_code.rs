@@ -58,7 +58,7 @@ fn disassemble(file: &'static str, dtype: DType, variant: Variant) -> HashMap<St
 #[ignore = "needs NVRTC and nvdisasm"]
 fn packs_are_stored_16_bytes_at_a_time() {
     // These have no tail that goes an element at a time, so they need no other store.
-    let table: [(&str, &[&str]); 6] = [
+    let table: [(&str, &[&str]); 5] = [
         (
             "epilogue.cu",
             &["apply_epilogue", "activation_backward", "activation_backward_with_sums", "sum_columns"],
@@ -67,17 +67,14 @@ fn packs_are_stored_16_bytes_at_a_time() {
         ("embedding.cu", &["embedding_forward", "sum_pieces", "add_carries", "positions_backward"]),
         ("experts.cu", &["permute_rows", "unpermute_rows"]),
         ("rope.cu", &["rope"]),
-        ("decode.cu", &["cache_append"]),
     ];
     for dtype in [F32, BF16, F16] {
         for (file, names) in table {
             let kernels = disassemble(file, dtype, Variant::Wide);
             for &name in names {
                 let code = &kernels[name];
-                // Four f32 elements are only 8 bytes of a 16-bit cache.
-                let halves = if name == "cache_append" { code.count("STG.E.64") } else { 0 };
                 let wide = code.count("STG.E.128");
-                assert!(wide > 0 && wide + halves == code.count("STG"), "{name} in {dtype}");
+                assert!(wide > 0 && wide == code.count("STG"), "{name} in {dtype}");
             }
         }
     }

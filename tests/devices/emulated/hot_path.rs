@@ -153,23 +153,35 @@ fn a_norm_takes_over_the_residual_add_before_it() -> Result<()> {
     Ok(())
 }
 
+/// A device whose graphs have been checked, as a model's build does.
+fn device_with_graphs() -> Result<Device> {
+    let device = open_gpu();
+    Linear::new(LinearConfig::new(8, 8), &device)?.build([1, 8])?;
+    Ok(device)
+}
+
+/// Runs a pass with a copy often enough to capture it, and gives the copy's source and target.
+fn capture_a_copy(device: &Device) -> Result<[Tensor; 2]> {
+    let [source, mut target] =
+        [Tensor::zeros([8], DType::F32, device)?, Tensor::zeros([8], DType::F32, device)?];
+    for _ in 0..2 {
+        device.backend().as_one_pass(&mut || target.copy_from(&source).and_then(|()| target.clear()))?;
+    }
+    Ok([source, target])
+}
+
 /// A graph's copies are bound to the allocations that they were captured with, whatever has those addresses later.
 #[test]
 #[ignore = "needs the emulator"]
-fn no_graph_outlives_a_free() -> Result<()> {
-    let device = open_gpu();
-    let [_, (_, llama), _] = architectures();
-    let mut model = model(llama, &device)?;
-    let ids = Tensor::from_slice(&[1; 3], [1, 3], &device)?;
-    let mut logits = model.build(Build::evaluation([1, 3]))?.new_output()?;
+fn a_graph_goes_with_the_memory_that_it_copies() -> Result<()> {
+    let device = device_with_graphs()?;
     let live = || count(c"graphs_made") - count(c"graphs_destroyed");
-    let before = live();
-    for _ in 0..3 {
-        model.forward(&ids, &mut logits)?;
-    }
-    assert!(live() > before);
-    drop(logits);
-    assert_eq!(live(), before);
+    let [source, _target] = capture_a_copy(&device)?;
+    let with_the_graph = live();
+    drop(Tensor::zeros([8], DType::F32, &device)?);
+    assert_eq!(live(), with_the_graph);
+    drop(source);
+    assert_eq!(live() + 1, with_the_graph);
     Ok(())
 }
 
@@ -177,25 +189,18 @@ fn no_graph_outlives_a_free() -> Result<()> {
 #[test]
 #[ignore = "needs the emulator"]
 fn closing_one_device_spoils_no_capture_of_another() -> Result<()> {
-    let device = open_gpu();
-    let [_, (_, llama), _] = architectures();
-    let mut model = model(llama, &device)?;
-    let ids = Tensor::from_slice(&[1], [1, 1], &device)?;
-    let mut logits = model.build(Build::evaluation([1, 1]))?.new_output()?;
-    model.forward(&ids, &mut logits)?;
+    let device = device_with_graphs()?;
     let before = count(c"graphs_made");
-    let mut passes = 0;
+    let mut captures = 0;
     std::thread::scope(|scope| {
         let closing = scope.spawn(|| (0..100).for_each(|_| drop(open_gpu())));
         while !closing.is_finished() {
-            // A free makes it capture again.
-            drop(Tensor::zeros([1], DType::F32, &device)?);
-            model.forward(&ids, &mut logits)?;
-            passes += 1;
+            capture_a_copy(&device)?;
+            captures += 1;
         }
         Result::<()>::Ok(())
     })?;
-    assert_eq!(count(c"graphs_made") - before, passes);
+    assert_eq!(count(c"graphs_made") - before, captures);
     Ok(())
 }
 
