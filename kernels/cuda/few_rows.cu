@@ -2,7 +2,7 @@
 #include "few_rows.cuh"
 
 // A warp for each element of `[rows, width]`.
-extern "C" __global__ void __launch_bounds__(256, 3)
+extern "C" __global__ void __launch_bounds__(256, 2)
     few_rows(FewRows matmul, InputNorm norm, Epilogue epilogue) {
     const T* input = norm.apply(matmul);
     // Rows vary fastest, so that warps which read the same weights run together.

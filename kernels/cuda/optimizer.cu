@@ -45,7 +45,7 @@ struct AdamW {
     float betas[2], rests[2], unbias[2], epsilon;
 };
 
-extern "C" __global__ void __launch_bounds__(256)
+extern "C" __global__ void __launch_bounds__(256, 4)
     adamw(const ParameterEntry* entries, Index count, const double* norm, float clip, AdamW rule) {
     const float factor = clip_factor(*norm, clip);
     if (factor == 0.0f) return;

@@ -84,8 +84,8 @@ pub enum FewRows {
 /// The most rows for which `FewRows` takes less time than cuBLAS, from what each moves and executes for one weight.
 ///
 /// The rates are an H100's; only their ratios matter. cuBLAS reads its operand once, but quantized weights must first
-/// be read and written out as floats. A pass of ours is bound by its instructions, which `scripts/check-cuda` counts, or
-/// by the cache that all but the first find the weights in.
+/// be read and written out as floats. A pass of ours is bound by the instructions of its inner loop, or by the cache
+/// that all but the first find the weights in. `scripts/check-cuda` holds the tensor-core kernels to these counts.
 fn most_rows(on_tensor_cores: bool, code_bits: Option<u32>, activation_bytes: usize) -> usize {
     // Thousands of bytes, or of instructions, in a nanosecond.
     const MEMORY: f64 = 3.0;
