@@ -176,19 +176,23 @@ class Checks:
             self.peer("save", folder)
         return folder
 
-    def decode(self, weights: str, **settings: str) -> float:
-        lengths = ("--prompt-tokens", self.lengths.prompt, "--new-tokens", self.lengths.tokens)
-        rates = self.mila("bench", "decode", self.llama(), *lengths, "--weights", weights, **settings)
-        return float(rates["decode_tokens_per_s"])
+    def decode(self, weights: str, prompt: int) -> float:
+        lengths = ("--prompt-tokens", prompt, "--new-tokens", self.lengths.tokens)
+        rates = self.mila("bench", "decode", self.llama(), *lengths, "--weights", weights)
+        prefill, decoding = rates["prefill_tokens_per_s"], float(rates["decode_tokens_per_s"])
+        self.runner.say(
+            f"mila in {weights}, {prompt} tokens: prefill {prefill:,.0f}/s, decoding {decoding:,.0f}/s"
+        )
+        return decoding
 
     def decoding_speed(self) -> str:
-        ours = {}
-        for weights in ("bf16", "int8", "int4"):
-            ours[weights] = self.decode(weights)
-            self.runner.say(f"mila in {weights}: {ours[weights]:,.0f} tokens/s")
+        """The target is for bf16 and a short prompt. The log also has quantized weights and a long prompt."""
+        ours = self.decode("bf16", self.lengths.prompt)
+        self.decode("bf16", self.lengths.long_prompt)
+        for weights in ("int8", "int4"):
+            self.decode(weights, self.lengths.prompt)
         peers = self.peers(lambda result: float(result["tokens_per_s"]), "decode", self.llama())
-        quantized = f"int8 {ours['int8']:,.0f} and int4 {ours['int4']:,.0f} tokens/s"
-        return f"{self.verdict(ours['bf16'], peers, 'eager', DECODING_TARGET)}; {quantized}"
+        return self.verdict(ours, peers, "eager", DECODING_TARGET)
 
     def profile(self) -> str:
         run = self.fit_gpt2(5, MILA_CUDA_PROFILE="1")[0]

@@ -41,9 +41,14 @@ class Output:
     stderr: str
 
 
-def die_with_parent() -> None:
-    """Covers SIGKILL, after which the parent can end nothing itself."""
-    ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+# Each command runs under this shell, in a process group of its own. SIGTERM makes it end the whole group.
+GUARD = ("sh", "-c", 'trap "kill -KILL 0" TERM; "$@" & wait $!', "sh")
+
+
+def start_group() -> None:
+    """Has Linux signal the guard when this script ends, which covers even a SIGKILL."""
+    os.setpgid(0, 0)
+    ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGTERM)
 
 
 class Runner:
@@ -71,13 +76,12 @@ class Runner:
         words = [str(word) for word in command]
         self.say(f"$ {shlex.join(words)[:300]}")
         with subprocess.Popen(
-            words,
+            [*GUARD, *words],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             env={**os.environ, "PYTHONUNBUFFERED": "1", **settings},
-            process_group=0,
-            preexec_fn=die_with_parent,
+            preexec_fn=start_group,
         ) as process:
             try:
                 output = self.follow(process, quiet)

@@ -64,24 +64,25 @@ LORA_TIMED_STEPS = 8
 
 @dataclass(frozen=True)
 class Decoding:
-    """One sequence: the tokens of its prompt, and the new ones."""
+    """One sequence: the tokens of its prompt, the new ones, and a longer prompt for mila alone."""
 
     prompt: int
     tokens: int
+    long_prompt: int
 
 
 # What gpu_check.py times, and the tiny versions that a rehearsal uses.
 GPU_TRAIN = replace(WORKLOADS["gpt2"], batch=32, sequence=1_024, timed_steps=20)
 GPU_LLAMA = Workload(
-    "llama", vocab=128_256, context=2_048, width=2_048, layers=16, heads=32, kv_heads=8, hidden=8_192,
+    "llama", vocab=128_256, context=16_384, width=2_048, layers=16, heads=32, kv_heads=8, hidden=8_192,
     batch=1, sequence=1, parameters=1_235_814_400, timed_steps=0,
 )  # fmt: skip
-GPU_DECODE = Decoding(prompt=32, tokens=256)
+GPU_DECODE = Decoding(prompt=32, tokens=256, long_prompt=8_192)
 REHEARSAL_TRAIN = replace(
     GPU_TRAIN, vocab=101, context=32, width=64, layers=1, heads=1, kv_heads=1, hidden=128,
     batch=2, sequence=16, parameters=42_112, timed_steps=2,
 )  # fmt: skip
 REHEARSAL_LLAMA = replace(
-    GPU_LLAMA, vocab=101, context=32, width=64, layers=1, heads=2, kv_heads=1, hidden=128, parameters=43_520
+    GPU_LLAMA, vocab=101, context=64, width=64, layers=1, heads=2, kv_heads=1, hidden=128, parameters=43_520
 )
-REHEARSAL_DECODE = Decoding(prompt=4, tokens=24)
+REHEARSAL_DECODE = Decoding(prompt=4, tokens=24, long_prompt=40)

@@ -24,27 +24,36 @@ struct Layout : AttentionShape {
     }
 };
 
-// A warp's running sums, of which a lane only ever touches its own columns.
+// A warp's running sums.
 struct Sums {
     float *columns[2], *weights;
     int size;
+    int across = 1; // the lanes that take a pack each of one row: a power of two
 
     DEVICE explicit Sums(int head_size) : size(head_size) {
-        float* own = reinterpret_cast<float*>(dynamic_shared()) + threadIdx.x / WARP * (2 * size + WARP);
+        float* own = reinterpret_cast<float*>(dynamic_shared()) + warp_in_block() * (2 * size + WARP);
         columns[0] = own, columns[1] = own + size, weights = own + 2 * size;
         for (int at = lane_number(); at < size; at += WARP) columns[0][at] = columns[1][at] = 0.0f;
+        while (across < WARP && across * VEC < size) across *= 2;
     }
 
-    // `sum = keep * sum + weight of lane i * rows[i * stride]`, over the first `count` lanes.
+    // `sum = keep * sum + weight of lane i * rows[i * stride]`, over the first `count` lanes. The warp reads
+    // several rows at once if they are short, so that a tile is only a few loads for each lane.
     template <class S>
     DEVICE void add(float* sum, float keep, float weight, const S* rows, Index stride, int count) const {
         weights[lane_number()] = weight;
         __syncwarp();
-        for (int at = lane_number(); at < size; at += WARP) {
-            float total = keep * sum[at];
+        const int first_row = lane_number() / across, down = WARP / across;
+        for (int first = 0; first < size; first += across * VEC) {
+            const int at = first + lane_number() % across * VEC;
+            Pack<> total{};
+            if (at < size) {
 #pragma unroll 8
-            for (int i = 0; i < count; ++i) total = fmaf(weights[i], widen(rows[i * stride + at]), total);
-            sum[at] = total;
+                for (int i = first_row; i < count; i += down) add_to(total, load(rows + i * stride + at), weights[i]);
+            }
+            for (int flip = across; flip < WARP; flip *= 2)
+                EACH(i, VEC) total[i] += __shfl_xor_sync(ALL_LANES, total[i], flip);
+            if (first_row == 0 && at < size) EACH(i, VEC) sum[at + i] = fmaf(keep, sum[at + i], total[i]);
         }
         __syncwarp();
     }

@@ -40,7 +40,7 @@ struct Prologue {
     }
 };
 
-// With several splits, each leaves `[head_size + 2]` in `partials`: its largest score, its sum of weights and
+// With several splits, each leaves `[4 + head_size]` in `partials`: its largest score, its sum of weights, a gap and
 // its weighted values. `arrivals` has a zero for each query.
 struct Splits {
     float* partials;
@@ -79,9 +79,9 @@ extern "C" __global__ void __launch_bounds__(128, 4)
     });
     if (count == 1) return sums.write(sums.columns[0], 1.0f / softmax.total, output);
 
-    const int each = size + 2;
+    const int each = 4 + size;
     float* const partials = splits.partials + query * count * each;
-    sums.write(sums.columns[0], 1.0f, partials + split * each + 2);
+    sums.write(sums.columns[0], 1.0f, partials + split * each + 4);
     if (lane_number() == 0)
         partials[split * each] = softmax.largest, partials[split * each + 1] = softmax.total;
     if (!is_last_warp(splits.arrivals + query, count)) return;
@@ -90,6 +90,6 @@ extern "C" __global__ void __launch_bounds__(128, 4)
     Softmax part{minus_infinity(), 0.0f};
     if (lane_number() < count) part = {partials[lane_number() * each], partials[lane_number() * each + 1]};
     const float weight = __expf(part.largest - over_warp(part.largest, Largest{}));
-    sums.add(sums.columns[0], 0.0f, weight, partials + 2, each, count);
+    sums.add(sums.columns[0], 0.0f, weight, partials + 4, each, count);
     sums.write(sums.columns[0], 1.0f / over_warp(weight * part.total), output);
 }

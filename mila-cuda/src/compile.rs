@@ -1,6 +1,7 @@
 //! Compiling a kernel file with NVRTC.
 
 use std::ffi::{CStr, CString, c_char};
+use std::fmt;
 use std::ptr::null_mut;
 
 use anyhow::{Context, Result};
@@ -45,6 +46,24 @@ pub struct Unit {
     pub file: &'static str,
     pub dtype: DType,
     pub variant: Variant,
+}
+
+/// A unit that did not compile. It has its own type so that the self-check does not remember it as a wrong result.
+#[derive(Debug)]
+pub(crate) struct CompileError {
+    unit: Unit,
+    architecture: u32,
+}
+
+impl fmt::Display for CompileError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Unit { file, dtype, variant } = self.unit;
+        write!(f, "can't compile {file} for sm_{} in {dtype}", self.architecture)?;
+        if let Variant::Head(size) = variant {
+            write!(f, " with heads of {size}")?;
+        }
+        Ok(())
+    }
 }
 
 impl Unit {
@@ -92,8 +111,7 @@ impl Unit {
         let source = SOURCES.iter().find(|source| source.name == self.file).context("no such kernel file")?;
         let mut options = self.options(architecture);
         options.extend(extra_options.iter().map(|&option| option.into()));
-        compile(source.name, source.text, &options)
-            .with_context(|| format!("can't compile {self:?} for sm_{architecture}"))
+        compile(source.name, source.text, &options).context(CompileError { unit: *self, architecture })
     }
 }
 

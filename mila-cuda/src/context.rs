@@ -154,7 +154,7 @@ impl GpuContext {
             blas: null_mut(),
             buffers: RefCell::default(),
             queue: RefCell::default(),
-            profile: Profile::if_asked_for(libraries.driver).map(RefCell::new),
+            profile: Profile::if_asked_for().map(RefCell::new),
             modules: RefCell::default(),
             custom: RefCell::default(),
             verdicts: RefCell::default(),

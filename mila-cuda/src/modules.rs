@@ -5,6 +5,7 @@ use std::io::{IsTerminal, Write};
 use std::ptr::null_mut;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::thread;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use cudarc::driver::sys;
@@ -22,45 +23,45 @@ pub struct Modules {
     wanted: HashSet<Unit>,
 }
 
-/// Says on stderr how far the compiler has come: in a terminal on one line, and elsewhere only that it starts.
+/// Says on stderr how far the compiler has come. It writes whole lines, as a command may be drawing a bar there too.
 struct Progress {
-    title: String,
     total: usize,
-    done: Mutex<usize>,
+    done: usize,
+    last_line: Instant,
 }
 
 impl Progress {
-    fn start(total: usize, architecture: u32) -> Self {
-        let title = format!("compiling CUDA kernels for sm_{architecture}, which later runs reuse");
-        let progress = Self { title, total, done: Mutex::new(0) };
-        if std::io::stderr().is_terminal() {
-            progress.advance(0);
-        } else {
-            let _ = writeln!(std::io::stderr(), "{}: {total} files", progress.title);
-        }
-        progress
+    const INTERVAL: Duration = Duration::from_secs(3);
+
+    fn say(text: &str) {
+        let clear_the_line = if std::io::stderr().is_terminal() { "\r\x1b[2K" } else { "" };
+        let _ = std::io::stderr().write_all(format!("{clear_the_line}{text}\n").as_bytes());
     }
 
-    fn advance(&self, files: usize) {
-        let mut done = self.done.lock();
-        *done += files;
-        if std::io::stderr().is_terminal() {
-            let end = if *done == self.total { "\n" } else { "" };
-            let _ = write!(std::io::stderr(), "\r{}: {done} of {} files{end}", self.title, self.total);
+    fn start(total: usize, architecture: u32) -> Self {
+        Self::say(&format!("compiling CUDA kernels for sm_{architecture} into the cache: {total} files"));
+        Self { total, done: 0, last_line: Instant::now() }
+    }
+
+    fn advance(&mut self) {
+        self.done += 1;
+        if self.done < self.total && self.last_line.elapsed() >= Self::INTERVAL {
+            Self::say(&format!("compiled {} of {}", self.done, self.total));
+            self.last_line = Instant::now();
         }
     }
 }
 
 /// Compiles on all cores. A unit that fails is left out, so that its error comes when the unit is needed.
 fn compile_all(units: &[Unit], architecture: u32) -> Vec<(Unit, Vec<u8>)> {
-    let progress = Progress::start(units.len(), architecture);
+    let progress = Mutex::new(Progress::start(units.len(), architecture));
     let next = AtomicUsize::new(0);
     let cubins = Mutex::new(Vec::new());
     let work = || {
         while let Some(&unit) = units.get(next.fetch_add(1, Ordering::Relaxed)) {
             let cubin = unit.compile(architecture, &[]);
             cubins.lock().extend(cubin.map(|cubin| (unit, cubin)));
-            progress.advance(1);
+            progress.lock().advance();
         }
     };
     let threads = thread::available_parallelism().map_or(1, usize::from).min(units.len());

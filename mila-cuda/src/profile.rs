@@ -8,13 +8,15 @@ use std::collections::HashMap;
 use std::io::Write;
 use std::ptr::null_mut;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
+use cudarc::driver::sys;
 use mila_core::DType;
 
 use crate::compile::{Unit, Variant};
 use crate::context::Turn;
 use crate::kernel::{Grid, Kernel};
-use crate::libraries::{Version, call};
+use crate::libraries::binding::exported;
+use crate::libraries::{call, driver};
 use crate::queue::Command;
 
 /// About 150 microseconds, in which the host can queue a GEMM.
@@ -48,7 +50,11 @@ fn measure(turn: &Turn<'_>, delay: Kernel<(i64,)>, command: &Command) -> Result<
         turn.start(command)?;
         call!(driver::cuEventRecord(events[1], turn.stream))?;
         call!(driver::cuEventSynchronize(events[1]))?;
-        call!(driver::cuEventElapsedTime_v2(&mut milliseconds, events[0], events[1]))?;
+        // cudarc binds the name from CUDA 12.8. The earlier one has the same signature, and every driver has it.
+        let binding: unsafe fn(_, _, _) -> _ = sys::cuEventElapsedTime_v2;
+        let elapsed = exported(binding, driver().address("cuEventElapsedTime")?);
+        let status = elapsed(&raw mut milliseconds, events[0], events[1]);
+        ensure!(status == sys::CUresult::CUDA_SUCCESS, "cuEventElapsedTime failed with {status:?}");
         for event in events {
             call!(driver::cuEventDestroy_v2(event))?;
         }
@@ -65,16 +71,9 @@ fn calibrate(turn: &Turn<'_>) -> Result<(Kernel<(i64,)>, f64)> {
 }
 
 impl Profile {
-    pub fn if_asked_for(driver: Version) -> Option<Self> {
-        let asked =
-            std::env::var_os("MILA_CUDA_PROFILE").is_some_and(|value| !value.is_empty() && value != "0");
-        let possible = driver >= Version(12, 8);
-        if asked && !possible {
-            crate::warn(&format!(
-                "MILA_CUDA_PROFILE needs a driver for CUDA 12.8, and this one is for {driver}"
-            ));
-        }
-        (asked && possible).then(Self::default)
+    pub fn if_asked_for() -> Option<Self> {
+        let value = std::env::var_os("MILA_CUDA_PROFILE")?;
+        (!value.is_empty() && value != "0").then(Self::default)
     }
 
     /// Runs a command, waits for it, and records its time.

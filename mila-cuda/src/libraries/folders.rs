@@ -26,7 +26,7 @@ pub enum Place {
     Loader,
 }
 
-/// The folders that a variable lists. A relative one would load code from wherever the command is run, and is left out.
+/// The folders that a variable lists. A relative one depends on where the command is run, and is left out.
 fn listed(variable: &str) -> Vec<PathBuf> {
     let list = env::var_os(variable).unwrap_or_default();
     env::split_paths(&list).filter(|folder| folder.is_absolute()).collect()
@@ -71,6 +71,12 @@ fn prefixes_with(program: &str) -> Vec<PathBuf> {
     folders.flat_map(|folder| Vec::from_iter(folder.ancestors().take(2).map(PathBuf::from))).collect()
 }
 
+/// The prefixes of the Pythons that pyenv, asdf or mise keeps, if `prefix` is that tool's own folder.
+fn managed_pythons(prefix: &Path) -> Vec<PathBuf> {
+    let folders = if prefix.join("shims").is_dir() { &["versions", "installs/python"][..] } else { &[] };
+    folders.iter().flat_map(|folder| children(&prefix.join(folder), "")).collect()
+}
+
 fn only() -> Option<Vec<Place>> {
     let list = env::var_os(ONLY_VARIABLE).filter(|list| !list.is_empty())?;
     Some(
@@ -81,10 +87,23 @@ fn only() -> Option<Vec<Place>> {
     )
 }
 
+/// Advice on a missing library, with the variable that narrows the search if that is set.
+pub fn with_override(advice: &str) -> String {
+    match only() {
+        Some(_) => {
+            format!("only the folders in {ONLY_VARIABLE} were searched, so add its folder there, or {advice}")
+        }
+        None => advice.into(),
+    }
+}
+
 pub fn for_driver() -> Vec<Place> {
     only().unwrap_or_else(|| {
-        let folders = listed(LOADER_VARIABLE).into_iter().chain(DRIVER_FOLDERS.map(PathBuf::from));
-        [Place::Loader].into_iter().chain(folders.map(Place::Folder)).collect()
+        let named = listed(LOADER_VARIABLE).into_iter().map(Place::Folder);
+        named
+            .chain([Place::Loader])
+            .chain(DRIVER_FOLDERS.map(|folder| Place::Folder(folder.into())))
+            .collect()
     })
 }
 
@@ -106,6 +125,7 @@ pub fn for_toolkit() -> Vec<Place> {
     toolkits.extend(["/usr/local/cuda", "/opt/cuda"].map(PathBuf::from));
     toolkits.extend(children(Path::new("/usr/local"), "cuda-"));
     let mut pythons = prefixes_with(if cfg!(windows) { "python" } else { "python3" });
+    pythons.extend(pythons.clone().iter().flat_map(|prefix| managed_pythons(prefix)));
     pythons.extend(env::home_dir().map(|home| home.join(".local")));
     pythons.push("/usr/local".into());
     let later = toolkits
@@ -114,4 +134,20 @@ pub fn for_toolkit() -> Vec<Place> {
         .chain(pythons.iter().flat_map(|prefix| of_python(prefix)));
 
     first.into_iter().map(Place::Folder).chain([Place::Loader]).chain(later.map(Place::Folder)).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_shim_leads_to_its_tools_pythons() {
+        for python in ["versions/3.12.1", "installs/python/3.12.1"] {
+            let tool = tempfile::tempdir().unwrap();
+            fs::create_dir_all(tool.path().join(python)).unwrap();
+            assert!(managed_pythons(tool.path()).is_empty());
+            fs::create_dir(tool.path().join("shims")).unwrap();
+            assert_eq!(managed_pythons(tool.path()), [tool.path().join(python)]);
+        }
+    }
 }

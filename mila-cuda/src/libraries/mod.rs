@@ -8,10 +8,11 @@ mod search;
 
 use std::ffi::c_int;
 use std::path::Path;
+use std::ptr::{null, null_mut};
 use std::sync::LazyLock;
 use std::{env, fmt, fs};
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 pub(crate) use binding::{call, status};
 use cudarc::cublas::sys::libraryPropertyType;
 use cudarc::driver::sys::CUresult;
@@ -122,6 +123,18 @@ fn known_architectures(nvrtc: &libloading::Library) -> Result<Vec<u32>> {
     }
 }
 
+/// An NVRTC loads without the library of its built-in headers, and then fails on every program.
+fn expect_to_compile(nvrtc: &libloading::Library) -> Result<()> {
+    let mut program = null_mut();
+    // SAFETY: the strings are static, there are no headers or options, and the program is destroyed once.
+    let compiled = unsafe {
+        call!([nvrtc] nvrtc::nvrtcCreateProgram(&mut program, c"".as_ptr(), c"empty.cu".as_ptr(), 0, null(), null()))?;
+        let compiled = call!([nvrtc] nvrtc::nvrtcCompileProgram(program, 0, null()));
+        call!([nvrtc] nvrtc::nvrtcDestroyProgram(&mut program)).and(compiled)
+    };
+    compiled.context("it can't compile an empty program; is its nvrtc-builtins library beside it?")
+}
+
 /// The architectures of the machine's GPUs, newest first.
 fn architectures() -> Vec<u32> {
     let gpus = (0..count_gpus().unwrap_or(0)).filter_map(|index| DeviceProperties::of(index).ok());
@@ -144,6 +157,7 @@ pub fn nvrtc() -> &'static Search {
             // SAFETY: both pointers are to locals.
             unsafe { call!([library] nvrtc::nvrtcVersion(&mut version.0, &mut version.1))? };
             suiting_the_driver(version)?;
+            expect_to_compile(library)?;
             if let Some(newest) = architectures.first() {
                 ensure!(
                     known_architectures(library)?.contains(newest),
@@ -177,6 +191,8 @@ pub fn cublas() -> &'static Search {
             }
             suiting_the_driver(version)?;
             ensure!(version.0 == major || major == best_major(), "version {version} has dropped this GPU");
+            let is_blackwell = architectures.first().is_some_and(|&newest| newest >= 100);
+            ensure!(!is_blackwell || version >= Version(12, 8), "version {version} is older than this GPU");
             Ok(version)
         };
         let wanted = Wanted {

@@ -4,11 +4,13 @@ use std::collections::HashSet;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, anyhow};
+use anyhow::{Context, Result, anyhow, ensure};
+use elf::ElfStream;
+use elf::endian::AnyEndian;
 
 use super::Version;
 use super::binding::address_in;
-use super::folders::Place;
+use super::folders::{self, Place};
 
 /// What to look for.
 pub struct Wanted<'a> {
@@ -41,17 +43,33 @@ pub struct Search {
     pub advice: String,
 }
 
+/// Refuses a library that a download or a copy has cut short. The loader would map it anyway, and die of SIGBUS.
+fn expect_whole(path: &Path) -> Result<()> {
+    let file = fs::File::open(path).context("it can't be read")?;
+    let bytes = file.metadata()?.len();
+    let is_whole = ElfStream::<AnyEndian, _>::open_stream(file).is_ok_and(|elf| {
+        elf.segments().iter().all(|segment| segment.p_offset.saturating_add(segment.p_filesz) <= bytes)
+    });
+    ensure!(is_whole || cfg!(windows), "it is cut short or damaged; install it again");
+    Ok(())
+}
+
 fn open(path: &Path) -> Result<libloading::Library> {
     // SAFETY: loading one of NVIDIA's libraries runs only its initialisers.
     Ok(unsafe { libloading::Library::new(path) }?)
 }
 
 /// Loads the files in `folder` whose names start with `prefix`, and go on with this major version if there is one.
-fn open_companions(folder: &Path, prefix: &str, major: &str) -> Vec<libloading::Library> {
+fn open_companions(folder: &Path, prefix: &str, major: &str) -> Result<Vec<libloading::Library>> {
     let start = format!("{prefix}{major}");
-    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
-    let companions = entries.filter(|entry| entry.file_name().to_string_lossy().starts_with(&start));
-    companions.filter_map(|entry| open(&entry.path()).ok()).collect()
+    let mut companions = Vec::new();
+    for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
+        if entry.file_name().to_string_lossy().starts_with(&start) {
+            expect_whole(&entry.path()).with_context(|| format!("it needs {}", entry.path().display()))?;
+            companions.extend(open(&entry.path()));
+        }
+    }
+    Ok(companions)
 }
 
 /// The file that the system's loader took for a bare name.
@@ -92,7 +110,7 @@ impl Wanted<'_> {
             let name = path.file_name().unwrap_or_default().to_string_lossy();
             let after = name.rsplit_once(if cfg!(windows) { "64_" } else { ".so." });
             let major = after.and_then(|(_, version)| version.get(..2)).unwrap_or("");
-            companions = open_companions(folder, prefix, major);
+            companions = open_companions(folder, prefix, major)?;
         }
         let handle = open(path)?;
         Ok(Library { version: (self.examine)(&handle)?, handle, _companions: companions, path: path.into() })
@@ -100,18 +118,32 @@ impl Wanted<'_> {
 
     /// Takes the first file that suits.
     pub fn search(self, places: &[Place]) -> Search {
-        let mut search =
-            Search { name: self.name, chosen: None, passed_over: Vec::new(), advice: self.advice.clone() };
+        let mut search = Search {
+            name: self.name,
+            chosen: None,
+            passed_over: Vec::new(),
+            advice: folders::with_override(&self.advice),
+        };
         let mut tried = HashSet::new();
+        let mut damaged = HashSet::new();
         for (place, (file, fault)) in
             places.iter().flat_map(|place| self.files.iter().map(move |file| (place, file)))
         {
             let mut path = PathBuf::from(file);
             // This keeps what the loader found in place until it is examined.
             let mut _found = None;
+            let mut fault = fault.clone();
             match place {
-                Place::Folder(folder) if folder.join(file).is_file() => path = folder.join(file),
-                Place::Folder(_) => continue,
+                Place::Folder(folder) if folder.join(file).symlink_metadata().is_err() => continue,
+                Place::Folder(folder) => {
+                    path = folder.join(file);
+                    if let Err(error) = expect_whole(&path) {
+                        damaged.insert(file);
+                        fault = Some(format!("{error:#}"));
+                    }
+                }
+                // The loader would take the damaged file.
+                Place::Loader if damaged.contains(file) => continue,
                 Place::Loader => {
                     let Ok(found) = open(&path) else { continue };
                     _found = Some(found);
@@ -121,7 +153,7 @@ impl Wanted<'_> {
             if !tried.insert(fs::canonicalize(&path).unwrap_or_else(|_| path.clone())) {
                 continue;
             }
-            match fault.as_ref().map_or_else(|| self.load(&path), |fault| Err(anyhow!("{fault}"))) {
+            match fault.map_or_else(|| self.load(&path), |fault| Err(anyhow!("{fault}"))) {
                 Ok(library) => return Search { chosen: Some(library), ..search },
                 Err(error) => search.passed_over.push(format!("{}: {error:#}", path.display())),
             }

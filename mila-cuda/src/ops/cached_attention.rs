@@ -77,7 +77,7 @@ pub struct CachedAttention {
     loaded: Option<Loaded>,
     /// The warps that keep the GPU busy. A step with fewer queries splits their keys.
     busy: usize,
-    /// `[queries * splits, head size + 2]`: each split's largest score, sum of weights and weighted values.
+    /// `[queries * splits, head size + 4]`: each split's largest score, sum of weights and weighted values.
     partials: Slot,
     /// A zero for each query that is split, with which its warps count their arrivals.
     arrivals: Tensor,
@@ -90,7 +90,7 @@ impl CachedAttention {
             loaded: (workspace.mode() == Mode::Evaluation).then(|| Loaded::new(gpu, spec)).transpose()?,
             busy,
             partials: workspace
-                .scratch(DType::F32, [busy.min(queries.saturating_mul(MOST_SPLITS)), spec.head_size + 2]),
+                .scratch(DType::F32, [busy.min(queries.saturating_mul(MOST_SPLITS)), spec.head_size + 4]),
             arrivals: workspace.table(DType::I32, [queries.min(busy / 2)], |_| 0.0)?,
         })
     }
@@ -150,7 +150,7 @@ impl CachedAttention {
             splits.count = (self.busy / queries).min(cache.table_width * PAGE / WARP).clamp(1, MOST_SPLITS);
         }
         if splits.count > 1 {
-            splits.partials = fresh(&self.partials, queries * splits.count * (spec.head_size + 2))?;
+            splits.partials = fresh(&self.partials, queries * splits.count * (spec.head_size + 4))?;
         }
         let arguments = (qkv, cache, prologue, output, splits, shape);
         loaded.kernels.attention_decode.launch(&turn, shape.warps(queries * splits.count), arguments)

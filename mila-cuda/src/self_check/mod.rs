@@ -9,6 +9,7 @@ mod matmuls;
 mod others;
 mod rig;
 
+use std::cell::RefCell;
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
@@ -19,7 +20,7 @@ use rig::Rig;
 use serde::{Deserialize, Serialize};
 
 use crate::backend::Cuda;
-use crate::compile::dtypes_of;
+use crate::compile::{CompileError, dtypes_of};
 use crate::context::GpuContext;
 use crate::libraries::Libraries;
 use crate::memory::OutOfMemory;
@@ -135,18 +136,29 @@ fn check(context: &Arc<GpuContext>, fast: Fast, dtype: DType) -> Result<KernelCh
         return Ok(check);
     }
     let kernel = fast.family();
-    let reference = probe(context, fast, dtype, false)
-        .with_context(|| format!("the reference kernels for {kernel} do not run on {}", context.name))?;
-    let fault =
-        match probe(context, fast, dtype, true).and_then(|results| compare(&results, &reference, dtype)) {
-            Err(error) if error.is::<OutOfMemory>() => return Err(error),
-            Err(error) => Some(format!("{error:#}")),
-            // Without a capture, the probe has compared ordinary launches with themselves.
-            Ok(()) => turn.queue.borrow().refusal.clone().filter(|_| fast == Fast::Graphs),
-        };
+    // A profile leaves the probes out.
+    let profile = turn.profile.as_ref().map(RefCell::take);
+    let outcome = probe(context, fast, dtype, false)
+        .with_context(|| format!("the reference kernels for {kernel} do not run on {}", context.name))
+        .map(|reference| {
+            probe(context, fast, dtype, true).and_then(|results| compare(&results, &reference, dtype))
+        });
+    if let Some((cell, profile)) = turn.profile.as_ref().zip(profile) {
+        cell.replace(profile);
+    }
+    // A compiler that is mended tomorrow deserves another try.
+    let is_lasting = !matches!(&outcome, Ok(Err(error)) if error.is::<CompileError>());
+    let fault = match outcome? {
+        Err(error) if error.is::<OutOfMemory>() => return Err(error),
+        Err(error) => Some(format!("{error:#}")),
+        // Without a capture, the probe has compared ordinary launches with themselves.
+        Ok(()) => turn.queue.borrow().refusal.clone().filter(|_| fast == Fast::Graphs),
+    };
     let check = KernelCheck { kernel, head_size: fast.head_size(), dtype, fault };
-    // A kernel that faults takes the context with it, and the next process must skip it.
-    entry(context, fast, dtype).write(&serde_json::to_vec(&check)?);
+    // A kernel that faults takes the context with it, and the next process must skip it. A profile launches no graph.
+    if is_lasting && !(fast == Fast::Graphs && turn.profile.is_some()) {
+        entry(context, fast, dtype).write(&serde_json::to_vec(&check)?);
+    }
     Ok(check)
 }
 
@@ -161,8 +173,10 @@ pub fn passes(context: &Arc<GpuContext>, fast: Fast, dtype: DType) -> Result<boo
     let KernelCheck { kernel, fault, .. } = check(context, fast, dtype)?;
     if let Some(fault) = &fault {
         let entry = entry(context, fast, dtype);
-        let again =
-            entry.path().map_or(String::new(), |path| format!(". To check again, delete {}", path.display()));
+        let again = entry
+            .path()
+            .filter(|path| path.exists())
+            .map_or(String::new(), |path| format!(". To check again, delete {}", path.display()));
         let device = &context.name;
         let name = &context.properties.name;
         crate::warn(&format!(

@@ -1,6 +1,6 @@
 //! The probes of all that is neither a matmul nor attention.
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use mila_core::Mode::{Evaluation, Training};
 use mila_core::ops::*;
 use mila_core::{DType, Gradient, Random, Tensor, Weights};
@@ -162,7 +162,8 @@ pub fn muon(rig: &mut Rig) -> Result<()> {
 
 pub fn sampling(rig: &mut Rig) -> Result<()> {
     const VOCAB: usize = 2500;
-    let filters = [(0.0, 0, 1.0), (1.0, 0, 1.0), (0.8, 40, 1.0), (1.2, 300, 0.7)];
+    let filters =
+        [(0.0, 0, 1.0), (1.0, 0, 1.0), (0.8, 40, 1.0), (1.2, 300, 0.7), (9.0, 1, 1.0), (9.0, 0, 1e-9)];
     let draws = filters.map(|(temperature, top_k, top_p)| Draw {
         penalty: 1.0,
         temperature,
@@ -176,6 +177,12 @@ pub fn sampling(rig: &mut Rig) -> Result<()> {
     for draw in draws {
         let mut picks = [Pick::default(); 3];
         op.get()?.choose(&logits, &[draw], &[], &mut picks)?;
+        // Both runs have the same kernels, so they might agree on a filter that does nothing.
+        let keeps_one = draw.top_k == 1 || draw.top_p < 1e-6;
+        ensure!(
+            !keeps_one || picks[0].id == picks[1].id,
+            "a filter that keeps one token gave another than the likeliest"
+        );
         // The ids' bits, so that no tolerance takes a neighbouring id for the right one.
         rig.results
             .push(picks.iter().flat_map(|pick| (0..12).map(|bit| (pick.id >> bit & 1) as f32)).collect());

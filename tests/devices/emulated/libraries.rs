@@ -100,6 +100,28 @@ fn an_old_library_and_a_stub_are_passed_over_for_good_ones() {
 
 #[test]
 #[ignore = "needs the emulator"]
+fn a_damaged_installation_is_passed_over() {
+    let machine = Machine::new(&[
+        DRIVER,
+        ("link/libnvrtc.so.13", "no such file"),
+        ("good/libnvrtc.so.13", "libnvrtc.so.13"),
+    ]);
+    let whole = fs::read(machine.path("good/libnvrtc.so.13")).unwrap();
+    // Away from its headers, the emulator's NVRTC loads and can't compile, as NVIDIA's does without its built-ins.
+    for (folder, bytes) in [("cut", whole.len() / 3), ("alone", whole.len())] {
+        fs::create_dir(machine.path(folder)).unwrap();
+        fs::write(machine.path(folder).join("libnvrtc.so.13"), &whole[..bytes]).unwrap();
+    }
+    let [_, nvrtc, _] = machine.libraries(&[("LD_LIBRARY_PATH", "~/driver:~/link:~/cut:~/alone:~/good")]);
+    assert_eq!(nvrtc["path"], "~/good/libnvrtc.so.13");
+    for (index, reason) in ["it can't be read", "it is cut short", "it can't compile"].into_iter().enumerate()
+    {
+        assert!(nvrtc["passed_over"][index].as_str().unwrap().contains(reason), "{nvrtc}");
+    }
+}
+
+#[test]
+#[ignore = "needs the emulator"]
 fn the_newest_version_that_the_driver_runs_is_chosen() {
     let machine = Machine::new(&[
         DRIVER,
@@ -137,7 +159,14 @@ fn a_gpu_that_cannot_open_says_why_whether_or_not_it_was_asked_for() {
                 "pip install nvidia-cublas-cu12",
             ],
         ),
-        ("~/driver:~/cublas", "13000", &["NVRTC was not found; run `pip install 'nvidia-cuda-nvrtc==13.*'`"]),
+        (
+            "~/driver:~/cublas",
+            "13000",
+            &[
+                "NVRTC was not found; only the folders in MILA_CUDA_LIBRARIES",
+                "run `pip install 'nvidia-cuda-nvrtc==13.*'`",
+            ],
+        ),
         ("~/driver:~/nvrtc", "13000", &["cuBLAS was not found"]),
         (
             "~/stubs:~/nvrtc:~/cublas",

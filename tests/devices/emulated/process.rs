@@ -1,6 +1,7 @@
 //! The command, on first use and on GPUs that are not as they should be.
 
 use std::fs;
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
@@ -111,6 +112,46 @@ fn a_wrong_kernel_falls_back_with_a_warning_and_is_remembered() {
 
 #[test]
 #[ignore = "needs the emulator"]
+fn a_kernel_that_fails_to_compile_is_tried_again_in_the_next_run() {
+    let folder = tempfile::tempdir().unwrap();
+    let cache = fresh_cache(&folder);
+    for file in fs::read_dir(cache.join("cuda")).unwrap().map(|entry| entry.unwrap().path()) {
+        if text(&file).contains("flash_forward.cu") {
+            fs::remove_file(file).unwrap();
+        }
+    }
+    let compiler = folder.path().join("g++");
+    fs::write(&compiler, "#!/bin/sh\n[ -e flash_forward.cu ] && exit 1\nPATH=${PATH#*:} exec g++ \"$@\"\n")
+        .unwrap();
+    fs::set_permissions(&compiler, PermissionsExt::from_mode(0o755)).unwrap();
+    let path = format!("{}:{}", text(folder.path()), std::env::var("PATH").unwrap());
+    let broken = train(&folder, "broken", "bf16", &[("MILA_CACHE", text(&cache)), ("PATH", &path)]);
+    assert!(
+        broken.succeeded && broken.errors.contains("can't compile flash_forward.cu"),
+        "{}",
+        broken.errors
+    );
+    let mended = train(&folder, "mended", "bf16", &[("MILA_CACHE", text(&cache))]);
+    assert!(mended.succeeded && !mended.errors.contains("warning"), "{}", mended.errors);
+}
+
+#[test]
+#[ignore = "needs the emulator"]
+fn a_sampler_whose_filter_does_nothing_is_refused() {
+    let folder = tempfile::tempdir().unwrap();
+    let cache = fresh_cache(&folder);
+    assert!(train(&folder, "run", "f32", &[("DEV", "cpu")]).succeeded);
+    let settings = [("MILA_CACHE", text(&cache)), ("CUDA_HOST_BREAK", "sample_filter")];
+    let outcome = mila(&["generate", text(&folder.path().join("run")), "--prompt", "7"], &settings);
+    assert!(
+        !outcome.succeeded && outcome.errors.contains("a filter that keeps one token"),
+        "{}",
+        outcome.errors
+    );
+}
+
+#[test]
+#[ignore = "needs the emulator"]
 fn a_damaged_kernel_is_compiled_again_and_the_others_are_not() {
     let folder = tempfile::tempdir().unwrap();
     let cache = fresh_cache(&folder);
@@ -192,7 +233,7 @@ fn the_profile_lists_each_kernel_but_its_own() {
     let errors = train(&folder, "run", "f32", &[("MILA_CUDA_PROFILE", "1")]).errors;
     let calls =
         |name: &str| errors.lines().find(|line| line.starts_with(name))?.split_whitespace().rev().nth(3);
-    assert_eq!((calls("finish_norm, 1 blocks").is_some(), calls("delay")), (true, None), "{errors}");
+    assert_eq!((calls("finish_norm, 1 blocks"), calls("delay")), (Some("2"), None), "{errors}");
 }
 
 /// The emulator's settings are read once, so this runs another test in a process of its own.
