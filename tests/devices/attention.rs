@@ -18,6 +18,13 @@ fn spec(heads: usize, kv_heads: usize, head_size: usize, window: Option<usize>) 
     }
 }
 
+/// A tensor in parts of 128 tokens. Late tokens are means of many values, so the first would hide any error in them.
+fn in_parts(name: String, tensor: &Tensor) -> Results {
+    let (_, values) = result("", tensor);
+    let parts = values.chunks(128 * tensor.shape().width()).enumerate();
+    parts.map(|(index, part)| (format!("{name}, part {index}"), part.to_vec())).collect()
+}
+
 /// Forward and backward, with a document that starts at each of `boundaries`.
 fn whole_sequences(
     place: &Place,
@@ -36,10 +43,11 @@ fn whole_sequences(
     let mut op = built(spec, &qkv, place)?;
     op.get()?.forward(&qkv, starts, &mut output)?;
     op.get()?.backward(&qkv, starts, &output, &place.values(output.shape(), "grad")?, &mut qkv_grad)?;
-    Ok(vec![
-        result(format!("output of {spec:?}"), &output),
-        result(format!("gradient of {spec:?}"), &qkv_grad),
-    ])
+    Ok([
+        in_parts(format!("output of {spec:?}"), &output),
+        in_parts(format!("gradient of {spec:?}"), &qkv_grad),
+    ]
+    .concat())
 }
 
 /// Steps of `(sequence, tokens)` on one cache.
@@ -55,7 +63,7 @@ fn cached(place: &Place, spec: AttentionSpec, steps: &[&[(usize, usize)]]) -> Re
         let qkv = place.values([1, rows(step), spec.qkv_width()], &index.to_string())?;
         let mut output = place.poison([1, rows(step), spec.query_width()])?;
         op.get()?.decode(&qkv, cache.advance(step)?.cache(layer, 2 * spec.key_width())?, &mut output)?;
-        results.push(result(format!("step {index} of {spec:?}"), &output));
+        results.extend(in_parts(format!("step {index} of {spec:?}"), &output));
     }
     Ok(results)
 }
