@@ -6,9 +6,9 @@
 // streams the other side past them through two buffers. Scores never leave the registers. Tiles are chosen so
 // that nothing spills, and so that a block fits the 99 KiB of shared memory that sm_86 allows.
 //
-//   qkv, and its gradient      T   [batch, sequence, (heads + 2 * kv_heads) * head_size]: queries, keys,
-//   values output, and its gradient   T   [batch, sequence, heads * head_size] log_sums, deltas           f32
-//   [batch, heads, sequence]
+//   qkv, and its gradient     T   [batch, sequence, (heads + 2 * kv_heads) * head_size], in the order q, k, v
+//   output, and its gradient  T   [batch, sequence, heads * head_size]
+//   log_sums, deltas          f32 [batch, heads, sequence]
 #pragma once
 #include "attention.cuh"
 #include "mma.cuh"
