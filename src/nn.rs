@@ -7,7 +7,7 @@
 //! | To | Use |
 //! |---|---|
 //! | train or run a language model | [`Model`], [`ModelConfig`], [`Batch`] |
-//! | use its parts alone | [`Block`], [`Attention`], [`Mlp`], [`Moe`], [`Lpe`], [`Embedding`], [`LayerNorm`], [`RmsNorm`] |
+//! | use its parts alone | [`Block`], [`Attention`], [`GatedDeltaNet`], [`ShortConv`], [`Mlp`], [`Moe`], [`Lpe`], [`Embedding`], [`LayerNorm`], [`RmsNorm`] |
 //! | make another network | [`Sequential`], [`Linear`], [`Activation`], [`Dropout`], [`Loss`] |
 //! | convolve, pool, pad, normalize or score as PyTorch does | [`Conv2d`], [`MaxPool2d`], [`BatchNorm`], [`L1Loss`] and the rest of the [`formulas`] |
 //! | update parameters | [`Optimizer`], [`Schedule`] |
@@ -28,8 +28,8 @@ pub use mila_nn::{
     AdamWConfig, Batch, Block, BlockChoice, BlockConfig, BlockOverride, Build, CastTarget, Component, Counts,
     Depth, Formats, Formula, GradGuard, HeadConfig, Init, InitSpec, Layer, LayerConfig, LoadOptions,
     LoraConfig, LossFormula, Metrics, Model, ModelConfig, ModelInit, Module, ModuleDict, ModuleExt,
-    ModuleList, MuonConfig, Named, Operator, OperatorFormula, Optimizer, OptimizerConfig, Parameter,
-    ParameterGroup, ParameterSpec, Plan, Planner, QuantizationProfile, Residency, Schedule, ScheduleKind,
-    SgdConfig, Site, Source, StateDict, Tap, Trace, Traced, TracedLoss, TracedOperator, Visitor, component,
-    config, register,
+    ModuleList, MuonConfig, Named, NormPlacement, Operator, OperatorFormula, Optimizer, OptimizerConfig,
+    Parameter, ParameterGroup, ParameterSpec, Plan, Planner, QuantizationProfile, Residency, Schedule,
+    ScheduleKind, SgdConfig, Site, Source, StateDict, Tap, Trace, Traced, TracedLoss, TracedOperator,
+    Visitor, component, config, register,
 };

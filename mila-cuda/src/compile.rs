@@ -82,7 +82,9 @@ impl Unit {
                     }
                     "optimizer.cu" if !is_f32 => vec![],
                     "muon.cu" if dtype == DType::F16 => vec![],
-                    "grouped.cu" | "muon.cu" | "router.cu" | "sampler.cu" => vec![Variant::Plain],
+                    "delta_rule.cu" | "grouped.cu" | "muon.cu" | "router.cu" | "sampler.cu" => {
+                        vec![Variant::Plain]
+                    }
                     _ => vec![Variant::Plain, Variant::Wide],
                 };
                 units.extend(variants.into_iter().map(|variant| Self { file, dtype, variant }));

@@ -70,6 +70,11 @@ impl Planner {
         self.cache.add_state(width, dtype)
     }
 
+    /// Like [`sequence_state`](Self::sequence_state), in a type that is fit for long sums.
+    pub(crate) fn recurrent_state(&mut self, width: usize) -> SequenceState {
+        self.sequence_state(width, if self.dtype() == DType::F64 { DType::F64 } else { DType::F32 })
+    }
+
     /// Offers an activation for capture, as `name` within this module.
     pub fn tap(&mut self, name: &str) -> Tap {
         self.captures.offer(|| dotted(&self.path, name))

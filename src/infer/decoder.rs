@@ -62,10 +62,8 @@ impl Decoder {
         let has_narrow_weights = plan.dtype == DType::F32 && weight_bytes < 3 * network.parameter_count();
         let default_dtype = if has_narrow_weights { DType::F16 } else { plan.dtype };
         let inputs = RaggedBatch::new(&plan, rows)?;
-        Ok(Self {
-            cache: plan.new_cache_as(options.cache.unwrap_or(default_dtype))?,
-            sampler: Sampler::new(&inputs.logits, real_vocab)?,
-            inputs,
-        })
+        let mut cache = plan.new_cache_as(options.cache.unwrap_or(default_dtype))?;
+        cache.slide_windows(inputs.room());
+        Ok(Self { cache, sampler: Sampler::new(&inputs.logits, real_vocab)?, inputs })
     }
 }

@@ -9,6 +9,7 @@ use mila_nn::limits;
 
 use super::decoder::Decoder;
 use super::options::EngineOptions;
+use super::prefixes::{self, CacheIds, Checkpoint};
 use super::sequence::Sequence;
 use super::speculation::DraftModel;
 use super::{Bounds, Completion, Sampling, SequenceId, Update};
@@ -18,21 +19,13 @@ use crate::model::LanguageModel;
 const DRAFT_TOKENS: usize = 7;
 const MOST_DRAFT_TOKENS: usize = 64;
 
-/// The length of the longest common prefix. Each turn of a chat compares the whole conversation, so for speed this
-/// compares blocks first.
-fn common_prefix(ours: &[u32], theirs: &[u32]) -> usize {
-    const BLOCK: usize = 256;
-    let blocks = ours.chunks_exact(BLOCK).zip(theirs.chunks_exact(BLOCK));
-    let start = BLOCK * blocks.take_while(|(ours, theirs)| ours == theirs).count();
-    start + ours[start..].iter().zip(&theirs[start..]).take_while(|(ours, theirs)| ours == theirs).count()
-}
-
 /// An inference engine, which generates tokens for any number of sequences together. It owns its model, or borrows it.
 ///
 /// - **Continuous batching.** Sequences are [added](Self::add) and [removed](Self::remove) between any two steps.
 /// - **Chunked prefill.** A [step](Self::step) decodes one token for each running sequence, and spends the rest of
 ///   [its token budget](EngineOptions::chunk) on prompts, in the same forward pass.
-/// - **A paged KV cache.** Keys and values lie in pages of 64 tokens, which are added as sequences grow.
+/// - **A paged KV cache.** Keys and values lie in pages of 64 tokens, which are added as sequences grow. Layers with a
+///   sliding window give back those that have left it.
 /// - **Prefix caching.** A new prompt shares the cached pages of a sequence that starts with the same tokens and is
 ///   still in the engine. Nothing is kept of a sequence once it is removed.
 /// - **Speculative decoding.** A forward pass also verifies [guesses](EngineOptions::draft_tokens) at the tokens to
@@ -71,8 +64,8 @@ pub struct Engine<M = LanguageModel> {
     /// Waiting, running and finished sequences, oldest first, and so sorted by id.
     sequences: Vec<Sequence>,
     next_id: u64,
-    /// The KV cache's sequence ids that removed sequences have left free.
-    free_cache_ids: Vec<usize>,
+    cache_ids: CacheIds,
+    keeps_checkpoints: bool,
     /// Indices into `sequences`: first those that the current step runs, and then those that it reports on. It is a
     /// field, like the next, so that a step does not allocate it.
     stepped: Vec<usize>,
@@ -128,7 +121,8 @@ impl<M: BorrowMut<LanguageModel>> Engine<M> {
             bounds,
             sequences: Vec::new(),
             next_id: 0,
-            free_cache_ids: Vec::new(),
+            cache_ids: CacheIds::default(),
+            keeps_checkpoints: options.checkpoints,
             stepped: Vec::new(),
             sampled: Vec::new(),
         })
@@ -148,8 +142,9 @@ impl<M: BorrowMut<LanguageModel>> Engine<M> {
     ///
     /// Prefix caching happens here, and only here. Of all sequences in the engine, finished ones included, it finds
     /// the one whose cached tokens have the longest prefix in common with `prompt`, and shares those keys and values.
-    /// The match is by token, not by page. The prompt's last token is always computed, for its logits. If a layer has
-    /// a recurrent state, another sequence's cached tokens are shared either all or not at all.
+    /// The match is by token, not by page. The prompt's last token is always computed, for its logits. A recurrent state
+    /// or a sliding window can't go back far, so such a model shares all of a sequence's cached tokens, or those up to
+    /// its [checkpoint](EngineOptions::checkpoints).
     ///
     /// So to keep a conversation or a system prompt cached, remove the old sequence after this call.
     pub fn add(&mut self, prompt: &[u32], sampling: &Sampling) -> Result<SequenceId> {
@@ -161,7 +156,7 @@ impl<M: BorrowMut<LanguageModel>> Engine<M> {
             "lower `--max-tokens`, shorten the prompt, or use `--cache f16`",
         )?;
         let id = SequenceId(self.next_id);
-        let cache_id = *self.free_cache_ids.last().unwrap_or(&self.sequences.len());
+        let cache_id = self.cache_ids.take();
         let mut sequence = Sequence::new(
             id,
             cache_id,
@@ -172,9 +167,8 @@ impl<M: BorrowMut<LanguageModel>> Engine<M> {
             self.draft_tokens,
         );
         if sequence.finish.is_none() {
-            self.allocate_cache(&mut sequence).inspect_err(|_| self.free_cache(cache_id))?;
+            self.allocate_cache(&mut sequence).inspect_err(|_| self.give_back(&sequence))?;
         }
-        self.free_cache_ids.pop();
         self.next_id += 1;
         self.sequences.push(sequence);
         for list in [&mut self.stepped, &mut self.sampled] {
@@ -189,16 +183,22 @@ impl<M: BorrowMut<LanguageModel>> Engine<M> {
         // The last token always goes through the model, for its logits.
         let reusable = &sequence.window()[..sequence.window().len() - 1];
         let cache = &mut self.decoder.cache;
-        let cached_prefix = |other: &Sequence| {
-            let shared = common_prefix(other.window(), reusable).min(cache.tokens(other.cache_id));
-            (cache.separable(other.cache_id, shared), other.cache_id)
-        };
-        if let Some((tokens, source)) = self.sequences.iter().map(cached_prefix).max() {
+        if let Some((tokens, source)) = prefixes::longest_cached(reusable, &self.sequences, cache) {
             cache.fork(source, sequence.cache_id, tokens)?;
             sequence.reused = tokens;
             if let Some(cache) = self.draft.as_mut().map(DraftModel::cache_mut) {
-                cache.fork(source, sequence.cache_id, tokens.min(cache.tokens(source)))?;
+                cache.fork(
+                    source,
+                    sequence.cache_id,
+                    cache.separable(source, tokens.min(cache.tokens(source))),
+                )?;
             }
+        }
+        if let Some(tokens) = Checkpoint::place(sequence, cache).filter(|_| self.keeps_checkpoints) {
+            let checkpoint =
+                sequence.checkpoint.insert(Checkpoint { cache_id: self.cache_ids.take(), tokens });
+            cache.reserve(checkpoint.cache_id, 0)?;
+            checkpoint.make_if_due(sequence.cache_id, cache)?;
         }
         let running = self.sequences.iter().filter(|other| other.is_runnable()).count();
         let tokens = if running < self.batch { sequence.reservation() } else { 0 };
@@ -214,8 +214,16 @@ impl<M: BorrowMut<LanguageModel>> Engine<M> {
         [&mut self.decoder.cache].into_iter().chain(self.draft.as_mut().map(DraftModel::cache_mut))
     }
 
-    fn free_cache(&mut self, cache_id: usize) {
-        self.caches().for_each(|cache| cache.rewind(cache_id, 0));
+    fn free_cache(&mut self, cache_ids: impl Iterator<Item = usize>) {
+        for cache_id in cache_ids {
+            self.caches().for_each(|cache| cache.rewind(cache_id, 0));
+        }
+    }
+
+    /// Frees a sequence's pages and its ids in the KV cache.
+    fn give_back(&mut self, sequence: &Sequence) {
+        self.free_cache(sequence.cache_ids());
+        self.cache_ids.give_back(sequence.cache_ids());
     }
 
     /// Removes a sequence, finished or not, and frees the pages that no other shares. Until this call a finished
@@ -223,8 +231,7 @@ impl<M: BorrowMut<LanguageModel>> Engine<M> {
     pub fn remove(&mut self, id: SequenceId) -> Option<Completion> {
         let sequence =
             self.sequences.remove(self.sequences.binary_search_by_key(&id, |other| other.id).ok()?);
-        self.free_cache(sequence.cache_id);
-        self.free_cache_ids.push(sequence.cache_id);
+        self.give_back(&sequence);
         Some(sequence.complete())
     }
 
@@ -292,7 +299,13 @@ impl<M: BorrowMut<LanguageModel>> Engine<M> {
                     sequence.guess(spare_rows, draft)?;
                     spare_rows -= sequence.guesses.to_verify().len();
                 }
-                if inputs.add(sequence.cache_id, &sequence.window()[cached..], sequence.guesses.to_verify()) {
+                let most = sequence.until_checkpoint(cached);
+                if inputs.add(
+                    sequence.cache_id,
+                    &sequence.window()[cached..],
+                    most,
+                    sequence.guesses.to_verify(),
+                ) {
                     self.sampled.push(index);
                 }
             }
@@ -319,6 +332,11 @@ impl<M: BorrowMut<LanguageModel>> Engine<M> {
                 draft.cache_mut().take_back(sequence.cache_id, kept);
             }
         }
+        for sequence in self.stepped.iter().map(|&index| &sequences[index]) {
+            if let Some(checkpoint) = sequence.checkpoint {
+                checkpoint.make_if_due(sequence.cache_id, cache)?;
+            }
+        }
         Ok(())
     }
 
@@ -336,7 +354,8 @@ impl<M: BorrowMut<LanguageModel>> Engine<M> {
             self.caches().for_each(|cache| cache.rewind(cache_id, before.min(cache.tokens(cache_id))));
         } else if sequence.slide() {
             // The tokens that remain have new positions, so they are prefilled again.
-            self.free_cache(cache_id);
+            let cache_ids = sequence.cache_ids();
+            self.free_cache(cache_ids);
         }
     }
 
@@ -356,7 +375,7 @@ impl<M: BorrowMut<LanguageModel>> Engine<M> {
     #[cfg(feature = "serve")]
     pub(crate) fn evict(&mut self, id: SequenceId) {
         if let Ok(index) = self.sequences.binary_search_by_key(&id, |sequence| sequence.id) {
-            self.free_cache(self.sequences[index].cache_id);
+            self.free_cache(self.sequences[index].cache_ids());
         }
     }
 

@@ -3,6 +3,7 @@
 //! | File | Job |
 //! |---|---|
 //! | `engine.rs` | [`Engine`]: adds and removes sequences, finds cached prefixes, and schedules each step |
+//! | `prefixes.rs` | prefix caching, and checkpoints |
 //! | `options.rs` | [`EngineOptions`] |
 //! | `sequence.rs` | one sequence's tokens and text, and the rules by which it finishes |
 //! | `decoder.rs` | what one model decodes with |
@@ -21,6 +22,7 @@ mod decoder;
 mod engine;
 pub(crate) mod eval;
 mod options;
+mod prefixes;
 mod ragged_batch;
 mod sampler;
 mod sampling;
@@ -87,7 +89,7 @@ impl LanguageModel {
         sampling: &Sampling,
     ) -> Result<impl Iterator<Item = Result<String>> + use<'a>> {
         let prompt = self.encode(prompt)?;
-        let mut engine = Engine::new(self, &EngineOptions { batch: 1, ..EngineOptions::default() })?;
+        let mut engine = Engine::new(self, &EngineOptions::for_prompts(1))?;
         let id = engine.add(&prompt, sampling)?;
         let step = move || {
             if engine.is_idle() {

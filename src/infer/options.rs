@@ -19,17 +19,20 @@ pub struct EngineOptions {
     /// the CPU or with a [draft model](crate::LanguageModel::with_draft), and otherwise 0. Each running sequence after the
     /// first takes the place of one guess.
     pub draft_tokens: Option<usize>,
+    /// Whether a model with a recurrent state or a sliding window keeps a checkpoint near the end of each prompt, from
+    /// which a later prompt can go on. It is on by default, and takes a second state or window for each sequence.
+    pub checkpoints: bool,
 }
 
 impl Default for EngineOptions {
     fn default() -> Self {
-        Self { batch: 32, chunk: 512, cache: None, context: None, draft_tokens: None }
+        Self { batch: 32, chunk: 512, cache: None, context: None, draft_tokens: None, checkpoints: true }
     }
 }
 
 impl EngineOptions {
     /// Options for `count` prompts that are all known in advance. A batch above 64 would only hold more KV cache.
     pub(crate) fn for_prompts(count: usize) -> Self {
-        Self { batch: count.clamp(1, 64), ..Self::default() }
+        Self { batch: count.clamp(1, 64), checkpoints: false, ..Self::default() }
     }
 }

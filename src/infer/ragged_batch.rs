@@ -50,10 +50,10 @@ impl RaggedBatch {
         self.capacity - self.host_ids.len()
     }
 
-    /// Adds as many of a sequence's `uncached` tokens as the budget has room for. Returns whether that was all of
-    /// them, in which case the last gets a row of logits. So does each of the `guesses`, which must all fit.
-    pub fn add(&mut self, cache_id: usize, uncached: &[u32], guesses: &[u32]) -> bool {
-        let taken = uncached.len().min(self.room() - guesses.len());
+    /// Adds as many of a sequence's `uncached` tokens as the budget has room for, and at `most`. Returns whether that
+    /// was all of them, in which case the last gets a row of logits. So does each of the `guesses`, which must all fit.
+    pub fn add(&mut self, cache_id: usize, uncached: &[u32], most: usize, guesses: &[u32]) -> bool {
+        let taken = uncached.len().min(most).min(self.room() - guesses.len());
         if taken > 0 {
             self.additions.push((cache_id, taken + guesses.len()));
         }

@@ -7,6 +7,7 @@ use mila_core::ops::Pick;
 use serde::Serialize;
 
 use super::Sampling;
+use super::prefixes::Checkpoint;
 use super::sampler::{IdSet, NextToken, SamplerRow};
 use super::speculation::{DraftModel, Guesses};
 use super::stop::StreamedText;
@@ -88,6 +89,7 @@ pub(super) struct Sequence {
     pub id: SequenceId,
     /// Its sequence id in the KV cache. Unlike `id`, this is a small index that a later sequence uses again.
     pub cache_id: usize,
+    pub checkpoint: Option<Checkpoint>,
     /// How many prompt tokens were prefix cache hits.
     pub reused: usize,
     pub finish: Option<Finish>,
@@ -154,6 +156,7 @@ impl Sequence {
         let mut this = Self {
             id,
             cache_id,
+            checkpoint: None,
             reused: 0,
             finish: None,
             pending: false,
@@ -188,6 +191,23 @@ impl Sequence {
     /// While the sequence [has sampled tokens](Self::has_sampled), the cache is ahead of it.
     pub fn window(&self) -> &[u32] {
         &self.window
+    }
+
+    /// Its ids in the KV cache: that of any checkpoint, and its own.
+    pub fn cache_ids(&self) -> impl Iterator<Item = usize> + use<> {
+        self.checkpoint.map(|checkpoint| checkpoint.cache_id).into_iter().chain([self.cache_id])
+    }
+
+    /// How many of the tokens after the `cached` ones the next step may take. A checkpoint ends a step.
+    pub fn until_checkpoint(&self, cached: usize) -> usize {
+        self.checkpoint
+            .filter(|checkpoint| checkpoint.tokens > cached)
+            .map_or(usize::MAX, |checkpoint| checkpoint.tokens - cached)
+    }
+
+    /// The most tokens that it can come to.
+    pub fn longest(&self) -> usize {
+        self.window.len().saturating_add(self.sampling.max_tokens - self.ids.len()).min(self.context)
     }
 
     /// Whether it has yet to get its first new token.

@@ -75,7 +75,11 @@ impl Opening {
         let context = (!self.on_examples).then(|| model.default_sequence());
         let mut engine = Engine::new(
             model,
-            &EngineOptions { batch: prompts.len().min(8), context, ..EngineOptions::default() },
+            &EngineOptions {
+                batch: prompts.len().min(8),
+                context,
+                ..EngineOptions::for_prompts(prompts.len())
+            },
         )?;
         let completions = engine.generate(&prompts, &sampling, |_, _| Ok(()))?.completions;
         Ok(prompts.into_iter().zip(completions).collect())

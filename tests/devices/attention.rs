@@ -56,13 +56,17 @@ fn cached(place: &Place, spec: AttentionSpec, steps: &[&[(usize, usize)]]) -> Re
     let most = steps.iter().map(|step| rows(step)).max().unwrap();
     let mut op = built(spec, &place.poison([1, most, spec.qkv_width()])?, place)?;
     let mut layout = CacheLayout::new(&place.device, place.arithmetic);
-    let layer = layout.add_layer(2 * spec.key_width());
+    let layer = layout.add_layer(2 * spec.key_width(), spec.window);
     let mut cache = KvCache::new(&layout)?;
     let mut results = Vec::new();
     for (index, step) in steps.iter().enumerate() {
         let qkv = place.values([1, rows(step), spec.qkv_width()], &index.to_string())?;
         let mut output = place.poison([1, rows(step), spec.query_width()])?;
-        op.get()?.decode(&qkv, cache.advance(step)?.cache(layer, 2 * spec.key_width())?, &mut output)?;
+        op.get()?.decode(
+            &qkv,
+            cache.advance(step)?.cache(layer, 2 * spec.key_width(), spec.window)?,
+            &mut output,
+        )?;
         results.extend(in_parts(format!("step {index} of {spec:?}"), &output));
     }
     Ok(results)

@@ -1,8 +1,8 @@
-//! Attention that is masked at document boundaries, on a GPU.
+//! Attention that is masked at document boundaries, and states that restart there, on a GPU.
 
 use mila::nn::*;
 use mila::prelude::*;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::support::{Place, Results, disagreements, in_each_dtype, result};
 
@@ -10,8 +10,7 @@ use crate::support::{Place, Results, disagreements, in_each_dtype, result};
 const LENGTH: usize = 139;
 const BOUNDARIES: [usize; 7] = [1, 20, 32, 131, LENGTH + 64, LENGTH + 65, LENGTH + 138];
 
-fn run(place: &Place, head_size: usize, window: Option<usize>, restarts: bool) -> mila::Result<Results> {
-    let attention = json!({"heads": 2, "kv_heads": 1, "head_size": head_size, "window": window});
+fn run(place: &Place, attention: &Value, restarts: bool) -> mila::Result<Results> {
     let config = json!({"vocab": 23, "context": LENGTH, "width": 8, "layers": 1, "bias": false,
         "init": {"std": 0.3}, "block": {"attention": attention, "mlp": null}});
     let mut model = Model::declare(serde_json::from_value(config)?, &place.device)?;
@@ -29,10 +28,21 @@ fn run(place: &Place, head_size: usize, window: Option<usize>, restarts: bool) -
 }
 
 in_each_dtype!(gradients, |dtype| {
-    // In 16 bits, heads of 64 and 128 take the flash kernels.
-    let cases = [(5, Some(40), false), (5, None, true), (64, None, true), (128, Some(70), false)];
-    let cases = cases.into_iter().take(if dtype == DType::F32 { 2 } else { 4 });
-    cases
-        .flat_map(|(size, window, restarts)| disagreements(dtype, |place| run(place, size, window, restarts)))
-        .collect()
+    let attention = |size: usize, window: Option<usize>| json!({"heads": 2, "kv_heads": 1, "head_size": size, "window": window});
+    let cases = [
+        (json!({"type": "short_conv", "kernel": 4}), false),
+        // A document's first token recalls its value times q·k, which may be near 0. A small `epsilon` would scale
+        // that, and its rounding, up to 1.
+        (
+            json!({"type": "gated_delta_net", "heads": 2, "key_heads": 1, "head_size": 16, "epsilon": 0.01}),
+            true,
+        ),
+        (attention(5, Some(40)), false),
+        (attention(5, None), true),
+        // In 16 bits, heads of 64 and 128 take the flash kernels.
+        (attention(64, None), true),
+        (attention(128, Some(70)), false),
+    ];
+    let cases = cases.into_iter().take(if dtype == DType::F32 { 4 } else { 6 });
+    cases.flat_map(|(mixer, restarts)| disagreements(dtype, |place| run(place, &mixer, restarts))).collect()
 });

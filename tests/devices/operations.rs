@@ -130,7 +130,7 @@ in_each_dtype!(rope_far_from_the_start, |dtype| {
     let run = |place: &Place, start| -> Result<Results> {
         let mut qkv = place.values([1, 2, 48], "qkv")?;
         let frequencies = (0..8).map(|pair| 0.3f64.powi(pair)).collect();
-        built(RopeSpec { frequencies, heads: 2, stride: 48 }, &qkv, place)?
+        built(RopeSpec { frequencies, magnitude: 1.0, head_size: 16, heads: 2, stride: 48 }, &qkv, place)?
             .get()?
             .forward(&mut qkv, Positions::From(start))?;
         Ok(vec![result(format!("from {start}"), &qkv)])

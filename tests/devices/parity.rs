@@ -110,12 +110,27 @@ fn edge_cases() -> Vec<Case> {
     ));
     // An expert has several tiles of rows and of columns.
     cases.push(case::<Moe>(json!({"width": 136, "hidden": 72, "experts": 2, "top_k": 2}), [1, 133, 136]));
+    cases.extend([
+        case::<ShortConv>(json!({"width": 24, "kernel": 5}), [2, 70, 24]),
+        // A chunk has 32 tokens, and a block 256 threads.
+        case::<GatedDeltaNet>(json!({"width": 9, "heads": 4, "key_heads": 2, "head_size": 16}), [2, 67, 9]),
+        case::<GatedDeltaNet>(json!({"width": 9, "heads": 1, "head_size": 261, "key_size": 37}), [1, 35, 9]),
+        case::<Block>(json!({"width": 24, "parallel": true}), [2, 7, 24]),
+        case::<Block>(json!({"width": 24, "norm_placement": "both", "parallel": true}), [2, 7, 24]),
+        case::<Block>(json!({"width": 24, "norm_placement": "after", "norm": "rms_norm"}), [2, 7, 24]),
+    ]);
+    let per_pair = json!({"type": "per_pair", "factors": [1.5, 3], "magnitude": 1.25});
     let attention = [
         (json!({"heads": 3, "head_size": 5}), [2, 9]),
         (json!({"heads": 6, "kv_heads": 2, "head_size": 6, "rope": true, "qk_norm": true}), [3, 7]),
         (json!({"heads": 2, "kv_heads": 1, "head_size": 16, "rope": true, "qk_norm": true}), [2, 70]),
         (json!({"heads": 1, "head_size": 40, "window": 33}), [1, 135]),
         (json!({"heads": 2, "head_size": 3, "window": 2}), [2, 35]),
+        (
+            json!({"heads": 3, "kv_heads": 1, "head_size": 24, "rope": {"size": 16}, "output_gate": true}),
+            [2, 9],
+        ),
+        (json!({"heads": 2, "head_size": 4, "rope": {"scaling": per_pair}}), [2, 9]),
         // In 16 bits, these are the flash kernels'.
         (json!({"heads": 6, "kv_heads": 2, "head_size": 64, "rope": true}), [2, 9]),
         (json!({"heads": 1, "head_size": 64}), [1, 131]),

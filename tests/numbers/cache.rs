@@ -80,6 +80,61 @@ fn after_any_forks_and_rewinds_a_sequence_is_its_tokens() {
 }
 
 #[test]
+fn a_sliding_window_that_gives_pages_back_changes_no_bit() {
+    const LONG: usize = 900;
+    let config = json!({
+        "vocab": VOCAB, "context": LONG, "width": 6, "layers": 3, "embedding": "embedding",
+        "block": {"attention": {"heads": 1, "rope": true}, "mlp": null},
+        "overrides": [{"layers": [0], "attention": {"window": 9}}, {"layers": [2], "attention": {"window": 129}}]
+    });
+    let mut model = model(&config, DType::F32, &threads(2));
+    let plan = model.build(Build::evaluation([LONG, 1]).poisoned()).unwrap();
+    let mut model = Built { model, plan };
+    let mut plain = model.plan.new_cache().unwrap();
+    let mut sliding = model.plan.new_cache().unwrap();
+    sliding.slide_windows(100);
+    let mut refused = 0;
+    // The most tokens that each sequence has had before a step.
+    let mut furthest = [0; 3];
+    for step in 0..600 {
+        let below = |label, bound: usize| Random::new(3).fork(step).below(label, bound as u64) as usize;
+        let [this, other] = [0, 1].map(|label| below(label, 3));
+        let held = plain.tokens(other);
+        let cut = held - below(2, held.min([64, LONG][below(3, 2)]) + 1);
+        match below(4, 12) {
+            0 if sliding.fork(other, this, cut).is_ok() => {
+                plain.fork(other, this, cut).unwrap();
+                furthest[this] = furthest[other];
+            }
+            0 => {
+                assert!(cut + 64 < furthest[other], "step {step}");
+                refused += 1;
+            }
+            1 => {
+                sliding.rewind(other, cut);
+                assert!(
+                    sliding.tokens(other) == cut
+                        || (sliding.tokens(other) == 0 && cut + 64 < furthest[other])
+                );
+                plain.rewind(other, sliding.tokens(other));
+            }
+            _ if held < LONG => {
+                let ids = random_ids(
+                    &step.to_string(),
+                    1 + below(5, [1, 150][below(6, 2)].min(LONG - held)),
+                    VOCAB,
+                );
+                furthest[other] = if held == 0 { 0 } else { held.max(furthest[other]) };
+                let expected = feed(&mut model, &mut plain, other, &ids);
+                assert_eq!(feed(&mut model, &mut sliding, other, &ids), expected, "step {step}");
+            }
+            _ => {}
+        }
+    }
+    assert!(refused > 0 && sliding.bytes() < plain.bytes());
+}
+
+#[test]
 fn a_fork_takes_no_memory_until_it_writes() {
     let mut model = built(2, 6, DType::F32, &cpu());
     let mut cache = model.plan.new_cache().unwrap();

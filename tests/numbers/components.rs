@@ -67,6 +67,20 @@ fn edge_cases() -> Vec<([usize; 3], Value)> {
             json!({"type": "attention", "width": 12, "heads": 2, "window": 4,
                    "rope": {"scaling": {"type": "linear", "factor": 3}}}),
         ),
+        (
+            [2, 19, 12],
+            json!({"type": "attention", "width": 12, "heads": 3, "head_size": 41, "output_gate": true, "qk_norm": true,
+                   "rope": {"size": 6, "scaling": {"type": "per_pair", "factors": [1, 2.5, 7], "magnitude": 1.3}}}),
+        ),
+        ([2, 1, 3], json!({"type": "short_conv", "width": 3})),
+        ([2, 9, 531], json!({"type": "short_conv", "width": 531, "kernel": 5})),
+        // A chunk of the delta rule has 32 tokens.
+        ([2, 1, 4], json!({"type": "gated_delta_net", "width": 4})),
+        ([1, 64, 9], json!({"type": "gated_delta_net", "width": 9, "heads": 3, "kernel": 2})),
+        (
+            [3, 101, 11],
+            json!({"type": "gated_delta_net", "width": 11, "heads": 4, "key_heads": 2, "head_size": 71, "key_size": 37}),
+        ),
         ([1, 1, 11], json!({"type": "moe", "width": 11, "hidden": 5, "experts": 19, "top_k": 3})),
         ([3, 91, 35], json!({"type": "moe", "width": 35, "hidden": 67, "experts": 5, "z_loss": 0.3})),
         (
@@ -90,6 +104,15 @@ fn edge_cases() -> Vec<([usize; 3], Value)> {
             [3, 47, 0],
             json!({"type": "model", "vocab": 71, "context": 47, "width": 12, "layers": 1,
                    "head": {"scale": 1.9, "soft_cap": 1.5}}),
+        ),
+        (
+            [2, 37, 0],
+            json!({"type": "model", "vocab": 71, "context": 37, "width": 12, "layers": 6,
+                   "block": {"norm": "rms_norm", "norm_placement": "both"},
+                   "overrides": [{"layers": [1, 2, 3], "parallel": true},
+                                 {"layers": [2, 4], "norm_placement": "after", "attention": "short_conv"},
+                                 {"layers": [3], "norm_placement": "before", "attention": "gated_delta_net"},
+                                 {"layers": [4, 5], "residual_scale": 0.8}]}),
         ),
     ];
     for function in ["gelu", "gelu_tanh", "relu", "relu_squared", "silu", "sigmoid", "tanh"] {

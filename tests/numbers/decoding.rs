@@ -38,14 +38,37 @@ fn chunks(sizes: &[usize]) -> Vec<Vec<(usize, usize)>> {
     sizes.iter().map(|&size| vec![(0, size)]).collect()
 }
 
-/// Every recipe's model, and one with a window, QK-norm, a shared expert and a soft cap.
+/// Every recipe's model, one with all the ways to mix tokens, and one with a window, QK-norm, a shared expert and a soft cap.
 fn architectures(context: usize) -> Vec<Value> {
     let windowed = json!({
         "vocab": VOCAB, "context": context, "width": 12, "layers": 2, "dropout": 0.5, "head": {"soft_cap": 2},
         "block": {"attention": {"heads": 6, "kv_heads": 2, "head_size": 6, "rope": true, "qk_norm": true, "window": 5}},
         "overrides": [{"layers": [1], "attention": {"window": 70}, "mlp": {"type": "moe", "shared_hidden": 7}}]
     });
-    recipes().iter().map(|(_, recipe)| small(recipe, context)).chain([windowed]).collect()
+    recipes().iter().map(|(_, recipe)| small(recipe, context)).chain([hybrid(context), windowed]).collect()
+}
+
+fn hybrid(context: usize) -> Value {
+    json!({
+        "vocab": VOCAB, "context": context, "width": 12, "layers": 3, "embedding": "embedding",
+        "block": {"attention": {"heads": 2, "rope": {"size": 4}, "output_gate": true}, "parallel": true},
+        "overrides": [
+            {"layers": [0], "attention": {"type": "gated_delta_net", "key_heads": 2, "head_size": 35, "key_size": 9}},
+            {"layers": [1], "attention": {"type": "short_conv", "kernel": 5}, "norm_placement": "both"},
+        ]
+    })
+}
+
+#[test]
+fn a_recurrent_state_has_the_same_bits_however_the_tokens_are_cut() {
+    let ids = random_ids("ids", 101, VOCAB);
+    for (isa, device) in every_isa() {
+        let mut model = model(&hybrid(ids.len()), DType::F32, &device);
+        let whole = cached(&mut model, &[&ids], &chunks(&[101]));
+        for sizes in [&[1; 101][..], &[31, 2, 31, 1, 36], &[3, 70, 7, 21]] {
+            assert_eq!(cached(&mut model, &[&ids], &chunks(sizes)), whole, "{sizes:?} on {isa}");
+        }
+    }
 }
 
 #[test]

@@ -1,4 +1,4 @@
-//! Attention that is masked at document boundaries.
+//! Attention that is masked at document boundaries, and states that restart there.
 
 use mila::nn::{Batch, Build, Depth};
 use mila::prelude::*;
@@ -16,8 +16,17 @@ fn packed_documents_give_the_loss_and_gradients_of_separate_ones() {
     let ids = random_ids("ids", 2 * LENGTH, VOCAB);
     let targets = random_ids("next", 2 * LENGTH, VOCAB);
     let boundaries: Vec<bool> = sizes.iter().flat_map(|&size| (0..size).map(|token| token == 0)).collect();
-    for (window, embedding) in [(None, "embedding"), (Some(70), "embedding"), (None, "lpe")] {
-        let attention = json!({"heads": 6, "kv_heads": 2, "head_size": 4, "rope": true, "window": window});
+    let attention =
+        |window| json!({"heads": 6, "kv_heads": 2, "head_size": 4, "rope": true, "window": window});
+    let delta_net =
+        json!({"type": "gated_delta_net", "heads": 4, "key_heads": 2, "head_size": 5, "key_size": 9});
+    for (attention, embedding, recompute) in [
+        (attention(None), "embedding", false),
+        (attention(Some(70)), "embedding", true),
+        (attention(None), "lpe", false),
+        (json!({"type": "short_conv", "kernel": 4}), "embedding", false),
+        (delta_net, "embedding", true),
+    ] {
         let config = json!({"vocab": VOCAB, "context": LENGTH, "width": 7, "layers": 2, "embedding": embedding,
             "block": {"attention": attention, "mlp": null}});
         let run = |batches: &[Batch], dtype, device: &Device, recompute| {
@@ -41,7 +50,7 @@ fn packed_documents_give_the_loss_and_gradients_of_separate_ones() {
             let mut packed = Batch::new(&ids, &targets, LENGTH, &device).unwrap();
             let separate = if embedding == "lpe" { Batch::separate_examples } else { Batch::mask_documents };
             separate(&mut packed, &boundaries).unwrap();
-            assert_all_close(&run(&[packed], dtype, &device, window.is_some()), &expected, tolerance, name);
+            assert_all_close(&run(&[packed], dtype, &device, recompute), &expected, tolerance, name);
         }
     }
 }

@@ -16,8 +16,7 @@ fn assert_passed(checks: &[gradcheck::Check]) {
 fn every_built_in_component_passes() {
     let checks = gradcheck::suite(&cpu()).unwrap();
     assert_passed(&checks);
-    let kinds =
-        "lpe embedding linear layer_norm rms_norm dropout activation mlp attention moe lora block model";
+    let kinds = "lpe embedding linear layer_norm rms_norm dropout activation mlp attention short_conv gated_delta_net moe lora block model";
     for kind in kinds.split(' ') {
         assert!(checks.iter().any(|check| check.name.starts_with(kind)), "{kind} is not checked");
     }
@@ -43,12 +42,18 @@ fn every_recipe_passes() {
         let parts = [
             recipe.model.embedding.kind(),
             block.norm.kind(),
-            "attention",
+            block.attention.as_ref().unwrap().kind(),
             block.mlp.as_ref().unwrap().kind(),
         ];
         // The recipes' overrides each give a layer another attention.
-        let others = vec!["attention"; recipe.model.overrides.len()];
-        assert_eq!(names, [&parts[..], &others, &["model"]].concat(), "{path:?}");
+        let blocks = recipe.model.blocks().unwrap();
+        let mixers = blocks.iter().map(|block| block.attention.as_ref().unwrap().kind());
+        assert!(parts.into_iter().chain(mixers).all(|part| names.contains(&part)), "{path:?}: {names:?}");
+        assert_eq!(
+            (names.len(), names.last()),
+            (5 + recipe.model.overrides.len(), Some(&"model")),
+            "{path:?}"
+        );
     }
 }
 

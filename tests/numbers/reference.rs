@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::f64::consts::{PI, SQRT_2};
 
-use mila::nn::{Depth, ModelConfig};
+use mila::nn::{Depth, ModelConfig, NormPlacement};
 use mila::prelude::*;
 use ndarray::{Array1, Array2, ArrayD, ArrayView1, ArrayView2, Axis, s};
 use serde_json::{Value, json};
@@ -52,7 +52,7 @@ fn activate(name: &Value, gated: bool, x: &Rows) -> Rows {
 }
 
 fn rotate(rope: &Value, head: &Rows) -> Rows {
-    let half = head.ncols() / 2;
+    let half = size(&rope["size"], head.ncols()) / 2;
     let scaling = &rope["scaling"];
     let frequency = |pair: usize| {
         let plain = number(&rope["theta"], 10_000.0).powf(-(pair as f64) / half as f64);
@@ -60,7 +60,9 @@ fn rotate(rope: &Value, head: &Rows) -> Rows {
             ["factor", "low_freq_factor", "high_freq_factor", "original_context"]
                 .map(|key| number(&scaling[key], 1.0));
         let wavelength = 2.0 * PI / plain;
-        if scaling["type"] != "llama3" || wavelength > context / low {
+        if scaling["type"] == "per_pair" {
+            plain / number(&scaling["factors"][pair], f64::NAN)
+        } else if scaling["type"] != "llama3" || wavelength > context / low {
             plain / factor
         } else if wavelength < context / high {
             plain
@@ -71,7 +73,11 @@ fn rotate(rope: &Value, head: &Rows) -> Rows {
     };
     Rows::from_shape_fn(head.dim(), |(t, i)| {
         let (sin, cos) = (t as f64 * frequency(i % half)).sin_cos();
-        head[[t, i]] * cos + if i < half { -head[[t, i + half]] } else { head[[t, i - half]] } * sin
+        if i >= 2 * half {
+            return head[[t, i]];
+        }
+        let partner = if i < half { -head[[t, i + half]] } else { head[[t, i - half]] };
+        (head[[t, i]] * cos + partner * sin) * number(&scaling["magnitude"], 1.0)
     })
 }
 
@@ -119,6 +125,8 @@ impl Reference {
             "activation" => activate(&config["function"], config["gated"] == true, x),
             "mlp" => self.mlp(path, &config["activation"], config["gated"] == true, x),
             "attention" => self.attention(path, config, x),
+            "short_conv" => self.short_conv(path, x),
+            "gated_delta_net" => self.delta_net(path, config, x),
             "moe" => self.moe(path, config, x),
             "model" => self.model(config, x),
             kind => panic!("`{kind}` has no reference; add its formula to `Reference::layer`"),
@@ -150,19 +158,30 @@ impl Reference {
         let kv_heads = size(&config["kv_heads"], heads);
         let width = size(&config["head_size"], x.ncols() / heads);
         let window = size(&config["window"], x.nrows());
-        let qkv = self.linear(&format!("{path}.qkv"), x);
         let scale = number(&config["scale"], 1.0 / (width as f64).sqrt());
-        let head = |index: usize| qkv.slice(s![.., index * width..(index + 1) * width]).to_owned();
-        let prepare = |norm: &str, mut head: Rows| {
-            if is_on(&config["qk_norm"]) {
-                head = self.rms(&format!("{path}.{norm}"), &config["qk_norm"], &head);
+        let projected = self.linear(&format!("{path}.qkv"), x);
+        let is_gate = |column: usize| {
+            config["output_gate"] == true && column < 2 * heads * width && column / width % 2 == 1
+        };
+        let (gates, others): (Vec<_>, Vec<_>) = (0..projected.ncols()).partition(|&column| is_gate(column));
+        let mut qkv = projected.select(Axis(1), &others);
+        for (norm, first, count) in [("q_norm", 0, heads), ("k_norm", heads, kv_heads)] {
+            let together = if config["qk_norm_across_heads"] == true { count } else { 1 };
+            for head in (first..first + count).step_by(together).filter(|_| is_on(&config["qk_norm"])) {
+                let columns = s![.., head * width..(head + together) * width];
+                let normed =
+                    self.rms(&format!("{path}.{norm}"), &config["qk_norm"], &qkv.slice(columns).to_owned());
+                qkv.slice_mut(columns).assign(&normed);
             }
-            if is_on(&config["rope"]) { rotate(&config["rope"], &head) } else { head }
+        }
+        let head = |index: usize| qkv.slice(s![.., index * width..(index + 1) * width]).to_owned();
+        let rotated = |index: usize| {
+            if is_on(&config["rope"]) { rotate(&config["rope"], &head(index)) } else { head(index) }
         };
         let mut mixed = Rows::zeros((x.nrows(), heads * width));
         for h in 0..heads {
             let shared = heads + h * kv_heads / heads;
-            let mut scores = prepare("q_norm", head(h)).dot(&prepare("k_norm", head(shared)).t()) * scale;
+            let mut scores = rotated(h).dot(&rotated(shared).t()) * scale;
             for ((t, key), score) in scores.indexed_iter_mut() {
                 *score = if key <= t && t - key < window { score.exp() } else { 0.0 };
             }
@@ -171,7 +190,64 @@ impl Reference {
                 .slice_mut(s![.., h * width..(h + 1) * width])
                 .assign(&weights.dot(&head(shared + kv_heads)));
         }
+        if !gates.is_empty() {
+            mixed *= &projected.select(Axis(1), &gates).mapv(|gate| function("sigmoid", gate));
+        }
         self.linear(&format!("{path}.out"), &mixed)
+    }
+
+    fn convolve(&self, path: &str, x: ArrayView2<f64>) -> Rows {
+        let weight = self.matrix(&format!("{path}.conv.weight")).unwrap();
+        let last = weight.nrows() - 1;
+        let sum = |(t, c): (usize, usize)| {
+            (0..=last.min(t)).map(|lag| weight[[last - lag, c]] * x[[t - lag, c]]).sum()
+        };
+        Rows::from_shape_fn(x.dim(), sum) + self.vector(&format!("{path}.conv.bias"), x.ncols(), 0.0)
+    }
+
+    fn short_conv(&self, path: &str, x: &Rows) -> Rows {
+        let projected = self.linear(&format!("{path}.in_proj"), x);
+        let [b, c, signal] =
+            [0, 1, 2].map(|part| projected.slice(s![.., part * x.ncols()..(part + 1) * x.ncols()]));
+        self.linear(&format!("{path}.out_proj"), &(self.convolve(path, (&b * &signal).view()) * c))
+    }
+
+    /// The plain recurrence, a token at a time.
+    fn delta_net(&self, path: &str, config: &Value, x: &Rows) -> Rows {
+        let heads = size(&config["heads"], 4);
+        let key_heads = size(&config["key_heads"], heads);
+        let width = size(&config["head_size"], x.ncols() / heads);
+        let key_size = size(&config["key_size"], width);
+        let projected = self.linear(&format!("{path}.in_proj"), x);
+        let (qkv, rest) = projected.view().split_at(Axis(1), 2 * key_heads * key_size + heads * width);
+        let (z, gates) = rest.split_at(Axis(1), heads * width);
+        let qkv = self.convolve(path, qkv).mapv(|sum| function("silu", sum));
+        let [a_log, dt_bias] =
+            ["a_log", "dt_bias"].map(|name| self.vector(&format!("{path}.{name}"), heads, f64::NAN));
+        let mut mixed = Rows::zeros(z.dim());
+        for h in 0..heads {
+            let mut state = Rows::zeros((key_size, width));
+            let mut recalled = Rows::zeros((x.nrows(), width));
+            for (t, row) in qkv.rows().into_iter().enumerate() {
+                let [query, key] = [0, key_heads].map(|first| {
+                    let raw = row
+                        .slice(s![(first + h * key_heads / heads) * key_size..])
+                        .slice_move(s![..key_size]);
+                    &raw / (raw.dot(&raw) + 1e-6).sqrt()
+                });
+                let value = row.slice(s![2 * key_heads * key_size + h * width..]).slice_move(s![..width]);
+                state *= (-a_log[h].exp() * (gates[[t, heads + h]] + dt_bias[h]).exp().ln_1p()).exp();
+                let update = (&value - &key.dot(&state)) * function("sigmoid", gates[[t, h]]);
+                state += &(&key.insert_axis(Axis(1)) * &update);
+                recalled.row_mut(t).assign(&(query.dot(&state) / (key_size as f64).sqrt()));
+            }
+            mixed.slice_mut(s![.., h * width..(h + 1) * width]).assign(&self.rms(
+                &format!("{path}.norm"),
+                config,
+                &recalled,
+            ));
+        }
+        self.linear(&format!("{path}.out_proj"), &(mixed * z.mapv(|gate| function("silu", gate))))
     }
 
     /// Runs every expert on every token, and keeps those that were chosen.
@@ -208,12 +284,19 @@ impl Reference {
         let config = ModelConfig::from_json(&config.to_string()).unwrap();
         let mut x = self.layer(".embedding", &json!(config.embedding), ids) * config.embedding_scale;
         for (index, block) in config.blocks().unwrap().iter().enumerate() {
+            let input = x.clone();
             for (name, branch) in [("attention", &block.attention), ("mlp", &block.mlp)] {
-                if let Some(branch) = branch {
-                    let path = format!(".blocks.{index}.{name}");
-                    let normed = self.layer(&format!("{path}_norm"), &json!(block.norm), &x);
-                    x = x + self.layer(&path, &json!(branch), &normed) * block.residual_scale;
+                let Some(branch) = branch else { continue };
+                let path = format!(".blocks.{index}.{name}");
+                let mut y = if block.parallel { input.clone() } else { x.clone() };
+                if block.norm_placement != NormPlacement::After {
+                    y = self.layer(&format!("{path}_norm"), &json!(block.norm), &y);
                 }
+                y = self.layer(&path, &json!(branch), &y);
+                if block.norm_placement != NormPlacement::Before {
+                    y = self.layer(&format!("{path}_post_norm"), &json!(block.norm), &y);
+                }
+                x = x + y * block.residual_scale;
             }
         }
         let tied = || self.matrix(".embedding.wte").or(self.matrix(".embedding.weight"));

@@ -1,17 +1,21 @@
 //! The paged KV cache: the keys and values of the sequences being decoded.
 
+mod pages;
 mod position;
 mod states;
+mod upload;
 
 use std::fmt;
 
 use anyhow::{Result, ensure};
+use pages::Pages;
 pub use position::{CacheView, Position};
 use states::States;
 pub use states::{SequenceState, StateView};
+use upload::Upload;
 
-use crate::memory::Need;
-use crate::{DType, Device, Tensor};
+use crate::memory::{Need, total};
+use crate::{DType, Device};
 
 /// The tokens in one page of the cache.
 pub const PAGE: usize = 64;
@@ -21,11 +25,19 @@ pub const PAGE: usize = 64;
 pub struct CacheLayout {
     device: Device,
     dtype: DType,
-    /// For each attention layer, the elements of one token's keys and values.
-    widths: Vec<usize>,
+    layers: Vec<AttentionLayer>,
     /// For each layer with a state of its own, the elements of one sequence's and their type.
     states: Vec<(usize, DType)>,
     context: usize,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct AttentionLayer {
+    /// The elements of one token's keys and values.
+    width: usize,
+    window: Option<usize>,
+    /// Its index among the layers that have this window.
+    pool: usize,
 }
 
 impl CacheLayout {
@@ -34,16 +46,17 @@ impl CacheLayout {
         Self {
             device: device.clone(),
             dtype,
-            widths: Vec::new(),
+            layers: Vec::new(),
             states: Vec::new(),
             context: i32::MAX as usize,
         }
     }
 
-    /// Adds a layer and gives its index.
-    pub fn add_layer(&mut self, width: usize) -> usize {
-        self.widths.push(width);
-        self.widths.len() - 1
+    /// Adds an attention layer and gives its index.
+    pub fn add_layer(&mut self, width: usize, window: Option<usize>) -> usize {
+        let pool = self.layers.iter().filter(|layer| layer.window == window).count();
+        self.layers.push(AttentionLayer { width, window, pool });
+        self.layers.len() - 1
     }
 
     /// Refuses sequences that are longer than this.
@@ -62,12 +75,6 @@ impl CacheLayout {
         );
         Ok(Self { dtype, ..self.clone() })
     }
-}
-
-#[derive(Default)]
-struct Sequence {
-    tokens: usize,
-    pages: Vec<i32>,
 }
 
 /// A paged KV cache: keys and values for any number of sequences, numbered from 0, in pages that are added as needed.
@@ -97,14 +104,13 @@ struct Sequence {
 /// ```
 pub struct KvCache {
     layout: CacheLayout,
-    sequences: Vec<Sequence>,
-    /// One for each layer: `[pages, PAGE * width]`. The order within a page is the back end's.
-    pools: Vec<Tensor>,
+    /// The tokens that each sequence holds.
+    tokens: Vec<usize>,
+    /// One for each sliding window that the layers have, or lack.
+    groups: Vec<Pages>,
     states: States,
-    /// The reference count of each page: how many sequences hold it.
-    holders: Vec<u32>,
-    /// The pages that no sequence holds.
-    free: Vec<i32>,
+    /// The most tokens that a step is expected to give a sequence, if pages are given back as they leave a window.
+    sliding_step: Option<usize>,
     /// Each sequence of the current step, with the tokens that it had before.
     step: Vec<(usize, usize)>,
     /// The position and the sequence id of each row of the current step: `[rows, 1]` each.
@@ -114,71 +120,61 @@ pub struct KvCache {
     starts: Upload,
     /// The most tokens that one sequence gets in the current step.
     longest: usize,
-    /// The page table: `[sequences, pages of the longest]`, padded with -1.
-    table: Upload,
-}
-
-/// Indices on the device, and the host's staging buffer for them.
-struct Upload {
-    host: Vec<i32>,
-    device: Tensor,
-}
-
-impl Upload {
-    fn new(device: &Device) -> Result<Self> {
-        const INITIAL_CAPACITY: usize = 1024;
-        Ok(Self {
-            host: Vec::with_capacity(INITIAL_CAPACITY),
-            device: Tensor::zeros([INITIAL_CAPACITY], DType::I32, device)?,
-        })
-    }
-
-    fn send(&mut self, width: usize) -> Result<()> {
-        let shape = [self.host.len() / width, width];
-        if self.host.len() * size_of::<i32>() > self.device.capacity() {
-            self.device = Tensor::zeros([self.host.capacity()], DType::I32, self.device.device())?;
-        }
-        self.device.fit(shape)?;
-        self.device.write(&self.host)?;
-        self.host.clear();
-        Ok(())
-    }
 }
 
 impl KvCache {
     /// An empty cache.
     #[doc(hidden)]
     pub fn new(layout: &CacheLayout) -> Result<Self> {
-        let empty = |&width| Tensor::zeros([0, PAGE * width], layout.dtype, &layout.device);
+        let firsts = layout.layers.iter().filter(|layer| layer.pool == 0);
         Ok(Self {
             layout: layout.clone(),
-            sequences: Vec::new(),
-            pools: layout.widths.iter().map(empty).collect::<Result<_>>()?,
+            tokens: Vec::new(),
+            groups: firsts.map(|layer| Pages::new(layout, layer.window)).collect::<Result<_>>()?,
             states: States::new(layout)?,
-            holders: Vec::new(),
-            free: Vec::new(),
+            sliding_step: None,
             step: Vec::new(),
             row_positions: Upload::new(&layout.device)?,
             row_sequences: Upload::new(&layout.device)?,
             starts: Upload::new(&layout.device)?,
             longest: 0,
-            table: Upload::new(&layout.device)?,
         })
+    }
+
+    /// From now on, layers with a sliding window give back the pages that have left it, so their memory stops growing.
+    /// `step` is the most tokens that a sequence gets at once, for which [`reserve`](Self::reserve) leaves room.
+    ///
+    /// A sequence can then always be cut short by 64 tokens, but by more only while it has the pages for that.
+    pub fn slide_windows(&mut self, step: usize) {
+        self.sliding_step = Some(step.min(self.layout.context));
+    }
+
+    /// The shortest window whose pages are given back.
+    #[doc(hidden)]
+    pub fn shortest_window(&self) -> Option<usize> {
+        self.sliding_step.and(self.groups.iter().filter_map(Pages::window).min())
     }
 
     /// The tokens that `sequence` holds, which is the position of its next one.
     pub fn tokens(&self, sequence: usize) -> usize {
-        self.sequences.get(sequence).map_or(0, |sequence| sequence.tokens)
+        self.tokens.get(sequence).copied().unwrap_or(0)
     }
 
     /// The memory of all pages and states, used or free.
     pub fn bytes(&self) -> usize {
-        self.pools.iter().map(Tensor::bytes).sum::<usize>() + self.states.bytes()
+        self.groups.iter().map(Pages::bytes).sum::<usize>() + self.states.bytes()
     }
 
     /// The memory that one token takes.
     pub fn token_bytes(&self) -> usize {
-        self.layout.widths.iter().sum::<usize>() * self.layout.dtype.bytes()
+        self.groups.iter().map(Pages::page_bytes).sum::<usize>() / PAGE
+    }
+
+    /// The bytes that decoding reads for a token that has this many before it.
+    #[doc(hidden)]
+    pub fn bytes_read(&self, tokens: usize) -> usize {
+        let seen = |pages: &Pages| tokens.min(pages.window().unwrap_or(tokens)) * pages.page_bytes() / PAGE;
+        self.groups.iter().map(seen).sum::<usize>() + self.states.sequence_bytes()
     }
 
     /// The type that keys and values are held in.
@@ -188,31 +184,30 @@ impl KvCache {
 
     /// Forgets every sequence, and keeps the memory for new ones.
     pub fn reset(&mut self) {
-        for sequence in 0..self.sequences.len() {
+        for sequence in 0..self.tokens.len() {
             self.rewind(sequence, 0);
         }
     }
 
-    /// How much of a prefix of `tokens` can be kept without the rest of `sequence`: all, or none if a layer has a state.
+    /// How much of a prefix of `tokens` can be kept without the rest of `sequence`: all, or none if a layer has a state
+    /// or has given back pages that the prefix needs.
     #[doc(hidden)]
     pub fn separable(&self, sequence: usize, tokens: usize) -> usize {
-        if self.states.is_empty() || tokens >= self.tokens(sequence) { tokens } else { 0 }
+        let can_cut = || {
+            self.states.is_empty() && self.groups.iter().all(|pages| pages.can_go_on_from(sequence, tokens))
+        };
+        if tokens >= self.tokens(sequence) || can_cut() { tokens } else { 0 }
     }
 
     /// Forgets all but the first `tokens` of `sequence`, and frees their pages for others. If a layer has a
-    /// [`SequenceState`], to forget any token is to forget all.
+    /// [`SequenceState`], to forget any token is to forget all. So it is if the rest needs pages that
+    /// [were given back](Self::slide_windows).
     pub fn rewind(&mut self, sequence: usize, tokens: usize) {
         let tokens = self.separable(sequence, tokens);
-        let Some(sequence) = self.sequences.get_mut(sequence).filter(|sequence| tokens <= sequence.tokens)
-        else {
-            return;
-        };
-        sequence.tokens = tokens;
-        for page in sequence.pages.drain(tokens.div_ceil(PAGE)..).rev() {
-            self.holders[page as usize] -= 1;
-            if self.holders[page as usize] == 0 {
-                self.free.push(page);
-            }
+        let Some(held) = self.tokens.get_mut(sequence).filter(|held| tokens <= **held) else { return };
+        *held = tokens;
+        for pages in &mut self.groups {
+            pages.truncate(sequence, tokens);
         }
     }
 
@@ -225,10 +220,12 @@ impl KvCache {
     /// Like [`rewind`](Self::rewind), but the sequence keeps the pages that are its own, for the tokens to come.
     #[doc(hidden)]
     pub fn take_back(&mut self, sequence: usize, tokens: usize) {
-        let Some(held) = self.sequences.get(sequence).filter(|held| tokens < held.tokens) else { return };
-        let mut later_pages = held.pages.iter().skip(tokens.div_ceil(PAGE));
-        if self.can_take_back() && later_pages.all(|&page| self.holders[page as usize] == 1) {
-            self.sequences[sequence].tokens = tokens;
+        if tokens >= self.tokens(sequence) {
+            return;
+        }
+        let can_cut = tokens > 0 && self.separable(sequence, tokens) == tokens;
+        if can_cut && self.groups.iter().all(|pages| pages.owns_pages_after(sequence, tokens)) {
+            self.tokens[sequence] = tokens;
         } else {
             self.rewind(sequence, tokens);
         }
@@ -240,49 +237,45 @@ impl KvCache {
         ensure!(tokens <= held, "can't fork {tokens} tokens of sequence {from}, which holds {held}");
         ensure!(
             self.separable(from, tokens) == tokens,
-            "a layer keeps a state for each sequence, so fork all {held} tokens of sequence {from}, or none"
+            "{}, so fork all {held} tokens of sequence {from}, or none",
+            if self.can_take_back() {
+                "a sliding window has left those tokens"
+            } else {
+                "a layer keeps a state for each sequence"
+            }
         );
         self.open(to)?;
-        if from != to && tokens > 0 {
+        if from == to {
+            self.rewind(to, tokens);
+            return Ok(());
+        }
+        if tokens > 0 {
             self.states.copy(from, to)?;
         }
-        self.rewind(to, if from == to { tokens } else { 0 });
-        for index in self.sequences[to].pages.len()..tokens.div_ceil(PAGE) {
-            let page = self.sequences[from].pages[index];
-            self.holders[page as usize] += 1;
-            self.sequences[to].pages.push(page);
+        self.rewind(to, 0);
+        for pages in &mut self.groups {
+            pages.share(from, to, tokens);
         }
-        self.sequences[to].tokens = tokens;
+        self.tokens[to] = tokens;
         Ok(())
     }
 
     /// Makes room for `sequence` to reach `tokens`, so that the steps up to there allocate nothing.
     pub fn reserve(&mut self, sequence: usize, tokens: usize) -> Result<()> {
+        self.make_room(sequence, tokens, self.sliding_step)
+    }
+
+    /// With a `sliding_step`, a window gets only the pages that it holds at once, which it then uses in turn.
+    fn make_room(&mut self, sequence: usize, tokens: usize, sliding_step: Option<usize>) -> Result<()> {
         let context = self.layout.context;
         ensure!(tokens <= context, "{tokens} tokens do not fit in the context of {context}");
         self.open(sequence)?;
-        let Sequence { tokens: held, ref pages } = self.sequences[sequence];
-        // Only the page that the next token falls in can be both shared and written to.
-        let shared = pages.get(held / PAGE).filter(|&&page| tokens > held && self.holders[page as usize] > 1);
-        let shared = shared.copied();
-        let added = tokens.div_ceil(PAGE).saturating_sub(pages.len());
-        let missing = (added + usize::from(shared.is_some())).saturating_sub(self.free.len());
-        if missing > 0 {
-            self.grow(missing)?;
-        }
-        if let Some(shared) = shared {
-            let copy = self.free[self.free.len() - 1];
-            for pool in &mut self.pools {
-                pool.copy_row(shared as usize, copy as usize)?;
+        let held = self.tokens[sequence];
+        for pages in &mut self.groups {
+            if self.sliding_step.is_some() {
+                pages.release(sequence, held);
             }
-            self.free.pop();
-            self.holders[shared as usize] -= 1;
-            self.holders[copy as usize] = 1;
-            self.sequences[sequence].pages[held / PAGE] = copy;
-        }
-        for page in self.free.drain(self.free.len() - added..).rev() {
-            self.holders[page as usize] = 1;
-            self.sequences[sequence].pages.push(page);
+            pages.reserve(sequence, held, tokens, pages.most_held(sliding_step))?;
         }
         Ok(())
     }
@@ -290,46 +283,22 @@ impl KvCache {
     fn open(&mut self, sequence: usize) -> Result<()> {
         const MOST_SEQUENCES: usize = 1 << 16;
         ensure!(sequence < MOST_SEQUENCES, "sequences are numbered below {MOST_SEQUENCES}, got {sequence}");
-        self.sequences.resize_with(self.sequences.len().max(sequence + 1), Sequence::default);
+        self.tokens.resize(self.tokens.len().max(sequence + 1), 0);
+        for pages in &mut self.groups {
+            pages.open(sequence);
+        }
         self.states.open(sequence)
     }
 
     /// Fails unless there is the memory to hold this many sequences of this many tokens.
     #[doc(hidden)]
     pub fn expect_room(&self, sequences: usize, tokens: usize, fix: &str) -> Result<()> {
-        let pages = tokens.div_ceil(PAGE).saturating_mul(sequences);
-        let need = Need::new(pages.saturating_mul(PAGE * self.token_bytes())).holding(self.bytes());
-        need.expect_on(&self.layout.device, format_args!("a KV cache of {sequences} x {tokens} tokens"), fix)
-    }
-
-    /// Adds at least `missing` pages. It doubles them where memory allows, so that copies are rare.
-    fn grow(&mut self, missing: usize) -> Result<()> {
-        let held = self.holders.len();
-        let fits = |pages: usize| {
-            // While a layer's pool is copied, the old one is there too.
-            let copied = self.pools.iter().map(Tensor::bytes).max().unwrap_or(0);
-            let bytes = pages.saturating_mul(PAGE * self.token_bytes()).saturating_add(copied);
-            Need::new(bytes).holding(self.bytes()).expect_on(
-                &self.layout.device,
-                format_args!("a KV cache of {} tokens", pages * PAGE),
-                "run fewer sequences at once, shorten them, or use `--cache f16`",
-            )
+        let held = |pages: &Pages| {
+            tokens.div_ceil(PAGE).min(pages.most_held(self.sliding_step)).saturating_mul(pages.page_bytes())
         };
-        let mut added = missing.max(held);
-        while added > missing && fits(held + added).is_err() {
-            added = missing.max(added / 2);
-        }
-        let pages = held + added;
-        fits(pages)?;
-        // Some pools are larger already if memory ran out halfway before.
-        for pool in &mut self.pools {
-            if pool.shape().rows() < pages {
-                pool.grow_rows(pages)?;
-            }
-        }
-        self.free.extend((self.holders.len() as i32..pages as i32).rev());
-        self.holders.resize(pages, 0);
-        Ok(())
+        let each = total(self.groups.iter().map(held).chain([self.states.sequence_bytes()]));
+        let need = Need::new(each.saturating_mul(sequences)).holding(self.bytes());
+        need.expect_on(&self.layout.device, format_args!("a KV cache of {sequences} x {tokens} tokens"), fix)
     }
 
     /// Starts a step in which each `(sequence, tokens)` gets that many more tokens, and gives the
@@ -339,7 +308,7 @@ impl KvCache {
         for (index, &(sequence, tokens)) in additions.iter().enumerate() {
             let repeated = additions[..index].iter().any(|earlier| earlier.0 == sequence);
             ensure!(!repeated, "sequence {sequence} is in the step twice; give its tokens together");
-            self.reserve(sequence, self.tokens(sequence).saturating_add(tokens))?;
+            self.make_room(sequence, self.tokens(sequence).saturating_add(tokens), None)?;
             if self.tokens(sequence) == 0 {
                 self.states.clear(sequence)?;
             }
@@ -348,21 +317,19 @@ impl KvCache {
         self.longest = additions.iter().map(|&(_, tokens)| tokens).max().unwrap_or(0);
         self.starts.host.push(0);
         for &(sequence, tokens) in additions {
-            let start = self.sequences[sequence].tokens;
+            let start = self.tokens[sequence];
             self.step.push((sequence, start));
             self.row_positions.host.extend(start as i32..(start + tokens) as i32);
             self.row_sequences.host.extend(std::iter::repeat_n(sequence as i32, tokens));
             self.starts.host.push(self.row_positions.host.len() as i32);
-            self.sequences[sequence].tokens += tokens;
-        }
-        let width = self.sequences.iter().map(|sequence| sequence.pages.len()).max().unwrap_or(0).max(1);
-        for sequence in &self.sequences {
-            self.table.host.extend(sequence.pages.iter().copied().chain(std::iter::repeat(-1)).take(width));
+            self.tokens[sequence] += tokens;
         }
         self.row_positions.send(1)?;
         self.row_sequences.send(1)?;
         self.starts.send(1)?;
-        self.table.send(width)?;
+        for pages in &mut self.groups {
+            pages.send_table()?;
+        }
         Ok(Position { start: 0, cache: Some(self) })
     }
 
@@ -377,10 +344,9 @@ impl KvCache {
 
 impl fmt::Debug for KvCache {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let tokens = Vec::from_iter(self.sequences.iter().map(|sequence| sequence.tokens));
         f.debug_struct("KvCache")
             .field("dtype", &self.dtype())
-            .field("tokens", &tokens)
+            .field("tokens", &self.tokens)
             .finish_non_exhaustive()
     }
 }

@@ -1,6 +1,6 @@
 //! What a layer sees of the cache in one step.
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 
 use super::KvCache;
 use crate::Tensor;
@@ -32,7 +32,7 @@ pub struct CacheView<'a> {
     pub starts: &'a Tensor,
     /// The most rows that one sequence has.
     pub longest: usize,
-    /// The page table, `[sequences, pages of the longest]`: indices into `pool`.
+    /// The page table, `[sequences, pages of the longest]`: indices into `pool`. It has those that the step may read.
     pub table: &'a Tensor,
     /// `[pages, PAGE * width]`, in the cache's own type. A page that the step writes to has one sequence.
     pub pool: &'a mut Tensor,
@@ -57,17 +57,19 @@ impl Position<'_> {
     }
 
     #[doc(hidden)]
-    pub fn cache(&mut self, layer: usize, width: usize) -> Result<CacheView<'_>> {
+    pub fn cache(&mut self, layer: usize, width: usize, window: Option<usize>) -> Result<CacheView<'_>> {
         let cache =
             self.cache.as_mut().context("attention decodes with a cache; pass `cache.advance(..)`")?;
-        ensure!(cache.layout.widths.get(layer) == Some(&width), "the cache was made for another model");
+        let layer = cache.layout.layers.get(layer).filter(|own| own.width == width && own.window == window);
+        let pages = cache.groups.iter_mut().find(|pages| pages.window() == window);
+        let (layer, pages) = layer.zip(pages).context("the cache was made for another model")?;
         Ok(CacheView {
             positions: &cache.row_positions.device,
             sequences: &cache.row_sequences.device,
             starts: &cache.starts.device,
             longest: cache.longest,
-            table: &cache.table.device,
-            pool: &mut cache.pools[layer],
+            table: &pages.table.device,
+            pool: &mut pages.pools[layer.pool],
         })
     }
 }

@@ -3,6 +3,7 @@
 use anyhow::{Context, Result};
 
 use super::{CacheLayout, Position};
+use crate::memory::Need;
 use crate::{DType, Tensor};
 
 /// A layer's handle to its recurrent state: one row for each sequence of a [`KvCache`](super::KvCache). The planner
@@ -23,6 +24,10 @@ pub struct StateView<'a> {
     pub positions: &'a Tensor,
     /// `[sequences, width]`: as the layer left it, and zeros for a sequence that starts in this step.
     pub state: &'a mut Tensor,
+    /// i32 `[sequences of the step + 1, 1]`: the row at which each one starts, and then the number of rows.
+    pub starts: &'a Tensor,
+    /// The most rows that one sequence has.
+    pub longest: usize,
 }
 
 impl CacheLayout {
@@ -45,6 +50,8 @@ impl Position<'_> {
         Ok(StateView {
             sequences: &cache.row_sequences.device,
             positions: &cache.row_positions.device,
+            starts: &cache.starts.device,
+            longest: cache.longest,
             state: state.context("the cache was made for another model")?,
         })
     }
@@ -67,11 +74,25 @@ impl States {
         self.0.iter().map(Tensor::bytes).sum()
     }
 
-    /// Makes room for `sequence`.
+    /// The memory of one sequence's states.
+    pub fn sequence_bytes(&self) -> usize {
+        self.0.iter().map(|state| state.shape().width() * state.dtype().bytes()).sum()
+    }
+
+    /// Makes room for `sequence`. A state may take megabytes, so the room grows by at most eight at a time.
     pub fn open(&mut self, sequence: usize) -> Result<()> {
+        let Some(last) = self.0.last().filter(|state| state.shape().rows() <= sequence) else {
+            return Ok(());
+        };
+        let rows = (sequence + 1).next_power_of_two().min((sequence + 1).next_multiple_of(8));
+        Need::new(rows.saturating_mul(self.sequence_bytes())).holding(self.bytes()).expect_on(
+            last.device(),
+            format_args!("the recurrent states of {rows} sequences"),
+            "run fewer sequences at once",
+        )?;
         for state in &mut self.0 {
-            if state.shape().rows() <= sequence {
-                state.grow_rows((sequence + 1).next_power_of_two())?;
+            if state.shape().rows() < rows {
+                state.grow_rows(rows)?;
             }
         }
         Ok(())

@@ -8,7 +8,9 @@ mod adapter;
 mod array;
 mod attention;
 mod built;
+mod delta_rule;
 mod embedding;
+mod gate;
 mod grouped_linear;
 mod head;
 mod linear;
@@ -21,6 +23,7 @@ mod pointwise;
 mod refusals;
 mod rope;
 mod sampler;
+mod short_conv;
 mod softmax;
 mod spec;
 mod strided;
@@ -50,11 +53,19 @@ spec::operations! {
         /// Causal attention, without its projections.
         _ => Attention,
     }
+    delta_rule::DeltaRuleSpec => DeltaRuleOp {
+        /// The recurrence of Gated DeltaNet.
+        _ => DeltaRule,
+    }
     embedding::EmbeddingSpec => EmbeddingOp {
         /// A look-up in a token table.
         EmbeddingSpec { context: None, .. } => Embedding,
         /// A look-up in a token table and in a table of learned positions.
         _ => Lpe,
+    }
+    gate::GateSpec => GateOp {
+        /// A gate on the output of attention's heads, or of Gated DeltaNet's.
+        _ => Gate,
     }
     grouped_linear::GroupedLinearSpec => GroupedLinearOp {
         /// The matmuls of a convolution whose weights or activations are integers.
@@ -111,6 +122,10 @@ spec::operations! {
     sampler::SamplerSpec => SamplerOp {
         /// The choice of tokens from logits.
         _ => Sampler,
+    }
+    short_conv::ShortConvSpec => ShortConvOp {
+        /// A short causal convolution along time.
+        _ => ShortConv,
     }
     softmax::SoftmaxSpec => SoftmaxOp {
         /// The logarithm of softmax.

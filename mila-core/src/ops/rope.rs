@@ -5,11 +5,14 @@ use anyhow::Result;
 use super::{Positions, Spec, map_sequences};
 use crate::{Shape, Tensor};
 
-/// Rotates the pair `(i, i + size / 2)` of each head by `position * frequencies[i]`.
+/// Rotates the values `(i, i + pairs)` of each head by `position * frequencies[i]`. Those from `2 * pairs` on stay.
 #[derive(Clone, Debug)]
 pub struct RopeSpec {
     /// Radians for each position, one for each pair.
     pub frequencies: Vec<f64>,
+    /// What the rotated values are multiplied by.
+    pub magnitude: f64,
+    pub head_size: usize,
     /// The heads at the start of a row that are rotated: the queries and the keys.
     pub heads: usize,
     /// The columns of a row.

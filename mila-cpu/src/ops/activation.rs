@@ -65,9 +65,9 @@ macro_rules! specialise {
 
 /// An activation's input: `x`, and if it is gated, the `up` that `f(x)` multiplies.
 #[derive(Clone, Copy)]
-struct Inputs<'a, T> {
-    x: Matrix<'a, T>,
-    up: Option<Matrix<'a, T>>,
+pub(super) struct Inputs<'a, T> {
+    pub x: Matrix<'a, T>,
+    pub up: Option<Matrix<'a, T>>,
 }
 
 impl<'a, T: mila_core::Element> Inputs<'a, T> {
@@ -82,7 +82,7 @@ impl<'a, T: mila_core::Element> Inputs<'a, T> {
 }
 
 #[inline(never)]
-fn activate<S: Simd>(
+pub(super) fn activate<S: Simd>(
     s: S,
     function: ActivationFunction,
     inputs: Inputs<'_, S::T>,
@@ -108,7 +108,7 @@ fn activate<S: Simd>(
 
 /// Replaces the output's gradient, in `grad`, with the gradient of `x`. If gated, it also writes `up_grad`.
 #[inline(never)]
-fn backward<S: Simd>(
+pub(super) fn backward<S: Simd>(
     s: S,
     function: ActivationFunction,
     inputs: Inputs<'_, S::T>,

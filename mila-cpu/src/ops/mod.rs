@@ -3,9 +3,11 @@
 mod activation;
 mod adapter;
 mod attention;
+mod delta_rule;
 mod dropout;
 mod embedding;
 mod experts;
+mod gate;
 mod gradients;
 mod grouped_linear;
 mod head;
@@ -18,7 +20,9 @@ mod optimizer;
 mod quantize;
 mod rope;
 mod router;
+mod runs;
 mod sampler;
+mod short_conv;
 mod soft_cap;
 mod softmax;
 
@@ -57,9 +61,11 @@ factories! {
     ActivationSpec => activation::Activation,
     AdapterSpec => adapter::Adapter,
     AttentionSpec => attention::Attention,
+    DeltaRuleSpec => delta_rule::DeltaRule,
     DropoutSpec => dropout::Dropout,
     EmbeddingSpec => embedding::Embedding,
     ExpertsSpec => experts::Experts,
+    GateSpec => gate::Gate,
     GroupedLinearSpec => grouped_linear::GroupedLinear,
     HeadSpec => head::Head,
     LinearSpec => linear::Linear,
@@ -69,6 +75,7 @@ factories! {
     RopeSpec => rope::Rope,
     RouterSpec => router::Router,
     SamplerSpec => sampler::Sampler,
+    ShortConvSpec => short_conv::ShortConv,
     SoftCapSpec => soft_cap::SoftCap,
     SoftmaxSpec => softmax::Softmax,
 }
@@ -112,10 +119,14 @@ impl<T: Element> Widened<T> {
 
     /// The `len` values of `stored` in the arithmetic's type.
     fn of<'a>(&'a mut self, stored: Option<&'a Tensor>, len: usize) -> Result<Option<&'a [T]>> {
-        let Some(stored) = stored else { return Ok(None) };
-        stored.expect_shape("a bias or a gain", [len])?;
+        stored.map(|stored| self.of_shape(stored, [len].into())).transpose()
+    }
+
+    /// The values of `stored`, which must have this shape, in the arithmetic's type.
+    fn of_shape<'a>(&'a mut self, stored: &'a Tensor, shape: Shape) -> Result<&'a [T]> {
+        stored.expect_shape("a bias or a gain", shape)?;
         if stored.dtype().bytes() > 2 {
-            return stored.as_slice().map(Some);
+            return stored.as_slice();
         }
         self.0.clear();
         if stored.dtype() == DType::BF16 {
@@ -127,7 +138,7 @@ impl<T: Element> Widened<T> {
                 stored.as_slice::<half::f16>()?.iter().map(|value| T::from_f64(value.to_f32().into())),
             );
         }
-        Ok(Some(&self.0))
+        Ok(&self.0)
     }
 }
 

@@ -16,7 +16,7 @@ use crate::simd::{Simd, Vector};
 pub struct Rope<S> {
     engine: Engine<S>,
     spec: RopeSpec,
-    /// `[sequence, 2 * pairs]`: the cosines, then the sines. Later positions are worked out as they come,
+    /// `[sequence, 2 * pairs]`: the cosines, then the sines, times the magnitude. Later positions are worked out as they come,
     /// to the same bits, so a long context costs no memory.
     table: Tensor,
 }
@@ -41,9 +41,10 @@ fn cos_sin(angle: f64) -> (f64, f64) {
 }
 
 /// Entry `at` of a position's row of the table.
-fn table_entry(frequencies: &[f64], position: usize, at: usize) -> f64 {
-    let (cos, sin) = cos_sin(position as f64 * frequencies[at % frequencies.len()]);
-    if at < frequencies.len() { cos } else { sin }
+fn table_entry(spec: &RopeSpec, position: usize, at: usize) -> f64 {
+    let pairs = spec.frequencies.len();
+    let (cos, sin) = cos_sin(position as f64 * spec.frequencies[at % pairs]);
+    spec.magnitude * if at < pairs { cos } else { sin }
 }
 
 impl<S: Simd> Rope<S> {
@@ -51,8 +52,7 @@ impl<S: Simd> Rope<S> {
         let size = 2 * spec.frequencies.len();
         // Training and batches meet each position many times; one sequence would only pay for the table while loading.
         let kept = if workspace.mode() == Mode::Training || input[0] > 1 { input[1] } else { 0 };
-        let table = workspace
-            .table(S::T::DTYPE, [kept, size], |i| table_entry(&spec.frequencies, i / size, i % size))?;
+        let table = workspace.table(S::T::DTYPE, [kept, size], |i| table_entry(spec, i / size, i % size))?;
         if workspace.has_storage() {
             engine.pool.reserve(Scratch::bytes::<S::T>(&[size]))?;
         }
@@ -81,15 +81,16 @@ impl<S: Simd> Rope<S> {
                         let (cos, sin) = computed.split_at_mut(pairs);
                         for ((cos, sin), frequency) in cos.iter_mut().zip(sin).zip(&spec.frequencies) {
                             let exact = cos_sin(position as f64 * frequency);
-                            *cos = S::T::from_f64(exact.0);
-                            *sin = S::T::from_f64(exact.1);
+                            *cos = S::T::from_f64(spec.magnitude * exact.0);
+                            *sin = S::T::from_f64(spec.magnitude * exact.1);
                         }
                         computed.split_at(pairs)
                     };
                     // SAFETY: each task has its own rows.
-                    let heads = unsafe { qkv.claim(row..row + 1, 0..spec.heads * 2 * pairs) }.into_row(0);
-                    for head in heads.chunks_exact_mut(2 * pairs) {
-                        let (first, second) = head.split_at_mut(pairs);
+                    let heads =
+                        unsafe { qkv.claim(row..row + 1, 0..spec.heads * spec.head_size) }.into_row(0);
+                    for head in heads.chunks_exact_mut(spec.head_size) {
+                        let (first, second) = head[..2 * pairs].split_at_mut(pairs);
                         for i in s.steps(pairs) {
                             let x = s.load(first, i);
                             let y = s.load(second, i);

@@ -10,6 +10,7 @@ use mila_core::{DType, Mode, Shape, Slot, Tensor};
 
 use super::bias_sums::BiasSums;
 use super::cached_attention::CachedAttention;
+use super::document_starts;
 use super::flash::{FlashBackward, FlashForward};
 use crate::gpu::{Gpu, fresh, kept};
 use crate::kernel::{Grid, In, Out, WARP, kernels};
@@ -46,10 +47,7 @@ pub struct AttentionShape {
 impl AttentionShape {
     pub fn new(gpu: &Gpu, spec: &AttentionSpec, qkv: Shape, starts: Option<&Tensor>) -> Result<Self> {
         let AttentionSpec { heads, kv_heads, head_size, window, scale, .. } = *spec;
-        let starts = match starts {
-            Some(starts) => gpu.read_as(DType::I32, starts, qkv.rows())?,
-            None => In::default(),
-        };
+        let starts = document_starts(gpu, starts, qkv.rows())?;
         Ok(Self {
             starts,
             batch: qkv[0] as u32,

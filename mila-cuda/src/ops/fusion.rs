@@ -39,7 +39,7 @@ pub struct RowNorm {
     pub centred: bool,
 }
 
-/// RoPE, in place on the first `heads` heads of each row.
+/// RoPE, in place on the whole of the first `heads` heads of each row.
 #[derive(Clone, Copy)]
 pub struct Rotation {
     pub qkv: Out,

@@ -6,6 +6,7 @@ mod array;
 mod attention;
 mod bias_sums;
 mod cached_attention;
+mod delta_rule;
 mod elementwise;
 mod embedding;
 mod epilogue;
@@ -13,6 +14,7 @@ mod experts;
 mod few_rows;
 mod flash;
 mod fusion;
+mod gate;
 mod grouped_linear;
 mod grouped_matmul;
 mod head;
@@ -26,6 +28,7 @@ mod quantize;
 mod rope;
 mod router;
 mod sampler;
+mod short_conv;
 mod soft_cap;
 mod softmax;
 
@@ -66,9 +69,11 @@ factories! {
     ActivationSpec => activation::Activation,
     AdapterSpec => adapter::Adapter,
     AttentionSpec => attention::Attention,
+    DeltaRuleSpec => delta_rule::DeltaRule,
     DropoutSpec => elementwise::Dropout,
     EmbeddingSpec => embedding::Embedding,
     ExpertsSpec => experts::Experts,
+    GateSpec => gate::Gate,
     GroupedLinearSpec => grouped_linear::GroupedLinear,
     HeadSpec => head::Head,
     LinearSpec => linear::Linear,
@@ -78,6 +83,7 @@ factories! {
     RopeSpec => rope::Rope,
     RouterSpec => router::Router,
     SamplerSpec => sampler::Sampler,
+    ShortConvSpec => short_conv::ShortConv,
     SoftCapSpec => soft_cap::SoftCap,
     SoftmaxSpec => softmax::Softmax,
 }
@@ -116,6 +122,14 @@ impl RowPositions {
 fn step_rows(gpu: &Gpu, list: &Tensor, rows: usize) -> Result<In> {
     check_step_rows(list, rows)?;
     gpu.read_as(DType::I32, list, rows)
+}
+
+/// The address of the position at which each row's document starts, or null if each sequence is one document.
+fn document_starts(gpu: &Gpu, starts: Option<&Tensor>, rows: usize) -> Result<In> {
+    match starts {
+        Some(starts) => gpu.read_as(DType::I32, starts, rows),
+        None => Ok(In::default()),
+    }
 }
 
 /// The address of the i32 targets, `[rows]`. A target beyond `classes` is an error if the host wrote it, and otherwise

@@ -15,7 +15,7 @@ use crate::self_check::Fast;
 
 kernels! {
     struct Kernels in "rope.cu" {
-        rope(Out, RowPositions, In, f32, usize, usize, usize, usize);
+        rope(Out, RowPositions, In, f32, f32, usize, usize, usize, usize, usize);
     }
 }
 
@@ -31,7 +31,7 @@ impl Rope {
     pub fn new(gpu: Gpu, spec: &RopeSpec, _: Shape, workspace: &mut Workspace) -> Result<Self> {
         let pairs = spec.frequencies.len();
         Ok(Self {
-            kernels: Kernels::load(&gpu, gpu.variant(Fast::Rope, &[pairs, spec.stride])?)?,
+            kernels: Kernels::load(&gpu, gpu.variant(Fast::Rope, &[pairs, spec.head_size, spec.stride])?)?,
             revolutions: workspace.table(DType::F64, [pairs], |pair| spec.frequencies[pair] / TAU)?,
             spec: spec.clone(),
             gpu,
@@ -41,7 +41,7 @@ impl Rope {
     /// Rotates queries and keys in place. A `direction` of -1 is the inverse rotation, for the backward pass.
     fn rotate(&self, qkv: &mut Tensor, positions: Positions<'_>, direction: f32) -> Result<()> {
         let gpu = &self.gpu;
-        let &RopeSpec { heads, stride, ref frequencies } = &self.spec;
+        let &RopeSpec { heads, head_size, stride, magnitude, ref frequencies } = &self.spec;
         let rows = qkv.shape().rows();
         let pairs = frequencies.len();
         let (positions, _) = RowPositions::new(gpu, positions, qkv)?;
@@ -49,9 +49,10 @@ impl Rope {
         let revolutions = In(self.revolutions.address());
         let grid = Grid::threads(rows * heads * pairs / self.kernels.lanes);
         let turn = gpu.turn()?;
-        let arguments = (qkv, positions, revolutions, direction, rows, heads, pairs, stride);
+        let arguments =
+            (qkv, positions, revolutions, direction, magnitude as f32, rows, heads, head_size, pairs, stride);
         let launch = || self.kernels.rope.launch(&turn, grid, arguments);
-        if direction < 0.0 {
+        if direction < 0.0 || magnitude != 1.0 || 2 * pairs != head_size {
             return launch();
         }
         turn.offer(

@@ -11,7 +11,11 @@ use super::others::ROWS;
 pub fn rope(rig: &mut Rig) -> Result<()> {
     let mut qkv = rig.values([2, ROWS, 128])?;
     let frequencies = (0..16).map(|pair| 0.6f64.powi(pair)).collect();
-    let mut op = rig.build(RopeSpec { frequencies, heads: 3, stride: 128 }, &qkv, Training)?;
+    let mut op = rig.build(
+        RopeSpec { frequencies, magnitude: 1.25, head_size: 40, heads: 3, stride: 128 },
+        &qkv,
+        Training,
+    )?;
     op.get()?.forward(&mut qkv, Positions::From(250))?;
     rig.record(&[&qkv])
 }
@@ -61,11 +65,20 @@ pub fn cached(rig: &mut Rig, head_size: usize) -> Result<()> {
     let spec = heads(head_size, Some(80));
     let frequencies = (0..head_size / 2).map(|pair| 0.6f64.powi(pair as i32)).collect();
     let mut layout = CacheLayout::new(&rig.device, rig.dtype);
-    let layer = layout.add_layer(2 * spec.key_width());
+    let layer = layout.add_layer(2 * spec.key_width(), spec.window);
     let mut cache = KvCache::new(&layout)?;
     let largest = rig.values([1, 75, spec.qkv_width()])?;
-    let mut rope =
-        rig.build(RopeSpec { frequencies, heads: 3, stride: spec.qkv_width() }, &largest, Evaluation)?;
+    let mut rope = rig.build(
+        RopeSpec {
+            frequencies,
+            magnitude: 1.0,
+            head_size: spec.head_size,
+            heads: 3,
+            stride: spec.qkv_width(),
+        },
+        &largest,
+        Evaluation,
+    )?;
     let mut op = rig.build(spec, &largest, Evaluation)?;
     for step in [[(0, 5), (1, 70)], [(1, 20), (0, 1)], [(0, 1), (1, 1)]] {
         let rows = step[0].1 + step[1].1;
@@ -74,7 +87,7 @@ pub fn cached(rig: &mut Rig, head_size: usize) -> Result<()> {
         let mut position = cache.advance(&step)?;
         rig.device.backend().as_one_pass(&mut || {
             rope.get()?.forward(&mut qkv, position.positions())?;
-            op.get()?.decode(&qkv, position.cache(layer, 2 * spec.key_width())?, &mut output)
+            op.get()?.decode(&qkv, position.cache(layer, 2 * spec.key_width(), spec.window)?, &mut output)
         })?;
         rig.record(&[&output])?;
     }

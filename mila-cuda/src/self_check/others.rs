@@ -3,7 +3,7 @@
 use anyhow::{Result, ensure};
 use mila_core::Mode::{Evaluation, Training};
 use mila_core::ops::*;
-use mila_core::{DType, Gradient, Random, Tensor, Weights};
+use mila_core::{ActivationFunction, CacheLayout, DType, Gradient, KvCache, Random, Tensor, Weights};
 
 use super::Rig;
 
@@ -42,6 +42,50 @@ pub fn norm(rig: &mut Rig) -> Result<()> {
         Gradient::Add(&mut input_grad),
     )?;
     rig.record(&[&output, &input_grad, &gain_grad, &bias_grad])
+}
+
+pub fn gate(rig: &mut Rig) -> Result<()> {
+    let function = ActivationFunction::Sigmoid;
+    let spec = GateSpec { function, heads: 3, head_size: HIDDEN, offset: HIDDEN, gap: HIDDEN, stride: WIDTH };
+    let projected = rig.values([ROWS, WIDTH])?;
+    let heads = rig.values([ROWS, spec.width()])?;
+    let mut output = rig.values(heads.shape())?;
+    let mut heads_grad = rig.values(heads.shape())?;
+    let mut others = rig.values([ROWS, WIDTH - spec.width()])?;
+    let mut projected_grad = rig.values(projected.shape())?;
+    let mut op = rig.build(spec, &projected, Training)?;
+    op.get()?.forward(&projected, &heads, &mut output)?;
+    op.get()?.backward(&projected, &heads, &output, &mut projected_grad, &mut heads_grad)?;
+    op.get()?.strip(&projected, &mut others)?;
+    op.get()?.strip_backward(&others, &mut projected_grad)?;
+    rig.record(&[&output, &heads_grad, &projected_grad])
+}
+
+pub fn short_conv(rig: &mut Rig) -> Result<()> {
+    for form in [ConvForm::Gated, ConvForm::Silu { stride: WIDTH }] {
+        let spec = ShortConvSpec { channels: WIDTH / 3, kernel: 4, form };
+        let input = rig.values([2, ROWS, WIDTH])?;
+        let mut weight_grad = rig.master([spec.kernel, spec.channels])?;
+        let filters =
+            Filters { weight: &rig.master(weight_grad.shape())?, bias: Some(&rig.master([spec.channels])?) };
+        let mut output = rig.values([2, ROWS, spec.channels])?;
+        let mut input_grad = rig.values(input.shape())?;
+        let mut op = rig.build(spec, &input, Training)?;
+        op.get()?.forward(&input, filters, None, &mut output)?;
+        let grads = ShortConvGrads { weight: Some(&mut weight_grad), bias: None, input: &mut input_grad };
+        op.get()?.backward(&input, filters, None, &output, grads)?;
+        rig.record(&[&output, &input_grad, &weight_grad])?;
+
+        let mut layout = CacheLayout::new(&rig.device, rig.dtype);
+        let state = layout.add_state(spec.state_width(), DType::F32);
+        let mut cache = KvCache::new(&layout)?;
+        for _ in 0..2 {
+            let mut position = cache.advance(&[(1, ROWS), (0, ROWS)])?;
+            op.get()?.decode(&input, filters, position.state(&state)?, &mut output)?;
+        }
+        rig.record(&[&output])?;
+    }
+    Ok(())
 }
 
 pub fn embedding(rig: &mut Rig) -> Result<()> {

@@ -1,8 +1,8 @@
 //! Causal self-attention.
 
 use anyhow::{Context, Result, ensure};
-use mila_core::ops::{AttentionSpec, Op, Positions, RopeSpec};
-use mila_core::{Device, Gradient, Position, Shape, Slot, Tensor};
+use mila_core::ops::{AttentionSpec, GateSpec, Op, Positions, RopeSpec};
+use mila_core::{ActivationFunction, Device, Gradient, Position, Shape, Slot, Tensor};
 use schemars::JsonSchema;
 
 use super::{Linear, LinearConfig, RmsNorm, RmsNormConfig, RopeConfig};
@@ -33,6 +33,12 @@ pub struct AttentionConfig {
     #[serde(deserialize_with = "switch")]
     #[schemars(schema_with = "crate::schema::switch::<RmsNormConfig>")]
     pub qk_norm: Option<RmsNormConfig>,
+    /// Whether `qk_norm` takes all query heads as one vector, and all key heads as another, as in OLMo 2.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub qk_norm_across_heads: bool,
+    /// Whether each head's output is multiplied by a sigmoid of the input, as in Qwen3.5.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub output_gate: bool,
     /// The sliding window: how many tokens each token attends to, itself included. By default all.
     pub window: Option<usize>,
     /// What scores are multiplied by. By default `1 / sqrt(head_size)`.
@@ -76,14 +82,20 @@ impl AttentionConfig {
         limits::sizes(&[("head_size", head_size), ("heads * head_size", heads.saturating_mul(head_size))])?;
         let scale = self.scale.unwrap_or((head_size as f64).sqrt().recip());
         limits::positive(&[("scale", scale)])?;
-        let follows_bias = self.bias.unwrap_or(true) && self.rope.is_none() && self.qk_norm.is_none();
+        ensure!(
+            self.qk_norm.is_some() || !self.qk_norm_across_heads,
+            "`qk_norm_across_heads` changes `qk_norm`, which is off; set that too"
+        );
+        let follows_bias =
+            self.bias.unwrap_or(true) && self.rope.is_none() && self.qk_norm.is_none() && !self.output_gate;
         Ok(AttentionSpec { heads, kv_heads, head_size, window: self.window, scale, follows_bias })
     }
 }
 
 /// Causal self-attention: multi-head, or grouped-query (GQA).
 ///
-/// The rows of `qkv.weight` are those of the queries, then the keys, then the values. As in flash attention, the matrix
+/// The rows of `qkv.weight` are those of the queries, then the keys, then the values. With an output gate, each
+/// query head is followed by its gates. As in flash attention, the matrix
 /// of scores is never held whole. It decodes with a paged [`KvCache`](mila_core::KvCache).
 ///
 /// See Vaswani et al., 2017, "Attention Is All You Need" (arXiv:1706.03762); for GQA, Ainslie et al., 2023
@@ -119,6 +131,7 @@ pub struct Attention {
     k_norm: Option<RmsNorm>,
     rope: Option<Op<RopeSpec>>,
     op: Op<AttentionSpec>,
+    gate: Option<Op<GateSpec>>,
     out: Named<Linear>,
     /// This layer's index in the KV cache.
     cache_layer: usize,
@@ -133,12 +146,18 @@ pub struct Attention {
 
 #[derive(Clone, Default)]
 struct Buffers {
+    /// `[batch, sequence, qkv width + query width]`: the projection with its gates. It is empty if there are none.
+    projected: Slot,
+    /// `[batch, sequence, query width]`: the heads' outputs after their gates.
+    gated: Slot,
     /// `[batch, sequence, qkv width]`: the projection before QK-norm. It is empty if there is no QK-norm.
     raw: Slot,
     /// `[batch, sequence, qkv width]`: the queries, keys and values that attention reads.
     qkv: Slot,
     /// `[batch, sequence, query width]`: the heads' outputs, before `out`.
     mixed: Slot,
+    projected_grad: Slot,
+    gated_grad: Slot,
     raw_grad: Slot,
     qkv_grad: Slot,
     mixed_grad: Slot,
@@ -158,23 +177,37 @@ impl Component for Attention {
         };
         let head_norm = |heads, offset| -> Result<_> {
             let Some(norm) = config.qk_norm.clone() else { return Ok(None) };
-            let norm = RmsNorm::declare(norm.with_width(size), device).context("`qk_norm`")?;
-            Ok(Some(norm.over_heads(heads, offset, stride)))
+            let [groups, width] = if config.qk_norm_across_heads { [1, heads * size] } else { [heads, size] };
+            let norm = RmsNorm::declare(norm.with_width(width), device).context("`qk_norm`")?;
+            Ok(Some(norm.over_heads(groups, offset, stride)))
         };
-        let frequencies = config.rope.map(|rope| rope.frequencies(size)).transpose()?;
+        let rotation = |rope: &RopeConfig| -> Result<_> {
+            let heads = spec.heads + spec.kv_heads;
+            let frequencies = rope.frequencies(size)?;
+            Ok(Op::new(RopeSpec { frequencies, magnitude: rope.magnitude(), head_size: size, heads, stride }))
+        };
+        let gates = if config.output_gate { spec.query_width() } else { 0 };
+        let gate = GateSpec {
+            function: ActivationFunction::Sigmoid,
+            heads: spec.heads,
+            head_size: size,
+            offset: size,
+            gap: size,
+            stride: stride + gates,
+        };
+        let rope = config.rope.as_ref().map(rotation).transpose()?;
         let out = linear(spec.query_width(), width, config.output_bias.or(config.bias), config.output_init)?;
         Ok(Self {
-            qkv: Named::new(linear(width, stride, config.bias, config.init)?.sliced(&[
-                ("q_proj", spec.query_width()),
+            qkv: Named::new(linear(width, stride + gates, config.bias, config.init)?.sliced(&[
+                ("q_proj", spec.query_width() + gates),
                 ("k_proj", spec.key_width()),
                 ("v_proj", spec.key_width()),
             ])),
             q_norm: head_norm(spec.heads, 0)?,
             k_norm: head_norm(spec.kv_heads, spec.query_width())?,
-            rope: frequencies.map(|frequencies| {
-                Op::new(RopeSpec { frequencies, heads: spec.heads + spec.kv_heads, stride })
-            }),
+            rope,
             op: Op::new(spec),
+            gate: config.output_gate.then(|| Op::new(gate)),
             out: Named::new(out.sliced(&[("o_proj", width)])),
             cache_layer: 0,
             pass: Pass::default(),
@@ -193,12 +226,16 @@ impl Component for Attention {
         config.kv_heads = Some(kv_heads);
         config.head_size = Some(4);
         config.window = config.window.map(|window| window.min(3));
+        if let Some(rope) = &mut config.rope {
+            rope.shrink();
+        }
     }
 }
 
 impl Attention {
     fn make_plan(&mut self, input: Shape, planner: &mut Planner) -> Result<Shape> {
-        let qkv = planner.child("qkv", &mut self.qkv, input)?;
+        let projected = planner.child("qkv", &mut self.qkv, input)?;
+        let qkv = projected.with_width(self.op.spec.qkv_width());
         if let (Some(q_norm), Some(k_norm)) = (&mut self.q_norm, &mut self.k_norm) {
             planner.child("q_norm", q_norm, qkv)?;
             planner.child("k_norm", k_norm, qkv)?;
@@ -210,9 +247,17 @@ impl Attention {
         }
         let mixed = planner.operation(&mut self.op, qkv)?;
         let raw = if self.q_norm.is_some() { qkv } else { [0].into() };
-        self.cache_layer = planner.cache.add_layer(2 * self.op.spec.key_width());
+        let [projected, gated] = match &mut self.gate {
+            Some(gate) => [projected, planner.operation(gate, projected)?],
+            None => [[0].into(); 2],
+        };
+        self.cache_layer = planner.cache.add_layer(2 * self.op.spec.key_width(), self.op.spec.window);
         self.pass = planner.pass.share();
         self.buffers = Buffers {
+            projected: planner.saved(projected),
+            gated: planner.saved(gated),
+            projected_grad: planner.backward_scratch(projected),
+            gated_grad: planner.backward_scratch(gated),
             raw: planner.saved(raw),
             qkv: planner.saved(qkv),
             mixed: planner.saved(mixed),
@@ -221,6 +266,15 @@ impl Attention {
             mixed_grad: planner.backward_scratch(mixed),
         };
         planner.child("out", &mut self.out, mixed)
+    }
+
+    /// Writes the queries, keys and values. If there is an output gate, it returns the projection that has the gates.
+    fn project(&mut self, input: &Tensor, qkv: &mut Tensor) -> Result<Option<Tensor>> {
+        let Some(gate) = &mut self.gate else { return self.qkv.forward(input, qkv).map(|()| None) };
+        let mut projected = self.buffers.projected.fresh(input.shape().with_width(gate.spec.stride))?;
+        self.qkv.forward(input, &mut projected)?;
+        gate.ready(&projected)?.0.strip(&projected, qkv)?;
+        Ok(Some(projected))
     }
 }
 
@@ -240,15 +294,13 @@ impl Layer for Attention {
             self.op.expect_sequences(input)?;
         }
         let mut qkv = self.buffers.qkv.fresh(shape.with_width(spec.qkv_width()))?;
-        if let (Some(q_norm), Some(k_norm)) = (&mut self.q_norm, &mut self.k_norm) {
-            let mut raw = self.buffers.raw.fresh(qkv.shape())?;
-            self.qkv.forward(input, &mut raw)?;
+        let mut raw = self.q_norm.is_some().then(|| self.buffers.raw.fresh(qkv.shape())).transpose()?;
+        let projected = self.project(input, raw.as_mut().unwrap_or(&mut qkv))?;
+        if let (Some(raw), Some(q_norm), Some(k_norm)) = (raw, &mut self.q_norm, &mut self.k_norm) {
             qkv.copy_from(&raw)?;
             q_norm.forward(&raw, &mut qkv)?;
             k_norm.forward(&raw, &mut qkv)?;
             self.normed.record(&qkv)?;
-        } else {
-            self.qkv.forward(input, &mut qkv)?;
         }
         if let Some(rope) = &mut self.rope {
             let positions = position.as_ref().map_or(Positions::From(0), |at| at.positions());
@@ -258,10 +310,17 @@ impl Layer for Attention {
         let mut mixed = self.buffers.mixed.fresh(shape.with_width(spec.query_width()))?;
         let op = self.op.forward(&qkv, &mut mixed)?;
         match position {
-            Some(position) => {
-                op.decode(&qkv, position.cache(self.cache_layer, 2 * spec.key_width())?, &mut mixed)?
-            }
+            Some(position) => op.decode(
+                &qkv,
+                position.cache(self.cache_layer, 2 * spec.key_width(), spec.window)?,
+                &mut mixed,
+            )?,
             None => op.forward(&qkv, self.pass.context().starts.as_ref(), &mut mixed)?,
+        }
+        if let Some((gate, projected)) = self.gate.as_mut().zip(projected) {
+            let mut gated = self.buffers.gated.fresh(mixed.shape())?;
+            gate.forward(&projected, &mut gated)?.forward(&projected, &mixed, &mut gated)?;
+            mixed = gated;
         }
         self.out.run(&mixed, residual, output, None)
     }
@@ -271,7 +330,26 @@ impl Layer for Attention {
         let mixed = self.buffers.mixed.kept()?;
         let mut grad = self.buffers.qkv_grad.fresh(qkv.shape())?;
         let mut mixed_grad = self.buffers.mixed_grad.fresh(mixed.shape())?;
-        self.out.backward(&mixed, output_grad, Gradient::Overwrite(&mut mixed_grad))?;
+        let mut projected_grad = None;
+        if let Some(gate) = &mut self.gate {
+            let projected = self.buffers.projected.kept()?;
+            let mut gated_grad = self.buffers.gated_grad.fresh(mixed.shape())?;
+            self.out.backward(
+                &self.buffers.gated.kept()?,
+                output_grad,
+                Gradient::Overwrite(&mut gated_grad),
+            )?;
+            let gates_grad = projected_grad.insert(self.buffers.projected_grad.fresh(projected.shape())?);
+            gate.backward(&projected, &gated_grad)?.backward(
+                &projected,
+                &mixed,
+                &gated_grad,
+                gates_grad,
+                &mut mixed_grad,
+            )?;
+        } else {
+            self.out.backward(&mixed, output_grad, Gradient::Overwrite(&mut mixed_grad))?;
+        }
         let op = self.op.backward(&qkv, &mixed_grad)?;
         op.backward(&qkv, self.pass.context().starts.as_ref(), &mixed, &mixed_grad, &mut grad)?;
         if let Some(rope) = &mut self.rope {
@@ -287,6 +365,10 @@ impl Layer for Attention {
             q_norm.backward(&raw, &grad, Gradient::Overwrite(&mut raw_grad))?;
             k_norm.backward(&raw, &grad, Gradient::Overwrite(&mut raw_grad))?;
             grad = raw_grad;
+        }
+        if let Some((gate, mut projected_grad)) = self.gate.as_mut().zip(projected_grad) {
+            gate.ready(&projected_grad)?.0.strip_backward(&grad, &mut projected_grad)?;
+            grad = projected_grad;
         }
         self.qkv.backward(input, &grad, input_grad)
     }

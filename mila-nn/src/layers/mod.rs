@@ -5,6 +5,8 @@
 
 mod activation;
 mod attention;
+mod causal_conv;
+mod delta_net;
 mod dropout;
 mod embedding;
 mod functions;
@@ -16,6 +18,7 @@ mod norm;
 mod reshape;
 mod rope;
 mod sequential;
+mod short_conv;
 pub(crate) mod table;
 
 pub use functions::NoSettings;
@@ -72,6 +75,16 @@ table::built_in! {
         "rope": {"heads": 3, "kv_heads": 1, "head_size": 6, "rope": true},
         "qk-norm, rope": {"heads": 2, "head_size": 4, "rope": true, "qk_norm": true},
         "window": {"heads": 2, "window": 3},
+        "partial rope, output gate": {"heads": 2, "kv_heads": 1, "head_size": 7, "rope": {"size": 4}, "output_gate": true},
+        "qk-norm across heads, output gate": {"heads": 2, "qk_norm": true, "qk_norm_across_heads": true, "output_gate": true},
+    }
+    "short_conv" => short_conv::{ShortConv, ShortConvConfig} on Values {
+        "": {},
+        "no bias": {"kernel": 2, "bias": false},
+    }
+    "gated_delta_net" => delta_net::{GatedDeltaNet, GatedDeltaNetConfig} on Values {
+        "": {"heads": 2},
+        "grouped": {"heads": 6, "key_heads": 2, "head_size": 3, "key_size": 5},
     }
     "moe" => moe::{Moe, MoeConfig, RouterStats} on Values {
         "top 2": {"experts": 5, "hidden": 3, "balance_loss": 0},

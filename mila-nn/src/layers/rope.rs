@@ -15,6 +15,9 @@ pub struct RopeConfig {
     /// Pair `i` rotates by `theta^(-2i / size)` radians for each position.
     #[config(default = 10_000.0)]
     pub theta: f64,
+    /// How many values at the start of each head are rotated, which must be even. By default all.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub size: Option<usize>,
     /// How those frequencies are scaled for a longer context.
     pub scaling: Option<RopeScaling>,
 }
@@ -40,16 +43,38 @@ pub enum RopeScaling {
         /// The context before scaling.
         original_context: usize,
     },
+    /// LongRoPE's: each pair's frequency is divided by a factor of its own.
+    PerPair {
+        /// The divisors, one for each pair.
+        factors: Vec<f64>,
+        /// What the rotated values are multiplied by.
+        magnitude: f64,
+    },
 }
 
 impl RopeConfig {
-    /// The angle, in radians for each position, of each of a head's `head_size / 2` pairs.
+    /// Fits the settings to the heads of 4 values that a gradient check has.
+    pub(crate) fn shrink(&mut self) {
+        self.size = self.size.map(|_| 2);
+        if let Some(RopeScaling::PerPair { factors, .. }) = &mut self.scaling {
+            factors.resize(self.size.unwrap_or(4) / 2, 1.0);
+        }
+    }
+
+    /// What the rotated values are multiplied by.
+    pub(crate) fn magnitude(&self) -> f64 {
+        if let Some(RopeScaling::PerPair { magnitude, .. }) = self.scaling { magnitude } else { 1.0 }
+    }
+
+    /// The angle, in radians for each position, of each of a head's pairs.
     #[doc(hidden)]
     pub fn frequencies(&self, head_size: usize) -> Result<Vec<f64>> {
+        let size = self.size.unwrap_or(head_size);
         ensure!(
-            head_size.is_multiple_of(2),
-            "`rope` turns pairs, so the head size must be even, got {head_size}"
+            self.size.is_none() || (size.is_multiple_of(2) && (2..=head_size).contains(&size)),
+            "`rope.size` must be even, and from 2 to the head size of {head_size}, got {size}"
         );
+        ensure!(size.is_multiple_of(2), "`rope` turns pairs, so the head size must be even, got {head_size}");
         // Each layer lists its frequencies when it is declared, before any check of memory.
         const LARGEST_HEAD: usize = 1 << 14;
         ensure!(
@@ -57,7 +82,7 @@ impl RopeConfig {
             "with `rope` the head size must be at most {LARGEST_HEAD}, got {head_size}; raise `heads`, or lower the width"
         );
         limits::positive(&[("rope.theta", self.theta)])?;
-        let plain = (0..head_size / 2).map(|pair| self.theta.powf(-2.0 * pair as f64 / head_size as f64));
+        let plain = (0..size / 2).map(|pair| self.theta.powf(-2.0 * pair as f64 / size as f64));
         match self.scaling {
             None => Ok(plain.collect()),
             Some(RopeScaling::Linear { factor }) => {
@@ -78,6 +103,19 @@ impl RopeConfig {
                     frequency * (kept + (1.0 - kept) / factor)
                 };
                 Ok(plain.map(scale).collect())
+            }
+            Some(RopeScaling::PerPair { ref factors, magnitude }) => {
+                ensure!(
+                    factors.len() == size / 2,
+                    "`rope.scaling.factors` must have a number for each of the {} pairs, but has {}",
+                    size / 2,
+                    factors.len()
+                );
+                limits::positive(&[("rope.scaling.magnitude", magnitude)])?;
+                limits::positive(&Vec::from_iter(
+                    factors.iter().map(|&factor| ("rope.scaling.factors", factor)),
+                ))?;
+                Ok(plain.zip(factors).map(|(frequency, factor)| frequency / factor).collect())
             }
         }
     }

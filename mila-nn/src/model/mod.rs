@@ -2,6 +2,7 @@
 
 mod batch;
 mod block;
+mod branch;
 mod config;
 mod loss;
 mod network;
@@ -10,7 +11,7 @@ mod passes;
 mod scoring;
 
 pub use batch::{Batch, Counts};
-pub use block::{Block, BlockConfig};
+pub use block::{Block, BlockConfig, NormPlacement};
 pub use config::{BlockChoice, BlockOverride, HeadConfig, ModelConfig, ModelInit};
 pub use loss::Metrics;
 pub use network::Model;

@@ -26,12 +26,12 @@ impl Member {
 }
 
 /// Patterns for the matrices that have a row for each id or expert. Rows that are seldom used would move as far
-/// as the rest if their update were made orthogonal.
+/// as the rest if their update were made orthogonal. A short convolution's weight is no linear map either.
 fn tables(root: &dyn Module, tree: &Listing<'_>) -> Vec<String> {
     let children = tree.children.iter().map(|child| (format!("{}.", child.name), child.module));
     let within = |(path, module): (String, &dyn Module)| {
         let parts: &[&str] = match module.kind() {
-            "embedding" | "lpe" => &["*"],
+            "embedding" | "lpe" | "causal_conv" => &["*"],
             "model" => &["embedding.*", "head.*"],
             "moe" => &["router.*"],
             _ => &[],

@@ -77,7 +77,8 @@ pub fn decode(model: &mut LanguageModel, workload: &DecodeWorkload) -> Result<De
     Need::new(PROBE_BYTES).expect_on(&device, "measuring the bandwidth", "free some memory")?;
     let mut probe = BandwidthProbe::new(&device)?;
     // Text that follows random tokens repeats itself, so guesses would flatter the rate.
-    let options = EngineOptions { batch, cache, draft_tokens: Some(0), ..EngineOptions::default() };
+    let options =
+        EngineOptions { batch, cache, draft_tokens: Some(0), checkpoints: false, ..EngineOptions::default() };
     let mut engine = Engine::new(model, &options)?;
     let fix = "lower `--batch`, `--prompt-tokens` or `--new-tokens`";
     engine.cache().expect_room(batch, prompt_tokens + new_tokens, fix)?;
@@ -102,7 +103,7 @@ pub fn decode(model: &mut LanguageModel, workload: &DecodeWorkload) -> Result<De
 
     let step_s = median(decode) / new_tokens as f64;
     let step_weight_bytes = engine.model().step_weight_bytes(batch);
-    let step_cache_bytes = engine.cache().token_bytes() * batch * (2 * prompt_tokens + new_tokens + 1) / 2;
+    let step_cache_bytes = batch * engine.cache().bytes_read((2 * prompt_tokens + new_tokens).div_ceil(2));
     Ok(DecodeRates {
         workload: DecodeWorkload { cache: Some(engine.cache().dtype()), ..*workload },
         prefill_tokens_per_s: (batch * prompt_tokens) as f64 / median(prefill),

@@ -36,7 +36,7 @@ impl std::error::Error for Interrupted {}
 
 #[derive(Args)]
 pub(super) struct Train {
-    /// A JSON file, or a recipe: quickstart, shakespeare-char, shakespeare-fast, llama-small, moe-small, gpt2-124m, smollm2-lora, bench/NAME
+    /// A JSON file, or a recipe: quickstart, shakespeare-char, shakespeare-fast, llama-small, moe-small, hybrid-small, gpt2-124m, smollm2-lora, bench/NAME
     config: PathBuf,
     #[command(flatten)]
     changes: Changes,

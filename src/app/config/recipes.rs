@@ -14,6 +14,7 @@ const RECIPES: &[(&str, &str)] = recipes![
     "shakespeare-fast",
     "llama-small",
     "moe-small",
+    "hybrid-small",
     "gpt2-124m",
     "smollm2-lora",
     "bench/char",

@@ -72,7 +72,7 @@ impl DraftModel {
             } else {
                 &guesses[guesses.len() - 1..]
             };
-            let row = inputs.add(cache_id, uncached, &[]).then(|| next.sampler_row(guesses));
+            let row = inputs.add(cache_id, uncached, usize::MAX, &[]).then(|| next.sampler_row(guesses));
             let mut picks = inputs.run(model, cache, |logits| sampler.choose(logits, row.into_iter()))?;
             // A long prompt is prefilled a chunk in each step, so that it holds up no other sequence.
             let Some(picks) = picks.next() else { break };
