@@ -7,7 +7,7 @@ use std::sync::Arc;
 use anyhow::{Result, bail};
 
 use crate::Tensor;
-use crate::quantize::Codes;
+use crate::quantize::{Codes, Layout};
 
 /// A value rearranged for fast inference. It replaces the dense tensor, so it must give it back exactly.
 pub trait Packed: Any + Send + Sync {
@@ -16,9 +16,9 @@ pub trait Packed: Any + Send + Sync {
     /// The memory that this form takes.
     fn bytes(&self) -> usize;
 
-    /// The bits of each code, if this form is quantized.
+    /// The layout of its codes, if this form is quantized.
     #[doc(hidden)]
-    fn code_bits(&self) -> Option<u32> {
+    fn code_layout(&self) -> Option<Layout> {
         None
     }
 
@@ -66,8 +66,8 @@ impl Weights {
     }
 
     #[doc(hidden)]
-    pub fn code_bits(&self) -> Option<u32> {
-        if let Self::Packed(packed) = self { packed.code_bits() } else { None }
+    pub fn code_layout(&self) -> Option<Layout> {
+        if let Self::Packed(packed) = self { packed.code_layout() } else { None }
     }
 
     /// The memory that the value takes.

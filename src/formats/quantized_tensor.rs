@@ -1,14 +1,15 @@
 //! Quantized weights in a safetensors file.
 //!
 //! `NAME` holds the codes as U8, beside `NAME.multipliers` as I8 and `NAME.scales` as F32. The file's metadata
-//! has, under `mila.quantized.NAME`, what those can't say: the bits, and the shape and dtype that they stand for.
+//! has, under `mila.quantized.NAME`, what those can't say: the bits, and the shape and dtype that they stand for,
+//! and any blocks. With blocks there are no multipliers, and `NAME.scales` has the floats of each row's blocks.
 
 use std::collections::HashMap;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use bytemuck::{cast_slice, cast_slice_mut};
-use mila_core::quantize::{Codes, Layout};
+use mila_core::quantize::{Blocks, Codes, Layout};
 use mila_core::{DType, Shape, Tensor};
 use mila_nn::Source;
 use safetensors::Dtype;
@@ -25,6 +26,8 @@ struct Description {
     bits: u32,
     shape: Vec<usize>,
     dtype: DType,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    blocks: Option<Blocks>,
 }
 
 /// The name, dtype and shape of one of the three tensors, as the header lists them.
@@ -35,8 +38,8 @@ fn header_entries(name: &str, shape: Shape, layout: Layout) -> [HeaderEntry; 3] 
     let [codes, multipliers, scales] = SUFFIXES.map(|suffix| format!("{name}{suffix}"));
     [
         (codes, Dtype::U8, vec![rows, layout.row_bytes()]),
-        (multipliers, Dtype::I8, vec![rows, layout.groups()]),
-        (scales, Dtype::F32, vec![rows]),
+        (multipliers, Dtype::I8, vec![rows, layout.multipliers()]),
+        (scales, Dtype::F32, if layout.blocks.is_some() { vec![rows, layout.floats()] } else { vec![rows] }),
     ]
 }
 
@@ -44,14 +47,14 @@ fn header_entries(name: &str, shape: Shape, layout: Layout) -> [HeaderEntry; 3] 
 pub(super) fn describe(
     name: &str,
     source: &dyn Source,
-    bits: u32,
+    layout: Layout,
 ) -> Result<([HeaderEntry; 3], (String, String))> {
     let shape = source.shape();
-    let dtype = source.dtype();
-    let description = serde_json::to_string(&Description { bits, shape: shape.to_vec(), dtype })?;
+    let Layout { bits, blocks, .. } = layout;
+    let description = Description { bits, shape: shape.to_vec(), dtype: source.dtype(), blocks };
     Ok((
-        header_entries(name, shape, Layout::new(bits, shape.width())?),
-        (format!("{PREFIX}{name}"), description),
+        header_entries(name, shape, layout),
+        (format!("{PREFIX}{name}"), serde_json::to_string(&description)?),
     ))
 }
 
@@ -64,7 +67,7 @@ struct StoredCodes {
     parts: Vec<Stored>,
     shape: Shape,
     dtype: DType,
-    bits: u32,
+    layout: Layout,
 }
 
 impl Source for StoredCodes {
@@ -84,12 +87,12 @@ impl Source for StoredCodes {
         true
     }
 
-    fn code_bits(&self) -> Option<u32> {
-        Some(self.bits)
+    fn code_layout(&self) -> Option<Layout> {
+        Some(self.layout)
     }
 
     fn read_codes(&self) -> Result<Codes> {
-        let mut codes = Codes::new(self.shape, self.dtype, self.bits)?;
+        let mut codes = Codes::with_layout(self.shape, self.dtype, self.layout)?;
         let targets =
             [&mut codes.codes[..], cast_slice_mut(&mut codes.multipliers), cast_slice_mut(&mut codes.scales)];
         for (part, target) in self.parts.iter().zip(targets) {
@@ -107,17 +110,19 @@ pub(super) fn join(
     tensors: &mut HashMap<String, Stored>,
 ) -> Result<Option<Arc<dyn Source>>> {
     let Some(description) = metadata.get(&format!("{PREFIX}{name}")) else { return Ok(None) };
-    let Description { bits, shape, dtype } =
+    let Description { bits, shape, dtype, blocks } =
         serde_json::from_str(description).context("its description is damaged, or is from a later mila")?;
     let shape = Shape::try_from(&shape[..])?;
     ensure!(
         dtype.is_float() && (1..usize::MAX / 8).contains(&shape.elements()),
         "{dtype} {shape} can't be quantized"
     );
+    let layout = Layout::new(bits, shape.width())?;
+    let layout = blocks.map_or(Ok(layout), |blocks| layout.in_blocks(blocks))?;
     let mut parts = Vec::new();
-    for (name, dtype, shape) in header_entries(name, shape, Layout::new(bits, shape.width())?) {
+    for (name, dtype, shape) in header_entries(name, shape, layout) {
         let part = tensors.remove(&name).filter(|part| part.is(dtype, &shape));
         parts.push(part.with_context(|| format!("it needs `{name}` of {dtype} {shape:?}"))?);
     }
-    Ok(Some(Arc::new(StoredCodes { parts, shape, dtype, bits })))
+    Ok(Some(Arc::new(StoredCodes { parts, shape, dtype, layout })))
 }

@@ -86,13 +86,14 @@ pub fn write_safetensors(path: impl AsRef<Path>, dict: &StateDict) -> Result<()>
 pub(crate) fn serialize_safetensors(dict: &StateDict, out: &mut dyn Write) -> Result<()> {
     // Wider types go first, which keeps every float tensor aligned.
     let mut entries: Vec<_> = dict.iter().collect();
-    entries
-        .sort_by_key(|(_, source)| (source.code_bits().is_some(), std::cmp::Reverse(source.dtype().bytes())));
+    entries.sort_by_key(|(_, source)| {
+        (source.code_layout().is_some(), std::cmp::Reverse(source.dtype().bytes()))
+    });
     let mut listed = Vec::new();
     let mut notes = HashMap::from([("format".into(), "pt".into())]);
     for &(name, source) in &entries {
-        if let Some(bits) = source.code_bits() {
-            let (own, (key, description)) = quantized_tensor::describe(name, &**source, bits)?;
+        if let Some(layout) = source.code_layout() {
+            let (own, (key, description)) = quantized_tensor::describe(name, &**source, layout)?;
             listed.extend(own);
             notes.insert(key, description);
         } else {
@@ -119,7 +120,7 @@ pub(crate) fn serialize_safetensors(dict: &StateDict, out: &mut dyn Write) -> Re
     out.write_all(&(header.len() as u64).to_le_bytes())?;
     out.write_all(&header)?;
     for (name, source) in entries {
-        if source.code_bits().is_some() {
+        if source.code_layout().is_some() {
             let codes = source.read_codes().with_context(|| format!("can't read `{name}`"))?;
             for bytes in quantized_tensor::contents(&codes) {
                 out.write_all(bytes)?;

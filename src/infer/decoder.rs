@@ -19,6 +19,12 @@ pub(super) struct Decoder {
     pub sampler: Sampler,
 }
 
+/// Whether any weights are in GGUF's blocks, which no kernel for tensor cores reads.
+fn has_blocks(model: &Model) -> bool {
+    let mut layouts = model.named_parameters(Depth::All).into_iter().filter_map(|(_, own)| own.code_layout());
+    layouts.any(|layout| layout.blocks.is_some())
+}
+
 /// Whether a model that would compute in f32 decodes in bf16 instead. Beside quantized weights a GPU does, since only
 /// then does it use its tensor cores. A profile that names its `forward_math` keeps it.
 fn gains_from_bf16(model: &Model, plan: &Plan) -> bool {
@@ -30,6 +36,7 @@ fn gains_from_bf16(model: &Model, plan: &Plan) -> bool {
         && plan.device.backend().arithmetic(DType::BF16) == DType::BF16
         && !plan.has_hand_written()
         && formats.iter().any(is_quantized)
+        && !has_blocks(model)
         && formats.iter().all(|formats| formats.forward_math.is_none())
 }
 
@@ -59,8 +66,9 @@ impl Decoder {
         // Weights of 16 bits or fewer get a 16-bit KV cache, even if activations are f32.
         let parameters = network.named_parameters(Depth::All);
         let weight_bytes: usize = parameters.iter().map(|(_, parameter)| parameter.spec().bytes()).sum();
-        let has_narrow_weights = plan.dtype == DType::F32 && weight_bytes < 3 * network.parameter_count();
-        let default_dtype = if has_narrow_weights { DType::F16 } else { plan.dtype };
+        let has_narrow_weights = weight_bytes < 3 * network.parameter_count() || has_blocks(network);
+        let default_dtype =
+            if plan.dtype == DType::F32 && has_narrow_weights { DType::F16 } else { plan.dtype };
         let inputs = RaggedBatch::new(&plan, rows)?;
         let mut cache = plan.new_cache_as(options.cache.unwrap_or(default_dtype))?;
         cache.slide_windows(inputs.room());

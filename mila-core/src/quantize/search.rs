@@ -91,7 +91,7 @@ pub enum RowCodes<'a, W> {
 /// Quantizes row number `index` of a tensor. A row that is not finite becomes NaN throughout.
 #[inline(always)]
 pub fn quantize_row<W: Element>(format: Integers, index: usize, row: &[W], to: RowCodes<'_, W>) {
-    let layout = Layout { bits: format.bits(), cols: row.len() };
+    let layout = Layout { bits: format.bits(), cols: row.len(), blocks: None };
     let first_element = (index * row.len()) as u32;
     if layout.group() == 16 {
         in_groups::<W, 16>(layout, format.key(), first_element, row, to)

@@ -53,7 +53,6 @@ pub use pack::{copy, prefetch_row_ahead, row_stride};
 pub use packed::PackedMatrices;
 pub use prefetch::CACHE_LINE;
 use prefetch::Region;
-use quantized::InBytes;
 pub use quantized::PackedCodes;
 pub use task::SCRATCH_BYTES;
 use task::{Block, Blocking, Method, Side, Task};
@@ -191,12 +190,9 @@ impl<'a, T: Element> Gemm<'a, T> {
         outer: Side,
         task: impl FnOnce(&dyn Method<T>) -> R,
     ) -> R {
-        if const { quantized::has_bytes::<S>() }
-            && let Some(panels) = quantized::for_bytes(&self)
-        {
-            return task(&InBytes::new(s, self, panels));
-        }
-        if self.math.is_some() || matches!(self.b, Rhs::Quantized(..)) {
+        if let Rhs::Quantized(codes, matrix) = self.b {
+            quantized::with_method(s, self, codes.panels(matrix), task)
+        } else if self.math.is_some() {
             task(&InPairs::new(s, self))
         } else {
             task(&InFloats::new(s, self, cols, outer))

@@ -137,9 +137,13 @@ pub fn b_panels<S: Simd>(
             for first in (depth.start / S::NR * S::NR..depth.end).step_by(S::NR) {
                 match b {
                     Rhs::PackedRows(b, matrix) => b.widen(s, matrix, first, cols, stored),
-                    Rhs::QuantizedRows(b, matrix) => {
-                        b.panels(matrix).unpack_floats(s, first / S::NR, cols, stored, cast_slice_mut(words))
-                    }
+                    Rhs::QuantizedRows(b, matrix) => super::quantized::unpack_floats(
+                        s,
+                        b.panels(matrix),
+                        first / S::NR,
+                        cols,
+                        (stored, cast_slice_mut(words)),
+                    ),
                     _ => unreachable!("it is one of those two"),
                 }
                 let own = depth.start.max(first)..depth.end.min(first + S::NR);

@@ -92,7 +92,7 @@ impl Experts {
 
     /// The kernel for few rows, if it is the better way for this many picks.
     fn for_few(&self, weights: [&Weights; 2], picks: usize) -> Option<FewRows> {
-        let each = if weights[0].code_bits().is_some() { FEW_PICKS_EACH_QUANTIZED } else { FEW_PICKS_EACH };
+        let each = if weights[0].code_layout().is_some() { FEW_PICKS_EACH_QUANTIZED } else { FEW_PICKS_EACH };
         let takes =
             |few_rows: &FewRows| weights.iter().all(|weights| few_rows.takes(weights, self.gpu.dtype));
         self.few_rows.filter(|few_rows| picks <= each * self.spec.experts && takes(few_rows))

@@ -134,6 +134,7 @@ impl FewRows {
     pub fn takes(&self, weights: &Weights, dtype: DType) -> bool {
         match (self, weights) {
             (Self::TensorCores(_), Weights::Dense(dense)) => dense.dtype() == dtype,
+            (Self::TensorCores(_), _) => weights.code_layout().is_none_or(|layout| layout.blocks.is_none()),
             _ => true,
         }
     }
@@ -141,14 +142,15 @@ impl FewRows {
     /// Whether it can read these weights, and is faster than cuBLAS for this many rows.
     pub fn beats_cublas(&self, weights: &Weights, dtype: DType, rows: usize) -> bool {
         let on_tensor_cores = matches!(self, Self::TensorCores(_));
-        self.takes(weights, dtype) && rows <= most_rows(on_tensor_cores, weights.code_bits(), dtype.bytes())
+        let code_bits = weights.code_layout().map(|layout| layout.bits);
+        self.takes(weights, dtype) && rows <= most_rows(on_tensor_cores, code_bits, dtype.bytes())
     }
 
     /// Runs the matmul and its epilogue in one launch, and the norm that makes its input too if that is on offer.
     pub fn multiply(&self, gpu: &Gpu, matmul: FewRowsMatmul<'_>, epilogue: EpilogueArguments) -> Result<()> {
         let FewRowsMatmul { input, repeat, weights, matrices, choices, rows, depth, columns } = matmul;
         let width = columns / epilogue.activate.fan();
-        let code_bits = weights.code_bits();
+        let code_bits = weights.code_layout().map(|layout| layout.bits);
         let weights = AnyWeights::new(gpu, weights, matrices * columns, depth)?;
         let mut arguments = Arguments {
             input,

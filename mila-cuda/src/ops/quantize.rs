@@ -22,7 +22,7 @@ kernels! {
 /// Quantized weights on the GPU, in the layout of [`Codes`].
 pub struct HeldCodes {
     context: Arc<GpuContext>,
-    /// The bytes of the codes, of the groups' multipliers and of the rows' scales, each in an i32 tensor.
+    /// The bytes of the codes, of the groups' multipliers and of the floats, each in an i32 tensor.
     lists: [Tensor; 3],
     shape: Shape,
     dtype: DType,
@@ -35,19 +35,23 @@ impl HeldCodes {
         device: &Device,
         shape: Shape,
         dtype: DType,
-        bits: u32,
+        layout: Layout,
     ) -> Result<Self> {
-        let layout = Layout::new(bits, shape.width())?;
-        let list = |bytes: usize| Tensor::zeros([(shape.rows() * bytes).div_ceil(4)], DType::I32, device);
-        let lists = [list(layout.row_bytes())?, list(layout.groups())?, list(size_of::<f32>())?];
+        let list =
+            |bytes: usize| Tensor::zeros([(shape.rows() * bytes).div_ceil(4).max(1)], DType::I32, device);
+        let lists = [
+            list(layout.row_bytes())?,
+            list(layout.multipliers())?,
+            list(layout.floats() * size_of::<f32>())?,
+        ];
         Ok(Self { context: context.clone(), lists, shape, dtype, layout })
     }
 
     pub fn new(context: &Arc<GpuContext>, device: &Device, codes: &Codes) -> Result<Self> {
-        let held = Self::zeros(context, device, codes.shape, codes.dtype, codes.layout.bits)?;
+        let held = Self::zeros(context, device, codes.shape, codes.dtype, codes.layout)?;
         let lists = [&codes.codes[..], cast_slice(&codes.multipliers), cast_slice(&codes.scales)];
         let turn = context.turn()?;
-        for (bytes, list) in lists.into_iter().zip(&held.lists) {
+        for (bytes, list) in lists.into_iter().zip(&held.lists).filter(|(bytes, _)| !bytes.is_empty()) {
             turn.upload(bytes, list.address())?;
         }
         Ok(held)
@@ -63,16 +67,16 @@ impl Packed for HeldCodes {
         self.lists.iter().map(Tensor::bytes).sum()
     }
 
-    fn code_bits(&self) -> Option<u32> {
-        Some(self.layout.bits)
+    fn code_layout(&self) -> Option<Layout> {
+        Some(self.layout)
     }
 
     fn read_codes(&self) -> Result<Codes> {
-        let mut codes = Codes::new(self.shape, self.dtype, self.layout.bits)?;
+        let mut codes = Codes::with_layout(self.shape, self.dtype, self.layout)?;
         let turn = self.context.turn()?;
         let lists =
             [&mut codes.codes[..], cast_slice_mut(&mut codes.multipliers), cast_slice_mut(&mut codes.scales)];
-        for (bytes, list) in lists.into_iter().zip(&self.lists) {
+        for (bytes, list) in lists.into_iter().zip(&self.lists).filter(|(bytes, _)| !bytes.is_empty()) {
             turn.download(list.address(), bytes)?;
         }
         Ok(codes)
@@ -88,6 +92,8 @@ pub struct AnyWeights {
     scales: In,
     cell: usize,
     columns: usize,
+    /// The columns and the floats of a block, or zeros.
+    block: [i32; 2],
 }
 
 impl AnyWeights {
@@ -108,7 +114,8 @@ impl AnyWeights {
         let fits = (shape.rows(), shape.width(), lists[0].device()) == (rows, columns, &gpu.device);
         ensure!(fits, "expected {rows} x {columns} weights on this {}, got {shape}", gpu.device);
         let [codes, multipliers, scales] = lists.each_ref().map(|list| In(list.address()));
-        Ok(Self { values: Stored::bytes(codes), multipliers, scales, cell: layout.cell(), columns })
+        let block = layout.blocks.map_or([0; 2], |blocks| [blocks.size as i32, blocks.floats() as i32]);
+        Ok(Self { values: Stored::bytes(codes), multipliers, scales, cell: layout.cell(), columns, block })
     }
 }
 
@@ -127,8 +134,8 @@ impl Quantizer {
     }
 
     pub fn codes(&self, gpu: &Gpu, dense: &Tensor, integers: Integers) -> Result<Codes> {
-        let held =
-            HeldCodes::zeros(&gpu.context, &gpu.device, dense.shape(), dense.dtype(), integers.bits())?;
+        let layout = Layout::new(integers.bits(), dense.shape().width())?;
+        let held = HeldCodes::zeros(&gpu.context, &gpu.device, dense.shape(), dense.dtype(), layout)?;
         let [codes, multipliers, scales] = held.lists.each_ref().map(|list| Out(list.address()));
         self.launch(gpu, dense, integers, [codes, multipliers, scales, Out::default()])?;
         held.read_codes()

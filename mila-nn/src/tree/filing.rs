@@ -66,7 +66,7 @@ impl Source for Rearranged {
 impl Value {
     /// `held`, which is this parameter's value, as a state dict has it. Quantized rows stay as they are.
     pub fn as_saved(&self, held: Arc<dyn Source>) -> Arc<dyn Source> {
-        let Some(Filing { shape, transposed }) = self.filing.filter(|_| held.code_bits().is_none()) else {
+        let Some(Filing { shape, transposed }) = self.filing.filter(|_| held.code_layout().is_none()) else {
             return held;
         };
         Arc::new(Rearranged { from: held, matrices: transposed.then_some(self.spec.shape), shape })

@@ -137,6 +137,12 @@ impl Parameter {
     #[doc(hidden)]
     pub fn adopt_float_storage(&self) -> Result<()> {
         let Some(Format::Float(dtype)) = self.storage() else { return Ok(()) };
+        self.set_dtype(dtype)
+    }
+
+    /// Converts it alone to another float type. It must have no gradient.
+    #[doc(hidden)]
+    pub fn set_dtype(&self, dtype: DType) -> Result<()> {
         let mut value = self.stage();
         value.convert(ParameterSpec { dtype, ..self.spec() })?;
         self.commit(value);
@@ -145,14 +151,15 @@ impl Parameter {
 
     /// The memory that the value takes in its storage format, or else in its dtype.
     pub fn stored_bytes(&self) -> usize {
-        let spec = self.spec();
-        match self.storage() {
-            Some(Format::Integer(integers)) => {
-                Layout { bits: integers.bits(), cols: spec.shape.width() }.bytes(spec.shape.rows())
-            }
-            Some(Format::Float(dtype)) => ParameterSpec { dtype, ..spec }.bytes(),
-            _ => spec.bytes(),
-        }
+        let value = self.0.value.read();
+        value.stored_bytes(value.blocks())
+    }
+
+    /// The layout of the codes that inference holds it as, if it is quantized.
+    #[doc(hidden)]
+    pub fn code_layout(&self) -> Option<Layout> {
+        let value = self.0.value.read();
+        value.blocks().or_else(|| Layout::new(value.integers()?.bits(), value.spec.shape.width()).ok())
     }
 
     /// Whether both are handles to one parameter.
@@ -344,7 +351,8 @@ impl Parameter {
     #[doc(hidden)]
     pub fn trains_packed(&self) -> bool {
         let value = self.0.value.read();
-        value.frozen && (value.integers().is_some() || value.spec.dtype.bytes() < 4)
+        value.frozen
+            && (value.integers().is_some() || value.blocks().is_some() || value.spec.dtype.bytes() < 4)
     }
 
     pub(crate) fn set_grad(&self, grad: Option<Tensor>) {

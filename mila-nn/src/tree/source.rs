@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use anyhow::{Result, bail};
-use mila_core::quantize::Codes;
+use mila_core::quantize::{Codes, Layout};
 use mila_core::{DType, Shape, Tensor, Weights};
 
 use super::ParameterSpec;
@@ -22,9 +22,9 @@ pub trait Source: Send + Sync {
         false
     }
 
-    /// The bits of each code, if the tensor stands for quantized weights.
+    /// The layout of its codes, if the tensor stands for quantized weights.
     #[doc(hidden)]
-    fn code_bits(&self) -> Option<u32> {
+    fn code_layout(&self) -> Option<Layout> {
         None
     }
 
@@ -81,10 +81,10 @@ impl Source for Held {
         matches!(&self.from, Origin::Source(source) if source.is_on_disk())
     }
 
-    fn code_bits(&self) -> Option<u32> {
+    fn code_layout(&self) -> Option<Layout> {
         match &self.from {
-            Origin::Source(source) => source.code_bits(),
-            Origin::Resident(weights) => weights.code_bits(),
+            Origin::Source(source) => source.code_layout(),
+            Origin::Resident(weights) => weights.code_layout(),
         }
     }
 

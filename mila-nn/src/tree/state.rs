@@ -165,10 +165,10 @@ impl LoadOptions {
         let source = entry.names().find_map(|name| dict.source(name)).filter(|source| source.is_on_disk());
         match (source, self.residency) {
             (None, _) | (_, Residency::OnDisk) => 0,
-            (Some(source), Residency::Dense) if source.code_bits().is_none() => {
+            (Some(source), Residency::Dense) if source.code_layout().is_none() => {
                 entry.parameter.spec().bytes()
             }
-            _ => entry.parameter.stored_bytes(),
+            (Some(source), _) => entry.parameter.stage().stored_bytes(source.code_layout()),
         }
     }
 

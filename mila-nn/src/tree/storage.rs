@@ -3,11 +3,14 @@
 //! While it has a gradient, this is quantization-aware training (QAT): its value is the master weight, layers see a
 //! rounded copy, and that copy's gradient goes to the master, as in a straight-through estimator. Without a gradient, a
 //! matrix of integers replaces the dense value.
+//!
+//! A matrix that comes in blocks stays in them, with its exact values, unless it is trained or a profile asks for
+//! floats or for fewer bits.
 
 use std::sync::Arc;
 
 use anyhow::Result;
-use mila_core::quantize::{Codes, Format, Integers};
+use mila_core::quantize::{Codes, Format, Integers, Layout};
 use mila_core::{DType, Device, Shape, Tensor, Weights};
 
 use super::source::{Held, Origin};
@@ -34,15 +37,11 @@ impl Source for Quantized {
         self.read_codes()?.to_tensor(&self.device)
     }
 
-    fn code_bits(&self) -> Option<u32> {
-        Some(self.integers.bits())
+    fn code_layout(&self) -> Option<Layout> {
+        Layout::new(self.integers.bits(), self.shape().width()).ok()
     }
 
     fn read_codes(&self) -> Result<Codes> {
-        // Quantizing what was quantized before would move it again.
-        if self.from.code_bits() == self.code_bits() {
-            return self.from.read_codes();
-        }
         self.device.backend().quantize(&self.from.read()?, self.integers)
     }
 }
@@ -58,6 +57,36 @@ impl Value {
     /// The integers that inference holds it as, with no dense copy.
     pub fn integers(&self) -> Option<Integers> {
         self.storage().filter(|_| self.usage != Usage::Bias).and_then(Format::integers)
+    }
+
+    /// Whether it holds codes of this layout as they are. Quantizing them again would move them again.
+    pub fn keeps(&self, layout: Layout) -> bool {
+        let wanted = self.integers().map(Integers::bits);
+        if layout.blocks.is_none() {
+            return wanted == Some(layout.bits);
+        }
+        matches!(self.usage, Usage::Weight | Usage::Table)
+            && (self.storage().is_none() || wanted >= Some(layout.bits))
+    }
+
+    /// The layout of the blocks that the value came in, if it keeps them.
+    pub fn blocks(&self) -> Option<Layout> {
+        let resident = || self.resident.as_ref()?.code_layout();
+        let layout = self.source.as_ref().map_or_else(resident, |source| source.code_layout());
+        layout.filter(|&layout| layout.blocks.is_some() && self.keeps(layout))
+    }
+
+    /// The memory that the value takes in its storage format, if it comes as codes of this `layout` or as floats.
+    pub fn stored_bytes(&self, layout: Option<Layout>) -> usize {
+        let shape = self.spec.shape;
+        match (layout.filter(|&layout| self.keeps(layout)), self.storage()) {
+            (Some(layout), _) => layout.bytes(shape.rows()),
+            (None, Some(Format::Integer(integers))) => {
+                Layout { bits: integers.bits(), cols: shape.width(), blocks: None }.bytes(shape.rows())
+            }
+            (None, Some(Format::Float(dtype))) => ParameterSpec { dtype, ..self.spec.clone() }.bytes(),
+            _ => self.spec.bytes(),
+        }
     }
 
     pub fn set_formats(&mut self, formats: Formats) -> Result<()> {
@@ -80,7 +109,10 @@ impl Value {
     pub fn stored(&self) -> Result<Arc<dyn Source>> {
         let from = self.snapshot()?;
         let device = self.spec.device.clone();
+        let in_blocks = self.source.clone().filter(|_| self.blocks().is_some());
         Ok(match self.storage() {
+            _ if from.code_layout().is_some_and(|layout| self.keeps(layout)) => from,
+            _ if let Some(source) = in_blocks => source,
             Some(Format::Integer(integers)) => Arc::new(Quantized { from, integers, device }),
             Some(Format::Float(dtype)) => Arc::new(Held {
                 spec: ParameterSpec { dtype, ..self.spec.clone() },
@@ -92,8 +124,8 @@ impl Value {
 
     /// Replaces the value with its codes. One that is not resident never becomes so in its dense form.
     pub fn quantize(&mut self) -> Result<()> {
-        let held = self.resident.as_ref().and_then(Weights::code_bits);
-        if held != self.integers().map(Integers::bits) {
+        let held = self.resident.as_ref().and_then(Weights::code_layout);
+        if held.is_none_or(|layout| !self.keeps(layout)) {
             let codes = self.stored()?.read_codes()?;
             let device = &self.spec.device;
             self.resident = Some(Weights::Packed(device.backend().hold(&codes, device)?));

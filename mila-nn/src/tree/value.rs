@@ -114,7 +114,7 @@ impl Value {
     /// The value of `held` in memory: as codes, if it has those that this parameter wants.
     fn load(&self, held: &dyn Source) -> Result<Weights> {
         let device = &self.spec.device;
-        match self.integers().filter(|integers| Some(integers.bits()) == held.code_bits()) {
+        match held.code_layout().filter(|&layout| self.keeps(layout)) {
             Some(_) => device.backend().hold(&held.read_codes()?, device).map(Weights::Packed),
             None => held.read().map(Weights::Dense),
         }
@@ -156,7 +156,7 @@ impl Value {
 
     /// Puts the resident value in its form for inference: quantized, packed, or else left dense.
     pub fn pack(&mut self) -> Result<&mut Weights> {
-        if self.integers().is_some() {
+        if self.integers().is_some() || self.blocks().is_some() {
             self.quantize()?;
         } else if let Some(packer) = self
             .packer
@@ -174,7 +174,7 @@ impl Value {
     pub fn unpack(&mut self) -> Result<&mut Tensor> {
         self.pack_tried = false;
         if self.source.is_some()
-            && self.resident.as_ref().is_some_and(|weights| weights.code_bits().is_some())
+            && self.resident.as_ref().is_some_and(|weights| weights.code_layout().is_some())
         {
             // The file may have it as it was before it was rounded.
             self.resident = None;

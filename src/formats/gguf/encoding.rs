@@ -32,7 +32,7 @@ impl Encoding {
 
     /// The encoding that holds the values of `source` as they are. Our integers are not GGUF's, so they take floats.
     pub fn like(source: &dyn Source) -> Self {
-        match source.code_bits() {
+        match source.code_layout() {
             Some(_) => Self::F32,
             None => Self::of(source.dtype().into()).unwrap_or(Self::F32),
         }

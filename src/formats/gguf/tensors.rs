@@ -50,7 +50,7 @@ pub(super) fn plan<'a>(
             encoding = Encoding::F16;
             uneven.extend(names.iter().map(|name| (name.clone(), shape.width())));
         }
-        rounded_twice |= encoding.has_blocks() && source.code_bits().is_some();
+        rounded_twice |= encoding.has_blocks() && source.code_layout().is_some();
         let parts = names.into_iter().zip(split_rows(shape, split, architecture)?);
         let parts = parts.map(|(name, (shape, rows))| (Entry { name, shape, encoding }, rows)).collect();
         let width = if shape.len() == 1 { 1 } else { shape.width() };

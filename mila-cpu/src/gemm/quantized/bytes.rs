@@ -28,7 +28,7 @@ const ROWS: usize = 3;
 /// `rows` must point at the group within the first of `HEIGHT` rounded rows, and `FUSED` is as for `dot_quads`.
 #[inline(always)]
 #[allow(clippy::needless_range_loop)]
-unsafe fn add_group<S: Simd, const HEIGHT: usize, const FUSED: bool>(
+pub(super) unsafe fn add_group<S: Simd, const HEIGHT: usize, const FUSED: bool>(
     s: S,
     rows: *const i32,
     quad: impl Fn(usize, usize) -> S::W,

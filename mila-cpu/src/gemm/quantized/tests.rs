@@ -1,11 +1,11 @@
 //! The GEMM with quantized weights against its definition, in wide integers.
 
-use mila_core::quantize::{Codes, Integers, Rounding};
+use mila_core::quantize::{Blocks, Codes, Integers, Rounding};
 use mila_core::{Packed, Random};
 
-use super::super::Addend;
 use super::super::integer::tests::{assert_near, by_definition, noise, rounded, run, sizes};
 use super::super::tests::on_every_instruction_set;
+use super::super::{Addend, Rhs};
 use super::*;
 use crate::CpuOptions;
 use crate::engine::Engine;
@@ -133,7 +133,76 @@ fn check_non_finite<S: Simd<T = f32>>(engines: &[Engine<S>; 2]) {
     }
 }
 
+/// Every layout of blocks: the bits of a code, the size, offsets, and f16 scales.
+fn layouts_of_blocks(cols: usize) -> impl Iterator<Item = Layout> {
+    (0..16).map(move |case| {
+        let blocks = Blocks { size: 16 << (case & 1), has_offsets: case & 2 > 0, is_half: case & 4 > 0 };
+        Layout::new(if case & 8 > 0 { 8 } else { 4 }, cols).unwrap().in_blocks(blocks).unwrap()
+    })
+}
+
+fn check_blocks<S: Simd<T = f32>>(engines: &[Engine<S>; 2]) {
+    let device = CpuOptions::default().threads(1).open().unwrap();
+    for case in 0..48 {
+        let random = Random::new(case);
+        let [rows, cols, depth] = sizes(random, case);
+        let depth = depth.next_multiple_of(32);
+        let layout = layouts_of_blocks(depth).nth(case as usize % 16).unwrap();
+        let math = (case >= 32).then(|| Integers::new(16, Rounding::Nearest).unwrap());
+        let mut codes = Codes::with_layout([2, cols, depth].into(), DType::F32, layout).unwrap();
+        for (code, i) in codes.codes.iter_mut().zip(0..) {
+            *code = random.bits(i) as u8;
+        }
+        let floats = noise(random.fork(2), codes.scales.len());
+        codes.scales = floats.iter().map(|&float| half::f16::from_f32(float / 50.0).to_f32()).collect();
+        let packed = PackedCodes::new(&codes, S::NR, &device, &engines[1].pool).unwrap();
+        assert!(packed.read_codes().unwrap() == codes);
+        let dense = &codes.to_tensor(&device).unwrap().to_vec::<f32>().unwrap()[cols * depth..];
+        assert!(packed.row(cols).eq(dense[..depth].iter().copied()));
+        for other in layouts_of_blocks(depth).skip(case as usize % 5).step_by(5) {
+            let wide = codes.clone().widened(layout.common(other).unwrap()).unwrap();
+            assert!(wide.to_tensor(&device).unwrap().to_vec::<f32>().unwrap()[cols * depth..] == *dense);
+        }
+
+        // Integers up to 127, each group's largest among them, are what both kinds of lanes round to themselves.
+        let on_bytes = layout.cell() == 4 && math.is_none();
+        let mut a = noise(random.fork(1), rows * depth);
+        if on_bytes {
+            a = Vec::from_iter((0..a.len()).map(|at| match at % 16 {
+                0 => 127.0,
+                _ => random.below(at as u64, 255) as f32 - 127.0,
+            }));
+        }
+        let whole = Matrix::new(&a, rows, depth);
+        let gemm = |a| Gemm { a, b: Rhs::Quantized(&packed, 1), addend: Addend::Zero, math };
+        let all = run(engines, gemm(whole), cols);
+        for (at, &got) in all.iter().enumerate() {
+            let pairs = whole.row(at / cols).iter().zip(&dense[at % cols * depth..]);
+            let terms = pairs.map(|(&a, &b)| f64::from(a) * f64::from(b));
+            let (sum, size) = terms.fold((0.0, 0.0), |(sum, size), term| (sum + term, size + term.abs()));
+            let error = (f64::from(got) - sum).abs();
+            assert!(error <= size * if on_bytes { 1e-6 } else { 1e-4 }, "case {case}: {got} is not {sum}");
+        }
+        for first in rows.saturating_sub(13)..rows {
+            let few = run(engines, gemm(whole.row_block(first..rows)), cols);
+            assert!(few == all[first * cols..], "case {case}: a row depends on its batch");
+        }
+
+        let grad = noise(random.fork(3), rows * cols);
+        let backward = |b| {
+            run(
+                engines,
+                Gemm { a: Matrix::new(&grad, rows, cols), b, addend: Addend::Zero, math: None },
+                depth,
+            )
+        };
+        let dense = Rhs::Dense(Matrix::new(dense, cols, depth));
+        assert!(backward(Rhs::QuantizedRows(&packed, 1)) == backward(dense), "case {case}: backward");
+    }
+}
+
 on_every_instruction_set! {
+    gemm_with_blocks_equals_that_with_their_values: check_blocks;
     gemm_with_quantized_weights_equals_its_definition: check_quantized;
     an_activation_that_is_not_finite_spoils_its_row: check_non_finite;
 }

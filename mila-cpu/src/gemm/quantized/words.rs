@@ -57,10 +57,9 @@ impl CodePanels<'_> {
         }
     }
 
-    /// Writes the weights of a panel's `inputs`, which start at a group, as floats of `[inputs, NR]`. `to` and
-    /// `spare` have room for whole groups.
+    /// [`unpack_floats`](super::unpack_floats) for weights with multipliers.
     #[inline(never)]
-    pub fn unpack_floats<S: Simd>(
+    pub(super) fn unpack_floats<S: Simd>(
         self,
         s: S,
         panel: usize,
