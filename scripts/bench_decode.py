@@ -30,8 +30,8 @@ from common import (
 
 REPEATS = 3
 HEADER = """\
-| Weights | Prompts | Prefill | Best peer | Ratio | Decode | Best peer | Ratio | Of bandwidth |
-|---|---|--:|--:|--:|--:|--:|--:|--:|"""
+| Weights | Prompts | Prefill | Best peer | Ratio | Decode | Best peer | Ratio | Of bandwidth | Peak MB | Peer |
+|---|---|--:|--:|--:|--:|--:|--:|--:|--:|--:|"""
 # The settings that each peer is tried with.
 LLAMA = [["-fa", "on"], ["-fa", "off"]]
 IK_LLAMA = [["-fa", "on", "-rtr"], ["-fa", "on"], ["-fa", "off", "-rtr"]]
@@ -39,7 +39,9 @@ IK_LLAMA = [["-fa", "on", "-rtr"], ["-fa", "on"], ["-fa", "off", "-rtr"]]
 
 @dataclass(frozen=True)
 class Case:
-    weights: str
+    """Without `weights`, mila reads the peers' file."""
+
+    weights: str | None
     gguf: str
     batch: int = 1
     prompt_tokens: int = 256
@@ -51,6 +53,9 @@ CASES = {
     "bf16": Case("bf16", "F16"),
     "int8": Case("int8", "Q8_0"),
     "int4": Case("int4", "Q4_0"),
+    "q8_0": Case(None, "Q8_0"),
+    "q4_0": Case(None, "Q4_0"),
+    "q4_k_m": Case(None, "Q4_K_M"),
     "four": Case("int4", "Q4_0", batch=4),
     "sixteen": Case("int8", "Q8_0", batch=16, prompt_tokens=32),
 }
@@ -60,30 +65,40 @@ CASES = {
 class Rates:
     prefill: float
     decode: float
+    peak_bytes: float
     bandwidth_share: float = 0.0
 
 
-def time_mila(mila: Mila, model: str, case: Case, threads: int) -> Rates:
+def time_mila(mila: Mila, model: str, models: Path, case: Case, threads: int) -> Rates:
+    source = (model, "--weights", case.weights) if case.weights else (models / f"{case.gguf}.gguf",)
     rates = mila(
-        *("bench", "decode", model, "--weights", case.weights, "--batch", case.batch, "--runs", REPEATS),
+        *("bench", "decode", *source, "--batch", case.batch, "--runs", REPEATS),
         *("--prompt-tokens", case.prompt_tokens, "--new-tokens", case.new_tokens),
         *("--threads", threads, "--device", "cpu"),
     ).json()
-    return Rates(rates["prefill_tokens_per_s"], rates["decode_tokens_per_s"], rates["bandwidth_share"])
+    # The benchmark holds a buffer to measure the bandwidth, so the memory is that of the same work without it.
+    prompts = ("--prompt-ids", ",".join(map(str, range(case.prompt_tokens)))) * case.batch
+    generated = mila(
+        *("generate", *source, *prompts, "--max-tokens", case.new_tokens),
+        *("--ignore-eos", "--threads", threads, "--device", "cpu"),
+    )
+    speeds = (rates["prefill_tokens_per_s"], rates["decode_tokens_per_s"])
+    return Rates(*speeds, generated.peak_bytes, rates["bandwidth_share"])
 
 
 def time_peer(programs: Path, flags: list[str], models: Path, case: Case, threads: int) -> Rates:
     """llama-batched-bench decodes after the prompt, as mila does. llama-bench starts from an empty cache."""
-    printed = run(
+    finished = run(
         # ik_llama.cpp logs its table to standard error, and to a file in the folder that it runs in.
         *("sh", "-c", 'cd "$0" && exec "$@" 2>&1', gettempdir(), programs.resolve() / "llama-batched-bench"),
         *("-m", models.resolve() / f"{case.gguf}.gguf", "-c", 4096, "-t", threads, "-tb", threads, *flags),
         *("-npp", case.prompt_tokens, "-ntg", case.new_tokens, "-npl", ",".join([str(case.batch)] * REPEATS)),
-    ).stdout
+    )
+    printed = finished.stdout
     # The columns are PP, TG, B, N_KV, T_PP, S_PP, T_TG, S_TG, T and S.
     table = [row.split("|") for row in re.findall(r"\|((?: +[\d.]+ \|){10})", printed)]
     require(len(table) == REPEATS, f"expected {REPEATS} rows of rates from {programs}, got:\n{printed}")
-    return median([Rates(float(row[5]), float(row[7])) for row in table])
+    return median([Rates(float(row[5]), float(row[7]), finished.peak_bytes) for row in table])
 
 
 def median(runs: list[Rates]) -> Rates:
@@ -119,10 +134,10 @@ def row(case: Case, ours: Callable[[], Rates], peers: dict[str, Callable[[], Rat
         }
     own = median(own_runs)
     return (
-        f"| {case.weights} against {case.gguf} | {case.batch} x {case.prompt_tokens} "
+        f"| {case.weights or case.gguf} against {case.gguf} | {case.batch} x {case.prompt_tokens} "
         f"| {own.prefill:,.0f} | {prefill:,.0f} ({prefills}) | {own.prefill / prefill:.2f} "
         f"| {own.decode:,.0f} | {decode:,.0f} ({decodes}) | {own.decode / decode:.2f} "
-        f"| {own.bandwidth_share:.0%} |"
+        f"| {own.bandwidth_share:.0%} | {own.peak_bytes / 1e6:,.0f} | {theirs[decodes].peak_bytes / 1e6:,.0f} |"
     )
 
 
@@ -132,7 +147,8 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
     parser.add_argument("--llama", type=Path, help="the folder of llama.cpp's llama-batched-bench")
     parser.add_argument("--ik-llama", type=Path, help="the folder of ik_llama.cpp's")
-    parser.add_argument("--gguf", type=Path, required=True, help="a folder with F32, F16, Q8_0 and Q4_0.gguf")
+    parser.add_argument("--gguf", type=Path, required=True, help="a folder with Q8_0.gguf and the like")
+    parser.add_argument("--ik-gguf", type=Path, help="another such folder for ik_llama.cpp")
     parser.add_argument("--threads", type=positive, default=available_cores(), help="default: all cores")
     parser.add_argument("--rounds", type=positive, default=3, help="runs of each side (default: 3)")
     args = parser.parse_args()
@@ -141,14 +157,17 @@ def main() -> None:
     if not (args.llama or args.ik_llama):
         parser.error("give --llama, --ik-llama or both")
 
-    programs = [("llama.cpp", args.llama, LLAMA), ("ik_llama.cpp", args.ik_llama, IK_LLAMA)]
+    programs = [
+        ("llama.cpp", args.llama, LLAMA, args.gguf),
+        ("ik_llama.cpp", args.ik_llama, IK_LLAMA, args.ik_gguf or args.gguf),
+    ]
     print(f"{cpu_name()}; threads: {args.threads}; rounds: {args.rounds}\n\n{HEADER}")
     with exit_on_failure():
         for case in (CASES[name] for name in args.cases or CASES):
-            ours = partial(time_mila, args.mila, args.model, case, args.threads)
+            ours = partial(time_mila, args.mila, args.model, args.gguf, case, args.threads)
             peers: dict[str, Callable[[], Rates]] = {
-                " ".join([name, *flags]): partial(time_peer, folder, flags, args.gguf, case, args.threads)
-                for name, folder, settings in programs
+                " ".join([name, *flags]): partial(time_peer, folder, flags, files, case, args.threads)
+                for name, folder, settings, files in programs
                 for flags in settings
                 if folder
             }

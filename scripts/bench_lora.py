@@ -54,8 +54,10 @@ def compare_steps(mila: Mila, model: str, threads: int, rounds: int) -> Torch:
 
     def ours() -> Steps:
         size = ("--set", f"train.batch={LORA_BATCH}", "--set", f"train.sequence={LORA_SEQUENCE}")
+        # As in PEFT, each of Gated DeltaNet's four input projections gets an adapter of its own.
+        targets = ("--set", 'model.lora.targets=["*_proj*"]')
         options = ("--steps", LORA_TIMED_STEPS, "--threads", threads, "--device", "cpu")
-        return Steps.of(mila("bench", "train", RECIPE, "--init", model, *size, *options))
+        return Steps.of(mila("bench", "train", RECIPE, "--init", model, *size, *targets, *options))
 
     def theirs(torch: Torch) -> Steps:
         return Steps.of(torch("peft_peer.py", "step", "--model", model, "--threads", threads))

@@ -3,7 +3,7 @@
 Of the F32 file it requires mila's ids for a varied text, mila's greedy tokens and text, and mila's prompt for
 a chat. It reports the perplexity of every file, and requires that of Q8_0 to be within 1% of that of F32.
 
-A recipe is trained on --data first. `tiny-FAMILY` is a random model of tests/fixtures/hf, of which only the
+A recipe is trained on --data first. `tiny-FAMILY` is a random model of tests/fixtures, of which only the
 greedy tokens and their probabilities are compared.
 """
 
@@ -28,7 +28,19 @@ from safetensors.numpy import load_file, save_file
 from common import ROOT, CheckError, Mila, argument_parser, available_cores, check_all, positive, require
 
 FAMILIES = ["gpt2", "llama", "mistral", "qwen2", "qwen3", "mixtral", "granitemoe"]
-TINY = [f"tiny-{family}" for family in FAMILIES]
+# The models of tests/fixtures/hf have settings that llama.cpp lacks, so these take those of tests/fixtures/gguf.
+CONVERTED = [
+    "smollm3",
+    "granite",
+    "qwen3_moe",
+    "olmo2",
+    "phi3",
+    "gpt_neox",
+    "gemma3_text",
+    "lfm2",
+    "qwen3_5_text",
+]
+TINY = [f"tiny-{family}" for family in FAMILIES + CONVERTED]
 MODELS = [
     *TINY,
     *("llama-small", "moe-small", "openai-community/gpt2"),
@@ -47,7 +59,7 @@ PROMPTS = ["ROMEO:", "The capital of France is", "Once upon a time, there"]
 NEW_TOKENS = 32
 WINDOW = 256
 # The most that a greedy token's log-probability may differ by. llama.cpp reads GELU from a table in f16.
-TOLERANCE = {"gpt2": 5e-3, "other": 1e-3}
+TOLERANCE = {"gpt2": 5e-3, "gptneox": 5e-3, "gemma3": 5e-3, "other": 1e-3}
 # An f32 cache and plain attention, as flash attention rounds to f16.
 EXACT = ["-ctk", "f32", "-ctv", "f32", "-fa", "off", "--no-warmup", "-fit", "off"]
 
@@ -105,20 +117,9 @@ class Checker:
         exported = self.mila("export", model, "--format", "gguf", "--weights", weights, "--out", file)
         return file, exported.json()["model_type"]
 
-    def ids(self, model: str | Path, text: str, folder: Path) -> list[int]:
-        """mila's ids for `text`, with no token added."""
-        data = folder / "varied.txt"
-        config = folder / "prepare.json"
-        out = folder / "tokens"
-        data.write_bytes(text.encode())
-        config.write_text(json.dumps({"data": {"train": [data.name], "validation": 0}}))
-        count = self.mila("prepare", config, "--init", model, "--out", out).json()["tokens"]
-        ids = (out / "train-00000.bin").read_bytes()[1024:]
-        return list(struct.unpack(f"<{count}{'H' if len(ids) == 2 * count else 'I'}", ids))
-
     def compare_ids(self, model: str | Path, server: Server, folder: Path, alphabet: set[str] | None) -> str:
         text = "".join(c for c in self.text[:20_000] + VARIED if alphabet is None or c in alphabet)
-        ours = self.ids(model, text, folder)
+        ours = prepared_ids(self.mila, model, text, folder)
         theirs = server("tokenize", content=text)["tokens"]
         same = common_prefix(ours, theirs)
         require(ours == theirs, f"from token {same}, {theirs[same:][:8]} is not {ours[same:][:8]}")
@@ -210,7 +211,7 @@ class Checker:
             is_tiny = name in TINY
             model: str | Path = name
             if is_tiny:
-                model = tiny_model(name.removeprefix("tiny-"), folder / "model")
+                model = tiny_model(self.mila, name.removeprefix("tiny-"), folder / "model")
             elif not Path(name).is_dir() and (ROOT / "configs" / f"{name}.json").is_file():
                 model = self.train(name, folder)
             file, architecture = self.export(model, "f32", folder)
@@ -224,6 +225,18 @@ class Checker:
                     results.append(self.compare_chat(model, server, folder))
                 window = min(WINDOW, server("v1/models")["data"][0]["meta"]["n_ctx_train"])
             return "\n      ".join([*results, self.compare_perplexities(model, file, folder, window)])
+
+
+def prepared_ids(mila: Mila, model: str | Path, text: str, folder: Path) -> list[int]:
+    """mila's ids for `text`, with no token added."""
+    data = folder / "varied.txt"
+    config = folder / "prepare.json"
+    out = folder / "tokens"
+    data.write_bytes(text.encode())
+    config.write_text(json.dumps({"data": {"train": [data.name], "validation": 0}}))
+    count = mila("prepare", config, "--init", model, "--out", out).json()["tokens"]
+    ids = (out / "train-00000.bin").read_bytes()[1024:]
+    return list(struct.unpack(f"<{count}{'H' if len(ids) == 2 * count else 'I'}", ids))
 
 
 def common_prefix(a: list[int], b: list[int]) -> int:
@@ -247,11 +260,15 @@ def alphabet(model: Path) -> set[str] | None:
     return set(tokenizer["model"]["vocab"]) if is_char else None
 
 
-def tiny_model(family: str, folder: Path) -> Path:
-    """A fixture with a tokenizer, which llama-server needs, and with neither a window nor an end token."""
-    shutil.copytree(ROOT / "tests/fixtures/hf" / family, folder)
-    config = json.loads((folder / "config.json").read_text())
-    config |= {"sliding_window": None, "layer_types": None, "bos_token_id": None, "eos_token_id": None}
+def tiny_model(mila: Mila, family: str, folder: Path) -> Path:
+    """A fixture with a tokenizer, which llama-server needs, and with no end token."""
+    changes: dict[str, None] = {"bos_token_id": None, "eos_token_id": None}
+    if family in CONVERTED:
+        mila("export", ROOT / f"tests/fixtures/gguf/{family}.gguf", "--out", folder)
+    else:
+        shutil.copytree(ROOT / "tests/fixtures/hf" / family, folder)
+        changes |= {"sliding_window": None, "layer_types": None}
+    config = json.loads((folder / "config.json").read_text()) | changes
     if family == "qwen2":
         # llama.cpp's qwen2 needs a width that the heads fill. As it is, this one would become a llama.
         width = config["hidden_size"]

@@ -12,7 +12,10 @@ from typing import Any
 from common import ROOT, Loss, Mila, argument_parser, check_all, compare_loss, require
 
 RECORD = ROOT / "tests/fixtures/hf/pretrained.json"
-MODELS = ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M", "ibm-granite/granite-3.1-1b-a400m-instruct"]
+MODELS = [
+    *("openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M", "ibm-granite/granite-3.1-1b-a400m-instruct"),
+    *("EleutherAI/pythia-70m", "HuggingFaceTB/SmolLM3-3B"),
+]
 TEXT_CHARACTERS = 2_000
 TOLERANCE = 1e-3
 PROMPT = "The lighthouse keeper climbed the stairs and"

@@ -9,7 +9,8 @@ Beside config.json and model.safetensors, expected.safetensors holds:
   step_losses  F32 [5]             the loss on `ids` before each of five AdamW updates
 
 AdamW has lr 1e-2, betas 0.9 and 0.99, eps 1e-8, and decay 0.1 on all but vectors. Nothing is clipped.
-The model runs in f64, except where transformers insists on f32: RMSNorm, RoPE's angles and routing.
+The model runs in f64, except where transformers insists on f32: RMSNorm, RoPE's angles, routing and
+the delta rule.
 """
 
 import argparse
@@ -114,18 +115,120 @@ FAMILIES: dict[str, dict[str, Any]] = {
         "residual_multiplier": 0.6,
         "logits_scaling": 1.7,
     },
+    "smollm3": {
+        **LLAMA_LIKE,
+        "hidden_size": 19,
+        "head_dim": 6,
+        "num_hidden_layers": 3,
+        "pad_token_id": None,
+        "no_rope_layer_interval": 2,
+        "use_sliding_window": True,
+        "sliding_window": 6,
+        "mlp_bias": True,
+    },
+    "granite": {
+        **LLAMA_LIKE,
+        "hidden_size": 24,
+        "attention_bias": True,
+        "embedding_multiplier": 2.5,
+        "attention_multiplier": 0.7,
+        "residual_multiplier": 0.6,
+        "logits_scaling": 1.7,
+    },
+    "qwen3_moe": {
+        **LLAMA_LIKE,
+        "hidden_size": 19,
+        "head_dim": 6,
+        "moe_intermediate_size": 7,
+        "num_experts": 5,
+        "num_experts_per_tok": 2,
+        "mlp_only_layers": [0],
+        "router_aux_loss_coef": 0.0,
+        "use_sliding_window": True,
+        "sliding_window": 9,
+    },
+    "olmo2": {**LLAMA_LIKE, "hidden_size": 24},
+    "phi3": {
+        **LLAMA_LIKE,
+        "hidden_size": 30,
+        "num_attention_heads": 3,
+        "num_key_value_heads": 1,
+        "pad_token_id": 3,
+        "original_max_position_embeddings": 40,
+        "rope_parameters": {
+            "rope_type": "longrope",
+            "rope_theta": 50.0,
+            "partial_rotary_factor": 0.6,
+            "short_factor": [1.0, 1.5, 2.25],
+            "long_factor": [2.0, 5.0, 9.0],
+        },
+    },
+    "gpt_neox": {
+        "num_hidden_layers": 2,
+        "num_attention_heads": 3,
+        "hidden_size": 27,
+        "intermediate_size": 29,
+        "max_position_embeddings": 64,
+        "layer_norm_eps": 1e-3,
+        "rope_parameters": {"rope_type": "default", "rope_theta": 50.0, "partial_rotary_factor": 4 / 9},
+    },
+    "gemma3_text": {
+        **LLAMA_LIKE,
+        "hidden_size": 18,
+        "head_dim": 8,
+        "query_pre_attn_scalar": 5,
+        "sliding_window": 5,
+        "layer_types": ["sliding_attention", "full_attention"],
+        "final_logit_softcapping": 3.0,
+        "rope_parameters": {
+            "sliding_attention": {"rope_type": "default", "rope_theta": 20.0},
+            "full_attention": {"rope_type": "linear", "rope_theta": 300.0, "factor": 2.0},
+        },
+    },
+    "lfm2": {
+        **{key: value for key, value in LLAMA_LIKE.items() if key != "rms_norm_eps"},
+        "hidden_size": 24,
+        "norm_eps": 1e-3,
+        "block_auto_adjust_ff_dim": False,
+        "layer_types": ["conv", "full_attention"],
+        "conv_bias": True,
+    },
+    "qwen3_5_text": {
+        **LLAMA_LIKE,
+        "hidden_size": 19,
+        "num_attention_heads": 4,
+        "head_dim": 8,
+        "layer_types": ["linear_attention", "full_attention"],
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 6,
+        "linear_key_head_dim": 5,
+        "linear_value_head_dim": 3,
+        "partial_rotary_factor": 0.75,
+        "rope_parameters": {
+            "rope_type": "default",
+            "rope_theta": 50.0,
+            "partial_rotary_factor": 0.75,
+            "mrope_section": [1, 1, 1],
+        },
+    },
 }
 
+# These hold a norm's gain less 1, but for the norm within Gated DeltaNet.
+GAINS_LESS_ONE = {"gemma3_text", "qwen3_5_text"}
 
-def random_model(family: str, rng: random.Random) -> PreTrainedModel:
+
+def random_model(family: str, rng: random.Random, changes: dict[str, Any]) -> PreTrainedModel:
     """A model whose attention and routing are sharp. Python's generator is the same on every platform."""
-    settings = copy.deepcopy(FAMILIES[family])
+    settings = copy.deepcopy(FAMILIES[family] | changes)
     config = AutoConfig.for_model(family, vocab_size=VOCAB, bos_token_id=1, eos_token_id=2, **settings)
     model = AutoModelForCausalLM.from_config(config)
     for name, parameter in sorted(model.named_parameters()):
         is_gain = parameter.dim() == 1 and name.endswith("weight")
         reach = 0.5 if parameter.dim() == 1 or is_router(name) else 2 / math.sqrt(config.hidden_size)
         values = [float(is_gain) + rng.uniform(-reach, reach) for _ in range(parameter.numel())]
+        if is_gain and family in GAINS_LESS_ONE and "linear_attn" not in name:
+            # On this grid, f32 adds 1 exactly.
+            values = [round((value - 1) * 4096) / 4096 for value in values]
         parameter.data = torch.tensor(values).view_as(parameter)
     return model
 
@@ -184,7 +287,7 @@ def write_fixture(family: str, folder: Path) -> None:
     """Uses the first seed with which routing stays clear of ties and every tensor gets a gradient."""
     for seed in itertools.count():
         rng = random.Random(f"{family} {seed}")
-        random_model(family, rng).save_pretrained(folder)
+        random_model(family, rng, {}).save_pretrained(folder)
         ids = torch.tensor(rng.choices(range(VOCAB), k=BATCH * (SEQUENCE + 1))).view(BATCH, -1)
         expected, gap = compute(folder, ids, torch.float64)
         if gap >= ROUTING_MARGIN and all(tensor.any() for tensor in expected.values()):

@@ -27,9 +27,9 @@ pub use mila_nn::layers::*;
 pub use mila_nn::{
     AdamWConfig, Batch, Block, BlockChoice, BlockConfig, BlockOverride, Build, CastTarget, Component, Counts,
     Depth, Formats, Formula, GradGuard, HeadConfig, Init, InitSpec, Layer, LayerConfig, LoadOptions,
-    LoraConfig, LossFormula, Metrics, Model, ModelConfig, ModelInit, Module, ModuleDict, ModuleExt,
-    ModuleList, MuonConfig, Named, NormPlacement, Operator, OperatorFormula, Optimizer, OptimizerConfig,
-    Parameter, ParameterGroup, ParameterSpec, Plan, Planner, QuantizationProfile, Residency, Schedule,
-    ScheduleKind, SgdConfig, Site, Source, StateDict, Tap, Trace, Traced, TracedLoss, TracedOperator,
-    Visitor, component, config, register,
+    LoraConfig, LoraOverride, LossFormula, Metrics, Model, ModelConfig, ModelInit, Module, ModuleDict,
+    ModuleExt, ModuleList, MuonConfig, Named, NormPlacement, Operator, OperatorFormula, Optimizer,
+    OptimizerConfig, Parameter, ParameterGroup, ParameterSpec, Plan, Planner, QuantizationProfile, Residency,
+    Schedule, ScheduleKind, SgdConfig, Site, Source, StateDict, Tap, Trace, Traced, TracedLoss,
+    TracedOperator, Visitor, component, config, register,
 };

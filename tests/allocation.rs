@@ -227,6 +227,10 @@ fn steady_steps_allocate_nothing() {
         [&sparse[..], &["train.optimizer=muon", "train.recompute=true", "model.head.soft_cap=9"]].concat();
     let integers =
         [&sparse[..], &[r#"model.quantization={"all": "int8", "weight_storage": "int4"}"#]].concat();
+    let hybrid = [
+        r#"model.block={"norm_placement": "both", "attention": {"type": "gated_delta_net"}}"#,
+        r#"model.overrides=[{"layers": [0], "parallel": true, "attention": {"type": "short_conv"}}]"#,
+    ];
     mila::nn::register::<hand_written::Conv>("conv").unwrap();
     let custom = [r#"model.block.attention={"type": "conv", "taps": 3}"#];
     formulas::hybrid(common::VOCAB);
@@ -238,6 +242,7 @@ fn steady_steps_allocate_nothing() {
         ("moe", &sparse, 3),
         ("muon", &muon, 3),
         ("integers", &integers, 3),
+        ("hybrid", &hybrid, 3),
         ("custom", &custom, 1),
         ("traced", &traced, 3),
     ] {

@@ -37,9 +37,9 @@ pub use capture::Tap;
 pub use catalogue::*;
 pub use layer::{Component, Layer, Operator};
 pub use layers::*;
-pub use lora::LoraConfig;
+pub use lora::{LoraConfig, LoraOverride};
 #[doc(hidden)]
-pub use lora::{LowRank, low_ranks};
+pub use lora::{LowRank, linear_slices, low_ranks};
 pub use mila_derive::{Module, component, config};
 pub use model::*;
 pub use named::Named;

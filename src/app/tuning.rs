@@ -8,12 +8,12 @@ use mila_nn::{Component, Depth, LoraConfig, Model, ModelConfig, ModuleExt, Quant
 
 use crate::app::config::Config;
 use crate::formats::folder::Wanted;
-use crate::formats::{folder, locate};
+use crate::formats::{folder, gguf, locate, open};
 use crate::io::files;
 use crate::io::progress::Progress;
-use crate::model::{LanguageModel, read_text_files};
+use crate::model::LanguageModel;
 use crate::tokenizer::ChatTemplate;
-use crate::tokenizer::files::{CHAT_TEMPLATE, TextFiles};
+use crate::tokenizer::files::{CHAT_TEMPLATE, SOURCE_CONFIG, TextFiles};
 use crate::train::TrainConfig;
 use mila_cpu::CpuOptions;
 
@@ -38,7 +38,9 @@ impl Config {
         if !self.model.quantization.is_empty() {
             model.quantization = self.model.quantization.clone();
         }
-        let settings = |lora: &LoraConfig| (lora.rank, lora.alpha, lora.dropout, lora.targets.clone());
+        let settings = |lora: &LoraConfig| {
+            (lora.rank, lora.alpha, lora.dropout, lora.targets.clone(), lora.overrides.clone())
+        };
         let init = &locate::best_checkpoint(init).ok().flatten().unwrap_or(init.into());
         if let Some(own) = &mut model.lora {
             let unfroze = |run: serde_json::Value| {
@@ -48,7 +50,7 @@ impl Config {
         }
         match (&mut model.lora, &self.model.lora) {
             (Some(own), Some(wanted)) => ensure!(
-                settings(own) == settings(wanted),
+                own.imported || settings(own) == settings(wanted),
                 "its adapters have other settings than `model.lora`; change that back, or merge them with \
                  `mila export --format mila` and start a new run from the result"
             ),
@@ -82,7 +84,7 @@ impl Config {
         init: &Path,
         observe: &mut dyn FnMut(Progress<'_>),
     ) -> Result<TextFiles> {
-        let text = read_text_files(&locate::locate(init, Wanted::Everything, observe)?)?;
+        let text = open::read_text(&locate::locate(init, Wanted::Everything, observe)?)?;
         if text.undeclared_turn_end().is_none() {
             return Ok(text);
         }
@@ -95,7 +97,11 @@ impl TextFiles {
     /// The token with which the template closes a turn, if the model does not count it among its end tokens.
     fn undeclared_turn_end(&self) -> Option<u32> {
         let token = ChatTemplate::of(self).ok()?.turn_end(self.tokenizer.as_ref()?, &self.end_tokens).token;
-        token.filter(|token| !self.end_tokens.contains(token))
+        let by_name = self.companion_json(SOURCE_CONFIG).ok()?[gguf::ENDS_BY_NAME_KEY].take();
+        token.filter(|&token| {
+            !self.end_tokens.contains(&token)
+                || by_name.as_array().is_some_and(|ids| ids.contains(&token.into()))
+        })
     }
 }
 

@@ -13,8 +13,10 @@ use super::version;
 pub(crate) use crate::io::files::owned::CONFIG;
 use crate::io::files::{self, checksums, owned};
 use crate::io::secrets::hide_secrets;
+use crate::tokenizer::files::SOURCE_CONFIG;
 
 pub(crate) const WEIGHTS: &str = "model.safetensors";
+pub(crate) const ADAPTER_CONFIG: &str = "adapter_config.json";
 pub(crate) const ADAPTER_WEIGHTS: &str = "adapter_model.safetensors";
 pub(crate) const CHECKPOINTS: &str = "checkpoints";
 pub(crate) const PROGRESS: &str = "progress.json";
@@ -31,9 +33,13 @@ pub(crate) enum Wanted {
 pub(crate) struct Contents {
     pub model: ModelConfig,
     pub weights: StateDict,
+    /// transformers' `model_type` of the model that it began as, if any.
+    pub origin: Option<String>,
     /// The config of the run that made it, as it is written, if mila made it.
     pub run: Option<Value>,
     /// How training here differs from training where the model came from.
+    pub training_notes: Vec<String>,
+    /// What mila leaves out of the model.
     pub notes: Vec<String>,
 }
 
@@ -55,7 +61,9 @@ pub(crate) fn read(folder: &Path, device: &Device) -> Result<Contents> {
     let weights = weights_holder(folder)?.join(WEIGHTS);
     ensure!(weights.exists(), "{} has no {WEIGHTS} and no checkpoint yet", folder.display());
     let weights = read_safetensors(weights, device)?;
-    Ok(Contents { model, weights, run: Some(run), notes: Vec::new() })
+    let source: Value = files::read_json(&folder.join(SOURCE_CONFIG)).unwrap_or_default();
+    let origin = source["model_type"].as_str().map(String::from);
+    Ok(Contents { model, weights, origin, run: Some(run), training_notes: Vec::new(), notes: Vec::new() })
 }
 
 /// The config as it is written, which may name components that this program lacks. A later format is refused.

@@ -1,4 +1,4 @@
-//! Resolving a `MODEL` argument, which is a path or a hub name, to a folder.
+//! Resolving a `MODEL` argument, which is a path or a hub name, to a folder or a GGUF file.
 
 use std::path::{Path, PathBuf};
 
@@ -6,7 +6,8 @@ use anyhow::{Context, Result, bail, ensure};
 
 #[cfg(feature = "hub")]
 use super::hub::fetch;
-use crate::formats::folder::{self, CONFIG, Wanted};
+use crate::formats::folder::{self, ADAPTER_CONFIG, CONFIG, Wanted};
+use crate::formats::{gguf, peft};
 use crate::io::files;
 use crate::io::progress::Progress;
 use crate::io::secrets::public_url;
@@ -36,51 +37,68 @@ pub(crate) fn best_checkpoint(source: &Path) -> Result<Option<PathBuf>> {
     Ok(Some(folder::checkpoint_path(run, best.step)))
 }
 
-fn is_gguf(path: &Path) -> bool {
-    path.extension().is_some_and(|end| end.eq_ignore_ascii_case("gguf")) && !path.is_dir()
+/// The one GGUF model in `folder`, if it has any.
+fn gguf_within(folder: &Path) -> Result<Option<PathBuf>> {
+    let mut names = files::names_in(folder).unwrap_or_default();
+    names.retain(|name| gguf::has_extension(Path::new(name)) && !name.contains("mmproj"));
+    names.sort();
+    ensure!(
+        names.len() <= 1,
+        "{} has several GGUF files; give one of {}",
+        folder.display(),
+        names.join(", ")
+    );
+    Ok(names.pop().map(|name| folder.join(name)))
 }
 
-/// Refuses what is a model, or a part of one, in a format that mila only writes.
-pub(crate) fn expect_readable_format(source: &Path) -> Result<()> {
-    const ADAPTER: &str = "adapter_config.json";
-    let shown = source.display();
-    if source.join(CONFIG).exists() {
-        return Ok(());
-    }
-    let holds_gguf = || source.read_dir().is_ok_and(|all| all.flatten().any(|entry| is_gguf(&entry.path())));
-    ensure!(
-        !is_gguf(source) && !holds_gguf(),
-        "GGUF is a format that mila writes but does not read; in place of {shown}, give the folder or the hub name \
-         of the model that it was made from"
-    );
-    ensure!(
-        !source.join(ADAPTER).exists(),
-        "{shown} is a PEFT adapter, which mila writes but does not read; give the run that trained it, or merge it \
-         into its base with PEFT's `merge_and_unload`"
-    );
-    Ok(())
-}
-
+/// Finds a model, and the base model too if it is an adapter.
 pub(crate) fn locate(
     source: &Path,
     wanted: Wanted,
     observe: &mut dyn FnMut(Progress<'_>),
 ) -> Result<PathBuf> {
+    let found = locate_alone(source, wanted, observe)?;
+    if peft::is_adapter(&found) {
+        base_of(&found, observe).with_context(|| format!("can't open the model {}", source.display()))?;
+    }
+    Ok(found)
+}
+
+/// The folder or the file of the base model of the adapter in `folder`, fetched if need be.
+pub(super) fn base_of(folder: &Path, observe: &mut dyn FnMut(Progress<'_>)) -> Result<PathBuf> {
+    let name = peft::base_name(folder)?;
+    let advice = format!(
+        "if it is elsewhere, set `base_model_name_or_path` in {}",
+        folder.join(ADAPTER_CONFIG).display()
+    );
+    let base = locate_alone(&name, Wanted::Everything, observe)
+        .with_context(|| format!("can't find the adapter's base model ({advice})"))?;
+    ensure!(
+        !peft::is_adapter(&base),
+        "the adapter's base model, {}, is an adapter too; {advice}",
+        name.display()
+    );
+    Ok(base)
+}
+
+fn locate_alone(source: &Path, wanted: Wanted, observe: &mut dyn FnMut(Progress<'_>)) -> Result<PathBuf> {
     let shown = source.display();
     if let Some(best) = best_checkpoint(source)? {
         return Ok(best);
     }
-    expect_readable_format(source)?;
-    if source.is_dir() {
-        ensure!(source.join(CONFIG).exists(), "{shown} is not a model: it has no {CONFIG}");
+    if gguf::is_gguf(source) || source.join(CONFIG).exists() || peft::is_adapter(source) {
         return Ok(source.into());
     }
-    ensure!(!source.exists(), "{shown} is a file; give the folder that holds the model");
+    if source.is_dir() {
+        return gguf_within(source)?.with_context(|| format!("{shown} is not a model: it has no {CONFIG}"));
+    }
+    ensure!(!source.exists(), "{shown} is a file, and not GGUF; give the folder that holds the model");
+    ensure!(!gguf::has_extension(source), "there is no file {shown}; a GGUF file must be downloaded first");
     if let Some(name) = hub_name(source) {
         return fetch(name, wanted, observe);
     }
     let typed = source.to_string_lossy();
-    let advice = "give a run folder, one of its checkpoints, a Hugging Face folder, or a hub name such as \
+    let advice = "give a run folder, one of its checkpoints, a Hugging Face folder, a GGUF file, or a hub name such as \
                   openai-community/gpt2";
     ensure!(!typed.contains("://"), "a URL such as {} names no model; {advice}", public_url(&typed));
     ensure!(

@@ -9,6 +9,9 @@ pub(crate) mod hf;
 #[cfg(feature = "hub")]
 mod hub;
 pub(crate) mod locate;
+pub(crate) mod mapping;
+pub(crate) mod open;
+pub(crate) mod peft;
 mod quantized_tensor;
 mod stored_tensor;
 mod tensor_file;

@@ -7,9 +7,10 @@ use anyhow::{Result, ensure};
 use mila_core::KvCache;
 use mila_nn::limits;
 
+use super::checkpoint::Checkpoint;
 use super::decoder::Decoder;
 use super::options::EngineOptions;
-use super::prefixes::{self, CacheIds, Checkpoint};
+use super::prefixes::{self, CacheIds, checkpoint_place};
 use super::sequence::Sequence;
 use super::speculation::DraftModel;
 use super::{Bounds, Completion, Sampling, SequenceId, Update};
@@ -194,7 +195,7 @@ impl<M: BorrowMut<LanguageModel>> Engine<M> {
                 )?;
             }
         }
-        if let Some(tokens) = Checkpoint::place(sequence, cache).filter(|_| self.keeps_checkpoints) {
+        if let Some(tokens) = checkpoint_place(sequence, cache).filter(|_| self.keeps_checkpoints) {
             let checkpoint =
                 sequence.checkpoint.insert(Checkpoint { cache_id: self.cache_ids.take(), tokens });
             cache.reserve(checkpoint.cache_id, 0)?;

@@ -18,6 +18,7 @@
 //! The cache itself is [`mila_core::KvCache`].
 
 mod chat;
+mod checkpoint;
 mod decoder;
 mod engine;
 pub(crate) mod eval;

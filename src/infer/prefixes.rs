@@ -4,7 +4,6 @@
 //! window that has given its pages back. For those the engine keeps a *checkpoint* of each sequence: a fork of it near
 //! the end of its prompt. A conversation's next turn starts from there if the template has rewritten the reply.
 
-use anyhow::Result;
 use mila_core::KvCache;
 
 use super::sequence::Sequence;
@@ -13,33 +12,14 @@ use super::sequence::Sequence;
 /// empty `<think>`, that they leave out of the same turn later.
 const UNSTABLE_TOKENS: usize = 16;
 
-/// A fork of a sequence in the KV cache.
-#[derive(Clone, Copy)]
-pub(super) struct Checkpoint {
-    pub cache_id: usize,
-    /// How many of the sequence's tokens it has, once it is made.
-    pub tokens: usize,
-}
-
-impl Checkpoint {
-    /// The tokens after which a sequence needs a checkpoint, if it does.
-    pub fn place(sequence: &Sequence, cache: &KvCache) -> Option<usize> {
-        let prompt = sequence.window().len();
-        if !cache.can_take_back() {
-            return Some(prompt.saturating_sub(UNSTABLE_TOKENS).max(sequence.reused))
-                .filter(|&tokens| tokens > 0);
-        }
-        cache.shortest_window().is_some_and(|window| sequence.longest() > window).then_some(prompt)
+/// The tokens after which a sequence needs a checkpoint, if it does.
+pub(super) fn checkpoint_place(sequence: &Sequence, cache: &KvCache) -> Option<usize> {
+    let prompt = sequence.window().len();
+    if !cache.can_take_back() {
+        return Some(prompt.saturating_sub(UNSTABLE_TOKENS).max(sequence.reused))
+            .filter(|&tokens| tokens > 0);
     }
-
-    /// Forks the sequence, if it has just come this far.
-    pub fn make_if_due(self, source: usize, cache: &mut KvCache) -> Result<()> {
-        let is_due = cache.tokens(self.cache_id) == 0 && cache.tokens(source) >= self.tokens;
-        if is_due && cache.separable(source, self.tokens) == self.tokens {
-            cache.fork(source, self.cache_id, self.tokens)?;
-        }
-        Ok(())
-    }
+    cache.shortest_window().is_some_and(|window| sequence.longest() > window).then_some(prompt)
 }
 
 /// The KV cache's sequence ids. They are small, as one that is given back is used again.

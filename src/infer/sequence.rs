@@ -7,7 +7,7 @@ use mila_core::ops::Pick;
 use serde::Serialize;
 
 use super::Sampling;
-use super::prefixes::Checkpoint;
+use super::checkpoint::Checkpoint;
 use super::sampler::{IdSet, NextToken, SamplerRow};
 use super::speculation::{DraftModel, Guesses};
 use super::stop::StreamedText;

@@ -13,7 +13,7 @@ use anyhow::{Context, Result, ensure};
 use mila_core::Device;
 use mila_nn::{Depth, Model, ModuleExt};
 pub use open::OpenOptions;
-pub(crate) use open::{declare_held, read_text_files};
+pub(crate) use open::declare_held;
 use serde_json::{Value, json};
 
 use crate::formats::folder;
@@ -24,7 +24,8 @@ use crate::tokenizer::files::{SOURCE_CONFIG, TextFiles};
 
 /// A model with what it takes to read and write text.
 ///
-/// It comes from [`train`](crate::train), or is opened from a run folder, a Hugging Face folder or a hub name:
+/// It comes from [`train`](crate::train), or is opened from a run folder, a Hugging Face folder, a PEFT
+/// adapter, a GGUF file or a hub name:
 ///
 /// ```
 /// # let (run, folder) = ("tests/fixtures/formats/version-1", tempfile::tempdir()?);
@@ -47,6 +48,7 @@ pub struct LanguageModel {
     pub(crate) run: Option<Value>,
     /// How training it in mila differs from training it in the program that it came from.
     pub(crate) training_notes: Vec<String>,
+    notes: Vec<String>,
     /// The model that guesses its tokens, in speculative decoding.
     pub(crate) draft: Option<Box<LanguageModel>>,
 }
@@ -62,7 +64,14 @@ impl fmt::Debug for LanguageModel {
 impl LanguageModel {
     /// Joins a model and its tokenizer. Without one, it takes and gives only ids.
     pub fn new(model: Model, tokenizer: Option<Tokenizer>) -> Self {
-        Self { model, text: TextFiles::of(tokenizer), run: None, training_notes: Vec::new(), draft: None }
+        Self {
+            model,
+            text: TextFiles::of(tokenizer),
+            run: None,
+            training_notes: Vec::new(),
+            notes: Vec::new(),
+            draft: None,
+        }
     }
 
     /// Writes a folder that [`open`](Self::open) reads. It must be new or empty.
@@ -81,6 +90,11 @@ impl LanguageModel {
             self.text.write(draft)?;
             folder::write_weights(draft, &self.model)
         })
+    }
+
+    /// What was left out when it was opened, such as a vision tower. Each is a sentence for the user.
+    pub fn notes(&self) -> &[String] {
+        &self.notes
     }
 
     /// The network.

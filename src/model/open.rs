@@ -1,4 +1,4 @@
-//! Opening a model from a folder of any format, or from the hub.
+//! Opening a model from a folder of any format, from a GGUF file, or from the hub.
 
 use std::path::{Path, PathBuf};
 use std::thread;
@@ -8,14 +8,15 @@ use mila_core::quantize::Format;
 use mila_core::{DType, Device};
 use mila_nn::{
     Component, Depth, Formats, LoadOptions, Model, ModelConfig, ModuleExt, QuantizationProfile, Residency,
+    StateDict,
 };
 
 use super::LanguageModel;
 use crate::formats::folder::{self, Contents, Wanted};
-use crate::formats::hf;
 use crate::formats::locate::locate;
+use crate::formats::mapping::pieces;
+use crate::formats::{gguf, hf, open, peft};
 use crate::io::progress::{Download, Progress};
-use crate::tokenizer::files::TextFiles;
 
 /// How [`LanguageModel::open_with`] holds the weights.
 #[derive(Clone, Debug)]
@@ -54,19 +55,54 @@ pub(crate) fn declare_held(
     Ok(model)
 }
 
-/// The tokenizer of a model folder of any format, and what came with it.
-pub(crate) fn read_text_files(folder: &Path) -> Result<TextFiles> {
-    if hf::is_config(&folder.join(folder::CONFIG)) {
-        return hf::read_text(folder);
+/// If `weights` asks for floats, replaces any blocks in `stored` with those, and says so.
+pub(super) fn unblock(stored: &mut StateDict, weights: Option<Format>) -> bool {
+    let wants_floats = matches!(weights, Some(Format::Float(_)));
+    for (name, source) in stored.clone().iter().filter(|_| wants_floats) {
+        stored.insert_source(name, pieces::floats(source.clone()));
     }
-    // This refuses a folder of a later format.
-    folder::read_raw_config(folder)?;
-    TextFiles::read(folder)
+    wants_floats
+}
+
+/// Like [`declare_held`], for the weights `stored`. Most of them decide the model's dtype, and the others keep their own,
+/// as the f32 norms of a 16-bit model do.
+fn declare_for(
+    config: ModelConfig,
+    weights: Option<Format>,
+    stored: &mut StateDict,
+    device: &Device,
+) -> Result<Model> {
+    let wants_floats = unblock(stored, weights);
+    if stored.iter().any(|(_, source)| source.dtype() == DType::F64) {
+        return declare_held(config, weights, DType::F64, device);
+    }
+    let usual = pieces::usual_dtype(stored);
+    let model = declare_held(config, weights, usual, device)?;
+    let arithmetic = |dtype| device.backend().arithmetic(dtype);
+    for (name, parameter) in model.named_parameters(Depth::All) {
+        let Some(source) = stored.source(&name).filter(|source| source.dtype().is_float()) else { continue };
+        let [own, held] = [source.dtype(), parameter.spec().dtype];
+        let is_adapter = name.ends_with(".lora_a") || name.ends_with(".lora_b");
+        let dtype = match wants_floats {
+            _ if is_adapter || held == DType::F64 => held,
+            true if source.shape().len() == 1 && own.bytes() > usual.bytes() => own,
+            true => held,
+            // The profile has chosen.
+            false if held != usual && source.code_layout().is_none() => held,
+            // The first parameter decides what a GPU computes in.
+            false if arithmetic(own) == arithmetic(held) => own,
+            false => pieces::common_dtype([own, held].into_iter()),
+        };
+        if dtype != held {
+            parameter.set_dtype(dtype)?;
+        }
+    }
+    Ok(model)
 }
 
 impl LanguageModel {
-    /// Opens a run folder, a checkpoint folder, a Hugging Face folder or a hub name, ready for inference. To see
-    /// a download's progress, call [`locate`](Self::locate) first.
+    /// Opens a run folder, a checkpoint folder, a Hugging Face folder, a PEFT adapter, a GGUF file or a hub name, ready
+    /// for inference. To see a download's progress, call [`locate`](Self::locate) first.
     pub fn open(source: impl AsRef<Path>, device: &Device) -> Result<Self> {
         Self::open_with(source, &OpenOptions::default(), device)
     }
@@ -74,36 +110,34 @@ impl LanguageModel {
     /// Like [`open`](Self::open), with a choice of how the weights are held.
     pub fn open_with(source: impl AsRef<Path>, options: &OpenOptions, device: &Device) -> Result<Self> {
         Self::load(source, options.residency, device, |config, stored| {
-            declare_held(config, options.weights, stored, device)
+            declare_for(config, options.weights, stored, device)
         })
     }
 
-    /// Opens a model that `declare` makes from the stored config and the dtype of the stored weights.
+    /// Opens a model that `declare` makes from the stored config and the stored weights.
     pub(crate) fn load(
         source: impl AsRef<Path>,
         residency: Residency,
         device: &Device,
-        declare: impl FnOnce(ModelConfig, DType) -> Result<Model>,
+        declare: impl FnOnce(ModelConfig, &mut StateDict) -> Result<Model>,
     ) -> Result<Self> {
         let folder = Self::locate(&source, |_| {})?;
         let open = || -> Result<Self> {
-            let is_hf = hf::is_config(&folder.join(folder::CONFIG));
-            let Contents { model, weights, run, notes } =
-                if is_hf { hf::read(&folder, device)? } else { folder::read(&folder, device)? };
-            let stored = weights.iter().map(|entry| entry.1.dtype()).filter(|dtype| dtype.is_float());
+            let Contents { model, mut weights, run, training_notes, notes, .. } =
+                open::read(&folder, device)?;
             let mut options = LoadOptions::strict().residency(residency);
             if model.lora.is_none() {
                 // Any adapters are new, and stay unbound.
                 options = options.allow_missing("*.lora_a").allow_missing("*.lora_b");
             }
-            let model = declare(model, hf::common_dtype(stored))?;
+            let model = declare(model, &mut weights)?;
             // A tokenizer takes a third as long to load as a small model's weights, so they load side by side.
             let text = thread::scope(|scope| {
-                let text = scope.spawn(|| read_text_files(&folder));
+                let text = scope.spawn(|| open::read_text(&folder));
                 model.load_state_dict(&weights, &options)?;
                 text.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
             })?;
-            Ok(Self { model, text, run, training_notes: notes, draft: None })
+            Ok(Self { model, text, run, training_notes, notes, draft: None })
         };
         open().with_context(|| format!("can't open the model {}", source.as_ref().display()))
     }
@@ -112,19 +146,18 @@ impl LanguageModel {
     /// it needs only `config.json`, which may be given alone; the parameters are then unbound.
     pub fn inspect(source: impl AsRef<Path>, weights: Option<Format>, device: &Device) -> Result<Self> {
         let source = source.as_ref();
-        let config = if source.is_file() {
-            source.into()
-        } else {
-            locate(source, Wanted::Config, &mut |_| {})?.join(folder::CONFIG)
-        };
-        if hf::has_weights(source) || !hf::is_config(&config) {
+        let is_config = source.is_file() && !gguf::is_gguf(source);
+        let found = if is_config { source.into() } else { locate(source, Wanted::Config, &mut |_| {})? };
+        let config = if is_config { found.clone() } else { found.join(folder::CONFIG) };
+        if hf::has_weights(source) || peft::is_adapter(&found) || !hf::is_config(&config) {
             return Self::open_with(source, &OpenOptions { weights, residency: Residency::OnDisk }, device);
         }
         let imported = hf::read_config(&config)?;
-        Ok(Self::new(declare_held(imported.model, weights, imported.dtype, device)?, None))
+        let model = declare_held(imported.model, weights, imported.dtype, device)?;
+        Ok(Self { notes: imported.notes, ..Self::new(model, None) })
     }
 
-    /// The folder that [`open`](Self::open) would read. For a hub name whose latest commit is not in the cache yet,
+    /// The folder or file that [`open`](Self::open) would read. For a hub name whose latest commit is not in the cache yet,
     /// it downloads the model and tells `observe` how that goes.
     pub fn locate(source: impl AsRef<Path>, mut observe: impl FnMut(Download<'_>)) -> Result<PathBuf> {
         locate(source.as_ref(), Wanted::Everything, &mut |progress| {

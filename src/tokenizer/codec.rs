@@ -60,7 +60,7 @@ impl Tokenizer {
             .with_context(|| format!("{} is not a tokenizer.json in Hugging Face's format", file.display()))
     }
 
-    pub(super) fn from_json(json: &str) -> Result<Self> {
+    pub(crate) fn from_json(json: &str) -> Result<Self> {
         Self::new(files::parse_guarded(|| json.parse().map_err(anyhow::Error::from_boxed))?)
     }
 

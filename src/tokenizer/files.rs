@@ -41,6 +41,9 @@ const END_TOKENS: &str = "eos_token_id";
 struct EndTokens {
     #[serde(default)]
     eos_token_id: Option<OneOrMany>,
+    /// The text model's config, where that is beside a vision tower's.
+    #[serde(default)]
+    text_config: Option<Box<EndTokens>>,
 }
 
 #[derive(Debug, Deserialize)]
@@ -52,7 +55,8 @@ enum OneOrMany {
 
 impl EndTokens {
     fn read(path: &Path) -> Result<Vec<u32>> {
-        let ids = match if path.exists() { files::read_json::<Self>(path)?.eos_token_id } else { None } {
+        let file = if path.exists() { files::read_json(path)? } else { Self::default() };
+        let ids = match file.eos_token_id.or_else(|| file.text_config?.eos_token_id) {
             None => Vec::new(),
             Some(OneOrMany::One(id)) => vec![id],
             Some(OneOrMany::Many(ids)) => ids,
@@ -65,7 +69,8 @@ impl EndTokens {
 /// limit.
 fn model_vocab(folder: &Path) -> usize {
     let config: Value = files::read_json(&folder.join(CONFIG)).unwrap_or_default();
-    let vocab = config["vocab_size"].as_u64().or(config["model"]["vocab"].as_u64());
+    let stated = [&config["text_config"]["vocab_size"], &config["vocab_size"], &config["model"]["vocab"]];
+    let vocab = stated.into_iter().find_map(Value::as_u64);
     vocab.filter(|&vocab| vocab > 0).map_or(usize::MAX, |vocab| vocab as usize)
 }
 
@@ -85,6 +90,11 @@ impl TextFiles {
 
     /// Combines `tokenizer` with the settings files in `folder`.
     pub fn beside(folder: &Path, tokenizer: Option<Tokenizer>) -> Result<Self> {
+        Self::beside_model(folder, tokenizer, model_vocab(folder))
+    }
+
+    /// Like [`beside`](Self::beside), for a model that has `vocab` ids.
+    pub fn beside_model(folder: &Path, tokenizer: Option<Tokenizer>, vocab: usize) -> Result<Self> {
         let mut text = Self::default();
         // One of mila's folders has the older files only if its source had no `tokenizer.json`.
         let keeps_vocab = !folder.join(TOKENIZER).exists() || folder.join(SOURCE_CONFIG).exists();
@@ -94,9 +104,7 @@ impl TextFiles {
         }
         // Damaged settings are reported by what needs them.
         let settings = text.tokenizer_settings().unwrap_or_default();
-        text.tokenizer = tokenizer
-            .map(|tokenizer| tokenizer.with_tokens_of(&settings, model_vocab(folder)))
-            .transpose()?;
+        text.tokenizer = tokenizer.map(|tokenizer| tokenizer.with_tokens_of(&settings, vocab)).transpose()?;
         for file in [CONFIG, GENERATION] {
             let declared = EndTokens::read(&folder.join(file))?;
             if !declared.is_empty() {

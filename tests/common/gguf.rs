@@ -40,9 +40,9 @@ impl Cursor<'_> {
     /// A whole number, a real and a flag are told apart by their JSON types. Only lists hold signed numbers.
     fn value(&mut self, kind: usize, in_list: bool) -> Value {
         match (kind, in_list) {
-            (4, false) | (5, true) => json!(self.number(4)),
+            (4, _) | (5, true) => json!(self.number(4)),
             (6, _) => json!(f32::from_bits(self.number(4) as u32)),
-            (7, false) => json!(self.number(1) == 1),
+            (7, _) => json!(self.number(1) == 1),
             (8, _) => json!(self.text()),
             (9, false) => {
                 let kind = self.number(4);
@@ -54,27 +54,41 @@ impl Cursor<'_> {
     }
 }
 
+/// A tensor's name, sizes, type and offset.
+type Entry = (String, Vec<usize>, usize, usize);
+
+/// The metadata, the tensors, and where their data starts.
+fn header(bytes: &[u8]) -> (Value, Vec<Entry>, usize) {
+    let mut at = Cursor(bytes);
+    let mut metadata = json!({});
+    assert_eq!(at.take(8), b"GGUF\x03\0\0\0");
+    let count = at.number(8);
+    let keys = at.number(8);
+    for _ in 0..keys {
+        let key = at.text();
+        let kind = at.number(4);
+        assert!(metadata.get(&key).is_none(), "{key}");
+        metadata[key] = at.value(kind, false);
+    }
+    let mut entry = |_| {
+        let name = at.text();
+        let rank = at.number(4);
+        (name, Vec::from_iter((0..rank).map(|_| at.number(8))), at.number(4), at.number(8))
+    };
+    let entries = Vec::from_iter((0..count).map(&mut entry));
+    (metadata, entries, (bytes.len() - at.0.len()).next_multiple_of(32))
+}
+
 impl File {
+    /// The bytes before the first tensor's data.
+    pub fn header_bytes(bytes: &[u8]) -> usize {
+        header(bytes).2
+    }
+
     pub fn parse(bytes: &[u8]) -> Self {
-        let mut at = Cursor(bytes);
-        let mut metadata = json!({});
+        let (metadata, entries, start) = header(bytes);
+        let data = &bytes[start..];
         let mut tensors = BTreeMap::new();
-        assert_eq!(at.take(8), b"GGUF\x03\0\0\0");
-        let count = at.number(8);
-        let keys = at.number(8);
-        for _ in 0..keys {
-            let key = at.text();
-            let kind = at.number(4);
-            assert!(metadata.get(&key).is_none(), "{key}");
-            metadata[key] = at.value(kind, false);
-        }
-        let mut entry = |_| {
-            let name = at.text();
-            let rank = at.number(4);
-            (name, Vec::from_iter((0..rank).map(|_| at.number(8))), at.number(4), at.number(8))
-        };
-        let entries = Vec::from_iter((0..count).map(&mut entry));
-        let data = &bytes[(bytes.len() - at.0.len()).next_multiple_of(32)..];
         let mut end = 0;
         for (name, sizes, number, offset) in entries {
             let (_, kind, block, block_bytes) = *TYPES.iter().find(|row| row.0 == number).unwrap();

@@ -20,6 +20,7 @@ mod documents;
 mod dropout;
 mod emulated;
 mod engine;
+mod families;
 mod few_rows;
 mod lora;
 mod mixed_precision;

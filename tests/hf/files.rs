@@ -31,13 +31,13 @@ fn sixteen_bits_stay_sixteen_and_compute_as_their_values_do_in_f32() -> Result<(
         let mut options = OpenOptions::default();
         let mut model = narrow.open()?;
         let want = cast(narrow, DType::F32).logits()?;
-        assert!(
-            model
-                .model()
-                .named_parameters(Depth::All)
-                .iter()
-                .all(|(_, parameter)| parameter.spec().dtype == dtype)
-        );
+        for (name, parameter) in model.model().named_parameters(Depth::All) {
+            // These hold a gain less 1, and 16 bits can't hold the sum.
+            let is_sum = ["gemma3_text", "qwen3_5_text"].contains(&family)
+                && name.ends_with("norm.weight")
+                && !name.ends_with(".norm.weight");
+            assert_eq!(parameter.spec().dtype, if is_sum { DType::F32 } else { dtype }, "{family} {name}");
+        }
         assert_close(&logits_of(&mut model, family)?, &want, family);
 
         options.weights = Some(DType::F32.into());

@@ -16,7 +16,7 @@ pub struct Scene {
 }
 
 impl Scene {
-    fn new(files: TempDir) -> Self {
+    pub fn new(files: TempDir) -> Self {
         Self { hub: Hub::serve(files), home: tempfile::tempdir().unwrap() }
     }
 
@@ -262,10 +262,10 @@ fn what_is_no_model_of_ours_is_named_first() -> Result<()> {
         fs::write(file, "{}")?;
     }
     for (model, cause) in [
-        ("files/a.GGUF", "GGUF is a format"),
-        ("files", "GGUF is a format"),
-        ("acme/tiny/a.gguf", "GGUF is a format"),
-        ("adapter", "adapter is a PEFT adapter"),
+        ("files/a.GGUF", "can't open the model files/a.GGUF"),
+        ("files", "can't open the model files"),
+        ("acme/tiny/a.gguf", "there is no file acme/tiny/a.gguf; a GGUF file must be downloaded"),
+        ("adapter", "can't open the model adapter"),
         ("pythia-70m", "a hub name needs its owner, as in OWNER/pythia-70m"),
     ] {
         for ran in [scene.generate(model, &[]), scene.run(&format!("inspect {model}"), &[])] {

@@ -12,7 +12,8 @@ mod mock;
 #[cfg(all(feature = "cli", feature = "hub"))]
 mod network;
 mod parity;
-mod peft;
+mod peft_in;
+mod peft_out;
 #[cfg(all(feature = "cli", feature = "hub"))]
 mod proxy;
 mod settings;

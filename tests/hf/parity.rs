@@ -54,14 +54,22 @@ fn the_loss_and_every_gradient_match() -> Result<()> {
         let metrics = model.take_metrics()?;
         assert_close(&[(metrics.loss + metrics.aux_loss) as f32], &values(&want, "loss"), family);
 
-        // The gradients are stored as the weights are, so they load as a checkpoint, which must use them all.
-        let gradients = Checkpoint::of(family)
-            .map(|name, _| Some((name.into(), want.get(&format!("grad.{name}")).unwrap())));
-        let gradients = gradients.open()?.model().state_dict()?;
+        // The gradients are stored as the weights are, so they load as a checkpoint, which must use them all. One of
+        // zeros shows what loading adds, as it does 1 to Gemma's gains.
+        let loaded = |factor: f64| {
+            let gradients = Checkpoint::of(family).map(|name, _| {
+                let mut gradient = want.get(&format!("grad.{name}")).unwrap();
+                gradient.scale(factor).unwrap();
+                Some((name.into(), gradient))
+            });
+            gradients.open()?.model().state_dict()
+        };
+        let [gradients, added] = [loaded(1.0)?, loaded(0.0)?];
         for (name, parameter) in model.named_parameters(Depth::All) {
+            let pairs = values(&gradients, &name).into_iter().zip(values(&added, &name));
             assert_close(
                 &parameter.grad().unwrap().to_vec()?,
-                &values(&gradients, &name),
+                &Vec::from_iter(pairs.map(|(gradient, added)| gradient - added)),
                 &format!("{family} {name}"),
             );
         }
@@ -81,6 +89,40 @@ fn five_steps_of_adamw_match() -> Result<()> {
             optimizer.step()?;
         }
         assert_close(&losses, &values(&expected(family), "step_losses"), family);
+    }
+    Ok(())
+}
+
+#[test]
+fn decoding_with_the_cache_gives_the_same_logits() -> Result<()> {
+    for family in families() {
+        let mut model = LanguageModel::open(fixture(family), &device())?.model().clone();
+        let plan = model.build(Build::evaluation([1, 9]))?;
+        let [ids, _] = ids_and_targets(family);
+        let want = values(&expected(family), "logits");
+        let mut cache = plan.new_cache()?;
+        let mut logits = plan.new_output()?;
+        let mut at = 0;
+        for count in [9, 1, 1, 5, 2].into_iter().chain([1; 14]) {
+            let input = Tensor::from_slice(&ids[at..at + count], [1, count], &device())?;
+            model.decode(&input, &mut logits, cache.advance(&[(0, count)])?)?;
+            assert_close(&logits.to_vec()?, &want[37 * at..37 * (at + count)], &format!("{family} at {at}"));
+            at += count;
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn every_family_quantizes() -> Result<()> {
+    for family in families() {
+        let mut options = OpenOptions::default();
+        options.weights = Some(mila::Format::INT8);
+        let got = logits_of(&mut LanguageModel::open_with(fixture(family), &options, &device())?, family)?;
+        let errors =
+            got.iter().zip(values(&expected(family), "logits")).map(|(got, want)| (got - want).abs());
+        let mean = errors.sum::<f32>() / got.len() as f32;
+        assert!((TOLERANCE..0.05).contains(&mean), "{family}'s logits are off by {mean}");
     }
     Ok(())
 }

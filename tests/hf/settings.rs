@@ -40,6 +40,33 @@ fn old_and_new_spellings_agree() {
             json!({ "tie_word_embeddings": "absent", "hidden_act": "absent", "attention_dropout": 0.3 }),
         ),
         ("qwen2", json!({ "layer_types": "absent" })),
+        ("smollm3", json!({ "layer_types": "absent", "no_rope_layers": "absent" })),
+        ("smollm3", json!({ "no_rope_layer_interval": 3 })),
+        (
+            "qwen3_moe",
+            json!({ "mlp_only_layers": "absent", "decoder_sparse_step": 2, "norm_topk_prob": "absent" }),
+        ),
+        (
+            "phi3",
+            json!({
+                "rope_parameters": "absent", "rope_theta": 50, "partial_rotary_factor": 0.6,
+                "rope_scaling": { "type": "su", "short_factor": [1, 1.5, 2.25] },
+            }),
+        ),
+        ("gpt_neox", json!({ "rope_parameters": "absent", "rotary_pct": 0.5, "rotary_emb_base": 50 })),
+        (
+            "gemma3_text",
+            json!({
+                "rope_parameters": "absent", "rope_theta": 300, "rope_local_base_freq": 20, "layer_types": "absent",
+                "rope_scaling": { "rope_type": "linear", "factor": 2 }, "sliding_window_pattern": 2,
+            }),
+        ),
+        ("lfm2", json!({ "layer_types": "absent", "full_attn_idxs": [1], "tie_word_embeddings": "absent" })),
+        (
+            "lfm2",
+            json!({ "intermediate_size": "absent", "block_ff_dim": 40, "block_auto_adjust_ff_dim": true, "block_multiple_of": 29 }),
+        ),
+        ("qwen3_5_text", json!({ "layer_types": "absent", "full_attention_interval": 2 })),
         ("qwen2", json!({ "max_window_layers": 0 })),
         (
             "mixtral",
@@ -177,8 +204,17 @@ fn what_mila_lacks_is_refused_by_name() {
         ("llama", "head_dim", json!(7), "RoPE"),
         ("llama", "pad_token_id", json!(37), "to 36"),
         ("llama", "mlp_bias", json!("false"), "true or false"),
-        ("mistral", "layer_types", json!(["full_attention", "sliding_attention"]), "Qwen"),
-        ("qwen2", "layer_types", json!(["full_attention"]), "each layer"),
+        ("mistral", "layer_types", json!(["full_attention", "sliding_attention"]), "one kind of attention"),
+        ("smollm3", "no_rope_layers", json!([1, 0]), "3 layers"),
+        ("phi3", "rope_scaling", json!({ "type": "linear", "factor": 2 }), "default and longrope"),
+        ("phi3", "rope_scaling", json!({ "type": "longrope", "short_factor": [1] }), "expected 5 numbers"),
+        ("gpt_neox", "rope_parameters", json!({ "partial_rotary_factor": 0.4 }), "3 of a head's 9"),
+        ("gemma3_text", "attn_logit_softcapping", json!(50), "no soft cap"),
+        ("gemma3_text", "use_bidirectional_attention", json!(true), "causal"),
+        ("lfm2", "layer_types", json!(["conv", "sliding_attention"]), "full_attention or conv"),
+        ("qwen3_5_text", "hidden_act", json!("relu"), "SiLU"),
+        ("qwen3_5_text", "linear_num_key_heads", json!(4), "must divide"),
+        ("qwen2", "layer_types", json!(["full_attention"]), "each of the 2 layers"),
         ("qwen2", "use_sliding_window", json!(false), "`layer_types`"),
         ("mixtral", "num_experts_per_tok", json!(1), "2 or more"),
         ("mixtral", "num_experts_per_tok", json!(6), "to 5"),
@@ -192,6 +228,43 @@ fn what_mila_lacks_is_refused_by_name() {
             &["config.json", key, reason],
         );
     }
+}
+
+#[test]
+fn a_checkpoint_with_a_vision_tower_gives_its_text_model_and_says_so() -> Result<()> {
+    for (family, wrapper, prefix, head) in [
+        ("gemma3_text", "gemma3", "language_model.model.", ""),
+        ("qwen3_5_text", "qwen3_5", "model.language_model.", "lm_head."),
+        ("lfm2", "lfm2_vl", "model.language_model.", ""),
+        ("llama", "llava", "language_model.model.", "language_model.lm_head."),
+    ] {
+        let mut checkpoint = Checkpoint::of(family)
+            .map(|name, tensor| Some((name.replacen("model.", prefix, 1).replace("lm_head.", head), tensor)));
+        for name in ["vision_tower.patch.weight", "model.visual.blocks.0.norm.weight", "mtp.fc.weight"] {
+            checkpoint.weights.insert(name, Tensor::zeros([2, 2], DType::F32, &device())?);
+        }
+        checkpoint.config =
+            json!({ "model_type": wrapper, "text_config": checkpoint.config, "vision_config": {} });
+        checkpoint.assert_unchanged();
+        let model = checkpoint.open()?;
+        assert_says(&model.notes().join("\n"), &[family, wrapper, "without its vision tower"]);
+        let out = tempfile::tempdir()?;
+        assert_eq!(model.export_hf(&out)?.model_type, family);
+        assert_eq!(read_json(&out.path().join("config.json"))["eos_token_id"], 2);
+    }
+    Ok(())
+}
+
+#[test]
+fn long_rope_ends_the_context_where_it_would_change_and_an_export_has_it_all() -> Result<()> {
+    let model = Checkpoint::of("phi3").open()?;
+    assert_eq!(model.model().config().context, 40);
+    assert_says(&model.notes().join("\n"), &["40 tokens, not 64"]);
+    let out = tempfile::tempdir()?;
+    model.export_hf(&out)?;
+    let config = read_json(&out.path().join("config.json"));
+    assert_eq!([&config["max_position_embeddings"], &config["rope_scaling"]["long_factor"][2]], [64.0, 9.0]);
+    Ok(())
 }
 
 /// Whatever a config holds, it is refused in its own terms, or gives a model that survives an export.

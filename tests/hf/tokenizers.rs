@@ -66,17 +66,29 @@ fn vocab_and_merges_are_read_by_their_class_and_kept() -> Result<()> {
 fn a_model_is_qwen2_only_with_qwens_tokenizer() -> Result<()> {
     let window = json!({ "overrides": [{ "layers": [1], "attention": { "window": 4 } }] });
     let [gpt2, qwen2] = ["GPT2Tokenizer", "Qwen2Tokenizer"].map(|class| json!({ "tokenizer_class": class }));
-    assert_eq!(exported(with_vocab_files(window.clone(), qwen2)?.path())?.0, "qwen2");
-    let source = with_vocab_files(window, gpt2)?;
-    assert_refused(exported(source.path()), &["Qwen's tokenizer rules", "other ids", "qk_norm"]);
+    let as_qwen2 = |settings: Value| -> Result<TempDir> {
+        let source = with_vocab_files(window.clone(), settings)?;
+        let mut config = read_json(&source.path().join("config.json"));
+        config["model_type"] = "qwen2".into();
+        fs::write(source.path().join("config.json"), config.to_string())?;
+        let mut weights = read_safetensors(source.path().join("model.safetensors"), &device())?;
+        for (name, source) in weights
+            .clone()
+            .iter()
+            .filter(|entry| entry.0.contains("self_attn") && !entry.0.contains("o_proj"))
+        {
+            let bias = Tensor::from_fn([source.shape()[0]], DType::F32, &device(), |at| at as f64 / 50.0)?;
+            weights.insert(name.replace("weight", "bias"), bias);
+        }
+        write_safetensors(source.path().join("model.safetensors"), &weights)?;
+        Ok(source)
+    };
+    assert_eq!(exported(as_qwen2(qwen2)?.path())?.0, "qwen2");
 
-    // Without its window, another family computes the same.
-    let mut config = read_json(&source.path().join("config.json"));
-    config["use_sliding_window"] = false.into();
-    config["layer_types"] = Value::Null;
-    fs::write(source.path().join("config.json"), config.to_string())?;
+    // Another family computes the same, and leaves the tokenizer alone.
+    let source = as_qwen2(gpt2)?;
     let (family, out) = exported(source.path())?;
-    assert_eq!(family, "llama");
+    assert_eq!(family, "smollm3");
     assert_close(&logits(out.path(), "gpt2")?, &logits(source.path(), "gpt2")?, family);
     Ok(())
 }

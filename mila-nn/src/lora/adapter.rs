@@ -6,7 +6,6 @@ use anyhow::Result;
 use mila_core::ops::{AdapterGrads, AdapterSpec, Epilogue, LinearGrads, LinearSpec, Math, Op};
 use mila_core::{DType, Gradient, Shape, Slot, Tensor, Weights};
 
-use super::LoraConfig;
 use crate::{Dropout, Init, Layer, Module, Named, Parameter, ParameterSpec, Planner, Tap, Usage};
 
 /// Adds `scale * dropout(input) * a^T * b^T` to some columns of an output.
@@ -35,9 +34,13 @@ pub(crate) struct Adapter {
 }
 
 impl Adapter {
-    pub fn declare(config: &LoraConfig, weight: &Parameter, columns: Range<usize>) -> Result<Self> {
+    pub fn declare(
+        (rank, alpha): (usize, f64),
+        dropout: f64,
+        weight: &Parameter,
+        columns: Range<usize>,
+    ) -> Result<Self> {
         let ParameterSpec { shape, dtype, device } = weight.spec();
-        let rank = config.rank;
         let dtype = if dtype == DType::F64 { dtype } else { DType::F32 };
         let factor = |shape: [usize; 2], init| {
             Parameter::of_dtype(shape, dtype, init, &device).used_as(Usage::Adapter)
@@ -45,8 +48,8 @@ impl Adapter {
         Ok(Self {
             a: factor([rank, shape.width()], Init::KaimingUniform),
             b: factor([columns.len(), rank], Init::ZEROS),
-            scale: config.alpha / rank as f64,
-            dropout: Dropout::if_any(config.dropout, &device)?.map(Named::new),
+            scale: alpha / rank as f64,
+            dropout: Dropout::if_any(dropout, &device)?.map(Named::new),
             narrow: Op::new(LinearSpec { inputs: shape.width(), outputs: rank, math: Math::default() }),
             widen: Op::new(AdapterSpec { rank, outputs: shape.rows(), columns }),
             dropped: Slot::default(),

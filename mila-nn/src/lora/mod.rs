@@ -17,7 +17,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::pattern::{dotted, matches_suffix};
-use crate::{Linear, Listing, limits};
+use crate::{Linear, Listing, Module, limits};
 
 /// The settings of low-rank adapters. Each adds `alpha / rank * dropout(input) * a^T * b^T` to its layer's output.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -33,11 +33,37 @@ pub struct LoraConfig {
     /// The linear layers, or named slices of them, that get an adapter: dotted names or their last parts,
     /// where `*` is any text.
     pub targets: Vec<String>,
+    /// Other ranks and alphas for some of the targets. Of several that match one, the last applies.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub overrides: Vec<LoraOverride>,
     /// The name of the model that is adapted, for PEFT. Training takes it from `--init`.
     pub base: Option<String>,
     /// Whether an earlier run trained weights beside the adapters, which then no longer fit `base`. Training sets it.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub base_changed: bool,
+    /// Whether the adapters came from PEFT, and so keep these settings whatever a run's config says. Opening sets it.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub imported: bool,
+}
+
+/// Another rank and alpha for some of a [`LoraConfig`]'s adapters.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+#[non_exhaustive]
+pub struct LoraOverride {
+    /// The adapters to change, by patterns such as chose them.
+    pub targets: Vec<String>,
+    /// Their rank.
+    pub rank: usize,
+    /// Their output is multiplied by `alpha / rank`.
+    pub alpha: f64,
+}
+
+impl LoraOverride {
+    /// Gives the adapters that `targets` match this rank and this alpha.
+    pub fn new(targets: Vec<String>, rank: usize, alpha: f64) -> Self {
+        Self { targets, rank, alpha }
+    }
 }
 
 impl LoraConfig {
@@ -48,8 +74,10 @@ impl LoraConfig {
             alpha: 16.0,
             dropout: 0.0,
             targets: vec!["*_proj".into()],
+            overrides: Vec::new(),
             base: None,
             base_changed: false,
+            imported: false,
         }
     }
 
@@ -60,7 +88,8 @@ impl LoraConfig {
 
     /// A small version for a gradient check. It targets every layer, as the check's model numbers its blocks anew.
     pub(crate) fn shrunk(&self) -> Self {
-        Self { rank: 2, alpha: 2.0 * self.alpha / self.rank as f64, ..self.clone() }.with_targets(&["*"])
+        Self { rank: 2, alpha: 2.0 * self.alpha / self.rank as f64, overrides: Vec::new(), ..self.clone() }
+            .with_targets(&["*"])
     }
 }
 
@@ -83,6 +112,17 @@ impl AdapterTarget {
     pub fn new(name: &'static str, columns: Range<usize>) -> Self {
         Self { name, columns, adapter: OnceCell::new() }
     }
+}
+
+/// The name and the outputs of each place for an adapter in a `Linear`: the whole, and then any slices of it.
+pub type Slices = Vec<(&'static str, Range<usize>)>;
+
+/// The [`Slices`] of each `Linear` in `module`, by its name.
+pub fn linear_slices(module: &dyn Module) -> Vec<(String, Slices)> {
+    let slices = |linear: &Linear| {
+        linear.targets().iter().map(|target| (target.name, target.columns.clone())).collect()
+    };
+    Listing::of(module).linears.iter().map(|(name, linear)| (name.clone(), slices(linear))).collect()
 }
 
 /// The slices of `linear` that `pattern` matches. If it matches none but does match the layer, the whole layer.
@@ -121,17 +161,12 @@ pub(crate) fn add(tree: &Listing<'_>, config: &LoraConfig) -> Result<()> {
     let adapted = tree.linears.iter().any(|(_, linear)| linear.is_adapted());
     ensure!(!adapted, "the module has adapters already; merge them first");
 
-    // Layers that share a weight share its adapters too.
-    let mut made = HashMap::new();
     let mut chosen = Vec::new();
     for pattern in &config.targets {
         let before = chosen.len();
         for (name, linear) in &tree.linears {
-            for target in matching_targets(pattern, name, linear) {
-                let adapter = Adapter::declare(config, linear.weight(), target.columns.clone())?;
-                let shared = made.entry((linear.weight().id(), target.name)).or_insert(adapter);
-                chosen.push((target, shared.clone()));
-            }
+            let own = matching_targets(pattern, name, linear).into_iter();
+            chosen.extend(own.map(|target| (name, *linear, target, (config.rank, config.alpha))));
         }
         ensure!(
             chosen.len() > before,
@@ -139,10 +174,34 @@ pub(crate) fn add(tree: &Listing<'_>, config: &LoraConfig) -> Result<()> {
             known_targets(tree)
         );
     }
+    for LoraOverride { targets, rank, alpha } in &config.overrides {
+        limits::sizes(&[("overrides.rank", *rank)])?;
+        limits::positive(&[("overrides.alpha", *alpha)])?;
+        for pattern in targets {
+            let mut is_used = false;
+            for (name, linear, target, size) in &mut chosen {
+                if matching_targets(pattern, name, linear).iter().any(|own| own.name == target.name) {
+                    *size = (*rank, *alpha);
+                    is_used = true;
+                }
+            }
+            ensure!(
+                is_used,
+                "no adapter matches `{pattern}` of `overrides`; add it to `targets`, or remove it"
+            );
+        }
+    }
+    // Layers that share a weight share its adapters too.
+    let mut made = HashMap::new();
+    let mut adapters = Vec::new();
+    for (_, linear, target, size) in chosen {
+        let adapter = Adapter::declare(size, config.dropout, linear.weight(), target.columns.clone())?;
+        adapters.push((target, made.entry((linear.weight().id(), target.name)).or_insert(adapter).clone()));
+    }
     for entry in tree.parameters() {
         entry.parameter.set_frozen(true);
     }
-    for (target, adapter) in chosen {
+    for (target, adapter) in adapters {
         target.adapter.get_or_init(|| adapter);
     }
     Ok(())

@@ -5,7 +5,7 @@
 //! matrix of integers replaces the dense value.
 //!
 //! A matrix that comes in blocks stays in them, with its exact values, unless it is trained or a profile asks for
-//! floats or for fewer bits.
+//! fewer bits.
 
 use std::sync::Arc;
 
@@ -52,6 +52,15 @@ impl Value {
         let Formats { weight_storage, bias_storage, .. } = self.formats;
         (if self.usage == Usage::Bias { bias_storage } else { weight_storage })
             .filter(|&format| format != self.spec.dtype.into())
+            // Blocks take less room than any floats.
+            .filter(|format| format.integers().is_some() || self.came_in().is_none())
+    }
+
+    /// The layout of the blocks that the value came in, if it has not changed since.
+    fn came_in(&self) -> Option<Layout> {
+        let resident = || self.resident.as_ref()?.code_layout();
+        let layout = self.source.as_ref().map_or_else(resident, |source| source.code_layout());
+        layout.filter(|layout| layout.blocks.is_some())
     }
 
     /// The integers that inference holds it as, with no dense copy.
@@ -65,15 +74,12 @@ impl Value {
         if layout.blocks.is_none() {
             return wanted == Some(layout.bits);
         }
-        matches!(self.usage, Usage::Weight | Usage::Table)
-            && (self.storage().is_none() || wanted >= Some(layout.bits))
+        matches!(self.usage, Usage::Weight | Usage::Table) && wanted.is_none_or(|bits| bits >= layout.bits)
     }
 
     /// The layout of the blocks that the value came in, if it keeps them.
     pub fn blocks(&self) -> Option<Layout> {
-        let resident = || self.resident.as_ref()?.code_layout();
-        let layout = self.source.as_ref().map_or_else(resident, |source| source.code_layout());
-        layout.filter(|&layout| layout.blocks.is_some() && self.keeps(layout))
+        self.came_in().filter(|&layout| self.keeps(layout))
     }
 
     /// The memory that the value takes in its storage format, if it comes as codes of this `layout` or as floats.
@@ -109,10 +115,13 @@ impl Value {
     pub fn stored(&self) -> Result<Arc<dyn Source>> {
         let from = self.snapshot()?;
         let device = self.spec.device.clone();
-        let in_blocks = self.source.clone().filter(|_| self.blocks().is_some());
+        if from.code_layout().is_some_and(|layout| self.keeps(layout)) {
+            return Ok(from);
+        }
+        if let Some(source) = self.source.clone().filter(|_| self.blocks().is_some()) {
+            return Ok(source);
+        }
         Ok(match self.storage() {
-            _ if from.code_layout().is_some_and(|layout| self.keeps(layout)) => from,
-            _ if let Some(source) = in_blocks => source,
             Some(Format::Integer(integers)) => Arc::new(Quantized { from, integers, device }),
             Some(Format::Float(dtype)) => Arc::new(Held {
                 spec: ParameterSpec { dtype, ..self.spec.clone() },

@@ -103,7 +103,8 @@ pub fn decode(model: &mut LanguageModel, workload: &DecodeWorkload) -> Result<De
 
     let step_s = median(decode) / new_tokens as f64;
     let step_weight_bytes = engine.model().step_weight_bytes(batch);
-    let step_cache_bytes = batch * engine.cache().bytes_read((2 * prompt_tokens + new_tokens).div_ceil(2));
+    let cache_bytes: usize = (1..=new_tokens).map(|new| engine.cache().bytes_read(prompt_tokens + new)).sum();
+    let step_cache_bytes = batch * cache_bytes / new_tokens;
     Ok(DecodeRates {
         workload: DecodeWorkload { cache: Some(engine.cache().dtype()), ..*workload },
         prefill_tokens_per_s: (batch * prompt_tokens) as f64 / median(prefill),

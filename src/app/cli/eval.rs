@@ -16,7 +16,7 @@ use crate::infer::eval::EvalOptions;
 
 #[derive(Args)]
 pub(super) struct Eval {
-    /// A run folder, a checkpoint folder, a Hugging Face folder or a hub name
+    /// A run or checkpoint folder, a Hugging Face or PEFT folder, a GGUF file or a hub name
     model: PathBuf,
     /// Text, CSV, JSON, Parquet or .bin files, folders or globs
     #[arg(long, value_name = "PATH", required = true)]

@@ -11,8 +11,9 @@ use serde_json::json;
 use super::Weights;
 use super::output::{Output, note};
 use crate::formats::export::Exported;
-use crate::formats::folder;
+use crate::formats::{folder, gguf};
 use crate::io::show::show_bytes;
+use crate::model::{LanguageModel, OpenOptions};
 
 #[derive(Clone, Copy, ValueEnum)]
 enum Format {
@@ -28,7 +29,7 @@ enum Format {
 
 #[derive(Args)]
 pub(super) struct Export {
-    /// A run folder, a checkpoint folder, a Hugging Face folder or a hub name
+    /// A run or checkpoint folder, a Hugging Face or PEFT folder, a GGUF file or a hub name
     model: PathBuf,
     /// What to write [default: gguf if PATH ends in .gguf, else hf]
     #[arg(long)]
@@ -62,9 +63,13 @@ impl Export {
             // Adapters belong to the weights as they were in training, so they are merged before any rounding.
             weights if own.has_adapters() => own.merged(weights),
             None => Ok(own.clone()),
-            Some(_) => self.weights.open(&self.model, Residency::OnDisk, device),
+            weights => LanguageModel::open_with(
+                &self.model,
+                &OpenOptions { weights, residency: Residency::OnDisk },
+                device,
+            ),
         };
-        let is_gguf = self.out.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("gguf"));
+        let is_gguf = gguf::has_extension(&self.out);
         let format = self.format.unwrap_or(if is_gguf { Format::Gguf } else { Format::Hf });
         let Exported { model_type, weight_bytes, notes } = match format {
             Format::Hf => whole()?.export_hf(&self.out)?,

@@ -14,7 +14,7 @@ use crate::infer::{Completion, Engine, EngineOptions, Finish, Generation, Sampli
 
 #[derive(Args)]
 pub(super) struct Generate {
-    /// A run folder, a checkpoint folder, a Hugging Face folder or a hub name
+    /// A run or checkpoint folder, a Hugging Face or PEFT folder, a GGUF file or a hub name
     model: PathBuf,
     #[command(flatten)]
     prompts: Prompts,

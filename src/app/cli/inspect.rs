@@ -8,14 +8,14 @@ use mila_core::Device;
 use mila_nn::{Depth, Model, Module, ModuleExt};
 use serde::Serialize;
 
-use super::output::{Output, grouped};
+use super::output::{Output, grouped, note};
 use super::progress::Progress;
 use super::trace::Trace;
 use super::{Changes, Weights};
 use crate::app::config::is_recipe;
 use crate::app::declare::DeclareOptions;
 use crate::app::event::relay;
-use crate::formats::hf;
+use crate::formats::{gguf, hf};
 use crate::io::show::show_bytes;
 use crate::model::LanguageModel;
 use crate::train::{Footprint, TrainConfig};
@@ -84,9 +84,8 @@ impl Inspect {
     fn subject(&self, device: &Device) -> Result<(Model, TrainConfig)> {
         let path = &self.target;
         let named_json = self.target.extension().is_some_and(|end| end.eq_ignore_ascii_case("json"));
-        crate::formats::locate::expect_readable_format(path)?;
         let is_file = !path.is_dir() && (path.exists() || named_json || is_recipe(&path.to_string_lossy()));
-        if is_file && !hf::is_config(path) {
+        if is_file && !gguf::is_gguf(path) && !hf::is_config(path) {
             let mut config = self.changes.load(path)?;
             let mut progress = Progress::default();
             config.measure_sequence(
@@ -105,6 +104,7 @@ impl Inspect {
         );
         ensure!(self.init.is_none(), "`--init` goes with a config, not with a model");
         let opened = LanguageModel::inspect(path, self.weights.weights, device)?;
+        opened.notes().iter().for_each(|text| note(text));
         let unknown = TrainConfig { batch: 1, sequence: opened.default_sequence(), ..TrainConfig::default() };
         let saved = opened.run.and_then(|run| run.get("train")?.as_object().cloned());
         let Some(mut train) = saved else { return Ok((opened.model, unknown)) };

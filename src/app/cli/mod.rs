@@ -132,7 +132,10 @@ impl Weights {
             Event::Note(text) => note(text),
             _ => {}
         })?;
-        LanguageModel::open_with(folder, &OpenOptions { weights: self.weights, residency }, device)
+        let model =
+            LanguageModel::open_with(folder, &OpenOptions { weights: self.weights, residency }, device)?;
+        model.notes().iter().for_each(|text| note(text));
+        Ok(model)
     }
 }
 

@@ -19,7 +19,7 @@ use crate::io::signals::Signals;
 
 #[derive(Args)]
 pub(super) struct Serve {
-    /// A run folder, a checkpoint folder, a Hugging Face folder or a hub name; it is the model's id, as typed
+    /// A run or checkpoint folder, a Hugging Face or PEFT folder, a GGUF file or a hub name; it is the model's id, as typed
     model: PathBuf,
     /// The address to listen on; 0.0.0.0 lets other machines in
     #[arg(long, value_name = "ADDRESS", default_value_t = ServeOptions::default().address.ip().to_string())]

@@ -33,7 +33,11 @@ fn is_local(init: &Path) -> bool {
 }
 
 fn weights_sha256(init: &Path) -> Result<String> {
-    let holder = folder::weights_holder(&LanguageModel::locate(init, |_| {})?)?;
+    let found = LanguageModel::locate(init, |_| {})?;
+    if found.is_file() {
+        return checksums::sha256(&found).with_context(|| format!("can't read {}", found.display()));
+    }
+    let holder = folder::weights_holder(&found)?;
     let mut names = files::names_in(&holder)?;
     names.retain(|name| name.ends_with(".safetensors") && name != OPTIMIZER);
     if names.iter().any(|name| name == folder::WEIGHTS) {

@@ -49,7 +49,7 @@ pub(super) fn prepare(
         given.is_some() || config.model.lora.is_none(),
         "`model.lora` adapts a trained model; name one with `--init`"
     );
-    for text in given.iter().flat_map(|given| &given.training_notes) {
+    for text in given.iter().flat_map(|given| given.notes().iter().chain(&given.training_notes)) {
         observe(Progress::Note(text));
     }
 

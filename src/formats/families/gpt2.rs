@@ -5,8 +5,8 @@ use mila_nn::ModelConfig;
 use serde_json::{Value, json};
 
 use super::shared::family::{ATTENTION_DROPOUT, Family};
-use super::shared::gguf::{self, Gguf, Precision, RopePairs, Split, TensorTable};
-use super::shared::names::{ModuleTable, TensorNames};
+use super::shared::gguf::{self, Gguf, RopePairs};
+use super::shared::names::{NameTable, Storage, TensorNames};
 use super::shared::outline::Outline;
 use super::shared::settings::{LARGEST, MOST_HEADS, MOST_LAYERS, Settings};
 use super::shared::{activation, window};
@@ -30,11 +30,10 @@ pub(super) const FAMILY: Family = Family {
     tensors: TensorNames {
         prefix: "transformer.",
         blocks: "h",
-        embeddings: &[("embedding.wte", "wte.weight"), ("embedding.wpe", "wpe.weight")],
-        head: "lm_head.weight",
+        embedding: "wte.weight",
+        heads: &["lm_head.weight"],
         modules: &[MODULES],
-        experts: None,
-        conv1d: true,
+        storage: Storage::Conv1d,
         // The causal mask.
         ignored: &[".attn.bias", ".attn.masked_bias"],
     },
@@ -52,12 +51,16 @@ pub(super) const FAMILY: Family = Family {
             ("attention.head_count", "n_head"),
         ]],
         floats: &[&[("attention.layer_norm_epsilon", "layer_norm_epsilon")]],
-        tensors: &[GGUF_TENSORS, gguf::TENSORS],
+        describe: |_| Value::Null,
+        recover: |_, _| Ok(()),
+        tensors: &[GGUF_TENSORS, gguf::FUSED_TENSORS, gguf::TENSORS],
         rope_pairs: RopePairs::Halves,
+        needs_head: false,
     }),
 };
 
-const MODULES: ModuleTable = &[
+const MODULES: NameTable = &[
+    ("embedding.wpe", &["wpe.weight"]),
     ("norm", &["ln_f"]),
     ("attention_norm", &["ln_1"]),
     ("attention.qkv", &["attn.c_attn"]),
@@ -67,13 +70,8 @@ const MODULES: ModuleTable = &[
     ("mlp.down", &["mlp.c_proj"]),
 ];
 
-/// Queries, keys and values stay one matrix, and the MLP has no gate.
-const GGUF_TENSORS: TensorTable = &[
-    ("embedding.wte", &["token_embd"], Split::Whole, Precision::EightBits),
-    ("embedding.wpe", &["position_embd"], Split::Whole, Precision::Exact),
-    ("attention.qkv", &["attn_qkv"], Split::Whole, Precision::Any),
-    ("mlp.up", &["ffn_up"], Split::Whole, Precision::Any),
-];
+const GGUF_TENSORS: NameTable =
+    &[("embedding.wte", &["token_embd.weight"]), ("embedding.wpe", &["position_embd.weight"])];
 
 fn defaults() -> Value {
     json!({

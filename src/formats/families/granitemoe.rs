@@ -1,16 +1,16 @@
-//! Granite MoE: a Llama with a mixture of experts, and constant scales on the embeddings, the attention scores, the
-//! residual branches and the logits.
+//! Granite MoE: a Granite whose MLP is a mixture of experts.
 
 use anyhow::Result;
 use mila_nn::ModelConfig;
 use serde_json::{Value, json};
 
+use super::granite;
 use super::shared::family::Family;
-use super::shared::gguf::{Gguf, MetadataTable};
-use super::shared::names::{ExpertNames, Experts, TensorNames};
+use super::shared::gguf::Gguf;
+use super::shared::llama_like;
+use super::shared::names::{NameTable, TensorNames};
 use super::shared::outline::Outline;
 use super::shared::settings::Settings;
-use super::shared::{llama_like, window};
 
 pub(super) const FAMILY: Family = Family {
     model_type: "granitemoe",
@@ -19,61 +19,35 @@ pub(super) const FAMILY: Family = Family {
     import,
     export,
     carried: &["attention_dropout", "output_router_logits", "router_aux_loss_coef"],
-    tensors: TensorNames { experts: Some(EXPERTS), ..llama_like::TENSORS },
-    gguf: Some(Gguf {
-        architecture: "granitemoe",
-        floats: &[llama_like::GGUF_FLOATS, GGUF_SCALES],
-        ..llama_like::GGUF
-    }),
+    tensors: TensorNames { modules: &[EXPERTS, llama_like::MODULES], ..llama_like::TENSORS },
+    gguf: Some(Gguf { architecture: "granitemoe", ..granite::GGUF }),
     ..llama_like::FAMILY
 };
 
-const EXPERTS: Experts = Experts {
-    saved: ExpertNames {
-        router: "block_sparse_moe.router.layer.weight",
-        up: &["block_sparse_moe.input_linear.weight"],
-        down: &["block_sparse_moe.output_linear.weight"],
-    },
-    fused: ExpertNames {
-        router: "block_sparse_moe.router.weight",
-        up: &["block_sparse_moe.experts.gate_up_proj"],
-        down: &["block_sparse_moe.experts.down_proj"],
-    },
-};
-
-const GGUF_SCALES: MetadataTable = &[
-    ("embedding_scale", "embedding_multiplier"),
-    ("attention.scale", "attention_multiplier"),
-    ("residual_scale", "residual_multiplier"),
-    ("logit_scale", "logits_scaling"),
+/// Each as `save_pretrained` writes it, and then as transformers 5 has it in memory.
+const EXPERTS: NameTable = &[
+    ("mlp.router", &["block_sparse_moe.router.layer"]),
+    ("mlp.router", &["block_sparse_moe.router"]),
+    ("mlp.experts.up", &["block_sparse_moe.input_linear.weight"]),
+    ("mlp.experts.up", &["block_sparse_moe.experts.gate_up_proj"]),
+    ("mlp.experts.down", &["block_sparse_moe.output_linear.weight"]),
+    ("mlp.experts.down", &["block_sparse_moe.experts.down_proj"]),
 ];
 
 fn defaults() -> Value {
-    llama_like::defaults_with(json!({
-        "num_local_experts": 8, "num_experts_per_tok": 2, "router_aux_loss_coef": 0.001,
-        "embedding_multiplier": 1, "attention_multiplier": 1, "residual_multiplier": 1, "logits_scaling": 1,
-    }))
+    granite::defaults_with(
+        json!({ "num_local_experts": 8, "num_experts_per_tok": 2, "router_aux_loss_coef": 0.001 }),
+    )
 }
 
 fn import(settings: &Settings) -> Result<Value> {
-    let mut model = llama_like::import(settings)?;
-    llama_like::import_attention_bias(settings, &mut model)?;
-    llama_like::import_experts(settings, &mut model)?;
-    model["embedding_scale"] = settings.positive("embedding_multiplier")?.into();
-    model["block"]["attention"]["scale"] = settings.positive("attention_multiplier")?.into();
-    model["block"]["residual_scale"] = settings.positive("residual_multiplier")?.into();
-    model["head"]["scale"] = settings.positive("logits_scaling")?.recip().into();
-    window::expect_none(settings, &model)?;
+    let mut model = granite::import_scaled(settings)?;
+    llama_like::import_experts(settings, &mut model, true)?;
     Ok(model)
 }
 
 fn export(model: &ModelConfig, outline: &Outline) -> Result<Value> {
-    let mut config = llama_like::export(model, outline)?;
-    llama_like::export_attention_bias(outline, &mut config);
+    let mut config = granite::export_scaled(model, outline)?;
     llama_like::export_experts(outline, &mut config);
-    config["embedding_multiplier"] = model.embedding_scale.into();
-    config["logits_scaling"] = model.head.scale.recip().into();
-    config["attention_multiplier"] = outline.first_or("block.attention.scale", 1);
-    config["residual_multiplier"] = outline.first_or("block.residual_scale", 1);
     Ok(config)
 }

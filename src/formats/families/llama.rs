@@ -15,7 +15,7 @@ pub(super) const FAMILY: Family = Family {
     class: "LlamaForCausalLM",
     import,
     export,
-    transformers_loads: heads_divide_width,
+    transformers_loads: llama_like::heads_divide_width,
     gguf: Some(Gguf { architecture: "llama", ..llama_like::GGUF }),
     ..llama_like::FAMILY
 };
@@ -33,10 +33,4 @@ fn export(model: &ModelConfig, outline: &Outline) -> Result<Value> {
     llama_like::export_attention_bias(outline, &mut config);
     config["mlp_bias"] = outline.any("block.mlp.bias").into();
     Ok(config)
-}
-
-/// transformers 5 refuses a Llama whose heads do not divide its width, even with `head_dim`.
-fn heads_divide_width(config: &Value) -> bool {
-    let sizes = config["hidden_size"].as_u64().zip(config["num_attention_heads"].as_u64());
-    sizes.is_some_and(|(width, heads)| width.is_multiple_of(heads))
 }

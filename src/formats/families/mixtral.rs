@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use super::shared::family::{ATTENTION_DROPOUT, Family};
 use super::shared::gguf::Gguf;
-use super::shared::names::{ExpertNames, Experts, TensorNames};
+use super::shared::names::{NameTable, TensorNames};
 use super::shared::outline::Outline;
 use super::shared::settings::Settings;
 use super::shared::{llama_like, window};
@@ -23,23 +23,23 @@ pub(super) const FAMILY: Family = Family {
         ("router_jitter_noise", "noise on the router's input"),
     ],
     carried: &["attention_dropout", "output_router_logits", "router_aux_loss_coef", "router_jitter_noise"],
-    tensors: TensorNames { experts: Some(EXPERTS), ..llama_like::TENSORS },
+    tensors: TensorNames { modules: &[EXPERTS, llama_like::MODULES], ..llama_like::TENSORS },
     gguf: Some(Gguf { architecture: "llama", ..llama_like::GGUF }),
     ..llama_like::FAMILY
 };
 
-const EXPERTS: Experts = Experts {
-    saved: ExpertNames {
-        router: "block_sparse_moe.gate.weight",
-        up: &["block_sparse_moe.experts.{expert}.w1.weight", "block_sparse_moe.experts.{expert}.w3.weight"],
-        down: &["block_sparse_moe.experts.{expert}.w2.weight"],
-    },
-    fused: ExpertNames {
-        router: "mlp.gate.weight",
-        up: &["mlp.experts.gate_up_proj"],
-        down: &["mlp.experts.down_proj"],
-    },
-};
+/// Each as `save_pretrained` writes it, and then as transformers 5 has it in memory.
+const EXPERTS: NameTable = &[
+    ("mlp.router", &["block_sparse_moe.gate"]),
+    ("mlp.router", &["mlp.gate"]),
+    (
+        "mlp.experts.up",
+        &["block_sparse_moe.experts.{expert}.w1.weight", "block_sparse_moe.experts.{expert}.w3.weight"],
+    ),
+    ("mlp.experts.up", &["mlp.experts.gate_up_proj"]),
+    ("mlp.experts.down", &["block_sparse_moe.experts.{expert}.w2.weight"]),
+    ("mlp.experts.down", &["mlp.experts.down_proj"]),
+];
 
 fn defaults() -> Value {
     llama_like::defaults_with(json!({
@@ -51,7 +51,7 @@ fn defaults() -> Value {
 
 fn import(settings: &Settings) -> Result<Value> {
     let mut model = llama_like::import(settings)?;
-    llama_like::import_experts(settings, &mut model)?;
+    llama_like::import_experts(settings, &mut model, true)?;
     window::import_for_all_layers(settings, &mut model)?;
     Ok(model)
 }

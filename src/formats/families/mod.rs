@@ -25,6 +25,15 @@ families! {
     qwen3,
     mixtral,
     granitemoe,
+    smollm3,
+    granite,
+    qwen3_moe,
+    olmo2,
+    phi3,
+    gpt_neox,
+    gemma3_text,
+    lfm2,
+    qwen3_5_text,
 }
 
 pub(super) fn named(model_type: &str) -> Result<&'static Family> {

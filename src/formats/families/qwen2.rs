@@ -4,7 +4,7 @@ use anyhow::Result;
 use mila_nn::ModelConfig;
 use serde_json::{Value, json};
 
-use super::shared::family::{Family, ImposedTokenizer};
+use super::shared::family::Family;
 use super::shared::gguf::{Gguf, RopePairs};
 use super::shared::outline::Outline;
 use super::shared::settings::Settings;
@@ -18,12 +18,7 @@ pub(super) const FAMILY: Family = Family {
     import,
     export,
     tokenizer_class: Some(TokenizerClass::Qwen2),
-    imposed_tokenizer: Some(ImposedTokenizer {
-        class: TokenizerClass::Qwen2,
-        refusal: "transformers computes this model only as `qwen2`, to which it gives Qwen's tokenizer rules, and so \
-                  other ids than the model's; train it with `model.block.attention.qk_norm`, which makes it `qwen3`, \
-                  with one window in all layers and no biases, or with Qwen's tokenizer; or use `--format mila`",
-    }),
+    imposed_tokenizer: Some(TokenizerClass::Qwen2),
     gguf: Some(Gguf {
         architecture: "qwen2",
         restrict: restrict_to_llama_cpp,
@@ -43,20 +38,18 @@ fn defaults() -> Value {
 fn import(settings: &Settings) -> Result<Value> {
     let mut model = llama_like::import(settings)?;
     model["block"]["attention"]["bias"] = true.into();
-    window::import_by_layer(settings, &mut model)?;
+    window::import_by_layer(settings, &mut model, window::late_layers)?;
     Ok(model)
 }
 
 fn export(model: &ModelConfig, outline: &Outline) -> Result<Value> {
     let mut config = llama_like::export(model, outline)?;
-    window::export_by_layer(outline, &mut config);
+    window::export_late_layers(outline, &mut config);
     Ok(config)
 }
 
-/// llama.cpp takes the heads to fill the width, whatever `head_dim` says.
 fn restrict_to_llama_cpp(config: &mut Value) -> bool {
     llama_like::restrict_to_llama_cpp(config);
     llama_like::restrict_to_linear_rope_scaling(config);
-    let size = |key: &str| config[key].as_u64().unwrap_or(0);
-    size("num_attention_heads") * size("head_dim") == size("hidden_size")
+    llama_like::heads_fill_width(config)
 }

@@ -37,19 +37,19 @@ fn defaults() -> Value {
 fn import(settings: &Settings) -> Result<Value> {
     let mut model = llama_like::import(settings)?;
     llama_like::import_attention_bias(settings, &mut model)?;
-    model["block"]["attention"]["qk_norm"] = json!({ "epsilon": settings.positive("rms_norm_eps")? });
-    window::import_by_layer(settings, &mut model)?;
+    llama_like::add_qk_norm(&mut model);
+    window::import_by_layer(settings, &mut model, window::late_layers)?;
     Ok(model)
 }
 
 fn export(model: &ModelConfig, outline: &Outline) -> Result<Value> {
     let mut config = llama_like::export(model, outline)?;
     llama_like::export_attention_bias(outline, &mut config);
-    window::export_by_layer(outline, &mut config);
+    window::export_late_layers(outline, &mut config);
     Ok(config)
 }
 
-fn restrict_to_llama_cpp(config: &mut Value) -> bool {
+pub(super) fn restrict_to_llama_cpp(config: &mut Value) -> bool {
     llama_like::restrict_to_llama_cpp(config);
     llama_like::restrict_to_linear_rope_scaling(config);
     // llama.cpp has no bias on the output projection.

@@ -1,96 +1,57 @@
-//! Writing a GGUF file, for llama.cpp and what is built on it.
+//! GGUF files, in and out: the format of llama.cpp and of what is built on it.
 
-mod architecture;
-mod container;
-mod encoding;
+mod names;
+mod read;
 mod reserved;
-mod tensors;
-mod tokenizer;
-mod vocabulary;
+mod words;
+mod write;
 
+use std::fs::File;
+use std::io::Read;
 use std::path::Path;
 
-use anyhow::{Context, Result, ensure};
-use mila_core::quantize::Format;
-use mila_nn::{Component, Depth, Model, ModuleExt};
+pub(crate) use read::{ENDS_BY_NAME_KEY, read, read_text};
 
-use self::architecture::{Architecture, LLAMA_CPP};
-use self::container::Metadata;
-use self::encoding::Encoding;
-use crate::formats::export::{Exported, Exporter};
-use crate::formats::generation::Preferred;
-use crate::io::files;
+const MAGIC: &[u8; 4] = b"GGUF";
+/// Each tensor's data starts at a multiple of this, unless the metadata gives another.
+const ALIGNMENT: usize = 32;
 
-/// The version of the quantized blocks' layout.
-const QUANTIZATION_VERSION: u32 = 2;
+/// The tensor by which llama.cpp divides RoPE's frequencies.
+const ROPE_DIVISORS: &str = "rope_freqs.weight";
+/// LongRoPE's tensors of such divisors, each with its key in transformers' `rope_scaling`.
+const LONG_ROPE_DIVISORS: [(&str, &str); 2] =
+    [("rope_factors_long.weight", "long_factor"), ("rope_factors_short.weight", "short_factor")];
 
-impl Exporter<'_> {
-    /// Writes a GGUF file. The model has no adapters.
-    pub fn write_gguf(&self, path: &Path, weights: Option<Format>) -> Result<Exported> {
-        let wanted = weights.map(Encoding::of).transpose()?;
-        let mut notes = Vec::new();
-        expect_new_file(path)?;
-        let target = self.target(&LLAMA_CPP)?;
-        let device = self.device.clone();
-        let architecture = Architecture::of(&target)?;
-        let mut ours = self.target_weights(&Model::declare(target.model.clone(), &device)?)?;
-        architecture.add_rope_divisors(&mut ours, &device)?;
-        let planned = tensors::plan(&ours, &architecture, wanted, &mut notes)?;
-        let entries: Vec<_> = planned.iter().flat_map(|parameter| parameter.entries()).collect();
+/// Each key of `general.sampling`, and its name in `generation_config.json`.
+const SAMPLING: [(&str, &str); 5] = [
+    ("top_k", "top_k"),
+    ("temp", "temperature"),
+    ("top_p", "top_p"),
+    ("min_p", "min_p"),
+    ("penalty_repeat", "repetition_penalty"),
+];
 
-        let mut metadata = Metadata::default();
-        metadata.put("general.architecture", architecture.name());
-        metadata.put("general.file_type", wanted.unwrap_or(tensors::commonest(&planned)).file_type());
-        metadata.put("general.quantization_version", QUANTIZATION_VERSION);
-        architecture.describe(&target.config, &mut metadata);
-        vocabulary::describe(self, &mut metadata, &mut notes).context("GGUF can't express the tokenizer")?;
-        describe_sampling(self, &mut metadata)?;
-        let parameters = self.model.named_parameters(Depth::All);
-        if parameters
-            .iter()
-            .any(|(_, parameter)| parameter.formats().forward_math.and_then(Format::integers).is_some())
-        {
-            notes.push("llama.cpp does not round as the quantization profile's `forward_math` does".into());
-        }
-
-        files::write_new_file(path, |out| {
-            container::write_header(out, &metadata, &entries)?;
-            for parameter in &planned {
-                parameter.write(out)?;
-            }
-            Ok(())
-        })?;
-        let weight_bytes = entries.iter().map(|entry| entry.bytes()).sum();
-        Ok(Exported { model_type: architecture.name(), weight_bytes, notes })
-    }
+/// llama.cpp's token types.
+#[derive(Clone, Copy, PartialEq)]
+enum TokenKind {
+    Normal = 1,
+    Unknown = 2,
+    /// Matched whole, and not shown.
+    Control = 3,
+    /// Matched whole, and shown.
+    UserDefined = 4,
+    Unused = 5,
+    Byte = 6,
 }
 
-/// The model's own sampling settings, which llama.cpp takes as its defaults.
-fn describe_sampling(model: &Exporter<'_>, metadata: &mut Metadata) -> Result<()> {
-    let own = Preferred::of(model.text)?;
-    if let Some(count) = own.top_k {
-        metadata.put("general.sampling.top_k", count.min(i32::MAX as usize) as u32);
-    }
-    let numbers = [
-        ("temp", own.temperature),
-        ("top_p", own.top_p),
-        ("min_p", own.min_p),
-        ("penalty_repeat", own.repetition_penalty),
-    ];
-    for (key, value) in numbers {
-        if let Some(value) = value {
-            metadata.put(&format!("general.sampling.{key}"), value as f32);
-        }
-    }
-    Ok(())
+pub(crate) fn has_extension(path: &Path) -> bool {
+    path.extension().is_some_and(|end| end.eq_ignore_ascii_case("gguf"))
 }
 
-fn expect_new_file(path: &Path) -> Result<()> {
-    let shown = path.display();
-    ensure!(
-        !path.is_dir() && !path.to_string_lossy().ends_with(std::path::is_separator),
-        "{shown} is a folder, but GGUF is one file; name one, such as {}",
-        path.join("model.gguf").display()
-    );
-    files::expect_absent(path)
+/// Whether `path` is a GGUF file by its name, or by its first bytes, as Ollama's files are.
+pub(crate) fn is_gguf(path: &Path) -> bool {
+    let mut start = [0; 4];
+    let mut has_magic =
+        || File::open(path).and_then(|mut file| file.read_exact(&mut start)).is_ok() && start == *MAGIC;
+    path.is_file() && (has_extension(path) || has_magic())
 }

@@ -22,7 +22,34 @@ pub(crate) struct Imported {
     /// The dtype that the config states. Where the weights are at hand, their own dtype counts instead.
     pub dtype: DType,
     /// How training in mila differs from training in transformers.
+    pub training_notes: Vec<String>,
+    /// What mila leaves out of the model.
     pub notes: Vec<String>,
+}
+
+/// The key under which [`unwrapped`] keeps the `model_type` of what was around a text model.
+pub(crate) const WRAPPER: &str = "wrapper_type";
+
+/// The config of the text model, if `config` has one beside a vision tower, and otherwise `config` itself.
+pub(crate) fn unwrapped(config: &Value) -> Value {
+    if !(config["text_config"].is_object() && config["vision_config"].is_object()) {
+        return config.clone();
+    }
+    let mut text = config["text_config"].clone();
+    let shared = [
+        "tie_word_embeddings",
+        "bos_token_id",
+        "eos_token_id",
+        "dtype",
+        "torch_dtype",
+        "quantization_config",
+        "quantization",
+    ];
+    for key in shared.into_iter().filter(|key| !config[key].is_null()) {
+        text[key] = config[key].clone();
+    }
+    text[WRAPPER] = config["model_type"].clone();
+    text
 }
 
 /// Whether a JSON file is transformers' config rather than ours. One that can't be read is neither.
@@ -38,6 +65,7 @@ pub(crate) fn read_config(path: &Path) -> Result<Imported> {
 
 /// A setting that changes the arithmetic is either honoured or refused by name.
 pub(crate) fn import(config: &Value) -> Result<Imported> {
+    let config = &unwrapped(config);
     let mut settings = Settings::new(config)?;
     let family = families::named(settings.text("model_type")?)?;
     for (alias, key) in family.aliases {
@@ -50,12 +78,24 @@ pub(crate) fn import(config: &Value) -> Result<Imported> {
     model["head"]["tied"] = settings.flag("tie_word_embeddings")?.into();
     let stated = ["dtype", "torch_dtype"].into_iter().find_map(|key| settings.get(key));
     let dtype = DTYPES.iter().find(|pair| stated.is_some_and(|name| name == pair.0));
-    Ok(Imported {
-        family,
-        model: json::parse(&model)?,
-        dtype: dtype.map_or(DType::F32, |pair| pair.1),
-        notes: training_notes(family, &settings)?,
-    })
+    let model: ModelConfig = json::parse(&model)?;
+    let mut notes = Vec::new();
+    if let Some(wrapper) = config[WRAPPER].as_str() {
+        notes.push(format!(
+            "this is the {} text model of a {wrapper} checkpoint, without its vision tower",
+            family.model_type
+        ));
+    }
+    if let Some(stated) =
+        config["max_position_embeddings"].as_u64().filter(|&stated| stated > model.context as u64)
+    {
+        notes.push(format!(
+            "the context is {} tokens, not {stated}: past that LongRoPE changes to other frequencies, which mila lacks",
+            model.context
+        ));
+    }
+    let training_notes = training_notes(family, &settings)?;
+    Ok(Imported { family, model, dtype: dtype.map_or(DType::F32, |pair| pair.1), training_notes, notes })
 }
 
 fn refuse_what_mila_lacks(settings: &Settings) -> Result<()> {
@@ -82,7 +122,7 @@ fn training_notes(family: &Family, settings: &Settings) -> Result<Vec<String>> {
             notes.push(format!("the model sets `{key}` to {rate}, but mila trains without {lacking}"));
         }
     }
-    if family.tensors.experts.is_some() && settings.flag("output_router_logits")? {
+    if family.tensors.has_experts() && settings.flag("output_router_logits")? {
         let rule = "mila averages it over layers and sequences, where transformers pools their tokens";
         notes.push(format!("`output_router_logits` turns the balance loss on; {rule}"));
     }

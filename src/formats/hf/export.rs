@@ -2,18 +2,18 @@
 
 use std::path::Path;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, ensure};
 use mila_nn::{Component, Depth, Model, ModuleExt, StateDict};
 use serde_json::{Value, json};
 
-use super::config::DTYPES;
+use super::config::{DTYPES, import};
 use super::names::Naming;
-use super::pieces::{self, LastRead};
 use super::target::{self, Runtime, TRANSFORMERS, TRANSFORMERS_WITH_ANY_TOKENIZER, Target};
 use crate::formats::export::{Exported, Exporter};
 use crate::formats::families;
 use crate::formats::families::shared::family::Family;
 use crate::formats::folder::{CONFIG, WEIGHTS};
+use crate::formats::mapping::pieces::{self, LastRead};
 use crate::formats::tensor_file::write_safetensors;
 use crate::formats::trained_on::TrainedOn;
 use crate::io::files;
@@ -27,7 +27,7 @@ fn carried_keys() -> impl Iterator<Item = &'static str> {
 }
 
 impl Exported {
-    pub(super) fn of(family: &Family, weights: &StateDict, notes: Vec<String>) -> Self {
+    pub(crate) fn of(family: &Family, weights: &StateDict, notes: Vec<String>) -> Self {
         let bytes = weights.iter().map(|(_, source)| source.shape().elements() * source.dtype().bytes());
         Self { model_type: family.model_type, weight_bytes: bytes.sum(), notes }
     }
@@ -40,7 +40,9 @@ impl Exporter<'_> {
         let Target { family, mut config, model } = self.target_with_our_token_ids()?;
         let weights = self.their_weights(family, &Model::declare(model, &self.device)?)?;
 
-        let dtype = pieces::common_dtype(weights.iter().map(|entry| entry.1.dtype()));
+        // transformers converts every tensor to this.
+        let matrices = weights.iter().filter(|(_, source)| source.shape().len() == 2);
+        let dtype = pieces::common_dtype(matrices.map(|(_, source)| source.dtype()));
         let dtype = DTYPES.iter().find(|pair| pair.1 == dtype).map(|pair| pair.0);
         config["dtype"] = dtype.into();
         config["torch_dtype"] = dtype.into();
@@ -66,9 +68,11 @@ impl Exporter<'_> {
         })?;
 
         let mut notes = Vec::new();
-        if !self.model.config().quantization.is_empty() {
+        let is_quantized =
+            self.model.named_parameters(Depth::All).iter().any(|(_, own)| own.code_layout().is_some());
+        if is_quantized || !self.model.config().quantization.is_empty() {
             notes.push(
-                "transformers has no such quantization profile, so the weights are written as the floats that they \
+                "transformers has no such quantization, so the weights are written as the floats that they \
                  stand for; to keep them small, use `--format mila` or `--format gguf`"
                     .into(),
             );
@@ -79,22 +83,41 @@ impl Exporter<'_> {
     /// The nearest family, unless transformers would give it a tokenizer with other ids than ours.
     fn target_with_our_token_ids(&self) -> Result<Target> {
         let nearest = self.target(&TRANSFORMERS)?;
-        if let Some(imposed) = &nearest.family.imposed_tokenizer
+        if let Some(class) = nearest.family.imposed_tokenizer
             && let Some(tokenizer) = &self.text.tokenizer
-            && !tokenizer.is_of_class(imposed.class)?
+            && !tokenizer.is_of_class(class)?
         {
-            return self.target(&TRANSFORMERS_WITH_ANY_TOKENIZER).map_err(|_| anyhow!(imposed.refusal));
+            return self.target(&TRANSFORMERS_WITH_ANY_TOKENIZER);
         }
         Ok(nearest)
     }
 
     /// The family in which `runtime` computes what this model does, or else the settings that are in the way.
     pub(crate) fn target(&self, runtime: &Runtime) -> Result<Target> {
-        target::find(self.model.config(), self.origin()?, runtime)
+        let mut target = target::find(self.model.config(), self.origin()?, runtime)?;
+        self.restore_long_context(&mut target)?;
+        Ok(target)
+    }
+
+    /// Gives the config back the longer context that the model came with, if that changes nothing within ours.
+    fn restore_long_context(&self, target: &mut Target) -> Result<()> {
+        const CONTEXT: &str = "max_position_embeddings";
+        let source = self.text.companion_json(SOURCE_CONFIG)?;
+        if source[CONTEXT].as_u64() <= Some(target.model.context as u64) {
+            return Ok(());
+        }
+        let mut config = target.config.clone();
+        config[CONTEXT] = source[CONTEXT].clone();
+        let key = if source["rope_scaling"].is_null() { "rope_parameters" } else { "rope_scaling" };
+        config["rope_scaling"] = source[key].clone();
+        if import(&config).is_ok_and(|imported| imported.model == target.model) {
+            target.config = config;
+        }
+        Ok(())
     }
 
     /// The family that the model began as, if it came from transformers.
-    pub(super) fn origin(&self) -> Result<Option<&'static Family>> {
+    pub(crate) fn origin(&self) -> Result<Option<&'static Family>> {
         let source = self.text.companion_json(SOURCE_CONFIG)?;
         Ok(source["model_type"].as_str().and_then(|name| families::named(name).ok()))
     }
@@ -103,7 +126,7 @@ impl Exporter<'_> {
     pub(crate) fn target_weights(&self, target: &Model) -> Result<StateDict> {
         let mut ours = self.model.stored_state_dict()?;
         let mut all = StateDict::new();
-        let dtype = pieces::common_dtype(ours.iter().map(|entry| entry.1.dtype()));
+        let dtype = pieces::usual_dtype(&ours);
         let device = self.device.clone();
         for (name, parameter) in target.named_parameters(Depth::All) {
             // Only a bias or a norm's gain can be absent.
@@ -124,14 +147,12 @@ impl Exporter<'_> {
         let mut ours = self.target_weights(target)?;
         let mut theirs = StateDict::new();
         let last = LastRead::default();
-        for mapping in Naming::standard(family).mappings(target)? {
+        let dtype = pieces::usual_dtype(&ours);
+        for mapping in Naming::standard(family).mappings(target, &|_| true)? {
             let whole =
                 ours.remove(&mapping.ours).with_context(|| format!("`{}` is missing", mapping.ours))?;
-            let whole = if mapping.transposed { pieces::transposed(whole) } else { whole };
-            let mut offset = 0;
-            for (name, shape) in mapping.parts {
-                theirs.insert_source(name, pieces::cut(&whole, offset, shape, &last));
-                offset += shape.elements();
+            for (name, part) in mapping.split(pieces::floats(whole), dtype, &last)? {
+                theirs.insert_source(name, part);
             }
         }
         Ok(theirs)

@@ -12,7 +12,7 @@ const DROPPED: [&str; 3] = ["auto_map", "fix_mistral_regex", "split_special_toke
 
 impl Exporter<'_> {
     /// The tokenizer and its settings, the template and the generation settings, as transformers is to read them.
-    pub(super) fn exported_text(&self) -> Result<TextFiles> {
+    pub(crate) fn exported_text(&self) -> Result<TextFiles> {
         let mut text = self.text.clone();
         text.companions.retain(|companion| companion.0 != SOURCE_CONFIG);
         let Some(tokenizer) = self.text.tokenizer.as_ref() else { return Ok(text) };

@@ -4,9 +4,7 @@ pub(super) mod checkpoint;
 pub(super) mod config;
 mod export;
 mod exported_text;
-mod names;
-mod peft;
-mod pieces;
+pub(super) mod names;
 pub(super) mod target;
 
 use std::path::Path;
@@ -15,11 +13,10 @@ use anyhow::{Context, Result};
 use config::Imported;
 pub(crate) use config::{is_config, read_config};
 use mila_core::Device;
-pub(crate) use pieces::common_dtype;
 use serde_json::Value;
 
 use crate::formats::families;
-use crate::formats::folder::{CONFIG, Contents};
+use crate::formats::folder::{ADAPTER_CONFIG, CONFIG, Contents};
 use crate::io::files;
 use crate::tokenizer::files::{SOURCE_CONFIG, TextFiles, VOCAB_FILES};
 use crate::tokenizer::{Tokenizer, TokenizerClass};
@@ -30,15 +27,18 @@ pub(crate) fn has_weights(folder: &Path) -> bool {
 
 /// The model in a Hugging Face folder, under our names. Of the weights, only the headers are read.
 pub(crate) fn read(folder: &Path, device: &Device) -> Result<Contents> {
-    let Imported { family, mut model, notes, .. } = read_config(&folder.join(CONFIG))?;
+    let Imported { family, mut model, training_notes, mut notes, .. } = read_config(&folder.join(CONFIG))?;
     let weights = checkpoint::translate(checkpoint::read(folder, device)?, family, &mut model, device)?;
-    Ok(Contents { model, weights, run: None, notes })
+    if folder.join(ADAPTER_CONFIG).exists() {
+        notes.push("the adapter beside the model's own weights is not applied; to use it, move its files to a folder of their own".into());
+    }
+    Ok(Contents { model, weights, origin: Some(family.model_type.into()), run: None, training_notes, notes })
 }
 
 /// The folder's tokenizer and what came with it. Its config comes along too, for export.
 pub(crate) fn read_text(folder: &Path) -> Result<TextFiles> {
     let mut text = TextFiles::read(folder)?;
-    let config = files::read_text(&folder.join(CONFIG))?;
+    let config = format!("{:#}\n", config::unwrapped(&files::read_json(&folder.join(CONFIG))?));
     if text.tokenizer.is_none()
         && let Some(tokenizer) = tokenizer_of_vocab_files(&text, &config)?
     {

@@ -30,7 +30,7 @@ pub(crate) struct Runtime {
     pub advice: &'static [(&'static str, &'static str)],
 }
 
-pub(super) const TRANSFORMERS: Runtime = Runtime {
+pub(crate) const TRANSFORMERS: Runtime = Runtime {
     name: "transformers",
     restrict: |family, config| (family.transformers_loads)(config),
     advice: &[],
@@ -53,7 +53,7 @@ struct Distance {
 }
 
 /// Takes `preferred` if it fits, and otherwise the family with the fewest tensors to fill in.
-pub(super) fn find(model: &ModelConfig, preferred: Option<&Family>, runtime: &Runtime) -> Result<Target> {
+pub(crate) fn find(model: &ModelConfig, preferred: Option<&Family>, runtime: &Runtime) -> Result<Target> {
     let name = runtime.name;
     ensure!(model.layers > 0, "{name} has no model without blocks, and `model.layers` is 0");
     let outline = Outline::of(model)?;

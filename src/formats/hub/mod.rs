@@ -14,7 +14,7 @@ use mila_nn::json;
 
 use super::hf::checkpoint::{self, CONVERT, INDEX};
 use super::hf::config::{import, is_config};
-use crate::formats::folder::{CONFIG, WEIGHTS, Wanted};
+use crate::formats::folder::{ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, WEIGHTS, Wanted};
 use crate::io::files;
 use crate::io::http::Retries;
 use crate::io::progress::Progress;
@@ -33,6 +33,7 @@ fn optional_files(snapshot: PathBuf) -> impl Iterator<Item = &'static str> {
 fn has_weights(snapshot: &Path) -> bool {
     let has = |file: &str| snapshot.join(file).exists();
     has(WEIGHTS)
+        || (has(ADAPTER_CONFIG) && has(ADAPTER_WEIGHTS))
         || checkpoint::shards(&snapshot.join(INDEX)).is_ok_and(|all| all.iter().all(|shard| has(shard)))
 }
 
@@ -72,8 +73,10 @@ fn fetch_commit(
     wanted: Wanted,
     observe: &mut dyn FnMut(Progress<'_>),
 ) -> Result<String> {
-    let known =
-        repository.commit(revision).filter(|commit| repository.snapshot(commit).join(CONFIG).exists());
+    let has_config = |commit: &String| {
+        [CONFIG, ADAPTER_CONFIG].iter().any(|file| repository.snapshot(commit).join(file).exists())
+    };
+    let known = repository.commit(revision).filter(has_config);
     let whole = known.as_deref().filter(|commit| has_weights(&repository.snapshot(commit)));
     let usable = if wanted == Wanted::Config { known.as_deref() } else { whole };
     // Another program may have fetched only the files that it needed.
@@ -98,7 +101,11 @@ fn fetch_commit(
     let retries = Retries { when_busy: !is_settled, when_broken: usable.is_none() };
     let timeout = usable.map(|_| variables::seconds("HF_HUB_ETAG_TIMEOUT").unwrap_or(CHECK_TIMEOUT));
     let mut note = |text: &str| observe(Progress::Note(text));
-    let answer = retries.run(&mut note, |_| client.describe(revision, CONFIG, timeout));
+    let mut describe = |file: &str| retries.run(&mut note, |_| client.describe(revision, file, timeout));
+    let (file, answer) = match describe(CONFIG) {
+        Ok(Entry::Absent) => (ADAPTER_CONFIG, describe(ADAPTER_CONFIG)),
+        answer => (CONFIG, answer),
+    };
     let config = match (answer.and_then(|entry| expect_config(entry, name, revision)), usable) {
         (Ok(config), _) => config,
         (Err(error), Some(commit)) => {
@@ -114,7 +121,7 @@ fn fetch_commit(
         repository.remember(revision, commit)?;
     }
     let mut fill = Fill { repository, client: &client, name, commit, observe };
-    let filled = fill.model(&config, wanted);
+    let filled = fill.model(file, &config, wanted);
     match replaced {
         Some(old) => {
             filled.map_err(|error| anyhow!("{error:#}; the cache has an earlier commit, as {name}@{old}"))?;
@@ -134,8 +141,8 @@ fn expect_config(entry: Entry, name: &str, revision: &str) -> Result<Remote> {
         Entry::NoRevision => bail!("`{name}` has no branch, tag or commit `{revision}` on the hub"),
         Entry::NotFound => bail!("the hub has no {CONFIG} for `{name}` at `{revision}`; check the name"),
         Entry::Absent => bail!(
-            "`{name}` has no {CONFIG}, as when it holds only GGUF files or an adapter; check the name, and give \
-             that of a whole model in transformers' format"
+            "`{name}` has no {CONFIG} and no {ADAPTER_CONFIG}; check the name, or if it holds GGUF files, download one \
+             and give its path"
         ),
     }
 }
@@ -150,23 +157,36 @@ struct Fill<'a> {
 }
 
 impl Fill<'_> {
-    fn model(&mut self, config: &Remote, wanted: Wanted) -> Result<()> {
+    /// `config` is that of a model or of an adapter, as `file` says.
+    fn model(&mut self, file: &str, config: &Remote, wanted: Wanted) -> Result<()> {
         let name = self.name;
         let snapshot = self.repository.snapshot(self.commit);
-        if !snapshot.join(CONFIG).exists() {
-            self.repository.store(self.commit, CONFIG, config, self.client, self.observe)?;
+        if !snapshot.join(file).exists() {
+            self.repository.store(self.commit, file, config, self.client, self.observe)?;
         }
         expect_supported(name, &snapshot)?;
-        if wanted == Wanted::Config {
+        if wanted == Wanted::Config && file == CONFIG {
             return Ok(());
         }
         for file in optional_files(snapshot.clone()) {
             self.file(file)?;
         }
+        if file == ADAPTER_CONFIG {
+            let advice =
+                "if they are in adapter_model.bin, load it with PEFT, and call `save_pretrained` again";
+            ensure!(
+                self.file(ADAPTER_WEIGHTS)?,
+                "`{name}` has no {ADAPTER_WEIGHTS} for its weights; {advice}"
+            );
+        }
         if has_weights(&snapshot) || self.file(WEIGHTS)? {
             return Ok(());
         }
         if !self.file(INDEX)? {
+            // Some adapters come with their base model's config.
+            if self.file(ADAPTER_CONFIG)? && self.file(ADAPTER_WEIGHTS)? {
+                return Ok(());
+            }
             let cause = if self.repository.knows(self.commit, WEIGHTS) {
                 format!("`{name}` has no {WEIGHTS}")
             } else {

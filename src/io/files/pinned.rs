@@ -1,12 +1,13 @@
 //! A large file that is read in parts, long after it was opened.
 
 use std::fs::File;
+use std::io::{BufReader, Read};
 use std::path::{Path, PathBuf};
 use std::sync::Once;
 use std::time::SystemTime;
 
 use anyhow::{Context, Result, ensure};
-use positioned_io::ReadAt;
+use positioned_io::{Cursor, ReadAt};
 
 /// An open file, which any thread can read at any place. Replacing or deleting it changes nothing here, and writing
 /// into it makes each later read fail. A memory map would hand out the new bytes, or end the process.
@@ -44,6 +45,11 @@ impl PinnedFile {
             self.path.display()
         );
         read.with_context(failed)
+    }
+
+    /// Its bytes in order, from the first.
+    pub fn reader(&self) -> impl Read + '_ {
+        BufReader::with_capacity(64 << 10, Cursor::new(&self.file))
     }
 
     /// Up to `count` bytes from `offset` on.

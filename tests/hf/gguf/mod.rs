@@ -1,7 +1,9 @@
 //! A GGUF file, read as llama.cpp reads it, computes what our model does.
 
+mod damage;
 #[path = "../../common/gguf.rs"]
 mod file;
+mod reading;
 mod reference;
 mod vocabulary;
 mod weights;
@@ -33,6 +35,10 @@ fn assert_computes_the_same(mut model: LanguageModel, architecture: &str, what: 
     );
     let theirs = reference::logits(&file, &ids_and_targets("gpt2")[0][..32]);
     assert_close(&theirs, &logits_of(&mut model, "gpt2")?[..32 * 37], what);
+
+    let folder = tempfile::tempdir()?;
+    model.export_gguf(folder.path().join("model.gguf"), None)?;
+    assert_close(&logits(folder.path(), "gpt2")?[..32 * 37], &theirs, what);
     Ok(())
 }
 
@@ -67,8 +73,10 @@ fn every_family_computes_our_logits() -> Result<()> {
         (Checkpoint::of("granitemoe").with(llama3_rope()), "granitemoe"),
     ];
     for family in families().filter(|&family| table.iter().all(|row| row.0.family != family)) {
-        // Only a family that llama.cpp lacks may go without a row.
-        assert_refused(export(&Checkpoint::of(family).open()?, None), &["llama.cpp has no architecture"]);
+        assert!(
+            reading::converted(family).exists(),
+            "add `{family}` to scripts/make_gguf_fixtures.py, and run that"
+        );
     }
     for (checkpoint, architecture) in table {
         assert_computes_the_same(checkpoint.open()?, architecture, &checkpoint.config.to_string())?;
@@ -92,7 +100,7 @@ fn models_made_here_and_adapters_compute_our_logits() -> Result<()> {
         assert_computes_the_same(ours(llama, &changes)?, architecture, &changes.to_string())?;
     }
     for family in ["gpt2", "llama"] {
-        assert_computes_the_same(peft::adapted(family, &["*_proj"])?, family, "adapters")?;
+        assert_computes_the_same(peft_out::adapted(family, &["*_proj"])?, family, "adapters")?;
     }
     Ok(())
 }
@@ -101,7 +109,8 @@ fn models_made_here_and_adapters_compute_our_logits() -> Result<()> {
 fn what_llama_cpp_would_compute_differently_is_refused() -> Result<()> {
     let made = |llama: bool, block: Value| ours(llama, &json!({ "block": block }));
     let fixture = |family: &'static str, changes: Value| Checkpoint::of(family).with(changes).open();
-    let table: [(_, &[&str]); 12] = [
+    let table: [(_, &[&str]); 13] = [
+        (fixture("gpt_neox", json!({})), &["heads of an odd size", "is 9"]),
         (fixture("mistral", json!({})), &["`model.block.attention.window` is 7", "lower the context"]),
         (fixture("qwen2", json!({})), &["`model.block.attention.window` is 5 in layer 1"]),
         (fixture("qwen3", llama3_rope()), &["`model.block.attention.rope`", "llama3"]),

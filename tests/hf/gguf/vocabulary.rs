@@ -94,15 +94,48 @@ fn framing(parts: &[Option<usize>]) -> Value {
     json!({ "post_processor": { "type": "TemplateProcessing", "single": single, "pair": single, "special_tokens": tokens } })
 }
 
-/// The metadata under `tokenizer.`, less that and `ggml.`, and the export's notes as `notes`.
-fn described(tokenizer: &Value, files: &Value) -> Result<Value> {
+fn with_tokenizer(tokenizer: &Value, files: &Value) -> Result<LanguageModel> {
     let folder = tempfile::tempdir()?;
     ours(true, &json!({ "vocab": VOCAB, "layers": 1 }))?.export_hf(&folder)?;
     fs::write(folder.path().join("tokenizer.json"), tokenizer.to_string())?;
     for (name, contents) in files.as_object().into_iter().flatten() {
         fs::write(folder.path().join(name), contents.as_str().map_or(contents.to_string(), String::from))?;
     }
-    let (file, exported) = export(&LanguageModel::open(&folder, &device())?, None)?;
+    LanguageModel::open(&folder, &device())
+}
+
+/// The bytes of an export, and the model that they open as.
+fn round_trip(model: &LanguageModel) -> Result<(Vec<u8>, LanguageModel)> {
+    let folder = tempfile::tempdir()?;
+    let path = folder.path().join("model.gguf");
+    model.export_gguf(&path, None)?;
+    Ok((fs::read(&path)?, LanguageModel::open(&path, &device())?))
+}
+
+/// A file with each kind of tokenizer.
+pub fn files_with_tokenizers() -> Result<Vec<Vec<u8>>> {
+    let file = |tokenizer: &Value| Ok(round_trip(&with_tokenizer(tokenizer, &json!({}))?)?.0);
+    [byte_level(), sentence_piece(&MERGES), characters("abc \n")].iter().map(file).collect()
+}
+
+/// The metadata under `tokenizer.`, less that and `ggml.`, and the export's notes as `notes`. The file must open with
+/// the same ids, the same text and the same metadata.
+fn described(tokenizer: &Value, files: &Value) -> Result<Value> {
+    let model = with_tokenizer(tokenizer, files)?;
+    let (file, exported) = export(&model, None)?;
+    let back = round_trip(&model)?.1;
+    for text in ["", "a", "abc ab  bc 1234 é\n", "a<s>b <think> c<stop>", "<unk> abc"] {
+        let ids = model.encode(text).ok();
+        assert_eq!(back.encode(text).ok(), ids, "{text:?}");
+        let bytes =
+            |model: &LanguageModel| model.tokenizer().unwrap().decode(ids.as_deref().unwrap_or_default());
+        if !tokenizer["decoder"].is_null() {
+            assert_eq!(bytes(&back), bytes(&model));
+        }
+    }
+    for (key, value) in export(&back, None)?.0.metadata.as_object().unwrap() {
+        assert!(key.ends_with("scores") || file.metadata[key] == *value, "{key} became {value}");
+    }
     let own = file.metadata.as_object().unwrap().iter().filter_map(|(key, value)| {
         Some((key.strip_prefix("tokenizer.")?.trim_start_matches("ggml."), value.clone()))
     });

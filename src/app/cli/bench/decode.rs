@@ -15,7 +15,7 @@ use crate::io::show::show_bytes;
 
 #[derive(Args)]
 pub(in crate::app::cli) struct Decode {
-    /// A run folder, a checkpoint folder, a Hugging Face folder or a hub name
+    /// A run or checkpoint folder, a Hugging Face or PEFT folder, a GGUF file or a hub name
     model: PathBuf,
     /// The sequences that run at once
     #[arg(long, value_name = "N", default_value_t = 1)]

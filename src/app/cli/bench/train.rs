@@ -18,7 +18,7 @@ pub(in crate::app::cli) struct Train {
     config: PathBuf,
     #[command(flatten)]
     changes: Changes,
-    /// Time fine-tuning this model: a run folder, a checkpoint folder, a Hugging Face folder or a hub name
+    /// Time fine-tuning this model: a run or checkpoint folder, a Hugging Face or PEFT folder, a GGUF file or a hub name
     #[arg(long, value_name = "MODEL")]
     init: Option<PathBuf>,
     /// The steps to time, after three of warm-up [default: five seconds' worth]

@@ -44,16 +44,10 @@ pub(crate) struct Family {
 
     /// The class that reads `vocab.json` and `merges.txt` if the model's files name none.
     pub tokenizer_class: Option<TokenizerClass>,
-    pub imposed_tokenizer: Option<ImposedTokenizer>,
+    /// The class by whose rules `AutoTokenizer` in transformers 5 rebuilds any tokenizer of the family, whatever its
+    /// files say. A model with another tokenizer is exported as another family.
+    pub imposed_tokenizer: Option<TokenizerClass>,
 
     /// `None` if llama.cpp has no architecture for the family.
     pub gguf: Option<Gguf>,
-}
-
-/// The rules by which `AutoTokenizer` in transformers 5 rebuilds any tokenizer of a family, whatever its files say.
-/// A model with another tokenizer is exported as another family, or refused.
-pub(crate) struct ImposedTokenizer {
-    pub class: TokenizerClass,
-    /// The error for a model that no other family computes.
-    pub refusal: &'static str,
 }

@@ -1,6 +1,10 @@
 //! How a family appears in a GGUF file. These are tables, which `formats/gguf/` follows.
 
+use anyhow::Result;
 use serde_json::Value;
+
+use super::names::NameTable;
+use super::settings::Settings;
 
 /// llama.cpp's limit, the size of a fixed table.
 pub(crate) const MOST_EXPERTS: u64 = 512;
@@ -17,17 +21,21 @@ pub(crate) struct Gguf {
     pub integers: &'static [MetadataTable],
     /// The metadata that is stored as f32.
     pub floats: &'static [MetadataTable],
-    /// The first row that names a module applies.
-    pub tensors: &'static [TensorTable],
+    /// The metadata that no table can give, from an exported `config.json`. A whole number is stored as u32, and as
+    /// i32 within a list.
+    pub describe: fn(&Value) -> Value,
+    /// The reverse: completes a `config.json`, which has what the tables give, from a file's metadata.
+    pub recover: fn(&Settings, &mut Value) -> Result<()>,
+    /// The first table that names a module applies.
+    pub tensors: &'static [NameTable],
     pub rope_pairs: RopePairs,
+    /// Whether a file must have `output.weight` even if that is the token embedding.
+    pub needs_head: bool,
 }
 
 /// A key of the metadata, less the architecture's name, and the key of `config.json` that holds its value. A row is
-/// skipped if the config lacks that key.
+/// skipped if the file or the config lacks that key.
 pub(crate) type MetadataTable = &'static [(&'static str, &'static str)];
-
-/// Our name for a module, within a block or the model, and GGUF's names for its parts. Both are less `.weight` or `.bias`.
-pub(crate) type TensorTable = &'static [(&'static str, &'static [&'static str], Split, Precision)];
 
 /// Which two values of a head llama.cpp's RoPE rotates together.
 #[derive(Clone, Copy, PartialEq)]
@@ -38,40 +46,31 @@ pub(crate) enum RopePairs {
     Halves,
 }
 
-/// How the rows of one of our parameters are divided among GGUF's tensors.
-#[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Split {
-    Whole,
-    /// Into queries, keys and values.
-    Qkv,
-    /// Into the gate and up projections, within each expert if there are several.
-    GateUp,
-}
-
-/// How coarsely a matrix may be stored. Vectors are always F32.
-#[derive(Clone, Copy)]
-pub(crate) enum Precision {
-    Any,
-    /// As in mila's own int4, the token embedding and the head keep 8 bits.
-    EightBits,
-    /// F32. llama.cpp adds learned positions as they are stored, and a rounded router picks other experts.
-    Exact,
-}
-
 /// The names that llama.cpp's architectures have in common.
-pub(crate) const TENSORS: TensorTable = &[
-    ("embedding", &["token_embd"], Split::Whole, Precision::EightBits),
-    ("norm", &["output_norm"], Split::Whole, Precision::Exact),
-    ("head", &["output"], Split::Whole, Precision::EightBits),
-    ("attention_norm", &["attn_norm"], Split::Whole, Precision::Exact),
-    ("attention.qkv", &["attn_q", "attn_k", "attn_v"], Split::Qkv, Precision::Any),
-    ("attention.q_norm", &["attn_q_norm"], Split::Whole, Precision::Exact),
-    ("attention.k_norm", &["attn_k_norm"], Split::Whole, Precision::Exact),
-    ("attention.out", &["attn_output"], Split::Whole, Precision::Any),
-    ("mlp_norm", &["ffn_norm"], Split::Whole, Precision::Exact),
-    ("mlp.up", &["ffn_gate", "ffn_up"], Split::GateUp, Precision::Any),
-    ("mlp.down", &["ffn_down"], Split::Whole, Precision::Any),
-    ("mlp.router", &["ffn_gate_inp"], Split::Whole, Precision::Exact),
-    ("mlp.experts.up", &["ffn_gate_exps", "ffn_up_exps"], Split::GateUp, Precision::Any),
-    ("mlp.experts.down", &["ffn_down_exps"], Split::Whole, Precision::Any),
+pub(crate) const TENSORS: NameTable = &[
+    ("embedding", &["token_embd"]),
+    ("norm", &["output_norm"]),
+    ("head", &["output"]),
+    ("attention_norm", &["attn_norm"]),
+    ("attention.qkv", &["attn_q", "attn_k", "attn_v"]),
+    ("attention.qkv", &["attn_qkv"]),
+    ("attention.q_norm", &["attn_q_norm"]),
+    ("attention.k_norm", &["attn_k_norm"]),
+    ("attention.out", &["attn_output"]),
+    ("attention_post_norm", &["post_attention_norm"]),
+    ("mlp_norm", &["ffn_norm"]),
+    ("mlp.up", &["ffn_gate", "ffn_up"]),
+    ("mlp.down", &["ffn_down"]),
+    ("mlp.router", &["ffn_gate_inp"]),
+    ("mlp.experts.up", &["ffn_gate_exps.weight", "ffn_up_exps.weight"]),
+    ("mlp.experts.up", &["ffn_gate_up_exps.weight"]),
+    ("mlp.experts.down", &["ffn_down_exps.weight"]),
+    ("mlp_post_norm", &["post_ffw_norm"]),
+];
+
+/// For an architecture with one matrix for queries, keys and values, and one before the MLP's activation.
+pub(crate) const FUSED_TENSORS: NameTable = &[
+    ("attention.qkv", &["attn_qkv"]),
+    ("attention.qkv", &["attn_q", "attn_k", "attn_v"]),
+    ("mlp.up", &["ffn_up"]),
 ];

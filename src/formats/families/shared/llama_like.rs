@@ -2,12 +2,13 @@
 //! MLP, and no biases. A family starts from the constants and functions here, and changes what differs.
 
 use anyhow::Result;
+use mila_core::ActivationFunction;
 use mila_nn::{EmbeddingConfig, ModelConfig, json};
 use serde_json::{Value, json};
 
 use super::family::{ATTENTION_DROPOUT, Family};
 use super::gguf::{self, Gguf, MetadataTable, RopePairs};
-use super::names::{ModuleTable, TensorNames};
+use super::names::{NameTable, Storage, TensorNames};
 use super::outline::Outline;
 use super::settings::{LARGEST, MOST_EXPERTS, MOST_HEADS, MOST_LAYERS, Settings, WIDEST_HEAD, WIDEST_MLP};
 use super::{activation, rope, window};
@@ -36,15 +37,14 @@ pub(crate) const FAMILY: Family = Family {
 pub(crate) const TENSORS: TensorNames = TensorNames {
     prefix: "model.",
     blocks: "layers",
-    embeddings: &[("embedding.weight", "embed_tokens.weight")],
-    head: "lm_head.weight",
+    embedding: "embed_tokens.weight",
+    heads: &["lm_head.weight"],
     modules: &[MODULES],
-    experts: None,
-    conv1d: false,
+    storage: Storage::Plain,
     ignored: &["rotary_emb.inv_freq"],
 };
 
-pub(crate) const MODULES: ModuleTable = &[
+pub(crate) const MODULES: NameTable = &[
     ("norm", &["norm"]),
     ("attention_norm", &["input_layernorm"]),
     ("attention.qkv", &["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"]),
@@ -65,8 +65,11 @@ pub(crate) const GGUF: Gguf = Gguf {
     },
     integers: &[GGUF_INTEGERS],
     floats: &[GGUF_FLOATS],
+    describe: |_| Value::Null,
+    recover: |_, _| Ok(()),
     tensors: &[gguf::TENSORS],
     rope_pairs: RopePairs::Neighbours,
+    needs_head: false,
 };
 
 pub(crate) const GGUF_INTEGERS: MetadataTable = &[
@@ -79,7 +82,6 @@ pub(crate) const GGUF_INTEGERS: MetadataTable = &[
     ("attention.head_count_kv", "num_key_value_heads"),
     ("attention.key_length", "head_dim"),
     ("attention.value_length", "head_dim"),
-    ("rope.dimension_count", "head_dim"),
     ("expert_count", "num_local_experts"),
     ("expert_used_count", "num_experts_per_tok"),
 ];
@@ -98,8 +100,25 @@ pub(crate) fn defaults_with(own: Value) -> Value {
     defaults
 }
 
+/// Where a family's `config.json` has the settings that not all spell alike.
+pub(crate) struct Spelling {
+    pub epsilon: &'static str,
+    /// `None` if it is always SiLU.
+    pub activation: Option<&'static str>,
+    /// Our `rope` section, for heads of a size.
+    pub rope: fn(&Settings, usize) -> Result<Value>,
+}
+
+pub(crate) const SPELLING: Spelling =
+    Spelling { epsilon: "rms_norm_eps", activation: Some("hidden_act"), rope: rope::import };
+
 /// Our `model` section for the plain decoder. The caller adds or refuses a sliding window, with [`window`].
 pub(crate) fn import(settings: &Settings) -> Result<Value> {
+    import_as(&SPELLING, settings)
+}
+
+pub(crate) fn import_as(spelling: &Spelling, settings: &Settings) -> Result<Value> {
+    let activation = spelling.activation.map(|key| activation::import(settings, key)).transpose()?;
     let vocab = settings.size("vocab_size", LARGEST)?;
     let width = settings.size("hidden_size", LARGEST)?;
     Ok(json!({
@@ -110,11 +129,11 @@ pub(crate) fn import(settings: &Settings) -> Result<Value> {
         "bias": false,
         "embedding": { "type": "embedding", "padding": import_padding(settings, vocab)? },
         "block": {
-            "norm": { "type": "rms_norm", "epsilon": settings.positive("rms_norm_eps")? },
-            "attention": import_attention(settings, width)?,
+            "norm": { "type": "rms_norm", "epsilon": settings.positive(spelling.epsilon)? },
+            "attention": import_attention(spelling, settings, width)?,
             "mlp": {
                 "hidden": settings.size("intermediate_size", WIDEST_MLP)?,
-                "activation": activation::import(settings, "hidden_act")?,
+                "activation": activation.unwrap_or(ActivationFunction::Silu),
                 "gated": true,
                 "bias": false,
             },
@@ -131,7 +150,7 @@ fn import_padding(settings: &Settings, vocab: usize) -> Result<Option<i64>> {
     Ok(Some(id.rem_euclid(vocab as i64)))
 }
 
-fn import_attention(settings: &Settings, width: usize) -> Result<Value> {
+fn import_attention(spelling: &Spelling, settings: &Settings, width: usize) -> Result<Value> {
     let heads = settings.size("num_attention_heads", MOST_HEADS)?;
     let kv_heads = settings.optional_size("num_key_value_heads", MOST_HEADS)?.unwrap_or(heads);
     let divides = format!("it must divide `num_attention_heads`, {heads}");
@@ -145,7 +164,7 @@ fn import_attention(settings: &Settings, width: usize) -> Result<Value> {
         "heads": heads,
         "kv_heads": kv_heads,
         "head_size": head_size,
-        "rope": rope::import(settings)?,
+        "rope": (spelling.rope)(settings, head_size)?,
         "qk_norm": null,
         "bias": false,
         "output_bias": false,
@@ -154,21 +173,28 @@ fn import_attention(settings: &Settings, width: usize) -> Result<Value> {
 
 /// The keys of `config.json` that [`import`] reads.
 pub(crate) fn export(model: &ModelConfig, outline: &Outline) -> Result<Value> {
-    let heads = outline.first("block.attention.heads").and_then(Value::as_u64).unwrap_or(1);
+    export_as(&SPELLING, model, outline)
+}
+
+pub(crate) fn export_as(spelling: &Spelling, model: &ModelConfig, outline: &Outline) -> Result<Value> {
+    let attention = outline.only("attention", "attention");
+    let heads = attention.first("block.attention.heads").and_then(Value::as_u64).unwrap_or(1);
     let embedding = model.embedding.settings::<EmbeddingConfig>().unwrap_or_default();
     let mut config = json!({
         "max_position_embeddings": model.context,
         "hidden_size": model.width,
         "num_hidden_layers": model.layers,
         "num_attention_heads": heads,
-        "num_key_value_heads": outline.first_or("block.attention.kv_heads", heads),
-        "head_dim": outline.first_or("block.attention.head_size", 2),
+        "num_key_value_heads": attention.first_or("block.attention.kv_heads", heads),
+        "head_dim": attention.first_or("block.attention.head_size", 2),
         "intermediate_size": outline.first_or("block.mlp.hidden", 1),
-        "hidden_act": activation::export(outline)?,
-        "rms_norm_eps": outline.first_or("block.norm.epsilon", 1e-5),
+        spelling.epsilon: outline.first_or("block.norm.epsilon", 1e-5),
         "pad_token_id": embedding.padding,
     });
-    rope::export(outline, &mut config);
+    if let Some(key) = spelling.activation {
+        config[key] = activation::export(outline)?.into();
+    }
+    rope::export(&rope::first(outline), &mut config);
     Ok(config)
 }
 
@@ -185,18 +211,23 @@ pub(crate) fn export_attention_bias(outline: &Outline, config: &mut Value) {
     config["attention_bias"] = bias.into();
 }
 
-/// Replaces the MLP with a mixture of such MLPs, whose top-k gates are normalized.
-pub(crate) fn import_experts(settings: &Settings, model: &mut Value) -> Result<()> {
+/// Adds an RMSNorm on queries and keys, like the model's other norms.
+pub(crate) fn add_qk_norm(model: &mut Value) {
+    model["block"]["attention"]["qk_norm"] = json!({ "epsilon": model["block"]["norm"]["epsilon"] });
+}
+
+/// Replaces the MLP with a mixture of such MLPs. `normalize` says whether the chosen gates sum to 1.
+pub(crate) fn import_experts(settings: &Settings, model: &mut Value, normalize: bool) -> Result<()> {
     let experts = settings.size("num_local_experts", MOST_EXPERTS)?;
     let top_k = settings.size("num_experts_per_tok", experts)?;
     let reason = "mila needs 2 or more, as one normalised gate is a constant";
-    settings.require("num_experts_per_tok", top_k > 1, reason)?;
+    settings.require("num_experts_per_tok", top_k > 1 || !normalize, reason)?;
     let balance_loss =
         if settings.flag("output_router_logits")? { settings.rate("router_aux_loss_coef")? } else { 0.0 };
     let mlp = &mut model["block"]["mlp"];
     *mlp = json!({
         "type": "moe", "experts": experts, "top_k": top_k, "hidden": mlp["hidden"], "activation": mlp["activation"],
-        "normalize": true, "balance_loss": balance_loss,
+        "normalize": normalize, "balance_loss": balance_loss,
     });
     Ok(())
 }
@@ -205,6 +236,21 @@ pub(crate) fn export_experts(outline: &Outline, config: &mut Value) {
     let count = |key: &str| outline.first(key).and_then(Value::as_u64).unwrap_or(0).max(2);
     config["num_local_experts"] = count("block.mlp.experts").into();
     config["num_experts_per_tok"] = count("block.mlp.top_k").into();
+}
+
+/// A size in an exported config.
+fn size(config: &Value, key: &str) -> u64 {
+    config[key].as_u64().unwrap_or(0)
+}
+
+/// transformers 5 refuses some families if the heads do not divide the width, even with `head_dim`.
+pub(crate) fn heads_divide_width(config: &Value) -> bool {
+    size(config, "hidden_size").is_multiple_of(size(config, "num_attention_heads"))
+}
+
+/// For an architecture in which llama.cpp takes the heads to fill the width, whatever `head_dim` says.
+pub(crate) fn heads_fill_width(config: &Value) -> bool {
+    size(config, "num_attention_heads") * size(config, "head_dim") == size(config, "hidden_size")
 }
 
 /// In these architectures llama.cpp always computes SwiGLU, and attends to the whole context.

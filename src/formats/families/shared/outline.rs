@@ -2,7 +2,8 @@
 
 use anyhow::Result;
 use mila_nn::{
-    AttentionConfig, LayerConfig, LayerNormConfig, MlpConfig, ModelConfig, MoeConfig, RmsNormConfig,
+    AttentionConfig, GatedDeltaNetConfig, LayerConfig, LayerNormConfig, MlpConfig, ModelConfig, MoeConfig,
+    RmsNormConfig, ShortConvConfig,
 };
 use serde_json::{Value, json};
 
@@ -36,12 +37,28 @@ fn settings(layer: &LayerConfig, model: &ModelConfig) -> Result<Value> {
             let mut config: AttentionConfig = layer.settings()?;
             config.width = model.width;
             let spec = config.spec()?;
+            if let Some(rope) = &mut config.rope {
+                rope.size = rope.size.filter(|&size| size != spec.head_size);
+            }
             let norm = config.qk_norm.as_ref();
             json!({
                 "heads": spec.heads, "kv_heads": spec.kv_heads, "head_size": spec.head_size, "scale": spec.scale,
                 "window": spec.window.filter(|&window| window < model.context), "rope": config.rope,
                 "qk_norm": norm.map(|norm| json!({ "epsilon": norm.epsilon })),
+                "qk_norm_across_heads": config.qk_norm_across_heads, "output_gate": config.output_gate,
                 "bias": bias(config.bias), "output_bias": bias(config.output_bias.or(config.bias)),
+            })
+        }
+        "short_conv" => {
+            let conv: ShortConvConfig = layer.settings()?;
+            json!({ "kernel": conv.kernel, "bias": bias(conv.bias) })
+        }
+        "gated_delta_net" => {
+            let config = layer.settings::<GatedDeltaNetConfig>()?.with_width(model.width);
+            let spec = config.spec()?;
+            json!({
+                "heads": spec.value_heads, "key_heads": spec.key_heads, "head_size": spec.value_size,
+                "key_size": spec.key_size, "kernel": config.kernel, "epsilon": config.epsilon,
             })
         }
         "mlp" => {
@@ -86,13 +103,24 @@ impl Outline {
         add(&mut own, "block.norm", Some(&config.block.norm), config)?;
         let mut parts = vec![own];
         for block in config.blocks()? {
-            let mut part = json!({ "block.residual_scale": block.residual_scale });
+            let mut part = json!({
+                "block.residual_scale": block.residual_scale,
+                "block.norm_placement": block.norm_placement,
+                "block.parallel": block.parallel,
+            });
             add(&mut part, "block.norm", Some(&block.norm), config)?;
             add(&mut part, "block.attention", block.attention.as_ref(), config)?;
             add(&mut part, "block.mlp", block.mlp.as_ref(), config)?;
             parts.push(part);
         }
         Ok(Self(parts))
+    }
+
+    /// The outline of only those blocks whose `branch`, `attention` or `mlp`, is of type `kind`.
+    pub fn only(&self, branch: &str, kind: &str) -> Self {
+        let key = format!("block.{branch}.type");
+        let blocks = self.0[1..].iter().filter(|block| block[&key] == kind);
+        Self(self.0[..1].iter().chain(blocks).cloned().collect())
     }
 
     /// The value of `key` in each block.

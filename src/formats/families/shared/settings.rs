@@ -26,6 +26,11 @@ impl Settings {
         Ok(Self { path: String::new(), values })
     }
 
+    /// Has errors put `path` before each key.
+    pub fn within(self, path: &str) -> Self {
+        Self { path: format!("{path}."), ..self }
+    }
+
     /// Moves the value of `alias`, if there is one, to `key`.
     pub fn resolve_alias(&mut self, alias: &str, key: &str) -> Result<()> {
         if let Some(value) = self.values.shift_remove(alias) {
@@ -111,6 +116,18 @@ impl Settings {
         }
         let within = |value: &Value| value.as_f64().filter(|number| (0.0..1.0).contains(number));
         self.read(key, "a number from 0 to below 1", within)
+    }
+
+    /// A list of whole numbers up to `most`, if the key is there. True and false count as 1 and 0.
+    pub fn numbers(&self, key: &str, most: usize) -> Result<Option<Vec<usize>>> {
+        let number = |value: &Value| {
+            value.as_u64().or(value.as_bool().map(u64::from)).filter(|&number| number <= most as u64)
+        };
+        let list =
+            |value: &Value| value.as_array()?.iter().map(|value| Some(number(value)? as usize)).collect();
+        self.get(key)
+            .map(|_| self.read(key, &format!("a list of whole numbers from 0 to {most}"), list))
+            .transpose()
     }
 
     /// An object within this one, unless it is absent, null or empty.

@@ -3,13 +3,12 @@
 use anyhow::Result;
 use serde_json::{Value, json};
 
+use super::layers::{self, size};
 use super::outline::Outline;
 use super::settings::{LARGEST, Settings};
 
-const FULL: &str = "full_attention";
-const SLIDING: &str = "sliding_attention";
-const KNOWN_TYPES: &str = "mila reads full_attention, and in Qwen sliding_attention, for each layer";
-const WIDEST: usize = u32::MAX as usize;
+pub(crate) const SLIDING: &str = "sliding_attention";
+pub(crate) const WIDEST: usize = u32::MAX as usize;
 
 /// For a family with no window, refuses a config that asks for one.
 pub(crate) fn expect_none(settings: &Settings, model: &Value) -> Result<()> {
@@ -32,32 +31,47 @@ pub(crate) fn export_for_all_layers(outline: &Outline, config: &mut Value) {
 }
 
 /// For a family in which `use_sliding_window` turns the window on: in the layers that `layer_types` lists, or else in
-/// those from `max_window_layers` on.
-pub(crate) fn import_by_layer(settings: &Settings, model: &mut Value) -> Result<()> {
-    let layers = size(model, "layers");
+/// those that `otherwise` gives.
+pub(crate) fn import_by_layer(
+    settings: &Settings,
+    model: &mut Value,
+    otherwise: impl FnOnce(&Settings, &Value) -> Result<Vec<usize>>,
+) -> Result<()> {
     let is_on = settings.flag("use_sliding_window")?;
     let window = if is_on { settings.optional_size("sliding_window", WIDEST)? } else { None };
-    let listed = listed_layers(settings, layers)?;
+    let listed = layers::of_type(settings, model, &[SLIDING])?;
     let Some(window) = window else {
         let reason = "that needs `use_sliding_window` and `sliding_window`";
         return settings.require("layer_types", listed.is_none_or(|sliding| sliding.is_empty()), reason);
     };
     let sliding = match listed {
         Some(sliding) => sliding,
-        None => (settings.whole("max_window_layers", 0, LARGEST)? as usize..layers).collect(),
+        None => otherwise(settings, model)?,
     };
     add_override(model, &sliding, window);
     Ok(())
 }
 
-pub(crate) fn export_by_layer(outline: &Outline, config: &mut Value) {
-    let layer_type = |window: &Value| if window.is_null() { FULL } else { SLIDING };
-    let types: Vec<_> = outline.each("block.attention.window").map(layer_type).collect();
-    let first = types.iter().position(|&kind| kind == SLIDING);
+/// Qwen's layers with a window: those from `max_window_layers` on.
+pub(crate) fn late_layers(settings: &Settings, model: &Value) -> Result<Vec<usize>> {
+    Ok((settings.whole("max_window_layers", 0, LARGEST)? as usize..size(model, "layers")).collect())
+}
+
+/// Returns the first layer with a window.
+pub(crate) fn export_by_layer(outline: &Outline, config: &mut Value) -> Option<usize> {
+    let are_sliding = || outline.each("block.attention.window").map(|window| !window.is_null());
+    let first = are_sliding().position(|is_sliding| is_sliding);
     config["use_sliding_window"] = first.is_some().into();
-    if let Some(first) = first {
+    if first.is_some() {
         config["sliding_window"] = outline.first_or("block.attention.window", Value::Null);
-        config["layer_types"] = types.into();
+        config["layer_types"] = layers::types(are_sliding(), SLIDING);
+    }
+    first
+}
+
+/// Like [`export_by_layer`], with the key that [`late_layers`] reads.
+pub(crate) fn export_late_layers(outline: &Outline, config: &mut Value) {
+    if let Some(first) = export_by_layer(outline, config) {
         config["max_window_layers"] = first.into();
     }
 }
@@ -65,32 +79,16 @@ pub(crate) fn export_by_layer(outline: &Outline, config: &mut Value) {
 /// `sliding_window`, in a family that does not choose by layer. So `layer_types` may only confirm that there is none.
 fn window_of_all_layers(settings: &Settings, model: &Value) -> Result<Option<usize>> {
     let window = settings.optional_size("sliding_window", WIDEST)?;
-    if let Some(sliding) = listed_layers(settings, size(model, "layers"))? {
-        settings.require("layer_types", sliding.is_empty() && window.is_none(), KNOWN_TYPES)?;
+    if let Some(sliding) = layers::of_type(settings, model, &[SLIDING])? {
+        let reason = "this family has one kind of attention in all layers; remove the key";
+        settings.require("layer_types", sliding.is_empty() && window.is_none(), reason)?;
     }
     Ok(window)
 }
 
-/// The layers that `layer_types` gives a window, if the config has that key.
-fn listed_layers(settings: &Settings, layers: usize) -> Result<Option<Vec<usize>>> {
-    let Some(types) = settings.get("layer_types") else { return Ok(None) };
-    let is_known = |kind: &Value| kind == FULL || kind == SLIDING;
-    let is_valid = types.as_array().is_some_and(|types| types.len() == layers && types.iter().all(is_known));
-    settings.require("layer_types", is_valid, KNOWN_TYPES)?;
-    Ok(Some((0..layers).filter(|&layer| types[layer] == SLIDING).collect()))
-}
-
 /// Gives `window` to `layers` of our `model` section.
-fn add_override(model: &mut Value, layers: &[usize], window: usize) {
-    if layers.is_empty() || window >= size(model, "context") {
-        return;
+pub(crate) fn add_override(model: &mut Value, layers: &[usize], window: usize) {
+    if window < size(model, "context") {
+        layers::add_override(model, layers, json!({ "attention": { "window": window } }));
     }
-    let mut overrides = model["overrides"].as_array().cloned().unwrap_or_default();
-    overrides.push(json!({ "layers": layers, "attention": { "window": window } }));
-    model["overrides"] = overrides.into();
-}
-
-/// A size that the family has already written to our `model` section.
-fn size(model: &Value, key: &str) -> usize {
-    model[key].as_u64().unwrap_or(0) as usize
 }
