@@ -30,7 +30,7 @@ from common import (
 
 REPEATS = 3
 HEADER = """\
-| Weights | Prompts | Prefill | Best peer | Ratio | Decode | Best peer | Ratio | Of bandwidth | Peak MB | Peer |
+| Weights | Prompts | Prefill | Best peer | Ratio | Decode | Best peer | Ratio | Of bandwidth | MB | Peer |
 |---|---|--:|--:|--:|--:|--:|--:|--:|--:|--:|"""
 # The settings that each peer is tried with.
 LLAMA = [["-fa", "on"], ["-fa", "off"]]
@@ -76,7 +76,7 @@ def time_mila(mila: Mila, model: str, models: Path, case: Case, threads: int) ->
         *("--prompt-tokens", case.prompt_tokens, "--new-tokens", case.new_tokens),
         *("--threads", threads, "--device", "cpu"),
     ).json()
-    # The benchmark holds a buffer to measure the bandwidth, so the memory is that of the same work without it.
+    # The benchmark holds a buffer to measure the bandwidth, so the peak memory is taken without it.
     prompts = ("--prompt-ids", ",".join(map(str, range(case.prompt_tokens)))) * case.batch
     generated = mila(
         *("generate", *source, *prompts, "--max-tokens", case.new_tokens),
@@ -137,7 +137,8 @@ def row(case: Case, ours: Callable[[], Rates], peers: dict[str, Callable[[], Rat
         f"| {case.weights or case.gguf} against {case.gguf} | {case.batch} x {case.prompt_tokens} "
         f"| {own.prefill:,.0f} | {prefill:,.0f} ({prefills}) | {own.prefill / prefill:.2f} "
         f"| {own.decode:,.0f} | {decode:,.0f} ({decodes}) | {own.decode / decode:.2f} "
-        f"| {own.bandwidth_share:.0%} | {own.peak_bytes / 1e6:,.0f} | {theirs[decodes].peak_bytes / 1e6:,.0f} |"
+        f"| {own.bandwidth_share:.0%} "
+        f"| {own.peak_bytes / 1e6:,.0f} | {theirs[decodes].peak_bytes / 1e6:,.0f} |"
     )
 
 

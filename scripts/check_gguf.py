@@ -28,7 +28,7 @@ from safetensors.numpy import load_file, save_file
 from common import ROOT, CheckError, Mila, argument_parser, available_cores, check_all, positive, require
 
 FAMILIES = ["gpt2", "llama", "mistral", "qwen2", "qwen3", "mixtral", "granitemoe"]
-# The models of tests/fixtures/hf have settings that llama.cpp lacks, so these take those of tests/fixtures/gguf.
+# These come from tests/fixtures/gguf, as their models in hf/ have settings that llama.cpp lacks.
 CONVERTED = [
     "smollm3",
     "granite",

@@ -1,8 +1,8 @@
 """Checks that mila reads what llama.cpp's tools write.
 
-A type, such as Q4_K_M, is --model converted and then quantized by them. mila must give llama.cpp's ids for a varied
-text, and a loss within 0.01 of what transformers computes with the file's dequantized weights. The file is then cut,
-and overwritten in its header, and each must be refused within a second.
+A type, such as Q4_K_M, is --model converted and then quantized by them. mila must give llama.cpp's ids for a
+varied text, and a loss within 0.01 of what transformers computes with the file's dequantized weights. The
+file is then cut, and overwritten in its header, and each must be refused within a second.
 
 `vocab-NAME` is llama.cpp's models/ggml-vocab-NAME.gguf in a tiny model, of which only the ids are compared.
 """
@@ -40,7 +40,7 @@ class Checker:
     text: str
 
     def compare_ids(self, file: Path, folder: Path) -> str:
-        # In Qwen's vocabulary `</s>` is an ordinary token. llama.cpp matches it whole all the same, and mila does not.
+        # Qwen's `</s>` is an ordinary token. llama.cpp matches it whole all the same, and mila does not.
         text = self.text[:20_000] + (VARIED.replace("</s>", "") if "qwen" in file.name else VARIED)
         ours = prepared_ids(self.mila, file, text, folder)
         options = ("-f", folder / "varied.txt", "--ids", "--no-bos", "--no-escape", "--log-disable")

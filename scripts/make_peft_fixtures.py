@@ -1,7 +1,7 @@
 """Writes tests/fixtures/peft: adapters that PEFT wrote for the models of tests/fixtures/hf.
 
-Beside PEFT's two files, each folder has expected.safetensors with `logits`, [32, vocab], which PEFT computes after
-loading the adapter, on the first ids of tests/fixtures/hf/gpt2.
+Beside PEFT's two files, each folder has expected.safetensors with `logits`, [32, vocab], which PEFT
+computes after loading the adapter, on the first ids of tests/fixtures/hf/gpt2.
 """
 
 import argparse

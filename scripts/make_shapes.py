@@ -1,6 +1,6 @@
 """Writes models with random weights in the shapes of published ones, for bench_decode.py and bench_lora.py.
 
-OUT/NAME is a folder for transformers, in bf16. OUT/NAME/llama/Q8_0.gguf is what llama.cpp's converter makes of it.
+OUT/NAME is a folder for transformers, in bf16. OUT/NAME/llama/Q8_0.gguf is from llama.cpp's converter.
 """
 
 import argparse
