@@ -68,11 +68,11 @@ pub(crate) fn locate(
 pub(super) fn base_of(folder: &Path, observe: &mut dyn FnMut(Progress<'_>)) -> Result<PathBuf> {
     let name = peft::base_name(folder)?;
     let advice = format!(
-        "if it is elsewhere, set `base_model_name_or_path` in {}",
+        "to name another, set `base_model_name_or_path` in {}",
         folder.join(ADAPTER_CONFIG).display()
     );
     let base = locate_alone(&name, Wanted::Everything, observe)
-        .with_context(|| format!("can't find the adapter's base model ({advice})"))?;
+        .with_context(|| format!("can't use the adapter's base model ({advice})"))?;
     ensure!(
         !peft::is_adapter(&base),
         "the adapter's base model, {}, is an adapter too; {advice}",

@@ -7,7 +7,7 @@ use mila_core::Device;
 
 use super::folder::{self, CONFIG, Contents};
 use super::locate::base_of;
-use super::{gguf, hf, peft};
+use super::{families, gguf, hf, peft};
 use crate::tokenizer::files::TextFiles;
 
 pub(crate) fn read(path: &Path, device: &Device) -> Result<Contents> {
@@ -17,7 +17,9 @@ pub(crate) fn read(path: &Path, device: &Device) -> Result<Contents> {
         let base = base_of(path, &mut |_| {})?;
         peft::read(
             path,
-            read(&base, device).with_context(|| format!("in its base model, {}", base.display()))?,
+            read(&base, device).with_context(|| {
+                format!("in its base model, {}, which `base_model_name_or_path` names", base.display())
+            })?,
             device,
         )
     } else if hf::is_config(&path.join(CONFIG)) {
@@ -40,4 +42,9 @@ pub(crate) fn read_text(path: &Path) -> Result<TextFiles> {
         folder::read_raw_config(path)?;
         TextFiles::read(path)
     }
+}
+
+/// Whether a model of this [`origin`](Contents::origin) must not compute in f16.
+pub(crate) fn overflows_f16(origin: Option<&str>) -> bool {
+    origin.is_some_and(|name| families::named(name).is_ok_and(|family| family.overflows_f16))
 }

@@ -42,7 +42,15 @@ impl LanguageModel {
     pub fn export_gguf(&self, path: impl AsRef<Path>, weights: Option<Format>) -> Result<Exported> {
         if self.has_adapters() {
             self.expect_tuning_to_survive(weights)?;
-            return self.merged(None)?.export_gguf(path, weights);
+            let mut exported = self.merged(None)?.export_gguf(path, weights)?;
+            if self.layout_under_adapters().is_some() {
+                exported.notes.push(
+                    "the adapters were trained over quantized weights, so quantizing this file to as few bits, as with \
+                     `llama-quantize`, would undo or spoil the tuning; for a smaller file, tune the 16-bit model"
+                        .into(),
+                );
+            }
+            return Ok(exported);
         }
         self.expect_room_to_export()?;
         self.exporter()?.write_gguf(path.as_ref(), weights)

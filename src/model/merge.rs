@@ -1,7 +1,7 @@
 //! Merging LoRA adapters into the weights that they adapt.
 
 use anyhow::{Result, ensure};
-use mila_core::quantize::Format;
+use mila_core::quantize::{Format, Layout};
 use mila_nn::{Depth, LoadOptions, ModuleExt, QuantizationProfile, Residency};
 use serde_json::json;
 
@@ -14,23 +14,37 @@ impl LanguageModel {
         self.model.named_children(Depth::All).iter().any(|(_, child)| child.kind() == "lora")
     }
 
+    /// The layout of most of the layers' quantized weights, if there are adapters over any. The token embedding and a
+    /// few others may have more bits.
+    pub(super) fn layout_under_adapters(&self) -> Option<Layout> {
+        let mut layers = self.model.named_parameters(Depth::All);
+        layers.retain(|(name, _)| name.starts_with("blocks."));
+        let quantized = Vec::from_iter(
+            layers.iter().filter_map(|(_, own)| Some((own.code_layout()?, own.spec().shape.elements()))),
+        );
+        let held = |layout: &Layout| -> usize {
+            quantized.iter().filter(|other| other.0.bits == layout.bits).map(|other| other.1).sum()
+        };
+        quantized.iter().map(|own| own.0).max_by_key(held).filter(|_| self.has_adapters())
+    }
+
     /// Refuses to round merged adapters to `weights` if that would undo them. Weights that were trained over as
     /// integers lie on the grid of that format, so every change of under half a step would be rounded back.
+    ///
+    /// GGUF's blocks of fewer bits have a part of the same grid. Weights between two of its points are then ties, which
+    /// the smallest change decides, and so turns into half a step.
     pub(crate) fn expect_tuning_to_survive(&self, weights: Option<Format>) -> Result<()> {
-        let bits = weights.and_then(Format::integers).map(|integers| integers.bits());
-        let Some(bits) = bits.filter(|_| self.has_adapters()) else { return Ok(()) };
-        // Most weights decide, as the token embedding and a few others may have more bits.
-        let parameters = self.model.named_parameters(Depth::All);
-        let layers = || parameters.iter().filter(|(name, _)| name.starts_with("blocks.")).map(|(_, own)| own);
-        let held = |bits: &u32| -> usize {
-            let own = layers().filter(|own| own.code_layout().is_some_and(|layout| layout.bits == *bits));
-            own.map(|own| own.spec().shape.elements()).sum()
+        let wanted = weights.and_then(Format::integers).map(|integers| integers.bits());
+        let Some((bits, base)) = wanted.zip(self.layout_under_adapters()) else { return Ok(()) };
+        let [held, harm] = match base.blocks {
+            Some(_) => [format!("{}-bit blocks", base.bits), "spoil".into()],
+            None => [format!("int{} weights", base.bits), "undo".into()],
         };
         ensure!(
-            layers().filter_map(|own| Some(own.code_layout()?.bits)).max_by_key(held) != Some(bits),
-            "the adapters were trained over int{bits} weights, so rounding their sum to int{bits} again would undo the \
+            bits > base.bits || (bits < base.bits && base.blocks.is_none()),
+            "the adapters were trained over {held}, so rounding their sum to int{bits} again would {harm} the \
              tuning; use `--weights {}`, or use the run itself, which keeps the adapters beside those weights",
-            if bits < 8 { "int8" } else { "bf16" }
+            if base.bits < 8 { "int8" } else { "bf16" }
         );
         Ok(())
     }

@@ -100,6 +100,19 @@ fn declare_for(
     Ok(model)
 }
 
+/// A GPU computes in f16 beside f16 weights. So there this makes them bf16, and returns a note.
+fn avoid_f16(model: &Model, device: &Device) -> Result<Option<String>> {
+    let mut narrow = model.named_parameters(Depth::All);
+    narrow.retain(|(_, own)| {
+        own.spec().dtype == DType::F16 && device.backend().arithmetic(DType::F16) == DType::F16
+    });
+    for (_, parameter) in &narrow {
+        parameter.set_dtype(DType::BF16)?;
+    }
+    let note = "this family's activations overflow f16, so on a GPU its f16 weights are rounded to bf16; `--weights f32` keeps them";
+    Ok((!narrow.is_empty()).then(|| note.into()))
+}
+
 impl LanguageModel {
     /// Opens a run folder, a checkpoint folder, a Hugging Face folder, a PEFT adapter, a GGUF file or a hub name, ready
     /// for inference. To see a download's progress, call [`locate`](Self::locate) first.
@@ -123,7 +136,7 @@ impl LanguageModel {
     ) -> Result<Self> {
         let folder = Self::locate(&source, |_| {})?;
         let open = || -> Result<Self> {
-            let Contents { model, mut weights, run, training_notes, notes, .. } =
+            let Contents { model, mut weights, origin, run, training_notes, mut notes } =
                 open::read(&folder, device)?;
             let mut options = LoadOptions::strict().residency(residency);
             if model.lora.is_none() {
@@ -131,6 +144,9 @@ impl LanguageModel {
                 options = options.allow_missing("*.lora_a").allow_missing("*.lora_b");
             }
             let model = declare(model, &mut weights)?;
+            if open::overflows_f16(origin.as_deref()) {
+                notes.extend(avoid_f16(&model, device)?);
+            }
             // A tokenizer takes a third as long to load as a small model's weights, so they load side by side.
             let text = thread::scope(|scope| {
                 let text = scope.spawn(|| open::read_text(&folder));

@@ -61,7 +61,10 @@ fn an_adapter_for_a_wrapper_gives_its_text_models_logits() -> Result<()> {
     for prefix in ["model.language_model.", "language_model.model."] {
         let rename =
             |name: &str| name.replace("base_model.model.model.", &format!("base_model.model.{prefix}"));
-        assert_gives_pefts_logits(changed("saved-norms", json!({}), rename)?.path(), "saved-norms")?;
+        assert_gives_pefts_logits(
+            changed("saved-norms", json!({ "unsloth_training_method": "lora" }), rename)?.path(),
+            "saved-norms",
+        )?;
     }
     Ok(())
 }

@@ -105,7 +105,9 @@ fn the_recipe_is_inspected_trained_and_exported() -> Result<()> {
     let trained = mila(&format!("train {recipe} --data ids.bin --out run")).json();
     assert_eq!(planned["train_bytes"], mila("inspect run").json()["train_bytes"]);
 
-    let adapter = mila("export run --format peft --out adapter").json();
+    let adapter = mila("export run --format peft --out adapter");
+    assert_says(&adapter.stderr, &["trained over bf16 weights", "float32"]);
+    let adapter = adapter.json();
     assert_eq!(adapter["weight_bytes"], 4 * planned["trainable"].as_u64().unwrap());
     let base =
         read_json(&folder.path().join("adapter/adapter_config.json"))["base_model_name_or_path"].clone();

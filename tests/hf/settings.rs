@@ -64,7 +64,7 @@ fn old_and_new_spellings_agree() {
         ("lfm2", json!({ "layer_types": "absent", "full_attn_idxs": [1], "tie_word_embeddings": "absent" })),
         (
             "lfm2",
-            json!({ "intermediate_size": "absent", "block_ff_dim": 40, "block_auto_adjust_ff_dim": true, "block_multiple_of": 29 }),
+            json!({ "intermediate_size": 5, "block_ff_dim": 40, "block_auto_adjust_ff_dim": true, "block_multiple_of": 29 }),
         ),
         ("qwen3_5_text", json!({ "layer_types": "absent", "full_attention_interval": 2 })),
         ("qwen2", json!({ "max_window_layers": 0 })),

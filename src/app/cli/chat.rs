@@ -21,7 +21,7 @@ use crate::tokenizer::Message;
 
 #[derive(Args)]
 pub(super) struct Chat {
-    /// A model with a chat template: a folder or a hub name
+    /// A model with a chat template: a folder, a GGUF file or a hub name
     model: PathBuf,
     /// The system message [default: the template's own]
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]

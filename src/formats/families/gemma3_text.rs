@@ -21,6 +21,7 @@ pub(super) const FAMILY: Family = Family {
     import,
     export,
     transformers_loads: llama_like::heads_divide_width,
+    overflows_f16: true,
     tensors: TensorNames {
         modules: &[MODULES, llama_like::MODULES],
         storage: Storage::GainsLessOne,
@@ -182,6 +183,8 @@ fn describe(config: &Value) -> Value {
 
 fn recover(metadata: &Settings, config: &mut Value) -> Result<()> {
     const PATTERN: &str = "attention.sliding_window_pattern";
+    let reason = "that is Ollama's own variant of Gemma 3, with other settings and tensors; take a file that was made for llama.cpp";
+    metadata.require("rope.freq_base", metadata.get("rope.freq_base").is_some(), reason)?;
     config["query_pre_attn_scalar"] = query_scalar_in_llama_cpp(config);
     if config["final_logit_softcapping"] == 0.0 {
         config["final_logit_softcapping"] = Value::Null;

@@ -27,6 +27,7 @@ pub(super) const FAMILY: Family = Family {
     transformers_loads: |_| true,
     ignored_in_training: &[("attn_pdrop", ATTENTION_DROPOUT)],
     carried: &["attn_pdrop"],
+    overflows_f16: false,
     tensors: TensorNames {
         prefix: "transformer.",
         blocks: "h",

@@ -15,7 +15,7 @@ use super::shared::{layers, llama_like};
 pub(super) const FAMILY: Family = Family {
     model_type: "lfm2",
     class: "Lfm2ForCausalLM",
-    aliases: &[("block_ff_dim", "intermediate_size"), ("tie_embedding", "tie_word_embeddings")],
+    aliases: &[("tie_embedding", "tie_word_embeddings")],
     defaults,
     import,
     export,
@@ -92,7 +92,8 @@ fn import(settings: &Settings) -> Result<Value> {
 
 /// The config may state the width that an MLP without a gate would have.
 fn hidden_width(settings: &Settings) -> Result<usize> {
-    let mut hidden = settings.size("intermediate_size", WIDEST_MLP)?;
+    let key = if settings.get("block_ff_dim").is_some() { "block_ff_dim" } else { "intermediate_size" };
+    let mut hidden = settings.size(key, WIDEST_MLP)?;
     if settings.flag("block_auto_adjust_ff_dim")? {
         hidden = 2 * hidden / 3;
         if settings.get("block_ffn_dim_multiplier").is_some() {
@@ -101,7 +102,7 @@ fn hidden_width(settings: &Settings) -> Result<usize> {
         }
     }
     let reason = format!("`block_auto_adjust_ff_dim` makes that {hidden}");
-    settings.require("intermediate_size", (1..=WIDEST_MLP).contains(&hidden), &reason)?;
+    settings.require(key, (1..=WIDEST_MLP).contains(&hidden), &reason)?;
     Ok(hidden)
 }
 

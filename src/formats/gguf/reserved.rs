@@ -1,7 +1,7 @@
 //! The names of tokens that llama.cpp takes for special, whatever the file says.
 
 /// llama.cpp stops generating at a token with one of these names.
-pub(super) const ENDS_BY_NAME: [&str; 7] = [
+pub(super) const ENDS_BY_NAME: [&str; 8] = [
     "<|end|>",
     "<|endoftext|>",
     "<|end_of_text|>",
@@ -9,10 +9,11 @@ pub(super) const ENDS_BY_NAME: [&str; 7] = [
     "<|eot_id|>",
     "<|eom_id|>",
     "<end_of_turn>",
+    "<eos>",
 ];
 
 /// Other end tokens, some of which depend on its version or on the other tokens, and the delimiters of channels.
-const OTHERS: &str = "</s> <eos> [EOS] <EOT> _<EOT> [EOT] <|eot|> <|return|> <|call|> <|calls|> <|flush|> \
+const OTHERS: &str = "</s> [EOS] <EOT> _<EOT> [EOT] <|eot|> <|return|> <|call|> <|calls|> <|flush|> \
     <turn|> <|tool_response> <end_of_utterance> <｜end▁of▁sentence｜> <|channel|> <|message|> <|start|> <|constrain|>";
 
 /// The fill-in-the-middle (FIM) tokens.

@@ -108,7 +108,7 @@ pub(crate) fn cut(whole: &Arc<dyn Source>, offset: usize, shape: Shape, last: &L
 
 pub(crate) fn reordered(matrix: Arc<dyn Source>, rows: &[Swap], columns: &[Swap]) -> Arc<dyn Source> {
     let [rows, columns] =
-        [rows, columns].map(|swaps| Vec::from_iter(swaps.iter().cloned().filter(Swap::moves_any)));
+        [rows, columns].map(|swaps| Vec::from_iter(swaps.iter().filter(|swap| swap.moves_any()).cloned()));
     if rows.is_empty() && columns.is_empty() {
         return matrix;
     }

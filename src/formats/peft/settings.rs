@@ -15,7 +15,7 @@ use crate::io::files;
 const KNOWN: &str = "peft_type task_type base_model_name_or_path revision r lora_alpha lora_dropout use_rslora \
     rank_pattern alpha_pattern init_lora_weights modules_to_save ensure_weight_tying auto_mapping peft_version \
     inference_mode target_modules exclude_modules layers_to_transform layers_pattern fan_in_fan_out bias eva_config \
-    megatron_core qalora_group_size runtime_config merge_weights unsloth_version";
+    megatron_core qalora_group_size runtime_config merge_weights";
 
 /// The ways to start an adapter that leave the base model as it is.
 const PLAIN_STARTS: [&str; 3] = ["gaussian", "orthogonal", "eva"];
@@ -93,7 +93,8 @@ impl Adapter {
             &reason,
         )?;
         for (key, value) in settings.values() {
-            let is_known = KNOWN.split_whitespace().any(|known| known == key);
+            // Unsloth adds notes of its own.
+            let is_known = KNOWN.split_whitespace().any(|known| known == key) || key.starts_with("unsloth");
             settings.require(key, is_known || is_off(value), &format!("mila lacks that; {MERGE}"))?;
         }
         let base = settings.get("base_model_name_or_path").and_then(Value::as_str).unwrap_or_default();

@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::path::Path;
 
 use anyhow::{Result, ensure};
-use mila_core::{Device, Tensor};
+use mila_core::{DType, Device, Tensor};
 use mila_nn::{Component, Depth, LowRank, Model, ModuleExt, StateDict, low_ranks};
 use serde_json::json;
 
@@ -171,6 +171,15 @@ impl Exporter<'_> {
         let parameters = self.model.named_parameters(Depth::All);
         if parameters.iter().any(|(_, parameter)| parameter.code_layout().is_some()) {
             notes.push("the adapters were trained over quantized weights, so over the floats their logits differ a little".into());
+        }
+        let source = self.text.companion_json(SOURCE_CONFIG)?;
+        let stated = ["dtype", "torch_dtype"].into_iter().find_map(|key| source[key].as_str());
+        if let Some(stated) = stated.filter(|&stated| stated != "bfloat16")
+            && parameters
+                .iter()
+                .any(|(_, parameter)| parameter.formats().weight_storage == Some(DType::BF16.into()))
+        {
+            notes.push(format!("the adapters were trained over bf16 weights, so over the base model's {stated} their logits differ a little"));
         }
         Ok(Exported::of(family, &weights, notes))
     }

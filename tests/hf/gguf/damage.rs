@@ -79,6 +79,8 @@ fn each_fault_is_named() -> Result<()> {
     for (bytes, parts) in table {
         assert_refused(open_bytes(&bytes), parts);
     }
+    let as_ollama = patched(&fs::read(converted("gemma3_text"))?, "gemma3.rope.freq_", 0, b"case");
+    assert_refused(open_bytes(&as_ollama), &["`gemma3.rope.freq_base` is missing", "Ollama"]);
     open_bytes(&with_key(good, "some.new.key", 8, &text("harmless")))?;
     Ok(())
 }

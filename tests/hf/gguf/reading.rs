@@ -194,12 +194,22 @@ fn every_command_takes_a_file() -> Result<()> {
         model.model().get_parameter("blocks.0.mlp.up.weight")?.to_tensor()?.to_vec()
     };
     assert_eq!(frozen("lora")?, frozen("blob")?);
+    assert_says(&mila("export lora --out merged.gguf").stderr, &["`llama-quantize`", "spoil the tuning"]);
     mila("export lora --format peft --out adapter").json();
     assert!((loss("adapter") - loss("lora")).abs() < 1e-3);
 
-    ours(true, &json!({ "width": 32, "block": { "attention": { "heads": 4 } } }))?
-        .export_gguf(folder.path().join("q4.gguf"), Some(Format::INT4))?;
-    mila(&format!("train smollm2-lora {} --out small", train.replace("blob", "q4.gguf"))).json();
-    mila("export small --out again.gguf --weights int4").assert_refused(&["would undo the tuning"]);
+    let model = ours(true, &json!({ "width": 32, "block": { "attention": { "heads": 4 } } }))?;
+    for (format, finer) in [(Format::INT4, "int8"), (Format::INT8, "bf16")] {
+        model.export_gguf(folder.path().join(format.to_string()), Some(format))?;
+        mila(&format!(
+            "train smollm2-lora {} --out over-{format}",
+            train.replace("blob", &format.to_string())
+        ))
+        .json();
+        let export =
+            |weights: &str| mila(&format!("export over-{format} --out {format}.gguf --weights {weights}"));
+        export("int4").assert_refused(&["would spoil the tuning", finer]);
+        export(finer).json();
+    }
     Ok(())
 }

@@ -297,3 +297,19 @@ fn a_tokenizer_that_llama_cpp_would_not_follow_is_refused() {
     let ends = json!({ "generation_config.json": { "eos_token_id": [259, 5, 6, 7] } });
     assert_refused(described(&byte_level(), &ends), &["three end tokens", "`eos_token_id`"]);
 }
+
+#[test]
+fn gemmas_tokenizer_is_written_less_the_token_that_the_model_has_no_room_for() -> Result<()> {
+    let mut tokenizer = sentence_piece(&["b c", "a b", "ab c", "a bc", "▁ ▁"]);
+    for (name, id) in ["▁▁", "<eos>", "d", "e", "f", "g", "h", "i"].into_iter().zip(264..) {
+        tokenizer["model"]["vocab"][name] = id.into();
+    }
+    let changes = json!({
+        "normalizer": { "type": "Replace", "pattern": { "String": " " }, "content": "▁" },
+        "pre_tokenizer": { "type": "Split", "pattern": { "String": " " }, "behavior": "MergedWithPrevious", "invert": false },
+        "added_tokens": [added(0, "<unk>", true), added(264, "▁▁", false), added(265, "<eos>", true), added(VOCAB, "<image>", true)],
+    });
+    let want = json!({ "add_space_prefix": false, "token_type/264": 1, "tokens/272": null, "notes": "from `<image>` on" });
+    assert_has(&described(&with(tokenizer, changes), &json!({}))?, &want);
+    Ok(())
+}

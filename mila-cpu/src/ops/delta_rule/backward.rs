@@ -140,8 +140,8 @@ impl<'a, S: Simd> Pass<'a, S> {
                 work.through_lengths([queries, keys], !index.is_multiple_of(spec.group()));
                 for (token, row) in rows.enumerate() {
                     let a_grad = work.log_alpha_grads[token] * head.log_alpha_slope(row);
-                    sums[0] = sums[0] + work.log_alpha_grads[token] * head.log_alpha(row);
-                    sums[1] = sums[1] + a_grad;
+                    sums[0] += work.log_alpha_grads[token] * head.log_alpha(row);
+                    sums[1] += a_grad;
                     for (column, grad) in head.gate_columns.into_iter().zip([work.b_grads[token], a_grad]) {
                         // SAFETY: the caller's promise.
                         unsafe { targets.gates.claim(row..row + 1, column..column + 1) }.row(0)[0] = grad;
@@ -183,14 +183,13 @@ impl<S: Simd> Work<'_, S> {
             || {
                 let mut spanning = S::T::zero();
                 for row in 0..state.matrix.rows() {
-                    spanning =
-                        spanning + math::dot(s, state.matrix.view().row(row), self.state_grad.row(row));
+                    spanning += math::dot(s, state.matrix.view().row(row), self.state_grad.row(row));
                 }
-                spanning = spanning * chunk.gammas[count - 1];
+                spanning *= chunk.gammas[count - 1];
                 for token in 0..count {
                     self.log_alpha_grads[token] = spanning;
                     math::scale(s, updates_grad.row(token), chunk.decays.view().row(count - 1)[token]);
-                    spanning = spanning + math::dot(s, updates_grad.row(token), updates.row(token));
+                    spanning += math::dot(s, updates_grad.row(token), updates.row(token));
                 }
             },
         );
@@ -234,9 +233,9 @@ impl<S: Simd> Work<'_, S> {
             let grads = &mut self.scores_grad.row(index)[..count];
             let mut spanning = S::T::zero();
             for earlier in 0..token {
-                spanning = spanning + grads[earlier] * scores[earlier];
-                self.log_alpha_grads[earlier + 1] = self.log_alpha_grads[earlier + 1] + spanning;
-                grads[earlier] = grads[earlier] * decays[earlier];
+                spanning += grads[earlier] * scores[earlier];
+                self.log_alpha_grads[earlier + 1] += spanning;
+                grads[earlier] *= decays[earlier];
             }
             // A query sees its own token's update, and a key does not.
             grads[token + usize::from(index < count)..].fill(S::T::zero());
@@ -277,9 +276,9 @@ impl<S: Simd> Work<'_, S> {
                 let mut spanning = S::T::zero();
                 for token in (0..count).rev() {
                     for index in [token, count + token] {
-                        spanning = spanning + math::dot(s, directions.row(index), grad.row(index));
+                        spanning += math::dot(s, directions.row(index), grad.row(index));
                     }
-                    self.log_alpha_grads[token] = self.log_alpha_grads[token] + spanning;
+                    self.log_alpha_grads[token] += spanning;
                 }
                 for row in 0..self.state_grad.rows() {
                     math::scale(s, self.state_grad.row(row), chunk.gammas[count - 1]);

@@ -39,6 +39,8 @@ pub(crate) struct Family {
     pub ignored_in_training: &'static [(&'static str, &'static str)],
     /// Keys that `export` can't recover from our config, which an export copies from the imported `config.json`.
     pub carried: &'static [&'static str],
+    /// Whether the activations of its published models pass 65,504, the largest f16.
+    pub overflows_f16: bool,
 
     pub tensors: TensorNames,
 

@@ -28,6 +28,7 @@ pub(crate) const FAMILY: Family = Family {
     transformers_loads: |_| true,
     ignored_in_training: &[("attention_dropout", ATTENTION_DROPOUT)],
     carried: &["attention_dropout"],
+    overflows_f16: false,
     tensors: TENSORS,
     tokenizer_class: None,
     imposed_tokenizer: None,

@@ -58,13 +58,27 @@ pub(crate) fn read(path: &Path, device: &Device) -> Result<Contents> {
         gguf.architecture
     );
     let weights = join_all(&theirs, &mappings, is_ignored, &misfit)?;
+    let has_blocks =
+        |from: &StateDict, name: &str| from.source(name).is_some_and(|own| own.code_layout().is_some());
+    let mut widened = mappings.iter().filter(|mapping| {
+        mapping.parts.iter().any(|part| has_blocks(&theirs, &part.0)) && !has_blocks(&weights, &mapping.ours)
+    });
+    let mut notes = imported.notes;
+    notes.extend(widened.next().map(|first| {
+        format!(
+            "{} of the matrices, such as `{}`, can't stay in blocks beside what mila fuses them with, so they take f32; \
+             `--weights int8` makes them small again",
+            1 + widened.count(),
+            first.parts[0].0
+        )
+    }));
     Ok(Contents {
         model,
         weights,
         origin: Some(imported.family.model_type.into()),
         run: None,
         training_notes: imported.training_notes,
-        notes: imported.notes,
+        notes,
     })
 }
 

@@ -102,7 +102,11 @@ impl Rules {
         for Added { content, single_word, lstrip, rstrip, .. } in &rules.added_tokens {
             let rstrip = &(*rstrip && !strips);
             for (key, is_set) in [("single_word", single_word), ("lstrip", lstrip), ("rstrip", rstrip)] {
-                ensure!(!is_set, "its token `{content}` sets `{key}`, which GGUF has no place for");
+                ensure!(
+                    !is_set,
+                    "its token `{content}` sets `{key}`, which GGUF has no place for; to have mila give llama.cpp's ids, \
+                 set that to false for each token in the model's tokenizer.json"
+                );
             }
         }
         Ok(rules)

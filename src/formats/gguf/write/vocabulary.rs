@@ -40,6 +40,11 @@ pub(super) fn describe(
     }
     let scheme = rules.scheme(notes)?;
     let tokens = Tokens::of(tokenizer, &rules, &scheme, model.model.config().vocab)?;
+    if let Some(name) = tokenizer.token_name(tokens.names.len() as u32) {
+        notes.push(format!(
+            "the model has no room for the added tokens from `{name}` on, so they are plain text in the file"
+        ));
+    }
     match &scheme {
         Scheme::ByteLevel { pre } => {
             let merges: Vec<_> =
@@ -120,8 +125,9 @@ fn unreachable_tokens(tokenizer: &Tokenizer, rules: &Rules) -> Result<Vec<u32>> 
 
 impl Tokens {
     fn of(tokenizer: &Tokenizer, rules: &Rules, scheme: &Scheme, vocab: usize) -> Result<Self> {
+        // Gemma 3's small models have no room for the token that stands for an image, which is left out.
         ensure!(
-            tokenizer.vocab() <= vocab,
+            (vocab..tokenizer.vocab()).all(|id| tokenizer.is_added(id as u32)),
             "it has {} ids, but the model only {vocab}; take both from the same model",
             tokenizer.vocab()
         );
