@@ -117,7 +117,7 @@ impl AdapterTarget {
 /// The name and the outputs of each place for an adapter in a `Linear`: the whole, and then any slices of it.
 pub type Slices = Vec<(&'static str, Range<usize>)>;
 
-/// The [`Slices`] of each `Linear` in `module`, by its name.
+/// The places for adapters of each `Linear` in `module`, by its name.
 pub fn linear_slices(module: &dyn Module) -> Vec<(String, Slices)> {
     let slices = |linear: &Linear| {
         linear.targets().iter().map(|target| (target.name, target.columns.clone())).collect()
