@@ -128,7 +128,7 @@ struct ConvStep {
 
 // With `remembers` it also does the work of `conv_remember`, which needs a step in which each sequence has
 // one row.
-extern "C" __global__ void __launch_bounds__(256)
+extern "C" __global__ void __launch_bounds__(256, 2)
     conv_decode(Conv conv, ConvStep step, int remembers, T* output) {
     const Cell cell(conv.channels);
     if (cell.row >= conv.rows) return;

@@ -28,9 +28,13 @@ fn model(mut config: Value, device: &Device) -> Result<Model> {
     Model::new(serde_json::from_value(config)?, device)
 }
 
-/// The model of a recipe, with one block.
+/// The model of a recipe, with one block: the first that has attention.
 fn recipe(name: &str) -> Result<Value> {
-    let mut config = serde_json::to_value(Config::load(name, &[] as &[&str])?.model)?;
+    let mut model = Config::load(name, &[] as &[&str])?.model;
+    let attends = |block: &BlockConfig| block.attention.iter().any(|mixer| mixer.kind() == "attention");
+    model.block = model.blocks()?.into_iter().find(attends).expect(name);
+    model.overrides.clear();
+    let mut config = serde_json::to_value(model)?;
     config["layers"] = 1.into();
     Ok(config)
 }
