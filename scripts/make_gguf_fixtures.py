@@ -68,7 +68,7 @@ CHANGES: dict[str, dict[str, Any]] = {
         "layer_types": None,
     },
     "lfm2": {"conv_bias": False},
-    "qwen3_5_text": {"linear_key_head_dim": 4, "linear_value_head_dim": 4},
+    "qwen3_5_text": {"linear_key_head_dim": 4, "linear_value_head_dim": 4, "rms_norm_eps": 1e-6},
 }
 BLOCK_TYPES = [
     "Q8_0",

@@ -137,11 +137,13 @@ fn export(model: &ModelConfig, outline: &Outline) -> Result<Value> {
     Ok(config)
 }
 
-/// llama.cpp's keys and values have one size.
+/// llama.cpp's keys and values have one size. It normalizes queries and keys with the norms' epsilon, where transformers
+/// and mila always have 1e-6.
 fn restrict_to_llama_cpp(config: &mut Value) -> bool {
     llama_like::restrict_to_linear_rope_scaling(config);
     config["hidden_act"] = "silu".into();
     config["attention_bias"] = false.into();
+    config["rms_norm_eps"] = 1e-6.into();
     config["linear_key_head_dim"] = config["linear_value_head_dim"].clone();
     true
 }

@@ -109,7 +109,8 @@ fn models_made_here_and_adapters_compute_our_logits() -> Result<()> {
 fn what_llama_cpp_would_compute_differently_is_refused() -> Result<()> {
     let made = |llama: bool, block: Value| ours(llama, &json!({ "block": block }));
     let fixture = |family: &'static str, changes: Value| Checkpoint::of(family).with(changes).open();
-    let table: [(_, &[&str]); 13] = [
+    let table: [(_, &[&str]); 14] = [
+        (fixture("qwen3_5_text", json!({})), &["`model.block.norm.epsilon` is 0.001, not 1e-6"]),
         (fixture("gpt_neox", json!({})), &["heads of an odd size", "is 9"]),
         (fixture("mistral", json!({})), &["`model.block.attention.window` is 7", "lower the context"]),
         (fixture("qwen2", json!({})), &["`model.block.attention.window` is 5 in layer 1"]),

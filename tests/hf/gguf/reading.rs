@@ -123,9 +123,10 @@ fn every_type_of_block_gives_the_gguf_packages_values() -> Result<()> {
 
 #[test]
 fn blocks_come_back_from_an_export_bit_for_bit() -> Result<()> {
-    let delta_net = json!({ "type": "gated_delta_net", "heads": 4, "key_heads": 2, "head_size": 32 });
-    let gated = json!({ "heads": 2, "qk_norm": true, "output_gate": true });
-    let hybrid = json!({ "width": 32, "block": { "attention": gated }, "overrides": [{ "layers": [0], "attention": delta_net }] });
+    let delta_net =
+        json!({ "type": "gated_delta_net", "heads": 4, "key_heads": 2, "head_size": 32, "epsilon": 1e-6 });
+    let gated = json!({ "heads": 2, "qk_norm": { "epsilon": 1e-6 }, "output_gate": true });
+    let hybrid = json!({ "width": 32, "block": { "attention": gated, "norm": { "type": "rms_norm", "epsilon": 1e-6 } }, "overrides": [{ "layers": [0], "attention": delta_net }] });
     let experts = json!({ "width": 32, "block": { "attention": { "heads": 4 }, "mlp": { "type": "moe", "hidden": 32 } } });
     for (changes, format) in
         [hybrid, experts].iter().flat_map(|changes| [(changes, Format::INT8), (changes, Format::INT4)])
