@@ -14,7 +14,7 @@ use crate::model::LanguageModel;
 impl LanguageModel {
     /// Like [`locate`](Self::locate), and also reports each retry, and a hub that can't be reached.
     pub fn locate_with(source: impl AsRef<Path>, observe: impl FnMut(Event<'_>)) -> Result<PathBuf> {
-        locate(source.as_ref(), Wanted::Everything, &mut relay(observe))
+        locate(source.as_ref(), Wanted::Everything, &mut relay(observe)).map(|found| found.path)
     }
 
     /// Reads `sources` for [`evaluate`](Self::evaluate), as the model's run read its own. `field` is as in

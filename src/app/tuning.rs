@@ -71,7 +71,7 @@ impl Config {
         device: &Device,
         observe: &mut dyn FnMut(Progress<'_>),
     ) -> Result<LanguageModel> {
-        let folder = locate::locate(source, Wanted::Everything, observe)?;
+        let folder = locate::locate(source, Wanted::Everything, observe)?.path;
         LanguageModel::load(folder, Residency::OnDisk, device, |model, _| match init {
             Some(init) => Model::declare(self.tuned(model, init)?, device),
             None => Model::declare(model, device),

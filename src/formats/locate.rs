@@ -51,21 +51,24 @@ fn gguf_within(folder: &Path) -> Result<Option<PathBuf>> {
     Ok(names.pop().map(|name| folder.join(name)))
 }
 
-/// Finds a model, and the base model too if it is an adapter.
+/// The folder or the file of a model, and that of its base model if it is an adapter.
+pub(crate) struct Located {
+    pub path: PathBuf,
+    pub base: Option<PathBuf>,
+}
+
 pub(crate) fn locate(
     source: &Path,
     wanted: Wanted,
     observe: &mut dyn FnMut(Progress<'_>),
-) -> Result<PathBuf> {
-    let found = locate_alone(source, wanted, observe)?;
-    if peft::is_adapter(&found) {
-        base_of(&found, observe).with_context(|| format!("can't open the model {}", source.display()))?;
-    }
-    Ok(found)
+) -> Result<Located> {
+    let path = locate_alone(source, wanted, observe)?;
+    let base = peft::is_adapter(&path).then(|| base_of(&path, observe)).transpose();
+    Ok(Located { path, base: base.with_context(|| format!("can't open the model {}", source.display()))? })
 }
 
 /// The folder or the file of the base model of the adapter in `folder`, fetched if need be.
-pub(super) fn base_of(folder: &Path, observe: &mut dyn FnMut(Progress<'_>)) -> Result<PathBuf> {
+fn base_of(folder: &Path, observe: &mut dyn FnMut(Progress<'_>)) -> Result<PathBuf> {
     let name = peft::base_name(folder)?;
     let advice = format!(
         "to name another, set `base_model_name_or_path` in {}",

@@ -6,22 +6,30 @@ use anyhow::{Context, Result};
 use mila_core::Device;
 
 use super::folder::{self, CONFIG, Contents};
-use super::locate::base_of;
+use super::locate::Located;
 use super::{families, gguf, hf, peft};
 use crate::tokenizer::files::TextFiles;
 
-pub(crate) fn read(path: &Path, device: &Device) -> Result<Contents> {
+pub(crate) fn read(found: &Located, device: &Device) -> Result<Contents> {
+    let Some(base) = &found.base else { return read_whole(&found.path, device) };
+    let base = read_whole(base, device).with_context(|| {
+        format!("in its base model, {}, which `base_model_name_or_path` names", base.display())
+    })?;
+    peft::read(&found.path, base, device)
+}
+
+/// The model's tokenizer, and what came with it.
+pub(crate) fn read_text(found: &Located) -> Result<TextFiles> {
+    match &found.base {
+        Some(base) => peft::read_text(&found.path, read_text_of_whole(base)?),
+        None => read_text_of_whole(&found.path),
+    }
+}
+
+/// A model that is no adapter.
+fn read_whole(path: &Path, device: &Device) -> Result<Contents> {
     if gguf::is_gguf(path) {
         gguf::read(path, device)
-    } else if peft::is_adapter(path) {
-        let base = base_of(path, &mut |_| {})?;
-        peft::read(
-            path,
-            read(&base, device).with_context(|| {
-                format!("in its base model, {}, which `base_model_name_or_path` names", base.display())
-            })?,
-            device,
-        )
     } else if hf::is_config(&path.join(CONFIG)) {
         hf::read(path, device)
     } else {
@@ -29,12 +37,9 @@ pub(crate) fn read(path: &Path, device: &Device) -> Result<Contents> {
     }
 }
 
-/// The model's tokenizer, and what came with it.
-pub(crate) fn read_text(path: &Path) -> Result<TextFiles> {
+fn read_text_of_whole(path: &Path) -> Result<TextFiles> {
     if gguf::is_gguf(path) {
         gguf::read_text(path)
-    } else if peft::is_adapter(path) {
-        peft::read_text(path, read_text(&base_of(path, &mut |_| {})?)?)
     } else if hf::is_config(&path.join(CONFIG)) {
         hf::read_text(path)
     } else {

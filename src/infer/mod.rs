@@ -3,7 +3,7 @@
 //! | File | Job |
 //! |---|---|
 //! | `engine.rs` | [`Engine`]: adds and removes sequences, finds cached prefixes, and schedules each step |
-//! | `prefixes.rs` | prefix caching, and checkpoints |
+//! | `prefixes.rs`, `checkpoint.rs` | prefix caching, and checkpoints |
 //! | `options.rs` | [`EngineOptions`] |
 //! | `sequence.rs` | one sequence's tokens and text, and the rules by which it finishes |
 //! | `decoder.rs` | what one model decodes with |

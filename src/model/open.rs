@@ -134,10 +134,10 @@ impl LanguageModel {
         device: &Device,
         declare: impl FnOnce(ModelConfig, &mut StateDict) -> Result<Model>,
     ) -> Result<Self> {
-        let folder = Self::locate(&source, |_| {})?;
+        let found = locate(source.as_ref(), Wanted::Everything, &mut |_| {})?;
         let open = || -> Result<Self> {
             let Contents { model, mut weights, origin, run, training_notes, mut notes } =
-                open::read(&folder, device)?;
+                open::read(&found, device)?;
             let mut options = LoadOptions::strict().residency(residency);
             if model.lora.is_none() {
                 // Any adapters are new, and stay unbound.
@@ -149,7 +149,7 @@ impl LanguageModel {
             }
             // A tokenizer takes a third as long to load as a small model's weights, so they load side by side.
             let text = thread::scope(|scope| {
-                let text = scope.spawn(|| open::read_text(&folder));
+                let text = scope.spawn(|| open::read_text(&found));
                 model.load_state_dict(&weights, &options)?;
                 text.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
             })?;
@@ -163,7 +163,7 @@ impl LanguageModel {
     pub fn inspect(source: impl AsRef<Path>, weights: Option<Format>, device: &Device) -> Result<Self> {
         let source = source.as_ref();
         let is_config = source.is_file() && !gguf::is_gguf(source);
-        let found = if is_config { source.into() } else { locate(source, Wanted::Config, &mut |_| {})? };
+        let found = if is_config { source.into() } else { locate(source, Wanted::Config, &mut |_| {})?.path };
         let config = if is_config { found.clone() } else { found.join(folder::CONFIG) };
         if hf::has_weights(source) || peft::is_adapter(&found) || !hf::is_config(&config) {
             return Self::open_with(source, &OpenOptions { weights, residency: Residency::OnDisk }, device);
@@ -181,5 +181,6 @@ impl LanguageModel {
                 observe(download);
             }
         })
+        .map(|found| found.path)
     }
 }
