@@ -100,16 +100,16 @@ fn declare_for(
     Ok(model)
 }
 
-/// A GPU computes in f16 beside f16 weights. So there this makes them bf16, and returns a note.
+/// A GPU computes in f16 beside f16 weights. So there this makes them f32, which holds their values, and returns a note.
 fn avoid_f16(model: &Model, device: &Device) -> Result<Option<String>> {
     let mut narrow = model.named_parameters(Depth::All);
     narrow.retain(|(_, own)| {
         own.spec().dtype == DType::F16 && device.backend().arithmetic(DType::F16) == DType::F16
     });
     for (_, parameter) in &narrow {
-        parameter.set_dtype(DType::BF16)?;
+        parameter.set_dtype(DType::F32)?;
     }
-    let note = "this family's activations overflow f16, so on a GPU its f16 weights are rounded to bf16; `--weights f32` keeps them";
+    let note = "this family's activations overflow f16, so on a GPU its f16 weights are held as f32; `--weights bf16` takes half the memory";
     Ok((!narrow.is_empty()).then(|| note.into()))
 }
 

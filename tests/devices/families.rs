@@ -69,9 +69,9 @@ fn every_type_of_block_has_its_values() -> Result<()> {
 fn gemma_never_computes_in_f16() -> Result<()> {
     let mut options = mila::OpenOptions::default();
     options.weights = Some(DType::F16.into());
-    for (family, dtype) in [("llama", DType::F16), ("gemma3_text", DType::BF16)] {
+    for (family, dtype) in [("llama", DType::F16), ("gemma3_text", DType::F32)] {
         let mut model = LanguageModel::open_with(format!("{FIXTURES}/hf/{family}"), &options, &CUDA)?;
-        assert_eq!(model.notes().len(), usize::from(dtype == DType::BF16));
+        assert_eq!(model.notes().len(), usize::from(dtype == DType::F32));
         assert_eq!(
             model.model_mut().build(Build::evaluation([1, 4]))?.dtype,
             CUDA.backend().arithmetic(dtype)

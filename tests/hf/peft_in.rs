@@ -94,6 +94,12 @@ fn what_mila_lacks_is_refused_by_name() -> Result<()> {
     for (changes, parts) in table {
         assert_refused(LanguageModel::open(changed("fused", changes, str::to_owned)?, &device()), parts);
     }
+    let both = Checkpoint::of("phi3").write();
+    fs::copy(written("fused").join("adapter_config.json"), both.path().join("adapter_config.json"))?;
+    assert_refused(
+        LanguageModel::open(&both, &device()),
+        &["beside a whole model's weights", "folder of their own"],
+    );
     let on_embedding =
         |name: &str| name.replace("layers.1.mlp.down_proj.lora_", "embed_tokens.lora_embedding_");
     let folder = changed("fused", json!({}), on_embedding)?;

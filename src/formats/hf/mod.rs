@@ -9,7 +9,7 @@ pub(super) mod target;
 
 use std::path::Path;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use config::Imported;
 pub(crate) use config::{is_config, read_config};
 use mila_core::Device;
@@ -27,11 +27,13 @@ pub(crate) fn has_weights(folder: &Path) -> bool {
 
 /// The model in a Hugging Face folder, under our names. Of the weights, only the headers are read.
 pub(crate) fn read(folder: &Path, device: &Device) -> Result<Contents> {
-    let Imported { family, mut model, training_notes, mut notes, .. } = read_config(&folder.join(CONFIG))?;
+    ensure!(
+        !folder.join(ADAPTER_CONFIG).exists(),
+        "it has a PEFT adapter beside a whole model's weights, which may or may not include it; move {ADAPTER_CONFIG} \
+         and the adapter's weights to a folder of their own, and give whichever folder you mean"
+    );
+    let Imported { family, mut model, training_notes, notes, .. } = read_config(&folder.join(CONFIG))?;
     let weights = checkpoint::translate(checkpoint::read(folder, device)?, family, &mut model, device)?;
-    if folder.join(ADAPTER_CONFIG).exists() {
-        notes.push("the adapter beside the model's own weights is not applied; to use it, move its files to a folder of their own".into());
-    }
     Ok(Contents { model, weights, origin: Some(family.model_type.into()), run: None, training_notes, notes })
 }
 

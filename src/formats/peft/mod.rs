@@ -18,7 +18,7 @@ use super::hf;
 /// What PEFT puts before the name of each of the base model's modules.
 const PREFIX: &str = "base_model.model.";
 
-/// Whether `folder` holds an adapter and no whole model, into which the adapter may have been merged already.
+/// Whether `folder` holds an adapter and no whole model. A folder with both is refused when it is read.
 pub(crate) fn is_adapter(folder: &Path) -> bool {
     folder.join(ADAPTER_CONFIG).exists() && !(folder.join(CONFIG).exists() && hf::has_weights(folder))
 }
