@@ -1,13 +1,6 @@
 // Cross-entropy and its gradient in one launch, and the soft cap on logits.
 #include "reduce.cuh"
-
-// A `cap` of 0 means that logits are not capped.
-DEVICE float capped(float logit, float cap) { return cap > 0.0f ? cap * tanhf(logit / cap) : logit; }
-
-// The cap's derivative, from its output `value`.
-DEVICE float cap_slope(float value, float cap) {
-    return cap > 0.0f ? 1.0f - (value / cap) * (value / cap) : 1.0f;
-}
+#include "soft_cap.cuh"
 
 // One row of logits, for a block. The loops over whole packs have no test of the cap, the row's end or the
 // target in them: those would be most of their instructions.

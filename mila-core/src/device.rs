@@ -10,7 +10,7 @@ use crate::buffer::Allocation;
 use crate::custom::{CudaKernel, Grid, Word};
 use crate::link::{Link, ProcessGroup};
 use crate::ops::{ArrayOp, Factories, MapOp, MapSpec};
-use crate::quantize::{Codes, Format, Integers};
+use crate::quantize::{Calibrated, Codes, Format, Integers, Layout};
 use crate::workspace::Workspace;
 use crate::{DType, Packed, Tensor};
 
@@ -69,6 +69,11 @@ pub unsafe trait Backend: Factories + Send + Sync {
     fn pack(&self, matrices: &Tensor) -> Result<Option<Arc<dyn Packed>>>;
     /// Quantizes a tensor's rows, to the same bits on every device.
     fn quantize(&self, dense: &Tensor, integers: Integers) -> Result<Codes>;
+    /// Rounds f32 `[rows, cols]` weights to `layout` so that their products with some inputs change the least.
+    /// `hessian` is the f32 `[cols, cols]` sum of those inputs' outer products, and must be positive definite.
+    fn quantize_calibrated(&self, _weights: &Tensor, _hessian: &Tensor, _: Layout) -> Result<Calibrated> {
+        bail!("calibrated rounding runs on the CPU, not on {}", self.name())
+    }
     /// Packs quantized `[.., outputs, inputs]` weights for this back end's matmuls. `device` is this back end's handle.
     fn hold(&self, codes: &Codes, device: &Device) -> Result<Arc<dyn Packed>>;
     /// Fake quantization, for QAT: writes `dense`, rounded to `format`, to a tensor of the same shape and dtype. It

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result, ensure};
 use mila_core::backend::{Allocation, Backend, HostMemory, Workspace};
 use mila_core::ops::{ArrayOp, MapOp, MapSpec};
-use mila_core::quantize::{Codes, Format, Integers, Rounding};
+use mila_core::quantize::{Calibrated, Codes, Format, Integers, Layout, Rounding};
 use mila_core::{DType, Device, Packed, Tensor};
 
 use crate::engine::{Engine, Runs};
@@ -13,7 +13,7 @@ use crate::gemm::{self, PackedCodes, PackedMatrices};
 use crate::pool::{Pool, expect_room_for_scratch};
 use crate::processor::PROCESSOR;
 use crate::simd::{Portable, Simd, Token, Words, with_simd};
-use crate::{Isa, bandwidth, ceiling, ops};
+use crate::{Isa, bandwidth, calibrated, ceiling, ops};
 
 /// How to open the CPU.
 #[derive(Clone, Copy, Debug, Default)]
@@ -170,6 +170,11 @@ unsafe impl Backend for Cpu {
 
     fn quantize(&self, dense: &Tensor, integers: Integers) -> Result<Codes> {
         with_simd!(self.token, simd => ops::quantize(&self.engine(simd), dense, integers))
+    }
+
+    fn quantize_calibrated(&self, weights: &Tensor, hessian: &Tensor, layout: Layout) -> Result<Calibrated> {
+        self.pool.reserve(gemm::SCRATCH_BYTES)?;
+        with_simd!(self.token, simd => calibrated::quantize(&self.engine(simd), weights, hessian, layout))
     }
 
     fn hold(&self, codes: &Codes, device: &Device) -> Result<Arc<dyn Packed>> {

@@ -8,6 +8,7 @@
 
 mod backend;
 mod bandwidth;
+mod calibrated;
 mod ceiling;
 mod engine;
 mod gemm;

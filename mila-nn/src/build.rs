@@ -11,8 +11,9 @@ use mila_core::quantize::Integers;
 use mila_core::{CacheLayout, DType, Device, KvCache, Mode, Shape, Tensor};
 
 use crate::capture::Captures;
+use crate::model::TeacherHead;
 use crate::pass::Pass;
-use crate::{Listing, Module, Planner, fresh_seed};
+use crate::{Listing, Model, Module, Planner, fresh_seed};
 
 /// What to build for. A bare shape converts to a build for training.
 #[derive(Clone, Debug)]
@@ -24,9 +25,11 @@ pub struct Build {
     default_math: Option<Integers>,
     seed: Option<u64>,
     dropout_position: Option<Arc<AtomicU64>>,
+    drops: bool,
     recompute: bool,
     poison: bool,
     capture: Vec<String>,
+    teacher: Option<TeacherHead>,
 }
 
 impl Build {
@@ -44,9 +47,11 @@ impl Build {
             default_math: None,
             seed: None,
             dropout_position: None,
+            drops: true,
             recompute: false,
             poison: false,
             capture: Vec::new(),
+            teacher: None,
         }
     }
 
@@ -88,6 +93,11 @@ impl Build {
         Self { seed: Some(seed), ..self }
     }
 
+    /// Has each [`Dropout`](crate::Dropout) keep all its elements, even in training.
+    pub fn without_dropout(self) -> Self {
+        Self { drops: false, ..self }
+    }
+
     /// Activation checkpointing: each [`Block`](crate::Block) saves nothing, and runs `forward` again within `backward`.
     /// That trades time for memory. It changes no bit, provided that a layer of your own gives the same result when it
     /// runs again.
@@ -112,6 +122,11 @@ impl Build {
     pub fn capture(mut self, patterns: impl IntoIterator<Item: Into<String>>) -> Self {
         self.capture.extend(patterns.into_iter().map(Into::into));
         self
+    }
+
+    /// Gives a [`Model`] room to compare its logits with those of `teacher`, as [`Teaching`](crate::Teaching) asks.
+    pub fn against(self, teacher: &Model) -> Self {
+        Self { teacher: Some(TeacherHead::of(teacher)), ..self }
     }
 
     /// Fills each workspace buffer with NaN before it is written, so that a stale read shows. For tests.
@@ -145,11 +160,13 @@ impl Build {
             workspace: Workspace::new(&device, dtype, self.mode, storage),
             cache: CacheLayout::new(&device, dtype),
             pass: Pass::new(self.seed.unwrap_or_else(fresh_seed)),
+            drops: self.drops,
             recompute: self.recompute && self.mode == Mode::Training,
             default_math: self
                 .default_math
                 .filter(|_| self.mode == Mode::Training && device.backend().has_integer_math()),
             captures: Captures::new(self.capture),
+            teacher: self.teacher,
             is_causal: false,
             has_hand_written: false,
             path: String::new(),

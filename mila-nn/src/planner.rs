@@ -10,6 +10,7 @@ use mila_core::quantize::{Format, Integers, Rounding};
 use mila_core::{CacheLayout, DType, Device, Mode, OperationKind, SequenceState, Shape, Slot};
 
 use crate::capture::Captures;
+use crate::model::TeacherHead;
 use crate::pass::Pass;
 use crate::pattern::dotted;
 use crate::{Formats, Module, Parameter, Tap, Usage};
@@ -22,10 +23,13 @@ pub struct Planner {
     pub(crate) workspace: Workspace,
     pub(crate) cache: CacheLayout,
     pub(crate) pass: Pass,
+    /// Whether dropout has its rate, or 0.
+    pub(crate) drops: bool,
     pub(crate) recompute: bool,
     /// What large matmuls are rounded to where the profile is silent.
     pub(crate) default_math: Option<Integers>,
     pub(crate) captures: Captures,
+    pub(crate) teacher: Option<TeacherHead>,
     /// Whether the module being planned gets a language model's tokens, of which none may see a later one.
     pub(crate) is_causal: bool,
     /// Whether a layer that a user wrote by hand has been planned. Nothing tells it the document boundaries.

@@ -1,6 +1,6 @@
 //! A language model's head (`lm_head`): fused with cross-entropy, or followed by a soft cap on the logits.
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 
 use super::{AdapterGrads, Math, Spec, map_width};
 use crate::{Shape, Tensor, Weights};
@@ -14,6 +14,31 @@ pub struct HeadSpec {
     /// Each logit `z` counts as `soft_cap * tanh(z / soft_cap)`.
     pub soft_cap: Option<f64>,
     pub math: Math,
+    /// The head of another model, whose logits a call may compare its own with.
+    pub teacher: Option<TeacherSpec>,
+}
+
+/// A teacher's head. Its logits are `scale * input * weight^T`, and then capped.
+#[derive(Clone, Copy, Debug)]
+pub struct TeacherSpec {
+    pub width: usize,
+    /// Two models with one tokenizer may pad it differently. The teacher's softmax covers the ids that both have.
+    pub vocab: usize,
+    pub scale: f64,
+    pub soft_cap: Option<f64>,
+    pub math: Math,
+}
+
+/// Makes a row's loss that of distillation, where `p` and `q` are the teacher's and the student's softmax at
+/// `temperature`: `(1 - label_weight) * temperature^2 * KL(p, q) + label_weight * cross-entropy`.
+#[derive(Clone, Copy)]
+pub struct HeadTeacher<'a> {
+    /// `[rows, teacher's width]`
+    pub input: &'a Tensor,
+    /// `[teacher's vocab, teacher's width]`
+    pub weight: &'a Weights,
+    pub temperature: f64,
+    pub label_weight: f64,
 }
 
 /// What a call of the fused head writes, apart from gradients.
@@ -22,6 +47,9 @@ pub enum HeadOutput<'a> {
     TotalLoss(&'a mut Tensor),
     /// `[rows]`, overwritten with each row's log-probability of its target. It is f32, or f64 in an f64 build.
     LogProbs(&'a mut Tensor),
+    /// f64 `[3]`, to which each row adds its cross-entropy, its `KL(p, q)`, and 1 if both models have the same likeliest
+    /// token. The teacher's logits too exist only a chunk at a time.
+    TotalsAgainst(HeadTeacher<'a>, &'a mut Tensor),
     /// The call is only for its gradients.
     Nothing,
 }
@@ -29,10 +57,20 @@ pub enum HeadOutput<'a> {
 /// The scalar that the fused head takes the gradients of.
 #[derive(Clone, Copy)]
 pub enum HeadScalar<'a> {
-    /// This factor times the summed cross-entropy. For a mean it is one over the targets of the whole step.
+    /// This factor times the summed loss. For a mean it is one over the targets of the whole step.
     ScaledLoss(f64),
     /// `sum(weights * log_probs)`, for these weights of `[rows]` in the type of the log-probabilities.
     WeightedLogProbs(&'a Tensor),
+}
+
+impl HeadScalar<'_> {
+    /// The factor on every row's loss, as distillation needs it.
+    pub fn uniform(self) -> Result<f64> {
+        match self {
+            Self::ScaledLoss(scale) => Ok(scale),
+            Self::WeightedLogProbs(_) => bail!("a loss against a teacher has no weight for each row"),
+        }
+    }
 }
 
 /// The gradients that a call of the fused head makes, while it has each chunk's logits.

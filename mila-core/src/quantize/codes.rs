@@ -167,6 +167,14 @@ pub struct Codes {
     pub scales: Vec<f32>,
 }
 
+/// What calibrated rounding gives.
+pub struct Calibrated {
+    /// The rounded weights.
+    pub codes: Codes,
+    /// `[rows]`: `error * hessian * error^T` for each row's error.
+    pub losses: Vec<f32>,
+}
+
 impl Codes {
     /// The codes of a tensor of zeros.
     pub fn new(shape: Shape, dtype: DType, bits: u32) -> Result<Self> {
@@ -204,6 +212,27 @@ impl Codes {
         let bytes = self.layout.row_bytes();
         let floats = self.layout.floats();
         (&mut self.codes[row * bytes..][..bytes], &mut self.scales[row * floats..][..floats])
+    }
+
+    /// What a code of 1 stands for in one group of a row. The layout has no offsets.
+    pub fn step(&self, row: usize, group: usize) -> f32 {
+        match self.layout.blocks {
+            Some(_) => self.floats(row)[group],
+            None => f32::from(self.row(row).1[group]) * self.scales[row],
+        }
+    }
+
+    /// Sets a group's [`step`](Self::step) to the nearest that the layout holds. The row's scale stays.
+    pub fn set_step(&mut self, row: usize, group: usize, step: f32) {
+        let at = row * self.layout.groups() + group;
+        match self.layout.blocks {
+            Some(Blocks { is_half: true, .. }) => self.scales[at] = half::f16::from_f32(step).to_f32(),
+            Some(_) => self.scales[at] = step,
+            None => {
+                let top = self.layout.top() as f32;
+                self.multipliers[at] = (step / self.scales[row]).round().clamp(-top, top) as i8;
+            }
+        }
     }
 
     /// The same values in a layout that [`Layout::common`] gave.

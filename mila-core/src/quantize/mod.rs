@@ -5,7 +5,7 @@ mod format;
 mod search;
 
 #[doc(hidden)]
-pub use codes::{Blocks, Codes, Layout};
+pub use codes::{Blocks, Calibrated, Codes, Layout};
 pub use format::{Format, Integers, Rounding};
 #[doc(hidden)]
 pub use search::{RowCodes, dither, quantize_row};

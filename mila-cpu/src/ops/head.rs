@@ -1,11 +1,14 @@
 //! Fused linear cross-entropy: the head and the log-softmax, over chunks of rows.
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use mila_core::backend::Workspace;
-use mila_core::ops::{HeadAdapter, HeadGrads, HeadOp, HeadOutput, HeadScalar, HeadSpec};
+use mila_core::ops::{
+    HeadAdapter, HeadGrads, HeadOp, HeadOutput, HeadScalar, HeadSpec, HeadTeacher, TeacherSpec,
+};
 use mila_core::{DType, Element, Shape, Slot, Tensor, Weights};
 use num_traits::{One, Zero};
 
+use super::divergence::{Divergence, ROW_TOTALS};
 use super::gradients::Gradients;
 use super::loss::class_targets;
 use crate::engine::{Engine, RowBlocks, rows_per_task};
@@ -20,7 +23,10 @@ pub struct Head<S> {
     chunk: usize,
     /// `[chunk, vocab]`: the logits, and then their gradient.
     logits: Slot,
-    /// f64 `[chunk]`: each row's cross-entropy.
+    /// `[chunk, teacher's vocab]`, and `[chunk, teacher's width]` for its input.
+    teacher_logits: Slot,
+    teacher_gathered: Slot,
+    /// f64 `[chunk]`: each row's cross-entropy. Beside a teacher, it is `[chunk, ROW_TOTALS]`.
     losses: Slot,
     /// i32 `[rows]`: the rows that have a target. Only they go through the matmuls.
     scored: Slot,
@@ -46,13 +52,20 @@ impl<S: Simd> Head<S> {
         let chunk = input.rows().div_ceil(input.rows().div_ceil(tallest));
         let logits = workspace.scratch(S::T::DTYPE, [chunk, Self::stride(spec)]);
         let gradients = Gradients::new(chunk, spec.vocab, spec.width, workspace);
+        let mut for_teacher = |width: fn(TeacherSpec) -> usize| {
+            let slot = spec.teacher.map(|teacher| workspace.scratch(S::T::DTYPE, [chunk, width(teacher)]));
+            slot.unwrap_or_default()
+        };
         Ok(Self {
+            teacher_logits: for_teacher(|teacher| teacher.vocab),
+            teacher_gathered: for_teacher(|teacher| teacher.width),
             engine,
             spec: *spec,
             chunk,
             logits,
             gradients,
-            losses: workspace.scratch(DType::F64, [chunk]),
+            losses: workspace
+                .scratch(DType::F64, [chunk, if spec.teacher.is_some() { ROW_TOTALS } else { 1 }]),
             scored: workspace.scratch(DType::I32, [input.rows()]),
             gathered: workspace.scratch(S::T::DTYPE, [chunk, spec.width]),
             gathered_grad: workspace.backward_scratch(S::T::DTYPE, [chunk, spec.width]),
@@ -102,6 +115,66 @@ impl<S: Simd> Head<S> {
                 }
             },
         );
+    }
+
+    /// Like [`cross_entropy`](Self::cross_entropy), for the loss of distillation, whose terms it adds to `totals`. With
+    /// no `scale`, the logits need not become a gradient.
+    fn distill(
+        &self,
+        logits: MatrixMut<'_, S::T>,
+        chunk: &[i32],
+        targets: &[i32],
+        teacher: HeadTeacher<'_>,
+        scale: Option<f64>,
+        totals: &mut Tensor,
+    ) -> Result<()> {
+        let spec = self.spec.teacher.context("the head was not built for a teacher")?;
+        let input = Matrix::<S::T>::sized(teacher.input, targets.len(), spec.width)?;
+        let mut gathered = self.teacher_gathered.fresh([chunk.len(), spec.width])?;
+        self.engine.rows(MatrixMut::of(&mut gathered)?, |row, to| {
+            to.copy_from_slice(input.row(chunk[row] as usize))
+        });
+        let mut taught = self.teacher_logits.fresh([chunk.len(), spec.vocab])?;
+        let weight = Stack::new::<S>(teacher.weight, 1, spec.vocab, spec.width)?;
+        self.engine.gemm(
+            weight.forward(0, Matrix::of(&gathered)?, spec.math),
+            MatrixMut::of(&mut taught)?,
+            None,
+        );
+
+        let divergence = Divergence {
+            soft_cap: self.spec.soft_cap,
+            teacher: spec,
+            temperature: teacher.temperature,
+            label_weight: teacher.label_weight,
+            scale,
+        };
+        let mut terms = self.losses.fresh([chunk.len(), ROW_TOTALS])?;
+        let s = self.engine.simd;
+        let grain = rows_per_task(self.spec.vocab);
+        let both = (RowBlocks(logits, grain), RowBlocks(MatrixMut::of(&mut taught)?, grain));
+        self.engine.split(
+            &mut (both, RowBlocks(MatrixMut::<f64>::of(&mut terms)?, grain)),
+            #[inline(always)]
+            |(((rows, mut logits), (_, mut taught)), (_, mut terms))| {
+                for (within, &index) in chunk[rows].iter().enumerate() {
+                    if let Ok(target) = usize::try_from(targets[index as usize]) {
+                        let row = divergence.of_row(s, logits.row(within), taught.row(within), target);
+                        terms.row(within).copy_from_slice(&row);
+                    } else {
+                        terms.row(within).fill(0.0);
+                        logits.row(within).fill(S::T::zero());
+                    }
+                }
+            },
+        );
+        let totals = MatrixMut::<f64>::sized(totals, 1, ROW_TOTALS)?.into_row(0);
+        for row in terms.as_slice::<f64>()?.chunks_exact(ROW_TOTALS) {
+            for (total, term) in totals.iter_mut().zip(row) {
+                *total += term;
+            }
+        }
+        Ok(())
     }
 }
 
@@ -156,15 +229,20 @@ impl<S: Simd> HeadOp for Head<S> {
                 Matrix::of(&gathered)?
             };
             let mut logits = self.logits.fresh([chunk.len(), Self::stride(&self.spec)])?;
-            let mut losses = self.losses.fresh([chunk.len(), 1])?;
             let (mut logits, _) = MatrixMut::of(&mut logits)?.split_columns(vocab);
             engine.gemm(weight.forward(0, a, math), logits.reborrow(), None);
             if let Some(HeadAdapter { input, weight, .. }) = adapter {
                 let input = Matrix::sized(input, rows, weight.shape().width())?;
                 engine.add_adapter(input.row_block(span.clone()), weight, logits.reborrow())?;
             }
-            self.cross_entropy(logits.reborrow(), chunk, targets, scales, MatrixMut::of(&mut losses)?);
-            write_losses::<S::T>(&mut output, rows, chunk, losses.as_slice()?)?;
+            if let HeadOutput::TotalsAgainst(teacher, totals) = &mut output {
+                let scale = grads.as_ref().map(|grads| grads.of.uniform()).transpose()?;
+                self.distill(logits.reborrow(), chunk, targets, *teacher, scale, totals)?;
+            } else {
+                let mut losses = self.losses.fresh([chunk.len(), 1])?;
+                self.cross_entropy(logits.reborrow(), chunk, targets, scales, MatrixMut::of(&mut losses)?);
+                write_losses::<S::T>(&mut output, rows, chunk, losses.as_slice()?)?;
+            }
 
             let Some(grads) = &mut grads else { continue };
             let grad = logits.view();
@@ -212,7 +290,7 @@ fn write_losses<T: Element>(
                 log_probs[row as usize] = T::from_f64(0.0 - loss);
             }
         }
-        HeadOutput::Nothing => {}
+        HeadOutput::TotalsAgainst(..) | HeadOutput::Nothing => {}
     }
     Ok(())
 }

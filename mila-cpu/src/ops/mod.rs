@@ -4,6 +4,7 @@ mod activation;
 mod adapter;
 mod attention;
 mod delta_rule;
+mod divergence;
 mod dropout;
 mod embedding;
 mod experts;

@@ -16,7 +16,7 @@ const CHUNK: usize = 64;
 
 /// Caps raw logits in place.
 #[inline(always)]
-fn apply<S: Simd>(s: S, logits: &mut [S::T], cap: f64) {
+pub fn apply<S: Simd>(s: S, logits: &mut [S::T], cap: f64) {
     for i in s.steps(logits.len()) {
         s.store(logits, i, math::tanh(s, s.load(logits, i) * s.constant(cap.recip())) * s.constant(cap));
     }
@@ -24,7 +24,7 @@ fn apply<S: Simd>(s: S, logits: &mut [S::T], cap: f64) {
 
 /// The cap's derivative, from its output `capped`.
 #[inline(always)]
-fn slope<S: Simd>(s: S, capped: S::V, cap: f64) -> S::V {
+pub fn slope<S: Simd>(s: S, capped: S::V, cap: f64) -> S::V {
     let tanh = capped * s.constant(cap.recip());
     s.constant(1.0) - tanh * tanh
 }

@@ -1,12 +1,13 @@
 //! Fused linear cross-entropy: the head and the log-softmax, over chunks of rows.
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use mila_core::backend::Workspace;
 use mila_core::ops::{HeadAdapter, HeadGrads, HeadOp, HeadOutput, HeadScalar, HeadSpec};
 use mila_core::{DType, Shape, Slot, Tensor, Weights};
 
 use super::adapter::Factors;
 use super::class_targets;
+use super::divergence::{Comparison, Divergence, EVEN, even_parts};
 use super::operand::Operand;
 use crate::gpu::{Gpu, fresh};
 use crate::kernel::{Grid, In, Out, WARP, kernels};
@@ -14,9 +15,6 @@ use crate::self_check::Fast;
 
 /// The logits of a chunk: enough rows that adding to the weights' gradient once a chunk costs little.
 const CHUNK_LOGITS: usize = 1 << 28;
-/// cuBLAS has its fastest kernels only for extents that are multiples of 16 bytes, which few vocabularies are.
-/// So rows of logits are padded to this, and the ids past the last multiple of it get GEMMs of their own.
-const EVEN: usize = 64;
 
 kernels! {
     struct Kernels in "cross_entropy.cu" {
@@ -36,6 +34,7 @@ pub struct Head {
     logits: Slot,
     /// f32 `[rows]`: each row's cross-entropy.
     losses: Slot,
+    divergence: Option<Divergence>,
 }
 
 impl Head {
@@ -50,6 +49,10 @@ impl Head {
             operand: Operand::shared(&gpu, workspace, spec.vocab * spec.width)?,
             logits: workspace.scratch(gpu.dtype, [chunk, stride]),
             losses: workspace.scratch(DType::F32, [rows]),
+            divergence: spec
+                .teacher
+                .map(|teacher| Divergence::new(&gpu, spec, teacher, rows, chunk, workspace))
+                .transpose()?,
             spec: *spec,
             chunk,
             gpu,
@@ -75,9 +78,15 @@ impl HeadOp for Head {
         let targets = class_targets(gpu, targets, rows, vocab)?;
         let mut total = None;
         let mut log_probs = None;
+        let mut comparison = None;
         match output {
             HeadOutput::TotalLoss(tensor) => total = Some(gpu.write_as(DType::F64, tensor, 1)?),
             HeadOutput::LogProbs(tensor) => log_probs = Some(gpu.write_as(DType::F32, tensor, rows)?),
+            HeadOutput::TotalsAgainst(teacher, totals) => {
+                let divergence = self.divergence.as_mut().context("the head was not built for a teacher")?;
+                let scale = grads.as_ref().map(|grads| grads.of.uniform()).transpose()?;
+                comparison = Some(divergence.begin(gpu, teacher, targets, rows, scale, totals)?);
+            }
             HeadOutput::Nothing => {}
         }
         let losses = fresh(&self.losses, rows)?;
@@ -100,15 +109,17 @@ impl HeadOp for Head {
         };
         let grads = grads.map(open).transpose()?;
         let stride = vocab.next_multiple_of(EVEN);
-        let bulk = vocab / EVEN * EVEN;
-        // The remainder of the ids goes first, so that the large GEMM is the one that adds, and its sum is rounded once.
-        let parts = || [bulk..vocab, 0..bulk].into_iter().filter(|ids| !ids.is_empty());
 
         for first in (0..rows).step_by(self.chunk) {
             let chunk = first..rows.min(first + self.chunk);
             let input = input.row_block(chunk.clone());
+            if let Some(comparison) = &mut comparison {
+                comparison.teach(gpu, &turn, chunk.clone())?;
+                // The teacher's weight may have been converted into the buffer that held the head's.
+                weight = self.operand.get(gpu, table, vocab, width)?;
+            }
             let logits = gpu.matrix(fresh(&self.logits, chunk.len() * stride)?, chunk.len(), stride);
-            for ids in parts() {
+            for ids in even_parts(vocab) {
                 turn.multiply(input, weight.row_block(ids.clone()).transposed(), logits.columns(ids), false)?;
             }
             let factors = adapter.as_ref().map(|&HeadAdapter { input, weight, .. }| {
@@ -118,31 +129,35 @@ impl HeadOp for Head {
             if let Some(factors) = &factors {
                 factors.add_to(gpu, chunk.clone(), logits.columns(0..vocab))?;
             }
-            // Targets, weights, losses and log-probabilities all have four bytes for each row.
-            let offset = (first * size_of::<f32>()) as u64;
-            let arguments = (
-                logits.start(),
-                In(targets.0 + offset),
-                row_weights.map_or(In::default(), |weights| In(weights.0 + offset)),
-                Out(losses.0 + offset),
-                log_probs.map_or(Out::default(), |log_probs| Out(log_probs.0 + offset)),
-                grads.is_some().into(),
-                scale,
-                soft_cap.unwrap_or(0.0) as f32,
-                vocab as i32,
-                stride,
-            );
-            let threads = vocab.div_ceil(4 * self.kernels.lanes).next_multiple_of(WARP).min(512);
-            self.kernels.cross_entropy.launch(&turn, Grid::blocks(chunk.len(), threads), arguments)?;
-            if let Some((factors, adapter)) = factors.zip(adapter.as_mut()) {
-                if let Some(grads) = &mut adapter.grads {
-                    factors.backward(gpu, chunk.clone(), logits.columns(0..vocab), grads)?;
-                }
+            if let Some(comparison) = &comparison {
+                comparison.run(&turn, chunk.clone(), logits.start(), stride)?;
+            } else {
+                // Targets, weights, losses and log-probabilities all have four bytes for each row.
+                let offset = (first * size_of::<f32>()) as u64;
+                let arguments = (
+                    logits.start(),
+                    In(targets.0 + offset),
+                    row_weights.map_or(In::default(), |weights| In(weights.0 + offset)),
+                    Out(losses.0 + offset),
+                    log_probs.map_or(Out::default(), |log_probs| Out(log_probs.0 + offset)),
+                    grads.is_some().into(),
+                    scale,
+                    soft_cap.unwrap_or(0.0) as f32,
+                    vocab as i32,
+                    stride,
+                );
+                let threads = vocab.div_ceil(4 * self.kernels.lanes).next_multiple_of(WARP).min(512);
+                self.kernels.cross_entropy.launch(&turn, Grid::blocks(chunk.len(), threads), arguments)?;
+            }
+            if let Some((factors, grads)) = factors.zip(adapter.as_mut().and_then(|own| own.grads.as_mut())) {
+                factors.backward(gpu, chunk.clone(), logits.columns(0..vocab), grads)?;
+            }
+            if adapter.is_some() {
                 // The adapter's weight may have been converted into the buffer that held the head's.
                 weight = self.operand.get(gpu, table, vocab, width)?;
             }
             let Some((input_grad, weight_grad)) = grads else { continue };
-            for (index, ids) in parts().enumerate() {
+            for (index, ids) in even_parts(vocab).enumerate() {
                 let grad = logits.columns(ids.clone());
                 turn.multiply(
                     grad,
@@ -155,8 +170,9 @@ impl HeadOp for Head {
                 }
             }
         }
-        if let Some(total) = total {
-            self.kernels.add_losses.launch(&turn, Grid::teams(1, rows, 8), (losses.into(), total, rows))?;
+        let own = total.map(|total| (losses.into(), total));
+        for (terms, total) in own.into_iter().chain(comparison.iter().flat_map(Comparison::sums)) {
+            self.kernels.add_losses.launch(&turn, Grid::teams(1, rows, 8), (terms, total, rows))?;
         }
         Ok(())
     }

@@ -7,6 +7,7 @@ mod attention;
 mod bias_sums;
 mod cached_attention;
 mod delta_rule;
+mod divergence;
 mod elementwise;
 mod embedding;
 mod epilogue;

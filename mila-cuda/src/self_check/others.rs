@@ -110,7 +110,7 @@ pub fn head(rig: &mut Rig) -> Result<()> {
     let mut weight_grad = rig.master(weight.shape())?;
     let mut total = Tensor::zeros([1], DType::F64, &rig.device)?;
     let mut op = rig.build(
-        HeadSpec { width: HIDDEN, vocab: VOCAB, soft_cap: None, math: Math::default() },
+        HeadSpec { width: HIDDEN, vocab: VOCAB, soft_cap: None, math: Math::default(), teacher: None },
         &input,
         Training,
     )?;

@@ -6,7 +6,7 @@ use mila_core::{DType, Device, Random, Shape, Tensor};
 use super::Check;
 use super::differences::{Subject, compare};
 use super::subjects::{build, randomise};
-use crate::{Batch, Component, Depth, Model, ModelConfig, ModuleExt};
+use crate::{Batch, Component, Depth, Model, ModelConfig, ModuleExt, Teaching};
 
 const SEQUENCES: usize = 2;
 const LENGTH: usize = 5;
@@ -19,6 +19,7 @@ pub(super) enum Through {
     LogProbs,
     HiddenStates,
     LogProbsAndHiddenStates,
+    Distillation { temperature: f64, label_weight: f64 },
 }
 
 /// The loss that training minimises.
@@ -39,6 +40,49 @@ impl Subject for NextTokenLoss {
         self.model.seek_dropout(0, 0);
         self.model.backpropagate(std::slice::from_ref(&self.batch))?;
         self.model.take_metrics()?;
+        Ok(())
+    }
+}
+
+/// The loss of distillation, from a teacher of another width and a larger vocabulary, with its own scale and cap.
+struct Distillation {
+    model: Model,
+    batch: Batch,
+    teacher: Model,
+    hidden: Tensor,
+    temperature: f64,
+    label_weight: f64,
+}
+
+impl Distillation {
+    fn teacher(student: &ModelConfig, device: &Device) -> Result<Model> {
+        let config = r#"{"width": 8, "layers": 1, "context": 5, "head": {"scale": 0.7, "soft_cap": 2}}"#;
+        let mut config = ModelConfig::from_json(config)?;
+        config.vocab = student.vocab + 2;
+        let teacher = Model::declare(config, device)?;
+        randomise(&teacher, device)?;
+        Ok(teacher)
+    }
+
+    fn parts(&mut self) -> (&mut Model, &Batch, Teaching<'_>) {
+        self.model.seek_dropout(0, 0);
+        let teaching = Teaching::new(&self.teacher, &self.hidden);
+        (&mut self.model, &self.batch, teaching.temperature(self.temperature).label_weight(self.label_weight))
+    }
+}
+
+impl Subject for Distillation {
+    fn value(&mut self) -> Result<f64> {
+        let (model, batch, teaching) = self.parts();
+        model.evaluate_against(batch, &teaching)?;
+        let metrics = model.take_metrics()?;
+        Ok(teaching.loss(metrics) + metrics.aux_loss)
+    }
+
+    fn add_gradients(&mut self, _: usize) -> Result<()> {
+        let (model, batch, teaching) = self.parts();
+        model.backpropagate_against(batch, &teaching, &mut |_| Ok(()))?;
+        model.take_metrics()?;
         Ok(())
     }
 }
@@ -129,6 +173,14 @@ pub(super) fn check_model(
     if through == Through::NextTokenLoss {
         return compare(name, &mut NextTokenLoss { model, batch }, &parameters, &buffers);
     }
+    if let Through::Distillation { temperature, label_weight } = through {
+        let teacher = Distillation::teacher(model.config(), device)?;
+        let shape = [SEQUENCES, LENGTH, teacher.config().width];
+        let hidden = Tensor::from_fn(shape, DType::F64, device, |i| Random::new(9).normal(i as u64))?;
+        model.build(build([SEQUENCES, LENGTH], device).against(&teacher))?;
+        let mut subject = Distillation { model, batch, teacher, hidden, temperature, label_weight };
+        return compare(name, &mut subject, &parameters, &buffers);
+    }
     compare(name, &mut WeightedOutputs::new(model, batch, through, device)?, &parameters, &buffers)
 }
 
@@ -147,6 +199,12 @@ pub(super) fn check_outputs(device: &Device) -> Result<Vec<Check>> {
         ("model (weighted log-probs, lora, soft cap)", ADAPTED, Through::LogProbs),
         ("model (hidden states)", BUSY, Through::HiddenStates),
         ("model (weighted log-probs and hidden states)", BUSY, Through::LogProbsAndHiddenStates),
+        ("model (distillation)", BUSY, Through::Distillation { temperature: 1.0, label_weight: 0.0 }),
+        (
+            "model (distillation with labels, lora, soft cap)",
+            ADAPTED,
+            Through::Distillation { temperature: 1.7, label_weight: 0.3 },
+        ),
     ];
     let mut checks = Vec::new();
     for (name, config, through) in rows {

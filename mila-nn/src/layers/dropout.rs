@@ -49,6 +49,7 @@ pub struct DropoutConfig {
 #[module(plan = Self::make_plan)]
 pub struct Dropout {
     device: Device,
+    rate: f64,
     op: Op<DropoutSpec>,
     pass: Pass,
     /// A hash of the layer's name, which gives it a random stream of its own.
@@ -86,6 +87,7 @@ impl Dropout {
         self.sequences_seen = 0;
         self.built_sequence_len = sequence_len(input);
         self.last = None;
+        self.op = Op::new(DropoutSpec { rate: if planner.drops { self.rate } else { 0.0 } });
         planner.operation(&mut self.op, input)
     }
 }
@@ -99,6 +101,7 @@ impl Component for Dropout {
         let op = Op::new(DropoutSpec { rate });
         Ok(Self {
             device: device.clone(),
+            rate,
             op,
             pass: Pass::default(),
             label: 0,

@@ -63,6 +63,10 @@ impl Sequential {
         &self.layers
     }
 
+    pub(crate) fn layers_mut(&mut self) -> &mut [Box<dyn Layer>] {
+        &mut self.layers
+    }
+
     /// `backward`, which after each layer calls `on_layer_done` with the number of layers still to come.
     pub(crate) fn backward_each(
         &mut self,

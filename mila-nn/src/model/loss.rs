@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result};
 use mila_core::Random;
-use mila_core::ops::HeadScalar;
+use mila_core::ops::{HeadScalar, HeadTeacher};
 
 use super::scoring::{Backward, NOT_BUILT, Scoring, Written};
 use super::{Batch, Counts, Model};
@@ -16,6 +16,10 @@ pub struct Metrics {
     pub loss: f64,
     /// The number of scored targets that `loss` is the mean over.
     pub tokens: usize,
+    /// The mean of `KL(teacher, model)` at the [`Teaching`](crate::Teaching)'s temperature, over the targets that had one.
+    pub kl: f64,
+    /// The share of those targets at which both models have the same likeliest token.
+    pub top1_agreement: f64,
     /// The MoE routers' weighted auxiliary losses, which training adds to `loss`, summed over the calls.
     pub aux_loss: f64,
     /// The statistics of each MoE layer's router, in order.
@@ -28,7 +32,7 @@ impl Model {
     pub fn backpropagate(&mut self, batches: &[Batch]) -> Result<()> {
         let step = Counts::of(batches);
         for batch in batches {
-            self.score(batch, step.sequences, Some(1.0 / step.targets as f64), &mut |_| Ok(()))?;
+            self.score(batch, step.sequences, None, Some(1.0 / step.targets as f64), &mut |_| Ok(()))?;
         }
         Ok(())
     }
@@ -44,23 +48,32 @@ impl Model {
         blocks_left: &mut dyn FnMut(usize) -> Result<()>,
     ) -> Result<()> {
         let step = batch.step_counts();
-        self.score(batch, step.sequences, Some(1.0 / step.targets as f64), blocks_left)
+        self.score(batch, step.sequences, None, Some(1.0 / step.targets as f64), blocks_left)
     }
 
     /// Adds a batch's loss to the metrics, without gradients.
     pub fn evaluate(&mut self, batch: &Batch) -> Result<()> {
-        self.score(batch, batch.nonempty_sequences(), None, &mut |_| Ok(()))
+        self.score(batch, batch.nonempty_sequences(), None, None, &mut |_| Ok(()))
     }
 
     /// Reads the metrics, which waits for the device, and starts them afresh.
     pub fn take_metrics(&mut self) -> Result<&Metrics> {
-        let Scoring { pass, total, tokens, metrics, .. } = &mut self.scoring;
+        let Scoring { pass, total, totals_against, tokens, tokens_against, metrics, .. } = &mut self.scoring;
         let total = total.as_mut().context(NOT_BUILT)?;
         let mut sum = [0.0];
         total.read(&mut sum)?;
         total.clear()?;
+        let mut against = [0.0; 3];
+        if let Some(totals) = totals_against {
+            totals.read(&mut against)?;
+            totals.clear()?;
+        }
+        let [loss_against, kl, agreements] = against;
+        let taught = std::mem::take(tokens_against).max(1) as f64;
         metrics.tokens = std::mem::take(tokens);
-        metrics.loss = sum[0] / metrics.tokens.max(1) as f64;
+        metrics.loss = (sum[0] + loss_against) / metrics.tokens.max(1) as f64;
+        metrics.kl = kl / taught;
+        metrics.top1_agreement = agreements / taught;
         metrics.aux_loss = 0.0;
         let tallies = &mut pass.context().tallies;
         metrics.routers.resize_with(tallies.len(), RouterStats::default);
@@ -79,10 +92,11 @@ impl Model {
 
     /// Adds the batch's loss to the metrics. With `scale`, it also adds the gradients of `scale` times the summed
     /// loss. The routers' losses are averaged over `sequences`.
-    fn score(
+    pub(super) fn score(
         &mut self,
         batch: &Batch,
         sequences: usize,
+        teacher: Option<HeadTeacher<'_>>,
         scale: Option<f64>,
         blocks_left: &mut dyn FnMut(usize) -> Result<()>,
     ) -> Result<()> {
@@ -93,15 +107,19 @@ impl Model {
         }
         let _context = self.scoring.enter(batch, first_sequence, Some(sequences));
         let features = self.features(batch.ids(), None)?;
-        let Some(scale) = scale else {
-            self.scoring.run(&mut self.head, &features, batch.targets(), Written::TotalLoss, None)?;
-            self.scoring.tokens += batch.scored;
-            return Ok(());
-        };
-        let mut grad = self.buffers.grad.fresh(features.shape())?;
-        let backward = Backward { of: HeadScalar::ScaledLoss(scale), features_grad: &mut grad };
-        self.scoring.run(&mut self.head, &features, batch.targets(), Written::TotalLoss, Some(backward))?;
+        let mut grad = scale.map(|_| self.buffers.grad.fresh(features.shape())).transpose()?;
+        let backward = scale
+            .zip(grad.as_mut())
+            .map(|(scale, features_grad)| Backward { of: HeadScalar::ScaledLoss(scale), features_grad });
+        let written = teacher.map_or(Written::TotalLoss, Written::TotalsAgainst);
+        self.scoring.run(&mut self.head, &features, batch.targets(), written, backward)?;
         self.scoring.tokens += batch.scored;
-        self.features_backward(batch.ids(), grad, blocks_left)
+        if teacher.is_some() {
+            self.scoring.tokens_against += batch.scored;
+        }
+        match grad {
+            Some(grad) => self.features_backward(batch.ids(), grad, blocks_left),
+            None => Ok(()),
+        }
     }
 }

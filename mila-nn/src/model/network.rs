@@ -123,7 +123,7 @@ impl Component for Model {
             head: Named::new(head),
             soft_cap: soft_cap.map(|cap| Op::new(SoftCapSpec { width, vocab, cap, unpacks: false })),
             select: Op::new(EmbeddingSpec { context: None, width, padding: None }),
-            scoring: Scoring::new(HeadSpec { width, vocab, soft_cap, math: Math::default() }),
+            scoring: Scoring::new(HeadSpec { width, vocab, soft_cap, math: Math::default(), teacher: None }),
             buffers: Buffers::default(),
             config,
         };

@@ -3,7 +3,8 @@
 use anyhow::{Context, Result, ensure};
 use mila_core::{Gradient, Position, Tensor, Weights};
 
-use super::Model;
+use super::scoring::Written;
+use super::{Batch, Model};
 use crate::Layer;
 use crate::layers::trained_form;
 
@@ -58,6 +59,43 @@ impl Model {
             self.logits(&selected, logits)
         });
         position.finish(outcome)
+    }
+
+    /// Like `decode`, but gives each token's log-probability of its target, as [`log_probs`](Self::log_probs) does.
+    ///
+    /// # Shapes
+    ///
+    /// - `ids`, `targets`: i32 of one shape. A negative target is not scored.
+    /// - `log_probs`: fitted to that shape
+    #[doc(hidden)]
+    pub fn decode_log_probs<'a>(
+        &mut self,
+        ids: &Tensor,
+        targets: &Tensor,
+        log_probs: &mut Tensor,
+        position: impl Into<Position<'a>>,
+    ) -> Result<()> {
+        let mut position = position.into();
+        let outcome = self.features(ids, Some(&mut position)).and_then(|features| {
+            log_probs.fit(ids.shape())?;
+            self.scoring.run(&mut self.head, &features, targets, Written::LogProbs(log_probs), None)
+        });
+        position.finish(outcome)
+    }
+
+    /// Runs one block alone, on its `input` for `batch`, which is `[batch, sequence, width]`.
+    #[doc(hidden)]
+    pub fn run_block(
+        &mut self,
+        index: usize,
+        batch: &Batch,
+        input: &Tensor,
+        output: &mut Tensor,
+    ) -> Result<()> {
+        self.scoring.saved = None;
+        let _context = self.scoring.enter(batch, 0, None);
+        let block = self.blocks.layers_mut().get_mut(index).context("there is no such block")?;
+        block.run(input, None, output, None)
     }
 
     fn logits(&mut self, features: &Tensor, logits: &mut Tensor) -> Result<()> {

@@ -1,7 +1,9 @@
 //! What every pass over a [`Batch`] shares: the fused head, the running totals and the position in the run.
 
 use anyhow::{Context, Result};
-use mila_core::ops::{AdapterGrads, HeadAdapter, HeadGrads, HeadOutput, HeadScalar, HeadSpec, Op};
+use mila_core::ops::{
+    AdapterGrads, HeadAdapter, HeadGrads, HeadOutput, HeadScalar, HeadSpec, HeadTeacher, Op,
+};
 use mila_core::{DType, Shape, Slot, Tensor};
 
 use super::outputs::SavedForward;
@@ -22,8 +24,11 @@ pub(super) struct Scoring {
     pub pass: Pass,
     /// f64 `[1]`: the loss summed since the metrics were taken. It is `None` until the model is built.
     pub total: Option<Tensor>,
-    /// The scored targets in `total`.
+    /// f64 `[3]`: the loss, the KL and the agreements of the passes against a teacher, in a build that has one.
+    pub totals_against: Option<Tensor>,
+    /// The scored targets in both totals, and in `totals_against` alone.
     pub tokens: usize,
+    pub tokens_against: usize,
     /// The number, within the run, of the next sequence. Dropout's masks depend on it.
     pub next_sequence: u64,
     /// The forward pass whose activations are in the workspace, if a backward pass from its outputs may follow.
@@ -35,6 +40,8 @@ pub(super) struct Scoring {
 pub(super) enum Written<'a> {
     /// It adds to [`Scoring::total`].
     TotalLoss,
+    /// It adds to [`Scoring::totals_against`], and the loss is that of distillation.
+    TotalsAgainst(HeadTeacher<'a>),
     /// `[batch, sequence]`
     LogProbs(&'a mut Tensor),
     /// Nothing: the call repeats an earlier one, with the same dropout mask, for its gradients.
@@ -71,7 +78,9 @@ impl Scoring {
             low_rank_grad: Slot::default(),
             pass: Pass::default(),
             total: None,
+            totals_against: None,
             tokens: 0,
+            tokens_against: 0,
             next_sequence: 0,
             saved: None,
             metrics: Metrics::default(),
@@ -86,6 +95,11 @@ impl Scoring {
         }
         self.pass = planner.pass.share();
         self.tokens = 0;
+        self.tokens_against = 0;
+        let teacher = planner.teacher.as_ref().map(|teacher| teacher.spec(planner, features.rows()));
+        self.op.spec.teacher = teacher.transpose()?;
+        let totals = self.op.spec.teacher.map(|_| Tensor::zeros([3], DType::F64, planner.device()));
+        self.totals_against = totals.transpose()?;
         self.saved = None;
         self.total = Some(Tensor::zeros([1], DType::F64, planner.device())?);
         self.op.build(features, &mut planner.workspace)?;
@@ -124,6 +138,9 @@ impl Scoring {
         let repeats = matches!(written, Written::Nothing);
         let output = match written {
             Written::TotalLoss => HeadOutput::TotalLoss(self.total.as_mut().context(NOT_BUILT)?),
+            Written::TotalsAgainst(teacher) => {
+                HeadOutput::TotalsAgainst(teacher, self.totals_against.as_mut().context(NOT_BUILT)?)
+            }
             Written::LogProbs(log_probs) => HeadOutput::LogProbs(log_probs),
             Written::Nothing => HeadOutput::Nothing,
         };
