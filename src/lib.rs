@@ -55,7 +55,7 @@
 //! |---|---|
 //! | train, fine-tune and resume | [`Config`], [`train`], [`prepare`], [`Ranks`] |
 //! | train with a loss or a module of your own | [`Objective`], [`register_objective`], [`Trainer`] |
-//! | open, run, evaluate and export a model | [`LanguageModel`], [`Engine`], [`Chat`], [`Tokenizer`] |
+//! | open, run, score, quantize and export a model | [`LanguageModel`], [`Engine`], [`Chat`], [`Tokenizer`] |
 //! | size, compare and time runs | [`Footprint`], [`write_report`], [`mod@bench`], [`doctor`] |
 //! | build a network, or a layer of your own | [`nn`], [`prelude`], [`custom`], [`gradcheck`] |
 //! | compute on tensors | [`Tensor`], [`lazy`] |
@@ -88,6 +88,7 @@ mod io;
 pub mod lazy;
 mod model;
 pub mod nn;
+mod quantize;
 mod tokenizer;
 mod train;
 
@@ -106,7 +107,11 @@ pub use device::{default_device, open_device};
 pub use formats::export::Exported;
 pub use formats::trained_on::TooLong;
 pub use formats::{read_safetensors, write_safetensors};
+pub use infer::accuracy::{Accuracy, LabelAccuracy};
+pub use infer::answers::AnswerOptions;
 pub use infer::eval::{EvalOptions, Evaluation};
+pub use infer::scores::{ScoreOptions, Scores};
+pub use infer::table::{Answered, TableOptions};
 pub use infer::{
     Chat, Completion, Engine, EngineOptions, Finish, Generation, Reply, Sampling, SequenceId, Token, Update,
 };
@@ -123,13 +128,14 @@ pub use model::{LanguageModel, OpenOptions};
 /// The version that tensors convert to and from.
 #[doc(no_inline)]
 pub use ndarray;
+pub use quantize::{QuantizeOptions, Quantized};
 pub use tokenizer::{Message, TextStream, Tokenizer, TokenizerConfig};
 pub use train::ranks::{Collective, Ranks};
 pub use train::report::{ReportConfig, RunSummary, write_report, write_tensorboard};
 pub use train::{
-    AsModule, Footprint, LanguageTask, MicroBatch, NamedMetrics, NextToken, Objective, ObjectiveConfig,
-    Outcome, Precision, Step, StepReport, TrainConfig, TrainOptions, Trainer, TrainingBuild, ValidationPass,
-    register_objective,
+    AsModule, BestBy, Footprint, LanguageTask, MicroBatch, NamedMetrics, NextToken, Objective,
+    ObjectiveConfig, Outcome, Precision, Preparation, ScoreConfig, ScoreKind, Step, StepReport, TrainConfig,
+    TrainOptions, Trainer, TrainingBuild, ValidationPass, register_objective,
 };
 
 /// The traits whose methods components have, the macros that help to implement them, and the types that nearly every

@@ -12,7 +12,7 @@
 //! | convolve, pool, pad, normalize or score as PyTorch does | [`Conv2d`], [`MaxPool2d`], [`BatchNorm`], [`L1Loss`] and the rest of the [`formulas`] |
 //! | update parameters | [`Optimizer`], [`Schedule`] |
 //! | list, save, load, freeze, cast or quantize them | [`ModuleExt`] |
-//! | write a loss | [`Model::log_probs`], [`Model::hidden_states`], [`Objective`](crate::Objective) |
+//! | write a loss | [`Model::log_probs`], [`Model::hidden_states`], [`Teaching`], [`Objective`](crate::Objective) |
 //! | look at activations | [`Build::capture`] |
 //! | write a layer as its formula | [`Formula`], [`Trace`], [`Traced`], [`register`] |
 //! | write one by hand | [`Module`], [`Layer`], [`Component`], [`register`] |
@@ -30,6 +30,6 @@ pub use mila_nn::{
     LoraConfig, LoraOverride, LossFormula, Metrics, Model, ModelConfig, ModelInit, Module, ModuleDict,
     ModuleExt, ModuleList, MuonConfig, Named, NormPlacement, Operator, OperatorFormula, Optimizer,
     OptimizerConfig, Parameter, ParameterGroup, ParameterSpec, Plan, Planner, QuantizationProfile, Residency,
-    Schedule, ScheduleKind, SgdConfig, Site, Source, StateDict, Tap, Trace, Traced, TracedLoss,
+    Schedule, ScheduleKind, SgdConfig, Site, Source, StateDict, Tap, Teaching, Trace, Traced, TracedLoss,
     TracedOperator, Visitor, component, config, register,
 };

@@ -215,6 +215,18 @@ fn steady_steps_allocate_nothing() {
     ];
     scratch.write("pairs.jsonl", "{\"prompt\": \"a b\", \"completion\": \"c d\"}\n".repeat(40));
     let pairs = format!("data.train={}", serde_json::json!(scratch.path("pairs.jsonl")));
+    let preference =
+        |index| serde_json::json!({"prompt": "a".repeat(index), "chosen": "c d", "rejected": "d"});
+    scratch.write(
+        "preferences.jsonl",
+        String::from_iter((1..9).map(|index| format!("{}\n", preference(index)))),
+    );
+    let preferences = format!("data.train={}", serde_json::json!(scratch.path("preferences.jsonl")));
+    scratch.train("teacher", &["train.steps=0", "model.context=70"]).unwrap();
+    let distill = format!(
+        "train.objective={}",
+        serde_json::json!({"type": "distill", "teacher": scratch.path("teacher")})
+    );
     let dense = ["model.dropout=0.1", "model.block.mlp.hidden=200"];
     let sparse = [
         "tokenizer=bpe",
@@ -239,6 +251,8 @@ fn steady_steps_allocate_nothing() {
         ("dense", &dense[..], 1),
         ("dense", &dense, 3),
         ("pairs", &[&*pairs], 3),
+        ("dpo", &[&*preferences, "train.objective=dpo"], 3),
+        ("distill", &[&*distill], 3),
         ("moe", &sparse, 3),
         ("muon", &muon, 3),
         ("integers", &integers, 3),

@@ -6,7 +6,7 @@ use std::path::Path;
 use proc_macro2::{Delimiter, TokenStream, TokenTree};
 
 /// The modules of `lib.rs`, from the bottom up. The last three only re-export other crates.
-const FLOORS: [&str; 12] = [
+const FLOORS: [&str; 13] = [
     "device",
     "io",
     "tokenizer",
@@ -15,6 +15,7 @@ const FLOORS: [&str; 12] = [
     "data",
     "infer",
     "train",
+    "quantize",
     "app",
     "custom",
     "lazy",

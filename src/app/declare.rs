@@ -10,7 +10,7 @@ use mila_nn::{Model, ModelConfig};
 use crate::app::config::Config;
 use crate::app::event::{Event, relay};
 use crate::app::fitting::Context;
-use crate::data::{Corpus, DataSource, Settings, TokenizerChoice};
+use crate::data::{Corpus, DataSource, TokenizerChoice};
 use crate::io::progress::Progress;
 use crate::model::{LanguageModel, declare_held};
 use crate::tokenizer::{Tokenizer, TokenizerConfig};
@@ -70,11 +70,11 @@ impl Config {
     }
 
     fn has_records(&self) -> bool {
-        Settings::of(&self.data, 0).is_ok_and(|settings| Corpus::has_records(&self.data, &settings))
+        self.data_settings().is_ok_and(|settings| Corpus::has_records(&self.data, &settings))
     }
 
     fn corpus(&self, choice: TokenizerChoice, observe: &mut dyn FnMut(Progress<'_>)) -> Result<Corpus> {
-        Corpus::load(&self.data, &Settings::of(&self.data, self.train.seed)?, choice, observe)
+        Corpus::load(&self.data, &self.data_settings()?, choice, observe)
     }
 
     /// Resolves a `train.sequence` of `"auto"` as training would, if the data is records that need no fetching.

@@ -26,6 +26,16 @@ pub enum Event<'a> {
         /// The bytes of all files. The last report of a pass has `done` equal to this.
         total: u64,
     },
+    /// The progress of other long work, such as scoring records or quantizing.
+    #[non_exhaustive]
+    Working {
+        /// What the work is, such as `rounding layers`.
+        task: &'a str,
+        /// The parts that are done.
+        done: u64,
+        /// The parts in all. The last report of a task has `done` equal to this.
+        total: u64,
+    },
     /// The progress of a validation or an evaluation.
     #[non_exhaustive]
     Evaluating {
@@ -61,6 +71,7 @@ pub(crate) fn relay(mut observe: impl FnMut(Event<'_>)) -> impl FnMut(Progress<'
             Progress::Note(text) => Event::Note(text),
             Progress::Download(download) => Event::Download(download),
             Progress::Preparing { task, done, total } => Event::Preparing { task, done, total },
+            Progress::Working { task, done, total } => Event::Working { task, done, total },
             Progress::Evaluating { done, total } => Event::Evaluating { done, total },
         });
     }

@@ -3,7 +3,7 @@
 use anyhow::{Result, ensure};
 
 use crate::app::config::Config;
-use crate::data::{Corpus, Fit, Lengths};
+use crate::data::{Corpus, Fit, Lengths, Settings, Task};
 
 /// The longest sequence that a run's model takes.
 #[derive(Clone, Copy)]
@@ -21,6 +21,13 @@ impl Context {
     }
 }
 
+impl Config {
+    /// How its data is read and split.
+    pub(crate) fn data_settings(&self) -> Result<Settings> {
+        Ok(Settings::of(&self.data, self.train.seed)?.for_task(self.train.objective.task()))
+    }
+}
+
 impl Corpus {
     /// The lengths of the records that `data.too_long` keeps.
     pub(crate) fn lengths(&self, config: &Config, context: Context) -> Result<Lengths> {
@@ -30,7 +37,10 @@ impl Corpus {
     /// How records are fitted to the run's sequence, with a `train.sequence` of `"auto"` resolved to a number.
     pub(crate) fn fit(&self, config: &Config, context: Context) -> Result<Fit> {
         let sequence = config.train.sequence_for(self.lengths(config, context)?, context.tokens);
-        Ok(Fit::new(sequence, config.data.too_long))
+        Ok(Fit {
+            is_paired: config.train.objective.task() == Task::Preference,
+            ..Fit::new(sequence, config.data.too_long)
+        })
     }
 
     /// Refuses a sequence or records that are too long, or gives a note on the records that are not learnt whole.

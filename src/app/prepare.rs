@@ -8,8 +8,9 @@ use serde::Serialize;
 
 use crate::app::config::Config;
 use crate::app::event::{Event, relay};
-use crate::data::{Corpus, Keep, Lengths, Settings, Span, TokenizerChoice, preview};
+use crate::data::{Corpus, Keep, Lengths, Pairs, Span, TokenizerChoice, preview};
 use crate::io::progress::Progress;
+use crate::model::SequenceLimits;
 use mila_cpu::CpuOptions;
 
 /// What [`prepare`] needs beside a config.
@@ -47,7 +48,7 @@ pub struct Prepared {
     pub vocab: usize,
     /// The seconds that preparing took.
     pub elapsed_s: f64,
-    /// Some records as the model will see them, or the start of a stream.
+    /// Some records as the model will see them, or the start of a stream. A preference pair is two of them.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub shown: Vec<Vec<Span>>,
 }
@@ -81,7 +82,7 @@ pub fn prepare(
     let choice = given.as_ref().map_or(TokenizerChoice::Make(&config.tokenizer), TokenizerChoice::Given);
     let keep = options.out.as_deref().map_or(Keep::InCache, Keep::In);
     let started = Instant::now();
-    let settings = Settings::of(&config.data, config.train.seed)?;
+    let settings = config.data_settings()?;
     let corpus = Corpus::load_to(keep, &config.data, &settings, choice, &mut observe)?;
 
     // The tokens suit any sequence and any model of this tokenizer, so a record that is too long is only a warning.
@@ -95,13 +96,22 @@ pub fn prepare(
     }
     let train = Lengths::of_kept(&[&corpus.train], fit)?;
     let validation = Lengths::of_kept(&[&corpus.validation], fit)?;
-    let shown =
-        corpus.text.tokenizer.as_ref().map(|tokenizer| preview(&corpus.train, fit, tokenizer, options.show));
+    let mut records = [train.records, validation.records];
+    let mut show = options.show;
+    if fit.is_paired {
+        let limits = SequenceLimits { context: fit.sequence, can_pack: false };
+        records = [
+            Pairs::new(&corpus.train, fit, limits)?.len(),
+            Pairs::new(&corpus.validation, fit, limits)?.len(),
+        ];
+        show = show.saturating_mul(2);
+    }
+    let shown = corpus.text.tokenizer.as_ref().map(|tokenizer| preview(&corpus.train, fit, tokenizer, show));
     Ok(Prepared {
         tokens: corpus.train.len(),
         val_tokens: corpus.validation.len(),
-        records: train.records,
-        val_records: validation.records,
+        records: records[0],
+        val_records: records[1],
         longest: train.longest().max(validation.longest()),
         vocab: corpus.vocab()?,
         elapsed_s: started.elapsed().as_secs_f64(),

@@ -94,18 +94,23 @@ impl DataConfig {
         };
         for (list, sources) in [("train", &mut self.train[..]), ("validation", validation)] {
             for (index, source) in sources.iter_mut().enumerate() {
-                // A bad source stays as it was typed, so that loading can say what is wrong with it.
-                if source.check().is_ok()
-                    && let DataSource::Path(path) = source
-                {
-                    *path = files::absolute(base(&format!("data.{list}.{index}")), path);
-                }
+                source.resolve_path(base(&format!("data.{list}.{index}")));
             }
         }
     }
 }
 
 impl DataSource {
+    /// Makes a path that is relative to `base` absolute.
+    pub(crate) fn resolve_path(&mut self, base: &Path) {
+        // A bad source stays as it was typed, so that loading can say what is wrong with it.
+        if self.check().is_ok()
+            && let Self::Path(path) = self
+        {
+            *path = files::absolute(base, path);
+        }
+    }
+
     pub(super) fn check(&self) -> Result<()> {
         let is_url = |text: &str| {
             let scheme = text.split_once("://").map(|(scheme, _)| scheme.to_ascii_lowercase());
@@ -176,11 +181,11 @@ fn checked<E: Error>(source: DataSource) -> Result<DataSource, E> {
     source.check().map(|()| source).map_err(E::custom)
 }
 
-fn one_or_many<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<DataSource>, D::Error> {
+pub(crate) fn one_or_many<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<DataSource>, D::Error> {
     deserializer.deserialize_any(SourcesVisitor)
 }
 
-fn one_or_many_schema(generator: &mut SchemaGenerator) -> Schema {
+pub(crate) fn one_or_many_schema(generator: &mut SchemaGenerator) -> Schema {
     json_schema!({"anyOf": [generator.subschema_for::<DataSource>(), generator.subschema_for::<Vec<DataSource>>()]})
 }
 

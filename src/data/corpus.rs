@@ -12,7 +12,7 @@ use super::input::Input;
 use super::listing::{Listing, Purpose};
 use super::reading::Plan;
 use super::scan::Scan;
-use super::settings::Settings;
+use super::settings::{Settings, Task};
 use super::shards::{DataSummary, MANIFEST, SHARD_TOKENS, Shards, Writer};
 use super::tokenizer_choice::{ResolvedTokenizer, TokenizerChoice};
 use super::{DataConfig, FlaggedTokens, Tokens, Validation};
@@ -72,7 +72,7 @@ impl Corpus {
         let (share, validation) = match &data.validation {
             Validation::Share(share) if check_share(*share)? > 0.0 => {
                 if held_out.is_empty() && !settings.legacy {
-                    held_out = hold_out_of_ids(&mut inputs, *share, settings.seed)?;
+                    held_out = hold_out_of_ids(&mut inputs, *share, settings)?;
                 }
                 (if held_out.is_empty() { *share } else { 0.0 }, held_out)
             }
@@ -84,6 +84,7 @@ impl Corpus {
             }
         };
         let plan = Plan::new([inputs, validation], settings, share);
+        plan.expect_task(&prepared)?;
         let choice = choice.resolve(&plan, &prepared)?;
         let read_records = plan.has_records();
         let mut corpus = Self { read_records, ..Self::from_plan(plan, choice, keep, observe)? };
@@ -91,20 +92,12 @@ impl Corpus {
         Ok(corpus)
     }
 
-    /// All of `data.train`, with nothing held out.
-    pub(crate) fn read_whole(
-        data: &DataConfig,
-        text: &TextFiles,
+    /// All of the training inputs of `plan`.
+    pub(super) fn read_all(
+        plan: Plan<'_>,
+        choice: ResolvedTokenizer<'_>,
         observe: &mut dyn FnMut(Progress<'_>),
     ) -> Result<Tokens> {
-        let settings = Settings::of(data, 0)?;
-        let Listing { mut inputs, held_out, prepared } =
-            Listing::of(&data.train, Purpose::Evaluation, &settings, &mut |text| {
-                observe(Progress::Note(text))
-            })?;
-        inputs.extend(held_out);
-        let plan = Plan::new([inputs, Vec::new()], &settings, 0.0);
-        let choice = TokenizerChoice::Given(text).resolve(&plan, &prepared)?;
         Ok(Self::from_plan(plan, choice, Keep::AsNeeded, observe)?.train)
     }
 
@@ -204,12 +197,14 @@ impl Corpus {
 }
 
 /// Takes a random `share` of the examples out of those `inputs` that are already tokenized, and returns them.
-fn hold_out_of_ids(inputs: &mut [Input], share: f64, seed: u64) -> Result<Vec<Input>> {
+fn hold_out_of_ids(inputs: &mut [Input], share: f64, settings: &Settings) -> Result<Vec<Input>> {
+    let documents = if settings.task == Task::Preference { 2 } else { 1 };
     let mut held_out = Vec::new();
     for input in inputs {
         if let Some(tokens) = input.tokens().filter(|tokens| tokens.holds_examples()) {
-            let [train, validation] =
-                tokens.hold_out(share, seed)?.map(|tokens| Input::ids(input.name.clone(), tokens));
+            let [train, validation] = tokens
+                .hold_out(share, settings.seed, documents)?
+                .map(|tokens| Input::ids(input.name.clone(), tokens));
             held_out.push(validation);
             *input = train;
         }
@@ -259,6 +254,7 @@ impl<'a> CheckedData<'a> {
             observe(Progress::Note(note));
         }
         let mut summary = self.scan.summary.clone();
+        summary.holds_pairs = self.plan.settings.task == Task::Preference;
         summary.notes.extend(notes);
         Ok(summary)
     }

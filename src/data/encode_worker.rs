@@ -69,15 +69,23 @@ impl<'a> EncodeWorker<'a> {
                 out.end_document();
             }
             Work::Record(record) => {
-                self.record(record, out)?;
+                self.record(record, false, out)?;
                 out.end_document();
             }
         }
         Ok(())
     }
 
-    fn record(&mut self, record: Record, out: &mut FlaggedTokens) -> Result<()> {
+    /// Appends a record. As in TRL, the answer of a pair's side runs to the end of the rendered chat.
+    fn record(&mut self, record: Record, is_side: bool, out: &mut FlaggedTokens) -> Result<()> {
         match record {
+            Record::Preference(sides) => {
+                for side in *sides {
+                    self.record(side, true, out)?;
+                    out.end_document();
+                }
+                Ok(())
+            }
             Record::Text(text) => {
                 self.start_record(&text, out)?;
                 self.end_record(out)
@@ -91,7 +99,11 @@ impl<'a> EncodeWorker<'a> {
             }
             Record::Chat(chat) => {
                 let chats = self.rules.chats.as_ref().context("it became a chat while it was read")?;
-                let Rendered { text, answers, needs_end } = chats.render(&chat, &mut self.notes)?;
+                let Rendered { text, mut answers, needs_end } = chats.render(&chat, &mut self.notes)?;
+                if is_side {
+                    answers.truncate(1);
+                    answers.iter_mut().for_each(|answer| answer.end = text.len());
+                }
                 let is_learnt = self.encoder.append_located(&text, &answers, &mut out.ids)?;
                 out.flags
                     .extend(is_learnt.into_iter().map(|is_learnt| if is_learnt { 0 } else { LOSS_MASKED }));
@@ -104,7 +116,7 @@ impl<'a> EncodeWorker<'a> {
     }
 
     /// Appends the ids of a record's first text, after the BOS tokens unless the text starts with them.
-    fn start_record(&mut self, text: &str, out: &mut FlaggedTokens) -> Result<()> {
+    pub fn start_record(&mut self, text: &str, out: &mut FlaggedTokens) -> Result<()> {
         let start = out.ids.len();
         let bos_ids = &self.rules.bos_ids;
         self.encoder.append("", text, &mut out.ids)?;

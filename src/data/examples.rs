@@ -91,7 +91,7 @@ impl Tokens {
     }
 
     /// A hash of the ids and the loss mask in `range`.
-    fn key(&self, range: Range<usize>) -> Result<u64> {
+    pub(super) fn key(&self, range: Range<usize>) -> Result<u64> {
         let mut ids = vec![0; range.len()];
         let mut flags = vec![0; range.len()];
         self.copy_to(range.start, &mut ids)?;
@@ -101,20 +101,37 @@ impl Tokens {
         Ok(ids.into_iter().zip(flags).map(token).fold(Random::new(0), Random::fork).key())
     }
 
-    /// Splits examples that were tokenized without a validation split into `[train, validation]`.
-    pub(super) fn hold_out(&self, share: f64, seed: u64) -> Result<[Self; 2]> {
-        let mut key_counts = KeyCounts::default();
+    /// Calls `visit` with the range of each record, which is this many `documents`.
+    fn for_each_record(
+        &self,
+        documents: usize,
+        mut visit: impl FnMut(Range<usize>) -> Result<()>,
+    ) -> Result<()> {
+        let mut seen = 0;
+        let mut first = 0;
         self.for_each_document(|Document { start, len, .. }| {
-            key_counts.add(self.key(start..start + len)?);
+            seen += 1;
+            if seen % documents == 0 {
+                visit(std::mem::replace(&mut first, start + len)..start + len)?;
+            }
+            Ok(())
+        })
+    }
+
+    /// Splits records of this many `documents`, which were tokenized without a validation split, into `[train, validation]`.
+    pub(super) fn hold_out(&self, share: f64, seed: u64, documents: usize) -> Result<[Self; 2]> {
+        let mut key_counts = KeyCounts::default();
+        self.for_each_record(documents, |record| {
+            key_counts.add(self.key(record)?);
             Ok(())
         })?;
         let mut draw = key_counts.draw(share, seed);
         let mut splits = <[Vec<Range<usize>>; 2]>::default();
-        self.for_each_document(|Document { start, len, .. }| {
-            let ranges = &mut splits[usize::from(draw.holds_out(self.key(start..start + len)?))];
+        self.for_each_record(documents, |record| {
+            let ranges = &mut splits[usize::from(draw.holds_out(self.key(record.clone())?))];
             match ranges.last_mut() {
-                Some(last) if last.end == start => last.end += len,
-                _ => ranges.push(start..start + len),
+                Some(last) if last.end == record.start => last.end = record.end,
+                _ => ranges.push(record),
             }
             Ok(())
         })?;
@@ -160,16 +177,18 @@ pub(crate) struct Fit {
     pub too_long: TooLong,
     /// Whether a record that would be refused is cut into parts. Runs that began with mila 0.1.0 need this to resume.
     pub cuts_records: bool,
+    /// Whether the documents are the sides of preference pairs, none of which can be cut like a text.
+    pub is_paired: bool,
 }
 
 impl Fit {
     pub fn new(sequence: usize, too_long: TooLong) -> Self {
-        Self { sequence, window: sequence, too_long, cuts_records: false }
+        Self { sequence, window: sequence, too_long, cuts_records: false, is_paired: false }
     }
 
     fn is_too_long(self, document: &Document) -> bool {
         // The last token is only a target, and so takes no position.
-        document.has_prompt && document.needed > self.sequence.saturating_add(1)
+        (document.has_prompt || self.is_paired) && document.needed > self.sequence.saturating_add(1)
     }
 
     fn has_answer_within(self, document: &Document) -> bool {
@@ -213,7 +232,10 @@ impl Fit {
         if long == 0 {
             return Ok(None);
         }
-        let records = format!("{long} of {all} records");
+        let records = format!(
+            "{long} of {all} {}",
+            if self.is_paired { "answers with their prompts" } else { "records" }
+        );
         let excess =
             format!("longer than the sequence of {} tokens, and the longest has {longest}", self.sequence);
         ensure!(

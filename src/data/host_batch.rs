@@ -19,6 +19,8 @@ pub(crate) struct HostBatch {
     document_starts: Vec<bool>,
     /// Scratch for the token flags of one window or example: `[length]`.
     flags: Vec<u8>,
+    /// Scratch for the numbers of the preference pairs that go into a batch.
+    pub(super) pairs: Vec<usize>,
 }
 
 impl HostBatch {
@@ -30,7 +32,12 @@ impl HostBatch {
             ids: vec![0; count * length],
             document_starts: vec![false; count * length],
             flags: vec![0; length],
+            pairs: Vec::new(),
         }
+    }
+
+    pub fn targets(&self) -> &[i32] {
+        &self.targets
     }
 
     /// Copies the ids of `range` to position `at`, and the ids one further on as their targets.

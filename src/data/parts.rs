@@ -25,6 +25,22 @@ pub(super) const WANTED: [&str; 6] = ["label", "weight", "loss", "loss_weight", 
 pub(super) const LABELS: [&str; 3] = ["label_text", "label", "labels"];
 pub(super) const CLASSES: [&str; 6] = ["category", "class", "intent", "sentiment", "target", "topic"];
 pub(super) const PREFERENCES: [&str; 2] = ["chosen", "rejected"];
+pub(super) const CHOICES: [&str; 3] = ["choices", "options", "endings"];
+/// What says which of the choices is right.
+pub(super) const RIGHT_CHOICE: [&str; 4] = ["answer", "gold", "answerKey", "label"];
+/// The parts that raw text has no place for.
+pub(super) const OF_CHATS: [&str; 10] = [
+    "system",
+    "system_prompt",
+    "input",
+    "context",
+    "reasoning_content",
+    "reasoning",
+    "thinking",
+    "tools",
+    "functions",
+    HISTORY,
+];
 /// The parts that an answer depends on, but that mila can't show to a model.
 pub(super) const UNREADABLE: [&str; 10] = [
     "image",
@@ -75,7 +91,7 @@ pub(super) fn check_columns(columns: &BTreeMap<String, Option<String>>) -> Resul
             }
             _ => bail!(
                 "`data.columns`: unknown part `{part}`; use `text`, `prompt` and `completion`, `user` and `assistant`, \
-                 or `messages`, and beside those `system`, `context`, `reasoning`, `tools` or `weight`"
+                 `messages`, `chosen` and `rejected`, or `choices` and `answer`, and beside those `system`, `context`, `reasoning`, `tools` or `weight`"
             ),
         }
     }

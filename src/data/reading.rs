@@ -7,7 +7,8 @@ use super::Tokens;
 use super::holdout::{KeyCounts, held_out};
 use super::input::{Input, Kind, stamp};
 use super::record::{Record, RecordStats};
-use super::settings::Settings;
+use super::settings::{Settings, Task};
+use super::shards::Shards;
 use super::table::Place;
 use crate::io::progress::Progress;
 
@@ -147,6 +148,30 @@ impl<'a> Plan<'a> {
     /// Whether any input holds examples. Text files then count as long `text` records.
     pub fn holds_examples(&self) -> bool {
         self.all().any(Input::holds_examples)
+    }
+
+    /// Refuses inputs that are not all preference pairs if those are read, or that are if they are not. `prepared` has
+    /// the folders of those that are tokens.
+    pub fn expect_task(&self, prepared: &[Shards]) -> Result<()> {
+        for input in self.all().filter(|input| !input.is_records()) {
+            let is_own =
+                |shards: &&Shards| input.name == shards.folder || input.name.parent() == Some(&shards.folder);
+            let holds_pairs = prepared.iter().find(is_own).is_some_and(|shards| shards.summary.holds_pairs);
+            let name = input.name.display();
+            if self.settings.task == Task::Preference {
+                ensure!(
+                    holds_pairs,
+                    "{name} has no preference pairs; give records with `prompt`, `chosen` and `rejected`"
+                );
+            } else {
+                ensure!(
+                    !holds_pairs,
+                    "{name} was prepared as preference pairs, so its rejected answers would be learnt too; add \
+                     `--set train.objective=dpo`"
+                );
+            }
+        }
+        Ok(())
     }
 
     /// Whether the records that are held out are drawn at random, and so take no part in the stream.

@@ -9,7 +9,7 @@ use super::holdout::KeyCounts;
 use super::input::Kind;
 use super::listing::Skipped;
 use super::reading::{Item, Plan, TRAIN};
-use super::record::{ROLES, Record, RecordStats};
+use super::record::{ROLES, RecordStats};
 use super::shards::DataSummary;
 use crate::io::files::NotText;
 use crate::io::progress::Progress;
@@ -52,7 +52,8 @@ impl Alphabet {
         for text in item.texts() {
             self.add(text);
         }
-        if let Item::Record { record: Record::Chat(chat), .. } = item {
+        let Item::Record { record, .. } = item else { return Ok(()) };
+        for chat in record.chats() {
             for role in ROLES {
                 self.add(role);
             }
@@ -139,9 +140,7 @@ impl Scan {
         let DataSummary { notes, unused_keys, .. } = &mut scan.summary;
         skipped.sum_up(&mut |note| notes.push(note.into()));
         unused_keys.extend(stats.unused);
-        if !unused_keys.is_empty() {
-            notes.push(format!("unused keys: {}", unused_keys.join(", ").replace(char::is_control, " ")));
-        }
+        notes.extend(unused_keys_note(unused_keys));
         for note in notes.iter() {
             observe(Progress::Note(note));
         }
@@ -154,7 +153,7 @@ impl Scan {
 
     fn take(&mut self, item: &Item<'_>, is_drawn: bool) -> Result<()> {
         if let Item::Record { record, .. } = item {
-            self.summary.has_chats |= matches!(record, Record::Chat(_));
+            self.summary.has_chats |= !record.chats().is_empty();
             self.has_line_feeds |= record.learnt_texts().iter().any(|text| text.contains('\n'));
             if is_drawn {
                 self.key_counts.add(record.key());
@@ -219,4 +218,8 @@ impl Scan {
         })?;
         Ok(sample)
     }
+}
+
+pub(super) fn unused_keys_note(keys: &[String]) -> Option<String> {
+    (!keys.is_empty()).then(|| format!("unused keys: {}", keys.join(", ").replace(char::is_control, " ")))
 }

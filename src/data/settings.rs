@@ -11,8 +11,23 @@ use super::DataConfig;
 use super::parts::UNREADABLE;
 use crate::io::files::TextReader;
 
+/// What rows are read as.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(crate) enum Task {
+    /// Texts, or prompts with one answer.
+    #[default]
+    NextToken,
+    /// Prompts with a chosen and a rejected answer.
+    Preference,
+    /// Multiple-choice questions, which are only scored.
+    Choice,
+    /// Prompts that need no answer.
+    Prompt,
+}
+
 #[derive(Clone, Debug)]
 pub(crate) struct Settings {
+    pub(super) task: Task,
     pub(super) field: Option<String>,
     pub(super) columns: BTreeMap<String, Option<String>>,
     encoding: &'static Encoding,
@@ -28,12 +43,17 @@ impl Settings {
         data.check()?;
         let label = data.encoding.as_deref().unwrap_or_default();
         Ok(Self {
+            task: Task::NextToken,
             field: data.field.clone(),
             columns: data.columns.clone(),
             encoding: Encoding::for_label_no_replacement(label.as_bytes()).unwrap_or(UTF_8),
             seed,
             legacy: false,
         })
+    }
+
+    pub fn for_task(self, task: Task) -> Self {
+        Self { task, ..self }
     }
 
     pub fn with_legacy(mut self, legacy: bool) -> Self {
@@ -51,6 +71,6 @@ impl Settings {
 
     /// A part of the cache key: every setting that the tokens depend on, except the seed.
     pub(super) fn identity(&self) -> Value {
-        json!([self.field, self.columns, self.encoding.name(), self.legacy])
+        json!([self.field, self.columns, self.encoding.name(), self.legacy, self.task == Task::Preference])
     }
 }

@@ -38,6 +38,9 @@ struct Manifest {
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct DataSummary {
     pub has_chats: bool,
+    /// Whether the documents are preference pairs: a chosen side, and then its rejected one.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub holds_pairs: bool,
     /// Notes for the user, such as on skipped files. They are shown again when the cached tokens are used.
     pub notes: Vec<String>,
     /// The keys of records that played no part.

@@ -16,6 +16,7 @@ use crate::io::secrets::hide_secrets;
 use crate::tokenizer::files::SOURCE_CONFIG;
 
 pub(crate) const WEIGHTS: &str = "model.safetensors";
+pub(crate) const OPTIMIZER: &str = "optimizer.safetensors";
 pub(crate) const ADAPTER_CONFIG: &str = "adapter_config.json";
 pub(crate) const ADAPTER_WEIGHTS: &str = "adapter_model.safetensors";
 pub(crate) const CHECKPOINTS: &str = "checkpoints";
@@ -128,11 +129,14 @@ pub(crate) fn checkpoints(run: &Path) -> Result<Vec<PathBuf>> {
     Ok(checkpoint_steps(run)?.into_iter().map(|step| checkpoint_path(run, step)).collect())
 }
 
-/// The checkpoint with the lowest validation loss so far.
+/// The checkpoint that has validated best so far.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub(crate) struct Best {
     pub step: u64,
-    pub val_loss: f64,
+    pub val_loss: Option<f64>,
+    /// The metric that picked it, unless that is the loss.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub score: Option<f64>,
 }
 
 /// The best of a run's checkpoints, according to the latest `progress.json` that can be read.

@@ -21,6 +21,13 @@ fn hub_name(source: &Path) -> Option<&str> {
     (plain && !Path::new(owner).exists()).then_some(name)
 }
 
+/// `source` as seen from the folder `base`, if a model is there. Otherwise it stays as it is, and may be a hub name.
+pub(crate) fn absolute_model(base: &Path, source: &Path) -> PathBuf {
+    let path = crate::io::files::absolute(base, source);
+    let is_best_of_run = path.ends_with("best") && path.parent().is_some_and(folder::is_run);
+    if path.exists() || is_best_of_run { path } else { source.into() }
+}
+
 /// The checkpoint that `source` names, if it is `RUN/best`.
 pub(crate) fn best_checkpoint(source: &Path) -> Result<Option<PathBuf>> {
     let run = source.parent().map(|run| if run.as_os_str().is_empty() { Path::new(".") } else { run });
@@ -35,6 +42,14 @@ pub(crate) fn best_checkpoint(source: &Path) -> Result<Option<PathBuf>> {
         )
     })?;
     Ok(Some(folder::checkpoint_path(run, best.step)))
+}
+
+/// Refuses to write at `out` if it is `RUN/best`, which would no longer name the run's best checkpoint.
+pub(crate) fn expect_not_best(out: &Path) -> Result<()> {
+    if let Ok(None) = best_checkpoint(out) {
+        return Ok(());
+    }
+    bail!("{} is the name of that run's best checkpoint; choose another `--out`", out.display())
 }
 
 /// The one GGUF model in `folder`, if it has any.

@@ -12,24 +12,36 @@
 //! | `sampling.rs`, `sampler.rs` | the sampling parameters, and choosing tokens from logits on the device |
 //! | `stop.rs` | stop strings in streamed text |
 //! | `chat.rs`, `transcript.rs` | [`Chat`], and applying its template incrementally |
-//! | `eval.rs` | loss and perplexity, with no KV cache |
+//! | `eval.rs`, `eval_set.rs` | loss, perplexity and KL, with no KV cache |
+//! | `scores.rs`, `accuracy.rs` | scoring on any kind of data, and counting right answers |
+//! | `choices.rs`, `answers.rs`, `matching.rs`, `preferences.rs` | multiple choice, generated answers, and pairs |
+//! | `in_order.rs`, `table.rs` | any number of prompts through the batch, and a table of them |
 //! | this file | `complete`, `stream` and `generate`, which each run an engine for one call |
 //!
 //! The cache itself is [`mila_core::KvCache`].
 
+pub(crate) mod accuracy;
+pub(crate) mod answers;
 mod chat;
 mod checkpoint;
+mod choices;
 mod decoder;
 mod engine;
 pub(crate) mod eval;
+pub(crate) mod eval_set;
+mod in_order;
+pub(crate) mod matching;
 mod options;
+pub(crate) mod preferences;
 mod prefixes;
 mod ragged_batch;
 mod sampler;
 mod sampling;
+pub(crate) mod scores;
 mod sequence;
 mod speculation;
 mod stop;
+pub(crate) mod table;
 mod transcript;
 
 use std::borrow::BorrowMut;
@@ -120,7 +132,7 @@ impl LanguageModel {
     }
 
     /// How many token ids may be sampled: a model's vocabulary can be padded beyond its tokenizer's.
-    fn real_vocab(&self) -> usize {
+    pub(crate) fn real_vocab(&self) -> usize {
         self.tokenizer().map_or(usize::MAX, Tokenizer::vocab).min(self.model.config().vocab)
     }
 }

@@ -9,6 +9,8 @@ pub(crate) enum Progress<'a> {
     Download(Download<'a>),
     /// A pass over the data, such as `tokenizing`, has read `done` of `total` bytes.
     Preparing { task: &'a str, done: u64, total: u64 },
+    /// Work such as `calibrating` has done `done` of its `total` parts.
+    Working { task: &'a str, done: u64, total: u64 },
     /// An evaluation has covered `done` of `total` positions.
     Evaluating { done: u64, total: u64 },
 }

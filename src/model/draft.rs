@@ -20,15 +20,10 @@ impl LanguageModel {
     pub fn with_draft(self, draft: LanguageModel) -> Result<Self> {
         const FIX: &str = "take a smaller model of the same family as the draft";
         if let (Some(ours), Some(theirs)) = (self.tokenizer(), draft.tokenizer()) {
-            let mut shared_ids = 0..ours.vocab().min(theirs.vocab()) as u32;
-            // Models of one family often name their reserved tokens differently.
-            let is_added = |id| ours.is_added(id) && theirs.is_added(id);
-            if let Some(id) = shared_ids.find(|&id| ours.bytes(id) != theirs.bytes(id) && !is_added(id)) {
-                let spelled = [theirs, ours].map(|tokenizer| String::from_utf8_lossy(tokenizer.bytes(id)));
+            let shared_ids = 0..ours.vocab().min(theirs.vocab()) as u32;
+            if let Some((id, [ours, theirs])) = ours.first_difference(theirs, shared_ids) {
                 bail!(
-                    "the draft model has another tokenizer: its id {id} is {:?}, and the model's is {:?}; {FIX}",
-                    spelled[0],
-                    spelled[1]
+                    "the draft model has another tokenizer: its id {id} is {theirs:?}, and the model's is {ours:?}; {FIX}"
                 );
             }
         } else {

@@ -46,7 +46,7 @@ impl LanguageModel {
             if self.layout_under_adapters().is_some() {
                 exported.notes.push(
                     "the adapters were trained over quantized weights, so quantizing this file to as few bits, as with \
-                     `llama-quantize`, would undo or spoil the tuning; for a smaller file, tune the 16-bit model"
+                     `llama-quantize`, would undo or spoil the tuning; for a smaller file, use `mila quantize`"
                         .into(),
                 );
             }
@@ -56,7 +56,7 @@ impl LanguageModel {
         self.exporter()?.write_gguf(path.as_ref(), weights)
     }
 
-    fn exporter(&self) -> Result<Exporter<'_>> {
+    pub(crate) fn exporter(&self) -> Result<Exporter<'_>> {
         Ok(Exporter {
             model: &self.model,
             text: &self.text,

@@ -43,7 +43,7 @@ impl LanguageModel {
         ensure!(
             bits > base.bits || (bits < base.bits && base.blocks.is_none()),
             "the adapters were trained over {held}, so rounding their sum to int{bits} again would {harm} the \
-             tuning; use `--weights {}`, or use the run itself, which keeps the adapters beside those weights",
+             tuning; use `mila quantize` or `--weights {}`, or use the run itself, which keeps the adapters beside those weights",
             if base.bits < 8 { "int8" } else { "bf16" }
         );
         Ok(())

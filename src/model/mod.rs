@@ -2,9 +2,12 @@
 
 mod draft;
 mod export;
+mod fingerprint;
 mod memory;
 mod merge;
 mod open;
+mod sequence_limits;
+mod teacher;
 
 use std::fmt;
 use std::path::Path;
@@ -14,7 +17,9 @@ use mila_core::Device;
 use mila_nn::{Depth, Model, ModuleExt};
 pub use open::OpenOptions;
 pub(crate) use open::declare_held;
+pub(crate) use sequence_limits::SequenceLimits;
 use serde_json::{Value, json};
+pub(crate) use teacher::Teacher;
 
 use crate::formats::folder;
 use crate::formats::trained_on::TrainedOn;

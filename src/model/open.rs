@@ -158,6 +158,18 @@ impl LanguageModel {
         open().with_context(|| format!("can't open the model {}", source.as_ref().display()))
     }
 
+    /// This model's tokenizer and settings with other weights, which are held as `weights` or else `config` says.
+    pub(crate) fn with_weights(
+        &self,
+        config: ModelConfig,
+        weights: Option<Format>,
+        mut stored: StateDict,
+    ) -> Result<Self> {
+        let model = declare_for(config, weights, &mut stored, &self.device()?)?;
+        model.load_state_dict(&stored, &LoadOptions::strict().residency(Residency::OnDisk))?;
+        Ok(Self { model, ..self.clone() })
+    }
+
     /// Opens a model to see its tree and its sizes, and neither reads nor fetches weights. Of a Hugging Face model
     /// it needs only `config.json`, which may be given alone; the parameters are then unbound.
     pub fn inspect(source: impl AsRef<Path>, weights: Option<Format>, device: &Device) -> Result<Self> {

@@ -2,6 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 use std::fmt;
+use std::ops::Range;
 use std::path::Path;
 use std::sync::{Arc, OnceLock};
 
@@ -220,11 +221,28 @@ impl Tokenizer {
     }
 
     /// A token's [`token_bytes`](Self::token_bytes), from a table that the first call builds.
-    #[cfg_attr(not(feature = "serve"), allow(dead_code))]
     pub(crate) fn bytes(&self, id: u32) -> &[u8] {
         let ids = || self.0.standard.get_vocab(true).into_values();
         let table = self.0.bytes.get_or_init(|| ids().map(|id| (id, self.token_bytes(id))).collect());
         table.get(&id).map_or(&[], Vec::as_slice)
+    }
+
+    /// For each id, the bytes of text that it stands for. A special token stands for none.
+    pub(crate) fn text_sizes(&self) -> Vec<usize> {
+        let special = self.special_ids();
+        (0..self.vocab() as u32)
+            .map(|id| if special.contains(&id) { 0 } else { self.bytes(id).len() })
+            .collect()
+    }
+
+    /// The first of `ids` that means something else in `other`, with its text here and there.
+    pub(crate) fn first_difference(&self, other: &Self, mut ids: Range<u32>) -> Option<(u32, [String; 2])> {
+        // Models of one family often name their reserved tokens differently, or have more of them.
+        let is_reserved = |own: &Self, id| own.is_added(id) || id as usize >= own.vocab();
+        let id = ids.find(|&id| {
+            self.bytes(id) != other.bytes(id) && !(is_reserved(self, id) && is_reserved(other, id))
+        })?;
+        Some((id, [self, other].map(|own| String::from_utf8_lossy(own.bytes(id)).into())))
     }
 
     /// The bytes that a token stands for in the middle of a text.

@@ -9,12 +9,13 @@ use mila_nn::{Module, ModuleExt, Optimizer, StateDict};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use crate::formats::folder::{self, Best, PROGRESS};
+use crate::formats::folder::{self, Best, OPTIMIZER, PROGRESS};
 use crate::formats::{read_safetensors, write_safetensors};
 use crate::io::files::{self, checksums, owned};
 use crate::tokenizer::files::TextFiles;
 
-pub(crate) const OPTIMIZER: &str = "optimizer.safetensors";
+/// What the objective keeps, if anything.
+const OBJECTIVE: &str = "objective.safetensors";
 
 /// How far a run is: its `progress.json`. The data's position, the schedule and dropout all follow from the step.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -22,6 +23,12 @@ pub(crate) struct RunState {
     pub step: u64,
     pub elapsed_s: f64,
     pub best: Option<Best>,
+    /// The settings by which `best` was picked, unless that was by the loss.
+    #[serde(default, skip_serializing_if = "Value::is_null")]
+    pub best_by: Value,
+    /// The steps of the checkpoints that were the best by an earlier measure. They are never replaced.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub former_bests: Vec<u64>,
     /// The steps of the older checkpoints that this one replaces.
     #[serde(default)]
     pub replaces: Vec<u64>,
@@ -33,6 +40,18 @@ pub(crate) struct RunState {
     pub setup: Map<String, Value>,
 }
 
+impl RunState {
+    /// Has the next validation pick the best checkpoint, as the present one can't be compared with later ones.
+    pub fn choose_best_anew(&mut self, why: &str, note: &mut dyn FnMut(&str)) {
+        if let Some(Best { step, .. }) = self.best.take() {
+            self.former_bests.push(step);
+            note(&format!(
+                "{why}, so the best is chosen anew; the checkpoint of step {step}, which was the best, stays"
+            ));
+        }
+    }
+}
+
 /// What a checkpoint holds beside the run's state.
 pub(super) struct Contents<'a> {
     pub config: &'a Value,
@@ -40,6 +59,7 @@ pub(super) struct Contents<'a> {
     /// The tokenizer of a language model, and what goes with it.
     pub text: Option<&'a TextFiles>,
     pub optimizer: &'a Optimizer,
+    pub objective: &'a StateDict,
 }
 
 /// Fills the empty `folder` with a checkpoint.
@@ -51,6 +71,9 @@ pub(super) fn write(folder: &Path, contents: &Contents<'_>, state: &RunState) ->
     // The master weights, whatever the storage format.
     write_safetensors(folder.join(folder::WEIGHTS), &contents.module.state_dict()?)?;
     write_safetensors(folder.join(OPTIMIZER), &contents.optimizer.state_dict()?)?;
+    if !contents.objective.is_empty() {
+        write_safetensors(folder.join(OBJECTIVE), contents.objective)?;
+    }
     files::write_json(&folder.join(PROGRESS), state)?;
     let sums = checksums::list(folder, PROGRESS)?;
     files::write_atomically(&folder.join(checksums::SUMS), |out| Ok(out.write_all(sums.as_bytes())?))
@@ -90,6 +113,11 @@ pub(super) fn read_optimizer(checkpoint: &Path, device: &Device) -> Result<State
     read_safetensors(checkpoint.join(OPTIMIZER), device)
 }
 
+pub(super) fn read_objective(checkpoint: &Path, device: &Device) -> Result<Option<StateDict>> {
+    let file = checkpoint.join(OBJECTIVE);
+    file.exists().then(|| read_safetensors(file, device)).transpose()
+}
+
 /// Which checkpoints a run keeps: the latest few, the best, and never fewer than it found when it was resumed.
 #[derive(Default)]
 pub(super) struct Retention {
@@ -110,11 +138,13 @@ impl Retention {
     }
 
     /// The steps of the checkpoints that a new one replaces, with which the run has `keep` recent ones.
-    pub fn replaced(&self, run: &Path, keep: usize, best: Option<Best>) -> Result<Vec<u64>> {
+    pub fn replaced(&self, run: &Path, keep: usize, state: &RunState) -> Result<Vec<u64>> {
         let mut steps = own_steps(run)?;
         let most = (steps.len() + 1).saturating_sub(self.found);
         steps.truncate((steps.len() + 1).saturating_sub(keep));
-        steps.retain(|&step| best.is_none_or(|best| best.step != step));
+        steps.retain(|&step| {
+            state.best.is_none_or(|best| best.step != step) && !state.former_bests.contains(&step)
+        });
         steps.truncate(most);
         Ok(steps)
     }

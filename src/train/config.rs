@@ -11,14 +11,15 @@ use serde::{Deserialize, Deserializer, Serialize};
 
 use super::ranks::Ranks;
 use super::registry::ObjectiveConfig;
-use crate::data::Lengths;
+use super::score_config::{BestBy, ScoreConfig, ScoreKind};
+use crate::data::{Lengths, Task};
 
 /// How a model is trained. A step takes `batch * accumulate` sequences, and its loss is the mean over their targets.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct TrainConfig {
-    /// The loss that is minimized: `"next_token"`, or an objective that the program has registered.
+    /// The loss that is minimized: `"next_token"`, `"dpo"`, `"distill"`, or an objective that the program has registered.
     pub objective: ObjectiveConfig,
     /// The updates of the whole run.
     pub steps: u64,
@@ -27,7 +28,7 @@ pub struct TrainConfig {
     /// What `steps` was when a config that has `epochs` was read. A program that has changed it since means it.
     #[serde(skip)]
     pub(crate) steps_as_read: Option<u64>,
-    /// The sequences of a micro-batch, which are in memory at once.
+    /// The sequences of a micro-batch, which are in memory at once. In DPO, its pairs.
     pub batch: usize,
     /// The tokens of each sequence. `"auto"`, in Rust `TrainConfig::AUTO_SEQUENCE`, is what the longest record needs.
     #[serde(with = "NumberOrAuto::<0>")]
@@ -53,6 +54,15 @@ pub struct TrainConfig {
     pub eval_every: u64,
     /// About the tokens that a validation before the last one covers, spread over the whole split.
     pub eval_tokens: usize,
+    /// A score that each validation also takes, such as `"generate"` for the accuracy of greedy answers.
+    #[serde(deserialize_with = "score")]
+    #[schemars(schema_with = "score_schema")]
+    pub score: Option<ScoreConfig>,
+    /// What picks the best checkpoint, such as `{"highest": "accuracy"}`. By default the score, or else the loss.
+    #[serde(deserialize_with = "BestBy::read")]
+    pub best: Option<BestBy>,
+    /// Stops the run after this many validations in a row without a new best checkpoint, or 0 for never.
+    pub early_stop: u64,
     /// The steps between checkpoints, or 0 for only the last.
     pub checkpoint_every: u64,
     /// How many of the latest checkpoints are kept.
@@ -89,6 +99,14 @@ fn schedule_schema(generator: &mut SchemaGenerator) -> Schema {
     json_schema!({"anyOf": [generator.subschema_for::<Schedule>(), generator.subschema_for::<ScheduleKind>()]})
 }
 
+fn score_schema(generator: &mut SchemaGenerator) -> Schema {
+    json_schema!({"anyOf": [generator.subschema_for::<Option<ScoreConfig>>(), generator.subschema_for::<ScoreKind>()]})
+}
+
+fn score<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<ScoreConfig>, D::Error> {
+    json::typed(deserializer, "generate")
+}
+
 fn optimizer<'de, D: Deserializer<'de>>(deserializer: D) -> Result<OptimizerConfig, D::Error> {
     json::typed(deserializer, "adamw")
 }
@@ -118,6 +136,9 @@ impl Default for TrainConfig {
             clip: 1.0,
             eval_every: 250,
             eval_tokens: 32_768,
+            score: None,
+            best: None,
+            early_stop: 0,
             checkpoint_every: 500,
             keep_checkpoints: 3,
             optimizer: OptimizerConfig::default(),
@@ -165,8 +186,20 @@ impl TrainConfig {
             "a step of {tokens} tokens is too large; lower `train.batch`, `sequence` or `accumulate`"
         );
         limits::non_negative(&[("train.clip", self.clip), ("train.epochs", self.epochs.unwrap_or(0.0))])?;
+        ensure!(
+            self.early_stop == 0 || (self.eval_every > 0 && self.checkpoint_every > 0),
+            "`train.early_stop` counts validations since the best checkpoint; set `train.eval_every` and \
+             `train.checkpoint_every` above 0"
+        );
+        self.score.as_ref().map(ScoreConfig::check).transpose().context("`train.score`")?;
         self.optimizer.check().context("`train.optimizer`")?;
         self.schedule.check().context("`train.schedule`")
+    }
+
+    /// What picks the best checkpoint, unless that is the lowest loss.
+    pub(crate) fn best_by(&self) -> Option<BestBy> {
+        let best_by = self.best.clone().or(self.score.as_ref().map(ScoreConfig::best_by));
+        best_by.filter(|own| own.metric() != "loss" || own.cost(1.0) < 0.0)
     }
 
     /// The type of a step's activations on `device`.
@@ -187,7 +220,8 @@ impl TrainConfig {
             "`train.precision` is bf16, which needs a CUDA GPU from sm_80, and {device} is not one; set it to f32 or auto"
         );
         let math = auto_math.filter(|_| self.precision == Precision::Auto);
-        Ok(Build::training([self.batch, self.sequence])
+        let sides = if self.objective.task() == Task::Preference { 2 } else { 1 };
+        Ok(Build::training([self.batch * sides, self.sequence])
             .dtype(dtype)
             .default_math(math)
             .recompute(self.recompute))

@@ -2,21 +2,27 @@
 
 use std::fmt;
 
-use anyhow::{Context, Result};
-use mila_nn::{Batch, Counts, Metrics, Model, ModuleExt};
+use anyhow::{Context, Result, ensure};
+use mila_nn::{Batch, Build, Counts, Metrics, Model, ModuleExt, Plan};
 
 use super::step::{MicroBatch, Step, TrainingBuild, ValidationPass};
-use crate::data::{HostBatch, Order};
-use crate::infer::eval::{EvalSet, Shard};
-use crate::model::LanguageModel;
+use crate::data::{Fit, HostBatch, Order, Tokens};
+use crate::infer::eval_set::{BATCH_TOKENS, EvalSet};
+use crate::model::{LanguageModel, SequenceLimits, Teacher};
 
 /// The most tokens that the final validation covers.
-const FINAL_EVAL_TOKENS: usize = 1 << 20;
+pub(super) const FINAL_EVAL_TOKENS: usize = 1 << 20;
 
 /// The tokens of a run, in the order in which it takes them.
 pub(crate) struct TokenData {
     pub order: Order,
+    /// The validation split, and the sequences that it makes unless it holds preference pairs.
+    pub held_out: Tokens,
     pub validation: Option<EvalSet>,
+    pub fit: Fit,
+    pub limits: SequenceLimits,
+    /// The largest id of both splits.
+    pub largest_id: u32,
     /// The tokens of the longest sequence.
     pub sequence: usize,
     /// About the tokens that a validation before the final one covers.
@@ -34,11 +40,40 @@ pub struct LanguageTask {
     staging: HostBatch,
     /// The number of the step that `batches` hold, or 0.
     loaded_step: u64,
+    reopen: Reopen,
 }
 
+/// Gives the model as it was before the run's first step.
+pub(crate) type Reopen = Box<dyn Fn() -> Result<Model>>;
+
 impl LanguageTask {
-    pub(crate) fn new(model: LanguageModel, data: TokenData) -> Self {
-        Self { model, data, batches: Vec::new(), staging: HostBatch::new(0, 0), loaded_step: 0 }
+    pub(crate) fn new(model: LanguageModel, data: TokenData, reopen: Reopen) -> Self {
+        Self { model, data, batches: Vec::new(), staging: HostBatch::new(0, 0), loaded_step: 0, reopen }
+    }
+
+    pub(crate) fn data(&self) -> &TokenData {
+        &self.data
+    }
+
+    /// The model as it was before the run's first step, opened or initialized again.
+    pub(crate) fn initial_model(&self) -> Result<Model> {
+        (self.reopen)()
+    }
+
+    /// Refuses a `teacher` that can't take this task's batches.
+    pub(crate) fn expect_to_suit(&self, teacher: &Teacher) -> Result<()> {
+        let TokenData { sequence, largest_id, limits, .. } = self.data;
+        let config = teacher.model().config();
+        let context = config.context;
+        ensure!(
+            sequence <= context,
+            "its context is {context}, and `train.sequence` is {sequence}; set that to {context} or less"
+        );
+        ensure!((largest_id as usize) < config.vocab, "the data holds id {largest_id}, which it lacks");
+        let can_pack =
+            teacher.limits()?.can_pack || !limits.can_pack || matches!(self.data.order, Order::Stream { .. });
+        ensure!(can_pack, "it has a hand-written layer, which can't keep the student's packed records apart");
+        Ok(())
     }
 
     /// The model that is trained. In a resumed run it has the checkpoint's weights.
@@ -48,15 +83,25 @@ impl LanguageTask {
 
     /// Builds the model for training, and allocates the micro-batches.
     pub fn build(&mut self, build: &TrainingBuild) -> Result<()> {
-        let sequence = self.data.sequence;
-        let device = self.model.model.build(build.for_input([build.batch(), sequence]))?.device;
+        self.build_with(build, |model, shape| model.build(build.for_input(shape)))?;
+        Ok(())
+    }
+
+    /// Like [`build`](Self::build), where `build_model` builds the model for the largest batch, whose shape it also gives.
+    pub(crate) fn build_with(
+        &mut self,
+        build: &TrainingBuild,
+        build_model: impl FnOnce(&mut Model, [usize; 2]) -> Result<Plan>,
+    ) -> Result<(Plan, [usize; 2])> {
+        let shape @ [rows, length] = self.data.order.shape(build.batch(), self.data.sequence);
+        let plan = build_model(&mut self.model.model, shape)?;
         if self.batches.is_empty() {
-            self.staging = HostBatch::new(build.batch(), sequence);
+            self.staging = HostBatch::new(rows, length);
             for _ in 0..build.micro_batches() {
-                self.batches.push(Batch::with_capacity(build.batch(), sequence, &device)?);
+                self.batches.push(Batch::with_capacity(rows, length, &plan.device)?);
             }
         }
-        Ok(())
+        Ok((plan, shape))
     }
 
     /// Fills this rank's micro-batches, and gives each the [counts of the whole step](Batch::step_counts).
@@ -76,7 +121,7 @@ impl LanguageTask {
             batch.set_step_counts(counts);
         }
         // Every step of a stream has the same counts.
-        if matches!(self.data.order, Order::Examples { .. }) {
+        if !matches!(self.data.order, Order::Stream { .. }) {
             step.log_counts(counts);
         }
         self.loaded_step = step.number();
@@ -117,6 +162,22 @@ impl LanguageTask {
         pass: &mut ValidationPass<'_>,
         mut score: impl FnMut(&mut Model, &Batch, &mut ValidationPass<'_>) -> Result<()>,
     ) -> Result<()> {
+        self.validate_built(
+            pass,
+            &mut score,
+            |_, model, shape| model.build(Build::evaluation(shape)),
+            |score, model, batch, pass| score(model, batch, pass),
+        )
+    }
+
+    /// [`validate_with`](Self::validate_with), where `build` builds the model for the largest batch. Both calls get `state`.
+    pub(crate) fn validate_built<T>(
+        &mut self,
+        pass: &mut ValidationPass<'_>,
+        state: &mut T,
+        build: impl FnOnce(&mut T, &mut Model, [usize; 2]) -> Result<Plan>,
+        score: impl Fn(&mut T, &mut Model, &Batch, &mut ValidationPass<'_>) -> Result<()>,
+    ) -> Result<()> {
         let Some(split) = &self.data.validation else { return Ok(()) };
         let mut limit = self.data.eval_tokens;
         let mut start = None;
@@ -127,16 +188,15 @@ impl LanguageTask {
             start = split.start(FINAL_EVAL_TOKENS);
             limit = if start.is_some() { usize::MAX } else { FINAL_EVAL_TOKENS };
         }
-        let shard = Shard { index: pass.ranks().rank(), count: pass.ranks().count() };
-        let total = start.as_ref().unwrap_or(split).for_each_batch(
-            &mut self.model.model,
-            limit,
-            shard,
-            &mut |model, batch, covered| {
-                pass.progress(covered.done, covered.total);
-                score(model, batch, pass)
-            },
-        )?;
+        let mut batches = start.as_ref().unwrap_or(split).batches(limit, BATCH_TOKENS);
+        let model = &mut self.model.model;
+        let mut batch = batches.new_batch(&build(state, model, batches.shape)?.device)?;
+        let total = batches.positions_before(batches.count());
+        for index in (pass.ranks().rank()..batches.count()).step_by(pass.ranks().count()) {
+            pass.progress(batches.positions_before(index), total);
+            batches.fill(index, &mut batch)?;
+            score(state, model, &batch, pass)?;
+        }
         pass.progress(total, total);
         Ok(())
     }

@@ -167,6 +167,11 @@ impl MetricTable {
         Ok(())
     }
 
+    /// Whether this rank has logged `name` since the last [`take`](Self::take).
+    pub fn has(&self, name: &str) -> bool {
+        self.own.rows.iter().any(|row| row.name() == name)
+    }
+
     pub fn log_routers(&mut self, routers: &[RouterStats], own: Counts, whole: Counts) {
         self.experts.clear();
         self.routers.clear();

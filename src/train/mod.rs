@@ -3,12 +3,15 @@
 //! | File | Holds |
 //! |---|---|
 //! | `objective.rs`, `step.rs` | the trait, and what the trainer hands to its methods |
-//! | `next_token.rs` | the built-in objective; a new one is a file beside it and a line in `registry.rs` |
+//! | `next_token.rs`, `dpo.rs`, `distill.rs` | the built-in objectives; a new one is a file beside them and a line in `registry.rs` |
+//! | `score_config.rs`, `scored.rs` | a score that each validation also takes |
 //! | `language_task.rs` | a language model with its token batches, from which such an objective is made |
 //! | `trainer.rs`, `session.rs`, `training_loop/` | the trainer: its settings, its start and its loop |
 
 pub(crate) mod checkpoint;
 mod config;
+mod distill;
+mod dpo;
 mod footprint;
 pub(crate) mod language_task;
 mod metrics;
@@ -23,6 +26,8 @@ pub(crate) mod resume;
 mod run_folder;
 mod run_model;
 pub(crate) mod sample;
+mod score_config;
+pub(crate) mod scored;
 pub(crate) mod session;
 mod statistics;
 mod step;
@@ -38,6 +43,7 @@ pub use objective::{AsModule, Objective};
 pub use options::TrainOptions;
 pub(crate) use registry::LanguageObjective;
 pub use registry::{ObjectiveConfig, register_objective};
-pub use step::{MicroBatch, Step, TrainingBuild, ValidationPass};
+pub use score_config::{BestBy, ScoreConfig, ScoreKind};
+pub use step::{MicroBatch, Preparation, Step, TrainingBuild, ValidationPass};
 pub use trainer::Trainer;
 pub use training_loop::Outcome;

@@ -1,9 +1,9 @@
 //! What differs between runs: the module, its batches and its loss.
 
 use anyhow::Result;
-use mila_nn::Module;
+use mila_nn::{Module, StateDict};
 
-use super::step::{MicroBatch, Step, TrainingBuild, ValidationPass};
+use super::step::{MicroBatch, Preparation, Step, TrainingBuild, ValidationPass};
 use crate::model::LanguageModel;
 
 /// A module, its data and its loss. A [`Trainer`](crate::Trainer) does the rest, and its page has a whole example.
@@ -11,7 +11,7 @@ use crate::model::LanguageModel;
 /// For each step the trainer calls [`load`](Self::load), and then [`backpropagate`](Self::backpropagate) for each
 /// micro-batch. It then sums the gradients over the ranks, clips them and updates the weights.
 ///
-/// A checkpoint holds the module's parameters and buffers, and nothing else of the objective. So let each batch
+/// A checkpoint holds the module's parameters and buffers, and the objective's [`state`](Self::state). So let each batch
 /// follow from the position in the run that the trainer gives, and a resumed run has the same bits.
 pub trait Objective {
     /// What is trained: a [`LanguageModel`], or any [`Module`].
@@ -19,6 +19,18 @@ pub trait Objective {
 
     /// The module whose parameters are updated and saved.
     fn module(&mut self) -> &mut Self::Module;
+
+    /// Does any work that comes before the steps, and takes back what [`state`](Self::state) gave if the run is resumed.
+    /// The trainer calls it once, when the module has the weights that the steps start from.
+    fn prepare(&mut self, preparation: &mut Preparation<'_>) -> Result<()> {
+        let _ = preparation;
+        Ok(())
+    }
+
+    /// What each checkpoint keeps of the objective, beside the module. Among several ranks, it is the first one's.
+    fn state(&mut self) -> Result<StateDict> {
+        Ok(StateDict::new())
+    }
 
     /// Builds the module for training, and allocates what the steps need. The trainer calls it before the first step,
     /// and again after each validation.
@@ -35,8 +47,8 @@ pub trait Objective {
     /// [logs](MicroBatch::log) a metric named `loss`, and any others.
     fn backpropagate(&mut self, micro: &mut MicroBatch<'_>) -> Result<()>;
 
-    /// Scores this rank's part of the held-out data, and [logs](ValidationPass::log) its `loss`, which picks the best
-    /// checkpoint. Dropout is off meanwhile. It may build the module again, with `Build::evaluation`, for larger batches.
+    /// Scores this rank's part of the held-out data, and [logs](ValidationPass::log) its `loss`, which by default picks
+    /// the best checkpoint. Dropout is off meanwhile. It may build the module again, with `Build::evaluation`, for larger batches.
     fn validate(&mut self, pass: &mut ValidationPass<'_>) -> Result<()> {
         let _ = pass;
         Ok(())

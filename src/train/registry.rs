@@ -2,6 +2,7 @@
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;
+use std::path::Path;
 use std::sync::{Arc, LazyLock};
 
 use anyhow::{Context, Result, bail, ensure};
@@ -13,16 +14,25 @@ use serde::de::{DeserializeOwned, Error};
 use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::{Map, Value, json};
 
+use super::distill::Distill;
+use super::dpo::Dpo;
 use super::language_task::LanguageTask;
 use super::next_token::NextToken;
 use super::objective::Objective;
+use crate::data::Task;
 use crate::model::LanguageModel;
 
 const DEFAULT: &str = "next_token";
+const DPO: &str = "dpo";
+const DISTILL: &str = "distill";
 
 /// The built-in objectives, and then those that the program registers.
 static OBJECTIVES: LazyLock<RwLock<BTreeMap<String, Factory>>> = LazyLock::new(|| {
-    let built_in = [(DEFAULT, Factory::built_in(|_: NoSettings, task| Ok(NextToken::new(task))))];
+    let built_in = [
+        (DEFAULT, Factory::built_in(|_: NoSettings, task| Ok(NextToken::new(task)))),
+        (DPO, Factory::built_in(Dpo::new)),
+        (DISTILL, Factory::built_in(Distill::new)),
+    ];
     RwLock::new(built_in.into_iter().map(|(name, factory)| (name.to_owned(), factory)).collect())
 });
 
@@ -138,6 +148,20 @@ impl ObjectiveConfig {
     /// The name that it is registered under.
     pub fn kind(&self) -> &str {
         &self.kind
+    }
+
+    /// What its records are read as.
+    pub(crate) fn task(&self) -> Task {
+        if self.kind == DPO { Task::Preference } else { Task::NextToken }
+    }
+
+    /// The model that it distils, if any.
+    pub(crate) fn teacher(&self) -> Option<&Path> {
+        self.settings.get("teacher")?.as_str().filter(|_| self.kind == DISTILL).map(Path::new)
+    }
+
+    pub(crate) fn set_teacher(&mut self, teacher: &Path) {
+        self.settings.insert("teacher".into(), teacher.to_string_lossy().into());
     }
 
     pub(crate) fn make(&self, task: LanguageTask) -> Result<LanguageObjective> {

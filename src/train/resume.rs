@@ -6,11 +6,14 @@ use serde_json::Value;
 use crate::io::secrets::hide_secrets;
 
 /// The keys of `train` that a resume may change, as the steps so far stay valid under the new values.
-const FREE: [&str; 8] = [
+const FREE: [&str; 11] = [
     "steps",
     "epochs",
     "eval_every",
     "eval_tokens",
+    "score",
+    "best",
+    "early_stop",
     "checkpoint_every",
     "keep_checkpoints",
     "precision",
@@ -48,7 +51,9 @@ pub(crate) fn expect_same(
     if !now["train"]["epochs"].is_null() {
         changes.retain(|(path, _)| path != "train.steps");
     }
-    let is_free = |path: &str| path.strip_prefix("train.").is_some_and(|key| FREE.contains(&key));
+    let is_free = |path: &str| {
+        path.starts_with("train.") && path.split('.').nth(1).is_some_and(|key| FREE.contains(&key))
+    };
     if let Some((_, change)) = changes.iter().find(|(path, _)| !is_free(path)) {
         bail!("can't resume: {change}; change it back, or start a new run with `--init`");
     }

@@ -216,7 +216,7 @@ impl RunFolder {
         if target.symlink_metadata().is_ok() {
             set_aside(&target, note)?;
         }
-        state.replaces = self.retention.replaced(run, keep, state.best)?;
+        state.replaces = self.retention.replaced(run, keep, state)?;
         let written = files::write_new_folder(&target, folder::CONFIG, |draft| {
             checkpoint::write(draft, contents, state)?;
             self.model.follow(draft, &target, note)

@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 use mila_core::Device;
+use mila_core::custom::catch;
 use mila_core::quantize::Format;
 use mila_nn::{Module, Optimizer, StateDict};
 use serde_json::{Value, json};
@@ -11,7 +12,7 @@ use serde_json::{Value, json};
 use super::checkpoint::{self, Contents, RunState};
 use super::config::TrainConfig;
 use super::non_finite;
-use super::objective::AsModule;
+use super::objective::{AsModule, Objective};
 use super::options::TrainOptions;
 use super::ranks::Ranks;
 use super::report::ReportConfig;
@@ -60,6 +61,8 @@ pub(crate) struct RunSpec {
     pub device: Device,
     /// What samples of a language model continue.
     pub opening: Opening,
+    /// A hash of the records that `train.score` is taken on.
+    pub score_data: Option<String>,
     /// What else the ranks must have in common, beside their device, their checkpoint and their config.
     pub common: Common,
 }
@@ -76,6 +79,8 @@ pub(crate) struct Session {
     pub(super) spec: RunSpec,
     pub(super) state: RunState,
     pub(super) optimizer: Optimizer,
+    /// What the objective kept in the checkpoint, until it has taken that back.
+    pub(super) objective_state: Option<StateDict>,
     /// On rank 0.
     pub(super) folder: Option<RunFolder>,
     /// Whether there is a checkpoint of the current step.
@@ -108,6 +113,18 @@ impl Session {
             optimizer.load_state_dict(&saved).context("can't restore the optimizer from the checkpoint")?;
         }
 
+        let saved =
+            start.checkpoint.as_deref().map(|folder| checkpoint::read_objective(folder, &spec.device));
+        let objective_state = saved.transpose()?.flatten();
+        let score = train
+            .score
+            .as_ref()
+            .map(|own| (own.kind, &own.matching, own.max_tokens, &own.stop, &own.against, &spec.score_data));
+        let best_by = json!(train.best_by().map(|best_by| (best_by, score)));
+        if std::mem::replace(&mut state.best_by, best_by) != state.best_by {
+            state.choose_best_anew("what picks the best checkpoint has changed", note);
+        }
+
         let mut folder = None;
         if options.ranks.leads() {
             let claim = match start.claim {
@@ -116,7 +133,7 @@ impl Session {
             };
             folder = Some(claim.begin(start.checkpoint.as_deref(), &spec.config, module, &state, note)?);
         }
-        Ok(Self { spec, state, optimizer, folder, is_saved: start.checkpoint.is_some() })
+        Ok(Self { spec, state, optimizer, objective_state, folder, is_saved: start.checkpoint.is_some() })
     }
 
     /// Each rank updates its own copy of the weights, so they stay equal only if all do the same, up to step `to`.
@@ -143,17 +160,28 @@ impl Session {
     }
 
     /// On rank 0, writes a checkpoint of the current step, unless there is one.
-    pub(super) fn save(&mut self, module: &mut impl AsModule, note: &mut dyn FnMut(&str)) -> Result<()> {
+    pub(super) fn save(
+        &mut self,
+        objective: &mut (impl Objective + ?Sized),
+        note: &mut dyn FnMut(&str),
+    ) -> Result<()> {
         let was_saved = std::mem::replace(&mut self.is_saved, true);
         let Some(folder) = self.folder.as_mut().filter(|_| !was_saved) else { return Ok(()) };
+        let state = catch(|| objective.state())?;
+        let module = objective.module();
         let text = module.as_language_model().map(|model| model.text.clone());
         let module = module.as_module();
         // A finite gradient can still overflow a weight, and such a checkpoint would push a good one out.
         if non_finite::any_weight(module)? {
             return Err(non_finite::stop(self.state.step, "update", module));
         }
-        let contents =
-            Contents { config: &self.spec.config, module, text: text.as_ref(), optimizer: &self.optimizer };
+        let contents = Contents {
+            config: &self.spec.config,
+            module,
+            text: text.as_ref(),
+            optimizer: &self.optimizer,
+            objective: &state,
+        };
         folder.save(&contents, self.spec.train.keep_checkpoints, &mut self.state, note)
     }
 }

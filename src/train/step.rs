@@ -4,15 +4,15 @@
 //! from `(N - 1) * size`. The ranks divide those, and each divides its own into micro-batches.
 
 use std::cell::Cell;
-use std::ops::Range;
+use std::ops::{Range, RangeInclusive};
 
 use anyhow::{Result, ensure};
 use mila_core::{Random, Shape};
-use mila_nn::{Build, Counts, RouterStats};
+use mila_nn::{Build, Counts, RouterStats, StateDict};
 
 use super::metrics::MetricTable;
 use super::ranks::status::StatusExchange;
-use super::ranks::{Buckets, Ranks};
+use super::ranks::{Buckets, Ranks, Totals};
 use crate::data::permute;
 use crate::io::progress::Progress;
 
@@ -42,6 +42,61 @@ impl TrainingBuild {
     pub fn for_input(&self, shape: impl Into<Shape>) -> Build {
         self.was_used.set(true);
         self.settings.clone().with_input(shape)
+    }
+}
+
+/// A run before its first step, as [`Objective::prepare`](crate::Objective::prepare) sees it.
+pub struct Preparation<'a> {
+    pub(super) build: &'a TrainingBuild,
+    pub(super) steps: RangeInclusive<u64>,
+    pub(super) step_size: u64,
+    pub(super) saved: Option<StateDict>,
+    pub(super) ranks: &'a Ranks,
+    pub(super) exchange: &'a mut StatusExchange,
+    pub(super) observe: &'a mut dyn FnMut(Progress<'_>),
+}
+
+impl<'a> Preparation<'a> {
+    /// What the steps will be built for.
+    pub fn build(&self) -> &'a TrainingBuild {
+        self.build
+    }
+
+    /// The numbers of the steps that the whole run has yet to take. They start from 1 unless it is resumed.
+    pub fn steps(&self) -> RangeInclusive<u64> {
+        self.steps.clone()
+    }
+
+    /// The examples of a step, over all ranks.
+    pub fn step_size(&self) -> u64 {
+        self.step_size
+    }
+
+    /// What [`Objective::state`](crate::Objective::state) gave the checkpoint that the run resumes from, if anything.
+    pub fn saved_state(&self) -> Option<&StateDict> {
+        self.saved.as_ref()
+    }
+
+    /// The ranks, to divide the work.
+    pub fn ranks(&self) -> &Ranks {
+        self.ranks
+    }
+
+    /// Replaces `values` with the sum of every rank's. All ranks must make the same calls, with as many values.
+    pub fn sum_over_ranks(&mut self, values: &mut [f64]) -> Result<()> {
+        // This fails, where the next call would hang, if another rank has failed.
+        let [count] = self.exchange.sum(self.ranks, [values.len() as f64])?;
+        if count > 0.0 {
+            let mut totals = Totals::default();
+            let sums = totals.sum(self.ranks, values.iter().copied())?;
+            values.copy_from_slice(sums);
+        }
+        Ok(())
+    }
+
+    /// Tells the progress display that `done` of the `total` parts of a `task` are done.
+    pub fn progress(&mut self, task: &str, done: u64, total: u64) {
+        (self.observe)(Progress::Working { task, done, total });
     }
 }
 
@@ -215,5 +270,10 @@ impl ValidationPass<'_> {
     /// Tells the progress display that `done` of `total` tokens are scored.
     pub fn progress(&mut self, done: u64, total: u64) {
         (self.observe)(Progress::Evaluating { done, total });
+    }
+
+    /// Like [`progress`](Self::progress), for a `task` whose parts are not tokens.
+    pub(super) fn working(&mut self, task: &str, done: u64, total: u64) {
+        (self.observe)(Progress::Working { task, done, total });
     }
 }

@@ -224,6 +224,7 @@ impl<'a, O: Objective + ?Sized> Trainer<'a, O> {
         };
         let opening = Opening { ids: Vec::new(), on_examples: false, seed: self.train.seed };
         let spec = RunSpec {
+            score_data: None,
             train: self.train.clone(),
             report: self.report.clone(),
             config,
@@ -248,6 +249,10 @@ impl<'a, O: Objective + ?Sized> Trainer<'a, O> {
             "a `Trainer` trains the objective that it is given, but `train.objective` names `{}`; leave that out, or \
              call `mila::train`",
             self.train.objective.kind()
+        );
+        ensure!(
+            self.train.score.is_none(),
+            "`train.score` is for `mila::train`; log the score in the objective's `validate`, and name it in `train.best`"
         );
         Ok(())
     }
@@ -290,7 +295,7 @@ fn train_section(train: &TrainConfig, settings: Option<Value>) -> Value {
     let mut section = json!(train);
     if let Some(keys) = section.as_object_mut() {
         keys.retain(|key, _| {
-            !["objective", "sequence", "mask_documents", "eval_tokens"].contains(&key.as_str())
+            !["objective", "sequence", "mask_documents", "eval_tokens", "score"].contains(&key.as_str())
         });
         keys.extend(settings.map(|settings| ("objective".into(), settings)));
     }

@@ -123,7 +123,14 @@ fn eval_reads_text_and_ids_alike() {
     scratch.write("held.bin", id_file(ids.into_iter().map(|id| id as u16)));
     let result = object(&scratch, "eval run --data held.txt");
     let loss = val_loss.as_f64().unwrap();
-    assert_eq!(result, json!({"loss": loss, "perplexity": loss.exp(), "tokens": TEXT.len() - 1}));
+    // Each token is one byte.
+    let bits = result["bits_per_byte"].as_f64().unwrap();
+    assert_close(&[bits], &[loss / std::f64::consts::LN_2], 1e-12, "bits per byte");
+    let tokens = TEXT.len() - 1;
+    assert_eq!(
+        result,
+        json!({"loss": loss, "perplexity": loss.exp(), "bits_per_byte": bits, "tokens": tokens})
+    );
     assert_eq!(object(&scratch, "eval run/checkpoints/step-00000010 --data held.bin --sequence 8"), result);
     assert!(succeed(&scratch, "eval run --data held.txt").stdout.starts_with(&format!("loss {loss:.4}")));
     for flags in ["--sequence 3", "--weights bf16", "--weights f16"] {

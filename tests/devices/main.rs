@@ -26,6 +26,7 @@ mod lora;
 mod mixed_precision;
 mod models;
 mod nccl;
+mod objectives;
 mod operations;
 mod outputs;
 mod parity;

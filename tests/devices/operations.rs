@@ -23,7 +23,8 @@ fn head(place: &Place, [rows, width, vocab]: [usize; 3], soft_cap: Option<f64>) 
     let mut input_grad = place.poison(input.shape())?;
     let mut weight_grad = weight.clone();
     let mut total = Tensor::from_slice(&[3f64], [1], &place.device)?;
-    let mut op = built(HeadSpec { width, vocab, soft_cap, math: Math::default() }, &input, place)?;
+    let mut op =
+        built(HeadSpec { width, vocab, soft_cap, math: Math::default(), teacher: None }, &input, place)?;
     let weight = Weights::Dense(weight);
     let targets = targets(place, rows, vocab)?;
     let grads =

@@ -109,7 +109,7 @@ fn tensors_of_another_device_are_refused() -> Result<()> {
 fn large_batches_take_two_chunks() {
     let faults = disagreements(DType::BF16, |place| {
         let rows = 3901;
-        let spec = HeadSpec { width: 8, vocab: 70_001, soft_cap: None, math: Math::default() };
+        let spec = HeadSpec { width: 8, vocab: 70_001, soft_cap: None, math: Math::default(), teacher: None };
         let input = place.values([rows, spec.width], "input")?;
         let table = Weights::Dense(place.noise([spec.vocab, spec.width], DType::F32, "table", 0.5)?);
         // Few rows are scored, to keep the emulator's time down.

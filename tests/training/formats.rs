@@ -109,6 +109,24 @@ fn runs_of_version_1_open_report_and_resume() -> Result<()> {
     Ok(())
 }
 
+#[test]
+fn a_dpo_run_resumes_with_the_reference_that_it_stored() -> Result<()> {
+    let scratch = with_sample("version-1-dpo");
+    let pairs = [["ab", "cab", "dd"], ["ba", "cb", "dad"], ["aab", "cc", "d"], ["b", "ca", "bd"]];
+    let lines = |times| {
+        pairs.map(|[prompt, chosen, rejected]| {
+            format!("{}\n", json!({"prompt": prompt.repeat(times), "chosen": chosen, "rejected": rejected}))
+        })
+    };
+    let stored = scratch.read("run/checkpoints/step-00000003/objective.safetensors");
+    let val_loss = resume(&scratch, &[1, 2].map(lines).concat().concat(), None)?.val_loss.unwrap();
+    let [fourth, fifth] = [3, 4].map(|step| scratch.metrics("run")[step]["loss"].as_f64().unwrap());
+    assert_close(&[fourth, fifth, val_loss], &[0.6294724, 0.5629076, 0.5484728], 1e-5, "losses");
+    // A pair whose key had changed would have been added.
+    assert!(scratch.read("run/checkpoints/step-00000005/objective.safetensors") == stored);
+    Ok(())
+}
+
 /// Makes a copied file claim the next version.
 fn raise_version(scratch: &Scratch, name: &str) {
     let text = String::from_utf8(scratch.read(name)).unwrap();

@@ -29,6 +29,8 @@ fn every_key_is_documented_with_its_default() {
             .into();
     sections.push(("rope".into(), "model.block.attention.rope", json!(true)));
     sections.push(("model.lora".into(), "model.lora", json!(true)));
+    sections.push(("train.score".into(), "train.score", json!({})));
+    sections.push(("dpo".into(), "train.objective", json!("dpo")));
     for key in ["model.block.mlp", "train.optimizer"] {
         sections.extend(types(key).into_iter().map(|kind| (kind.clone(), key, json!(kind))));
     }

@@ -42,14 +42,18 @@ pub(super) struct Export {
 }
 
 /// A note, if `model` is a run whose last weights are not its best.
-fn better_checkpoint(model: &Path) -> Option<String> {
+pub(super) fn better_checkpoint(model: &Path) -> Option<String> {
     let best = folder::best(model)?;
     let last = folder::checkpoints(model).ok()?.pop()?;
     (last != folder::checkpoint_path(model, best.step)).then(|| {
+        let was_best = match (best.score, best.val_loss) {
+            (None, Some(loss)) => {
+                format!("its validation loss was lowest at step {}, at {loss:.4}", best.step)
+            }
+            _ => format!("it validated best at step {}", best.step),
+        };
         format!(
-            "these are the run's last weights, but its validation loss was lowest at step {}, at {:.4}; to export those, give {}",
-            best.step,
-            best.val_loss,
+            "these are the run's last weights, but {was_best}; for those, give {}",
             model.join("best").display()
         )
     })
@@ -57,6 +61,7 @@ fn better_checkpoint(model: &Path) -> Option<String> {
 
 impl Export {
     pub fn run(self, device: &Device, output: Output) -> Result<()> {
+        crate::formats::locate::expect_not_best(&self.out)?;
         // Left on disk, the weights pass through memory a tensor at a time.
         let own = Weights { weights: None }.open(&self.model, Residency::OnDisk, device)?;
         let whole = || match self.weights.weights {

@@ -2,14 +2,17 @@
 
 use std::path::PathBuf;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use clap::{ArgMatches, Args, FromArgMatches};
 use mila_core::Device;
 use serde::Serialize;
 
 use super::Weights;
 use super::output::{Output, note, print};
+use super::progress::Progress;
+use super::reading::Reading;
 use super::sampling::{Cache, SamplingFlags, Speculation};
+use crate::infer::table::{Answered, TableOptions};
 use crate::infer::{Completion, Engine, EngineOptions, Finish, Generation, Sampling};
 
 #[derive(Args)]
@@ -18,6 +21,8 @@ pub(super) struct Generate {
     model: PathBuf,
     #[command(flatten)]
     prompts: Prompts,
+    #[command(flatten)]
+    reading: Reading,
     #[command(flatten)]
     weights: Weights,
     #[command(flatten)]
@@ -43,6 +48,9 @@ struct PromptFlags {
     /// Token ids to continue, as in 1,2,3
     #[arg(long, value_name = "IDS")]
     prompt_ids: Vec<String>,
+    /// A table of prompts, or a text file with one a line; it prints each record with its result, as JSON Lines
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["prompt", "prompt_ids"])]
+    prompts: Vec<PathBuf>,
 }
 
 enum Prompt {
@@ -50,18 +58,21 @@ enum Prompt {
     Ids(String),
 }
 
-/// The prompts of both flags, in the order in which they were typed.
-struct Prompts(Vec<Prompt>);
+struct Prompts {
+    /// Those of both flags, in the order in which they were typed.
+    typed: Vec<Prompt>,
+    files: Vec<PathBuf>,
+}
 
 impl FromArgMatches for Prompts {
     fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
-        let PromptFlags { prompt, prompt_ids } = PromptFlags::from_arg_matches(matches)?;
+        let PromptFlags { prompt, prompt_ids, prompts } = PromptFlags::from_arg_matches(matches)?;
         let places = |flag| matches.indices_of(flag).into_iter().flatten();
         let texts = places("prompt").zip(prompt.into_iter().map(Prompt::Text));
         let mut all: Vec<_> =
             texts.chain(places("prompt_ids").zip(prompt_ids.into_iter().map(Prompt::Ids))).collect();
         all.sort_by_key(|prompt| prompt.0);
-        Ok(Self(all.into_iter().map(|prompt| prompt.1).collect()))
+        Ok(Self { typed: all.into_iter().map(|prompt| prompt.1).collect(), files: prompts })
     }
 
     fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {
@@ -103,15 +114,36 @@ struct Line<'a> {
 impl Generate {
     pub fn run(self, device: &Device, output: Output) -> Result<()> {
         let Self { ignore_eos, alternatives, .. } = self;
+        self.reading.check("generate")?;
+        ensure!(
+            self.reading.is_unset() || !self.prompts.files.is_empty(),
+            "`--set` and `--field` say how `--prompts` is read; leave them out"
+        );
+        let seed_each = !self.sampling.has_seed();
         let sampling = Sampling { ignore_eos, alternatives, ..self.sampling.resolve(Sampling::default()) };
         let mut model = self.speculation.open(&self.model, &self.weights, device)?;
+        let engine = |count| EngineOptions {
+            cache: self.cache.cache,
+            draft_tokens: self.speculation.draft_tokens,
+            ..EngineOptions::for_prompts(count)
+        };
+        if !self.prompts.files.is_empty() {
+            let data = self.reading.config(&model, self.prompts.files)?;
+            let options = TableOptions { sampling, seed_each, engine: Some(engine(usize::MAX)) };
+            let print = |answered: Answered<'_>| {
+                Output { json: true }
+                    .result(&if output.json { answered } else { answered.brief() }, String::new)
+            };
+            let mut progress = Progress::default();
+            return model.generate_table(&data, &options, print, move |event| progress.observe(event));
+        }
         let encode = |prompt: &Prompt| match prompt {
             Prompt::Text(text) => model.encode(text),
             Prompt::Ids(list) => parse_ids(list),
         };
-        let prompts = self.prompts.0.iter().map(encode).collect::<Result<Vec<_>>>()?;
+        let prompts = self.prompts.typed.iter().map(encode).collect::<Result<Vec<_>>>()?;
         let tokenizer = model.tokenizer().cloned();
-        let mut shown: Vec<String> = (self.prompts.0.iter().zip(&prompts))
+        let mut shown: Vec<String> = (self.prompts.typed.iter().zip(&prompts))
             .map(|(prompt, ids)| match (prompt, &tokenizer) {
                 (Prompt::Ids(_), Some(tokenizer)) => tokenizer.decode(ids),
                 (Prompt::Text(typed) | Prompt::Ids(typed), _) => typed.clone(),
@@ -120,15 +152,13 @@ impl Generate {
 
         // The first prompt streams; the others of a batch follow it whole.
         let streams = !output.json && tokenizer.is_some();
-        let options = EngineOptions {
-            cache: self.cache.cache,
-            draft_tokens: self.speculation.draft_tokens,
-            ..EngineOptions::for_prompts(prompts.len())
-        };
-        let generation =
-            Engine::new(&mut model, &options)?.generate(&prompts, &sampling, |index, text| {
+        let generation = Engine::new(&mut model, &engine(prompts.len()))?.generate(
+            &prompts,
+            &sampling,
+            |index, text| {
                 if streams && index == 0 { print(&(std::mem::take(&mut shown[0]) + text)) } else { Ok(()) }
-            })?;
+            },
+        )?;
         let Generation { prefill_s, decode_s, guessed, accepted, .. } = generation;
         for (index, completion) in generation.completions.iter().enumerate() {
             output.result(&Line { completion, prefill_s, decode_s, guessed, accepted }, || {

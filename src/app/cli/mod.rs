@@ -15,6 +15,8 @@ mod meter;
 mod output;
 mod prepare;
 mod progress;
+mod quantize;
+mod reading;
 mod report;
 mod sampling;
 #[cfg(feature = "serve")]
@@ -70,12 +72,14 @@ enum Command {
     /// Serve a model over HTTP, with an OpenAI-compatible API
     #[cfg(feature = "serve")]
     Serve(serve::Serve),
-    /// Measure a model's loss on some data
+    /// Score a model: its loss, its accuracy, or its KL from another
     Eval(eval::Eval),
     /// Show a model's tree, size and training memory, without loading it
     Inspect(inspect::Inspect),
     /// Compare runs, in a table and on a page of charts
     Report(report::Report),
+    /// Shrink a model to a few bits a weight, with calibrated rounding
+    Quantize(quantize::Quantize),
     /// Write a model for another program to load
     Export(export::Export),
     /// Measure speed, and its share of what the machine can do
@@ -141,7 +145,15 @@ impl Weights {
 
 impl Command {
     fn writes_files(&self) -> bool {
-        matches!(self, Self::Train(_) | Self::Prepare(_) | Self::Eval(_) | Self::Report(_) | Self::Export(_))
+        matches!(
+            self,
+            Self::Train(_)
+                | Self::Prepare(_)
+                | Self::Eval(_)
+                | Self::Report(_)
+                | Self::Export(_)
+                | Self::Quantize(_)
+        )
     }
 }
 
@@ -165,6 +177,7 @@ fn run(cli: Cli) -> Result<()> {
         Command::Eval(command) => command.run(&device()?, output),
         Command::Inspect(command) => command.run(&device()?, output),
         Command::Report(command) => command.run(output),
+        Command::Quantize(command) => command.run(&device()?, output),
         Command::Export(command) => command.run(&host()?, output),
         Command::Bench(command) => command.run(&device()?, output),
         Command::Gradcheck(command) => command.run(&host()?, output),

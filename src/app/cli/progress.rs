@@ -48,6 +48,9 @@ impl Progress {
                 self.meter.show(task, done, total);
                 self.heartbeat.set((done == total).then(|| LOADING.into()));
             }
+            Event::Working { task, done, total } => {
+                self.show(format!("{task}: {} of {}", grouped(done as usize), grouped(total as usize)));
+            }
             Event::Evaluating { done, total } if done < total => {
                 let what = if self.running.is_some() { "validating" } else { "evaluating" };
                 self.show(format!(

@@ -48,6 +48,10 @@ pub(super) struct SamplingFlags {
 }
 
 impl SamplingFlags {
+    pub fn has_seed(&self) -> bool {
+        self.seed.is_some()
+    }
+
     /// Overrides `defaults` with the flags that were given.
     pub fn resolve(self, defaults: Sampling) -> Sampling {
         Sampling {

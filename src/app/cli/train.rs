@@ -36,7 +36,7 @@ impl std::error::Error for Interrupted {}
 
 #[derive(Args)]
 pub(super) struct Train {
-    /// A JSON file, or a recipe: quickstart, shakespeare-char, shakespeare-fast, llama-small, moe-small, hybrid-small, gpt2-124m, smollm2-lora, bench/NAME
+    /// A JSON file, or a recipe: quickstart, shakespeare-char, shakespeare-fast, llama-small, moe-small, hybrid-small, gpt2-124m, smollm2-lora, smollm2-dpo, smollm2-distill, bench/NAME
     config: PathBuf,
     #[command(flatten)]
     changes: Changes,
@@ -67,13 +67,14 @@ impl Train {
             return Ok(());
         }
 
-        let Trained { steps, val_loss, elapsed_s, interrupted, ref folder, ref best, .. } = trained;
+        let Trained { steps, val_loss, elapsed_s, interrupted, stopped_early, ref folder, ref best, .. } =
+            trained;
         let parameters = trained.model.model.parameter_count();
         let out = folder.display().to_string();
         let best = best.as_ref().map(|best| best.display().to_string());
         let summary = json!({
             "steps": steps, "val_loss": val_loss, "parameters": parameters, "elapsed_s": elapsed_s, "out": out,
-            "best": best, "interrupted": interrupted
+            "best": best, "interrupted": interrupted, "stopped_early": stopped_early
         });
         output.result(&summary, || {
             if interrupted {
@@ -89,16 +90,26 @@ impl Train {
             return Err(Interrupted { status: 128 + signal }.into());
         }
         let crate::app::config::Config { train: config, report, .. } = trained.config.clone();
-        let better =
-            best.filter(|best| steps == config.steps && checkpoint_path(folder, steps) != Path::new(best));
-        if steps < config.steps {
+        let has_ended = steps == config.steps || stopped_early;
+        let better = best.filter(|best| has_ended && checkpoint_path(folder, steps) != Path::new(best));
+        if !has_ended {
             note(&format!("That is {steps} of {} steps; `--out {out} --resume` carries on", config.steps));
         } else if let Some(best) = better.as_ref().filter(|_| !output.json) {
-            note(&format!(
-                "The validation loss was lowest at {best}, which can be given as the model `{out}/best`. If it rose \
-                 far, use more data or fewer `train.{}`.",
-                if config.epochs.is_some() { "epochs" } else { "steps" }
-            ));
+            let was_best = match config.best_by() {
+                Some(by) => format!("The validation's `{}` was best", by.metric()),
+                None => "The validation loss was lowest".into(),
+            };
+            let advice = match stopped_early {
+                true => format!(
+                    "The run stopped early, as {} validations since were no better.",
+                    config.early_stop
+                ),
+                false => format!(
+                    "If it got far worse, use more data or fewer `train.{}`.",
+                    if config.epochs.is_some() { "epochs" } else { "steps" }
+                ),
+            };
+            note(&format!("{was_best} at {best}, which can be given as the model `{out}/best`. {advice}"));
         }
         if let Some(tokenizer) = trained.model.tokenizer().filter(|_| !output.json) {
             // What does not go to a terminal is likely a log.

@@ -8,6 +8,7 @@ use serde_json::{Map, Value, json};
 
 use super::{Config, misplaced, recipes, schema};
 use crate::data::DataSource;
+use crate::formats::locate;
 use crate::formats::version;
 use crate::io::files;
 use crate::train::TrainConfig;
@@ -116,6 +117,18 @@ impl Config {
         let base = |key: &str| folder.as_deref().filter(|_| !changed(key)).unwrap_or(Path::new(""));
         config.data.resolve_paths(base);
         config.tokenizer.resolve_paths(base("tokenizer.path"));
+        let objective = &mut config.train.objective;
+        if let Some(teacher) = objective.teacher() {
+            objective.set_teacher(&locate::absolute_model(base("train.objective.teacher"), teacher));
+        }
+        if let Some(score) = &mut config.train.score {
+            for (index, source) in score.data.iter_mut().enumerate() {
+                source.resolve_path(base(&format!("train.score.data.{index}")));
+            }
+            if let Some(against) = &mut score.against {
+                *against = locate::absolute_model(base("train.score.against"), against);
+            }
+        }
         Ok(config)
     }
 

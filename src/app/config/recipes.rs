@@ -17,6 +17,8 @@ const RECIPES: &[(&str, &str)] = recipes![
     "hybrid-small",
     "gpt2-124m",
     "smollm2-lora",
+    "smollm2-dpo",
+    "smollm2-distill",
     "bench/char",
     "bench/llama",
     "bench/moe",

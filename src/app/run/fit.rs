@@ -2,14 +2,14 @@
 
 use anyhow::{Result, ensure};
 use mila_core::Device;
-use mila_nn::Model;
 
 use super::state::LanguageRunState;
 use crate::app::config::Config;
 use crate::app::fitting::Context;
-use crate::data::{Corpus, Fit, Lengths, Order, Packing, Windows};
-use crate::infer::eval::EvalSet;
+use crate::data::{Corpus, Fit, Lengths, Order, Packing, Pairs, Windows};
+use crate::infer::eval_set::EvalSet;
 use crate::io::show::grouped;
+use crate::model::SequenceLimits;
 use crate::train::TrainConfig;
 use crate::train::language_task::TokenData;
 
@@ -29,13 +29,19 @@ pub(super) fn fit_sequence(
     let fit = Fit { cuts_records: state.is_legacy(), ..corpus.fit(config, context)? };
     corpus.check_fit(fit, context)?.inspect(|text| note(text));
     // One long record must not make every step so large that an epoch has only a few.
-    if config.train.sequence == TrainConfig::AUTO_SEQUENCE {
+    if config.train.sequence == TrainConfig::AUTO_SEQUENCE && !fit.is_paired {
         let Lengths { total, records, .. } = corpus.lengths(config, context)?;
         let usual = (4 * total).checked_div(records).map(|length| length.max(LEAST_PACKED));
         state.packed_to = usual.filter(|&length| length < fit.sequence);
     }
     config.train.sequence = fit.sequence;
     Ok(fit)
+}
+
+fn nothing_left(sequence: usize) -> String {
+    format!(
+        "no record is left to train on with a `train.sequence` of {sequence}; raise it, or set it to \"auto\""
+    )
 }
 
 /// Orders the data, and settles `train.steps` and the warm-up. `config.model` is the model that is trained.
@@ -48,14 +54,29 @@ pub(super) fn token_data(
     note: &mut dyn FnMut(&str),
 ) -> Result<TokenData> {
     let Config { train, model, .. } = config;
-    let order = if corpus.train.holds_examples() {
-        let length = state.packed_to.unwrap_or(train.sequence);
-        let packing = Packing::new(&corpus.train, fit, length, Model::can_pack(model, device)?)?;
+    let limits = SequenceLimits::of(model, device)?;
+    let order = if fit.is_paired {
+        let pairs = Pairs::new(&corpus.train, fit, limits)?;
+        ensure!(pairs.len() > 0, nothing_left(train.sequence));
         ensure!(
-            packing.sequences() > 0,
-            "no record is left to train on with a `train.sequence` of {}; raise it, or set it to \"auto\"",
+            pairs.ties < pairs.len(),
+            "every pair's `chosen` and `rejected` are the same within the sequence of {} tokens, so there is nothing to \
+             prefer; check the columns, or raise `train.sequence`",
             train.sequence
         );
+        if pairs.ties > 0 {
+            note(&format!(
+                "warning: in {} of the pairs, both answers are the same, which teaches nothing",
+                pairs.ties
+            ));
+        }
+        let held_out = Pairs::new(&corpus.validation, fit, limits)?.len();
+        note(&format!("{} pairs to train on and {} to validate on", grouped(pairs.len()), grouped(held_out)));
+        Order::Pairs { pairs: pairs.into(), seed: train.seed }
+    } else if corpus.train.holds_examples() {
+        let length = state.packed_to.unwrap_or(train.sequence);
+        let packing = Packing::new(&corpus.train, fit, length, limits.can_pack)?;
+        ensure!(packing.sequences() > 0, nothing_left(train.sequence));
         Order::Examples {
             packing,
             seed: train.seed,
@@ -86,9 +107,32 @@ pub(super) fn token_data(
             train.steps
         ));
     }
-    let validation = EvalSet::new(&corpus.validation, fit, train.mask_documents, model, device)?;
-    if validation.is_none() && !corpus.validation.is_empty() {
-        note("the validation split has nothing to predict, so there will be no validation loss");
+    let mut validation = None;
+    if !fit.is_paired {
+        // A teacher validates too, and may have a shorter context than the student.
+        let context = if train.objective.teacher().is_some() { train.sequence } else { limits.context };
+        validation = EvalSet::new(
+            &corpus.validation,
+            fit,
+            train.mask_documents,
+            SequenceLimits { context, ..limits },
+        )?;
+        if validation.is_none() && !corpus.validation.is_empty() {
+            note("the validation split has nothing to predict, so there will be no validation loss");
+        }
     }
-    Ok(TokenData { order, validation, sequence: train.sequence, eval_tokens: train.eval_tokens })
+    ensure!(
+        train.early_stop == 0 || !corpus.validation.is_empty() || train.score.is_some(),
+        "`train.early_stop` needs something to validate on; set `data.validation`"
+    );
+    Ok(TokenData {
+        order,
+        held_out: corpus.validation.clone(),
+        validation,
+        fit,
+        limits,
+        largest_id: corpus.train.largest()?.max(corpus.validation.largest()?).unwrap_or(0),
+        sequence: train.sequence,
+        eval_tokens: train.eval_tokens,
+    })
 }

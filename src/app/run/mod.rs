@@ -31,10 +31,12 @@ pub struct Trained {
     pub model: LanguageModel,
     /// The run folder. Of several ranks, only the first is sure to know it.
     pub folder: PathBuf,
-    /// The checkpoint with the lowest validation loss, if one was kept.
+    /// The checkpoint that validated best, if one was kept.
     pub best: Option<PathBuf>,
     /// Whether [`TrainOptions::interrupt`] stopped it early. There is then no `val_loss`.
     pub interrupted: bool,
+    /// Whether `train.early_stop` ended it.
+    pub stopped_early: bool,
     /// The steps done in all.
     pub steps: u64,
     /// The loss over the validation split, if there is one: over up to 2^20 tokens of it at the run's end, and over
@@ -110,6 +112,7 @@ pub fn train(
         folder: outcome.folder,
         best: outcome.best,
         interrupted: outcome.interrupted,
+        stopped_early: outcome.stopped_early,
         steps: outcome.steps,
         val_loss: outcome.val_loss,
         elapsed_s: outcome.elapsed_s,

@@ -4,15 +4,14 @@ use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
 use mila_core::Device;
-use mila_nn::ModelConfig;
+use mila_nn::{Component, InitSpec, Model, ModelConfig, ModuleExt};
 use serde::{Deserialize, Serialize};
-use sha2::{Digest, Sha256};
 
+use crate::app::config::Config;
 use crate::app::tuning::architecture;
-use crate::formats::{folder, locate};
-use crate::io::files::{self, checksums};
+use crate::formats::locate;
+use crate::io::files;
 use crate::model::LanguageModel;
-use crate::train::checkpoint::OPTIMIZER;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -32,31 +31,40 @@ fn is_local(init: &Path) -> bool {
     init.exists() || locate::best_checkpoint(init).is_ok_and(|best| best.is_some())
 }
 
-fn weights_sha256(init: &Path) -> Result<String> {
-    let found = LanguageModel::locate(init, |_| {})?;
-    if found.is_file() {
-        return checksums::sha256(&found).with_context(|| format!("can't read {}", found.display()));
-    }
-    let holder = folder::weights_holder(&found)?;
-    let mut names = files::names_in(&holder)?;
-    names.retain(|name| name.ends_with(".safetensors") && name != OPTIMIZER);
-    if names.iter().any(|name| name == folder::WEIGHTS) {
-        names = vec![folder::WEIGHTS.into()];
-    }
-    names.sort();
-    let mut hash = Sha256::new();
-    for file in names.iter().map(|name| holder.join(name)) {
-        hash.update(checksums::sha256(&file).with_context(|| format!("can't read {}", file.display()))?);
-    }
-    Ok(format!("{:x}", hash.finalize()))
-}
-
 impl Origin {
     /// Of a run that begins now.
     pub fn of(init: Option<&Path>) -> Result<Self> {
         let Some(init) = init else { return Ok(Self::Scratch) };
         let name = if is_local(init) { absolute(init) } else { init.display().to_string() };
-        Ok(Self::Init { name, sha256: weights_sha256(init)? })
+        Ok(Self::Init { name, sha256: LanguageModel::weights_sha256(init)? })
+    }
+
+    /// The model that the run of `config` began with. `init` is where it is now, if that was given.
+    pub fn reopen(
+        origin: Option<&Self>,
+        init: Option<&Path>,
+        config: &Config,
+        device: &Device,
+    ) -> Result<Model> {
+        let model = match origin.context("the run does not say what it began from")? {
+            Self::Scratch => Model::declare(config.model.clone(), device)?,
+            Self::Init { name, sha256 } => {
+                let source = init.unwrap_or(Path::new(name));
+                let open = || {
+                    ensure!(LanguageModel::weights_sha256(source)? == *sha256, "it has other weights now");
+                    config.open_for_training(source, Some(source), device, &mut |_| {})
+                };
+                let advice = || {
+                    format!(
+                        "more steps or new validation data need {name}, which the run began from; name it with `--init`"
+                    )
+                };
+                open().with_context(advice)?.model
+            }
+        };
+        config.train.freeze(&model)?;
+        model.init_weights(&InitSpec::new(config.train.seed))?;
+        Ok(model)
     }
 
     /// Refuses an `init` that the run of `model` did not begin from. The model may have moved. A resume reads only
@@ -74,7 +82,7 @@ impl Origin {
             Some(Self::Init { name, .. }) if is_gone_under(name) => {}
             Some(Self::Init { name, sha256 }) => {
                 let refusal = || format!("can't resume: `--init` was {name} and is now {shown}");
-                let found = weights_sha256(init).with_context(refusal)?;
+                let found = LanguageModel::weights_sha256(init).with_context(refusal)?;
                 ensure!(found == *sha256, "{}, which has other weights; {FIX}", refusal());
             }
             None if model.lora.as_ref().and_then(|lora| lora.base.as_deref()).is_some_and(is_gone_under) => {}

@@ -13,6 +13,7 @@ use crate::formats::folder::{self, Best};
 use crate::io::secrets::hide_secrets;
 use crate::model::{LanguageModel, OpenOptions};
 use crate::train::TrainConfig;
+use crate::train::checkpoint::RunState;
 use crate::train::language_task::TokenData;
 use crate::train::resume::{compare, expect_same};
 
@@ -98,33 +99,38 @@ pub(super) fn carry_on(
     )
 }
 
-/// The `best` checkpoint of `run` with its loss on the validation data as that is now, so that it stays the best
+/// Gives the best checkpoint of `run` its loss on the validation data as that is now, so that it stays the best
 /// until a later one beats it on the same tokens.
 pub(super) fn score_best_again(
     run: &Path,
-    best: Option<Best>,
+    state: &mut RunState,
     data: &TokenData,
     device: &Device,
     note: &mut dyn FnMut(&str),
-) -> Option<Best> {
-    let (Some(Best { step, val_loss: before }), Some(validation)) = (best, &data.validation) else {
-        return best;
+) {
+    const CHANGED: &str = "the validation data has changed";
+    let Some(Best { step, val_loss, score }) = state.best.filter(|_| !data.held_out.is_empty()) else {
+        return;
+    };
+    let (Some(before), None, Some(validation)) = (val_loss, score, &data.validation) else {
+        return state.choose_best_anew(CHANGED, note);
     };
     let score = || -> Result<f64> {
         let options = OpenOptions { weights: None, residency: Residency::OnDisk };
-        let mut model = LanguageModel::open_with(folder::checkpoint_path(run, step), &options, device)?.model;
-        model.prefetch_weights()?;
-        Ok(validation.evaluate(&mut model, data.eval_tokens, &mut |_| {})?.loss)
+        let mut model = LanguageModel::open_with(folder::checkpoint_path(run, step), &options, device)?;
+        model.model.prefetch_weights()?;
+        Ok(model.evaluate_set(validation, data.eval_tokens, None, &mut |_| {})?.loss)
     };
-    let outcome = score();
-    note(&match &outcome {
-        Ok(now) => format!(
-            "the validation data has changed since the checkpoint; the best one, of step {step}, scored {before:.4} \
-             and now scores {now:.4}"
-        ),
-        Err(error) => {
-            format!("the validation data has changed, and the best checkpoint is chosen anew: {error:#}")
+    match score() {
+        Ok(now) if now.is_finite() => {
+            note(&format!(
+                "{CHANGED} since the checkpoint; the best one, of step {step}, scored {before:.4} and now scores {now:.4}"
+            ));
+            state.best = Some(Best { step, val_loss: Some(now), score: None });
         }
-    });
-    outcome.ok().filter(|loss| loss.is_finite()).map(|val_loss| Best { step, val_loss })
+        Ok(_) => state.choose_best_anew(CHANGED, note),
+        Err(error) => {
+            state.choose_best_anew(&format!("{CHANGED}, and the best can't be scored ({error:#})"), note)
+        }
+    }
 }

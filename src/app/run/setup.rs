@@ -1,6 +1,6 @@
 //! From a config to an objective that is ready to step. Bad input is refused before any folder is made.
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use mila_core::Device;
 use mila_nn::{Component, InitSpec, Model, ModuleExt};
 
@@ -9,11 +9,14 @@ use super::state::LanguageRunState;
 use super::{fit, resume};
 use crate::app::config::Config;
 use crate::app::tuning::architecture;
-use crate::data::{Corpus, Lengths, Order, Settings, TokenizerChoice};
-use crate::infer::eval::expect_within;
+use crate::data::{Corpus, Lengths, Order, TokenizerChoice};
+use crate::formats::folder::Wanted;
+use crate::formats::locate::locate;
+use crate::infer::eval::expect_id_within;
 use crate::io::progress::Progress;
 use crate::model::LanguageModel;
 use crate::train::sample::Opening;
+use crate::train::scored::Score;
 use crate::train::session::{Common, RunSpec, Session, StartingPoint};
 use crate::train::{Footprint, LanguageObjective, LanguageTask, TrainOptions};
 
@@ -51,6 +54,15 @@ pub(super) fn prepare(
     );
     for text in given.iter().flat_map(|given| given.notes().iter().chain(&given.training_notes)) {
         observe(Progress::Note(text));
+    }
+
+    // A teacher may have to be downloaded, or may not exist.
+    for other in
+        [config.train.objective.teacher(), config.train.score.as_ref().and_then(|own| own.against.as_deref())]
+            .into_iter()
+            .flatten()
+    {
+        locate(other, Wanted::Everything, observe)?;
     }
 
     // Rank 0 checks the memory of every rank on its machine. The others come later, and check only their own.
@@ -108,7 +120,7 @@ pub(super) fn prepare(
         && (earlier.validation_sha256 != state.validation_sha256
             || before.train.eval_tokens != config.train.eval_tokens)
     {
-        state.trainer.best = resume::score_best_again(out, state.trainer.best, &data, device, note);
+        resume::score_best_again(out, &mut state.trainer, &data, device, note);
     }
 
     let mut model = match given {
@@ -116,8 +128,7 @@ pub(super) fn prepare(
         None => LanguageModel::new(Model::declare(config.model.clone(), device)?, None),
     };
     model.text = corpus.text.clone();
-    expect_within(&corpus.train, config.model.vocab)?;
-    expect_within(&corpus.validation, config.model.vocab)?;
+    expect_id_within(data.largest_id, config.model.vocab)?;
     config.train.freeze(&model.model)?;
     Footprint::of(&model.model, &share)?.expect_room(copies, device)?;
     model.model.init_weights(&InitSpec::new(config.train.seed))?;
@@ -127,21 +138,33 @@ pub(super) fn prepare(
 
     let train = &config.train;
     let epochs = train.epochs.unwrap_or(train.steps as f64 / data.order.steps_per_epoch(train.sequences()));
-    let on_examples = matches!(data.order, Order::Examples { .. });
+    let on_examples = !matches!(data.order, Order::Stream { .. });
     let opening = Opening { ids: data.order.sample_prompt()?, on_examples, seed: train.seed };
+    let score = train.score.as_ref().map(|score| Score::new(score, &model, (&config.data, &data), observe));
+    let score = score.transpose().context("`train.score`")?;
     let spec = RunSpec {
         train: train.clone(),
         report: config.report.clone(),
         config: saved_config,
         device: device.clone(),
         opening: opening.clone(),
+        score_data: score.as_ref().map(Score::fingerprint),
         common: Common {
             what: "their data",
             value: format!("{} {}", state.data_sha256, state.validation_sha256),
             advice: "give all the same files",
         },
     };
-    let mut objective = train.objective.make(LanguageTask::new(model, data))?;
+    let reopen = {
+        let (origin, init, config, device) =
+            (state.origin.clone(), options.init.clone(), config.clone(), device.clone());
+        Box::new(move || Origin::reopen(origin.as_ref(), init.as_deref(), &config, &device))
+    };
+    let mut objective = train.objective.make(LanguageTask::new(model, data, reopen))?;
+    if let Some(score) = score {
+        objective = score.beside(objective);
+    }
+    let note = &mut |text: &str| observe(Progress::Note(text));
     let session =
         Session::begin(start, spec, state.into_run_state()?, objective.module().model(), options, note)?;
     Ok(Ready { objective, session, config, opening, epochs, on_chats: corpus.has_chats() })
@@ -155,7 +178,7 @@ fn load_corpus(
     observe: &mut dyn FnMut(Progress<'_>),
 ) -> Result<Corpus> {
     let is_legacy = earlier.is_some_and(LanguageRunState::is_legacy);
-    let settings = Settings::of(&config.data, config.train.seed)?.with_legacy(is_legacy);
+    let settings = config.data_settings()?.with_legacy(is_legacy);
     let new_template =
         given.filter(|_| earlier.is_none()).map(|given| given.with_learnable_turn_end(&config.train));
     let new_template = new_template.transpose()?.flatten();

@@ -33,6 +33,7 @@ pub(super) struct ChatRenderer {
     template: ChatTemplate,
     support: TemplateSupport,
     turn_end: TurnEnd,
+    reply_ends: Vec<u32>,
 }
 
 /// Whether `text` has the reasoning of each of `turns`, in order. That may be in `<think>` tags in the content.
@@ -57,16 +58,34 @@ impl ChatRenderer {
         Ok(Self {
             support: TemplateSupport::of(&template),
             turn_end: template.turn_end(tokenizer, &text.end_tokens),
+            reply_ends: template.reply_ends(tokenizer),
             template,
         })
     }
 
-    /// Renders `chat` and locates its answers. Notes for the user on how the template treats it are added to `notes`.
-    pub fn render(&self, chat: &Chat, notes: &mut BTreeSet<String>) -> Result<Rendered> {
+    /// What the template gets for `chat`, with the users' text kept as text.
+    fn arguments(&self, chat: &Chat) -> Result<Arguments> {
         let mut arguments = self.support.arguments(chat)?;
         for value in arguments.messages.iter_mut().chain(arguments.variables.values_mut()) {
             self.template.make_literal(value)?;
         }
+        Ok(arguments)
+    }
+
+    /// Renders `chat` up to where the next reply begins.
+    pub fn render_prompt(&self, chat: &Chat) -> Result<String> {
+        let Arguments { messages, variables, .. } = self.arguments(chat)?;
+        self.template.render_with(&messages, &variables, true)
+    }
+
+    /// The tokens at which a reply ends, beside the model's own.
+    pub fn reply_ends(&self) -> Vec<u32> {
+        self.reply_ends.clone()
+    }
+
+    /// Renders `chat` and locates its answers. Notes for the user on how the template treats it are added to `notes`.
+    pub fn render(&self, chat: &Chat, notes: &mut BTreeSet<String>) -> Result<Rendered> {
+        let arguments = self.arguments(chat)?;
         let Arguments { messages, is_learnt, variables, inlined } = &arguments;
         let mut text = self.template.render_with(messages, variables, false)?;
         for key in inlined {

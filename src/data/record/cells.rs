@@ -11,7 +11,7 @@ use crate::data::table::Row;
 pub(super) type Columns = BTreeMap<String, Option<String>>;
 
 /// Names are taken in any letter case, and without the spaces around them.
-pub(super) fn is_named(name: &str, wanted: &str) -> bool {
+pub(in crate::data) fn is_named(name: &str, wanted: &str) -> bool {
     name.trim().eq_ignore_ascii_case(wanted.trim())
 }
 
@@ -32,6 +32,7 @@ pub(super) fn leave_out(part: &str) -> String {
 }
 
 /// The cells of one row. Taking a cell leaves null in it, so what remains at the end is unused.
+#[derive(Clone)]
 pub(super) struct Cells<'a> {
     row: Row,
     columns: &'a Columns,

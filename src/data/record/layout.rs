@@ -8,9 +8,9 @@ use super::refusals::{set_columns, unknown_layout};
 use super::turns::{self, ChatReader};
 use super::{ASSISTANT, Record, RecordStats, Turn};
 use crate::data::parts::{
-    ADDITIONS, ANSWERS, CONVERSATIONS, QUESTIONS, REASONING, SYSTEM, TOOLS, USUAL, WANTED,
+    ADDITIONS, ANSWERS, CHOICES, CONVERSATIONS, OF_CHATS, PREFERENCES, QUESTIONS, USUAL, WANTED,
 };
-use crate::data::settings::Settings;
+use crate::data::settings::{Settings, Task};
 use crate::data::table::Row;
 
 /// The parts that make a record.
@@ -34,6 +34,15 @@ impl Settings {
     pub(super) fn chosen_part(&self) -> Option<&str> {
         let mut learnt = USUAL.into_iter().chain(CONVERSATIONS).chain(ANSWERS);
         learnt.find(|part| self.is_given(part)).or(self.field.as_deref())
+    }
+
+    /// The part that holds what a row asks, where no answer helps to tell.
+    pub(super) fn question_part(&self, cells: &Cells<'_>) -> Option<&'static str> {
+        let given = QUESTIONS.into_iter().filter(|&part| part != "input").find(|part| self.is_given(part));
+        match given {
+            Some(part) => Some(part).filter(|part| cells.has_column(part)),
+            None => ["prompt"].into_iter().chain(QUESTIONS).find(|part| cells.has(part)),
+        }
     }
 
     /// The layout of a row. `has` says whether the row has a given part.
@@ -71,21 +80,33 @@ impl Settings {
         })
     }
 
+    fn cells_of_names(&self, names: &[String]) -> Cells<'_> {
+        Cells::of_row(names.iter().map(|name| (name.clone(), "x".into())).collect(), &self.columns)
+    }
+
     fn layout_of_names(&self, names: &[String]) -> Result<Option<Layout<'_>>> {
-        let cells =
-            Cells::of_row(names.iter().map(|name| (name.clone(), Value::Null)).collect(), &self.columns);
+        let cells = self.cells_of_names(names);
         self.layout(|part| cells.has_column(part))
+    }
+
+    /// Whether a header of these names is that of preference pairs, of multiple choice, or of prompts if those are read.
+    fn knows_questions_of(&self, names: &[String]) -> bool {
+        let cells = self.cells_of_names(names);
+        let is_asked = self.question_part(&cells).is_some();
+        PREFERENCES.iter().all(|part| cells.has_column(part))
+            || (is_asked && (self.task == Task::Prompt || cells.first_filled(&CHOICES).is_some()))
     }
 
     /// Whether a header of these names makes a layout, or several.
     pub(in crate::data) fn knows_layout_of(&self, names: &[String]) -> bool {
-        !matches!(self.layout_of_names(names), Ok(None))
+        !matches!(self.layout_of_names(names), Ok(None)) || self.knows_questions_of(names)
     }
 
     /// Whether a header of these names has a prompt and an answer, which a line of prose is unlikely to have.
     #[cfg(feature = "tables")]
     pub(in crate::data) fn knows_pairs_of(&self, names: &[String]) -> bool {
         matches!(self.layout_of_names(names), Ok(Some(Layout::Exchange { .. })))
+            || self.knows_questions_of(names)
     }
 
     /// Whether a JSON object looks like a record, for a file whose name does not give its format.
@@ -117,6 +138,9 @@ impl Settings {
             if !stats.found_columns.contains(column) && cells.names().any(|name| is_named(name, column)) {
                 stats.found_columns.insert(column.clone());
             }
+        }
+        if self.task == Task::Preference {
+            return self.preference(cells, stats);
         }
         // The usual copy of Alpaca has each record once more, written out as `text`.
         let repeats_as_text = !self.legacy
@@ -160,7 +184,7 @@ impl Settings {
         Ok(None)
     }
 
-    fn read(&self, layout: Layout<'_>, reader: &mut ChatReader<'_, '_>) -> Result<Record> {
+    pub(super) fn read(&self, layout: Layout<'_>, reader: &mut ChatReader<'_, '_>) -> Result<Record> {
         let turns = match layout {
             Layout::Text(part) => {
                 return match reader.cells.take(part)? {
@@ -226,8 +250,7 @@ impl Settings {
     }
 
     fn pair(&self, prompt: Value, completion: Value, cells: &Cells<'_>) -> Result<Record> {
-        let of_chats = [&SYSTEM[..], &ADDITIONS, &REASONING, &TOOLS, &["history"]].concat();
-        if let Some(part) = cells.first_filled(&of_chats).filter(|_| !self.legacy) {
+        if let Some(part) = cells.first_filled(&OF_CHATS).filter(|_| !self.legacy) {
             let columns = ["prompt", "completion"].map(|part| cells.column(part).unwrap_or(part));
             bail!(
                 "`prompt` and `completion` are raw text, which has no place for its `{part}`; learn it as a chat with \
@@ -245,7 +268,7 @@ impl Settings {
 
 /// Adds any input and context to the text of the part `asked`, each after a blank line. An instruction may be the
 /// same in every record, with the question itself beside it.
-fn add_context(question: &mut String, asked: &str, cells: &mut Cells<'_>) -> Result<()> {
+pub(super) fn add_context(question: &mut String, asked: &str, cells: &mut Cells<'_>) -> Result<()> {
     let itself = cells.first_filled(&["question", "query", "problem"]).filter(|_| asked == "instruction");
     for part in itself.into_iter().chain(ADDITIONS) {
         let addition = cells.take_text(part)?;

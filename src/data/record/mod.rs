@@ -1,7 +1,9 @@
-//! Turns a table's row into an SFT record: a text, a prompt with its completion, or a chat.
+//! Turns a table's row into a record: a text, a prompt with its completion, a chat, or a preference pair.
 
 mod cells;
 mod layout;
+mod preference;
+mod prompts;
 mod refusals;
 #[cfg(test)]
 mod tests;
@@ -9,6 +11,8 @@ mod turns;
 
 use std::collections::{BTreeMap, BTreeSet};
 
+pub(super) use cells::is_named;
+pub(super) use prompts::Choice;
 pub(super) use refusals::UnknownLayout;
 use serde::Serialize;
 use serde_json::{Map, Value};
@@ -20,8 +24,13 @@ pub(super) const ASSISTANT: &str = "assistant";
 #[derive(Debug, PartialEq, Serialize)]
 pub(super) enum Record {
     Text(String),
-    Pair { prompt: String, completion: String },
+    Pair {
+        prompt: String,
+        completion: String,
+    },
     Chat(Chat),
+    /// The chosen side and the rejected one, each with the prompt.
+    Preference(Box<[Record; 2]>),
 }
 
 #[derive(Debug, Default, PartialEq, Serialize)]
@@ -81,6 +90,7 @@ impl Record {
             Self::Chat(chat) => {
                 chat.turns.iter().flat_map(|turn| [&*turn.reasoning, &turn.content]).collect()
             }
+            Self::Preference(sides) => sides.iter().flat_map(Self::texts).collect(),
         }
     }
 
@@ -93,12 +103,22 @@ impl Record {
             Self::Chat(chat) => {
                 chat.turns.iter().filter(|turn| turn.is_learnt).map(|turn| &*turn.content).collect()
             }
+            Self::Preference(sides) => sides.iter().flat_map(Self::learnt_texts).collect(),
+        }
+    }
+
+    /// The chats that it is or has.
+    pub fn chats(&self) -> Vec<&Chat> {
+        match self {
+            Self::Chat(chat) => vec![chat],
+            Self::Preference(sides) => sides.iter().flat_map(Self::chats).collect(),
+            Self::Text(_) | Self::Pair { .. } => Vec::new(),
         }
     }
 
     fn lacks_prompt(&self) -> bool {
         match self {
-            Self::Text(_) => false,
+            Self::Text(_) | Self::Preference(_) => false,
             Self::Pair { prompt, .. } => prompt.trim().is_empty(),
             Self::Chat(chat) => {
                 chat.turns.iter().any(|turn| turn.role == "user" && turn.content.trim().is_empty())

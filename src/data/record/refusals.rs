@@ -12,7 +12,7 @@ use crate::data::settings::Settings;
 
 /// The error for a row whose keys match no layout. Callers downcast to it.
 #[derive(Debug)]
-pub(in crate::data) struct UnknownLayout(String);
+pub(in crate::data) struct UnknownLayout(pub(super) String);
 
 impl fmt::Display for UnknownLayout {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -29,7 +29,7 @@ pub(super) fn set_columns(parts: [&str; 2], columns: [&str; 2]) -> String {
     format!("--set 'data.columns={}'", columns.to_string().replace('\'', r"\u0027"))
 }
 
-fn listed<'a>(names: impl Iterator<Item = &'a str>) -> String {
+pub(super) fn listed<'a>(names: impl Iterator<Item = &'a str>) -> String {
     const MOST: usize = 24;
     let names = Vec::from_iter(names.filter(|name| !name.is_empty()));
     let shown = names
@@ -69,9 +69,8 @@ pub(super) fn unknown_layout(cells: &Cells<'_>) -> anyhow::Error {
 }
 
 impl Settings {
-    /// Refuses a row of which next-token training would learn something other than what was meant. `is_text`
-    /// says whether its layout is a plain text.
-    pub(super) fn refuse_other_tasks(&self, cells: &Cells<'_>, is_text: bool) -> Result<()> {
+    /// Refuses a row that no model could be shown as it is meant.
+    pub(super) fn refuse_unreadable(&self, cells: &Cells<'_>) -> Result<()> {
         if cells.is_whole_table() {
             bail!(
                 "it is a whole table in one object; save a list of records, as pandas does with `orient=\"records\"`"
@@ -84,6 +83,13 @@ impl Settings {
                 leave_out(part)
             );
         }
+        Ok(())
+    }
+
+    /// Refuses a row of which next-token training would learn something other than what was meant. `is_text`
+    /// says whether its layout is a plain text.
+    pub(super) fn refuse_other_tasks(&self, cells: &Cells<'_>, is_text: bool) -> Result<()> {
+        self.refuse_unreadable(cells)?;
         if self.chosen_part().is_some() {
             return Ok(());
         }
@@ -95,7 +101,7 @@ impl Settings {
                 };
             bail!(
                 "it has `chosen` and `rejected`, so it looks like preference data, but this run learns one answer for \
-                 each prompt; to learn the chosen ones, add {advice}"
+                 each prompt; to learn from both, add `--set train.objective=dpo`, or to learn the chosen ones, {advice}"
             );
         }
         // A corpus may have a `category` among much else.

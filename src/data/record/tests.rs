@@ -24,6 +24,7 @@ fn described(line: &str, data: &Value) -> String {
         format!("{}:{};", &turn.role[..1], if turn.is_learnt { format!("[{text}]") } else { text })
     };
     let record = match read(line, data, &mut stats).unwrap_or_else(|error| panic!("{line}: {error:#}")) {
+        Some(Record::Preference(_)) => panic!("{line} is read as a pair"),
         Some(Record::Text(text)) => format!("[{text}]"),
         Some(Record::Pair { prompt, completion }) => format!("{prompt}[{completion}]"),
         Some(Record::Chat(chat)) => {

@@ -17,12 +17,13 @@ use crate::io::files::TextReader;
 const NOT_AN_OBJECT: &str =
     "it is not a JSON object, such as {\"text\": \"...\"}; to train on the file as it is, name it .txt";
 
-/// An object's entries in order, with any that a map would lose to a repeated key.
-struct Entries(Row);
+/// An object's entries in order, with any that a map would lose to a repeated key, and the indices of its numbers that
+/// have become text.
+struct Entries(Row, Vec<usize>);
 
 impl<'de> Deserialize<'de> for Entries {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        deserializer.deserialize_map(Self(Vec::new()))
+        deserializer.deserialize_map(Self(Vec::new(), Vec::new()))
     }
 }
 
@@ -39,7 +40,10 @@ impl<'de> Visitor<'de> for Entries {
             let value =
                 match serde_json::from_str(written).map_err(|error| A::Error::custom(cause(&error)))? {
                     // A number such as 1.50 is learnt as it was written.
-                    Value::Number(number) if number.to_string() != written => written.into(),
+                    Value::Number(number) if number.to_string() != written => {
+                        self.1.push(self.0.len());
+                        written.into()
+                    }
                     value => value,
                 };
             self.0.push((key, value));
@@ -55,9 +59,13 @@ fn cause(error: &serde_json::Error) -> String {
 }
 
 pub(in crate::data) fn parse_line(line: &str) -> Result<Row> {
+    Ok(parse_entries(line)?.0)
+}
+
+fn parse_entries(line: &str) -> Result<Entries> {
     ensure!(line.trim_start().starts_with('{'), NOT_AN_OBJECT);
     match serde_json::from_str(line) {
-        Ok(Entries(row)) => Ok(row),
+        Ok(entries) => Ok(entries),
         Err(error) if error.is_eof() => {
             bail!("it ends within its object; keep each on one line, as `jq -c` does")
         }
@@ -67,23 +75,32 @@ pub(in crate::data) fn parse_line(line: &str) -> Result<Row> {
     }
 }
 
-pub(super) struct JsonLines(Lines);
+pub(super) struct JsonLines {
+    lines: Lines,
+    numbers: Vec<usize>,
+}
 
 impl JsonLines {
     pub fn new(text: TextReader) -> Self {
-        Self(Lines::new(text))
+        Self { lines: Lines::new(text), numbers: Vec::new() }
     }
 }
 
 impl Rows for JsonLines {
     fn next_row(&mut self) -> Result<Option<(Row, Place)>> {
-        let Some((line, number)) = self.0.next_line()? else { return Ok(None) };
+        let Some((line, number)) = self.lines.next_line()? else { return Ok(None) };
         let place = Place::Line(number);
-        Ok(Some((parse_line(line).context(place)?, place)))
+        let Entries(row, numbers) = parse_entries(line).context(place)?;
+        self.numbers = numbers;
+        Ok(Some((row, place)))
+    }
+
+    fn numbers_as_text(&self) -> &[usize] {
+        &self.numbers
     }
 
     fn position(&self) -> u64 {
-        self.0.reader.position()
+        self.lines.reader.position()
     }
 }
 
@@ -116,6 +133,7 @@ pub(super) struct JsonList {
     is_in_list: bool,
     /// Whether the list is the first value of an object.
     is_wrapped: bool,
+    numbers: Vec<usize>,
 }
 
 impl JsonList {
@@ -124,7 +142,7 @@ impl JsonList {
             Counted { text: BufReader::with_capacity(1 << 16, Bounded { text, since_record: 0 }), line: 1 };
         let wrapper = wrapper_length(&String::from_utf8_lossy(text.text.fill_buf()?));
         text.read_exact(&mut vec![0; wrapper.unwrap_or(0)])?;
-        Ok(Self { text, is_in_list: false, is_wrapped: wrapper.is_some() })
+        Ok(Self { text, is_in_list: false, is_wrapped: wrapper.is_some(), numbers: Vec::new() })
     }
 
     /// What follows a wrapped list may describe it, but must not be more records.
@@ -150,7 +168,7 @@ impl Rows for JsonList {
                 (Some(b'{'), _) => {
                     let entries =
                         Entries::deserialize(&mut serde_json::Deserializer::from_reader(&mut self.text));
-                    return entries.map(|Entries(row)| Some((row, place))).map_err(|error| match error {
+                    let Entries(row, numbers) = entries.map_err(|error| match error {
                         _ if error.is_io() => anyhow!("{}", cause(&error)),
                         _ if error.is_eof() => {
                             anyhow!("{place}: the file ends within this record; copy it again")
@@ -160,7 +178,9 @@ impl Rows for JsonList {
                             self.text.line,
                             cause(&error)
                         ),
-                    });
+                    })?;
+                    self.numbers = numbers;
+                    return Ok(Some((row, place)));
                 }
                 (Some(b'['), false) => self.is_in_list = true,
                 (Some(b']'), true) if self.is_wrapped => {
@@ -173,6 +193,10 @@ impl Rows for JsonList {
             }
             self.text.read_exact(&mut [0])?;
         }
+    }
+
+    fn numbers_as_text(&self) -> &[usize] {
+        &self.numbers
     }
 
     fn position(&self) -> u64 {

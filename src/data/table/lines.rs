@@ -1,8 +1,8 @@
-//! The lines of a JSON Lines file.
+//! The lines of a JSON Lines file, or of a text file of prompts.
 
 use anyhow::{Result, ensure};
 
-use super::LONGEST_RECORD;
+use super::{LONGEST_RECORD, Place, Row, Rows};
 use crate::io::files::TextReader;
 
 /// Lines end with LF, CRLF or CR. Blank ones are counted and passed over.
@@ -64,5 +64,27 @@ impl Lines {
                 return Ok(true);
             }
         }
+    }
+}
+
+/// A text file as a table with one column, `prompt`, and a row for each line that is not blank.
+pub(in crate::data) struct LineRows(Lines);
+
+impl LineRows {
+    pub fn new(text: TextReader) -> Self {
+        Self(Lines::new(text))
+    }
+}
+
+impl Rows for LineRows {
+    fn next_row(&mut self) -> Result<Option<(Row, Place)>> {
+        Ok(self
+            .0
+            .next_line()?
+            .map(|(line, number)| (vec![("prompt".into(), line.into())], Place::Line(number))))
+    }
+
+    fn position(&self) -> u64 {
+        self.0.reader.position()
     }
 }

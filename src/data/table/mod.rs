@@ -17,6 +17,7 @@ use std::path::Path;
 use anyhow::Result;
 #[cfg(test)]
 pub(super) use json::parse_line;
+pub(super) use lines::LineRows;
 use serde_json::Value;
 
 use super::settings::Settings;
@@ -49,6 +50,10 @@ impl fmt::Display for Place {
 
 pub(super) trait Rows {
     fn next_row(&mut self) -> Result<Option<(Row, Place)>>;
+    /// The columns of the latest row that were numbers, and are text so as to keep their spelling.
+    fn numbers_as_text(&self) -> &[usize] {
+        &[]
+    }
     /// About how many bytes of the file have been read.
     fn position(&self) -> u64;
 }

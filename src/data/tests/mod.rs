@@ -139,7 +139,7 @@ fn ids_need_no_tokenizer() {
     }
     let data =
         DataConfig { train: vec![DataSource::Path(folder.path().join("ids"))], ..DataConfig::default() };
-    assert_eq!(Corpus::read_whole(&data, &TextFiles::default(), &mut |_| {}).unwrap().to_vec(), [1, 2, 3, 4]);
+    assert_eq!(read_whole(&data, &TextFiles::default()).unwrap().to_vec(), [1, 2, 3, 4]);
 }
 
 #[test]
@@ -165,4 +165,8 @@ fn errors_name_the_cause() {
         let message = format!("{:#}", load(&folder, json!({"train": train}), choice).unwrap_err());
         assert!(message.contains(cause), "{message}");
     }
+}
+
+fn read_whole(data: &DataConfig, text: &TextFiles) -> anyhow::Result<super::Tokens> {
+    super::Dataset::open(data, false, text, None, &mut |_| {})?.into_tokens(&mut |_| {})
 }

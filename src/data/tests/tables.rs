@@ -215,7 +215,7 @@ fn the_files_of_a_folder_are_split_by_name() {
         let corpus = load(&folder, json!({"train": "."}), Make(BYTE)).unwrap().0;
         let data =
             DataConfig { train: vec![DataSource::Path(folder.path().into())], ..DataConfig::default() };
-        let whole = Corpus::read_whole(&data, &corpus.text, &mut |_| {}).unwrap();
+        let whole = super::read_whole(&data, &corpus.text).unwrap();
         let letters = [&corpus.train, &corpus.validation, &whole]
             .map(|tokens| shown(tokens, &corpus).replace(['$', '|'], ""));
         // Of two records that name no split, either may be drawn.

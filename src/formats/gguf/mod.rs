@@ -11,6 +11,7 @@ use std::io::Read;
 use std::path::Path;
 
 pub(crate) use read::{ENDS_BY_NAME_KEY, read, read_text};
+pub(crate) use write::{block_layout, expect_new_file};
 
 const MAGIC: &[u8; 4] = b"GGUF";
 /// Each tensor's data starts at a multiple of this, unless the metadata gives another.

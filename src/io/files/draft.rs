@@ -183,6 +183,12 @@ pub(crate) fn expect_absent(file: &Path) -> Result<()> {
     Ok(())
 }
 
+/// Refuses a new file or folder that could not be written, for work that takes long before it writes.
+pub(crate) fn expect_writable(path: &Path) -> Result<()> {
+    let folder = if path.is_dir() { path } else { existing_parent(path) };
+    Draft::of_folder(folder, path).map(drop).with_context(|| format!("can't write {}", path.display()))
+}
+
 /// Writes a file so that a reader, or a crash, sees either its old contents or all of the new ones.
 pub(crate) fn write_atomically(path: &Path, write: impl FnOnce(&mut dyn Write) -> Result<()>) -> Result<()> {
     let written = Draft::of_file(parent(path), path, write).and_then(|draft| draft.rename(path));

@@ -14,8 +14,8 @@ use anyhow::{Context, Result};
 #[cfg(unix)]
 pub(crate) use draft::abandon_drafts;
 pub(crate) use draft::{
-    TemporaryFile, expect_absent, expect_empty, remove_abandoned_drafts, sync_folder, write_atomically,
-    write_new_file, write_new_folder,
+    TemporaryFile, expect_absent, expect_empty, expect_writable, remove_abandoned_drafts, sync_folder,
+    write_atomically, write_new_file, write_new_folder,
 };
 pub(crate) use names::names_in;
 pub(crate) use panics::parse_guarded;

@@ -23,7 +23,7 @@ use super::ranks::status::{Status, StatusExchange};
 use super::report::Reporter;
 use super::session::Session;
 use super::statistics::Statistics;
-use super::step::TrainingBuild;
+use super::step::{Preparation, TrainingBuild};
 use crate::formats::folder;
 use crate::io::progress::Progress;
 use crate::io::signals::Signals;
@@ -34,10 +34,12 @@ use crate::io::signals::Signals;
 pub struct Outcome {
     /// The run folder. Of several ranks, only the first is sure to know it.
     pub folder: PathBuf,
-    /// The checkpoint with the lowest validation loss, if one was kept.
+    /// The checkpoint that validated best, if one was kept.
     pub best: Option<PathBuf>,
     /// Whether a signal or [`TrainOptions::interrupt`] stopped it early. There is then no `val_loss`.
     pub interrupted: bool,
+    /// Whether `train.early_stop` ended it.
+    pub stopped_early: bool,
     /// The steps done in all.
     pub steps: u64,
     /// The validation loss of the weights that were saved, if the objective validates.
@@ -135,6 +137,7 @@ impl<O: Objective + ?Sized> TrainingLoop<'_, O> {
         self.session.expect_ranks_to_agree(&self.options.ranks, to)?;
         let own_folder = self.session.folder.as_ref().map(|folder| folder.path());
         let path = own_folder.or(self.options.out.as_deref()).map(PathBuf::from).unwrap_or_default();
+        self.prepare()?;
         let signals = self.catch_signals();
         self.observer.start(&path, from, to);
 
@@ -161,7 +164,7 @@ impl<O: Objective + ?Sized> TrainingLoop<'_, O> {
         if val_loss.is_none() && !interrupted {
             val_loss = self.validate(state.step == train.steps)?.loss;
         }
-        if let Some(panic) = self.callback_panic {
+        if let Some(panic) = self.callback_panic.take() {
             return Err(panic);
         }
         let best = state.best.map(|best| folder::checkpoint_path(&path, best.step));
@@ -169,11 +172,34 @@ impl<O: Objective + ?Sized> TrainingLoop<'_, O> {
             best: best.filter(|best| best.exists()),
             folder: path,
             interrupted,
+            stopped_early: state.step < train.steps && self.has_stopped_improving(),
             steps: state.step,
             val_loss,
             elapsed_s: state.elapsed_s,
             signal: signals.received(),
         })
+    }
+
+    /// Has the objective do what comes before the steps, which counts as time of training.
+    fn prepare(&mut self) -> Result<()> {
+        let started = Instant::now();
+        let train = &self.session.spec.train;
+        let mut preparation = Preparation {
+            build: &self.build,
+            steps: self.session.state.step + 1..=train.steps,
+            step_size: train.sequences(),
+            saved: self.session.objective_state.take(),
+            ranks: &self.options.ranks,
+            exchange: &mut self.exchange,
+            observe: &mut |progress| self.observer.progress(progress),
+        };
+        let outcome = catch(|| self.objective.prepare(&mut preparation));
+        self.agree(outcome, Status::default())?;
+        self.build.was_used.set(false);
+        if self.session.state.step < self.session.spec.train.steps {
+            self.session.state.elapsed_s += started.elapsed().as_secs_f64();
+        }
+        Ok(())
     }
 
     /// Steps, validates, logs and saves up to step `to`, or until any rank is asked to stop. It says which request did.
@@ -183,7 +209,7 @@ impl<O: Objective + ?Sized> TrainingLoop<'_, O> {
         let earlier_s = self.session.state.elapsed_s;
         let first_step = self.session.state.step + 1;
         let mut stopped_by_callback = false;
-        while self.session.state.step < to {
+        while self.session.state.step < to && !self.has_stopped_improving() {
             let division = self.divide_next_step();
             let loaded = catch(|| self.load(&division));
             let interrupted = self.options.interrupt.load(Relaxed);
@@ -283,6 +309,6 @@ impl<O: Objective + ?Sized> TrainingLoop<'_, O> {
 
     fn save(&mut self) -> Result<()> {
         let note = &mut |text: &str| self.observer.progress(Progress::Note(text));
-        self.session.save(self.objective.module(), note)
+        self.session.save(self.objective, note)
     }
 }

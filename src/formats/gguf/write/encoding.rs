@@ -7,6 +7,8 @@ use mila_nn::Source;
 
 /// The values in a block. No block spans two rows.
 pub(super) const BLOCK: usize = 32;
+/// The blocks of Q4_0 and of Q8_0.
+pub(super) const PLAIN_BLOCKS: Blocks = Blocks { size: BLOCK, has_offsets: false, is_half: true };
 
 /// The `ggml_type`s that mila writes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -42,8 +44,7 @@ impl Encoding {
 
     /// Whether `source` has codes and scales that this encoding takes as they are.
     pub fn holds(self, source: &dyn Source) -> bool {
-        const PLAIN: Blocks = Blocks { size: BLOCK, has_offsets: false, is_half: true };
-        let layout = source.code_layout().filter(|layout| layout.blocks == Some(PLAIN));
+        let layout = source.code_layout().filter(|layout| layout.blocks == Some(PLAIN_BLOCKS));
         layout.is_some_and(|layout| self == Self::Q8_0 || (self == Self::Q4_0 && layout.bits <= 4))
     }
 

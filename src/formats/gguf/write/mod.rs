@@ -16,6 +16,7 @@ use mila_nn::{Component, Depth, Model, ModuleExt};
 use self::architecture::{Architecture, LLAMA_CPP};
 use self::container::Metadata;
 use self::encoding::Encoding;
+pub(crate) use self::tensors::block_layout;
 use super::SAMPLING;
 use super::names::{self, EMBEDDING, HEAD};
 use crate::formats::export::{Exported, Exporter};
@@ -25,12 +26,33 @@ use crate::io::files;
 /// The version of the quantized blocks' layout.
 const QUANTIZATION_VERSION: u32 = 2;
 
+/// All of a file but its tensors' data.
+pub(crate) struct Outline {
+    metadata: Metadata,
+    planned: Vec<tensors::Planned>,
+    exported: Exported,
+}
+
 impl Exporter<'_> {
     /// Writes a GGUF file. The model has no adapters.
     pub fn write_gguf(&self, path: &Path, weights: Option<Format>) -> Result<Exported> {
+        expect_new_file(path)?;
+        let Outline { metadata, planned, exported } = self.outline_gguf(weights)?;
+        files::write_new_file(path, |out| {
+            let entries = Vec::from_iter(planned.iter().map(|tensor| &tensor.entry));
+            container::write_header(out, &metadata, &entries)?;
+            for tensor in &planned {
+                tensor.write(out)?;
+            }
+            Ok(())
+        })?;
+        Ok(exported)
+    }
+
+    /// Refuses a model that GGUF can't express. It reads no weights.
+    pub fn outline_gguf(&self, weights: Option<Format>) -> Result<Outline> {
         let wanted = weights.map(Encoding::of).transpose()?;
         let mut notes = Vec::new();
-        expect_new_file(path)?;
         let target = self.target(&LLAMA_CPP)?;
         let device = self.device.clone();
         let architecture = Architecture::of(&target)?;
@@ -44,7 +66,6 @@ impl Exporter<'_> {
             head.entry.name = HEAD.into();
             planned.push(head);
         }
-        let entries: Vec<_> = planned.iter().map(|tensor| &tensor.entry).collect();
 
         let mut metadata = Metadata::default();
         metadata.put("general.architecture", architecture.name());
@@ -61,16 +82,9 @@ impl Exporter<'_> {
         {
             notes.push("llama.cpp does not round as the quantization profile's `forward_math` does".into());
         }
-
-        files::write_new_file(path, |out| {
-            container::write_header(out, &metadata, &entries)?;
-            for tensor in &planned {
-                tensor.write(out)?;
-            }
-            Ok(())
-        })?;
-        let weight_bytes = entries.iter().map(|entry| entry.bytes()).sum();
-        Ok(Exported { model_type: architecture.name(), weight_bytes, notes })
+        let weight_bytes = planned.iter().map(|tensor| tensor.entry.bytes()).sum();
+        let exported = Exported { model_type: architecture.name(), weight_bytes, notes };
+        Ok(Outline { metadata, planned, exported })
     }
 }
 
@@ -89,7 +103,7 @@ fn describe_sampling(model: &Exporter<'_>, metadata: &mut Metadata) -> Result<()
     Ok(())
 }
 
-fn expect_new_file(path: &Path) -> Result<()> {
+pub(crate) fn expect_new_file(path: &Path) -> Result<()> {
     let shown = path.display();
     ensure!(
         !path.is_dir() && !path.to_string_lossy().ends_with(std::path::is_separator),

@@ -4,11 +4,12 @@ use std::io::Write;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
+use mila_core::quantize::Layout;
 use mila_core::{DType, Element, with_element};
 use mila_nn::{Source, StateDict};
 
 use super::container::{self, Entry};
-use super::encoding::{BLOCK, Encoding};
+use super::encoding::{BLOCK, Encoding, PLAIN_BLOCKS};
 use crate::formats::gguf::names::{EMBEDDING, HEAD};
 use crate::formats::mapping::Mapping;
 use crate::formats::mapping::pieces::LastRead;
@@ -16,6 +17,12 @@ use crate::formats::mapping::pieces::LastRead;
 /// The endings of matrices that stay F32, as all vectors do. llama.cpp adds learned positions and convolves with the
 /// weights as they are stored, and a rounded router picks other experts.
 const EXACT: [&str; 3] = [".wpe", ".conv.weight", ".router.weight"];
+
+/// The codes of `bits` bits that a file holds as they are for the matrix `name`, unless that stays in floats.
+pub(crate) fn block_layout(name: &str, bits: u32, cols: usize) -> Option<Layout> {
+    let layout = Layout { bits, cols, blocks: Some(PLAIN_BLOCKS) };
+    (cols.is_multiple_of(BLOCK) && !EXACT.iter().any(|end| name.ends_with(end))).then_some(layout)
+}
 
 /// One tensor of the file, unread.
 #[derive(Clone)]
