@@ -1,20 +1,18 @@
 """Scores a multiple-choice file with `mila eval` and with lm-evaluation-harness, and compares and times both.
 
 Each record has `query`, `choices` and `gold`, as PIQA does in mosaicml/llm-foundry. Both sides compute in
-f32. The harness runs with whichever BLAS is faster on the first records. Its time leaves out its imports,
-and mila's is that of the whole command.
+f32. The harness scores the whole file with each BLAS, since a short trial measures mostly its warm-up, and
+the faster counts. Its time leaves out its imports, and mila's is that of the whole command.
 """
 
 import json
 import time
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 from common import argument_parser, available_cores, cpu_name, exit_on_failure, positive, require
 from peers import Torch, torch_settings
 
-TRIAL_RECORDS = 32
 # In points of a percent.
 TOLERANCE = 0.2
 
@@ -27,26 +25,22 @@ def main() -> None:
     parser.add_argument("--threads", type=positive, default=available_cores(), help="default: all cores")
     args = parser.parse_args()
 
-    def harness(torch: Torch, data: Path) -> Any:
-        options = ("--model", args.model, "--data", data, "--batch", args.batch, "--threads", args.threads)
-        return json.loads(torch("lm_eval_peer.py", *options).stdout.splitlines()[-1])
+    def harness(torch: Torch) -> Any:
+        options = ("--model", args.model, "--data", args.data, "--threads", args.threads)
+        return json.loads(torch("lm_eval_peer.py", *options, "--batch", args.batch).stdout.splitlines()[-1])
 
     print(f"{cpu_name()}; threads: {args.threads}\n")
-    with exit_on_failure(), TemporaryDirectory() as folder:
-        trial = Path(folder, "trial.jsonl")
-        trial.write_text("".join(args.data.read_text().splitlines(keepends=True)[:TRIAL_RECORDS]))
-        settings = [torch for torch in torch_settings(compiled=False) if not torch.bf16]
-        fastest = min(settings, key=lambda torch: harness(torch, trial)["seconds"])
-
+    with exit_on_failure():
         start = time.perf_counter()
         ours = args.mila(
             "eval", args.model, "--data", args.data, "--threads", args.threads, "--device", "cpu"
         )
         own = ours.json() | {"seconds": time.perf_counter() - start}
-        theirs = harness(fastest, args.data)
+        runs = {torch.name: harness(torch) for torch in torch_settings(compiled=False) if not torch.bf16}
+        fastest, theirs = min(runs.items(), key=lambda run: run[1]["seconds"])
 
         print("| | accuracy | accuracy_norm | Seconds | The harness's over it |\n|---|--:|--:|--:|--:|")
-        for name, side in [("mila", own), (f"lm-evaluation-harness, {fastest.name}", theirs)]:
+        for name, side in [("mila", own), (f"lm-evaluation-harness, {fastest}", theirs)]:
             scores = f"{100 * side['accuracy']:.2f} | {100 * side['accuracy_norm']:.2f}"
             print(
                 f"| {name} | {scores} | {side['seconds']:.0f} | {theirs['seconds'] / side['seconds']:.2f} |"
