@@ -6,12 +6,11 @@ first few pairs. mila's time is that of the whole command, with the reference mo
 """
 
 import json
-from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from bench_lora import timed, write_lines
+from bench_lora import write_lines
 from common import argument_parser, available_cores, cpu_name, exit_on_failure, positive
 from peers import Torch, torch_settings
 
@@ -43,10 +42,10 @@ def compare(args: Any, folder: Path) -> None:
     changes = [f"data.validation={json.dumps([str(held_out)])}", "train.eval_every=0"]
     options = ["--init", args.model, "--data", train, "--out", folder / "run", "--device", "cpu"]
     options += [word for change in changes for word in ("--set", change)]
-    ours, seconds = timed(partial(args.mila, "train", "smollm2-dpo", *options, "--threads", args.threads))
+    ours = args.mila("train", "smollm2-dpo", *options, "--threads", args.threads)
     last = json.loads((folder / "run/metrics.jsonl").read_text().splitlines()[-1])
     own = {"loss": last["val_loss"], "accuracy": last["val_rewards/accuracies"]}
-    own |= {"seconds": seconds, "peak": ours.peak_bytes}
+    own |= {"seconds": ours.seconds, "peak": ours.peak_bytes}
     theirs = trl(torch, batch, train, "--held-out", held_out)
 
     print("| An epoch | Seconds | TRL's over it | Held-out loss | Preference accuracy | Peak MB |")

@@ -9,7 +9,6 @@ steps, and `mila eval` scores both results on the held-out answers.
 
 import json
 import statistics
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -91,11 +90,6 @@ def write_lines(path: Path, records: list[dict[str, Any]]) -> Path:
     return path
 
 
-def timed(command: Callable[[], Finished]) -> tuple[Finished, float]:
-    start = time.perf_counter()
-    return command(), time.perf_counter() - start
-
-
 def compare_epochs(mila: Mila, torch: Torch, model: str, data: Path, threads: int, folder: Path) -> None:
     records = json.loads(data.read_text())
     kept = [record for index, record in enumerate(records) if index % 10]
@@ -105,24 +99,20 @@ def compare_epochs(mila: Mila, torch: Torch, model: str, data: Path, threads: in
 
     validation = f"data.validation={json.dumps([str(held_out)])}"
     arguments = ("train", RECIPE, "--init", model, "--data", train, "--set", validation)
-    ours, own_s = timed(
-        partial(mila, *arguments, "--out", folder / "run", "--threads", threads, "--device", "cpu")
-    )
+    ours = mila(*arguments, "--out", folder / "run", "--threads", threads, "--device", "cpu")
     batch = round(len(kept) / ours.json()["steps"])
     shared = ("--model", model, "--out", folder / "trl", "--threads", threads)
-    theirs, their_s = timed(
-        partial(torch, "peft_peer.py", "epoch", "--data", chats, "--batch", batch, *shared)
-    )
+    theirs = torch("peft_peer.py", "epoch", "--data", chats, "--batch", batch, *shared)
     torch("peft_peer.py", "merge", *shared)
 
     print("\n| An epoch | Seconds | TRL's over it | Held-out loss | Peak MB |\n|---|--:|--:|--:|--:|")
-    for name, finished, seconds, result in [
-        ("mila", ours, own_s, folder / "run"),
-        (f"TRL, {torch.name}, {batch} records a step", theirs, their_s, folder / "trl/merged"),
+    for name, finished, result in [
+        ("mila", ours, folder / "run"),
+        (f"TRL, {torch.name}, {batch} records a step", theirs, folder / "trl/merged"),
     ]:
         loss = mila("eval", result, "--data", held_out, "--weights", "f32", "--device", "cpu").json()["loss"]
-        peak = finished.peak_bytes / 1e6
-        print(f"| {name} | {seconds:.1f} | {their_s / seconds:.2f} | {loss:.4f} | {peak:,.0f} |")
+        seconds, peak = finished.seconds, finished.peak_bytes / 1e6
+        print(f"| {name} | {seconds:.1f} | {theirs.seconds / seconds:.2f} | {loss:.4f} | {peak:,.0f} |")
 
 
 def main() -> None:

@@ -6,7 +6,6 @@ the faster counts. Its time leaves out its imports, and mila's is that of the wh
 """
 
 import json
-import time
 from pathlib import Path
 from typing import Any
 
@@ -31,11 +30,10 @@ def main() -> None:
 
     print(f"{cpu_name()}; threads: {args.threads}\n")
     with exit_on_failure():
-        start = time.perf_counter()
         ours = args.mila(
             "eval", args.model, "--data", args.data, "--threads", args.threads, "--device", "cpu"
         )
-        own = ours.json() | {"seconds": time.perf_counter() - start}
+        own = ours.json() | {"seconds": ours.seconds}
         runs = {torch.name: harness(torch) for torch in torch_settings(compiled=False) if not torch.bf16}
         fastest, theirs = min(runs.items(), key=lambda run: run[1]["seconds"])
 

@@ -9,7 +9,6 @@ import csv
 import json
 import random
 import subprocess
-import time
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -90,9 +89,8 @@ def check_epoch(mila: Mila, model: str, data: Path, folder: Path) -> str:
     tune = ["train", "smollm2-lora", "--init", model, "--data", data]
     run = folder / "tuned"
     before = mila(*tune, "--set", "train.steps=0", "--out", folder / "before").json()["val_loss"]
-    started = time.monotonic()
     finished = mila(*tune, "--out", run)
-    seconds = time.monotonic() - started
+    seconds = finished.seconds
     trained = finished.json()
 
     train = json.loads((run / "config.json").read_text())["train"]

@@ -11,6 +11,7 @@ import shutil
 import struct
 import subprocess
 import sys
+import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -30,6 +31,7 @@ class Finished:
     """A process that ended successfully."""
 
     stdout: str
+    seconds: float
     peak_bytes: int
 
     def json(self) -> Any:
@@ -43,13 +45,15 @@ def run(*command: object) -> Finished:
     `peak_bytes` must not import anything large.
     """
     words = [str(word) for word in command]
+    start = time.perf_counter()
     with subprocess.Popen(words, stdout=subprocess.PIPE, encoding="utf-8") as process:
         assert process.stdout is not None
         stdout = process.stdout.read()
         _, status, usage = os.wait4(process.pid, 0)
         process.returncode = os.waitstatus_to_exitcode(status)
+    seconds = time.perf_counter() - start
     require(process.returncode == 0, f"`{shlex.join(words)}` ended with status {process.returncode}")
-    return Finished(stdout, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024))
+    return Finished(stdout, seconds, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024))
 
 
 class Mila:

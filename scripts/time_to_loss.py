@@ -6,7 +6,6 @@ mila's time is its whole process: starting, tokenizing, training, validating and
 
 import statistics
 import sys
-import time
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -31,13 +30,12 @@ class Run:
 
 def train_mila(mila: Mila, data: Path, threads: int, seed: int) -> Run:
     with TemporaryDirectory() as folder:
-        start = time.perf_counter()
-        result = mila(
+        finished = mila(
             *("train", ROOT / "configs/shakespeare-fast.json", "--data", data, "--out", Path(folder, "run")),
             *("--threads", threads, "--device", "cpu", "--set", f"train.seed={seed}"),
-        ).json()
-        seconds = time.perf_counter() - start
-    return Run(f"mila, seed {seed}", result["parameters"], result["val_loss"], seconds)
+        )
+    result = finished.json()
+    return Run(f"mila, seed {seed}", result["parameters"], result["val_loss"], finished.seconds)
 
 
 def train_torch(data: Path, threads: int) -> Run:
