@@ -6,53 +6,20 @@ It reads the server's memory from /proc, so it runs on Linux.
 import http.client
 import json
 import random
-import re
-import subprocess
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from pathlib import Path
 from typing import Any
 
 import openai
 
-from common import CheckError, Mila, argument_parser, check_all, require
+from common import CheckError, argument_parser, check_all, require
+from served import KEY, Server
 
-KEY = "a-key-for-this-check"
 TOPICS = ["rivers", "bread", "the moon", "chess", "cats", "trains", "winter", "music"]
 ASKS = ["Tell me about {}.", "Write a poem on {}.", "Why do people like {}?", "Name three facts about {} 😸."]
 QUESTIONS = [ask.format(topic) for ask in ASKS for topic in TOPICS]
-
-
-class Server:
-    def __init__(self, mila: Mila, model: str, weights: str) -> None:
-        command = [mila.binary, "serve", model, "--port", "0", "--weights", weights, "--api-key", KEY]
-        self.process = subprocess.Popen(command, stderr=subprocess.PIPE, encoding="utf-8")
-        assert self.process.stderr is not None
-        stderr = ""
-        while not (found := re.search(r"http://(\S+)/v1", stderr)):
-            line = self.process.stderr.readline()
-            require(line != "", f"the server did not start: {stderr}")
-            stderr += line
-        self.model = model
-        self.address = found[1]
-        self.client = openai.OpenAI(base_url=found[0], api_key=KEY, max_retries=0)
-
-    def chat(self, question: str, **more: Any) -> Any:
-        request = {"model": self.model, "temperature": 0, "max_tokens": 32} | more
-        return self.client.chat.completions.create(
-            messages=[{"role": "user", "content": question}], **request
-        )
-
-    def resident_mb(self) -> float:
-        status = Path(f"/proc/{self.process.pid}/status").read_text()
-        return int(status.split("VmRSS:")[1].split()[0]) / 1000
-
-    def sequences(self) -> int:
-        with closing(http.client.HTTPConnection(self.address)) as connection:
-            connection.request("GET", "/health")
-            return int(json.load(connection.getresponse())["sequences"])
 
 
 def check_client(server: Server) -> str:
@@ -87,7 +54,7 @@ def check_client(server: Server) -> str:
     refusals: list[tuple[Any, dict[str, Any]]] = [
         (openai.AuthenticationError, {"extra_headers": {"Authorization": "Bearer wrong"}}),
         (openai.NotFoundError, {"model": "other"}),
-        (openai.BadRequestError, {"presence_penalty": 1}),
+        (openai.BadRequestError, {"extra_body": {"best_of": 2}}),
     ]
     for error, more in refusals:
         try:
@@ -124,7 +91,7 @@ def one_request(server: Server, seed: int) -> str:
     kinds = {
         "good": (json.dumps(good), 200),
         "malformed": (json.dumps(good)[: draw.randint(0, 30)], 400),
-        "unsupported": (json.dumps(good | {"logit_bias": {"1": 1}}), 400),
+        "unsupported": (json.dumps(good | {"suffix": "."}), 400),
         "too long": (json.dumps(good | {"prompt": "word " * 20_000}), 400),
         "oversized": (json.dumps(good | {"prompt": "x" * 3_000_000}), 413),
         "abandoned": (json.dumps(good | {"max_tokens": 4000, "ignore_eos": True}), None),
@@ -153,7 +120,7 @@ def check_load(server: Server) -> str:
         while server.sequences() > 0:
             require(time.monotonic() < deadline, "abandoned sequences are still running")
             time.sleep(0.05)
-        memory.append(server.resident_mb())
+        memory.append(server.memory_mb())
     require(server.chat(QUESTIONS[0]).choices == before, "the answer changed")
     summary = f"{dict(kinds)}; MB after each hundred: {', '.join(f'{mb:.0f}' for mb in memory)}"
     # The allocator keeps what each worker needed for its longest prompt, which the first 200 bring about.
@@ -174,12 +141,12 @@ def main() -> None:
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct", metavar="MODEL")
     parser.add_argument("--weights", default="int8", metavar="W")
     args = parser.parse_args()
-    server = Server(args.mila, args.model, args.weights)
+    server = Server(args.mila, args.model, "--weights", args.weights)
     checks = {"client": check_client, "concurrent": check_concurrent, "load": check_load, "stop": check_stop}
     try:
         check_all(checks, lambda name: checks[name](server))
     finally:
-        server.process.kill()
+        server.close()
 
 
 if __name__ == "__main__":

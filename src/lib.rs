@@ -113,7 +113,8 @@ pub use infer::eval::{EvalOptions, Evaluation};
 pub use infer::scores::{ScoreOptions, Scores};
 pub use infer::table::{Answered, TableOptions};
 pub use infer::{
-    Chat, Completion, Engine, EngineOptions, Finish, Generation, Reply, Sampling, SequenceId, Token, Update,
+    Chat, Completion, Constraint, Engine, EngineOptions, Finish, Generation, Reply, Sampling, SequenceId,
+    Token, Update,
 };
 pub use io::progress::Download;
 pub use mila_core::quantize::{Format, Integers, Rounding};

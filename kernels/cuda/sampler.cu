@@ -12,6 +12,12 @@ struct Draw {
     double uniform, top_p;
     float temperature, min_p, penalty;
     int top_k;
+    int first_bias, end_bias;
+};
+
+struct Bias {
+    int row, id;
+    float value;
 };
 
 struct Pick {
@@ -41,11 +47,14 @@ struct Slice {
 static_assert(sizeof(Slice) == 184);
 
 // Only the first `real` of a row's `vocab` ids can be drawn. A row has `each` picks: its choice, and then the
-// likeliest ids. It has a bit in `seen` for each real id, which is read only under a penalty.
+// likeliest ids. It has a bit in `seen` for each real id, which is read only under a penalty, and
+// one in `allowed`, unless that is null. Its biases are sorted by id.
 struct Rows {
     const T* logits;
     const Draw* draws;
     const unsigned* seen;
+    const Bias* biases;
+    const unsigned* allowed;
     Pick* picks;
     Progress* progress;
     Slice* slices;
@@ -60,6 +69,7 @@ struct Row : Rows {
     DEVICE explicit Row(const Rows& all) : Rows(all), draw(all.draws[blockIdx.y]) {
         const Index row = blockIdx.y;
         logits += row * vocab, seen += row * ((real + 31) / 32), picks += row * each;
+        if (allowed) allowed += row * ((real + 31) / 32);
         progress += row, slices += row * gridDim.x, arrivals += row;
     }
 
@@ -81,16 +91,32 @@ struct Row : Rows {
         return logit > 0.0f ? logit / draw.penalty : logit * draw.penalty;
     }
 
+    // The logit that the draw goes by.
+    DEVICE float adjusted(int id) const {
+        if (allowed && !(allowed[id / 32] >> id % 32 & 1)) return minus_infinity();
+        int low = draw.first_bias, high = draw.end_bias;
+        while (low < high) {
+            const int middle = low + (high - low) / 2;
+            if (biases[middle].id == id) return penalized(id) + biases[middle].value;
+            if (biases[middle].id < id) {
+                low = middle + 1;
+            } else {
+                high = middle;
+            }
+        }
+        return penalized(id);
+    }
+
     // The id's rank, without the bits that all ids share.
     DEVICE Rank key(int id) const {
-        const Rank rank = rank_of(penalized(id), id);
+        const Rank rank = rank_of(adjusted(id), id);
         return rank >> 32 << id_bits | (rank & ((Rank(1) << id_bits) - 1));
     }
 
     // Its probability over the likeliest's, or 0 if its key is below `lowest` or that share below `floor`.
     DEVICE Weight weight(int id, Rank lowest, float floor) const {
         if (key(id) < lowest) return 0;
-        const float share = expf((penalized(id) - progress->top) / draw.temperature);
+        const float share = expf((adjusted(id) - progress->top) / draw.temperature);
         return share < floor ? Weight(0) : Weight(share * 0x1p38f);
     }
 };
@@ -116,7 +142,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) sample_scan(Rows all) {
     float largest = -3e38f, sum = 0.0f;
     Rank best = 0;
     row.each_id(row.vocab, [&](int id) { largest = fmaxf(largest, row.raw(id)); });
-    row.each_id(row.real, [&](int id) { best = Largest{}(best, rank_of(row.penalized(id), id)); });
+    row.each_id(row.real, [&](int id) { best = Largest{}(best, rank_of(row.adjusted(id), id)); });
     largest = over_block(largest, Largest{}), best = over_block(best, Largest{});
     row.each_id(row.vocab, [&](int id) { sum += __expf(row.raw(id) - largest); });
     sum = over_block(sum);
@@ -145,7 +171,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) sample_scan(Rows all) {
     if (threadIdx.x != 0) return;
     Progress& progress = *row.progress;
     progress.lowest[TOP_K] = progress.lowest[TOP_P] = 0;
-    progress.top = row.penalized(index_of(best));
+    progress.top = row.adjusted(index_of(best));
     progress.log_sum = log_sum;
     progress.is_drawn = row.draw.temperature == 0.0f || !isfinite(progress.top - log_sum);
     row.picks[0] = pick(best);

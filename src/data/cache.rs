@@ -18,7 +18,7 @@ const KEY_DIGITS: usize = 32;
 const KEPT_FOR: Duration = Duration::from_secs(30 * 24 * 60 * 60);
 
 /// A part of every key. Raise it whenever the same data would give other tokens or other files.
-const REVISION: &str = "3";
+const REVISION: &str = "4";
 
 fn key(data: &str, tokenizer: &str) -> String {
     let hash = Sha256::digest([env!("CARGO_PKG_VERSION"), REVISION, data, tokenizer].join("\n"));

@@ -45,6 +45,8 @@ mod tokens;
 mod wildcards;
 mod windows;
 
+#[cfg(feature = "serve")]
+pub(crate) use chat::ChatRenderer;
 pub use config::{DataConfig, DataSource, Validation};
 pub(crate) use config::{one_or_many, one_or_many_schema};
 pub(crate) use corpus::{Corpus, Keep};
@@ -57,6 +59,8 @@ pub(crate) use pairs::Pairs;
 pub use preview::Span;
 pub(crate) use preview::preview;
 pub(crate) use questions::{Fields, MultipleChoice, Origin, Question, Source};
+#[cfg(feature = "serve")]
+pub(crate) use record::{Chat, Turn};
 pub(crate) use settings::{Settings, Task};
 pub(crate) use shuffle::permute;
 pub(crate) use tokenizer_choice::TokenizerChoice;

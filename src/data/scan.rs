@@ -58,7 +58,7 @@ impl Alphabet {
                 self.add(role);
             }
             self.add(":\n");
-            for message in TemplateSupport::default().arguments(chat)?.messages {
+            for message in TemplateSupport::default().arguments(chat, &|_| Ok(()))?.messages {
                 self.add(message["content"].as_str().unwrap_or_default());
             }
         }

@@ -128,7 +128,7 @@ impl<M: BorrowMut<LanguageModel>> Chat<M> {
         while finish.is_none() {
             let known = text.len();
             for update in self.engine.step()? {
-                text += update.text;
+                text += update.checked_text()?;
                 finish = update.finish;
             }
             if on_text(&text[known..]).is_break() {

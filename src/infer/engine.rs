@@ -33,7 +33,8 @@ const MOST_DRAFT_TOKENS: usize = 64;
 ///   come. Those that were right are given out by the next steps, which need no forward pass for that sequence.
 ///
 /// A sequence's tokens depend neither on what it is batched with nor on guesses: bit for bit on the CPU, and up to rounding on
-/// CUDA. A step allocates only for text, unless a sequence was just added or has outgrown its reserved pages.
+/// CUDA. A step allocates only for text, constraints and biases, unless a sequence was just added or has outgrown its
+/// reserved pages.
 ///
 /// ```
 /// use mila::{Engine, EngineOptions, LanguageModel, Sampling};
@@ -58,8 +59,8 @@ pub struct Engine<M = LanguageModel> {
     /// The most guesses that a step verifies.
     draft_tokens: usize,
     /// How many guesses have been verified, and how many of them accepted.
-    pub(super) guessed: usize,
-    pub(super) accepted: usize,
+    pub(crate) guessed: usize,
+    pub(crate) accepted: usize,
     batch: usize,
     bounds: Bounds,
     /// Waiting, running and finished sequences, oldest first, and so sorted by id.
@@ -104,7 +105,8 @@ impl<M: BorrowMut<LanguageModel>> Engine<M> {
             "`draft_tokens` must be from 0 to {MOST_DRAFT_TOKENS}, got {draft_tokens}"
         );
         let real_vocab = language_model.real_vocab();
-        let decoder = Decoder::new(language_model, options, batch.max(1 + draft_tokens), real_vocab)?;
+        let rows = batch.max(1 + draft_tokens) + options.prompt_rows;
+        let decoder = Decoder::new(language_model, options, rows, real_vocab)?;
         ensure!(
             decoder.cache.can_take_back() || !has_draft,
             "the model has a layer with a recurrent state, which can't take a wrong guess back; leave the draft out"
@@ -150,6 +152,9 @@ impl<M: BorrowMut<LanguageModel>> Engine<M> {
     /// So to keep a conversation or a system prompt cached, remove the old sequence after this call.
     pub fn add(&mut self, prompt: &[u32], sampling: &Sampling) -> Result<SequenceId> {
         self.bounds.check(prompt, sampling)?;
+        if let Some(constraint) = &sampling.constraint {
+            constraint.expect_model(self.model())?;
+        }
         let longest = prompt.len().saturating_add(sampling.max_tokens).min(self.bounds.context);
         self.decoder.cache.expect_room(
             1,
@@ -181,8 +186,9 @@ impl<M: BorrowMut<LanguageModel>> Engine<M> {
 
     /// Forks the longest cached prefix for a new sequence and, unless it has to wait, reserves its pages.
     fn allocate_cache(&mut self, sequence: &mut Sequence) -> Result<()> {
-        // The last token always goes through the model, for its logits.
-        let reusable = &sequence.window()[..sequence.window().len() - 1];
+        // The last token always goes through the model, for its logits. So do all of a prompt that is scored.
+        let reusable = if sequence.is_scoring_prompt() { 0 } else { sequence.window().len() - 1 };
+        let reusable = &sequence.window()[..reusable];
         let cache = &mut self.decoder.cache;
         if let Some((tokens, source)) = prefixes::longest_cached(reusable, &self.sequences, cache) {
             cache.fork(source, sequence.cache_id, tokens)?;
@@ -282,6 +288,8 @@ impl<M: BorrowMut<LanguageModel>> Engine<M> {
         self.sampled.clear();
         let needing_the_model =
             self.stepped.iter().map(|&index| &sequences[index]).filter(|sequence| !sequence.has_sampled());
+        // Each of them can count on one row of logits.
+        let mut promised_rows = needing_the_model.clone().count();
         let rows: usize =
             needing_the_model.map(|sequence| sequence.window().len() - cache.tokens(sequence.cache_id)).sum();
         // Guesses are cheap only while the step is bound by memory, so they get the rows that it has to spare.
@@ -295,18 +303,13 @@ impl<M: BorrowMut<LanguageModel>> Engine<M> {
                     continue;
                 }
                 sequence.guesses.clear();
-                if decodes {
+                promised_rows -= 1;
+                if decodes && !sequence.is_scoring_prompt() {
                     let draft = self.draft.as_mut().zip(model.borrow_mut().draft.as_deref_mut());
                     sequence.guess(spare_rows, draft)?;
                     spare_rows -= sequence.guesses.to_verify().len();
                 }
-                let most = sequence.until_checkpoint(cached);
-                if inputs.add(
-                    sequence.cache_id,
-                    &sequence.window()[cached..],
-                    most,
-                    sequence.guesses.to_verify(),
-                ) {
+                if sequence.join_step(inputs, cached, promised_rows) {
                     self.sampled.push(index);
                 }
             }
@@ -323,8 +326,9 @@ impl<M: BorrowMut<LanguageModel>> Engine<M> {
         for &index in &self.sampled {
             let sequence = &mut sequences[index];
             let guessed = sequence.guesses.to_verify().len();
-            let accepted = sequence.keep_samples(picks.clone().take(1 + guessed));
-            picks.nth(guessed);
+            let rows = sequence.rows();
+            let accepted = sequence.keep_samples(picks.clone().take(rows));
+            picks.nth(rows - 1);
             self.guessed += guessed;
             self.accepted += accepted;
             let kept = sequence.window().len() + accepted;
@@ -378,6 +382,13 @@ impl<M: BorrowMut<LanguageModel>> Engine<M> {
         if let Ok(index) = self.sequences.binary_search_by_key(&id, |sequence| sequence.id) {
             self.free_cache(self.sequences[index].cache_ids());
         }
+    }
+
+    /// How many of a sequence's tokens are in the KV cache.
+    #[cfg(feature = "serve")]
+    pub(crate) fn cached_tokens(&self, id: SequenceId) -> usize {
+        let index = self.sequences.binary_search_by_key(&id, |sequence| sequence.id);
+        index.map_or(0, |index| self.decoder.cache.tokens(self.sequences[index].cache_id))
     }
 
     pub(crate) fn bounds(&self) -> Bounds {

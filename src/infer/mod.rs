@@ -6,10 +6,13 @@
 //! | `prefixes.rs`, `checkpoint.rs` | prefix caching, and checkpoints |
 //! | `options.rs` | [`EngineOptions`] |
 //! | `sequence.rs` | one sequence's tokens and text, and the rules by which it finishes |
+//! | `completion.rs` | [`Update`] and [`Completion`] |
 //! | `decoder.rs` | what one model decodes with |
 //! | `speculation/` | guessing tokens, by prompt look-up or a draft model, for a step to verify |
 //! | `ragged_batch.rs` | one step's input tokens, and the forward pass over them |
 //! | `sampling.rs`, `sampler.rs` | the sampling parameters, and choosing tokens from logits on the device |
+//! | `constraint/`, `guide.rs` | [`Constraint`]: keeping a text to a schema, a pattern or a list of choices |
+//! | `prompt_scores.rs` | the log-probabilities of a prompt's own tokens |
 //! | `stop.rs` | stop strings in streamed text |
 //! | `chat.rs`, `transcript.rs` | [`Chat`], and applying its template incrementally |
 //! | `eval.rs`, `eval_set.rs` | loss, perplexity and KL, with no KV cache |
@@ -25,15 +28,19 @@ pub(crate) mod answers;
 mod chat;
 mod checkpoint;
 mod choices;
+mod completion;
+pub(crate) mod constraint;
 mod decoder;
 mod engine;
 pub(crate) mod eval;
 pub(crate) mod eval_set;
+mod guide;
 mod in_order;
 pub(crate) mod matching;
 mod options;
 pub(crate) mod preferences;
 mod prefixes;
+mod prompt_scores;
 mod ragged_batch;
 mod sampler;
 mod sampling;
@@ -50,6 +57,8 @@ use std::time::Instant;
 
 use anyhow::{Result, ensure};
 pub use chat::{Chat, Reply};
+pub use completion::{Completion, Finish, SequenceId, Token, Update};
+pub use constraint::Constraint;
 pub use engine::Engine;
 pub use options::EngineOptions;
 pub(crate) use sampling::Bounds;
@@ -57,7 +66,6 @@ pub use sampling::Sampling;
 #[cfg(any(feature = "cli", feature = "serve"))]
 pub(crate) use sampling::new_seed;
 use sequence::Sequence;
-pub use sequence::{Completion, Finish, SequenceId, Token, Update};
 
 use crate::model::LanguageModel;
 use crate::tokenizer::Tokenizer;
@@ -108,7 +116,9 @@ impl LanguageModel {
             if engine.is_idle() {
                 return None;
             }
-            let text = engine.step().map(|updates| updates.map(|update| update.text).collect::<String>());
+            let text = engine
+                .step()
+                .and_then(|updates| updates.map(Update::checked_text).collect::<Result<String>>());
             if text.is_err() {
                 // This leaves the engine idle, so the error is the last item.
                 engine.remove(id);
@@ -179,7 +189,7 @@ impl<M: BorrowMut<LanguageModel>> Engine<M> {
             let is_scheduled: fn(&Sequence) -> bool =
                 if is_prefill { Sequence::is_in_prefill } else { |_| true };
             for update in self.step_where(is_scheduled)? {
-                on_text(running[&update.sequence], update.text)?;
+                on_text(running[&update.sequence], update.checked_text()?)?;
                 if update.finish.is_some() {
                     ended.push(update.sequence);
                 }

@@ -22,11 +22,22 @@ pub struct EngineOptions {
     /// Whether a model with a recurrent state or a sliding window keeps a checkpoint near the end of each prompt, from
     /// which a later prompt can go on. It is on by default, and takes a second state or window for each sequence.
     pub checkpoints: bool,
+    /// How many rows of logits a step has beyond its batch's. Prompts whose log-probabilities are wanted take a row for
+    /// each token, so these let them through in fewer steps.
+    pub(crate) prompt_rows: usize,
 }
 
 impl Default for EngineOptions {
     fn default() -> Self {
-        Self { batch: 32, chunk: 512, cache: None, context: None, draft_tokens: None, checkpoints: true }
+        Self {
+            batch: 32,
+            chunk: 512,
+            cache: None,
+            context: None,
+            draft_tokens: None,
+            checkpoints: true,
+            prompt_rows: 0,
+        }
     }
 }
 

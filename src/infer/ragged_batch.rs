@@ -11,7 +11,7 @@ pub(super) struct RaggedBatch {
     /// `[tokens]`: the token ids, one sequence after another.
     host_ids: Vec<i32>,
     /// `[sampled]`: the rows that need logits. If all of a sequence's uncached tokens are in the step, they are its
-    /// last and its guesses.
+    /// last and its guesses. A prompt that is scored has one for each token.
     host_rows: Vec<i32>,
     /// `[tokens, 1]`: `host_ids` on the device.
     ids: Tensor,
@@ -21,6 +21,7 @@ pub(super) struct RaggedBatch {
     pub logits: Tensor,
     /// The token budget of a step.
     capacity: usize,
+    most_rows: usize,
 }
 
 impl RaggedBatch {
@@ -36,6 +37,7 @@ impl RaggedBatch {
             rows: Tensor::zeros([sampled], DType::I32, &plan.device)?,
             logits: Tensor::zeros([sampled, vocab], plan.dtype, &plan.device)?,
             capacity,
+            most_rows: sampled,
         })
     }
 
@@ -64,6 +66,20 @@ impl RaggedBatch {
             self.host_rows.extend(end - 1 - guesses.len() as i32..end);
         }
         is_complete
+    }
+
+    /// Like [`add`](Self::add), but each token gets a row of logits, and `kept` rows are left for other sequences.
+    /// Returns how many tokens it took.
+    pub fn add_scored(&mut self, cache_id: usize, uncached: &[u32], most: usize, kept: usize) -> usize {
+        let rows = (self.most_rows - self.host_rows.len()).saturating_sub(kept);
+        let taken = uncached.len().min(most).min(self.room()).min(rows);
+        if taken > 0 {
+            self.additions.push((cache_id, taken));
+        }
+        let start = self.host_ids.len() as i32;
+        self.host_rows.extend(start..start + taken as i32);
+        self.host_ids.extend(uncached[..taken].iter().map(|&id| id as i32));
+        taken
     }
 
     /// Runs the model, and gives the logits to `choose`. If either fails, the cache is as it was before.

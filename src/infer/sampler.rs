@@ -1,11 +1,23 @@
 //! Sampling tokens from logits, on the device that holds them.
 
+use std::collections::BTreeMap;
+
 use anyhow::{Result, ensure};
 use mila_core::backend::Workspace;
-use mila_core::ops::{Draw, Op, Pick, SamplerSpec};
+use mila_core::ops::{Adjustments, Bias, Draw, Op, Pick, SamplerSpec};
 use mila_core::{Mode, Random, Tensor};
 
 use super::Sampling;
+
+/// The token ids that a row may draw.
+#[derive(Clone, Copy)]
+pub(super) enum Allowed<'a> {
+    Any,
+    /// A bit for each id.
+    Set(&'a [u32]),
+    /// This is how a prompt's token gets its log-probability.
+    Only(u32),
+}
 
 /// What the sampler needs for one row of logits.
 #[derive(Clone, Copy)]
@@ -13,10 +25,27 @@ pub(super) struct SamplerRow<'a> {
     pub sampling: &'a Sampling,
     /// The random draw that picks the token, in `[0, 1)`.
     pub uniform: f64,
-    /// The token ids that the repetition penalty applies to.
-    pub seen: &'a IdSet,
-    /// The guesses before this row, which count as seen too.
+    pub history: &'a History,
+    /// The guesses before this row, which count as history too.
     pub guessed: &'a [u32],
+    pub allowed: Allowed<'a>,
+}
+
+impl SamplerRow<'_> {
+    /// Appends what `logit_bias` and the frequency and presence penalties add to the logits, as row number `row`.
+    fn push_biases(&self, row: u32, biases: &mut Vec<Bias>) {
+        let Sampling { logit_bias, frequency_penalty, presence_penalty, .. } = self.sampling;
+        let counts = &self.history.counts;
+        let guessed = if self.sampling.counts_tokens() { self.guessed } else { &[] };
+        let bias = |&id: &u32| {
+            let count = counts.get(&id).unwrap_or(&0) + guessed.iter().filter(|&&guess| guess == id).count();
+            let penalty = if count > 0 { count as f64 * frequency_penalty + presence_penalty } else { 0.0 };
+            Bias { row, id, value: (logit_bias.get(&id).unwrap_or(&0.0) - penalty) as f32 }
+        };
+        let start = biases.len();
+        biases.extend(logit_bias.keys().chain(counts.keys()).chain(guessed).map(bias));
+        biases[start..].sort_unstable_by_key(|bias| bias.id);
+    }
 }
 
 /// What a sequence's next token follows from.
@@ -25,7 +54,7 @@ pub(super) struct NextToken<'a> {
     pub window: &'a [u32],
     pub cache_id: usize,
     pub sampling: &'a Sampling,
-    pub seen: &'a IdSet,
+    pub history: &'a History,
     /// Its index among the new tokens.
     pub index: usize,
 }
@@ -33,23 +62,43 @@ pub(super) struct NextToken<'a> {
 impl<'a> NextToken<'a> {
     /// How the token after `guessed` is sampled. The random draw depends only on the seed and the number of new
     /// tokens, and so not on the rest of the batch.
-    pub fn sampler_row(self, guessed: &'a [u32]) -> SamplerRow<'a> {
+    pub fn sampler_row(self, guessed: &'a [u32], allowed: Allowed<'a>) -> SamplerRow<'a> {
         let uniform = Random::new(self.sampling.seed).uniform((self.index + guessed.len()) as u64);
-        SamplerRow { sampling: self.sampling, uniform, seen: self.seen, guessed }
+        SamplerRow { sampling: self.sampling, uniform, history: self.history, guessed, allowed }
     }
 }
 
-/// A bitset of token ids, in the form that the sampling operation reads.
-#[derive(Default)]
-pub(super) struct IdSet(Vec<u32>);
+/// Adds `id` to a bitset of token ids, in the form that the sampling operation reads. An id beyond it is left out.
+pub(super) fn insert(set: &mut [u32], id: u32) {
+    if let Some(word) = set.get_mut(id as usize / 32) {
+        *word |= 1 << (id % 32);
+    }
+}
 
-impl IdSet {
-    pub fn new(vocab: usize) -> Self {
-        Self(vec![0; vocab.div_ceil(32)])
+/// What the penalties know of a sequence.
+pub(super) struct History {
+    /// A bit for each id in the prompt or the new tokens.
+    seen: Vec<u32>,
+    /// How often each id is among the new tokens, if there is a frequency or presence penalty.
+    counts: BTreeMap<u32, usize>,
+}
+
+impl History {
+    pub fn new(vocab: usize, prompt: &[u32], sampling: &Sampling) -> Self {
+        let mut seen = vec![0; vocab.div_ceil(32)];
+        if sampling.repetition_penalty != 1.0 {
+            for &id in prompt {
+                insert(&mut seen, id);
+            }
+        }
+        Self { seen, counts: BTreeMap::new() }
     }
 
-    pub fn insert(&mut self, id: u32) {
-        self.0[id as usize / 32] |= 1 << (id % 32);
+    pub fn push(&mut self, id: u32, sampling: &Sampling) {
+        insert(&mut self.seen, id);
+        if sampling.counts_tokens() {
+            *self.counts.entry(id).or_default() += 1;
+        }
     }
 }
 
@@ -58,8 +107,10 @@ pub(super) struct Sampler {
     op: Op<SamplerSpec>,
     /// `[rows]`
     draws: Vec<Draw>,
-    /// `[rows, words of an IdSet]`, or empty if no row has a repetition penalty.
+    /// These three are the parts of [`Adjustments`].
     seen: Vec<u32>,
+    biases: Vec<Bias>,
+    allowed: Vec<u32>,
     /// `[rows, 1 + alternatives]`
     picks: Vec<Pick>,
 }
@@ -76,9 +127,46 @@ impl Sampler {
         Ok(Self {
             draws: Vec::with_capacity(rows),
             seen: Vec::with_capacity(rows * op.spec.set_words()),
+            biases: Vec::new(),
+            allowed: Vec::with_capacity(rows * op.spec.set_words()),
             picks: Vec::with_capacity(rows * (1 + SamplerSpec::ALTERNATIVES)),
             op,
         })
+    }
+
+    /// Fills `seen`, `biases` and `allowed`.
+    fn adjust<'a>(&mut self, rows: impl Iterator<Item = SamplerRow<'a>> + Clone) {
+        let words = self.op.spec.set_words();
+        self.seen.clear();
+        if self.draws.iter().any(|draw| draw.penalty != 1.0) {
+            for row in rows.clone() {
+                let start = self.seen.len();
+                self.seen.extend_from_slice(&row.history.seen[..words]);
+                for &id in row.guessed {
+                    insert(&mut self.seen[start..], id);
+                }
+            }
+        }
+
+        self.biases.clear();
+        for (index, row) in (0..).zip(rows.clone()) {
+            row.push_biases(index, &mut self.biases);
+        }
+        self.biases.dedup_by_key(|bias| (bias.row, bias.id));
+        // A guess may be a prompt's padding, and a draft model may lack some of the model's ids.
+        self.biases.retain(|bias| (bias.id as usize) < self.op.spec.real);
+
+        self.allowed.clear();
+        if rows.clone().any(|row| !matches!(row.allowed, Allowed::Any)) {
+            self.allowed.resize(self.draws.len() * words, 0);
+            for (row, set) in rows.zip(self.allowed.chunks_mut(words)) {
+                match row.allowed {
+                    Allowed::Any => set.fill(u32::MAX),
+                    Allowed::Set(own) => set.copy_from_slice(&own[..words]),
+                    Allowed::Only(id) => insert(set, id),
+                }
+            }
+        }
     }
 
     /// Returns for each row its sampled token, and then as many top alternatives as any row asked for.
@@ -94,20 +182,12 @@ impl Sampler {
             let penalty = sampling.repetition_penalty as f32;
             self.draws.push(Draw { penalty, temperature, top_k, top_p, min_p, uniform });
         }
-        self.seen.clear();
-        if self.draws.iter().any(|draw| draw.penalty != 1.0) {
-            for row in rows.clone() {
-                let start = self.seen.len();
-                self.seen.extend_from_slice(&row.seen.0[..spec.set_words()]);
-                for &id in row.guessed.iter().filter(|&&id| (id as usize) < spec.real) {
-                    self.seen[start + id as usize / 32] |= 1 << (id % 32);
-                }
-            }
-        }
+        self.adjust(rows.clone());
         let picks_per_row = 1 + rows.map(|row| row.sampling.alternatives).max().unwrap_or(0).min(spec.real);
         self.picks.resize(self.draws.len() * picks_per_row, Pick::default());
         if !self.draws.is_empty() {
-            self.op.ready(logits)?.0.choose(logits, &self.draws, &self.seen, &mut self.picks)?;
+            let adjustments = Adjustments { seen: &self.seen, biases: &self.biases, allowed: &self.allowed };
+            self.op.ready(logits)?.0.choose(logits, &self.draws, adjustments, &mut self.picks)?;
         }
         ensure!(
             self.picks.chunks(picks_per_row).all(|picks| picks[0].logprob.is_finite()),
@@ -129,15 +209,25 @@ mod tests {
         real: usize,
         sampling: &Sampling,
         seen: &[u32],
+        allowed: Allowed<'_>,
         points: &[f64],
     ) -> Result<Vec<Vec<Pick>>> {
         let device = CpuOptions::default().isa(isa).threads(2).open()?;
-        let mut set = IdSet::new(logits.len());
-        for &id in seen {
-            set.insert(id);
+        // The first half of `seen` is the prompt.
+        let (prompt, new) = seen.split_at(seen.len() / 2);
+        let (new, guessed) = new.split_at(new.len() / 2);
+        let mut history = History::new(logits.len(), prompt, sampling);
+        for &id in new {
+            history.push(id, sampling);
         }
         let logits = Tensor::from_slice(&logits.repeat(points.len()), [points.len(), logits.len()], &device)?;
-        let rows = points.iter().map(|&uniform| SamplerRow { sampling, uniform, seen: &set, guessed: &[] });
+        let rows = points.iter().map(|&uniform| SamplerRow {
+            sampling,
+            uniform,
+            history: &history,
+            guessed,
+            allowed,
+        });
         Ok(Sampler::new(&logits, real)?.choose(&logits, rows)?.map(<[Pick]>::to_vec).collect())
     }
 
@@ -148,13 +238,21 @@ mod tests {
     }
 
     /// Each id's probability, by sorting.
-    fn reference(logits: &[f64], sampling: &Sampling, seen: &[u32]) -> Vec<f64> {
+    fn reference(logits: &[f64], sampling: &Sampling, seen: &[u32], allowed: &[bool]) -> Vec<f64> {
         let penalized = |(id, &logit): (u32, &f64)| match (seen.contains(&id), logit > 0.0) {
             (false, _) => logit,
             (true, true) => logit / sampling.repetition_penalty,
             (true, false) => logit * sampling.repetition_penalty,
         };
-        let logits = Vec::from_iter((0..).zip(logits).map(penalized));
+        let mut logits = Vec::from_iter((0..).zip(logits).map(penalized));
+        for (id, logit) in (0..).zip(&mut logits) {
+            let count = seen[seen.len() / 2..].iter().filter(|&&new| new == id).count() as f64;
+            *logit += sampling.logit_bias.get(&id).unwrap_or(&0.0);
+            *logit -= count * sampling.frequency_penalty + count.min(1.0) * sampling.presence_penalty;
+            if !allowed[id as usize] {
+                *logit = f64::NEG_INFINITY;
+            }
+        }
         let mut order = likeliest_first(&logits);
         order.truncate(if sampling.top_k == 0 { usize::MAX } else { sampling.top_k });
         let weight = |id: usize| ((logits[id] - logits[order[0]]) / sampling.temperature).exp();
@@ -179,6 +277,11 @@ mod tests {
             };
             let sampling = Sampling {
                 repetition_penalty: any("penalty", &[1.0, 1.0, 2.0, 0.5]),
+                frequency_penalty: any("frequency", &[0.0, 0.0, 0.5, -2.0]),
+                presence_penalty: any("presence", &[0.0, 0.0, 1.5]),
+                logit_bias: (0..any("biases", &[0.0, 0.0, 1.0, 60.0]) as u32)
+                    .map(|index| (index * index, [3.0, -100.0, 0.25][index as usize % 3]))
+                    .collect(),
                 temperature: any("temperature", &[1e-300, 0.3, 1.0, 1.7]),
                 top_k: any("k", &[0.0, 0.0, 0.0, 1.0, 3.0, 40.0, 5000.0]) as usize,
                 top_p: any("p", &[1.0, 1.0, 1e-9, 0.4321, 0.9123, 0.9987]),
@@ -199,14 +302,24 @@ mod tests {
             let seen = Vec::from_iter(
                 (0..=real as u64 / 2).map(|i| random.fork(1).below(i, real as u64 + 3) as u32),
             );
-            let expected = reference(&logits[..real], &sampling, &seen);
+            let share = any("allowed", &[1.0, 1.0, 0.9, 0.01]);
+            let is_allowed = |id: usize| id == real - 1 || random.fork(3).uniform(id as u64) < share;
+            let mut set = vec![0; real.div_ceil(32)];
+            for id in (0..real).filter(|&id| is_allowed(id)) {
+                insert(&mut set, id as u32);
+            }
+            let allowed = if share < 1.0 { Allowed::Set(&set) } else { Allowed::Any };
+            let expected =
+                reference(&logits[..real], &sampling, &seen, &Vec::from_iter((0..real).map(is_allowed)));
             let order = likeliest_first(&logits[..real]);
             let log_sum = logits.iter().map(|logit| logit.exp()).sum::<f64>().ln();
             let narrow = Vec::from_iter(logits.iter().map(|&logit| logit as f32));
             let points = Vec::from_iter((0..14).map(|i| random.fork(2).uniform(i)).chain([0.0, 1.0 - 1e-16]));
             for isa in Isa::available() {
-                for (picks, point) in
-                    choose(isa, &narrow, real, &sampling, &seen, &points).unwrap().iter().zip(&points)
+                for (picks, point) in choose(isa, &narrow, real, &sampling, &seen, allowed, &points)
+                    .unwrap()
+                    .iter()
+                    .zip(&points)
                 {
                     let id = picks[0].id as usize;
                     let label = format!("case {case} on {isa}: {sampling:?}");
@@ -236,7 +349,10 @@ mod tests {
         let sampling = Sampling { repetition_penalty: 2.0, ..Sampling::greedy(1) };
         for (seen, best) in [(&[][..], 7), (&[7], 140), (&[7, 140], 290), (&[7, 140, 290], 7)] {
             for isa in Isa::available() {
-                assert_eq!(choose(isa, &logits, 299, &sampling, seen, &[0.9]).unwrap()[0][0].id, best);
+                assert_eq!(
+                    choose(isa, &logits, 299, &sampling, seen, Allowed::Any, &[0.9]).unwrap()[0][0].id,
+                    best
+                );
             }
         }
     }
@@ -245,7 +361,8 @@ mod tests {
     fn non_finite_logits_are_an_error() {
         for bad in [f32::NAN, f32::INFINITY] {
             for (isa, real) in Isa::available().into_iter().flat_map(|isa| [(isa, 1), (isa, 3)]) {
-                let chosen = choose(isa, &[0.0, bad, 1.0], real, &Sampling::default(), &[], &[0.0]);
+                let chosen =
+                    choose(isa, &[0.0, bad, 1.0], real, &Sampling::default(), &[], Allowed::Any, &[0.0]);
                 assert!(chosen.is_err(), "{bad} on {isa}");
             }
         }

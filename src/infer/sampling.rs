@@ -1,9 +1,12 @@
 //! How tokens are chosen, and when to stop.
 
+use std::collections::BTreeMap;
+
 use anyhow::{Result, bail, ensure};
 use mila_core::ops::SamplerSpec;
 use mila_nn::limits;
 
+use super::Constraint;
 use crate::formats::generation::Preferred;
 use crate::model::LanguageModel;
 use crate::tokenizer::ChatTemplate;
@@ -24,6 +27,14 @@ pub struct Sampling {
     pub max_tokens: usize,
     /// For each id that the prompt or the new tokens hold, divides a positive logit and multiplies a negative one.
     pub repetition_penalty: f64,
+    /// What an id's logit loses for each time that it is among the new tokens, from -2 to 2.
+    pub frequency_penalty: f64,
+    /// What an id's logit loses once it is among the new tokens, from -2 to 2.
+    pub presence_penalty: f64,
+    /// What is added to the logits of these ids, from -100 to 100.
+    pub logit_bias: BTreeMap<u32, f64>,
+    /// Keeps only the tokens with which the text can still fit a schema, a pattern or a list of choices.
+    pub constraint: Option<Constraint>,
     /// What logits are divided by. 0 is greedy decoding, which always takes the most likely token.
     pub temperature: f64,
     /// Keeps only this many of the most likely tokens, or all if it is 0.
@@ -44,6 +55,9 @@ pub struct Sampling {
     pub slide: bool,
     /// How many of the most likely tokens to report at each step, up to 20.
     pub alternatives: usize,
+    /// Whether to also give the log-probability of each prompt token after the first. Such a prompt is computed whole,
+    /// without prefix caching.
+    pub prompt_logprobs: bool,
 }
 
 impl Default for Sampling {
@@ -51,6 +65,10 @@ impl Default for Sampling {
         Self {
             max_tokens: 256,
             repetition_penalty: 1.0,
+            frequency_penalty: 0.0,
+            presence_penalty: 0.0,
+            logit_bias: BTreeMap::new(),
+            constraint: None,
             temperature: 1.0,
             top_k: 0,
             top_p: 1.0,
@@ -61,6 +79,7 @@ impl Default for Sampling {
             ignore_eos: false,
             slide: false,
             alternatives: 0,
+            prompt_logprobs: false,
         }
     }
 }
@@ -71,6 +90,12 @@ impl Sampling {
         Self { max_tokens, temperature: 0.0, ..Self::default() }
     }
 
+    /// What `mila chat` samples with, where [the model](LanguageModel::sampling) does not say: up to 1,024 tokens, at a
+    /// temperature of 0.7 and a `top_p` of 0.9.
+    pub fn for_chat() -> Self {
+        Self { max_tokens: 1024, temperature: 0.7, top_p: 0.9, ..Self::default() }
+    }
+
     /// Adds the ids that end a chat reply to the end tokens, unless `ignore_eos` is set.
     pub(crate) fn end_with_turn(&mut self, reply_ends: &[u32]) {
         if !self.ignore_eos {
@@ -78,8 +103,13 @@ impl Sampling {
         }
     }
 
+    /// Whether a penalty depends on how often each id is among the new tokens.
+    pub(super) fn counts_tokens(&self) -> bool {
+        self.frequency_penalty != 0.0 || self.presence_penalty != 0.0
+    }
+
     pub(crate) fn check(&self, bounds: Bounds) -> Result<()> {
-        let Bounds { vocab, has_tokenizer, .. } = bounds;
+        let Bounds { vocab, real_vocab, has_tokenizer, .. } = bounds;
         let Self { top_p, min_p, repetition_penalty: penalty, alternatives, .. } = *self;
         let most = SamplerSpec::ALTERNATIVES;
         limits::non_negative(&[("temperature", self.temperature)])?;
@@ -89,6 +119,19 @@ impl Sampling {
             (0.01..=100.0).contains(&penalty),
             "`repetition_penalty` must be from 0.01 to 100, with 1 for none; got {penalty}"
         );
+        for (name, value) in [("frequency", self.frequency_penalty), ("presence", self.presence_penalty)] {
+            ensure!((-2.0..=2.0).contains(&value), "`{name}_penalty` must be from -2 to 2, got {value}");
+        }
+        for (&id, bias) in &self.logit_bias {
+            ensure!(
+                (id as usize) < real_vocab,
+                "`logit_bias` has the id {id}, but the model's vocabulary has {real_vocab} ids, from 0"
+            );
+            ensure!(
+                (-100.0..=100.0).contains(bias),
+                "`logit_bias` must be from -100 to 100, got {bias} for id {id}"
+            );
+        }
         ensure!(alternatives <= most, "`alternatives` must be at most {most}, got {alternatives}");
         ensure!(self.stop.iter().all(|stop| !stop.is_empty()), "a stop string is empty; leave it out");
         ensure!(
@@ -136,17 +179,24 @@ pub(crate) fn new_seed() -> u64 {
 pub(crate) struct Bounds {
     pub context: usize,
     vocab: usize,
+    /// The ids that can be sampled, without any that only pad the vocabulary.
+    real_vocab: usize,
     has_tokenizer: bool,
 }
 
 impl Bounds {
     pub fn of(model: &LanguageModel) -> Self {
         let config = model.model.config();
-        Self { context: config.context, vocab: config.vocab, has_tokenizer: model.tokenizer().is_some() }
+        Self {
+            context: config.context,
+            vocab: config.vocab,
+            real_vocab: model.real_vocab(),
+            has_tokenizer: model.tokenizer().is_some(),
+        }
     }
 
     pub fn check(self, prompt: &[u32], sampling: &Sampling) -> Result<()> {
-        let vocab = self.vocab;
+        let vocab = if sampling.prompt_logprobs { self.real_vocab } else { self.vocab };
         let context = self.context;
         let len = prompt.len();
         sampling.check(self)?;
@@ -154,6 +204,10 @@ impl Bounds {
         ensure!(
             len <= context || sampling.slide,
             "a prompt has {len} tokens, more than the model's context of {context}; shorten it, or let the context slide"
+        );
+        ensure!(
+            len <= context || !sampling.prompt_logprobs,
+            "a prompt has {len} tokens, and only those within the context of {context} can be scored; shorten it"
         );
         // Each turn of a chat checks the whole prompt. Counting vectorizes and searching does not, so count first.
         let is_outside = |id: &&u32| **id >= vocab as u32;

@@ -4,11 +4,14 @@ use std::collections::VecDeque;
 
 use anyhow::Result;
 use mila_core::ops::Pick;
-use serde::Serialize;
 
 use super::Sampling;
 use super::checkpoint::Checkpoint;
-use super::sampler::{IdSet, NextToken, SamplerRow};
+use super::completion::{Completion, Finish, SequenceId, Token, Update};
+use super::guide::Guide;
+use super::prompt_scores::PromptScores;
+use super::ragged_batch::RaggedBatch;
+use super::sampler::{Allowed, History, NextToken, SamplerRow};
 use super::speculation::{DraftModel, Guesses};
 use super::stop::StreamedText;
 use crate::model::LanguageModel;
@@ -17,73 +20,6 @@ use crate::tokenizer::{TextStream, Tokenizer, token_text};
 
 /// How many new tokens a sequence reserves memory for when it is added. A longer reply allocates as it grows.
 const RESERVED_TOKENS: usize = 512;
-
-/// The id of a sequence in its [`Engine`](super::Engine). Later ids are greater, and none is used twice.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct SequenceId(pub(super) u64);
-
-/// Why a sequence ended.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "snake_case")]
-#[non_exhaustive]
-pub enum Finish {
-    /// It has `max_tokens` tokens.
-    Length,
-    /// The model sampled an end token, which is left out of the completion.
-    Eos,
-    /// Its text reached a stop string. The stop string is left out of the text, but its tokens are among the ids.
-    Stop,
-    /// Together with its prompt, it fills the context.
-    Context,
-    /// It was removed before it had ended.
-    Cancelled,
-}
-
-/// A token id, with its log-probability under the raw logits.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
-#[non_exhaustive]
-pub struct Token {
-    /// The token's index in the vocabulary.
-    pub id: u32,
-    /// The natural logarithm of its probability, before any penalty, temperature or filter.
-    pub logprob: f32,
-}
-
-/// What one step did for one sequence.
-#[derive(Clone, Copy, Debug)]
-#[non_exhaustive]
-pub struct Update<'a> {
-    /// The sequence that the update belongs to.
-    pub sequence: SequenceId,
-    /// The new token. There is none if the sequence ended without one, as it does at an end token.
-    pub token: Option<Token>,
-    /// The most likely tokens at this position, best first, as many as [`Sampling::alternatives`] asks for.
-    pub alternatives: &'a [Token],
-    /// The text that became final in this step. Part of a character or of a stop string is held back, so it may be empty.
-    pub text: &'a str,
-    /// Why the sequence ended, in its last update.
-    pub finish: Option<Finish>,
-}
-
-/// The new tokens of one prompt.
-#[derive(Clone, Debug, PartialEq, Serialize)]
-#[non_exhaustive]
-pub struct Completion {
-    /// The generated text; empty if the model has no tokenizer.
-    pub text: String,
-    /// The generated token ids.
-    pub ids: Vec<u32>,
-    /// The log-probability of each token, under the raw logits.
-    pub logprobs: Vec<f32>,
-    /// The most likely tokens at each position. It is empty unless [`Sampling::alternatives`] asks for them.
-    #[serde(skip_serializing_if = "Vec::is_empty")]
-    pub alternatives: Vec<Vec<Token>>,
-    /// Why the sequence ended.
-    pub finish: Finish,
-    /// How many prompt tokens were prefix cache hits: shared with another sequence, and not computed again.
-    #[serde(skip)]
-    pub reused: usize,
-}
 
 pub(super) struct Sequence {
     pub id: SequenceId,
@@ -109,8 +45,9 @@ pub(super) struct Sequence {
     bos_tokens: usize,
     /// The new tokens.
     ids: Vec<u32>,
-    /// The token ids that the repetition penalty applies to.
-    seen: IdSet,
+    history: History,
+    guide: Option<Guide>,
+    prompt_scores: PromptScores,
     /// `[new tokens]`
     logprobs: Vec<f32>,
     /// `[new tokens, alternatives]`
@@ -167,7 +104,10 @@ impl Sequence {
             window: Vec::with_capacity(prompt.len() + room),
             bos_tokens: if may_slide { count_bos_tokens(prompt, model) } else { 0 },
             ids: Vec::with_capacity(room),
-            seen: IdSet::new(model.model.config().vocab),
+            history: History::new(model.model.config().vocab, prompt, &sampling),
+            guide: (sampling.constraint.as_ref())
+                .map(|constraint| Guide::new(constraint, &sampling.end_tokens, model.real_vocab())),
+            prompt_scores: PromptScores { is_complete: !sampling.prompt_logprobs, ..PromptScores::default() },
             logprobs: Vec::with_capacity(room),
             alternatives: Vec::with_capacity(room * sampling.alternatives),
             latest: None,
@@ -176,13 +116,8 @@ impl Sequence {
             sampling,
         };
         this.window.extend(prompt);
-        if this.sampling.repetition_penalty != 1.0 {
-            for &token in prompt {
-                this.seen.insert(token);
-            }
-        }
         this.slide();
-        this.finish = this.limit();
+        this.finish = this.limit().filter(|_| !this.is_scoring_prompt());
         this.pending = this.finish.is_some();
         this
     }
@@ -199,7 +134,7 @@ impl Sequence {
     }
 
     /// How many of the tokens after the `cached` ones the next step may take. A checkpoint ends a step.
-    pub fn until_checkpoint(&self, cached: usize) -> usize {
+    fn until_checkpoint(&self, cached: usize) -> usize {
         self.checkpoint
             .filter(|checkpoint| checkpoint.tokens > cached)
             .map_or(usize::MAX, |checkpoint| checkpoint.tokens - cached)
@@ -213,6 +148,11 @@ impl Sequence {
     /// Whether it has yet to get its first new token.
     pub fn is_in_prefill(&self) -> bool {
         self.logprobs.is_empty()
+    }
+
+    /// Whether it has yet to get the log-probabilities of its prompt.
+    pub fn is_scoring_prompt(&self) -> bool {
+        !self.prompt_scores.is_complete
     }
 
     pub fn is_runnable(&self) -> bool {
@@ -239,24 +179,71 @@ impl Sequence {
     pub fn guess(&mut self, most: usize, draft: Option<(&mut DraftModel, &mut LanguageModel)>) -> Result<()> {
         // A guess past a limit could never be accepted.
         let tokens_left = (self.sampling.max_tokens - self.ids.len()).min(self.context - self.window.len());
-        let Self { guesses, window, sampling, seen, .. } = self;
-        let next = NextToken { window, cache_id: self.cache_id, sampling, seen, index: self.ids.len() };
-        guesses.make(next, most.min(tokens_left.saturating_sub(1)), draft)
+        let most = most.min(tokens_left.saturating_sub(1));
+        let Self { guesses, window, sampling, history, guide, .. } = self;
+        let next = NextToken { window, cache_id: self.cache_id, sampling, history, index: self.ids.len() };
+        let Some(guide) = guide.as_mut().filter(|_| most > 0) else { return guesses.make(next, most, draft) };
+        match guide.forced() {
+            [] => guesses.make(next, most, draft)?,
+            forced => guesses.force(forced, most),
+        }
+        guesses.limit(guide.look_ahead(guesses.to_verify()));
+        Ok(())
     }
 
-    /// How its rows of logits are sampled: that of its last token, and one for each guess.
+    /// Adds its tokens after the `cached` ones to a step, as far as that has room, and leaves `kept` rows of logits for
+    /// other sequences. Returns whether it got any rows itself.
+    pub fn join_step(&mut self, inputs: &mut RaggedBatch, cached: usize, kept: usize) -> bool {
+        let most = self.until_checkpoint(cached);
+        let uncached = &self.window[cached..];
+        if !self.is_scoring_prompt() {
+            return inputs.add(self.cache_id, uncached, most, self.guesses.to_verify());
+        }
+        self.prompt_scores.positions =
+            cached..cached + inputs.add_scored(self.cache_id, uncached, most, kept);
+        !self.prompt_scores.positions.is_empty()
+    }
+
+    /// How many rows of logits it has in the current step, if it has any.
+    pub fn rows(&self) -> usize {
+        if self.is_scoring_prompt() {
+            self.prompt_scores.positions.len()
+        } else {
+            1 + self.guesses.to_verify().len()
+        }
+    }
+
+    /// How its rows of logits are sampled: that of its last token and one for each guess, or those of a scored prompt.
     pub fn sampler_rows(&self) -> impl Iterator<Item = SamplerRow<'_>> + Clone {
-        let Self { window, sampling, seen, .. } = self;
-        let next = NextToken { window, cache_id: self.cache_id, sampling, seen, index: self.ids.len() };
-        let guesses = self.guesses.to_verify();
-        (0..=guesses.len()).map(move |before| next.sampler_row(&guesses[..before]))
+        let Self { window, sampling, history, .. } = self;
+        let next = NextToken { window, cache_id: self.cache_id, sampling, history, index: self.ids.len() };
+        let after_guesses = move |count: usize| {
+            let allowed = self.guide.as_ref().map_or(Allowed::Any, |guide| guide.allowed(count));
+            next.sampler_row(&self.guesses.to_verify()[..count], allowed)
+        };
+        (0..self.rows()).map(move |row| {
+            if !self.is_scoring_prompt() {
+                return after_guesses(row);
+            }
+            match window.get(self.prompt_scores.positions.start + row + 1) {
+                Some(&target) => next.sampler_row(&[], Allowed::Only(target)),
+                None => after_guesses(0),
+            }
+        })
     }
 
     /// Keeps the samples of its rows, as far as its guesses were right. Returns how many of those were.
     pub fn keep_samples<'a>(&mut self, picks: impl Iterator<Item = &'a [Pick]> + Clone) -> usize {
+        let each = 1 + self.sampling.alternatives;
+        if self.is_scoring_prompt() {
+            if let Some(picks) = self.prompt_scores.keep(picks, each, self.window.len()) {
+                self.sampled.extend(&picks[..each]);
+            }
+            return 0;
+        }
         let accepted = self.guesses.verify(picks.clone());
         for picks in picks.take(1 + accepted) {
-            self.sampled.extend(&picks[..=self.sampling.alternatives]);
+            self.sampled.extend(&picks[..each]);
         }
         accepted
     }
@@ -266,9 +253,11 @@ impl Sequence {
         !self.sampled.is_empty()
     }
 
-    /// The length limit that the sequence has reached, if any.
+    /// The end of its constraint, or the length limit, that the sequence has reached.
     fn limit(&self) -> Option<Finish> {
-        if self.logprobs.len() >= self.sampling.max_tokens {
+        if let Some(finish) = self.guide.as_ref().and_then(Guide::finish) {
+            Some(finish)
+        } else if self.logprobs.len() >= self.sampling.max_tokens {
             Some(Finish::Length)
         } else if self.window.len() >= self.context && !self.sampling.slide {
             Some(Finish::Context)
@@ -279,17 +268,23 @@ impl Sequence {
 
     /// Appends the next of its sampled tokens.
     pub fn advance(&mut self) {
-        let token = |pick: Pick| Token { id: pick.id, logprob: pick.logprob };
         self.pending = true;
         self.text.begin_step();
-        let sample = self.sampled.pop_front().map(token);
+        // A sequence that has no room for a token has run only to score its prompt.
+        if let Some(finish) = self.limit() {
+            return self.end(finish);
+        }
+        let sample = self.sampled.pop_front().map(Token::from_pick);
         self.latest = sample.filter(|token| !self.sampling.end_tokens.contains(&token.id));
         let Some(Token { id, logprob }) = self.latest else { return self.end(Finish::Eos) };
         self.window.push(id);
         self.ids.push(id);
-        self.seen.insert(id);
+        self.history.push(id, &self.sampling);
         self.logprobs.push(logprob);
-        self.alternatives.extend(self.sampled.drain(..self.sampling.alternatives).map(token));
+        self.alternatives.extend(self.sampled.drain(..self.sampling.alternatives).map(Token::from_pick));
+        if let Some(guide) = &mut self.guide {
+            guide.push(id, !self.sampled.is_empty());
+        }
         if self
             .detokenizer
             .as_mut()
@@ -315,11 +310,14 @@ impl Sequence {
             alternatives: &self.alternatives[self.alternatives.len() - alternatives..],
             text: self.text.delta(),
             finish: self.finish,
+            prompt_scores: &self.prompt_scores.tokens,
         }
     }
 
     pub fn complete(self) -> Completion {
+        let prompt = self.prompt_scores.tokens.iter().step_by(1 + self.sampling.alternatives);
         Completion {
+            prompt_logprobs: prompt.map(|token| token.logprob).collect(),
             text: self.text.into_string(),
             ids: self.ids,
             logprobs: self.logprobs,

@@ -4,9 +4,10 @@ use std::collections::{HashMap, HashSet};
 use std::fmt;
 use std::ops::Range;
 use std::path::Path;
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, OnceLock, Weak};
 
 use anyhow::{Context, Result};
+use llguidance::ParserFactory;
 use sha2::{Digest, Sha256};
 use tokenizers::AddedToken;
 
@@ -39,7 +40,18 @@ struct Inner {
     route: Route,
     /// The bytes of every token, once any have been asked for.
     bytes: OnceLock<HashMap<u32, Vec<u8>>>,
+    /// What compiles grammars, once one has been asked for.
+    grammars: OnceLock<ParserFactory>,
     vocab: usize,
+}
+
+/// A tokenizer that this does not keep alive.
+pub(super) struct WeakTokenizer(Weak<Inner>);
+
+impl WeakTokenizer {
+    pub fn upgrade(&self) -> Option<Tokenizer> {
+        self.0.upgrade().map(Tokenizer)
+    }
 }
 
 /// The fastest way to the ids that `standard` gives for a whole text.
@@ -74,7 +86,13 @@ impl Tokenizer {
             None if cuts::keep_ids(&standard) => Route::Pieces,
             None => Route::Whole,
         };
-        Ok(Self(Arc::new(Inner { standard, route, bytes: OnceLock::new(), vocab })))
+        Ok(Self(Arc::new(Inner {
+            standard,
+            route,
+            bytes: OnceLock::new(),
+            grammars: OnceLock::new(),
+            vocab,
+        })))
     }
 
     /// Adds those of `tokens` that are not added tokens yet, as long as the ids stay below `vocab`.
@@ -225,6 +243,26 @@ impl Tokenizer {
         let ids = || self.0.standard.get_vocab(true).into_values();
         let table = self.0.bytes.get_or_init(|| ids().map(|id| (id, self.token_bytes(id))).collect());
         table.get(&id).map_or(&[], Vec::as_slice)
+    }
+
+    /// Its [`grammar_compiler`](Self::grammar_compiler) for text with no special token, which the first call builds.
+    pub(crate) fn grammars(&self) -> Result<&ParserFactory> {
+        if let Some(compiler) = self.0.grammars.get() {
+            return Ok(compiler);
+        }
+        let compiler = self.grammar_compiler(&[])?;
+        Ok(self.0.grammars.get_or_init(|| compiler))
+    }
+
+    pub(super) fn downgrade(&self) -> WeakTokenizer {
+        WeakTokenizer(Arc::downgrade(&self.0))
+    }
+
+    /// Whether every id means the same in `other`.
+    pub(crate) fn has_vocabulary_of(&self, other: &Self) -> bool {
+        let is_same = |id| self.bytes(id) == other.bytes(id);
+        Arc::ptr_eq(&self.0, &other.0)
+            || (self.vocab() == other.vocab() && (0..self.vocab() as u32).all(is_same))
     }
 
     /// For each id, the bytes of text that it stands for. A special token stands for none.

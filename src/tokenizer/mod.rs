@@ -3,6 +3,7 @@
 mod added_tokens;
 mod bpe;
 mod budget;
+mod calls;
 mod codec;
 mod config;
 pub(crate) mod cuts;
@@ -18,9 +19,13 @@ mod stream;
 mod template;
 #[cfg(test)]
 mod tests;
+mod trie;
 mod vocab_files;
 
 pub(crate) use added_tokens::token_text;
+#[cfg(feature = "serve")]
+pub(crate) use calls::ArgumentStyle;
+pub(crate) use calls::CallFormat;
 pub use codec::Tokenizer;
 pub use config::TokenizerConfig;
 pub(crate) use encoder::Encoder;

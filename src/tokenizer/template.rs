@@ -168,6 +168,16 @@ impl ChatTemplate {
         json!([source, named])
     }
 
+    /// Whether its source has `word`, such as a variable's name.
+    pub fn mentions(&self, word: &str) -> bool {
+        self.source.contains(word)
+    }
+
+    /// Whether its tokenizer has an added token of this name.
+    pub(super) fn has_token(&self, name: &str) -> bool {
+        self.tokenizer.as_ref().is_some_and(|own| own.single_id(name).is_some_and(|id| own.is_added(id)))
+    }
+
     /// Escapes the tokens that frame a turn in a message, or in a variable such as `tools`, so that they stay text.
     pub fn make_literal(&self, message: &mut Value) -> Result<()> {
         let tokens = if message["role"] == "assistant" { &self.reserved_in_answers } else { &self.reserved };

@@ -4,8 +4,8 @@ use mila::nn::*;
 use mila::prelude::*;
 use mila::{Random, Result};
 use mila_core::ops::{
-    Draw, EmbeddingSpec, HeadGrads, HeadOutput, HeadScalar, HeadSpec, Math, Pick, Positions, RopeSpec,
-    SamplerSpec, SoftCapSpec,
+    Adjustments, Bias, Draw, EmbeddingSpec, HeadGrads, HeadOutput, HeadScalar, HeadSpec, Math, Pick,
+    Positions, RopeSpec, SamplerSpec, SoftCapSpec,
 };
 use serde_json::json;
 
@@ -181,21 +181,33 @@ in_each_dtype!(sampling, |dtype| {
         Draw { penalty, temperature, top_k, top_p, min_p, uniform }
     };
     let draws: Vec<Draw> = (0..50).map(draw).collect();
-    let run = |place: &Place, vocab, real| -> Result<Results> {
+    let run = |place: &Place, vocab, real, is_constrained: bool| -> Result<Results> {
         let logits = place.noise([draws.len(), vocab], place.arithmetic, "logits", 4.0)?;
         let spec = SamplerSpec { vocab, real };
         let seen =
             Vec::from_iter((0..50 * spec.set_words() as u64).map(|word| Random::new(6).bits(word) as u32));
+        // Each row may draw a quarter of the ids, and always the first. The biases outgrow their first buffer.
+        let word = |word: u64| (Random::new(7).bits(word) & Random::new(8).bits(word)) as u32 | 1;
+        let allowed = Vec::from_iter((0..seen.len() as u64).map(word));
+        let logits_of = |row: u32| (row % 4..real as u32).step_by(4 + row as usize).map(move |id| (row, id));
+        let bias = |(row, id)| Bias { row, id, value: (id % 9) as f32 - 4.0 };
+        let biases = Vec::from_iter((0..50).filter(|row| row % 3 > 0).flat_map(logits_of).map(bias));
+        let adjustments = match is_constrained {
+            true => Adjustments { seen: &seen, biases: &biases, allowed: &allowed },
+            false => Adjustments { seen: &seen, ..Adjustments::default() },
+        };
         // Each row has its choice and three alternatives.
         let mut picks = [Pick::default(); 4 * 50];
-        built(spec, &logits, place)?.get()?.choose(&logits, &draws, &seen, &mut picks)?;
+        built(spec, &logits, place)?.get()?.choose(&logits, &draws, adjustments, &mut picks)?;
         // One-hot, so that no tolerance takes a neighbouring id for the right one.
         let chosen = picks.iter().flat_map(|pick| (0..vocab as u32).map(|id| f32::from(id == pick.id)));
         Ok(vec![("ids".into(), chosen.collect()), ("logprobs".into(), picks.map(|pick| pick.logprob).into())])
     };
-    [(8, 5), (601, 601)]
+    [(8, 5, false), (601, 601, false), (8, 5, true), (601, 598, true)]
         .into_iter()
-        .flat_map(|(vocab, real)| disagreements(dtype, |place| run(place, vocab, real)))
+        .flat_map(|(vocab, real, is_constrained)| {
+            disagreements(dtype, |place| run(place, vocab, real, is_constrained))
+        })
         .collect()
 });
 
@@ -221,7 +233,7 @@ in_each_dtype!(sampling_from_slices, |dtype| {
             for uniform in [0.0, 0.37, 0.81] {
                 let draw = Draw { penalty: 1.0, temperature, top_k, top_p, min_p: 0.0, uniform };
                 let mut picks = [Pick::default(); 4];
-                op.get()?.choose(&logits, &[draw], &[], &mut picks)?;
+                op.get()?.choose(&logits, &[draw], Adjustments::default(), &mut picks)?;
                 let bits = picks.iter().flat_map(|pick| (0..13).map(|bit| (pick.id >> bit & 1) as f32));
                 results.push((format!("the bits of the ids of {draw:?}"), bits.collect()));
                 results.push((format!("the logprobs of {draw:?}"), picks.map(|pick| pick.logprob).into()));

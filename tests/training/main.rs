@@ -5,6 +5,7 @@ mod common;
 
 mod checkpoints;
 mod config;
+mod constraints;
 mod engine;
 mod evaluation;
 mod formats;

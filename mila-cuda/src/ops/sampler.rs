@@ -3,7 +3,7 @@
 use anyhow::{Result, ensure};
 use bytemuck::{Pod, Zeroable};
 use mila_core::backend::Workspace;
-use mila_core::ops::{Draw, Pick, SamplerOp, SamplerSpec};
+use mila_core::ops::{Adjustments, Bias, Draw, Pick, SamplerOp, SamplerSpec};
 use mila_core::{DType, Shape, Slot, Tensor};
 
 use crate::compile::Variant;
@@ -33,6 +33,8 @@ struct Rows {
     logits: In,
     draws: In,
     seen: In,
+    biases: In,
+    allowed: In,
     picks: Out,
     progress: Out,
     slices: Out,
@@ -53,9 +55,13 @@ struct Settings {
     min_p: f32,
     penalty: f32,
     top_k: i32,
+    first_bias: i32,
+    end_bias: i32,
 }
 
 const WORDS: usize = size_of::<Settings>() / size_of::<f64>();
+const BIAS_WORDS: usize = size_of::<Bias>() / size_of::<i32>();
+const FIRST_BIASES: usize = 256;
 
 pub struct Sampler {
     gpu: Gpu,
@@ -66,6 +72,10 @@ pub struct Sampler {
     settings: Slot,
     /// `[rows, words]`: a bit for each token id that the repetition penalty applies to.
     seen: Slot,
+    /// `[rows, words]`: a bit for each token id that may be drawn.
+    allowed: Slot,
+    /// Room for a list of `Bias`. It doubles when a step needs more, as room for every logit would hardly ever be used.
+    biases: Tensor,
     /// `[rows, 1 + alternatives]` of `Pick`.
     picks: Slot,
     /// The blocks that keep the GPU busy, which the rows share.
@@ -91,6 +101,8 @@ impl Sampler {
             host_settings: Vec::with_capacity(input.rows()),
             settings: workspace.scratch(DType::F64, [input.rows(), WORDS]),
             seen: workspace.scratch(DType::I32, [input.rows(), spec.set_words()]),
+            allowed: workspace.scratch(DType::I32, [input.rows(), spec.set_words()]),
+            biases: workspace.table(DType::I32, [FIRST_BIASES * BIAS_WORDS], |_| 0.0)?,
             picks: workspace.scratch(DType::I32, [input.rows(), 1 + SamplerSpec::ALTERNATIVES, 2]),
             spec: *spec,
             gpu,
@@ -125,19 +137,33 @@ impl Sampler {
 }
 
 impl SamplerOp for Sampler {
-    fn choose(&mut self, logits: &Tensor, draws: &[Draw], seen: &[u32], picks: &mut [Pick]) -> Result<()> {
+    fn choose(
+        &mut self,
+        logits: &Tensor,
+        draws: &[Draw],
+        adjustments: Adjustments<'_>,
+        picks: &mut [Pick],
+    ) -> Result<()> {
+        let Adjustments { seen, biases, allowed } = adjustments;
         let SamplerSpec { vocab, real } = self.spec;
         let rows = draws.len();
-        let each = self.spec.picks_per_row(draws, seen, picks)?;
+        let each = self.spec.picks_per_row(draws, adjustments, picks)?;
         self.host_settings.clear();
-        self.host_settings.extend(draws.iter().map(|draw| Settings {
+        self.host_settings.extend(draws.iter().enumerate().map(|(row, draw)| Settings {
             uniform: draw.uniform,
             top_p: draw.top_p,
             temperature: (draw.temperature as f32).min(f32::MAX),
             min_p: draw.min_p as f32,
             penalty: draw.penalty,
             top_k: draw.top_k.min(real) as i32,
+            first_bias: adjustments.biases_of(row).start as i32,
+            end_bias: adjustments.biases_of(row).end as i32,
         }));
+        if biases.len() * BIAS_WORDS > self.biases.shape().elements() {
+            let words = biases.len().next_power_of_two() * BIAS_WORDS;
+            self.biases = Tensor::zeros([words], DType::I32, &self.gpu.device)?;
+        }
+        let masks = fresh(&self.allowed, allowed.len())?;
         let settings = fresh(&self.settings, rows * WORDS)?;
         let sets = fresh(&self.seen, seen.len())?;
         let logits = self.gpu.read(logits, rows * vocab)?;
@@ -147,6 +173,8 @@ impl SamplerOp for Sampler {
             logits,
             draws: settings.into(),
             seen: sets.into(),
+            biases: In(self.biases.address()),
+            allowed: if allowed.is_empty() { In(0) } else { masks.into() },
             picks: chosen,
             progress: fresh(&self.progress, rows * PROGRESS_WORDS)?,
             slices: fresh(&self.slices, rows * slices * SLICE_WORDS)?,
@@ -159,6 +187,8 @@ impl SamplerOp for Sampler {
         let turn = self.gpu.turn()?;
         turn.upload(bytemuck::cast_slice(&self.host_settings), settings.0)?;
         turn.upload(bytemuck::cast_slice(seen), sets.0)?;
+        turn.upload(bytemuck::cast_slice(biases), self.biases.address())?;
+        turn.upload(bytemuck::cast_slice(allowed), masks.0)?;
         let grid = Grid::new([slices, rows, 1], THREADS);
         self.gpu.device.backend().as_one_pass(&mut || self.launch(arguments, grid, draws))?;
         turn.download(chosen.0, bytemuck::cast_slice_mut(picks))

@@ -220,7 +220,7 @@ pub fn sampling(rig: &mut Rig) -> Result<()> {
     let mut op = rig.build(SamplerSpec { vocab: VOCAB, real: VOCAB - 3 }, &logits, Evaluation)?;
     for draw in draws {
         let mut picks = [Pick::default(); 3];
-        op.get()?.choose(&logits, &[draw], &[], &mut picks)?;
+        op.get()?.choose(&logits, &[draw], Adjustments::default(), &mut picks)?;
         // Both runs have the same kernels, so they might agree on a filter that does nothing.
         let keeps_one = draw.top_k == 1 || draw.top_p < 1e-6;
         ensure!(

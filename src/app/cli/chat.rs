@@ -15,7 +15,7 @@ use signal_hook::consts::SIGINT;
 
 use super::Weights;
 use super::output::{Output, note, print};
-use super::sampling::{Cache, SamplingFlags, Speculation};
+use super::sampling::{Cache, ConstraintFlags, SamplingFlags, Speculation};
 use crate::infer::{Bounds, EngineOptions, Finish, Reply, Sampling};
 use crate::tokenizer::Message;
 
@@ -36,6 +36,8 @@ pub(super) struct Chat {
     #[command(flatten)]
     sampling: SamplingFlags,
     #[command(flatten)]
+    constraint: ConstraintFlags,
+    #[command(flatten)]
     speculation: Speculation,
 }
 
@@ -48,8 +50,9 @@ impl Chat {
         };
         let mut log = self.log.as_ref().map(open).transpose()?;
         let model = self.speculation.open(&self.model, &self.weights, device)?;
-        let usual = Sampling { max_tokens: 1024, temperature: 0.7, top_p: 0.9, ..Sampling::default() };
-        let sampling = self.sampling.resolve(model.sampling(usual)?);
+        let constraint = self.constraint.compile(&model)?;
+        let sampling =
+            Sampling { constraint, ..self.sampling.resolve(model.sampling(Sampling::for_chat())?) };
         sampling.check(Bounds::of(&model))?;
         let options = EngineOptions {
             cache: self.cache.cache,

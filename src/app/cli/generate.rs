@@ -11,7 +11,7 @@ use super::Weights;
 use super::output::{Output, note, print};
 use super::progress::Progress;
 use super::reading::Reading;
-use super::sampling::{Cache, SamplingFlags, Speculation};
+use super::sampling::{Cache, ConstraintFlags, SamplingFlags, Speculation};
 use crate::infer::table::{Answered, TableOptions};
 use crate::infer::{Completion, Engine, EngineOptions, Finish, Generation, Sampling};
 
@@ -35,6 +35,8 @@ pub(super) struct Generate {
     /// With --json, also give this many of the most likely tokens at each step
     #[arg(long, value_name = "N", default_value_t = 0)]
     alternatives: usize,
+    #[command(flatten)]
+    constraint: ConstraintFlags,
     #[command(flatten)]
     speculation: Speculation,
 }
@@ -120,8 +122,10 @@ impl Generate {
             "`--set` and `--field` say how `--prompts` is read; leave them out"
         );
         let seed_each = !self.sampling.has_seed();
-        let sampling = Sampling { ignore_eos, alternatives, ..self.sampling.resolve(Sampling::default()) };
         let mut model = self.speculation.open(&self.model, &self.weights, device)?;
+        let constraint = self.constraint.compile(&model)?;
+        let sampling =
+            Sampling { ignore_eos, alternatives, constraint, ..self.sampling.resolve(Sampling::default()) };
         let engine = |count| EngineOptions {
             cache: self.cache.cache,
             draft_tokens: self.speculation.draft_tokens,
@@ -169,6 +173,9 @@ impl Generate {
                 };
                 format!("{}{}{new}", if index > 0 { "\n" } else { "" }, shown[index])
             })?;
+            if completion.finish == Finish::Length && sampling.constraint.is_some() {
+                note("the text was cut at `--max-tokens`, so it may not fit its constraint");
+            }
             if completion.finish == Finish::Context {
                 note(&format!(
                     "stopped at the end of the model's context of {} tokens; `--slide` carries on",

@@ -8,7 +8,8 @@ use mila_core::{DType, Device};
 use mila_nn::Residency;
 
 use super::Weights;
-use crate::infer::{Sampling, new_seed};
+use crate::infer::{Constraint, Sampling, new_seed};
+use crate::io::files;
 use crate::model::LanguageModel;
 
 /// How tokens are chosen, and when to stop.
@@ -33,6 +34,12 @@ pub(super) struct SamplingFlags {
     /// Above 1, makes the tokens that have occurred less likely [default: 1; in chat, the model's]
     #[arg(long, value_name = "R", allow_negative_numbers = true)]
     repetition_penalty: Option<f64>,
+    /// What a token's logit loses for each time that it was generated, from -2 to 2
+    #[arg(long, value_name = "F", allow_negative_numbers = true, default_value_t = 0.0)]
+    frequency_penalty: f64,
+    /// What a token's logit loses once it was generated, from -2 to 2
+    #[arg(long, value_name = "P", allow_negative_numbers = true, default_value_t = 0.0)]
+    presence_penalty: f64,
     /// Makes sampling repeatable [default: a new one each time]
     #[arg(long, value_name = "N")]
     seed: Option<u64>,
@@ -57,6 +64,8 @@ impl SamplingFlags {
         Sampling {
             max_tokens: self.max_tokens.unwrap_or(defaults.max_tokens),
             repetition_penalty: self.repetition_penalty.unwrap_or(defaults.repetition_penalty),
+            frequency_penalty: self.frequency_penalty,
+            presence_penalty: self.presence_penalty,
             temperature: self.temperature.unwrap_or(defaults.temperature),
             top_k: self.top_k.unwrap_or(defaults.top_k),
             top_p: self.top_p.unwrap_or(defaults.top_p),
@@ -68,6 +77,46 @@ impl SamplingFlags {
             ..defaults
         }
     }
+}
+
+/// What the new text must fit.
+#[derive(Args)]
+#[group(multiple = false)]
+#[command(next_help_heading = "Constraints")]
+pub(super) struct ConstraintFlags {
+    /// Write JSON that fits this JSON Schema: a file, or the schema itself
+    #[arg(long, value_name = "SCHEMA")]
+    schema: Option<String>,
+    /// Write text that this regular expression matches whole
+    #[arg(long, value_name = "REGEX", allow_hyphen_values = true)]
+    pattern: Option<String>,
+    /// Write one of these texts; repeat it for each
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    choice: Vec<String>,
+}
+
+impl ConstraintFlags {
+    pub fn compile(&self, model: &LanguageModel) -> Result<Option<Constraint>> {
+        let constraint = if let Some(schema) = &self.schema {
+            read_schema(schema)
+                .and_then(|schema| Constraint::json_schema(model, &schema))
+                .context("`--schema`")
+        } else if let Some(pattern) = &self.pattern {
+            Constraint::pattern(model, pattern).context("`--pattern`")
+        } else if !self.choice.is_empty() {
+            Constraint::choices(model, &self.choice).context("`--choice`")
+        } else {
+            return Ok(None);
+        };
+        constraint.map(Some)
+    }
+}
+
+fn read_schema(given: &str) -> Result<serde_json::Value> {
+    if given.trim_start().starts_with('{') {
+        return mila_nn::json::from_text(given);
+    }
+    mila_nn::json::from_text(&files::read_text(Path::new(given))?).with_context(|| given.to_owned())
 }
 
 /// Where guesses at the next tokens come from, and how many a step verifies.

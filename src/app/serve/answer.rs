@@ -2,15 +2,17 @@
 
 use std::future::poll_fn;
 
+use mila_core::Random;
 use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::budget::{Budget, Share};
 use super::deltas::{Delta, DeltaReceiver};
 use super::error::ApiError;
-use super::logprobs::Logprobs;
+use super::logprobs::{Logprobs, Scored};
+use super::reply::{Call, Reader, Reply};
 use super::request::{Api, GenerationRequest, RequestParser};
-use crate::infer::{Finish, new_seed};
+use crate::infer::{Finish, Token, new_seed};
 use crate::tokenizer::Tokenizer;
 
 #[derive(Serialize)]
@@ -34,15 +36,37 @@ struct Choice<'a> {
     finish_reason: Option<&'static str>,
 }
 
+/// One choice in the API's terms, or what one delta adds to it.
+#[derive(Clone, Default)]
+pub(super) struct Part {
+    choice: usize,
+    reply: Reply,
+    /// The tokens of an echoed prompt and the new ones, if their log-probabilities are wanted.
+    echoed: Vec<Scored>,
+    tokens: Vec<Scored>,
+    finish_reason: Option<&'static str>,
+}
+
+/// What the answer keeps of one choice between its deltas.
+#[derive(Clone)]
+struct Progress {
+    has_begun: bool,
+    /// The characters before its next token, the prompt's included.
+    offset: usize,
+    /// What takes a chat's reply apart.
+    reader: Option<Reader>,
+}
+
 /// Builds the response to one request from its deltas.
 pub(super) struct Answer {
     request: GenerationRequest,
+    /// The answer's id and those of its calls follow from this.
+    seed: u64,
     id: String,
     created: i64,
     model: String,
     tokenizer: Tokenizer,
-    /// For each choice, the characters before its next token, the prompt's included.
-    offsets: Vec<usize>,
+    choices: Vec<Progress>,
     new_tokens: usize,
     /// How many choices have not ended yet.
     unfinished: usize,
@@ -51,15 +75,29 @@ pub(super) struct Answer {
 impl Answer {
     pub fn new(request: GenerationRequest, parser: &RequestParser) -> Self {
         let prefix = if request.api == Api::Chat { "chatcmpl" } else { "cmpl" };
-        let offsets =
-            Vec::from_iter(request.prompt_characters.iter().flat_map(|&count| vec![count; request.n]));
+        let reader = request.layout.clone().map(Reader::new);
+        let choices =
+            Vec::from_iter(
+                request.prompts.iter().flat_map(|prompt| {
+                    vec![
+                        Progress {
+                            has_begun: false,
+                            offset: prompt.text.chars().count(),
+                            reader: reader.clone()
+                        };
+                        request.n
+                    ]
+                }),
+            );
+        let seed = new_seed();
         Self {
-            id: format!("{prefix}-{:016x}", new_seed()),
+            seed,
+            id: format!("{prefix}-{seed:016x}"),
             created: chrono::Utc::now().timestamp(),
             model: parser.model_id.clone(),
             tokenizer: parser.tokenizer.clone(),
-            unfinished: offsets.len(),
-            offsets,
+            unfinished: choices.len(),
+            choices,
             new_tokens: 0,
             request,
         }
@@ -74,26 +112,26 @@ impl Answer {
         &mut self,
         mut deltas: DeltaReceiver,
         budget: &Budget,
-    ) -> Result<(Vec<Delta>, Share), ApiError> {
+    ) -> Result<(Vec<Part>, Share), ApiError> {
         let mut share = Share::default();
-        let mut choices = vec![Delta::default(); self.unfinished];
+        let mut choices = vec![Part::default(); self.unfinished];
         while !self.is_complete() {
             let delta = poll_fn(|context| deltas.poll_next(context)).await?;
-            self.count(&delta);
-            let whole = &mut choices[delta.choice];
-            whole.choice = delta.choice;
-            whole.finish = delta.finish;
-            whole.text += &delta.text;
-            if self.request.logprobs {
-                budget.take(delta.tokens.iter().map(|(_, others)| 1 + others.len()).sum(), &mut share)?;
-                whole.tokens.extend(delta.tokens);
-            }
+            let part = self.read(delta);
+            let predicted = part.echoed.iter().skip(1).chain(&part.tokens);
+            budget.take(predicted.map(|(_, others)| 1 + others.len()).sum(), &mut share)?;
+            let whole = &mut choices[part.choice];
+            whole.choice = part.choice;
+            whole.reply.append(part.reply);
+            whole.echoed.extend(part.echoed);
+            whole.tokens.extend(part.tokens);
+            whole.finish_reason = part.finish_reason;
         }
         Ok((choices, share))
     }
 
     /// The JSON of a non-streamed response, from the choices that [`gather`](Self::gather) returned.
-    pub fn whole(mut self, choices: &[Delta]) -> String {
+    pub fn whole(mut self, choices: &[Part]) -> String {
         self.render(choices, self.usage())
     }
 
@@ -101,16 +139,16 @@ impl Answer {
     pub fn first_chunks(&self) -> Vec<String> {
         let content = json!({"delta": {"role": "assistant", "content": ""}});
         let role = |index| Choice { index, content: content.clone(), logprobs: None, finish_reason: None };
-        let choices = if self.request.api == Api::Chat { self.offsets.len() } else { 0 };
+        let choices = if self.request.api == Api::Chat { self.choices.len() } else { 0 };
         (0..choices).map(|index| self.body(vec![role(index)], Value::Null)).collect()
     }
 
     /// The chunks to stream for one delta: none if it has nothing to show. The usage follows the last, if asked for.
     pub fn chunks(&mut self, delta: Delta) -> Vec<String> {
-        self.count(&delta);
+        let part = self.read(delta);
         let mut chunks = Vec::new();
-        if !delta.text.is_empty() || delta.finish.is_some() || self.request.logprobs {
-            chunks.push(self.render(&[delta], Value::Null));
+        if !part.reply.is_empty() || part.finish_reason.is_some() || self.request.logprobs {
+            chunks.push(self.render(&[part], Value::Null));
         }
         if self.is_complete() && self.request.include_usage {
             chunks.push(self.body(Vec::new(), self.usage()));
@@ -118,35 +156,97 @@ impl Answer {
         chunks
     }
 
-    fn count(&mut self, delta: &Delta) {
-        self.new_tokens += delta.tokens.len();
-        self.unfinished -= usize::from(delta.finish.is_some());
+    /// Counts a delta, and puts it in the API's terms.
+    fn read(&mut self, delta: Delta) -> Part {
+        let Delta { choice, text, prompt_scores, tokens, finish } = delta;
+        self.new_tokens += tokens.len();
+        self.unfinished -= usize::from(finish.is_some());
+        let progress = &mut self.choices[choice];
+        let mut part = Part { choice, ..Part::default() };
+        part.reply = match &mut progress.reader {
+            Some(reader) => reader.push(&text, finish.is_some()),
+            None => Reply { content: text, ..Reply::default() },
+        };
+        if self.request.logprobs {
+            part.tokens = tokens;
+        }
+        if self.request.echo && !std::mem::replace(&mut progress.has_begun, true) {
+            let prompt = &self.request.prompts[choice / self.request.n];
+            part.reply.content.insert_str(0, &prompt.text);
+            if self.request.logprobs {
+                part.echoed = scored_prompt(&prompt.ids, &prompt_scores);
+            }
+        }
+        part.finish_reason = finish.map(|finish| match (finish, &progress.reader) {
+            (Finish::Length | Finish::Context, _) => "length",
+            // To a client, this reason means that a call is cut short, here by a stop string.
+            (_, Some(reader)) if reader.is_within_call() => "length",
+            (_, Some(reader)) if reader.has_calls() => "tool_calls",
+            _ => "stop",
+        });
+        part
     }
 
     fn usage(&self) -> Value {
-        let prompt: usize = self.request.prompts.iter().map(Vec::len).sum();
+        let prompt: usize = self.request.prompts.iter().map(|prompt| prompt.ids.len()).sum();
         let new = self.new_tokens;
         json!({"prompt_tokens": prompt, "completion_tokens": new, "total_tokens": prompt + new})
     }
 
-    fn render(&mut self, deltas: &[Delta], usage: Value) -> String {
-        let choices = deltas.iter().map(|Delta { choice: index, text, tokens, finish }| {
+    /// A call, or a piece of one. Its id is nine letters and digits, the only form that Mistral's templates take back.
+    fn call(&self, choice: usize, Call { index, name, arguments }: &Call) -> Value {
+        const SYMBOLS: &[u8] = b"abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789";
+        let mut call = json!({"function": {"arguments": arguments}});
+        if let Some(name) = name {
+            let random = Random::new(self.seed).fork(choice as u64).fork(*index as u64);
+            let id = String::from_iter(
+                (0..9).map(|at| char::from(SYMBOLS[random.below(at, SYMBOLS.len() as u64) as usize])),
+            );
+            call = json!({"id": id, "type": "function", "function": {"name": name, "arguments": arguments}});
+        }
+        if self.request.stream {
+            call["index"] = (*index).into();
+        }
+        call
+    }
+
+    /// The `message` of a chat's choice, or the `delta` of a chunk.
+    fn message(&self, Part { choice, reply, .. }: &Part) -> Value {
+        let Reply { reasoning, content, calls } = reply;
+        let mut message = match self.request.stream {
+            true if content.is_empty() && !reply.is_empty() => json!({}),
+            true => json!({"content": content}),
+            false => {
+                let content = Some(content).filter(|content| !content.is_empty() || calls.is_empty());
+                json!({"role": "assistant", "content": content, "refusal": null})
+            }
+        };
+        if !reasoning.is_empty() {
+            message["reasoning_content"] = json!(reasoning);
+        }
+        if !calls.is_empty() {
+            message["tool_calls"] = calls.iter().map(|call| self.call(*choice, call)).collect();
+        }
+        message
+    }
+
+    fn render(&mut self, parts: &[Part], usage: Value) -> String {
+        let mut choices = Vec::new();
+        for part in parts {
+            let Part { choice: index, ref echoed, ref tokens, finish_reason, .. } = *part;
             let content = match (self.request.api, self.request.stream) {
-                (Api::Completions, _) => json!({"text": text}),
-                (Api::Chat, true) => json!({"delta": {"content": text}}),
-                (Api::Chat, false) => {
-                    json!({"message": {"role": "assistant", "content": text, "refusal": null}})
-                }
+                (Api::Completions, _) => json!({"text": part.reply.content}),
+                (Api::Chat, true) => json!({"delta": self.message(part)}),
+                (Api::Chat, false) => json!({"message": self.message(part)}),
             };
             let logprobs = self.request.logprobs.then(|| match self.request.api {
-                Api::Completions => Logprobs::completion(tokens, &self.tokenizer, &mut self.offsets[*index]),
+                Api::Completions => {
+                    Logprobs::completion(echoed, tokens, &self.tokenizer, &mut self.choices[index].offset)
+                }
                 Api::Chat => Logprobs::chat(tokens, &self.tokenizer),
             });
-            let reason =
-                |finish| if matches!(finish, Finish::Length | Finish::Context) { "length" } else { "stop" };
-            Choice { index: *index, content, logprobs, finish_reason: finish.map(reason) }
-        });
-        let choices = choices.collect();
+            choices.push(Choice { index, content, logprobs, finish_reason });
+        }
         self.body(choices, usage)
     }
 
@@ -161,4 +261,11 @@ impl Answer {
         let body = Body { id: &self.id, object, created: self.created, model: &self.model, choices, usage };
         serde_json::to_string(&body).unwrap_or_else(|error| ApiError::internal(error).body().to_string())
     }
+}
+
+/// Each token of a prompt with its alternatives, from the engine's `scores` of all but the first.
+fn scored_prompt(ids: &[u32], scores: &[Token]) -> Vec<Scored> {
+    let each = scores.len().checked_div(ids.len() - 1).unwrap_or(0).max(1);
+    let first = (Token { id: ids[0], logprob: 0.0 }, Vec::new());
+    [first].into_iter().chain(scores.chunks(each).map(|scores| (scores[0], scores[1..].to_vec()))).collect()
 }

@@ -8,16 +8,17 @@ use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 
 use super::error::ApiError;
 use super::logprobs::Scored;
-use crate::infer::Finish;
+use crate::infer::{Finish, Token};
 
 /// With this many deltas unread, a request's sequences pause. The step that reaches it may overshoot by one batch.
 const MOST_UNREAD: usize = 256;
 
 /// What one step added to one choice.
-#[derive(Clone, Default)]
 pub(super) struct Delta {
     pub choice: usize,
     pub text: String,
+    /// `[prompt - 1, 1 + alternatives]`, in the first delta of a choice whose prompt is scored.
+    pub prompt_scores: Vec<Token>,
     pub tokens: Vec<Scored>,
     pub finish: Option<Finish>,
 }

@@ -27,6 +27,11 @@ impl ApiError {
         Self::bad_request("invalid_value", message).at(param)
     }
 
+    /// A parameter has a schema or a pattern that can't be enforced.
+    pub fn unenforceable(param: &str, why: &anyhow::Error) -> Self {
+        Self::bad_request("invalid_schema", format!("`{param}`: {why:#}")).at(param)
+    }
+
     pub fn bad_request(code: &'static str, message: impl Display) -> Self {
         Self::new(StatusCode::BAD_REQUEST, code, message)
     }

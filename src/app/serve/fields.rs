@@ -25,7 +25,7 @@ impl Fields {
         }
     }
 
-    pub fn of(value: Value, path: &str) -> Result<Self, ApiError> {
+    fn of(value: Value, path: &str) -> Result<Self, ApiError> {
         let Value::Object(unread) = value else {
             return Err(ApiError::invalid(path, format!("`{path}` must be an object")));
         };
@@ -34,6 +34,10 @@ impl Fields {
 
     pub fn path(&self, key: &str) -> String {
         format!("{}{key}", self.prefix)
+    }
+
+    pub fn has(&self, key: &str) -> bool {
+        self.unread.get(key).is_some_and(|value| !value.is_null())
     }
 
     pub fn optional<T: DeserializeOwned>(&mut self, key: &'static str) -> Result<Option<T>, ApiError> {
@@ -49,6 +53,53 @@ impl Fields {
             let path = self.path(key);
             ApiError::bad_request("missing_required_parameter", format!("`{path}` is required")).at(&path)
         })
+    }
+
+    /// Accepts keys that can't change the answer, whatever their values.
+    pub fn ignore(&mut self, keys: &[&str]) {
+        for &key in keys {
+            self.unread.shift_remove(key);
+        }
+    }
+
+    /// Reads `value`, the object at `key`, and refuses what `read` leaves of it.
+    pub fn within<T>(
+        &self,
+        key: &str,
+        value: Value,
+        read: impl FnOnce(&mut Self) -> Result<T, ApiError>,
+    ) -> Result<T, ApiError> {
+        let mut inner = Self::of(value, &self.path(key))?;
+        let result = read(&mut inner)?;
+        inner.finish()?;
+        Ok(result)
+    }
+
+    /// Reads each of `values`, the list of objects at `key`.
+    pub fn each<T>(
+        &self,
+        key: &str,
+        values: Vec<Value>,
+        read: impl Fn(&mut Self) -> Result<T, ApiError>,
+    ) -> Result<Vec<T>, ApiError> {
+        values
+            .into_iter()
+            .enumerate()
+            .map(|(index, value)| self.within(&format!("{key}[{index}]"), value, &read))
+            .collect()
+    }
+
+    /// Reads the inner object of `{"type": "function", "function": {...}}`, the form of tools and their calls.
+    pub fn function<T>(
+        &mut self,
+        read: impl FnOnce(&mut Self) -> Result<T, ApiError>,
+    ) -> Result<T, ApiError> {
+        if let Some(kind) = self.optional::<String>("type")?.filter(|kind| kind != "function") {
+            let message = format!("a tool of type `{kind}` is not supported; use `function`");
+            return Err(ApiError::invalid(&self.path("type"), message));
+        }
+        let function = self.required("function")?;
+        self.within("function", function, read)
     }
 
     /// Refuses any key that was not read, unless its value asks for nothing.
@@ -68,18 +119,14 @@ impl Fields {
 fn is_off(key: &str, value: &Value) -> bool {
     value.is_null()
         || match key {
-            "frequency_penalty" | "presence_penalty" => value.as_f64() == Some(0.0),
-            "best_of" => value.as_f64() == Some(1.0),
-            "echo" | "store" | "include_obfuscation" => *value == false,
-            "tools" | "functions" | "tool_calls" | "annotations" => *value == json!([]),
-            // Tools themselves are refused, so there is none to choose.
+            "echo" | "continue_final_message" => *value == false,
+            "tools" | "functions" | "tool_calls" => *value == json!([]),
+            // These come here only where there is no tool to choose.
             "tool_choice" | "function_call" => *value == "none" || *value == "auto",
             "parallel_tool_calls" => value.is_boolean(),
-            "service_tier" => *value == "auto" || *value == "default",
-            "logit_bias" | "metadata" => *value == json!({}),
             "suffix" => *value == "",
-            "response_format" => *value == json!({"type": "text"}),
             "modalities" => *value == json!(["text"]),
+            "verbosity" => *value == "medium",
             _ => false,
         }
 }

@@ -15,8 +15,9 @@ pub(super) type Scored = (Token, Vec<Token>);
 pub(super) enum Logprobs<'a> {
     Completion {
         tokens: Vec<Cow<'a, str>>,
-        token_logprobs: Vec<f32>,
-        top_logprobs: Vec<ByName<'a>>,
+        /// These two have `None` for a prompt's first token, which nothing predicts.
+        token_logprobs: Vec<Option<f32>>,
+        top_logprobs: Vec<Option<ByName<'a>>>,
         text_offset: Vec<usize>,
     },
     Chat {
@@ -25,22 +26,44 @@ pub(super) enum Logprobs<'a> {
     },
 }
 
+/// How many characters start within a token.
+fn characters(id: u32, tokenizer: &Tokenizer) -> usize {
+    tokenizer.bytes(id).iter().filter(|&&byte| byte & 0xC0 != 0x80).count()
+}
+
 impl<'a> Logprobs<'a> {
-    /// `offset` counts the characters before the first token, and moves past the last.
-    pub fn completion(scored: &[Scored], tokenizer: &'a Tokenizer, offset: &mut usize) -> Self {
+    /// The log-probabilities of an `echoed` prompt, if there is one, and then of `new` tokens. `offset` counts the
+    /// characters before the first new token, and moves past the last.
+    pub fn completion(
+        echoed: &[Scored],
+        new: &[Scored],
+        tokenizer: &'a Tokenizer,
+        offset: &mut usize,
+    ) -> Self {
+        // A prompt's offsets are counted from its end, as its first tokens may be a BOS or a space that its text lacks.
+        let mut text_offset = vec![];
+        let mut start = *offset;
+        for (token, _) in echoed.iter().rev() {
+            start = start.saturating_sub(characters(token.id, tokenizer));
+            text_offset.push(start);
+        }
+        text_offset.reverse();
+        for (token, _) in new {
+            text_offset.push(*offset);
+            *offset += characters(token.id, tokenizer);
+        }
+
         let entry = |token| Entry::new(token, tokenizer);
         let mut tokens = vec![];
         let mut token_logprobs = vec![];
         let mut top_logprobs = vec![];
-        let mut text_offset = vec![];
-        for (token, others) in scored {
-            let Entry { token: name, logprob, bytes } = entry(token);
+        for (index, (token, others)) in echoed.iter().chain(new).enumerate() {
+            let Entry { token: name, logprob, .. } = entry(token);
+            let is_predicted = index > 0 || echoed.is_empty();
             tokens.push(name);
-            token_logprobs.push(logprob);
-            top_logprobs.push(ByName(others.iter().chain([token]).map(entry).collect()));
-            text_offset.push(*offset);
-            let starts_a_character = |byte: &&u8| **byte & 0xC0 != 0x80;
-            *offset += bytes.iter().filter(starts_a_character).count();
+            token_logprobs.push(is_predicted.then_some(logprob));
+            top_logprobs
+                .push(is_predicted.then(|| ByName(others.iter().chain([token]).map(entry).collect())));
         }
         Self::Completion { tokens, token_logprobs, top_logprobs, text_offset }
     }

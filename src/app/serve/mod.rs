@@ -7,24 +7,36 @@
 //! | `connections.rs` | accepts connections, times them out, and shuts down gracefully |
 //! | `routes.rs`, `access.rs` | routing and the body's limits; the API key, `Host` and `Origin` checks |
 //! | `request.rs`, `fields.rs` | parse the JSON body into token ids and sampling parameters |
+//! | `parameters.rs`, `format.rs` | the sampling parameters; `response_format` |
+//! | `chat.rs`, `messages.rs`, `tools.rs` | a chat's prompt, from its messages and tools |
+//! | `reply/` | the grammar of a reply, and taking one apart into reasoning, content and calls |
 //! | `scheduler.rs` | the bounded queue, and the loop that admits, preempts and steps sequences |
 //! | `deltas.rs` | the channel that takes each step's output back to its request, with backpressure |
 //! | `answer.rs`, `logprobs.rs`, `sse.rs` | the response's JSON, whole or as server-sent events |
 //! | `budget.rs` | limits the log-probabilities that non-streamed responses hold in memory |
+//! | `tokenize.rs`, `metrics.rs` | the routes that vLLM has beside OpenAI's |
 //! | `error.rs` | errors in OpenAI's format |
 
 mod access;
 mod answer;
 mod budget;
+mod chat;
 mod connections;
 mod deltas;
 mod error;
 mod fields;
+mod format;
 mod logprobs;
+mod messages;
+mod metrics;
+mod parameters;
+mod reply;
 mod request;
 mod routes;
 mod scheduler;
 mod sse;
+mod tokenize;
+mod tools;
 
 use std::fmt;
 use std::net::{Ipv4Addr, SocketAddr, TcpListener};
@@ -37,6 +49,9 @@ use tokio::sync::oneshot;
 
 use crate::infer::{Engine, EngineOptions};
 use crate::model::LanguageModel;
+
+/// How many tokens of echoed prompts a step can score, even beside a full batch. Each takes a row of logits.
+const ECHO_ROWS: usize = 96;
 
 /// Where a [`Server`] listens, and its limits.
 #[derive(Clone)]
@@ -160,17 +175,18 @@ impl Server {
     /// Builds the model for decoding and listens. Requests are answered from the moment that it returns.
     pub fn start(model: LanguageModel, options: &ServeOptions) -> Result<Self> {
         options.check()?;
-        let engine = Engine::new(model, &options.engine)?;
+        let engine = Engine::new(model, &EngineOptions { prompt_rows: ECHO_ROWS, ..options.engine })?;
         // Any request may fill the context.
         engine.cache().expect_room(1, engine.bounds().context, "lower `--context`, or use `--cache f16`")?;
         let parser = request::RequestParser::new(&engine, &options.model_id)?;
         let listener = TcpListener::bind(options.address)
             .with_context(|| format!("can't listen on {}; choose another port or host", options.address))?;
-        let (queue, scheduler) = scheduler::open(engine, options);
+        let metrics = Arc::new(metrics::Metrics::new(&options.model_id)?);
+        let (queue, scheduler) = scheduler::open(engine, options, metrics.clone());
         let (running, stop) = oneshot::channel();
         let mut server =
             Self { address: listener.local_addr()?, running: Some(running), threads: Vec::new() };
-        let routes = routes::Routes::new(parser, queue, options);
+        let routes = routes::Routes::new(parser, queue, metrics, options);
         let connections = connections::Connections::new(listener, routes)?;
         let named = |name: &str| thread::Builder::new().name(name.into());
         server.threads.push(named("mila-http").spawn(move || connections.serve(stop))?);

@@ -7,19 +7,20 @@ use hyper::body::{Body, Bytes, Incoming};
 use hyper::header::{self, HeaderValue};
 use hyper::{Method, Request, StatusCode};
 use percent_encoding::percent_decode_str;
-use serde_json::json;
+use serde_json::{Value, json};
 use tokio::sync::Semaphore;
 use tokio::task::spawn_blocking;
 
 use super::answer::Answer;
 use super::budget::{Budget, Held};
 use super::error::ApiError;
+use super::metrics::Metrics;
 use super::request::{Api, RequestParser};
 use super::scheduler::Queue;
 use super::sse::EventStream;
-use super::{ServeOptions, access};
+use super::{ServeOptions, access, tokenize};
 
-/// The threads that tokenize prompts and write long answers.
+/// The threads that tokenize prompts, compile grammars and write long answers.
 pub(super) const WORKERS: usize = 2;
 
 type Response = hyper::Response<Either<Full<Bytes>, EventStream>>;
@@ -29,6 +30,10 @@ enum Route<'a> {
     Models,
     Model(&'a str),
     Generate(Api),
+    Tokenize,
+    Detokenize,
+    TokenizerInfo,
+    Metrics,
 }
 
 impl<'a> Route<'a> {
@@ -38,12 +43,20 @@ impl<'a> Route<'a> {
             "/v1/models" => Some(Self::Models),
             "/v1/completions" => Some(Self::Generate(Api::Completions)),
             "/v1/chat/completions" => Some(Self::Generate(Api::Chat)),
+            "/tokenize" => Some(Self::Tokenize),
+            "/detokenize" => Some(Self::Detokenize),
+            "/tokenizer_info" => Some(Self::TokenizerInfo),
+            "/metrics" => Some(Self::Metrics),
             _ => path.strip_prefix("/v1/models/").map(Self::Model),
         }
     }
 
     fn methods(&self) -> &'static str {
-        if matches!(self, Self::Generate(_)) { "POST" } else { "GET, HEAD" }
+        if matches!(self, Self::Generate(_) | Self::Tokenize | Self::Detokenize) {
+            "POST"
+        } else {
+            "GET, HEAD"
+        }
     }
 }
 
@@ -54,11 +67,12 @@ pub(super) struct Routes {
     /// One permit for each worker. A request that is waiting for one is dropped if its client leaves.
     tokenizing: Arc<Semaphore>,
     logprobs: Budget,
+    metrics: Arc<Metrics>,
     started: i64,
 }
 
 impl Routes {
-    pub fn new(parser: RequestParser, queue: Queue, options: &ServeOptions) -> Self {
+    pub fn new(parser: RequestParser, queue: Queue, metrics: Arc<Metrics>, options: &ServeOptions) -> Self {
         let tokenizing = Arc::new(Semaphore::new(WORKERS));
         let started = chrono::Utc::now().timestamp();
         Self {
@@ -67,6 +81,7 @@ impl Routes {
             options: options.clone(),
             tokenizing,
             logprobs: Budget::new(options.max_logprobs),
+            metrics,
             started,
         }
     }
@@ -107,7 +122,7 @@ impl Routes {
         let path = request.uri().path();
         self.check_access(&request, matches!(route, Some(Route::Health)))?;
         let route = route.ok_or_else(|| {
-            let routes = "/v1/chat/completions, /v1/completions, /v1/models and /health";
+            let routes = "/v1/chat/completions, /v1/completions, /v1/models, /tokenize, /detokenize, /tokenizer_info, /metrics and /health";
             ApiError::new(
                 StatusCode::NOT_FOUND,
                 "unknown_url",
@@ -127,6 +142,16 @@ impl Routes {
                 model
             }
             Route::Generate(api) => return self.generate(api, request.into_body()).await,
+            Route::Tokenize => return self.convert(request.into_body(), tokenize::tokenize).await,
+            Route::Detokenize => return self.convert(request.into_body(), tokenize::detokenize).await,
+            Route::TokenizerInfo => self.parser.tokenizer_info.clone(),
+            Route::Metrics => {
+                let text = self.metrics.text(self.queue.sequences()).map_err(ApiError::internal)?;
+                return Ok(typed(
+                    Either::Left(Full::new(text.into())),
+                    "text/plain; version=0.0.4; charset=utf-8",
+                ));
+            }
         };
         Ok(json_response(body.to_string()))
     }
@@ -142,14 +167,35 @@ impl Routes {
         }
     }
 
+    /// Runs `work` on a worker, once one is free.
+    async fn on_worker<T: Send + 'static>(
+        self: &Arc<Self>,
+        work: impl FnOnce(&Self) -> Result<T, ApiError> + Send + 'static,
+    ) -> Result<T, ApiError> {
+        let routes = self.clone();
+        let turn = self.tokenizing.clone().acquire_owned().await;
+        let work = move || {
+            let _turn = turn;
+            work(&routes)
+        };
+        spawn_blocking(work).await.map_err(ApiError::internal)?
+    }
+
+    /// Answers a request that needs only the tokenizer.
+    async fn convert(
+        self: &Arc<Self>,
+        body: Incoming,
+        convert: fn(&RequestParser, &[u8]) -> Result<Value, ApiError>,
+    ) -> Result<Response, ApiError> {
+        let body = self.read_body(body).await?;
+        self.on_worker(move |routes| Ok(convert(&routes.parser, &body)?.to_string())).await.map(json_response)
+    }
+
     async fn generate(self: &Arc<Self>, api: Api, body: Incoming) -> Result<Response, ApiError> {
         let body = self.read_body(body).await?;
         // Room in the queue is taken first, so that a full server spends nothing on tokenizing.
         let permit = self.queue.take_permits(1)?;
-        let routes = self.clone();
-        let turn = self.tokenizing.clone().acquire_owned().await;
-        let submit = move || {
-            let _turn = turn;
+        let submit = move |routes: &Self| {
             let request = routes.parser.parse(api, &body, routes.queue.capacity)?;
             if !request.stream {
                 routes.logprobs.check(routes.parser.certain_logprobs(&request))?;
@@ -157,7 +203,7 @@ impl Routes {
             let deltas = routes.queue.submit(&request, permit)?;
             Ok((request.stream, Answer::new(request, &routes.parser), deltas))
         };
-        let (stream, mut answer, deltas) = spawn_blocking(submit).await.map_err(ApiError::internal)??;
+        let (stream, mut answer, deltas) = self.on_worker(submit).await?;
         if !stream {
             let (choices, share) = answer.gather(deltas, &self.logprobs).await?;
             // With log-probabilities the JSON can be megabytes. Rendering it on this thread would hold up every stream.

@@ -12,6 +12,7 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use super::ServeOptions;
 use super::deltas::{self, Delta, DeltaReceiver, DeltaSender};
 use super::error::ApiError;
+use super::metrics::{Metrics, Timing};
 use super::request::GenerationRequest;
 use crate::infer::{Engine, Finish, Sampling, SequenceId, Update};
 
@@ -28,7 +29,7 @@ struct Job {
     sampling: Sampling,
     deltas: DeltaSender,
     permit: Permits,
-    queued: Instant,
+    timing: Timing,
     new_tokens: usize,
 }
 
@@ -39,7 +40,7 @@ enum Command {
     Quit,
 }
 
-pub(super) fn open(engine: Engine, options: &ServeOptions) -> (Queue, Scheduler) {
+pub(super) fn open(engine: Engine, options: &ServeOptions, metrics: Arc<Metrics>) -> (Queue, Scheduler) {
     let capacity = options.engine.batch + options.queue;
     let (commands, inbox) = unbounded_channel();
     let queue = Queue { commands, permits: Arc::new(Semaphore::new(capacity)), capacity };
@@ -50,6 +51,7 @@ pub(super) fn open(engine: Engine, options: &ServeOptions) -> (Queue, Scheduler)
         running: BTreeMap::new(),
         kept: VecDeque::new(),
         options: options.clone(),
+        metrics,
     };
     (queue, scheduler)
 }
@@ -90,9 +92,10 @@ impl Queue {
         let queued = Instant::now();
         for (choice, permit) in std::iter::from_fn(|| permits.split(1)).enumerate() {
             let seed = request.sampling.seed.wrapping_add((choice % request.n) as u64);
-            let prompt = request.prompts[choice / request.n].clone();
+            let prompt = request.prompts[choice / request.n].ids.clone();
             let sampling = Sampling { seed, ..request.sampling.clone() };
-            let job = Job { choice, prompt, sampling, deltas: deltas.clone(), permit, queued, new_tokens: 0 };
+            let timing = Timing::new(queued);
+            let job = Job { choice, prompt, sampling, deltas: deltas.clone(), permit, timing, new_tokens: 0 };
             self.commands.send(Command::Run(job.into())).map_err(|_| ApiError::stopping())?;
         }
         Ok(receiver)
@@ -120,6 +123,7 @@ pub(super) struct Scheduler {
     /// Finished sequences that stay for prefix caching, oldest first.
     kept: VecDeque<SequenceId>,
     options: ServeOptions,
+    metrics: Arc<Metrics>,
 }
 
 impl Scheduler {
@@ -128,6 +132,7 @@ impl Scheduler {
             self.drop_abandoned();
             self.admit();
             self.preempt();
+            self.measure();
             if let Err(error) = self.step() {
                 self.fail(&ApiError::internal(error));
             }
@@ -173,11 +178,12 @@ impl Scheduler {
     fn admit(&mut self) {
         while self.ready().count() < self.options.engine.batch
             && let Some(next) = self.waiting.iter().position(|job| !job.deltas.is_full())
-            && !self.is_prefilling_prefix_of(&self.waiting[next].prompt)
-            && let Some(job) = self.waiting.remove(next)
+            && !self.is_prefilling_prefix_of(&self.waiting[next])
+            && let Some(mut job) = self.waiting.remove(next)
         {
             match self.engine.add(&job.prompt, &job.sampling) {
                 Ok(id) => {
+                    job.timing.admit(job.prompt.len(), self.engine.reused(id), &self.metrics);
                     self.running.insert(id, job);
                 }
                 Err(error) => job.deltas.send(Err(ApiError::internal(error))),
@@ -195,29 +201,35 @@ impl Scheduler {
         let with_cache = ready.len().min(batch) + batch;
         for (position, (id, _)) in ready.iter().chain(&behind).enumerate() {
             self.engine.set_paused(**id, position >= ready.len());
-            if position >= with_cache {
+            if position >= with_cache && self.engine.cached_tokens(**id) > 0 {
                 self.engine.evict(**id);
+                self.metrics.preemptions.inc();
             }
         }
     }
 
-    /// Whether a running sequence is about to prefill a prefix of `prompt` that is worth waiting for. Only tokens that
+    /// Whether a running sequence is about to prefill a prefix of `next` that is worth waiting for. Only tokens that
     /// are already in the KV cache can be shared, so this is how a request's `n` choices prefill their prompt once.
-    fn is_prefilling_prefix_of(&self, prompt: &[u32]) -> bool {
+    fn is_prefilling_prefix_of(&self, next: &Job) -> bool {
         const MIN_SAVED_TOKENS: usize = 16;
+        if next.sampling.prompt_logprobs {
+            return false;
+        }
         self.ready().filter(|(_, job)| job.new_tokens == 0).any(|(&id, job)| {
             let shared = self.engine.reused(id) + MIN_SAVED_TOKENS;
-            job.prompt.get(..shared).is_some_and(|start| prompt.starts_with(start))
+            job.prompt.get(..shared).is_some_and(|start| next.prompt.starts_with(start))
         })
     }
 
     fn step(&mut self) -> anyhow::Result<()> {
         let mut last_deltas = Vec::new();
-        for Update { sequence, token, alternatives, text, finish } in self.engine.step()? {
+        for Update { sequence, token, alternatives, text, finish, prompt_scores } in self.engine.step()? {
             let Some(job) = self.running.get_mut(&sequence) else { continue };
             let tokens = Vec::from_iter(token.map(|token| (token, alternatives.to_vec())));
             job.new_tokens += tokens.len();
-            let delta = Delta { choice: job.choice, text: text.into(), tokens, finish };
+            let prompt_scores = if job.timing.has_updates() { Vec::new() } else { prompt_scores.to_vec() };
+            job.timing.update(job.prompt.len(), tokens.len(), &self.metrics);
+            let delta = Delta { choice: job.choice, text: text.into(), prompt_scores, tokens, finish };
             match finish {
                 Some(finish) => last_deltas.push((sequence, finish, job.deltas.clone(), delta)),
                 None => job.deltas.send(Ok(delta)),
@@ -226,7 +238,8 @@ impl Scheduler {
         for (id, finish, deltas, delta) in last_deltas {
             // The permit is freed before the client hears of the end, so that its next request finds room.
             self.end(id, finish);
-            deltas.send(Ok(delta));
+            let stuck = |error| ApiError::bad_request("invalid_schema", error);
+            deltas.send(finish.check().map(|_| delta).map_err(stuck));
             self.kept.push_back(id);
         }
         for id in self.kept.drain(..self.kept.len().saturating_sub(KEPT_SEQUENCES)) {
@@ -235,12 +248,25 @@ impl Scheduler {
         Ok(())
     }
 
+    /// Brings the metrics that follow from the engine's state up to date.
+    fn measure(&self) {
+        let Self { engine, metrics, running, .. } = self;
+        metrics.running.set(running.len() as i64);
+        let tokens: usize = running.keys().map(|&id| engine.cached_tokens(id)).sum();
+        let most = self.options.engine.batch as f64 * engine.bounds().context as f64;
+        metrics.cache_usage.set((tokens as f64 / most).min(1.0));
+        metrics.guessed.inc_by(engine.guessed as u64 - metrics.guessed.get());
+        metrics.accepted.inc_by(engine.accepted as u64 - metrics.accepted.get());
+    }
+
     fn end(&mut self, id: SequenceId, finish: Finish) {
-        let Some(Job { prompt, permit, queued, new_tokens, .. }) = self.running.remove(&id) else { return };
-        drop(permit);
+        let Some(Job { prompt, permit, timing, new_tokens, .. }) = self.running.remove(&id) else { return };
         let prompt = prompt.len();
+        timing.end(finish, prompt, new_tokens, &self.metrics);
+        self.measure();
+        drop(permit);
         let reused = self.engine.reused(id);
-        let seconds = queued.elapsed().as_secs_f64();
+        let seconds = timing.seconds();
         self.options.log(format_args!(
             "{prompt} prompt tokens ({reused} cached), {new_tokens} new in {seconds:.2} s: {finish:?}"
         ));
@@ -251,8 +277,10 @@ impl Scheduler {
         self.options.log(format_args!("a step failed: {}", error.message));
         for (id, job) in std::mem::take(&mut self.running) {
             self.engine.remove(id);
+            self.metrics.finished.with_label_values(&["error"]).inc();
             job.deltas.send(Err(error.clone()));
         }
+        self.measure();
         for id in self.kept.drain(..) {
             self.engine.remove(id);
         }

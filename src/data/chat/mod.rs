@@ -29,7 +29,7 @@ pub(super) struct Rendered {
 }
 
 /// Renders chat records with a model's chat template.
-pub(super) struct ChatRenderer {
+pub(crate) struct ChatRenderer {
     template: ChatTemplate,
     support: TemplateSupport,
     turn_end: TurnEnd,
@@ -52,8 +52,12 @@ fn shows_reasoning(turns: &[Turn], text: &str) -> bool {
 }
 
 impl ChatRenderer {
+    /// A renderer for data, which gives the same text on any day.
     pub fn new(text: &TextFiles) -> Result<Self> {
-        let template = ChatTemplate::of(text)?.undated();
+        Self::with_template(ChatTemplate::of(text)?.undated(), text)
+    }
+
+    pub fn with_template(template: ChatTemplate, text: &TextFiles) -> Result<Self> {
         let tokenizer = text.tokenizer.as_ref().context("chats need a tokenizer")?;
         Ok(Self {
             support: TemplateSupport::of(&template),
@@ -65,17 +69,29 @@ impl ChatRenderer {
 
     /// What the template gets for `chat`, with the users' text kept as text.
     fn arguments(&self, chat: &Chat) -> Result<Arguments> {
-        let mut arguments = self.support.arguments(chat)?;
-        for value in arguments.messages.iter_mut().chain(arguments.variables.values_mut()) {
-            self.template.make_literal(value)?;
-        }
-        Ok(arguments)
+        self.support.arguments(chat, &|value| self.template.make_literal(value))
     }
 
     /// Renders `chat` up to where the next reply begins.
     pub fn render_prompt(&self, chat: &Chat) -> Result<String> {
+        self.render_text(chat, true)
+    }
+
+    /// Renders `chat`, and with `open_reply` the start of the next reply.
+    pub fn render_text(&self, chat: &Chat, open_reply: bool) -> Result<String> {
         let Arguments { messages, variables, .. } = self.arguments(chat)?;
-        self.template.render_with(&messages, &variables, true)
+        self.template.render_with(&messages, &variables, open_reply)
+    }
+
+    #[cfg(feature = "serve")]
+    pub fn template(&self) -> &ChatTemplate {
+        &self.template
+    }
+
+    /// How the model writes tool calls, unless its template shows them in an unknown way.
+    #[cfg(feature = "serve")]
+    pub fn call_format(&self) -> Option<crate::tokenizer::CallFormat> {
+        self.support.call_format(&self.template)
     }
 
     /// The tokens at which a reply ends, beside the model's own.
@@ -84,7 +100,7 @@ impl ChatRenderer {
     }
 
     /// Renders `chat` and locates its answers. Notes for the user on how the template treats it are added to `notes`.
-    pub fn render(&self, chat: &Chat, notes: &mut BTreeSet<String>) -> Result<Rendered> {
+    pub(super) fn render(&self, chat: &Chat, notes: &mut BTreeSet<String>) -> Result<Rendered> {
         let arguments = self.arguments(chat)?;
         let Arguments { messages, is_learnt, variables, inlined } = &arguments;
         let mut text = self.template.render_with(messages, variables, false)?;

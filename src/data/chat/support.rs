@@ -4,10 +4,10 @@ use anyhow::{Result, ensure};
 use serde_json::{Map, Value, json};
 
 use crate::data::record::{ASSISTANT, Chat, Turn};
-use crate::tokenizer::{ChatTemplate, Dumps};
+use crate::tokenizer::{CallFormat, ChatTemplate, Dumps};
 
 /// The parts of a chat that a template renders. The default is only the text of messages.
-#[derive(Clone, Copy, Default)]
+#[derive(Default)]
 pub(in crate::data) struct TemplateSupport {
     drops_system: bool,
     reasoning: bool,
@@ -16,6 +16,8 @@ pub(in crate::data) struct TemplateSupport {
     /// Whether a call's arguments must be JSON text.
     text_arguments: bool,
     tool_role: bool,
+    /// How calls are written into an answer, if the template can't show them.
+    inlined_calls: CallFormat,
 }
 
 /// The arguments with which a template renders one chat.
@@ -62,27 +64,49 @@ impl TemplateSupport {
             tools: shows(&[ask.clone(), answer], json!({"tools": [tool]})).unwrap_or(true),
             tool_calls,
             text_arguments,
-            tool_role: shows(&[ask, call("f", json!({})), result], none()).unwrap_or(tool_calls),
+            // A template that prints any role it is given shows this one too, which its model has never seen.
+            tool_role: template.mentions("tool")
+                && shows(&[ask, call("f", json!({})), result], none()).unwrap_or(tool_calls),
+            inlined_calls: CallFormat::by_tokens(template),
         }
     }
 
-    /// The template's arguments for `chat`. What the template would drop is written into the messages, in the tags
-    /// that Hermes and Qwen use.
-    pub fn arguments(self, chat: &Chat) -> Result<Arguments> {
+    /// How the model writes calls, unless its template shows them in an unknown way.
+    #[cfg(feature = "serve")]
+    pub fn call_format(&self, template: &ChatTemplate) -> Option<CallFormat> {
+        if self.tool_calls {
+            CallFormat::shown_by(template, self.text_arguments)
+        } else {
+            Some(self.inlined_calls.clone())
+        }
+    }
+
+    /// The template's arguments for `chat`, after `escape` has had each message and variable. What the template would
+    /// drop is written into the messages: calls as the model writes them, and the rest in the tags of Hermes and Qwen.
+    pub fn arguments(&self, chat: &Chat, escape: &dyn Fn(&mut Value) -> Result<()>) -> Result<Arguments> {
         let mut arguments = Arguments {
             messages: Vec::new(),
-            is_learnt: Vec::from_iter(chat.turns.iter().map(|turn| turn.is_learnt)),
+            is_learnt: Vec::new(),
             variables: chat.variables.clone(),
             inlined: Vec::new(),
         };
-        for turn in &chat.turns {
-            arguments.messages.push(self.message(turn, &mut arguments.inlined));
+        // Results that become the user's words share one message, as some templates want the roles to alternate.
+        let are_joined = |a: &Turn, b: &Turn| !self.tool_role && a.role == "tool" && b.role == "tool";
+        for turns in chat.turns.chunk_by(are_joined) {
+            let mut messages =
+                Vec::from_iter(turns.iter().map(|turn| self.message(turn, &mut arguments.inlined)));
+            if messages.len() > 1 {
+                let contents =
+                    Vec::from_iter(messages.iter().filter_map(|message| message["content"].as_str()));
+                messages[0]["content"] = contents.join("\n").into();
+            }
+            arguments.messages.push(messages.swap_remove(0));
+            arguments.is_learnt.push(turns[0].is_learnt);
         }
         if !self.tools
             && let Some(tools) = arguments.variables.shift_remove("tools")
         {
-            let lines = tools.as_array().into_iter().flatten().map(|tool| Dumps::default().text(tool) + "\n");
-            let listing = format!("You may call these tools:\n<tools>\n{}</tools>", String::from_iter(lines));
+            let listing = self.listing(&tools);
             match chat.turns.first().filter(|first| first.role == "system") {
                 Some(system) => {
                     arguments.messages[0]["content"] = format!("{}\n\n{listing}", system.content).into()
@@ -98,10 +122,39 @@ impl TemplateSupport {
             !self.drops_system || arguments.messages.iter().all(|message| message["role"] != "system"),
             "the model's chat template has no place for a `system` message; write it into the user's first message"
         );
+        for value in arguments.messages.iter_mut().chain(arguments.variables.values_mut()) {
+            escape(value)?;
+        }
+        // This comes after escaping, as the text around a call may be special tokens.
+        if !self.tool_calls {
+            for message in &mut arguments.messages {
+                self.inline_calls(message, &mut arguments.inlined);
+            }
+        }
         Ok(arguments)
     }
 
-    fn message(self, turn: &Turn, inlined: &mut Vec<&'static str>) -> Value {
+    /// What tells a model of its tools, if its template can't.
+    fn listing(&self, tools: &Value) -> String {
+        let lines = tools.as_array().into_iter().flatten().map(|tool| Dumps::default().text(tool) + "\n");
+        let example = json!({"function": {"name": "TOOL_NAME", "arguments": {"ARGUMENT_NAME": "VALUE"}}});
+        format!(
+            "You may call these tools:\n<tools>\n{}</tools>\nTo call one, answer in this form:\n{}",
+            String::from_iter(lines),
+            self.inlined_calls.write(&[example])
+        )
+    }
+
+    fn inline_calls(&self, message: &mut Value, inlined: &mut Vec<&'static str>) {
+        let calls = message.as_object_mut().and_then(|message| message.shift_remove("tool_calls"));
+        let Some(Value::Array(calls)) = calls else { return };
+        let content = message["content"].as_str().unwrap_or_default();
+        let gap = if content.is_empty() || content.ends_with('\n') { "" } else { "\n" };
+        message["content"] = format!("{content}{gap}{}", self.inlined_calls.write(&calls)).into();
+        inlined.push("tool_calls");
+    }
+
+    fn message(&self, turn: &Turn, inlined: &mut Vec<&'static str>) -> Value {
         let mut message = Value::Object(turn.labels.clone());
         let mut role = &*turn.role;
         let mut content = turn.content.clone();
@@ -118,17 +171,11 @@ impl TemplateSupport {
         }
         let mut calls = turn.tool_calls.clone();
         for function in calls.iter_mut().map(|call| &mut call["function"]) {
-            if !self.tool_calls {
-                let call = Dumps::default()
-                    .text(&json!({"name": function["name"], "arguments": function["arguments"]}));
-                let gap = if content.is_empty() || content.ends_with('\n') { "" } else { "\n" };
-                content += &format!("{gap}<tool_call>\n{call}\n</tool_call>");
-                inlined.push("tool_calls");
-            } else if self.text_arguments && function["arguments"].is_object() {
+            if self.text_arguments && function["arguments"].is_object() {
                 function["arguments"] = Dumps::default().text(&function["arguments"]).into();
             }
         }
-        if self.tool_calls && !calls.is_empty() {
+        if !calls.is_empty() {
             message["tool_calls"] = calls.into();
         }
         if role == "tool" && !self.tool_role {

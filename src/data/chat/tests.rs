@@ -103,7 +103,9 @@ fn reasoning_and_tools_go_to_the_template_or_else_into_the_text() {
     let plain = turns("{% if m.role != 'tool' %}{{ m.role[0] }}:{{ m.content }}${% endif %}", "a:");
     let (text, notes) = shown(&plain, &chat).unwrap();
     let expected = [
-        "s:You may call these tools:\n<tools>\n{\"type\": \"function\", \"function\": {\"name\": \"f\"}}\n</tools>$u:q$",
+        "s:You may call these tools:\n<tools>\n{\"type\": \"function\", \"function\": {\"name\": \"f\"}}\n</tools>\n",
+        "To call one, answer in this form:\n<tool_call>\n",
+        "{\"name\": \"TOOL_NAME\", \"arguments\": {\"ARGUMENT_NAME\": \"VALUE\"}}\n</tool_call>$u:q$",
         "a:[<tool_call>\n{\"name\": \"f\", \"arguments\": {\"x\": 1}}\n</tool_call>$]",
         "u:<tool_response>\n2\n</tool_response>$a:[<think>\nr\n</think>\n\na$]",
     ];

@@ -34,14 +34,14 @@ pub(super) enum Record {
 }
 
 #[derive(Debug, Default, PartialEq, Serialize)]
-pub(super) struct Chat {
+pub(crate) struct Chat {
     pub turns: Vec<Turn>,
     /// What the template gets beside the messages, such as `tools`.
     pub variables: Map<String, Value>,
 }
 
 #[derive(Debug, Default, PartialEq, Serialize)]
-pub(super) struct Turn {
+pub(crate) struct Turn {
     pub role: String,
     pub content: String,
     pub reasoning: String,

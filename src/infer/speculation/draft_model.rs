@@ -6,7 +6,7 @@ use mila_nn::{Depth, Model, ModuleExt};
 
 use crate::infer::EngineOptions;
 use crate::infer::decoder::Decoder;
-use crate::infer::sampler::NextToken;
+use crate::infer::sampler::{Allowed, NextToken};
 use crate::model::LanguageModel;
 
 /// What a draft model runs with. For each sequence, its KV cache holds a prefix of the window, and catches up when
@@ -72,7 +72,8 @@ impl DraftModel {
             } else {
                 &guesses[guesses.len() - 1..]
             };
-            let row = inputs.add(cache_id, uncached, usize::MAX, &[]).then(|| next.sampler_row(guesses));
+            let is_complete = inputs.add(cache_id, uncached, usize::MAX, &[]);
+            let row = is_complete.then(|| next.sampler_row(guesses, Allowed::Any));
             let mut picks = inputs.run(model, cache, |logits| sampler.choose(logits, row.into_iter()))?;
             // A long prompt is prefilled a chunk in each step, so that it holds up no other sequence.
             let Some(picks) = picks.next() else { break };

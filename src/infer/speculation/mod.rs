@@ -4,8 +4,9 @@
 //! Each position is sampled from the model's own logits with the random draw that it would have had anyway, and a
 //! guess is accepted only if it is that sample. So guesses change the speed, and never a token.
 //!
-//! Guesses come from the sequence itself (`lookup.rs`), or else from a smaller model (`draft_model.rs`). How many
-//! are verified follows from how often such guesses have been right in the same sequence, and never from a timing.
+//! Guesses come from a constraint that leaves no choice, from the sequence itself (`lookup.rs`), or else from a smaller
+//! model (`draft_model.rs`). How many are verified follows from how often such guesses have been right in the same
+//! sequence, and never from a timing.
 
 mod draft_model;
 mod lookup;
@@ -42,6 +43,8 @@ enum Source {
         matched: usize,
     },
     DraftModel,
+    /// The only tokens that the sequence's constraint allows.
+    Forced,
 }
 
 /// One sequence's guesses for the current step, and the record of its earlier ones.
@@ -53,6 +56,7 @@ pub(super) struct Guesses {
     /// For a look-up, by the length of the match.
     lookup_rates: [HitRate; LONGEST_MATCH],
     draft_rate: HitRate,
+    forced_rate: HitRate,
     /// The steps since the draft model last ran.
     draft_idle: usize,
 }
@@ -66,6 +70,7 @@ impl Guesses {
             source: Source::DraftModel,
             lookup_rates: std::array::from_fn(|index| HitRate((index + 1) as f32 / (index + 8) as f32)),
             draft_rate: HitRate(0.75),
+            forced_rate: HitRate(1.0),
             draft_idle: 0,
         }
     }
@@ -78,6 +83,18 @@ impl Guesses {
     pub fn clear(&mut self) {
         self.tokens.clear();
         self.verified = 0;
+    }
+
+    /// Takes up to `most` tokens that are certain to follow.
+    pub fn force(&mut self, tokens: &[u32], most: usize) {
+        self.source = Source::Forced;
+        self.tokens.extend(tokens.iter().take(most));
+        self.verified = self.tokens.len();
+    }
+
+    /// Verifies only the first `count` guesses.
+    pub fn limit(&mut self, count: usize) {
+        self.verified = self.verified.min(count);
     }
 
     /// Guesses at what follows, where there are no guesses yet. At most `most` are to be verified.
@@ -106,6 +123,7 @@ impl Guesses {
         match self.source {
             Source::Lookup { matched } => &mut self.lookup_rates[(matched + index).min(LONGEST_MATCH) - 1],
             Source::DraftModel => &mut self.draft_rate,
+            Source::Forced => &mut self.forced_rate,
         }
     }
 

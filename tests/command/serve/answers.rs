@@ -40,7 +40,8 @@ fn each_parameter_does_what_it_does_in_the_library() {
     let mut model = served.model();
     let off = json!({
         "frequency_penalty": 0, "presence_penalty": 0.0, "best_of": 1, "echo": false, "logit_bias": {},
-        "suffix": null, "stop": null, "logprobs": null, "user": "someone", "model": "mila"
+        "suffix": null, "stop": null, "logprobs": null, "user": "someone", "model": "mila", "top_k": -1,
+        "store": true, "metadata": {"a": "b"}, "service_tier": "flex", "prompt_cache_retention": "24h"
     });
     for (more, sampling, reason) in [
         (json!({}), seeded(30, |_| {}), "length"),
@@ -55,6 +56,13 @@ fn each_parameter_does_what_it_does_in_the_library() {
         (json!({"top_k": 2}), seeded(30, |to| to.top_k = 2), "length"),
         (json!({"min_p": 0.4}), seeded(30, |to| to.min_p = 0.4), "length"),
         (json!({"repetition_penalty": 2}), seeded(30, |to| to.repetition_penalty = 2.0), "length"),
+        (json!({"frequency_penalty": 1.5}), seeded(30, |to| to.frequency_penalty = 1.5), "length"),
+        (json!({"presence_penalty": -2}), seeded(30, |to| to.presence_penalty = -2.0), "length"),
+        (
+            json!({"logit_bias": {"32": -100}}),
+            seeded(30, |to| to.logit_bias = [(32, -100.0)].into()),
+            "length",
+        ),
         (json!({"seed": -1}), seeded(30, |to| to.seed = u64::MAX), "length"),
         (json!({"seed": u64::MAX - 1}), seeded(30, |to| to.seed = u64::MAX - 1), "length"),
         (json!({"stop": " "}), seeded(30, |to| to.stop = vec![" ".into()]), "stop"),

@@ -1,6 +1,7 @@
 //! `Server` and `mila serve`, over real connections on loopback.
 
 mod answers;
+mod extras;
 mod load;
 mod refusals;
 

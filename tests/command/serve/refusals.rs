@@ -39,20 +39,29 @@ fn a_bad_or_unsupported_parameter_is_named() {
         ("stream", json!("yes"), invalid),
         ("stream_options", json!({"include_usage": true}), invalid),
         ("temprature", json!(1), unsupported),
-        ("frequency_penalty", json!(0.5), unsupported),
-        ("presence_penalty", json!(-1), unsupported),
-        ("logit_bias", json!({"1": 5}), unsupported),
+        ("frequency_penalty", json!(2.5), invalid),
+        ("presence_penalty", json!(-3), invalid),
+        ("logit_bias", json!({"1": 101}), invalid),
+        ("logit_bias", json!({"99999": 1}), invalid),
+        ("logit_bias", json!({"the": 1}), invalid),
         ("best_of", json!(2), unsupported),
-        ("echo", json!(true), unsupported),
+        ("web_search_options", json!({}), unsupported),
         ("suffix", json!("."), unsupported),
-        ("tools", json!([{"type": "function"}]), unsupported),
-        ("response_format", json!({"type": "json_object"}), unsupported),
+        ("functions", json!([{"name": "f"}]), unsupported),
+        (
+            "response_format",
+            json!({"type": "json_schema", "json_schema": {"schema": {"not": {}}}}),
+            "invalid_schema",
+        ),
+        ("structured_outputs", json!({"regex": "("}), "invalid_schema"),
     ];
     let mut cases = Vec::new();
     for (key, value, code) in both {
         cases.extend([COMPLETIONS, CHAT].map(|path| (path, json!({key: value}), key, code)));
     }
     let image = json!({"content": [{"type": "image_url", "image_url": {"url": "a.png"}}]});
+    let tool = |name: &str| json!({"type": "function", "function": {"name": name}});
+    let calling = |arguments: &str| json!({"role": "assistant", "tool_calls": [{"id": "1", "function": {"name": "f", "arguments": arguments}}]});
     cases.extend([
         (COMPLETIONS, json!({"prompt": null}), "prompt", "missing_required_parameter"),
         (COMPLETIONS, json!({"prompt": ""}), "prompt", invalid),
@@ -65,9 +74,22 @@ fn a_bad_or_unsupported_parameter_is_named() {
         (COMPLETIONS, json!({"top_logprobs": 1}), "top_logprobs", unsupported),
         (CHAT, json!({"messages": []}), "messages", invalid),
         (CHAT, json!({"messages": ["hi"]}), "messages[0]", invalid),
-        (CHAT, chat(json!({"role": "tool"})), "messages[0].role", invalid),
+        (CHAT, chat(json!({"role": "function"})), "messages[0].role", invalid),
         (CHAT, chat(json!({"content": null})), "messages[0].content", "missing_required_parameter"),
-        (CHAT, chat(json!({"content": null, "tool_calls": [{}]})), "messages[0].tool_calls", unsupported),
+        (CHAT, chat(json!({"tool_calls": [{}]})), "messages[0].tool_calls", unsupported),
+        (CHAT, chat(calling("{")), "messages[0].tool_calls[0].function.arguments", invalid),
+        (CHAT, json!({"echo": true}), "echo", unsupported),
+        (CHAT, json!({"reasoning_effort": "high"}), "reasoning_effort", unsupported),
+        (CHAT, json!({"response_format": {"type": "xml"}}), "response_format.type", invalid),
+        (CHAT, json!({"chat_template_kwargs": {"messages": []}}), "chat_template_kwargs.messages", invalid),
+        (CHAT, json!({"tools": [{"type": "custom"}]}), "tools[0].type", invalid),
+        (CHAT, json!({"tools": [tool("a b")]}), "tools[0].function.name", invalid),
+        (CHAT, json!({"tools": [tool("a"), tool("a")]}), "tools[1].function.name", invalid),
+        (CHAT, json!({"tools": vec![tool("a"); 129]}), "tools", invalid),
+        (CHAT, json!({"tools": [tool("a")], "tool_choice": tool("b")}), "tool_choice", invalid),
+        (CHAT, json!({"tools": [tool("a")], "tool_choice": "a"}), "tool_choice", invalid),
+        (CHAT, json!({"tool_choice": "required"}), "tool_choice", invalid),
+        (COMPLETIONS, json!({"tools": [tool("a")]}), "tools", unsupported),
         (CHAT, chat(image), "messages[0].content[0].type", invalid),
         (CHAT, chat(json!({"content": "a".repeat(32)})), "messages", "context_length_exceeded"),
         (CHAT, json!({"top_logprobs": 2}), "top_logprobs", invalid),
@@ -132,7 +154,7 @@ fn a_key_guards_every_route_but_health() {
             assert_eq!(response.status, if is_right { 200 } else { 401 }, "{header}");
         }
     }
-    for path in ["/v1/models", "/v1/models/mila", "/other"] {
+    for path in ["/v1/models", "/v1/models/mila", "/metrics", "/tokenizer_info", "/other"] {
         assert_eq!(served.client.get(path).error(401)["code"], "invalid_api_key");
     }
     assert_eq!(served.client.get("/health").json()["status"], "ok");
@@ -212,7 +234,8 @@ fn an_answer_that_is_not_streamed_has_a_limit_of_log_probabilities() {
 fn any_values_in_any_keys_get_an_answer_or_a_clients_error() {
     let served = Served::start(|options| options.engine.context = Some(24));
     let keys = "prompt messages max_tokens temperature top_p top_k min_p repetition_penalty seed stop n stream \
-                stream_options logprobs top_logprobs ignore_eos user";
+                stream_options logprobs top_logprobs ignore_eos user echo logit_bias frequency_penalty tools tool_choice \
+                response_format structured_outputs chat_template_kwargs";
     let keys = Vec::from_iter(keys.split_whitespace());
     let values = json!([
         null, true, 0, 1, 3, 0.5, -0.0, 1e-320, 1e308, u64::MAX, i64::MIN, "", "a", "\u{0}é", [], [0], [[]], ["a"], [[255]],

@@ -5,7 +5,7 @@ mod ranking;
 use anyhow::Result;
 use bytemuck::{cast, cast_slice_mut};
 use mila_core::backend::Workspace;
-use mila_core::ops::{Draw, Pick, SamplerOp, SamplerSpec};
+use mila_core::ops::{Adjustments, Bias, Draw, Pick, SamplerOp, SamplerSpec};
 use mila_core::{Element, Shape, Tensor};
 use num_traits::{Float, Zero};
 use ranking::{BLOCK, Candidates, best_first, total};
@@ -32,10 +32,16 @@ impl<S: Simd> Sampler<S> {
 }
 
 impl<S: Simd> SamplerOp for Sampler<S> {
-    fn choose(&mut self, logits: &Tensor, draws: &[Draw], seen: &[u32], picks: &mut [Pick]) -> Result<()> {
+    fn choose(
+        &mut self,
+        logits: &Tensor,
+        draws: &[Draw],
+        adjustments: Adjustments<'_>,
+        picks: &mut [Pick],
+    ) -> Result<()> {
         let s = self.engine.simd;
         let spec = self.spec;
-        let each = self.spec.picks_per_row(draws, seen, picks)?;
+        let each = self.spec.picks_per_row(draws, adjustments, picks)?;
         let logits = Matrix::<S::T>::sized(logits, draws.len(), spec.vocab)?;
         let picks = MatrixMut::<i32>::new(cast_slice_mut(picks), draws.len(), 2 * each);
         self.engine.tasks(
@@ -63,8 +69,13 @@ impl<S: Simd> SamplerOp for Sampler<S> {
                         *to = pick(candidate.id as usize);
                     }
                 }
+                let set = index * spec.set_words()..(index + 1) * spec.set_words();
                 if draw.penalty != 1.0 {
-                    row.penalize(&seen[index * spec.set_words()..][..spec.set_words()], draw.penalty);
+                    row.penalize(&adjustments.seen[set.clone()], draw.penalty);
+                }
+                row.add(&adjustments.biases[adjustments.biases_of(index)]);
+                if let Some(allowed) = adjustments.allowed.get(set) {
+                    row.keep_only(allowed);
                 }
                 picks[0] = pick(row.draw(draw));
             },
@@ -104,6 +115,36 @@ impl<'a, S: Simd> Row<'a, S> {
                 while let Some(value) = values.get_mut(bits.trailing_zeros() as usize) {
                     *value = if *value > S::T::zero() { *value / penalty } else { *value * penalty };
                     bits &= bits - 1;
+                }
+            }
+            *top = math::largest(self.s, block);
+        }
+    }
+
+    #[inline(always)]
+    fn add(&mut self, biases: &[Bias]) {
+        for in_block in biases.chunk_by(|a, b| a.id as usize / BLOCK == b.id as usize / BLOCK) {
+            for bias in in_block {
+                let value = &mut self.values[bias.id as usize];
+                *value = *value + S::T::from_f64(bias.value.into());
+            }
+            let block = in_block[0].id as usize / BLOCK;
+            let end = self.values.len().min((block + 1) * BLOCK);
+            self.bounds[block] = math::largest(self.s, &self.values[block * BLOCK..end]);
+        }
+    }
+
+    #[inline(always)]
+    fn keep_only(&mut self, allowed: &[u32]) {
+        for ((block, top), words) in
+            self.values.chunks_mut(BLOCK).zip(self.bounds.iter_mut()).zip(allowed.chunks(BLOCK / 32))
+        {
+            if words.iter().all(|&bits| bits == u32::MAX) {
+                continue;
+            }
+            for (values, bits) in block.chunks_mut(32).zip(words) {
+                for (bit, value) in values.iter_mut().enumerate() {
+                    *value = if bits >> bit & 1 == 1 { *value } else { S::T::neg_infinity() };
                 }
             }
             *top = math::largest(self.s, block);
