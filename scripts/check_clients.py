@@ -90,7 +90,9 @@ def check_tool_round(server: Server) -> str:
 
 
 def langchain_model(server: Server, **more: Any) -> Any:
-    return ChatOpenAI(base_url=server.url, api_key=KEY, model=server.model, temperature=0, max_tokens=300, **more)
+    return ChatOpenAI(
+        base_url=server.url, api_key=KEY, model=server.model, temperature=0, max_tokens=300, **more
+    )
 
 
 def check_structured_output(server: Server) -> str:
@@ -123,7 +125,9 @@ def check_bind_tools(server: Server) -> str:
         (call,) = messages[-1].tool_calls
         messages.append(get_weather.invoke(call))
         answer = ask(model.bind_tools([get_weather]), messages, is_streamed)
-        require(bool(answer.content or answer.tool_calls) and not answer.invalid_tool_calls, f"it gave {answer}")
+        require(
+            bool(answer.content or answer.tool_calls) and not answer.invalid_tool_calls, f"it gave {answer}"
+        )
         rounds.append((call["args"], answer.content, [later["args"] for later in answer.tool_calls]))
     require(rounds[0] == rounds[1], f"{rounds[0]} was streamed as {rounds[1]}")
     return f"{rounds[0][0]}, and then {rounds[0][1][:80]!r}"
@@ -156,7 +160,9 @@ def main() -> None:
         theirs = score("local-completions", args.data, model_args=options, batch_size=16)
         ours = args.mila("eval", args.model, "--data", args.data, "--weights", args.weights).json()
         summary = f"the harness has {json.dumps(theirs)}"
-        require(all(abs(ours[key] - theirs[key]) < 1e-9 for key in theirs), f"{summary}, and mila eval {ours}")
+        require(
+            all(abs(ours[key] - theirs[key]) < 1e-9 for key in theirs), f"{summary}, and mila eval {ours}"
+        )
         return f"{summary}, as mila eval does"
 
     checks = {

@@ -1,4 +1,4 @@
-"""Checks constrained decoding in `mila serve`: that its answers are valid, what it costs, and 64 clients at once.
+"""Checks constrained decoding in `mila serve`: its answers, what it costs, and 64 clients at once.
 
 The `jsonschema` package judges each answer. The server's memory is read from /proc, so it runs on Linux.
 """
@@ -21,7 +21,12 @@ from served import KEY, Server
 
 
 def record(**properties: Any) -> dict[str, Any]:
-    return {"type": "object", "properties": properties, "required": list(properties), "additionalProperties": False}
+    return {
+        "type": "object",
+        "properties": properties,
+        "required": list(properties),
+        "additionalProperties": False,
+    }
 
 
 def listing(items: Any, least: int, most: int) -> dict[str, Any]:
@@ -33,7 +38,12 @@ def text(**keywords: Any) -> dict[str, Any]:
 
 
 SHORT = text(maxLength=24)
-PET = {"oneOf": [record(kind={"const": "cat"}, lives={"type": "integer"}), record(kind={"const": "dog"}, tag=SHORT)]}
+PET = {
+    "oneOf": [
+        record(kind={"const": "cat"}, lives={"type": "integer"}),
+        record(kind={"const": "dog"}, tag=SHORT),
+    ]
+}
 TREE = record(label=SHORT, children=listing({"$ref": "#/$defs/tree"}, 0, 1))
 SCHEMAS = [
     record(name=text(), age={"type": "integer"}),
@@ -86,7 +96,9 @@ def check_validity(start: Callable[..., Server]) -> str:
             finished += pool.map(ask, range(len(finished), len(finished) + 100))
     kinds = len({index % len(SCHEMAS) for index, is_finished in enumerate(finished) if is_finished})
     cut = len(finished) - sum(finished)
-    return f"all {sum(finished)} finished answers are valid, over {kinds} schemas; {cut} were cut at 300 tokens"
+    return (
+        f"all {sum(finished)} finished answers are valid, over {kinds} schemas; {cut} were cut at 300 tokens"
+    )
 
 
 def check_cost(start: Callable[..., Server]) -> str:
@@ -111,10 +123,16 @@ def check_cost(start: Callable[..., Server]) -> str:
     found = []
     count = 3 * len(SCHEMAS)
     # With guesses, the tokens that a schema forces go through the model together.
-    for name, clients, guesses in [("alone", 1, "7"), ("alone, with no guesses", 1, "0"), ("20 at once", 20, "7")]:
+    for name, clients, guesses in [
+        ("alone", 1, "7"),
+        ("alone, with no guesses", 1, "0"),
+        ("20 at once", 20, "7"),
+    ]:
         with closing(start("--draft-tokens", guesses)) as server:
             lengths = [constrained(index) for index in range(count)]
-            groups = [range(count)] * 3 if clients > 1 else [range(index, index + 1) for index in range(count)]
+            groups = (
+                [range(count)] * 3 if clients > 1 else [range(index, index + 1) for index in range(count)]
+            )
             ratios = []
             for _ in range(3):
                 times = [[seconds(side, group, clients) for side in (free, constrained)] for group in groups]
@@ -147,8 +165,10 @@ def is_slow(index: int) -> bool:
     return index % 4 == 3
 
 
-def stream(server: Server, index: int, pause: Callable[[], object] | None = None, most: int | None = None) -> list[Any]:
-    """A client's chunks, up to `most`, without their random ids. With a `pause`, it stops reading after the first."""
+def stream(
+    server: Server, index: int, pause: Callable[[], object] | None = None, most: int | None = None
+) -> list[Any]:
+    """A client's chunks, up to `most`, without their random ids. Any `pause` follows the first."""
     chunks: list[Any] = []
     with closing(http.client.HTTPConnection(server.address)) as connection:
         connection.connect()
@@ -185,7 +205,10 @@ def check_crowd(start: Callable[..., Server]) -> str:
         alone = [stream(server, index) for index in range(64)]
     for index, (chunks, expected) in enumerate(zip(together, alone, strict=True)):
         has_left = index % 5 == 0 and not is_slow(index)
-        require(chunks == (expected[: len(chunks)] if has_left else expected), f"client {index} got another answer")
+        require(
+            chunks == (expected[: len(chunks)] if has_left else expected),
+            f"client {index} got another answer",
+        )
     # The bound of docs/serving.md, for SmolLM2-135M's 23,040 bytes a token and 49,152 ids.
     cache = (2 * BATCH + 8) * CONTEXT * 23_040 / 1e6
     logits = (BATCH + 96) * 49_152 * 4 / 1e6

@@ -50,5 +50,10 @@ class Server:
             connection.request("GET", path, headers={"Authorization": f"Bearer {KEY}"})
             return connection.getresponse().read().decode()
 
+    def post(self, path: str, body: Any) -> Any:
+        with closing(http.client.HTTPConnection(self.address)) as connection:
+            connection.request("POST", path, json.dumps(body), {"Authorization": f"Bearer {KEY}"})
+            return json.load(connection.getresponse())
+
     def sequences(self) -> int:
         return int(json.loads(self.get("/health"))["sequences"])

@@ -55,7 +55,7 @@
 //! |---|---|
 //! | train, fine-tune and resume | [`Config`], [`train`], [`prepare`], [`Ranks`] |
 //! | train with a loss or a module of your own | [`Objective`], [`register_objective`], [`Trainer`] |
-//! | open, run, score, quantize and export a model | [`LanguageModel`], [`Engine`], [`Chat`], [`Tokenizer`] |
+//! | open, run, score, quantize and export a model | [`LanguageModel`], [`Engine`], [`Chat`], [`Constraint`], [`Tokenizer`] |
 //! | size, compare and time runs | [`Footprint`], [`write_report`], [`mod@bench`], [`doctor`] |
 //! | build a network, or a layer of your own | [`nn`], [`prelude`], [`custom`], [`gradcheck`] |
 //! | compute on tensors | [`Tensor`], [`lazy`] |
@@ -104,7 +104,7 @@ pub use app::serve::{ServeOptions, Server};
 pub use app::{bench, doctor};
 pub use data::{DataConfig, DataSource, Span, Tokens, Validation};
 pub use device::{default_device, open_device};
-pub use formats::export::Exported;
+pub use formats::export::{ExportFormat, Exported};
 pub use formats::trained_on::TooLong;
 pub use formats::{read_safetensors, write_safetensors};
 pub use infer::accuracy::{Accuracy, LabelAccuracy};

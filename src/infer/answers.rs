@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, bail, ensure};
 
 use super::accuracy::{Accuracy, OnWrong, Tally, Wrong};
-use super::in_order::InOrder;
+use super::in_order::{InOrder, Meter};
 use super::matching::Matching;
 use super::{Completion, EngineOptions, Finish, Sampling};
 use crate::data::{Question, Source};
@@ -107,8 +107,6 @@ impl Examination {
     ) -> Result<(Accuracy, usize)> {
         let mut tally = Tally::default();
         let mut cut_off = 0;
-        let total = self.records as u64;
-        observe(Progress::Working { task: "answering records", done: 0, total });
         let mut judge = |question: Question, completion: Completion| {
             let (whole, _) = question.expected.unwrap_or_default();
             let expected = self.matching.extract(&whole).unwrap_or_default();
@@ -116,10 +114,10 @@ impl Examination {
             if !tally.compare(&expected, self.matching.extract(&completion.text).as_deref()) {
                 on_wrong(Wrong { origin: &question.origin, expected: &expected, answer: &completion.text })?;
             }
-            observe(Progress::Working { task: "answering records", done: tally.records as u64, total });
             Ok(())
         };
-        let mut batch = InOrder::new(model, &EngineOptions::for_prompts(self.records), &mut judge)?;
+        let meter = Meter { task: "answering records", total: self.records, observe };
+        let mut batch = InOrder::new(model, &EngineOptions::for_prompts(self.records), &mut judge, meter)?;
         questions(&mut |mut question| {
             let prompt = std::mem::take(&mut question.prompt);
             if prompt.len() > self.longest_prompt {

@@ -5,10 +5,19 @@ use std::collections::VecDeque;
 use anyhow::Result;
 
 use super::{Completion, Engine, EngineOptions, Sampling, SequenceId};
+use crate::io::progress::Progress;
 use crate::model::LanguageModel;
 
 /// For each place in the batch, how many results may wait for an earlier one that is slow.
 const WAITING_PER_PLACE: usize = 16;
+
+/// Where a run's progress goes. It is told after every step, so that a caller can stop the run between any two.
+pub(super) struct Meter<'a> {
+    pub task: &'a str,
+    /// How many prompts there will be.
+    pub total: usize,
+    pub observe: &'a mut dyn FnMut(Progress<'_>),
+}
 
 /// Each prompt carries an item `T`, which `emit` gets back with its completion.
 pub(super) struct InOrder<'a, T> {
@@ -19,6 +28,8 @@ pub(super) struct InOrder<'a, T> {
     /// They stay in the engine until the next step, so that new prompts can share their cached prefixes.
     finished: Vec<SequenceId>,
     emit: &'a mut dyn FnMut(T, Completion) -> Result<()>,
+    emitted: usize,
+    meter: Meter<'a>,
 }
 
 impl<'a, T> InOrder<'a, T> {
@@ -26,9 +37,10 @@ impl<'a, T> InOrder<'a, T> {
         model: &'a mut LanguageModel,
         options: &EngineOptions,
         emit: &'a mut dyn FnMut(T, Completion) -> Result<()>,
+        meter: Meter<'a>,
     ) -> Result<Self> {
         let engine = Engine::new(model, options)?;
-        Ok(Self { engine, queue: VecDeque::new(), running: 0, finished: Vec::new(), emit })
+        Ok(Self { engine, queue: VecDeque::new(), running: 0, finished: Vec::new(), emit, emitted: 0, meter })
     }
 
     /// Steps until there is room for `prompt`, and adds it.
@@ -62,8 +74,11 @@ impl<'a, T> InOrder<'a, T> {
         while self.queue.front().is_some_and(|entry| entry.2.is_some()) {
             if let Some((_, item, Some(completion))) = self.queue.pop_front() {
                 (self.emit)(item, completion)?;
+                self.emitted += 1;
             }
         }
+        let Meter { task, total, ref mut observe } = self.meter;
+        observe(Progress::Working { task, done: self.emitted as u64, total: total as u64 });
         let updates = self.engine.step()?;
         self.finished.extend(updates.filter(|update| update.finish.is_some()).map(|update| update.sequence));
         self.running -= self.finished.len();

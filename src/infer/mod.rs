@@ -156,7 +156,20 @@ impl<M: BorrowMut<LanguageModel>> Engine<M> {
         &mut self,
         prompts: &[Vec<u32>],
         sampling: &Sampling,
+        on_text: impl FnMut(usize, &str) -> Result<()>,
+    ) -> Result<Generation> {
+        self.generate_with(prompts, sampling, false, on_text, || Ok(()))
+    }
+
+    /// Like [`generate`](Self::generate). It calls `after_step` even in prefill, where there is no text yet.
+    /// With `seed_each`, each prompt samples with a seed of its own, so that equal prompts get different texts.
+    pub(crate) fn generate_with(
+        &mut self,
+        prompts: &[Vec<u32>],
+        sampling: &Sampling,
+        seed_each: bool,
         mut on_text: impl FnMut(usize, &str) -> Result<()>,
+        mut after_step: impl FnMut() -> Result<()>,
     ) -> Result<Generation> {
         ensure!(!prompts.is_empty(), "there is no prompt to continue");
         for prompt in prompts {
@@ -174,7 +187,8 @@ impl<M: BorrowMut<LanguageModel>> Engine<M> {
             // Finished sequences are removed after new ones are added, so that those can reuse their prefixes.
             let room = self.batch() + ended.len() - running.len();
             for (index, prompt) in waiting.by_ref().take(room) {
-                running.insert(self.add(prompt, sampling)?, index);
+                let own = seed_each.then(|| sampling.with_seed_of(index as u64));
+                running.insert(self.add(prompt, own.as_ref().unwrap_or(sampling))?, index);
             }
             for id in ended.drain(..) {
                 if let Some(index) = running.remove(&id) {
@@ -200,6 +214,7 @@ impl<M: BorrowMut<LanguageModel>> Engine<M> {
             } else {
                 decode_s += seconds;
             }
+            after_step()?;
         }
         let completions = completions.into_iter().flatten().collect();
         Ok(Generation { completions, prefill_s, decode_s, guessed: self.guessed, accepted: self.accepted })

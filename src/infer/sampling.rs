@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Result, bail, ensure};
+use mila_core::Random;
 use mila_core::ops::SamplerSpec;
 use mila_nn::limits;
 
@@ -101,6 +102,11 @@ impl Sampling {
         if !self.ignore_eos {
             self.end_tokens.extend(reply_ends);
         }
+    }
+
+    /// A copy with a seed that follows from its own and from `number`, for one of several prompts.
+    pub(super) fn with_seed_of(&self, number: u64) -> Self {
+        Self { seed: Random::new(self.seed).fork(number).key(), ..self.clone() }
     }
 
     /// Whether a penalty depends on how often each id is among the new tokens.

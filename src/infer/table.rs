@@ -3,11 +3,10 @@
 use std::collections::HashSet;
 
 use anyhow::{Context, Result, ensure};
-use mila_core::Random;
 use serde::Serialize;
 use serde::ser::{Error, SerializeMap};
 
-use super::in_order::InOrder;
+use super::in_order::{InOrder, Meter};
 use super::{Bounds, Completion, EngineOptions, Sampling};
 use crate::data::{DataConfig, Fields, Task};
 use crate::io::progress::Progress;
@@ -116,22 +115,20 @@ impl LanguageModel {
             )));
         }
 
-        let mut done = 0;
-        let mut emit = |fields, completion| {
-            done += 1;
-            observe(Progress::Working { task: "answering prompts", done, total: total as u64 });
-            on_answer(Answered { completion, fields, names: &names, is_brief: false })
-        };
+        let mut emit =
+            |fields, completion| on_answer(Answered { completion, fields, names: &names, is_brief: false });
         let mut engine = options.engine.clone().unwrap_or(EngineOptions::for_prompts(total));
         engine.batch = engine.batch.min(total);
-        let mut batch = InOrder::new(self, &engine, &mut emit)?;
+        let mut batch =
+            InOrder::new(self, &engine, &mut emit, Meter { task: "answering prompts", total, observe })?;
         let mut number = 0;
         table.for_each_prompt(&mut |question, _| {
-            let mut sampling = options.sampling.clone();
+            let mut sampling = if options.seed_each {
+                options.sampling.with_seed_of(number)
+            } else {
+                options.sampling.clone()
+            };
             sampling.end_with_turn(&question.end_tokens);
-            if options.seed_each {
-                sampling.seed = Random::new(sampling.seed).fork(number).key();
-            }
             number += 1;
             batch.push(question.origin.fields, &question.prompt, &sampling)
         })?;

@@ -2,13 +2,48 @@
 
 use std::path::Path;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use mila_core::quantize::Format;
+use mila_nn::{Depth, ModuleExt};
 
 use super::LanguageModel;
-use crate::formats::export::{Exported, Exporter};
+use crate::formats::export::{ExportFormat, Exported, Exporter};
+use crate::formats::{gguf, locate};
 
 impl LanguageModel {
+    /// Writes the model to `out` as `mila export` does: by default as GGUF if that name ends in `.gguf`, and otherwise
+    /// for transformers. `weights` rounds the values that the model holds, so open it in the checkpoint's own format.
+    pub fn export(
+        &self,
+        out: impl AsRef<Path>,
+        format: Option<ExportFormat>,
+        weights: Option<Format>,
+    ) -> Result<Exported> {
+        let out = out.as_ref();
+        locate::expect_not_best(out)?;
+        let whole = || match weights {
+            // Adapters belong to the weights as they were in training, so they are merged before any rounding.
+            weights if self.has_adapters() => self.merged(weights),
+            None => Ok(self.clone()),
+            weights => self.with_weights(self.model.config().clone(), weights, self.model.state_dict()?),
+        };
+        match format.unwrap_or(if gguf::has_extension(out) { ExportFormat::Gguf } else { ExportFormat::Hf }) {
+            ExportFormat::Hf => whole()?.export_hf(out),
+            ExportFormat::Gguf => self.export_gguf(out, weights),
+            ExportFormat::Peft => {
+                ensure!(weights.is_none(), "adapters are always f32; leave `--weights` out");
+                self.export_peft(out)
+            }
+            ExportFormat::Mila => {
+                let whole = whole()?;
+                whole.save(out)?;
+                let parameters = whole.model.named_parameters(Depth::All);
+                let weight_bytes = parameters.iter().map(|(_, parameter)| parameter.stored_bytes()).sum();
+                Ok(Exported { model_type: "mila", weight_bytes, notes: Vec::new() })
+            }
+        }
+    }
+
     /// Writes a folder, which must be new or empty, that `AutoModelForCausalLM` and `AutoTokenizer` load. An
     /// architecture that transformers lacks is refused, with the settings that are in the way. Adapters are merged.
     pub fn export_hf(&self, folder: impl AsRef<Path>) -> Result<Exported> {

@@ -61,6 +61,7 @@ impl CallFormat {
 
     /// The format in which `template` shows calls, unless its arguments are in no known style. With `text_arguments`,
     /// it is given them as JSON text.
+    #[cfg_attr(not(feature = "serve"), expect(dead_code, reason = "only the server reads calls"))]
     pub fn shown_by(template: &ChatTemplate, text_arguments: bool) -> Option<Self> {
         const NAME: &str = "telltale";
         const ID: &str = "call00001";

@@ -75,7 +75,8 @@ fn every_text_fits_its_constraint_whatever_it_is_batched_with_or_guessed() {
     let choices = ["the", "the cat", "a/b\\c\n(é)", "<|endoftext|>"];
     let pattern = Regex::new(r"^([a-c/]{2,4}|the cat)-[0-9]{1,2}é?$").unwrap();
     let wide = json!({"type": "integer", "minimum": i64::MIN, "maximum": u64::MAX});
-    let table: [(_, &dyn Fn(&str) -> bool); 4] = [
+    type Fits<'a> = &'a dyn Fn(&str) -> bool;
+    let table: [(_, Fits<'_>); 4] = [
         (Constraint::json_schema(&model, &pet_schema()), &is_pet),
         (Constraint::json_schema(&model, &wide), &|text| text.parse::<i64>().is_ok()),
         (Constraint::choices(&model, &choices), &|text| choices.contains(&text)),

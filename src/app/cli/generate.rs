@@ -156,12 +156,14 @@ impl Generate {
 
         // The first prompt streams; the others of a batch follow it whole.
         let streams = !output.json && tokenizer.is_some();
-        let generation = Engine::new(&mut model, &engine(prompts.len()))?.generate(
+        let generation = Engine::new(&mut model, &engine(prompts.len()))?.generate_with(
             &prompts,
             &sampling,
+            seed_each,
             |index, text| {
                 if streams && index == 0 { print(&(std::mem::take(&mut shown[0]) + text)) } else { Ok(()) }
             },
+            || Ok(()),
         )?;
         let Generation { prefill_s, decode_s, guessed, accepted, .. } = generation;
         for (index, completion) in generation.completions.iter().enumerate() {

@@ -1,6 +1,8 @@
 //! The `mila` command. A program that has registered its own components can offer it too.
 
 mod bench;
+#[doc(hidden)]
+pub mod bindings;
 mod chat;
 mod completions;
 mod doctor;
@@ -24,6 +26,7 @@ mod serve;
 mod trace;
 mod train;
 
+use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
@@ -198,24 +201,29 @@ pub fn main_or(default: &[&str]) -> ExitCode {
     if arguments.len() == 1 {
         arguments.extend(default.iter().map(Into::into));
     }
+    status_of(arguments).into()
+}
+
+/// Runs the command in `arguments`, the first of which is the program's name, and gives its status.
+fn status_of(arguments: Vec<OsString>) -> u8 {
     let cli = match Cli::try_parse_from(arguments) {
         Ok(cli) => cli,
         // The error quotes the arguments, so it goes through `note`, which escapes control characters.
         Err(error) if error.use_stderr() => {
             note(hints::explain(error).render().to_string().trim_end());
-            return ExitCode::from(2);
+            return 2;
         }
         Err(help) => help.exit(),
     };
     match run(cli) {
-        Ok(()) => ExitCode::SUCCESS,
+        Ok(()) => 0,
         // The reader, such as `head`, has all that it wants.
-        Err(error) if error.is::<output::Closed>() => ExitCode::SUCCESS,
+        Err(error) if error.is::<output::Closed>() => 0,
         Err(error) => match error.downcast::<train::Interrupted>() {
-            Ok(interrupted) => interrupted.status.into(),
+            Ok(interrupted) => interrupted.status,
             Err(error) => {
                 note(&format!("error: {error:#}"));
-                ExitCode::FAILURE
+                1
             }
         },
     }

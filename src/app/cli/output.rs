@@ -93,11 +93,16 @@ fn write(text: &str) -> Result<()> {
     }
 }
 
+/// `text` with no control character, and no secret in a URL.
+pub fn safe(text: &str) -> String {
+    visible(&with_public_urls(text))
+}
+
 /// Tells the user something. A run must not end because nobody is listening.
 ///
 /// Notes end up in logs, and through `mpirun` or `tee` on terminals, so they are made safe wherever they go.
 pub(super) fn note(text: &str) {
-    let _ = writeln!(stderr(), "{}", visible(&with_public_urls(text)));
+    let _ = writeln!(stderr(), "{}", safe(text));
     if let Ok(mut last) = LAST_NOTE.lock() {
         *last = Instant::now();
     }

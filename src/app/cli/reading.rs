@@ -13,10 +13,10 @@ use crate::model::LanguageModel;
 pub(super) struct Reading {
     /// The key of records to read [default: the run's data.field]
     #[arg(long, value_name = "KEY")]
-    field: Option<String>,
+    pub field: Option<String>,
     /// Change how the data is read, as in data.too_long=skip [default: as the run read its own]
     #[arg(long, value_name = "data.KEY=VALUE")]
-    set: Vec<String>,
+    pub set: Vec<String>,
 }
 
 impl Reading {

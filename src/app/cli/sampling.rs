@@ -152,7 +152,7 @@ pub(super) struct Cache {
     pub cache: Option<DType>,
 }
 
-fn cache_type(name: &str) -> Result<DType> {
+pub(super) fn cache_type(name: &str) -> Result<DType> {
     let mut known = [DType::F32, DType::F16, DType::BF16].into_iter();
     known
         .find(|dtype| dtype.to_string().eq_ignore_ascii_case(name))

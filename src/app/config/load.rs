@@ -106,15 +106,22 @@ impl Config {
                 recipes::names().collect::<Vec<_>>().join(", ")
             ),
         };
+        // A change that is not KEY=VALUE is no fault of the file's.
+        changes.iter().try_for_each(|text| Change::parse(text).map(drop))?;
+        Self::resolve(&text, folder.as_deref(), changes).with_context(|| format!("in {shown}"))
+    }
+
+    /// Reads the JSON `text` of a file in `folder`, applies `changes`, and makes its paths absolute.
+    pub(crate) fn resolve(text: &str, folder: Option<&Path>, changes: &[&str]) -> Result<Self> {
         let changes = changes.iter().map(|text| Change::parse(text)).collect::<Result<Vec<_>>>()?;
-        let mut config = Self::parse(&text, &changes).with_context(|| format!("in {shown}"))?;
+        let mut config = Self::parse(text, &changes)?;
 
         let changed = |key: &str| changes.iter().any(|change| change.touches(key));
         if folder.is_none() && !changed("data.train") {
             // Outside a checkout, a recipe's own files do not exist.
             config.data.train.retain(|source| !matches!(source, DataSource::Path(_)));
         }
-        let base = |key: &str| folder.as_deref().filter(|_| !changed(key)).unwrap_or(Path::new(""));
+        let base = |key: &str| folder.filter(|_| !changed(key)).unwrap_or(Path::new(""));
         config.data.resolve_paths(base);
         config.tokenizer.resolve_paths(base("tokenizer.path"));
         let objective = &mut config.train.objective;

@@ -125,8 +125,7 @@ impl<'a, S: Simd> Row<'a, S> {
     fn add(&mut self, biases: &[Bias]) {
         for in_block in biases.chunk_by(|a, b| a.id as usize / BLOCK == b.id as usize / BLOCK) {
             for bias in in_block {
-                let value = &mut self.values[bias.id as usize];
-                *value = *value + S::T::from_f64(bias.value.into());
+                self.values[bias.id as usize] += S::T::from_f64(bias.value.into());
             }
             let block = in_block[0].id as usize / BLOCK;
             let end = self.values.len().min((block + 1) * BLOCK);
