@@ -89,6 +89,29 @@ def check_tool_round(server: Server) -> str:
     return f"{rounds[0][0]!r}, and then {rounds[0][1][:80]!r}"
 
 
+def check_own_choice(server: Server) -> str:
+    """The model must see for itself that it needs two calls, and then that it needs no more."""
+    options = {"tools": [openai.pydantic_function_tool(Weather)], "max_tokens": 1000}
+    found = []
+    for is_streamed in (False, True):
+        messages: list[Any] = [{"role": "user", "content": "How warm is it in Rome and in Oslo, in celsius?"}]
+        for _ in range(3):
+            messages.append(reply := complete(server, is_streamed, messages=messages, **options).message)
+            for call in reply.tool_calls or []:
+                result = get_weather.invoke(call.function.parsed_arguments.model_dump())
+                messages.append({"role": "tool", "tool_call_id": call.id, "content": result})
+            if not reply.tool_calls:
+                break
+        results = [message["content"] for message in messages[1:] if isinstance(message, dict)]
+        require(len(results) == 2 and "21" in reply.content, f"the chat was {messages}")
+        found.append(
+            (len(messages[1].tool_calls), len(getattr(messages[1], "reasoning_content", "")), reply.content)
+        )
+    require(found[0] == found[1], f"{found[0]} was streamed as {found[1]}")
+    calls, reasoning, answer = found[0]
+    return f"{calls} calls at once after {reasoning} characters of reasoning, and at last {answer[:120]!r}"
+
+
 def langchain_model(server: Server, **more: Any) -> Any:
     return ChatOpenAI(
         base_url=server.url, api_key=KEY, model=server.model, temperature=0, max_tokens=300, **more
@@ -152,6 +175,9 @@ def main() -> None:
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct", metavar="MODEL")
     parser.add_argument("--weights", default="f32", metavar="W")
     parser.add_argument("--data", help="multiple choice with `query`, `choices` and `gold`, as JSON Lines")
+    parser.add_argument(
+        "--agent", action="store_true", help="check only that the model calls tools by itself"
+    )
     args = parser.parse_args()
 
     def check_harness(server: Server) -> str:
@@ -172,6 +198,8 @@ def main() -> None:
         "langchain bind_tools": check_bind_tools,
         "prometheus": check_metrics,
     } | ({"lm-evaluation-harness": check_harness} if args.data else {})
+    if args.agent:
+        checks = {"openai, with tool_choice auto": check_own_choice}
     with closing(Server(args.mila, args.model, "--weights", args.weights)) as server:
         check_all(checks, lambda name: checks[name](server))
 

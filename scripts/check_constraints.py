@@ -8,6 +8,7 @@ import json
 import random
 import socket
 import statistics
+import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -143,8 +144,8 @@ def check_cost(start: Callable[..., Server]) -> str:
     return summary
 
 
-CONTEXT = 512
-BATCH = 16
+CONTEXT = 1024
+BATCH = 8
 
 
 def crowd_request(index: int) -> dict[str, Any]:
@@ -157,7 +158,9 @@ def crowd_request(index: int) -> dict[str, Any]:
     messages = [{"role": "user", "content": question(index * 7)}]
     request = {"messages": messages, "seed": index, "max_tokens": 96, "logprobs": True, "stream": True}
     # An answer of this size outgrows the connection's buffers, so its slow reader pauses it.
-    slow = {"max_tokens": 440, "top_logprobs": 20} if is_slow(index) else {}
+    slow: dict[str, Any] = {"max_tokens": 900, "top_logprobs": 20} if is_slow(index) else {}
+    if index % 8 == 7:
+        slow["structured_outputs"] = {"regex": "([a-z]{1,5} ){2000}"}
     return request | kinds[index % 4 % 3] | slow
 
 
@@ -191,16 +194,27 @@ def stream(
 
 
 def check_crowd(start: Callable[..., Server]) -> str:
+    may_read = threading.Event()
+
     def client(index: int) -> list[Any]:
         if is_slow(index):
-            return stream(server, index, pause=lambda: time.sleep(25))
+            return stream(server, index, pause=may_read.wait)
         return stream(server, index, most=random.Random(index).randint(1, 20) if index % 5 == 0 else None)
 
     with closing(start("--context", str(CONTEXT), "--batch", str(BATCH), "--timeout", "300")) as server:
         server.chat("Hello", **in_schema(SCHEMAS[0]))
         idle = server.memory_mb()
         with ThreadPoolExecutor(64) as pool:
-            together = list(pool.map(client, range(64)))
+            answers = pool.map(client, range(64))
+            # The slow clients read on only once the server has nothing left to do.
+            made = -1.0
+            while made != (made := server.metric("generation_tokens_total")) or made < 1000:
+                time.sleep(5)
+            paused = server.metric("num_requests_running")
+            may_read.set()
+            together = list(answers)
+        preempted = server.metric("num_preemptions_total")
+        require(paused > 0 and preempted > 0, f"{paused} sequences were paused, and {preempted} preempted")
         peak = server.memory_mb("VmHWM")
         alone = [stream(server, index) for index in range(64)]
     for index, (chunks, expected) in enumerate(zip(together, alone, strict=True)):
@@ -215,7 +229,8 @@ def check_crowd(start: Callable[..., Server]) -> str:
     bound = idle + cache + logits + 64 * 1.0
     summary = f"{idle:.0f} MB when idle, and at most {peak:.0f} MB against a bound of {bound:.0f}"
     require(peak <= bound, summary)
-    return f"each got the chunks that it gets alone; {summary}"
+    slowed = f"{paused:.0f} were paused, {preempted:.0f} preempted"
+    return f"each got the chunks that it gets alone; {slowed}; {summary}"
 
 
 def main() -> None:

@@ -55,5 +55,9 @@ class Server:
             connection.request("POST", path, json.dumps(body), {"Authorization": f"Bearer {KEY}"})
             return json.load(connection.getresponse())
 
+    def metric(self, name: str) -> float:
+        (value,) = re.findall(rf"^vllm:{name}{{.*}} (\S+)$", self.get("/metrics"), re.MULTILINE)
+        return float(value)
+
     def sequences(self) -> int:
         return int(json.loads(self.get("/health"))["sequences"])

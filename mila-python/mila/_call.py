@@ -2,16 +2,26 @@
 
 import json
 import logging
+import signal
 import sys
+import threading
 import warnings
 from collections.abc import Callable, Sequence
 from types import TracebackType
 from typing import Any
 
-from mila._data import Spool
+from mila._data import Spool, reworded
 from mila._native import Error
 
 logger = logging.getLogger("mila")
+
+
+# What a job scheduler sends to end a job, or to warn of that.
+_ENDING = [getattr(signal, name) for name in ["SIGTERM", "SIGUSR1"] if hasattr(signal, name)]
+
+
+def _exit(number: int, frame: object) -> None:
+    raise SystemExit(128 + number)
 
 
 def _new_bar(**options: Any) -> Any:
@@ -36,15 +46,25 @@ class Call:
         self._task: tuple[str, Any] | None = None
 
     def __enter__(self) -> "Call":
+        # A signal that would end the process at once raises instead, so that a run saves and no file stays.
+        is_main = threading.current_thread() is threading.main_thread()
+        self._caught = [
+            number for number in _ENDING if is_main and signal.getsignal(number) == signal.SIG_DFL
+        ]
+        for number in self._caught:
+            signal.signal(number, _exit)
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        self.spool.close()
+        for number in self._caught:
+            signal.signal(number, signal.SIG_DFL)
         self._end_task()
         if self._steps is not None:
+            self._steps.set_description("training", refresh=False)
             self._steps.close()
         if isinstance(error, Error):
-            error.args = (self.spool.rename(str(error)),)
-        self.spool.close()
+            error.args = (reworded(str(error)),)
 
     def on_event(self, text: str) -> None:
         event = json.loads(text)
@@ -63,7 +83,7 @@ class Call:
         bars = [bar for bar in [self._steps, self._task and self._task[1]] if bar is not None]
         for bar in bars:
             bar.clear()
-        logger.warning("%s", self.spool.rename(text))
+        logger.warning("%s", reworded(text))
 
     def _step(self, report: dict[str, Any]) -> None:
         if self._steps is not None:
@@ -76,6 +96,10 @@ class Call:
             callback(report)
 
     def _show_task(self, task: str, unit: str, done: int, total: int) -> None:
+        if self._steps is not None:
+            # A notebook without widgets can't draw a second bar.
+            self._steps.set_description(f"{task} {done / total:.0%}" if done < total else "training")
+            return
         if self._task is not None and (self._task[0] != task or done == total):
             self._end_task()
         if done == total:

@@ -19,6 +19,17 @@ from mila._native import Error
 Data: TypeAlias = _options.Path | Sequence[_options.Path] | Iterable[Any]
 """A path or a glob, or a list of those; a list of dicts; a pandas frame; or a `datasets` data set."""
 
+_WRITTEN_AS_TEXT = (datetime.date, datetime.time, datetime.timedelta, decimal.Decimal, uuid.UUID, Path)
+_PREFIX = "mila-records-"
+# A file in the temporary folder of this call or of an earlier one, with the name of its argument.
+_FILE = rf"[^\s\"`]*{_PREFIX}\w+[/\\]+([\w/-]+)(?:\.jsonl)?"
+_REWORDINGS = [
+    (rf'`data.train` was \["{_FILE}"\] and is now \["{_FILE}"\]', "its records or their order differ"),
+    (rf"no file matches {_FILE}.*", r"the run's records were given in memory; give them again as `\1`"),
+    (rf"{_FILE}[:,]? line (\d+)", r"`\1`, record \2"),
+    (_FILE, r"`\1`"),
+]
+
 
 def _is_instance(value: object, module: str, *names: str) -> bool:
     """Whether `value` is of one of these classes. A package that has not been imported has made no value."""
@@ -26,48 +37,65 @@ def _is_instance(value: object, module: str, *names: str) -> bool:
     return any(isinstance(kind, type) and isinstance(value, kind) for kind in classes)
 
 
-def _cell(value: Any) -> Any:
+def _nested(value: Any) -> Any:
     """`value` as JSON can hold it. Every kind of missing value is null."""
     if value is None or isinstance(value, str | int):
         return value
     if isinstance(value, float):
-        return None if math.isnan(value) else value
+        return value if math.isfinite(value) else None if math.isnan(value) else str(value)
     if isinstance(value, Mapping):
-        return {str(key): _cell(item) for key, item in value.items()}
+        return {str(key): _nested(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_cell(item) for item in value]
+        return [_nested(item) for item in value]
     if _is_instance(value, "pandas.api.typing", "NAType", "NaTType"):
         return None
-    if isinstance(
-        value, datetime.date | datetime.time | datetime.timedelta | decimal.Decimal | uuid.UUID | Path
-    ):
+    if isinstance(value, _WRITTEN_AS_TEXT) or _is_instance(value, "pandas", "Interval", "Period"):
         return str(value)
     if hasattr(value, "tolist"):
-        return _cell(value.tolist())
-    raise ValueError(
-        f"it has a value of type {type(value).__name__}, which is no text; leave that column out"
-    )
+        return _nested(value.tolist())
+    raise TypeError(type(value).__name__)
+
+
+def _cell(column: object, value: Any) -> Any:
+    try:
+        cell = _nested(value)
+    except TypeError as kind:
+        raise ValueError(
+            f"its `{column}` has a value of type {kind}, which is no text; drop that column"
+        ) from None
+    # pandas makes floats of a column's whole numbers once one is missing, and they stay so in all that is
+    # made from it. A label of 7 must be the same text in every split.
+    return int(cell) if isinstance(cell, float) and cell.is_integer() and abs(cell) <= 2**53 else cell
 
 
 def _frame_records(frame: Any, name: str) -> Iterator[dict[Any, Any]]:
     if not frame.columns.is_unique:
         twice = frame.columns[frame.columns.duplicated()][0]
         raise Error(f"`{name}` has two columns named `{twice}`; rename one")
-    # pandas holds whole numbers as floats once one of them is missing, and 7 must not be learnt as 7.0.
-    floats = frame.select_dtypes("floating")
-    whole = {key for key, column in floats.items() if column.hasnans and (column.dropna() % 1 == 0).all()}
-    for row in frame.itertuples(index=False, name=None):
-        cells = zip(frame.columns, map(_cell, row), strict=True)
-        yield {key: int(cell) if key in whole and cell is not None else cell for key, cell in cells}
+    # Widened by way of its digits, a float32 of 0.1 stays 0.1.
+    narrow = frame.select_dtypes("float32").columns
+    frame = frame.astype(dict.fromkeys(narrow, str)).astype(dict.fromkeys(narrow, float))
+    return (dict(zip(frame.columns, row, strict=True)) for row in frame.itertuples(index=False, name=None))
+
+
+def _data_set_records(data_set: Any) -> Iterator[dict[str, Any]]:
+    """A class label becomes its name, unless it may be the index of a choice."""
+    features = data_set.features or {}
+    is_quiz = any(key.lower() in {"choices", "options"} for key in features)
+    names = {key: kind.names for key, kind in features.items() if hasattr(kind, "names") and not is_quiz}
+    for record in data_set.with_format(None):
+        for key, own in names.items():
+            record[key] = None if record[key] in {None, -1} else own[record[key]]
+        yield record
 
 
 def _write(data: Any, name: str, file: Path) -> None:
     if _is_instance(data, "pandas", "DataFrame"):
         data = _frame_records(data, name)
     elif _is_instance(data, "datasets", "Dataset", "IterableDataset"):
-        data = data.with_format(None)
-    elif isinstance(data, Mapping | bytes) or not isinstance(data, Iterable):
-        kind = type(data).__name__
+        data = _data_set_records(data)
+    elif isinstance(data, Mapping | bytes) or not isinstance(data, Iterable) or hasattr(data, "columns"):
+        kind = f"{type(data).__module__.partition('.')[0]}.{type(data).__name__}".removeprefix("builtins.")
         raise TypeError(
             f"`{name}` must be a path, a list of dicts, a pandas frame or a data set, not a {kind}"
         )
@@ -77,7 +105,8 @@ def _write(data: Any, name: str, file: Path) -> None:
             for record in data:
                 if not isinstance(record, Mapping):
                     raise ValueError(f'it is a {type(record).__name__}; give dicts, such as {{"text": ...}}')
-                lines.write(json.dumps(_cell(record), ensure_ascii=False, allow_nan=False) + "\n")
+                cells = {str(column): _cell(column, value) for column, value in record.items()}
+                lines.write(json.dumps(cells, ensure_ascii=False) + "\n")
                 count += 1
         except ValueError as error:
             raise Error(f"`{name}`, record {count + 1}: {error}") from error
@@ -98,14 +127,14 @@ class Spool:
     def sources(self, data: Data, name: str) -> list[str]:
         """The paths from which mila reads `data`, the argument `name`."""
         if isinstance(data, str | os.PathLike):
-            return [os.fspath(data)]
+            return [_options.path(data)]
         if (
             isinstance(data, list | tuple)
             and data
             and all(isinstance(item, str | os.PathLike) for item in data)
         ):
-            return [os.fspath(path) for path in data]
-        self._folder = self._folder or TemporaryDirectory(prefix="mila-")
+            return [_options.path(path) for path in data]
+        self._folder = self._folder or TemporaryDirectory(prefix=_PREFIX)
         place = Path(self._folder.name, name)
         if isinstance(data, Mapping) and _is_instance(data, "datasets", "DatasetDict", "IterableDatasetDict"):
             # The names of a folder's files say which split each is.
@@ -116,10 +145,9 @@ class Spool:
         _write(data, name, place.with_suffix(".jsonl"))
         return [str(place.with_suffix(".jsonl"))]
 
-    def rename(self, message: str) -> str:
-        """`message`, with the arguments' names in place of the temporary files'."""
-        if self._folder is None:
-            return message
-        file = re.escape(self._folder.name + os.sep) + r"([\w/\\-]+)(?:\.jsonl)?"
-        message = re.sub(file + r"[:,]? line (\d+)", r"`\1`, record \2", message)
-        return re.sub(file, r"`\1`", message)
+
+def reworded(message: str) -> str:
+    """`message`, with the arguments' names in place of the temporary files'."""
+    for pattern, words in _REWORDINGS if _PREFIX in message else []:
+        message = re.sub(pattern, words, message)
+    return message

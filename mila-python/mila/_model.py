@@ -1,7 +1,7 @@
 """A model, and all that is done with one but training."""
 
 import json
-import os
+import pathlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, overload
@@ -9,10 +9,22 @@ from typing import TYPE_CHECKING, Any, Literal, overload
 from typing_extensions import Unpack
 
 from mila import _native
-from mila._call import Call
+from mila._call import Call, logger
 from mila._chat import Chat
 from mila._data import Data
-from mila._options import Message, Path, Prompt, Sampling, as_list, changes, sampling_json, tagged, to_json
+from mila._options import (
+    Message,
+    Path,
+    Prompt,
+    Sampling,
+    as_list,
+    changes,
+    path,
+    refuse_table,
+    sampling_json,
+    tagged,
+    to_json,
+)
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -37,11 +49,9 @@ class Completion:
         return self.text
 
 
-def _reading(
-    call: Call, data: Data | None, field: str | None, set: Mapping[str, Any] | None
-) -> dict[str, Any]:
+def _reading(call: Call, data: Data, field: str | None, set: Mapping[str, Any] | None) -> dict[str, Any]:
     return {
-        "sources": [] if data is None else call.spool.sources(data, "data"),
+        "sources": call.spool.sources(data, "data"),
         "field": field,
         "set": changes(set),
     }
@@ -69,11 +79,14 @@ class LanguageModel:
 
     def decode(self, ids: Iterable[int]) -> str:
         """The text of token ids."""
-        return self._native.decode(list(ids))
+        return self._native.decode(to_json(list(ids)))
 
     def complete(self, prompt: Prompt, **sampling: Unpack[Sampling]) -> str:
         """The text that follows a prompt, or that answers a list of messages."""
-        return self._generate([prompt], sampling)[0].text
+        (completion,) = self._generate([prompt], sampling)
+        if completion.finish != "eos" and any(sampling.get(key) for key in ["schema", "pattern", "choices"]):
+            logger.warning("the text was cut short (%s), so it may not fit its constraint", completion.finish)
+        return completion.text
 
     @overload
     def generate(self, prompts: Prompt, **sampling: Unpack[Sampling]) -> Completion: ...  # type: ignore[overload-overlap]
@@ -85,11 +98,13 @@ class LanguageModel:
         With a `seed`, each gets the tokens that it would get alone. Without one, equal prompts get
         different texts.
         """
+        refuse_table(prompts)
         is_one = isinstance(prompts, str | Mapping | bytes) or not isinstance(prompts, Iterable)
         if not is_one:
             prompts = list(prompts)
             is_one = bool(prompts) and (
-                isinstance(prompts[0], Mapping) or not isinstance(prompts[0], Iterable)
+                isinstance(prompts[0], Mapping)
+                or (hasattr(prompts[0], "__index__") and not isinstance(prompts[0], Iterable))
             )
         return self._generate([prompts], sampling)[0] if is_one else self._generate(prompts, sampling)
 
@@ -165,7 +180,7 @@ class LanguageModel:
             request = {
                 "data": _reading(call, data, field, set),
                 "sequence": sequence,
-                "wrong": wrong,
+                "wrong": wrong and path(wrong),
             } | answers
             other = None if against is None else against._native
             return dict(json.loads(self._native.evaluate(to_json(request), other, call.on_event)))
@@ -197,8 +212,9 @@ class LanguageModel:
             progress: Whether to show progress bars.
         """
         with Call(progress) as call:
+            reading = {"sources": [], "set": []} if data is None else _reading(call, data, field, set)
             options = {"weights": weights, "tokens": tokens, "distill_epochs": distill_epochs, "seed": seed}
-            request = {"out": out, "data": _reading(call, data, field, set)} | options
+            request = {"out": path(out), "data": reading} | options
             return dict(json.loads(self._native.quantize(to_json(request), call.on_event)))
 
     def export(
@@ -217,7 +233,7 @@ class LanguageModel:
             weights: `f32`, `bf16`, `f16`, `int8` or `int4`. The default keeps the model's values.
         """
         with Call(progress=False) as call:
-            request = {"out": out, "format": format, "weights": weights}
+            request = {"out": path(out), "format": format, "weights": weights}
             return dict(json.loads(self._native.export(to_json(request), call.on_event)))
 
     def logits(self, prompt: Prompt) -> "NDArray[Any]":
@@ -271,7 +287,17 @@ def load(
         threads: The CPU's threads. The default is one for each core.
         progress: Whether to show a download's progress.
     """
-    decoding = {"weights": weights, "cache": cache, "draft": draft, "draft_tokens": draft_tokens}
-    request = {"source": os.fspath(source), "device": device, "threads": threads} | decoding
+    decoding = {
+        "weights": weights,
+        "cache": cache,
+        "draft": draft and path(draft),
+        "draft_tokens": draft_tokens,
+    }
+    source = path(source)
+    request = {"source": source, "device": device, "threads": threads} | decoding
     with Call(progress) as call:
-        return LanguageModel(os.fspath(source), _native.Model(to_json(request), call.on_event))
+        native = _native.Model(to_json(request), call.on_event)
+    # A later change of the current folder must not change what this names.
+    place = pathlib.Path(source)
+    is_local = place.exists() or (place.name == "best" and place.with_name("checkpoints").exists())
+    return LanguageModel(str(place.absolute()) if is_local else source, native)

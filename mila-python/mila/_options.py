@@ -54,29 +54,41 @@ class Sampling(TypedDict, total=False):
     """How many of the likeliest tokens to report at each step, up to 20."""
     prompt_logprobs: bool
     """Whether to give the log-probabilities of the prompt's own tokens."""
-    schema: Mapping[str, Any] | type
-    """A JSON Schema or a Pydantic model that the text must fit."""
+    schema: Mapping[str, Any] | str | type
+    """What the text must fit: a JSON Schema, as a dict or as JSON, or a Pydantic model."""
     pattern: str
     """A regular expression that must match the whole text."""
     choices: Sequence[str]
     """The only texts that may be written."""
 
 
+def path(given: Path) -> str:
+    """A path with its `~` expanded, as a shell would have done for the command."""
+    # pathlib would also drop the `./` that tells a folder from a hub name.
+    return os.path.expanduser(given)  # noqa: PTH111
+
+
 def _plain(value: Any) -> Any:
     if isinstance(value, os.PathLike):
-        return os.fspath(value)
+        return path(value)
     if isinstance(value, Mapping):
         return dict(value)
     # These are NumPy's arrays and numbers, and pandas's columns.
     if hasattr(value, "tolist"):
         return value.tolist()
-    raise TypeError(
-        f"mila can't take a value of type {type(value).__name__}; give a string, a number, a list or a dict"
-    )
+    kind = type(value).__name__
+    raise TypeError(f"mila can't take a value of type {kind}; give a string, a number, a list or a dict")
 
 
 def to_json(value: Any) -> str:
-    return json.dumps(value, default=_plain, allow_nan=False)
+    try:
+        return json.dumps(value, default=_plain, allow_nan=False, ensure_ascii=False).encode().decode()
+    except UnicodeEncodeError as error:
+        raise Error(
+            f"a text has half of a character, {error.object[error.start]!r}; mend or remove it"
+        ) from None
+    except ValueError as error:
+        raise Error(f"an option has a value that JSON can't hold, such as NaN: {error}") from None
 
 
 def as_list(texts: str | Iterable[str]) -> list[str]:
@@ -96,28 +108,59 @@ def sampling_json(sampling: Sampling) -> str:
         options["stop"] = as_list(options["stop"])
     if isinstance(options.get("logit_bias"), Mapping):
         options["logit_bias"] = {int(token): bias for token, bias in options["logit_bias"].items()}
-    if hasattr(options.get("schema"), "model_json_schema"):
-        options["schema"] = options["schema"].model_json_schema()
+    if "schema" in options:
+        options["schema"] = _json_schema(options["schema"])
     return to_json(options)
 
 
+def _json_schema(given: Any) -> Any:
+    if isinstance(given, str):
+        try:
+            return json.loads(given)
+        except ValueError as error:
+            raise Error(f"`schema` is not valid JSON: {error}") from None
+    if not hasattr(given, "model_json_schema"):
+        return given
+    # A Pydantic model would drop the keys that it does not have, so the model need not write any.
+    schema = given.model_json_schema()
+    for part in [schema, *schema.get("$defs", {}).values()]:
+        if "properties" in part:
+            part.setdefault("additionalProperties", False)
+    return schema
+
+
 def checked_messages(messages: Iterable[Message]) -> list[Message]:
-    messages = list(messages)
+    checked: list[Message] = []
     for message in messages:
-        if not isinstance(message, Mapping) or message.keys() != {"role", "content"}:
+        # A table gives each message every key that any of them has.
+        is_dict = isinstance(message, Mapping)
+        filled = {key: value for key, value in message.items() if value is not None} if is_dict else {}
+        if filled.keys() != {"role", "content"}:
             raise Error(f"a message must be a dict with just a `role` and a `content`, not {message!r:.100}")
-    return messages
+        checked.append(filled)
+    return checked
+
+
+def refuse_table(prompts: object) -> None:
+    """A frame iterates over its column names, which would be taken for prompts."""
+    if hasattr(prompts, "columns") or hasattr(prompts, "column_names"):
+        raise TypeError(
+            "a table is no prompt; give one of its columns to `generate`, or use `generate_table`"
+        )
 
 
 def tagged(prompt: Prompt) -> dict[str, Any]:
     """A prompt under the name of its kind."""
     if isinstance(prompt, str):
         return {"text": prompt}
-    if isinstance(prompt, Mapping | bytes) or not isinstance(prompt, Iterable):
-        raise TypeError(
-            f"a prompt must be a string, a list of ids or a list of messages, not {prompt!r:.100}"
-        )
-    items: list[Any] = list(prompt)
-    return (
-        {"messages": checked_messages(items)} if items and isinstance(items[0], Mapping) else {"ids": items}
+    refuse_table(prompt)
+    is_list = isinstance(prompt, Iterable) and not isinstance(prompt, Mapping | bytes)
+    items: list[Any] = list(prompt) if is_list else [None]
+    if items and isinstance(items[0], Mapping):
+        return {"messages": checked_messages(items)}
+    if all(hasattr(item, "__index__") for item in items):
+        return {"ids": items}
+    raise TypeError(
+        f"a prompt must be a string, a list of ids or a list of messages, not {prompt!r:.100}; "
+        "`generate` takes a list of prompts"
     )

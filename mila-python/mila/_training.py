@@ -10,7 +10,7 @@ from mila import _native
 from mila._call import Call
 from mila._data import Data
 from mila._model import LanguageModel, load
-from mila._options import Path, changes, to_json
+from mila._options import Path, changes, path, to_json
 
 
 class StopTraining(Exception):
@@ -57,8 +57,8 @@ def train(
 ) -> Trained:
     """Trains or fine-tunes a model, and writes its run folder, as `mila train` does.
 
-    On Ctrl-C, or an exception in a callback, the run ends its step and saves before that is raised. The same
-    call with `resume=True` then carries on, to the same bits.
+    On Ctrl-C, SIGTERM or an exception in a callback, the run ends its step and saves before that is
+    raised. The same call with `resume=True` then carries on, to the same bits.
 
     Args:
         config: A recipe's name, such as `smollm2-lora`, the path of a JSON config, or a config as a dict.
@@ -87,10 +87,10 @@ def train(
         elif validation is not None:
             sources["data.validation"] = call.spool.sources(validation, "validation")
         request = {
-            "config": config,
+            "config": config if isinstance(config, Mapping) else path(config),
             "set": changes(set) + changes(sources),
-            "init": init.source if isinstance(init, LanguageModel) else init,
-            "out": out,
+            "init": init.source if isinstance(init, LanguageModel) else init and path(init),
+            "out": out and path(out),
             "resume": resume,
             "stop_after": stop_after,
             "device": device,
@@ -99,12 +99,10 @@ def train(
         }
         text, raised = _native.train(to_json(request), call.on_event)
         summary = json.loads(text)
-        folder = summary.pop("folder")
         if raised is not None and not isinstance(raised, StopTraining):
-            call.note(
-                f"stopped after step {summary['steps']}, and saved; `out={folder!r}, resume=True` carries on"
-            )
+            call.note(f"stopped after step {summary['steps']}, and saved")
             raise raised
+    folder = summary.pop("folder")
     best = summary.pop("best")
     model = load(folder, device=device, threads=threads)
     return Trained(model=model, folder=pathlib.Path(folder), best=best and pathlib.Path(best), **summary)

@@ -202,8 +202,14 @@ impl Model {
         detached(py, || parse::<Prompt>(prompt)?.encode(&self.get()))
     }
 
-    fn decode(&self, py: Python<'_>, ids: Vec<u32>) -> PyResult<String> {
-        detached(py, || Ok(self.get().tokenizer().context("the model has no tokenizer")?.decode(&ids)))
+    fn decode(&self, py: Python<'_>, ids: &str) -> PyResult<String> {
+        detached(py, || {
+            Ok(self
+                .get()
+                .tokenizer()
+                .context("the model has no tokenizer")?
+                .decode(&parse::<Vec<u32>>(ids).context("`ids`")?))
+        })
     }
 
     fn generate(&self, py: Python<'_>, prompts: &str, sampling: &str) -> PyResult<String> {

@@ -1,6 +1,7 @@
 //! Running the library's work without the GIL, while Python still hears of its progress and can stop it.
 
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::{Duration, Instant};
@@ -66,8 +67,9 @@ pub struct Observer<'a> {
     pub wants_each_step: bool,
     /// What makes a run save and stop.
     pub interrupt: Arc<AtomicBool>,
-    /// The last step of the run, once that has begun.
+    /// The last step of the run and its folder, once that has begun.
     last_step: Option<u64>,
+    folder: PathBuf,
     raised: Option<PyErr>,
 }
 
@@ -81,7 +83,12 @@ impl Observer<'_> {
         let Err(exception) = told else { return };
         self.raised.get_or_insert(exception);
         if self.last_step.is_some() {
-            self.interrupt.store(true, SeqCst);
+            if !self.interrupt.swap(true, SeqCst) {
+                self.observe(Event::Note(&format!(
+                    "saving and stopping; `out={:?}, resume=True` carries on",
+                    self.folder
+                )));
+            }
         } else {
             // Only a run has anything to save. Other work is left by unwinding, which deletes its unfinished files.
             resume_unwind(Box::new(()));
@@ -94,9 +101,8 @@ impl Observer<'_> {
             Event::Note(text) => return Some(json!({"event": "note", "text": safe(text)})),
             Event::Start { folder, from, to, .. } => {
                 self.last_step = Some(to);
-                return Some(
-                    json!({"event": "start", "folder": folder.to_string_lossy(), "from": from, "to": to}),
-                );
+                self.folder = folder.into();
+                return Some(json!({"event": "start", "from": from, "to": to}));
             }
             Event::Step(report) => {
                 let is_notable = report.val_loss.is_some() || Some(report.step) == self.last_step;
@@ -134,6 +140,7 @@ pub fn observed<T: Send>(
             wants_each_step: false,
             interrupt: Arc::default(),
             last_step: None,
+            folder: PathBuf::new(),
             raised: None,
         };
         let outcome = catch_unwind(AssertUnwindSafe(|| work(&mut observer)));

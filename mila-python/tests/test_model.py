@@ -8,6 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
+import pydantic
 import pytest
 from conftest import COMMAND, RECORDS, command, weights
 
@@ -54,6 +56,20 @@ def test_decoding_gives_the_commands_bits(model, options, flags):
     assert model.generate("user", seed=4, **options) == ours[0]
     assert model.complete([1, 2], seed=4, **options) == ours[1].text
     assert "".join(model.stream("user", seed=4, **options)) == str(ours[0])
+
+
+def test_a_pydantic_model_gets_only_its_own_keys(model, caplog):
+    class Inner(pydantic.BaseModel):
+        on: bool
+
+    class Outer(pydantic.BaseModel):
+        inner: Inner
+
+    comma = {model.encode(",")[0]: 100}
+    text = model.complete("a", schema=Outer, logit_bias=comma, temperature=0, slide=True)
+    assert json.loads(text) == Outer.model_validate_json(text).model_dump() and not caplog.text
+    model.complete("a", schema=json.dumps(SCHEMA), max_tokens=2)
+    assert "may not fit" in caplog.text
 
 
 def test_without_a_seed_equal_prompts_get_different_texts(model):
@@ -159,6 +175,13 @@ def test_arrays_agree_with_each_other_and_with_decoding(model):
             mila.Error,
             "just a `role`",
         ),
+        (lambda model: model.complete(["a", "b"]), TypeError, "`generate` takes a list"),
+        (lambda model: model.generate(pd.DataFrame(RECORDS)), TypeError, "`generate_table`"),
+        (lambda model: model.generate(pd.Series([np.nan, "a"])), TypeError, "not nan"),
+        (lambda model: model.complete("a", temperature=np.nan), mila.Error, "NaN"),
+        (lambda model: model.complete("a\ud83d"), mila.Error, "half of a character"),
+        (lambda model: model.decode([-100]), mila.Error, "-100"),
+        (lambda model: model.evaluate(None), TypeError, "must be a path"),
         (lambda model: model.stream(""), mila.Error, "empty"),
         (lambda model: model.logits([10**6]), mila.Error, "vocabulary"),
         (lambda model: model.logits("a" * 97), mila.Error, "context"),

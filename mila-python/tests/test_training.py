@@ -52,7 +52,35 @@ def test_a_missing_cell_is_empty_and_whole_numbers_stay_whole(run, dtype):
     frame = pd.DataFrame([*RECORDS, {"question": "none?", "answer": None}])
     frame["answer"] = pd.Series([*(int(record["answer"]) for record in RECORDS), None], dtype=dtype)
     frame["asked"] = pd.to_datetime([None, *["2025-01-01"] * 30])
-    assert run.model.evaluate(frame) == run.model.evaluate(RECORDS)
+    frame["score"] = pd.cut(range(31), 3)
+    expected = run.model.evaluate(RECORDS)
+    cleaned = frame.dropna(subset="answer")
+    for data in [frame, cleaned, cleaned.to_dict("records")]:
+        assert run.model.evaluate(data) == expected
+
+
+def test_cells_are_the_text_that_they_print_as(model):
+    frame = pd.DataFrame({"question": ["a", None], "share": np.array([0.1, np.inf], dtype="float32")})
+    answered = model.generate_table(frame, max_tokens=1, set={"data.columns": {"user": "question"}})
+    assert [(record["question"], record["share"]) for record in answered] == [("a", 0.1), (None, "inf")]
+    labelled = datasets.Dataset.from_list([{"question": "a", "answer": "yes"}]).class_encode_column("answer")
+    assert model.generate_table(labelled, max_tokens=1)[0]["answer"] == "yes"
+
+
+def test_a_tilde_is_the_home_folder(monkeypatch):
+    Path("home").mkdir()
+    Path("sums.jsonl").rename("home/sums.jsonl")
+    monkeypatch.setenv("HOME", str(Path("home").absolute()))
+    mila.train(CONFIG, data="~/sums.jsonl", out="~/run").model.export("~/copy", format="mila")
+    assert mila.load("~/copy").source == str(Path("home/copy").absolute()) and not Path("~").exists()
+
+
+def test_a_run_on_records_in_memory_says_what_its_resume_needs():
+    mila.train(CONFIG, data=RECORDS, out="run", stop_after=2)
+    with pytest.raises(mila.Error, match="its records or their order differ"):
+        mila.train(CONFIG, data=RECORDS[::-1], out="run", resume=True)
+    with pytest.raises(mila.Error, match="give them again as `data`"):
+        mila.train("run/config.json", out="run", resume=True)
 
 
 def test_the_splits_of_a_data_set_keep_their_roles():
@@ -70,7 +98,7 @@ def test_the_splits_of_a_data_set_keep_their_roles():
         ({"data": []}, mila.Error, "`data` has no records"),
         ({"data": {"question": ["a"]}}, TypeError, "a list of dicts"),
         ({"data": [RECORDS[0], "b"]}, mila.Error, "`data`, record 2: it is a str"),
-        ({"data": [{"text": b"a"}]}, mila.Error, "record 1: it has a value of type bytes"),
+        ({"data": [{"text": b"a"}]}, mila.Error, "record 1: its `text` has a value of type bytes"),
         ({"data": [{"text": "\ud800"}]}, mila.Error, "`data`, record 1"),
         (
             {"data": pd.DataFrame([["a", "b"]], columns=["text", "text"])},
@@ -108,15 +136,22 @@ def interrupt():
     os.kill(os.getpid(), signal.SIGINT)
 
 
+def terminate():
+    os.kill(os.getpid(), signal.SIGTERM)
+
+
 def fail():
     raise ZeroDivisionError
 
 
-@pytest.mark.parametrize(("stop", "kind"), [(interrupt, KeyboardInterrupt), (fail, ZeroDivisionError)])
+@pytest.mark.parametrize(
+    ("stop", "kind"), [(interrupt, KeyboardInterrupt), (terminate, SystemExit), (fail, ZeroDivisionError)]
+)
 def test_whatever_stops_a_run_is_raised_once_it_is_saved(run, stop, kind, caplog):
     with pytest.raises(kind):
         mila.train(CONFIG, data=RECORDS, out="run", callbacks=[lambda step: step["step"] == 5 and stop()])
-    assert "stopped after step 5, and saved" in caplog.text
+    assert "stopped after step 5, and saved" in caplog.text and "resume=True" in caplog.text
+    assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
     steps = []
     mila.train(
         CONFIG, data=RECORDS, out="run", resume=True, callbacks=[lambda step: steps.append(step["step"])]

@@ -47,7 +47,7 @@ mod sampling;
 pub(crate) mod scores;
 mod sequence;
 mod speculation;
-mod stop;
+pub(crate) mod stop;
 pub(crate) mod table;
 mod transcript;
 

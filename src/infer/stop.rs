@@ -3,7 +3,7 @@
 /// A sequence's text so far. It holds back a suffix that may yet become a stop string, so that nothing which was
 /// streamed has to be taken back.
 #[derive(Default)]
-pub(super) struct StreamedText {
+pub(crate) struct StreamedText {
     all: String,
     /// How many bytes of `all` have been released.
     shown: usize,

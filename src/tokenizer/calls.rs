@@ -25,6 +25,8 @@ pub(crate) struct CallFormat {
     /// What stands between one call's arguments and the next one's name, if a reply can have several.
     pub between: Option<String>,
     pub close: String,
+    /// What the model may write in place of the tag that `open` starts with.
+    pub other_tag: Option<&'static str>,
 }
 
 /// The format of Hermes and Qwen, which most models can follow.
@@ -44,6 +46,7 @@ impl CallFormat {
             arguments,
             between: Some(between.into()),
             close: close.into(),
+            other_tag: None,
         }
     }
 
@@ -53,7 +56,8 @@ impl CallFormat {
             Self::new(["<|tool_call_start|>[", "(", "), ", ")]<|tool_call_end|>"], ArgumentStyle::Keywords)
         } else if template.has_token("<|tool_call|>") && template.mentions("<|tool_call|>") {
             let texts = ["<|tool_call|>[{\"name\": \"", "\", \"arguments\": ", "}, {\"name\": \"", "}]"];
-            Self::new(texts, ArgumentStyle::Json)
+            // Granite 3.1 spells its tag in plain text, whatever its template asks for.
+            Self { other_tag: Some("<tool_call>"), ..Self::new(texts, ArgumentStyle::Json) }
         } else {
             Self::default()
         }
@@ -102,6 +106,7 @@ impl CallFormat {
             arguments,
             between,
             close: close.into(),
+            other_tag: None,
         })
     }
 

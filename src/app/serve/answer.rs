@@ -10,7 +10,7 @@ use super::budget::{Budget, Share};
 use super::deltas::{Delta, DeltaReceiver};
 use super::error::ApiError;
 use super::logprobs::{Logprobs, Scored};
-use super::reply::{Call, Reader, Reply};
+use super::reply::{Call, Reply};
 use super::request::{Api, GenerationRequest, RequestParser};
 use crate::infer::{Finish, Token, new_seed};
 use crate::tokenizer::Tokenizer;
@@ -53,8 +53,7 @@ struct Progress {
     has_begun: bool,
     /// The characters before its next token, the prompt's included.
     offset: usize,
-    /// What takes a chat's reply apart.
-    reader: Option<Reader>,
+    has_calls: bool,
 }
 
 /// Builds the response to one request from its deltas.
@@ -75,20 +74,12 @@ pub(super) struct Answer {
 impl Answer {
     pub fn new(request: GenerationRequest, parser: &RequestParser) -> Self {
         let prefix = if request.api == Api::Chat { "chatcmpl" } else { "cmpl" };
-        let reader = request.layout.clone().map(Reader::new);
-        let choices =
-            Vec::from_iter(
-                request.prompts.iter().flat_map(|prompt| {
-                    vec![
-                        Progress {
-                            has_begun: false,
-                            offset: prompt.text.chars().count(),
-                            reader: reader.clone()
-                        };
-                        request.n
-                    ]
-                }),
-            );
+        let choices = Vec::from_iter(request.prompts.iter().flat_map(|prompt| {
+            vec![
+                Progress { has_begun: false, offset: prompt.text.chars().count(), has_calls: false };
+                request.n
+            ]
+        }));
         let seed = new_seed();
         Self {
             seed,
@@ -158,15 +149,12 @@ impl Answer {
 
     /// Counts a delta, and puts it in the API's terms.
     fn read(&mut self, delta: Delta) -> Part {
-        let Delta { choice, text, prompt_scores, tokens, finish } = delta;
+        let Delta { choice, reply, prompt_scores, tokens, finish } = delta;
         self.new_tokens += tokens.len();
         self.unfinished -= usize::from(finish.is_some());
         let progress = &mut self.choices[choice];
-        let mut part = Part { choice, ..Part::default() };
-        part.reply = match &mut progress.reader {
-            Some(reader) => reader.push(&text, finish.is_some()),
-            None => Reply { content: text, ..Reply::default() },
-        };
+        progress.has_calls |= !reply.calls.is_empty();
+        let mut part = Part { choice, reply, ..Part::default() };
         if self.request.logprobs {
             part.tokens = tokens;
         }
@@ -177,11 +165,9 @@ impl Answer {
                 part.echoed = scored_prompt(&prompt.ids, &prompt_scores);
             }
         }
-        part.finish_reason = finish.map(|finish| match (finish, &progress.reader) {
-            (Finish::Length | Finish::Context, _) => "length",
-            // To a client, this reason means that a call is cut short, here by a stop string.
-            (_, Some(reader)) if reader.is_within_call() => "length",
-            (_, Some(reader)) if reader.has_calls() => "tool_calls",
+        part.finish_reason = finish.map(|finish| match finish {
+            Finish::Length | Finish::Context => "length",
+            _ if progress.has_calls => "tool_calls",
             _ => "stop",
         });
         part

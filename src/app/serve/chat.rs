@@ -51,13 +51,14 @@ impl Conversation {
 /// The template's variable that stands for OpenAI's `reasoning_effort`.
 fn effort_variable(effort: String, template: &ChatTemplate) -> Result<(&'static str, Value), ApiError> {
     const KEY: &str = "reasoning_effort";
-    if template.mentions(KEY) {
+    const SWITCH: &str = "enable_thinking";
+    if effort == "none" && (template.mentions(SWITCH) || !template.mentions("think")) {
+        Ok((SWITCH, false.into()))
+    } else if template.mentions(KEY) {
         Ok((KEY, effort.into()))
-    } else if effort == "none" {
-        Ok(("enable_thinking", false.into()))
     } else {
         let message =
-            format!("the model's chat template has no levels of `{KEY}`; give `none`, or leave it out");
+            format!("the model's chat template has no way to set `{KEY}` to `{effort}`; leave it out");
         Err(ApiError::bad_request("unsupported_parameter", message).at(KEY))
     }
 }

@@ -8,6 +8,7 @@ use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 
 use super::error::ApiError;
 use super::logprobs::Scored;
+use super::reply::Reply;
 use crate::infer::{Finish, Token};
 
 /// With this many deltas unread, a request's sequences pause. The step that reaches it may overshoot by one batch.
@@ -16,7 +17,8 @@ const MOST_UNREAD: usize = 256;
 /// What one step added to one choice.
 pub(super) struct Delta {
     pub choice: usize,
-    pub text: String,
+    /// Of a completion, it has only content.
+    pub reply: Reply,
     /// `[prompt - 1, 1 + alternatives]`, in the first delta of a choice whose prompt is scored.
     pub prompt_scores: Vec<Token>,
     pub tokens: Vec<Scored>,

@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use super::error::ApiError;
 use super::fields::Fields;
-use crate::infer::constraint::lark::{self, Spacing};
+use crate::infer::constraint::lark::{self, Purpose};
 
 pub(super) struct Format {
     /// The parameter that asked for it.
@@ -59,13 +59,13 @@ fn openai_rule(fields: &mut Fields) -> Result<Rule, ApiError> {
             return Err(ApiError::invalid(&fields.path("type"), message));
         }
     };
-    Ok(Some(lark::json(&schema, Spacing::Free)))
+    Ok(Some(lark::json(&schema, Purpose::Answer)))
 }
 
 fn vllm_rule(fields: &mut Fields) -> Result<Rule, ApiError> {
     let of_schema = |schema: Value| match schema {
-        Value::String(text) => lark::json(&mila_nn::json::from_text(&text)?, Spacing::Free),
-        schema => lark::json(&schema, Spacing::Free),
+        Value::String(text) => lark::json(&mila_nn::json::from_text(&text)?, Purpose::Answer),
+        schema => lark::json(&schema, Purpose::Answer),
     };
     let mut rules = Vec::new();
     rules.extend(fields.optional("json")?.map(of_schema));

@@ -58,6 +58,8 @@ pub(super) struct GenerationRequest {
     pub include_usage: bool,
     /// How a chat's reply is taken apart.
     pub layout: Option<Arc<Layout>>,
+    /// The stop strings of a reply that may have calls. They end only its content, and so are not among the engine's.
+    pub content_stops: Vec<String>,
 }
 
 #[derive(Deserialize)]
@@ -153,6 +155,7 @@ impl RequestParser {
             stream,
             include_usage,
             layout: None,
+            content_stops: Vec::new(),
         };
         if fields.optional("best_of")?.is_some_and(|best_of: usize| best_of != request.n) {
             let message =
@@ -256,9 +259,8 @@ impl RequestParser {
             self.tokenizer.encode_rendered(&text).map_err(|error| ApiError::invalid("messages", error))?;
         self.check_prompt(&ids, &sampling, "messages")?;
         let tools = conversation.tools.as_ref();
-        if tools.is_some_and(|tools| tools.is_required) {
-            // The reply has no text for a stop string to end, only a call for it to cut short.
-            sampling.stop.clear();
+        if tools.is_some_and(|tools| !tools.callable.is_empty()) {
+            request.content_stops = std::mem::take(&mut sampling.stop);
         }
         let reasoning = Reasoning::after(&text, renderer.template());
         let (constraint, layout) = self.grammars.of_reply(reasoning, format.as_ref(), tools)?;

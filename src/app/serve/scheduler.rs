@@ -13,6 +13,7 @@ use super::ServeOptions;
 use super::deltas::{self, Delta, DeltaReceiver, DeltaSender};
 use super::error::ApiError;
 use super::metrics::{Metrics, Timing};
+use super::reply::{Reader, Reply};
 use super::request::GenerationRequest;
 use crate::infer::{Engine, Finish, Sampling, SequenceId, Update};
 
@@ -27,6 +28,8 @@ struct Job {
     choice: usize,
     prompt: Vec<u32>,
     sampling: Sampling,
+    /// What takes a chat's reply apart.
+    reader: Option<Reader>,
     deltas: DeltaSender,
     permit: Permits,
     timing: Timing,
@@ -94,8 +97,19 @@ impl Queue {
             let seed = request.sampling.seed.wrapping_add((choice % request.n) as u64);
             let prompt = request.prompts[choice / request.n].ids.clone();
             let sampling = Sampling { seed, ..request.sampling.clone() };
+            let reader =
+                request.layout.clone().map(|layout| Reader::new(layout, request.content_stops.clone()));
             let timing = Timing::new(queued);
-            let job = Job { choice, prompt, sampling, deltas: deltas.clone(), permit, timing, new_tokens: 0 };
+            let job = Job {
+                choice,
+                prompt,
+                sampling,
+                reader,
+                deltas: deltas.clone(),
+                permit,
+                timing,
+                new_tokens: 0,
+            };
             self.commands.send(Command::Run(job.into())).map_err(|_| ApiError::stopping())?;
         }
         Ok(receiver)
@@ -229,7 +243,16 @@ impl Scheduler {
             job.new_tokens += tokens.len();
             let prompt_scores = if job.timing.has_updates() { Vec::new() } else { prompt_scores.to_vec() };
             job.timing.update(job.prompt.len(), tokens.len(), &self.metrics);
-            let delta = Delta { choice: job.choice, text: text.into(), prompt_scores, tokens, finish };
+            let reply = match &mut job.reader {
+                Some(reader) => reader.push(text, finish.is_some()),
+                None => Reply { content: text.into(), ..Reply::default() },
+            };
+            let finish = if job.reader.as_ref().is_some_and(Reader::has_stopped) {
+                Some(Finish::Stop)
+            } else {
+                finish
+            };
+            let delta = Delta { choice: job.choice, reply, prompt_scores, tokens, finish };
             match finish {
                 Some(finish) => last_deltas.push((sequence, finish, job.deltas.clone(), delta)),
                 None => job.deltas.send(Ok(delta)),
@@ -240,6 +263,8 @@ impl Scheduler {
             self.end(id, finish);
             let stuck = |error| ApiError::bad_request("invalid_schema", error);
             deltas.send(finish.check().map(|_| delta).map_err(stuck));
+            // The engine does not know of a stop string that the reader found.
+            self.engine.set_paused(id, true);
             self.kept.push_back(id);
         }
         for id in self.kept.drain(..self.kept.len().saturating_sub(KEPT_SEQUENCES)) {

@@ -17,6 +17,8 @@ pub(super) struct Tool {
     pub parameters: Value,
     /// Whether every call must fit `parameters`, even one that the model chose to make.
     pub is_strict: bool,
+    /// Whether the keywords of `parameters` that can't be enforced are left out.
+    pub is_lenient: bool,
 }
 
 /// The tools of one request.
@@ -128,5 +130,8 @@ fn function(fields: &mut Fields) -> Result<(Tool, Value), ApiError> {
     }
     let is_strict = fields.optional("strict")?.unwrap_or(false);
     let shown = json!({"name": name, "description": description, "parameters": parameters});
-    Ok((Tool { index: 0, name, parameters, is_strict }, json!({"type": "function", "function": shown})))
+    Ok((
+        Tool { index: 0, name, parameters, is_strict, is_lenient: false },
+        json!({"type": "function", "function": shown}),
+    ))
 }

@@ -57,15 +57,16 @@ impl TemplateSupport {
         // template's own error.
         let tool_calls = by_object.unwrap_or(true);
         let result = json!({"role": "tool", "content": WORD, "name": "f", "tool_call_id": "call00001"});
+        let tools = shows(&[ask.clone(), answer.clone()], json!({"tools": [tool]})).unwrap_or(true);
         Self {
             drops_system: shows(&[say("system", WORD), ask.clone(), answer.clone()], none()) == Some(false)
                 && shows(&[say("system", WORD), ask.clone()], none()) == Some(false),
             reasoning: shows(&[ask.clone(), thought], none()).unwrap_or(true),
-            tools: shows(&[ask.clone(), answer], json!({"tools": [tool]})).unwrap_or(true),
+            tools,
             tool_calls,
             text_arguments,
-            // A template that prints any role it is given shows this one too, which its model has never seen.
-            tool_role: template.mentions("tool")
+            // A template with no place for tools or calls may print any role, but its model has not learnt this one.
+            tool_role: (tools || tool_calls)
                 && shows(&[ask, call("f", json!({})), result], none()).unwrap_or(tool_calls),
             inlined_calls: CallFormat::by_tokens(template),
         }

@@ -125,7 +125,12 @@ impl Settings {
         let is_answer = |part: &&str| ANSWERS.contains(part);
         let chosen = self.chosen_part();
         let conversation = cells.first_filled(&["messages"]).or(cells.first_filled(&CONVERSATIONS));
-        let layout = match (self.question_part(cells), conversation) {
+        // A null is an empty cell, so a column that has one still holds the prompts.
+        let empty_question = || {
+            let has_no_other = !cells.has_column(chosen.unwrap_or("text")) && cells.absent_column().is_none();
+            QUESTIONS.into_iter().find(|part| has_no_other && cells.has_column(part))
+        };
+        let layout = match (self.question_part(cells).or_else(empty_question), conversation) {
             (Some(question), None) => {
                 // As in training, `prompt` is raw text unless a chat's answer goes with it.
                 let is_chat = match chosen {

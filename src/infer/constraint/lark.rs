@@ -5,16 +5,18 @@ use llguidance::regex_to_lark;
 use regex::Regex;
 use serde_json::{Value, json};
 
-use super::limits;
+use super::{limits, schema};
 
-/// The whitespace between the parts of a JSON text.
-#[derive(Clone, Copy)]
-pub(crate) enum Spacing {
-    /// None, one space, or a new line with an indent. It is bounded, as a model could otherwise write it without end.
-    Free,
-    /// That of Python's `json.dumps`, which is how chat templates show tool calls.
-    #[cfg_attr(not(feature = "serve"), expect(dead_code, reason = "only the server calls tools"))]
-    Python,
+/// What a schema describes, which decides how its JSON is spaced and how strictly it is read.
+#[derive(Clone, Copy, PartialEq)]
+#[cfg_attr(not(feature = "serve"), expect(dead_code, reason = "only the server calls tools"))]
+pub(crate) enum Purpose {
+    /// Between two parts stands nothing, one space, or a new line with an indent. That is bounded, as a model could
+    /// otherwise write whitespace without end.
+    Answer,
+    /// These are spaced as by Python's `json.dumps`, which is how chat templates show them. If they are `lenient`, a
+    /// keyword that can't be enforced is left out, and not refused.
+    Arguments { lenient: bool },
 }
 
 /// Any text, even none.
@@ -48,62 +50,32 @@ pub(crate) fn pattern(pattern: &str) -> Result<String> {
 }
 
 /// JSON that is valid under `schema`.
-pub(crate) fn json(schema: &Value, spacing: Spacing) -> Result<String> {
+pub(crate) fn json(schema: &Value, purpose: Purpose) -> Result<String> {
     limits::check_schema(schema)?;
     let mut schema = match schema {
         Value::Object(_) => schema.clone(),
         Value::Bool(true) => json!({}),
         _ => bail!("a JSON Schema must be an object, such as {{\"type\": \"string\"}}"),
     };
-    prepare(&mut schema)?;
+    if purpose == Purpose::Answer {
+        schema::settle_root(&mut schema)?;
+    }
+    schema::prepare(&mut schema)?;
     // This also replaces any such key of the user's, which could turn enforcement off.
-    schema["x-guidance"] = match spacing {
-        Spacing::Free => json!({"whitespace_pattern": r" |\n[ \t]{0,24}"}),
-        Spacing::Python => {
-            json!({"whitespace_flexible": false, "item_separator": ", ", "key_separator": ": "})
+    schema["x-guidance"] = match purpose {
+        Purpose::Answer => json!({"whitespace_pattern": r" |\n[ \t]{0,24}"}),
+        Purpose::Arguments { lenient } => {
+            json!({"whitespace_flexible": false, "item_separator": ", ", "key_separator": ": ", "lenient": lenient})
         }
     };
     Ok(format!("%json {schema}"))
-}
-
-/// Checks `schema` and each within it. Schema generators write some keywords that llguidance refuses although they ask
-/// for nothing, or only for the range of a number type. Those are dropped or narrowed, so what fits still fits the original.
-fn prepare(schema: &mut Value) -> Result<()> {
-    const LARGEST_EXACT: f64 = ((1u64 << 53) - 1) as f64;
-    let keywords = match schema {
-        Value::Array(schemas) => return schemas.iter_mut().try_for_each(prepare),
-        Value::Object(keywords) => keywords,
-        _ => return Ok(()),
-    };
-    limits::check_keywords(keywords)?;
-    keywords.retain(|key, value| match &**key {
-        "uniqueItems" => *value != false,
-        "propertyNames" => *value != json!({"type": "string"}),
-        _ => true,
-    });
-    for (key, value) in keywords {
-        let bound = value.as_f64().unwrap_or(0.0);
-        match &**key {
-            "minimum" | "exclusiveMinimum" if bound < -LARGEST_EXACT => *value = json!(-LARGEST_EXACT),
-            "maximum" | "exclusiveMaximum" if bound > LARGEST_EXACT => *value = json!(LARGEST_EXACT),
-            "const" | "enum" | "default" | "examples" => {}
-            "properties" | "patternProperties" | "$defs" | "definitions" => {
-                value
-                    .as_object_mut()
-                    .into_iter()
-                    .flat_map(|named| named.values_mut())
-                    .try_for_each(prepare)?;
-            }
-            _ => prepare(value)?,
-        }
-    }
-    Ok(())
 }
 
 /// llguidance's message in the user's terms: without the grammar, which they never wrote, or its own options.
 pub(super) fn explain(error: &anyhow::Error) -> String {
     let rewritings = [
         (r"(?s)\n( *\d+ \||<non-verbose/>|<backtrace>).*", ""),
+        (r"(?s):? \((And|Or|Concat|Regex|SearchRegex) .*", ""),
         (r"at \d+\(\d+\): |failed to compile JSON schema: |: NoExtensionBias", ""),
         (
             r"Unimplemented keys: \[(.*)\]",

@@ -22,10 +22,7 @@ pub(crate) fn check_size(bytes: usize) -> Result<()> {
 }
 
 pub(super) fn check_dictated(what: &str, length: usize) -> Result<()> {
-    ensure!(
-        length <= MOST_DICTATED,
-        "{what} asks for more than {MOST_DICTATED} characters in a row; shorten it"
-    );
+    ensure!(length <= MOST_DICTATED, "{what} asks for more than {MOST_DICTATED} bytes in a row; shorten it");
     Ok(())
 }
 

@@ -1,10 +1,11 @@
 //! Constrained decoding: at each step, a sequence may draw only the tokens with which its text can still fit a grammar.
 //!
 //! llguidance compiles the grammar and finds those tokens. `lark.rs` writes grammars in its syntax, within the
-//! bounds of `limits.rs`.
+//! bounds of `limits.rs`, and `schema.rs` prepares JSON Schemas for it.
 
 pub(crate) mod lark;
 pub(crate) mod limits;
+pub(crate) mod schema;
 
 use std::fmt;
 use std::sync::Arc;
@@ -48,7 +49,7 @@ struct Compiled {
 impl Constraint {
     /// JSON that is valid under a JSON Schema. A keyword that can't be enforced is refused by name.
     pub fn json_schema(model: &LanguageModel, schema: &Value) -> Result<Self> {
-        Self::of_rule(model, &lark::json(schema, lark::Spacing::Free)?)
+        Self::of_rule(model, &lark::json(schema, lark::Purpose::Answer)?)
     }
 
     /// Any JSON object.

@@ -113,6 +113,7 @@ fn calls_fit_their_schemas_whole_or_streamed() {
         (json!({"tool_choice": "required", "max_tokens": 250}), "length", 3),
         (json!({"tool_choice": "auto", "max_tokens": 9}), "length", 0),
         (json!({"tool_choice": "none", "max_tokens": 9}), "length", 0),
+        (json!({"tool_choice": "auto", "stop": "t"}), "stop", 0),
     ] {
         let choice = choice(&served, &ask(&with(json!({"tools": tools(), "temperature": 1.5}), &more)));
         let calls = choice["message"]["tool_calls"].as_array().cloned().unwrap_or_default();

@@ -5,8 +5,10 @@ use std::collections::HashMap;
 use anyhow::{Result, bail, ensure};
 use serde_json::{Map, Value, json};
 
-use crate::infer::constraint::lark::{self, ANY_TEXT, Spacing, literal};
+use crate::app::serve::tools::Tool;
+use crate::infer::constraint::lark::{self, ANY_TEXT, Purpose, literal};
 use crate::infer::constraint::limits;
+use crate::infer::constraint::schema::is_annotation;
 use crate::tokenizer::ArgumentStyle;
 
 pub(super) const OPEN_TAG: &str = "<parameter=";
@@ -14,19 +16,22 @@ pub(super) const END_OF_KEY: &str = ">\n";
 pub(super) const CLOSE_TAG: &str = "\n</parameter>\n";
 
 const TYPES: [&str; 7] = ["string", "number", "integer", "boolean", "null", "array", "object"];
-/// The keywords that say nothing of which values fit.
-const ANNOTATIONS: [&str; 11] = [
-    "title",
-    "description",
-    "default",
-    "examples",
-    "deprecated",
-    "$comment",
-    "$schema",
-    "$id",
-    "$defs",
-    "definitions",
-    "strict",
+/// The keywords by which an object may have more properties than it lists.
+const COMBINING: [&str; 5] = ["anyOf", "oneOf", "allOf", "$ref", "patternProperties"];
+/// The other keywords that bear on several properties together.
+const SPANNING: [&str; 12] = [
+    "not",
+    "if",
+    "enum",
+    "const",
+    "minProperties",
+    "maxProperties",
+    "propertyNames",
+    "dependencies",
+    "dependentRequired",
+    "dependentSchemas",
+    "unevaluatedProperties",
+    "$dynamicRef",
 ];
 
 /// How the value of one argument is written.
@@ -84,7 +89,7 @@ fn alternatives(schema: &Value, root: &Value) -> Vec<Map<String, Value>> {
     for _ in 0..MOST_OPENED {
         let Some(next) = open.pop() else { return found };
         let Some(keywords) = next.as_object() else { break };
-        let meant = Vec::from_iter(keywords.iter().filter(|(key, _)| !ANNOTATIONS.contains(&key.as_str())));
+        let meant = Vec::from_iter(keywords.iter().filter(|(key, _)| !is_annotation(key)));
         let target = |reference: &Value| root.pointer(reference.as_str()?.strip_prefix('#')?);
         match meant[..] {
             [(key, Value::Array(options))] if key == "anyOf" => open.extend(options),
@@ -126,21 +131,12 @@ fn required(parameters: &Value) -> impl Iterator<Item = &str> {
     parameters["required"].as_array().into_iter().flatten().filter_map(Value::as_str)
 }
 
-/// The first keyword of `parameters` that does more than list the arguments.
-fn other_keyword(parameters: &Value) -> Option<&str> {
-    let is_plain = |key: &str| {
-        ANNOTATIONS.contains(&key)
-            || ["type", "properties", "required", "additionalProperties"].contains(&key)
-    };
-    parameters.as_object()?.keys().map(String::as_str).find(|key| !is_plain(key))
-}
-
 /// `parameters` as the schema of an object. A function fails on an argument that it lacks, so unless the schema asks
 /// for others, it has only those that it lists.
 fn closed(parameters: &Value) -> Value {
     let mut schema = parameters.clone();
     schema["type"] = "object".into();
-    if other_keyword(parameters).is_none() && parameters.get("additionalProperties").is_none() {
+    if COMBINING.iter().chain(&["additionalProperties"]).all(|key| parameters.get(key).is_none()) {
         let mut properties = parameters["properties"].as_object().cloned().unwrap_or_default();
         for key in required(parameters) {
             properties.entry(key).or_insert(json!({}));
@@ -156,6 +152,8 @@ fn closed(parameters: &Value) -> Value {
 pub(super) struct Rules {
     pub text: String,
     count: usize,
+    /// Whether the tool that is being added leaves out what can't be enforced.
+    is_lenient: bool,
 }
 
 impl Rules {
@@ -167,14 +165,20 @@ impl Rules {
         Ok(format!("rule{}", self.count))
     }
 
-    /// Adds the rules of arguments that fit `parameters`. Gives the name of the rule of all of them, and their spellings.
-    pub fn add(&mut self, parameters: &Value, style: ArgumentStyle) -> Result<(String, Spellings)> {
-        limits::check_schema(parameters)?;
-        let schema = closed(parameters);
+    fn define_json(&mut self, schema: &Value) -> Result<String> {
+        self.define("", &lark::json(schema, Purpose::Arguments { lenient: self.is_lenient })?)
+    }
+
+    /// Adds the rules of arguments that fit `tool`. Gives the name of the rule of all of them, and their spellings.
+    pub fn add(&mut self, tool: &Tool, style: ArgumentStyle) -> Result<(String, Spellings)> {
+        limits::check_schema(&tool.parameters)?;
+        self.is_lenient = tool.is_lenient;
+        let schema = closed(&tool.parameters);
         if style == ArgumentStyle::Json {
-            return Ok((self.define("", &lark::json(&schema, Spacing::Python)?)?, Spellings::new()));
+            return Ok((self.define_json(&schema)?, Spellings::new()));
         }
-        if let Some(keyword) = other_keyword(&schema) {
+        let spanning = COMBINING.iter().chain(&SPANNING).find(|&key| schema.get(key).is_some());
+        if let Some(keyword) = spanning.filter(|_| !tool.is_lenient) {
             bail!("this model writes each argument apart, so `{keyword}` can't be enforced on all together");
         }
         let mut properties = schema["properties"].as_object().cloned().unwrap_or_default();
@@ -246,7 +250,7 @@ impl Rules {
             let choices = self.define("[lazy]", &format!("({}) {}", words.join(" | "), literal(close)))?;
             (choices, Spelling::OneOf(listed))
         } else {
-            words.push(self.define("", &lark::json(&standalone(schema, root)?, Spacing::Python)?)?);
+            words.push(self.define_json(&standalone(schema, root)?)?);
             (format!("({}) {}", words.join(" | "), literal(close)), Spelling::Json)
         };
         Ok((self.define("", &format!("{named} {value}"))?, spelling))

@@ -7,13 +7,13 @@ use anyhow::{Result, anyhow};
 use llguidance::ParserFactory;
 
 use super::arguments::{self, Rules};
-use super::{Calls, END_THINK, Layout, Reasoning, THINK, opening_tag};
+use super::{Calls, END_THINK, Layout, Reasoning, THINK, opening_tag, triggers};
 use crate::app::serve::error::ApiError;
 use crate::app::serve::format::Format;
 use crate::app::serve::tools::{Tool, Tools};
 use crate::infer::Constraint;
 use crate::infer::constraint::lark::{ANY_TEXT, literal};
-use crate::tokenizer::{CallFormat, Tokenizer};
+use crate::tokenizer::{ArgumentStyle, CallFormat, Tokenizer};
 
 /// The whitespace that may stand around reasoning.
 const GAP: &str = r"/[ \n]{1,4}/";
@@ -53,14 +53,38 @@ impl Grammars {
         self.compile(grammar).map_err(|error| ApiError::unenforceable(format.key, &error))
     }
 
-    /// The constraint of any text that lacks `tag`, which opens calls. A model that sees earlier calls tends to repeat them.
-    fn without_calls(&self, tag: &str, reasoning: Reasoning) -> Result<Constraint> {
-        let mut text = format!("{ANY_TEXT} & ~({ANY_TEXT} {} {ANY_TEXT})", literal(tag));
-        if self.tokenizer.single_id(tag).is_none() {
-            // Stopped only at the tag's last token, a model would write a misspelt call.
-            text += &format!(r" & ~(/\s*/ {} {ANY_TEXT})", literal(&tag[..1]));
+    /// The constraint of any text that opens no call. A model that sees earlier calls tends to repeat them.
+    fn without_calls(&self, triggers: &[&str], reasoning: Reasoning) -> Result<Constraint> {
+        let mut text = ANY_TEXT.to_owned();
+        for tag in triggers {
+            text += &format!(" & ~({ANY_TEXT} {} {ANY_TEXT})", literal(tag));
+            if self.tokenizer.single_id(tag).is_none() {
+                // Stopped only at the tag's last token, a model would write a misspelt call.
+                text += &format!(r" & ~(/\s*/ {} {ANY_TEXT})", literal(&tag[..1]));
+            }
         }
         self.compile(format!("{}answer: TEXT\nTEXT: {text}", start(reasoning)))
+    }
+
+    /// `tool` with as much of its schema as can be enforced. Unless it `may_relax`, that must be all of it.
+    fn enforceable(&self, tool: &Tool, style: ArgumentStyle, may_relax: bool) -> Result<Tool, ApiError> {
+        let compile = |tool: &Tool| {
+            let mut rules = Rules::default();
+            let (rule, _) = rules.add(tool, style)?;
+            self.compile(format!("start: \"(\" {rule} \")\"\n{}", rules.text))
+        };
+        let Err(error) = compile(tool) else { return Ok(tool.clone()) };
+        if !may_relax {
+            return Err(ApiError::unenforceable(
+                &format!("tools[{}].function.parameters", tool.index),
+                &error,
+            ));
+        }
+        let mut relaxed = Tool { is_lenient: true, ..tool.clone() };
+        if compile(&relaxed).is_err() {
+            relaxed.parameters = arguments::outline(&tool.parameters);
+        }
+        Ok(relaxed)
     }
 
     /// The constraint of a chat's reply, if it needs one, and how to read such a reply.
@@ -71,47 +95,33 @@ impl Grammars {
         tools: Option<&Tools>,
     ) -> Result<(Option<Constraint>, Layout), ApiError> {
         let of_format = format.map(|format| self.of_format(format, reasoning)).transpose()?;
-        let Some(tools) = tools else { return Ok((of_format, Layout { reasoning, calls: None })) };
+        // A model that was tuned to reason does so under any template, unless a format leaves it no room to.
+        let may_reason = reasoning != Reasoning::Unexpected || format.is_none();
+        let mut layout = Layout { reasoning: may_reason.then_some(reasoning), calls: None };
+        let Some(tools) = tools else { return Ok((of_format, layout)) };
         if tools.callable.is_empty() {
-            let constraint = match (of_format, self.format.as_ref().and_then(opening_tag)) {
-                (None, Some(tag)) => Some(self.without_calls(tag, reasoning).map_err(ApiError::internal)?),
-                (of_format, _) => of_format,
-            };
-            return Ok((constraint, Layout { reasoning, calls: None }));
+            let tagged = self.format.as_ref().filter(|own| opening_tag(own).is_some() && format.is_none());
+            let plain = tagged.map(|own| self.without_calls(&triggers(own), reasoning)).transpose();
+            return Ok((plain.map_err(ApiError::internal)?.or(of_format), layout));
         }
         let call_format = self.format.as_ref().ok_or_else(|| {
             let message = "the model's chat template writes tool calls in a way that mila can't read; leave `tools` out";
             ApiError::bad_request("unsupported_parameter", message).at("tools")
         })?;
-        let compile = |callable: &[Tool]| {
+        let compile = |callable: &[Tool]| -> Result<_> {
             let (grammar, calls) = with_calls(reasoning, format, tools, callable, call_format)?;
-            Ok((Some(self.compile(grammar)?), Layout { reasoning, calls: Some(calls) }))
+            Ok((self.compile(grammar)?, calls))
         };
-        let whole: Result<_> = compile(&tools.callable);
-        if let Ok(compiled) = whole {
-            return Ok(compiled);
-        }
-        // Only now is each tool compiled alone, to find those at fault.
-        let mut callable = tools.callable.clone();
-        for tool in &mut callable {
-            let mut rules = Rules::default();
-            let alone = rules.add(&tool.parameters, call_format.arguments);
-            match alone
-                .and_then(|(rule, _)| self.compile(format!("start: \"(\" {rule} \")\"\n{}", rules.text)))
-            {
-                Ok(_) => {}
-                Err(_) if !tools.is_required && !tool.is_strict => {
-                    tool.parameters = arguments::outline(&tool.parameters)
-                }
-                Err(error) => {
-                    return Err(ApiError::unenforceable(
-                        &format!("tools[{}].function.parameters", tool.index),
-                        &error,
-                    ));
-                }
-            }
-        }
-        compile(&callable).map_err(|error| ApiError::unenforceable("tools", &error))
+        // Only if they fail together is each tool compiled alone, to find those at fault.
+        let (constraint, calls) = compile(&tools.callable).or_else(|_| {
+            let relax = |tool: &Tool| {
+                self.enforceable(tool, call_format.arguments, !tools.is_required && !tool.is_strict)
+            };
+            let callable = tools.callable.iter().map(relax).collect::<Result<Vec<_>, _>>()?;
+            compile(&callable).map_err(|error| ApiError::unenforceable("tools", &error))
+        })?;
+        layout.calls = Some(calls);
+        Ok((Some(constraint), layout))
     }
 }
 
@@ -127,8 +137,8 @@ fn start(reasoning: Reasoning) -> String {
     }
 }
 
-/// The rules of an answer that is any text, and is held to the rule `calls` once it has the trigger.
-fn free_text(reasoning: Reasoning, calls: &Calls) -> String {
+/// The rules of an answer that is any text, and is held to the rule `calls` once it has the `trigger`.
+fn free_text(reasoning: Reasoning, calls: &Calls, trigger: &str) -> String {
     let think =
         if reasoning == Reasoning::Open { String::new() } else { format!(r"/\s*/ {}", literal(THINK)) };
     let before = if calls.may_follow_text { ANY_TEXT } else { r"/\s*/" };
@@ -139,7 +149,7 @@ fn free_text(reasoning: Reasoning, calls: &Calls) -> String {
         format!("think[lazy]: {think} {ANY_TEXT} {}", literal(END_THINK)),
         format!(r"THINKING: /\s*/ {} {ANY_TEXT}", literal(THINK)),
         "TEXT: /(?s:.+)/ & ~THINKING".into(),
-        format!("HEAD: ({before} {}) & ~THINKING", literal(calls.trigger())),
+        format!("HEAD: ({before} {trigger}) & ~THINKING"),
         "head[lazy]: HEAD\n".into(),
     ];
     rules.join("\n")
@@ -156,20 +166,19 @@ fn with_calls(
     let is_free = !tools.is_required && format.is_none();
     let may_follow_text = is_free && opening_tag(call_format).is_some();
     let mut calls = Calls { format: call_format.clone(), may_follow_text, spellings: HashMap::new() };
-    let mut open = &*call_format.open;
+    let trigger = format!("({})", Vec::from_iter(triggers(call_format).into_iter().map(literal)).join(" | "));
     let mut grammar = if is_free {
-        open = &open[calls.trigger().len()..];
-        free_text(reasoning, &calls)
+        free_text(reasoning, &calls, &trigger)
     } else if let Some(format) = format.filter(|_| !tools.is_required) {
-        format!("{}answer: calls | formatted\nformatted: {}\n", start(reasoning), format.rule)
+        format!("{}answer: {trigger} calls | formatted\nformatted: {}\n", start(reasoning), format.rule)
     } else {
-        format!("{}answer: calls\n", start(reasoning))
+        format!("{}answer: {trigger} calls\n", start(reasoning))
     };
 
     let mut rules = Rules::default();
     let mut each = Vec::new();
     for tool in callable {
-        let (arguments, spellings) = rules.add(&tool.parameters, call_format.arguments)?;
+        let (arguments, spellings) = rules.add(tool, call_format.arguments)?;
         each.push(format!("{} {arguments}", literal(&format!("{}{}", tool.name, call_format.after_name))));
         calls.spellings.insert(tool.name.clone(), spellings);
     }
@@ -177,7 +186,8 @@ fn with_calls(
         Some(between) => format!("({} call)*", literal(between)),
         None => String::new(),
     };
-    grammar += &format!("calls: {} call {more} {}\n", literal(open), literal(&call_format.close));
+    grammar +=
+        &format!("calls: {} call {more} {}\n", literal(calls.after_trigger()), literal(&call_format.close));
     grammar += &format!("call: {}\n{}", each.join(" | "), rules.text);
     Ok((grammar, calls))
 }

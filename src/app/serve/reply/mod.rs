@@ -44,7 +44,8 @@ impl Reasoning {
 
 /// What a [`Reader`] must know of one request's replies.
 pub(super) struct Layout {
-    reasoning: Reasoning,
+    /// It is `None` if a reply is never taken to reason.
+    reasoning: Option<Reasoning>,
     calls: Option<Calls>,
 }
 
@@ -66,9 +67,14 @@ fn opening_tag(format: &CallFormat) -> Option<&str> {
     Some(&format.open[..=end])
 }
 
+/// The texts from any of which on a reply is calls.
+fn triggers(format: &CallFormat) -> Vec<&str> {
+    [opening_tag(format).unwrap_or(&format.open)].into_iter().chain(format.other_tag).collect()
+}
+
 impl Calls {
-    /// The text from which on a reply is calls.
-    fn trigger(&self) -> &str {
-        opening_tag(&self.format).unwrap_or(&self.format.open)
+    /// What stands between the trigger and the first call's name.
+    fn after_trigger(&self) -> &str {
+        &self.format.open[triggers(&self.format)[0].len()..]
     }
 }

@@ -8,7 +8,8 @@ use std::sync::Arc;
 use serde_json::json;
 
 use super::arguments::{CLOSE_TAG, END_OF_KEY, OPEN_TAG};
-use super::{Calls, END_THINK, Layout, Reasoning, THINK};
+use super::{Calls, END_THINK, Layout, Reasoning, THINK, triggers};
+use crate::infer::stop::StreamedText;
 use crate::tokenizer::ArgumentStyle;
 
 /// A reply, or what some more of its text adds to it.
@@ -61,6 +62,8 @@ enum State {
     /// It is not yet known whether the answer opens with a call.
     BeforeAnswer,
     Content,
+    /// The content has come to a stop string.
+    Stopped,
     /// Within the format's `open`.
     Opening,
     Name,
@@ -74,7 +77,7 @@ enum State {
 }
 
 /// Where a JSON text is, as far as it matters for finding its end.
-#[derive(Clone, Default)]
+#[derive(Default)]
 struct Nesting {
     depth: usize,
     is_in_string: bool,
@@ -100,12 +103,14 @@ impl Nesting {
 }
 
 /// Reads one reply.
-#[derive(Clone)]
 pub(in crate::app::serve) struct Reader {
     layout: Arc<Layout>,
     state: State,
     /// The text that has come and is not yet understood.
     pending: String,
+    /// The content so far, and the stop strings that end it. They are not looked for in reasoning or in calls.
+    content: StreamedText,
+    stops: Vec<String>,
     /// What the current piece of text has added.
     new: Reply,
     calls: usize,
@@ -126,9 +131,15 @@ fn start_of_partial(text: &str, tag: &str) -> usize {
 }
 
 impl Reader {
-    pub fn new(layout: Arc<Layout>) -> Self {
+    pub fn new(layout: Arc<Layout>, stops: Vec<String>) -> Self {
         Self {
-            state: if layout.reasoning == Reasoning::Open { State::BeforeReasoning } else { State::Start },
+            state: match layout.reasoning {
+                Some(Reasoning::Open) => State::BeforeReasoning,
+                Some(_) => State::Start,
+                None => State::BeforeAnswer,
+            },
+            content: StreamedText::default(),
+            stops,
             layout,
             pending: String::new(),
             new: Reply::default(),
@@ -144,6 +155,7 @@ impl Reader {
     /// What `text` adds to the reply. The last text also releases what was held back.
     pub fn push(&mut self, text: &str, is_last: bool) -> Reply {
         self.pending += text;
+        self.content.begin_step();
         let layout = self.layout.clone();
         while let Some(next) = self.advance(layout.calls.as_ref()) {
             self.state = next;
@@ -151,20 +163,22 @@ impl Reader {
         if is_last {
             match self.state {
                 State::Reasoning => self.new.reasoning += self.pending.trim_end(),
-                State::Start | State::BeforeAnswer | State::Content => self.new.content += &self.pending,
+                State::Start | State::BeforeAnswer | State::Content => {
+                    if self.content.push(&self.pending, &self.stops) {
+                        self.state = State::Stopped;
+                    }
+                    self.content.end();
+                }
                 _ => {}
             }
         }
+        self.new.content = self.content.delta().into();
         std::mem::take(&mut self.new)
     }
 
-    pub fn has_calls(&self) -> bool {
-        self.calls > 0
-    }
-
-    /// Whether a call has been begun, and its arguments have not been closed.
-    pub fn is_within_call(&self) -> bool {
-        matches!(self.state, State::Opening | State::Name | State::Object | State::Key | State::Value)
+    /// Whether the content has ended at a stop string.
+    pub fn has_stopped(&self) -> bool {
+        self.state == State::Stopped
     }
 
     fn take(&mut self, bytes: usize) -> String {
@@ -184,11 +198,14 @@ impl Reader {
         Some(before)
     }
 
-    /// Takes the text that is certain to stand before `tag` and the whitespace before that. Also says whether the tag has come.
-    fn take_prose(&mut self, tag: &str) -> (String, bool) {
-        let found = self.pending.find(tag);
-        let end = found.unwrap_or_else(|| start_of_partial(&self.pending, tag));
-        (self.take(self.pending[..end].trim_end().len()), found.is_some())
+    /// Takes the text that is certain to stand before any of `tags`, and before the whitespace that precedes that. Also
+    /// gives the tag, if one has come.
+    fn take_prose<'a>(&mut self, tags: &[&'a str]) -> (String, Option<&'a str>) {
+        let found = tags.iter().filter_map(|&tag| Some((self.pending.find(tag)?, tag))).min();
+        let partial =
+            tags.iter().map(|tag| start_of_partial(&self.pending, tag)).fold(self.pending.len(), usize::min);
+        let end = found.map_or(partial, |(at, _)| at);
+        (self.take(self.pending[..end].trim_end().len()), found.map(|(_, tag)| tag))
     }
 
     /// Drops whitespace, and gives `next` once something else has come.
@@ -206,30 +223,41 @@ impl Reader {
             State::Start => Some(State::BeforeAnswer),
             State::BeforeReasoning => self.skip_whitespace(State::Reasoning),
             State::Reasoning => {
-                let (text, _) = self.take_prose(END_THINK);
+                let (text, _) = self.take_prose(&[END_THINK]);
                 self.new.reasoning += &text;
                 self.take_through(END_THINK).map(|_| State::AfterReasoning)
             }
             State::AfterReasoning => self.skip_whitespace(State::BeforeAnswer),
-            State::BeforeAnswer => match calls {
-                Some(calls) if self.opens_with(calls.trigger())? => Some(State::Opening),
-                _ => Some(State::Content),
-            },
-            State::Content => {
-                let (text, is_call) = match calls.filter(|calls| calls.may_follow_text) {
-                    Some(calls) => self.take_prose(calls.trigger()),
-                    None => (std::mem::take(&mut self.pending), false),
-                };
-                self.new.content += &text;
-                is_call.then_some(State::Opening)
+            State::BeforeAnswer => {
+                for trigger in calls.map(|calls| triggers(&calls.format)).unwrap_or_default() {
+                    if self.opens_with(trigger)? {
+                        return self.take_through(trigger).map(|_| State::Opening);
+                    }
+                }
+                Some(State::Content)
             }
-            State::Opening => self.take_through(&calls?.format.open).map(|_| State::Name),
+            State::Content => self.read_content(calls.filter(|calls| calls.may_follow_text)),
+            State::Stopped => None,
+            State::Opening => self.take_through(calls?.after_trigger()).map(|_| State::Name),
             State::Name => self.read_name(calls?),
             State::Object => self.read_object(),
             State::Key => self.read_key(calls?.format.arguments),
             State::Value => self.read_value(calls?),
             State::AfterCall => self.take_through(calls?.format.between.as_ref()?).map(|_| State::Name),
         }
+    }
+
+    fn read_content(&mut self, calls: Option<&Calls>) -> Option<State> {
+        let (text, trigger) = match calls {
+            Some(calls) => self.take_prose(&triggers(&calls.format)),
+            None => (std::mem::take(&mut self.pending), None),
+        };
+        if self.content.push(&text, &self.stops) {
+            return Some(State::Stopped);
+        }
+        self.take_through(trigger?)?;
+        self.content.end();
+        Some(State::Opening)
     }
 
     fn add_arguments(&mut self, arguments: String) {

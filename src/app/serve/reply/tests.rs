@@ -71,9 +71,10 @@ impl Model {
             return Value::Null;
         }
         let layout = Arc::new(layout);
-        let whole = Reader::new(layout.clone()).push(text, true);
+        let stops: Vec<String> = serde_json::from_value(request["stop"].clone()).unwrap_or_default();
+        let whole = Reader::new(layout.clone(), stops.clone()).push(text, true);
         for (seed, share) in [1.0, 0.5, 0.2, 0.1].into_iter().enumerate() {
-            let mut reader = Reader::new(layout.clone());
+            let mut reader = Reader::new(layout.clone(), stops.clone());
             let mut pieces = Reply::default();
             let mut start = 0;
             for (at, _) in
@@ -83,7 +84,7 @@ impl Model {
                 start = at;
             }
             pieces.append(reader.push(&text[start..], true));
-            assert!(pieces == whole && !reader.is_within_call(), "{text:?}: {pieces:?}");
+            assert_eq!(pieces, whole, "{text:?}");
         }
         let call = |call: &Call| json!([call.name, serde_json::from_str::<Value>(&call.arguments).unwrap()]);
         [json!(whole.reasoning), json!(whole.content)]
@@ -102,7 +103,8 @@ fn with_tools(parameters: &Value, more: Value) -> Value {
 }
 
 fn city() -> Value {
-    json!({"properties": {"city": {"type": "string"}, "days": {"type": "integer"}}, "required": ["city"]})
+    let properties = json!({"city": {"type": "string"}, "days": {"type": "integer"}});
+    json!({"properties": properties, "required": ["city"], "x-order": 1})
 }
 
 #[test]
@@ -115,6 +117,7 @@ fn each_family_calls_in_its_own_format() {
         (NO_TOOLS, hermes),
         (MISTRAL, format!("[TOOL_CALLS][{first}, {second}]")),
         (GRANITE, format!("<|tool_call|>[{first}, {second}]")),
+        (GRANITE, format!("<tool_call>[{first}, {second}]")),
         (LFM2, r#"<|tool_call_start|>[get(city="a\"}), é", days=2), get_all()]<|tool_call_end|>"#.into()),
         (
             QWEN_3_5,
@@ -137,11 +140,19 @@ fn each_family_calls_in_its_own_format() {
                 reply(&text, ""),
                 "{text}"
             );
-            for (right, wrong) in [("get_all", "get_any"), ("2", "2.5"), ("city", "town")] {
+            for (right, wrong) in [("get_all", "get_any"), ("2", "2.5"), ("city", "town"), ("days", "hours")]
+            {
                 assert_eq!(read(more(), &text.replace(right, wrong)), Value::Null, "{text}: {wrong}");
             }
         }
         assert_eq!(read(json!({}), &format!("I will look.\n\n{text}")), reply("", "I will look."), "{text}");
+        let stopping = || json!({"stop": ["\n", "get", "look.!"]});
+        assert_eq!(
+            read(stopping(), &format!("<think>\n</think>I look.\n{text}")),
+            reply("", "I look."),
+            "{text}"
+        );
+        assert_eq!(read(stopping(), &format!("I get it.{text}")), json!(["", "I "]), "{text}");
         assert_eq!(read(json!({}), " No <tool \n"), json!(["", " No <tool \n"]));
         assert_eq!(read(json!({"tool_choice": "required"}), "No."), Value::Null);
         assert_eq!(read(json!({"tool_choice": "none"}), "<think>a</think>No <b>."), json!(["a", "No <b>."]));
@@ -230,7 +241,7 @@ fn an_argument_that_is_written_apart_gets_the_type_of_its_schema() {
 
 #[test]
 fn a_schema_that_cannot_be_enforced_is_refused_wherever_a_call_must_fit_it() {
-    let parameters = json!({"properties": {"a": {"type": "array", "uniqueItems": true}}, "required": ["a"]});
+    let parameters = json!({"properties": {"a": {"type": "array", "items": {"const": 1}, "uniqueItems": true}}, "required": ["a"]});
     let mut strict = with_tools(&parameters, json!({}));
     strict["tools"][0]["function"]["strict"] = true.into();
     for (family, text) in [
@@ -246,6 +257,12 @@ fn a_schema_that_cannot_be_enforced_is_refused_wherever_a_call_must_fit_it() {
             );
         }
         let read = |text: &str| model.read(&with_tools(&parameters, json!({})), Reasoning::Unexpected, text);
+        assert_eq!(read(text), json!(["", "", ["get", {"a": [1]}]]));
+        assert_eq!(read(&text.replace("[1]", "[2]")), Value::Null);
+        // Of a schema that can't even be read, the names and the plain types are left.
+        let broken =
+            json!({"properties": {"a": {"type": "array", "items": {"pattern": "("}}}, "required": ["a"]});
+        let read = |text: &str| model.read(&with_tools(&broken, json!({})), Reasoning::Unexpected, text);
         assert_eq!(read(text), json!(["", "", ["get", {"a": [1]}]]));
         assert_eq!(read(&text.replace("[1]", "1")), Value::Null);
     }
@@ -273,6 +290,12 @@ fn reasoning_comes_apart_from_the_answer() {
         (&free, Possible, "a <think>b</think>", json!(["", "a <think>b</think>"])),
         (&as_json, Open, "{ no\n</think>\n\n{}", json!(["{ no", "{}"])),
         (&as_json, Open, "{}", Value::Null),
+        (
+            &json!({"structured_outputs": {"regex": ".*"}}),
+            Unexpected,
+            "<think>a</think>",
+            json!(["", "<think>a</think>"]),
+        ),
         (&as_json, Possible, "<think></think>{}", json!(["", "{}"])),
         (&as_json, Possible, "{}", json!(["", "{}"])),
         (&as_json, Possible, "<think></think>\n\n\n\n\n{}", Value::Null),
@@ -282,4 +305,42 @@ fn reasoning_comes_apart_from_the_answer() {
     ] {
         assert_eq!(model.read(request, reasoning, text), expected, "{text:?}");
     }
+}
+
+#[test]
+fn a_format_allows_only_values_that_exist() {
+    let model = Model::new(NO_TOOLS);
+    let fits = |schema: Value, value: &str| {
+        let request = json!({"structured_outputs": {"json": schema}});
+        !model.read(&request, Reasoning::Unexpected, value).is_null()
+    };
+    for year in [0, 4, 100, 1900, 2000, 2023, 2024] {
+        for (month, day) in [(1, 31), (2, 28), (2, 29), (2, 30), (4, 31), (12, 29)] {
+            let exists = year > 0 && chrono::NaiveDate::from_ymd_opt(year, month, day).is_some();
+            let date = format!("{year:04}-{month:02}-{day:02}");
+            assert_eq!(
+                fits(json!({"type": "string", "format": "date"}), &format!("\"{date}\"")),
+                exists,
+                "{date}"
+            );
+        }
+    }
+    for (format, text, is_valid) in [
+        ("date-time", "2024-02-29T10:10:59Z", true),
+        ("date-time", "2023-02-29T10:10:59Z", false),
+        ("date-time", "2024-02-29T10:10:60Z", false),
+        ("time", "10:10:59Z", true),
+        ("time", "10:10:60Z", false),
+        ("uuid4", "12345678-1234-4234-8234-123456789abc", true),
+        ("uuid4", "12345678-1234-1234-8234-123456789abc", false),
+        ("path", "a/b", true),
+    ] {
+        assert_eq!(
+            fits(json!({"type": "string", "format": format}), &format!("\"{text}\"")),
+            is_valid,
+            "{text}"
+        );
+    }
+    assert!(fits(json!({"const": 9_007_199_254_740_991u64}), "9007199254740991"));
+    assert!(!fits(json!({"properties": {}}), "1"));
 }
