@@ -7,7 +7,6 @@ import http.client
 import json
 import random
 import socket
-import statistics
 import threading
 import time
 from collections.abc import Callable
@@ -106,14 +105,19 @@ def check_cost(start: Callable[..., Server]) -> str:
     """Each constrained answer is timed beside a free one of as many tokens. Compiling its schema counts."""
 
     def ask(index: int, **more: Any) -> int:
-        answer = server.chat(question(index), temperature=0.7, seed=index, **more)
-        return int(answer.usage.completion_tokens)
+        # The clients share the server's cores, so these are plain HTTP, which takes the least from it.
+        request = {
+            "messages": [{"role": "user", "content": question(index)}],
+            "temperature": 0.7,
+            "seed": index,
+        }
+        return int(server.post("/v1/chat/completions", request | more)["usage"]["completion_tokens"])
 
     def constrained(index: int) -> int:
         return ask(index, max_tokens=64, **in_schema(SCHEMAS[index % len(SCHEMAS)]))
 
     def free(index: int) -> int:
-        return ask(index, max_tokens=lengths[index], extra_body={"ignore_eos": True})
+        return ask(index, max_tokens=lengths[index], ignore_eos=True)
 
     def seconds(side: Callable[[int], int], indices: range, clients: int) -> float:
         with ThreadPoolExecutor(clients) as pool:
@@ -132,13 +136,10 @@ def check_cost(start: Callable[..., Server]) -> str:
         with closing(start("--draft-tokens", guesses)) as server:
             lengths = [constrained(index) for index in range(count)]
             groups = (
-                [range(count)] * 3 if clients > 1 else [range(index, index + 1) for index in range(count)]
+                [range(count)] * 15 if clients > 1 else [range(index, index + 1) for index in range(count)]
             )
-            ratios = []
-            for _ in range(3):
-                times = [[seconds(side, group, clients) for side in (free, constrained)] for group in groups]
-                ratios.append(sum(pair[0] for pair in times) / sum(pair[1] for pair in times))
-        found.append((name, statistics.median(ratios)))
+            times = [[seconds(side, group, clients) for side in (free, constrained)] for group in groups]
+        found.append((name, sum(pair[0] for pair in times) / sum(pair[1] for pair in times)))
     summary = "of the free speed: " + "; ".join(f"{name} {ratio:.2f}" for name, ratio in found)
     require(all(ratio > 0.9 for _, ratio in found), summary)
     return summary

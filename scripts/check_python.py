@@ -109,7 +109,10 @@ def check_decoding(python: Path, program: str, mila: Mila, rounds: int) -> str:
 def main() -> None:
     parser = argument_parser(__doc__)
     parser.add_argument("wheel", type=Path)
-    parser.add_argument("--rounds", type=positive, default=5, help="default: 5")
+    parser.add_argument(
+        "--rounds", type=positive, default=3, help="of training; decoding has four times as many (default: 3)"
+    )
+    parser.add_argument("--only", nargs="+", choices=["example", "training", "decoding", "streaming"])
     args = parser.parse_args()
     wheel = args.wheel.resolve()
     args.mila.binary = str(Path(args.mila.binary).resolve())
@@ -125,12 +128,12 @@ def main() -> None:
         run(python, "-m", "pip", "install", "--quiet", wheel, "pandas")
         write_questions()
         checks = {
-            "the README's example": lambda: check_example(python),
+            "example": lambda: check_example(python),
             "training": lambda: check_training(python, args.mila, args.rounds),
-            "decoding": lambda: check_decoding(python, WHOLE, args.mila, args.rounds),
-            "streaming": lambda: check_decoding(python, STREAMED, args.mila, args.rounds),
+            "decoding": lambda: check_decoding(python, WHOLE, args.mila, 4 * args.rounds),
+            "streaming": lambda: check_decoding(python, STREAMED, args.mila, 4 * args.rounds),
         }
-        check_all(checks, lambda name: checks[name]())
+        check_all(args.only or checks, lambda name: checks[name]())
 
 
 if __name__ == "__main__":

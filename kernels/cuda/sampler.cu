@@ -179,7 +179,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) sample_scan(Rows all) {
 
 // One step of a radix select, which finds the key down to which a filter keeps the ids: the DIGIT bits from
 // `shift` up. The steps go from the highest bits down, and `is_first` marks the first of them.
-extern "C" __global__ void __launch_bounds__(THREADS)
+// A multiprocessor gets two blocks, and saying so keeps the compiler from spilling to make room for more.
+extern "C" __global__ void __launch_bounds__(THREADS, 2)
     sample_filter(Rows all, int filter, int shift, int is_first) {
     const Row row(all);
     Progress& progress = *row.progress;

@@ -109,6 +109,10 @@ pub unsafe trait Backend: Factories + Send + Sync {
     fn as_one_pass(&self, pass: &mut dyn FnMut() -> Result<()>) -> Result<()> {
         pass()
     }
+    /// Calls `task` this many times on the host, on any threads that the device has there. It must not use the device.
+    fn run_on_host(&self, times: usize, task: &(dyn Fn() + Sync)) {
+        (0..times).for_each(|_| task());
+    }
     /// Starts any work that is held back, and gives the CUDA stream that it is on.
     fn stream(&self) -> Result<Option<*mut c_void>> {
         Ok(None)

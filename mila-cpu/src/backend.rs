@@ -120,6 +120,10 @@ unsafe impl Backend for Cpu {
         Ok(Box::new(ops::Maps::new(self.token, &self.pool, maps, workspace)?))
     }
 
+    fn run_on_host(&self, times: usize, task: &(dyn Fn() + Sync)) {
+        self.pool.run(times, &|_, _| task());
+    }
+
     fn is_host(&self) -> bool {
         true
     }

@@ -6,6 +6,7 @@ use std::fmt;
 use anyhow::{Result, ensure};
 use mila_core::KvCache;
 use mila_nn::limits;
+use parking_lot::Mutex;
 
 use super::checkpoint::Checkpoint;
 use super::decoder::Decoder;
@@ -267,6 +268,7 @@ impl<M: BorrowMut<LanguageModel>> Engine<M> {
         );
         self.schedule()?;
         self.sample()?;
+        self.follow_constraints();
         for position in 0..self.stepped.len() {
             self.advance(self.stepped[position]);
         }
@@ -343,6 +345,25 @@ impl<M: BorrowMut<LanguageModel>> Engine<M> {
             }
         }
         Ok(())
+    }
+
+    /// Finds the next masks of the constrained sequences, on all of the device's threads.
+    fn follow_constraints(&mut self) {
+        let Self { decoder, sequences, stepped, .. } = self;
+        let count = stepped.iter().filter(|&&index| sequences[index].has_token_to_follow()).count();
+        if count == 0 {
+            return;
+        }
+        let is_due = |(index, sequence): &(usize, &mut Sequence)| {
+            sequence.has_token_to_follow() && stepped.binary_search(index).is_ok()
+        };
+        let due = Mutex::new(sequences.iter_mut().enumerate().filter(is_due));
+        decoder.inputs.logits.device().backend().run_on_host(count, &|| {
+            let next = due.lock().next();
+            if let Some((_, sequence)) = next {
+                sequence.follow_constraint();
+            }
+        });
     }
 
     /// Appends the next sampled token of a sequence, unless it is still in prefill.

@@ -255,9 +255,11 @@ impl Sequence {
 
     /// The end of its constraint, or the length limit, that the sequence has reached.
     fn limit(&self) -> Option<Finish> {
-        if let Some(finish) = self.guide.as_ref().and_then(Guide::finish) {
-            Some(finish)
-        } else if self.logprobs.len() >= self.sampling.max_tokens {
+        self.guide.as_ref().and_then(Guide::finish).or_else(|| self.length_limit())
+    }
+
+    fn length_limit(&self) -> Option<Finish> {
+        if self.logprobs.len() >= self.sampling.max_tokens {
             Some(Finish::Length)
         } else if self.window.len() >= self.context && !self.sampling.slide {
             Some(Finish::Context)
@@ -266,12 +268,25 @@ impl Sequence {
         }
     }
 
+    /// Whether it has a constraint that must [follow](Self::follow_constraint) a sampled token.
+    pub fn has_token_to_follow(&self) -> bool {
+        self.guide.is_some() && self.has_sampled()
+    }
+
+    /// Moves its constraint past the token that [`advance`](Self::advance) is about to append.
+    pub fn follow_constraint(&mut self) {
+        let next = self.sampled.front().filter(|pick| !self.sampling.end_tokens.contains(&pick.id));
+        if let Some((guide, next)) = self.guide.as_mut().zip(next) {
+            guide.push(next.id, self.sampled.len() > 1 + self.sampling.alternatives);
+        }
+    }
+
     /// Appends the next of its sampled tokens.
     pub fn advance(&mut self) {
         self.pending = true;
         self.text.begin_step();
         // A sequence that has no room for a token has run only to score its prompt.
-        if let Some(finish) = self.limit() {
+        if let Some(finish) = self.length_limit() {
             return self.end(finish);
         }
         let sample = self.sampled.pop_front().map(Token::from_pick);
@@ -282,9 +297,6 @@ impl Sequence {
         self.history.push(id, &self.sampling);
         self.logprobs.push(logprob);
         self.alternatives.extend(self.sampled.drain(..self.sampling.alternatives).map(Token::from_pick));
-        if let Some(guide) = &mut self.guide {
-            guide.push(id, !self.sampled.is_empty());
-        }
         if self
             .detokenizer
             .as_mut()
